@@ -1,0 +1,26 @@
+BIN := .venv/bin
+ENVIRONMENT := .venv/.built
+
+.PHONY: lab test lint conformance gallery
+
+lab: $(ENVIRONMENT)
+	$(BIN)/jupyter lab notebooks/01-first-look.ipynb $(LAB_FLAGS)
+
+test: lint
+	$(BIN)/pytest -n 2 --dist worksteal
+
+lint: $(ENVIRONMENT)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+conformance: $(ENVIRONMENT)
+	$(BIN)/python tests/conformance/sweep.py --table docs/conformance.md
+
+gallery: $(ENVIRONMENT)
+	$(BIN)/python docs/gallery/make.py
+
+$(ENVIRONMENT): environment.yml pyproject.toml
+	scripts/build-environment
+	touch $@

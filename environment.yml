@@ -1,0 +1,36 @@
+name: explorer
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.12
+  - pytorch-cpu=2.13
+  - numpy
+  - safetensors
+  # Upstream MLIR, for the pass playground and the mlir-jit device. PyPI's package of
+  # this name is an empty placeholder.
+  - mlir-python-bindings=19
+  - graphviz
+  - pygraphviz
+  # Lavapipe is a Vulkan driver that runs on the CPU, so Vulkan works with no GPU.
+  - mesa-lavapipe
+  - libvulkan-loader
+  - jupyterlab
+  - ipywidgets
+  - anywidget
+  # Tests
+  - torchvision
+  - transformers
+  - scipy
+  - pytest
+  - pytest-xdist
+  - hypothesis
+  - ruff
+  - mypy
+  - pip
+  - pip:
+      - iree-base-compiler==3.14.*
+      - iree-base-runtime==3.14.*
+      - import-linter
+      - playwright
+      - expecttest

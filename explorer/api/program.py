@@ -1,0 +1,150 @@
+"""A computation compiled for one device."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from explorer.api.computation import Computation, debug_string
+from explorer.compiler.targets import as_optimize
+from explorer.errors import ExplorerError, GuardError
+from explorer.execution.plan import Options, Plan
+from explorer.execution.planner import make_plan, warn_of_fallbacks
+from explorer.execution.run import Run
+from explorer.graph import Graph, Kind, Value, resolve
+from explorer.lowering.kernels import Kernels
+from explorer.recording import host, torch_private
+from explorer.recording.structure import put_together
+from explorer.recording.tensor import LazyTensor
+from explorer.recording.trace import active_tracer
+from explorer.recording.tracer import real_values
+from explorer.runtime.buffers import Buffer
+from explorer.runtime.devices import Device, open_device
+
+
+def compile_program(
+    computation: Computation,
+    wanted: str | Device | None,
+    optimize: bool,
+    strict: bool,
+    kernels: Mapping[Any, Any] | None,
+) -> Program:
+    device = open_device(wanted)
+    options = Options(as_optimize(optimize), strict, Kernels(kernels, device.target.device))
+    recording = computation._recording
+    plan = make_plan(recording.graph, device, options, recording.examples)
+    warn_of_fallbacks(plan, recording.graph, set())
+    return Program(computation, plan)
+
+
+class Program:
+    """Call it as the model was called. It has its own copy of the weights and buffers."""
+
+    def __init__(self, computation: Computation, plan: Plan) -> None:
+        self._computation, self._recording, self._plan = computation, computation._recording, plan
+        self._state = [
+            data if isinstance(data, Buffer) else Buffer(data)
+            for data in self._recording.state.values()
+        ]
+        arguments = len(self._recording.signature.types)
+        is_stateful = any(target >= arguments for target in self._recording.writes.values())
+        self._lock = threading.Lock() if is_stateful else contextlib.nullcontext()
+        self._draws = any(op.kind is Kind.DRAW for op in plan.graph.ops)
+        self._is_meta = any(getattr(x, "is_meta", False) for x in self._recording.state.values())
+        self._was_called = False
+
+    @property
+    def device(self) -> Device:
+        return self._plan.device
+
+    @property
+    def fallbacks(self) -> dict[str, int]:
+        """The ops whose arithmetic the host does in place of the device, and how many of each."""
+        return dict(collections.Counter(self._plan.graph.ops[h].name for h in self._plan.fallbacks))
+
+    @property
+    def _graph(self) -> Graph:
+        """The recorded graph, with today's names and each op's tier."""
+        return self._plan.with_tiers(self._computation._graph)
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes all that `explorer.load` needs to run the program without the model's code."""
+        from explorer.api.saved import save
+
+        save(self, folder)
+
+    def debug_string(self) -> str:
+        """The computation's debug string, with the tier of each op that is not compiled."""
+        return debug_string(self._graph, self._recording.writes, self._computation._in_mark_step)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if active_tracer():
+            raise ExplorerError("A Program cannot be traced. Trace the model that it came from.")
+        if self._was_called and self._recording.single_use:
+            raise GuardError(
+                f"This program stands for one call only, because {self._recording.single_use}. "
+                "Trace again."
+            )
+        with self._lock:
+            tensors, run = self._prepare(args, kwargs)
+            random_state = torch.get_rng_state() if self._draws else None
+            try:
+                outputs = run.execute()
+            except GuardError:
+                if random_state is not None:
+                    torch.set_rng_state(random_state)
+                raise
+            self._write(tensors, outputs)
+        self._was_called = True
+        return self._result(outputs, run)
+
+    def _prepare(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[list[torch.Tensor], Run]:
+        """The call's tensors, and a run on them and on the present state."""
+        tensors, sizes = self._recording.signature.match(args, kwargs)
+        if self._is_meta or any(tensor.is_meta for tensor in tensors):
+            raise ExplorerError(
+                "Tensors on the meta device have no values, so the program cannot run. Trace a "
+                "model that has real weights, and call it with real inputs."
+            )
+        may_outlive_call = bool(self._recording.writes)
+        inputs = [Buffer(_values_of(tensor, may_outlive_call)) for tensor in tensors]
+        return tensors, Run(self._plan, inputs + self._state, sizes)
+
+    def _write(self, tensors: Sequence[torch.Tensor], outputs: Sequence[Buffer]) -> None:
+        for output, target in self._recording.writes.items():
+            if target < len(tensors):
+                with torch.inference_mode(tensors[target].is_inference()), torch.no_grad():
+                    tensors[target].copy_(outputs[output].to_host())
+            else:
+                self._state[target - len(tensors)] = outputs[output]
+
+    def _result(self, outputs: Sequence[Buffer], run: Run) -> Any:
+        recording = self._recording
+        buffers = dict(zip(recording.graph.outputs, outputs, strict=True))
+        with torch_private.plain_eager():
+            returned = [
+                buffers[x].copy() if type(x) is Value else resolve(x, run.sizes)
+                for x in recording.returned
+            ]
+        return put_together(recording.result, returned)
+
+    def __repr__(self) -> str:
+        count, fallbacks = len(self._plan.compiled), len(self._plan.fallbacks)
+        on_host = f", {fallbacks} op{'s' * (fallbacks != 1)} on the host" if fallbacks else ""
+        return f"<Program for {self.device.name}: {count} compiled segment{'s' * (count != 1)}{on_host}>"
+
+
+def _values_of(tensor: torch.Tensor, private: bool) -> torch.Tensor:
+    if type(tensor) is LazyTensor:
+        return host.packed(tensor.detach().cpu())
+    if private or tensor.device.type != "cpu":
+        return real_values(tensor)
+    return host.packed(tensor.detach())

@@ -1,0 +1,1 @@
+"""MLIR to binaries: targets, the compiler process and the cache."""

@@ -1,0 +1,118 @@
+"""Compiles MLIR text to an IREE module, through a cache in memory and one on disk."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import importlib.metadata
+import re
+import signal
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from explorer.compiler import cache, process
+from explorer.compiler.targets import Target
+from explorer.errors import CompileError
+from explorer.lowering.printer import HANDLE_FILE
+
+_KEPT_IN_MEMORY = 256
+_REJECTION = b"rejected\n"
+_CRASHES = {
+    -signal.SIGSEGV,
+    -signal.SIGABRT,
+    -signal.SIGILL,
+    -signal.SIGFPE,
+    -signal.SIGBUS,
+    -signal.SIGTRAP,
+}
+
+_recent: collections.OrderedDict[str, Binary] = collections.OrderedDict()
+_lock = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Binary:
+    key: str
+    vmfb: bytes
+    mlir: str
+    flags: tuple[str, ...]
+    seconds: float = 0.0  # spent compiling it just now; 0 if it came from a cache
+
+
+class Rejected(CompileError):
+    """The compiler refused this input or crashed on it, and would do so again."""
+
+    def __init__(self, diagnostics: str) -> None:
+        errors = re.findall(r"error: (.*)", diagnostics)
+        self.summary = (errors[0] if errors else diagnostics.strip().partition("\n")[0])[:200]
+        first_error = re.search(r"^.*error: .*$", diagnostics, re.M)
+        where = rf"{HANDLE_FILE}\"?:\d+:(\d+)"
+        located = re.findall(where, first_error[0] if first_error else "") or re.findall(
+            where, diagnostics
+        )
+        self.positions = [int(position) for position in dict.fromkeys(located)]  # of blamed ops
+        self.diagnostics = diagnostics
+        super().__init__(self.summary)
+
+
+def command(flags: Sequence[str]) -> list[str]:
+    return [process.tool("iree-compile"), "-", *flags]
+
+
+def compile_mlir(mlir: str, target: Target, optimize: bool) -> Binary:
+    flags = target.flags_for(optimize)
+    key = cache.key_for(_compiler_version(), target.hardware, *flags, mlir)
+    with _lock:
+        if key in _recent:
+            _recent.move_to_end(key)
+            return _recent[key]
+    seconds = 0.0
+    payload = cache.read(key)
+    if payload is None:
+        started = time.perf_counter()
+        payload = _run_compiler(mlir, flags)
+        seconds = time.perf_counter() - started
+        if not payload.startswith(_REJECTION) or _compiler_works(flags):
+            cache.write(key, payload)
+        else:
+            raise CompileError(
+                f"The compiler fails even on an empty program: {Rejected(payload.removeprefix(_REJECTION).decode())}. "
+                "Reinstall iree-base-compiler."
+            )
+    if payload.startswith(_REJECTION):
+        raise Rejected(payload.removeprefix(_REJECTION).decode())
+    binary = Binary(key, payload, mlir, flags)
+    with _lock:
+        _recent[key] = binary
+        if len(_recent) > _KEPT_IN_MEMORY:
+            _recent.popitem(last=False)
+    return replace(binary, seconds=seconds)
+
+
+def _run_compiler(mlir: str, flags: Sequence[str]) -> bytes:
+    outcome = process.run([*command(flags), "--mlir-print-op-on-diagnostic=false"], mlir)
+    if outcome.status == 0 and outcome.output:
+        return outcome.output
+    if outcome.status < 0 and outcome.status not in _CRASHES:
+        raise CompileError(
+            f"The compiler was killed ({signal.Signals(-outcome.status).name}), perhaps for want "
+            "of memory. Try again, or try a smaller model."
+        )
+    crash = (
+        f"the compiler crashed ({signal.Signals(-outcome.status).name})\n"
+        if outcome.status < 0
+        else ""
+    )
+    return _REJECTION + (crash + outcome.diagnostics[:20_000]).encode()
+
+
+def _compiler_works(flags: Sequence[str]) -> bool:
+    """A broken installation must not be remembered as the fault of an op."""
+    return not _run_compiler("func.func @empty() { return }", flags).startswith(_REJECTION)
+
+
+@functools.cache
+def _compiler_version() -> str:
+    return importlib.metadata.version("iree-base-compiler")

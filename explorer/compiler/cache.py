@@ -1,0 +1,62 @@
+"""Compiler results on disk, shared safely by processes. A cache that fails is only a miss."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import tempfile
+from pathlib import Path
+
+from explorer.settings import limit
+
+# An entry is this line, the SHA-256 of the payload, and the payload.
+_HEADER = b"explorer cache 1\n"
+_SUFFIX = ".entry"
+
+
+def folder() -> Path:
+    if chosen := os.environ.get("EXPLORER_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "explorer"
+
+
+def key_for(*parts: str) -> str:
+    return hashlib.sha256("\0".join(parts).encode()).hexdigest()
+
+
+def read(key: str) -> bytes | None:
+    path = folder() / (key + _SUFFIX)
+    try:
+        entry = path.read_bytes().removeprefix(_HEADER)
+    except OSError:
+        return None
+    digest, payload = entry[:32], entry[32:]
+    if digest != hashlib.sha256(payload).digest():
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(path)  # the entries used longest ago go first
+    return payload
+
+
+def write(key: str, payload: bytes) -> None:
+    with contextlib.suppress(OSError):
+        folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+        handle, draft = tempfile.mkstemp(_SUFFIX, "draft-", folder())
+        try:
+            with open(handle, "wb") as file:
+                file.write(_HEADER + hashlib.sha256(payload).digest() + payload)
+            os.replace(draft, folder() / (key + _SUFFIX))
+        finally:
+            Path(draft).unlink(missing_ok=True)
+        _trim()
+
+
+def _trim() -> None:
+    entries = [(e.stat(), e.path) for e in os.scandir(folder()) if e.name.endswith(_SUFFIX)]
+    excess = sum(stat.st_size for stat, _ in entries) - limit("EXPLORER_CACHE_MEGABYTES") * 2**20
+    for stat, path in sorted(entries, key=lambda entry: entry[0].st_mtime):
+        if excess <= 0:
+            return
+        os.unlink(path)
+        excess -= stat.st_size

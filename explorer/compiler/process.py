@@ -1,0 +1,99 @@
+"""Runs IREE's tools as child processes, which may crash or hang without harm to the notebook."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import functools
+import os
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from explorer.errors import CompileError, ExplorerError
+from explorer.settings import limit
+
+_POLL_SECONDS = 0.1
+_cancel: contextvars.ContextVar[threading.Event | None] = contextvars.ContextVar(
+    "cancel", default=None
+)
+
+
+class Cancelled(ExplorerError):
+    """The compile was stopped at the user's request."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: int  # negative if a signal ended the tool
+    output: bytes
+    diagnostics: str
+
+
+@contextlib.contextmanager
+def cancellable(event: threading.Event) -> Iterator[None]:
+    """Tools that this thread runs inside the block stop, with `Cancelled`, once `event` is set."""
+    token = _cancel.set(event)
+    try:
+        yield
+    finally:
+        _cancel.reset(token)
+
+
+@functools.cache
+def tool(name: str) -> str:
+    """The binary itself: the command on PATH is a Python wrapper that is slow to start."""
+    from iree.compiler.tools import binaries
+
+    return binaries.find_tool(name)
+
+
+def _feed(child: subprocess.Popen[bytes], text: str) -> None:
+    """From a thread, since a tool that hangs before it has read everything would block us."""
+    stream, child.stdin = child.stdin, None
+    assert stream is not None
+
+    def write() -> None:
+        with contextlib.suppress(OSError), stream:
+            stream.write(text.encode())
+
+    threading.Thread(target=write, daemon=True).start()
+
+
+def run(command: Sequence[str], text: str = "") -> Outcome:
+    """Feeds `text` to the command. Whatever happens, no process is left behind."""
+    seconds = limit("EXPLORER_COMPILE_SECONDS")
+    deadline = time.monotonic() + seconds
+    pipe = subprocess.PIPE
+    try:
+        child = subprocess.Popen(
+            command,
+            stdin=pipe,
+            stdout=pipe,
+            stderr=pipe,
+            start_new_session=True,
+            env={**os.environ, "LLVM_DISABLE_SYMBOLIZATION": "1"},
+        )
+    except OSError as error:
+        raise CompileError(
+            f"The compiler could not be started: {error}. Reinstall iree-base-compiler."
+        ) from None
+    with child:
+        try:
+            _feed(child, text)
+            while time.monotonic() < deadline:
+                if (event := _cancel.get()) and event.is_set():
+                    raise Cancelled("The compile was cancelled.")
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    output, errors = child.communicate(timeout=_POLL_SECONDS)
+                    return Outcome(child.returncode, output, errors.decode(errors="replace"))
+        finally:
+            if child.returncode is None:
+                os.killpg(child.pid, signal.SIGKILL)  # the group holds its linker too
+    raise CompileError(
+        f"The compiler did not finish in {seconds:g} s. Try optimize=False or a smaller model, "
+        "or raise EXPLORER_COMPILE_SECONDS."
+    )

@@ -1,0 +1,104 @@
+"""What to compile for, and the flags that say so."""
+
+from __future__ import annotations
+
+import functools
+import platform
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from explorer.errors import ExplorerError
+
+_32_BIT = frozenset({torch.bool, torch.int32, torch.float32})
+_ALL_WIDTHS = _32_BIT | {
+    *(torch.uint8, torch.int8, torch.int16, torch.int64),
+    *(torch.float16, torch.bfloat16, torch.float64),
+}
+
+_COMMON_FLAGS = (
+    "--iree-input-type=torch",
+    "--iree-input-demote-f64-to-f32=false",  # by default IREE swaps the type without a word
+    "--iree-opt-const-eval=false",  # weights are arguments, so it would only cost time
+    "--iree-opt-strip-assertions",
+)
+
+
+@dataclass(frozen=True)
+class Target:
+    device: str
+    flags: tuple[str, ...]
+    tuning: tuple[str, ...]  # added by optimize=True
+    dtypes: frozenset[torch.dtype]
+    hardware: str = ""  # what "host" in the flags stands for
+
+    def flags_for(self, optimize: bool) -> tuple[str, ...]:
+        return (*_COMMON_FLAGS, *self.flags, *(self.tuning if optimize else ()))
+
+
+def as_optimize(optimize: object) -> bool:
+    if optimize not in (True, False):
+        raise ExplorerError(
+            f"optimize= is True (fast code) or False (IR that is easy to read), not {optimize!r}."
+        )
+    return bool(optimize)
+
+
+def _local(backend: str) -> tuple[str, ...]:
+    return "--iree-hal-target-device=local", f"--iree-hal-local-target-device-backends={backend}"
+
+
+@functools.cache
+def cpu() -> Target:
+    return Target(
+        "cpu",
+        (
+            *_local("llvm-cpu"),
+            "--iree-llvmcpu-target-cpu=host",
+            "--iree-llvmcpu-stack-allocation-limit=131072",
+        ),
+        ("--iree-opt-level=O3", "--iree-opt-data-tiling", "--iree-global-opt-use-im2col-for-convs"),
+        _ALL_WIDTHS,
+        _processor(),
+    )
+
+
+def vmvx() -> Target:
+    return Target("vmvx", _local("vmvx"), (), _32_BIT | {torch.int64})
+
+
+# An unknown name crashes the compiler, so only families that it knows are listed.
+_VULKAN_FAMILIES = (
+    (r"llvmpipe", "llvmpipe", _ALL_WIDTHS),
+    (r"NVIDIA", "pascal", _ALL_WIDTHS),
+    (r"Radeon RX [5-9]\d{3}\b|RADV (NAVI|GFX1)", "rdna1", _ALL_WIDTHS),
+)
+
+
+def vulkan(device_name: str) -> Target:
+    """Any other device gets IREE's portable target, which has only 32-bit types."""
+    flags = ("--iree-hal-target-device=vulkan",)
+    for pattern, family, dtypes in _VULKAN_FAMILIES:
+        if re.search(pattern, device_name):
+            return Target("vulkan", (*flags, f"--iree-vulkan-target={family}"), (), dtypes)
+    return Target("vulkan", flags, (), _32_BIT)
+
+
+def _processor() -> str:
+    try:
+        text = Path("/proc/cpuinfo").read_text()
+    except OSError:
+        return f"{platform.machine()} {platform.processor()}"
+    return " ".join(
+        dict.fromkeys(re.findall(r"^(?:model name|flags|Features)\s*: (.*)$", text, re.M))
+    )
+
+
+def processor_name() -> str:
+    try:
+        found = re.search(r"^model name\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.M)
+    except OSError:
+        found = None
+    return found[1] if found else platform.processor() or platform.machine()

@@ -1,0 +1,56 @@
+"""Finds the ops that make the compiler reject a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from explorer.compiler.binaries import Rejected, compile_mlir
+from explorer.compiler.targets import Target
+from explorer.execution.partition import symbols_of
+from explorer.graph import Graph, Op, TensorType, Value, signature
+from explorer.lowering import printer
+
+
+def guilty_ops(graph: Graph, rejection: Rejected, target: Target) -> dict[Any, str]:
+    """The compiler's complaint about each op, by signature, that it rejects even alone.
+
+    None may be: then it is the way in which ops were fused that fails.
+    """
+    distinct = list({signature(op): op for op in graph.ops}.values())
+    found = _bisect(named_ops(graph, rejection), target) or _bisect(distinct, target)
+    alike = {key[0] for key in found}
+    return found | _bisect(
+        [op for op in distinct if op.target in alike and signature(op) not in found], target
+    )
+
+
+def named_ops(graph: Graph, rejection: Rejected) -> list[Op]:
+    return [graph.ops[position] for position in rejection.positions if position < len(graph.ops)]
+
+
+def _bisect(ops: Sequence[Op], target: Target) -> dict[Any, str]:
+    if not ops:
+        return {}
+    apart = _apart(ops)
+    try:
+        compile_mlir(printer.for_compiler(apart).text, target, optimize=False)
+    except Rejected as rejection:
+        if len(ops) == 1:
+            return {signature(ops[0]): rejection.summary}
+        first = [op for position, op in enumerate(ops) if position in rejection.positions[:1]]
+        first = first or list(ops[: len(ops) // 2])
+        return _bisect(first, target) | _bisect([op for op in ops if op not in first], target)
+    return {}
+
+
+def _apart(ops: Sequence[Op]) -> Graph:
+    """The ops side by side, each with inputs of its own, so that none is fused with another."""
+    alone = [replace(op.with_operands(lambda value: Value(value.type)), handle=0) for op in ops]
+    symbols = dict.fromkeys(symbol for op in ops for symbol in symbols_of(op))
+    sizes = [Value(TensorType((symbol,), torch.float32)) for symbol in symbols]
+    inputs = (*sizes, *(operand for op in alone for operand in op.operands))
+    return Graph(inputs, tuple(alone), tuple(result for op in alone for result in op.results))

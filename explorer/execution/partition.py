@@ -1,0 +1,79 @@
+"""Cuts a list of ops into as few compiled segments as the host's ops allow."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+
+from explorer.execution.plan import HostSegment
+from explorer.graph import Graph, Kind, Op, Tier, Value, is_symbolic, leaves
+
+
+def partition(
+    inputs: Sequence[Value], ops: Sequence[Op], kept: Collection[Value]
+) -> Iterator[Graph | HostSegment]:
+    """A graph for each segment to compile. The `kept` values are still there at the end."""
+    rounds = _rounds(inputs, ops)
+    last_use = {
+        operand: n for n, group in enumerate(rounds) for op in group for operand in op.operands
+    }
+    carriers = _size_carriers(inputs, ops)
+    for number, group in enumerate(rounds):
+        if group[0].tier is Tier.HOST:
+            yield HostSegment(tuple(group))
+            continue
+        results = dict.fromkeys(result for op in group for result in op.results)
+        taken = dict.fromkeys(x for op in group for x in op.operands if x not in results)
+        sized = {dim for value in taken for dim in value.type.shape}
+        taken.update((carriers[s], None) for op in group for s in symbols_of(op) if s not in sized)
+        order = {value: position for position, value in enumerate(inputs)}
+        yield Graph(
+            tuple(sorted(taken, key=lambda value: order.get(value, len(order)))),
+            tuple(group),
+            tuple(x for x in results if x in kept or last_use.get(x, -1) > number),
+        )
+
+
+def _rounds(inputs: Sequence[Value], ops: Sequence[Op]) -> list[list[Op]]:
+    """Each op runs as early as it can: the host's in even rounds, the device's in odd ones.
+
+    Draws keep their order, so a seed means what it does in eager. Checks and guards keep theirs,
+    and come before any later Python op, which must not see what they would refuse.
+    """
+    ready: dict[object, int] = defaultdict(int)
+    rounds: dict[int, list[Op]] = defaultdict(list)
+    last_draw = last_assertion = 0
+    for op in ops:
+        earliest = max((ready[x] for x in (*op.operands, *symbols_of(op)) if x in ready), default=0)
+        if op.kind in (Kind.DRAW, Kind.PYTHON):
+            earliest = max(earliest, last_draw)
+        if op.kind in (Kind.ASSERTION, Kind.PYTHON):
+            earliest = max(earliest, last_assertion)
+        number = earliest + (earliest % 2 == (op.tier is Tier.HOST))
+        if op.kind in (Kind.DRAW, Kind.PYTHON):
+            last_draw = number
+        if op.kind is Kind.ASSERTION:
+            last_assertion = number
+        rounds[number].append(op)
+        for result in op.results:
+            ready[result] = number
+            if op.kind is Kind.DATA_DEPENDENT:
+                ready.update((d, number) for d in result.type.shape if is_symbolic(d))
+    return [rounds[number] for number in sorted(rounds)]
+
+
+def symbols_of(op: Op) -> list[object]:
+    shapes = [value.type.shape for value in (*op.operands, *op.results)]
+    blanks = [x.geometry.shape for x in op.args if hasattr(x, "geometry")]
+    mentioned = filter(is_symbolic, leaves((shapes, blanks, op.args, *op.kwargs.values())))
+    return sorted(
+        {symbol for expression in mentioned for symbol in expression.free_symbols}, key=str
+    )
+
+
+def _size_carriers(inputs: Sequence[Value], ops: Sequence[Op]) -> dict[object, Value]:
+    """For each symbol, the first value that has it as a size."""
+    values = [*inputs, *(x for op in ops if op.kind is Kind.DATA_DEPENDENT for x in op.results)]
+    return {
+        dim: value for value in reversed(values) for dim in value.type.shape if is_symbolic(dim)
+    }

@@ -1,0 +1,149 @@
+"""Plans a graph for a device, moving whatever the compiler rejects down a tier."""
+
+from __future__ import annotations
+
+import collections
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from explorer.compiler.binaries import Binary, Rejected, compile_mlir
+from explorer.compiler.targets import Target
+from explorer.errors import CompileError, FallbackWarning
+from explorer.execution import blame, tiers
+from explorer.execution.partition import partition
+from explorer.execution.plan import CompiledSegment, HostSegment, Options, Plan
+from explorer.execution.tiers import Assignment, LiftedNumbers
+from explorer.graph import Graph, Kind, Op, Sizes, Tier
+from explorer.lowering import printer
+from explorer.lowering.lower import Lowering
+from explorer.recording import torch_private
+from explorer.recording.symbols import Symbols
+from explorer.runtime import loading
+from explorer.runtime.devices import Device
+
+# The compiler's complaint about each op signature that it has refused, for each target.
+_rejected: dict[Target, dict[Any, str]] = collections.defaultdict(dict)
+
+
+class _Replan(Exception):
+    """An op has been moved down a tier."""
+
+
+def make_plan(
+    graph: Graph,
+    device: Device,
+    options: Options,
+    examples: Sizes | None = None,
+    lifted: LiftedNumbers | None = None,
+) -> Plan:
+    """`examples` has a size for each of the graph's symbols."""
+    lifted = lifted or LiftedNumbers()
+    inputs = (*graph.inputs, *lifted.vectors.values())
+    refused: dict[int, str] = {}
+    with torch_private.plain_eager():
+        while True:
+            symbols = _symbols(graph, examples) if examples else None
+            lowering = Lowering(device.target.dtypes, _rejected[device.target], symbols)
+            assigned = tiers.assign(graph, lowering, options.kernels, lifted, refused)
+            if options.strict:
+                _refuse_fallbacks(graph, assigned, device)
+            kept = {assigned.values[output] for output in graph.outputs}
+            try:
+                segments = [
+                    part
+                    if isinstance(part, HostSegment)
+                    else _segment(part, device, options, refused)
+                    for part in partition(inputs, assigned.ops, kept)
+                ]
+            except _Replan:
+                continue
+            conditions = (*graph.conditions, *(symbols.conditions.values() if symbols else ()))
+            return Plan(
+                device,
+                options,
+                graph,
+                inputs,
+                tuple(segments),
+                assigned.values,
+                assigned.tiers,
+                assigned.fallbacks,
+                conditions,
+            )
+
+
+def warn_of_fallbacks(plan: Plan, graph: Graph, warned: set[Any]) -> None:
+    """Once for each op and line. `warned` remembers which."""
+    for op in _unasked_fallbacks(graph, plan.fallbacks, plan.tiers):
+        if (op.name, op.source.file, op.source.line) not in warned:
+            warned.add((op.name, op.source.file, op.source.line))
+            message = (
+                f"{op.name} at {op.source} runs in eager PyTorch on the host, not on "
+                f"{plan.device.name}: {plan.fallbacks[op.handle]}."
+            )
+            warnings.warn_explicit(message, FallbackWarning, op.source.file, op.source.line)
+
+
+def _unasked_fallbacks(
+    graph: Graph, fallbacks: Mapping[int, str], tier_of: Mapping[int, Tier]
+) -> list[Op]:
+    """Python ops and Python kernels are on the host by the user's own choice."""
+    ops = (graph.ops[handle] for handle in fallbacks if tier_of[handle] is Tier.HOST)
+    return [op for op in ops if op.kind is not Kind.PYTHON]
+
+
+def _refuse_fallbacks(graph: Graph, assigned: Assignment, device: Device) -> None:
+    for op in _unasked_fallbacks(graph, assigned.fallbacks, assigned.tiers):
+        raise CompileError(
+            f"{op.name} cannot be compiled for {device.name}: {assigned.fallbacks[op.handle]}.\n"
+            f"{op.source.excerpt()}\n"
+            "Give it a kernel with kernels=, or leave out strict=True to run it on the host."
+        )
+
+
+def _symbols(graph: Graph, examples: Sizes) -> Symbols:
+    symbols = Symbols(lambda: graph.ops[0].source)
+    symbols.inside_torch = True
+    for symbol, example in examples.items():
+        symbols.declare(symbol, example)
+    return symbols
+
+
+def _segment(
+    graph: Graph, device: Device, options: Options, refused: dict[int, str]
+) -> CompiledSegment:
+    try:
+        binary = _compile(graph, device.target, options.optimize, refused)
+    except CompileError as error:
+        raise CompileError(
+            f"{error}\nIt was compiling the ops from:\n{graph.ops[0].source.excerpt()}"
+        ) from None
+    return CompiledSegment(graph, binary, loading.load(binary, device))
+
+
+def _compile(graph: Graph, target: Target, optimize: bool, refused: dict[int, str]) -> Binary:
+    text = printer.for_compiler(graph).text
+    for level in dict.fromkeys((optimize, False)):
+        try:
+            return compile_mlir(text, target, level)
+        except Rejected as error:
+            rejection = error
+    if guilty := blame.guilty_ops(graph, rejection, target):
+        _rejected[target].update(guilty)
+        raise _Replan
+    # Each op compiles alone, so keep the compiler from fusing: first where it complains, then anywhere.
+    named = {op.handle for op in blame.named_ops(graph, rejection)}
+    feeding = {value for op in graph.ops if op.handle in named for value in op.operands}
+    near = named | {op.handle for op in graph.ops if not feeding.isdisjoint(op.results)}
+    for fenced in (near, {op.handle for op in graph.ops}):
+        try:
+            return compile_mlir(printer.for_compiler(graph, fenced).text, target, optimize=False)
+        except Rejected as error:
+            rejection = error
+    suspects = blame.named_ops(graph, rejection)
+    if not suspects:
+        raise CompileError(
+            f"The compiler rejects this graph, though no single op in it: {rejection}"
+        )
+    refused[suspects[0].handle] = f"the compiler rejects it ({rejection})"
+    raise _Replan

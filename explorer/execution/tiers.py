@@ -1,0 +1,141 @@
+"""Gives each recorded op to the first tier that can take it: a kernel, the compiler, the host."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from explorer.graph import Graph, Kind, Op, TensorType, Tier, Value, leaves
+from explorer.lowering import kernels, lifting
+from explorer.lowering.expansion import CannotLower, opaque, torch_shape
+from explorer.lowering.kernels import KernelFunction, Kernels
+from explorer.lowering.lower import Lowering
+from explorer.recording import host
+from explorer.recording.host import Builtin
+
+
+@dataclass
+class Assignment:
+    """The ops to run, in order. Those whose tier is HOST are recorded ops, or checks."""
+
+    ops: list[Op] = field(default_factory=list)
+    values: dict[Value, Value] = field(default_factory=dict)
+    tiers: dict[int, Tier] = field(default_factory=dict)
+    fallbacks: dict[int, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class LiftedNumbers:
+    """The ops whose numbers are passed in, and where each op's numbers are."""
+
+    vectors: Mapping[torch.dtype, Value] = field(default_factory=dict)
+    offsets: Mapping[int, int] = field(default_factory=dict)  # by handle
+
+    @classmethod
+    def of(cls, graph: Graph, handles: Collection[int]) -> LiftedNumbers:
+        lengths: dict[torch.dtype, int] = {}
+        offsets = {}
+        for handle in sorted(handles):
+            dtype = lifting.number_dtype(graph.ops[handle])
+            offsets[handle] = lengths.get(dtype, 0)
+            lengths[dtype] = offsets[handle] + len(lifting.numbers(graph.ops[handle]))
+        return cls({dtype: Value(TensorType((n,), dtype)) for dtype, n in lengths.items()}, offsets)
+
+    def gather(self, graph: Graph) -> list[torch.Tensor]:
+        """The vectors for a graph that differs from the planned one only in these numbers."""
+        numbers: dict[torch.dtype, list[Any]] = {dtype: [] for dtype in self.vectors}
+        for handle in self.offsets:
+            numbers[lifting.number_dtype(graph.ops[handle])] += lifting.numbers(graph.ops[handle])
+        return [torch.tensor(listed, dtype=dtype) for dtype, listed in numbers.items()]
+
+
+def assign(
+    graph: Graph,
+    lowering: Lowering,
+    given: Kernels,
+    lifted: LiftedNumbers,
+    refused: Mapping[int, str],
+) -> Assignment:
+    """`refused` has the ops that the compiler cannot take in this graph, by handle."""
+    needed = {*graph.outputs, *(operand for op in graph.ops for operand in op.operands)}
+    done = Assignment(values={value: value for value in graph.inputs})
+    for recorded in graph.ops:
+        op = recorded.with_operands(done.values.__getitem__)
+        kernel = given.for_op(op)
+        try:
+            if callable(kernel):
+                raise CannotLower("its kernel is a Python function")
+            if op.kind is Kind.DATA_DEPENDENT:
+                raise CannotLower("the shape of its result depends on the data")
+            if op.kind in (Kind.DRAW, Kind.PYTHON) or isinstance(op.target, Builtin):
+                raise CannotLower()
+            if op.handle in refused:
+                raise CannotLower(refused[op.handle])
+            tier, parts, became = _lowered(op, needed, lowering, kernel, lifted)
+        except CannotLower as refusal:
+            tier = Tier.KERNEL if callable(kernel) else Tier.HOST
+            target = _on_copies(kernel) if callable(kernel) else op.target
+            parts, became = [replace(op, target=target, tier=Tier.HOST)], {v: v for v in op.results}
+            if refusal.args or op.kind is Kind.PYTHON:
+                done.fallbacks[op.handle] = str(refusal)
+        done.ops += [p if p.kind is Kind.PURE else replace(p, tier=Tier.HOST) for p in parts]
+        done.values.update(became)
+        done.tiers[op.handle] = tier
+    return done
+
+
+def _lowered(
+    op: Op,
+    needed: Collection[Value],
+    lowering: Lowering,
+    kernel: tuple[KernelFunction, ...] | None,
+    lifted: LiftedNumbers,
+) -> tuple[Tier, list[Op], dict[Value, Value]]:
+    if op.handle in lifted.offsets:
+        form = lifting.lifted_form(op, lifted.offsets[op.handle])
+        vector = lifted.vectors[lifting.number_dtype(op)]
+        return Tier.COMPILED, *lowering.lower(op, needed, form, [vector])
+    misfits = []
+    for function in kernel or ():
+        fit = kernels.fit(function, op)
+        if any(result in needed for result in op.results[len(function.results) :]):
+            fit = "it lacks a result that is used"
+        if not isinstance(fit, str):
+            try:
+                return Tier.KERNEL, *lowering.lower(op, needed, _calling(function, op, *fit))
+            except CannotLower as refusal:
+                fit = str(refusal)
+        misfits.append(f"{function.name}: {fit}")
+    if misfits:
+        message = f"No given kernel fits {op.name} at {op.source}, so it is compiled as usual"
+        warnings.warn(f"{message} ({'; '.join(misfits)}).", stacklevel=2)
+    return Tier.COMPILED, *lowering.lower(op, needed)
+
+
+def _calling(
+    function: KernelFunction, op: Op, arguments: list[Any], types: list[TensorType]
+) -> Any:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        given = filter(torch.is_tensor, leaves((args, *kwargs.values())))
+        tensors = dict(zip(op.operands, given, strict=True))
+        operands = tuple(
+            tensors[x].reshape(torch_shape(kernels.merged(x.type, parameter, function)))
+            if type(x) is Value
+            else x
+            for x, parameter in zip(arguments, function.parameters, strict=True)
+        )
+        return opaque(function, operands, {}, types) + [None] * (len(op.results) - len(types))
+
+    return call
+
+
+def _on_copies(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        copies = host.as_nested(args, lambda x: x.clone() if torch.is_tensor(x) else x)
+        return host.as_nested(kernel(*copies, **kwargs), lambda x: torch.as_tensor(x).detach())
+
+    return call

@@ -1,0 +1,164 @@
+"""The one data model: a graph of ops in execution order, over immutable values."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from explorer.graph.source import Source
+from explorer.graph.types import TensorType
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Value:
+    """A tensor that is defined once. Values are compared by identity."""
+
+    type: TensorType
+
+
+class Kind(enum.Enum):
+    """What an op needs from whoever runs it."""
+
+    PURE = "pure"  # a function of its operands, which a compiler may take
+    DRAW = "draw"  # takes numbers from torch's generator, in graph order
+    DATA_DEPENDENT = "data-dependent"  # its result's shape depends on its operands' values
+    PYTHON = "python"  # calls the user's function, in graph order
+    ASSERTION = "assertion"  # a guard or a check: has no result, and may raise
+
+
+class Tier(enum.StrEnum):
+    """What runs an op."""
+
+    KERNEL = "kernel"  # one that the user gave for this op
+    COMPILED = "compiled"
+    HOST = "host"  # eager PyTorch, or a Python function
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Op:
+    """One operation. `args` and `kwargs` hold values, constants and tuples of either.
+
+    `handle` is the debug handle: the position of the recorded op that this one is, or came from.
+    """
+
+    name: str  # "aten.add.Tensor"
+    args: tuple[Any, ...]
+    results: tuple[Value, ...]
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    target: Any = None  # computes the op eagerly
+    kind: Kind = Kind.PURE
+    handle: int = -1
+    sources: tuple[Source, ...] = ()
+    absent: tuple[int, ...] = ()  # positions at which the target returns None, not a result
+    tier: Tier | None = None  # known once a device is chosen
+    line: int = 0  # in the text of the stage that holds the op, from 1
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return tuple(x for x in leaves((self.args, *self.kwargs.values())) if type(x) is Value)
+
+    @property
+    def source(self) -> Source:
+        return self.sources[0] if self.sources else Source()
+
+    def with_operands(self, substitute: Callable[[Value], Any], **changes: Any) -> Op:
+        def swap(leaf: Any) -> Any:
+            return substitute(leaf) if type(leaf) is Value else leaf
+
+        args, kwargs = map_arguments(swap, self.args, self.kwargs)
+        return replace(self, args=args, kwargs=kwargs, **changes)
+
+    def __repr__(self) -> str:
+        return f"<Op {self.name} at {self.source}>"
+
+
+@dataclass(frozen=True)
+class Condition:
+    """A fact about symbolic sizes that the recorded ops rely on."""
+
+    holds: Any  # a sympy relation
+    source: Source
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """Ops in an order in which each value is defined before it is used.
+
+    Names are for display: nothing that is compiled or cached depends on them.
+    """
+
+    inputs: tuple[Value, ...]
+    ops: tuple[Op, ...]
+    outputs: tuple[Value, ...]
+    names: Mapping[Value, str] = field(default_factory=dict)
+    weights: frozenset[Value] = frozenset()  # the inputs that are a model's state, not its data
+    conditions: tuple[Condition, ...] = ()
+
+    def producers(self) -> dict[Value, Op]:
+        return {result: op for op in self.ops for result in op.results}
+
+    def ancestors(self, values: Iterable[Value], known: Iterable[Value] = ()) -> list[Op]:
+        """The ops that compute `values` when the `known` ones are given, in order."""
+        given = set(known)
+        needed = set(values) - given
+        found = []
+        for op in reversed(self.ops):
+            if not needed.isdisjoint(op.results):
+                found.append(op)
+                needed.update(value for value in op.operands if value not in given)
+        return found[::-1]
+
+
+def leaves(nest: Any) -> Iterator[Any]:
+    """Everything inside nested plain tuples and lists."""
+    if type(nest) in (tuple, list):
+        for item in nest:
+            if type(item) in (tuple, list):
+                yield from leaves(item)
+            else:
+                yield item
+    else:
+        yield nest
+
+
+def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
+    """`nest` with each leaf replaced, and with tuples for lists so that it can be hashed."""
+    if type(nest) in (tuple, list):
+        return tuple([map_leaves(function, item) for item in nest])
+    return function(nest)
+
+
+def map_arguments(
+    function: Callable[[Any], Any], args: Any, kwargs: Mapping[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    return map_leaves(function, args), {k: map_leaves(function, v) for k, v in kwargs.items()}
+
+
+def exact(constant: Any) -> Any:
+    """A key that tells apart the constants that Python calls equal: 1, 1.0, True; 0.0, -0.0."""
+    return (repr(constant), None) if type(constant) in (float, bool, complex) else constant
+
+
+def signature(op: Op) -> tuple[Any, ...]:
+    """Equal for two ops that do the same thing to operands of the same types."""
+    args, kwargs = map_arguments(
+        lambda leaf: leaf.type if type(leaf) is Value else exact(leaf), op.args, op.kwargs
+    )
+    return (op.target, args, tuple(kwargs.items()), tuple(value.type for value in op.results))
+
+
+def fingerprint(graph: Graph) -> tuple[Any, ...]:
+    """Equal for two graphs that compute the same thing, whatever their names and sources."""
+    numbers = {value: index for index, value in enumerate(graph.inputs)}
+    ops = []
+    for op in graph.ops:
+        ops.append((signature(op), tuple(numbers[value] for value in op.operands)))
+        for result in op.results:
+            numbers[result] = len(numbers)
+    return (
+        tuple(value.type for value in graph.inputs),
+        tuple(ops),
+        tuple(numbers[value] for value in graph.outputs),
+    )

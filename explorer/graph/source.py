@@ -1,0 +1,81 @@
+"""Where an op came from: the Python line, the modules around it, the phase of training."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Literal
+
+Phase = Literal["forward", "backward", "optimizer"]
+
+
+@dataclass(frozen=True)
+class Frame:
+    """One line of the user's call stack. `code` is kept because a cell can be edited later."""
+
+    file: str
+    line: int
+    function: str = ""
+    code: str = ""
+    cell: str = ""  # "In[3]" for a notebook cell, whose file name is meaningless
+
+    @property
+    def place(self) -> str:
+        """A short name for the line that reveals no local path."""
+        return f"{self.cell or PurePath(self.file).name}:{self.line}"
+
+
+@dataclass(frozen=True)
+class Scope:
+    """One module that was running."""
+
+    path: str  # "layer1.0.conv1"; empty for the model itself
+    kind: str  # "Conv2d"
+    settings: str = ""  # the module's extra_repr()
+
+
+@dataclass(frozen=True)
+class Source:
+    """The origin of an op. A backward op has the source of its forward op, in another phase."""
+
+    stack: tuple[Frame, ...] = ()  # outermost first, without PyTorch's frames and ours
+    scopes: tuple[Scope, ...] = ()  # outermost first
+    phase: Phase = "forward"
+
+    @property
+    def file(self) -> str:
+        return self.stack[-1].file if self.stack else ""
+
+    @property
+    def line(self) -> int:
+        return self.stack[-1].line if self.stack else 0
+
+    @property
+    def code(self) -> str:
+        return self.stack[-1].code if self.stack else ""
+
+    @property
+    def module(self) -> str:
+        return self.scopes[-1].path if self.scopes else ""
+
+    @property
+    def place(self) -> str:
+        return self.stack[-1].place if self.stack else "unknown line"
+
+    def __str__(self) -> str:
+        return f"{self.place} in {self.module}" if self.module else self.place
+
+    def __repr__(self) -> str:
+        return f"<Source {self}>"
+
+    def excerpt(self) -> str:
+        """The call stack as a traceback prints it, for error messages."""
+        lines = []
+        for frame in self.stack[-3:]:
+            where = f"Cell {frame.cell}" if frame.cell else f'File "{frame.file}"'
+            lines.append(f"  {where}, line {frame.line}, in {frame.function}")
+            if frame.code:
+                lines.append(f"    {frame.code}")
+        if self.module:
+            lines.append(f"  in module {self.module} ({self.scopes[-1].kind})")
+        return "\n".join(lines)

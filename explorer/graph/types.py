@@ -1,0 +1,70 @@
+"""Types of values. A dimension is an int, or a sympy expression over symbolic sizes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+Dim = Any  # int | sympy.Expr
+Sizes = Mapping[Any, int]  # the value of each symbol in one run
+
+_SHORT_NAMES = {
+    torch.bool: "bool",
+    torch.uint8: "u8",
+    torch.int8: "i8",
+    torch.int16: "i16",
+    torch.int32: "i32",
+    torch.int64: "i64",
+    torch.float16: "f16",
+    torch.bfloat16: "bf16",
+    torch.float32: "f32",
+    torch.float64: "f64",
+}
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return _SHORT_NAMES.get(dtype) or str(dtype).removeprefix("torch.")
+
+
+def is_symbolic(thing: object) -> bool:
+    return hasattr(thing, "free_symbols")
+
+
+def resolve(thing: Any, sizes: Sizes) -> Any:
+    """The Python number that a symbolic expression stands for; anything else is unchanged."""
+    if not is_symbolic(thing):
+        return thing
+    if thing.is_Symbol:
+        return sizes[thing]
+    import sympy
+
+    value = thing.xreplace({s: sympy.Integer(sizes[s]) for s in thing.free_symbols})
+    if isinstance(value, sympy.logic.boolalg.BooleanAtom | bool):
+        return bool(value)
+    return int(value) if value.is_Integer else float(value)
+
+
+class TensorType(NamedTuple):
+    shape: tuple[Dim, ...]
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> TensorType:
+        return cls(tuple(tensor.shape), tensor.dtype)
+
+    @property
+    def numel(self) -> Dim:
+        return math.prod(self.shape)
+
+    @property
+    def is_static(self) -> bool:
+        return all(isinstance(dim, int) for dim in self.shape)
+
+    def resolved(self, sizes: Sizes) -> TensorType:
+        return TensorType(tuple(resolve(dim, sizes) for dim in self.shape), self.dtype)
+
+    def __str__(self) -> str:
+        return f"{dtype_name(self.dtype)}[{', '.join(map(str, self.shape))}]"

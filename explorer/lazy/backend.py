@@ -1,0 +1,95 @@
+"""The functions of `explorer.lazy`."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from explorer.api.computation import Computation, require_name
+from explorer.compiler.targets import as_optimize
+from explorer.errors import ExplorerError
+from explorer.execution.plan import Options
+from explorer.lazy.executor import Executor
+from explorer.lazy.recorder import DeviceRecorder
+from explorer.lazy.registration import Registration
+from explorer.lazy.reporting import Metrics, report
+from explorer.lowering.kernels import Kernels
+from explorer.runtime.devices import Device, open_device
+
+_MODES = ("graph", "op-by-op")
+
+# One recorder serves the whole process, so tensors outlive `shutdown` and a change of device.
+_recorder = DeviceRecorder()
+_registration: Registration | None = None
+_settings: Any = None
+_lock = threading.Lock()
+
+
+def initialize(
+    device: str | Device | None = None,
+    *,
+    mode: str = "graph",
+    optimize: bool = True,
+    strict: bool = False,
+    kernels: Mapping[Any, Any] | None = None,
+) -> None:
+    """Makes `"lazy"` a device that runs on `device`. Calling it again alike changes nothing.
+
+    With `mode="op-by-op"`, each op runs at once. The other options are those of `compile`.
+    """
+    global _registration, _settings
+    if mode not in _MODES:
+        raise ExplorerError(f"mode= is one of {', '.join(map(repr, _MODES))}, not {mode!r}.")
+    with _lock:
+        keeps_device = device is None and _registration is not None
+        opened = _recorder.executor.device if keeps_device else open_device(device)
+        options = Options(as_optimize(optimize), strict, Kernels(kernels, opened.target.device))
+        settings = (opened, mode, optimize, strict, dict(kernels or {}))
+        is_bare_repeat = keeps_device and settings[1:] == ("graph", True, False, {})
+        if _registration is None:
+            _registration = Registration(_recorder)
+            _recorder.reset()
+        elif is_bare_repeat or settings == _settings:
+            return _registration.verify()
+        _settings = settings
+        _recorder.configure(Executor(opened, options, _recorder.metrics), mode == "op-by-op")
+    report(f"lazy backend initialized on {opened.name} ({opened.description})")
+
+
+def shutdown() -> None:
+    """Undoes all that `initialize` did to PyTorch. Existing lazy tensors can still be read."""
+    global _registration
+    with _lock:
+        if _registration is not None:
+            _registration.undo()
+            _registration = _recorder.latest = None
+            report("lazy backend shut down")
+
+
+def mark_step() -> None:
+    """Computes every lazy tensor that is still pending, as one graph."""
+    _recorder.step()
+
+
+def get_latest_computation() -> Computation | None:
+    """The graph that ran last, for a step or for a read. None before the first."""
+    return _recorder.latest
+
+
+def set_parameter_name(tensor: torch.Tensor, name: str) -> bool:
+    """Names device data in every later graph. False if the tensor is a pending value instead."""
+    if not _recorder.owns(tensor):
+        what = f"a tensor on {tensor.device}" if torch.is_tensor(tensor) else type(tensor).__name__
+        raise ExplorerError(
+            f'set_parameter_name needs a lazy tensor, and was given {what}. Move it with .to("lazy").'
+        )
+    require_name(name)
+    return _recorder.set_name(tensor, name)
+
+
+def metrics() -> Metrics:
+    """A copy of the counts since `initialize`."""
+    return _recorder.metrics.copy()

@@ -1,0 +1,217 @@
+"""The recorder behind the lazy device: its live tensors, and the steps that compute them."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from explorer.api.computation import Computation
+from explorer.graph import Kind, Source, TensorType, leaves, map_arguments
+from explorer.lazy.executor import Executor, Failure
+from explorer.lazy.reporting import Metrics
+from explorer.lazy.step import Step
+from explorer.recording import schemas, torch_private
+from explorer.recording.geometry import Geometry
+from explorer.recording.pending import Node, Pending, evaluate, nodes_behind
+from explorer.recording.provenance import Provenance
+from explorer.recording.recorder import Arguments, Keywords, Recorder, without_placement
+from explorer.recording.storage import Storage
+from explorer.recording.tensor import storage_of
+from explorer.recording.tracer import real_values
+from explorer.runtime.buffers import Buffer
+
+aten: Any = torch.ops.aten
+
+
+class DeviceRecorder(Recorder):
+    device = torch.device("lazy", 0)
+    executor: Executor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.metrics = Metrics()
+        self.latest: Computation | None = None
+        self._provenance = Provenance()
+        self._pending: weakref.WeakKeyDictionary[Storage, None] = weakref.WeakKeyDictionary()
+        self._failed: weakref.WeakKeyDictionary[Storage, Exception] = weakref.WeakKeyDictionary()
+        self._op_by_op = False
+        self._lock = threading.RLock()
+
+    def reset(self) -> None:
+        self.metrics, self.latest = Metrics(), None
+
+    def configure(self, executor: Executor, op_by_op: bool) -> None:
+        self.executor, self._op_by_op = executor, op_by_op
+        executor.generalizes = op_by_op
+
+    def locate(self) -> Source:
+        return self._provenance.locate()
+
+    # Recording
+
+    def dispatch(self, op: Any, args: Arguments, kwargs: Keywords) -> Any:
+        with self.recording():
+            if self._leaves_device(op, args, kwargs):
+                return self._run_on_read_values(op, args, kwargs)
+            if op is aten._to_copy.default and not self.owns(args[0]):  # an upload is data at once
+                with torch_private.plain_eager():
+                    return self.adopt(op(args[0], **without_placement(kwargs)))
+            return super().dispatch(op, args, kwargs)
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        with self._lock, super().recording():
+            yield
+
+    def finish(self, node: Node, results: Any, geometries: Sequence[Geometry]) -> Any:
+        tensors = super().finish(node, results, geometries)
+        self.metrics.draws += node.kind is Kind.DRAW
+        if self._op_by_op:
+            self._execute([self.value(x) for x in leaves(tensors) if x is not None], self.effects)
+        return tensors
+
+    def adopt(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A copy, since later edits to a CPU tensor cannot be noticed."""
+        if tensor.is_meta:
+            raise NotImplementedError("Cannot copy out of meta tensor; no data!")
+        value = Pending(TensorType.of(tensor), data=Buffer(real_values(tensor)))
+        return self.wrap(value, Geometry.of(tensor))
+
+    def changed(self, storage: Storage) -> None:
+        value = storage.value
+        if value.node:
+            self._pending[storage] = None
+        else:
+            storage.history.clear()
+            if value.label is None or not value.label.name:
+                value.label = storage.label
+
+    def set_name(self, tensor: torch.Tensor, name: str) -> bool:
+        with self.recording():
+            storage = storage_of(tensor)
+            if storage.value.node or Geometry.of(tensor) != storage.root:
+                return False
+            storage.label.name, storage.label.is_chosen = name, True
+            storage.value.label = storage.label
+            return True
+
+    def _leaves_device(self, op: Any, args: Arguments, kwargs: Keywords) -> bool:
+        if (device := kwargs.get("device")) is not None:
+            return torch.device(device).type != "lazy"
+        if not (written := schemas.written_arguments(op)):
+            return False
+        arguments = schemas.bind(op, args, kwargs)
+        return any(
+            torch.is_tensor(x) and not self.owns(x) for x in leaves([arguments[n] for n in written])
+        )
+
+    def _run_on_read_values(self, op: Any, args: Arguments, kwargs: Keywords) -> Any:
+        def read(leaf: Any) -> Any:
+            if not self.owns(leaf):
+                return leaf
+            with torch_private.plain_eager():
+                real = torch.empty_like(
+                    torch.empty_strided(leaf.shape, leaf.stride(), dtype=leaf.dtype)
+                )
+            if schemas.is_factory(op) and op is not aten._to_copy.default:
+                return real  # zeros_like and its kind need no values
+            (values,) = self.compute([self.value(leaf)])
+            with torch_private.plain_eager():
+                return real.copy_(values)
+
+        args, kwargs = map_arguments(read, args, kwargs)
+        return op(*args, **kwargs)
+
+    # Computing
+
+    def step(self) -> None:
+        with self.recording():
+            values = [storage.value for storage in self._pending if storage.value.node]
+            self._execute(values, self.effects, in_mark_step=True)
+            self._provenance.forget_modules()
+
+    def compute(self, values: Sequence[Pending]) -> list[torch.Tensor]:
+        """Runs only what the values need. Views of computed data are taken on the host."""
+        with self.recording():
+            self.metrics.reads += bool(values)
+            self._execute([_behind_views(value) for value in values], [])
+            return evaluate(values, {}, {})
+
+    def _execute(
+        self, wanted: Sequence[Pending], effects: Sequence[Node], in_mark_step: bool = False
+    ) -> None:
+        nodes = nodes_behind(wanted, effects)
+        if not nodes:
+            return
+        for node in nodes:
+            if node.error is not None:
+                raise node.error
+        if any(node.kind is Kind.PYTHON and node.known is None for node in nodes):
+            last = nodes[-1].order  # Python ops are called in order, so earlier ones come along
+            nodes = nodes_behind(wanted, [node for node in self.effects if node.order <= last])
+        # Live tensors that are computed on the way are kept, so that no step computes them again.
+        included = set(nodes)
+        storages = [storage for storage in self._pending if storage.value.node in included]
+        outputs = list(
+            dict.fromkeys([*(s.value for s in storages), *(v for v in wanted if v.node)])
+        )
+        step = Step(nodes, outputs, storages)
+        step.announce(self.executor.device)
+        known = {handle: node.known for handle, node in enumerate(nodes) if node.known is not None}
+        try:
+            plan, buffers, host_results = self.executor.execute(step.graph, step.inputs, known)
+        except Failure as failure:
+            self._contain(nodes, failure)
+            raise failure.error from failure.error.__cause__
+        for handle, results in host_results.items():
+            nodes[handle].known = results  # a Python op is not called again for a later graph
+        for output, buffer in zip(outputs, buffers, strict=True):
+            output.settle(buffer)
+        for storage in storages:
+            del self._pending[storage]
+            self.changed(storage)
+        self.effects = [node for node in self.effects if node not in included]
+        self.epoch += 1
+        self.latest = step.computation(plan, in_mark_step)
+
+    def _contain(self, nodes: Sequence[Node], failure: Failure) -> None:
+        """After an op has raised: undoes the writes that depend on it, as eager would never have
+        made them, and leaves all other work pending. Reading its results raises again."""
+        for handle, results in failure.host_results.items():
+            nodes[handle].known = results
+        if failure.handle is None:
+            return
+        tainted = {nodes[failure.handle]}
+        versions = [
+            value for storage in self._pending for value in (*storage.history, storage.value)
+        ]
+        for node in nodes_behind(versions, [*self.effects, *tainted]):
+            if node in tainted or any(operand.node in tainted for operand in node.operands):
+                tainted.add(node)
+                node.error = failure.error
+        self.effects = [node for node in self.effects if node not in tainted]
+        for storage in list(self._pending):
+            while storage.value.node in tainted and storage.history:
+                storage.value = storage.history.pop()
+            if storage.value.node in tainted:
+                del self._pending[storage]
+        self.epoch += 1
+
+
+def _behind_views(value: Pending) -> Pending:
+    """The computed data that the value is a view of; failing that, the value itself."""
+    base = value
+    while base.node and _is_view(base.node.target):
+        base = base.node.args[0]
+    return value if base.node else base
+
+
+def _is_view(target: Any) -> bool:
+    return (
+        isinstance(target, torch_private.OpOverload) and schemas.role(target) is schemas.Role.VIEW
+    )

@@ -1,0 +1,32 @@
+"""What the lazy device tells about its work."""
+
+from __future__ import annotations
+
+import collections
+import os
+from dataclasses import dataclass, field, replace
+
+
+@dataclass
+class Metrics:
+    compiles: int = 0  # graphs for which the compiler had to run
+    cache_hits: int = 0  # graphs whose binaries were in memory or on disk
+    executions: int = 0
+    fallbacks: dict[str, int] = field(default_factory=collections.Counter)  # ops done by the host
+    kernels: dict[str, int] = field(
+        default_factory=collections.Counter
+    )  # ops done by a given kernel
+    draws: int = 0
+    reads: int = 0
+
+    def copy(self) -> Metrics:
+        return replace(self, fallbacks=dict(self.fallbacks), kernels=dict(self.kernels))
+
+
+def is_verbose() -> bool:
+    return os.environ.get("VERBOSE", "").lower() not in ("", "0", "false", "no", "off")
+
+
+def report(message: str) -> None:
+    if is_verbose():
+        print(f"explorer: {message}")

@@ -1,0 +1,72 @@
+"""One execution on the lazy device, as the user gets to see it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from explorer.api.computation import Computation
+from explorer.execution.plan import Plan
+from explorer.graph import Value
+from explorer.graph.text import printable
+from explorer.lazy.reporting import is_verbose, report
+from explorer.recording.pending import Extraction, Label, Node, Pending
+from explorer.recording.provenance import unique
+from explorer.recording.storage import Storage
+from explorer.recording.structure import take_apart
+from explorer.recording.trace import Recording
+from explorer.runtime.devices import Device
+
+
+class Step:
+    def __init__(
+        self, nodes: Sequence[Node], outputs: Sequence[Pending], storages: Sequence[Storage]
+    ) -> None:
+        extraction = Extraction(nodes)
+        graph = extraction.graph(outputs)
+        self.inputs = [pending.data for pending in extraction.inputs]
+        self._labels = {
+            value: pending.label or Label() for pending, value in extraction.inputs.items()
+        }
+        weights = frozenset(value for value, label in self._labels.items() if label.is_weight)
+        self.graph = replace(graph, names=self._names(), weights=weights)
+        output_places = {pending: place for place, pending in enumerate(outputs)}
+        input_places = {pending: place for place, pending in enumerate(extraction.inputs)}
+        self._writes = {
+            output_places[storage.value]: input_places[storage.history[0]]
+            for storage in storages
+            if storage.history and storage.history[0] in input_places
+        }
+
+    def announce(self, device: Device) -> None:
+        if is_verbose():
+            graph = self.graph
+            listed = "".join(f"\n  {printable(graph.names[x])}: {x.type}" for x in graph.inputs)
+            report(
+                f"executing {len(graph.ops)} ops on {device.name}, with inputs:{listed or ' none'}"
+            )
+
+    def computation(self, plan: Plan, in_mark_step: bool) -> Computation:
+        graph, labels = self.graph, self._labels
+
+        def rename(value: Value, name: str) -> None:
+            labels[value].name, labels[value].is_chosen = name, True
+
+        recording = Recording(
+            graph,
+            dict(zip(graph.inputs, self.inputs, strict=True)),
+            result=take_apart(graph.outputs, lambda leaf: type(leaf) is Value, []),
+            returned=graph.outputs,
+            writes=dict(sorted(self._writes.items())),
+        )
+        return Computation(recording, plan, in_mark_step, rename)
+
+    def _names(self) -> dict[Value, str]:
+        """Where two inputs have one name, the one that the user chose keeps it."""
+        numbered = sorted(
+            enumerate(self._labels.items()), key=lambda item: not item[1][1].is_chosen
+        )
+        names: dict[str, Value] = {}
+        for index, (value, label) in numbered:
+            names[unique(label.name or f"p{index}", names)] = value
+        return {value: name for name, value in names.items()}

@@ -1,0 +1,1 @@
+"""A graph to MLIR: decompositions, corrections, kernels, and the torch dialect."""

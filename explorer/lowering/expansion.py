@@ -1,0 +1,156 @@
+"""Runs a Python function in the place of one op, and gives the graph that it stands for."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from explorer.graph import Graph, Kind, Op, TensorType, Value, leaves, map_arguments
+from explorer.recording import host, torch_private
+from explorer.recording.geometry import Geometry, plain_number
+from explorer.recording.pending import Extraction, Pending, nodes_behind
+from explorer.recording.recorder import Arguments, Capturing, Keywords, Recorder
+from explorer.recording.symbols import Symbols
+
+aten: Any = torch.ops.aten
+
+
+class CannotLower(Exception):
+    """The op has to run on the host. The message says why, to the user."""
+
+
+@dataclass(frozen=True)
+class Check:
+    """Raises if its operand is true: how compiled code, which cannot raise, reports bad values."""
+
+    error: type[Exception]
+    message: str
+
+    name = "explorer.check"
+
+    def __call__(self, failed: torch.Tensor) -> None:
+        if failed.any():
+            raise self.error(self.message)
+
+
+class _Expander(Recorder):
+    def __init__(self, op: Op, symbols: Symbols | None) -> None:
+        super().__init__()
+        self.op, self.symbols = op, symbols
+        self.capturing = Capturing(self)
+
+    def dispatch(self, op: Any, args: Arguments, kwargs: Keywords) -> Any:
+        if op.namespace == "prims":
+            with self.capturing:
+                return torch_private.run_primitive(op, *args, **kwargs)
+        if op is aten.lift_fresh.default:
+            return self.own(args[0])
+        return super().dispatch(op, args, kwargs)
+
+    def adopt(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A small constant that a decomposition made with `torch.tensor`."""
+        if tensor.numel() > 16:
+            raise CannotLower("its decomposition holds a table of constants")
+        with torch_private.plain_eager():
+            numbers = tensor.flatten().tolist()
+        with self.capturing:
+            scalars = [torch.scalar_tensor(number, dtype=tensor.dtype) for number in numbers]
+            return torch.stack(scalars).view(tensor.shape) if tensor.dim() else scalars[0]
+
+    def compute(self, values: Sequence[Pending]) -> list[torch.Tensor]:
+        raise CannotLower("its decomposition needs the values of its operands")
+
+    def call_now(self, target: Any, args: Arguments, kwargs: Keywords, kind: Kind) -> Any:
+        raise CannotLower("its decomposition needs the values of its operands")
+
+
+class _Thread(threading.local):
+    expander: _Expander
+
+
+_thread = _Thread()
+
+
+def expand(
+    op: Op, function: Callable[..., Any], symbols: Symbols | None, extra: Sequence[Value] = ()
+) -> Graph | None:
+    """A graph from the op's operands to its results, or None if the function declines.
+
+    The function is called as the op was, after a tensor for each `extra` input.
+    """
+    expander = _thread.expander = _Expander(op, symbols)
+    inputs: list[Pending] = []
+
+    def tensor_for(leaf: Any) -> Any:
+        if type(leaf) is not Value:
+            return symbols.to_torch(leaf) if symbols else leaf
+        inputs.append(Pending(leaf.type))
+        return expander.wrap(inputs[-1])
+
+    def listed(argument: Any) -> Any:
+        return list(argument) if type(argument) is tuple else argument
+
+    with torch_private.plain_eager(), warnings.catch_warnings(action="ignore"):
+        args, kwargs = map_arguments(tensor_for, (*extra, *op.args), op.kwargs)
+        with expander.capturing:
+            found = function(*map(listed, args), **{k: listed(v) for k, v in kwargs.items()})
+            if found is NotImplemented:
+                return None
+            flat = leaves(host.as_nested(found, lambda result: result))
+            results = [x for i, x in enumerate(flat) if i not in op.absent] if op.results else []
+            results = [_as(x, value.type) for x, value in zip(results, op.results, strict=True)]
+        outputs = [expander.value(result) for result in results]
+    return Extraction(nodes_behind(outputs, expander.effects), inputs).graph(outputs)
+
+
+def _as(result: Any, type: TensorType) -> Any:
+    """The result with the op's recorded type, which decompositions sometimes stray from."""
+    shape = torch_shape(type)
+    if result is None or 0 in type.shape:
+        return torch.zeros(shape, dtype=type.dtype)
+    if Geometry.of(result).shape != type.shape and list(result.shape) != shape:
+        if result.numel() != torch.Size(shape).numel():
+            raise CannotLower("its decomposition gives another shape")
+        result = result.reshape(shape)
+    return result.to(type.dtype)
+
+
+# For use inside a function that is being expanded
+
+
+def result_types() -> list[TensorType]:
+    return [result.type for result in _thread.expander.op.results]
+
+
+def torch_shape(type: TensorType) -> list[Any]:
+    symbols = _thread.expander.symbols
+    return [symbols.to_torch(dim) if symbols else dim for dim in type.shape]
+
+
+def native(op: Any, *args: Any, shape: Sequence[Any], dtype: torch.dtype) -> Any:
+    """Hands an op of the torch dialect to the compiler whole, even if PyTorch would unfold it."""
+    return opaque(op, args, {}, [TensorType(tuple(map(plain_number, shape)), dtype)])[0]
+
+
+def opaque(
+    target: Any, args: Arguments, kwargs: Mapping[str, Any], types: Sequence[TensorType]
+) -> list[Any]:
+    expander = _thread.expander
+    with torch_private.without_dispatch_modes():
+        node = expander.node(target, args, kwargs, Kind.PURE)
+        return expander.finish(
+            node, list(range(len(types))), [Geometry.contiguous(t) for t in types]
+        )
+
+
+def check(failed: torch.Tensor, error: type[Exception], message: str) -> None:
+    """Makes the call raise if any element of `failed` is true."""
+    expander = _thread.expander
+    if failed.numel() != 0:
+        flag = failed.any() if failed.dim() else failed
+        expander.effects.append(expander.node(Check(error, message), (flag,), {}, Kind.ASSERTION))

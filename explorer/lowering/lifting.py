@@ -1,0 +1,112 @@
+"""Turns a number that changes from step to step, such as a learning rate, into an input."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from explorer.graph import Op
+from explorer.lowering.dtypes import widened
+from explorer.lowering.expansion import result_types
+from explorer.recording import schemas
+
+aten: Any = torch.ops.aten
+
+
+def _slice(x: Any, dim: int, start: Any, end: Any, step: int) -> Any:
+    size = x.shape[dim]
+    first = 0 if start is None else torch.where(start < 0, start + size, start).clamp(0, size)
+    return x.index_select(dim, first + step * torch.arange(result_types()[0].shape[dim]))
+
+
+def _select(x: Any, dim: int, index: Any) -> Any:
+    return x.index_select(dim, (index % x.shape[dim]).view(1)).squeeze(dim)
+
+
+def _filled(size: Any, value: Any, *options: Any) -> Any:
+    return value.expand(size)
+
+
+# For each op: the parameters that may be lifted, and the op in terms of tensors for them.
+_FORMS: dict[Any, tuple[tuple[str, ...], Callable[..., Any]]] = {
+    op: (names, form)
+    for ops, names, form in [
+        (
+            (aten.add.Tensor, aten.add.Scalar),
+            ("other", "alpha"),
+            lambda a, b, alpha: a + _times(b, alpha),
+        ),
+        (
+            (aten.sub.Tensor, aten.sub.Scalar),
+            ("other", "alpha"),
+            lambda a, b, alpha: a - _times(b, alpha),
+        ),
+        ((aten.rsub.Scalar,), ("other", "alpha"), lambda a, b, alpha: b - _times(a, alpha)),
+        ((aten.mul.Tensor, aten.mul.Scalar), ("other",), lambda a, b: a * b),
+        ((aten.div.Tensor, aten.div.Scalar), ("other",), lambda a, b: a / b),
+        ((aten.addcmul.default,), ("value",), lambda a, b, c, value: a + value * b * c),
+        ((aten.addcdiv.default,), ("value",), lambda a, b, c, value: a + value * b / c),
+        ((aten.lerp.Scalar,), ("weight",), torch.lerp),
+        ((aten.clamp.default,), ("min", "max"), torch.clamp),
+        ((aten.full.default,), ("fill_value",), _filled),
+        ((aten.slice.Tensor,), ("start", "end"), _slice),
+        ((aten.select.int,), ("index",), _select),
+    ]
+    for op in ops
+}
+_MASK = "lifted"
+
+
+def _times(x: Any, alpha: Any) -> Any:
+    return x * alpha if isinstance(alpha, torch.Tensor) or alpha != 1 else x
+
+
+def _places(op: Op) -> Iterator[tuple[int | str, str]]:
+    """The position or keyword, and the name, of each number that could be lifted."""
+    if op.target in _FORMS and op.results[0].type.dtype != torch.bool:
+        for position, (name, *_) in enumerate(schemas.parameters(op.target)):
+            place = position if position < len(op.args) else name
+            number = op.args[position] if position < len(op.args) else op.kwargs.get(name)
+            if name in _FORMS[op.target][0] and type(number) in (int, float):
+                yield place, name
+
+
+def numbers(op: Op) -> tuple[Any, ...]:
+    return tuple(op.args[p] if isinstance(p, int) else op.kwargs[p] for p, _ in _places(op))
+
+
+def masked(op: Op) -> Op:
+    """The op without the numbers that could be lifted."""
+    places = {place for place, _ in _places(op)}
+    if not places:
+        return op
+    args = tuple(_MASK if i in places else x for i, x in enumerate(op.args))
+    return replace(
+        op, args=args, kwargs={k: _MASK if k in places else x for k, x in op.kwargs.items()}
+    )
+
+
+def number_dtype(op: Op) -> torch.dtype:
+    """The dtype in which eager would use the op's numbers."""
+    dtype = op.results[0].type.dtype
+    is_index = schemas.role(op.target) is schemas.Role.VIEW
+    return widened(dtype) if dtype.is_floating_point and not is_index else torch.int64
+
+
+def lifted_form(op: Op, offset: int) -> Callable[..., Any]:
+    """The op as a function of a vector of numbers too, in which its own start at `offset`."""
+    names: Sequence[str] = [name for _, name in _places(op)]
+
+    def form(vector: Any, *args: Any, **kwargs: Any) -> Any:
+        arguments = schemas.bind(op.target, args, kwargs)
+        if vector.is_floating_point():
+            arguments = {
+                k: x.to(vector.dtype) if torch.is_tensor(x) else x for k, x in arguments.items()
+            }
+        arguments.update({name: vector[offset + i] for i, name in enumerate(names)})
+        return _FORMS[op.target][1](*arguments.values())
+
+    return form

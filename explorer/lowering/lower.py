@@ -1,0 +1,216 @@
+"""Chooses, for each recorded op, the ops that the compiler is given in its place.
+
+In order: a rule of ours; the op itself, if it is a core ATen op that the torch dialect has;
+PyTorch's decomposition; the op itself, if the dialect has it at all. An op that the compiler
+has rejected counts as missing from the dialect.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from explorer.graph import Graph, Kind, Op, Value, dtype_name, is_symbolic, leaves, signature
+from explorer.lowering import dtypes, printer, rules
+from explorer.lowering.expansion import CannotLower, expand
+from explorer.lowering.kernels import KernelFunction
+from explorer.lowering.operands import is_printable_size
+from explorer.lowering.primitives import Primitive
+from explorer.recording import torch_private
+from explorer.recording.symbols import Symbols, fixed_symbol
+
+_DEEPEST_EXPANSION = 40
+_LARGEST_EXPANSION = 3000
+
+
+@dataclass(frozen=True)
+class Missing:
+    """The target of an op that cannot be compiled. It does no harm if nothing needs its result."""
+
+    reason: str
+
+
+class Lowering:
+    def __init__(
+        self,
+        supported: Collection[torch.dtype],
+        rejected: Mapping[Any, str],
+        symbols: Symbols | None = None,
+    ) -> None:
+        """`rejected` holds the compiler's complaint for each op signature that it refused."""
+        self._supported, self._rejected, self._symbols = supported, rejected, symbols
+        self._lowered: dict[Any, Graph] = {}
+
+    def lower(
+        self,
+        op: Op,
+        needed: Collection[Value],
+        function: Callable[..., Any] | None = None,
+        extra: Sequence[Value] = (),
+    ) -> tuple[list[Op], dict[Value, Value]]:
+        """The ops that compute the `needed` results, and the value that each result became.
+
+        A `function` is expanded in the op's place, as `expand` does it.
+        """
+        if function is None:
+            graph = self._graph_for(op, ())
+        else:
+            expansion = expand(op, function, self._symbols, extra)
+            assert expansion is not None
+            graph = self._lower_all(expansion, ())
+        ops, results = _inlined(graph, (*extra, *op.operands), op)
+        became = {old: new for old, new in zip(op.results, results, strict=True) if old in needed}
+        ops = _pruned(ops, became.values())
+        for lowered in ops:
+            if isinstance(lowered.target, Missing):
+                raise CannotLower(lowered.target.reason)
+        return ops, became
+
+    def _graph_for(self, op: Op, tried: tuple[Any, ...]) -> Graph:
+        """`tried` has the expansions that this op is a part of, which must not be repeated."""
+        key = (signature(op), tried[-1:] if tried and tried[-1][0] is op.target else ())
+        if key not in self._lowered:
+            self._lowered[key] = self._choose(op, tried)
+        return self._lowered[key]
+
+    def _choose(self, op: Op, tried: tuple[Any, ...]) -> Graph:
+        if op.kind is Kind.ASSERTION and not isinstance(op.target, torch_private.OpOverload):
+            return _alone(op)
+        if op.results and all(0 in result.type.shape for result in op.results):
+            return replace(_alone(op), ops=())  # the runtime makes empty tensors itself
+        try:
+            self._require_supported(op)
+            if isinstance(op.target, KernelFunction | Primitive):
+                return self._as_it_is(op)
+            if not isinstance(op.target, torch_private.OpOverload):
+                raise CannotLower("it has no functional form")
+            return self._first_that_works(op, tried)
+        except CannotLower as refusal:
+            return _alone(replace(op, target=Missing(str(refusal))))
+
+    def _first_that_works(self, op: Op, tried: tuple[Any, ...]) -> Graph:
+        is_own_part = bool(tried) and tried[-1] == (op.target, "rule", tried[-1][2])
+        ours = [("empty", rules.for_empty_operands(op)), ("dtypes", dtypes.normalizer(op))]
+        for step, function in ours if is_own_part else [*ours, ("rule", rules.rule_for(op))]:
+            if function and (graph := self._expanded(op, step, function, tried)):
+                return graph
+        attempts: Iterator[Callable[[], Graph]] = iter(
+            [lambda: self._as_it_is(op), lambda: self._decomposed(op, tried)][
+                :: 1 if is_own_part or torch.Tag.core in op.target.tags else -1
+            ]
+        )
+        try:
+            return next(attempts)()
+        except CannotLower as first:
+            try:
+                return next(attempts)()
+            except CannotLower as second:
+                raise (second if str(first) == _NO_LOWERING else first) from None
+
+    def _decomposed(self, op: Op, tried: tuple[Any, ...]) -> Graph:
+        function = torch_private.decomposition(op.target)
+        graph = function and self._expanded(op, "decomposition", function, tried)
+        if not graph:
+            raise CannotLower(_NO_LOWERING)
+        for part in graph.ops:
+            if isinstance(part.target, Missing):
+                raise CannotLower(part.target.reason)
+        return graph
+
+    def _expanded(
+        self, op: Op, step: str, function: Callable[..., Any], tried: tuple[Any, ...]
+    ) -> Graph | None:
+        attempt = (op.target, step, signature(op))
+        if attempt in tried or len(tried) > _DEEPEST_EXPANSION:
+            raise CannotLower(_NO_LOWERING)
+        conditions = dict(self._symbols.conditions) if self._symbols else {}
+        try:
+            expansion = expand(op, function, self._symbols)
+            new = self._symbols.conditions.items() - conditions.items() if self._symbols else ()
+            if any(fixed_symbol(condition) is not None for _, condition in new):
+                raise CannotLower("it can be compiled only for a fixed size")
+        except Exception as error:  # a decomposition may refuse any case that it was not made for
+            if self._symbols:
+                self._symbols.conditions = conditions
+            raise CannotLower(
+                str(error) if isinstance(error, CannotLower) else f"{_NO_LOWERING} ({error!r})"
+            ) from error
+        if expansion and len(expansion.ops) > _LARGEST_EXPANSION:
+            raise CannotLower("its decomposition is too large")
+        return expansion and self._lower_all(expansion, (*tried, attempt))
+
+    def _lower_all(self, graph: Graph, tried: tuple[Any, ...]) -> Graph:
+        values = {value: value for value in graph.inputs}
+        ops: list[Op] = []
+        for op in graph.ops:
+            operands = [values[operand] for operand in op.operands]
+            parts, results = _inlined(self._graph_for(op, tried), operands, op)
+            ops += parts
+            values.update(zip(op.results, results, strict=True))
+        outputs = tuple(values[output] for output in graph.outputs)
+        return Graph(graph.inputs, tuple(_pruned(ops, outputs)), outputs)
+
+    def _as_it_is(self, op: Op) -> Graph:
+        if complaint := self._rejected.get(signature(op)):
+            raise CannotLower(f"the compiler rejects it ({complaint})")
+        if any(0 in value.type.shape for value in (*op.operands, *op.results)):
+            raise CannotLower("one of its tensors is empty")
+        if not all(is_printable_size(x) for x in _constants(op) if is_symbolic(x)):
+            raise CannotLower("it takes a number that is computed from a dynamic size")
+        if not isinstance(op.target, KernelFunction | Primitive):
+            if not op.results or not printer.is_in_dialect(op):
+                raise CannotLower(_NO_LOWERING)
+            rules.require_trusted(op)
+        return _alone(op)
+
+    def _require_supported(self, op: Op) -> None:
+        for value in (*op.operands, *op.results):
+            if value.type.dtype not in self._supported:
+                raise CannotLower(f"the device has no {dtype_name(value.type.dtype)}")
+        if any(isinstance(constant, complex) for constant in _constants(op)):
+            raise CannotLower("the device has no complex numbers")
+
+
+_NO_LOWERING = "it has no lowering"
+
+
+def _constants(op: Op) -> Iterator[Any]:
+    return (x for x in leaves((op.args, *op.kwargs.values())) if type(x) is not Value)
+
+
+def _alone(op: Op) -> Graph:
+    """A graph of just this op, with one input for each use of an operand."""
+    own = op.with_operands(lambda value: Value(value.type))
+    return Graph(own.operands, (own,), own.results)
+
+
+def _inlined(graph: Graph, operands: Sequence[Value], origin: Op) -> tuple[list[Op], list[Value]]:
+    values = dict(zip(graph.inputs, operands, strict=True))
+
+    @functools.cache
+    def renamed(value: Value) -> Value:
+        return values.get(value) or Value(value.type)
+
+    ops = [
+        op.with_operands(
+            renamed,
+            results=tuple(map(renamed, op.results)),
+            handle=origin.handle,
+            sources=origin.sources,
+        )
+        for op in graph.ops
+    ]
+    return ops, [renamed(output) for output in graph.outputs]
+
+
+def _pruned(ops: Sequence[Op], outputs: Collection[Value]) -> list[Op]:
+    needed, kept = set(outputs), []
+    for op in reversed(ops):
+        if op.kind is Kind.ASSERTION or not needed.isdisjoint(op.results):
+            kept.append(op)
+            needed.update(op.operands)
+    return kept[::-1]

@@ -1,0 +1,156 @@
+"""The few ops that we write in IREE's own dialects, because the torch dialect's way fails."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from explorer.graph import Op, TensorType
+from explorer.lowering import syntax
+from explorer.lowering.operands import Operands
+
+
+@dataclass(frozen=True)
+class Primitive:
+    name: str
+    print_call: Callable[[Op, Operands], list[str]]
+
+
+def _integer(size: object, operands: Operands) -> str:
+    return operands.define(f"torch_c.to_i64 {operands.of(size)[0]}")[0]
+
+
+def _sized(type: TensorType, operands: Operands) -> str:
+    """A type with its dynamic sizes, as the flow dialect wants it."""
+    sizes = [_index(dim, operands) for dim in type.shape if not isinstance(dim, int)]
+    return syntax.builtin_type(type) + (f"{{{', '.join(sizes)}}}" if sizes else "")
+
+
+def _reshape(op: Op, operands: Operands) -> list[str]:
+    """`aten.view` cannot tell how dynamic sizes regroup. We know every size, so we say them."""
+    source, type = op.args[0], op.results[0].type
+    id = operands.to_builtin(operands.ids[source], source.type)
+    types = f"{_sized(source.type, operands)} -> {_sized(type, operands)}"
+    return [operands.from_builtin(operands.define(f"flow.tensor.reshape {id} : {types}")[0], type)]
+
+
+def _size_as_tensor(op: Op, operands: Operands) -> list[str]:
+    (id,) = operands.define(f"flow.tensor.splat {_integer(op.args[0], operands)} : tensor<i64>")
+    return [operands.from_builtin(id, op.results[0].type)]
+
+
+def _index(size: object, operands: Operands) -> str:
+    return operands.define(f"arith.index_cast {_integer(size, operands)} : i64 to index")[0]
+
+
+def _empty(type: TensorType, operands: Operands) -> str:
+    sizes = ", ".join(_index(dim, operands) for dim in type.shape if not isinstance(dim, int))
+    return operands.define(f"tensor.empty({sizes}) : {syntax.builtin_type(type)}")[0]
+
+
+def _tensors(op: Op, operands: Operands) -> list[tuple[str, str]]:
+    return [
+        (operands.to_builtin(operands.ids[value], value.type), syntax.builtin_type(value.type))
+        for value in op.operands
+    ]
+
+
+def _gather_rows(op: Op, operands: Operands) -> list[str]:
+    (matrix, matrix_type), (rows, rows_type) = _tensors(op, operands)
+    type = op.results[0].type
+    result, element = syntax.builtin_type(type), syntax.signless(type.dtype)
+    (id,) = operands.define(
+        "linalg.generic {indexing_maps = [affine_map<(i, j) -> (i)>, affine_map<(i, j) -> (i, j)>], "
+        'iterator_types = ["parallel", "parallel"]} '
+        f"ins({rows} : {rows_type}) outs({_empty(type, operands)} : {result}) {{ "
+        f"^bb0(%row: i64, %unused: {element}): "
+        f"%i = arith.index_cast %row : i64 to index {operands.location} "
+        f"%j = linalg.index 1 : index {operands.location} "
+        f"%x = tensor.extract {matrix}[%i, %j] : {matrix_type} {operands.location} "
+        f"linalg.yield %x : {element} }} -> {result}"
+    )
+    return [operands.from_builtin(id, type)]
+
+
+_COMBINERS = {  # for floats, and for integers
+    "sum": ("addf", "addi"),
+    "prod": ("mulf", "muli"),
+    "amax": ("maximumf", "maxsi"),
+    "amin": ("minimumf", "minsi"),
+}
+
+
+def _scatter_rows(op: Op, operands: Operands) -> list[str]:
+    """Rows are written one after another, so a repeated index behaves as it does in eager."""
+    (matrix, result), (rows, rows_type), (updates, updates_type) = _tensors(op, operands)
+    type, combine = op.results[0].type, op.args[-1]
+    element = syntax.signless(type.dtype)
+    body = f"iree_linalg_ext.yield %new : {element}"
+    if combine in _COMBINERS:
+        name = _COMBINERS[combine][not type.dtype.is_floating_point]
+        body = f"%x = arith.{name} %old, %new : {element} iree_linalg_ext.yield %x : {element}"
+    (id,) = operands.define(
+        "iree_linalg_ext.scatter dimension_map = [0] unique_indices(false) "
+        f"ins({updates}, {rows} : {updates_type}, {rows_type}) outs({matrix} : {result}) "
+        f"{{ ^bb0(%new: {element}, %old: {element}): {body} }} -> {result}"
+    )
+    return [operands.from_builtin(id, type)]
+
+
+def _reduce(op: Op, operands: Operands) -> list[str]:
+    """The dialect's own reductions start from the wrong value for some types, or count in f64."""
+    ((source, source_type),) = _tensors(op, operands)
+    type, how, dims = op.results[0].type, op.args[1], op.args[2]
+    result, element = syntax.builtin_type(type), syntax.signless(type.dtype)
+    is_float = type.dtype.is_floating_point
+    low, high = (
+        (-math.inf, math.inf)
+        if is_float
+        else (torch.iinfo(type.dtype).min, torch.iinfo(type.dtype).max)
+    )
+    neutral = {"sum": 0, "prod": 1, "amax": low, "amin": high}[how]
+    spelled = syntax.float_literal(float(neutral), type.dtype) if is_float else neutral
+    start = operands.constant(f"{how}_start", f"arith.constant {spelled} : {element}")
+    (filled,) = operands.define(
+        f"linalg.fill ins({start} : {element}) outs({_empty(type, operands)} : {result}) -> {result}"
+    )
+    loops = [f"d{d}" for d in range(len(op.args[0].type.shape))]
+    kept = [loop for d, loop in enumerate(loops) if d not in dims]
+    maps = ", ".join(
+        f"affine_map<({', '.join(loops)}) -> ({', '.join(used)})>" for used in (loops, kept)
+    )
+    kinds = ", ".join('"parallel"' if loop in kept else '"reduction"' for loop in loops)
+    (id,) = operands.define(
+        f"linalg.generic {{indexing_maps = [{maps}], iterator_types = [{kinds}]}} "
+        f"ins({source} : {source_type}) outs({filled} : {result}) {{ "
+        f"^bb0(%new: {element}, %old: {element}): "
+        f"%x = arith.{_COMBINERS[how][not is_float]} %new, %old : {element} {operands.location} "
+        f"linalg.yield %x : {element} }} -> {result}"
+    )
+    return [operands.from_builtin(id, type)]
+
+
+def _elementwise(name: str) -> Primitive:
+    """An op of the arith or math dialect, on operands of the result's own type."""
+
+    def print_call(op: Op, operands: Operands) -> list[str]:
+        ids, type = ", ".join(id for id, _ in _tensors(op, operands)), op.results[0].type
+        (id,) = operands.define(f"{name} {ids} : {syntax.builtin_type(type)}")
+        return [operands.from_builtin(id, type)]
+
+    return Primitive(name, print_call)
+
+
+INTEGER_DIVISION = _elementwise("arith.divsi")
+FLOAT_REMAINDER = _elementwise("arith.remf")
+SHIFT_LEFT = _elementwise("arith.shli")
+SHIFT_RIGHT = _elementwise("arith.shrsi")
+FENCE = _elementwise("util.optimization_barrier")
+REDUCE = Primitive("explorer.reduce", _reduce)
+GATHER_ROWS = Primitive("explorer.gather_rows", _gather_rows)
+SCATTER_ROWS = Primitive("iree_linalg_ext.scatter", _scatter_rows)
+RESHAPE = Primitive("flow.tensor.reshape", _reshape)
+SIZE_AS_TENSOR = Primitive("flow.tensor.splat", _size_as_tensor)

@@ -1,0 +1,177 @@
+"""Writes a graph as MLIR in the torch dialect.
+
+We print the text ourselves because IREE's FX importer cannot name values, call a kernel of ours,
+or take a graph without FakeTensors, and because importing took longer than tracing.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from explorer.graph import Graph, Op, TensorType, Value, is_symbolic
+from explorer.graph.text import printable
+from explorer.lowering import syntax
+from explorer.lowering.kernels import KernelFunction
+from explorer.lowering.operands import Operand, Operands
+from explorer.lowering.primitives import Primitive
+from explorer.recording import schemas
+from explorer.recording.provenance import unique
+from explorer.recording.torch_private import OpOverload
+
+ENTRY_POINT = "graph"
+# A location is HANDLE_FILE:handle:position, where position counts the printed graph's ops.
+HANDLE_FILE = "handle"
+
+
+@dataclass(frozen=True)
+class Listing:
+    text: str
+    lines: dict[Op, int]
+
+
+def for_reading(graph: Graph) -> Listing:
+    """With the inputs' names, and a comment wherever the source line changes."""
+    return _Function(graph, for_compiler=False).listing()
+
+
+def for_compiler(graph: Graph, fenced: Collection[int] = ()) -> Listing:
+    """With debug handles as locations, and nothing that depends on a name or a file.
+
+    No op is fused with the results of the ops whose handles are `fenced`.
+    """
+    return _Function(graph, for_compiler=True, fenced=fenced).listing()
+
+
+def is_in_dialect(op: Op) -> bool:
+    """Whether the torch dialect has this op, for these types."""
+    graph = Graph(tuple(dict.fromkeys(op.operands)), (), ())
+    function = _Function(graph, for_compiler=False)
+    return isinstance(op.target, OpOverload) and not function.call(op).startswith("torch.operator")
+
+
+class _Function:
+    def __init__(self, graph: Graph, for_compiler: bool, fenced: Collection[int] = ()) -> None:
+        self._graph, self._for_compiler, self._fenced = graph, for_compiler, fenced
+        self._kernels: dict[str, None] = {}
+        self._operands = Operands(graph.inputs, self._input_ids())
+
+    def listing(self) -> Listing:
+        graph, operands = self._graph, self._operands
+        places, comment = {}, None
+        for position, op in enumerate(graph.ops):
+            if self._for_compiler:
+                operands.location = f' loc("{HANDLE_FILE}":{op.handle}:{position})'
+            elif comment != (comment := _comment(op)):
+                operands.body.append(comment)
+            self._print(op)
+            places[op] = len(operands.body)
+        returned = [operands.of(value) for value in graph.outputs]
+        types = ", ".join(type for _, type in returned)
+        ids = ", ".join(id for id, _ in returned)
+        head = [
+            f"func.func @{ENTRY_POINT}(",
+            *",\n".join(f"    {self._parameter(value)}" for value in graph.inputs).splitlines(),
+            f") -> ({types}) {{",
+            *(f"  {line}" for line in operands.constants),
+        ]
+        tail = [f"  return {ids} : {types}" if ids else "  return", "}", *self._kernels, ""]
+        text = "\n".join([*head, *(f"  {line}" for line in operands.body), *tail])
+        return Listing(text, {op: len(head) + line for op, line in places.items()})
+
+    def call(self, op: Op) -> str:
+        """The right-hand side of the op's line."""
+        arguments = self._arguments(op)
+        results = [syntax.torch_type(result.type) for result in op.results]
+        for position in op.absent:
+            results.insert(position, "!torch.none")
+        name = f"torch.{op.name}" if isinstance(op.target, OpOverload) else op.name
+        ids, types = (", ".join(column) for column in _columns(arguments))
+        if op.name.startswith("aten.") and _parses(name, _columns(arguments)[1], tuple(results)):
+            return _dialect_form(name, ids, types, results)
+        signature = f"({types}) -> ({', '.join(results)})"
+        return f"torch.operator {syntax.quoted(name)}({ids}) : {signature}"
+
+    def _print(self, op: Op) -> None:
+        operands = self._operands
+        if isinstance(op.target, KernelFunction):
+            self._kernels[op.target.definition] = None
+        if isinstance(op.target, KernelFunction | Primitive):
+            ids = op.target.print_call(op, operands)
+        elif self._for_compiler and _is_literal(op):
+            ids = [operands.literal(op.args[0], op.results[0].type.dtype)[0]]
+        else:
+            defined = operands.define(self.call(op), len(op.results) + len(op.absent))
+            ids = [id for position, id in enumerate(defined) if position not in op.absent]
+        for result, id in zip(op.results, ids, strict=True):
+            operands.ids[result] = self._fence(id, result.type) if op.handle in self._fenced else id
+
+    def _fence(self, id: str, type: TensorType) -> str:
+        operands = self._operands
+        builtin = operands.to_builtin(id, type)
+        (fenced,) = operands.define(
+            f"util.optimization_barrier {builtin} : {syntax.builtin_type(type)}"
+        )
+        return operands.from_builtin(fenced, type)
+
+    def _arguments(self, op: Op) -> list[Operand]:
+        if not isinstance(op.target, OpOverload):
+            return [self._operands.of(argument) for argument in (*op.args, *op.kwargs.values())]
+        bound = schemas.bind(op.target, op.args, op.kwargs)
+        formal = schemas.parameters(op.target)
+        return [self._operands.of(bound[name], type) for name, type, _, _ in formal]
+
+    def _input_ids(self) -> list[str]:
+        taken: dict[str, None] = {}
+        for index, value in enumerate(self._graph.inputs):
+            taken[unique(syntax.identifier(self._name(value) or f"arg{index}"), taken)] = None
+        return [f"%{id}" for id in taken]
+
+    def _parameter(self, value: Value) -> str:
+        id, type = self._operands.of(value)
+        name = self._name(value)
+        if not name or id == f"%{name}":
+            return f"{id}: {type}"
+        return f"{id}: {type} {{explorer.name = {syntax.quoted(name)}}}"
+
+    def _name(self, value: Value) -> str:
+        return "" if self._for_compiler else self._graph.names.get(value, "")
+
+
+def _comment(op: Op) -> str:
+    phase = "" if op.source.phase == "forward" else f" ({op.source.phase})"
+    return f"// {printable(str(op.source))}{phase}"
+
+
+def _is_literal(op: Op) -> bool:
+    return op.target is torch.ops.aten.scalar_tensor.default and not is_symbolic(op.args[0])
+
+
+def _columns(operands: Sequence[Operand]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    return tuple(id for id, _ in operands), tuple(type for _, type in operands)
+
+
+def _dialect_form(name: str, ids: str, types: str, results: Sequence[str]) -> str:
+    return f"{name} {ids} : {types}{' -> ' * bool(results)}{', '.join(results)}"
+
+
+@functools.lru_cache(maxsize=16384)
+def _parses(name: str, types: tuple[str, ...], results: tuple[str, ...]) -> bool:
+    """The dialect lags behind PyTorch, so only its own parser knows what it accepts."""
+    from iree.compiler import ir
+
+    if not syntax.context().is_registered_operation(name):
+        return False
+    parameters = ", ".join(f"%a{i}: {type}" for i, type in enumerate(types))
+    ids = ", ".join(f"%a{i}" for i in range(len(types)))
+    line = _dialect_form(name, ids, ", ".join(types), results)
+    defined: Any = f"%r:{len(results)} = " if results else ""
+    try:
+        syntax.parse(f"func.func @f({parameters}) {{\n{defined}{line}\nreturn\n}}")
+    except ir.MLIRError:
+        return False
+    return True

@@ -1,0 +1,313 @@
+"""Pointwise ops and matrix products, where the compiler's answer would differ from eager's."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from explorer.errors import InvalidValueError
+from explorer.lowering.expansion import check, native, result_types
+from explorer.lowering.primitives import FLOAT_REMAINDER, INTEGER_DIVISION, SHIFT_LEFT, SHIFT_RIGHT
+from explorer.lowering.rules.registry import RULES, Tensor, aten, prefer_decomposition, rule
+from explorer.recording import torch_private
+
+
+def _tensor(x: Any, like: Tensor) -> Tensor:
+    return x if isinstance(x, torch.Tensor) else torch.scalar_tensor(x, dtype=like.dtype)
+
+
+def _with_tensor_operand(op: Any) -> Any:
+    def call(a: Any, b: Any, *args: Any, **kwargs: Any) -> Tensor:
+        like = a if isinstance(a, torch.Tensor) else b
+        return op(_tensor(a, like), _tensor(b, like), *args, **kwargs)
+
+    return call
+
+
+# One form of each binary op is enough to get right.
+for _name in [
+    "add",
+    "sub",
+    "mul",
+    "div",
+    "remainder",
+    "fmod",
+    "eq",
+    "ne",
+    "lt",
+    "le",
+    "gt",
+    "ge",
+    "bitwise_and",
+    "bitwise_or",
+    "bitwise_xor",
+]:
+    _packet = getattr(aten, _name)
+    for _overload in {"Scalar", "Scalar_Tensor"} & set(_packet.overloads()):
+        RULES[getattr(_packet, _overload)] = _with_tensor_operand(_packet.Tensor)
+RULES[aten.div.Scalar_mode] = _with_tensor_operand(aten.div.Tensor_mode)
+RULES[aten.pow.Scalar] = _with_tensor_operand(aten.pow.Tensor_Tensor)
+
+
+def _on_bools(op: Any, logical: Any) -> None:
+    RULES[op] = lambda *xs: logical(*xs) if xs[0].dtype == torch.bool else NotImplemented
+
+
+_on_bools(aten.bitwise_and.Tensor, torch.logical_and)
+_on_bools(aten.bitwise_or.Tensor, torch.logical_or)
+_on_bools(aten.bitwise_xor.Tensor, torch.logical_xor)
+_on_bools(aten.bitwise_not.default, torch.logical_not)
+
+
+def _logical(op: Any) -> None:
+    RULES[op] = lambda *xs: op(*(x.bool() for x in xs))
+
+
+for _op in (aten.logical_and, aten.logical_or, aten.logical_xor, aten.logical_not):
+    _logical(_op.default)
+
+
+@rule(aten.ne.Tensor)
+def _ne(a: Tensor, b: Tensor) -> Tensor:
+    return ~(a == b) if a.is_floating_point() else NotImplemented
+
+
+@rule(aten.masked_fill.Scalar, aten.masked_fill.Tensor)
+def _masked_fill(x: Tensor, mask: Tensor, value: Any) -> Tensor:
+    return torch.where(mask, _tensor(value, x).to(x.dtype), x)
+
+
+@rule(aten.clamp.default, aten.clamp.Tensor, aten.clamp_min.default, aten.clamp_min.Tensor)
+def _clamp(x: Tensor, low: Any = None, high: Any = None) -> Tensor:
+    x = x if low is None else torch.maximum(x, _tensor(low, x))
+    return x if high is None else torch.minimum(x, _tensor(high, x))
+
+
+@rule(aten.clamp_max.default, aten.clamp_max.Tensor)
+def _clamp_max(x: Tensor, high: Any) -> Tensor:
+    return _clamp(x, None, high)
+
+
+@rule(aten.hardtanh.default)
+def _hardtanh(x: Tensor, low: Any = -1, high: Any = 1) -> Tensor:
+    return _clamp(x, low, high)
+
+
+@rule(aten.maximum.default)
+def _maximum(a: Tensor, b: Tensor) -> Tensor:
+    return torch.where((a > b) | a.isnan() if a.is_floating_point() else a > b, a, b)
+
+
+@rule(aten.minimum.default)
+def _minimum(a: Tensor, b: Tensor) -> Tensor:
+    return torch.where((a < b) | a.isnan() if a.is_floating_point() else a < b, a, b)
+
+
+@rule(aten.isnan.default)
+def _isnan(x: Tensor) -> Tensor:
+    return x != x
+
+
+@rule(aten.isinf.default)
+def _isinf(x: Tensor) -> Tensor:
+    return x.abs() == math.inf if x.is_floating_point() else torch.zeros_like(x, dtype=torch.bool)
+
+
+@rule(aten.floor.default, aten.ceil.default, aten.round.default)
+def _whole(x: Tensor) -> Tensor:
+    return NotImplemented if x.is_floating_point() else x
+
+
+@rule(aten.trunc.default)
+def _trunc(x: Tensor) -> Tensor:
+    return torch.where(x < 0, x.ceil(), x.floor()) if x.is_floating_point() else x
+
+
+@rule(aten.round.decimals)
+def _round(x: Tensor, *, decimals: int) -> Tensor:
+    scale = 10.0 ** abs(decimals)
+    return (x * scale).round() / scale if decimals >= 0 else (x / scale).round() * scale
+
+
+@rule(aten.sign.default, aten.sgn.default)
+def _sign(x: Tensor) -> Tensor:
+    return (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
+
+
+@rule(aten.signbit.default)
+def _signbit(x: Tensor) -> Tensor:
+    bits = {torch.float32: torch.int32, torch.float64: torch.int64}.get(x.dtype)
+    return (x.view(bits) if bits else x) < 0
+
+
+@rule(aten.copysign.Tensor, aten.copysign.Scalar)
+def _copysign(a: Tensor, b: Any) -> Tensor:
+    return torch.where(_tensor(b, a).signbit(), -a.abs(), a.abs())
+
+
+@rule(aten.reciprocal.default)
+def _reciprocal(x: Tensor) -> Tensor:
+    return torch.div(_tensor(1, x), x)  # the dialect's own asserts that x is not zero
+
+
+# Division
+
+
+def _truncated_quotient(a: Tensor, b: Tensor) -> Tensor:
+    """For integers. The hardware would trap on a divisor of 0, and on the lowest value over -1."""
+    check(b == 0, InvalidValueError, "ZeroDivisionError: integer division or modulo by zero")
+    divisor = torch.where((b == 0) | (b == -1), 1, b)
+    shape = torch.broadcast_shapes(a.shape, b.shape)
+    quotient = native(
+        INTEGER_DIVISION, a.expand(shape), divisor.expand(shape), shape=shape, dtype=a.dtype
+    )
+    return torch.where(b == -1, -a, quotient)
+
+
+def _rounds_the_other_way(rest: Tensor, divisor: Tensor) -> Tensor:
+    return (rest != 0) & ((rest < 0) ^ (divisor < 0))
+
+
+@rule(aten.fmod.Tensor)
+def _fmod(a: Tensor, b: Tensor) -> Tensor:
+    if not a.is_floating_point():
+        return a - _truncated_quotient(a, b) * b
+    shape = torch.broadcast_shapes(a.shape, b.shape)
+    return native(FLOAT_REMAINDER, a.expand(shape), b.expand(shape), shape=shape, dtype=a.dtype)
+
+
+@rule(aten.remainder.Tensor)
+def _remainder(a: Tensor, b: Tensor) -> Tensor:
+    rest = torch.fmod(a, b)
+    return torch.where(_rounds_the_other_way(rest, b), rest + b, rest)
+
+
+@rule(aten.div.Tensor_mode)
+def _divide(a: Tensor, b: Tensor, *, rounding_mode: str | None = None) -> Tensor:
+    if rounding_mode is None:
+        return a / b
+    if not a.is_floating_point():
+        quotient = _truncated_quotient(a, b)
+        if rounding_mode == "trunc":
+            return quotient
+        return quotient - _rounds_the_other_way(a - quotient * b, b).to(a.dtype)
+    if rounding_mode == "trunc":
+        return (a / b).trunc()
+    rest = torch.fmod(a, b)
+    quotient = (a - rest) / b - _rounds_the_other_way(rest, b).to(a.dtype)
+    return torch.where(b == 0, a / b, quotient.round())
+
+
+@rule(aten.floor_divide.default, aten.floor_divide.Scalar)
+def _floor_divide(a: Tensor, b: Any) -> Tensor:
+    return torch.div(a, b, rounding_mode="floor")
+
+
+# Powers
+
+
+@rule(aten.pow.Tensor_Scalar)
+def _power_of(x: Tensor, exponent: Any) -> Tensor:
+    if not isinstance(exponent, int | float):
+        return torch.pow(x, _tensor(exponent, x))
+    if abs(exponent) == 0.5:
+        return x.sqrt() if exponent > 0 else x.rsqrt()
+    if not (abs(exponent) <= 8 and exponent == int(exponent)):
+        return torch.pow(x, _tensor(exponent, x))
+    if exponent < 0 and not x.is_floating_point():
+        raise ValueError("Integers to negative integer powers are not allowed.")
+    product = x if exponent else torch.ones_like(x)
+    for _ in range(abs(int(exponent)) - 1):
+        product = product * x
+    return product if exponent >= 0 else 1 / product
+
+
+@rule(aten.pow.Tensor_Tensor)
+def _power(base: Tensor, exponent: Tensor) -> Tensor:
+    if not base.is_floating_point():
+        return _integer_power(base, exponent)
+    # The compiler's pow is exp(y log x), which knows neither negative bases nor the special cases.
+    size = torch.pow(base.abs(), exponent)
+    size = torch.where(base == 0, torch.where(exponent < 0, math.inf, exponent * 0), size)
+    size = torch.where((exponent == 0) | (base.abs() == 1), 1, size)
+    is_whole = exponent == exponent.floor()
+    is_odd = is_whole & (exponent * 0.5 != (exponent * 0.5).floor())
+    signed = torch.where(base.signbit() & is_odd, -size, size)
+    return torch.where((base < 0) & ~is_whole & ~base.isinf(), math.nan, signed)
+
+
+def _integer_power(base: Tensor, exponent: Tensor) -> Tensor:
+    result, square = torch.ones_like(base), base
+    for bit in range(7):
+        result = torch.where(exponent & (1 << bit) != 0, result * square, result)
+        square = square * square
+    # Only bases of 0, 1 and -1 have larger or negative powers that fit in 64 bits.
+    unit = torch.where(exponent & 1 != 0, base, 1)
+    check(
+        (exponent > 127) & (base & 1 != 0) & (base.abs() != 1),
+        InvalidValueError,
+        "integer power overflows",
+    )
+    return torch.where(
+        base.abs() == 1, unit, torch.where((exponent < 0) | (exponent > 127), 0, result)
+    )
+
+
+# Bits
+
+
+def _shift(op: Any, overflowed: Any) -> Any:
+    def shift(a: Any, b: Any) -> Tensor:
+        dtype = result_types()[0].dtype
+        a, b = (_tensor(x, torch.empty((), dtype=dtype)).to(dtype) for x in (a, b))
+        fits = (b >= 0) & (b < dtype.itemsize * 8)
+        shape = torch.broadcast_shapes(a.shape, b.shape)
+        shifted = native(
+            op, a.expand(shape), torch.where(fits, b, 0).expand(shape), shape=shape, dtype=dtype
+        )
+        return torch.where(fits, shifted, overflowed(a))
+
+    return shift
+
+
+for _packets, _function in (
+    ((aten.bitwise_left_shift, aten.__lshift__), _shift(SHIFT_LEFT, lambda a: 0)),
+    (
+        (aten.bitwise_right_shift, aten.__rshift__),
+        _shift(SHIFT_RIGHT, lambda a: -(a < 0).to(a.dtype)),
+    ),
+):
+    for _packet in _packets:
+        RULES.update(dict.fromkeys(torch_private.overloads("aten", _packet.__name__), _function))
+
+
+# Matrix products
+
+
+@rule(aten.mm.default, aten.bmm.default)
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    if a.is_floating_point():
+        return NotImplemented
+    return (a.unsqueeze(-1) * b.unsqueeze(-3)).sum(-2)
+
+
+@rule(aten.addmm.default, aten.baddbmm.default)
+def _add_product(bias: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    number = float if a.is_floating_point() else int
+    product = a @ b if alpha == 1 else (a @ b) * number(alpha)
+    return product if beta == 0 else product + (bias if beta == 1 else bias * number(beta))
+
+
+@rule(aten.addbmm.default)
+def _add_products(bias: Tensor, a: Tensor, b: Tensor, **scales: Any) -> Tensor:
+    return torch.addmm(bias, a.transpose(0, 1).flatten(1), b.flatten(0, 1), **scales)
+
+
+@rule(aten.linalg_cross.default)
+def _cross(a: Tensor, b: Tensor, *, dim: int = -1) -> Tensor:
+    return a.roll(-1, dim) * b.roll(1, dim) - a.roll(1, dim) * b.roll(-1, dim)
+
+
+prefer_decomposition(aten.elu.default, aten.leaky_relu.default)

@@ -1,0 +1,148 @@
+"""Normalisation, softmax, attention and losses."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from explorer.errors import InvalidValueError
+from explorer.lowering.expansion import check
+from explorer.lowering.rules.registry import (
+    RULES,
+    Tensor,
+    aten,
+    positions,
+    prefer_decomposition,
+    rule,
+)
+from explorer.recording import torch_private
+
+
+@rule(aten._native_batch_norm_legit_no_training.default)
+def _batch_norm(
+    x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, var: Tensor, momentum: float, eps: float
+) -> Tensor:
+    """One scale and one shift for each channel, as eager does it."""
+    scale = (var + eps).rsqrt() if weight is None else weight * (var + eps).rsqrt()
+    shift = -mean * scale if bias is None else bias - mean * scale
+    channels = [-1] + [1] * (x.dim() - 2)
+    return x * scale.view(channels) + shift.view(channels), None, None
+
+
+@rule(aten._softmax.default)
+def _softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    powers = (x - x.amax(dim, keepdim=True)).exp()
+    return powers / powers.sum(dim, keepdim=True)
+
+
+def _masked_softmax(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """Zeros for a row that is wholly masked, and the log of each row's sum."""
+    peak = x.amax(dim, keepdim=True)
+    peak = torch.where(peak == -math.inf, 0, peak)
+    powers = (x - peak).exp()
+    total = powers.sum(dim, keepdim=True)
+    total = torch.where(total == 0, 1, total)
+    return powers / total, peak + total.log()
+
+
+@rule(aten._safe_softmax.default)
+def _safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    return _masked_softmax(x.to(dtype or x.dtype), dim)[0]
+
+
+def _scores(query: Tensor, key: Tensor, is_causal: bool, mask: Tensor, scale: Any) -> Tensor:
+    scores = query @ key.transpose(-2, -1) * scale
+    if is_causal:
+        future = positions(key.shape[-2], 1, 2) > positions(query.shape[-2], 0, 2)
+        scores = scores + torch.where(future, -math.inf, 0.0)
+    return scores if mask is None else scores + mask
+
+
+def _for_each_head(query: Tensor, shared: Tensor) -> Tensor:
+    """Grouped-query attention has one key and value for several heads."""
+    group = query.shape[1] // shared.shape[1]
+    return shared if group == 1 else shared.repeat_interleave(group, 1)
+
+
+@rule(aten._scaled_dot_product_flash_attention_for_cpu.default)
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    attn_mask: Tensor = None,
+    scale: float | None = None,
+) -> Tensor:
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    scores = _scores(query, _for_each_head(query, key), is_causal, attn_mask, scale)
+    weights, log_total = _masked_softmax(scores, -1)
+    return weights @ _for_each_head(query, value), log_total
+
+
+@rule(aten._scaled_dot_product_flash_attention_for_cpu_backward.default)
+def _attention_backward(
+    gradient: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    output: Tensor,
+    log_total: Tensor,
+    dropout_p: float,
+    is_causal: bool,
+    *,
+    attn_mask: Tensor = None,
+    scale: float | None = None,
+) -> Tensor:
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    keys, values = _for_each_head(query, key), _for_each_head(query, value)
+    weights = (_scores(query, keys, is_causal, attn_mask, scale) - log_total.unsqueeze(-1)).exp()
+    mean = (gradient * output).sum(-1, keepdim=True)
+    scores = weights * (gradient @ values.transpose(-2, -1) - mean) * scale
+
+    def shared(each: Tensor) -> Tensor:
+        return each.unflatten(1, (key.shape[1], -1)).sum(2)
+
+    return scores @ keys, shared(scores.mT @ query), shared(weights.mT @ gradient)
+
+
+@rule(aten._trilinear.default)
+def _trilinear(a: Tensor, b: Tensor, c: Tensor, *lists: Any) -> Tensor:
+    factors = []
+    for x, dims in zip((a, b, c), lists[:3], strict=True):
+        for dim in sorted(dims):
+            x = x.unsqueeze(dim)
+        factors.append(x)
+    return (factors[0] * factors[1] * factors[2]).sum(lists[3])
+
+
+@rule(aten._cdist_forward.default)
+def _distances(a: Tensor, b: Tensor, p: float, mode: int | None) -> Tensor:
+    return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, dim=-1)
+
+
+@rule(aten.binary_cross_entropy.default)
+def _binary_cross_entropy(x: Tensor, target: Tensor, *options: Any) -> Tensor:
+    for name, values in (("input", x), ("target", target)):
+        message = f"all elements of {name} should be between 0 and 1"
+        check(~((values >= 0) & (values <= 1)), InvalidValueError, message)
+    return torch_private.decomposition(aten.binary_cross_entropy.default)(x, target, *options)  # type: ignore[misc]
+
+
+@rule(aten._assert_async.default, aten._assert_async.msg)
+def _assert(condition: Tensor, message: str = "Expected Tensor with single nonzero value") -> None:
+    check(~condition.bool(), InvalidValueError, message)
+
+
+RULES[aten._assert_tensor_metadata.default] = lambda *args, **kwargs: None  # checked when recorded
+
+prefer_decomposition(
+    aten._log_softmax.default,
+    aten.native_layer_norm.default,
+    aten.native_layer_norm_backward.default,
+    aten.native_group_norm.default,
+    aten.native_group_norm_backward.default,
+)

@@ -1,0 +1,214 @@
+"""Reductions, scans and sorting, in terms of sum, amax, amin and prod over listed dimensions."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from explorer.lowering.expansion import CannotLower, native, result_types
+from explorer.lowering.primitives import FENCE, REDUCE
+from explorer.lowering.rules.registry import Tensor, aten, positions, rule
+
+_LONGEST_SORT = 2048  # ranking by comparison takes the square of the length
+
+
+def _dims(x: Tensor, dim: Any) -> list[int]:
+    chosen = [dim] if isinstance(dim, int) else dim or range(x.dim())
+    return sorted(d % x.dim() for d in chosen) if x.dim() else []
+
+
+def _reduce(how: str, x: Tensor, dim: Any) -> Tensor:
+    """The reduced dimensions are dropped; a rule's result is reshaped to the op's by itself."""
+    dims = [d for d in _dims(x, dim) if not (isinstance(x.shape[d], int) and x.shape[d] == 1)]
+    shape = [size for d, size in enumerate(x.shape) if d not in dims]
+    return native(REDUCE, x, how, dims, shape=shape, dtype=x.dtype) if dims else x
+
+
+def _count(x: Tensor, dim: Any) -> Any:
+    return math.prod(x.shape[d] for d in _dims(x, dim))
+
+
+@rule(aten.sum.default, aten.sum.dim_IntList)
+def _sum(x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+    return _reduce("sum", x.to(result_types()[0].dtype), dim)
+
+
+@rule(aten.prod.default, aten.prod.dim_int)
+def _prod(x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+    return _reduce("prod", x.to(result_types()[0].dtype), dim)
+
+
+@rule(aten.amax.default, aten.max.default)
+def _amax(x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+    return _reduce("amax", x, dim)
+
+
+@rule(aten.amin.default, aten.min.default)
+def _amin(x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+    return _reduce("amin", x, dim)
+
+
+@rule(aten.any.default, aten.any.dim, aten.any.dims)
+def _any(x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+    return x.bool() if dim == [] else _reduce("amax", x.bool().int(), dim) != 0
+
+
+@rule(aten.all.default, aten.all.dim, aten.all.dims)
+def _all(x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+    return x.bool() if dim == [] else _reduce("amin", x.bool().int(), dim) != 0
+
+
+@rule(aten.mean.default, aten.mean.dim)
+def _mean(x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+    return _reduce("sum", x, dim) / _count(x, dim)
+
+
+@rule(aten.var_mean.correction)
+def _var_mean(x: Tensor, dim: Any = None, *, correction: Any = 1, keepdim: bool = False) -> Tensor:
+    mean = x.mean(_dims(x, dim), keepdim=True)
+    freedom = (torch.scalar_tensor(_count(x, dim), dtype=x.dtype) - correction).clamp_min(0)
+    return _reduce("sum", (x - mean).square(), dim) / freedom, mean
+
+
+@rule(aten.var.correction)
+def _var(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return _var_mean(x, *args, **kwargs)[0]
+
+
+def _same(a: Tensor, b: Tensor) -> Tensor:
+    return (a == b) | (a.isnan() & b.isnan()) if a.is_floating_point() else a == b
+
+
+def _first_place(x: Tensor, value: Tensor, dim: int) -> Tensor:
+    size = x.shape[dim]
+    return torch.where(_same(x, value), positions(size, dim, x.dim()), size).amin(dim, keepdim=True)
+
+
+def _extreme(reduce: Any) -> Any:
+    def values_and_places(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+        if dim is None or x.dim() == 0:
+            x, dim = x.reshape(-1), 0
+        value = reduce(x, dim, keepdim=True)
+        return value, _first_place(x, value, dim)
+
+    return values_and_places
+
+
+rule(aten.max.dim)(_extreme(torch.amax))
+rule(aten.min.dim)(_extreme(torch.amin))
+rule(aten.argmax.default)(lambda *args: _extreme(torch.amax)(*args)[1])
+rule(aten.argmin.default)(lambda *args: _extreme(torch.amin)(*args)[1])
+
+
+# Scans
+
+
+def _scan(combine: Any, x: Tensor, dim: int) -> Tensor:
+    """Hillis and Steele's scan: log n elementwise steps, which suit a GPU as well as a CPU."""
+    if x.dim() == 0:
+        return x
+    size = x.shape[dim]
+    steps = torch.arange(size)
+    longest = size if isinstance(size, int) else _longest_dynamic(size)
+    for bit in range((longest - 1).bit_length()):
+        earlier = aten._unsafe_index(
+            x, [None] * (dim % x.dim()) + [(steps - (1 << bit)).clamp_min(0)]
+        )
+        x = fence(torch.where(positions(size, dim, x.dim()) >= 1 << bit, combine(earlier, x), x))
+    return x
+
+
+def _longest_dynamic(size: Any) -> int:
+    limit = 1 << 16
+    if size > limit:  # the comparison becomes a condition on the size
+        raise CannotLower("it scans a dynamic dimension that is too long")
+    return limit
+
+
+def fence(x: Tensor) -> Tensor:
+    """Keeps the compiler from computing `x` anew at each of its uses."""
+    return native(FENCE, x, shape=x.shape, dtype=x.dtype)
+
+
+@rule(aten.cumsum.default)
+def _cumsum(x: Tensor, dim: int) -> Tensor:
+    return _scan(torch.add, x.to(result_types()[0].dtype), dim)
+
+
+@rule(aten.cumprod.default)
+def _cumprod(x: Tensor, dim: int) -> Tensor:
+    return _scan(torch.mul, x.to(result_types()[0].dtype), dim)
+
+
+@rule(aten.logcumsumexp.default, aten._logcumsumexp.default)
+def _logcumsumexp(x: Tensor, dim: int) -> Tensor:
+    return _scan(torch.logaddexp, x, dim)
+
+
+def _running(extreme: Any) -> Any:
+    def values_and_places(x: Tensor, dim: int) -> Tensor:
+        x = torch.atleast_1d(x)
+        values = _scan(extreme, x, dim)
+        places = torch.where(_same(x, values), positions(x.shape[dim], dim, x.dim()), 0)
+        return values, _scan(torch.maximum, places, dim)
+
+    return values_and_places
+
+
+rule(aten.cummax.default)(_running(torch.maximum))
+rule(aten.cummin.default)(_running(torch.minimum))
+
+
+# Sorting
+
+
+def _sorted(x: Tensor, dim: int, descending: bool, first: int = 0, count: Any = None) -> Tensor:
+    """Part of a stable sort, with NaN as the largest value: each element counts those before it."""
+    x = torch.atleast_1d(x).movedim(dim, -1)
+    size = x.shape[-1]
+    if size > _LONGEST_SORT:
+        raise CannotLower(f"it sorts more than {_LONGEST_SORT} elements")
+    own, other = x.unsqueeze(-1), x.unsqueeze(-2)
+    low, high = (own, other) if descending else (other, own)
+    before = (low < high) | (high.isnan() & ~low.isnan()) if x.is_floating_point() else low < high
+    steps = torch.arange(size)
+    ranks = fence((before | (_same(own, other) & (steps < steps.view(-1, 1)))).sum(-1))
+    wanted = torch.arange(size if count is None else count).view(-1, 1) + first
+    places = torch.where(ranks.unsqueeze(-2) == wanted, steps, 0).sum(-1)
+    return x.gather(-1, places).movedim(-1, dim), places.movedim(-1, dim)
+
+
+@rule(aten.sort.default, aten.sort.stable)
+def _sort(x: Tensor, dim: int = -1, descending: bool = False, *, stable: Any = None) -> Tensor:
+    return _sorted(x, dim, descending)
+
+
+@rule(aten.topk.default)
+def _topk(x: Tensor, k: Any, dim: int = -1, largest: bool = True, sorted: bool = True) -> Tensor:
+    if not sorted:
+        raise CannotLower("the order that eager gives with sorted=False is its own")
+    return _sorted(x, dim, largest, 0, k)
+
+
+@rule(aten.kthvalue.default)
+def _kthvalue(x: Tensor, k: Any, dim: int = -1, keepdim: bool = False) -> Tensor:
+    return _sorted(x, dim, False, k - 1, 1)
+
+
+def _middle(x: Tensor, dim: int | None, skips_nan: bool) -> Tensor:
+    if dim is None or x.dim() == 0:
+        x, dim = x.reshape(-1), 0
+    values, places = _sorted(x, dim, False)
+    numbers = (~x.isnan()).sum(dim, keepdim=True)
+    middle = ((numbers - 1) // 2).clamp_min(0)
+    if not skips_nan:
+        middle = torch.where(numbers < x.shape[dim], numbers, middle)
+    return values.gather(dim, middle), places.gather(dim, middle)
+
+
+rule(aten.median.default)(lambda x: _middle(x, None, False)[0])
+rule(aten.nanmedian.default)(lambda x: _middle(x, None, True)[0])
+rule(aten.median.dim)(lambda x, dim, keepdim=False: _middle(x, dim, False))
+rule(aten.nanmedian.dim)(lambda x, dim, keepdim=False: _middle(x, dim, True))

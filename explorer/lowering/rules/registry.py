@@ -1,0 +1,39 @@
+"""The table of rules. A rule is called as its op was, and may decline with NotImplemented.
+
+Where a rule calls its own op, that call goes to the compiler as it is.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from explorer.recording import torch_private
+
+aten: Any = torch.ops.aten
+Tensor = Any
+
+RULES: dict[Any, Callable[..., Any]] = {}
+
+
+def rule(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        RULES.update(dict.fromkeys(ops, function))
+        return function
+
+    return register
+
+
+def prefer_decomposition(*ops: Any) -> None:
+    """For core ops that the torch dialect gets wrong, or fails on, where PyTorch's recipe works."""
+    for op in ops:
+        function = torch_private.decomposition(op)
+        assert function is not None, op
+        RULES[op] = function
+
+
+def positions(size: Any, dim: int, rank: int) -> Tensor:
+    """0, 1, 2, ... along one dimension, ready to broadcast."""
+    return torch.arange(size).view([-1 if d == dim % rank else 1 for d in range(rank)])

@@ -1,0 +1,350 @@
+"""Convolution and pooling, forward and backward."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from explorer.lowering.expansion import native, result_types, torch_shape
+from explorer.lowering.rules.registry import RULES, Tensor, aten, positions, rule
+
+Ints = Sequence[int]
+
+
+def _each(option: Any, rank: int) -> list[int]:
+    option = [option] if isinstance(option, int) else list(option)
+    return option * rank if len(option) == 1 else option
+
+
+def _padded(x: Tensor, before: Ints, after: Ints, value: Any = 0) -> Tensor:
+    amounts = [n for pair in zip(before[::-1], after[::-1], strict=True) for n in pair]
+    return aten.constant_pad_nd(x, amounts, value)
+
+
+def _dilated(x: Tensor, strides: Ints) -> Tensor:
+    """With stride - 1 zeros after each element, along the last dimensions."""
+    for dim, stride in enumerate(strides, x.dim() - len(strides)):
+        if stride > 1:
+            spaced = x.unsqueeze(dim + 1)
+            x = torch.where(positions(stride, dim + 1, spaced.dim()) == 0, spaced, 0).flatten(
+                dim, dim + 1
+            )
+    return x
+
+
+# Convolution
+
+
+@rule(aten.convolution.default)
+def _convolution(
+    x: Tensor, weight: Tensor, bias: Tensor, stride: Ints, padding: Ints, dilation: Ints,
+    transposed: bool, output_padding: Ints, groups: int,
+) -> Tensor:  # fmt: skip
+    rank = weight.dim() - 2
+    stride, padding, dilation = (_each(option, rank) for option in (stride, padding, dilation))
+    if transposed:
+        size = torch_shape(result_types()[0])[2:]
+        y = _transposed(x, weight, stride, padding, dilation, groups, size)
+    else:
+        y = _plain(_padded(x, padding, padding), weight, stride, dilation, groups)
+    return y if bias is None else y + bias.view([-1] + [1] * rank)
+
+
+def _plain(x: Tensor, weight: Tensor, stride: Ints, dilation: Ints, groups: int) -> Tensor:
+    """With no padding and no bias."""
+    rank, kernel = len(stride), weight.shape[2:]
+    if rank == 1:
+        return _plain(
+            x.unsqueeze(2), weight.unsqueeze(2), [1, *stride], [1, *dilation], groups
+        ).squeeze(2)
+    counts = [
+        (x.shape[2 + d] - dilation[d] * (kernel[d] - 1) - 1) // stride[d] + 1 for d in range(rank)
+    ]
+    shape = [x.shape[0], weight.shape[0], *counts]
+    if rank == 2 and x.is_floating_point() and groups in (1, x.shape[1]):
+        options = (stride, [0, 0], dilation, False, [0, 0], groups)
+        return native(
+            aten.convolution.default, x, weight, None, *options, shape=shape, dtype=x.dtype
+        )
+    columns = _columns(x, kernel, stride, dilation, counts, groups)
+    product = columns @ weight.unflatten(0, (groups, -1)).flatten(2).mT
+    return product.unflatten(1, (x.shape[0], -1)).permute(1, 0, 3, 2).reshape(shape)
+
+
+def _columns(
+    x: Tensor, kernel: Ints, stride: Ints, dilation: Ints, counts: Ints, groups: int
+) -> Tensor:
+    """The input's patches, as [group, batch * places, channel * kernel]."""
+    rank = len(kernel)
+    patches = _patches(x, kernel, stride, dilation, counts).unflatten(1, (groups, -1))
+    return patches.movedim(2, 2 + rank).transpose(0, 1).flatten(2 + rank).flatten(1, 1 + rank)
+
+
+def _transposed(
+    x: Tensor, weight: Tensor, stride: Ints, padding: Ints, dilation: Ints, groups: int, size: Ints
+) -> Tensor:
+    """A plain convolution of the spread-out input with the mirrored weights."""
+    rank = len(stride)
+    x = _dilated(x, stride)
+    reach = [d * (k - 1) for d, k in zip(dilation, weight.shape[2:], strict=True)]
+    before = [r - p for r, p in zip(reach, padding, strict=True)]
+    after = [
+        n + r - b - have for n, r, b, have in zip(size, reach, before, x.shape[2:], strict=True)
+    ]
+    mirrored = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
+    mirrored = mirrored.flip(list(range(2, 2 + rank)))
+    return _plain(_padded(x, before, after), mirrored, [1] * rank, dilation, groups)
+
+
+def _weight_gradient(
+    x: Tensor,
+    gradient: Tensor,
+    shape: Ints,
+    stride: Ints,
+    padding: Ints,
+    dilation: Ints,
+    groups: int,
+) -> Tensor:
+    """One matrix product of the gradient with the input's patches."""
+    columns = _columns(
+        _padded(x, padding, padding), shape[2:], stride, dilation, gradient.shape[2:], groups
+    )
+    return (gradient.unflatten(1, (groups, -1)).movedim(0, 2).flatten(2) @ columns).reshape(shape)
+
+
+def _patches(x: Tensor, kernel: Ints, stride: Ints, dilation: Ints, counts: Ints) -> Tensor:
+    """[..., sizes...] -> [..., places..., kernel...]"""
+    rank = len(kernel)
+    places = [
+        positions(counts[d], d, 2 * rank) * stride[d]
+        + positions(kernel[d], rank + d, 2 * rank) * dilation[d]
+        for d in range(rank)
+    ]
+    return aten._unsafe_index(x, [None] * (x.dim() - rank) + places)
+
+
+@rule(aten.convolution_backward.default)
+def _convolution_backward(
+    gradient: Tensor, x: Tensor, weight: Tensor, bias_sizes: Any, stride: Ints, padding: Ints,
+    dilation: Ints, transposed: bool, output_padding: Ints, groups: int, mask: Sequence[bool],
+) -> Tensor:  # fmt: skip
+    rank = weight.dim() - 2
+    stride, padding, dilation = (_each(option, rank) for option in (stride, padding, dilation))
+    if transposed:
+        for_x = _plain(_padded(gradient, padding, padding), weight, stride, dilation, groups)
+        for_x = for_x[(..., *(slice(size) for size in x.shape[2:]))]
+    else:
+        for_x = _transposed(gradient, weight, stride, padding, dilation, groups, x.shape[2:])
+    pair = (gradient, x) if transposed else (x, gradient)
+    for_weight = _weight_gradient(*pair, weight.shape, stride, padding, dilation, groups)
+    return for_x, for_weight, gradient.sum([0, *range(2, 2 + rank)])
+
+
+# Pooling
+
+
+class _Windows:
+    """The windows of a pooling op over the last dimensions of `x`."""
+
+    def __init__(
+        self, x: Tensor, counts: Ints, kernel: Any, stride: Any, padding: Any, dilation: Any = 1
+    ) -> None:
+        self.rank = rank = len(counts)
+        self.counts, self.sizes = counts, x.shape[-rank:]
+        self.kernel, self.stride = _each(kernel, rank), _each(stride or kernel, rank)
+        self.padding, self.dilation = _each(padding, rank), _each(dilation, rank)
+        self.dims = list(range(-rank, 0))
+
+    def patches(self, x: Tensor, fill: Any) -> Tensor:
+        return _patches(self.padded(x, fill), self.kernel, self.stride, self.dilation, self.counts)
+
+    def padded(self, x: Tensor, fill: Any) -> Tensor:
+        after = [
+            (self.counts[d] - 1) * self.stride[d] + (self.kernel[d] - 1) * self.dilation[d] + 1
+            - self.padding[d] - self.sizes[d]
+            for d in range(self.rank)
+        ]  # fmt: skip
+        return _padded(x, self.padding, after, fill)
+
+    def places(self) -> Tensor:
+        """The position in the flattened input of each element of each window; -1 for padding."""
+        return self.patches(torch.arange(math.prod(self.sizes)).view(self.sizes), -1)
+
+    def covering(self) -> Iterator[tuple[list[Tensor], Tensor]]:
+        """For each input position: a window that may hold it, and whether it does. Several times."""
+        options = [list(self._covering(d)) for d in range(self.rank)]
+        for choice in itertools.product(*options):
+            yield (
+                [window for window, _ in choice],
+                functools.reduce(torch.logical_and, (holds for _, holds in choice)),
+            )
+
+    def _covering(self, d: int) -> Iterator[tuple[Tensor, Tensor]]:
+        place = positions(self.sizes[d], d, self.rank) + self.padding[d]
+        reach = (self.kernel[d] - 1) * self.dilation[d] + 1
+        for back in range(-(-reach // self.stride[d])):
+            window = place // self.stride[d] - back
+            holds = (
+                (window >= 0)
+                & (window < self.counts[d])
+                & (place - window * self.stride[d] < reach)
+            )
+            yield window.clamp(0, self.counts[d] - 1), holds
+
+    def at(self, pooled: Tensor, window: list[Tensor]) -> Tensor:
+        return aten._unsafe_index(pooled, [None] * (pooled.dim() - self.rank) + window)
+
+
+def _lowest(x: Tensor) -> Any:
+    return -math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min
+
+
+def _max_pool(
+    rank: int,
+    x: Tensor,
+    kernel: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+) -> Tensor:
+    shape = torch_shape(result_types()[0])
+    windows = _Windows(x, shape[-rank:], kernel, stride, padding, dilation)
+    patches = windows.patches(x, _lowest(x))
+    if rank == 2 and x.dim() == 4 and x.is_floating_point():
+        options = (windows.kernel, windows.stride, [0, 0], windows.dilation, False)
+        values = native(
+            aten.max_pool2d.default,
+            windows.padded(x, _lowest(x)),
+            *options,
+            shape=shape,
+            dtype=x.dtype,
+        )
+    else:
+        values = patches.amax(windows.dims)
+    return values, _places_of(values, patches, windows.places(), rank)
+
+
+def _places_of(values: Tensor, patches: Tensor, places: Tensor, rank: int) -> Tensor:
+    """Eager takes the first of equal maxima, and the last NaN."""
+    dims = list(range(-rank, 0))
+    found = (patches == values[(..., *[None] * rank)]) & (places >= 0)
+    first = torch.where(found, places, torch.iinfo(torch.int32).max).amin(dims)
+    return torch.where(values.isnan(), torch.where(patches.isnan(), places, 0).amax(dims), first)
+
+
+def _max_pool_backward(
+    rank: int, gradient: Tensor, x: Tensor, kernel: Any, stride: Any, padding: Any, dilation: Any,
+    ceil_mode: bool, chosen: Tensor,
+) -> Tensor:  # fmt: skip
+    windows = _Windows(x, gradient.shape[-rank:], kernel, stride, padding, dilation)
+    own = torch.arange(math.prod(windows.sizes)).view(windows.sizes)
+    shares = (
+        torch.where(holds & (windows.at(chosen, window) == own), windows.at(gradient, window), 0)
+        for window, holds in windows.covering()
+    )
+    return functools.reduce(torch.add, shares)
+
+
+def _divisors(windows: _Windows, count_include_pad: bool, divisor: int | None) -> Any:
+    if divisor:
+        return divisor
+    total = 1
+    for d, size in enumerate(windows.sizes):
+        start = (
+            positions(windows.counts[d], d, windows.rank) * windows.stride[d] - windows.padding[d]
+        )
+        margin = windows.padding[d] if count_include_pad else 0
+        total = total * (
+            (start + windows.kernel[d]).clamp_max(size + margin) - start.clamp_min(-margin)
+        )
+    return total
+
+
+def _average_pool(
+    rank: int, x: Tensor, kernel: Any, stride: Any = (), padding: Any = 0, ceil_mode: bool = False,
+    count_include_pad: bool = True, divisor: int | None = None,
+) -> Tensor:  # fmt: skip
+    windows = _Windows(x, torch_shape(result_types()[0])[-rank:], kernel, stride, padding)
+    totals = windows.patches(x, 0).sum(windows.dims)
+    rounding = None if x.is_floating_point() else "trunc"
+    return totals.div(_divisors(windows, count_include_pad, divisor), rounding_mode=rounding)
+
+
+def _average_pool_backward(
+    rank: int, gradient: Tensor, x: Tensor, kernel: Any, stride: Any, padding: Any, ceil_mode: bool,
+    count_include_pad: bool, divisor: int | None,
+) -> Tensor:  # fmt: skip
+    windows = _Windows(x, gradient.shape[-rank:], kernel, stride, padding)
+    share = gradient / _divisors(windows, count_include_pad, divisor)
+    shares = (
+        torch.where(holds, windows.at(share, window), 0) for window, holds in windows.covering()
+    )
+    return functools.reduce(torch.add, shares)
+
+
+def _adaptive_members(size: Any, count: Any) -> Tensor:
+    """[count, size]: whether each adaptive window holds each position."""
+    window, place = positions(count, 0, 2), positions(size, 1, 2)
+    return (place >= window * size // count) & (place * count < (window + 1) * size)
+
+
+def _adaptive_average(x: Tensor, sizes: Ints, counts: Ints, backward: bool) -> Tensor:
+    for dim, (size, count) in enumerate(zip(sizes, counts, strict=True), -len(sizes)):
+        members = _adaptive_members(size, count)
+        lengths = members.sum(1)
+        x = x.movedim(dim, -1)
+        if backward:
+            x = torch.where(members, (x / lengths).unsqueeze(-1), 0).sum(-2)
+        elif size % count == 0:
+            x = x.unflatten(-1, (count, size // count)).mean(-1)
+        else:
+            x = torch.where(members, x.unsqueeze(-2), 0).sum(-1) / lengths
+        x = x.movedim(-1, dim)
+    return x
+
+
+@rule(aten._adaptive_avg_pool2d.default, aten._adaptive_avg_pool3d.default)
+def _adaptive_average_pool(x: Tensor, counts: Ints) -> Tensor:
+    return _adaptive_average(x, x.shape[-len(counts) :], counts, backward=False)
+
+
+def _adaptive_average_backward(rank: int, gradient: Tensor, x: Tensor) -> Tensor:
+    return _adaptive_average(gradient, x.shape[-rank:], gradient.shape[-rank:], backward=True)
+
+
+@rule(aten.adaptive_max_pool2d.default, aten.adaptive_max_pool3d.default)
+def _adaptive_max_pool(x: Tensor, counts: Ints) -> Tensor:
+    rank = len(counts)
+    patches, places = x, torch.arange(math.prod(x.shape[-rank:])).view(x.shape[-rank:])
+    indices = []
+    for d, (size, count) in enumerate(zip(x.shape[-rank:], counts, strict=True)):
+        window = positions(count, d, 2 * rank)
+        last = ((window + 1) * size - 1) // count  # a short window repeats its last element
+        steps = positions(min(size, size // count + 2), rank + d, 2 * rank)
+        indices.append(torch.minimum(window * size // count + steps, last))
+    patches = aten._unsafe_index(x, [None] * (x.dim() - rank) + indices)
+    values = patches.amax(list(range(-rank, 0)))
+    return values, _places_of(values, patches, aten._unsafe_index(places, indices), rank)
+
+
+def _adaptive_max_backward(rank: int, gradient: Tensor, x: Tensor, chosen: Tensor) -> Tensor:
+    flat = torch.zeros_like(x).flatten(-rank)
+    return flat.scatter_add(-1, chosen.flatten(-rank), gradient.flatten(-rank))
+
+
+for _rank in (2, 3):
+    for _name, _function in {
+        f"max_pool{_rank}d_with_indices": _max_pool,
+        f"max_pool{_rank}d_with_indices_backward": _max_pool_backward,
+        f"avg_pool{_rank}d": _average_pool,
+        f"avg_pool{_rank}d_backward": _average_pool_backward,
+        f"_adaptive_avg_pool{_rank}d_backward": _adaptive_average_backward,
+        f"adaptive_max_pool{_rank}d_backward": _adaptive_max_backward,
+    }.items():
+        RULES[getattr(aten, _name).default] = functools.partial(_function, _rank)

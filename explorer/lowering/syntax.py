@@ -1,0 +1,107 @@
+"""How MLIR spells types, names and constants."""
+
+from __future__ import annotations
+
+import math
+import re
+import struct
+import threading
+from typing import Any
+
+import torch
+
+from explorer.graph import TensorType
+
+ELEMENT_TYPES = {
+    torch.bool: "i1",
+    torch.uint8: "ui8",
+    torch.uint16: "ui16",
+    torch.uint32: "ui32",
+    torch.uint64: "ui64",
+    torch.int8: "si8",
+    torch.int16: "si16",
+    torch.int32: "si32",
+    torch.int64: "si64",
+    torch.float16: "f16",
+    torch.bfloat16: "bf16",
+    torch.float32: "f32",
+    torch.float64: "f64",
+    torch.complex32: "complex<f16>",
+    torch.complex64: "complex<f32>",
+    torch.complex128: "complex<f64>",
+    torch.float8_e4m3fn: "f8E4M3FN",
+    torch.float8_e5m2: "f8E5M2",
+}
+
+# The torch dialect passes these as the integers that PyTorch's C++ enums give them.
+_DTYPES = "uint8 int8 int16 int32 int64 half float double chalf cfloat cdouble bool"
+ENUM_CODES: dict[Any, int] = {
+    **{getattr(torch, name): code for code, name in enumerate(_DTYPES.split())},
+    torch.bfloat16: 15,
+    torch.strided: 0,
+    torch.contiguous_format: 0,
+    torch.preserve_format: 1,
+    torch.channels_last: 2,
+    torch.channels_last_3d: 3,
+}
+
+
+def torch_type(type: TensorType) -> str:
+    return f"!torch.vtensor<[{','.join(_dims(type))}],{ELEMENT_TYPES.get(type.dtype, 'unk')}>"
+
+
+def builtin_type(type: TensorType) -> str:
+    return f"tensor<{'x'.join([*_dims(type), signless(type.dtype)])}>"
+
+
+def signless(dtype: torch.dtype) -> str:
+    return ELEMENT_TYPES[dtype].lstrip("su")
+
+
+def _dims(type: TensorType) -> list[str]:
+    return [str(dim) if isinstance(dim, int) else "?" for dim in type.shape]
+
+
+def quoted(text: str) -> str:
+    def escaped(character: str) -> str:
+        if character.isprintable() and character not in '"\\':
+            return character
+        return "".join(f"\\{byte:02X}" for byte in character.encode(errors="surrogatepass"))
+
+    return f'"{"".join(map(escaped, text))}"'
+
+
+def identifier(name: str) -> str:
+    """The nearest thing to `name` that may follow a `%`."""
+    spelled = re.sub(r"[^A-Za-z0-9_.$]", "_", name)
+    return spelled if re.match(r"[A-Za-z_]", spelled) else f"_{spelled}"
+
+
+def float_literal(number: float, dtype: torch.dtype = torch.float64) -> str:
+    if dtype == torch.float32 and abs(number) > torch.finfo(dtype).max:
+        number = math.copysign(math.inf, number)
+    if not math.isfinite(number):
+        return "0x" + struct.pack(">d" if dtype == torch.float64 else ">f", number).hex().upper()
+    mantissa, e, exponent = repr(number).partition("e")
+    return f"{mantissa}{'' if '.' in mantissa else '.0'}{e}{exponent}"
+
+
+_thread = threading.local()
+
+
+def context() -> Any:
+    """This thread's context for IREE's MLIR bindings, with every dialect loaded."""
+    if not hasattr(_thread, "context"):
+        from iree.compiler import ir
+
+        _thread.context = ir.Context()
+        _thread.context.enable_multithreading(False)
+        _thread.context.load_all_available_dialects()
+    return _thread.context
+
+
+def parse(text: str) -> Any:
+    """A verified module. Raises `iree.compiler.ir.MLIRError`."""
+    from iree.compiler import ir
+
+    return ir.Module.parse(text, context())

@@ -1,0 +1,95 @@
+"""Where a tensor's elements lie in its storage."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from explorer.graph import Dim, TensorType
+from explorer.recording import torch_private
+
+SYMBOLIC_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def plain_number(number: Any) -> Any:
+    """A torch symbolic number as a sympy expression, or as a Python number if it is constant."""
+    if not isinstance(number, SYMBOLIC_NUMBERS):
+        return number
+    expression = torch_private.expression_of(number)
+    if expression.free_symbols:
+        return expression
+    return {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}[type(number)](expression)
+
+
+class Geometry(NamedTuple):
+    """Two tensors of one storage and one geometry hold the same values, however they were made."""
+
+    shape: tuple[Dim, ...]
+    strides: tuple[Dim, ...]
+    offset: Dim
+    dtype: torch.dtype
+    conjugated: bool = False
+    negated: bool = False
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> Geometry:
+        return cls(
+            tuple(map(plain_number, tensor.shape)),
+            tuple(map(plain_number, tensor.stride())),
+            plain_number(tensor.storage_offset()),
+            tensor.dtype,
+            tensor.is_conj(),
+            tensor.is_neg(),
+        )
+
+    @classmethod
+    def contiguous(cls, type: TensorType) -> Geometry:
+        return cls(type.shape, _packed_strides(type.shape), 0, type.dtype)
+
+    @property
+    def type(self) -> TensorType:
+        return TensorType(self.shape, self.dtype)
+
+    @property
+    def span(self) -> Dim:
+        """How many elements a storage needs to hold this tensor."""
+        if 0 in self.shape:
+            return self.offset
+        reach = zip(self.shape, self.strides, strict=True)
+        return self.offset + 1 + sum((size - 1) * stride for size, stride in reach)
+
+    @property
+    def overlaps_itself(self) -> bool:
+        pairs = zip(self.shape, self.strides, strict=True)
+        return 0 not in self.shape and any(size != 1 and stride == 0 for size, stride in pairs)
+
+    def memory_order(self) -> list[int] | None:
+        """The dimensions from outermost to innermost, if the tensor fills its storage exactly."""
+        order = [d for d, size in enumerate(self.shape) if size == 1]
+        remaining = [d for d in range(len(self.shape)) if d not in order]
+        stride = 1
+        while remaining:
+            inner = next((d for d in remaining if self.strides[d] == stride), None)
+            if inner is None:
+                return None
+            remaining.remove(inner)
+            order.insert(0, inner)
+            stride *= self.shape[inner]
+        return order if self.offset == 0 else None
+
+    def map(self, convert: Callable[[Dim], Any]) -> Geometry:
+        return self._replace(
+            shape=tuple(map(convert, self.shape)),
+            strides=tuple(map(convert, self.strides)),
+            offset=convert(self.offset),
+        )
+
+
+def _packed_strides(shape: Sequence[Dim]) -> tuple[Dim, ...]:
+    strides, stride = [], 1
+    for size in reversed(shape):
+        strides.append(stride)
+        stride *= size if size != 0 else 1
+    return tuple(reversed(strides))

@@ -1,0 +1,34 @@
+"""The op that holds a program to a value that Python read while it was traced."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from explorer.errors import GuardError
+from explorer.recording.host import Builtin
+
+
+def _guard(actual: torch.Tensor, expected: Any) -> None:
+    wanted = torch.as_tensor(expected, dtype=actual.dtype)
+    if wanted.dim() == 0 and actual.numel() == 1:
+        actual = actual.reshape(())
+    if actual.shape != wanted.shape or not _same(actual, wanted):
+        raise GuardError(
+            f"Python read the value {_brief(wanted)} when the model was traced, and this call "
+            f"gives {_brief(actual)}, so the model might now do something else. Trace it again "
+            "with these inputs, or keep the value in a tensor (torch.where in place of `if`)."
+        )
+
+
+def _same(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return bool(((a == b) | (a.isnan() & b.isnan())).all())
+
+
+def _brief(values: torch.Tensor) -> str:
+    shown = values.flatten()[:6].tolist()
+    return str(shown[0]) if values.dim() == 0 else f"{shown}{'...' * (values.numel() > 6)}"
+
+
+GUARD = Builtin("explorer.guard", _guard)

@@ -1,0 +1,82 @@
+"""Runs one op of a graph in eager PyTorch."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from explorer.graph import Sizes, leaves, map_arguments, resolve
+from explorer.recording.geometry import Geometry
+
+
+@dataclass(frozen=True)
+class Blank:
+    """An operand whose values do not matter, only its layout: the tensor that `normal_` fills."""
+
+    geometry: Geometry
+
+    def __repr__(self) -> str:
+        return f"blank {self.geometry.type}"
+
+
+class Stream:
+    """A generator that a graph draws from. It is held weakly until `keep` is called."""
+
+    def __init__(self, generator: torch.Generator) -> None:
+        self.find: Callable[[], Any] = weakref.ref(generator)
+
+    def keep(self, generator: torch.Generator) -> None:
+        self.find = lambda: generator
+
+    def __repr__(self) -> str:
+        return "generator"
+
+
+def packed(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor as a graph's value means it: contiguous, from the start of its storage."""
+    if tensor.layout != torch.strided:
+        return tensor
+    tensor = tensor.resolve_conj().resolve_neg().contiguous()
+    return tensor.clone() if tensor.storage_offset() else tensor
+
+
+def run(op: Any, fetch: Callable[[Any], Any], sizes: Sizes) -> list[torch.Tensor]:
+    """The op's results. `fetch` gives the tensor for an operand and passes constants through."""
+    results = leaves(as_nested(call(op, fetch, sizes), lambda result: result))
+    return [packed(x) for i, x in enumerate(results) if i not in op.absent and x is not None]
+
+
+def call(op: Any, fetch: Callable[[Any], Any], sizes: Sizes) -> Any:
+    def realize(leaf: Any) -> Any:
+        if type(leaf) is Blank:
+            layout = leaf.geometry.map(lambda dim: resolve(dim, sizes))
+            return torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype)
+        if type(leaf) is Stream:
+            return leaf.find()
+        return resolve(fetch(leaf), sizes)
+
+    args, kwargs = map_arguments(realize, op.args, op.kwargs)
+    return op.target(*args, **kwargs)
+
+
+def as_nested(results: Any, convert: Callable[[Any], Any]) -> Any:
+    """An op's results with each tensor converted, in the lists and tuples they came in."""
+    if isinstance(results, tuple | list) and type(results) is not Geometry:
+        converted = [as_nested(result, convert) for result in results]
+        return converted if isinstance(results, list) else tuple(converted)
+    return None if results is None else convert(results)
+
+
+@dataclass(frozen=True)
+class Builtin:
+    """One of our own ops, which only the host can run."""
+
+    name: str
+    function: Callable[..., Any]
+
+    def __call__(self, *args: Any) -> Any:
+        return self.function(*args)

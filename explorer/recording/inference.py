@@ -1,0 +1,148 @@
+"""The geometry of an op's results, found without computing them."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from explorer.graph import Source, exact, is_symbolic, leaves, map_arguments, resolve
+from explorer.recording import torch_private
+from explorer.recording.geometry import Geometry
+from explorer.recording.host import as_nested
+from explorer.recording.symbols import Symbols
+
+_CACHE_LIMIT = 50_000
+_cache: dict[Any, Any] = {}
+_lock = threading.RLock()  # the fake mode is shared and keeps state while an op runs
+
+
+class NeedsData(Exception):
+    """Only running the op can tell its results' shapes."""
+
+
+def infer(
+    target: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], symbols: Symbols | None
+) -> Any:
+    """The results as geometries, for arguments that hold geometries in place of tensors."""
+    if symbols is not None and _mentions_symbols((args, *kwargs.values())):
+        return _infer(target, args, kwargs, symbols)
+    exact_args, exact_kwargs = map_arguments(exact, args, kwargs)
+    key = (target, exact_args, tuple(exact_kwargs.items()), torch.get_default_dtype())
+    if key not in _cache:
+        if len(_cache) > _CACHE_LIMIT:
+            _cache.clear()
+        _cache[key] = found = _infer(target, args, kwargs, None)
+        return found
+    return _cache[key]
+
+
+def promised(function: Any, args: tuple[Any, ...], symbols: Symbols | None) -> Any:
+    """The geometries that a user's shape function gives. Its errors are the user's to see."""
+    return _run_symbolic(function, args, {}, symbols or Symbols(Source))
+
+
+def data_dependent_dims(
+    target: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], symbols: Symbols | None
+) -> list[list[Any]] | None:
+    """For each result and dimension, a token that is equal where data decides the same size.
+
+    The token is None for a fixed size. The whole answer is None if PyTorch cannot tell.
+    """
+    examples = symbols.examples if symbols else {}
+    args, kwargs = map_arguments(lambda leaf: _at_examples(leaf, examples), args, kwargs)
+    try:
+        results = _run_fake(torch_private.fake_mode(torch_private.ShapeEnv()), target, args, kwargs)
+    except Exception:
+        return None
+    shapes = [result.shape for result in leaves(results) if result is not None]
+    return [[dim if is_symbolic(dim) else None for dim in shape] for shape in shapes]
+
+
+def _infer(
+    target: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], symbols: Symbols | None
+) -> Any:
+    try:
+        if symbols is None:
+            with _lock:
+                return _run_fake(_static_mode(), target, args, kwargs)
+        return _run_symbolic(target, args, kwargs, symbols)
+    except torch_private.UNKNOWN_SHAPE:
+        raise NeedsData from None
+    except Exception:
+        pass
+    # Either the call is wrong, and eager has the error that users know, or inference is.
+    if any(type(x) is Geometry and not x.dtype.is_floating_point for x in leaves(args)):
+        raise NeedsData  # made-up indices or counts could fail for a reason of their own
+    examples = symbols.examples if symbols else {}
+    args, kwargs = map_arguments(lambda leaf: _stand_in(_at_examples(leaf, examples)), args, kwargs)
+    with torch_private.plain_eager(), torch.random.fork_rng(devices=()):
+        try:
+            target(*args, **kwargs)
+        except torch.linalg.LinAlgError:
+            raise NeedsData from None
+    raise NeedsData
+
+
+def _run_symbolic(
+    target: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], symbols: Symbols
+) -> Any:
+    def convert(leaf: Any) -> Any:
+        return leaf.map(symbols.to_torch) if type(leaf) is Geometry else symbols.to_torch(leaf)
+
+    symbols.inside_torch, was = True, symbols.inside_torch
+    try:
+        mode = torch_private.fake_mode(symbols)
+        return _run_fake(mode, target, *map_arguments(convert, args, kwargs))
+    finally:
+        symbols.inside_torch = was
+
+
+def _run_fake(mode: Any, target: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+    def fake(leaf: Any) -> Any:
+        if type(leaf) is not Geometry:
+            return leaf
+        meta = torch.empty_strided(leaf.shape, leaf.strides, dtype=leaf.dtype, device="meta")
+        torch_private.set_view_bits(meta, leaf.conjugated, leaf.negated)
+        return torch_private.make_fake(mode, meta)
+
+    with torch_private.plain_eager(), torch_private.quiet_inference():
+        args, kwargs = map_arguments(fake, args, kwargs)
+        with mode:
+            results = target(*args, **kwargs)
+        return as_nested(results, _describe)
+
+
+def _describe(result: Any) -> Any:
+    if not isinstance(result, torch.Tensor) or result.layout != torch.strided:
+        raise NeedsData
+    return Geometry.of(result)
+
+
+@functools.cache
+def _static_mode() -> Any:
+    return torch_private.fake_mode(None)
+
+
+def _mentions_symbols(nest: Any) -> bool:
+    return any(
+        any(map(is_symbolic, (*leaf.shape, *leaf.strides)))
+        if type(leaf) is Geometry
+        else is_symbolic(leaf)
+        for leaf in leaves(nest)
+    )
+
+
+def _at_examples(leaf: Any, examples: Mapping[Any, int]) -> Any:
+    if type(leaf) is Geometry:
+        return leaf.map(lambda dim: resolve(dim, examples))
+    return resolve(leaf, examples)
+
+
+def _stand_in(leaf: Any) -> Any:
+    if type(leaf) is not Geometry:
+        return leaf
+    return torch.ones(leaf.span, dtype=leaf.dtype).as_strided(leaf.shape, leaf.strides)

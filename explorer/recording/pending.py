@@ -1,0 +1,126 @@
+"""Work that has been recorded but not run, and its extraction as a graph."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from explorer.graph import Graph, Kind, Op, Sizes, Source, TensorType, Value, leaves, map_arguments
+from explorer.recording import host
+from explorer.recording.torch_private import OpOverload, op_name, plain_eager
+
+_clock = itertools.count()
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """A recorded call. It refers only to its operands, so unused work is freed by itself."""
+
+    target: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    types: tuple[TensorType, ...]
+    source: Source
+    kind: Kind = Kind.PURE
+    absent: tuple[int, ...] = ()
+    known: list[Any] | None = None  # the results, if the op had to run as it was recorded
+    error: Exception | None = None  # it has failed, or depends on a node that has
+    order: float = field(default_factory=_clock.__next__)
+
+    @property
+    def operands(self) -> list[Pending]:
+        return [x for x in leaves((self.args, *self.kwargs.values())) if type(x) is Pending]
+
+    def results(self) -> list[Pending]:
+        return [Pending(type, self, index) for index, type in enumerate(self.types)]
+
+
+@dataclass(eq=False, slots=True)
+class Label:
+    """How a storage's data is shown when it is the input of a graph."""
+
+    name: str = ""
+    is_chosen: bool = False  # by the user, not from a module's attribute
+    is_weight: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class Pending:
+    """An immutable value: either a node's result, or `data` that exists."""
+
+    type: TensorType
+    node: Node | None = None
+    index: int = 0
+    data: Any = None
+    label: Label | None = None
+
+    def settle(self, data: Any) -> None:
+        self.data, self.node = data, None
+
+
+def nodes_behind(values: Iterable[Pending], effects: Iterable[Node] = ()) -> list[Node]:
+    """The effects and every node that they or the values need, in the order of recording."""
+    stack = [value.node for value in values if value.node] + list(effects)
+    seen = set(stack)
+    while stack:
+        for operand in stack.pop().operands:
+            if operand.node and operand.node not in seen:
+                seen.add(operand.node)
+                stack.append(operand.node)
+    return sorted(seen, key=lambda node: node.order)
+
+
+def evaluate(values: Sequence[Pending], sizes: Sizes, results: dict[Node, Any]) -> list[Tensor]:
+    """The values as eager PyTorch computes them. `results` remembers the nodes that have run."""
+
+    def fetch(leaf: Any) -> Any:
+        if type(leaf) is not Pending:
+            return leaf
+        data = results[leaf.node][leaf.index] if leaf.node else leaf.data
+        return data if isinstance(data, Tensor) else data.to_host()
+
+    with plain_eager():
+        for node in nodes_behind(values):
+            if node not in results:
+                results[node] = node.known or host.run(node, fetch, sizes)
+        return [fetch(value) for value in values]
+
+
+class Extraction:
+    """A graph of recorded nodes. It holds no data, and later recording cannot change it."""
+
+    def __init__(self, nodes: Sequence[Node], inputs: Iterable[Pending] = ()) -> None:
+        self.inputs: dict[Pending, Value] = {pending: Value(pending.type) for pending in inputs}
+        self.ops: dict[Node, Op] = {}
+        for handle, node in enumerate(nodes):
+            args, kwargs = map_arguments(self._convert, node.args, node.kwargs)
+            target = node.target
+            self.ops[node] = Op(
+                op_name(target) if isinstance(target, OpOverload) else target.name,
+                args,
+                tuple(Value(type) for type in node.types),
+                kwargs,
+                target,
+                node.kind,
+                handle,
+                (node.source,),
+                node.absent,
+            )
+
+    def value(self, pending: Pending) -> Value:
+        if pending.node:
+            return self.ops[pending.node].results[pending.index]
+        if pending not in self.inputs:
+            self.inputs[pending] = Value(pending.type)
+        return self.inputs[pending]
+
+    def graph(self, outputs: Iterable[Pending]) -> Graph:
+        results = tuple(self.value(output) for output in outputs)
+        return Graph(tuple(self.inputs.values()), tuple(self.ops.values()), results)
+
+    def _convert(self, leaf: Any) -> Any:
+        return self.value(leaf) if type(leaf) is Pending else leaf

@@ -1,0 +1,143 @@
+"""Finds the line and the modules that are running, by looking at the Python stack."""
+
+from __future__ import annotations
+
+import functools
+import linecache
+import os
+import sys
+from dataclasses import replace
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+
+from explorer.graph import Frame, Phase, Scope, Source
+from explorer.recording import torch_private
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_OPTIMIZERS = (_TORCH + "optim" + os.sep, os.path.join(_TORCH, "nn", "utils", "clip_grad.py"))
+_STACK_DEPTH = 12
+_FORWARD_OPS_KEPT = 200_000
+
+
+class Provenance:
+    """Locates ops. It installs no hooks, so other threads and the model are unaffected."""
+
+    def __init__(self, entry: FrameType | None = None, model: object = None) -> None:
+        """Frames above `entry` are left out, except the nearest, which made the call."""
+        self.roots: dict[torch.nn.Module, str] = {}
+        self._entry = entry
+        self._scopes: dict[tuple[Any, ...], Scope] = {}
+        self._paths: dict[torch.nn.Module, dict[torch.nn.Module, str]] = {}
+        self._forward_ops: dict[int, Source] = {}
+        if isinstance(model, torch.nn.Module):
+            self.roots[model] = ""
+
+    def locate(self) -> Source:
+        node = torch_private.running_autograd_node()
+        if node is not None:
+            return replace(self._forward_ops.get(node) or self._from_stack(), phase="backward")
+        source = self._from_stack()
+        if torch.is_grad_enabled():
+            if len(self._forward_ops) > _FORWARD_OPS_KEPT:
+                self._forward_ops.clear()
+            self._forward_ops.setdefault(torch_private.newest_autograd_node(), source)
+        return source
+
+    def forget_modules(self) -> None:
+        """Lets go of the modules seen so far, which may be changed or deleted from here on."""
+        for cache in (self.roots, self._scopes, self._paths):
+            cache.clear()
+
+    def _from_stack(self) -> Source:
+        stack: list[Frame] = []
+        calls: list[tuple[torch.nn.Module, FrameType]] = []
+        phase: Phase = "forward"
+        outside = False
+        frame: FrameType | None = sys._getframe()
+        while frame is not None:
+            code = frame.f_code
+            outside = outside or frame is self._entry
+            if not outside and (code is torch_private.MODULE_CALL or code.co_name == "forward"):
+                module = frame.f_locals.get("self")
+                if isinstance(module, torch.nn.Module):
+                    if calls and calls[-1][0] is module:
+                        calls.pop()
+                    calls.append((module, frame))
+            if not code.co_filename.startswith((_TORCH, _OURS, "<frozen")):
+                if len(stack) < _STACK_DEPTH:
+                    stack.append(_frame(code.co_filename, code, frame.f_lineno))
+                if outside or code.co_name == "<module>":
+                    break
+            elif not calls and code.co_filename.startswith(_OPTIMIZERS):
+                phase = "optimizer"
+            frame = frame.f_back
+        return Source(tuple(reversed(stack)), self._nest(calls[::-1]), phase)
+
+    def _nest(self, calls: list[tuple[torch.nn.Module, FrameType]]) -> tuple[Scope, ...]:
+        scopes = []
+        chain: tuple[torch.nn.Module, ...] = ()
+        for module, frame in calls:
+            chain = (*chain, module)
+            if chain not in self._scopes:
+                path = self._path(chain, frame)
+                self._scopes[chain] = Scope(path, type(module).__name__, _settings(module))
+            scopes.append(self._scopes[chain])
+        return tuple(scopes)
+
+    def _path(self, chain: tuple[torch.nn.Module, ...], frame: FrameType) -> str:
+        *outer, module = chain
+        for root, prefix in self.roots.items():
+            if root not in self._paths:
+                self._paths[root] = {child: path for path, child in root.named_modules()}
+            if module in self._paths[root]:
+                return join_path(prefix, self._paths[root][module])
+        # A module that none of the known ones owns: a second model, a loss, one kept in a list.
+        if not outer and not self.roots and next(module.children(), None):
+            path = ""
+        else:
+            parent = self._scopes[tuple(outer)].path if outer else ""
+            path = unique(join_path(parent, _variable_name(module, frame)), self.roots.values())
+        self.roots[module] = path
+        return path
+
+
+def join_path(*parts: str) -> str:
+    return ".".join(part for part in parts if part)
+
+
+def unique(name: str, taken: Any) -> str:
+    candidate, count = name, 1
+    while candidate in taken:
+        count += 1
+        candidate = f"{name}_{count}"
+    return candidate
+
+
+def _variable_name(module: torch.nn.Module, frame: FrameType | None) -> str:
+    while frame is not None and frame.f_code.co_filename.startswith((_TORCH, _OURS)):
+        frame = frame.f_back
+    variables = {**frame.f_globals, **frame.f_locals} if frame else {}
+    names = (name for name, value in variables.items() if value is module)
+    return next((n for n in names if n != "self" and n[0] != "_"), type(module).__name__.lower())
+
+
+def _settings(module: torch.nn.Module) -> str:
+    try:
+        with torch_private.without_torch_function():
+            return module.extra_repr()
+    except Exception:  # a description is not worth failing a trace for
+        return ""
+
+
+@functools.lru_cache(maxsize=8192)
+def _frame(file: str, code: CodeType, line: int) -> Frame:
+    return Frame(file, line, code.co_name, linecache.getline(file, line).strip(), _cell_name(file))
+
+
+def _cell_name(file: str) -> str:
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    named = shell.compile.format_code_name(file) if shell else None
+    return named[1] if named else ""

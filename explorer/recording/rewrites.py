@@ -1,0 +1,121 @@
+"""Ops whose schemas do not tell the whole truth, restated in ops whose schemas do."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from explorer.recording import torch_private, writes
+from explorer.recording.geometry import Geometry
+from explorer.recording.tensor import storage_of
+
+if TYPE_CHECKING:
+    from explorer.recording.recorder import Recorder
+
+aten: Any = torch.ops.aten
+
+REWRITES: dict[Any, Callable[..., Any]] = {}
+
+
+def _rewrites(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        REWRITES.update(dict.fromkeys(ops, function))
+        return function
+
+    return register
+
+
+@_rewrites(aten.copy_.default)
+def _copy_(recorder: Recorder, target: Any, source: Any, non_blocking: bool = False) -> Any:
+    return writes.assign(recorder, target, source)
+
+
+@_rewrites(aten.fill_.Scalar, aten.fill_.Tensor, aten.zero_.default)
+def _fill_(recorder: Recorder, target: Any, value: Any = 0) -> Any:
+    """Filling does not read the old values, and is allowed on an expanded tensor."""
+    part = target
+    for dim, stride in enumerate(Geometry.of(target).strides):
+        if stride == 0:
+            part = aten.slice(part, dim, 0, 1)
+    if not isinstance(value, torch.Tensor):
+        value = recorder.call(aten.full.default, (tuple(part.shape), value), {"dtype": part.dtype})
+    writes.assign(recorder, part, value)
+    return target
+
+
+@_rewrites(aten.native_dropout.default)
+def _dropout(recorder: Recorder, x: Any, p: float, train: bool | None) -> Any:
+    """The CPU's own recipe, so that the mask is a draw and the rest is compiled."""
+    if train is False:
+        return x.clone(), torch.ones_like(x, dtype=torch.bool)
+    mask = torch.empty_like(x).bernoulli_(1 - p)
+    return x * (mask / (1 - p) if p < 1 else mask), mask.bool()
+
+
+@_rewrites(aten.native_batch_norm.default, aten._native_batch_norm_legit.default)
+def _batch_norm(
+    recorder: Recorder, x: Any, weight: Any, bias: Any, mean: Any, var: Any, *options: Any
+) -> Any:
+    """In training it updates the running statistics, which its schema does not say."""
+    training, momentum, eps = options
+    if mean is None:
+        return aten._native_batch_norm_legit.no_stats(x, weight, bias, *options)
+    if not training:
+        return aten._native_batch_norm_legit_no_training(x, weight, bias, mean, var, momentum, eps)
+    *results, new_mean, new_var = aten._native_batch_norm_legit_functional(
+        x, weight, bias, mean, var, *options
+    )
+    writes.assign(recorder, mean, new_mean)
+    writes.assign(recorder, var, new_var)
+    return tuple(results)
+
+
+@_rewrites(aten.as_strided_copy.default)
+def _as_strided_copy(recorder: Recorder, x: Any, *layout: Any) -> Any:
+    return aten.as_strided(x, *layout).clone(memory_format=torch.contiguous_format)
+
+
+@_rewrites(aten.as_strided_scatter.default)
+def _as_strided_scatter(recorder: Recorder, x: Any, source: Any, *layout: Any) -> Any:
+    """It addresses the storage, so it works on a copy of all of that."""
+    storage = storage_of(x)
+    copy = recorder.wrap(storage.value, storage.root)
+    storage_of(copy).is_excerpt = storage.is_excerpt
+    if Geometry.of(x) != storage.root:
+        copy = aten.as_strided(copy, x.shape, x.stride(), x.storage_offset())
+    aten.as_strided(copy, *layout).copy_(source)
+    return copy
+
+
+@_rewrites(aten._pack_padded_sequence.default)
+def _pack_padded_sequence(recorder: Recorder, x: Any, lengths: Any, batch_first: bool) -> Any:
+    """PyTorch reads the batch sizes straight from memory, so they are a real tensor."""
+    counts = recorder.observe(lengths)
+    steps = x.transpose(0, 1) if batch_first else x
+    with torch_private.plain_eager():
+        places = torch.arange(int(steps.shape[0]) * len(counts)).view(-1, len(counts))
+        _, sizes = aten._pack_padded_sequence(places, counts, False)
+        listed = sizes.tolist()
+    return torch.cat([steps[i, :size] for i, size in enumerate(listed)]), sizes
+
+
+@_rewrites(aten.is_same_size.default)
+def _is_same_size(recorder: Recorder, a: Any, b: Any) -> bool:
+    return bool(a.shape == b.shape)
+
+
+@_rewrites(aten.is_pinned.default)
+def _is_pinned(recorder: Recorder, *args: Any) -> bool:
+    return False
+
+
+@_rewrites(aten.is_set_to.default)
+def _is_set_to(recorder: Recorder, a: Any, b: Any) -> bool:
+    return storage_of(a) is storage_of(b) and Geometry.of(a) == Geometry.of(b)
+
+
+@_rewrites(aten._fused_sdp_choice.default)
+def _attention_choice(recorder: Recorder, *args: Any, **kwargs: Any) -> int:
+    return int(torch.nn.attention.SDPBackend.MATH.value)

@@ -1,0 +1,158 @@
+"""What ATen's schemas say about an op: how it aliases, what it writes, its functional twin."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from explorer.graph import leaves, map_leaves
+from explorer.recording.torch_private import OpOverload, is_composite, op_name, overloads, schema
+
+
+class Role(enum.Enum):
+    COMPOSITE = enum.auto()
+    FOREACH = enum.auto()
+    VIEW = enum.auto()
+    VIEW_IN_PLACE = enum.auto()
+    WRITE = enum.auto()
+    READ = enum.auto()  # returns Python values that depend on the data
+    PURE = enum.auto()
+
+
+@functools.cache
+def role(op: OpOverload) -> Role:
+    returns = schema(op).returns
+    if is_composite(op):
+        return Role.COMPOSITE
+    if op.name().startswith("aten::_foreach_"):
+        return Role.FOREACH
+    if torch.Tag.inplace_view in op.tags:
+        return Role.VIEW_IN_PLACE
+    if schema(op).is_mutable:
+        return Role.WRITE
+    if any(result.alias_info for result in returns):
+        return Role.VIEW
+    if returns and not any("Tensor" in str(result.type) for result in returns):
+        return Role.READ
+    return Role.PURE
+
+
+@functools.cache
+def written_arguments(op: OpOverload) -> tuple[str, ...]:
+    return tuple(a.name for a in schema(op).arguments if a.alias_info and a.alias_info.is_write)
+
+
+@functools.cache
+def out_arguments(op: OpOverload) -> tuple[str, ...]:
+    return tuple(a.name for a in schema(op).arguments if a.is_out)
+
+
+@functools.cache
+def parameters(op: OpOverload) -> tuple[tuple[str, str, bool, Any], ...]:
+    """Each parameter's name, type, whether it is keyword-only, and default."""
+    return tuple(
+        (a.name, str(a.real_type), a.kwarg_only, map_leaves(lambda x: x, a.default_value))
+        for a in schema(op).arguments
+    )
+
+
+def bind(op: OpOverload, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Every argument by name, in the schema's order, with defaults filled in."""
+    return {
+        name: args[position] if position < len(args) else kwargs.get(name, default)
+        for position, (name, _, _, default) in enumerate(parameters(op))
+    }
+
+
+def without_outs(op: OpOverload, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in kwargs.items() if name not in out_arguments(op)}
+
+
+_FACTORY_OPTIONS = ("dtype", "layout", "device", "pin_memory")
+
+
+@functools.cache
+def functional_twin(op: OpOverload) -> OpOverload | None:
+    """The op that returns what this one writes: `add` for `add_` and for `add.out`."""
+    name = schema(op).name.partition("::")[2]
+    if name.startswith("__i"):
+        name = "__" + name.removeprefix("__i")
+    elif not name.endswith("__"):
+        name = name.removesuffix("_")
+
+    def inputs(candidate: OpOverload, ignoring: tuple[str, ...]) -> list[tuple[str, bool]]:
+        kept = (p for p in parameters(candidate) if p[0] not in ignoring)
+        return [(type_, keyword_only) for _, type_, keyword_only, _ in kept]
+
+    written = written_arguments(op)
+    if out_arguments(op) not in ((), written):
+        return None
+    own = [name for name, *_ in parameters(op)]
+    options = tuple(o for o in _FACTORY_OPTIONS if o not in own) if out_arguments(op) else ()
+    for candidate in overloads(op.namespace, name):
+        if (
+            not schema(candidate).is_mutable
+            and len(schema(candidate).returns) == len(written)
+            and inputs(candidate, options) == inputs(op, out_arguments(op))
+        ):
+            return candidate
+    return None
+
+
+@functools.cache
+def view_twin(op: OpOverload) -> OpOverload | None:
+    """The view that an op copies (`t` for `t_copy`), or that it takes in place (`t` for `t_`)."""
+    name = schema(op).name.partition("::")[2].removesuffix("_").removesuffix("_copy")
+    types = [type_ for _, type_, _, _ in parameters(op)]
+    for candidate in overloads(op.namespace, name):
+        if role(candidate) is Role.VIEW and [p[1] for p in parameters(candidate)] == types:
+            return candidate
+    return None
+
+
+def is_random(op: OpOverload, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
+    if torch.Tag.nondeterministic_seeded not in op.tags:
+        return False
+    arguments = bind(op, args, kwargs)
+    return bool(arguments.get("dropout_p", True)) and bool(arguments.get("training", True))
+
+
+@dataclass(frozen=True)
+class OnCopies:
+    """A writing op with no functional twin, as a function: its results, then what it wrote."""
+
+    op: OpOverload
+
+    @property
+    def name(self) -> str:
+        return op_name(self.op)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        arguments = bind(self.op, args, kwargs)
+        written = written_arguments(self.op)
+        for name in written:
+            arguments[name] = map_leaves(lambda t: t if t is None else t.clone(), arguments[name])
+        results = self.op(
+            *list(arguments.values())[: len(args)], **{k: arguments[k] for k in kwargs}
+        )
+        copies = [t for name in written for t in leaves(arguments[name]) if t is not None]
+        return (results, *copies)
+
+
+@functools.cache
+def is_factory(op: OpOverload) -> bool:
+    return {"dtype", "device"} <= {name for name, *_ in parameters(op)}
+
+
+def call_by_name(op: OpOverload, arguments: Mapping[str, Any]) -> Any:
+    """The reverse of `bind`."""
+    formal = parameters(op)
+    args = [arguments[name] for name, _, keyword_only, _ in formal if not keyword_only]
+    return op(
+        *args, **{name: arguments[name] for name, _, keyword_only, _ in formal if keyword_only}
+    )

@@ -1,0 +1,78 @@
+"""Symbolic sizes, and the conditions on them that a recording relies on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import sympy
+
+from explorer.graph import Condition, Source, is_symbolic, resolve
+from explorer.recording import torch_private
+
+
+class Symbols(torch_private.ShapeEnv):
+    """Answers each question about a size from its example value, and notes the answer.
+
+    PyTorch's own solver assumes that a symbolic size is at least 2, which would let a branch
+    on `size == 1` pass unnoticed. This one assumes nothing.
+    """
+
+    def __init__(self, locate: Callable[[], Source]) -> None:
+        super().__init__()
+        self.examples: dict[sympy.Symbol, int] = {}
+        self.conditions: dict[Any, Condition] = {}
+        self.inside_torch = False
+        self._locate = locate
+
+    def new_size(self, example: int) -> sympy.Symbol:
+        symbol = sympy.Symbol(f"s{len(self.examples)}", integer=True, nonnegative=True)
+        self.declare(symbol, example)
+        return symbol
+
+    def declare(self, symbol: sympy.Symbol, example: int) -> None:
+        self.examples[symbol] = example
+        torch_private.declare_size(self, symbol, example)
+
+    def to_torch(self, thing: Any) -> Any:
+        if not is_symbolic(thing):
+            return thing
+        return torch_private.symbolic_number(self, thing, resolve(thing, self.examples))
+
+    def require(self, relation: Any) -> None:
+        if relation is not sympy.true and relation not in self.conditions:
+            self.conditions[relation] = Condition(relation, self._locate())
+
+    def evaluate_expr(self, orig_expr: Any, *args: Any, **kwargs: Any) -> Any:
+        answer = sympy.sympify(resolve(orig_expr, self.examples))
+        if answer is sympy.true or answer is sympy.false:
+            relation = orig_expr if answer else sympy.Not(orig_expr)
+        else:
+            relation = sympy.Eq(orig_expr, answer)
+        if not (self.inside_torch and self._only_rules_out_tiny_sizes(relation)):
+            self.require(relation)
+        return answer
+
+    def _only_rules_out_tiny_sizes(self, relation: Any) -> bool:
+        """PyTorch asks whether a size is 0 or 1 only to choose strides or to take a short cut.
+
+        The general path is right for those sizes too, so such a question constrains nothing.
+        """
+        if isinstance(relation, sympy.And | sympy.Or):
+            combine = all if isinstance(relation, sympy.And) else any
+            return combine(self._only_rules_out_tiny_sizes(part) for part in relation.args)
+        from_two = {s: sympy.Dummy(integer=True, nonnegative=True) + 2 for s in self.examples}
+        shifted = relation.xreplace(from_two)
+        if shifted.is_Relational:
+            shifted = shifted.func(sympy.expand(shifted.lhs - shifted.rhs), 0)
+        return shifted is sympy.true
+
+
+def fixed_symbol(condition: Condition) -> sympy.Symbol | None:
+    """The symbol that the condition allows only one value of, if there is one."""
+    relation = condition.holds
+    if isinstance(relation, sympy.Eq) and len(relation.free_symbols) == 1:
+        (symbol,) = relation.free_symbols
+        if (relation.lhs - relation.rhs).is_polynomial(symbol):
+            return symbol
+    return None

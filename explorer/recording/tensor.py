@@ -1,0 +1,107 @@
+"""The tensor that records what is done to it."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import numpy
+import torch
+
+from explorer.errors import ExplorerError
+from explorer.graph import leaves
+from explorer.recording import torch_private
+
+
+class LazyTensor(torch.Tensor):
+    """Has a geometry and no memory. Its state lives on its storage object, so that views,
+    `detach()` and assignment to `.data` share and swap it exactly as they do real memory."""
+
+    __torch_function__ = torch_private.NO_TORCH_FUNCTION
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        recorders = {recorder_of(x) for x in leaves((args, *kwargs.values())) if type(x) is cls}
+        recorder = max(recorders, key=lambda recorder: recorder.is_open)
+        return recorder.dispatch(op, args, kwargs)
+
+    # These read memory without going through the dispatcher.
+
+    def item(self) -> Any:
+        return _observed(self).item()
+
+    def tolist(self) -> Any:
+        return _observed(self).tolist()
+
+    def numpy(self, *, force: bool = False) -> numpy.ndarray:
+        array = _observed(self).requires_grad_(self.requires_grad).numpy(force=force)
+        array.flags.writeable = False  # it is a copy, so a write would be lost
+        return array
+
+    def __bool__(self) -> bool:
+        return bool(_observed(self if self.dtype == torch.bool else self != 0))
+
+    def __int__(self) -> int:
+        return int(_observed(self))
+
+    def __index__(self) -> int:
+        if self.is_floating_point() or self.numel() != 1:
+            raise TypeError("only integer tensors of a single element can be converted to an index")
+        return int(self)
+
+    def __float__(self) -> float:
+        return float(_observed(self))
+
+    def __complex__(self) -> complex:
+        return complex(_observed(self))
+
+    def __dlpack__(self, **options: Any) -> Any:  # type: ignore[override]
+        return _observed(self).__dlpack__(**options)
+
+    def data_ptr(self) -> int:
+        raise ExplorerError(
+            "A recorded tensor has no memory to point at. Put the code that needs the pointer "
+            "in a function marked @explorer.python_op, which is given real tensors."
+        )
+
+    def __format__(self, spec: str) -> str:
+        return format(_peeked(self), spec) if self.dim() == 0 else object.__format__(self, spec)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        text = repr(_peeked(self).requires_grad_(self.requires_grad))
+        return text if self.device.type == "cpu" else f"{text[:-1]}, device='{self.device}')"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        real = _observed(self).requires_grad_(self.requires_grad)
+        if isinstance(self, torch.nn.Parameter):
+            real = torch.nn.Parameter(real, self.requires_grad)
+        return real.__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        clone = self.detach().clone().requires_grad_(self.requires_grad)
+        clone.__dict__ = copy.deepcopy(self.__dict__, memo)
+        if self.is_leaf and self.grad is not None:
+            clone.grad = copy.deepcopy(self.grad, memo)
+        return clone
+
+
+def storage_of(tensor: torch.Tensor) -> Any:
+    """The `Storage` behind a lazy tensor, or None behind any other."""
+    return getattr(tensor.untyped_storage(), "recorded", None)
+
+
+def recorder_of(tensor: torch.Tensor) -> Any:
+    return storage_of(tensor).recorder
+
+
+def _observed(tensor: torch.Tensor) -> torch.Tensor:
+    with torch_private.without_torch_function():
+        return recorder_of(tensor).observe(tensor)
+
+
+def _peeked(tensor: torch.Tensor) -> torch.Tensor:
+    with torch_private.without_torch_function():
+        return recorder_of(tensor).peek(tensor)

@@ -1,0 +1,304 @@
+"""Every use of PyTorch's private interfaces. Each assumption has a test."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+import torch._lazy
+from torch import _prims_common
+from torch._decomp import decomposition_table
+from torch._ops import OpOverload
+from torch._subclasses import fake_tensor
+from torch.fx.experimental.sym_node import SymNode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils import _python_dispatch, _pytree
+from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.value_ranges import ValueRanges
+
+__all__ = ["OpOverload", "ShapeEnv"]
+
+_C: Any = torch._C
+_Key = _C.DispatchKey
+
+# Operators and their schemas
+
+
+def schema(op: OpOverload) -> Any:
+    return op._schema
+
+
+def op_name(op: OpOverload) -> str:
+    """ "aten.add.Tensor", or "aten.relu" for a default overload."""
+    return op.name().replace("::", ".")
+
+
+def find_op(name: str) -> OpOverload | None:
+    namespace, packet, *overload = name.split(".")
+    found = getattr(getattr(torch.ops, namespace), packet, None)
+    return getattr(found, overload[0] if overload else "default", None)
+
+
+def overloads(namespace: str, name: str) -> list[OpOverload]:
+    packet = getattr(getattr(torch.ops, namespace), name, None)
+    found = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    return [op for op in found if _C._dispatch_has_kernel(op.name())]
+
+
+def factories() -> list[OpOverload]:
+    """The ATen ops that make a tensor on a given device from no other tensor."""
+    found = []
+    for candidate in _C._jit_get_all_schemas():
+        arguments = candidate.arguments if candidate.name.startswith("aten::") else ()
+        if any(a.name == "device" for a in arguments) and not any(
+            "Tensor" in str(a.type) for a in arguments
+        ):
+            name = f"{candidate.name}.{candidate.overload_name}".rstrip(".")
+            op = find_op(name.replace("::", ".")) if _C._dispatch_has_kernel(name) else None
+            if op is not None and not is_composite(op):
+                found.append(op)
+    return found
+
+
+@functools.cache
+def is_composite(op: OpOverload) -> bool:
+    """Whether the op is only a recipe of other ops, which autograd would have unfolded."""
+    name = op.name()
+    return (
+        _C._dispatch_has_kernel(name)
+        and _C._dispatch_has_kernel_for_dispatch_key(name, _Key.CompositeImplicitAutograd)
+        and not _C._dispatch_has_kernel_for_dispatch_key(name, _Key.CPU)
+    )
+
+
+def run_composite(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    return op._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def run_foreach_as_loop(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    return op._op_dk(_Key.CompositeExplicitAutograd, *args, **kwargs)
+
+
+def run_primitive(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """Runs a `prims` op, which decompositions end in, as the ATen ops that implement it."""
+    return op.impl_aten(*args, **kwargs)  # type: ignore[attr-defined]
+
+
+def promoted_dtype(operands: Sequence[Any]) -> torch.dtype:
+    """The dtype that eager brings these tensors and numbers to before a pointwise op."""
+    kind = _prims_common.ELEMENTWISE_TYPE_PROMOTION_KIND.DEFAULT
+    return _prims_common.elementwise_dtypes(*operands, type_promotion_kind=kind)[1]
+
+
+def decomposition(op: OpOverload) -> Callable[..., Any] | None:
+    return decomposition_table.get(op)
+
+
+def lstm_decomposition() -> Callable[..., Any]:
+    """`torch.lstm` as plain ops, where the CPU's own kernel would be one opaque oneDNN call."""
+    from torch._decomp import decompositions as d
+
+    def lstm(x: Any, hx: Any, params: Any, has_biases: bool, *options: Any) -> Any:
+        grouped = d.gather_params(params, has_biases, hx[0].size(2) != hx[1].size(2))
+        hidden = list(zip(hx[0], hx[1], strict=True))
+        output, final = d._rnn_helper(x, hidden, grouped, has_biases, *options, d.one_layer_lstm)
+        h, c = zip(*final, strict=True)
+        return output, torch.stack(h), torch.stack(c)
+
+    return lstm
+
+
+# The wrapper tensor
+
+NO_TORCH_FUNCTION = _C._disabled_torch_function_impl
+without_torch_function = _C.DisableTorchFunction
+without_dispatch_modes = _python_dispatch._disable_current_modes
+
+
+def make_wrapper(cls: type, geometry: Any, device: torch.device) -> Any:
+    """A tensor with a shape, strides and a storage object, but no memory."""
+    tensor = torch.Tensor._make_wrapper_subclass(
+        cls,  # type: ignore[arg-type]
+        geometry.shape,
+        strides=geometry.strides,
+        storage_offset=geometry.offset,
+        dtype=geometry.dtype,
+        device=device,
+    )
+    if geometry.conjugated or geometry.negated:
+        set_view_bits(tensor, geometry.conjugated, geometry.negated)
+    return tensor
+
+
+def mark_as_parameter(tensor: Any) -> None:
+    tensor._is_param = True
+
+
+def set_view_bits(tensor: torch.Tensor, conjugated: bool, negated: bool) -> None:
+    _C._set_conj(tensor, conjugated)
+    _C._set_neg(tensor, negated)
+
+
+def share_storage(tensor: torch.Tensor, owner: torch.Tensor) -> None:
+    """Gives `tensor` the storage object of `owner`; its own geometry stays."""
+    torch._functionalize_unsafe_set(tensor, owner)  # type: ignore[attr-defined]
+
+
+def become(tensor: torch.Tensor, model: torch.Tensor) -> None:
+    """Gives `tensor` the storage and geometry of `model`, unseen by autograd."""
+    share_storage(tensor, model)
+    with _C._DisableTorchDispatch(), _C._AutoDispatchBelowADInplaceOrView():
+        torch.ops.aten.as_strided_.default._op_dk(
+            _Key.CompositeExplicitAutogradNonFunctional,
+            tensor,
+            model.shape,
+            model.stride(),
+            model.storage_offset(),
+        )
+
+
+def storage_identity(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def inference_mode(enabled: bool) -> Any:
+    """Unlike `torch.inference_mode`, this can be entered inside a dispatch."""
+    return _C._InferenceMode(enabled)
+
+
+@contextlib.contextmanager
+def plain_eager() -> Iterator[None]:
+    """Ops run as they would in a fresh thread: no tracing, no autograd, no autocast."""
+    with (
+        _C.DisableTorchFunction(),
+        _python_dispatch._disable_current_modes(),
+        _C._ForceDispatchKeyGuard(_DEFAULT_INCLUDED, _DEFAULT_EXCLUDED),
+        torch.no_grad(),
+    ):
+        yield
+
+
+_DEFAULT_INCLUDED = _C.DispatchKeySet(_Key.BackendSelect) | _C.DispatchKeySet(_Key.ADInplaceOrView)
+_DEFAULT_EXCLUDED = _C.DispatchKeySet(_Key.AutocastCPU) | _C.DispatchKeySet(_Key.AutocastCUDA)
+
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # the default wraps each call for a compiler that we do not use
+
+
+# Shape inference
+
+UNKNOWN_SHAPE = (
+    fake_tensor.DynamicOutputShapeException,
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.UnsupportedOperatorException,
+)
+
+
+def fake_mode(shapes: ShapeEnv | None) -> Any:
+    """Runs ops on shapes alone, with the strides that the CPU's kernels would give."""
+    mode = fake_tensor.FakeTensorMode(shape_env=shapes, allow_fallback_kernels=False)
+    mode.cache_enabled = False  # we cache in front of it
+    return mode
+
+
+def make_fake(mode: Any, meta: torch.Tensor) -> torch.Tensor:
+    return fake_tensor.FakeTensor(mode, meta, torch.device("cpu"))
+
+
+@contextlib.contextmanager
+def quiet_inference() -> Iterator[None]:
+    """A failed inference is answered by eager's own error, so its log would be noise."""
+    fake_tensor.log.disabled, was = True, fake_tensor.log.disabled
+    try:
+        yield
+    finally:
+        fake_tensor.log.disabled = was
+
+
+def declare_size(shapes: ShapeEnv, symbol: sympy.Symbol, example: int) -> None:
+    shapes.backed_var_to_val[symbol] = sympy.Integer(example)
+    shapes.var_to_range[symbol] = ValueRanges(0, int_oo)
+
+
+def symbolic_number(shapes: ShapeEnv, expression: Any, example: Any) -> Any:
+    wrapper = {int: torch.SymInt, float: torch.SymFloat, bool: torch.SymBool}[type(example)]
+    return wrapper(SymNode(expression, shapes, type(example), example))
+
+
+def expression_of(number: Any) -> Any:
+    return number.node.expr
+
+
+# Autograd
+
+
+def newest_autograd_node() -> int:
+    return torch.autograd._get_sequence_nr() - 1
+
+
+def running_autograd_node() -> int | None:
+    node = _C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+# Modules and containers
+
+MODULE_CALL = torch.nn.Module._call_impl.__code__
+
+
+def container_parts(thing: Any) -> tuple[Sequence[Any], Sequence[str], Any] | None:
+    """The children, their keys and the context of a container that PyTorch knows."""
+    node = _pytree.SUPPORTED_NODES.get(_pytree._get_node_type(thing))
+    if node is None:
+        return None
+    if node.flatten_with_keys_fn is None:
+        children, context = node.flatten_fn(thing)
+        return children, [f"[{i}]" for i in range(len(children))], (node, context)
+    keyed, context = node.flatten_with_keys_fn(thing)
+    return [child for _, child in keyed], [str(key) for key, _ in keyed], (node, context)
+
+
+def rebuild_container(children: Sequence[Any], context: Any) -> Any:
+    node, inner = context
+    return node.unflatten_fn(children, inner)
+
+
+def move_module() -> tuple[type, str]:
+    """The method behind `Module.to`, as an owner and an attribute."""
+    return torch.nn.Module, "_apply"
+
+
+def own_tensors(module: torch.nn.Module) -> Sequence[dict[str, Any]]:
+    return module._parameters, module._buffers
+
+
+# The lazy device
+
+
+def lazy_entry_points(step: Callable[..., None]) -> Mapping[tuple[Any, str], Any]:
+    """What must be replaced for `torch._lazy`'s functions to reach our backend."""
+    return {
+        (_C._lazy, "_mark_step"): step,
+        (_C._lazy, "_wait_device_ops"): lambda devices: None,
+        (_C._lazy, "_sync_multi"): step,
+        (_C._lazy, "_get_default_device_type"): lambda: "CPU",
+    }
+
+
+def torchscript_entry_point() -> tuple[Any, str]:
+    return _C._lazy_ts_backend, "_init"
+
+
+def lazy_device_is_taken() -> bool:
+    return _C._dispatch_has_kernel_for_dispatch_key("aten::empty.memory_format", "Lazy")
+
+
+def unregister(library: torch.library.Library) -> None:
+    library._destroy()

@@ -1,0 +1,85 @@
+"""Records in-place and `out=` ops as a pure op and a write of its result."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from explorer.graph import leaves
+from explorer.recording import schemas, torch_private, views
+from explorer.recording.geometry import Geometry
+from explorer.recording.tensor import storage_of
+
+if TYPE_CHECKING:
+    from explorer.recording.recorder import Recorder
+
+aten: Any = torch.ops.aten
+
+
+def record_write(
+    recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> Any:
+    arguments = schemas.bind(op, args, kwargs)
+    written = [arguments[name] for name in schemas.written_arguments(op)]
+    targets = [tensor for tensor in leaves(written) if tensor is not None]
+    twin = schemas.functional_twin(op)
+    if twin is None:
+        results, *values = recorder.call(schemas.OnCopies(op), args, kwargs)
+    else:
+        options = schemas.without_outs(op, kwargs)
+        if schemas.out_arguments(op) and schemas.is_factory(twin):
+            options.setdefault("dtype", targets[0].dtype)
+        results, values = None, list(leaves(recorder.dispatch(twin, args, options)))
+    for target, value in zip(targets, values, strict=True):
+        if schemas.out_arguments(op):
+            torch_private.become(target, views.resized(recorder, target, value.shape))
+        _check_fits(target, value)
+        assign(recorder, target, value)
+    return returned(op, arguments, results)
+
+
+def returned(op: Any, arguments: Mapping[str, Any], results: Any) -> Any:
+    """What the writing op returns: its own argument, wherever the schema says so."""
+    formal = torch_private.schema(op)
+    by_alias = {
+        frozenset(a.alias_info.before_set): arguments[a.name]
+        for a in formal.arguments
+        if a.alias_info
+    }
+    computed = results if len(formal.returns) > 1 else (results,)
+    found = tuple(
+        by_alias[frozenset(result.alias_info.before_set)] if result.alias_info else computed[i]
+        for i, result in enumerate(formal.returns)
+    )
+    return found[0] if len(found) == 1 else found or None
+
+
+def assign(recorder: Recorder, target: Any, source: Any) -> Any:
+    """`target.copy_(source)`."""
+    geometry, value = Geometry.of(target), recorder.value(source)
+    if geometry.overlaps_itself:
+        raise RuntimeError(
+            "unsupported operation: more than one element of the written-to tensor refers to a "
+            "single memory location. Please clone() the tensor before performing the operation."
+        )
+    if value.type.dtype != geometry.dtype:
+        value = recorder.emit(aten._to_copy.default, value, dtype=geometry.dtype)
+    if value.type.shape != geometry.shape:
+        value = recorder.emit(aten.expand.default, value, geometry.shape)
+    if 0 not in geometry.shape:
+        storage_of(target).write(geometry, value)
+    return target
+
+
+def _check_fits(target: Any, value: Any) -> None:
+    if value.dtype != target.dtype and not torch.can_cast(value.dtype, target.dtype):
+        raise RuntimeError(
+            f"result type {value.dtype} can't be cast to the desired output type {target.dtype}"
+        )
+    if value.shape != target.shape:
+        raise RuntimeError(
+            f"output with shape {list(target.shape)} doesn't match the broadcast shape "
+            f"{list(value.shape)}"
+        )

@@ -1,0 +1,1 @@
+"""Devices, the buffers on them, and loaded modules."""

@@ -1,0 +1,110 @@
+"""Immutable tensor data, which moves between the host and a device only when it has to."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import iree.runtime as iree
+import numpy
+import torch
+from iree.runtime._binding import disable_leak_checker
+
+from explorer.errors import DeviceError
+from explorer.graph import TensorType
+from explorer.runtime.devices import Device
+
+# Buffers that are still alive when Python exits would be listed at length as leaks.
+disable_leak_checker()
+
+_ELEMENTS = {
+    torch.bool: iree.HalElementType.BOOL_8,
+    torch.uint8: iree.HalElementType.INT_8,
+    torch.int8: iree.HalElementType.INT_8,
+    torch.int16: iree.HalElementType.INT_16,
+    torch.int32: iree.HalElementType.INT_32,
+    torch.int64: iree.HalElementType.INT_64,
+    torch.float16: iree.HalElementType.FLOAT_16,
+    torch.bfloat16: iree.HalElementType.BFLOAT_16,
+    torch.float32: iree.HalElementType.FLOAT_32,
+    torch.float64: iree.HalElementType.FLOAT_64,
+}
+
+
+class Buffer:
+    __slots__ = ("_device", "_host", "_view", "dtype")
+
+    def __init__(self, host: torch.Tensor) -> None:
+        """`host` is contiguous, and nobody writes to it while the buffer is in use."""
+        self.dtype = host.dtype
+        self._host: torch.Tensor | None = host
+        self._device: Device | None = None
+        self._view: Any = None
+
+    @classmethod
+    def on_device(cls, device: Device, view: Any, dtype: torch.dtype) -> Buffer:
+        buffer = cls.__new__(cls)
+        buffer.dtype, buffer._host, buffer._device, buffer._view = dtype, None, device, view
+        return buffer
+
+    @property
+    def type(self) -> TensorType:
+        return TensorType(
+            tuple((self._view if self._host is None else self._host).shape), self.dtype
+        )
+
+    def to_host(self) -> torch.Tensor:
+        """The values, which must not be written to."""
+        if self._host is None:
+            self._host = self.copy()
+        return self._host
+
+    def copy(self) -> torch.Tensor:
+        """The values in a tensor of the caller's own."""
+        if self._host is not None:
+            return self._host.clone()
+        assert self._device is not None
+        tensor = torch.empty(tuple(self._view.shape), dtype=self.dtype)
+        target = _bytes_of(tensor)
+        if target.size:
+            mapped = _readable(self._device, self._view).map()
+            target[:] = mapped.asarray((target.size,), numpy.dtype(numpy.uint8))
+        if self.dtype == torch.bool:
+            target &= 1  # only the lowest bit of an i1 is defined
+        return tensor
+
+    def on(self, device: Device) -> Any:
+        """The values as a buffer view of the device, where they then stay."""
+        if self._device is not device:
+            host = self.to_host()
+            try:
+                buffer = device.hal.allocator.allocate_buffer_copy(
+                    iree.MemoryType.DEVICE_LOCAL,
+                    iree.BufferUsage.DEFAULT,
+                    device.hal,
+                    _bytes_of(host),
+                )
+            except (RuntimeError, ValueError) as error:
+                raise DeviceError(f"{device.name} has no room for {self.type}: {error}") from None
+            self._view = iree.HalBufferView(buffer, list(host.shape), _ELEMENTS[self.dtype])
+            self._device = device
+        return self._view
+
+
+def _bytes_of(tensor: torch.Tensor) -> numpy.ndarray:
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy()
+
+
+def _readable(device: Device, view: Any) -> Any:
+    """`DeviceArray.to_host` fails on Vulkan over pointer alignment, so we stage the copy."""
+    if device.target.device != "vulkan":
+        return view
+    source = view.get_buffer()
+    staging = device.hal.allocator.allocate_buffer(
+        iree.MemoryType.HOST_LOCAL | iree.MemoryType.DEVICE_VISIBLE,
+        iree.BufferUsage.TRANSFER_TARGET | iree.BufferUsage.MAPPING_SCOPED,
+        source.byte_length(),
+    )
+    done = device.hal.create_semaphore(0)
+    device.hal.queue_copy(source, staging, [(done, 0)], [(done, 1)])
+    done.wait(1)
+    return staging

@@ -1,0 +1,18 @@
+"""Limits, each of which an environment variable of the same name can change."""
+
+import os
+
+from explorer.errors import ExplorerError
+
+_DEFAULTS = {
+    "EXPLORER_COMPILE_SECONDS": 600,  # for one run of the compiler
+    "EXPLORER_CACHE_MEGABYTES": 2048,
+}
+
+
+def limit(name: str) -> float:
+    text = os.environ.get(name, "").strip()
+    try:
+        return float(text) if text else _DEFAULTS[name]
+    except ValueError:
+        raise ExplorerError(f"{name} must be a number, and is {text!r}.") from None
