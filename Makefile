@@ -7,7 +7,7 @@ lab: $(ENVIRONMENT)
 	$(BIN)/jupyter lab notebooks/01-first-look.ipynb $(LAB_FLAGS)
 
 test: lint
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 2 --dist loadgroup
 
 lint: $(ENVIRONMENT)
 	$(BIN)/ruff check .

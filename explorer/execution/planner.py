@@ -44,7 +44,7 @@ def make_plan(
     with torch_private.plain_eager():
         while True:
             symbols = _symbols(graph, examples) if examples else None
-            lowering = Lowering(device.target.dtypes, _rejected[device.target], symbols)
+            lowering = Lowering(device.target, _rejected[device.target], symbols)
             assigned = tiers.assign(graph, lowering, options.kernels, lifted, refused)
             if options.strict:
                 _refuse_fallbacks(graph, assigned, device)

@@ -6,7 +6,7 @@ import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -38,10 +38,19 @@ class Check:
             raise self.error(self.message)
 
 
+class Hardware(Protocol):
+    """What a rule may know of the compiler's target."""
+
+    @property
+    def device(self) -> str: ...
+    @property
+    def dtypes(self) -> frozenset[torch.dtype]: ...
+
+
 class _Expander(Recorder):
-    def __init__(self, op: Op, symbols: Symbols | None) -> None:
+    def __init__(self, op: Op, hardware: Hardware, symbols: Symbols | None) -> None:
         super().__init__()
-        self.op, self.symbols = op, symbols
+        self.op, self.hardware, self.symbols = op, hardware, symbols
         self.capturing = Capturing(self)
 
     def dispatch(self, op: Any, args: Arguments, kwargs: Keywords) -> Any:
@@ -77,13 +86,17 @@ _thread = _Thread()
 
 
 def expand(
-    op: Op, function: Callable[..., Any], symbols: Symbols | None, extra: Sequence[Value] = ()
+    op: Op,
+    function: Callable[..., Any],
+    hardware: Hardware,
+    symbols: Symbols | None,
+    extra: Sequence[Value] = (),
 ) -> Graph | None:
     """A graph from the op's operands to its results, or None if the function declines.
 
     The function is called as the op was, after a tensor for each `extra` input.
     """
-    expander = _thread.expander = _Expander(op, symbols)
+    expander = _thread.expander = _Expander(op, hardware, symbols)
     inputs: list[Pending] = []
 
     def tensor_for(leaf: Any) -> Any:
@@ -125,6 +138,14 @@ def _as(result: Any, type: TensorType) -> Any:
 
 def result_types() -> list[TensorType]:
     return [result.type for result in _thread.expander.op.results]
+
+
+def on_vulkan() -> bool:
+    return _thread.expander.hardware.device == "vulkan"
+
+
+def device_has(dtype: torch.dtype) -> bool:
+    return dtype in _thread.expander.hardware.dtypes
 
 
 def torch_shape(type: TensorType) -> list[Any]:

@@ -1,8 +1,7 @@
 """Chooses, for each recorded op, the ops that the compiler is given in its place.
 
 In order: a rule of ours; the op itself, if it is a core ATen op that the torch dialect has;
-PyTorch's decomposition; the op itself, if the dialect has it at all. An op that the compiler
-has rejected counts as missing from the dialect.
+PyTorch's decomposition. An op that the compiler has rejected counts as missing from the dialect.
 """
 
 from __future__ import annotations
@@ -12,11 +11,9 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-
 from explorer.graph import Graph, Kind, Op, Value, dtype_name, is_symbolic, leaves, signature
 from explorer.lowering import dtypes, printer, rules
-from explorer.lowering.expansion import CannotLower, expand
+from explorer.lowering.expansion import CannotLower, Hardware, expand
 from explorer.lowering.kernels import KernelFunction
 from explorer.lowering.operands import is_printable_size
 from explorer.lowering.primitives import Primitive
@@ -37,12 +34,12 @@ class Missing:
 class Lowering:
     def __init__(
         self,
-        supported: Collection[torch.dtype],
+        hardware: Hardware,
         rejected: Mapping[Any, str],
         symbols: Symbols | None = None,
     ) -> None:
         """`rejected` holds the compiler's complaint for each op signature that it refused."""
-        self._supported, self._rejected, self._symbols = supported, rejected, symbols
+        self._hardware, self._rejected, self._symbols = hardware, rejected, symbols
         self._lowered: dict[Any, Graph] = {}
 
     def lower(
@@ -59,7 +56,7 @@ class Lowering:
         if function is None:
             graph = self._graph_for(op, ())
         else:
-            expansion = expand(op, function, self._symbols, extra)
+            expansion = expand(op, function, self._hardware, self._symbols, extra)
             assert expansion is not None
             graph = self._lower_all(expansion, ())
         ops, results = _inlined(graph, (*extra, *op.operands), op)
@@ -98,18 +95,13 @@ class Lowering:
         for step, function in ours if is_own_part else [*ours, ("rule", rules.rule_for(op))]:
             if function and (graph := self._expanded(op, step, function, tried)):
                 return graph
-        attempts: Iterator[Callable[[], Graph]] = iter(
-            [lambda: self._as_it_is(op), lambda: self._decomposed(op, tried)][
-                :: 1 if is_own_part or torch.Tag.core in op.target.tags else -1
-            ]
-        )
         try:
-            return next(attempts)()
-        except CannotLower as first:
+            return self._as_it_is(op)
+        except CannotLower as refusal:
             try:
-                return next(attempts)()
-            except CannotLower as second:
-                raise (second if str(first) == _NO_LOWERING else first) from None
+                return self._decomposed(op, tried)
+            except CannotLower as other:
+                raise (other if str(refusal) == _NO_LOWERING else refusal) from None
 
     def _decomposed(self, op: Op, tried: tuple[Any, ...]) -> Graph:
         function = torch_private.decomposition(op.target)
@@ -129,7 +121,7 @@ class Lowering:
             raise CannotLower(_NO_LOWERING)
         conditions = dict(self._symbols.conditions) if self._symbols else {}
         try:
-            expansion = expand(op, function, self._symbols)
+            expansion = expand(op, function, self._hardware, self._symbols)
             new = self._symbols.conditions.items() - conditions.items() if self._symbols else ()
             if any(fixed_symbol(condition) is not None for _, condition in new):
                 raise CannotLower("it can be compiled only for a fixed size")
@@ -162,14 +154,14 @@ class Lowering:
         if not all(is_printable_size(x) for x in _constants(op) if is_symbolic(x)):
             raise CannotLower("it takes a number that is computed from a dynamic size")
         if not isinstance(op.target, KernelFunction | Primitive):
-            if not op.results or not printer.is_in_dialect(op):
+            if not rules.is_trusted(op) or not printer.is_in_dialect(op):
                 raise CannotLower(_NO_LOWERING)
-            rules.require_trusted(op)
+            rules.require_precise(op)
         return _alone(op)
 
     def _require_supported(self, op: Op) -> None:
         for value in (*op.operands, *op.results):
-            if value.type.dtype not in self._supported:
+            if value.type.dtype not in self._hardware.dtypes:
                 raise CannotLower(f"the device has no {dtype_name(value.type.dtype)}")
         if any(isinstance(constant, complex) for constant in _constants(op)):
             raise CannotLower("the device has no complex numbers")

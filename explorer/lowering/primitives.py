@@ -134,18 +134,23 @@ def _reduce(op: Op, operands: Operands) -> list[str]:
 
 
 def _elementwise(name: str) -> Primitive:
-    """An op of the arith or math dialect, on operands of the result's own type."""
+    """An op of the arith or math dialect, on operands of one type."""
 
     def print_call(op: Op, operands: Operands) -> list[str]:
-        ids, type = ", ".join(id for id, _ in _tensors(op, operands)), op.results[0].type
-        (id,) = operands.define(f"{name} {ids} : {syntax.builtin_type(type)}")
-        return [operands.from_builtin(id, type)]
+        ids, types = zip(*_tensors(op, operands), strict=True)
+        (id,) = operands.define(f"{name} {', '.join(ids)} : {types[0]}")
+        return [operands.from_builtin(id, op.results[0].type)]
 
     return Primitive(name, print_call)
 
 
+def float_comparison(predicate: str) -> Primitive:
+    return _elementwise(f"arith.cmpf {predicate},")
+
+
 INTEGER_DIVISION = _elementwise("arith.divsi")
 FLOAT_REMAINDER = _elementwise("arith.remf")
+POWER = _elementwise("math.powf")
 SHIFT_LEFT = _elementwise("arith.shli")
 SHIFT_RIGHT = _elementwise("arith.shrsi")
 FENCE = _elementwise("util.optimization_barrier")

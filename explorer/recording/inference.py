@@ -93,12 +93,9 @@ def _run_symbolic(
     def convert(leaf: Any) -> Any:
         return leaf.map(symbols.to_torch) if type(leaf) is Geometry else symbols.to_torch(leaf)
 
-    symbols.inside_torch, was = True, symbols.inside_torch
-    try:
+    with symbols.asked_by_torch():
         mode = torch_private.fake_mode(symbols)
         return _run_fake(mode, target, *map_arguments(convert, args, kwargs))
-    finally:
-        symbols.inside_torch = was
 
 
 def _run_fake(mode: Any, target: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from explorer.graph import leaves
 from explorer.recording import torch_private
 from explorer.recording.tensor import LazyTensor
 from explorer.recording.tracer import Tracer
@@ -17,15 +17,7 @@ _DIRECT_READS = {name for name, member in vars(LazyTensor).items() if callable(m
     "__array__"
 }
 _AUTOGRAD_ACCESS = {"__get__", "__set__", "requires_grad_", "backward", "grad", "register_hook"}
-# Their C++ code takes counts straight from the memory of one-dimensional int64 operands.
-_NEED_REAL_COUNTS = {
-    "tensor_split",
-    "_pad_packed_sequence",
-    "lstm",
-    "gru",
-    "rnn_tanh",
-    "rnn_relu",
-}
+_SYMBOLS_REFUSED = ("symbolic", "SymInt", "SymFloat")
 _RUN_USER_CODE = {"backward", "grad"}
 
 
@@ -43,15 +35,18 @@ class Interception(TorchFunctionMode):
         args, kwargs = _swap(lambda x: self._stand_in(x, for_autograd), (args, kwargs or {}))
         if name in _DIRECT_READS and args and type(args[0]) is LazyTensor:
             function = getattr(LazyTensor, name)
-        elif name in _NEED_REAL_COUNTS:
-            args, kwargs = _swap(self._real_counts, (args, kwargs))
-        elif name == "ctc_loss":
-            args, kwargs = _with_listed_lengths(args, kwargs)
         if function is torch.lstm and isinstance(args[1], tuple | list):
             function = torch_private.lstm_decomposition()
-        if self._tracer.symbols is None or name in _RUN_USER_CODE:
+        if name in _RUN_USER_CODE:
             return function(*args, **kwargs)
-        return self._call_with_symbols(function, args, kwargs)
+        try:
+            return self._call(function, args, kwargs)
+        except (RuntimeError, TypeError) as error:
+            if "data is not allocated" in str(error):  # C++ code reads counts straight from memory
+                return function(*_swap(self._real_counts, args), **_swap(self._real_counts, kwargs))
+            if self._tracer.symbols and any(word in str(error) for word in _SYMBOLS_REFUSED):
+                return function(*_swap(_with_fixed_size, args), **_swap(_with_fixed_size, kwargs))
+            raise
 
     def _stand_in(self, thing: Any, for_autograd: bool) -> Any:
         if not isinstance(thing, torch.Tensor) or self._tracer.owns(thing):
@@ -61,23 +56,13 @@ class Interception(TorchFunctionMode):
         return thing if for_autograd and self._tracer.keeps_own_gradient(thing) else stand_in
 
     def _real_counts(self, thing: Any) -> Any:
-        is_counts = self._tracer.owns(thing) and thing.dtype == torch.int64 and thing.dim() <= 1
+        is_counts = self._tracer.owns(thing) and thing.dtype in (torch.int32, torch.int64)
         return self._tracer.observe(thing) if is_counts else thing
 
-    def _call_with_symbols(self, function: Any, args: Any, kwargs: Any) -> Any:
+    def _call(self, function: Any, args: Any, kwargs: Any) -> Any:
         symbols = self._tracer.symbols
-        assert symbols is not None
-        symbols.inside_torch, was = True, symbols.inside_torch
-        try:
+        with symbols.asked_by_torch() if symbols else contextlib.nullcontext():
             return function(*args, **kwargs)
-        except (RuntimeError, TypeError) as error:
-            if not any(word in str(error) for word in ("symbolic", "SymInt", "SymFloat")):
-                raise
-            # This part of PyTorch cannot take symbolic sizes, so they become fixed here.
-            args, kwargs = _swap(_with_fixed_size, (args, kwargs))
-            return function(*args, **kwargs)
-        finally:
-            symbols.inside_torch = was
 
 
 _DATA = torch.Tensor.data
@@ -89,14 +74,6 @@ def _swap(function: Callable[[Any], Any], nest: Any) -> Any:
     if type(nest) is dict:
         return {key: _swap(function, item) for key, item in nest.items()}
     return function(nest)
-
-
-def _with_listed_lengths(args: Any, kwargs: Any) -> Any:
-    def listed(lengths: Any) -> Any:
-        return list(leaves(lengths.tolist())) if isinstance(lengths, torch.Tensor) else lengths
-
-    keywords = {key: listed(x) if key.endswith("_lengths") else x for key, x in kwargs.items()}
-    return (*args[:2], *map(listed, args[2:4]), *args[4:]), keywords
 
 
 def _with_fixed_size(thing: Any) -> Any:

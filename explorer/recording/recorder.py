@@ -240,7 +240,10 @@ def without_placement(kwargs: Keywords) -> dict[str, Any]:
     """A graph says what is computed, not where."""
     if kwargs.get("layout") not in (None, torch.strided):
         raise _not_dense(kwargs["layout"])
-    return {k: v for k, v in kwargs.items() if k not in _PLACEMENT and v is not None}
+    kept = {key: value for key, value in kwargs.items() if key not in _PLACEMENT}
+    return {
+        k: v for k, v in kept.items() if v is not None or k == "rounding_mode"
+    }  # it has no default
 
 
 def _is_factory(target: Any) -> bool:

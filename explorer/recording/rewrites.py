@@ -54,6 +54,37 @@ def _dropout(recorder: Recorder, x: Any, p: float, train: bool | None) -> Any:
     return x * (mask / (1 - p) if p < 1 else mask), mask.bool()
 
 
+@_rewrites(aten.bernoulli.default)
+def _bernoulli(recorder: Recorder, p: Any, **options: Any) -> Any:
+    """Eager compares one uniform draw with each probability, so only the draw needs the host."""
+    aten._assert_async(((p >= 0) & (p <= 1)).all(), "Expected p_in >= 0 && p_in <= 1 to be true")
+    dtype = torch.float64 if p.dtype == torch.float64 else torch.float32
+    return (p.new_empty(p.shape, dtype=dtype).uniform_(**options) < p).to(p.dtype)
+
+
+@_rewrites(aten.normal.Tensor_Tensor, aten.normal.Tensor_float, aten.normal.float_Tensor)
+def _normal(recorder: Recorder, mean: Any, std: Any = 1.0, **options: Any) -> Any:
+    if not torch.is_tensor(std):
+        return (
+            torch.empty_like(mean, memory_format=torch.contiguous_format).normal_(0, std, **options)
+            + mean
+        )
+    aten._assert_async((std >= 0).all(), "normal expects all elements of std >= 0.0")
+    like = mean if torch.is_tensor(mean) else std
+    return (
+        like.new_empty(torch.broadcast_shapes(like.shape, std.shape)).normal_(**options) * std
+        + mean
+    )
+
+
+@_rewrites(aten._batch_norm_with_update.default)
+def _batch_norm_with_update(recorder: Recorder, x: Any, *args: Any) -> Any:
+    *tensors, momentum, eps = args
+    return *_batch_norm(recorder, x, *tensors, True, momentum, eps), x.new_empty(
+        0, dtype=torch.uint8
+    )
+
+
 @_rewrites(aten.native_batch_norm.default, aten._native_batch_norm_legit.default)
 def _batch_norm(
     recorder: Recorder, x: Any, weight: Any, bias: Any, mean: Any, var: Any, *options: Any

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import sympy
@@ -38,6 +39,15 @@ class Symbols(torch_private.ShapeEnv):
         if not is_symbolic(thing):
             return thing
         return torch_private.symbolic_number(self, thing, resolve(thing, self.examples))
+
+    @contextlib.contextmanager
+    def asked_by_torch(self) -> Iterator[None]:
+        """Questions inside come from PyTorch's own code, not from the model's."""
+        self.inside_torch, was = True, self.inside_torch
+        try:
+            yield
+        finally:
+            self.inside_torch = was
 
     def require(self, relation: Any) -> None:
         if relation is not sympy.true and relation not in self.conditions:

@@ -9,46 +9,24 @@ import torch
 
 from explorer.graph import Op
 from explorer.lowering.expansion import CannotLower, result_types, torch_shape
-from explorer.lowering.rules import arithmetic, indexing, layers, movement, reductions, windows
+from explorer.lowering.rules import (
+    arithmetic,
+    elementary,
+    indexing,
+    layers,
+    movement,
+    reductions,
+    windows,
+)
 from explorer.lowering.rules.registry import RULES, aten
 from explorer.recording import host, schemas, torch_private
 
-__all__ = ["arithmetic", "indexing", "layers", "movement", "reductions", "windows"]
+__all__ = ["arithmetic", "elementary", "indexing", "layers", "movement", "reductions", "windows"]
 
 # IREE has no f64 routines for these: it either fails to link or rounds through f32.
-_TRANSCENDENTAL = {
-    getattr(aten, name)
-    for name in [
-        "exp",
-        "expm1",
-        "log",
-        "log2",
-        "log10",
-        "log1p",
-        "sin",
-        "cos",
-        "tan",
-        "asin",
-        "acos",
-        "atan",
-        "atan2",
-        "sinh",
-        "cosh",
-        "tanh",
-        "asinh",
-        "acosh",
-        "atanh",
-        "erf",
-        "pow",
-        "sigmoid",
-        "gelu",
-        "elu",
-        "_softmax",
-        "_log_softmax",
-    ]
-}
-# The torch dialect has these, and compiles them to something else than eager computes.
-_UNTRUSTED = {aten._linalg_det, aten._embedding_bag, aten.kthvalue, aten.logcumsumexp, aten.resize}
+_ONLY_F32 = {aten.asin, aten.acos, aten.atan, aten.erf, aten.gelu}
+# Besides core ATen, only these are known to mean in the torch dialect what they mean in eager.
+_ALSO_TRUSTED = {aten.to.dtype, aten.view.dtype, aten.broadcast_to.default, aten.max_pool2d.default}
 
 
 def rule_for(op: Op) -> Callable[..., Any] | None:
@@ -57,12 +35,15 @@ def rule_for(op: Op) -> Callable[..., Any] | None:
     return schemas.view_twin(op.target) if "_copy" in op.name else None
 
 
-def require_trusted(op: Op) -> None:
+def is_trusted(op: Op) -> bool:
+    is_core = torch.Tag.core in op.target.tags and op.target is not aten._embedding_bag.default
+    return is_core or op.target in _ALSO_TRUSTED
+
+
+def require_precise(op: Op) -> None:
     packet = op.target.overloadpacket
-    if packet in _TRANSCENDENTAL and op.results[0].type.dtype == torch.float64:
+    if packet in _ONLY_F32 and op.results[0].type.dtype == torch.float64:
         raise CannotLower(f"the compiler has no f64 {packet.__name__}")
-    if packet in _UNTRUSTED:
-        raise CannotLower("it has no lowering that agrees with eager")
 
 
 def for_empty_operands(op: Op) -> Callable[..., Any] | None:

@@ -8,8 +8,22 @@ from typing import Any
 import torch
 
 from explorer.errors import InvalidValueError
-from explorer.lowering.expansion import check, native, result_types
-from explorer.lowering.primitives import FLOAT_REMAINDER, INTEGER_DIVISION, SHIFT_LEFT, SHIFT_RIGHT
+from explorer.lowering.expansion import (
+    CannotLower,
+    check,
+    device_has,
+    native,
+    on_vulkan,
+    result_types,
+)
+from explorer.lowering.primitives import (
+    FLOAT_REMAINDER,
+    INTEGER_DIVISION,
+    POWER,
+    SHIFT_LEFT,
+    SHIFT_RIGHT,
+    float_comparison,
+)
 from explorer.lowering.rules.registry import RULES, Tensor, aten, prefer_decomposition, rule
 from explorer.recording import torch_private
 
@@ -69,9 +83,21 @@ for _op in (aten.logical_and, aten.logical_or, aten.logical_xor, aten.logical_no
     _logical(_op.default)
 
 
-@rule(aten.ne.Tensor)
-def _ne(a: Tensor, b: Tensor) -> Tensor:
-    return ~(a == b) if a.is_floating_point() else NotImplemented
+def _elementwise(primitive: Any, a: Tensor, b: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    a, b = torch.broadcast_tensors(a, b)
+    return native(primitive, a, b, shape=a.shape, dtype=dtype or a.dtype)
+
+
+def _comparison(predicate: str) -> Any:
+    """The torch dialect folds `x == x` to true, which it is not for NaN."""
+    primitive = float_comparison(predicate)
+    return lambda a, b: (
+        _elementwise(primitive, a, b, torch.bool) if a.is_floating_point() else NotImplemented
+    )
+
+
+for _name, _predicate in {"eq": "oeq", "ne": "une", "le": "ole", "ge": "oge"}.items():
+    RULES[getattr(aten, _name).Tensor] = _comparison(_predicate)
 
 
 @rule(aten.masked_fill.Scalar, aten.masked_fill.Tensor)
@@ -103,6 +129,16 @@ def _maximum(a: Tensor, b: Tensor) -> Tensor:
 @rule(aten.minimum.default)
 def _minimum(a: Tensor, b: Tensor) -> Tensor:
     return torch.where((a < b) | a.isnan() if a.is_floating_point() else a < b, a, b)
+
+
+@rule(aten.fmax.default)
+def _fmax(a: Tensor, b: Tensor) -> Tensor:
+    return torch.where((a > b) | b.isnan(), a, b)
+
+
+@rule(aten.fmin.default)
+def _fmin(a: Tensor, b: Tensor) -> Tensor:
+    return torch.where((a < b) | b.isnan(), a, b)
 
 
 @rule(aten.isnan.default)
@@ -159,10 +195,7 @@ def _truncated_quotient(a: Tensor, b: Tensor) -> Tensor:
     """For integers. The hardware would trap on a divisor of 0, and on the lowest value over -1."""
     check(b == 0, InvalidValueError, "ZeroDivisionError: integer division or modulo by zero")
     divisor = torch.where((b == 0) | (b == -1), 1, b)
-    shape = torch.broadcast_shapes(a.shape, b.shape)
-    quotient = native(
-        INTEGER_DIVISION, a.expand(shape), divisor.expand(shape), shape=shape, dtype=a.dtype
-    )
+    quotient = _elementwise(INTEGER_DIVISION, a, divisor)
     return torch.where(b == -1, -a, quotient)
 
 
@@ -174,8 +207,17 @@ def _rounds_the_other_way(rest: Tensor, divisor: Tensor) -> Tensor:
 def _fmod(a: Tensor, b: Tensor) -> Tensor:
     if not a.is_floating_point():
         return a - _truncated_quotient(a, b) * b
-    shape = torch.broadcast_shapes(a.shape, b.shape)
-    return native(FLOAT_REMAINDER, a.expand(shape), b.expand(shape), shape=shape, dtype=a.dtype)
+    if not on_vulkan():
+        return _elementwise(FLOAT_REMAINDER, a, b)
+    # Vulkan's remainder is a - b * trunc(a / b). That is exact only in f64, 28 bits at a time.
+    if a.dtype == torch.float64:
+        raise CannotLower("Vulkan has no exact f64 remainder")
+    rest = a.double()
+    for bits in range(252, -1, -28):
+        divisor = b.double() * 2.0**bits
+        rest = rest - (rest / divisor).long() * divisor
+    rest = torch.where(b.isinf(), a, rest.to(a.dtype))
+    return torch.where(a.isinf() | (b == 0), math.nan, rest)
 
 
 @rule(aten.remainder.Tensor)
@@ -229,8 +271,15 @@ def _power(base: Tensor, exponent: Tensor) -> Tensor:
     if not base.is_floating_point():
         return _integer_power(base, exponent)
     # The compiler's pow is exp(y log x), which knows neither negative bases nor the special cases.
-    size = torch.pow(base.abs(), exponent)
-    size = torch.where(base == 0, torch.where(exponent < 0, math.inf, exponent * 0), size)
+    if on_vulkan() and base.dtype == torch.float32 and device_has(torch.float64):
+        size = (base.abs().double().log() * exponent).exp().float()  # so that 2 ** 10 is 1024
+    elif base.dtype == torch.float64:
+        raise CannotLower("the compiler has no f64 pow")
+    else:
+        size = _elementwise(POWER, base.abs(), exponent)
+        size = torch.where(
+            base == 0, torch.where(exponent < 0, math.inf, exponent.clamp_max(0)), size
+        )
     size = torch.where((exponent == 0) | (base.abs() == 1), 1, size)
     is_whole = exponent == exponent.floor()
     is_odd = is_whole & (exponent * 0.5 != (exponent * 0.5).floor())
@@ -263,10 +312,7 @@ def _shift(op: Any, overflowed: Any) -> Any:
         dtype = result_types()[0].dtype
         a, b = (_tensor(x, torch.empty((), dtype=dtype)).to(dtype) for x in (a, b))
         fits = (b >= 0) & (b < dtype.itemsize * 8)
-        shape = torch.broadcast_shapes(a.shape, b.shape)
-        shifted = native(
-            op, a.expand(shape), torch.where(fits, b, 0).expand(shape), shape=shape, dtype=dtype
-        )
+        shifted = _elementwise(op, a, torch.where(fits, b, 0))
         return torch.where(fits, shifted, overflowed(a))
 
     return shift

@@ -124,6 +124,33 @@ def _distances(a: Tensor, b: Tensor, p: float, mode: int | None) -> Tensor:
     return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, dim=-1)
 
 
+@rule(aten._pdist_forward.default)
+def _pair_distances(x: Tensor, p: float = 2) -> Tensor:
+    count = x.shape[0]
+    rows, pairs = torch.arange(count), torch.arange(count * (count - 1) // 2)
+    starts = rows * count - rows * (rows + 1) // 2  # where each row's pairs begin
+    first = (pairs.unsqueeze(1) >= starts[1:]).sum(1)
+    return torch.linalg.vector_norm(x[first] - x[pairs - starts[first] + first + 1], p, dim=-1)
+
+
+@rule(aten._embedding_bag_forward_only.default)
+def _embedding_bag(
+    table: Tensor, ids: Tensor, offsets: Tensor, scale_by_frequency: bool = False, mode: int = 0,
+    sparse: bool = False, weights: Tensor = None, has_end: bool = False, padding: int = -1,
+) -> Tensor:  # fmt: skip
+    """The other three results serve only a backward pass, which this variant never has."""
+    count = offsets.shape[0] - has_end
+    disordered = torch.cat([offsets[:1] != 0, offsets[1:] < offsets[:-1], offsets > ids.shape[0]])
+    check(disordered, InvalidValueError, "offsets must rise from 0 to at most the number of ids")
+    bags = (torch.arange(ids.shape[0]).unsqueeze(1) >= offsets[1:]).sum(1)
+    bags = torch.where(ids == padding, count, bags)  # one more bag takes what is left out
+    rows = aten.embedding(table, ids)
+    rows = rows if weights is None else rows * weights.unsqueeze(1)
+    places, how = bags.unsqueeze(1).expand(rows.shape), ("sum", "mean", "amax")[mode]
+    pooled = table.new_zeros(count + 1, table.shape[1])
+    return pooled.scatter_reduce(0, places, rows, how, include_self=False)[:count], None, None, None
+
+
 @rule(aten.binary_cross_entropy.default)
 def _binary_cross_entropy(x: Tensor, target: Tensor, *options: Any) -> Tensor:
     for name, values in (("input", x), ("target", target)):

@@ -57,12 +57,38 @@ def _arange(*bounds: Any, dtype: torch.dtype | None = None) -> Tensor:
     if dtype is None:  # only the call below has none
         return NotImplemented
     start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1
+    if not dtype.is_floating_point:
+        start, step = (int(n) if isinstance(n, float) else n for n in (start, step))
     shape = torch_shape(result_types()[0])
     steps = native(aten.arange.start_step, 0, shape[0], 1, shape=shape, dtype=torch.int64)
     if isinstance(start, float) or isinstance(step, float):
         steps = steps.to(torch.float64 if dtype == torch.float64 else torch.float32)
     scaled = steps if step == 1 else steps * step
     return scaled if isinstance(start, int) and start == 0 else scaled + start
+
+
+@rule(*torch_private.overloads("aten", "linspace"))
+def _linspace(start: Any, end: Any, count: int, *, dtype: torch.dtype) -> Tensor:
+    """Each half counts from its own end, as in eager, so both ends are exact."""
+    if not dtype.is_floating_point:
+        raise CannotLower("eager has its own way to round it to integers")
+    start, end = (torch.as_tensor(n, dtype=dtype).to(widened(dtype)) for n in (start, end))
+    steps, step = torch.arange(count), (end - start) / max(count - 1, 1)
+    return torch.where(
+        steps < max(count // 2, 1), start + step * steps, end - step * (count - 1 - steps)
+    )
+
+
+@rule(*torch_private.overloads("aten", "logspace"))
+def _logspace(
+    start: Any, end: Any, count: int, base: float = 10.0, *, dtype: torch.dtype
+) -> Tensor:
+    return torch.pow(base, _linspace(start, end, count, dtype=dtype))
+
+
+@rule(aten.stack.default)
+def _stack(tensors: list[Tensor], dim: int = 0) -> Tensor:
+    return torch.cat([x.unsqueeze(dim) for x in tensors], dim)
 
 
 @rule(aten._to_copy.default)

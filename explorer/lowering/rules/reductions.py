@@ -11,6 +11,7 @@ from explorer.lowering.expansion import CannotLower, native, result_types
 from explorer.lowering.primitives import FENCE, REDUCE
 from explorer.lowering.rules.registry import Tensor, aten, positions, rule
 
+_LONGEST_SUM, _STAGE = 8192, 512
 _LONGEST_SORT = 2048  # ranking by comparison takes the square of the length
 
 
@@ -22,8 +23,21 @@ def _dims(x: Tensor, dim: Any) -> list[int]:
 def _reduce(how: str, x: Tensor, dim: Any) -> Tensor:
     """The reduced dimensions are dropped; a rule's result is reshaped to the op's by itself."""
     dims = [d for d in _dims(x, dim) if not (isinstance(x.shape[d], int) and x.shape[d] == 1)]
+    count = math.prod(x.shape[d] for d in dims)
+    if how == "sum" and x.is_floating_point() and isinstance(count, int) and count > _LONGEST_SUM:
+        return _sum_in_stages(x, dims)
     shape = [size for d, size in enumerate(x.shape) if d not in dims]
     return native(REDUCE, x, how, dims, shape=shape, dtype=x.dtype) if dims else x
+
+
+def _sum_in_stages(x: Tensor, dims: list[int]) -> Tensor:
+    """One accumulator drifts on a long sum, and stops growing at 2**24. Eager sums in a tree."""
+    last, size = dims[-1], x.shape[dims[-1]]
+    if size <= _LONGEST_SUM:
+        return _reduce("sum", _reduce("sum", x, last), dims[:-1])
+    if size % _STAGE:
+        x = aten.constant_pad_nd(x, [0, 0] * (x.dim() - 1 - last) + [0, -size % _STAGE])
+    return _reduce("sum", _reduce("sum", x.unflatten(last, (-1, _STAGE)), last + 1), dims)
 
 
 def _count(x: Tensor, dim: Any) -> Any:
@@ -185,15 +199,23 @@ def _sort(x: Tensor, dim: int = -1, descending: bool = False, *, stable: Any = N
     return _sorted(x, dim, descending)
 
 
+def _require_ties_to_be_rare(x: Tensor) -> None:
+    """PyTorch leaves open which of equal elements is selected. We take the first; eager may not."""
+    if not x.is_floating_point():
+        raise CannotLower("eager has its own way to choose among equal integers")
+
+
 @rule(aten.topk.default)
 def _topk(x: Tensor, k: Any, dim: int = -1, largest: bool = True, sorted: bool = True) -> Tensor:
     if not sorted:
         raise CannotLower("the order that eager gives with sorted=False is its own")
+    _require_ties_to_be_rare(x)
     return _sorted(x, dim, largest, 0, k)
 
 
 @rule(aten.kthvalue.default)
 def _kthvalue(x: Tensor, k: Any, dim: int = -1, keepdim: bool = False) -> Tensor:
+    _require_ties_to_be_rare(x)
     return _sorted(x, dim, False, k - 1, 1)
 
 
@@ -212,3 +234,12 @@ rule(aten.median.default)(lambda x: _middle(x, None, False)[0])
 rule(aten.nanmedian.default)(lambda x: _middle(x, None, True)[0])
 rule(aten.median.dim)(lambda x, dim, keepdim=False: _middle(x, dim, False))
 rule(aten.nanmedian.dim)(lambda x, dim, keepdim=False: _middle(x, dim, True))
+
+
+@rule(aten.histc.default)
+def _histogram(x: Tensor, bins: int = 100, low: Any = 0, high: Any = 0) -> Tensor:
+    if low == high:
+        raise CannotLower("its range depends on the data")
+    x = x.reshape(-1, 1)
+    chosen = ((x - low) * bins / (high - low)).long().clamp_max(bins - 1)
+    return ((chosen == torch.arange(bins)) & (x >= low) & (x <= high)).sum(0)
