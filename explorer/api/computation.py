@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -13,10 +14,12 @@ from explorer.errors import ExplorerError
 from explorer.graph import Dim, Graph, Value
 from explorer.graph.text import graph_text, printable
 from explorer.lowering import printer
+from explorer.recording.structure import Slot, by_path
 from explorer.recording.trace import Recording, record
 
 if TYPE_CHECKING:
     from explorer.api.program import Program
+    from explorer.drawing import Figure
     from explorer.execution.plan import Plan
     from explorer.runtime.devices import Device
 
@@ -80,6 +83,29 @@ class Computation:
     def debug_string(self) -> str:
         return debug_string(self._graph, self._recording.writes, self._in_mark_step)
 
+    def draw(self, **options: Any) -> Figure:
+        """A picture of the graph, which shows itself in a notebook and has `save(path)`.
+
+        fit: "slide", "column", "page" or (width, height) in points, with `min_font`
+        depth, expand, collapse, focus, fold, plumbing: how much is shown
+        overlay: "flops", "memory", "phase", a diff, or values by module path; a Program
+            also takes "fusion", "tier", a profile or a verification
+        theme: "light", "dark", "print" or "projector"
+        direction ("down" or "right"), wrap, highlight, title
+        """
+        return self._draw(self._graph, **options)
+
+    def _draw(
+        self, graph: Graph, dispatches: Callable[[], Iterable[Any]] | None = None, /, **options: Any
+    ) -> Figure:
+        """`graph` is this computation's, perhaps with a program's tiers."""
+        from explorer.drawing import Subject, draw
+
+        recording = self._recording
+        renamed = frozenset(x for x, name in self._names.items() if name != recording.graph.names[x])
+        subject = Subject(graph, _output_names(recording), recording.writes, renamed)
+        return draw(subject, dispatches, **options)
+
     def compile(
         self,
         device: str | Device | None = None,
@@ -98,6 +124,17 @@ class Computation:
         graph = self._recording.graph
         counts = (len(graph.ops), len(graph.inputs), len(graph.outputs))
         return "<Computation: {} ops, {} inputs, {} outputs>".format(*counts)
+
+
+def _output_names(recording: Recording) -> dict[int, str]:
+    """By position: "logits" for a field of the result, "output 1" for an item of a tuple."""
+    tensors = [index for index, x in enumerate(recording.returned) if type(x) is Value]
+    paths = {x.index: path for path, x in by_path(recording.result, "") if isinstance(x, Slot)}
+    names = {}
+    for position, index in enumerate(tensors):
+        name = re.sub(r"\['?(.*?)'?\]", r".\1", paths.get(index, "")).lstrip(".")
+        names[position] = f"output {name}" if name[:1].isdigit() else name
+    return names
 
 
 def require_name(name: object) -> None:

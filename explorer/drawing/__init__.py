@@ -1,1 +1,14 @@
-"""A graph to a figure."""
+"""Graph to figure.
+
+`steps` hides the plumbing, `outline` nests and folds, `detail` opens modules, `sketch` words the
+nodes, `ribbon` lays them out with Graphviz, `fit` wraps and scales, and `svg` draws.
+"""
+
+from explorer.drawing.compose import FitWarning, draw
+from explorer.drawing.figure import Figure
+from explorer.drawing.measurements import OVERLAYS
+from explorer.drawing.overlays import Overlay
+from explorer.drawing.steps import Subject
+from explorer.drawing.themes import THEMES
+
+__all__ = ["OVERLAYS", "THEMES", "Figure", "FitWarning", "Overlay", "Subject", "draw"]

@@ -1,0 +1,112 @@
+"""The words on a closed module and on a cluster, and the names of weights."""
+
+from __future__ import annotations
+
+import collections
+import os
+import re
+from collections.abc import Sequence
+
+from explorer.drawing import labels, text
+from explorer.drawing.outline import PHASE, REPEAT, UPDATE, Group
+from explorer.drawing.steps import Step
+
+_CONTAINER = re.compile(r"Sequential|Module(List|Dict)?|.*NormActivation|BasicConv2d")
+_CAPTION_WIDTH = 170
+
+
+def is_container(group: Group) -> bool:
+    """Whether the module's class says nothing of what it computes."""
+    return bool(_CONTAINER.fullmatch(group.kind))
+
+
+def times(count: int) -> str:
+    return f" ×{count}" if count > 1 else ""
+
+
+def kind_label(group: Group) -> str:
+    if group.kind == PHASE:
+        return group.key.title()
+    if group.kind == UPDATE:
+        return "Update"
+    if group.is_layer:
+        return labels.layer_label(group.kind, group.steps)
+    kind = "Block" if group.kind == REPEAT or is_container(group) else group.kind
+    return f"∂ {kind}" if group.steps[0].origin.phase == "backward" else kind
+
+
+def closed_label(group: Group) -> tuple[str, str]:
+    """One or two lines. A container is described by what it holds."""
+    if group.kind != REPEAT and not is_container(group):
+        return kind_label(group) + times(group.copies), ""
+    parts = [
+        (kind_label(part), part.copies) if isinstance(part, Group) else (labels.step_label(part), 1)
+        for part in _contents(group)
+    ]
+    counts: collections.Counter[str] = collections.Counter()
+    for label, copies in parts:
+        counts[_family(label)] += copies
+    if len(counts) == 1:
+        same = len({label for label, _ in parts}) == 1
+        return (parts[0][0] if same else next(iter(counts))) + times(counts.total() * group.copies), ""
+    if len(parts) == counts.total() <= 3:
+        lines = parts[0][0], " ".join(f"+ {_family(label)}" for label, _ in parts[1:])
+    else:
+        weighty = sorted(counts, key=lambda x: labels.role_of(x) in ("norm", "activation", "op"))
+        main = [name for name in counts if name in weighty[:2]]
+        first, second = (name + times(counts[name]) for name in main)
+        lines = first, f"+ {second}{', …' * (len(counts) > 2)}"
+    return (f"Block{times(group.copies)}", " ".join(lines)) if group.copies > 1 else lines
+
+
+def _contents(group: Group) -> list[Group | Step]:
+    found: list[Group | Step] = []
+    for child in group.children:
+        if isinstance(child, Group) and (child.kind == REPEAT or is_container(child)):
+            found += _contents(child) * child.copies
+        else:
+            found.append(child)
+    return found
+
+
+def _family(label: str) -> str:
+    """ "Conv" for "Conv 3×3, 64"."""
+    return re.sub(r" [-\d].*", "", label)
+
+
+def path_range(paths: Sequence[str], within: str) -> str:
+    """ "h.0–11" for twelve paths, each given from the module `within`."""
+    first, last = shortened(paths[0], within), shortened(paths[-1], within)
+    if first == last:
+        return first
+    shared = os.path.commonprefix([first, last]).rstrip("0123456789")
+    return f"{first}–{last[len(shared) :]}" if last[len(shared) :].isdigit() else f"{first} – {last}"
+
+
+def shortened(path: str, within: str) -> str:
+    """The path from `within` on. A bare number says too little, so it keeps its list's name."""
+    if not within or not path.startswith(within + "."):
+        return path
+    rest = path[len(within) + 1 :]
+    outer, _, last = within.rpartition(".")
+    return shortened(path, outer) if rest[:1].isdigit() and not last.isdigit() else rest
+
+
+def weight_lines(names: Sequence[str], within: str) -> list[str]:
+    """ "fc.weight, bias": one line for each module's weights, and two lines at most."""
+    by_module: dict[str, list[str]] = {}
+    for name in sorted(names, key=lambda name: not name.endswith("weight")):
+        by_module.setdefault(name.rpartition(".")[0], []).append(name)
+    lines, left = [], len(names)
+    for first, *others in list(by_module.values())[:2]:
+        line = shortened(first, within)
+        left -= 1
+        for name in others:
+            longer = f"{line}, {name.rpartition('.')[2]}"
+            if text.width(longer) > _CAPTION_WIDTH - 20:
+                break
+            line, left = longer, left - 1
+        lines.append(line)
+    if left:
+        lines[-1] += f" +{left}"
+    return lines

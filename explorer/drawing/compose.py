@@ -1,0 +1,143 @@
+"""From a graph to a figure."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from explorer.drawing import text
+from explorer.drawing.detail import Chooser
+from explorer.drawing.diagram import Diagram, Node
+from explorer.drawing.dot import to_dot
+from explorer.drawing.figure import Figure
+from explorer.drawing.fit import Fitter, advice
+from explorer.drawing.fusion import Fusion
+from explorer.drawing.graphviz import Graphviz
+from explorer.drawing.measurements import as_overlay
+from explorer.drawing.options import Options, no_such_module
+from explorer.drawing.outline import Folder, nest
+from explorer.drawing.overlays import Painter, handles_of
+from explorer.drawing.parts import find_parts
+from explorer.drawing.sketch import Detail, Sketcher
+from explorer.drawing.steps import Step, Subject, find_steps, focused
+from explorer.drawing.svg import Picture
+from explorer.drawing.themes import THEMES
+from explorer.errors import ExplorerError
+from explorer.graph import Graph
+
+Dispatches = Callable[[], Iterable[Any]]
+_MOST_NODES_UNASKED = 48
+
+
+class FitWarning(UserWarning):
+    """A figure has smaller text than its page asks for."""
+
+
+def draw(
+    subject: Graph | Subject, dispatches: Dispatches | None = None, /, **given: Any
+) -> Figure:
+    """The options are the fields of `Options`. `dispatches` serves `overlay="fusion"`."""
+    options = Options.of(given)
+    subject = Subject(subject) if isinstance(subject, Graph) else subject
+    drafts = _Drafts(subject, options, dispatches)
+    with Graphviz() as graphviz:
+        fitter = Fitter(options, graphviz)
+
+        def fits(detail: Detail) -> bool:
+            diagram = drafts.diagram(detail)
+            if fitter.page:
+                return fitter.fits(diagram, detail.is_terse)
+            return options.depth is not None or len(diagram.nodes) <= _MOST_NODES_UNASKED
+
+        detail = drafts.chooser.choose(fits, keeps_to_page=bool(fitter.page))
+        diagram = drafts.diagram(detail)
+        layout = fitter.best(diagram, detail.is_terse)
+    font, theme, page = text.SMALL * layout.scale, THEMES[options.theme], fitter.page
+    if page and font < page.least_font - 1e-6:
+        warnings.warn(FitWarning(advice(diagram, page, font)), stacklevel=4)
+    parts = find_parts(subject, diagram)
+    scene = fitter.scene(layout)
+    picture = Picture(diagram, scene, parts, theme, layout.scale, page, options.title)
+    return Figure(
+        picture.width,
+        picture.height,
+        round(font, 2),
+        [picture.parts[node] for node in diagram.nodes],
+        [picture.parts[cluster] for cluster in diagram.clusters],
+        picture.text,
+        to_dot(layout.measures.ribbon, parts, theme, options.title),
+    )
+
+
+class _Drafts:
+    """Does once all the work that grows with the graph, so that trying a detail is cheap."""
+
+    def __init__(self, subject: Subject, options: Options, dispatches: Dispatches | None) -> None:
+        graph = subject.graph
+        steps = _steps(subject, options)
+        self._painter = _painter(graph, options, dispatches)
+        self._marked = _marked(graph, steps, options.highlight)
+        root = nest(subject, steps)
+        keys = {group.key for group in root.descendants()}
+        if options.fold:
+            Folder(options.expand, self._distinction).fold(root)
+        self._marked = {x for x in root.steps if not self._marked.isdisjoint((x, *x.twins))}
+        self._sketcher = Sketcher(subject, root, options.plumbing)
+        self.chooser = Chooser(self._sketcher, options, keys | {x.key for x in root.descendants()})
+        self.diagram = functools.cache(self._diagram)
+
+    def _distinction(self, step: Step) -> object:
+        painted = self._painter.distinction(step) if isinstance(self._painter, Painter) else None
+        return painted, step in self._marked
+
+    def _diagram(self, detail: Detail) -> Diagram:
+        diagram = self._sketcher.sketch(detail)
+        if not diagram.nodes:
+            diagram.nodes.append(Node("no ops", [Step("op")], (), "end", "end"))
+        if self._painter:
+            self._painter.paint(diagram)
+        for node in diagram.nodes:
+            node.is_marked = not self._marked.isdisjoint(node.steps)
+        return diagram
+
+
+def _steps(subject: Subject, options: Options) -> list[Step]:
+    steps = find_steps(subject, options.plumbing)
+    if not options.focus:
+        return steps
+    paths = {scope.path for op in subject.graph.ops for scope in op.source.scopes} - {""}
+    if not any(f"{path}.".startswith(f"{options.focus}.") for path in paths):
+        raise no_such_module("focus", options.focus, paths)
+    return focused(steps, options.focus) or focused(find_steps(subject, True), options.focus)
+
+
+def _painter(
+    graph: Graph, options: Options, dispatches: Dispatches | None
+) -> Painter | Fusion | None:
+    if options.overlay is None:
+        return None
+    if not options.shows_fusion:
+        return Painter(as_overlay(options.overlay, graph), graph, THEMES[options.theme])
+    if dispatches is None:
+        raise ExplorerError(
+            "Fusion is decided by the compiler: write computation.compile().draw(overlay='fusion')."
+        )
+    return Fusion(dispatches(), graph)
+
+
+def _marked(graph: Graph, steps: list[Step], highlight: tuple[int | str, ...]) -> set[Step]:
+    if not highlight:
+        return set()
+    wanted = set(highlight)
+    known = {scope.path for op in graph.ops for scope in op.source.scopes} - {""}
+    for path in highlight:
+        if isinstance(path, str) and path not in known:
+            raise no_such_module("highlight", path, known)
+    return {
+        step
+        for step in steps
+        if any(scope.path in wanted for scope in step.origin.scopes)
+        or any(not wanted.isdisjoint(handles_of(graph.ops[position])) for position in step.ops)
+    }

@@ -1,0 +1,178 @@
+"""Decides which modules to open: those that were asked for, then those that teach the most."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+
+from explorer.drawing import captions
+from explorer.drawing.diagram import Diagram
+from explorer.drawing.options import Options, no_such_module
+from explorer.drawing.outline import PHASE, Group, matches
+from explorer.drawing.sketch import Detail, Sketcher
+
+_ENOUGH = 16  # nodes, beyond which only the showcase is opened further
+_FEW = 12
+_MOST_REFUSALS = 5
+
+Test = Callable[[Detail], bool]
+
+
+class Chooser:
+    def __init__(self, sketcher: Sketcher, options: Options, keys: set[str]) -> None:
+        """`keys` are those of all the groups, folded or not."""
+        self._sketcher, self._options, self._root = sketcher, options, sketcher.root
+        self._groups = list(sketcher.root.descendants())
+        for option in ("expand", "collapse"):
+            for pattern in getattr(options, option):
+                if not any(matches(key, [pattern]) or _leads_to(pattern, key) for key in keys):
+                    raise no_such_module(option, pattern, keys)
+        closed = {group for group in self._groups if matches(group.key, options.collapse)}
+        self._shut = closed | {x for group in closed for x in group.descendants()}
+
+    @property
+    def _is_adjusted(self) -> bool:
+        return bool(self._options.expand or self._options.collapse)
+
+    def asked(self) -> Detail:
+        """What the options demand."""
+        depth, patterns = self._options.depth, self._options.expand
+        wanted = [
+            group
+            for group in self._groups
+            if matches(group.key, patterns)
+            or any(_leads_to(x, group.key) and not _is_module_below(x, group) for x in patterns)
+            or (depth is not None and self._level(group) < depth and not group.is_layer)
+        ]
+        if self._options.focus:
+            wanted += [group for group in self._groups if group.path == self._options.focus]
+        return self._opening(Detail(), wanted, is_asked=True)
+
+    def _level(self, group: Group) -> int:
+        outer = [x for x in group.ancestors() if x.path and x.path != self._options.focus]
+        return len(outer) + bool(group.path)
+
+    def choose(self, fits: Test, keeps_to_page: bool) -> Detail:
+        """The most telling detail that fits, or if none does, the least that may be drawn."""
+        least = self.asked()
+        if self._options.depth is None and not keeps_to_page and self._is_adjusted:
+            # With no page to keep to, opening one module leaves the others as they were.
+            plain = replace(self._options, expand=(), collapse=())
+            usual = Chooser(self._sketcher, plain, set()).choose(fits, False)
+            opened = (usual.opened - self._shut) | least.opened
+            named = {x for x in opened if matches(x.key, self._options.expand)}
+            frameless = (usual.frameless | (least.frameless - usual.opened)) - named
+            return replace(usual, opened=opened, frameless=frameless)
+        if self._options.depth is not None:
+            return next(filter(fits, _economies(least)), least)
+        overview = self._opening(least, self._wrappers())
+        showcase = self._showcase()
+        starts = [self._opening(overview, showcase), overview, least]
+        candidates = (x for start in dict.fromkeys(starts) for x in _economies(start))
+        detail = next(filter(fits, candidates), None)
+        if detail is None:
+            return replace(least, merges=True)
+        refused: set[Group] = set()
+        while len(refused) < _MOST_REFUSALS and (group := self._next(detail, showcase, refused)):
+            more = self._opening(detail, [group])
+            if fits(more):
+                detail = more
+            else:
+                refused.add(group)
+        return detail
+
+    def _opening(self, detail: Detail, groups: Iterable[Group], is_asked: bool = False) -> Detail:
+        fresh = {x for group in groups for x in (*group.ancestors(), group)}
+        fresh -= self._shut | detail.opened
+        fresh |= {x for group in fresh if (x := _only_child(group)) and not is_asked} - self._shut
+        frameless = {group for group in fresh if self._needs_no_frame(group, is_asked)}
+        return replace(detail, opened=detail.opened | fresh, frameless=detail.frameless | frameless)
+
+    def _needs_no_frame(self, group: Group, is_asked: bool) -> bool:
+        if matches(group.key, self._options.expand) or group.path == self._options.focus:
+            return False
+        if self._options.shows_fusion:  # kernels cross the borders of modules
+            return group.kind != PHASE
+        if _only_child(group) and captions.is_container(group):
+            return True
+        return not is_asked and group.kind != PHASE and self._is_wrapper(group)
+
+    def _is_wrapper(self, group: Group) -> bool:
+        """Whether the group is most of the model, so that a frame around it would say nothing."""
+        phases = [x for x in group.ancestors() if x.kind == PHASE]
+        whole = phases[0] if phases else self._root
+        is_alone = group.copies == 1 and all(x.copies == 1 for x in group.ancestors())
+        has_blocks = any(x.copies > 1 or not x.is_layer for x in group.descendants())
+        return is_alone and has_blocks and group.weight > 0.6 * whole.weight
+
+    def _wrappers(self) -> list[Group]:
+        return [x for x in self._groups if x.kind == PHASE or self._is_wrapper(x)]
+
+    def _showcase(self) -> list[Group]:
+        """One block to draw open: the one that repeats most, with its residual connections whole."""
+        residuals = self._sketcher.residuals
+        blocks = [
+            group
+            for group in self._groups
+            if not group.is_layer and group not in self._shut and group.kind != PHASE
+            if group.steps[0].origin.phase == "forward"
+        ]
+        holders = {x for x in blocks if any(step in residuals for step in x.steps)}
+        direct = [x for x in blocks if any(child in residuals for child in x.children)]
+        repeats = [x for x in blocks if x.copies > 1 and (x in holders or not holders)]
+        if repeats:
+            best = max(x.weight for x in repeats)
+            block = next(x for x in repeats if x.weight >= best / 3)
+        elif inner := [x for x in direct if not self._is_wrapper(x)]:
+            block = inner[0]
+        else:
+            return []
+        inside = [x for x in block.descendants() if x in direct]
+        is_deep = len(inside) > 4  # a stage of several blocks, of which one is enough
+        return [block, *(inside[:1] if is_deep else inside)]
+
+    def _next(self, detail: Detail, showcase: list[Group], refused: set[Group]) -> Group | None:
+        diagram: Diagram = self._sketcher.sketch(detail)
+        count = len(diagram.nodes)
+        seen = {group.kind for group in detail.opened if not captions.is_container(group)}
+        ranked = []
+        for number, group in enumerate(self._groups):
+            is_reachable = group.parent is self._root or group.parent in detail.opened
+            if group in detail.opened or group in refused or group in self._shut or not is_reachable:
+                continue
+            if group.is_layer and not (count < _FEW and _is_intricate(group)):
+                continue
+            in_showcase = bool(showcase) and showcase[0] in group.ancestors()
+            is_small = group.weight <= 3 and captions.is_container(group)
+            if in_showcase and is_small and count >= _FEW:
+                continue
+            is_new = group.kind not in seen
+            if in_showcase or count < (_ENOUGH if is_new else _FEW) or self._root.weight <= 30:
+                level = len(group.ancestors())
+                ranked.append((group.is_layer, not in_showcase, not is_new, level, number))
+        return self._groups[min(ranked)[-1]] if ranked else None
+
+
+def _economies(detail: Detail) -> Iterator[Detail]:
+    yield detail
+    yield replace(detail, merges=True)
+    yield replace(detail, merges=True, is_terse=True)
+
+
+def _only_child(group: Group) -> Group | None:
+    child = group.children[0]
+    is_block = len(group.children) == 1 and isinstance(child, Group) and not child.is_layer
+    return child if is_block and isinstance(child, Group) else None
+
+
+def _is_intricate(layer: Group) -> bool:
+    return any(word in layer.kind for word in ("Attention", "LSTM", "GRU", "RNN", "Transformer"))
+
+
+def _leads_to(pattern: str, key: str) -> bool:
+    """A ModuleList never runs, so its path is known only as the start of its members'."""
+    return key.startswith(pattern + ".")
+
+
+def _is_module_below(pattern: str, group: Group) -> bool:
+    return any(x.key == pattern or _leads_to(pattern, x.key) for x in group.ancestors())

@@ -1,0 +1,77 @@
+"""The overlays that come with explorer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from explorer.drawing import labels
+from explorer.drawing.options import listed
+from explorer.drawing.overlays import Overlay
+from explorer.drawing.plumbing import find_plumbing
+from explorer.errors import ExplorerError
+from explorer.graph import Graph, Op, Tier
+
+OVERLAYS = ("fusion", "flops", "memory", "tier", "phase")
+_MEASURED = {"time": "program.profile(x)", "error": "program.verify(x)", "diff": "explorer.diff(a, b)"}
+
+
+def as_overlay(wanted: Any, graph: Graph) -> Overlay:
+    if isinstance(wanted, Overlay):
+        return wanted
+    if isinstance(wanted, Mapping):
+        return Overlay("Value", wanted)
+    if isinstance(wanted, str) and wanted in _NAMED:
+        return _NAMED[wanted](graph)
+    if isinstance(wanted, str) and wanted in _MEASURED:
+        raise ExplorerError(f"That overlay must be measured: write overlay={_MEASURED[wanted]}.")
+    if hasattr(wanted, "warm"):
+        return Overlay("Measured time", wanted.by_handle(), "s")
+    if hasattr(wanted, "op_error"):
+        return Overlay("Relative error", wanted.by_handle(), combine=max)
+    if hasattr(wanted, "removed"):
+        return _difference(wanted, graph)
+    raise ExplorerError(
+        f"overlay= must be one of {listed(OVERLAYS)}; the result of {', '.join(_MEASURED.values())}; "
+        f"or a dict from module paths to values. It is {wanted!r}."
+    )
+
+
+def _by_op(graph: Graph, name: str, value: Callable[[Op], Any]) -> dict[int | str, Any]:
+    if not all(map(labels.is_recorded, graph.ops)):
+        raise ExplorerError(
+            f"overlay={name!r} is known for PyTorch's ops only. Draw the program, not this stage."
+        )
+    return {op.handle: value(op) for op in graph.ops}
+
+
+def _flops(graph: Graph) -> Overlay:
+    from explorer.analysis import cost
+
+    return Overlay("FLOPs", _by_op(graph, "flops", cost.flops), "FLOP")
+
+
+def _memory(graph: Graph) -> Overlay:
+    from explorer.analysis import cost
+
+    return Overlay("Memory read and written", _by_op(graph, "memory", cost.bytes_moved), "B")
+
+
+def _tier(graph: Graph) -> Overlay:
+    if graph.ops and not any(op.tier for op in graph.ops):
+        raise ExplorerError(
+            "Tiers are known once a device is chosen: write computation.compile().draw(overlay='tier')."
+        )
+    order = (Tier.COMPILED, Tier.KERNEL, Tier.HOST)
+    return Overlay("Tier", {x.handle: str(t) for t in order for x in graph.ops if x.tier is t})
+
+
+def _phase(graph: Graph) -> Overlay:
+    return Overlay("Phase", {op.handle: op.source.phase for op in graph.ops if op.handle >= 0})
+
+
+def _difference(difference: Any, graph: Graph) -> Overlay:
+    raise NotImplementedError
+
+
+_NAMED = {"flops": _flops, "memory": _memory, "tier": _tier, "phase": _phase}

@@ -1,0 +1,125 @@
+"""The options of `draw`, checked."""
+
+from __future__ import annotations
+
+import difflib
+import math
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, fields
+from numbers import Integral, Real
+from typing import Any
+
+from explorer.drawing.themes import THEMES
+from explorer.errors import ExplorerError
+
+
+@dataclass(frozen=True)
+class Page:
+    """Sizes in points. A figure may be lower than its page unless the page `is_exact`."""
+
+    width: float
+    height: float
+    least_font: float
+    greatest_font: float
+    is_exact: bool
+    name: str
+
+
+PAGES = {
+    "slide": Page(960, 540, 14, 19, True, "a slide"),
+    "column": Page(234, 648, 7, 8.5, False, "a column"),
+    "page": Page(468, 648, 8, 10, False, "a page"),
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    fit: Any = None
+    min_font: float | None = None
+    direction: str | None = None
+    wrap: bool = True
+    depth: int | None = None
+    expand: Any = ()
+    collapse: Any = ()
+    focus: str | None = None
+    fold: bool = True
+    plumbing: bool = False
+    overlay: Any = None
+    highlight: Any = ()
+    theme: str = "light"
+    title: str = ""
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> Options:
+        known = [field.name for field in fields(cls)]
+        for name in given:
+            if name not in known:
+                raise ExplorerError(f"draw() has no option {name!r}. Its options are {listed(known)}.")
+        patterns = {x: _several(x, given.get(x), str, "a module's path") for x in ("expand", "collapse")}
+        marks = _several("highlight", given.get("highlight"), (str, Integral), "a path or a handle")
+        return cls(**{**given, **patterns, "highlight": marks})
+
+    def __post_init__(self) -> None:
+        require_one_of("theme", self.theme, THEMES)
+        require_one_of("direction", self.direction or "down", ("down", "right"))
+        _require("depth", self.depth, _is_count(self.depth), "a whole number, 0 or more")
+        _require("min_font", self.min_font, _is_size(self.min_font), "a size in points")
+        _require("focus", self.focus, isinstance(self.focus, str), "one module's path")
+        _require("title", self.title, isinstance(self.title, str), "a string")
+        is_pair = isinstance(self.fit, tuple | list) and len(self.fit) == 2
+        is_known = isinstance(self.fit, str) and self.fit in PAGES
+        wanted = f"{listed(PAGES)}, or (width, height) in points"
+        _require("fit", self.fit, is_known or (is_pair and all(map(_is_size, self.fit))), wanted)
+
+    @property
+    def shows_fusion(self) -> bool:
+        return isinstance(self.overlay, str) and self.overlay == "fusion"
+
+    @property
+    def page(self) -> Page | None:
+        if self.fit is None:
+            return None
+        if isinstance(self.fit, str):
+            page = PAGES[self.fit]
+        else:
+            width, height = map(float, self.fit)
+            least = min(14, max(7, min(width / 68, height / 38)))  # as on a slide of that size
+            page = Page(width, height, round(least), least * 1.45, True, f"{width:g}×{height:g} pt")
+        least = self.min_font or page.least_font
+        greatest = max(least, page.greatest_font)
+        return Page(page.width, page.height, least, greatest, page.is_exact, page.name)
+
+
+def listed(names: Iterable[str]) -> str:
+    return ", ".join(map(repr, names))
+
+
+def require_one_of(option: str, value: object, known: Collection[str]) -> None:
+    _require(option, value or repr(value), isinstance(value, str) and value in known, f"one of {listed(known)}")
+
+
+def no_such_module(option: str, path: str, known: Collection[str]) -> ExplorerError:
+    close = difflib.get_close_matches(path, list(known), 4, cutoff=0)
+    hint = f"The closest paths are {listed(close)}." if close else "This graph has no modules."
+    return ExplorerError(f"{option}= names {path!r}, but no op ran in such a module. {hint}")
+
+
+def _require(option: str, value: object, is_valid: bool, wanted: str) -> None:
+    if value is not None and not is_valid:
+        raise ExplorerError(f"{option}= must be {wanted}, and is {value!r}.")
+
+
+def _is_count(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 0
+
+
+def _is_size(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and 0 < float(value) < math.inf
+
+
+def _several(option: str, value: Any, types: Any, wanted: str) -> tuple[Any, ...]:
+    if value is None:
+        return ()
+    items = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    _require(option, value, all(isinstance(x, types) for x in items), f"{wanted} or a list of them")
+    return items

@@ -1,0 +1,153 @@
+"""Paints values on a diagram. Each node also spells its value out, so colour is never needed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+from explorer.drawing.diagram import Diagram, Legend, Node
+from explorer.drawing.options import no_such_module
+from explorer.drawing.steps import Step
+from explorer.drawing.themes import Theme
+from explorer.errors import ExplorerError
+from explorer.graph import Graph
+
+Key = int | str
+
+
+@dataclass(frozen=True)
+class Overlay:
+    """Numbers or words, by debug handle or by module path. None stands for an unknown number.
+
+    A node that stands for several keys shows `combine` of their numbers.
+    """
+
+    title: str
+    values: Mapping[Key, Any]
+    unit: str = ""
+    combine: Callable[[Sequence[float]], float] = sum
+    remark: str = ""  # for the legend
+
+
+class Painter:
+    def __init__(self, overlay: Overlay, graph: Graph, theme: Theme) -> None:
+        self._overlay, self._graph, self._theme = overlay, graph, theme
+        self._values = {key: _checked(key, value) for key, value in overlay.values.items()}
+        self._words = list(dict.fromkeys(x for x in self._values.values() if isinstance(x, str)))
+        if self._words and any(isinstance(x, float) for x in self._values.values()):
+            raise ExplorerError("An overlay's values must be all numbers or all words, not both.")
+        self._paths = [key for key in self._values if isinstance(key, str)]
+        known = {scope.path for op in graph.ops for scope in op.source.scopes}
+        handles = {handle for op in graph.ops for handle in handles_of(op)}
+        if self._paths and known.isdisjoint(self._paths):
+            raise no_such_module("overlay", self._paths[0], known - {""})
+        if self._values and not self._paths and handles.isdisjoint(self._values):
+            raise ExplorerError("The overlay has no value for any op here. Is it another graph's?")
+        self._keys: dict[Step, dict[Key, None]] = {}
+
+    def distinction(self, step: Step) -> object:
+        """Blocks that differ in this are not folded together."""
+        return tuple(self._values[key] for key in self._own_keys(step)) if self._words else None
+
+    def _own_keys(self, step: Step) -> list[Key]:
+        positions = step.ops[:1] if self._words else step.ops
+        keys: list[Key] = [x for position in positions for x in handles_of(self._graph.ops[position])]
+        paths = [scope.path for scope in step.origin.scopes if scope.path in self._values]
+        return [key for key in keys if key in self._values] + paths[-1:]
+
+    def _node_keys(self, node: Node) -> list[Key]:
+        for step in node.steps:
+            if step not in self._keys:
+                found = (key for twin in (step, *step.twins) for key in self._own_keys(twin))
+                self._keys[step] = dict.fromkeys(found)
+        return list({key: None for step in node.steps for key in self._keys[step]})
+
+    def paint(self, diagram: Diagram) -> None:
+        values = {x: [self._values[key] for key in self._node_keys(x)] for x in diagram.nodes}
+        for node in diagram.nodes:
+            node.fill = self._theme.paper
+        paint = self._paint_words if self._words else self._paint_numbers
+        entries = paint({node: found for node, found in values.items() if found})
+        for node in diagram.nodes:
+            if node.note and node.form == "sign":
+                node.form, node.sequel = "box", ""
+        title, remark = self._overlay.title, self._overlay.remark
+        if not self._words and any(x.style == "repeat" for x in diagram.clusters):
+            remark = remark or "over all copies of a block"
+        diagram.legend = Legend(f"{title} ({remark})" if remark else title, tuple(entries))
+
+    def _paint_words(self, values: Mapping[Node, list[Any]]) -> list[tuple[str, str]]:
+        palette = self._theme.categories
+        colours = {word: palette[i % len(palette)] for i, word in enumerate(self._words)}
+        shown = set()
+        for node, found in values.items():
+            if words := [word for word in self._words if word in found]:
+                shown.update(words)
+                node.fill = colours[words[-1]]
+                if [x.label.lower() for x in node.clusters[:1]] != words:  # a phase's frame says it
+                    node.note = ", ".join(words)
+        return [(colour, word) for word, colour in colours.items() if word in shown]
+
+    def _paint_numbers(self, values: Mapping[Node, list[Any]]) -> list[tuple[str, str]]:
+        ramp, unit, totals = self._theme.ramp, self._overlay.unit, {}
+        for node, found in values.items():
+            known = [x for x in found if x is not None]
+            if not known:
+                node.note = "unknown"
+                continue
+            is_nan = any(map(math.isnan, known))  # max() would drop it
+            totals[node] = math.nan if is_nan else self._overlay.combine(known)
+            node.note = "≥ " * (len(known) < len(found)) + quantity(totals[node], unit)
+        finite = [x for x in totals.values() if math.isfinite(x)]
+        bounds = _bounds(finite, len(ramp))
+        for node, total in totals.items():
+            level = sum(total > bound for bound in bounds[:-1])
+            node.fill = ramp[level if math.isfinite(total) else -1]
+        entries = [(ramp[i], f"≤ {quantity(bound, unit)}") for i, bound in enumerate(bounds)]
+        return entries + [(ramp[-1], "not finite")] * (len(finite) < len(totals))
+
+
+def handles_of(op: Any) -> Sequence[int]:
+    """A stage's op may come from several recorded ops, or from none."""
+    return getattr(op, "handles", None) or ((op.handle,) if op.handle >= 0 else ())
+
+
+def _bounds(values: Sequence[float], count: int) -> list[float]:
+    """The top of each class. They grow by a factor if the values span orders of magnitude."""
+    if not values:
+        return []
+    low, high = min(values), max(values)
+    least = min((x for x in values if x > 0), default=0)
+    if low == high:
+        return [high]
+    if low >= 0 and high > 30 * least:
+        least = max(least, high / 1e6)
+        return [least * (high / least) ** (i / count) for i in range(1, count)] + [high]
+    return [low + (high - low) * i / count for i in range(1, count)] + [high]
+
+
+def quantity(value: float, unit: str) -> str:
+    if not unit or value == 0 or not math.isfinite(value):
+        return f"{value:.3g} {unit}".strip().replace("nan", "NaN")
+    if unit not in ("s", "B", "FLOP"):
+        return f"{value:.3g} {unit}"
+    value = float(f"{value:.3g}")
+    power = min(5, max(-3 if unit == "s" else 0, math.floor(math.log10(abs(value)) / 3)))
+    power = min(power, 0) if unit == "s" else power
+    return f"{value / 1000**power:.4g} {['n', 'µ', 'm', '', 'k', 'M', 'G', 'T', 'P'][power + 3]}{unit}"
+
+
+def _checked(key: object, value: Any) -> str | float | None:
+    if not isinstance(key, str | Integral):
+        raise ExplorerError(f"An overlay's keys are module paths or debug handles, not {key!r}.")
+    if value is None or isinstance(value, str):
+        return value
+    try:
+        return float(value.detach() if hasattr(value, "detach") else value)
+    except (TypeError, ValueError, RuntimeError):
+        raise ExplorerError(
+            f"The overlay's value for {key!r} must be one number or a word, and is a {type(value).__name__}."
+        ) from None

@@ -1,0 +1,80 @@
+"""Tells the ops that a reader wants to see from those that only carry data to them."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from explorer.graph import Graph, Kind, Op, Value
+
+_MOVES = re.compile(
+    r"""
+    (unsafe_)?(view|reshape|split|chunk)(_as|_with_sizes|_as_real|_as_complex|_alias)?(_copy)?
+    | (t|transpose|permute|movedim|expand|(un)?squeeze|(un)?flatten|alias|detach)(_copy)?
+    | (slice|select|narrow|unbind|as_strided|lift_fresh)(_copy)? | (slice|select)_backward
+    | clone | contiguous | copy | to | to_copy | type_as | convert_element_type
+    | (expand|collapse)_shape | extract_slice | broadcast(_to)? | (bit|index_)?cast
+    | import | export | barrier | subview | (to|from)_builtin_tensor | List(Construct|Unpack)
+    | dim | size | sizeof | await | transfer | optimization_barrier
+    """,
+    re.VERBOSE,
+)
+_TAKES_ONLY_A_SHAPE = re.compile(r"(ones|zeros|empty|full)_like|new_(ones|zeros|empty|full)")
+_ALWAYS_SHOWN = re.compile(r"dispatch|execute|call|embedding|.*mm|.*matmul|conv.*")
+_INTEGER_TYPE = re.compile(r"\b(?:\S*x)?(?:s?i(?:1|32|64)|index)>?$")
+_CONSTANT = re.compile(r"constant(_\d+)?")
+
+
+@functools.cache
+def base_name(name: str) -> str:
+    """ "add" for "aten.add_.Tensor" and "torch.aten.add.Tensor"; "dispatch" for "flow.dispatch"."""
+    parts = name.removeprefix("torch.").split(".")
+    return (parts[1] if parts[0] in ("aten", "prims") and parts[1:] else parts[-1]).strip("_")
+
+
+@functools.cache
+def _matches(pattern: re.Pattern[str], name: str) -> bool:
+    return bool(pattern.fullmatch(base_name(name)))
+
+
+def is_constant(graph: Graph, value: Value) -> bool:
+    """Whether an input is a tensor that the model's code made, and that nobody has named."""
+    return bool(_CONSTANT.fullmatch(graph.names.get(value, "")))
+
+
+def _holds_indices(type: Any) -> bool:
+    if isinstance(type, str):
+        return bool(_INTEGER_TYPE.search(type))
+    return type.dtype in (torch.bool, torch.int32, torch.int64)
+
+
+def find_plumbing(graph: Graph, operands: Sequence[tuple[Value, ...]]) -> list[bool]:
+    """For each op, whether it is a view, a cast, a check, a constant or part of building a mask.
+
+    A mask is whatever is computed from constants and integer inputs alone, unless it is returned.
+    """
+    masks = {x for x in graph.inputs if is_constant(graph, x) or _holds_indices(x.type)}
+    moves, builds = [], []
+    for op, used in zip(graph.ops, operands, strict=True):
+        moves.append(op.kind is Kind.ASSERTION or _matches(_MOVES, op.name))
+        builds.append(_builds_mask(op, masks.issuperset(used)))
+        if builds[-1]:
+            masks.update(op.results)
+    returned = set(graph.outputs)
+    for position in reversed(range(len(graph.ops))):
+        is_hidden = moves[position] or builds[position]
+        if is_hidden and not returned.isdisjoint(graph.ops[position].results):
+            builds[position] = False
+            returned.update(operands[position])
+    hidden = [move or build for move, build in zip(moves, builds, strict=True)]
+    return [False] * len(hidden) if all(hidden) else hidden
+
+
+def _builds_mask(op: Op, has_only_masks: bool) -> bool:
+    if op.kind is not Kind.PURE or _matches(_ALWAYS_SHOWN, op.name):
+        return False
+    return has_only_masks or _matches(_TAKES_ONLY_A_SHAPE, op.name)

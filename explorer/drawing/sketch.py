@@ -1,0 +1,163 @@
+"""Turns an outline into a diagram, given which of its groups are open."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from explorer.drawing import captions, labels
+from explorer.drawing.diagram import Cluster, Diagram, Edge, Node
+from explorer.drawing.outline import PHASE, REPEAT, UPDATE, Group, residual_span
+from explorer.drawing.plumbing import base_name
+from explorer.drawing.steps import Step, Subject, chosen_names
+
+_MOST_CHOSEN_NAMES = 8  # on one node, besides those given by `set_parameter_name`
+
+
+@dataclass(frozen=True)
+class Detail:
+    """How much of an outline is drawn."""
+
+    opened: frozenset[Group] = frozenset()
+    frameless: frozenset[Group] = frozenset()
+    merges: bool = False  # closed neighbours of one class share a node, though their sizes differ
+    is_terse: bool = False  # leaves out the weights and paths that nobody chose
+
+
+class Sketcher:
+    def __init__(self, subject: Subject, root: Group, plain_names: bool) -> None:
+        self.subject, self.root, self._plain_names = subject, root, plain_names
+        self.residuals = {step: start for step in root.steps if (start := residual_span(step))}
+        chosen = chosen_names(subject, root.steps)
+        # Found once, because there are as many twins as the model has ops.
+        self._chosen = {
+            step: [x for twin in (step, *step.twins) for x in twin.inputs if x in chosen]
+            for step in root.steps
+        }
+
+    def sketch(self, detail: Detail) -> Diagram:
+        nodes = _join_outputs(list(self._nodes(self.root, detail, (), "")))
+        homes = {step: node for node in nodes for step in node.steps}
+        edges: dict[tuple[Node, Node], Edge] = {}
+        for step, node in homes.items():
+            for source in step.sources:
+                if homes[source] is not node:
+                    edge = Edge(homes[source], node, labels.shape_text(source.type))
+                    edge = edges.setdefault((edge.source, node), edge)
+                    edge.is_residual |= node.form == "sign" and self.residuals.get(step) is source
+        return Diagram(nodes, list(edges.values()))
+
+    def _nodes(
+        self, group: Group, detail: Detail, clusters: tuple[Cluster, ...], within: str
+    ) -> Iterator[Node]:
+        def family(part: Group | Step) -> object:
+            is_block = isinstance(part, Group) and not part.is_layer and part not in detail.opened
+            return part.kind if detail.merges and is_block and part.kind != PHASE else part
+
+        for _, run in itertools.groupby(group.children, family):
+            first, *others = run
+            if isinstance(first, Step):
+                yield self._step_node(first, group, detail, clusters, within)
+            elif first not in detail.opened:
+                run_of = [first, *(other for other in others if isinstance(other, Group))]
+                yield self._closed_node(run_of, detail, clusters, within)
+            elif first in detail.frameless and first.copies == 1:
+                is_named = captions.is_container(first) or first.path[-1:].isdigit()
+                yield from self._nodes(first, detail, clusters, within if is_named else first.path)
+            else:
+                inner = (*clusters, self._cluster(first, within))
+                yield from self._nodes(first, detail, inner, first.path or within)
+
+    def _cluster(self, group: Group, within: str) -> Cluster:
+        label = captions.kind_label(group) + captions.times(group.copies)
+        path = captions.path_range(group.paths or [group.path], within)
+        if captions.is_container(group) and group.copies == 1:
+            label, path = path, ""
+        if group.is_parallel:
+            path = f"{path} in parallel".strip()
+        style = "repeat" if group.copies > 1 else "module"
+        has_residual = group.kind != PHASE and any(step in self.residuals for step in group.steps)
+        return Cluster(label, path, group.key, group.path, style, has_residual)
+
+    def _step_node(
+        self, step: Step, group: Group, detail: Detail, clusters: tuple[Cluster, ...], within: str
+    ) -> Node:
+        if step.op is None:
+            node = Node(step.name, [step], clusters, "end", "end", name=step.name)
+            if step.kind == "output":
+                node.captions = self._weights([step], detail, within)
+            return node
+        is_plain = self._plain_names or (group.parent is not None and group.is_layer)
+        label = labels.plain_label(step.op) if is_plain else labels.step_label(step)
+        node = Node(label, [step], clusters, labels.role_of(label), module=step.origin.module)
+        if not labels.is_recorded(step.op) and isinstance(step.op.kwargs.get("label"), str):
+            node.captions.append(step.op.kwargs["label"])
+        node.captions += self._weights([step], detail, within)
+        sign = labels.SIGNS.get(base_name(step.name)) if labels.is_recorded(step.op) else None
+        if sign in ("+", "×") and len(step.sources) > 1 and not is_plain and not node.captions:
+            node.form, node.sequel = "sign", sign
+        return node
+
+    def _closed_node(
+        self, run: list[Group], detail: Detail, clusters: tuple[Cluster, ...], within: str
+    ) -> Node:
+        group, steps = run[0], [step for group in run for step in group.steps]
+        if len(steps) == group.copies == 1 and steps[0].op and not labels.is_recorded(steps[0].op):
+            node = self._step_node(steps[0], group, detail, clusters, within)
+            node.captions = node.captions or [captions.shortened(group.path, within)]
+            return node
+        label, sequel = captions.closed_label(group)
+        copies = sum(group.copies for group in run)
+        if len(run) > 1:
+            label, sequel = captions.kind_label(group) + captions.times(copies), ""
+        paths = [path for group in run for path in group.paths or [group.path]]
+        path = captions.path_range(paths, within)
+        node = Node(label, steps, clusters, sequel=sequel, key=group.key, module=group.path)
+        node.name = ("∂ " if steps[0].origin.phase == "backward" else "") + path
+        is_fused = captions.is_container(group) and all(
+            isinstance(child, Group) and child.is_layer for child in group.children
+        )
+        node.role = labels.role_of(label) if group.is_layer or is_fused else "block"
+        node.form = "stack" if copies > 1 else "box" if group.is_layer else "block"
+        shows_weights = group.is_layer and copies == 1 and steps[0].origin.phase != "backward"
+        if shows_weights and group.kind != UPDATE:
+            node.captions = self._weights(steps, detail, within)
+        else:
+            is_shown = path and not detail.is_terse and group.kind not in (PHASE, REPEAT)
+            node.captions = [path] * bool(is_shown) + self._chosen_names(steps)
+        return node
+
+    def _chosen_names(self, steps: list[Step]) -> list[str]:
+        subject = self.subject
+        chosen = dict.fromkeys(position for step in steps for position in self._chosen[step])
+        renamed = [x for x in chosen if subject.graph.inputs[x] in subject.renamed]
+        if steps[0].origin.phase != "forward":  # they are on the forward op already
+            return []
+        others = [x for x in chosen if x not in renamed]
+        more = len(others) - _MOST_CHOSEN_NAMES
+        names = [subject.name(x) for x in renamed + others[:_MOST_CHOSEN_NAMES]]
+        return names + [f"+{more} more"] * (more > 0)
+
+    def _weights(self, steps: list[Step], detail: Detail, within: str) -> list[str]:
+        chosen = self._chosen_names(steps)
+        names = dict.fromkeys(self.subject.name(x) for step in steps for x in step.inputs)
+        usual = [] if detail.is_terse else [name for name in names if name not in chosen]
+        return chosen + captions.weight_lines(usual, within)
+
+
+def _join_outputs(nodes: list[Node]) -> list[Node]:
+    """Many outputs of one node, such as a key-value cache, are drawn as one."""
+    homes = {step: node for node in nodes for step in node.steps}
+    alike: dict[object, list[Node]] = {}
+    for node in nodes:
+        step = node.steps[0]
+        is_output = step.kind == "output" and step.sources and not node.captions
+        alike.setdefault(frozenset(map(homes.get, step.sources)) if is_output else node, []).append(node)
+    joined = []
+    for first, *others in alike.values():
+        if len(others) > 1:
+            first.steps += [other.steps[0] for other in others]
+            first.captions = [f"+{len(others)} more"]
+        joined += [first] if len(others) > 1 else [first, *others]
+    return joined

@@ -1,0 +1,175 @@
+"""A graph without its plumbing: the steps that a figure shows, and what each one depends on."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from explorer.drawing.plumbing import find_plumbing, is_constant
+from explorer.graph import Graph, Op, Scope, Source, Value
+
+_UNNAMED = re.compile(r"(p|%?arg)\d+|constant(_\d+)?")
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A graph, and what its owner knows about it besides."""
+
+    graph: Graph
+    output_names: Mapping[int, str] = field(default_factory=dict)
+    writes: Mapping[int, int] = field(default_factory=dict)  # output position -> input position
+    renamed: frozenset[Value] = frozenset()
+
+    def name(self, position: int) -> str:
+        return self.graph.names.get(self.graph.inputs[position], f"arg{position}")
+
+
+@dataclass(eq=False, slots=True)
+class Step:
+    """A visible op, an input or an output. `sources` are the steps that it takes data from."""
+
+    kind: Literal["input", "op", "output"]
+    op: Op | None = None
+    name: str = ""
+    type: Any = None  # of what it hands on
+    sources: dict[Step, None] = field(default_factory=dict)
+    inputs: list[int] = field(default_factory=list)  # the input that it is, or its weights
+    ops: list[int] = field(default_factory=list)  # its op, then the plumbing that it stands for
+    origin: Source = field(default_factory=Source)
+    scopes: tuple[Scope, ...] = ()
+    index: int = 0
+    twins: list[Step] = field(default_factory=list)  # the same step in the folded copies
+
+
+def find_steps(subject: Subject, plumbing: bool) -> list[Step]:
+    """In an order in which each step follows its sources."""
+    graph = subject.graph
+    operands = [op.operands for op in graph.ops]
+    hidden = [False] * len(operands) if plumbing else find_plumbing(graph, operands)
+    steps: list[Step] = []
+    behind: dict[Value, tuple[Step | int, ...]] = {}  # an int is a weight's position
+
+    def add(step: Step, used: Sequence[Value]) -> Step:
+        for value in used:
+            for found in behind.get(value, ()):
+                if isinstance(found, Step):
+                    step.sources[found] = None
+                elif found not in step.inputs:
+                    step.inputs.append(found)
+        steps.append(step)
+        return step
+
+    for position, value in enumerate(graph.inputs):
+        if is_constant(graph, value) and not plumbing:
+            continue
+        if value in graph.weights:
+            behind[value] = (position,)
+        else:
+            step = Step("input", None, subject.name(position), value.type, inputs=[position])
+            behind[value] = (add(step, ()),)
+    owners: list[Step | None] = []
+    for op, used, is_hidden in zip(graph.ops, operands, hidden, strict=True):
+        if is_hidden:
+            found = tuple(dict.fromkeys(x for value in used for x in behind.get(value, ())))
+            owners.append(_adopt(op, found))
+        else:
+            type, source = op.results[0].type if op.results else None, op.source
+            step = Step("op", op, op.name, type, origin=source, scopes=source.scopes)
+            found = (add(step, used),)
+            owners.append(step)
+            step.ops.append(len(owners) - 1)
+        for result in op.results:
+            behind[result] = found
+    returned = [i for i in range(len(graph.outputs)) if i not in subject.writes]
+    for position in returned:
+        value = graph.outputs[position]
+        name = "output" if len(returned) == 1 else f"output {position}"
+        add(Step("output", None, subject.output_names.get(position) or name, value.type), [value])
+    _share_out(graph, operands, hidden, owners)
+    return _with_unshown_weights(subject, steps)
+
+
+def _adopt(op: Op, behind: tuple[Step | int, ...]) -> Step | None:
+    """The step whose result `op` reshapes on the same line, as `linear` does after its matmul."""
+    step = behind[0] if len(behind) == 1 else None
+    if not isinstance(step, Step) or step.op is None or step.origin != op.source:
+        is_same_layer = isinstance(step, Step) and step.inputs and step.op
+        if not is_same_layer or not isinstance(step, Step) or step.scopes != op.source.scopes:
+            return None
+    old, new = step.type, op.results[0].type if op.results else None
+    if hasattr(old, "shape") and hasattr(new, "shape") and len(new.shape) > len(old.shape) == 2:
+        step.type = new if new.shape[-1] == old.shape[-1] and new.numel == old.numel else old
+    return step
+
+
+def _share_out(
+    graph: Graph,
+    operands: Sequence[tuple[Value, ...]],
+    hidden: Sequence[bool],
+    owners: list[Step | None],
+) -> None:
+    """Gives each hidden op to a step, so that its cost and its handle are in the picture."""
+    readers: dict[Value, Step] = {}
+    for position in reversed(range(len(owners))):
+        if owners[position] is None:
+            results = graph.ops[position].results
+            owners[position] = next((readers[x] for x in results if x in readers), None)
+        if owner := owners[position]:
+            for value in operands[position]:
+                readers[value] = owner
+    nearest = next((owner for owner in owners if owner), None)
+    for position, owner in enumerate(owners):
+        nearest = owner or nearest
+        if hidden[position] and nearest:
+            nearest.ops.append(position)
+
+
+def _with_unshown_weights(subject: Subject, steps: list[Step]) -> list[Step]:
+    """A renamed weight that only plumbing reads becomes an input, so that its name shows."""
+    shown = {position for step in steps for position in step.inputs}
+    lone = [
+        Step("input", None, subject.name(position), value.type, inputs=[position])
+        for position, value in enumerate(subject.graph.inputs)
+        if value in subject.renamed and position not in shown
+    ]
+    return lone + steps
+
+
+def chosen_names(subject: Subject, steps: Sequence[Step]) -> set[int]:
+    """The weights whose names a person chose, as opposed to their module's path."""
+    roots = {step.origin.module.partition(".")[0] for step in steps} - {""}
+    chosen = set()
+    for position, value in enumerate(subject.graph.inputs):
+        name = subject.name(position)
+        is_path = "." in name and (not roots or name.partition(".")[0] in roots)
+        is_plain = is_path or _UNNAMED.fullmatch(name)
+        if value in subject.graph.weights and (value in subject.renamed or not is_plain):
+            chosen.add(position)
+    return chosen
+
+
+def focused(steps: Sequence[Step], path: str) -> list[Step]:
+    """The steps inside a module, with an input or an output for each edge that leaves it."""
+    inside = {}
+    for step in steps:
+        for level, scope in enumerate(step.scopes):
+            if scope.path == path or scope.path.startswith(path + "."):
+                inside[step], step.scopes = None, step.scopes[level:]
+                break
+    inputs: dict[Step, Step] = {}
+    for step in inside:
+        for source in step.sources:
+            if source not in inside and source not in inputs:
+                name = source.name if source.kind == "input" else ""
+                given = source.inputs if source.kind == "input" else []
+                inputs[source] = Step("input", None, name, source.type, inputs=given)
+    read = {x: None for step in steps if step not in inside for x in step.sources if x in inside}
+    outputs = [Step("output", None, "", x.type, {x: None}) for x in read]
+    for step in inside:
+        step.sources = {inputs.get(source, source): None for source in step.sources}
+    for ends in (list(inputs.values()), outputs):
+        for number, end in enumerate(ends):
+            end.name = end.name or (end.kind if len(ends) == 1 else f"{end.kind} {number}")
+    return [*inputs.values(), *inside, *outputs]

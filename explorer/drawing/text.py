@@ -1,0 +1,86 @@
+"""Measures text from a table, so that a layout does not depend on the fonts installed."""
+
+from __future__ import annotations
+
+import functools
+import re
+import unicodedata
+
+SMALL = 14.0  # the least font size, in layout units; a figure is scaled as a whole
+LARGE = 15.0
+LINE = 17.0
+FONTS = "Helvetica, Arial, 'Liberation Sans', sans-serif"
+WIDE_FONTS = "'Noto Sans CJK SC', 'PingFang SC', 'Microsoft YaHei', " + FONTS
+
+# Thousandths of an em. Helvetica, Arial and Liberation Sans have the same advances.
+_REGULAR = {
+    222: "'ijl",
+    278: " !,./:;I[\\]ft·|",
+    334: "()-`r{}",
+    389: '"*',
+    500: "^∂Jcksvxyz",
+    556: "#$0123456789?L_abdeghnopqu–",
+    584: "+<=>~×µ−÷",
+    611: "FTZ",
+    667: "&ABEKPSVXY",
+    722: "CDHNRUw",
+    778: "GOQ",
+    833: "Mm",
+    944: "%W",
+    1015: "@…→",
+}
+_BOLD = {
+    280: "' ,./I\\ijl·|",
+    333: "!()-:;[]`ft",
+    389: "*r{}",
+    500: '"∂z',
+    556: "#$0123456789J_aceksvxy–",
+    584: "+<=>^~×µ−÷",
+    611: "?FLTZbdghnopqu",
+    667: "EPSVXY",
+    722: "&ABCDHKNRU",
+    778: "GOQw",
+    889: "%Mm",
+    1000: "W@…→",
+}
+_ADVANCES = [
+    {char: advance / 1000 for advance, chars in table.items() for char in chars}
+    for table in (_REGULAR, _BOLD)
+]
+# Controls, line breaks, direction overrides, and what XML cannot hold.
+_UNSAFE = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+_BREAK = re.compile(r"(?<=[ ._])|(?<=[a-z])(?=[A-Z][a-z])")
+
+
+def clean(text: str) -> str:
+    """The text, with what would break a line or a file written as an escape."""
+    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def is_wide(text: str) -> bool:
+    return not text.isascii() and any(unicodedata.east_asian_width(c) in "WF" for c in text)
+
+
+@functools.lru_cache(maxsize=4096)
+def width(text: str, size: float = SMALL, bold: bool = False) -> float:
+    advances = _ADVANCES[bold]
+    ems = sum(advances.get(char) or _guess(char) for char in clean(text))
+    return ems * size * (1.08 if is_wide(text) else 1)  # such a font has wider Latin letters too
+
+
+def _guess(char: str) -> float:
+    category = unicodedata.category(char)
+    if category in ("Mn", "Me", "Cf"):
+        return 0
+    return 1.25 if category == "So" else 0.75 if category == "Ll" else 1
+
+
+def wrapped(text: str, limit: float, size: float = SMALL, bold: bool = False) -> list[str]:
+    """Lines no wider than `limit`, broken between words where the text has any."""
+    lines = [""]
+    for word in _BREAK.split(text):
+        for piece in [word] if width(word, size, bold) <= limit else word:
+            if lines[-1] and width((lines[-1] + piece).rstrip(), size, bold) > limit:
+                lines.append("")
+            lines[-1] += piece
+    return [line.rstrip() for line in lines]
