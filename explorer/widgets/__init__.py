@@ -1,1 +1,1 @@
-"""Notebook widgets."""
+"""Notebook widgets, and their JavaScript and CSS."""

@@ -1,0 +1,128 @@
+"""The inputs that a widget runs a program on, and how the user changes them."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from explorer.errors import ExplorerError
+from explorer.graph import TensorType, resolve
+from explorer.recording import arguments
+from explorer.recording.arguments import Dynamic
+from explorer.recording.structure import Container, Slot, by_path, put_together, take_apart
+from explorer.recording.trace import Recording
+
+DTYPES = ("float32", "float16", "bfloat16", "float64", "int64", "int32", "int8", "uint8", "bool")
+_MOST_ELEMENTS = 2**28  # a slip of the finger should not use up the kernel's memory
+
+
+@dataclass(frozen=True)
+class Call:
+    args: tuple[Any, ...] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    is_made_up: bool = False
+
+    def arrays(self, model: Any = None) -> list[tuple[str, Any]]:
+        """Each tensor, with the path by which the model reaches it."""
+        found: list[Any] = []
+        named = arguments.named(arguments.positional_names(model), self.args, self.kwargs)
+        return [
+            (path, found[part.index])
+            for name, argument in named.items()
+            for path, part in by_path(take_apart(argument, arguments.is_array, found), name)
+            if isinstance(part, Slot)
+        ]
+
+    def with_arrays(self, arrays: Sequence[Any]) -> Call:
+        structure = take_apart((self.args, dict(self.kwargs)), arguments.is_array, [])
+        args, kwargs = put_together(structure, arrays)
+        return Call(args, kwargs, self.is_made_up)
+
+    def describe(self, model: Any) -> list[dict[str, str]]:
+        return [{"name": path, **_spelling(array)} for path, array in self.arrays(model)]
+
+    def changed(self, model: Any, wanted: Sequence[Sequence[str]]) -> Call:
+        """`wanted` has a shape and a dtype for each tensor, as the user typed them."""
+        pairs = zip(self.arrays(model), wanted, strict=True)
+        return self.with_arrays([_changed(path, array, *new) for (path, array), new in pairs])
+
+
+def made_up_call(recording: Recording) -> Call | None:
+    """Random floats and zero indices, for a computation that came without its inputs."""
+    signature = recording.signature
+    if any(isinstance(part, Container) for part in signature.expected.values()):
+        return None
+    generator = torch.Generator().manual_seed(0)
+
+    def example(type: TensorType) -> torch.Tensor:
+        shape = [resolve(dim, recording.examples) for dim in type.shape]
+        if type.dtype.is_floating_point:
+            return torch.randn(shape, generator=generator).to(type.dtype)
+        return torch.zeros(shape, dtype=type.dtype)
+
+    tensors = [example(type) for type in signature.types]
+    kwargs = {
+        name: tensors[part.index] if isinstance(part, Slot) else part
+        for name, part in signature.expected.items()
+    }
+    return Call((), kwargs, is_made_up=bool(tensors))
+
+
+@contextlib.contextmanager
+def in_mode(model: Any, mode: str) -> Iterator[None]:
+    """`mode` is "train", "eval", or "" to leave each module as it is."""
+    before = {module: module.training for module in model.modules()} if mode else {}
+    try:
+        if mode:
+            model.train(mode == "train")
+        yield
+    finally:
+        for module, training in before.items():
+            module.training = training
+
+
+def _spelling(array: Any) -> dict[str, str]:
+    tensor = arguments.as_tensor(array)
+    free = array.dims if isinstance(array, Dynamic) else ()
+    return {
+        "shape": ", ".join(f"{'?' * (dim in free)}{n}" for dim, n in enumerate(tensor.shape)),
+        "dtype": str(tensor.dtype).removeprefix("torch."),
+    }
+
+
+def _changed(path: str, array: Any, shape: str, dtype: str) -> Any:
+    if _spelling(array) == {"shape": shape, "dtype": dtype}:
+        return array
+    words = [word for word in re.split(r"[\s,x×]+", shape.strip(" ()[]")) if word]
+    if not all(re.fullmatch(r"\??\d{1,10}", word, re.ASCII) for word in words):
+        raise ExplorerError(f"The shape of {path} is a list of sizes, such as 8, 3: not {shape!r}.")
+    sizes = [int(word.lstrip("?")) for word in words]
+    example = arguments.as_tensor(array)
+    type = TensorType(tuple(sizes), getattr(torch, dtype))
+    if type.numel > max(_MOST_ELEMENTS, example.numel()) and not example.is_meta:
+        raise ExplorerError(
+            f"{path} would have {type.numel:,} elements. Make an input of that size in a cell."
+        )
+    tensor = _resized(example.detach(), sizes).to(type.dtype)
+    tensor.requires_grad_(example.requires_grad and tensor.is_floating_point())
+    free = [dim for dim, word in enumerate(words) if word.startswith("?")]
+    return arguments.dynamic(tensor, *free) if free else tensor
+
+
+def _resized(tensor: torch.Tensor, sizes: Sequence[int]) -> torch.Tensor:
+    """Made of the example's own values, so that token ids and masks stay valid."""
+    if tensor.is_meta:
+        return tensor.new_empty(sizes)
+    tensor = tensor.cpu()
+    if not tensor.numel():
+        return tensor.new_zeros(sizes)
+    if tensor.dim() != len(sizes):
+        return _resized(tensor.flatten(), [torch.Size(sizes).numel()]).reshape(sizes)
+    for dim in sorted(range(len(sizes)), key=lambda dim: sizes[dim] / tensor.shape[dim]):
+        tensor = tensor.index_select(dim, torch.arange(sizes[dim]) % tensor.shape[dim])
+    return tensor

@@ -1,0 +1,59 @@
+"""Slow work, done off the kernel's thread so that the notebook stays usable."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+from explorer.compiler import process
+
+# Most of these only wait for one compile, and a quick job must not have to wait behind them.
+_MOST_THREADS = 32
+
+
+class Jobs:
+    def __init__(self, announce: Callable[[str], None]) -> None:
+        """`announce` gets a description of the work in progress, or "" when there is none."""
+        self._announce = announce
+        self._pool = ThreadPoolExecutor(_MOST_THREADS, "explorer-widget")
+        self._cancellation = threading.Event()
+        self._thread = threading.local()
+        self._tasks: list[str] = []
+        self._lock = threading.Lock()
+
+    def start(self, job: Callable[[], None]) -> None:
+        """`job` reports its own errors."""
+        cancellation = self._cancellation
+
+        def work() -> None:
+            self._thread.cancellation = cancellation
+            with process.cancellable(cancellation):
+                job()
+
+        self._pool.submit(work)
+
+    def cancel(self) -> None:
+        """Stops the jobs started so far: a compiler at once, other work at its next task."""
+        cancellation, self._cancellation = self._cancellation, threading.Event()
+        cancellation.set()
+
+    @contextlib.contextmanager
+    def task(self, description: str) -> Iterator[None]:
+        cancellation = getattr(self._thread, "cancellation", None)
+        if cancellation and cancellation.is_set():
+            raise process.Cancelled("The work was cancelled.")
+        with self._lock:
+            self._tasks.append(description)
+            self._announce(description)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._tasks.remove(description)
+                self._announce(self._tasks[-1] if self._tasks else "")
+
+    def close(self) -> None:
+        self.cancel()
+        self._pool.shutdown(wait=False)

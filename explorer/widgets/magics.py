@@ -1,0 +1,69 @@
+"""The cell magics `%%explore` and `%%mlir`."""
+
+from __future__ import annotations
+
+import ast
+from typing import Any
+
+from IPython.core.magic_arguments import argument, magic_arguments, parse_argstring
+from IPython.display import display
+
+from explorer import lazy
+from explorer.errors import ExplorerError
+from explorer.widgets.explore import explore
+from explorer.widgets.widget import Explorer
+
+_name = argument("name", nargs="?", default="_view", help="the variable that gets the widget")
+_device = argument("-d", "--device", help="such as cpu or vulkan")
+
+
+def register(shell: Any) -> None:
+    @magic_arguments("%explore")
+    @_name
+    @_device
+    def explore_cell(line: str, cell: str) -> Any:
+        """Runs the cell, and shows each step that it took on the lazy device."""
+        options = _parse(explore_cell, line)
+        lazy.initialize(options.device)
+        widget = shell.user_ns[options.name] = Explorer.following_the_lazy_device()
+        display(widget)
+        try:
+            result = _execute(shell, f"# %%explore {line}\n{cell}")  # keeps the line numbers
+            lazy.mark_step()
+        finally:
+            widget._stop_following()
+        return result
+
+    @magic_arguments("%mlir")
+    @_name
+    @_device
+    def mlir_cell(line: str, cell: str) -> None:
+        """Opens the cell as MLIR, to edit, apply passes to, compile and run."""
+        options = _parse(mlir_cell, line)
+        widget = shell.user_ns[options.name] = explore(
+            f"{cell}\n"
+        )  # a newline tells text from a path
+        widget.device = options.device or widget.device
+        display(widget)
+
+    shell.register_magic_function(explore_cell, "cell", "explore")
+    shell.register_magic_function(mlir_cell, "cell", "mlir")
+
+
+def _execute(shell: Any, cell: str) -> Any:
+    """The value of the last line. `shell.run_cell` would hide an exception from Run All."""
+    source = shell.transform_cell(cell)
+    name = shell.compile.cache(source, shell.displayhook.prompt_count, raw_code=cell)
+    tree = ast.parse(source, name)
+    last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+    namespaces = (shell.user_global_ns, shell.user_ns)
+    exec(shell.compile(tree, name, "exec"), *namespaces)
+    if isinstance(last, ast.Expr):
+        return eval(shell.compile(ast.Expression(last.value), name, "eval"), *namespaces)
+
+
+def _parse(magic: Any, line: str) -> Any:
+    options = parse_argstring(magic, line)
+    if not options.name.isidentifier():
+        raise ExplorerError(f"{options.name!r} cannot name a variable. A device goes after -d.")
+    return options

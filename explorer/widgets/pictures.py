@@ -1,0 +1,116 @@
+"""The graph view's figure, and the line of Python that draws the same one."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from explorer.drawing import Figure
+from explorer.widgets.bench import Bench
+from explorer.widgets.subjects import Subject
+
+_RECORDED_OVERLAYS = {"flops": "FLOPs", "memory": "Memory", "phase": "Phase"}
+_COMPILED_OVERLAYS = {"fusion": "Fusion", "tier": "Tier"}
+_MEASURED_OVERLAYS = {"time": "Time", "error": "Error"}
+_MEASUREMENTS = {"time": "profile", "error": "verify"}
+
+
+def overlays(subject: Subject) -> list[tuple[str, str]]:
+    if not subject.computation:
+        return []
+    compiled = _COMPILED_OVERLAYS if "kernels" in subject.views else {}
+    measured = _MEASURED_OVERLAYS if subject.can_profile else {}
+    return list({**compiled, **measured, **_RECORDED_OVERLAYS}.items())
+
+
+def figure(bench: Bench, stage: str, theme: str, options: Mapping[str, Any]) -> Figure:
+    subject, overlay = bench.subject, options.get("overlay")
+    options = {**options, "theme": theme}
+    if overlay in _MEASUREMENTS:
+        options["overlay"] = bench.profile() if overlay == "time" else bench.verification()
+    if not (subject.computation and stage in subject.first_stages()):
+        return bench.stage(stage).draw(**options)
+    if overlay in _COMPILED_OVERLAYS:
+        program = bench.program()
+        with bench.jobs.task("Finding the kernels"):
+            return program.draw(**options)
+    return subject.computation.draw(**options)
+
+
+def graph_document(
+    bench: Bench, stage: str, theme: str, options: Mapping[str, Any]
+) -> dict[str, Any]:
+    drawn, subject = figure(bench, stage, theme, options), bench.subject
+    is_recorded = subject.computation and stage in subject.first_stages()
+    recorded = subject.graph
+    graph = recorded if is_recorded else bench.stage(stage).graph
+    positions = {recorded.names.get(value): index for index, value in enumerate(recorded.inputs)}
+
+    def part(record: Any, is_cluster: bool) -> dict[str, Any]:
+        names = [graph.names.get(graph.inputs[position]) for position in record.inputs]
+        return {
+            "id": record.id,
+            "label": record.label,
+            "key": record.key,
+            "module": record.module,
+            "isCluster": is_cluster,
+            "ops": list(record.ops),
+            "handles": [handle for handle in record.handles if handle >= 0],
+            "inputs": [positions[name] for name in names if name in positions],
+        }
+
+    return {
+        "svg": drawn.to_svg(),
+        "name": file_stem(subject),
+        "smallestFont": drawn.min_font,
+        "parts": [part(x, False) for x in drawn.nodes] + [part(x, True) for x in drawn.clusters],
+    }
+
+
+def file_stem(subject: Subject) -> str:
+    return re.sub(r"[^\w-]+", "-", subject.title).strip("-") or "graph"
+
+
+def recipe(widget: Any, bench: Bench, stage: str, theme: str, options: Mapping[str, Any]) -> str:
+    """In terms of the notebook's own variables. It starts from the model if a fresh trace would
+    give the same graph and names, and from the widget otherwise."""
+    subject = bench.subject
+    view = _variable(widget) or "view"
+    computation, program = f"{view}.computation", f"{view}.program"
+    inputs = f"*{view}.args, **{view}.kwargs"
+    if subject.call and not subject.call.is_made_up:
+        named = [("", x) for x in subject.call.args]
+        named += [(f"{key}=", x) for key, x in subject.call.kwargs.items()]
+        if all(_spelled(x) for _, x in named):
+            inputs = ", ".join(f"{prefix}{_spelled(x)}" for prefix, x in named)
+            if (model := _variable(subject.model)) and subject.is_as_given:
+                computation = f"explorer.trace({', '.join(filter(None, [model, inputs]))})"
+                plain = "" if bench.optimize else ", optimize=False"
+                program = f"{computation}.compile({bench.device!r}{plain})"
+    overlay = options.get("overlay")
+    if not (subject.computation and stage in subject.first_stages()):
+        drawn = f"{program}.stages[{stage!r}]"
+    else:
+        drawn = program if overlay in _COMPILED_OVERLAYS else computation
+    spelled = {key: repr(value) for key, value in options.items()}
+    if overlay in _MEASUREMENTS:
+        spelled["overlay"] = f"{program}.{_MEASUREMENTS[overlay]}({inputs})"
+    if theme != "light":
+        spelled["theme"] = repr(theme)
+    keywords = ", ".join(f"{key}={value}" for key, value in spelled.items())
+    return f"{drawn}.draw({keywords}).save({file_stem(subject) + '.svg'!r})"
+
+
+def _spelled(argument: object) -> str | None:
+    is_literal = isinstance(argument, bool | int | float | str | None)
+    return repr(argument) if is_literal else _variable(argument)
+
+
+def _variable(thing: object) -> str | None:
+    shell = sys.modules["IPython"].get_ipython()
+    variables = dict(shell.user_ns) if shell and thing is not None else {}
+    names = [name for name, value in variables.items() if value is thing and name.strip("_")]
+    # IPython's _7 is the result of cell 7, which is a last resort.
+    return min(names, key=lambda name: name.startswith("_"), default=None)

@@ -1,0 +1,146 @@
+"""Runs a program for the results view, leaving its state, the inputs and the seed as they were."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from explorer.api.program import Program
+from explorer.compiler.process import Cancelled
+from explorer.graph import TensorType
+from explorer.recording.structure import Slot, by_path, take_apart
+from explorer.widgets.bench import Bench
+from explorer.widgets.calls import Call
+from explorer.widgets.jobs import Jobs
+
+_OUTPUTS_SHOWN = 12
+_EDGE = 3  # values shown at each end of a dimension
+
+
+def side_by_side(benches: Sequence[Bench]) -> Iterator[dict[str, Any]]:
+    """What the results view shows, each time that there is more of it."""
+    cards: list[dict[str, Any]] = []
+    results: dict[str, Any] = {"runs": cards}
+    for bench in benches:
+        program = bench.program()
+        cards.append(run_card(program, bench.call(program), bench.jobs, isPlain=not bench.optimize))
+        yield copy.deepcopy(results)
+        if bench.subject.can_profile:
+            add_times(cards[-1], bench.profile)
+            yield copy.deepcopy(results)
+    if len(benches) == 2:
+        first, second = benches
+        call = first.call(first.program())
+        with first.jobs.task(f"Comparing {first.device} with {second.device}"):
+            compared = second.program().compare(first.program(), *call.args, **call.kwargs)
+        yield {**results, "comparison": agreement(compared, first.device, second.device)}
+
+
+def run_card(program: Any, call: Call, jobs: Jobs, **labels: Any) -> dict[str, Any]:
+    """The outputs and their error against eager."""
+    device = program.device
+    with jobs.task(f"Running on {device.name}"):
+        started = time.perf_counter()
+        result = _call_without_writes(program, call)
+        seconds = time.perf_counter() - started
+    outputs = list(_named_tensors(result))
+    card = {
+        "device": device.name,
+        "description": device.description,
+        "times": {"This call": seconds},
+        "outputs": [
+            {"name": name, "type": str(TensorType.of(tensor)), "values": preview(tensor)}
+            for name, tensor in outputs[:_OUTPUTS_SHOWN]
+        ],
+        "notes": _notes(program, call, len(outputs)),
+        **labels,
+    }
+    with noting_failure(card, "Not checked"), jobs.task(f"Checking the result of {device.name}"):
+        reference = "eager PyTorch" if isinstance(program, Program) else "the reference"
+        card["agreement"] = agreement(program.verify(*call.args, **call.kwargs), reference)
+    return card
+
+
+def add_times(card: dict[str, Any], measure: Callable[[], Any]) -> None:
+    with noting_failure(card, "Not profiled"):
+        profile = measure()
+        card["times"] = {
+            "Warm call": profile.warm,
+            "Eager": profile.eager,
+            "First call": profile.first_call,
+            "Compile": profile.compile or None,
+        }
+
+
+def agreement(verification: Any, reference: str, checked: str = "") -> dict[str, Any]:
+    if verification.ok:
+        verb = f"{checked} matches" if checked else "Matches"
+        summary = f"{verb} {reference}. Largest error: {verification.error:.2g}"
+        return {"ok": True, "summary": summary}
+    op = verification.op
+    return {"ok": False, "summary": str(verification), "handles": [op.handle] if op else []}
+
+
+@contextlib.contextmanager
+def noting_failure(card: dict[str, Any], heading: str) -> Iterator[None]:
+    """The outputs are worth showing even if what comes after them fails."""
+    try:
+        yield
+    except Cancelled:
+        raise
+    except Exception as error:
+        card["notes"] = [*card["notes"], f"{heading}: {error}"]
+
+
+def preview(tensor: torch.Tensor) -> str:
+    """The corners of the first matrix in the tensor."""
+    if not tensor.numel():
+        return ""
+    leading = max(0, tensor.dim() - 2)
+    matrix = torch.atleast_2d(tensor[(0,) * leading])
+
+    def shown(size: int) -> list[int | None]:
+        return [*range(size)] if size <= 2 * _EDGE else [*range(_EDGE), None, size - 1]
+
+    def cell(row: int | None, column: int | None) -> str:
+        if row is None or column is None:
+            return "…"
+        value = matrix[row, column].item()
+        return f"{value:.4g}" if isinstance(value, float | complex) else str(value)
+
+    rows = [[cell(r, c) for c in shown(matrix.shape[1])] for r in shown(matrix.shape[0])]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
+    return "\n".join([f"[{'0, ' * leading}:, :]"] * bool(leading) + lines)
+
+
+def _call_without_writes(program: Any, call: Call) -> Any:
+    if not isinstance(program, Program):
+        return program(*call.args, **call.kwargs)
+    _, run = program._prepare(call.args, call.kwargs)
+    with torch.random.fork_rng(devices=[], enabled=program._draws):
+        return program._result(run.execute(), run)
+
+
+def _named_tensors(result: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    tensors: list[torch.Tensor] = []
+    for path, part in by_path(take_apart(result, torch.is_tensor, tensors), "output"):
+        if isinstance(part, Slot):
+            yield path, tensors[part.index]
+
+
+def _notes(program: Any, call: Call, outputs: int) -> list[str]:
+    notes = []
+    if call.is_made_up:
+        notes.append("The inputs are made up. Give your own to explore().")
+    if fallbacks := getattr(program, "fallbacks", None):
+        listed = ", ".join(f"{name} ×{count}" for name, count in fallbacks.items())
+        notes.append(f"Eager PyTorch ran these on the host: {listed}.")
+    if outputs > _OUTPUTS_SHOWN:
+        notes.append(f"These are the first {_OUTPUTS_SHOWN} of {outputs} outputs.")
+    return notes

@@ -1,0 +1,122 @@
+"""The selection as Python sees it, and the ways to ask for one."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import PurePath
+from typing import Any
+
+from explorer.errors import ExplorerError
+from explorer.graph import Frame, Graph, Op, Source
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Recorded ops and inputs. Every view marks whatever it shows of them."""
+
+    label: str
+    handles: tuple[int, ...] = ()  # positions among the recorded ops
+    parameters: tuple[str, ...] = ()
+    ops: tuple[Op, ...] = field(default=(), compare=False, repr=False)
+
+    @property
+    def sources(self) -> list[Source]:
+        return list(dict.fromkeys(source for op in self.ops for source in op.sources))
+
+
+def from_browser(state: dict[str, Any] | None, graph: Graph) -> Selection | None:
+    """Positions that the graph lacks are dropped: a click can cross a new trace on its way."""
+    if not state:
+        return None
+    handles = sorted({handle for handle in state["handles"] if handle < len(graph.ops)})
+    names = [graph.names[x] for index, x in enumerate(graph.inputs) if index in state["inputs"]]
+    ops = tuple(graph.ops[handle] for handle in handles)
+    return Selection(state["label"], tuple(handles), tuple(names), ops)
+
+
+def for_browser(selection: Selection | None, graph: Graph) -> dict[str, Any] | None:
+    if selection is None:
+        return None
+    inputs = [i for i, x in enumerate(graph.inputs) if graph.names[x] in selection.parameters]
+    return {"label": selection.label, "handles": list(selection.handles), "inputs": inputs}
+
+
+def users(graph: Graph) -> list[list[int]]:
+    """For each input, the ops that use it. A weight is followed through its own views and casts,
+    so that a Linear's weight reaches the matrix product and not just the transpose."""
+    carried = {value: index for index, value in enumerate(graph.inputs)}
+    found: list[list[int]] = [[] for _ in graph.inputs]
+    for handle, op in enumerate(graph.ops):
+        operands = op.operands
+        for index in {carried[value] for value in operands if value in carried}:
+            found[index].append(handle)
+            if len(operands) == 1 and graph.inputs[index] in graph.weights:
+                carried.update(dict.fromkeys(op.results, index))
+    return found
+
+
+def of_line(graph: Graph, line: int, file: str | None) -> Selection:
+    """With no `file`, the one that makes most ops on a line of that number."""
+    places: dict[str, set[int]] = {}
+    others = set()
+    for handle, op in enumerate(graph.ops):
+        for frame in (frame for source in op.sources for frame in source.stack):
+            if frame.line == line and (file is None or _is_in(frame, str(file))):
+                places.setdefault(frame.place, set()).add(handle)
+        others.add(op.source.place)
+    if not places:
+        wanted = f"{PurePath(file).name}:{line}" if file else f"line {line}"
+        raise _not_found(f"No op comes from {wanted}.", wanted, others)
+    place = max(places, key=lambda x: sum(graph.ops[h].source.place == x for h in places[x]))
+    return _selection(graph, place, places[place])
+
+
+def of_module(graph: Graph, path: str) -> Selection:
+    scopes = [{s.path for source in op.sources for s in source.scopes} for op in graph.ops]
+    handles = [
+        handle
+        for handle, paths in enumerate(scopes)
+        if any(f"{each}.".startswith(f"{path}.") for each in paths)
+    ]
+    if not handles:
+        raise _not_found(f"No op ran in a module {path!r}.", path, set().union(*scopes) - {""})
+    return _selection(graph, path or "the model", handles)
+
+
+def of_parameter(graph: Graph, name: str) -> Selection:
+    names = [graph.names[value] for value in graph.inputs]
+    if name not in names:
+        raise _not_found(f"No parameter is named {name!r}.", name, names)
+    return _selection(graph, name, users(graph)[names.index(name)], (name,))
+
+
+def of_op(graph: Graph, op: Any) -> Selection:
+    """`op` is a handle, an op's name, an op of any stage, a dispatch or a row of a profile."""
+    if isinstance(op, str):
+        handles = [h for h, x in enumerate(graph.ops) if f".{op}." in f".{x.name}."]
+    elif isinstance(op, int):
+        handles = [op]
+    else:
+        handles = list(getattr(op, "handles", None) or [getattr(op, "handle", -1)])
+    if not handles or not all(0 <= handle < len(graph.ops) for handle in handles):
+        raise _not_found(f"The graph has no op {op!r}.", op, {x.name for x in graph.ops})
+    label = graph.ops[op].name if isinstance(op, int) else getattr(op, "name", op)
+    return _selection(graph, label, handles)
+
+
+def _selection(
+    graph: Graph, label: str, handles: Iterable[int], parameters: tuple[str, ...] = ()
+) -> Selection:
+    ordered = tuple(sorted(handles))
+    return Selection(label, ordered, parameters, tuple(graph.ops[handle] for handle in ordered))
+
+
+def _is_in(frame: Frame, file: str) -> bool:
+    return file == frame.cell or PurePath(frame.file).match(file) or file == frame.file
+
+
+def _not_found(problem: str, wanted: object, known: Iterable[str]) -> ExplorerError:
+    close = difflib.get_close_matches(str(wanted), sorted(known), 3, cutoff=0)
+    return ExplorerError(f"{problem} The closest are {close}." if close else problem)

@@ -1,0 +1,81 @@
+"""The user's Python, with the ops that each line made."""
+
+from __future__ import annotations
+
+import ast
+import collections
+import linecache
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from explorer.graph import Frame, Graph
+
+_CONTEXT = 2
+
+
+def source_document(
+    graph: Graph, callers: Collection[Frame], failed: Iterable[Frame], whole_text: str = ""
+) -> dict[str, Any]:
+    """`callers` are the lines that asked for the trace, which are left out where the model has
+    lines of its own. `failed` is the stack of an exception, outermost first.
+    `whole_text` is the source, if it is in no file."""
+    frames: dict[str, dict[int, Frame]] = collections.defaultdict(dict)
+    links: dict[tuple[str, int], dict[str, Any]] = {}
+
+    def link_of(frame: Frame) -> dict[str, Any]:
+        frames[frame.file][frame.line] = frame
+        empty = {"place": frame.place, "handles": [], "own": []}
+        return links.setdefault((frame.file, frame.line), empty)
+
+    for handle, op in enumerate(graph.ops):
+        for stack in (source.stack for source in op.sources if source.stack):
+            for frame in dict.fromkeys(x for x in stack if x is stack[-1] or x not in callers):
+                link_of(frame)["handles"].append(handle)
+            link_of(stack[-1])["own"].append(handle)
+    failures = [link_of(frame) for frame in failed]
+
+    document: dict[str, Any] = {"lines": [], "numbers": [], "kinds": {}, "links": {}}
+
+    def add(text: str, number: int = 0, link: dict[str, Any] | None = None) -> None:
+        index = len(document["lines"])
+        document["lines"].append(text.expandtabs(4))
+        document["numbers"].append(number)
+        if link:
+            document["links"][index] = link
+        if not number or any(link is failure for failure in failures):
+            document["kinds"][index] = "failed" if number else "heading"
+
+    for file, by_line in frames.items():
+        add(next(iter(by_line.values())).place.rpartition(":")[0])
+        previous = None
+        lines = dict(enumerate(whole_text.splitlines(), 1)) or _excerpt(file, by_line)
+        for number, text in lines.items():
+            if previous not in (None, number - 1):
+                add("⋯")
+            add(text, number, links.get((file, number)))
+            previous = number
+    if not frames:
+        add("No Python line is known for these ops")
+    starts = [i for i, link in document["links"].items() if failures and link is failures[-1]]
+    return {**document, "language": "python", "start": [*starts, *document["links"], 0][0]}
+
+
+def _excerpt(file: str, frames: dict[int, Frame]) -> dict[int, str]:
+    """A whole cell; of a file, the definitions that ran. If the text is not what it was when it
+    was traced, only the lines that the trace kept."""
+    lines = dict(enumerate((line.rstrip() for line in linecache.getlines(file)), 1))
+    if any(lines.get(number, "").strip() != frame.code for number, frame in frames.items()):
+        return {number: frames[number].code for number in sorted(frames)}
+    if any(frame.cell for frame in frames.values()):
+        return lines
+    try:
+        statements = ast.parse("\n".join(lines.values())).body
+    except (SyntaxError, ValueError):
+        return lines
+    shown: set[int] = set()
+    for statement in statements:
+        span = range(statement.lineno, (statement.end_lineno or statement.lineno) + 1)
+        if any(number in span for number in frames):
+            margin = 0 if isinstance(statement, ast.ClassDef | ast.FunctionDef) else _CONTEXT
+            shown.update(range(span.start - margin, span.stop + margin))
+    return {number: text for number, text in lines.items() if number in shown or number in frames}

@@ -1,0 +1,20 @@
+// Numbers as text. An unknown number is a dash, never a zero.
+
+function scaled(value, units) {
+  if (value == null) return "–";
+  const [size, unit] = units.find(([size]) => Math.abs(value) >= size) ?? units.at(-1);
+  return `${Number((value / size).toPrecision(3))} ${unit}`.trim();
+}
+
+export const duration = (seconds) => scaled(seconds, [[1, "s"], [1e-3, "ms"], [1e-6, "µs"]]);
+export const amount = (count) => scaled(count, [[1e12, "T"], [1e9, "G"], [1e6, "M"], [1e3, "k"], [1, ""]]);
+export const byteSize = (bytes) => scaled(bytes, [[1e9, "GB"], [1e6, "MB"], [1e3, "kB"], [1, "B"]]);
+export const plural = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
+export const signed = (number) => (number > 0 ? `+${number}` : String(number).replace("-", "−"));
+
+/** The first few distinct items, and how many more there are. */
+export function few(items, limit = 3) {
+  const distinct = [...new Set(items)].filter(Boolean);
+  const rest = distinct.length - limit;
+  return distinct.slice(0, limit).join(", ") + (rest > 0 ? ` and ${rest} more` : "");
+}

@@ -1,0 +1,61 @@
+// The foot of the widget: the selection, work in progress, and what went wrong.
+
+import { button, fill, h } from "./dom.js";
+import { few, plural } from "./format.js";
+
+function selectionSummary(store) {
+  const { label, handles } = store.selection;
+  if (!label) return h("span.quiet", {}, store.subject.summary);
+  const ops = store.opsOf(handles);
+  const what = ops.length > 0 && ` · ${plural(ops.length, "op")}: ${few(ops.map((op) => op.name))}`;
+  return [h("strong", {}, "▸ ", label), what];
+}
+
+export function statusBar(store) {
+  const selection = h("span.selection.grow", { "aria-live": "polite" });
+  const clear = button("Clear", () => store.select());
+  const [task, clock] = [h("span.task", { role: "status" }), h("span.quiet")];
+  const activity = h("span.row.activity", {}, h("progress"), task, clock, button("Cancel", () => store.act("cancel")));
+  let started, timer;
+
+  function showSelection() {
+    fill(selection, selectionSummary(store));
+    clear.hidden = !store.selection.label;
+  }
+
+  function showActivity() {
+    const text = store.get("_activity");
+    started = text ? (started ?? Date.now()) : null;
+    const tick = () => (clock.textContent = `${Math.floor((Date.now() - started) / 1000)} s`);
+    clearInterval(timer);
+    if (text) (tick(), (timer = setInterval(tick, 500)));
+    task.textContent = text;
+    activity.hidden = !text;
+  }
+
+  store.watch("_selection _subject", showSelection);
+  store.watch("_activity", showActivity);
+  store.endings.signal.addEventListener("abort", () => clearInterval(timer));
+  showSelection();
+  showActivity();
+  return h("footer.row.bar", {}, selection, clear, activity);
+}
+
+/** The model's own failure stays for as long as its trace does; any other can be dismissed. */
+export function alerts(store) {
+  const element = h("div.alerts");
+  const banner = ({ message, details }, action) =>
+    h(
+      "div.alert.row",
+      { role: "alert" },
+      h("div.grow", {}, h("pre.message", {}, "✗ ", message), details && h("details", {}, h("summary", {}, "Traceback"), h("pre", {}, details))),
+      action,
+    );
+  const show = () => {
+    const [{ failure }, problem] = [store.subject, store.get("_problem")];
+    fill(element, failure && banner(failure), problem && banner(problem, button("Dismiss", () => store.set("_problem", null))));
+  };
+  store.watch("_subject _problem", show);
+  show();
+  return element;
+}

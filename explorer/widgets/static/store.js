@@ -1,0 +1,148 @@
+// The widget's state, and its only door to the kernel.
+//
+// A selection is a set of debug handles (recorded ops) and of input positions. Every document says
+// which of them each of its lines, nodes or rows stands for, so linking needs no kernel.
+
+export class Store {
+  constructor(model) {
+    this.model = model;
+    this.isLive = !model.isOffline;
+    this.endings = new AbortController();
+    this.waiting = new Map();
+    this.prefix = Math.random().toString(36).slice(2);
+    this.asked = 0;
+    this.origin = null; // the view in which the present selection was made
+    this.readSubject();
+    this.readSelection();
+    this.watch("_subject", () => this.readSubject());
+    this.watch("_selection", () => this.readSelection());
+    this.listen("msg:custom", (reply, buffers) => this.receive(reply, buffers));
+  }
+
+  get(name) {
+    return this.model.get(name);
+  }
+
+  set(name, value) {
+    this.model.set(name, value);
+    this.model.save_changes();
+  }
+
+  watch(names, callback, signal) {
+    for (const name of names.split(" ")) this.listen(`change:${name}`, callback, signal);
+  }
+
+  listen(event, callback, signal = this.endings.signal) {
+    const handler = (...values) => callback(...values);
+    this.model.on(event, handler);
+    signal.addEventListener("abort", () => this.model.off(event, handler));
+  }
+
+  readSubject() {
+    const subject = this.get("_subject");
+    if (subject.revision !== this.subject?.revision) this.documents = new Map();
+    this.subject = subject;
+    for (const [request, content] of subject.documents) this.documents.set(JSON.stringify(request), content);
+  }
+
+  readSelection() {
+    const { label = "", handles = [], inputs = [] } = this.get("_selection") ?? {};
+    this.selection = { label, handles: new Set(handles), inputs: new Set(inputs) };
+  }
+
+  select(label, link, origin) {
+    const { handles = [], inputs = [] } = link ?? {};
+    this.origin = origin;
+    this.set("_selection", handles.length || inputs.length ? { label, handles, inputs } : null);
+    this.origin = null;
+  }
+
+  /** Inputs are selected along with the ops that use them. */
+  selectInputs(inputs, origin) {
+    const parameters = inputs.map((index) => this.subject.parameters[index]);
+    const label = parameters.map(({ name }) => name).join(", ");
+    this.select(label, { inputs, handles: parameters.flatMap(({ handles }) => handles) }, origin);
+  }
+
+  /** Whether some of what `link` stands for is selected. */
+  touches(link) {
+    const { handles, inputs } = this.selection;
+    return Boolean(link?.handles?.some((x) => handles.has(x)) || link?.inputs?.some((x) => inputs.has(x)));
+  }
+
+  /** Whether all of the ops that `link` stands for are selected. */
+  covers(link) {
+    return link?.handles?.length > 0 && link.handles.every((x) => this.selection.handles.has(x));
+  }
+
+  opsOf(handles) {
+    return [...handles].map((handle) => this.subject.ops[handle]).filter(Boolean);
+  }
+
+  /** The document if it is here already. A request is its kind, then its arguments. */
+  peek(request) {
+    const known = this.documents.get(JSON.stringify(request));
+    return known instanceof Promise ? undefined : known;
+  }
+
+  async document(request) {
+    const [key, documents] = [JSON.stringify(request), this.documents];
+    if (!documents.has(key)) documents.set(key, this.ask("document", ...request));
+    try {
+      const content = await documents.get(key);
+      documents.set(key, content);
+      return content;
+    } catch (error) {
+      documents.delete(key);
+      throw error;
+    }
+  }
+
+  ask(action, ...values) {
+    if (!this.isLive) return Promise.reject(new Error("This needs a notebook: it is not in the saved page."));
+    if (this.model.comm_live === false) return Promise.reject(new Error("The kernel is gone. Run the cell again."));
+    const id = `${this.prefix}-${this.asked++}`;
+    return new Promise((resolve, reject) => {
+      this.waiting.set(id, { resolve, reject });
+      this.model.send({ id, action, values });
+    });
+  }
+
+  /** For an action that has no place of its own to show an error in. */
+  act(action, ...values) {
+    return this.ask(action, ...values).catch((error) => this.report(error));
+  }
+
+  report(error) {
+    if (!error.isCancellation) this.set("_problem", { message: error.message, details: error.details });
+  }
+
+  receive({ id, result, error }, buffers) {
+    const waiter = this.waiting.get(id);
+    this.waiting.delete(id);
+    if (error) waiter?.reject(Object.assign(new Error(error.message), error));
+    else waiter?.resolve(buffers?.length ? { ...result, bytes: buffers[0] } : result);
+  }
+
+  close() {
+    this.endings.abort();
+  }
+}
+
+/** Stands in for the kernel's model in a saved page. */
+export function offlineModel(state) {
+  const handlers = new Map();
+  const of = (event) => handlers.get(event) ?? handlers.set(event, new Set()).get(event);
+  return {
+    isOffline: true,
+    get: (name) => state[name],
+    set(name, value) {
+      if (JSON.stringify(state[name]) === JSON.stringify(value)) return;
+      state[name] = value;
+      for (const handler of [...of(`change:${name}`)]) handler();
+    },
+    on: (event, handler) => of(event).add(handler),
+    off: (event, handler) => of(event).delete(handler),
+    save_changes() {},
+  };
+}

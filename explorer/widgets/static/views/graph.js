@@ -1,0 +1,251 @@
+// The figure that `draw()` makes, with pan, zoom, folding, search, details and export.
+
+import { button, copyButton, download, facts, field, fill, h, keys, menu, offer, press, searchBox } from "../dom.js";
+import { few } from "../format.js";
+import { Viewport } from "../viewport.js";
+import { View } from "./view.js";
+
+const PAN_STEP = 60;
+const FILE_TYPES = { svg: "image/svg+xml", png: "image/png", pdf: "application/pdf" };
+const DEPTHS = [[0, "Auto"], [1, "Depth 1"], [2, "Depth 2"], [3, "Depth 3"]];
+const PAGES = [["", "Any size"], ["slide", "Slide"], ["column", "Column"], ["page", "Page"]];
+
+export class GraphView extends View {
+  static isStaged = true;
+
+  constructor(store, pane) {
+    super(store, pane);
+    this.options = { depth: 0, overlay: "", fit: "", expand: [], collapse: [] };
+    Object.assign(this, { parts: [], query: "" });
+    const attributes = {
+      tabindex: 0,
+      role: "group",
+      "aria-label": "Graph. Arrow keys move between nodes; Enter opens and Backspace closes a module.",
+      onclick: (event) => this.click(event),
+      ondblclick: (event) => this.toggle(this.partAt(event)),
+      onkeydown: this.keyboard(),
+    };
+    this.viewport = new Viewport(attributes, () => this.legibleScale());
+    this.search = searchBox((query) => this.find(query), (direction) => this.step(direction));
+    this.overlays = menu("Overlay", (overlay) => this.change({ overlay }));
+    this.depths = offer(menu("Detail", (depth) => this.change({ depth: Number(depth) })), DEPTHS, 0);
+    this.exportButton = press(button("Export", () => this.toggleExport()), false);
+    this.tools = [this.search.element, store.isLive ? this.overlays : this.depths, this.exportButton];
+    this.details = h("div.note.details", { "aria-live": "polite" });
+    this.recipe = h("code.recipe");
+    this.exports = this.exportPanel();
+    const zooms = h(
+      "div.zooms",
+      {},
+      button("−", () => this.viewport.zoom(0.8), { "aria-label": "Zoom out" }),
+      button("+", () => this.viewport.zoom(1.25), { "aria-label": "Zoom in" }),
+      button("Fit", () => this.viewport.fit()),
+    );
+    this.body = h("div.column", {}, h("div.stack", {}, this.viewport.element, zooms), this.details, this.exports);
+  }
+
+  keyboard() {
+    const move = (dx, dy) => (event) =>
+      event.shiftKey ? this.viewport.pan(-dx * PAN_STEP, -dy * PAN_STEP) : this.walk(dx + dy);
+    return keys({
+      ArrowLeft: move(-1, 0),
+      ArrowRight: move(1, 0),
+      ArrowUp: move(0, -1),
+      ArrowDown: move(0, 1),
+      Enter: () => this.toggle(this.current),
+      Backspace: () => this.toggle(this.clusterAround(this.current)),
+      "+": () => this.viewport.zoom(1.25),
+      "=": () => this.viewport.zoom(1.25),
+      "-": () => this.viewport.zoom(0.8),
+      0: () => this.viewport.fit(),
+      "/": () => this.search.input.focus(),
+    });
+  }
+
+  request() {
+    const chosen = Object.entries(this.options).filter(([, value]) => value.length ?? value);
+    return ["graph", this.pane.stage, this.pane.theme, Object.fromEntries(chosen)];
+  }
+
+  change(options) {
+    Object.assign(this.options, options);
+    this.pane.refresh();
+  }
+
+  legibleScale() {
+    const smallest = this.store.get("presenting") ? 20 : 10;
+    return smallest / (this.content?.smallestFont || smallest);
+  }
+
+  /** Offered even if the last choice failed, so that it can be taken back. */
+  prepare() {
+    this.depths.hidden = !this.store.subject.firstStages.includes(this.pane.stage);
+    if (this.depths.hidden) this.depths.value = this.options.depth = 0;
+    offer(this.overlays, [["", "No overlay"], ...this.store.subject.overlays], this.options.overlay);
+  }
+
+  show(content) {
+    const svg = new DOMParser().parseFromString(content.svg, "image/svg+xml").documentElement;
+    const picture = document.adoptNode(svg);
+    const frame = [this.pane.stage, this.options.fit, this.options.depth, this.store.subject.trace].join();
+    if (this.frame !== frame) this.viewport.isUntouched = true;
+    this.frame = frame;
+    this.content = content;
+    this.parts = content.parts.map((part) => ({ ...part, element: picture.querySelector(`[data-id="${part.id}"]`) }));
+    this.viewport.show(picture);
+    const moved = this.parts.find((part) => part.key && part.key === this.toggled);
+    this.setCurrent(moved);
+    if (moved) this.viewport.reveal(moved.element);
+    this.toggled = null;
+    this.highlightMatches();
+    this.showRecipe();
+  }
+
+  partAt(event) {
+    const id = event.target.closest("[data-id]")?.dataset.id;
+    return this.parts.find((part) => part.id === id);
+  }
+
+  click(event) {
+    if (!this.viewport.wasDragged) this.pick(this.partAt(event));
+  }
+
+  /** A weight that a node merely uses is not selected along with it. */
+  pick(part) {
+    if (part && !part.handles.length) this.store.selectInputs(part.inputs, this);
+    else this.store.select(part && this.nameOf(part), { handles: part?.handles }, this);
+    this.setCurrent(part);
+    if (part && !part.isCluster) this.viewport.reveal(part.element);
+  }
+
+  nameOf({ label, module }) {
+    return module && !label.includes(module) ? `${label} (${module})` : label;
+  }
+
+  walk(direction) {
+    const nodes = this.parts.filter((part) => !part.isCluster);
+    const from = this.current?.isCluster ? nodes.findIndex((x) => this.holds(this.current, x)) - 1 : nodes.indexOf(this.current);
+    const next = nodes[Math.max(0, from + direction)];
+    if (next) this.pick(next);
+  }
+
+  holds(cluster, part) {
+    return cluster !== part && part.ops.length > 0 && part.ops.every((op) => cluster.ops.includes(op));
+  }
+
+  clusterAround(part) {
+    return part && this.parts.findLast((other) => other.isCluster && other.key && this.holds(other, part));
+  }
+
+  toggle(part) {
+    if (!part?.key || !this.store.isLive) return;
+    const [into, outOf] = part.isCluster ? ["collapse", "expand"] : ["expand", "collapse"];
+    const isOutside = (key) => key !== part.key && !(part.isCluster && key.startsWith(`${part.key}.`));
+    this.toggled = part.key;
+    this.change({ [into]: [...this.options[into], part.key], [outOf]: this.options[outOf].filter(isOutside) });
+    this.viewport.element.focus({ preventScroll: true });
+  }
+
+  setCurrent(part) {
+    this.current?.element.classList.remove("cursor");
+    this.current = part;
+    if (!part) return fill(this.details);
+    part.element.classList.add("cursor");
+    const ops = this.store.opsOf(part.handles);
+    const parameters = part.inputs.map((index) => this.store.subject.parameters[index]).filter(Boolean);
+    const around = this.clusterAround(part);
+    const actions = this.store.isLive && [
+      part.key && button(part.isCluster ? "Close" : "Open", () => this.toggle(part)),
+      around && button(`Close ${around.module || around.label}`, () => this.toggle(around)),
+    ];
+    fill(
+      this.details,
+      h("div.row", {}, h("strong.grow", {}, this.nameOf(part)), actions),
+      facts([
+        [ops.length > 1 ? `${ops.length} ops` : "Op", few(ops.map((op) => op.name))],
+        ["Result", ops.at(-1)?.type],
+        ["Line", few(ops.map((op) => op.place))],
+        ["Inputs", few(parameters.map(({ name, type }) => `${name} ${type}`), 2)],
+        ["Runs on", few(ops.map((op) => op.tier).filter((tier) => tier !== "compiled"))],
+      ]),
+    );
+  }
+
+  mark(reveal) {
+    const { store } = this;
+    const isSelected = (part) => (part.isCluster ? store.covers(part) : store.touches(part));
+    for (const part of this.parts) part.element.classList.toggle("selected", isSelected(part));
+    if (!reveal || (this.current && isSelected(this.current))) return;
+    this.setCurrent(null);
+    const first = this.parts.find((part) => !part.isCluster && isSelected(part));
+    if (first) this.viewport.reveal(first.element);
+  }
+
+  /** A folded node matches by what is inside it too. */
+  highlightMatches() {
+    const { parameters } = this.store.subject;
+    const words = (part) => [
+      part.element.textContent,
+      part.module,
+      ...(part.isCluster ? [] : this.store.opsOf(part.handles).flatMap((op) => [op.name, op.source])),
+      ...(part.isCluster ? [] : part.inputs.map((index) => parameters[index]?.name)),
+    ];
+    const isMatch = (part) => words(part).some((word) => word?.toLowerCase().includes(this.query));
+    this.matches = this.query ? this.parts.filter(isMatch) : [];
+    for (const part of this.parts) part.element.classList.toggle("found", this.matches.includes(part));
+    this.search.count.textContent = this.query && this.matches.length;
+  }
+
+  find(query) {
+    this.query = query;
+    this.highlightMatches();
+    if (this.matches.length) this.viewport.reveal(this.matches[0].element);
+  }
+
+  /** Picks the next search match or, with no search, looks at the next selected node. */
+  step(direction) {
+    const stops = this.query ? this.matches : this.parts.filter((x) => !x.isCluster && this.store.touches(x));
+    if (!stops.length) return;
+    const at = stops.indexOf(this.current);
+    const index = at < 0 ? 0 : (at + direction + stops.length) % stops.length;
+    if (this.query) {
+      this.pick(stops[index]);
+      this.search.count.textContent = `${index + 1}/${stops.length}`;
+    } else this.setCurrent(stops[index]);
+    this.viewport.reveal(stops[index].element);
+  }
+
+  toggleExport() {
+    this.exports.hidden = !this.exports.hidden;
+    this.details.hidden = !this.exports.hidden;
+    press(this.exportButton, !this.exports.hidden);
+    this.showRecipe();
+  }
+
+  exportPanel() {
+    const formats = this.store.isLive ? Object.keys(FILE_TYPES) : ["svg"];
+    const python = [
+      field("Fit to", offer(menu("Fit to", (fit) => this.change({ fit })), PAGES, "")),
+      h("span.grow"),
+      copyButton(() => this.recipe.textContent, "Copy Python"),
+    ];
+    const buttons = formats.map((format) => button(format.toUpperCase(), () => this.save(format)));
+    return h("div.note.exports", { hidden: true }, h("div.row", {}, buttons, this.store.isLive && python), this.recipe);
+  }
+
+  async showRecipe() {
+    if (this.exports.hidden || !this.store.isLive) return;
+    const asked = (this.lastRecipe = this.store.act("recipe", ...this.request().slice(1)));
+    const code = await asked;
+    if (asked === this.lastRecipe) fill(this.recipe, code);
+  }
+
+  async save(format) {
+    const saved = format === "svg" ? { bytes: this.content.svg } : await this.store.act("export", format, ...this.request().slice(1));
+    if (saved) download(`${this.content.name}.${format}`, saved.bytes, FILE_TYPES[format]);
+  }
+
+  close() {
+    this.viewport.close();
+  }
+}

@@ -1,0 +1,48 @@
+// The steps of the lazy device: which hit the cache, which compiled, and why.
+
+import { button, fill, h, press } from "../dom.js";
+import { duration, plural } from "../format.js";
+import { Table, twoLines } from "../table.js";
+import { View } from "./view.js";
+
+const OUTCOMES = { compiled: "● Compiled", "cache hit": "○ Cache hit", host: "◇ Ran on the host" };
+
+export class HistoryView extends View {
+  static follows = "_history";
+
+  constructor(store, pane) {
+    super(store, pane);
+    this.table = new Table("Steps", (entry) => store.act("open_step", entry.first));
+    this.note = h("div.note", { "aria-live": "off" });
+    this.latest = button("Follow the latest", () => store.act("open_step", null));
+    this.tools = [store.isLive && this.latest];
+    this.body = h("div.column", {}, this.table.element, this.note);
+  }
+
+  /** The cache hits on one graph share a row. */
+  show() {
+    const { rows, counts, shown, isFollowing } = this.store.get("_history");
+    const box = this.table.element;
+    const wasAtEnd = box.scrollTop + box.clientHeight >= box.scrollHeight - 4;
+    const range = ({ first, last }) => (first === last ? String(first) : `${first}–${last}`);
+    const headline = ({ outcome, count, ops }) => [
+      h(outcome === "compiled" ? "strong" : "span", {}, OUTCOMES[outcome], count > 1 && ` ×${count}`),
+      ` · ${plural(ops, "op")}`,
+    ];
+    this.table.show(
+      [
+        ["Step", range, "number"],
+        ["What happened", (row) => [h("div", {}, headline(row)), twoLines(row.reason, row.cause)], "wide"],
+        ["Time", ({ seconds }) => duration(seconds), "number"],
+      ],
+      rows,
+    );
+    this.table.mark(({ first }) => first === shown);
+    box.querySelector(".selected")?.classList.add("cursor");
+    if (wasAtEnd && isFollowing) box.scrollTop = box.scrollHeight;
+    press(this.latest, isFollowing);
+    const steps = Object.values(counts).reduce((a, b) => a + b);
+    const summary = `${plural(steps, "step")}: ${plural(counts.compiled, "compile")}, ${plural(counts["cache hit"], "cache hit")}.`;
+    fill(this.note, steps ? summary : "No step has run on the lazy device yet.");
+  }
+}

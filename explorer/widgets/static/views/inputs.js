@@ -1,0 +1,48 @@
+// Trace the model again, on other shapes and dtypes or in the other mode.
+
+import { field, fill, h, menu, offer } from "../dom.js";
+import { plural } from "../format.js";
+import { View } from "./view.js";
+
+const MODES = [["", "As it is"], ["train", "Train"], ["eval", "Eval"]];
+
+export class InputsView extends View {
+  constructor(store, pane) {
+    super(store, pane);
+    this.form = h("form.form", { onsubmit: (event) => this.submit(event) });
+    this.note = h("div.note", { "aria-live": "polite" });
+    this.body = h("div.column", {}, this.form, this.note);
+  }
+
+  show() {
+    const { inputs, dtypes, mode, trace, ops } = this.store.subject;
+    fill(this.note, `This trace has ${plural(ops.length, "op")}.`);
+    if (trace === this.trace) return;
+    const hadFocus = this.form.matches(":focus-within");
+    this.trace = trace;
+    this.fields = inputs.map(({ name, shape, dtype }) => ({
+      name,
+      shape: h("input.mono", { value: shape, "aria-label": `Shape of ${name}`, spellcheck: "false" }),
+      dtype: offer(menu(`Dtype of ${name}`, () => {}), [...new Set([...dtypes, dtype])].map((x) => [x, x]), dtype),
+    }));
+    this.mode = offer(menu("Mode", () => {}), MODES, mode ?? "");
+    const submit = h("button.primary", { type: "submit" }, "Trace again");
+    fill(
+      this.form,
+      h("div.grid", {}, this.fields.map(({ name, shape, dtype }) => [h("code", {}, name), shape, dtype])),
+      h("div.row", {}, mode !== null && field("Mode", this.mode), submit),
+      h("p.quiet", {}, "A new shape repeats or crops the example's values. Write ?8 for a size that is free, with 8 as its example. Your model and tensors stay as they are."),
+    );
+    if (hadFocus) submit.focus({ preventScroll: true });
+  }
+
+  async submit(event) {
+    event.preventDefault();
+    fill(this.note, "Tracing…");
+    try {
+      await this.store.ask("retrace", this.fields.map(({ shape, dtype }) => [shape.value, dtype.value]), this.mode.value);
+    } catch (error) {
+      fill(this.note, h("span.error", { role: "alert" }, error.message));
+    }
+  }
+}

@@ -1,0 +1,77 @@
+// The passes that made a stage, one diff at a time.
+
+import { button, copyButton, fill, h, keys, menu, offer } from "../dom.js";
+import { signed } from "../format.js";
+import { Listing } from "../listing.js";
+import { View } from "./view.js";
+
+const DIFF_KINDS = { "+": "added", "-": "removed", "@": "heading" };
+
+/** A unified diff as a listing's content. The sign moves to the gutter, out of the code's way. */
+export function diffContent(diff, language) {
+  const raw = diff.split("\n").filter(Boolean);
+  const kinds = raw.map((line) => DIFF_KINDS[line[0]]);
+  let next = 1;
+  const numbers = raw.map((line, index) => {
+    if (kinds[index] === "heading") next = Number(line.match(/\+(\d+)/)?.[1] ?? next);
+    return kinds[index] === "heading" || kinds[index] === "removed" ? 0 : next++;
+  });
+  const lines = raw.map((line, index) => (kinds[index] === "heading" ? line : line.slice(1)));
+  return { lines, kinds, numbers, language };
+}
+
+export class PassesView extends View {
+  static isStaged = true;
+
+  constructor(store, pane) {
+    super(store, pane);
+    Object.assign(this, { index: 0, kernel: "", passes: [] });
+    this.listing = new Listing("Diff of the pass. Left and right arrows step through the passes.", undefined, true);
+    this.chooser = menu("Pass", (index) => this.goTo(Number(index)));
+    this.chooser.classList.add("grow");
+    this.scopes = menu("Passes over", (kernel) => ((this.kernel = kernel), pane.refresh()));
+    this.note = h("div.note", { "aria-live": "polite" });
+    this.tools = [this.listing.search.element, store.isLive && this.scopes, copyButton(() => this.passes[this.index]?.diff)];
+    const stepper = h(
+      "div.row.bar",
+      {},
+      button("←", () => this.goTo(this.index - 1), { "aria-label": "Previous pass" }),
+      this.chooser,
+      button("→", () => this.goTo(this.index + 1), { "aria-label": "Next pass" }),
+    );
+    const onkeydown = keys({ ArrowLeft: () => this.goTo(this.index - 1), ArrowRight: () => this.goTo(this.index + 1) });
+    this.body = h("div.column", { onkeydown }, stepper, this.listing.element, this.note);
+  }
+
+  prepare() {
+    if (this.stage !== this.pane.stage) this.kernel = "";
+    this.stage = this.pane.stage;
+    this.scopes.hidden ||= !this.kernel;
+  }
+
+  request() {
+    return ["passes", this.pane.stage, this.kernel];
+  }
+
+  show({ passes, kernels, title }) {
+    if (passes !== this.passes) this.index = 0;
+    Object.assign(this, { passes, title });
+    offer(this.scopes, kernels, this.kernel).hidden = kernels.length < 2;
+    this.goTo(this.index);
+  }
+
+  goTo(index) {
+    this.index = Math.max(0, Math.min(this.passes.length - 1, index));
+    const titles = this.passes.map(({ name }, i) => [i, `${i + 1}/${this.passes.length} ${name}`]);
+    offer(this.chooser, titles, this.index);
+    const pass = this.passes[this.index];
+    this.listing.show(diffContent(pass?.diff ?? "", "mlir"));
+    const [before, after] = pass?.ops ?? [];
+    if (!pass) return fill(this.note, `No pass changes the IR on the way to ${this.pane.stage}. Choose a later stage.`);
+    fill(this.note, h("strong", {}, `${signed(after - before)} ops`), ` (${before} → ${after}) · ${this.title}`);
+  }
+
+  close() {
+    this.listing.close();
+  }
+}

@@ -1,0 +1,118 @@
+// Edit a stage's IR or apply passes to it, see the diff, and run what comes out.
+
+import { button, copyButton, fill, h, press } from "../dom.js";
+import { few, signed } from "../format.js";
+import { Listing } from "../listing.js";
+import { diffContent } from "./passes.js";
+import { runCard } from "./results.js";
+import { View } from "./view.js";
+
+const TABS = { text: "Text", diff: "Diff", outcome: "Outcome", run: "Result" };
+
+function describeCounts(counts) {
+  const largestFirst = Object.entries(counts).sort((a, b) => Math.abs(b[1]) - Math.abs(a[1]));
+  return few(largestFirst.map(([name, change]) => `${signed(change)} ${name}`), 6);
+}
+
+export class PlaygroundView extends View {
+  static isStaged = true;
+
+  constructor(store, pane) {
+    super(store, pane);
+    const onkeydown = (event) => {
+      if (event.key !== "Enter" || !(event.target === this.pipeline || event.ctrlKey || event.metaKey)) return;
+      event.preventDefault();
+      this.attempt(false);
+    };
+    const plain = { spellcheck: "false", autocapitalize: "off", onkeydown, oninput: () => this.keepDraft() };
+    this.editor = h("textarea.editor", { ...plain, wrap: "off", "aria-label": "IR to edit" });
+    this.pipeline = h("input.grow.mono", { ...plain, placeholder: "Passes: canonicalize, cse", "aria-label": "Pass pipeline" });
+    this.listing = new Listing("Outcome of the edit", undefined, true);
+    this.card = h("div.form");
+    this.note = h("div.note", { "aria-live": "polite" });
+    this.tabs = Object.entries(TABS).map(([name, title]) => button(title, () => this.open(name), { name }));
+    this.tools = [h("span.joined", {}, this.tabs), copyButton(() => (this.tab === "text" ? this.editor.value : this.tried.text))];
+    const controls = h(
+      "div.row.bar",
+      {},
+      this.pipeline,
+      button("Apply", () => this.attempt(false)),
+      button("Run", () => this.attempt(true), { class: "primary" }),
+      button("Reset", () => this.reset()),
+    );
+    this.body = h("div.column", {}, controls, this.editor, this.listing.element, this.card, this.note);
+  }
+
+  request() {
+    return ["editable", this.pane.stage];
+  }
+
+  /** An edit outlives a look at another view or stage. */
+  get drafts() {
+    return (this.store.drafts ??= new Map());
+  }
+
+  keepDraft() {
+    const text = this.editor.value === this.original ? null : this.editor.value;
+    this.drafts.set(this.stage, { text, pipeline: this.pipeline.value });
+  }
+
+  show({ text }) {
+    if (text === this.original && this.stage === this.pane.stage) return;
+    Object.assign(this, { original: text, stage: this.pane.stage, tried: null });
+    const draft = this.drafts.get(this.stage);
+    this.editor.value = draft?.text ?? text;
+    this.pipeline.value = draft?.pipeline ?? "";
+    fill(this.note);
+    this.open("text");
+  }
+
+  reset() {
+    this.drafts.delete(this.stage);
+    const text = this.original;
+    this.original = null;
+    this.show({ text });
+  }
+
+  open(tab) {
+    this.tab = tab;
+    for (const each of this.tabs) {
+      press(each, each.name === tab).disabled = each.name !== "text" && !(each.name === "run" ? this.tried?.run : this.tried);
+    }
+    this.editor.hidden = tab !== "text";
+    this.card.hidden = tab !== "run";
+    this.listing.element.hidden = tab === "text" || tab === "run";
+    if (tab === "diff") this.listing.show(diffContent(this.tried.diff, "mlir"));
+    if (tab === "outcome") this.listing.show({ lines: this.tried.text.split("\n"), language: "mlir" });
+  }
+
+  async attempt(runs) {
+    const { stage } = this;
+    const edited = this.editor.value === this.original ? null : this.editor.value;
+    fill(this.note, "Working…");
+    try {
+      const tried = await this.store.ask("experiment", stage, edited, this.pipeline.value, runs);
+      if (stage !== this.stage) return;
+      this.tried = tried;
+      fill(this.card, tried.run && runCard(tried.run, this));
+      fill(this.note, tried.diff ? describeCounts(tried.counts) || "The op counts are unchanged." : "Nothing changed.");
+      this.open(runs ? "run" : "diff");
+    } catch (error) {
+      fill(this.note, h("pre.error", { role: "alert" }, error.message));
+      if (error.line && edited !== null) this.pointAt(error.line);
+    }
+  }
+
+  pointAt(number) {
+    const lines = this.editor.value.split("\n");
+    const start = lines.slice(0, number - 1).reduce((sum, line) => sum + line.length + 1, 0);
+    this.open("text");
+    this.editor.focus({ preventScroll: true });
+    this.editor.setSelectionRange(start, start + (lines[number - 1]?.length ?? 0));
+    this.editor.scrollTo(0, (this.editor.scrollHeight * (number - 3)) / lines.length);
+  }
+
+  close() {
+    this.listing.close();
+  }
+}

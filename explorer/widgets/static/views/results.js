@@ -1,0 +1,70 @@
+// Choose a device, compile, run, and see the outputs beside eager's and another device's.
+
+import { button, facts, field, fill, h, menu, offer } from "../dom.js";
+import { duration } from "../format.js";
+import { View } from "./view.js";
+
+const LEVELS = [["fast", "Optimised"], ["plain", "Plain IR"]];
+
+function verdict(agreement, view) {
+  const { ok, summary, handles } = agreement;
+  const locate = handles?.length > 0 && button("Select that op", () => view.store.select("first mismatch", agreement, view));
+  return h(`p.verdict.${ok ? "good" : "error"}`, {}, ok ? "✓ " : "✗ ", summary, " ", locate);
+}
+
+export function runCard(run, view) {
+  const output = ({ name, type, values }) => h("div.output", {}, h("code", {}, `${name}: ${type}`), values && h("pre", {}, values));
+  return h(
+    "section.card",
+    { "data-device": run.device },
+    h("div", {}, h("strong", {}, run.device), run.isPlain && " (plain IR)", h("div.quiet", {}, run.description)),
+    run.agreement && verdict(run.agreement, view),
+    facts(run.times.map(([name, seconds]) => [name, seconds != null && duration(seconds)])),
+    run.notes.map((note) => h("p.quiet", {}, note)),
+    run.outputs.map(output),
+  );
+}
+
+export class ResultsView extends View {
+  static follows = "_runs device optimize";
+
+  constructor(store, pane) {
+    super(store, pane);
+    this.device = menu("Device", (name) => store.set("device", name));
+    this.level = menu("Optimisation", (level) => store.set("optimize", level === "fast"));
+    this.rival = menu("Compare with", (name) => (store.rival = name));
+    this.cards = h("div.cards");
+    this.note = h("div.note", { "aria-live": "polite" });
+    const controls = h(
+      "div.controls",
+      {},
+      field("Device", this.device),
+      field("Beside", this.rival),
+      h("div.row", {}, field("Level", this.level), button("Compile and run", () => run(store), { class: "primary" })),
+    );
+    this.body = h("div.column", {}, h("div.form", {}, store.isLive && controls, this.cards), this.note);
+  }
+
+  request() {
+    return this.store.isLive ? ["devices"] : null;
+  }
+
+  show(content) {
+    const { store } = this;
+    const devices = (content?.devices ?? []).map(({ name, description }) => [name, `${name}: ${description}`]);
+    const others = devices.filter(([name]) => name !== store.get("device"));
+    if (store.rival === store.get("device")) store.rival = "";
+    offer(this.device, devices, store.get("device"));
+    offer(this.rival, [["", "No other device"], ...others], store.rival ?? "");
+    offer(this.level, LEVELS, store.get("optimize") ? "fast" : "plain");
+    const { runs = [], comparison } = store.get("_runs");
+    fill(this.cards, runs.map((each) => runCard(each, this)));
+    const empty = store.isLive ? "Nothing has run yet." : "Nothing had run when this page was saved.";
+    fill(this.note, comparison && verdict(comparison, this), !runs.length && empty);
+  }
+}
+
+export function run(store) {
+  store.set("_problem", null);
+  return store.act("run", [store.get("device"), store.rival].filter(Boolean));
+}

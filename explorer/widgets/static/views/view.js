@@ -1,0 +1,28 @@
+// What a pane needs of the thing that it shows.
+
+export class View {
+  /** Traits whose changes call for `request` and `show` again. */
+  static follows = "";
+  /** Whether it shows the stage that is chosen in the strip. */
+  static isStaged = false;
+
+  tools = [];
+  body = null;
+
+  constructor(store, pane) {
+    this.store = store;
+    this.pane = pane;
+  }
+
+  /** The document to show, if the view needs one. */
+  request() {
+    return null;
+  }
+
+  show() {}
+
+  /** Marks the selection. With `reveal`, also scrolls to it. */
+  mark() {}
+
+  close() {}
+}

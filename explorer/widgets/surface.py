@@ -1,0 +1,119 @@
+"""What the browser and the kernel share: a few traits, and requests with their replies."""
+
+from __future__ import annotations
+
+import traceback
+import uuid
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import anywidget
+import traitlets
+
+from explorer.compiler.process import Cancelled
+from explorer.errors import ExplorerError
+from explorer.widgets import bundle
+
+VIEWS = (
+    *("source", "graph", "ir", "debug", "passes", "edit"),
+    *("kernels", "parameters", "inputs", "results", "steps"),
+)
+
+# Runs a piece of work, and sends its result or its error to the view that asked for it.
+Reply = Callable[[Callable[[], Any]], None]
+
+
+class Surface(anywidget.AnyWidget):
+    _esm = bundle.script() + "\nexport default { render };\n"
+
+    panes = traitlets.Any(("graph", "ir")).tag(sync=True)
+    stage = traitlets.Unicode().tag(sync=True)
+    device = traitlets.Unicode().tag(sync=True)
+    optimize = traitlets.Bool(True).tag(sync=True)
+    theme = traitlets.Enum(["auto", "light", "dark"], "auto").tag(sync=True)
+    presenting = traitlets.Bool(False).tag(sync=True)
+
+    _subject = traitlets.Dict().tag(sync=True)
+    _selection = traitlets.Dict(default_value=None, allow_none=True).tag(sync=True)
+    _activity = traitlets.Unicode().tag(sync=True)
+    _problem = traitlets.Dict(default_value=None, allow_none=True).tag(sync=True)
+    _runs = traitlets.Dict().tag(sync=True)
+    _history = traitlets.Dict().tag(sync=True)
+    _is_part = traitlets.Bool(False).tag(sync=True)
+    _still = traitlets.Unicode().tag(sync=True)  # names the picture that the live widget hides
+
+    def __init__(self, **traits: Any) -> None:
+        # With these, a layout box may stretch or shrink the widget.
+        layout = {"height": "510px", "width": "auto", "min_width": "0", "flex": "1 1 auto"}
+        super().__init__(_still=uuid.uuid4().hex, layout=layout, **traits)
+        self.on_msg(self._on_request)
+
+    @traitlets.validate("panes")
+    def _known_views(self, proposal: Any) -> tuple[str, ...]:
+        panes = proposal["value"]
+        panes = [panes] if isinstance(panes, str) else panes
+        is_short_list = isinstance(panes, list | tuple) and len(panes) in (1, 2)
+        if not is_short_list or any(str(pane).partition(":")[0] not in VIEWS for pane in panes):
+            raise ExplorerError(
+                f"panes holds one or two of {', '.join(VIEWS)}, not {proposal['value']!r}."
+            )
+        return tuple(panes)
+
+    def _serve(self, action: str, values: Sequence[Any], reply: Reply) -> None:
+        raise NotImplementedError
+
+    def _on_request(self, _: Any, request: dict[str, Any], buffers: Any) -> None:
+        def reply(work: Callable[[], Any]) -> None:
+            try:
+                result = work()
+                if isinstance(result, bytes):
+                    self.send({"id": request["id"], "result": {}}, [result])
+                else:
+                    self.send({"id": request["id"], "result": result})
+            except Exception as error:
+                self.send({"id": request["id"], "error": describe_error(error)})
+
+        self._serve(request["action"], request["values"], reply)
+
+    def set_state(self, sync_data: dict[str, Any]) -> None:
+        """ipywidgets would send an observer's exception to the log, which nobody sees."""
+        try:
+            super().set_state(sync_data)
+        except Exception as error:
+            self._problem = describe_error(error)
+            self.send_state([name for name in sync_data if name in self.keys])
+
+
+class Part(Surface):
+    """One view of an explorer, for use in a layout. All but the choice of view is shared."""
+
+    def __init__(self, whole: Surface, view: str) -> None:
+        own = ("panes", "_is_part", "_still")
+        shared = [name for name in Surface.class_own_traits(sync=True) if name not in own]
+        state = {name: getattr(whole, name) for name in shared}
+        super().__init__(panes=view, _is_part=True, **state)
+        self.layout.flex, self.layout.height = "1 1 400px", "400px"
+        self._whole = whole
+        self._links = [traitlets.link((whole, name), (self, name)) for name in shared]
+
+    def _serve(self, action: str, values: Sequence[Any], reply: Reply) -> None:
+        self._whole._serve(action, values, reply)
+
+    def close(self) -> None:
+        for link in vars(self).pop("_links", ()):
+            link.unlink()
+        super().close()
+
+    def __repr__(self) -> str:
+        return f"The {self.panes[0]} view of {self._subject.get('title')}. Run the cell to see it."
+
+
+def describe_error(error: BaseException) -> dict[str, Any]:
+    """An error of ours explains itself. Any other comes with its type and its traceback."""
+    if isinstance(error, ExplorerError):
+        line = getattr(error, "line", None)
+        return {"message": str(error), "line": line, "isCancellation": isinstance(error, Cancelled)}
+    return {
+        "message": f"{type(error).__name__}: {error}",
+        "details": "".join(traceback.format_exception(error)),
+    }

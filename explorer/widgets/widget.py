@@ -1,0 +1,288 @@
+"""The widget that `explorer.explore` returns."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import html
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import traitlets
+from IPython.display import display
+
+from explorer.api.computation import Computation
+from explorer.drawing import Figure
+from explorer.errors import ExplorerError
+from explorer.runtime.devices import open_device
+from explorer.widgets import documents, handout, pictures, runs, selection, subjects
+from explorer.widgets.bench import Bench
+from explorer.widgets.history import History
+from explorer.widgets.jobs import Jobs
+from explorer.widgets.selection import Selection
+from explorer.widgets.subjects import Subject
+from explorer.widgets.surface import Part, Reply, Surface, describe_error
+
+_STILL_PIXELS = 1400  # the longer side of the picture for readers with no kernel
+
+
+class Explorer(Surface):
+    """Read, set or observe `selection`, `stage`, `panes`, `device`, `optimize`, `theme` and
+    `presenting`, as with any widget."""
+
+    selection = traitlets.Instance(Selection, allow_none=True)
+
+    def __init__(self, subject: Subject, history: History | None = None, **traits: Any) -> None:
+        self._shown, self._steps = subject, history
+        self._jobs = Jobs(lambda text: setattr(self, "_activity", text))
+        self._publishing = threading.RLock()
+        self._seen: list[tuple[Any, documents.Document]] = []
+        self._new_names: dict[str, str] = {}
+        self._is_ready = False
+        device, optimize = next(reversed(subject.programs), (subject.preferred_device, True))
+        if subject.failure:
+            traits["panes"] = ("source", "graph")
+        super().__init__(device=open_device(device).name, optimize=optimize, **traits)
+        self._is_ready = True
+        self._show(subject)
+
+    @classmethod
+    def following_the_lazy_device(cls) -> Explorer:
+        history = History(lambda: widget._show_step())
+        widget = cls(Subject(), history, panes=("steps", "graph"))
+        widget._show_step()
+        history.start()
+        return widget
+
+    # For Python
+
+    @property
+    def computation(self) -> Computation | None:
+        return self._shown.computation
+
+    @property
+    def program(self) -> Any:
+        """For the chosen device and level. It is compiled now if it has not been."""
+        return self._bench.program()
+
+    @property
+    def args(self) -> tuple[Any, ...]:
+        return self._shown.call.args if self._shown.call else ()
+
+    @property
+    def kwargs(self) -> Mapping[str, Any]:
+        return self._shown.call.kwargs if self._shown.call else {}
+
+    def select(
+        self,
+        *,
+        line: int | None = None,
+        file: str | None = None,
+        module: str | None = None,
+        parameter: str | None = None,
+        op: Any = None,
+    ) -> None:
+        """Selects a source line, a module, a parameter, or an op (by name or handle, or an op,
+        dispatch or profile row itself). With no argument it clears the selection."""
+        graph = self._shown.graph
+        given = [x for x in (line, module, parameter, op) if x is not None]
+        if len(given) > 1 or (file is not None and line is None):
+            raise ExplorerError(
+                "select() takes one of line= (with file=), module=, parameter=, op=."
+            )
+        if line is not None:
+            self.selection = selection.of_line(graph, line, file)
+        elif module is not None:
+            self.selection = selection.of_module(graph, module)
+        elif parameter is not None:
+            self.selection = selection.of_parameter(graph, parameter)
+        else:
+            self.selection = None if op is None else selection.of_op(graph, op)
+
+    def run(self, *devices: str) -> None:
+        """Does what the run button does, and waits for it. Two devices are shown side by side."""
+        if len(devices) > 2:
+            raise ExplorerError(f"run() shows one device or two, not {len(devices)}.")
+        self._run([open_device(name).name for name in devices or [self.device]])
+
+    def part(self, view: str) -> Part:
+        """One view as a widget of its own, such as "graph" or "ir:linalg", linked to this one."""
+        return Part(self, view)
+
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        """Writes one page that works offline, with no weights, outputs or local paths in it."""
+        state = {name: getattr(self, name) for name in Surface.class_own_traits(sync=True)}
+        handout.save(path, self._bench, state, list(self._seen))
+
+    def close(self) -> None:
+        if getattr(self, "_is_ready", False):
+            self._jobs.close()
+            if self._steps:
+                self._steps.stop()
+        super().close()
+
+    def __repr__(self) -> str:
+        return f"Explorer of {self._shown.title}. Run the cell to use it."
+
+    def _ipython_display_(self) -> None:
+        """A widget with no kernel shows nothing, not even a fallback, so a picture follows it."""
+        data, metadata = self._repr_mimebundle_()
+        display(data, metadata=metadata, raw=True)
+        self._display_still()
+
+    def _display_still(self) -> None:
+        try:
+            figure: Figure = pictures.figure(
+                self._bench, self._shown.first_stages()[-1], "light", {}
+            )
+            dpi = min(144, 72 * _STILL_PIXELS / max(figure.width, figure.height))
+            png = base64.b64encode(figure.to_png(dpi=dpi)).decode()
+        except (ExplorerError, IndexError):  # the live widget says why there is no graph
+            return
+        caption = f"The graph of {self._shown.title}"
+        image = (
+            f'<img class="explorer-still-{self._still}" alt="{html.escape(caption)}" '
+            f'width="{round(figure.width * min(dpi, 96) / 72)}" src="data:image/png;base64,{png}">'
+        )
+        display({"text/html": image, "image/png": png, "text/plain": caption}, raw=True)
+
+    # State
+
+    @property
+    def _bench(self) -> Bench:
+        return Bench(self._shown, self.device, self.optimize, self._jobs)
+
+    @traitlets.validate("device")
+    def _real_device(self, proposal: Any) -> str:
+        return open_device(proposal["value"]).name
+
+    @traitlets.validate("stage")
+    def _known_stage(self, proposal: Any) -> str:
+        if proposal["value"] not in (known := self._shown.stages(self.device)):
+            raise ExplorerError(f"The stages are {', '.join(known)}, not {proposal['value']!r}.")
+        return proposal["value"]
+
+    @traitlets.observe("device", "optimize")
+    def _on_target(self, _: Any) -> None:
+        if self._is_ready:
+            self._publish()
+
+    @traitlets.observe("selection")
+    def _on_selection(self, _: Any) -> None:
+        if self.selection != selection.from_browser(self._selection, self._shown.graph):
+            self._selection = selection.for_browser(self.selection, self._shown.graph)
+
+    @traitlets.observe("_selection")
+    def _on_click(self, _: Any) -> None:
+        self.selection = selection.from_browser(self._selection, self._shown.graph)
+
+    def _show(self, subject: Subject) -> None:
+        with self._publishing, self.hold_sync():
+            self._shown, self._runs, self._selection = subject, {}, None
+            subject.watch_names(self._on_rename)
+            self._publish(with_documents=True)
+
+    def _publish(self, with_documents: bool = False) -> None:
+        """Makes every view ask again. The first documents go along, to need no kernel."""
+        with self._publishing, self.hold_sync():
+            bench, self._seen = self._bench, []
+            overview = documents.overview(bench)
+            first, stages = bench.subject.first_stages(), overview["stages"]
+            if stages and self.stage not in stages:
+                self.stage = stages[-1] if self.stage else first[-1]
+            included = []
+            if with_documents and self.stage in first:
+                themes = ("light", "dark") if self.theme == "auto" else (self.theme,)
+                graphs = [("graph", self.stage, theme, {}) for theme in themes]
+                for request in (("source",), ("ir", self.stage), *graphs):
+                    with contextlib.suppress(ExplorerError):  # the pane will ask, and be told
+                        included.append((request, documents.make(bench, *request)))
+            overview["views"] += ["steps"] if self._steps else []
+            revision = self._subject.get("revision", 0) + 1
+            self._subject = {**overview, "revision": revision, "documents": included}
+
+    def _on_rename(self, subject: Subject, old: str, new: str) -> None:
+        if subject is self._shown:
+            original = next((key for key, name in self._new_names.items() if name == old), old)
+            self._new_names[original] = new
+            self._publish()
+            if self._selection and self._selection["label"] == old:
+                self._selection = {**self._selection, "label": new}
+
+    def _show_step(self) -> None:
+        assert self._steps
+        try:
+            with self._publishing:
+                computation, self._history = self._steps.current()
+                shown = self.computation
+                if computation and (not shown or computation._plan is not shown._plan):
+                    subject = subjects.Traced(computation, None, f"step {self._history['shown']}")
+                    self.device, self.optimize = next(iter(subject.programs))
+                    self._show(subject)
+        except Exception as error:  # this may be a timer's thread, whose errors nobody would see
+            self._problem = describe_error(error)
+
+    def _stop_following(self) -> None:
+        """Stays on the largest graph of those that ran."""
+        assert self._steps
+        self._steps.stop()
+        self._steps.choose_largest()
+        self._show_step()
+        self._display_still()
+
+    def _run(self, devices: Sequence[str]) -> None:
+        benches = [replace(self._bench, device=device) for device in devices]
+        for results in runs.side_by_side(benches):
+            if benches[0].subject is self._shown:
+                self._runs = results
+
+    # For the browser
+
+    def _serve(self, action: str, values: Sequence[Any], reply: Reply) -> None:
+        """What changes the subject is done at once and in order; the rest in the background."""
+        work = getattr(self, f"_do_{action}")
+        if action in ("cancel", "rename", "retrace", "open_step"):
+            reply(lambda: work(*values))
+        else:
+            self._jobs.start(lambda: reply(lambda: work(*values)))
+
+    def _do_document(self, *request: Any) -> documents.Document:
+        seen = self._seen
+        document = documents.make(self._bench, *request)
+        if request[0] == "passes":
+            seen.append((request, document))
+        return document
+
+    def _do_export(self, format: str, *view: Any) -> bytes:
+        figure = pictures.figure(self._bench, *view)
+        return figure.to_bytes(format)
+
+    def _do_recipe(self, *view: Any) -> str:
+        return pictures.recipe(self, self._bench, *view)
+
+    def _do_experiment(self, *change: Any) -> documents.Document:
+        return documents.experiment(self._bench, *change)
+
+    def _do_run(self, devices: Sequence[str]) -> None:
+        self._run(devices)
+
+    def _do_cancel(self) -> None:
+        self._jobs.cancel()
+
+    def _do_rename(self, position: int, name: str) -> None:
+        assert self.computation
+        self.computation.set_parameter_name(self.computation.parameters[position].name, name)
+
+    def _do_retrace(self, wanted: Sequence[Sequence[str]], mode: str) -> None:
+        assert isinstance(self._shown, subjects.Model)
+        subject = self._shown.traced_again(wanted, mode, self._new_names)
+        self._jobs.cancel()
+        self._show(subject)
+
+    def _do_open_step(self, number: int | None) -> None:
+        assert self._steps
+        self._steps.choose(number)
+        self._show_step()
