@@ -1,1 +1,1 @@
-"""What a program costs, and whether it is right."""
+"""What the compiler made of a graph: links, kernels, cost, time, error and differences."""

@@ -7,11 +7,17 @@ import contextlib
 import os
 import threading
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
+from explorer.analysis.calls import Call
+from explorer.analysis.dispatches import Dispatches
+from explorer.analysis.profile import Profile, measure
+from explorer.analysis.verify import Side, Verification, compared
 from explorer.api.computation import Computation, debug_string
+from explorer.api.inspection import Inspection
+from explorer.api.stages import Stages
 from explorer.compiler.targets import as_optimize
 from explorer.errors import ExplorerError, GuardError
 from explorer.execution.plan import Options, Plan
@@ -26,6 +32,9 @@ from explorer.recording.trace import active_tracer
 from explorer.recording.tracer import real_values
 from explorer.runtime.buffers import Buffer
 from explorer.runtime.devices import Device, open_device
+
+if TYPE_CHECKING:
+    from explorer.drawing import Figure
 
 
 def compile_program(
@@ -58,6 +67,8 @@ class Program:
         self._draws = any(op.kind is Kind.DRAW for op in plan.graph.ops)
         self._is_meta = any(getattr(x, "is_meta", False) for x in self._recording.state.values())
         self._was_called = False
+        self._inspection = Inspection(computation, plan)
+        self._profile: Profile | None = None  # the latest
 
     @property
     def device(self) -> Device:
@@ -82,6 +93,51 @@ class Program:
     def debug_string(self) -> str:
         """The computation's debug string, with the tier of each op that is not compiled."""
         return debug_string(self._graph, self._recording.writes, self._computation._in_mark_step)
+
+    @property
+    def stages(self) -> Stages:
+        """The program at each stage of its compile, from `"aten"` down to machine code."""
+        return self._inspection.stages(self)
+
+    @property
+    def dispatches(self) -> Dispatches:
+        """The launches of fused kernels, in order."""
+        return self.stages._dispatches
+
+    def draw(self, **options: Any) -> Figure:
+        """As `Computation.draw`, with tiers marked. `overlay="fusion"` shows the dispatches."""
+        return self._computation._draw(self._graph, lambda: self.dispatches, **options)
+
+    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
+        """Times each dispatch on these inputs. No state changes, the generators' included."""
+        call, arguments = self._trial(args, kwargs), len(self._recording.signature.types)
+        self._profile = measure(call, self.dispatches.by_segment, arguments)
+        return self._profile
+
+    def verify(self, /, *args: Any, **kwargs: Any) -> Verification:
+        """Compares with eager PyTorch, which runs the recorded ops. No state changes."""
+        ours = self._side(args, kwargs)
+        return compared(ours, Side(ours.call, is_eager=True), self._inspection.output_names())
+
+    def compare(self, other: Program, /, *args: Any, **kwargs: Any) -> Verification:
+        """Compares with another program, such as one for another device."""
+        if not isinstance(other, Program):
+            raise ExplorerError(
+                f"compare() takes a program and then the inputs, not a {type(other).__name__}. "
+                'Write program.compare(computation.compile("vulkan"), x).'
+            )
+        sides = self._side(args, kwargs), other._side(args, kwargs)
+        return compared(*sides, self._inspection.output_names())
+
+    def _side(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Side:
+        return Side(self._trial(args, kwargs), edited=sorted(self._inspection.edited))
+
+    def _trial(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
+        """A call on copies of the inputs, whose writes are never applied."""
+        with self._lock:
+            tensors, run = self._prepare(args, kwargs)
+            inputs = [Buffer(_values_of(tensor, private=True)) for tensor in tensors]
+            return Call(self._plan, self._graph, inputs + self._state, run.sizes)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if active_tracer():

@@ -12,11 +12,12 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from explorer.compiler import cache, process
+from explorer.compiler import cache, process, targets, upstream
 from explorer.compiler.targets import Target
 from explorer.errors import CompileError
 from explorer.lowering.printer import HANDLE_FILE
 
+RESUME = "--compile-from="
 _KEPT_IN_MEMORY = 256
 _REJECTION = b"rejected\n"
 _CRASHES = {
@@ -35,7 +36,7 @@ _lock = threading.Lock()
 @dataclass(frozen=True)
 class Binary:
     key: str
-    vmfb: bytes
+    vmfb: bytes  # for mlir-jit, the text of the module in the LLVM dialect
     mlir: str
     flags: tuple[str, ...]
     seconds: float = 0.0  # spent compiling it just now; 0 if it came from a cache
@@ -61,9 +62,23 @@ def command(flags: Sequence[str]) -> list[str]:
     return [process.tool("iree-compile"), "-", *flags]
 
 
+def first_phase(flags: Sequence[str]) -> str:
+    """The phase whose IR the compiler is given."""
+    return next((x.removeprefix(RESUME) for x in flags if x.startswith(RESUME)), "start")
+
+
 def compile_mlir(mlir: str, target: Target, optimize: bool) -> Binary:
-    flags = target.flags_for(optimize)
-    key = cache.key_for(_compiler_version(), target.hardware, *flags, mlir)
+    return compile_with(mlir, target.flags_for(optimize))
+
+
+def key_for(mlir: str, flags: Sequence[str]) -> str:
+    hardware = targets.cpu().hardware if any(flag.endswith("=host") for flag in flags) else ""
+    route = upstream.identity(flags) if upstream.is_chosen(flags) else ()
+    return cache.key_for(_compiler_version(), hardware, *flags, *route, mlir)
+
+
+def compile_with(mlir: str, flags: tuple[str, ...]) -> Binary:
+    key = key_for(mlir, flags)
     with _lock:
         if key in _recent:
             _recent.move_to_end(key)
@@ -92,9 +107,12 @@ def compile_mlir(mlir: str, target: Target, optimize: bool) -> Binary:
 
 
 def _run_compiler(mlir: str, flags: Sequence[str]) -> bytes:
-    outcome = process.run([*command(flags), "--mlir-print-op-on-diagnostic=false"], mlir)
-    if outcome.status == 0 and outcome.output:
-        return outcome.output
+    try:
+        if upstream.is_chosen(flags):
+            return upstream.lower(mlir, flags, first_phase(flags)).get("llvm", mlir).encode()
+        return process.output_of([*command(flags), "--mlir-print-op-on-diagnostic=false"], mlir)
+    except process.Failed as failure:
+        outcome = failure.outcome
     if outcome.status < 0 and outcome.status not in _CRASHES:
         raise CompileError(
             f"The compiler was killed ({signal.Signals(-outcome.status).name}), perhaps for want "
@@ -110,7 +128,8 @@ def _run_compiler(mlir: str, flags: Sequence[str]) -> bytes:
 
 def _compiler_works(flags: Sequence[str]) -> bool:
     """A broken installation must not be remembered as the fault of an op."""
-    return not _run_compiler("func.func @empty() { return }", flags).startswith(_REJECTION)
+    whole = [flag for flag in flags if not flag.startswith(RESUME)]
+    return not _run_compiler("func.func @empty() { return }", whole).startswith(_REJECTION)
 
 
 @functools.cache

@@ -33,6 +33,15 @@ class Outcome:
     diagnostics: str
 
 
+class Failed(CompileError):
+    """A tool reported an error, or crashed."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+        self.crash = signal.Signals(-outcome.status).name if outcome.status < 0 else ""
+        super().__init__(outcome.diagnostics.strip()[:2000] or f"it crashed ({self.crash})")
+
+
 @contextlib.contextmanager
 def cancellable(event: threading.Event) -> Iterator[None]:
     """Tools that this thread runs inside the block stop, with `Cancelled`, once `event` is set."""
@@ -97,3 +106,11 @@ def run(command: Sequence[str], text: str = "") -> Outcome:
         f"The compiler did not finish in {seconds:g} s. Try optimize=False or a smaller model, "
         "or raise EXPLORER_COMPILE_SECONDS."
     )
+
+
+def output_of(command: Sequence[str], text: str = "") -> bytes:
+    """What the command prints. Raises `Failed`."""
+    outcome = run(command, text)
+    if outcome.status:
+        raise Failed(outcome)
+    return outcome.output

@@ -2,6 +2,7 @@
 
 from explorer.lazy.backend import (
     get_latest_computation,
+    history,
     initialize,
     mark_step,
     metrics,
@@ -15,6 +16,7 @@ _shutdown = shutdown
 
 __all__ = [
     "get_latest_computation",
+    "history",
     "initialize",
     "mark_step",
     "metrics",

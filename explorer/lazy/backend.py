@@ -13,6 +13,7 @@ from explorer.compiler.targets import as_optimize
 from explorer.errors import ExplorerError
 from explorer.execution.plan import Options
 from explorer.lazy.executor import Executor
+from explorer.lazy.log import History
 from explorer.lazy.recorder import DeviceRecorder
 from explorer.lazy.registration import Registration
 from explorer.lazy.reporting import Metrics, report
@@ -93,3 +94,8 @@ def set_parameter_name(tensor: torch.Tensor, name: str) -> bool:
 def metrics() -> Metrics:
     """A copy of the counts since `initialize`."""
     return _recorder.metrics.copy()
+
+
+def history() -> History:
+    """The last 200 executions: the line that cut each graph, and what made a graph new."""
+    return History(_recorder.log.records)

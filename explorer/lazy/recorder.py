@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import time
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ import torch
 from explorer.api.computation import Computation
 from explorer.graph import Kind, Source, TensorType, leaves, map_arguments
 from explorer.lazy.executor import Executor, Failure
+from explorer.lazy.log import Log
 from explorer.lazy.reporting import Metrics
 from explorer.lazy.step import Step
 from explorer.recording import schemas, torch_private
@@ -34,7 +36,7 @@ class DeviceRecorder(Recorder):
 
     def __init__(self) -> None:
         super().__init__()
-        self.metrics = Metrics()
+        self.metrics, self.log = Metrics(), Log()
         self.latest: Computation | None = None
         self._provenance = Provenance()
         self._pending: weakref.WeakKeyDictionary[Storage, None] = weakref.WeakKeyDictionary()
@@ -43,7 +45,7 @@ class DeviceRecorder(Recorder):
         self._lock = threading.RLock()
 
     def reset(self) -> None:
-        self.metrics, self.latest = Metrics(), None
+        self.metrics, self.log, self.latest = Metrics(), Log(), None
 
     def configure(self, executor: Executor, op_by_op: bool) -> None:
         self.executor, self._op_by_op = executor, op_by_op
@@ -72,7 +74,8 @@ class DeviceRecorder(Recorder):
         tensors = super().finish(node, results, geometries)
         self.metrics.draws += node.kind is Kind.DRAW
         if self._op_by_op:
-            self._execute([self.value(x) for x in leaves(tensors) if x is not None], self.effects)
+            values = [self.value(x) for x in leaves(tensors) if x is not None]
+            self._execute(values, self.effects, "op-by-op")
         return tensors
 
     def adopt(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -132,19 +135,18 @@ class DeviceRecorder(Recorder):
     def step(self) -> None:
         with self.recording():
             values = [storage.value for storage in self._pending if storage.value.node]
-            self._execute(values, self.effects, in_mark_step=True)
+            self._execute(values, self.effects, "mark_step")
             self._provenance.forget_modules()
 
     def compute(self, values: Sequence[Pending]) -> list[torch.Tensor]:
         """Runs only what the values need. Views of computed data are taken on the host."""
         with self.recording():
             self.metrics.reads += bool(values)
-            self._execute([_behind_views(value) for value in values], [])
+            self._execute([_behind_views(value) for value in values], [], "read")
             return evaluate(values, {}, {})
 
-    def _execute(
-        self, wanted: Sequence[Pending], effects: Sequence[Node], in_mark_step: bool = False
-    ) -> None:
+    def _execute(self, wanted: Sequence[Pending], effects: Sequence[Node], cut: str) -> None:
+        """`cut` says what made the graph end here."""
         nodes = nodes_behind(wanted, effects)
         if not nodes:
             return
@@ -163,6 +165,7 @@ class DeviceRecorder(Recorder):
         step = Step(nodes, outputs, storages)
         step.announce(self.executor.device)
         known = {handle: node.known for handle, node in enumerate(nodes) if node.known is not None}
+        compiles, started = self.metrics.compiles, time.perf_counter()
         try:
             plan, buffers, host_results = self.executor.execute(step.graph, step.inputs, known)
         except Failure as failure:
@@ -177,7 +180,10 @@ class DeviceRecorder(Recorder):
             self.changed(storage)
         self.effects = [node for node in self.effects if node not in included]
         self.epoch += 1
-        self.latest = step.computation(plan, in_mark_step)
+        self.latest = step.computation(plan, in_mark_step=cut == "mark_step")
+        compiled, seconds = self.metrics.compiles > compiles, time.perf_counter() - started
+        source = nodes[-1].source if cut == "op-by-op" else self.locate()
+        self.log.add(self.latest, plan, compiled, cut, source, seconds)
 
     def _contain(self, nodes: Sequence[Node], failure: Failure) -> None:
         """After an op has raised: undoes the writes that depend on it, as eager would never have

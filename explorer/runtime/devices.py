@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from explorer.compiler import targets
+from explorer.compiler import targets, upstream
 from explorer.compiler.targets import Target
 from explorer.errors import DeviceError
 
@@ -122,8 +122,15 @@ def _open_vulkan(name: str, index: int) -> Device:
     return Device(name, description, target, f"vulkan://{info['path']}", driver.create_device(info))
 
 
+def _open_mlir_jit(name: str, index: int) -> Device:
+    if not upstream.version():
+        raise DeviceError(f"The {name} device cannot be opened. {upstream.REMEDY}")
+    return Device(name, "Upstream MLIR's JIT, on one core of the CPU", upstream.TARGET, "", None)
+
+
 _OPENERS: dict[str, Callable[[str, int], Device]] = {
     "cpu": _open_cpu,
     "vulkan": _open_vulkan,
     "vmvx": _open_vmvx,
+    "mlir-jit": _open_mlir_jit,
 }

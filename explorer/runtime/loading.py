@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from explorer.compiler import upstream
 from explorer.compiler.binaries import Binary
 from explorer.runtime import modules
 from explorer.runtime.devices import Device
+from explorer.runtime.jit import JitModule
 from explorer.runtime.modules import LoadedModule
 
 
-def load(binary: Binary, device: Device) -> LoadedModule:
-    return modules.load(binary.vmfb, device)
+def load(binary: Binary, device: Device, fresh: bool = False) -> LoadedModule:
+    """A `fresh` module is shared with no other program, so its first call is a true first."""
+    if upstream.is_chosen(binary.flags):
+        return JitModule(binary, device)
+    return (LoadedModule if fresh else modules.load)(binary.vmfb, device, binary)

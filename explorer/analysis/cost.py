@@ -1,0 +1,150 @@
+"""FLOPs and bytes, of a recorded op and of a kernel. What we cannot count is None, never 0.
+
+A multiply-add is two FLOPs. Any other arithmetic op on floats, even `exp`, is one.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.flop_counter import flop_registry
+
+from explorer.compiler import listing
+from explorer.compiler.signatures import type_of
+from explorer.graph import Op, Value, map_arguments
+from explorer.recording import schemas
+from explorer.recording.torch_private import OpOverload
+
+# FLOPs for each element of the first operand, as the usual formulas have them.
+_PER_ELEMENT = {"softmax": 5, "layer_norm": 7, "group_norm": 7, "batch_norm": 2}
+_MOVES = ("clone", "copy", "cat", "embedding", "index", "gather", "pad", "full", "zeros", "ones")
+_ARITHMETIC = ("addf", "subf", "mulf", "divf", "remf", "negf", "cmpf", "maximumf", "minimumf")
+_FLOAT_OPS = ("math.", *(f"arith.{name}" for name in (*_ARITHMETIC, "maxnumf", "minnumf")))
+_LOAD, _STORE = "iree_tensor_ext.dispatch.tensor.load", "iree_tensor_ext.dispatch.tensor.store"
+
+
+class Cost(NamedTuple):
+    flops: int | None
+    matmul_flops: int | None  # of matmuls and convolutions: what PyTorch's FlopCounterMode counts
+    bytes: int | None  # each operand read once and each result written once
+
+
+def total(amounts: Iterable[int | None]) -> int | None:
+    listed = list(amounts)
+    return None if None in listed else sum(filter(None, listed))
+
+
+def is_view(op: Op) -> bool:
+    return isinstance(op.target, OpOverload) and schemas.role(op.target) is schemas.Role.VIEW
+
+
+def flops(op: Op) -> int | None:
+    """Of a recorded op."""
+    if not isinstance(op.target, OpOverload) or not _is_static(op):
+        return None
+    if formula := flop_registry.get(op.target.overloadpacket):
+        args, kwargs = map_arguments(_as_meta, op.args, op.kwargs)
+        results = [_as_meta(result) for result in op.results]
+        for position in op.absent:
+            results.insert(position, None)
+        return int(formula(*args, **kwargs, out_val=results if len(results) > 1 else results[0]))
+    name = op.name.split(".")[1].strip("_")
+    if is_view(op) or set(name.split("_")) & set(_MOVES):
+        return 0
+    if torch.Tag.pointwise in op.target.tags:
+        return int(op.results[0].type.numel)
+    each = next((count for part, count in _PER_ELEMENT.items() if part in name), None)
+    if each or torch.Tag.reduction in op.target.tags:
+        return int(op.operands[0].type.numel * (each or 1))
+    return None
+
+
+def bytes_moved(op: Op) -> int | None:
+    """Of a recorded op, were it a kernel of its own."""
+    if is_view(op):
+        return 0
+    values = {*op.operands, *op.results}
+    return sum(x.type.numel * x.type.dtype.itemsize for x in values) if _is_static(op) else None
+
+
+def _is_static(op: Op) -> bool:
+    return all(value.type.is_static for value in (*op.operands, *op.results))
+
+
+def _as_meta(leaf: Any) -> Any:
+    if type(leaf) is not Value:
+        return leaf
+    return torch.empty(leaf.type.shape, dtype=leaf.type.dtype, device="meta")
+
+
+def of_kernel(function: Any) -> Cost:
+    """Counted from the kernel's own IR, so work that the compiler repeats or drops shows."""
+    body = listing.children(function)
+    work = [_work(operation) for operation in body]
+    stored = [type_of(operation.operands[0]) for operation in body if operation.name == _STORE]
+    loaded = [operation.result for operation in body if operation.name == _LOAD]
+    written = total(type.numel for type in stored)
+    traffic = [*(type.bytes for type in stored), *(_bytes_read(x, written) for x in loaded)]
+    return Cost(
+        total(all for all, _ in work),
+        total(matmul for _, matmul in work),
+        total(traffic) if stored else None,
+    )
+
+
+def of_loop_nest(operation: Any) -> Cost:
+    """Of one linalg op on buffers."""
+    return Cost(*_work(operation), total(type_of(x).bytes for x in set(operation.operands)))
+
+
+def _bytes_read(tensor: Any, elements_written: int | None) -> int | None:
+    """A table that is only looked up is not read in full."""
+    type, users = type_of(tensor), {use.owner.operation.name for use in tensor.uses}
+    if type.bytes and type.dtype and users == {"tensor.extract"}:
+        return elements_written and min(type.bytes, elements_written * type.dtype.itemsize)
+    return type.bytes
+
+
+def _work(operation: Any) -> tuple[int | None, int | None]:
+    """All FLOPs, and those of a matmul or convolution."""
+    if operation.name == "linalg.softmax":
+        count = type_of(operation.operands[0]).numel
+        return count and count * _PER_ELEMENT["softmax"], 0
+    steps = [step.name for step in listing.descendants(operation)]
+    each = sum(name.startswith(_FLOAT_OPS) for name in steps)
+    if not operation.name.startswith("linalg."):
+        opaque = each or operation.name.endswith((".fft", ".call")) or "ukernel" in operation.name
+        sorts_or_scans = (
+            operation.name.startswith("iree_linalg_ext.") and "attention" not in operation.name
+        )
+        return (None, 0 if sorts_or_scans else None) if opaque else (0, 0)
+    multiplies = {"arith.mulf", "arith.addf"} <= {*steps} or {"arith.muli", "arith.addi"} <= {
+        *steps
+    }
+    if not each and not multiplies:
+        return 0, 0
+    iterations, is_matmul = _iteration_space(operation)
+    is_matmul = is_matmul and multiplies
+    if iterations is None:
+        return None, None if is_matmul else 0
+    return iterations * (each or 2 * is_matmul), 2 * iterations * is_matmul
+
+
+def _iteration_space(operation: Any) -> tuple[int | None, bool]:
+    """How often a linalg op's body runs, and whether its loops are a matmul's or convolution's."""
+    from iree.compiler import ir
+    from iree.compiler.dialects import linalg
+
+    maps = [each.value for each in linalg.get_indexing_maps(operation)]
+    sizes: dict[int, int | None] = dict.fromkeys(range(maps[0].n_dims))
+    for operand, map in zip(operation.operands, maps, strict=True):
+        for size, index in zip(type_of(operand).shape or (), map.results, strict=True):
+            if size is not None and isinstance(index, ir.AffineDimExpr):
+                sizes[index.position] = size
+    reduces = len(maps) == 3 and len(maps[-1].results) < len(sizes)
+    is_matmul = reduces and (maps[0] != maps[1] or linalg.isa_contraction_op(operation))
+    known = [size for size in sizes.values() if size is not None]
+    return (math.prod(known) if len(known) == len(sizes) else None), is_matmul

@@ -1,0 +1,308 @@
+"""Where a program's time goes: by dispatch, module and line, beside eager PyTorch's total."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import statistics
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from explorer.analysis import cost, plots
+from explorer.analysis.calls import Call
+from explorer.analysis.dataflow import short_name
+from explorer.analysis.dispatches import Dispatch
+from explorer.analysis.tables import Rows, Table, Tabular, amount, few
+from explorer.errors import ExplorerError
+from explorer.execution.plan import CompiledSegment, Plan
+from explorer.execution.run import Run
+from explorer.graph import Op, Source
+from explorer.recording import torch_private
+from explorer.runtime import isolated, loading
+from explorer.runtime.buffers import Buffer
+from explorer.runtime.devices import Device
+from explorer.runtime.isolated import IsolatedModule
+from explorer.runtime.modules import LoadedModule
+
+_BUDGET_SECONDS = 0.4  # for the repeats of one measurement
+_MOST_REPEATS = 50
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    seconds: float
+    ops: tuple[Op, ...]
+    flops: int | None
+    bytes: int | None
+    dispatch: Dispatch | None = None
+
+    @property
+    def handles(self) -> tuple[int, ...]:
+        return tuple(op.handle for op in self.ops)
+
+    @property
+    def sources(self) -> tuple[Source, ...]:
+        return tuple(dict.fromkeys(source for op in self.ops for source in op.sources))
+
+    @property
+    def main_op(self) -> Op | None:
+        """A fused kernel's time cannot be split, so roll-ups give it to the op with most work."""
+        return max(self.ops, key=lambda op: cost.flops(op) or 0, default=None)
+
+    @property
+    def source(self) -> Source:
+        return op.source if (op := self.main_op) else Source()
+
+
+class Times(Rows[Row]):
+    def __init__(self, rows: Iterable[Row], kind: str) -> None:
+        super().__init__(rows)
+        self._kind = kind
+
+    def _table(self) -> Table:
+        whole = sum(row.seconds for row in self) or 1
+        columns = (self._kind, ">time", ">share", ">FLOP/s", ">bytes/s", "ops", "mainly from")
+        rows = [
+            (
+                *(short_name(row.name), amount(row.seconds, "s"), f"{row.seconds / whole:.1%}"),
+                *(amount(x and x / (row.seconds or 1e-9)) for x in (row.flops, row.bytes)),
+                few((op.name.split(".")[:2][-1] for op in row.ops), 3),
+                row.source,
+            )
+            for row in sorted(self, key=lambda row: -row.seconds)
+        ]
+        return Table(f"Warm time by {self._kind}", columns, rows)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Profile(Tabular):
+    """Seconds. Warm times are medians, with the inputs already on the device."""
+
+    device: Device
+    rows: Times  # dispatches in order, then ops on the host
+    warm: float
+    eager: float
+    first_call: float | None  # loading the binary and calling it once
+    compile: float  # 0 if the binaries came from the cache
+    transfer: float  # one call's arguments to the device, and its results back
+    upload: float  # the weights, once
+
+    @property
+    def host(self) -> float:
+        return sum(row.seconds for row in self.rows if row.dispatch is None)
+
+    def by_module(self, depth: int | None = None) -> Times:
+        """`depth=1` sums `layer1.0.conv1` into `layer1`."""
+        return self._rolled_up(
+            "module", lambda x: ".".join(x.module.split(".")[:depth]) or "(model)"
+        )
+
+    def by_line(self) -> Times:
+        return self._rolled_up("line", lambda source: source.place)
+
+    def by_handle(self) -> dict[int, float]:
+        seconds: dict[int, float] = collections.defaultdict(float)
+        for row in self.rows:
+            if op := row.main_op:
+                seconds[op.handle] += row.seconds
+        return dict(seconds)
+
+    def roofline(
+        self, peak_flops: float | None = None, bandwidth: float | None = None
+    ) -> plots.Plot:
+        """The roofs, in FLOP/s and bytes a second, default to the best that has been measured."""
+        points = [
+            plots.Point(
+                x.source.module or x.source.place,
+                x.flops,
+                x.bytes,
+                x.seconds,
+                bool(x.dispatch.matmul_flops),
+            )
+            for x in self.rows
+            if x.dispatch and x.flops and x.bytes and x.seconds
+        ]
+        if not points:
+            raise ExplorerError(
+                "No dispatch has a time and a count of FLOPs to plot. That needs arithmetic on "
+                "floats, fixed shapes, and a device other than mlir-jit."
+            )
+        if any(roof is not None and not roof > 0 for roof in (peak_flops, bandwidth)):
+            raise ExplorerError("peak_flops= and bandwidth= are positive numbers, such as 2e11.")
+        is_cpu = self.device.target.device != "vulkan" or "software" in self.device.description
+        flops, bytes = _host_roofs() if is_cpu else (0, 0)
+        return plots.roofline(
+            f"Roofline on {self.device.name}",
+            points,
+            peak_flops or max(flops, *(point.flops / point.seconds for point in points)),
+            bandwidth or max(bytes, *(point.bytes / point.seconds for point in points)),
+        )
+
+    def _rolled_up(self, kind: str, key: Callable[[Source], str]) -> Times:
+        groups: dict[str, list[Row]] = collections.defaultdict(list)
+        for row in self.rows:
+            groups[key(row.source)].append(row)
+        rows = [
+            Row(
+                name,
+                sum(row.seconds for row in group),
+                tuple(dict.fromkeys(op for row in group for op in row.ops)),
+                cost.total(row.flops for row in group),
+                cost.total(row.bytes for row in group),
+            )
+            for name, group in groups.items()
+        ]
+        return Times(sorted(rows, key=lambda row: -row.seconds), kind)
+
+    def _table(self) -> Table:
+        apart = (
+            f"Apart from that: compile {amount(self.compile, 's') if self.compile else 'cached'}, "
+            f"first call {amount(self.first_call, 's')}, transfer {amount(self.transfer, 's')} a "
+            f"call, weights {amount(self.upload, 's')} once."
+        )
+        title = (
+            f"{amount(self.warm, 's')} warm on {self.device.name}, "
+            f"{amount(self.eager, 's')} in eager PyTorch"
+        )
+        return replace(self.rows._table(), title=title, notes=[apart])
+
+
+def measure(call: Call, dispatches: Sequence[Sequence[Dispatch]], arguments: int) -> Profile:
+    """`dispatches` has a list for each compiled segment. So many inputs are `arguments`."""
+    device, segments = call.plan.device, call.plan.compiled
+    is_isolated = any(isinstance(segment.module, IsolatedModule) for segment in segments)
+    with call.same_draws(), torch_private.plain_eager():
+        inputs = [Buffer(data.to_host()) for data in call.inputs]
+        taken = {value for segment in segments for value in segment.graph.inputs}
+        sent = [
+            _seconds(functools.partial(data.on, device)) if device.hal and value in taken else 0
+            for value, data in zip(call.plan.inputs, inputs, strict=True)
+        ]
+        started = time.perf_counter()
+        spies = {segment: _Spy(segment, device) for segment in segments}
+        plan = replace(
+            call.plan,
+            segments=tuple(
+                replace(x, module=spies[x]) if isinstance(x, CompiledSegment) else x
+                for x in call.plan.segments
+            ),
+        )
+        on_host: dict[int, list[float]] = collections.defaultdict(list)
+
+        def run() -> list[Buffer]:
+            return _TimedRun(plan, inputs, call.sizes, on_host).execute()
+
+        outputs = run()
+        first_call = time.perf_counter() - started
+        fetched = sum(_seconds(output.copy) for output in outputs)
+        warm = first_call if is_isolated else _median(run)
+        replay = call.eager_replay()
+        replay()
+        eager = _median(replay)
+        calls = 1 + min(max(int(_BUDGET_SECONDS / warm), 5 if is_isolated else 1), _MOST_REPEATS)
+        rows = [
+            row
+            for spy, launched in zip(spies.values(), dispatches, strict=True)
+            for row in _kernel_rows(spy, launched, calls)
+        ]
+    for handle, seconds in on_host.items():
+        op = call.graph.ops[handle]
+        rows.append(
+            Row(
+                f"host: {op.name}",
+                statistics.median(seconds),
+                (op,),
+                cost.flops(op),
+                cost.bytes_moved(op),
+            )
+        )
+    return Profile(
+        device,
+        Times(rows, "dispatch"),
+        sum(row.seconds for row in rows) if is_isolated and device.hal else warm,
+        eager,
+        None if is_isolated else first_call,
+        sum(segment.binary.seconds for segment in segments),
+        sum(sent[:arguments]) + fetched,
+        sum(sent[arguments:]),
+    )
+
+
+class _Spy(LoadedModule):
+    """A segment's module, loaded afresh, that keeps the arguments of its last call."""
+
+    def __init__(self, segment: CompiledSegment, device: Device) -> None:
+        self.vmfb, self.device = segment.binary.vmfb, device
+        self._module = (
+            loading.load(segment.binary, device, fresh=True)
+            if not isinstance(segment.module, IsolatedModule)
+            else segment.module
+        )
+        self.last_call: tuple[str, Sequence[Buffer]] | None = None
+
+    def call(self, name: str, inputs: Any, dtypes: Any = ()) -> list[Any]:
+        self.last_call = name, inputs
+        return self._module.call(name, inputs, dtypes)
+
+
+class _TimedRun(Run):
+    def __init__(
+        self, plan: Plan, inputs: Any, sizes: Any, seconds: dict[int, list[float]]
+    ) -> None:
+        super().__init__(plan, inputs, sizes)
+        self._seconds = seconds
+
+    def _run_on_host(self, op: Op) -> None:
+        self._seconds[op.handle].append(_seconds(functools.partial(super()._run_on_host, op)))
+
+
+def _kernel_rows(spy: _Spy, dispatches: Sequence[Dispatch], calls: int) -> Iterator[Row]:
+    """From the device's own timestamps. The first of the calls only warms it up."""
+    if spy.last_call is None or not dispatches or not spy.device.hal:
+        return
+    name, inputs = spy.last_call
+    durations: dict[str, list[float]] = collections.defaultdict(list)
+    arguments = [buffer.to_host() for buffer in inputs]
+    for kernel, seconds in isolated.kernel_events(spy.vmfb, spy.device, name, arguments, calls):
+        durations[kernel].append(seconds)
+    for dispatch in dispatches:
+        sharing = [other for other in dispatches if other.kernel == dispatch.kernel]
+        events = durations[dispatch.kernel.rpartition("/")[2]]
+        if len(events) == calls * len(sharing):
+            seconds = statistics.median(events[sharing.index(dispatch) :: len(sharing)][1:])
+        else:  # it is launched in a loop or under a condition
+            seconds = sum(events[len(events) // calls :]) / (calls - 1) / len(sharing)
+        yield Row(dispatch.name, seconds, dispatch.ops, dispatch.flops, dispatch.bytes, dispatch)
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+def _median(work: Callable[[], object]) -> float:
+    times = [_seconds(work)]
+    while (
+        sum(times) < _BUDGET_SECONDS * (1 if len(times) > 2 else 5) and len(times) < _MOST_REPEATS
+    ):
+        times.append(_seconds(work))
+    return statistics.median(times)
+
+
+@functools.cache
+def _host_roofs() -> tuple[float, float]:
+    """What PyTorch reaches on this processor: in a large matmul, and in a large copy."""
+    with torch_private.plain_eager():
+        square, long = (
+            torch.ones(x, dtype=torch.float32, device="cpu") for x in ((1024, 1024), 2**23)
+        )
+        copy = long.clone()
+        multiplying = min(_seconds(lambda: square @ square) for _ in range(4))
+        copying = min(_seconds(lambda: copy.copy_(long)) for _ in range(4))
+    return 2 * 1024**3 / multiplying, 2 * long.nbytes / copying

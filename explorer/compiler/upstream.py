@@ -1,0 +1,135 @@
+"""The textbook route: linalg, buffers, loops and the LLVM dialect, by upstream MLIR's passes."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import pickle
+import shlex
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from explorer.compiler import portable, process, upstream_worker
+from explorer.compiler.targets import Target
+
+PHASES = ("start", "linalg", "bufferized", "loops", "llvm")
+REMEDY = (
+    "It needs upstream MLIR's Python bindings, which only conda-forge has: "
+    "conda install -c conda-forge mlir-python-bindings=19"
+)
+_ROUTE, _FUSE = "--upstream-mlir", "--fuse"
+TARGET = Target(
+    "mlir-jit",
+    (_ROUTE,),
+    (_FUSE,),
+    frozenset(
+        (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+        + (torch.float32, torch.float64)
+    ),
+)
+
+# Upstream has no torch dialect, so IREE's copy of torch-mlir takes this first step.
+TO_LINALG = (
+    "torch-function-to-torch-backend-pipeline",
+    "torch-backend-to-linalg-on-tensors-backend-pipeline",
+    "inline",
+    "symbol-dce",
+)
+_BUFFERIZE = (
+    "one-shot-bufferize{bufferize-function-boundaries "
+    "function-boundary-type-conversion=identity-layout-map}"
+)
+_PASSES = {
+    "bufferized": (
+        "convert-elementwise-to-linalg",
+        "linalg-fuse-elementwise-ops",
+        "convert-tensor-to-linalg",
+        _BUFFERIZE,
+        "canonicalize",
+        "buffer-deallocation-pipeline",
+        "convert-bufferization-to-memref",
+    ),
+    "loops": ("convert-linalg-to-loops", "canonicalize", "cse"),
+    "llvm": (
+        "func.func(llvm-request-c-wrappers)",
+        "convert-vector-to-scf",
+        "expand-strided-metadata",
+        "lower-affine",
+        "convert-scf-to-cf",
+        "convert-math-to-funcs",
+        "convert-math-to-llvm",
+        "convert-math-to-libm",
+        "arith-expand",
+        "convert-vector-to-llvm",
+        "finalize-memref-to-llvm",
+        "convert-func-to-llvm",
+        "convert-to-llvm",
+        "reconcile-unrealized-casts",
+    ),
+}
+
+
+def is_chosen(flags: Sequence[str]) -> bool:
+    return _ROUTE in flags
+
+
+@functools.cache
+def version() -> str:
+    """Tells one installation from another. Empty if there is none."""
+    spec = importlib.util.find_spec("mlir")
+    folders = spec.submodule_search_locations if spec else None
+    found = (x for folder in folders or () for x in Path(folder).glob("_mlir_libs/*PythonCAPI*"))
+    return " ".join(sorted(path.name for path in found))
+
+
+def identity(flags: Sequence[str]) -> list[str]:
+    """What a cached result depends on, besides its text and flags."""
+    return [version(), *TO_LINALG, *(x for phase in _PASSES for x in passes_to(phase, flags))]
+
+
+def passes_to(phase: str, flags: Sequence[str], text: str = "") -> list[str]:
+    """Code that frees its own buffers is left to do so."""
+    skipped = {"fuse": _FUSE not in flags, "deallocation": "memref.dealloc" in text}
+    return [
+        x for x in _PASSES[phase] if not any(skip and word in x for word, skip in skipped.items())
+    ]
+
+
+def lower(mlir: str, flags: Sequence[str], first: str) -> dict[str, str]:
+    """The IR after each phase that follows `first`. Raises `process.Failed`."""
+    texts = {}
+    if first == "start":
+        mlir = texts["linalg"] = portable.to_upstream(iree_opt(mlir, ",".join(TO_LINALG)))
+    remaining = PHASES[max(PHASES.index(first), 1) + 1 :]
+    pipelines = [",".join(passes_to(phase, flags, mlir)) for phase in remaining]
+    return texts | dict(zip(remaining, ask("lower_and_link", mlir, pipelines), strict=True))
+
+
+def command(file: str, flags: Sequence[str], first: str, last: str) -> str:
+    phases = PHASES[PHASES.index(first) + 1 : PHASES.index(last) + 1]
+    steps = [["iree-opt", ",".join(TO_LINALG)]] if "linalg" in phases else []
+    if passes := [x for phase in phases if phase in _PASSES for x in passes_to(phase, flags)]:
+        steps.append(["mlir-opt", ",".join(passes)])
+    commands = [shlex.join([tool, f"--pass-pipeline=builtin.module({x})"]) for tool, x in steps]
+    return " | ".join([shlex.join(["cat", file]), *commands])
+
+
+def iree_opt(text: str, pipeline: str) -> str:
+    """The module, with locations, after IREE's own `opt` tool has run the pipeline on it."""
+    options = [f"--pass-pipeline=builtin.module({pipeline})", "--mlir-print-debuginfo"]
+    quiet = "--mlir-print-op-on-diagnostic=false"
+    return process.output_of([process.tool("iree-opt"), *options, quiet], text).decode()
+
+
+def ask(function: str, *args: Any) -> Any:
+    """Calls a function of `upstream_worker` in a child process. Raises `process.Failed`."""
+    with tempfile.TemporaryDirectory(prefix="explorer-") as folder:
+        request = Path(folder, "request")
+        request.write_bytes(pickle.dumps((function, args)))
+        process.output_of([sys.executable, "-P", upstream_worker.__file__, str(request)])
+        return pickle.loads(request.read_bytes())

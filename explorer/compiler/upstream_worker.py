@@ -1,0 +1,134 @@
+"""All that we do with upstream MLIR's Python bindings: run passes, and run code in its JIT.
+
+This file is also a script, which serves one request in a child process. It must therefore import
+nothing from explorer, or each request would wait for PyTorch to load.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import pickle
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+Slot = tuple[str, int | None]  # a NumPy dtype, and a rank or None for a scalar
+
+
+def run_passes(text: str, pipelines: Sequence[str]) -> list[str]:
+    """The module, with locations, after each pipeline in turn."""
+    from mlir import ir, passmanager
+
+    with ir.Context() as context:
+        context.enable_multithreading(False)
+        module = ir.Module.parse(text)
+        texts = []
+        for pipeline in pipelines:
+            passmanager.PassManager.parse(f"builtin.module({pipeline})").run(module.operation)
+            texts.append(module.operation.get_asm(enable_debug_info=True))
+        return texts
+
+
+class Engine:
+    """A module of the LLVM dialect, compiled to machine code. Its C interfaces can be called."""
+
+    def __init__(self, text: str, level: int = 2) -> None:
+        import mlir.execution_engine
+        from mlir import ir
+
+        # memref.copy calls into this library, which lies in the environment's lib/.
+        folders = Path(mlir.execution_engine.__file__).parents
+        found = [str(x) for folder in folders[:4] for x in folder.glob("libmlir_c_runner_utils.*")]
+        with ir.Context():
+            module = ir.Module.parse(text)
+            self._engine = mlir.execution_engine.ExecutionEngine(
+                module, opt_level=level, shared_libs=sorted(found)[:1]
+            )
+            # A look-up generates the code, and raises if it needs a symbol that nothing defines.
+            for function in module.body.operations:
+                if "llvm.emit_c_interface" in function.attributes and function.regions[0].blocks:
+                    self._engine.lookup(function.attributes["sym_name"].value)
+
+    def call(self, name: str, arguments: Sequence[Any], results: Sequence[Slot]) -> list[Any]:
+        """Arguments are contiguous NumPy arrays, or NumPy scalars."""
+        import numpy
+
+        passed = [_argument(argument) for argument in arguments]
+        fields = [(f"r{i}", _c_type(*slot)) for i, slot in enumerate(results)]
+        returned = type("Results", (ctypes.Structure,), {"_fields_": fields})()
+        if len(results) == 1 and results[0][1] is None:
+            passed.append(ctypes.pointer(returned))
+        elif results:  # a structure is returned through a first argument
+            passed.insert(0, ctypes.pointer(ctypes.pointer(returned)))
+        self._engine.invoke(name, *passed)
+        values = [getattr(returned, field) for field, _ in fields]
+        arrays = [
+            numpy.array(value, dtype) if rank is None else _copied(value, dtype)
+            for value, (dtype, rank) in zip(values, results, strict=True)
+        ]
+        lent = {x.ctypes.data for x in arguments if isinstance(x, numpy.ndarray)}
+        owned = {x.allocated for x in values if isinstance(x, ctypes.Structure)}
+        for address in owned - lent - {None, _GLOBAL}:
+            ctypes.CDLL(None).free(ctypes.c_void_p(address))
+        return arrays
+
+
+_GLOBAL = 0xDEADBEEF  # what MLIR gives as the allocation of a constant
+
+
+def _c_type(dtype: Any, rank: int | None) -> Any:
+    """A scalar, or the descriptor of a memref."""
+    import numpy
+
+    if rank is None:
+        return numpy.ctypeslib.as_ctypes_type(numpy.dtype(dtype))
+    pointer, index = ctypes.c_void_p, ctypes.c_int64
+    fields = [("allocated", pointer), ("aligned", pointer), ("offset", index)]
+    sizes = [("shape", index * rank), ("strides", index * rank)]
+    return type("Memref", (ctypes.Structure,), {"_fields_": [*fields, *sizes]})
+
+
+def _argument(array: Any) -> Any:
+    import numpy
+
+    if not isinstance(array, numpy.ndarray):
+        return ctypes.pointer(_c_type(array.dtype, None)(array.item()))
+    strides = tuple(math.prod(array.shape[d + 1 :]) for d in range(array.ndim))
+    address = array.ctypes.data
+    memref = _c_type(array.dtype, array.ndim)(address, address, 0, array.shape, strides)
+    return ctypes.pointer(ctypes.pointer(memref))
+
+
+def _copied(memref: Any, dtype: str) -> Any:
+    import numpy
+
+    shape, strides, size = tuple(memref.shape), tuple(memref.strides), numpy.dtype(dtype).itemsize
+    if 0 in shape:
+        return numpy.empty(shape, dtype)
+    length = 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
+    memory = (ctypes.c_char * (length * size)).from_address(memref.aligned + memref.offset * size)
+    array = numpy.ndarray(shape, dtype, memory, strides=[size * step for step in strides]).copy()
+    return (array.view("u1") & 1).astype(bool) if dtype == "bool" else array
+
+
+def lower_and_link(text: str, pipelines: Sequence[str]) -> list[str]:
+    """`run_passes`, and proof that the JIT takes the outcome."""
+    texts = run_passes(text, pipelines)
+    Engine(texts[-1] if texts else text, level=0)
+    return texts
+
+
+def call_once(text: str, name: str, arguments: Sequence[Any], results: Sequence[Slot]) -> Any:
+    """The results, and the arguments as the function left them."""
+    return Engine(text).call(name, arguments, results), arguments
+
+
+if __name__ == "__main__":
+    request = Path(sys.argv[1])
+    function, args = pickle.loads(request.read_bytes())
+    try:
+        request.write_bytes(pickle.dumps(globals()[function](*args)))
+    except Exception as error:
+        sys.exit(str(error))

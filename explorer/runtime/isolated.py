@@ -1,0 +1,127 @@
+"""Runs binaries in a child process: to time their kernels, or because a hand edit may crash."""
+
+from __future__ import annotations
+
+import json
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import iree.runtime
+import numpy
+import torch
+
+from explorer.compiler import process, upstream
+from explorer.compiler.binaries import Binary
+from explorer.compiler.signatures import Signature
+from explorer.errors import DeviceError
+from explorer.lowering import syntax
+from explorer.runtime import jit
+from explorer.runtime.buffers import Buffer
+from explorer.runtime.devices import Device
+from explorer.runtime.modules import LoadedModule
+
+Argument = torch.Tensor | int | float
+
+
+class IsolatedModule(LoadedModule):
+    """Each call starts a process, so it takes a fraction of a second however small it is."""
+
+    def __init__(self, binary: Binary, device: Device, functions: dict[str, Signature]) -> None:
+        self.vmfb, self.device, self.functions = binary.vmfb, device, functions
+
+    def call(
+        self, name: str, inputs: Sequence[Buffer], dtypes: Sequence[torch.dtype]
+    ) -> list[Buffer]:
+        results = self.invoke(name, [buffer.to_host() for buffer in inputs])
+        return [Buffer(x.view(dtype)) for x, dtype in zip(results, dtypes, strict=True)]
+
+    def invoke(self, name: str, arguments: Sequence[Argument]) -> list[torch.Tensor]:
+        """A function on memrefs that returns nothing gives its memrefs as it left them."""
+        run = self._in_iree if self.device.hal else self._in_jit
+        try:
+            return run(name, arguments, self.functions[name])
+        except process.Failed as failure:
+            raise _device_error(self.device, failure) from None
+
+    def _in_jit(self, name: str, arguments: Sequence[Argument], signature: Signature) -> Any:
+        arrays = [
+            x.numpy()
+            if isinstance(x, torch.Tensor)
+            else torch.tensor(x, dtype=type.dtype).numpy()[()]
+            for x, type in zip(arguments, signature.parameters, strict=True)
+        ]
+        slots = jit.slots(signature.results, [type.dtype for type in signature.results])
+        results, arrays = upstream.ask("call_once", self.vmfb.decode(), name, arrays, slots)
+        return [torch.from_numpy(x) for x in results or arrays if isinstance(x, numpy.ndarray)]
+
+    def _in_iree(self, name: str, arguments: Sequence[Argument], signature: Signature) -> Any:
+        with tempfile.TemporaryDirectory(prefix="explorer-") as folder:
+            command = _command("iree-run-module", self.vmfb, self.device, name, arguments, folder)
+            # NumPy's format has the shape, and no bfloat16.
+            kinds = ["bin" if x.dtype == torch.bfloat16 else "npy" for x in signature.results]
+            paths = [Path(folder, f"result{i}.{kind}") for i, kind in enumerate(kinds)]
+            process.output_of([*command, *(f"--output=@{path}" for path in paths)])
+            return [
+                torch.from_numpy(numpy.load(path))
+                if path.suffix == ".npy"
+                else torch.from_numpy(numpy.fromfile(path, numpy.int16))
+                .view(torch.bfloat16)
+                .view([-1 if size is None else size for size in type.shape or ()])
+                for path, type in zip(paths, signature.results, strict=True)
+            ]
+
+
+def kernel_events(
+    vmfb: bytes, device: Device, name: str, arguments: Sequence[Argument], calls: int
+) -> list[tuple[str, float]]:
+    """The kernel and the seconds of each launch in so many calls, in the order of submission."""
+    mode = "dispatch-events" if device.target.device == "vulkan" else "host-execution"
+    with tempfile.TemporaryDirectory(prefix="explorer-") as folder:
+        capture = str(Path(folder, "capture"))
+        options = [
+            f"--device_profiling_mode={mode},executable-metadata",
+            f"--device_profiling_output={capture}",
+            f"--benchmark_min_time={calls}x",
+        ]
+        report = [_tool("iree-profile"), "dispatch", "--format=jsonl", "--dispatch_events", capture]
+        try:
+            benchmark = _command("iree-benchmark-module", vmfb, device, name, arguments, folder)
+            process.output_of([*benchmark, *options])
+            records = map(json.loads, process.output_of(report).splitlines())
+        except process.Failed as failure:
+            raise _device_error(device, failure) from None
+    events = [x for x in records if x["type"].endswith("dispatch_event") and "duration_ns" in x]
+    events.sort(key=lambda x: (x["submission_id"], x.get("command_index") or 0, x["event_id"]))
+    return [(event["key"], event["duration_ns"] / 1e9) for event in events]
+
+
+def _command(
+    tool: str, vmfb: bytes, device: Device, name: str, arguments: Sequence[Argument], folder: str
+) -> list[str]:
+    module = Path(folder, "module.vmfb")
+    module.write_bytes(vmfb)
+    command = [_tool(tool), f"--module={module}", f"--function={name}", f"--device={device.uri}"]
+    # The tools do not look in a conda environment for Vulkan's loader.
+    if device.target.device == "vulkan" and any(Path(sys.prefix, "lib").glob("libvulkan.*")):
+        command.append(f"--vulkan_libvulkan_search_path={Path(sys.prefix, 'lib')}")
+    for index, argument in enumerate(arguments):
+        if isinstance(argument, torch.Tensor):
+            path = Path(folder, f"input{index}.bin")
+            argument.reshape(-1).view(torch.uint8).numpy().tofile(path)
+            type = "x".join([*map(str, argument.shape), syntax.signless(argument.dtype)])
+            command.append(f"--input={type}=@{path}")
+        else:
+            command.append(f"--input={argument!r}")
+    return command
+
+
+def _tool(name: str) -> str:
+    return str(Path(iree.runtime.__file__).parent.parent / "_runtime_libs" / name)
+
+
+def _device_error(device: Device, failure: process.Failed) -> DeviceError:
+    what = f"crashed ({failure.crash})" if failure.crash else f"failed: {str(failure)[-600:]}"
+    return DeviceError(f"The program, run on {device.name} in a child process, {what}")
