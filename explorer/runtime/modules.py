@@ -1,17 +1,21 @@
-"""A compiled module, loaded on a device."""
+"""Compiled modules, loaded on a device. Every call of one passes through here."""
 
 from __future__ import annotations
 
 import functools
+import re
 import threading
 import weakref
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import iree.runtime as iree
 import torch
 
-from explorer.errors import DeviceError
+from explorer.compiler.binaries import Binary
+from explorer.errors import DeviceError, ExplorerError
+from explorer.runtime import call_log, hardware
 from explorer.runtime.buffers import Buffer
 from explorer.runtime.devices import Device
 
@@ -19,42 +23,155 @@ _loaded: weakref.WeakValueDictionary[tuple[Device, bytes], LoadedModule] = (
     weakref.WeakValueDictionary()
 )
 
+# Types that other people's modules take, and that ours never do.
+_FOREIGN_ELEMENTS = {
+    torch.uint16: iree.HalElementType.UINT_16,
+    torch.uint32: iree.HalElementType.UINT_32,
+    torch.uint64: iree.HalElementType.UINT_64,
+    torch.complex64: iree.HalElementType.COMPLEX_64,
+    torch.complex128: iree.HalElementType.COMPLEX_128,
+}
+
 
 @functools.cache
 def vm_instance() -> Any:
     return iree.VmInstance()
 
 
-def load(vmfb: bytes, device: Device) -> LoadedModule:
+def load(vmfb: bytes, device: Device, binary: Binary | None = None) -> LoadedModule:
     """Programs that have the same binary share one module."""
-    return _loaded.get((device, vmfb)) or _loaded.setdefault(
-        (device, vmfb), LoadedModule(vmfb, device)
+    module = _loaded.get((device, vmfb)) or _loaded.setdefault(
+        (device, vmfb), LoadedModule(vmfb, device, binary)
     )
+    call_log.note_modules(module.context)
+    return module
+
+
+@dataclass(frozen=True, eq=False)
+class Image:
+    """One module's code."""
+
+    vmfb: Any  # bytes, or a mapped file
+    vm_module: Any
+    binary: Binary | None  # if we compiled it, and so could compile it for another device
+
+
+class Context:
+    """Modules on one device, each of which may call those that were added before it."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.images: dict[str, Image] = {}
+        self.lock = threading.RLock()  # a context serves one call at a time
+        self.vm_context = iree.VmContext(vm_instance())
+        self.vm_context.register_modules([iree.create_hal_module(vm_instance(), device.hal)])
+
+    def add(self, vmfb: Any, binary: Binary | None, label: str) -> Image:
+        """Bytes are copied, since they may be misaligned. A mapped file is used where it lies."""
+        read = iree.VmModule.copy_buffer if isinstance(vmfb, bytes) else iree.VmModule.wrap_buffer
+        try:
+            image = Image(vmfb, read(vm_instance(), vmfb), binary)
+        except (RuntimeError, ValueError) as error:
+            raise ExplorerError(
+                f"{label} is truncated, or is not a module that this version of IREE reads "
+                f"({_reason(error)}). Compile it again."
+            ) from None
+        if reason := hardware.misfit(vmfb, self.device):
+            raise DeviceError(f"{label} {reason}. Choose another device, or compile it again.")
+        name = image.vm_module.name
+        with self.lock:
+            present = ", ".join(["hal", *self.images])
+            if name == "hal" or name in self.images:
+                raise ExplorerError(
+                    f"The context already has a module named {name!r}; its modules are: {present}. "
+                    "Name this one otherwise (module @name { ... }), or give it its own context."
+                )
+            try:
+                self.vm_context.register_modules([image.vm_module])
+            except (RuntimeError, ValueError) as error:
+                hint = f" Load what it calls first; the context's modules are: {present}."
+                raise DeviceError(
+                    f"{label} cannot be loaded on {self.device.name}: {_reason(error)}."
+                    f"{hint if 'NOT_FOUND' in str(error) else ''}"
+                ) from None
+            self.images[name] = image
+        return image
 
 
 class LoadedModule:
-    def __init__(self, vmfb: bytes, device: Device) -> None:
-        self.vmfb, self.device = vmfb, device
-        self._lock = threading.Lock()  # a context serves one call at a time
-        try:
-            self._module = iree.VmModule.copy_buffer(vm_instance(), vmfb)
-            hal = iree.create_hal_module(vm_instance(), device.hal)
-            self._context = iree.VmContext(vm_instance(), [hal, self._module])
-        except (RuntimeError, ValueError) as error:
-            raise DeviceError(f"{device.name} cannot load the compiled program: {error}") from None
+    def __init__(
+        self,
+        vmfb: Any,
+        device: Device,
+        binary: Binary | None = None,
+        context: Context | None = None,
+        label: str = "The compiled program",
+    ) -> None:
+        self.vmfb, self.device, self.context = vmfb, device, context or Context(device)
+        self.image = self.context.add(vmfb, binary, label)
+        call_log.note_modules(self.context)
 
     def call(
-        self, name: str, inputs: Sequence[Buffer], dtypes: Sequence[torch.dtype]
-    ) -> list[Buffer]:
+        self,
+        name: str,
+        inputs: Sequence[Buffer | int | float],
+        dtypes: Sequence[torch.dtype | None] = (),
+    ) -> list[Any]:
+        """Buffers and numbers. A tensor whose dtype is not given has the one that IREE reports."""
+        with self.context.lock:
+            return call_log.logged(self, name, inputs, lambda: self._invoke(name, inputs, dtypes))
+
+    def _invoke(
+        self, name: str, inputs: Sequence[Any], dtypes: Sequence[torch.dtype | None]
+    ) -> list[Any]:
         arguments, results = iree.VmVariantList(len(inputs)), iree.VmVariantList(len(dtypes))
-        for buffer in inputs:
-            arguments.push_ref(buffer.on(self.device))
+        for argument in inputs:
+            if isinstance(argument, Buffer):
+                arguments.push_ref(self._view(argument))
+            elif isinstance(argument, float):
+                arguments.push_float(argument)
+            else:
+                arguments.push_int(argument)
+        function = self.image.vm_module.lookup_function(name)
         try:
-            with self._lock:
-                self._context.invoke(self._module.lookup_function(name), arguments, results)
+            self.context.vm_context.invoke(function, arguments, results)
         except (RuntimeError, ValueError, IndexError) as error:
-            raise DeviceError(f"The program failed on {self.device.name}: {error}") from None
+            raise DeviceError(
+                f"The program failed on {self.device.name}: {_reason(error)}"
+            ) from None
         return [
-            Buffer.on_device(self.device, results.get_as_object(i, iree.HalBufferView), dtype)
-            for i, dtype in enumerate(dtypes)
+            self._result(results, i, dtypes[i] if dtypes else None) for i in range(len(results))
         ]
+
+    def _view(self, buffer: Buffer) -> Any:
+        if buffer.dtype not in _FOREIGN_ELEMENTS:
+            return buffer.on(self.device)
+        host = buffer.to_host()
+        memory = Buffer(host.flatten().view(torch.uint8)).on(self.device).get_buffer()
+        return iree.HalBufferView(memory, list(host.shape), _FOREIGN_ELEMENTS[buffer.dtype])
+
+    def _result(self, results: Any, index: int, dtype: torch.dtype | None) -> Any:
+        if dtype is not None:
+            view = results.get_as_object(index, iree.HalBufferView)
+            return Buffer.on_device(self.device, view, dtype)
+        result = results.get_variant(index)
+        if isinstance(result, int | float):
+            return result
+        view = result.deref(iree.HalBufferView, True) if isinstance(result, iree.VmRef) else None
+        if view is None:
+            raise ExplorerError(f"Result {index} is neither a tensor nor a number: {result!r}.")
+        return Buffer.on_device(self.device, view, _dtype_of(view))
+
+
+def _dtype_of(view: Any) -> torch.dtype:
+    element = iree.HalElementType(view.element_type).name  # such as SINT_32
+    spelled = element.lower().replace("_", "").replace("sint", "int").replace("bool8", "bool")
+    dtype = vars(torch).get(spelled)
+    if not isinstance(dtype, torch.dtype) or element.endswith("_4"):
+        raise ExplorerError(f"A result has elements of type {element}, which PyTorch lacks.")
+    return dtype
+
+
+def _reason(error: Exception) -> str:
+    """IREE's message, without its place in IREE's own source or its long account of the target."""
+    return re.sub(r"^.*?:\d+: (?=[A-Z_]+;)|: #hal\.device\.target.*", "", str(error).strip())

@@ -1,0 +1,138 @@
+"""One traced method: the graph for its backend, and all around the blob that a call needs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from explorer.api.backends.failures import BackendError
+from explorer.api.backends.nodes import Flattening
+from explorer.errors import ExplorerError, GuardError
+from explorer.execution.run import evaluate
+from explorer.graph import Kind, TensorType, Value, is_symbolic, resolve
+from explorer.recording.structure import put_together
+from explorer.recording.trace import Recording
+
+
+class Method:
+    """Guards are kept from the backend: what they check is added to the graph's outputs."""
+
+    def __init__(self, name: str, recording: Recording, options: Mapping[str, Any]) -> None:
+        self.name, self.recording, graph = name, recording, recording.graph
+        self._require_frozen()
+        self._guards = [op for op in graph.ops if op.kind is Kind.ASSERTION]
+        checked = (x for op in self._guards for x in op.operands if x not in graph.inputs)
+        self._outputs = (*graph.outputs, *dict.fromkeys(checked))
+        flattening = Flattening(recording)
+        ops = [op for op in graph.ops if op.kind is not Kind.ASSERTION]
+        self.graph = flattening.graph(ops, self._outputs, options)
+        self.origins = flattening.origins
+
+    def _require_frozen(self) -> None:
+        recording, graph = self.recording, self.recording.graph
+        for output, target in recording.writes.items():
+            if graph.inputs[target] in recording.state:
+                source = graph.producers().get(graph.outputs[output], recording.signature).source
+                raise ExplorerError(
+                    f"{self.name} writes to {graph.names[graph.inputs[target]]}, but a backend "
+                    f"gets a module's state as constants.\n{source.excerpt()}\n"
+                    "Call .eval() first, or pass the state in as an argument."
+                )
+        if recording.single_use:
+            raise ExplorerError(f"{self.name} cannot be lowered: {recording.single_use}.")
+
+    def sizes_of(self, tensors: Sequence[torch.Tensor]) -> dict[Any, int]:
+        sizes: dict[Any, int] = {}
+        for tensor, type in zip(tensors, self.recording.signature.types, strict=True):
+            if not _fits(tensor, type, sizes):
+                raise GuardError(
+                    f"{self.name} was lowered for {type}, not {TensorType.of(tensor)}."
+                )
+        return sizes
+
+    def outputs(
+        self,
+        execute: Callable[[list[torch.Tensor]], Any],
+        tensors: Sequence[torch.Tensor],
+        sizes: dict[Any, int],
+    ) -> list[torch.Tensor]:
+        """The recorded graph's outputs, once every guard has passed. `sizes` is completed."""
+        graph = self.recording.graph
+        self._check_sizes(sizes)
+        results = self._fitting(execute([tensor.clone() for tensor in tensors]), sizes)
+        self._check_sizes(sizes)
+        known = dict(zip(graph.inputs, (*tensors, *self.recording.state.values()), strict=True))
+        known.update(zip(self._outputs, results, strict=True))
+        for guard in self._guards:
+            try:
+                evaluate([guard], known, sizes)
+            except (GuardError, RuntimeError) as error:
+                raise type(error)(f"{error}\n{guard.source.excerpt()}") from None
+        return results[: len(graph.outputs)]
+
+    def finish(
+        self,
+        tensors: Sequence[torch.Tensor],
+        outputs: Sequence[torch.Tensor],
+        sizes: dict[Any, int],
+    ) -> Any:
+        """Writes to the caller's tensors, and gives the result in the method's own structure."""
+        recording = self.recording
+        with torch.no_grad():
+            for output, target in recording.writes.items():
+                tensors[target].copy_(outputs[output])
+        known = dict(zip(recording.graph.outputs, outputs, strict=True))
+        returned = [known[x] if type(x) is Value else resolve(x, sizes) for x in recording.returned]
+        return put_together(recording.result, returned)
+
+    def _check_sizes(self, sizes: Mapping[Any, int]) -> None:
+        for condition in self.recording.graph.conditions:
+            if condition.holds.free_symbols <= sizes.keys() and not resolve(condition.holds, sizes):
+                raise GuardError(
+                    f"{self.name} was traced for sizes with {condition.holds}, and this call has "
+                    f"{dict(sizes)}:\n{condition.source.excerpt()}\n"
+                    "Lower it again with these inputs."
+                )
+
+    def _fitting(self, returned: Any, sizes: dict[Any, int]) -> list[torch.Tensor]:
+        given = [] if returned is None else returned
+        given = given if isinstance(given, list | tuple) else [given]
+        if len(given) != len(self._outputs):
+            raise BackendError(
+                f"execute returned {len(given)} values for {self.name}, whose graph has "
+                f"{len(self._outputs)} outputs. Return one for each of graph.outputs."
+            )
+        results = []
+        for result, node in zip(given, self.graph.outputs, strict=True):
+            assert node.type is not None
+            tensor = _own_tensor(result)
+            if tensor is None or not _fits(tensor, node.type, sizes):
+                got = type(result).__name__ if tensor is None else TensorType.of(tensor)
+                raise BackendError(
+                    f"execute returned {got} for {node.kind} in {self.name}, which gives "
+                    f"{node.type}.\n{node.source.excerpt()}",
+                    node,
+                )
+            results.append(tensor)
+        return results
+
+
+def _own_tensor(result: Any) -> torch.Tensor | None:
+    """A copy, since a backend may well reuse its memory on the next call."""
+    try:
+        return torch.asarray(result, copy=True, requires_grad=False)
+    except (TypeError, ValueError, RuntimeError):
+        return None
+
+
+def _fits(tensor: torch.Tensor, type: TensorType, sizes: dict[Any, int]) -> bool:
+    """A size that depends on the data is learnt from the result."""
+    for dim, size in zip(type.shape, tensor.shape, strict=False):
+        if is_symbolic(dim) and dim.is_Symbol:
+            sizes.setdefault(dim, size)
+    return (tensor.dtype, tensor.dim()) == (type.dtype, len(type.shape)) and all(
+        not getattr(dim, "free_symbols", set()) <= sizes.keys() or resolve(dim, sizes) == size
+        for dim, size in zip(type.shape, tensor.shape, strict=True)
+    )

@@ -1,0 +1,188 @@
+"""The flat, read-only graph that a backend compiles, and the debug handles of its nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import Any
+
+import torch
+
+from explorer.errors import ExplorerError
+from explorer.graph import Op, Source, TensorType, Value, is_symbolic, leaves
+from explorer.recording import schemas, torch_private
+from explorer.recording.host import Blank, Stream
+from explorer.recording.trace import Recording
+
+_SIZE_ARITHMETIC = {
+    "Add": "aten::add",
+    "Mul": "aten::mul",
+    "Pow": "aten::pow",
+    "FloorDiv": "aten::floordiv",
+    "CleanDiv": "aten::floordiv",
+    "Mod": "aten::remainder",
+    "PythonMod": "aten::remainder",
+    "Max": "prim::max",
+    "Min": "prim::min",
+}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Node:
+    """One operation, which stands for its own result."""
+
+    kind: str  # "aten::add", "prim::Constant"; an input of the graph is a "prim::Param"
+    inputs: tuple[Node, ...] = ()  # for an ATen op, one for each parameter of its schema
+    value: Any = None  # of a constant
+    source: Source = field(default_factory=Source)
+    type: TensorType | None = None  # if the result is one tensor
+    name: str = ""  # of an input or a weight; for an op, with its overload: "aten.add.Tensor"
+
+    def __repr__(self) -> str:
+        return f"<Node {self.kind} at {self.source}>"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class MethodGraph:
+    """Iterating gives the nodes, each after its inputs."""
+
+    inputs: tuple[Node, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[Node, ...]
+    options: Mapping[str, Any]
+
+    def __iter__(self) -> Iterator[Node]:
+        return iter(self.nodes)
+
+    def __repr__(self) -> str:
+        ids = {node: f"%{index}" for index, node in enumerate((*self.inputs, *self.nodes))}
+        lines = [f"graph({', '.join(f'{ids[x]} : {x.type}' for x in self.inputs)}):"]
+        for node in self.nodes:
+            value = node.name if torch.is_tensor(node.value) else repr(node.value)
+            lines.append(
+                f"  {ids[node]}{f' : {node.type}' if node.type else ''} = {node.kind}"
+                f"{f'[value={value}]' if node.kind == 'prim::Constant' else ''}"
+                f"({', '.join(ids[x] for x in node.inputs)})  # {node.source}"
+            )
+        return "\n".join([*lines, f"  return ({', '.join(ids[x] for x in self.outputs)})"])
+
+
+class DebugHandles:
+    """Numbers the nodes of each graph that it is called on, going on from the graph before."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []  # by handle
+        self._given: dict[MethodGraph, Mapping[Node, int]] = {}
+
+    def __call__(self, graph: MethodGraph) -> Mapping[Node, int]:
+        if not isinstance(graph, MethodGraph):
+            raise ExplorerError(
+                f"Debug handles are made for one method's graph, not for a {type(graph).__name__}."
+            )
+        if graph not in self._given:
+            handles = {node: handle for handle, node in enumerate(graph, len(self.nodes))}
+            self._given[graph] = MappingProxyType(handles)
+            self.nodes += graph
+        return self._given[graph]
+
+
+class Flattening:
+    """Turns recorded ops into nodes. `origins` has the recorded op's handle for each."""
+
+    def __init__(self, recording: Recording) -> None:
+        self._recording, graph = recording, recording.graph
+        self._nodes: list[Node] = []
+        self._op: Op | None = None
+        self.origins: dict[Node, int] = {}
+        self._known: dict[Value, Any] = {  # a node, or a tuple's node and a place in it
+            value: Node("prim::Param", (), None, self._source, value.type, graph.names[value])
+            for value in graph.inputs
+            if value not in recording.state
+        }
+        self._inputs = tuple(self._known.values())
+
+    def graph(
+        self, ops: Sequence[Op], outputs: Sequence[Value], options: Mapping[str, Any]
+    ) -> MethodGraph:
+        for self._op in ops:
+            self._add_op(self._op)
+        self._op = None
+        returned = tuple(map(self._node_for, outputs))
+        return MethodGraph(self._inputs, tuple(self._nodes), returned, MappingProxyType(options))
+
+    @property
+    def _source(self) -> Source:
+        return self._op.source if self._op else self._recording.signature.source
+
+    def _add(self, kind: str, *inputs: Node, **facts: Any) -> Node:
+        self._nodes.append(node := Node(kind, inputs, source=self._source, **facts))
+        if self._op:
+            self.origins[node] = self._op.handle
+        return node
+
+    def _add_op(self, op: Op) -> None:
+        arguments = [*op.args, *op.kwargs.values()]
+        is_tuple = len(op.results) + len(op.absent) != 1
+        if isinstance(op.target, torch_private.OpOverload):
+            arguments = list(schemas.bind(op.target, op.args, op.kwargs).values())
+            is_tuple |= any("List" in str(r.type) for r in torch_private.schema(op.target).returns)
+        kind = "::".join(op.name.split(".")[:2])
+        type = None if is_tuple else op.results[0].type
+        node = self._add(kind, *map(self._node_for, arguments), type=type, name=op.name)
+        places = (i for i in range(len(op.results) + len(op.absent)) if i not in op.absent)
+        for result, place in zip(op.results, places, strict=True):
+            self._known[result] = (node, place) if is_tuple else node
+
+    def _node_for(self, argument: Any) -> Node:
+        if type(argument) is Value:
+            self._known[argument] = self._value(argument)
+            return self._known[argument]
+        if type(argument) is tuple and any(map(_is_computed, leaves(argument))):
+            return self._add("prim::ListConstruct", *map(self._node_for, argument))
+        if type(argument) is Blank:
+            layout = argument.geometry
+            parts = (layout.shape, layout.strides, layout.dtype, None, None, None)
+            return self._add(
+                "aten::empty_strided",
+                *map(self._node_for, parts),
+                type=layout.type,
+                name="aten.empty_strided",
+            )
+        if is_symbolic(argument):
+            return self._size(argument)
+        return self._add(
+            "prim::Constant", value=argument.find() if type(argument) is Stream else argument
+        )
+
+    def _value(self, value: Value) -> Node:
+        """Weights, and the parts of a tuple, become nodes only where they are first used."""
+        match self._known.get(value):
+            case Node() as node:
+                return node
+            case (whole, place):
+                return self._add("prim::TupleIndex", whole, self._node_for(place), type=value.type)
+        weight, name = self._recording.state[value], self._recording.graph.names[value]
+        return self._add("prim::Constant", value=weight.clone(), type=value.type, name=name)
+
+    def _size(self, size: Any) -> Node:
+        if size.is_Integer:
+            return self._node_for(int(size))
+        if size.is_Symbol:
+            carrier = next(value for value in self._known if size in value.type.shape)
+            parts = (carrier, carrier.type.shape.index(size))
+            return self._add("aten::size", *map(self._node_for, parts), name="aten.size.int")
+        if type(size).__name__ not in _SIZE_ARITHMETIC:
+            raise ExplorerError(
+                f"A backend cannot be given the number {size}, which is computed from a dynamic "
+                f"size:\n{self._source.excerpt()}\nLeave that size fixed."
+            )
+        node, *others = map(self._size, size.args)
+        for other in others:
+            kind = _SIZE_ARITHMETIC[type(size).__name__]
+            node = self._add(kind, node, other, name=f"{kind.replace('::', '.')}.int")
+        return node
+
+
+def _is_computed(leaf: Any) -> bool:
+    return type(leaf) is Value or is_symbolic(leaf)

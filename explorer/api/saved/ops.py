@@ -1,0 +1,177 @@
+"""Values and ops as JSON.
+
+An op that may be run is saved under its ATen name or one of our few own. A lowered op is only
+ever looked at, so it keeps just its name and its edges, and the format outlives any lowering.
+"""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from explorer import errors
+from explorer.api.saved import constants
+from explorer.api.saved.constants import Unsavable
+from explorer.errors import ExplorerError
+from explorer.graph import Kind, Op, Source, TensorType, Tier, Value
+from explorer.lowering.expansion import Check
+from explorer.recording import torch_private
+from explorer.recording.geometry import Geometry
+from explorer.recording.guards import GUARD
+from explorer.recording.host import Blank, Stream
+from explorer.recording.schemas import OnCopies
+from explorer.recording.seeds import GET_STATE, SET_STATE
+from explorer.runtime.stored import dtype_label, dtype_named
+
+_BUILTINS = {builtin.name: builtin for builtin in (GUARD, GET_STATE, SET_STATE)}
+
+
+class OpWriter:
+    """Numbers values and generators as it meets them."""
+
+    def __init__(self) -> None:
+        self._values: dict[Value, int] = {}
+        self.generators: dict[torch.Generator, int] = {}
+
+    def numbers(self, values: Iterable[Value]) -> list[int]:
+        return [self._values.setdefault(value, len(self._values)) for value in values]
+
+    def types(self) -> list[dict[str, Any]]:
+        return [
+            {"shape": constants.encode(value.type.shape), "dtype": dtype_label(value.type.dtype)}
+            for value in self._values
+        ]
+
+    def runnable(self, op: Op) -> dict[str, Any]:
+        try:
+            return {
+                **self._common(op),
+                "kind": op.kind.value,
+                "args": self.argument(op.args),
+                "kwargs": {name: self.argument(value) for name, value in op.kwargs.items()},
+                "absent": op.absent,
+                **_target_fields(op),
+            }
+        except Unsavable as kind:
+            raise ExplorerError(
+                f"The program cannot be saved: {op.name} needs {kind}, and a saved program holds "
+                f"no Python code or objects.\n{op.source.excerpt()}\nWrite it with PyTorch's own "
+                "ops or an MLIR kernel, or run it outside the program."
+            ) from None
+
+    def lowered(self, op: Op) -> dict[str, Any]:
+        return {**self._common(op), "operands": self.numbers(op.operands)}
+
+    def _common(self, op: Op) -> dict[str, Any]:
+        return {"name": op.name, "handle": op.handle, "results": self.numbers(op.results)}
+
+    def argument(self, argument: Any) -> Any:
+        if type(argument) is tuple:
+            return [self.argument(item) for item in argument]
+        if type(argument) is Value:
+            return {"value": self.numbers([argument])[0]}
+        if type(argument) is Blank:
+            layout = argument.geometry
+            return {"blank": constants.encode((layout.shape, layout.strides, layout.dtype))}
+        if type(argument) is Stream:
+            return {"generator": self.generators.setdefault(argument.find(), len(self.generators))}
+        return constants.encode(argument)
+
+
+def _target_fields(op: Op) -> dict[str, Any]:
+    target = op.target
+    if isinstance(target, Check):
+        return {"error": target.error.__name__, "message": target.message}
+    if isinstance(target, OnCopies):
+        return {"on_copies": True}
+    if isinstance(target, torch_private.OpOverload | Unregistered) or op.name in _BUILTINS:
+        return {}
+    raise Unsavable("a Python function")
+
+
+class OpReader:
+    def __init__(
+        self, types: Sequence[Any], sources: Sequence[Source], generators: Sequence[torch.Tensor]
+    ) -> None:
+        self._values = [
+            Value(TensorType(constants.decode(type["shape"]), dtype_named(type["dtype"])))
+            for type in types
+        ]
+        self._sources = sources
+        self._streams = [_stream(state) for state in generators]
+
+    def values(self, numbers: Iterable[int]) -> tuple[Value, ...]:
+        return tuple(self._values[number] for number in numbers)
+
+    def runnable(self, data: dict[str, Any], tier: Tier | None = None) -> Op:
+        return self._op(
+            data,
+            self.argument(data["args"]),
+            kwargs={name: self.argument(value) for name, value in data["kwargs"].items()},
+            target=_target(data),
+            kind=Kind(data["kind"]),
+            absent=tuple(data["absent"]),
+            tier=tier,
+        )
+
+    def lowered(self, data: dict[str, Any]) -> Op:
+        return self._op(data, self.values(data["operands"]))
+
+    def _op(self, data: dict[str, Any], args: tuple[Any, ...], **rest: Any) -> Op:
+        handle, results = data["handle"], self.values(data["results"])
+        return Op(
+            data["name"], args, results, handle=handle, sources=(self._sources[handle],), **rest
+        )
+
+    def argument(self, data: Any) -> Any:
+        match data:
+            case [*items]:
+                return tuple(self.argument(item) for item in items)
+            case {"value": number}:
+                return self._values[number]
+            case {"blank": layout}:
+                shape, strides, dtype = constants.decode(layout)
+                return Blank(Geometry(shape, strides, 0, dtype))
+            case {"generator": number}:
+                return self._streams[number]
+        return constants.decode(data)
+
+
+@dataclass(frozen=True)
+class Unregistered:
+    """An op of a library that this process has not imported. No matter, if it was compiled."""
+
+    name: str
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise ExplorerError(
+            f"The program uses {self.name}, which PyTorch does not know in this process. Import "
+            "the library that defines it, then load the program."
+        )
+
+
+def _target(data: dict[str, Any]) -> Any:
+    name = data["name"]
+    if name == Check.name:
+        error = (vars(builtins) | vars(errors))[data["error"]]
+        if not issubclass(error, Exception):
+            raise ValueError(f"{data['error']} is not an exception")
+        return Check(error, data["message"])
+    if name in _BUILTINS:
+        return _BUILTINS[name]
+    op = torch_private.find_op(name)
+    if not isinstance(op, torch_private.OpOverload):
+        return Unregistered(name)
+    return OnCopies(op) if data.get("on_copies") else op
+
+
+def _stream(state: torch.Tensor) -> Stream:
+    generator = torch.Generator()
+    generator.set_state(state)
+    stream = Stream(generator)
+    stream.keep(generator)
+    return stream

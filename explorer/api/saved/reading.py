@@ -1,0 +1,169 @@
+"""Loads a saved program, without tracing, lowering or compiling it."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import safetensors
+
+from explorer.api.computation import Computation
+from explorer.api.program import Program
+from explorer.api.saved import constants, folder, signatures, source_map, structures
+from explorer.api.saved.ops import OpReader, Unregistered
+from explorer.compiler.binaries import Binary, key_for
+from explorer.errors import CompileError, DeviceError, ExplorerError
+from explorer.execution.plan import CompiledSegment, HostSegment, Options, Plan, Segment
+from explorer.graph import Condition, Graph, Tier
+from explorer.recording import torch_private
+from explorer.recording.trace import Recording
+from explorer.runtime import hardware, loading, stored
+from explorer.runtime.devices import Device, open_device
+
+_MALFORMED = (LookupError, TypeError, ValueError, AttributeError, safetensors.SafetensorError)
+
+
+def load(
+    path: str | os.PathLike[str], /, device: str | Device | None = None, *, recompile: bool = False
+) -> Program:
+    """The program that `Program.save` wrote, on the device that it was compiled for.
+
+    Binaries that the device cannot run are refused. With `recompile=True`, the saved MLIR is
+    compiled for it instead.
+    """
+    try:
+        with torch_private.plain_eager():
+            return _Reader(folder.Folder(folder.as_path(path)), device, recompile).program()
+    except OSError as error:
+        raise ExplorerError(f"The program in {path} cannot be read: {error}.") from None
+    except _MALFORMED as error:
+        raise ExplorerError(
+            f"The program in {path} is not well formed ({error!r}). Save it again."
+        ) from error
+
+
+class _Reader:
+    def __init__(self, saved: folder.Folder, device: str | Device | None, recompile: bool) -> None:
+        self._saved, self._recompile = saved, recompile
+        self._device = open_device(device) if device else self._saved_device()
+        self._files = saved.read_all()
+        self._data = json.loads(self._files[folder.PROGRAM])
+        self._sources = json.loads(self._files[folder.SOURCE_MAP])
+        self._tensors = stored.tensors_from_bytes(self._files.pop(folder.WEIGHTS))
+        self._ops = OpReader(
+            self._data["values"],
+            source_map.decode(self._sources, "handles"),
+            [self._tensors[key] for key in self._data["generators"]],
+        )
+
+    def _saved_device(self) -> Device:
+        name = self._saved.manifest["device"]
+        try:
+            return open_device(name)
+        except DeviceError as error:
+            raise DeviceError(
+                f"The program in {self._saved.path} was compiled for {name}. {error} Or use "
+                'load(folder, "cpu", recompile=True).'
+            ) from None
+
+    def program(self) -> Program:
+        graph = self._graph(self._data["graph"])
+        recording = self._recording(graph, self._data["call"])
+        program = Program(Computation(recording), self._plan(graph, self._data["plan"]))
+        program._was_called = self._data["call"]["was_called"]
+        return program
+
+    def _graph(self, data: Mapping[str, Any]) -> Graph:
+        inputs = self._ops.values(data["inputs"])
+        return Graph(
+            inputs,
+            tuple(map(self._ops.runnable, data["ops"])),
+            self._ops.values(data["outputs"]),
+            dict(zip(inputs, data["names"], strict=True)),
+            frozenset(self._ops.values(data["weights"])),
+            self._conditions(data["conditions"], "conditions"),
+        )
+
+    def _conditions(self, relations: Sequence[Any], group: str) -> tuple[Condition, ...]:
+        sources = source_map.decode(self._sources, group)
+        return tuple(map(Condition, constants.decode(relations), sources))
+
+    def _recording(self, graph: Graph, data: Mapping[str, Any]) -> Recording:
+        keys = self._data["state"]
+        state = {
+            value: stored.restored(self._tensors[key], value.type.dtype)
+            for key, value in zip(keys, self._ops.values(keys.values()), strict=True)
+        }
+        (source,) = source_map.decode(self._sources, "call")
+        return Recording(
+            graph,
+            state,
+            signatures.decode(data["arguments"], graph, source),
+            structures.decode(data["result"]),
+            self._ops.argument(data["returned"]),
+            dict(data["writes"]),
+            constants.decode(data["example_sizes"]),
+            data["single_use"],
+        )
+
+    def _plan(self, graph: Graph, data: Mapping[str, Any]) -> Plan:
+        return Plan(
+            self._device,
+            Options(data["optimize"], data["strict"]),
+            graph,
+            graph.inputs,
+            tuple(self._segment(segment, data["optimize"]) for segment in data["segments"]),
+            {old: new for old, new in map(self._ops.values, data["became"])},
+            {handle: Tier(tier) for handle, tier in data["tiers"]},
+            dict(data["fallbacks"]),
+            self._conditions(data["conditions"], "plan_conditions"),
+        )
+
+    def _segment(self, data: Mapping[str, Any], optimize: bool) -> Segment:
+        if "host" in data:
+            ops = tuple(self._ops.runnable(op, Tier.HOST) for op in data["host"])
+            for op in ops:
+                if isinstance(op.target, Unregistered):
+                    op.target()
+            return HostSegment(ops)
+        graph = Graph(
+            self._ops.values(data["inputs"]),
+            tuple(map(self._ops.lowered, data["ops"])),
+            self._ops.values(data["outputs"]),
+        )
+        mlir = self._files[f"{data['compiled']}.mlir"].decode()
+        binary = self._compiled(mlir, optimize) if self._recompile else self._binary(mlir, data)
+        return CompiledSegment(graph, binary, loading.load(binary, self._device))
+
+    def _binary(self, mlir: str, data: Mapping[str, Any]) -> Binary:
+        vmfb, target = self._files[f"{data['compiled']}.vmfb"], self._device.target
+        if reason := self._misfit(vmfb, data["flags"]):
+            raise DeviceError(
+                f"The program in {self._saved.path} {reason} (it was saved on "
+                f"{self._saved.manifest['hardware']}). To compile its MLIR here, use "
+                f'load(folder, "{self._device.name}", recompile=True).'
+            )
+        # The stages run the compiler with these flags, so a file must not choose them freely.
+        flags = target.flags_for(optimize=not set(target.tuning).isdisjoint(data["flags"]))
+        return Binary(key_for(mlir, flags), vmfb, mlir, flags)
+
+    def _misfit(self, vmfb: bytes, flags: Sequence[str]) -> str | None:
+        saved, target = self._saved.manifest["device"], self._device.target
+        if saved.partition(":")[0] != target.device:
+            return f"was compiled for the {saved} device, not for {self._device.name}"
+        for flag in flags:
+            if flag.startswith("--iree-vulkan-target=") and flag not in target.flags:
+                return f"was compiled for another family of GPU, {flag.partition('=')[2]}"
+        return hardware.misfit(vmfb, self._device)
+
+    def _compiled(self, mlir: str, optimize: bool) -> Binary:
+        try:
+            return stored.compile_again(mlir, self._device, optimize)
+        except CompileError as error:
+            raise CompileError(
+                f"The MLIR in {self._saved.path} does not compile for {self._device.name}: "
+                f"{error}. Compile the model itself for that device, which can move such an op "
+                "to the host."
+            ) from None

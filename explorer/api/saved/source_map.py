@@ -1,0 +1,45 @@
+"""The source of each debug handle as JSON. Frames and modules, which repeat, are listed once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from explorer.graph import Frame, Scope, Source
+
+_FRAME_FIELDS = ("file", "line", "function", "code", "cell")
+_SCOPE_FIELDS = ("path", "kind", "settings")
+
+
+def encode(**groups: Sequence[Source]) -> dict[str, Any]:
+    frames: dict[Frame, int] = {}
+    scopes: dict[Scope, int] = {}
+    listed = {
+        name: [
+            {
+                "stack": [frames.setdefault(frame, len(frames)) for frame in source.stack],
+                "modules": [scopes.setdefault(scope, len(scopes)) for scope in source.scopes],
+                "phase": source.phase,
+            }
+            for source in sources
+        ]
+        for name, sources in groups.items()
+    }
+    return {
+        "frames": [{name: getattr(frame, name) for name in _FRAME_FIELDS} for frame in frames],
+        "modules": [{name: getattr(scope, name) for name in _SCOPE_FIELDS} for scope in scopes],
+        **listed,
+    }
+
+
+def decode(data: dict[str, Any], group: str) -> list[Source]:
+    frames = [Frame(**frame) for frame in data["frames"]]
+    scopes = [Scope(**scope) for scope in data["modules"]]
+    return [
+        Source(
+            tuple(frames[index] for index in source["stack"]),
+            tuple(scopes[index] for index in source["modules"]),
+            source["phase"],
+        )
+        for source in data[group]
+    ]

@@ -1,0 +1,166 @@
+"""The `iree-run-module` command that runs a saved program with IREE alone.
+
+A segment takes its weights as arguments, which that tool cannot read from safetensors. So a
+second, tiny module loads them as IREE parameters and calls the segment.
+"""
+
+from __future__ import annotations
+
+import shlex
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import torch
+
+from explorer.api.saved.folder import WEIGHTS
+from explorer.compiler.binaries import compile_mlir
+from explorer.errors import CompileError
+from explorer.execution.plan import HostSegment
+from explorer.graph import Graph, Kind, TensorType, Value
+from explorer.graph.text import printable
+from explorer.lowering import syntax
+from explorer.lowering.expansion import Check
+from explorer.lowering.printer import ENTRY_POINT
+from explorer.recording.structure import Slot, by_path
+
+if TYPE_CHECKING:
+    from explorer.api.program import Program
+
+# IREE's tools do not look for the Vulkan loader in the environment that they came from.
+_FIND_VULKAN = '--vulkan_libvulkan_search_path="$(dirname "$(command -v iree-run-module)")/../lib"'
+
+
+def files(program: Program, keys: Mapping[Value, str]) -> dict[str, bytes]:
+    """`keys` names each saved weight. There are no files unless one segment does all the work."""
+    plan, graph = program._plan, program._graph
+    on_host = [op for s in plan.segments if isinstance(s, HostSegment) for op in s.ops]
+    if (
+        len(plan.compiled) != 1
+        or plan.device.hal is None
+        or any(op.kind is not Kind.ASSERTION for op in on_host)
+    ):
+        return {}
+    segment = plan.compiled[0].graph
+    outputs = _outputs(program)
+    notes = [f"The sizes must satisfy {condition.holds}." for condition in plan.conditions]
+    for op in on_host:
+        if isinstance(op.target, Check):
+            outputs.append((op.operands[0], f"if true, {op.target.message} ({op.source})"))
+        else:
+            notes.append(f"Not checked here: {op.name} at {op.source}.")
+    outputs = [(x, meaning) for x, meaning in outputs if x in segment.outputs or x in graph.inputs]
+    arguments = [value for value in graph.inputs if value not in keys]
+    used = [*arguments, *segment.inputs, *(value for value, _ in outputs)]
+    if any(value.type.dtype not in plan.device.target.dtypes for value in used):
+        return {}
+    mlir = _main(segment, arguments, keys, [value for value, _ in outputs])
+    try:
+        main = compile_mlir(mlir, plan.device.target, optimize=False)
+    except CompileError as error:
+        warnings.warn(f"The program is saved without its run.sh: {error}", stacklevel=5)
+        return {}
+    return {
+        "main.mlir": mlir.encode(),
+        "main.vmfb": main.vmfb,
+        "run.sh": _script(program, arguments, outputs, notes).encode(),
+    }
+
+
+def _outputs(program: Program) -> list[tuple[Value, str]]:
+    recording, graph = program._recording, program._graph
+    returned = [
+        (recording.returned[part.index], path)
+        for path, part in by_path(recording.result, "result")
+        if isinstance(part, Slot)
+    ]
+    written = [
+        (graph.outputs[output], f"the new value of {graph.names[graph.inputs[target]]}")
+        for output, target in recording.writes.items()
+    ]
+    became = program._plan.values
+    return [(became[x], meaning) for x, meaning in returned + written if type(x) is Value]
+
+
+def _main(
+    segment: Graph, arguments: Sequence[Value], keys: Mapping[Value, str], outputs: Sequence[Value]
+) -> str:
+    values = dict.fromkeys((*arguments, *segment.inputs, *segment.outputs, *outputs))
+    ids = {value: f"%v{index}" for index, value in enumerate(values)}
+
+    def listed(some: Sequence[Value]) -> str:
+        return ", ".join(ids[value] for value in some)
+
+    def types(some: Sequence[Value]) -> str:
+        return ", ".join(syntax.builtin_type(value.type) for value in some)
+
+    weights = [
+        (ids[x][1:], syntax.quoted(keys[x]), syntax.builtin_type(x.type))
+        for x in values
+        if x in keys
+    ]
+    callee = f"({types(segment.inputs)}) -> ({types(segment.outputs)})"
+    parameters = ", ".join(
+        f"{ids[value]}: {syntax.builtin_type(value.type)}" for value in arguments
+    )
+    results = f"{listed(segment.outputs)} = " if segment.outputs else ""
+    lines = [
+        "module @main {",
+        *(
+            f'  util.global private @{id} = #flow.parameter.named<"model"::{key}> : {type}'
+            for id, key, type in weights
+        ),
+        f"  util.func private @module.{ENTRY_POINT}{callee}",
+        f"  util.func public @main({parameters}) -> ({types(outputs)}) {{",
+        *(f"    %{id} = util.global.load @{id} : {type}" for id, _, type in weights),
+        f"    {results}util.call @module.{ENTRY_POINT}({listed(segment.inputs)}) : {callee}",
+        f"    util.return {listed(outputs)} : {types(outputs)}" if outputs else "    util.return",
+        "  }",
+        "}\n",
+    ]
+    return "\n".join(lines)
+
+
+def _script(
+    program: Program,
+    arguments: Sequence[Value],
+    outputs: Sequence[tuple[Value, str]],
+    notes: Sequence[str],
+) -> str:
+    device, names = program.device, program._graph.names
+    comments = ["Runs the program with IREE alone: sh run.sh [FILE ...]", ""]
+    flags = [
+        f"--device={shlex.quote(device.uri.partition('://')[0])}",
+        *([_FIND_VULKAN] if device.target.device == "vulkan" else []),
+        f'--parameters=model="$here/{WEIGHTS}"',
+        '--module="$here/segment0.vmfb"',
+        '--module="$here/main.vmfb"',
+        "--function=main",
+    ]
+    for number, value in enumerate(arguments, 1):
+        type = value.type.resolved(program._recording.examples)
+        zeros = syntax.builtin_type(type).removeprefix("tensor<").removesuffix(">")
+        prefix = f"{zeros}=" if _suffix(type) == ".bin" else ""
+        flags.append(f'--input="${{{number}:+{prefix}@}}${{{number}:-{zeros}}}"')
+        comments.append(
+            f"File {number} ({_suffix(type)}; zeros if left out): {names[value]}, {value.type}"
+        )
+    for number, (value, meaning) in enumerate(outputs):
+        flags.append(f"--output=@output{number}{_suffix(value.type)}")
+        sign = " (IREE writes its bits as int8)" if value.type.dtype == torch.uint8 else ""
+        comments.append(
+            f"Writes output{number}{_suffix(value.type)}: {meaning}, {value.type}{sign}"
+        )
+    return "\n".join(
+        [
+            "#!/bin/sh",
+            *(f"# {printable(comment)}".rstrip() for comment in (*comments, *notes)),
+            'here=$(dirname "$0")',
+            " \\\n  ".join(["exec iree-run-module", *flags]) + "\n",
+        ]
+    )
+
+
+def _suffix(type: TensorType) -> str:
+    """NumPy has no bfloat16, so that goes as raw bytes."""
+    return ".bin" if type.dtype == torch.bfloat16 else ".npy"

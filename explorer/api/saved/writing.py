@@ -1,0 +1,162 @@
+"""Saves a Program."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import json
+import os
+import warnings
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from explorer.api.saved import constants, folder, signatures, source_map, standalone, structures
+from explorer.api.saved.constants import Unsavable
+from explorer.api.saved.ops import OpWriter
+from explorer.errors import ExplorerError
+from explorer.execution.plan import CompiledSegment, HostSegment, Plan
+from explorer.graph import Graph
+from explorer.recording import torch_private
+from explorer.recording.provenance import unique
+from explorer.recording.trace import Recording
+from explorer.runtime import stored
+from explorer.runtime.isolated import IsolatedModule
+
+if TYPE_CHECKING:
+    from explorer.api.program import Program
+
+
+def save(program: Program, path: str | os.PathLike[str]) -> None:
+    target = folder.as_path(path)
+    if program._is_meta:
+        raise ExplorerError(
+            "The program cannot be saved: its weights are on the meta device, and have no values. "
+            "Trace a model that has real weights."
+        )
+    if any(isinstance(segment.module, IsolatedModule) for segment in program._plan.compiled):
+        raise ExplorerError(
+            "The program cannot be saved: its IR was edited, so it is not safe to run outside a "
+            "child process. Save the original program, and the edited stage's to_string()."
+        )
+    with torch_private.plain_eager():
+        files = _Contents(program).files
+    device = program.device
+    facts = {
+        "device": device.name,
+        "hardware": device.description,
+        "made_with": {"torch": torch.__version__, "iree": importlib.metadata.version(_COMPILER)},
+    }
+    folder.write(target, facts, files)
+    _warn_of_libraries(program._plan)
+
+
+_COMPILER = "iree-base-compiler"
+
+
+class _Contents:
+    def __init__(self, program: Program) -> None:
+        recording, plan, graph = program._recording, program._plan, program._graph
+        self.files: dict[str, bytes] = {}
+        self._ops = OpWriter()
+        self._tensors: dict[str, torch.Tensor] = {}
+        described = {
+            "graph": self._graph(graph),
+            "call": self._call(recording) | {"was_called": program._was_called},
+            "plan": self._plan(plan),
+        }
+        with program._lock:
+            state = dict(zip(recording.state, program._state, strict=True))
+        keys = {value: self._keep(graph.names[value], x.to_host()) for value, x in state.items()}
+        described |= {
+            "state": {key: self._ops.numbers([value])[0] for value, key in keys.items()},
+            "generators": [self._keep("generator", g.get_state()) for g in self._ops.generators],
+            "values": self._ops.types(),
+        }
+        sources = source_map.encode(
+            handles=[op.source for op in graph.ops],
+            conditions=[condition.source for condition in graph.conditions],
+            plan_conditions=[condition.source for condition in plan.conditions],
+            call=[recording.signature.source],
+        )
+        self.files |= {
+            folder.PROGRAM: json.dumps(described).encode(),
+            folder.SOURCE_MAP: json.dumps(sources).encode(),
+            folder.WEIGHTS: stored.tensors_to_bytes(self._tensors),
+            "graph.mlir": program._computation.to_string().encode(errors="replace"),
+            **standalone.files(program, keys),
+        }
+
+    def _keep(self, name: str, tensor: torch.Tensor) -> str:
+        plain = name.encode(errors="replace").decode()
+        key = unique(plain, {"__metadata__": None} | self._tensors)
+        is_shared = any(tensor is other for other in self._tensors.values())
+        self._tensors[key] = tensor.clone() if is_shared else tensor
+        return key
+
+    def _graph(self, graph: Graph) -> dict[str, Any]:
+        numbers = self._ops.numbers
+        return {
+            "inputs": numbers(graph.inputs),
+            "names": [graph.names[value] for value in graph.inputs],
+            "weights": sorted(numbers(graph.weights)),
+            "ops": [self._ops.runnable(op) for op in graph.ops],
+            "outputs": numbers(graph.outputs),
+            "conditions": [constants.encode(condition.holds) for condition in graph.conditions],
+        }
+
+    def _call(self, recording: Recording) -> dict[str, Any]:
+        try:
+            result = structures.encode(recording.result)
+        except Unsavable as kind:
+            raise ExplorerError(
+                f"The program cannot be saved: its result holds {kind}. Trace a function that "
+                "returns only the parts that you need, such as lambda x: model(x).logits."
+            ) from None
+        return {
+            "arguments": signatures.encode(recording.signature),
+            "result": result,
+            "returned": self._ops.argument(recording.returned),
+            "writes": list(recording.writes.items()),
+            "example_sizes": constants.encode(dict(recording.examples)),
+            "single_use": recording.single_use,
+        }
+
+    def _plan(self, plan: Plan) -> dict[str, Any]:
+        return {
+            "optimize": plan.options.optimize,
+            "strict": plan.options.strict,
+            "segments": [
+                self._compiled(segment, f"segment{plan.compiled.index(segment)}")
+                if isinstance(segment, CompiledSegment)
+                else {"host": [self._ops.runnable(op) for op in segment.ops]}
+                for segment in plan.segments
+            ],
+            "became": [self._ops.numbers(pair) for pair in plan.values.items()],
+            "tiers": list(plan.tiers.items()),
+            "fallbacks": list(plan.fallbacks.items()),
+            "conditions": [constants.encode(condition.holds) for condition in plan.conditions],
+        }
+
+    def _compiled(self, segment: CompiledSegment, name: str) -> dict[str, Any]:
+        graph, binary = segment.graph, segment.binary
+        self.files |= {f"{name}.vmfb": binary.vmfb, f"{name}.mlir": binary.mlir.encode()}
+        return {
+            "compiled": name,
+            "flags": binary.flags,
+            "inputs": self._ops.numbers(graph.inputs),
+            "ops": [self._ops.lowered(op) for op in graph.ops],
+            "outputs": self._ops.numbers(graph.outputs),
+        }
+
+
+def _warn_of_libraries(plan: Plan) -> None:
+    on_host = (op for s in plan.segments if isinstance(s, HostSegment) for op in s.ops)
+    if names := sorted({op.name for op in on_host if not op.name.startswith(_OWN_NAMESPACES)}):
+        warnings.warn(
+            f"The saved program runs {', '.join(names)} in PyTorch, so a process must import the "
+            "library that defines it before it loads the program.",
+            stacklevel=4,
+        )
+
+
+_OWN_NAMESPACES = ("aten.", "prims.", "explorer.")

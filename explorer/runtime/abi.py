@@ -1,0 +1,159 @@
+"""The signature of a function in any IREE module, and Python values converted to fit it."""
+
+from __future__ import annotations
+
+import math
+import re
+import struct
+from dataclasses import dataclass
+from typing import Any
+
+import numpy
+import torch
+
+from explorer.errors import ExplorerError
+from explorer.graph import TensorType
+from explorer.lowering.syntax import ELEMENT_TYPES
+from explorer.recording.arguments import as_tensor, is_array
+from explorer.recording.tracer import real_values
+from explorer.runtime.buffers import Buffer
+
+_DTYPES = {name: dtype for dtype, name in ELEMENT_TYPES.items()}
+_DTYPES |= {name[1:]: dtype for name, dtype in _DTYPES.items() if name.startswith("si")}
+_DTYPES["index"] = torch.int64
+
+# The letters of the VM's calling convention. A reference is most often a tensor.
+_REGISTERS = {"i": "i32", "I": "i64", "f": "f32", "F": "f64", "r": "tensor"}
+_DECLARED = re.compile(r"%([^\s:]+): ((?:[^\s,<)]+)(?:<(?:[^<>]|<[^<>]*>)*>)?)")
+_TENSOR = re.compile(r"tensor<((?:(?:\d+|\?)x)*)([^,]+?)(?:,.*)?>")
+
+
+class Overflow(ExplorerError, OverflowError):
+    """A number does not fit the type that a function takes."""
+
+
+@dataclass(frozen=True)
+class Port:
+    """A parameter or a result. What the module does not declare is None."""
+
+    name: str
+    type: str  # as MLIR spells it
+    register: str
+    element: str | None
+    shape: tuple[int | None, ...] | None = None
+
+    @property
+    def is_tensor(self) -> bool:
+        return self.register == "r"
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        return _DTYPES.get(self.element or "")
+
+    def to_vm(self, value: Any) -> Buffer | int | float:
+        if self.is_tensor:
+            return Buffer(self._fitting(self._as_tensor(value)))
+        if is_array(value) and not value.shape:
+            value = value.item()
+        dtype = self.dtype or _DTYPES[_REGISTERS[self.register]]
+        if self.register == "i" and self.element == "index":
+            dtype = torch.int32
+        tensor = self._converted(value, dtype)
+        if tensor.dim():
+            raise self._mismatch(f"a {type(value).__name__}")
+        if self.register in "fF":
+            return float(tensor)
+        return int(tensor.view(torch.int16) if dtype.is_floating_point else tensor)
+
+    def from_vm(self, value: Any) -> Any:
+        """A narrow number comes in a wider register, whose other bits mean nothing."""
+        if self.is_tensor:
+            return value.copy()
+        if self.register != "i" or self.dtype in (None, torch.int64):
+            return value
+        if self.dtype == torch.bool:
+            return bool(value & 1)
+        return torch.frombuffer(bytearray(struct.pack("<i", value)), dtype=self.dtype)[0].item()
+
+    def _as_tensor(self, value: Any) -> torch.Tensor:
+        if self.element and self.dtype is None:
+            raise ExplorerError(
+                f"{self.name} is a {self.type}, which cannot be passed from Python."
+            )
+        if isinstance(value, numpy.generic) and not self.element:
+            value = numpy.asarray(value)
+        if not is_array(value):
+            return self._converted(value, self.dtype)
+        if getattr(value, "is_meta", False):
+            raise self._mismatch("a tensor on the meta device, which has no values")
+        return real_values(as_tensor(value).detach())
+
+    def _fitting(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A tensor is never converted. A signless type takes the bits of either signedness."""
+        element = ELEMENT_TYPES.get(tensor.dtype)
+        if element is None or element.startswith(("f8", "complex<f16")):
+            raise self._mismatch(str(TensorType.of(tensor)))
+        if self.shape is not None and not (
+            (tensor.dtype == self.dtype or element == f"u{self.element}")
+            and tensor.dim() == len(self.shape)
+            and all(want in (None, n) for want, n in zip(self.shape, tensor.shape, strict=True))
+        ):
+            raise self._mismatch(str(TensorType.of(tensor)))
+        return tensor if self.dtype is None else tensor.view(self.dtype)
+
+    def _converted(self, value: Any, dtype: torch.dtype | None) -> torch.Tensor:
+        """A number, or nested lists of them, if the dtype holds each one."""
+        numbers = numpy.array(value, dtype=object)
+        flat = [x.item() if isinstance(x, numpy.generic) else x for x in numbers.flat]
+        if not all(isinstance(x, bool | int | float | complex) for x in flat):
+            raise self._mismatch(f"a {type(value).__name__}")
+        dtype = dtype or torch.tensor([type(x)() for x in flat]).dtype
+        return torch.tensor([self._held(x, dtype) for x in flat], dtype=dtype).view(numbers.shape)
+
+    def _held(self, number: Any, dtype: torch.dtype) -> Any:
+        if isinstance(number, complex) and not dtype.is_complex:
+            raise self._mismatch(repr(number))
+        if dtype.is_floating_point or dtype.is_complex:
+            high = torch.finfo(dtype).max
+            low, parts = -high, [x for x in (number.real, number.imag) if abs(x) != math.inf]
+        elif isinstance(number, float) and not number.is_integer():
+            raise self._mismatch(f"{number!r}, which is not a whole number")
+        else:
+            limits = None if dtype == torch.bool else torch.iinfo(dtype)
+            low, high = (limits.min, limits.max) if limits else (0, 1)
+            number = int(number)
+            parts = [number]
+        if any(part < low or part > high for part in parts):
+            raise Overflow(
+                f"{self.name} is {self.type}, which {number!r} overflows: it holds {low} to {high}."
+            )
+        return float(number) if dtype.is_floating_point else number
+
+    def _mismatch(self, got: str) -> ExplorerError:
+        return ExplorerError(f"{self.name} must be {self.type}, and is {got}.")
+
+
+def signature(function: Any) -> tuple[list[Port], list[Port]]:
+    """The parameters and results. Modules compiled from the torch dialect declare only how many."""
+    # IREE's bindings give the calling convention nowhere but in the repr.
+    convention = re.search(r"\(0(\w*?)_(\w*)\), reflection", repr(function))
+    if convention is None or not set(convention[1] + convention[2]) <= {*_REGISTERS, "v"}:
+        raise ExplorerError(f"{function.name} has a calling convention that Python cannot use.")
+    declaration = function.reflection.get("iree.abi.declaration", "")
+    taken, _, given = declaration.rpartition(") -> (")
+    return _ports(convention[1], taken, "input"), _ports(convention[2], given, "output")
+
+
+def _ports(registers: str, declaration: str, prefix: str) -> list[Port]:
+    registers = registers.replace("v", "")
+    declared = _DECLARED.findall(declaration)
+    if len(declared) != len(registers):
+        declared = [(f"{prefix}{i}", _REGISTERS[r]) for i, r in enumerate(registers)]
+    return [_port(*pair, register) for pair, register in zip(declared, registers, strict=True)]
+
+
+def _port(name: str, type: str, register: str) -> Port:
+    if tensor := _TENSOR.fullmatch(type):
+        shape = tuple(None if dim == "?" else int(dim) for dim in tensor[1].split("x")[:-1])
+        return Port(name, type, register, tensor[2], shape)
+    return Port(name, type, register, None if type in ("tensor", "!hal.buffer_view") else type)

@@ -1,0 +1,193 @@
+"""Writes down each module that is loaded and each call of it. docs/formats.md has the format.
+
+An event is written only once the files that it names are whole, and is flushed at once, so
+whatever a crash leaves behind can be replayed up to the cut.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import json
+import os
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from explorer.errors import ExplorerError
+from explorer.runtime import stored
+from explorer.runtime.buffers import Buffer
+
+if TYPE_CHECKING:
+    from explorer.runtime.modules import Context, LoadedModule
+
+FORMAT, VERSION = "explorer call log", 1
+LOG_FILES = "calls-*.jsonl"
+DATA_FOLDER = "data"
+
+_lock = threading.RLock()
+_open: list[_Log] = []
+_thread = threading.local()
+
+
+@contextlib.contextmanager
+def record_calls(folder: str | os.PathLike[str]) -> Iterator[Path]:
+    """Logs the calls of compiled modules that any thread makes meanwhile, for `explorer replay`.
+
+    The logs that the folder holds already are kept.
+    """
+    log = _Log(folder)
+    _open.append(log)
+    try:
+        yield log.folder
+    finally:
+        _open.remove(log)
+
+
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    """This thread's calls are not logged."""
+    _thread.is_paused = True
+    try:
+        yield
+    finally:
+        _thread.is_paused = False
+
+
+def note_modules(context: Context) -> None:
+    for log in _active():
+        with log.writing():
+            log.note_modules(context)
+
+
+def logged(
+    module: LoadedModule, function: str, inputs: Sequence[Any], invoke: Callable[[], list[Any]]
+) -> list[Any]:
+    """The call is logged before it is made, since it may be the one that ends the process."""
+    calls = {}
+    for log in _active():
+        with log.writing():
+            calls[log] = log.note_call(module, function, inputs)
+    try:
+        results = invoke()
+    except ExplorerError as error:
+        for log, call in calls.items():
+            with log.writing():
+                log.write(event="error", call=call, message=str(error))
+        raise
+    for log, call in calls.items():
+        with log.writing():
+            log.write(event="return", call=call, results=log.values(results))
+    return results
+
+
+def _active() -> list[_Log]:
+    if getattr(_thread, "is_paused", False):
+        return []
+    logs = list(_open)
+    if folder := os.environ.get("IREE_SAVE_CALLS"):
+        with _lock:
+            logs.append(_log_of_process(folder, os.getpid()))
+    return [log for log in logs if log.works]
+
+
+@functools.cache
+def _log_of_process(folder: str, process: int) -> _Log:
+    return _Log(folder)
+
+
+class _Log:
+    """One process's log. Several may share a folder, and then share its data."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.works = True
+        self._numbers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._modules, self._calls = itertools.count(1), itertools.count(1)
+        try:
+            self.folder = Path(folder).expanduser().absolute()
+            (self.folder / DATA_FOLDER).mkdir(parents=True, exist_ok=True)
+            self._path = self._new_file()
+            self.write(format=FORMAT, version=VERSION)
+        except (OSError, TypeError) as error:
+            raise ExplorerError(
+                f"Calls cannot be recorded in {folder!r}: {error}. Name a folder that can be "
+                "written to."
+            ) from None
+
+    def _new_file(self) -> Path:
+        for number in itertools.count(1):
+            path = self.folder / LOG_FILES.replace("*", f"{number:04}")
+            with contextlib.suppress(FileExistsError):
+                path.touch(exist_ok=False)
+                break
+        return path
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """A full disk ends the log, not the user's run."""
+        try:
+            with _lock:
+                yield
+        except OSError as error:
+            self.works = False
+            warnings.warn(f"The call log in {self.folder} ends here: {error}.", stacklevel=1)
+
+    def write(self, **event: Any) -> None:
+        with self._path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(event) + "\n")
+
+    def note_modules(self, context: Context) -> None:
+        """Also those that were loaded before the log began, since a call may need them."""
+        images = list(context.images.values())
+        for image in images:
+            if image in self._numbers:
+                continue
+            self._numbers[image] = next(self._modules)
+            binary, target = image.binary, context.device.target
+            self.write(
+                event="load",
+                module=self._numbers[image],
+                context=self._numbers[images[0]],
+                name=image.vm_module.name,
+                device=context.device.name,
+                vmfb=self._keep(image.vmfb, ".vmfb"),
+                mlir=binary and self._keep(binary.mlir.encode(), ".mlir"),
+                optimize=binary and set(target.tuning) <= set(binary.flags),
+            )
+
+    def note_call(self, module: LoadedModule, function: str, inputs: Sequence[Any]) -> int:
+        self.note_modules(module.context)
+        call = next(self._calls)
+        self.write(
+            event="call",
+            call=call,
+            module=self._numbers[module.image],
+            function=function,
+            arguments=self.values(inputs),
+        )
+        return call
+
+    def values(self, values: Sequence[Any]) -> list[dict[str, Any]]:
+        return [self._value(value) for value in values]
+
+    def _value(self, value: Buffer | int | float) -> dict[str, Any]:
+        if not isinstance(value, Buffer):
+            return {"float": repr(value)} if isinstance(value, float) else {"int": value}
+        return {
+            "tensor": self._keep(stored.tensors_to_bytes({"data": value.copy()}), ".safetensors"),
+            "shape": value.type.shape,
+            "dtype": stored.dtype_label(value.dtype),
+        }
+
+    def _keep(self, data: Any, suffix: str) -> str:
+        """A file is named by its contents, so weights that do not change are stored once."""
+        path = self.folder / DATA_FOLDER / (stored.digest(data) + suffix)
+        if not path.exists() or path.stat().st_size != len(data):
+            draft = path.with_name(f"{self._path.stem}.draft")
+            draft.write_bytes(data)
+            draft.replace(path)
+        return path.name

@@ -1,0 +1,66 @@
+"""What saved programs and call logs share: a versioned header, MLIR, and safetensors."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from explorer.compiler.binaries import Binary, Rejected, compile_mlir
+from explorer.errors import ExplorerError
+from explorer.runtime.devices import Device
+
+
+def require_format(header: Any, format: str, version: int, path: Path) -> None:
+    found = header.get("version") if isinstance(header, dict) else None
+    if type(found) is not int or found < 1 or header.get("format") != format:
+        raise ExplorerError(f"{path} is not a file of the format {format!r}.")
+    if found > version:
+        raise ExplorerError(
+            f"{path} has format version {found}, which is newer than this explorer reads "
+            f"(up to {version}). Upgrade explorer."
+        )
+
+
+def compile_again(mlir: str, device: Device, optimize: bool) -> Binary:
+    """Plainly, if the compiler rejects it with optimizations, as a first compile would."""
+    if optimize:
+        with contextlib.suppress(Rejected):
+            return compile_mlir(mlir, device.target, optimize=True)
+    return compile_mlir(mlir, device.target, optimize=False)
+
+
+def digest(data: Any) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def dtype_label(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def dtype_named(label: str) -> torch.dtype:
+    dtype = vars(torch).get(label)
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"PyTorch has no dtype {label!r}")
+    return dtype
+
+
+def tensors_to_bytes(tensors: Mapping[str, torch.Tensor]) -> bytes:
+    """Safetensors lacks some complex types, so those get a last dimension of two real parts."""
+    return safetensors.torch.save(
+        {name: torch.view_as_real(x) if x.is_complex() else x for name, x in tensors.items()}
+    )
+
+
+def tensors_from_bytes(data: bytes) -> dict[str, torch.Tensor]:
+    return safetensors.torch.load(data)
+
+
+def restored(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """The tensor as it was before `tensors_to_bytes`."""
+    return torch.view_as_complex(tensor) if dtype.is_complex else tensor

@@ -1,0 +1,239 @@
+"""What a saved folder holds, and what is refused on the way in and out."""
+
+import hashlib
+import json
+import os
+import resource
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy
+import pytest
+import safetensors.torch
+import torch
+import torchvision
+from oracle import assert_close
+from torch import nn
+
+import explorer
+from explorer import ExplorerError
+
+pytestmark = pytest.mark.filterwarnings("ignore::explorer.errors.FallbackWarning")
+
+
+@pytest.fixture
+def program():
+    return explorer.trace(nn.Linear(3, 2), torch.ones(3)).compile("cpu")
+
+
+@pytest.fixture
+def saved(program, tmp_path):
+    program.save(tmp_path / "saved")
+    return tmp_path / "saved"
+
+
+def run_with_iree(folder, *inputs):
+    for index, tensor in enumerate(inputs):
+        numpy.save(folder.parent / f"in {index}.npy", tensor.numpy())
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    command = [folder / "run.sh", *(f"in {index}.npy" for index in range(len(inputs)))]
+    subprocess.run(command, cwd=folder.parent, env=os.environ | {"PATH": path}, check=True)
+    return [torch.from_numpy(numpy.load(x)) for x in sorted(folder.parent.glob("output*.npy"))]
+
+
+def edit(folder, name, change):
+    """Changes a file as another writer might have written it, checksum and all."""
+    data = change((folder / name).read_bytes())
+    (folder / name).write_bytes(data)
+    if name != "manifest.json":
+        manifest = json.loads((folder / "manifest.json").read_text())
+        manifest["files"][name] = {"bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()}
+        (folder / "manifest.json").write_text(json.dumps(manifest))
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_resnet18_runs_in_a_fresh_process_and_with_iree_alone(tmp_path):
+    model, x = torchvision.models.resnet18().eval(), torch.randn(1, 3, 224, 224)
+    explorer.trace(model, x).compile("cpu").save(tmp_path / "resnet")
+    (by_iree,) = run_with_iree(tmp_path / "resnet", x)
+    script = """
+import sys, numpy, explorer
+numpy.save("fresh.npy", explorer.load("resnet")(numpy.load("in 0.npy")))
+assert "torchvision" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    fresh = torch.from_numpy(numpy.load(tmp_path / "fresh.npy"))
+    assert_close([by_iree, fresh], [model(x)] * 2, atol=1e-4, rtol=0)
+    weights = safetensors.torch.load_file(tmp_path / "resnet" / "weights.safetensors")
+    assert torch.equal(weights["layer1.0.conv1.weight"], model.layer1[0].conv1.weight)
+
+
+def test_the_command_gives_results_then_writes_then_checks(tmp_path, device):
+    table, mask = nn.Embedding(4, 3), torch.tensor([True, False, True])
+
+    def function(unused, ids, pixels):
+        rows = table(ids)
+        return {"rows": rows * mask, "ids": ids, "positive": rows > 0, "pixels": pixels.add_(100)}
+
+    folder = tmp_path / "it's $(a) folder"
+    example = (torch.ones(1), explorer.dynamic(torch.tensor([0, 1]), 0), torch.ones(2).byte())
+    explorer.trace(function, *example).compile(device).save(folder)
+    inputs = (torch.ones(1), torch.tensor([3, 1, 0]), torch.tensor([1, 100]).byte())
+    outputs = [x.byte() if x.dtype == torch.int8 else x for x in run_with_iree(folder, *inputs)]
+    assert_close(outputs, [*function(*inputs).values(), inputs[2], torch.tensor(False)])
+    assert run_with_iree(folder, inputs[0], torch.tensor([4]))[-1].item() is True
+    assert "# Writes output2.npy: result['positive']" in (folder / "run.sh").read_text()
+
+
+def test_a_program_that_needs_the_host_has_no_command(tmp_path):
+    explorer.trace(lambda x: x + torch.rand(2), torch.ones(2)).compile("vmvx").save(tmp_path)
+    assert "segment0.vmfb" in contents(tmp_path) and "run.sh" not in contents(tmp_path)
+
+
+@explorer.python_op
+def smooth(x):
+    return x
+
+
+WEIGHT = nn.Parameter(torch.ones(2))
+
+
+@pytest.mark.parametrize(
+    ("function", "args", "options", "message"),
+    [
+        (lambda x: smooth(x), (), {}, r"(?s)python.smooth needs a Python function.*smooth\(x\)"),
+        (torch.neg, (), {"kernels": {"aten.neg": abs}}, "aten.neg needs a Python function"),
+        (lambda x, f: f(x), (lambda x: x,), {}, "its argument f holds a function"),
+        (lambda x: (x, print), (), {}, "its result holds a builtin_function"),
+        (lambda x, y: y + WEIGHT, (WEIGHT,), {}, "reaches its argument y directly"),
+    ],
+)
+def test_what_another_process_could_not_run_is_refused(tmp_path, function, args, options, message):
+    program = explorer.trace(function, torch.ones(2), *args).compile("vmvx", **options)
+    with pytest.raises(ExplorerError, match=message):
+        program.save(tmp_path / "saved")
+    assert not contents(tmp_path)
+
+
+def test_a_program_without_values_is_refused(tmp_path):
+    computation = explorer.trace(nn.Linear(3, 2, device="meta"), torch.ones(3, device="meta"))
+    with pytest.raises(ExplorerError, match="meta device"):
+        computation.compile("cpu").save(tmp_path)
+
+
+def test_a_host_op_of_another_library_is_named_when_it_is_missing(tmp_path):
+    @torch.library.custom_op("saved_test::halve", mutates_args=())
+    def halve(x: torch.Tensor) -> torch.Tensor:
+        return x / 2
+
+    halve.register_fake(torch.empty_like)
+    with pytest.warns(UserWarning, match=r"runs saved_test.halve in PyTorch"):
+        explorer.trace(halve, torch.ones(1)).compile("vmvx").save(tmp_path)
+    assert explorer.load(tmp_path)(torch.ones(1)) == 0.5
+    edit(tmp_path, "program.json", lambda data: data.replace(b"saved_test", b"absent"))
+    with pytest.raises(ExplorerError, match=r"absent.halve.*Import the library"):
+        explorer.load(tmp_path)
+
+
+def test_saving_again_replaces_the_program_and_keeps_other_files(saved):
+    (saved / "notes.txt").write_text("mine")
+    earlier = explorer.load(saved)
+    expected = earlier(torch.ones(3))
+    explorer.trace(lambda x: x, torch.ones(1)).compile("vmvx").save(saved)
+    assert explorer.load(saved)(torch.ones(1)) == 1
+    assert contents(saved)["notes.txt"] == b"mine" and "segment0.vmfb" not in contents(saved)
+    assert list(saved.parent.iterdir()) == [saved]
+    assert torch.equal(earlier(torch.ones(3)), expected)
+
+
+def test_a_save_that_fails_leaves_the_earlier_program(saved):
+    before = contents(saved)
+    other = explorer.trace(nn.Linear(3, 2), torch.ones(3)).compile("cpu")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        with pytest.raises(ExplorerError, match=r"cannot be saved.*File too large"):
+            other.save(saved)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert contents(saved) == before and list(saved.parent.iterdir()) == [saved]
+
+
+def test_nothing_but_a_saved_program_is_overwritten(program, tmp_path):
+    (tmp_path / "manifest.json").write_text('{"name": "a web app"}')
+    for target in (tmp_path, tmp_path / "manifest.json"):
+        with pytest.raises(ExplorerError, match=r"not a saved program|Not a directory"):
+            program.save(target)
+    assert contents(tmp_path) == {"manifest.json": b'{"name": "a web app"}'}
+
+
+def test_any_truncated_or_missing_file_is_named(saved, tmp_path):
+    for name, data in contents(saved).items():
+        copy = shutil.copytree(saved, tmp_path / f"without {name}")
+        (copy / name).write_bytes(data[: len(data) // 2])
+        with pytest.raises(ExplorerError, match=f"/{name} is truncated"):
+            explorer.load(copy)
+        (copy / name).unlink()
+        with pytest.raises(ExplorerError, match=f"/{name} is missing|has no {name}"):
+            explorer.load(copy)
+
+
+def test_a_changed_weight_is_noticed(saved):
+    data = (saved / "weights.safetensors").read_bytes()
+    (saved / "weights.safetensors").write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+    with pytest.raises(ExplorerError, match=r"weights.safetensors is damaged"):
+        explorer.load(saved)
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "message"),
+    [
+        ("manifest.json", b'"version": 1', b'"version": 2', "version 2, which is newer"),
+        ("manifest.json", b"explorer program", b"other", "not a file of the format"),
+        ("manifest.json", b'"device": "cpu"', b'"device": "cuda"', "was compiled for cuda"),
+        ("manifest.json", b'"device": "cpu"', b'"device": "vulkan"', "for the cpu device"),
+        ("manifest.json", b'"graph.mlir"', b'"../graph.mlir"', "is missing"),
+        ("program.json", b'"segments"', b'"parts"', "not well formed"),
+        ("segment0.vmfb", b"-fma4", b"+fma4", "a processor with fma4.*recompile=True"),
+    ],
+)
+def test_a_program_from_elsewhere_is_refused(saved, name, old, new, message):
+    edit(saved, name, lambda data: data.replace(old, new))
+    with pytest.raises(ExplorerError, match=message):
+        explorer.load(saved)
+
+
+def test_another_device_needs_recompiling(program, saved):
+    with pytest.raises(ExplorerError, match=r"for the cpu device, not for vulkan.*recompile=True"):
+        explorer.load(saved, "vulkan")
+    moved = explorer.load(saved, "vulkan", recompile=True)
+    assert moved.device.name == "vulkan"
+    assert_close(moved(torch.ones(3)), program(torch.ones(3)))
+    moved.save(saved)
+    edit(saved, "program.json", lambda data: data.replace(b"vulkan-target=", b"vulkan-target=x"))
+    with pytest.raises(ExplorerError, match="another family of GPU"):
+        explorer.load(saved)
+
+
+def test_a_file_cannot_have_code_imported_or_evaluated(saved, tmp_path, monkeypatch):
+    (tmp_path / "planted.py").write_text("raise SystemExit('imported')")
+    monkeypatch.syspath_prepend(tmp_path)
+    described = json.loads((saved / "program.json").read_text())
+
+    def load_with_result(constant):
+        described["call"]["result"] = {"constant": constant}
+        edit(saved, "program.json", lambda _: json.dumps(described).encode())
+        return explorer.load(saved)
+
+    assert (
+        load_with_result({"type": {"class": "A", "module": "planted"}})(torch.ones(3)).__name__
+        == "A"
+    )
+    for function in ("sympify", "Add"):
+        with pytest.raises(ExplorerError, match="not well formed"):
+            load_with_result({"sympy": [function, "__import__('planted')"]})

@@ -1,0 +1,263 @@
+"""A loaded program does all that the saved one did."""
+
+import collections
+import copy
+import dataclasses
+import enum
+import subprocess
+import sys
+import types
+from pathlib import Path
+
+import fixture_model
+import numpy
+import pytest
+import torch
+from fixture_model import Scorer, batch
+from oracle import assert_close
+from torch import nn
+
+import explorer
+from explorer import ExplorerError, GuardError
+from explorer.execution.plan import CompiledSegment, HostSegment, Options, Plan
+from explorer.graph import Frame, Graph, Op, Scope, Source
+from explorer.recording.arguments import Signature
+from explorer.recording.trace import Recording
+
+FIRST_VERSION = Path(fixture_model.__file__).parent / "fixtures" / "version_1" / "program"
+
+pytestmark = pytest.mark.filterwarnings("ignore::explorer.errors.FallbackWarning")
+
+
+@pytest.fixture
+def reloaded(tmp_path):
+    """Saved twice over, since a loaded program can be saved too."""
+
+    def reload(model, *args, device="vmvx", **kwargs):
+        explorer.trace(model, *args, **kwargs).compile(device).save(tmp_path / "first")
+        explorer.load(tmp_path / "first").save(tmp_path / "second")
+        return explorer.load(tmp_path / "second")
+
+    return reload
+
+
+def with_one_seed(function, *args, **kwargs):
+    torch.manual_seed(3)
+    return function(*args, **kwargs)
+
+
+def assert_scores_like_eager(program):
+    model = Scorer()
+    for ids in [(3, 0, 2), (1, 2, 3, 3, 0)]:
+        ours, eagers = batch(*ids), batch(*ids)
+        actual, expected = with_one_seed(program, ours, scale=2.0), with_one_seed(model, eagers)
+        assert_close((actual["summary"], ours), (expected["summary"], eagers))
+        assert actual["summary"].rows == len(ids) // 2 and actual["version"] == (1, None)
+    untouched = batch(4, 0)
+    with pytest.raises(IndexError, match=r'self.table\(batch\["ids"\]\)'):
+        program(untouched, scale=2.0)
+    assert untouched["seen"] == 0
+    with pytest.raises(GuardError, match=r"x.sum\(\) > 100"):
+        program(batch(*[3] * 40), scale=2.0)
+    with pytest.raises(GuardError, match=r"scale: expected 2.0, got 2"):
+        program(batch(0, 1), scale=2)
+
+
+def test_guards_checks_draws_host_ops_writes_and_sizes_survive(reloaded, device):
+    example = batch(0, 1, 3) | {"ids": explorer.dynamic(torch.tensor([0, 1, 3]), 0)}
+    assert_scores_like_eager(reloaded(Scorer(), example, scale=2.0, device=device))
+
+
+@pytest.mark.parametrize("options", [{}, {"device": "cpu", "recompile": True}])
+def test_a_first_version_program_still_runs(options):
+    assert_scores_like_eager(explorer.load(FIRST_VERSION, **options))
+
+
+def test_a_loaded_program_has_the_same_stages_and_sources(tmp_path):
+    model, x = nn.Sequential(nn.Linear(3, 2), nn.ReLU()), torch.randn(2, 3)
+    computation = explorer.trace(model, x)
+    computation.set_parameter_name("0.weight", 'a "weight"\n')
+    program = computation.compile("cpu")
+    program.save(tmp_path)
+    loaded = explorer.load(tmp_path)
+    assert loaded.debug_string() == program.debug_string()
+    assert [op.sources for op in loaded._graph.ops] == [op.sources for op in program._graph.ops]
+    for name in ("aten", "torch", "linalg", "asm"):
+        assert loaded.stages[name].to_string() == program.stages[name].to_string()
+    assert [d.sources for d in loaded.dispatches] == [d.sources for d in program.dispatches]
+    assert loaded.verify(x).ok
+    assert "ReLU" in loaded.draw().svg
+
+
+def test_saving_keeps_the_present_state(tmp_path):
+    model, x = nn.BatchNorm1d(2, momentum=0.5), torch.randn(4, 2)
+
+    def step(x):
+        return model(x), model.running_mean.clone()
+
+    program = explorer.trace(step, x).compile("vmvx")
+    program(x), step(x)
+    program.save(tmp_path)
+    assert_close(explorer.load(tmp_path)(x), step(x))
+
+
+def test_generators_and_seeds_survive(reloaded):
+    def function(x):
+        own = torch.rand(3, generator=torch.Generator().manual_seed(5))
+        torch.manual_seed(7)
+        return x + own + nn.functional.rrelu(x, training=True)
+
+    x = torch.tensor([-1.0, 2, -3])
+    loaded = reloaded(function, x)
+    assert_close([loaded(x), loaded(x)], [function(x), function(x)])
+
+
+def test_conditions_on_sizes_and_overlap_survive(reloaded):
+    def function(x, y):
+        y.add_(1)
+        return x + 1 if x.shape[0] % 2 == 0 and x.shape[0] > 2 else x
+
+    loaded = reloaded(function, explorer.dynamic(torch.ones(4), 0), torch.ones(2))
+    x = torch.ones(6)
+    assert loaded(x, torch.ones(2)).tolist() == [2] * 6
+    with pytest.raises(GuardError, match="s0 = 5"):
+        loaded(torch.ones(5), torch.ones(2))
+    with pytest.raises(GuardError, match="overlap"):
+        loaded(x, x[:2])
+
+
+def test_weights_of_any_dtype_survive(reloaded):
+    dtypes = (torch.bool, torch.uint8, torch.bfloat16, torch.float64, torch.complex128)
+    weights = [torch.randn(2).to(dtype) for dtype in dtypes] + [torch.ones(0, 2)]
+    assert_close(reloaded(lambda: weights)(), weights, rtol=0, atol=0)
+
+
+def test_a_program_for_mlir_jit_survives(reloaded):
+    model, x = nn.Linear(3, 2), torch.randn(2, 3)
+    assert_close(reloaded(model, x, device="mlir-jit")(x), model(x))
+
+
+class Mode(enum.Enum):
+    FAST, EXACT = 1, 2
+
+
+@dataclasses.dataclass
+class Pair:
+    first: torch.Tensor
+    note: object
+
+
+Point = collections.namedtuple("Point", "x y")
+CONSTANTS = (
+    *(
+        1,
+        1.0,
+        True,
+        -0.0,
+        float("inf"),
+        2**70,
+        1j,
+        "é\n",
+        b"\0",
+        None,
+        ...,
+        slice(1, None),
+        range(3),
+    ),
+    *({2, 3}, torch.Size([1]), torch.half, torch.channels_last, torch.device("cpu"), Mode.FAST),
+    *(numpy.float32(0.5), Pair, Pair(1, [{"a": (2,)}]), types.SimpleNamespace(a=1)),
+)
+
+
+def test_results_keep_their_classes_where_the_process_has_them(reloaded):
+    def function(x):
+        return [
+            (x,),
+            {1: x, ("a", 2): []},
+            collections.OrderedDict(b=x),
+            collections.deque([x]),
+            Point(x, 2),
+            x.max(0),
+            Pair(x, "note"),
+            CONSTANTS,
+        ]
+
+    x = torch.tensor([2.0])
+    actual, expected = reloaded(function, x)(x), function(x)
+    assert repr(actual) == repr(expected)
+    assert [type(part) for part in actual] == [type(part) for part in expected]
+
+
+def test_arguments_match_by_value_and_by_class_name(reloaded):
+    x = torch.ones(2)
+    loaded = reloaded(lambda point, settings: point.x, Point(x, Mode.FAST), CONSTANTS)
+    same_name = collections.namedtuple("Point", "x y")
+    assert torch.equal(loaded(same_name(x, Mode.FAST), copy.deepcopy(CONSTANTS)), x)
+    for point, settings in [
+        ((x, Mode.FAST), CONSTANTS),
+        (Point(x, Mode.EXACT), CONSTANTS),
+        (Point(x, Mode.FAST), (1.0, *CONSTANTS[1:])),
+        (Point(x, Mode.FAST), (*CONSTANTS[:-2], Pair(1, [{"a": (3,)}]), CONSTANTS[-1])),
+        (Point(x, print), CONSTANTS),
+    ]:
+        with pytest.raises(GuardError):
+            loaded(point, settings)
+
+
+def test_a_hugging_face_model_runs_in_a_process_without_its_code(tmp_path):
+    import transformers
+
+    config = transformers.GPT2Config(n_layer=1, n_head=1, n_embd=4, vocab_size=8, n_positions=4)
+    model, ids = transformers.GPT2LMHeadModel(config).eval(), torch.tensor([[1, 5, 2]])
+    explorer.trace(model, input_ids=ids).compile("cpu", optimize=False).save(tmp_path / "gpt")
+    expected, here = model(input_ids=ids), explorer.load(tmp_path / "gpt")(input_ids=ids)
+    assert type(here) is type(expected)
+    assert here.past_key_values.get_seq_length() == 3
+    script = """
+import subprocess, sys, numpy, torch, explorer
+subprocess.Popen = None  # nothing is compiled
+output = explorer.load("gpt")(input_ids=torch.tensor([[1, 5, 2]]))
+assert output[0] is output["logits"] and output.loss is None and "transformers" not in sys.modules
+numpy.savez("results", output.logits, output.past_key_values.layers[0].keys)
+batch = {"ids": torch.tensor([1, 2]), "seen": torch.ones(1)}
+summary = explorer.load(sys.argv[1])(batch, 2.0)["summary"]
+assert summary.rows == 1 and "fixture_model" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script, FIRST_VERSION], cwd=tmp_path, check=True)
+    logits, keys = map(torch.from_numpy, numpy.load(tmp_path / "results.npz").values())
+    assert_close((logits, keys), (expected.logits, expected.past_key_values.layers[0].keys))
+
+
+def test_a_single_use_program_stays_so(reloaded):
+    model = nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+
+    def step(x):
+        model(x).sum().backward()
+        optimizer.step()
+
+    loaded = reloaded(step, torch.ones(2))
+    loaded(torch.ones(2))
+    with pytest.raises(ExplorerError, match="one call only"):
+        loaded(torch.ones(2))
+
+
+SAVED_FIELDS = {
+    Recording: "graph state signature result returned writes examples single_use",
+    Signature: "positional expected types paths sharing pinned source _attributes",
+    Graph: "inputs ops outputs names weights conditions",
+    Op: "name args results kwargs target kind handle sources absent tier line",
+    Source: "stack scopes phase",
+    Frame: "file line function code cell",
+    Scope: "path kind settings",
+    Plan: "device options graph inputs segments values tiers fallbacks conditions",
+    Options: "optimize strict kernels",
+    CompiledSegment: "graph binary module",
+    HostSegment: "ops",
+}
+
+
+@pytest.mark.parametrize("kind", SAVED_FIELDS)
+def test_no_field_has_been_added_that_saving_would_drop(kind):
+    """If this fails, make explorer/api/saved handle the new field, and then list it above."""
+    assert {field.name for field in dataclasses.fields(kind)} == set(SAVED_FIELDS[kind].split())
