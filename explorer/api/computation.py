@@ -102,7 +102,9 @@ class Computation:
         from explorer.drawing import Subject, draw
 
         recording = self._recording
-        renamed = frozenset(x for x, name in self._names.items() if name != recording.graph.names[x])
+        renamed = frozenset(
+            x for x, name in self._names.items() if name != recording.graph.names[x]
+        )
         subject = Subject(graph, _output_names(recording), recording.writes, renamed)
         return draw(subject, dispatches, **options)
 

@@ -64,7 +64,9 @@ class Canvas:
     def rectangle(self, box: Box, radius: float, **named: object) -> None:
         self.add("rect", **named, **self.box(box)._asdict(), rx=radius * self.scale)
 
-    def write(self, line: Line, x: float, top: float, colour: str, is_centred: bool = False) -> None:
+    def write(
+        self, line: Line, x: float, top: float, colour: str, is_centred: bool = False
+    ) -> None:
         x, y = self.at(x, top + text.LINE / 2 + line.size * 0.35)
         style = attributes(
             x=x,

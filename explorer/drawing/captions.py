@@ -11,13 +11,7 @@ from explorer.drawing import labels, text
 from explorer.drawing.outline import PHASE, REPEAT, UPDATE, Group
 from explorer.drawing.steps import Step
 
-_CONTAINER = re.compile(r"Sequential|Module(List|Dict)?|.*NormActivation|BasicConv2d")
 _CAPTION_WIDTH = 170
-
-
-def is_container(group: Group) -> bool:
-    """Whether the module's class says nothing of what it computes."""
-    return bool(_CONTAINER.fullmatch(group.kind))
 
 
 def times(count: int) -> str:
@@ -31,13 +25,15 @@ def kind_label(group: Group) -> str:
         return "Update"
     if group.is_layer:
         return labels.layer_label(group.kind, group.steps)
-    kind = "Block" if group.kind == REPEAT or is_container(group) else group.kind
+    kind = "Block" if group.kind == REPEAT or group.is_container else group.kind.lstrip("_")
+    if group.kind == REPEAT and group.parent and group.parent.kind in labels.RECURRENT:
+        kind = "Step"
     return f"∂ {kind}" if group.steps[0].origin.phase == "backward" else kind
 
 
 def closed_label(group: Group) -> tuple[str, str]:
     """One or two lines. A container is described by what it holds."""
-    if group.kind != REPEAT and not is_container(group):
+    if group.kind != REPEAT and not group.is_container:
         return kind_label(group) + times(group.copies), ""
     parts = [
         (kind_label(part), part.copies) if isinstance(part, Group) else (labels.step_label(part), 1)
@@ -48,21 +44,24 @@ def closed_label(group: Group) -> tuple[str, str]:
         counts[_family(label)] += copies
     if len(counts) == 1:
         same = len({label for label, _ in parts}) == 1
-        return (parts[0][0] if same else next(iter(counts))) + times(counts.total() * group.copies), ""
+        return (parts[0][0] if same else next(iter(counts))) + times(
+            counts.total() * group.copies
+        ), ""
     if len(parts) == counts.total() <= 3:
         lines = parts[0][0], " ".join(f"+ {_family(label)}" for label, _ in parts[1:])
+        lines = lines[0], lines[1].replace("BatchNorm", "BN")
     else:
         weighty = sorted(counts, key=lambda x: labels.role_of(x) in ("norm", "activation", "op"))
         main = [name for name in counts if name in weighty[:2]]
         first, second = (name + times(counts[name]) for name in main)
         lines = first, f"+ {second}{', …' * (len(counts) > 2)}"
-    return (f"Block{times(group.copies)}", " ".join(lines)) if group.copies > 1 else lines
+    return (kind_label(group) + times(group.copies), " ".join(lines)) if group.copies > 1 else lines
 
 
 def _contents(group: Group) -> list[Group | Step]:
     found: list[Group | Step] = []
     for child in group.children:
-        if isinstance(child, Group) and (child.kind == REPEAT or is_container(child)):
+        if isinstance(child, Group) and (child.kind == REPEAT or child.is_container):
             found += _contents(child) * child.copies
         else:
             found.append(child)
@@ -77,10 +76,14 @@ def _family(label: str) -> str:
 def path_range(paths: Sequence[str], within: str) -> str:
     """ "h.0–11" for twelve paths, each given from the module `within`."""
     first, last = shortened(paths[0], within), shortened(paths[-1], within)
+    if text.width(first) > 110:
+        first, last = first.rpartition(".")[2], last.rpartition(".")[2]
     if first == last:
         return first
     shared = os.path.commonprefix([first, last]).rstrip("0123456789")
-    return f"{first}–{last[len(shared) :]}" if last[len(shared) :].isdigit() else f"{first} – {last}"
+    return (
+        f"{first}–{last[len(shared) :]}" if last[len(shared) :].isdigit() else f"{first} – {last}"
+    )
 
 
 def shortened(path: str, within: str) -> str:
@@ -95,11 +98,13 @@ def shortened(path: str, within: str) -> str:
 def weight_lines(names: Sequence[str], within: str) -> list[str]:
     """ "fc.weight, bias": one line for each module's weights, and two lines at most."""
     by_module: dict[str, list[str]] = {}
-    for name in sorted(names, key=lambda name: not name.endswith("weight")):
+    for name in sorted(names, key=lambda name: "weight" not in name.rpartition(".")[2]):
         by_module.setdefault(name.rpartition(".")[0], []).append(name)
     lines, left = [], len(names)
     for first, *others in list(by_module.values())[:2]:
         line = shortened(first, within)
+        if lines and (text.width(line) > _CAPTION_WIDTH or len(names) > 4):
+            break
         left -= 1
         for name in others:
             longer = f"{line}, {name.rpartition('.')[2]}"
@@ -109,4 +114,11 @@ def weight_lines(names: Sequence[str], within: str) -> list[str]:
         lines.append(line)
     if left:
         lines[-1] += f" +{left}"
-    return lines
+    return [_elided(line) for line in lines]
+
+
+def _elided(line: str) -> str:
+    """Without as many of its first words as it takes to fit a box."""
+    while text.width(line) > _CAPTION_WIDTH + 25 and (rest := re.match(r".+?[._](.+[._].+)", line)):
+        line = f"…{rest[1]}"
+    return line

@@ -6,11 +6,10 @@ import collections
 from dataclasses import dataclass
 
 from explorer.drawing import text
-from explorer.drawing.ribbon import BESIDE, PAD, Link, Ribbon, Slot
+from explorer.drawing.ribbon import BESIDE, PAD, PORT, SIDE_DOOR, Link, Ribbon, Slot
 
 TRACK = 7.0  # between parallel lines
 ARROW = 14.0  # the straight end of an edge, with its head
-_CORNER = 12.0
 
 
 @dataclass(frozen=True)
@@ -61,17 +60,25 @@ def _arrivals(links: list[Link], row: list[Slot]) -> tuple[dict[Link, float], fr
             places = _ports(target, sources, nearest)
         else:
             places = [target.x] * len(sources)
-            for end in (0, -1):
-                if sources[end] is not nearest and _is_open(sources[end].x, target, row):
-                    places[end] = sources[end].x
-                    sideways.add((sources[end], target))
+            doors = {-1: not target.stub_in, 1: not target.stub_out}
+            for end, side in ((0, -1), (-1, 1)):
+                source = sources[end]
+                if source is nearest or not any(doors.values()):
+                    continue
+                if doors[side] and _is_open(source.x, side, target, row):
+                    places[end] = source.x
+                else:
+                    side = side if doors[side] else -side
+                    places[end] = target.x + side * (target.breadth / 2 + SIDE_DOOR)
+                doors[side] = False
+                sideways.add((source, target))
         arrivals |= {(source, target): x for source, x in zip(sources, places, strict=True)}
     return arrivals, frozenset(sideways)
 
 
-def _is_open(x: float, sign: Slot, row: list[Slot]) -> bool:
+def _is_open(x: float, side: int, sign: Slot, row: list[Slot]) -> bool:
     """Whether a line can come down at `x` and reach the sign from the side."""
-    if abs(x - sign.x) < sign.breadth / 2 + ARROW or (sign.stub_in if x < sign.x else sign.stub_out):
+    if side * (x - sign.x) < sign.breadth / 2 + ARROW:
         return False
     low, high = sorted((x, sign.x))
     margins = ((slot, BESIDE + PAD * len(set(slot.clusters) - set(sign.clusters))) for slot in row)
@@ -83,11 +90,15 @@ def _is_open(x: float, sign: Slot, row: list[Slot]) -> bool:
 
 def _ports(target: Slot, sources: list[Slot], nearest: Slot) -> list[float]:
     """Points on the node's top, in the order of its sources and right below them if possible."""
-    reach = max(0, target.breadth / 2 - _CORNER)
+    reach = max(0, target.breadth / 2 - PORT)
     if len(sources) == 1:
-        return [nearest.x if abs(nearest.x - target.x) <= min(reach, _CORNER) else target.x]
+        return [nearest.x if abs(nearest.x - target.x) <= min(reach, PORT) else target.x]
     low, high = target.x - reach, target.x + reach
-    apart = min(_CORNER, 2 * reach / (len(sources) - 1))
+    apart = min(PORT, 2 * reach / (len(sources) - 1))
+    if nearest.x == target.x:  # the line that is straight stays so, if the others have room
+        before = sources.index(nearest)
+        most = max(before, len(sources) - 1 - before)
+        apart = min(apart, reach / most) if reach / most >= 7 else apart
     places: list[float] = []
     for number, source in enumerate(sources):
         least = places[-1] + apart if places else low
@@ -114,6 +125,8 @@ def _track_numbers(arrivals: dict[Link, float]) -> dict[Slot, int]:
         slot = next(filter(is_free, waiting), waiting[0])
         waiting.remove(slot)
         low, high = spans[slot]
-        touched = (n for x, n in numbers.items() if spans[x][0] < high + 5 and low < spans[x][1] + 5)
+        touched = (
+            n for x, n in numbers.items() if spans[x][0] < high + 5 and low < spans[x][1] + 5
+        )
         numbers[slot] = max(touched, default=-1) + 1
     return numbers

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -17,7 +18,8 @@ from explorer.drawing.fusion import Fusion
 from explorer.drawing.graphviz import Graphviz
 from explorer.drawing.measurements import as_overlay
 from explorer.drawing.options import Options, no_such_module
-from explorer.drawing.outline import Folder, nest
+from explorer.drawing.folding import Folder
+from explorer.drawing.outline import nest
 from explorer.drawing.overlays import Painter, handles_of
 from explorer.drawing.parts import find_parts
 from explorer.drawing.sketch import Detail, Sketcher
@@ -35,9 +37,7 @@ class FitWarning(UserWarning):
     """A figure has smaller text than its page asks for."""
 
 
-def draw(
-    subject: Graph | Subject, dispatches: Dispatches | None = None, /, **given: Any
-) -> Figure:
+def draw(subject: Graph | Subject, dispatches: Dispatches | None = None, /, **given: Any) -> Figure:
     """The options are the fields of `Options`. `dispatches` serves `overlay="fusion"`."""
     options = Options.of(given)
     subject = Subject(subject) if isinstance(subject, Graph) else subject
@@ -45,13 +45,15 @@ def draw(
     with Graphviz() as graphviz:
         fitter = Fitter(options, graphviz)
 
-        def fits(detail: Detail) -> bool:
+        @functools.cache
+        def blemish(detail: Detail) -> float:
             diagram = drafts.diagram(detail)
             if fitter.page:
-                return fitter.fits(diagram, detail.is_terse)
-            return options.depth is not None or len(diagram.nodes) <= _MOST_NODES_UNASKED
+                return fitter.blemish(diagram, detail.is_terse)
+            is_small = options.depth is not None or len(diagram.nodes) <= _MOST_NODES_UNASKED
+            return 0 if is_small else math.inf
 
-        detail = drafts.chooser.choose(fits, keeps_to_page=bool(fitter.page))
+        detail = drafts.chooser.choose(blemish, keeps_to_page=bool(fitter.page))
         diagram = drafts.diagram(detail)
         layout = fitter.best(diagram, detail.is_terse)
     font, theme, page = text.SMALL * layout.scale, THEMES[options.theme], fitter.page

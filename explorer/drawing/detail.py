@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+import collections
+import math
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from explorer.drawing import captions
 from explorer.drawing.diagram import Diagram
 from explorer.drawing.options import Options, no_such_module
 from explorer.drawing.outline import PHASE, Group, matches
-from explorer.drawing.sketch import Detail, Sketcher
+from explorer.drawing.steps import Step
+from explorer.drawing.sketch import Detail, Sketcher, is_intricate
 
 _ENOUGH = 16  # nodes, beyond which only the showcase is opened further
 _FEW = 12
 _MOST_REFUSALS = 5
 
-Test = Callable[[Detail], bool]
+_OPENING = 8  # the blemish that it is worth to open a part of a residual block
+_ECONOMIES = {"merges": 2.5, "fuses": 4, "is_terse": 12}  # and to do without each of these
+
+Blemish = Callable[[Detail], float]  # infinite for a detail that does not fit
 
 
 class Chooser:
@@ -52,30 +57,37 @@ class Chooser:
         outer = [x for x in group.ancestors() if x.path and x.path != self._options.focus]
         return len(outer) + bool(group.path)
 
-    def choose(self, fits: Test, keeps_to_page: bool) -> Detail:
+    def choose(self, blemish: Blemish, keeps_to_page: bool) -> Detail:
         """The most telling detail that fits, or if none does, the least that may be drawn."""
         least = self.asked()
         if self._options.depth is None and not keeps_to_page and self._is_adjusted:
             # With no page to keep to, opening one module leaves the others as they were.
             plain = replace(self._options, expand=(), collapse=())
-            usual = Chooser(self._sketcher, plain, set()).choose(fits, False)
+            usual = Chooser(self._sketcher, plain, set()).choose(blemish, False)
             opened = (usual.opened - self._shut) | least.opened
             named = {x for x in opened if matches(x.key, self._options.expand)}
             frameless = (usual.frameless | (least.frameless - usual.opened)) - named
             return replace(usual, opened=opened, frameless=frameless)
         if self._options.depth is not None:
-            return next(filter(fits, _economies(least)), least)
+            return _tidiest(least, blemish) or least
         overview = self._opening(least, self._wrappers())
-        showcase = self._showcase()
-        starts = [self._opening(overview, showcase), overview, least]
-        candidates = (x for start in dict.fromkeys(starts) for x in _economies(start))
-        detail = next(filter(fits, candidates), None)
-        if detail is None:
-            return replace(least, merges=True)
+        starts = [(self._opening(overview, x), x[0]) for x in self._showcases() if x]
+        for start, showcase in [*starts, (overview, None), (least, None)]:
+            if detail := _tidiest(start, blemish):
+                return self._enriched(detail, showcase, blemish)
+        return replace(least, merges=True, fuses=True)
+
+    def _enriched(self, detail: Detail, showcase: Group | None, blemish: Blemish) -> Detail:
+        is_residual = showcase and any(x in self._sketcher.residuals for x in showcase.steps)
         refused: set[Group] = set()
         while len(refused) < _MOST_REFUSALS and (group := self._next(detail, showcase, refused)):
             more = self._opening(detail, [group])
-            if fits(more):
+            is_sparse = len(self._sketcher.sketch(detail).nodes) < _FEW
+            if is_sparse and (thrifty := _tidiest(more, blemish)):
+                detail = thrifty
+            elif blemish(more) <= blemish(detail) + _OPENING * bool(
+                is_residual and showcase in group.ancestors()
+            ):
                 detail = more
             else:
                 refused.add(group)
@@ -93,9 +105,15 @@ class Chooser:
             return False
         if self._options.shows_fusion:  # kernels cross the borders of modules
             return group.kind != PHASE
-        if _only_child(group) and captions.is_container(group):
+        if group.is_container and (_only_child(group) or not is_asked):
             return True
-        return not is_asked and group.kind != PHASE and self._is_wrapper(group)
+        is_inner = any(x.copies > 1 for x in group.ancestors())
+        only_nests = all(isinstance(x, Group) and not x.is_layer for x in group.children)
+        return (
+            not is_asked
+            and group.kind != PHASE
+            and (self._is_wrapper(group) or (is_inner and only_nests))
+        )
 
     def _is_wrapper(self, group: Group) -> bool:
         """Whether the group is most of the model, so that a frame around it would say nothing."""
@@ -103,48 +121,50 @@ class Chooser:
         whole = phases[0] if phases else self._root
         is_alone = group.copies == 1 and all(x.copies == 1 for x in group.ancestors())
         has_blocks = any(x.copies > 1 or not x.is_layer for x in group.descendants())
-        return is_alone and has_blocks and group.weight > 0.6 * whole.weight
+        return is_alone and has_blocks and not group.is_layer and group.weight > 0.6 * whole.weight
 
     def _wrappers(self) -> list[Group]:
         return [x for x in self._groups if x.kind == PHASE or self._is_wrapper(x)]
 
-    def _showcase(self) -> list[Group]:
-        """One block to draw open: the one that repeats most, with its residual connections whole."""
+    def _showcases(self) -> Iterator[list[Group]]:
+        """Blocks to draw open, best first. Each comes with the parts that hold its residual sums."""
         residuals = self._sketcher.residuals
         blocks = [
             group
             for group in self._groups
-            if not group.is_layer and group not in self._shut and group.kind != PHASE
-            if group.steps[0].origin.phase == "forward"
+            if not (group.is_layer or group.is_compound or group in self._shut)
+            if group.kind != PHASE and group.steps[0].origin.phase == "forward"
         ]
-        holders = {x for x in blocks if any(step in residuals for step in x.steps)}
         direct = [x for x in blocks if any(child in residuals for child in x.children)]
+        holders = {x for block in direct for x in (block, *block.ancestors())}
         repeats = [x for x in blocks if x.copies > 1 and (x in holders or not holders)]
-        if repeats:
-            best = max(x.weight for x in repeats)
-            block = next(x for x in repeats if x.weight >= best / 3)
-        elif inner := [x for x in direct if not self._is_wrapper(x)]:
-            block = inner[0]
-        else:
-            return []
-        inside = [x for x in block.descendants() if x in direct]
-        is_deep = len(inside) > 4  # a stage of several blocks, of which one is enough
-        return [block, *(inside[:1] if is_deep else inside)]
+        heaviest = max((x.weight for x in repeats), default=0)
+        for block in [x for x in repeats if x.weight >= heaviest / 3][:1]:
+            inside = [x for x in block.descendants() if x in direct]
+            if len(inside) <= 4:  # more would be a stage of several blocks, and one is enough
+                yield [block, *inside]
+            yield [block] if block in direct else inside[:1]
+        for block in ([x for x in direct if not self._is_wrapper(x)] or _typical(blocks))[:1]:
+            yield [block]
 
-    def _next(self, detail: Detail, showcase: list[Group], refused: set[Group]) -> Group | None:
+    def _next(self, detail: Detail, showcase: Group | None, refused: set[Group]) -> Group | None:
         diagram: Diagram = self._sketcher.sketch(detail)
         count = len(diagram.nodes)
-        seen = {group.kind for group in detail.opened if not captions.is_container(group)}
+        seen = {group.kind for group in detail.opened if not group.is_container}
         ranked = []
         for number, group in enumerate(self._groups):
             is_reachable = group.parent is self._root or group.parent in detail.opened
-            if group in detail.opened or group in refused or group in self._shut or not is_reachable:
+            if (
+                group in detail.opened
+                or group in refused
+                or group in self._shut
+                or not is_reachable
+            ):
                 continue
-            if group.is_layer and not (count < _FEW and _is_intricate(group)):
+            if group.is_layer and not (count < _FEW and is_intricate(group)):
                 continue
-            in_showcase = bool(showcase) and showcase[0] in group.ancestors()
-            is_small = group.weight <= 3 and captions.is_container(group)
-            if in_showcase and is_small and count >= _FEW:
+            in_showcase = showcase in group.ancestors()
+            if (group.is_compound and count >= _FEW) or (group.is_container and group.weight == 1):
                 continue
             is_new = group.kind not in seen
             if in_showcase or count < (_ENOUGH if is_new else _FEW) or self._root.weight <= 30:
@@ -153,20 +173,31 @@ class Chooser:
         return self._groups[min(ranked)[-1]] if ranked else None
 
 
-def _economies(detail: Detail) -> Iterator[Detail]:
-    yield detail
-    yield replace(detail, merges=True)
-    yield replace(detail, merges=True, is_terse=True)
+def _tidiest(detail: Detail, blemish: Blemish) -> Detail | None:
+    """The detail with no more economies than pay for themselves, if it fits at all."""
+    best, least = detail, blemish(detail)
+    for economy, price in _ECONOMIES.items():
+        detail = replace(detail, **{economy: True})  # type: ignore[arg-type]
+        if price < least and price + blemish(detail) < least:
+            best, least = detail, price + blemish(detail)
+    return best if least < math.inf else None
+
+
+def _typical(blocks: list[Group]) -> list[Group]:
+    """The blocks of a class that occurs often, if data branches or joins in them."""
+    counts = collections.Counter(block.kind for block in blocks)
+    return [
+        block
+        for block in blocks
+        if counts[block.kind] > 1 and not block.is_container
+        if any(isinstance(part, Step) and len(part.sources) > 1 for part in block.children)
+    ]
 
 
 def _only_child(group: Group) -> Group | None:
     child = group.children[0]
     is_block = len(group.children) == 1 and isinstance(child, Group) and not child.is_layer
     return child if is_block and isinstance(child, Group) else None
-
-
-def _is_intricate(layer: Group) -> bool:
-    return any(word in layer.kind for word in ("Attention", "LSTM", "GRU", "RNN", "Transformer"))
 
 
 def _leads_to(pattern: str, key: str) -> bool:

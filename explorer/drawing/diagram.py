@@ -32,8 +32,6 @@ class Cluster:
     key: str = ""
     module: str = ""
     style: str = "module"  # or "repeat", "kernel"
-    has_residual: bool = False
-    id: str = ""
 
 
 @dataclass(eq=False)
@@ -51,11 +49,6 @@ class Node:
     note: str = ""  # what the overlay says of it
     fill: str = ""  # the overlay's colour
     is_marked: bool = False
-    id: str = ""
-
-    def every_step(self) -> list[Step]:
-        """With those of the folded copies."""
-        return [x for step in self.steps for x in (step, *step.twins)]
 
 
 @dataclass(eq=False)
@@ -76,6 +69,7 @@ class Legend:
 class Diagram:
     nodes: list[Node]  # each after its sources
     edges: list[Edge]
+    carries: list[Edge] = field(default_factory=list)  # from one copy of a block to the next
     legend: Legend | None = None
 
     @property

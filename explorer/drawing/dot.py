@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from explorer.drawing import faces, text
 from explorer.drawing.diagram import Cluster, Diagram, Node
 from explorer.drawing.parts import Part
-from explorer.drawing.ranks import stub_names
+from explorer.drawing.ranks import arriving_stubs, stub_names
 from explorer.drawing.ribbon import Ribbon
 from explorer.drawing.themes import Theme, ink_on
 
@@ -27,17 +27,19 @@ def to_dot(ribbon: Ribbon, parts: Mapping[Node | Cluster, Part], theme: Theme, t
     for edge in ranking.drawn:
         label = _quoted(f" {edge.shape}")
         lines.append(f"  {parts[edge.source].id} -> {parts[edge.target].id} [label={label}]")
-    names = stub_names(ranking.stubs, False)
+    names = stub_names(diagram, ranking.stubs, False)
     for node, name in names.items():
         lines += _stub(f"{parts[node].id}_out", name, f"{parts[node].id} -> {{}}")
-    for number, edge in enumerate(ranking.stubs):
-        lines += _stub(f"stub{number}", names[edge.source], f"{{}} -> {parts[edge.target].id}")
+    for number, (node, name) in enumerate(arriving_stubs(diagram, ranking.stubs, names)):
+        lines += _stub(f"stub{number}", name, f"{{}} -> {parts[node].id}")
     return "\n".join([*lines, *_legend(diagram, theme), "}\n"])
 
 
 def _quoted(*lines: str) -> str:
     """Graphviz reads backslashes and HTML entities even between quotes."""
-    safe = (text.clean(x).replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") for x in lines)
+    safe = (
+        text.clean(x).replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") for x in lines
+    )
     return '"' + "\\n".join(safe) + '"'
 
 

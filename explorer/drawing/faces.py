@@ -72,5 +72,5 @@ def title_faces(cluster: Cluster, on_one_line: bool) -> tuple[Face, Face]:
     limit = 10_000 if on_one_line else _TITLE_WIDTH
     label = _lines(cluster.label.replace(" ×", "\xa0×"), limit, Line("", bold=True))
     label = [line._replace(text=line.text.replace("\xa0×", " ×")) for line in label]
-    detail = _lines(cluster.detail, limit * 0.8, Line("", is_muted=True))
+    detail = _lines(cluster.detail, limit, Line("", is_muted=True))
     return _face(label, 0, 0), _face(detail, 0, 0)

@@ -65,22 +65,7 @@ class Figure:
 
     def save(self, path: str | os.PathLike[str], dpi: float = 200) -> Path:
         """The suffix picks the format. If saving fails, a file already there stays as it was."""
-        data = self.to_bytes(format_of(path), dpi)
-        target = Path(os.path.realpath(os.path.expanduser(path)))
-        draft = target.with_name(f".{secrets.token_hex(6)}.tmp")
-        try:
-            try:
-                draft.write_bytes(data)
-                if target.is_file():
-                    draft.chmod(target.stat().st_mode)
-                draft.replace(target)
-            finally:
-                draft.unlink(missing_ok=True)
-        except OSError as error:
-            raise ExplorerError(
-                f"The figure could not be saved as {os.fspath(path)!r}: {error.strerror}. "
-                "Choose a file in a folder that exists and can be written to."
-            ) from None
+        write_whole(path, self.to_bytes(format_of(path), dpi))
         return Path(path)
 
     def _dpi_for(self, pixels: float) -> float:
@@ -94,7 +79,9 @@ class Figure:
         """With a PNG, because a notebook that is not trusted ignores SVG."""
         png = self.to_png(max(1, min(144, self._dpi_for(_NOTEBOOK_PIXELS))))
         data = {"image/svg+xml": self._svg, "image/png": base64.b64encode(png).decode()}
-        return {**data, "text/plain": repr(self)}, {"image/png": {"width": round(self.width * 4 / 3)}}
+        return {**data, "text/plain": repr(self)}, {
+            "image/png": {"width": round(self.width * 4 / 3)}
+        }
 
     def __repr__(self) -> str:
         return (
@@ -111,3 +98,22 @@ def format_of(path: str | os.PathLike[str]) -> str:
         known = ", ".join(f".{name}" for name in FORMATS)
         raise ExplorerError(f"{Path(path).name!r} has no known suffix. Use one of {known}.")
     return "dot" if suffix == "gv" else suffix
+
+
+def write_whole(path: str | os.PathLike[str], data: bytes) -> None:
+    """The file has either its old content or all of the new."""
+    target = Path(os.path.realpath(os.path.expanduser(path)))
+    draft = target.with_name(f".{secrets.token_hex(6)}.tmp")
+    try:
+        try:
+            draft.write_bytes(data)
+            if target.is_file():
+                draft.chmod(target.stat().st_mode)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise ExplorerError(
+            f"{os.fspath(path)!r} could not be written: {error.strerror}. "
+            "Choose a file in a folder that exists and can be written to."
+        ) from None

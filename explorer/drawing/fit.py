@@ -34,14 +34,20 @@ class Fitter:
     def __init__(self, options: Options, graphviz: Graphviz) -> None:
         self._options, self._graphviz, self.page = options, graphviz, options.page
 
-    def fits(self, diagram: Diagram, is_terse: bool) -> bool:
+    def blemish(self, diagram: Diagram, is_terse: bool) -> float:
+        """How much the page's edges cut through the diagram: infinite if it does not fit."""
         page = self.page
         assert page
         scale = page.least_font / text.SMALL
         if len(diagram.nodes) * _NODE_AREA > page.width * page.height / scale**2:
-            return False
-        layouts = (self._at(x, page, scale) for x in self._variants(diagram, is_terse))
-        return any(layout and _is_tidy(layout.wrap) for layout in layouts)
+            return math.inf
+        least = math.inf
+        for measures in self._variants(diagram, is_terse):
+            if layout := self._at(measures, page, scale):
+                least = min(least, layout.wrap.blemish - len(layout.wrap.strips) + 1)
+            if least == 0:
+                break
+        return least
 
     def best(self, diagram: Diagram, is_terse: bool) -> Layout:
         """If the diagram does not fit, its text is smaller than the page asks."""
@@ -65,7 +71,9 @@ class Fitter:
         asked = self._options.direction
         for direction in [asked] if asked else ["down", "right"] if self.page else ["down"]:
             for ranking in rankings:
-                yield Measures(lay_out(diagram, ranking, direction == "down", is_terse, self._graphviz))
+                yield Measures(
+                    lay_out(diagram, ranking, direction == "down", is_terse, self._graphviz)
+                )
 
     def _room(self, diagram: Diagram, page: Page, scale: float) -> tuple[float, float]:
         width = page.width / scale - 2 * margins.EDGE
@@ -85,12 +93,14 @@ class Fitter:
             return None
         across, along = wrap.breadth / breadth, wrap.length / length
         filled = min(across, along) if page.is_exact else ribbon.turned(across, along)[0] / 4
-        merit = math.log(scale) + 0.35 * filled - 0.07 * wrap.blemish + 0.1 * ribbon.is_down
-        return Layout(measures, wrap, scale, merit - 0.02 * len(ribbon.ranking.stubs))
+        merit = math.log(scale) + 0.35 * filled - 0.06 * wrap.blemish + 0.15 * ribbon.is_down
+        return Layout(measures, wrap, scale, merit - 0.05 * len(ribbon.ranking.stubs))
 
     def _natural(self, variants: Iterator[Measures]) -> Layout:
         """With no page, a long strip is wrapped if that brings it nearer the shape of a screen."""
-        font = self._options.min_font or _NATURAL_FONT * (1.5 if self._options.theme == "projector" else 1)
+        font = self._options.min_font or _NATURAL_FONT * (
+            1.5 if self._options.theme == "projector" else 1
+        )
         layouts = []
         for measures in variants:
             wraps = [measures.whole()]
@@ -114,15 +124,13 @@ class Fitter:
         return Placer(layout.measures, layout.wrap, spare).place()
 
 
-def _is_tidy(wrap: Wrap) -> bool:
-    return wrap.blemish <= 7 * len(wrap.strips)
-
-
 def advice(diagram: Diagram, page: Page, font: float) -> str:
     """What to fold, for a diagram that is too large for its page."""
     sizes = collections.Counter(x.key for node in diagram.nodes for x in node.clusters if x.key)
     largest = [key for key, size in sizes.most_common() if size < 0.8 * len(diagram.nodes)]
-    keys = [x for x in largest if not any(x.startswith(f"{y}.") for y in largest)][:3] or [*sizes][:1]
+    keys = [x for x in largest if not any(x.startswith(f"{y}.") for y in largest)][:3] or [*sizes][
+        :1
+    ]
     modules = collections.Counter(node.module for node in diagram.nodes if node.key and node.module)
     remedies = []
     if keys:

@@ -7,13 +7,12 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
 from explorer.drawing.plumbing import base_name
 from explorer.drawing.steps import Step
 from explorer.graph import Op, Value, is_symbolic
 
 SIGNS = {"add": "+", "mul": "×", "sub": "−", "div": "÷"}
+RECURRENT = ("LSTM", "GRU", "RNN")
 _PRODUCTS = ("addmm", "mm", "bmm", "matmul", "linear", "baddbmm", "mv", "addmv")
 _WORDS = {
     "cat": "Concat",
@@ -45,18 +44,11 @@ _ROLES = {
     "pool": "pool|upsample",
     "embedding": "embed",
 }
-_LAYER_LIKE = re.compile(r"Norm(\dd)?$|Activation$|ELU|Conv1D$|Embedding$|Linear$|Depth$|DropPath")
 
 
 def is_recorded(op: Op) -> bool:
     """Whether the op is PyTorch's, as opposed to an op of an MLIR stage."""
     return op.target is not None or op.name.startswith(("aten.", "explorer."))
-
-
-@functools.cache
-def is_layer(kind: str) -> bool:
-    """Whether a module with no submodules is one that a paper would draw as a single box."""
-    return hasattr(torch.nn, kind) or bool(_LAYER_LIKE.search(kind))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -103,6 +95,9 @@ def layer_label(kind: str, steps: Sequence[Step]) -> str:
     name = re.sub(r".+(?=(RMSNorm|LayerNorm|RotaryEmbedding)$)", "", name)
     if steps[0].origin.phase == "backward":
         return f"∂ {name}"
+    settings = next((x.settings for x in steps[0].origin.scopes if x.kind == kind), "")
+    if kind in RECURRENT and (sizes := re.match(r"\d+, (\d+)(?:.*num_layers=(\d+))?", settings)):
+        return f"{kind} {sizes[1]}" + (f", {sizes[2]} layers" if sizes[2] else "")
     sized = [_sized_label(s, s.op, base_name(s.name)) for s in steps if s.op]
     found = [label for label in sized if label]
     return found[0] if len(found) == 1 and len(steps) <= 2 else name

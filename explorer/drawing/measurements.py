@@ -13,7 +13,11 @@ from explorer.errors import ExplorerError
 from explorer.graph import Graph, Op, Tier
 
 OVERLAYS = ("fusion", "flops", "memory", "tier", "phase")
-_MEASURED = {"time": "program.profile(x)", "error": "program.verify(x)", "diff": "explorer.diff(a, b)"}
+_MEASURED = {
+    "time": "program.profile(x)",
+    "error": "program.verify(x)",
+    "diff": "explorer.diff(a, b)",
+}
 
 
 def as_overlay(wanted: Any, graph: Graph) -> Overlay:

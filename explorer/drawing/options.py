@@ -54,8 +54,12 @@ class Options:
         known = [field.name for field in fields(cls)]
         for name in given:
             if name not in known:
-                raise ExplorerError(f"draw() has no option {name!r}. Its options are {listed(known)}.")
-        patterns = {x: _several(x, given.get(x), str, "a module's path") for x in ("expand", "collapse")}
+                raise ExplorerError(
+                    f"draw() has no option {name!r}. Its options are {listed(known)}."
+                )
+        patterns = {
+            x: _several(x, given.get(x), str, "a module's path") for x in ("expand", "collapse")
+        }
         marks = _several("highlight", given.get("highlight"), (str, Integral), "a path or a handle")
         return cls(**{**given, **patterns, "highlight": marks})
 
@@ -95,7 +99,12 @@ def listed(names: Iterable[str]) -> str:
 
 
 def require_one_of(option: str, value: object, known: Collection[str]) -> None:
-    _require(option, value or repr(value), isinstance(value, str) and value in known, f"one of {listed(known)}")
+    _require(
+        option,
+        value or repr(value),
+        isinstance(value, str) and value in known,
+        f"one of {listed(known)}",
+    )
 
 
 def no_such_module(option: str, path: str, known: Collection[str]) -> ExplorerError:

@@ -1,19 +1,22 @@
-"""Nests steps in their modules, and folds what repeats."""
+"""Nests steps in their modules, their phases of training and their helper functions."""
 
 from __future__ import annotations
 
 import fnmatch
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 from explorer.drawing import labels
-from explorer.drawing.plumbing import base_name
+from explorer.drawing.plumbing import base_name, is_layer
 from explorer.drawing.steps import Step, Subject
-from explorer.graph import Scope
+from explorer.graph import Frame, Scope
 
-PHASE, UPDATE, REPEAT = "<phase>", "<update>", "<repeat>"  # kinds of groups that are not modules
-_LONGEST_PERIOD = 96
+# The kinds of groups that are not modules.
+PHASE, UPDATE, REPEAT, FUSED = "<phase>", "<update>", "<repeat>", "<fused>"
+_CONTAINER = re.compile(r"Sequential|Module(List|Dict)?")
+_LEAST_STEPS_IN_A_FUNCTION = 3
 
 
 @dataclass(eq=False)
@@ -37,9 +40,26 @@ class Group:
 
     @property
     def is_layer(self) -> bool:
-        op = self.steps[0].op
-        is_known = self.kind == UPDATE or labels.is_layer(self.kind)
+        op = self.steps[0].op if self.steps else None
+        is_known = self.kind == UPDATE or is_layer(self.kind)
         return self.is_leaf and is_known and op is not None and labels.is_recorded(op)
+
+    @property
+    def is_compound(self) -> bool:
+        """Whether it is a layer with its norm and activation, which papers draw as one box."""
+        layers = [x for x in self.children if isinstance(x, Step) or x.is_layer]
+        if not 1 < len(layers) == len(self.children) <= 3 or self.kind == REPEAT:
+            return False
+        first, *rest = (
+            labels.role_of(labels.step_label(x) if isinstance(x, Step) else x.kind) for x in layers
+        )
+        is_chain = all(len(step.sources) <= 1 for step in self.steps)
+        return is_chain and first == "weights" and set(rest) <= {"norm", "activation"}
+
+    @property
+    def is_container(self) -> bool:
+        """Whether what it holds says more than its class does."""
+        return bool(_CONTAINER.fullmatch(self.kind)) or self.is_compound
 
     def ancestors(self) -> list[Group]:
         """Outermost first, without the root."""
@@ -60,6 +80,8 @@ def nest(subject: Subject, steps: Sequence[Step]) -> Group:
     phases = {step.origin.phase for step in steps if step.op}
     if "optimizer" in phases:
         _scope_updates(subject, steps)
+    if len(phases) > 1:
+        steps = _with_outputs_in_their_phases(steps)
     root = Group("", "", "")
     stack = [root]
     previous: tuple[Scope, ...] = ()
@@ -67,7 +89,7 @@ def nest(subject: Subject, steps: Sequence[Step]) -> Group:
     for index, step in enumerate(steps):
         step.index = index
         scopes = tuple(scope for scope in step.scopes if scope.path)
-        if step.op and len(phases) > 1:
+        if len(phases) > 1:
             phase = step.origin.phase
             scopes = (Scope(phase, PHASE), *scopes)
         if scopes != previous:
@@ -77,7 +99,9 @@ def nest(subject: Subject, steps: Sequence[Step]) -> Group:
             del stack[shared + 1 :]
             for scope in scopes[shared:]:
                 is_phase = scope.kind == PHASE
-                key = scope.path if is_phase or phase in ("", "forward") else f"{phase}:{scope.path}"
+                key = (
+                    scope.path if is_phase or phase in ("", "forward") else f"{phase}:{scope.path}"
+                )
                 group = Group(key, "" if is_phase else scope.path, scope.kind, parent=stack[-1])
                 stack[-1].children.append(group)
                 stack[-1].is_leaf = False
@@ -87,7 +111,50 @@ def nest(subject: Subject, steps: Sequence[Step]) -> Group:
         for group in stack:
             group.steps.append(step)
             group.weight += 1
+    for group in (root, *root.descendants()):
+        if not group.is_layer and group.kind != UPDATE:
+            _gather_functions(group)
     return root
+
+
+def _with_outputs_in_their_phases(steps: Sequence[Step]) -> list[Step]:
+    """The loss belongs at the end of the forward pass, not after the optimizer."""
+    ordered = [step for step in steps if step.kind != "output"]
+    for output in (step for step in steps if step.kind == "output"):
+        last = max(map(ordered.index, output.sources), default=len(ordered) - 1)
+        phase = ordered[last].origin.phase
+        output.origin = replace(output.origin, phase=phase)
+        later = (i for i in range(last, len(ordered)) if ordered[i].origin.phase != phase)
+        ordered.insert(next(later, len(ordered)), output)
+    return ordered
+
+
+def _call(part: Group | Step) -> tuple[Frame, str] | None:
+    """The line of `forward` that called a helper function for this step, and the helper."""
+    if isinstance(part, Group) or part.origin.phase == "optimizer":
+        return None
+    stack = part.origin.stack
+    names = [frame.function for frame in stack]
+    # Without a module, the stack starts with the caller of `trace`, then the traced function.
+    start = max((i for i, name in enumerate(names) if name == "forward"), default=1)
+    for caller, name in zip(stack[start:], names[start + 1 :], strict=False):
+        if name[:1].isalpha() and not re.search("forward|wrap|inner|decorat", name):
+            return caller, name
+    return None
+
+
+def _gather_functions(group: Group) -> None:
+    children: list[Group | Step] = []
+    whole = sum(step.op is not None for step in group.steps)
+    for call, run in itertools.groupby(group.children, _call):
+        parts = list(run)
+        steps = [part for part in parts if isinstance(part, Step)]
+        if call and _LEAST_STEPS_IN_A_FUNCTION <= len(steps) < whole:
+            kind = f"{call[1]}()"
+            key = f"{group.key}.{kind}" if group.path else kind
+            parts = [Group(key, "", kind, parts, steps, group, weight=len(steps))]
+        children += parts
+    group.children = children
 
 
 def _scope_updates(subject: Subject, steps: Sequence[Step]) -> None:
@@ -112,129 +179,6 @@ def _scope_updates(subject: Subject, steps: Sequence[Step]) -> None:
             for source in step.sources:
                 if not source.inputs and not source.sources:
                     found.setdefault(source, found[step])
-
-
-class Folder:
-    """Keeps the first of each run of equal blocks. Their other steps become its steps' twins."""
-
-    def __init__(self, expand: Sequence[str], distinction: Callable[[Step], object]) -> None:
-        """Steps that differ in their `distinction` are not equal."""
-        self._expand, self._distinction = expand, distinction
-        self._numbers: dict[object, int] = {}
-        self._signatures: dict[Group | Step, int] = {}
-        self._first: dict[Step, Step] = {}
-
-    def fold(self, root: Group) -> None:
-        self._fold_children(root)
-        for group in (root, *root.descendants()):
-            group.steps = [step for step in group.steps if step not in self._first]
-        for step in root.steps:
-            step.sources = {self._kept(source): None for source in step.sources}
-
-    def _kept(self, step: Step) -> Step:
-        while step in self._first:
-            step = self._first[step]
-        return step
-
-    def _signature(self, part: Group | Step) -> int:
-        if part not in self._signatures:
-            key: object
-            if isinstance(part, Group):
-                key = (part.kind, *map(self._signature, part.children))
-            elif part.op:
-                label = labels.step_label(part), part.op.kwargs.get("label"), part.op.tier
-                key = (label, part.type, len(part.inputs), self._distinction(part))
-            else:
-                key = part
-            self._signatures[part] = self._numbers.setdefault(key, len(self._numbers))
-        return self._signatures[part]
-
-    def _fold_children(self, group: Group) -> None:
-        children, kept, start = group.children, [], 0
-        signatures = [self._signature(child) for child in children]
-        while start < len(children):
-            copies = self._repeat_at(children, signatures, start)
-            kept.append(self._merge(group, copies, start) if copies else children[start])
-            start += sum(map(len, copies)) or 1
-        group.children = kept
-        for child in kept:
-            if isinstance(child, Group):
-                self._fold_children(child)
-
-    def _repeat_at(
-        self, children: list[Group | Step], signatures: list[int], start: int
-    ) -> list[list[Group | Step]]:
-        """The copies of the repeat that starts here and covers the most, if there is one."""
-        best: list[list[Group | Step]] = []
-        for period in range(1, min(_LONGEST_PERIOD, (len(children) - start) // 2) + 1):
-            end = start + period
-            if signatures[end] != signatures[start] or (best and period % len(best[0]) == 0):
-                continue
-            copies = [children[start:end]]
-            wiring = _wiring(copies[0])
-            while signatures[end : end + period] == signatures[start : start + period]:
-                copy = children[end : end + period]
-                if self._is_singled_out(copy) or _wiring(copy) != wiring:
-                    break
-                copies.append(copy)
-                end += period
-            is_better = len(copies) * period > sum(map(len, best))
-            if is_better and len(copies) >= _least_copies(copies):
-                best = copies
-        follows_its_like = start > 0 and signatures[start - 1] == signatures[start]
-        return [] if best and follows_its_like and self._is_singled_out(best[0]) else best
-
-    def _is_singled_out(self, copy: Sequence[Group | Step]) -> bool:
-        """Whether `expand=` names this very copy, or something in it."""
-        keys = [part.key for part in copy if isinstance(part, Group)]
-        return any(f"{p}.".startswith(f"{key}.") for key in keys for p in self._expand)
-
-    def _merge(self, parent: Group, copies: list[list[Group | Step]], start: int) -> Group:
-        first, *others = [_steps(copy) for copy in copies]
-        is_parallel = True
-        for steps in others:
-            for kept, twin in zip(first, steps, strict=True):
-                self._first[twin] = kept
-                kept.twins += [twin, *twin.twins]
-                for source in twin.sources:
-                    if source.index < first[0].index:
-                        kept.sources[source] = None
-                    elif source.index < steps[0].index:
-                        is_parallel = False
-        group = copies[0][0]
-        if len(copies[0]) > 1 or not isinstance(group, Group):
-            group = Group(f"{parent.key}#{start}", "", REPEAT, copies[0], first, parent)
-            group.is_leaf = False
-            for child in copies[0]:
-                if isinstance(child, Group):
-                    child.parent = group
-        group.paths = tuple(getattr(copy[0], "path", "") if group.path else "" for copy in copies)
-        group.is_parallel, group.weight = is_parallel, len(first) * len(copies)
-        return group
-
-
-def _steps(parts: Sequence[Group | Step]) -> list[Step]:
-    return [step for part in parts for step in (part.steps if isinstance(part, Group) else [part])]
-
-
-def _wiring(parts: Sequence[Group | Step]) -> list[tuple[int, int]]:
-    steps = _steps(parts)
-    first = steps[0].index
-    return [
-        (source.index - first, step.index - first)
-        for step in steps
-        for source in step.sources
-        if source.index >= first
-    ]
-
-
-def _least_copies(copies: list[list[Group | Step]]) -> int:
-    """Two blocks of a list are worth folding; q, k and v, or two layers of an MLP, are not."""
-    parts = copies[0]
-    if all(isinstance(part, Step) or part.is_layer for part in parts):
-        return 4 if len(parts) < 3 else 3 if len(parts) < 6 else 2
-    paths = [part.path for copy in copies[:2] for part in copy if isinstance(part, Group)]
-    return 2 if len(parts) > 1 or all(path[-1:].isdigit() for path in paths) else 3
 
 
 def residual_span(step: Step) -> Step | None:

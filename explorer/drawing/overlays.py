@@ -54,7 +54,9 @@ class Painter:
 
     def _own_keys(self, step: Step) -> list[Key]:
         positions = step.ops[:1] if self._words else step.ops
-        keys: list[Key] = [x for position in positions for x in handles_of(self._graph.ops[position])]
+        keys: list[Key] = [
+            x for position in positions for x in handles_of(self._graph.ops[position])
+        ]
         paths = [scope.path for scope in step.origin.scopes if scope.path in self._values]
         return [key for key in keys if key in self._values] + paths[-1:]
 
@@ -137,7 +139,9 @@ def quantity(value: float, unit: str) -> str:
     value = float(f"{value:.3g}")
     power = min(5, max(-3 if unit == "s" else 0, math.floor(math.log10(abs(value)) / 3)))
     power = min(power, 0) if unit == "s" else power
-    return f"{value / 1000**power:.4g} {['n', 'µ', 'm', '', 'k', 'M', 'G', 'T', 'P'][power + 3]}{unit}"
+    return (
+        f"{value / 1000**power:.4g} {['n', 'µ', 'm', '', 'k', 'M', 'G', 'T', 'P'][power + 3]}{unit}"
+    )
 
 
 def _checked(key: object, value: Any) -> str | float | None:

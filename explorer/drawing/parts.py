@@ -41,7 +41,9 @@ def find_parts(subject: Subject, diagram: Diagram) -> dict[Node | Cluster, Part]
     return parts
 
 
-def _part(subject: Subject, id: str, kind: str, item: Node | Cluster, shown: Sequence[Step]) -> Part:
+def _part(
+    subject: Subject, id: str, kind: str, item: Node | Cluster, shown: Sequence[Step]
+) -> Part:
     graph = subject.graph
     steps = [x for step in shown for x in (step, *step.twins)]
     ops = sorted(position for step in steps for position in step.ops)

@@ -26,6 +26,7 @@ _MOVES = re.compile(
 _TAKES_ONLY_A_SHAPE = re.compile(r"(ones|zeros|empty|full)_like|new_(ones|zeros|empty|full)")
 _ALWAYS_SHOWN = re.compile(r"dispatch|execute|call|embedding|.*mm|.*matmul|conv.*")
 _INTEGER_TYPE = re.compile(r"\b(?:\S*x)?(?:s?i(?:1|32|64)|index)>?$")
+_LAYER_LIKE = re.compile(r"Norm(\dd)?$|Activation$|ELU|Conv1D$|Embedding$|Linear$|Depth$|DropPath")
 _CONSTANT = re.compile(r"constant(_\d+)?")
 
 
@@ -39,6 +40,12 @@ def base_name(name: str) -> str:
 @functools.cache
 def _matches(pattern: re.Pattern[str], name: str) -> bool:
     return bool(pattern.fullmatch(base_name(name)))
+
+
+@functools.cache
+def is_layer(kind: str) -> bool:
+    """Whether a module with no submodules is one that a paper would draw as a single box."""
+    return hasattr(torch.nn, kind) or bool(_LAYER_LIKE.search(kind))
 
 
 def is_constant(graph: Graph, value: Value) -> bool:

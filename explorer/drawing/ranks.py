@@ -29,7 +29,7 @@ class Ranking:
 
 
 def rank(diagram: Diagram, stubs_for_all_long_edges: bool) -> Ranking:
-    ranks = _ranks(diagram.nodes, diagram.edges, set(), 0)
+    ranks = _ranks(diagram.nodes, diagram.edges, set(), set(), 0)
     levels = sorted({ranks[node] for node in diagram.nodes})
 
     def span(edge: Edge) -> int:
@@ -46,7 +46,7 @@ def rank(diagram: Diagram, stubs_for_all_long_edges: bool) -> Ranking:
     stubs = {}
     for edge in diagram.edges:
         phases = [node.steps[0].origin.phase for node in (edge.source, edge.target)]
-        if phases[0] != phases[1] and edge.target.form != "end":
+        if phases[0] != phases[1]:
             # The gradient's way back from the loss is the one edge that joins two phases.
             is_stub = phases[1] == "optimizer" and len(edge.target.clusters) > 0
             is_stub |= latest[edge.target] is not edge or span(edge) >= _LONG
@@ -59,13 +59,16 @@ def rank(diagram: Diagram, stubs_for_all_long_edges: bool) -> Ranking:
     drawn = [edge for edge in diagram.edges if edge not in stubs]
     joined = {node for edge in drawn for node in (edge.source, edge.target)}
     lone = {node for node in diagram.nodes if node not in joined and node.form != "end"}
-    return Ranking(_ranks(diagram.nodes, diagram.edges, lone, 0), drawn, list(stubs))
+    return Ranking(_ranks(diagram.nodes, diagram.edges, lone, set(), 0), drawn, list(stubs))
 
 
 def _ranks(
-    nodes: Sequence[Node], edges: Sequence[Edge], lone: set[Node], level: int
+    nodes: Sequence[Node], edges: Sequence[Edge], lone: set[Node], fed: set[Node], level: int
 ) -> dict[Unit, int]:
-    """Ranks inside one cluster. An inner cluster is ranked whole, so none straddles another."""
+    """Ranks inside one cluster. An inner cluster is ranked whole, so none straddles another.
+
+    `fed` are the nodes with an edge from outside the cluster, and `lone` those with only stubs.
+    """
     units = {node: node.clusters[level] if node.clusters[level:] else node for node in nodes}
     members: dict[Unit, list[Node]] = {}
     for node, unit in units.items():
@@ -80,19 +83,22 @@ def _ranks(
             before[target][source] = None
     for first, second in itertools.pairwise(unit for unit in members if unit in lone):
         before[second][first] = None  # nodes with only stubs would otherwise make one wide row
+    entered = fed | {edge.target for edge in edges if units[edge.source] is not units[edge.target]}
     inner = {
-        unit: _ranks(members[unit], inside[unit], lone, level + 1)
+        unit: _ranks(members[unit], inside[unit], lone, entered, level + 1)
         for unit in members
         if isinstance(unit, Cluster)
     }
     heights = {unit: 2 + max(inner[unit].values()) if unit in inner else 1 for unit in members}
-    ranks = _schedule(before, heights)
+    ranks = _schedule(before, heights, {units[node] for node in nodes if node in fed})
     for cluster, offsets in inner.items():
         ranks |= {unit: ranks[cluster] + 1 + offset for unit, offset in offsets.items()}
     return ranks
 
 
-def _schedule(before: dict[Unit, dict[Unit, None]], heights: dict[Unit, int]) -> dict[Unit, int]:
+def _schedule(
+    before: dict[Unit, dict[Unit, None]], heights: dict[Unit, int], fed: set[Unit]
+) -> dict[Unit, int]:
     """As early as can be, except that a chain which hangs from nothing sinks to its reader."""
     order = list(graphlib.TopologicalSorter(before).static_order())
     after: dict[Unit, list[Unit]] = {unit: [] for unit in order}
@@ -100,14 +106,14 @@ def _schedule(before: dict[Unit, dict[Unit, None]], heights: dict[Unit, int]) ->
     abreast: collections.Counter[int] = collections.Counter()
     for unit in order:
         ranks[unit] = max((ranks[x] + heights[x] for x in before[unit]), default=0)
-        while before[unit] and abreast[ranks[unit]] >= _MOST_ABREAST:
+        while (before[unit] or unit in fed) and abreast[ranks[unit]] >= _MOST_ABREAST:
             ranks[unit] += 1
-        abreast[ranks[unit]] += bool(before[unit])
+        abreast[ranks[unit]] += bool(before[unit] or unit in fed)
         for source in before[unit]:
             after[source].append(unit)
     loose: set[Unit] = set()
     for unit in order:
-        if all(x in loose and len(after[x]) == 1 for x in before[unit]):
+        if unit not in fed and all(x in loose and len(after[x]) == 1 for x in before[unit]):
             loose.add(unit)
     for unit in reversed(order):
         if unit in loose and after[unit]:
@@ -116,9 +122,10 @@ def _schedule(before: dict[Unit, dict[Unit, None]], heights: dict[Unit, int]) ->
     return {unit: bisect.bisect_left(used, ranks[unit]) for unit in order}
 
 
-def stub_names(stubs: Sequence[Edge], letters_only: bool) -> dict[Node, str]:
+def stub_names(diagram: Diagram, stubs: Sequence[Edge], letters_only: bool) -> dict[Node, str]:
     """A label for each source of stubs: its own name if that is short and clear, or a letter."""
-    sources = list(dict.fromkeys(edge.source for edge in stubs))
+    needed = {edge.source for edge in (*stubs, *diagram.carries)}
+    sources = [node for node in diagram.nodes if node in needed]
     counts = collections.Counter(node.name for node in sources)
     letters = (
         name
@@ -133,3 +140,10 @@ def stub_names(stubs: Sequence[Edge], letters_only: bool) -> dict[Node, str]:
         return has_word and counts[node.name] == 1 and text.width(node.name) <= limit
 
     return {node: node.name if is_clear(node) else next(letters) for node in sources}
+
+
+def arriving_stubs(
+    diagram: Diagram, stubs: Sequence[Edge], names: dict[Node, str]
+) -> list[tuple[Node, str]]:
+    carried = [(edge.target, f"last {names[edge.source]}") for edge in diagram.carries]
+    return [(edge.target, names[edge.source]) for edge in stubs] + carried

@@ -13,11 +13,13 @@ from explorer.drawing import faces, text
 from explorer.drawing.diagram import Cluster, Diagram, Edge, Node
 from explorer.drawing.faces import Face
 from explorer.drawing.graphviz import Graphviz
-from explorer.drawing.ranks import Ranking, stub_names
+from explorer.drawing.ranks import Ranking, arriving_stubs, stub_names
 
 PAD = 8.0  # between a cluster's frame and what it holds
 STUB = 15.0  # the length of a stub's arrow
 BESIDE = 6.0  # between a line and the text beside it
+PORT = 11.0  # between the edges that enter one node
+SIDE_DOOR = 16.0  # beside a sign, for an edge that enters from the side
 _APART = 14.0
 _COMMON_WIDTH = 175.0
 
@@ -91,6 +93,7 @@ def _add_nodes(ribbon: Ribbon) -> None:
     nodes, ranks = ribbon.diagram.nodes, ribbon.ranking.ranks
     sized = {node: faces.node_face(node) for node in nodes}
     counts = collections.Counter(ranks[node] for node in nodes)
+    entering = collections.Counter(edge.target for edge in ribbon.ranking.drawn)
     # Boxes that follow one another look best at one width.
     chained = [n for n in nodes if n.form not in ("sign", "end") and counts[ranks[n]] == 1]
     common: dict[tuple[Cluster, ...], float] = collections.defaultdict(float)
@@ -102,7 +105,11 @@ def _add_nodes(ribbon: Ribbon) -> None:
         if node.form not in ("sign", "end"):
             width = max(width, 56, common[node.clusters[:1]] * (counts[ranks[node]] == 1))
         breadth, length = ribbon.turned(width, face.height)
-        slot = Slot(ranks[node], node.clusters, node, None, breadth, length, breadth / 2, breadth / 2)
+        reach = breadth / 2 + SIDE_DOOR * (node.form == "sign" and entering[node] > 1)
+        if node.form != "sign":
+            breadth = max(breadth, PORT * (entering[node] + 1))
+            reach = breadth / 2
+        slot = Slot(ranks[node], node.clusters, node, None, breadth, length, reach, reach)
         ribbon.slots[node] = slot
         ribbon.rows[slot.rank].append(slot)
         for cluster in node.clusters:
@@ -110,29 +117,23 @@ def _add_nodes(ribbon: Ribbon) -> None:
 
 
 def _add_paths(ribbon: Ribbon) -> None:
-    """All the edges of a node share one lane, and each leaves it just before its target."""
+    """The edges of a node share a lane for as long as they run through the same clusters."""
     ranks = ribbon.ranking.ranks
-    leaving: dict[Node, list[Edge]] = {}
+    lanes: dict[tuple[Slot, tuple[Cluster, ...]], Slot] = {}
     for edge in ribbon.ranking.drawn:
-        leaving.setdefault(edge.source, []).append(edge)
-    for source, edges in leaving.items():
-        lane = [ribbon.slots[source]]
-        for rank in range(ranks[source] + 1, max(ranks[edge.target] for edge in edges)):
-            ahead = [edge.target.clusters for edge in edges if ranks[edge.target] > rank]
-            entered = tuple(x for x in _shared(ahead) if ranks[x] <= rank)
-            not_left = tuple(x for x in source.clusters if ribbon.last_ranks[x] >= rank)
-            lane.append(Slot(rank, max(entered, not_left, key=len)))
-            ribbon.rows[rank].append(lane[-1])
-        for edge in edges:
-            passed = lane[: ranks[edge.target] - ranks[source]]
-            ribbon.paths[edge] = [*passed, ribbon.slots[edge.target]]
+        path = [ribbon.slots[edge.source]]
+        for rank in range(ranks[edge.source] + 1, ranks[edge.target]):
+            entered = tuple(x for x in edge.target.clusters if ranks[x] <= rank)
+            not_left = tuple(x for x in edge.source.clusters if ribbon.last_ranks[x] >= rank)
+            key = path[-1], max(entered, not_left, key=len)
+            if key not in lanes:
+                lanes[key] = Slot(rank, key[1])
+                ribbon.rows[rank].append(lanes[key])
+            path.append(lanes[key])
+        ribbon.paths[edge] = [*path, ribbon.slots[edge.target]]
     ribbon.links = [[] for _ in ribbon.rows]
     for link in {x: None for path in ribbon.paths.values() for x in itertools.pairwise(path)}:
         ribbon.links[link[0].rank].append(link)
-
-
-def _shared(nests: list[tuple[Cluster, ...]]) -> list[Cluster]:
-    return [cluster for cluster in nests[0] if all(cluster in nest for nest in nests)]
 
 
 def _add_shapes(ribbon: Ribbon) -> None:
@@ -148,26 +149,24 @@ def _add_shapes(ribbon: Ribbon) -> None:
 
 
 def _add_stubs(ribbon: Ribbon, is_terse: bool) -> None:
-    names = stub_names(ribbon.ranking.stubs, is_terse)
-    has_edge = {edge.source for edge in ribbon.ranking.drawn}
+    names = stub_names(ribbon.diagram, ribbon.ranking.stubs, is_terse)
     arriving: dict[Node, list[str]] = {}
-    for edge in ribbon.ranking.stubs:
-        arriving.setdefault(edge.target, []).append(names[edge.source])
+    for node, name in arriving_stubs(ribbon.diagram, ribbon.ranking.stubs, names):
+        arriving.setdefault(node, []).append(name)
     for node, name in names.items():
-        if name != node.label or node not in has_edge:
+        if name != node.label or node.form != "end":  # an input is its own label
             slot = ribbon.slots[node]
             slot.stub_out = face = faces.stub_face([name])
-            slot.right += STUB + ribbon.turned(face.width, face.height)[0]
+            slot.right = slot.breadth / 2 + STUB + ribbon.turned(face.width, face.height)[0]
     for node, sources in arriving.items():
         slot = ribbon.slots[node]
         slot.stub_in = face = faces.stub_face(sources)
-        slot.left += STUB + ribbon.turned(face.width, face.height)[0]
+        slot.left = slot.breadth / 2 + STUB + ribbon.turned(face.width, face.height)[0]
 
 
 def _add_titles(ribbon: Ribbon) -> None:
     """A title takes the slot of the first edge to enter its cluster, or one of its own."""
-    paths = sorted(ribbon.paths.values(), key=lambda path: -path[-1].rank)
-    order = {slot: path[-1].rank for path in paths for slot in path}
+    order = _reading_order(ribbon)
     for node in ribbon.diagram.nodes:
         for level, cluster in enumerate(node.clusters, 1):
             if cluster in ribbon.slots:
@@ -188,23 +187,35 @@ def _add_titles(ribbon: Ribbon) -> None:
         slot.length = max(2, title_length(cluster) - held)
 
 
+def _reading_order(ribbon: Ribbon) -> dict[Slot, int]:
+    """For each slot, the number of the first node that its lane leads to."""
+    numbers = {node: number for number, node in enumerate(ribbon.diagram.nodes)}
+    paths = sorted(ribbon.paths.items(), key=lambda item: -numbers[item[0].target])
+    return {slot: numbers[edge.target] for edge, path in paths for slot in path[1:]}
+
+
 def title_length(cluster: Cluster) -> float:
     return sum(face.width for face in faces.title_faces(cluster, True)) + 3 * PAD
 
 
 def _spine(ribbon: Ribbon) -> set[Link]:
     """The links of the chain with the most nodes, which is kept straight."""
-    best: dict[Slot, tuple[float, Link | None]] = collections.defaultdict(lambda: (0, None))
-    for link in itertools.chain(*ribbon.links):
-        source, target = link
-        score = best[source][0] + (1 + len(source.node.steps) / 1e3 if source.node else 0.01)
-        if score > best[target][0]:
-            best[target] = (score, link)
-    spine = set()
-    link_up = max(best.values(), key=lambda found: found[0])[1] if best else None
-    while link_up:
-        spine.add(link_up)
-        link_up = best[link_up[0]][1]
+    scores: dict[Slot, int] = collections.defaultdict(int)
+    above: dict[Slot, list[Slot]] = collections.defaultdict(list)
+    for source, target in itertools.chain(*ribbon.links):
+        score = scores[source] + (100 if source.node else 1)
+        if score > scores[target]:
+            scores[target], above[target] = score, []
+        if score == scores[target]:
+            above[target].append(source)
+    spine: set[Link] = set()
+    slots = [slot for row in reversed(ribbon.rows) for slot in row]
+    ends = set(slots).difference(link[0] for link in itertools.chain(*ribbon.links))
+    slot = max((slot for slot in slots if slot in ends), key=scores.__getitem__)
+    while above[slot]:
+        middle = above[slot][(len(above[slot]) - 1) // 2]
+        spine.add((middle, slot))
+        slot = middle
     return spine
 
 
@@ -229,19 +240,21 @@ def _ties(ribbon: Ribbon) -> list[tuple[Slot, Slot]]:
     ties = []
     for upper, lower in itertools.pairwise(ribbon.rows):
         pairs = [(a, b) for a in upper for b in lower if leader(a) is not leader(b)]
-        pairs.sort(key=lambda pair: -len(_shared([x.clusters for x in pair])))
+        pairs.sort(key=lambda pair: -len({*pair[0].clusters} & {*pair[1].clusters}))
         ties += [pair for pair in pairs if join(*pair)]
     return ties
 
 
 def _dot(ribbon: Ribbon, names: dict[Slot, str]) -> str:
     lines = [
-        f"digraph {{ newrank=true; splines=none; nodesep={_APART / 72:.3f}; nslimit=20",
+        f"digraph {{ newrank=true; ordering=out; splines=none; nodesep={_APART / 72:.3f}; nslimit=20",
         'node [shape=box, fixedsize=true, label="", height=0.1]',
     ]
     inside: dict[tuple[Cluster, ...], list[str]] = collections.defaultdict(list)
     for slot, name in names.items():
-        reach = max(slot.left, slot.right, ribbon.shape_room(slot)[0] + BESIDE * bool(slot.shape), 1)
+        reach = max(
+            slot.left, slot.right, ribbon.shape_room(slot)[0] + BESIDE * bool(slot.shape), 1
+        )
         inside[slot.clusters].append(f"{name} [width={reach / 36:.3f}]")
     for number, clusters in sorted(enumerate(inside), key=lambda item: -len(item[1])):
         if clusters:
@@ -252,9 +265,11 @@ def _dot(ribbon: Ribbon, names: dict[Slot, str]) -> str:
     spine = _spine(ribbon)
     links = list(itertools.chain(*ribbon.links))
     fan_out, fan_in = (collections.Counter(link[end] for link in links) for end in (0, 1))
-    for source, target in sorted(links, key=lambda link: link not in spine):
+    order = _reading_order(ribbon)
+    for source, target in sorted(links, key=lambda link: order[link[1]]):
         is_chain = fan_out[source] == fan_in[target] == 1
-        weight = 40 if (source, target) in spine else 12 if is_chain else 1
+        # Graphviz narrows each cluster with a weight of 128, which must not bend a chain.
+        weight = 2000 if (source, target) in spine else 1000 if is_chain else 2
         lines.append(f"{names[source]} -> {names[target]} [weight={weight}]")
-    lines += [f"{names[upper]} -> {names[lower]} [weight=2]" for upper, lower in _ties(ribbon)]
+    lines += [f"{names[upper]} -> {names[lower]} [weight=4]" for upper, lower in _ties(ribbon)]
     return "\n".join([*lines, "}"])

@@ -165,7 +165,10 @@ class Placer:
             # The lines nest like brackets, so that none crosses another on the way round.
             sources = channel.sources
             ring = TRACK * (len(sources) - 1 - sources.index(source))
-            below, beside = self.ends[source.rank] + 6 + TRACK + ring, self.gutters[source.rank] + ring
+            below, beside = (
+                self.ends[source.rank] + 6 + TRACK + ring,
+                self.gutters[source.rank] + ring,
+            )
             return [(start, below), (beside, below), (beside, ring), (end, ring)]
         if start == end:
             return []

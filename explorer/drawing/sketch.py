@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import itertools
+import collections
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from explorer.drawing import captions, labels
 from explorer.drawing.diagram import Cluster, Diagram, Edge, Node
-from explorer.drawing.outline import PHASE, REPEAT, UPDATE, Group, residual_span
+from explorer.drawing.outline import FUSED, PHASE, REPEAT, UPDATE, Group, residual_span
 from explorer.drawing.plumbing import base_name
-from explorer.drawing.steps import Step, Subject, chosen_names
+from explorer.drawing.steps import Step, Subject, View, chosen_names
 
 _MOST_CHOSEN_NAMES = 8  # on one node, besides those given by `set_parameter_name`
 
@@ -22,6 +23,7 @@ class Detail:
     opened: frozenset[Group] = frozenset()
     frameless: frozenset[Group] = frozenset()
     merges: bool = False  # closed neighbours of one class share a node, though their sizes differ
+    fuses: bool = False  # a layer shares a node with the norm and the activation after it
     is_terse: bool = False  # leaves out the weights and paths that nobody chose
 
 
@@ -29,6 +31,7 @@ class Sketcher:
     def __init__(self, subject: Subject, root: Group, plain_names: bool) -> None:
         self.subject, self.root, self._plain_names = subject, root, plain_names
         self.residuals = {step: start for step in root.steps if (start := residual_span(step))}
+        self._readers = collections.Counter(x for step in root.steps for x in step.sources)
         chosen = chosen_names(subject, root.steps)
         # Found once, because there are as many twins as the model has ops.
         self._chosen = {
@@ -41,44 +44,69 @@ class Sketcher:
         homes = {step: node for node in nodes for step in node.steps}
         edges: dict[tuple[Node, Node], Edge] = {}
         for step, node in homes.items():
-            for source in step.sources:
+            for source, view in step.sources.items():
                 if homes[source] is not node:
-                    edge = Edge(homes[source], node, labels.shape_text(source.type))
+                    type = _type_leaving(homes[source], source, view, step.kind == "output")
+                    edge = Edge(homes[source], node, labels.shape_text(type))
                     edge = edges.setdefault((edge.source, node), edge)
                     edge.is_residual |= node.form == "sign" and self.residuals.get(step) is source
-        return Diagram(nodes, list(edges.values()))
+        carries = {
+            (homes[source], node): None
+            for step, node in homes.items()
+            for source in step.carried
+            if any(cluster.style == "repeat" for cluster in node.clusters)
+        }
+        return Diagram(nodes, list(edges.values()), [Edge(*pair, "") for pair in carries])
 
     def _nodes(
         self, group: Group, detail: Detail, clusters: tuple[Cluster, ...], within: str
     ) -> Iterator[Node]:
-        def family(part: Group | Step) -> object:
-            is_block = isinstance(part, Group) and not part.is_layer and part not in detail.opened
-            return part.kind if detail.merges and is_block and part.kind != PHASE else part
-
-        for _, run in itertools.groupby(group.children, family):
-            first, *others = run
+        for first, *others in _runs(self._fused(group, detail), detail):
             if isinstance(first, Step):
                 yield self._step_node(first, group, detail, clusters, within)
             elif first not in detail.opened:
                 run_of = [first, *(other for other in others if isinstance(other, Group))]
                 yield self._closed_node(run_of, detail, clusters, within)
             elif first in detail.frameless and first.copies == 1:
-                is_named = captions.is_container(first) or first.path[-1:].isdigit()
+                is_named = first.is_container or first.path[-1:].isdigit()
                 yield from self._nodes(first, detail, clusters, within if is_named else first.path)
             else:
                 inner = (*clusters, self._cluster(first, within))
-                yield from self._nodes(first, detail, inner, first.path or within)
+                nodes = list(self._nodes(first, detail, inner, first.path or within))
+                if first.path and first.steps[0].origin.phase == "forward":
+                    nodes[-1].name = captions.shortened(first.path, within)
+                yield from nodes
+
+    def _fused(self, group: Group, detail: Detail) -> list[Group | Step]:
+        parts: list[Group | Step] = []
+        for part in group.children:
+            last = parts[-1] if parts else None
+            if detail.fuses and isinstance(last, Group) and not {last, part} & detail.opened:
+                layers = last.children if last.kind == FUSED else [last]
+                steps = part.steps if isinstance(part, Group) else [part]
+                both = Group("", last.path, FUSED, [*layers, part], last.steps + steps, group)
+                is_only_reader = (
+                    self._readers[last.steps[-1]] == 1 and last.steps[-1] in steps[0].sources
+                )
+                if (
+                    is_only_reader
+                    and both.is_compound
+                    and last.copies == getattr(part, "copies", 1) == 1
+                ):
+                    parts[-1] = both
+                    continue
+            parts.append(part)
+        return parts
 
     def _cluster(self, group: Group, within: str) -> Cluster:
         label = captions.kind_label(group) + captions.times(group.copies)
         path = captions.path_range(group.paths or [group.path], within)
-        if captions.is_container(group) and group.copies == 1:
+        if group.is_container and group.copies == 1:
             label, path = path, ""
         if group.is_parallel:
             path = f"{path} in parallel".strip()
         style = "repeat" if group.copies > 1 else "module"
-        has_residual = group.kind != PHASE and any(step in self.residuals for step in group.steps)
-        return Cluster(label, path, group.key, group.path, style, has_residual)
+        return Cluster(label, path, group.key, group.path, style)
 
     def _step_node(
         self, step: Step, group: Group, detail: Detail, clusters: tuple[Cluster, ...], within: str
@@ -88,14 +116,21 @@ class Sketcher:
             if step.kind == "output":
                 node.captions = self._weights([step], detail, within)
             return node
-        is_plain = self._plain_names or (group.parent is not None and group.is_layer)
+        is_plain = self._plain_names or (
+            group.parent is not None and group.is_layer and not is_intricate(group)
+        )
         label = labels.plain_label(step.op) if is_plain else labels.step_label(step)
         node = Node(label, [step], clusters, labels.role_of(label), module=step.origin.module)
         if not labels.is_recorded(step.op) and isinstance(step.op.kwargs.get("label"), str):
             node.captions.append(step.op.kwargs["label"])
         node.captions += self._weights([step], detail, within)
         sign = labels.SIGNS.get(base_name(step.name)) if labels.is_recorded(step.op) else None
-        if sign in ("+", "×") and len(step.sources) > 1 and not is_plain and not node.captions:
+        if (
+            sign in ("+", "×")
+            and len(step.sources) + len(step.carried) > 1
+            and not is_plain
+            and not node.captions
+        ):
             node.form, node.sequel = "sign", sign
         return node
 
@@ -115,13 +150,11 @@ class Sketcher:
         path = captions.path_range(paths, within)
         node = Node(label, steps, clusters, sequel=sequel, key=group.key, module=group.path)
         node.name = ("∂ " if steps[0].origin.phase == "backward" else "") + path
-        is_fused = captions.is_container(group) and all(
-            isinstance(child, Group) and child.is_layer for child in group.children
-        )
+        is_fused = group.is_compound or (group.is_container and group.weight == 1)
         node.role = labels.role_of(label) if group.is_layer or is_fused else "block"
         node.form = "stack" if copies > 1 else "box" if group.is_layer else "block"
         shows_weights = group.is_layer and copies == 1 and steps[0].origin.phase != "backward"
-        if shows_weights and group.kind != UPDATE:
+        if (shows_weights and group.kind != UPDATE) or group.kind == FUSED:
             node.captions = self._weights(steps, detail, within)
         else:
             is_shown = path and not detail.is_terse and group.kind not in (PHASE, REPEAT)
@@ -146,6 +179,55 @@ class Sketcher:
         return chosen + captions.weight_lines(usual, within)
 
 
+def _type_leaving(node: Node, step: Step, view: View | None, is_returned: bool) -> Any:
+    """Of a step's result as it leaves its node, after the plumbing inside and before the rest."""
+    views = []
+    while view:
+        views.append(view)
+        view = view.earlier
+    if not views or is_returned:
+        return views[0].type if views else step.type
+    made, paths = views[-1], [scope.path for scope in step.origin.scopes]
+    level = paths.index(node.module) + 1 if node.module in paths else 0
+
+    def is_inside(view: View) -> bool:
+        if node.label.endswith("()"):
+            return any(node.label.endswith(f"{x.function}()") for x in view.source.stack)
+        if level and (node.key or node.sequel):
+            return view.source.scopes[:level] == made.source.scopes[:level]
+        # A product is taken of matrices, and a view on the same line restores the batch.
+        old, new = (getattr(x.type, "shape", ()) for x in (made, view))
+        return view.source == made.source and len(new) > len(old) > 1 and new[-1] == old[-1]
+
+    return next(filter(is_inside, views), made).type
+
+
+def is_intricate(layer: Group) -> bool:
+    """Whether a layer of PyTorch's has a structure of its own that is worth a picture."""
+    return layer.kind in (*labels.RECURRENT, "MultiheadAttention") or "Transformer" in layer.kind
+
+
+def _runs(parts: list[Group | Step], detail: Detail) -> Iterator[list[Group | Step]]:
+    """The children, with those together that may share a node: closed, of one class, in a chain."""
+
+    def follows(part: Group | Step, last: Group | Step) -> bool:
+        if isinstance(part, Step) or isinstance(last, Step) or part.kind != last.kind:
+            return False
+        if any(x in detail.opened or x.is_layer or x.is_compound for x in (part, last)):
+            return False
+        inside = set(last.steps)
+        return part.kind != PHASE and any(not inside.isdisjoint(x.sources) for x in part.steps)
+
+    run = parts[:1]
+    for part in parts[1:]:
+        if not (detail.merges and follows(part, run[-1])):
+            yield run
+            run = []
+        run.append(part)
+    if run:
+        yield run
+
+
 def _join_outputs(nodes: list[Node]) -> list[Node]:
     """Many outputs of one node, such as a key-value cache, are drawn as one."""
     homes = {step: node for node in nodes for step in node.steps}
@@ -153,7 +235,9 @@ def _join_outputs(nodes: list[Node]) -> list[Node]:
     for node in nodes:
         step = node.steps[0]
         is_output = step.kind == "output" and step.sources and not node.captions
-        alike.setdefault(frozenset(map(homes.get, step.sources)) if is_output else node, []).append(node)
+        alike.setdefault(frozenset(map(homes.get, step.sources)) if is_output else node, []).append(
+            node
+        )
     joined = []
     for first, *others in alike.values():
         if len(others) > 1:

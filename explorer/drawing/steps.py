@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from explorer.drawing.plumbing import find_plumbing, is_constant
+from explorer.drawing.plumbing import find_plumbing, is_constant, is_layer
 from explorer.graph import Graph, Op, Scope, Source, Value
 
 _UNNAMED = re.compile(r"(p|%?arg)\d+|constant(_\d+)?")
@@ -26,6 +26,14 @@ class Subject:
         return self.graph.names.get(self.graph.inputs[position], f"arg{position}")
 
 
+class View(NamedTuple):
+    """A tensor on its way through plumbing. The first view is the result of a step."""
+
+    type: Any
+    source: Source
+    earlier: View | None = None
+
+
 @dataclass(eq=False, slots=True)
 class Step:
     """A visible op, an input or an output. `sources` are the steps that it takes data from."""
@@ -33,13 +41,14 @@ class Step:
     kind: Literal["input", "op", "output"]
     op: Op | None = None
     name: str = ""
-    type: Any = None  # of what it hands on
-    sources: dict[Step, None] = field(default_factory=dict)
+    type: Any = None  # of its first result
+    sources: dict[Step, View | None] = field(default_factory=dict)  # and what it gets of each
     inputs: list[int] = field(default_factory=list)  # the input that it is, or its weights
     ops: list[int] = field(default_factory=list)  # its op, then the plumbing that it stands for
     origin: Source = field(default_factory=Source)
     scopes: tuple[Scope, ...] = ()
     index: int = 0
+    carried: dict[Step, None] = field(default_factory=dict)  # its sources in the previous copy
     twins: list[Step] = field(default_factory=list)  # the same step in the folded copies
 
 
@@ -50,12 +59,13 @@ def find_steps(subject: Subject, plumbing: bool) -> list[Step]:
     hidden = [False] * len(operands) if plumbing else find_plumbing(graph, operands)
     steps: list[Step] = []
     behind: dict[Value, tuple[Step | int, ...]] = {}  # an int is a weight's position
+    views: dict[Value, View] = {}
 
     def add(step: Step, used: Sequence[Value]) -> Step:
         for value in used:
             for found in behind.get(value, ()):
                 if isinstance(found, Step):
-                    step.sources[found] = None
+                    step.sources.setdefault(found, views.get(value))
                 elif found not in step.inputs:
                     step.inputs.append(found)
         steps.append(step)
@@ -73,7 +83,7 @@ def find_steps(subject: Subject, plumbing: bool) -> list[Step]:
     for op, used, is_hidden in zip(graph.ops, operands, hidden, strict=True):
         if is_hidden:
             found = tuple(dict.fromkeys(x for value in used for x in behind.get(value, ())))
-            owners.append(_adopt(op, found))
+            owners.append(_adopter(op, found))
         else:
             type, source = op.results[0].type if op.results else None, op.source
             step = Step("op", op, op.name, type, origin=source, scopes=source.scopes)
@@ -82,6 +92,10 @@ def find_steps(subject: Subject, plumbing: bool) -> list[Step]:
             step.ops.append(len(owners) - 1)
         for result in op.results:
             behind[result] = found
+            if not is_hidden:
+                views[result] = View(result.type, op.source)
+            elif used and used[0] in views and found == behind[used[0]]:
+                views[result] = View(result.type, op.source, views[used[0]])
     returned = [i for i in range(len(graph.outputs)) if i not in subject.writes]
     for position in returned:
         value = graph.outputs[position]
@@ -91,17 +105,12 @@ def find_steps(subject: Subject, plumbing: bool) -> list[Step]:
     return _with_unshown_weights(subject, steps)
 
 
-def _adopt(op: Op, behind: tuple[Step | int, ...]) -> Step | None:
-    """The step whose result `op` reshapes on the same line, as `linear` does after its matmul."""
-    step = behind[0] if len(behind) == 1 else None
-    if not isinstance(step, Step) or step.op is None or step.origin != op.source:
-        is_same_layer = isinstance(step, Step) and step.inputs and step.op
-        if not is_same_layer or not isinstance(step, Step) or step.scopes != op.source.scopes:
-            return None
-    old, new = step.type, op.results[0].type if op.results else None
-    if hasattr(old, "shape") and hasattr(new, "shape") and len(new.shape) > len(old.shape) == 2:
-        step.type = new if new.shape[-1] == old.shape[-1] and new.numel == old.numel else old
-    return step
+def _adopter(op: Op, behind: tuple[Step | int, ...]) -> Step | None:
+    """The step of the same layer or line whose result `op` reshapes, as `linear` does a product."""
+    step, scopes = behind[0] if len(behind) == 1 else None, op.source.scopes
+    if not isinstance(step, Step) or step.op is None or step.scopes != scopes:
+        return None
+    return step if step.origin == op.source or (scopes and is_layer(scopes[-1].kind)) else None
 
 
 def _share_out(
@@ -150,6 +159,14 @@ def chosen_names(subject: Subject, steps: Sequence[Step]) -> set[int]:
     return chosen
 
 
+def _type_in(step: Step, source: Step) -> Any:
+    """Of the tensor from `source`, as it enters the outermost module of `step`."""
+    view = step.sources[source]
+    while view and view.earlier and step.scopes[0] in view.source.scopes:
+        view = view.earlier
+    return view.type if view and step.scopes[0] not in view.source.scopes else source.type
+
+
 def focused(steps: Sequence[Step], path: str) -> list[Step]:
     """The steps inside a module, with an input or an output for each edge that leaves it."""
     inside = {}
@@ -164,11 +181,14 @@ def focused(steps: Sequence[Step], path: str) -> list[Step]:
             if source not in inside and source not in inputs:
                 name = source.name if source.kind == "input" else ""
                 given = source.inputs if source.kind == "input" else []
-                inputs[source] = Step("input", None, name, source.type, inputs=given)
-    read = {x: None for step in steps if step not in inside for x in step.sources if x in inside}
-    outputs = [Step("output", None, "", x.type, {x: None}) for x in read]
+                inputs[source] = Step("input", None, name, _type_in(step, source), inputs=given)
+    outside = (step for step in steps if step not in inside)
+    read = {x: view for step in outside for x, view in step.sources.items() if x in inside}
+    outputs = [Step("output", None, "", x.type, {x: view}) for x, view in read.items()]
     for step in inside:
-        step.sources = {inputs.get(source, source): None for source in step.sources}
+        step.sources = {
+            inputs.get(x, x): None if x in inputs else v for x, v in step.sources.items()
+        }
     for ends in (list(inputs.values()), outputs):
         for number, end in enumerate(ends):
             end.name = end.name or (end.kind if len(ends) == 1 else f"{end.kind} {number}")

@@ -43,7 +43,9 @@ class Picture:
         size = {"width": self.width, "height": self.height}
         canvas.add("rect", class_="background", **size, fill=theme.paper)
         for index, line in enumerate(margins.title):
-            canvas.write(line, EDGE + width / 2, EDGE + 3 + index * line.size * 1.2, theme.ink, True)
+            canvas.write(
+                line, EDGE + width / 2, EDGE + 3 + index * line.size * 1.2, theme.ink, True
+            )
         spare = height - scene.height - margins.top - margins.bottom
         canvas.origin = (EDGE + (width - scene.width) / 2, EDGE + margins.top + spare / 2)
         self._draw_scene()
@@ -92,7 +94,9 @@ class Picture:
         canvas, theme = self._canvas, self._theme
         is_kernel = cluster.style == "kernel"
         fill = theme.frames[self._scene.depths[cluster] % 2]
-        pen = canvas.pen(theme.frame_line, theme.stroke * (1.3 if cluster.style == "repeat" else 0.8))
+        pen = canvas.pen(
+            theme.frame_line, theme.stroke * (1.3 if cluster.style == "repeat" else 0.8)
+        )
         if is_kernel:
             pen = canvas.pen(theme.accent, theme.stroke * 1.2, is_dashed=True)
         for frame in frames:
@@ -142,7 +146,9 @@ class Picture:
         with canvas.group(class_="legend"):
             for entry in margins.entries:
                 if entry.swatch is not None:
-                    pen = canvas.pen(theme.line if entry.swatch else theme.accent, 1, not entry.swatch)
+                    pen = canvas.pen(
+                        theme.line if entry.swatch else theme.accent, 1, not entry.swatch
+                    )
                     box = Box(entry.x, entry.y + 1.5, SWATCH, 14)
                     canvas.rectangle(box, 3, fill=entry.swatch or "none", **pen)
                 self._write([entry.line], entry.x + entry.width - entry.line.width, entry.y)

@@ -39,7 +39,9 @@ class Measures:
         self._blemishes = [self._blemish(rank) for rank in range(len(ribbon.rows))]
 
     def _length(self, slot: Slot) -> float:
-        stubs = (self.ribbon.turned(x.width, x.height)[1] for x in (slot.stub_in, slot.stub_out) if x)
+        stubs = (
+            self.ribbon.turned(x.width, x.height)[1] for x in (slot.stub_in, slot.stub_out) if x
+        )
         return max([slot.length, *stubs])
 
     def reach(self, slot: Slot, level: int) -> tuple[float, float]:
@@ -64,8 +66,7 @@ class Measures:
             if is_empty or (not ribbon.is_down and length < title_length(cluster)):
                 return math.inf
         is_alone = rank in (0, len(ribbon.rows) - 2)
-        frames = sum(2 if cluster.has_residual else 1.5 for cluster in cut)
-        return 1 + 1.5 * max(0, self.lines[rank] - 1) ** 1.5 + frames + 2 * is_alone
+        return 1 + 2.5 * (max(0, self.lines[rank] - 1) ** 1.5 + len(cut)) + 6 * is_alone
 
     def lead(self, first: int) -> float:
         """The room above a strip's first rank, for the lines that arrive."""

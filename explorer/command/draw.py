@@ -1,0 +1,76 @@
+"""`explorer draw`: saves a figure of a model, or of one of its stages."""
+
+from __future__ import annotations
+
+import argparse
+import re
+import sys
+from typing import Any
+
+from explorer.command.targets import Target, add_target, load
+
+_OVERLAYS = ("fusion", "time", "flops", "memory", "error", "tier", "phase")
+_PASSED_ON = ("fit", "min_font", "direction", "depth", "expand", "collapse", "focus", "highlight")
+
+
+def add_to(subparsers: Any) -> None:
+    parser = subparsers.add_parser("draw", help="save a picture of a model's graph")
+    add_target(parser)
+    add = parser.add_argument
+    several: dict[str, Any] = {"action": "append", "default": []}
+    add("-o", "--output", **several, help=".svg, .pdf, .png or .dot (default: SVG, printed)")
+    add("--stage", help="draw a stage of the compiler, such as linalg or flow")
+    add("--fit", type=_page, help="slide, column, page, or a size in points such as 400x300")
+    add("--min-font", type=float, metavar="POINTS", help="the smallest text to allow")
+    add("--direction", choices=("down", "right"))
+    add("--depth", type=int, help="open this many levels of modules")
+    add("--expand", **several, metavar="PATH", help="open a module")
+    add("--collapse", **several, metavar="PATH", help="close a module")
+    add("--focus", metavar="PATH", help="draw one module only")
+    add("--highlight", **several, metavar="PATH", help="mark a module")
+    add("--no-fold", action="store_true", help="draw every copy of a repeated block")
+    add("--no-wrap", action="store_true", help="draw one long strip")
+    add("--plumbing", action="store_true", help="show views, casts, constants and masks")
+    add("--overlay", choices=_OVERLAYS)
+    add("--theme", default="light", help="light, dark, print or projector")
+    add("--title", default="")
+    add("--dpi", type=float, default=200, help="for PNG (default: 200)")
+    parser.set_defaults(run=run)
+
+
+def _page(text: str) -> str | tuple[float, float]:
+    size = re.fullmatch(r"(\d+(?:\.\d+)?)[x×](\d+(?:\.\d+)?)", text)
+    return (float(size[1]), float(size[2])) if size else text
+
+
+def run(options: argparse.Namespace) -> int:
+    from explorer.drawing.figure import format_of
+    from explorer.drawing.options import Options
+
+    settings = {
+        name: getattr(options, name) for name in (*_PASSED_ON, "plumbing", "theme", "title")
+    }
+    settings |= {"fold": not options.no_fold, "wrap": not options.no_wrap}
+    Options.of(settings)  # a slip should not cost a trace and a compile
+    for path in options.output:
+        format_of(path)
+    target = load(options)
+    if options.stage:
+        subject = target.stage(options.stage)
+    elif options.overlay in ("fusion", "time", "error", "tier"):
+        subject = target.program
+    else:
+        subject = target.subject
+    figure = subject.draw(overlay=_overlay(options.overlay, target), **settings)
+    for path in options.output:
+        figure.save(path, dpi=options.dpi)
+    if not options.output:
+        sys.stdout.buffer.write(figure.to_bytes("svg"))
+    return 0
+
+
+def _overlay(name: str | None, target: Target) -> Any:
+    if name not in ("time", "error"):
+        return name
+    measure = target.program.profile if name == "time" else target.program.verify
+    return measure(*target.inputs, **target.kwargs)

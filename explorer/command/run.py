@@ -1,0 +1,48 @@
+"""`explorer run`: compiles a model, runs it, and checks its results."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+from explorer.command.targets import add_target, load
+
+_MATCHES, _DIFFERS = 0, 1
+
+
+def add_to(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "run",
+        help="compile a model, run it and compare it with eager PyTorch",
+        description="The exit status is 0 if the results match, 1 if they differ, and 2 if the "
+        "model cannot be run.",
+    )
+    add_target(parser)
+    parser.add_argument("--profile", action="store_true", help="also time each kernel")
+    parser.add_argument("--no-verify", action="store_true", help="only run it")
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> int:
+    import torch
+
+    from explorer.graph import TensorType
+    from explorer.recording.structure import Slot, by_path, take_apart
+
+    target = load(options)
+    program, args, kwargs = target.program, target.inputs, target.kwargs
+    print(program)
+    tensors: list[torch.Tensor] = []
+    structure = take_apart(program(*args, **kwargs), torch.is_tensor, tensors)
+    for path, part in by_path(structure, "output"):
+        if isinstance(part, Slot):
+            tensor = tensors[part.index]
+            first = (format(x, ".4g") for x in tensor.flatten()[:4].tolist())
+            values = ", ".join([*first, *["..."] * (tensor.numel() > 4)])
+            print(f"{path}: {TensorType.of(tensor)} = {values}")
+    verification = None if options.no_verify else program.verify(*args, **kwargs)
+    if verification is not None:
+        print(verification)
+    if options.profile:
+        print(program.profile(*args, **kwargs))
+    return _MATCHES if verification is None or verification.ok else _DIFFERS

@@ -1,0 +1,196 @@
+"""Finds the model or the MLIR that a command names, and makes its inputs."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import difflib
+import functools
+import importlib
+import importlib.util
+import inspect
+import os
+import re
+import sys
+import traceback
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import explorer
+from explorer.errors import ExplorerError
+
+_INPUT = re.compile(r"(?:(\w+)=)?(\d+(?:[x×,]\d+)*|scalar)(?::(\w+))?")
+_DTYPES = {"f": "float", "bf": "bfloat", "i": "int", "u": "uint"}
+
+
+@dataclass(frozen=True)
+class Input:
+    keyword: str | None
+    shape: tuple[int, ...]
+    dtype: str
+
+    def tensor(self) -> Any:
+        """Integers are 0 or 1, which serves both as token ids and as a mask."""
+        import torch
+
+        name = re.sub(r"^(bf|f|i|u)(?=\d)", lambda match: _DTYPES[match[1]], self.dtype)
+        dtype = getattr(torch, name, None)
+        if not isinstance(dtype, torch.dtype):
+            raise ExplorerError(
+                f"{self.dtype!r} is not a dtype. Try float32, float16, int64 or bool."
+            )
+        if dtype.is_floating_point or dtype.is_complex:
+            return torch.randn(self.shape).to(dtype)
+        return torch.randint(2, self.shape).to(dtype)
+
+
+def _input(text: str) -> Input:
+    if not (found := _INPUT.fullmatch(text)):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a shape. Write 1x3x224x224, 1x128:int64 or mask=1x128:bool"
+        )
+    return Input(found[1], tuple(map(int, re.findall(r"\d+", found[2]))), found[3] or "float32")
+
+
+def add_target(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "target",
+        help="package.module:name, file.py:name or file.mlir. The name is a module, a function of "
+        "tensors, or a factory with no arguments that returns a model or (model, *inputs)",
+    )
+    add(
+        "-i",
+        "--input",
+        action="append",
+        default=[],
+        type=_input,
+        metavar="[NAME=]SHAPE[:DTYPE]",
+        help="a random input, such as 1x3x224x224 or 1x128:int64; give one for each",
+    )
+    add("--train", action="store_true", help="trace in training mode, not in eval mode")
+    add("--meta", action="store_true", help="build the model without memory for its weights")
+    add("--device", help="what to compile for; see `explorer devices` (default: cpu)")
+    add("--no-optimize", action="store_true", help="compile with few optimisations")
+
+
+@dataclass(frozen=True)
+class Target:
+    subject: Any  # a Computation, or a Stage of MLIR
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    options: argparse.Namespace
+
+    @functools.cached_property
+    def program(self) -> Any:
+        return self.subject.compile(self.options.device, optimize=not self.options.no_optimize)
+
+    @functools.cached_property
+    def inputs(self) -> tuple[Any, ...]:
+        """MLIR states its own types, so it needs no --input."""
+        is_mlir = not isinstance(self.subject, explorer.Computation)
+        return tuple(self.program.example_inputs()) if is_mlir and not self.args else self.args
+
+    def stage(self, name: str) -> Any:
+        stages = self.program.stages
+        if name not in list(stages):
+            raise ExplorerError(f"There is no stage {name!r}. The stages are {', '.join(stages)}.")
+        return stages[name]
+
+
+def load(options: argparse.Namespace) -> Target:
+    is_mlir = options.target.lower().endswith(".mlir")
+    place, _, name = options.target.rpartition(":")
+    if not is_mlir and not (place and name):
+        raise ExplorerError(
+            f"{options.target!r} names no model. Write package.module:name, file.py:name or file.mlir."
+        )
+    import torch
+
+    torch.manual_seed(0)
+    # What the user's code prints must not end up in a figure or in IR on standard output.
+    with contextlib.redirect_stdout(sys.stderr):
+        found = None if is_mlir else _attribute(_module(place), name, place)
+        with torch.device("meta") if options.meta else contextlib.nullcontext():
+            model, *given = (None,) if is_mlir else _build(found, name)
+            args = tuple(x.tensor() for x in options.input if not x.keyword)
+            kwargs = {x.keyword: x.tensor() for x in options.input if x.keyword}
+        args = args if options.input else tuple(given)
+        if is_mlir:
+            return Target(explorer.open_mlir(Path(options.target)), args, kwargs, options)
+        if isinstance(model, torch.nn.Module):
+            model.train(options.train)
+        hint = (
+            "Check --input." if options.input else "Give its inputs, such as --input 1x3x224x224."
+        )
+        with _users_code("The model", hint):
+            return Target(explorer.trace(model, *args, **kwargs), args, kwargs, options)
+
+
+@contextlib.contextmanager
+def _users_code(what: str, hint: str = "") -> Iterator[None]:
+    try:
+        yield
+    except ExplorerError:
+        raise
+    except Exception as error:
+        libraries = [os.path.dirname(sys.modules[x].__file__ or "") for x in ("explorer", "torch")]
+        ours = (*libraries, "<frozen", os.path.dirname(contextlib.__file__) + os.sep + "importlib")
+        frames = traceback.extract_tb(error.__traceback__)
+        theirs = [x for x in frames if not x.filename.startswith((*ours, contextlib.__file__))]
+        lines = "".join(traceback.format_list(theirs[-2:]))
+        message = f"{what} raised {type(error).__name__}: {error}\n{lines}{hint}"
+        raise ExplorerError(message.rstrip()) from None
+
+
+def _module(place: str) -> ModuleType:
+    if not place.endswith(".py"):
+        sys.path.insert(0, os.getcwd())  # as `python -m` does
+        with _users_code(f"Importing {place}"):
+            return importlib.import_module(place)
+    path = Path(place).resolve()
+    name = f"_{path.stem}" if path.stem in sys.modules else path.stem
+    spec = importlib.util.spec_from_file_location(name, path)
+    if not path.is_file() or not spec or not spec.loader:
+        raise ExplorerError(f"There is no file {place!r}.")
+    sys.path.insert(0, str(path.parent))  # as `python file.py` does
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    with _users_code(f"Importing {place}"):
+        spec.loader.exec_module(module)
+    return module
+
+
+def _attribute(module: ModuleType, name: str, place: str) -> Any:
+    try:
+        return functools.reduce(getattr, name.split("."), module)
+    except AttributeError:
+        names = [key for key, value in vars(module).items() if callable(value) and key[0] != "_"]
+        close = ", ".join(difflib.get_close_matches(name, names, 4, cutoff=0)) or "none"
+        raise ExplorerError(f"{place} has no {name!r}. The closest names are: {close}.") from None
+
+
+def _build(found: Any, name: str) -> tuple[Any, ...]:
+    """The model, then any inputs that its factory gave."""
+    import torch
+
+    if inspect.isclass(found) or (not isinstance(found, torch.nn.Module) and _is_factory(found)):
+        with _users_code(f"{name}()", "Name a factory that takes no arguments."):
+            found = found()
+    model, *inputs = found if isinstance(found, tuple) and found else (found,)
+    if not callable(model):
+        raise ExplorerError(
+            f"{name} must give a module or a function, not a {type(model).__name__}."
+        )
+    is_nested = len(inputs) == 1 and isinstance(inputs[0], tuple)
+    return (model, *(inputs[0] if is_nested else inputs))
+
+
+def _is_factory(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind()
+    except (TypeError, ValueError):
+        return False
+    return True
