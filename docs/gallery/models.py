@@ -111,3 +111,17 @@ def training_step() -> tuple:
         return {"loss": loss}
 
     return step, torch.randn(32, 784), torch.zeros(32, dtype=torch.long)
+
+
+MODELS = {
+    "resnet18": lambda: vision("resnet18"),
+    "gpt2": lambda: language("GPT2LMHeadModel"),
+    "unet": unet,
+    "training": training_step,
+    "vit": lambda: vision("vit_b_16"),
+    "bert": lambda: language("BertModel"),
+    "llama": lambda: language("LlamaForCausalLM"),
+    "mobilenet": lambda: vision("mobilenet_v2"),
+    "inception": lambda: vision("inception_v3", 299, init_weights=False),
+    "lstm": lstm,
+}

@@ -14,11 +14,11 @@ from explorer.drawing.diagram import Diagram, Node
 from explorer.drawing.dot import to_dot
 from explorer.drawing.figure import Figure
 from explorer.drawing.fit import Fitter, advice
+from explorer.drawing.folding import Folder
 from explorer.drawing.fusion import Fusion
 from explorer.drawing.graphviz import Graphviz
 from explorer.drawing.measurements import as_overlay
 from explorer.drawing.options import Options, no_such_module
-from explorer.drawing.folding import Folder
 from explorer.drawing.outline import nest
 from explorer.drawing.overlays import Painter, handles_of
 from explorer.drawing.parts import find_parts

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import collections
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from explorer.drawing.diagram import Diagram
 from explorer.drawing.options import Options, no_such_module
 from explorer.drawing.outline import PHASE, Group, matches
-from explorer.drawing.steps import Step
 from explorer.drawing.sketch import Detail, Sketcher, is_intricate
+from explorer.drawing.steps import Step
 
 _ENOUGH = 16  # nodes, beyond which only the showcase is opened further
 _FEW = 12
+_SMALL = 30  # ops, in a graph that is opened as far as it fits
 _MOST_REFUSALS = 5
 
 _OPENING = 8  # the blemish that it is worth to open a part of a residual block
@@ -32,7 +33,7 @@ class Chooser:
             for pattern in getattr(options, option):
                 if not any(matches(key, [pattern]) or _leads_to(pattern, key) for key in keys):
                     raise no_such_module(option, pattern, keys)
-        closed = {group for group in self._groups if matches(group.key, options.collapse)}
+        closed = {group for group in self._groups if _is_named(group, options.collapse)}
         self._shut = closed | {x for group in closed for x in group.descendants()}
 
     @property
@@ -45,8 +46,7 @@ class Chooser:
         wanted = [
             group
             for group in self._groups
-            if matches(group.key, patterns)
-            or any(_leads_to(x, group.key) and not _is_module_below(x, group) for x in patterns)
+            if _is_named(group, patterns)
             or (depth is not None and self._level(group) < depth and not group.is_layer)
         ]
         if self._options.focus:
@@ -151,6 +151,7 @@ class Chooser:
         diagram: Diagram = self._sketcher.sketch(detail)
         count = len(diagram.nodes)
         seen = {group.kind for group in detail.opened if not group.is_container}
+        is_small = self._root.weight <= _SMALL
         ranked = []
         for number, group in enumerate(self._groups):
             is_reachable = group.parent is self._root or group.parent in detail.opened
@@ -161,13 +162,16 @@ class Chooser:
                 or not is_reachable
             ):
                 continue
-            if group.is_layer and not (count < _FEW and is_intricate(group)):
+            is_telling = is_intricate(group) or (group.is_lowered and group.weight > 1)
+            has_room = (count < _ENOUGH or is_small) if group.is_lowered else count < _FEW
+            if group.is_layer and not (has_room and is_telling):
                 continue
             in_showcase = showcase in group.ancestors()
-            if (group.is_compound and count >= _FEW) or (group.is_container and group.weight == 1):
+            is_one_op = group.weight == 1 and (group.is_container or group.is_lowered)
+            if is_one_op or (group.is_compound and count >= _FEW):
                 continue
             is_new = group.kind not in seen
-            if in_showcase or count < (_ENOUGH if is_new else _FEW) or self._root.weight <= 30:
+            if in_showcase or count < (_ENOUGH if is_new else _FEW) or is_small:
                 level = len(group.ancestors())
                 ranked.append((group.is_layer, not in_showcase, not is_new, level, number))
         return self._groups[min(ranked)[-1]] if ranked else None
@@ -203,6 +207,11 @@ def _only_child(group: Group) -> Group | None:
 def _leads_to(pattern: str, key: str) -> bool:
     """A ModuleList never runs, so its path is known only as the start of its members'."""
     return key.startswith(pattern + ".")
+
+
+def _is_named(group: Group, patterns: Sequence[str]) -> bool:
+    is_listed = any(_leads_to(x, group.key) and not _is_module_below(x, group) for x in patterns)
+    return is_listed or matches(group.key, patterns)
 
 
 def _is_module_below(pattern: str, group: Group) -> bool:

@@ -49,6 +49,7 @@ class Node:
     note: str = ""  # what the overlay says of it
     fill: str = ""  # the overlay's colour
     is_marked: bool = False
+    is_elsewhere: bool = False  # the compiler did not make all of its code
 
 
 @dataclass(eq=False)

@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from explorer.analysis.tables import plural
 from explorer.drawing.diagram import Cluster, Diagram, Legend, Node
 from explorer.drawing.overlays import handles_of
 from explorer.graph import Graph
@@ -30,7 +31,7 @@ class Fusion:
             self._frame(list(run), sources)
         meaning = "ops fused into one kernel"
         if any(cluster.style == "repeat" for cluster in diagram.clusters):
-            meaning += " (numbered for a block's first copy)"
+            meaning += ", in a block's first copy"
         diagram.legend = Legend("Fusion", (("", meaning),))
 
     def _of(self, node: Node) -> list[int]:
@@ -55,7 +56,7 @@ class Fusion:
                     frame = frames[last] = Cluster(f"kernel {last}", style="kernel")
                 unit, node.clusters = frame, (*node.clusters, frame)
                 if earlier and node.form != "sign":
-                    node.note = f"also in {', '.join(map(str, earlier))}"
+                    node.note = f"+{plural(len(earlier), 'kernel')}"
             units[node] = unit
             above[unit] |= feeders - {unit}
 

@@ -37,9 +37,12 @@ class Margins:
         self.title = [Line(line, _TITLE, True) for line in lines]
         self.top = len(lines) * _TITLE * 1.2 + 10 * bool(lines)
         self.entries: list[Entry] = []
+        self._must_break = False  # the title has a row to itself unless all fits on one
         if legend:
             for part in text.wrapped(legend.title, width, bold=True):
                 self._add(Line(part, bold=True), None, width)
+            needed = sum(text.width(x) + SWATCH + 5 + _APART for _, x in legend.entries)
+            self._must_break = self.entries[-1].width + needed > width if self.entries else False
             for swatch, meaning in legend.entries:
                 for number, part in enumerate(text.wrapped(meaning, width - SWATCH - 5)):
                     self._add(Line(part), None if number else swatch, width)
@@ -52,6 +55,6 @@ class Margins:
         if self.entries:
             last = self.entries[-1]
             x = last.x + last.width + _APART
-            fits = x + entry.width <= width
+            fits, self._must_break = x + entry.width <= width and not self._must_break, False
             entry = Entry(line, swatch, x if fits else 0, last.row + (not fits))
         self.entries.append(entry)

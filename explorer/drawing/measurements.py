@@ -5,10 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from explorer.analysis import cost
+from explorer.analysis.profile import Profile
+from explorer.analysis.tables import few
+from explorer.analysis.verify import Verification
 from explorer.drawing import labels
 from explorer.drawing.options import listed
 from explorer.drawing.overlays import Overlay
-from explorer.drawing.plumbing import find_plumbing
+from explorer.drawing.plumbing import base_name
 from explorer.errors import ExplorerError
 from explorer.graph import Graph, Op, Tier
 
@@ -29,11 +33,11 @@ def as_overlay(wanted: Any, graph: Graph) -> Overlay:
         return _NAMED[wanted](graph)
     if isinstance(wanted, str) and wanted in _MEASURED:
         raise ExplorerError(f"That overlay must be measured: write overlay={_MEASURED[wanted]}.")
-    if hasattr(wanted, "warm"):
+    if isinstance(wanted, Profile):
         return Overlay("Measured time", wanted.by_handle(), "s")
-    if hasattr(wanted, "op_error"):
+    if isinstance(wanted, Verification):
         return Overlay("Relative error", wanted.by_handle(), combine=max)
-    if hasattr(wanted, "removed"):
+    if hasattr(wanted, "removed"):  # a diff is defined above this layer
         return _difference(wanted, graph)
     raise ExplorerError(
         f"overlay= must be one of {listed(OVERLAYS)}; the result of {', '.join(_MEASURED.values())}; "
@@ -50,14 +54,10 @@ def _by_op(graph: Graph, name: str, value: Callable[[Op], Any]) -> dict[int | st
 
 
 def _flops(graph: Graph) -> Overlay:
-    from explorer.analysis import cost
-
     return Overlay("FLOPs", _by_op(graph, "flops", cost.flops), "FLOP")
 
 
 def _memory(graph: Graph) -> Overlay:
-    from explorer.analysis import cost
-
     return Overlay("Memory read and written", _by_op(graph, "memory", cost.bytes_moved), "B")
 
 
@@ -75,7 +75,17 @@ def _phase(graph: Graph) -> Overlay:
 
 
 def _difference(difference: Any, graph: Graph) -> Overlay:
-    raise NotImplementedError
+    """On the new graph it marks what was added, and on the old one what was removed."""
+    is_new = graph.inputs == difference.b._graph.inputs
+    if not is_new and graph.inputs != difference.a._graph.inputs:
+        raise ExplorerError("A diff is drawn on one of its two sides: write b.draw(overlay=diff).")
+    sides = [("removed", difference.removed), ("added", difference.added)]
+    (absent, elsewhere), (present, here) = sides if is_new else sides[::-1]
+    values = {(x.after if is_new else x.before).handle: "changed" for x in difference.changed}
+    values |= {op.handle: present for op in here}
+    names = few(base_name(op.name) for op in elsewhere)
+    remark = f"{len(elsewhere)} {absent}: {names}" if elsewhere else "" if values else "none"
+    return Overlay("Difference", values, remark=remark)
 
 
 _NAMED = {"flops": _flops, "memory": _memory, "tier": _tier, "phase": _phase}

@@ -12,6 +12,8 @@ from typing import Any
 from explorer.drawing.themes import THEMES
 from explorer.errors import ExplorerError
 
+_LEAST_SIDE = 36
+
 
 @dataclass(frozen=True)
 class Page:
@@ -74,6 +76,9 @@ class Options:
         is_known = isinstance(self.fit, str) and self.fit in PAGES
         wanted = f"{listed(PAGES)}, or (width, height) in points"
         _require("fit", self.fit, is_known or (is_pair and all(map(_is_size, self.fit))), wanted)
+
+        if is_pair and min(self.fit) < _LEAST_SIDE:
+            raise ExplorerError(f"fit={self.fit!r} is too small. It is in points, 72 to the inch.")
 
     @property
     def shows_fusion(self) -> bool:

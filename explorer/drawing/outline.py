@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import fnmatch
 import itertools
+import math
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -40,15 +42,18 @@ class Group:
 
     @property
     def is_layer(self) -> bool:
-        op = self.steps[0].op if self.steps else None
-        is_known = self.kind == UPDATE or is_layer(self.kind)
-        return self.is_leaf and is_known and op is not None and labels.is_recorded(op)
+        return self.is_leaf and (self.kind == UPDATE or is_layer(self.kind))
+
+    @property
+    def is_lowered(self) -> bool:
+        """Whether its ops are those of a compiler's stage."""
+        return any(step.op and not labels.is_recorded(step.op) for step in self.steps[:8])
 
     @property
     def is_compound(self) -> bool:
         """Whether it is a layer with its norm and activation, which papers draw as one box."""
         layers = [x for x in self.children if isinstance(x, Step) or x.is_layer]
-        if not 1 < len(layers) == len(self.children) <= 3 or self.kind == REPEAT:
+        if not 1 < len(layers) == len(self.children) <= 3 or self.kind == REPEAT or self.is_lowered:
             return False
         first, *rest = (
             labels.role_of(labels.step_label(x) if isinstance(x, Step) else x.kind) for x in layers
@@ -80,6 +85,8 @@ def nest(subject: Subject, steps: Sequence[Step]) -> Group:
     phases = {step.origin.phase for step in steps if step.op}
     if "optimizer" in phases:
         _scope_updates(subject, steps)
+    if not all(labels.is_recorded(step.op) for step in steps if step.op):
+        steps = _in_source_order(steps)
     if len(phases) > 1:
         steps = _with_outputs_in_their_phases(steps)
     root = Group("", "", "")
@@ -115,6 +122,24 @@ def nest(subject: Subject, steps: Sequence[Step]) -> Group:
         if not group.is_layer and group.kind != UPDATE:
             _gather_functions(group)
     return root
+
+
+def _in_source_order(steps: Sequence[Step]) -> list[Step]:
+    """A compiler interleaves the ops of different modules. This puts them together again."""
+
+    def place(step: Step) -> float:
+        if step.op:
+            return step.op.handle if step.op.handle >= 0 else sys.maxsize
+        return -1 if step.kind == "input" else math.inf
+
+    ordered: dict[Step, None] = {}
+    stack = sorted(steps, key=place)[::-1]
+    while stack:
+        if waiting := [source for source in stack[-1].sources if source not in ordered]:
+            stack += sorted(waiting, key=place)[::-1]
+        else:
+            ordered[stack.pop()] = None
+    return list(ordered)
 
 
 def _with_outputs_in_their_phases(steps: Sequence[Step]) -> list[Step]:
@@ -181,9 +206,15 @@ def _scope_updates(subject: Subject, steps: Sequence[Step]) -> None:
                     found.setdefault(source, found[step])
 
 
+def is_sum(step: Step) -> bool:
+    if not step.op or len(step.sources) < 2:
+        return False
+    return base_name(step.name) == "add" or step.op.kwargs.get("label") == "addf"
+
+
 def residual_span(step: Step) -> Step | None:
     """The step at which a residual connection starts, if `step` is the sum that ends it."""
-    if not step.op or base_name(step.name) != "add" or len(step.sources) < 2:
+    if not is_sum(step):
         return None
     late, *others = sorted(step.sources, key=lambda source: -source.index)
     seen, queue = {late}, [late]

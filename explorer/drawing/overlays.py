@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
-from explorer.drawing.diagram import Diagram, Legend, Node
+from explorer.analysis.tables import amount
+from explorer.drawing.diagram import Cluster, Diagram, Legend, Node
 from explorer.drawing.options import no_such_module
 from explorer.drawing.steps import Step
 from explorer.drawing.themes import Theme
@@ -68,7 +70,10 @@ class Painter:
         return list({key: None for step in node.steps for key in self._keys[step]})
 
     def paint(self, diagram: Diagram) -> None:
-        values = {x: [self._values[key] for key in self._node_keys(x)] for x in diagram.nodes}
+        keys = {node: self._node_keys(node) for node in diagram.nodes}
+        if not self._words:
+            self._move_to_titles(keys)
+        values = {node: [self._values[key] for key in found] for node, found in keys.items()}
         for node in diagram.nodes:
             node.fill = self._theme.paper
         paint = self._paint_words if self._words else self._paint_numbers
@@ -78,8 +83,30 @@ class Painter:
                 node.form, node.sequel = "box", ""
         title, remark = self._overlay.title, self._overlay.remark
         if not self._words and any(x.style == "repeat" for x in diagram.clusters):
-            remark = remark or "over all copies of a block"
+            remark = remark or "all copies"
         diagram.legend = Legend(f"{title} ({remark})" if remark else title, tuple(entries))
+
+    def _move_to_titles(self, keys: dict[Node, list[Key]]) -> None:
+        """The number of an open module is the whole module's, and so goes on its frame."""
+        titles: dict[Cluster, dict[Key, None]] = {}
+        for node, found in keys.items():
+            for cluster in reversed(node.clusters):
+                level = cluster.module.count(".")
+                own = [x for x in found if isinstance(x, str) and x.count(".") <= level]
+                if cluster.module in own:
+                    titles.setdefault(cluster, {}).update(dict.fromkeys(own))
+                    found[:] = [key for key in found if key not in own]
+        for cluster, paths in titles.items():
+            _, note = self._total([self._values[path] for path in paths])
+            cluster.detail = f"{cluster.detail}: {note}".removeprefix(": ")
+
+    def _total(self, found: Sequence[Any]) -> tuple[float | None, str]:
+        known = [x for x in found if x is not None]
+        if not known:
+            return None, "unknown"
+        is_nan = any(map(math.isnan, known))  # max() would drop it
+        total = math.nan if is_nan else self._overlay.combine(known)
+        return total, "≥ " * (len(known) < len(found)) + quantity(total, self._overlay.unit)
 
     def _paint_words(self, values: Mapping[Node, list[Any]]) -> list[tuple[str, str]]:
         palette = self._theme.categories
@@ -96,13 +123,9 @@ class Painter:
     def _paint_numbers(self, values: Mapping[Node, list[Any]]) -> list[tuple[str, str]]:
         ramp, unit, totals = self._theme.ramp, self._overlay.unit, {}
         for node, found in values.items():
-            known = [x for x in found if x is not None]
-            if not known:
-                node.note = "unknown"
-                continue
-            is_nan = any(map(math.isnan, known))  # max() would drop it
-            totals[node] = math.nan if is_nan else self._overlay.combine(known)
-            node.note = "≥ " * (len(known) < len(found)) + quantity(totals[node], unit)
+            total, node.note = self._total(found)
+            if total is not None:
+                totals[node] = total
         finite = [x for x in totals.values() if math.isfinite(x)]
         bounds = _bounds(finite, len(ramp))
         for node, total in totals.items():
@@ -118,30 +141,22 @@ def handles_of(op: Any) -> Sequence[int]:
 
 
 def _bounds(values: Sequence[float], count: int) -> list[float]:
-    """The top of each class. They grow by a factor if the values span orders of magnitude."""
+    """The top of each class. They grow by a factor if a few values dwarf the rest."""
     if not values:
         return []
     low, high = min(values), max(values)
     least = min((x for x in values if x > 0), default=0)
     if low == high:
         return [high]
-    if low >= 0 and high > 30 * least:
-        least = max(least, high / 1e6)
+    if low >= 0 and high > 1000 * statistics.median(x for x in values if x > 0):
         return [least * (high / least) ** (i / count) for i in range(1, count)] + [high]
     return [low + (high - low) * i / count for i in range(1, count)] + [high]
 
 
 def quantity(value: float, unit: str) -> str:
-    if not unit or value == 0 or not math.isfinite(value):
-        return f"{value:.3g} {unit}".strip().replace("nan", "NaN")
-    if unit not in ("s", "B", "FLOP"):
-        return f"{value:.3g} {unit}"
-    value = float(f"{value:.3g}")
-    power = min(5, max(-3 if unit == "s" else 0, math.floor(math.log10(abs(value)) / 3)))
-    power = min(power, 0) if unit == "s" else power
-    return (
-        f"{value / 1000**power:.4g} {['n', 'µ', 'm', '', 'k', 'M', 'G', 'T', 'P'][power + 3]}{unit}"
-    )
+    if unit in ("s", "B", "FLOP") and 0 < value < math.inf:
+        return amount(value, unit)
+    return f"{value:.3g} {unit}".strip().replace("nan", "NaN")
 
 
 def _checked(key: object, value: Any) -> str | float | None:

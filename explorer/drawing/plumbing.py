@@ -19,7 +19,7 @@ _MOVES = re.compile(
     | clone | contiguous | copy | to | to_copy | type_as | convert_element_type
     | (expand|collapse)_shape | extract_slice | broadcast(_to)? | (bit|index_)?cast
     | import | export | barrier | subview | (to|from)_builtin_tensor | List(Construct|Unpack)
-    | dim | size | sizeof | await | transfer | optimization_barrier
+    | encode | (un)?set_encoding | dim | size | sizeof | await | transfer | optimization_barrier
     """,
     re.VERBOSE,
 )

@@ -184,7 +184,7 @@ def _add_titles(ribbon: Ribbon) -> None:
         slot = ribbon.slots[cluster]
         rows = ribbon.rows[slot.rank + 1 : ribbon.last_ranks[cluster] + 1]
         held = sum(max(x.length for x in row) + PAD for row in rows)
-        slot.length = max(2, title_length(cluster) - held)
+        slot.length = max(PAD, title_length(cluster) - held)
 
 
 def _reading_order(ribbon: Ribbon) -> dict[Slot, int]:

@@ -27,6 +27,7 @@ class Words:
 @dataclass(frozen=True)
 class Stub:
     node: Node
+    is_leaving: bool
     face: Face
     box: Box
     arrow: tuple[Point, Point]
@@ -109,7 +110,9 @@ class Placer:
                 near, far = x + side * half, x + side * (half + STUB)
                 box = self._box(far - breadth * (side < 0), y - length / 2, breadth, length)
                 start, end = sorted((near, far))
-                self.scene.stubs.append(Stub(node, face, box, (turned(start, y), turned(end, y))))
+                self.scene.stubs.append(
+                    Stub(node, side > 0, face, box, (turned(start, y), turned(end, y)))
+                )
         if slot.shape:
             along = self._bottom(slot.rank) + self.measures.channels[slot.rank].closing
             corner = turned(x + BESIDE, along + 2) if self.scene.is_down else (along + 4, x + 2)

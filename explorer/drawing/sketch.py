@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import collections
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from explorer.drawing import captions, labels
+from explorer.analysis.tables import plural
+from explorer.drawing import captions, labels, text
 from explorer.drawing.diagram import Cluster, Diagram, Edge, Node
-from explorer.drawing.outline import FUSED, PHASE, REPEAT, UPDATE, Group, residual_span
+from explorer.drawing.outline import FUSED, PHASE, REPEAT, UPDATE, Group, is_sum, residual_span
 from explorer.drawing.plumbing import base_name
 from explorer.drawing.steps import Step, Subject, View, chosen_names
+from explorer.graph import Tier
 
+_PURPOSE_WIDTH = 180
 _MOST_CHOSEN_NAMES = 8  # on one node, besides those given by `set_parameter_name`
 
 
@@ -41,6 +45,8 @@ class Sketcher:
 
     def sketch(self, detail: Detail) -> Diagram:
         nodes = _join_outputs(list(self._nodes(self.root, detail, (), "")))
+        for node in nodes:
+            _mark_tiers(node)
         homes = {step: node for node in nodes for step in node.steps}
         edges: dict[tuple[Node, Node], Edge] = {}
         for step, node in homes.items():
@@ -49,7 +55,8 @@ class Sketcher:
                     type = _type_leaving(homes[source], source, view, step.kind == "output")
                     edge = Edge(homes[source], node, labels.shape_text(type))
                     edge = edges.setdefault((edge.source, node), edge)
-                    edge.is_residual |= node.form == "sign" and self.residuals.get(step) is source
+                    is_branch = self.residuals.get(step) is source or self._readers[source] == 1
+                    edge.is_residual |= not node.key and is_sum(step) and is_branch
         carries = {
             (homes[source], node): None
             for step, node in homes.items()
@@ -121,9 +128,7 @@ class Sketcher:
         )
         label = labels.plain_label(step.op) if is_plain else labels.step_label(step)
         node = Node(label, [step], clusters, labels.role_of(label), module=step.origin.module)
-        if not labels.is_recorded(step.op) and isinstance(step.op.kwargs.get("label"), str):
-            node.captions.append(step.op.kwargs["label"])
-        node.captions += self._weights([step], detail, within)
+        node.captions = _purpose(step) + self._weights([step], detail, within)
         sign = labels.SIGNS.get(base_name(step.name)) if labels.is_recorded(step.op) else None
         if (
             sign in ("+", "×")
@@ -138,10 +143,8 @@ class Sketcher:
         self, run: list[Group], detail: Detail, clusters: tuple[Cluster, ...], within: str
     ) -> Node:
         group, steps = run[0], [step for group in run for step in group.steps]
-        if len(steps) == group.copies == 1 and steps[0].op and not labels.is_recorded(steps[0].op):
-            node = self._step_node(steps[0], group, detail, clusters, within)
-            node.captions = node.captions or [captions.shortened(group.path, within)]
-            return node
+        if group.is_lowered and (group.is_layer or len(steps) == 1) and group.copies == 1:
+            return self._lowered_layer(group, detail, clusters, within)
         label, sequel = captions.closed_label(group)
         copies = sum(group.copies for group in run)
         if len(run) > 1:
@@ -159,6 +162,28 @@ class Sketcher:
         else:
             is_shown = path and not detail.is_terse and group.kind not in (PHASE, REPEAT)
             node.captions = [path] * bool(is_shown) + self._chosen_names(steps)
+        return node
+
+    def _lowered_layer(
+        self, group: Group, detail: Detail, clusters: tuple[Cluster, ...], within: str
+    ) -> Node:
+        """In a stage it is the ops that matter, so a layer is named after its main one."""
+
+        def weight(step: Step) -> tuple[bool, bool]:
+            assert step.op
+            what = step.op.kwargs.get("label") or step.name
+            return bool(re.search("conv|mm$|matmul", str(what))), bool(step.inputs)
+
+        main = max(group.steps, key=weight)
+        node = self._step_node(main, group, detail, clusters, within)
+        node.name = captions.shortened(group.path, within)
+        if others := len(group.steps) - 1:
+            node.steps, node.key, node.module = group.steps, group.key, group.path
+            node.role = labels.role_of(group.kind)
+            node.captions = [*_purpose(main), f"+{plural(others, 'op')} in {node.name}"]
+            node.captions += self._chosen_names(group.steps)
+        elif not main.inputs and node.name:
+            node.captions.append(node.name)
         return node
 
     def _chosen_names(self, steps: list[Step]) -> list[str]:
@@ -179,6 +204,25 @@ class Sketcher:
         return chosen + captions.weight_lines(usual, within)
 
 
+def _purpose(step: Step) -> list[str]:
+    """A kernel's name, or what a generic op computes."""
+    is_lowered = step.op and not labels.is_recorded(step.op)
+    label = step.op.kwargs.get("label") if step.op and is_lowered else None
+    return text.wrapped(label, _PURPOSE_WIDTH) if isinstance(label, str) else []
+
+
+def _mark_tiers(node: Node) -> None:
+    """What the device did not run is marked in every picture."""
+    tiers = collections.Counter(step.op.tier for step in node.steps if step.op)
+    for tier, words in ((Tier.HOST, "on the host"), (Tier.KERNEL, "by a custom kernel")):
+        if count := tiers[tier]:
+            is_whole = count == tiers.total()
+            node.captions.append(words if is_whole else f"{plural(count, 'op')} {words}")
+            node.is_elsewhere = True
+            if node.form == "sign":
+                node.form, node.sequel = "box", ""
+
+
 def _type_leaving(node: Node, step: Step, view: View | None, is_returned: bool) -> Any:
     """Of a step's result as it leaves its node, after the plumbing inside and before the rest."""
     views = []
@@ -193,7 +237,7 @@ def _type_leaving(node: Node, step: Step, view: View | None, is_returned: bool) 
     def is_inside(view: View) -> bool:
         if node.label.endswith("()"):
             return any(node.label.endswith(f"{x.function}()") for x in view.source.stack)
-        if level and (node.key or node.sequel):
+        if level and node.key:
             return view.source.scopes[:level] == made.source.scopes[:level]
         # A product is taken of matrices, and a view on the same line restores the batch.
         old, new = (getattr(x.type, "shape", ()) for x in (made, view))

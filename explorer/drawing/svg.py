@@ -74,7 +74,8 @@ class Picture:
             for words in scene.shapes:
                 self._write(words.lines, words.x, words.y)
         for stub in scene.stubs:
-            with canvas.group(class_="stub", data_node=self.parts[stub.node].id):
+            end = "data_from" if stub.is_leaving else "data_to"
+            with canvas.group(class_="stub", **{end: self.parts[stub.node].id}):
                 canvas.arrow(stub.arrow, theme.line, theme.stroke)
                 pen = canvas.pen(theme.frame_line, theme.stroke)
                 canvas.rectangle(stub.box, 10, fill=theme.paper, **pen)
@@ -124,8 +125,10 @@ class Picture:
         canvas, theme = self._canvas, self._theme
         fill = node.fill or theme.roles["end" if node.form == "sign" else node.role]
         pen = canvas.pen(theme.line, theme.stroke * (1 if node.form == "sign" else 0.85))
-        if node.is_marked:
-            pen = canvas.pen(theme.accent, theme.stroke + 2)
+        if node.is_marked or node.is_elsewhere:
+            pen = canvas.pen(
+                theme.accent, theme.stroke + (2 if node.is_marked else 0.6), node.is_elsewhere
+            )
         if node.form == "stack":
             box = Box(box.x, box.y, box.width - faces.STACK, box.height - faces.STACK)
             behind = box._replace(x=box.x + faces.STACK, y=box.y + faces.STACK)
