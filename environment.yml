@@ -31,6 +31,7 @@ dependencies:
   - pip:
       - iree-base-compiler==3.14.*
       - iree-base-runtime==3.14.*
+      - vl-convert-python>=1.9
       - import-linter
       - playwright
       - expecttest

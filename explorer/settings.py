@@ -6,6 +6,7 @@ from explorer.errors import ExplorerError
 
 _DEFAULTS = {
     "EXPLORER_COMPILE_SECONDS": 600,  # for one run of the compiler
+    "EXPLORER_LAYOUT_SECONDS": 30,  # for the layouts of one figure
     "EXPLORER_CACHE_MEGABYTES": 2048,
 }
 

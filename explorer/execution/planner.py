@@ -17,6 +17,7 @@ from explorer.execution.tiers import Assignment, LiftedNumbers
 from explorer.graph import Graph, Kind, Op, Sizes, Tier
 from explorer.lowering import printer
 from explorer.lowering.lower import Lowering
+from explorer.lowering.workarounds import with_workarounds
 from explorer.recording import torch_private
 from explorer.recording.symbols import Symbols
 from explorer.runtime import loading
@@ -112,6 +113,7 @@ def _symbols(graph: Graph, examples: Sizes) -> Symbols:
 def _segment(
     graph: Graph, device: Device, options: Options, refused: dict[int, str]
 ) -> CompiledSegment:
+    graph = with_workarounds(graph)
     try:
         binary = _compile(graph, device.target, options.optimize, refused)
     except CompileError as error:

@@ -20,6 +20,10 @@ class Frame:
     cell: str = ""  # "In[3]" for a notebook cell, whose file name is meaningless
 
     @property
+    def is_in_library(self) -> bool:
+        return "site-packages" in self.file or "dist-packages" in self.file
+
+    @property
     def place(self) -> str:
         """A short name for the line that reveals no local path."""
         return f"{self.cell or PurePath(self.file).name}:{self.line}"
@@ -69,9 +73,10 @@ class Source:
         return f"<Source {self}>"
 
     def excerpt(self) -> str:
-        """The call stack as a traceback prints it, for error messages."""
+        """The line as a traceback prints it. Inside a library, the user's own line comes first."""
+        own = [frame for frame in self.stack if not frame.is_in_library]
         lines = []
-        for frame in self.stack[-3:]:
+        for frame in dict.fromkeys((*own[-1:], *self.stack[-1:])):
             where = f"Cell {frame.cell}" if frame.cell else f'File "{frame.file}"'
             lines.append(f"  {where}, line {frame.line}, in {frame.function}")
             if frame.code:

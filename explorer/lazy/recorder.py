@@ -40,7 +40,6 @@ class DeviceRecorder(Recorder):
         self.latest: Computation | None = None
         self._provenance = Provenance()
         self._pending: weakref.WeakKeyDictionary[Storage, None] = weakref.WeakKeyDictionary()
-        self._failed: weakref.WeakKeyDictionary[Storage, Exception] = weakref.WeakKeyDictionary()
         self._op_by_op = False
         self._lock = threading.RLock()
 
@@ -150,9 +149,10 @@ class DeviceRecorder(Recorder):
         nodes = nodes_behind(wanted, effects)
         if not nodes:
             return
-        for node in nodes:
-            if node.error is not None:
-                raise node.error
+        if failed := next((node for node in nodes if node.error), None):
+            assert failed.error is not None
+            self._contain(failed, failed.error)
+            raise failed.error.with_traceback(None)
         if any(node.kind is Kind.PYTHON and node.known is None for node in nodes):
             last = nodes[-1].order  # Python ops are called in order, so earlier ones come along
             nodes = nodes_behind(wanted, [node for node in self.effects if node.order <= last])
@@ -169,7 +169,10 @@ class DeviceRecorder(Recorder):
         try:
             plan, buffers, host_results = self.executor.execute(step.graph, step.inputs, known)
         except Failure as failure:
-            self._contain(nodes, failure)
+            for handle, results in failure.host_results.items():
+                nodes[handle].known = results
+            if failure.handle is not None:
+                self._contain(nodes[failure.handle], failure.error)
             raise failure.error from failure.error.__cause__
         for handle, results in host_results.items():
             nodes[handle].known = results  # a Python op is not called again for a later graph
@@ -185,21 +188,17 @@ class DeviceRecorder(Recorder):
         source = nodes[-1].source if cut == "op-by-op" else self.locate()
         self.log.add(self.latest, plan, compiled, cut, source, seconds)
 
-    def _contain(self, nodes: Sequence[Node], failure: Failure) -> None:
+    def _contain(self, failed: Node, error: Exception) -> None:
         """After an op has raised: undoes the writes that depend on it, as eager would never have
         made them, and leaves all other work pending. Reading its results raises again."""
-        for handle, results in failure.host_results.items():
-            nodes[handle].known = results
-        if failure.handle is None:
-            return
-        tainted = {nodes[failure.handle]}
+        tainted = {failed}
         versions = [
             value for storage in self._pending for value in (*storage.history, storage.value)
         ]
         for node in nodes_behind(versions, [*self.effects, *tainted]):
-            if node in tainted or any(operand.node in tainted for operand in node.operands):
+            if node is failed or any(operand.node in tainted for operand in node.operands):
                 tainted.add(node)
-                node.error = failure.error
+                node.error = error
         self.effects = [node for node in self.effects if node not in tainted]
         for storage in list(self._pending):
             while storage.value.node in tainted and storage.history:

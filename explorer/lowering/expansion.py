@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -127,7 +128,7 @@ def _as(result: Any, type: TensorType) -> Any:
     if result is None or 0 in type.shape:
         return torch.zeros(shape, dtype=type.dtype)
     if Geometry.of(result).shape != type.shape and list(result.shape) != shape:
-        if result.numel() != torch.Size(shape).numel():
+        if result.numel() != math.prod(shape):
             raise CannotLower("its decomposition gives another shape")
         result = result.reshape(shape)
     return result.to(type.dtype)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -171,7 +172,7 @@ def functions_in(text: str, label: str) -> tuple[KernelFunction, ...]:
         module = syntax.parse(text)
     except ir.MLIRError as error:
         first = error.error_diagnostics[0]
-        line = getattr(first.location, "start_line", 0)
+        line = int(next(iter(re.findall(r":(\d+):\d+", str(first.location))), 0))
         shown = "".join(text.split("\n")[line - 1 : line]).strip()
         raise CompileError(f"{label}, line {line}: {first.message}\n    {shown}") from None
     suffix = hashlib.sha256(str(module).encode()).hexdigest()[:6]
@@ -187,7 +188,7 @@ def functions_in(text: str, label: str) -> tuple[KernelFunction, ...]:
             symbol = f"{syntax.identifier(name)}_{suffix}"
             ir.SymbolTable.replace_all_symbol_uses(name, symbol, module.operation)
             ir.SymbolTable.set_symbol_name(function, symbol)
-            ir.SymbolTable.set_visibility(function, "private")
+            function.attributes["sym_visibility"] = ir.StringAttr.get("private")
     if not public:
         raise ExplorerError(f"{label} has no public func.func to use as a kernel.")
     definition = "\n".join(
@@ -198,10 +199,8 @@ def functions_in(text: str, label: str) -> tuple[KernelFunction, ...]:
 
 def _describe(name: str, suffix: str, function: Any, definition: str) -> KernelFunction:
     attributes = function.attributes
-    arguments = [
-        each["explorer.argument"].value if "explorer.argument" in each else ""
-        for each in function.arg_attrs
-    ]
+    given = function.arg_attrs if "arg_attrs" in attributes else [()] * len(function.type.inputs)
+    arguments = [x["explorer.argument"].value if "explorer.argument" in x else "" for x in given]
     requires = attributes["explorer.requires"] if "explorer.requires" in attributes else ()  # noqa: SIM401
     return KernelFunction(
         f"kernel.{name}",

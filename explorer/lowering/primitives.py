@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from explorer.graph import Op, TensorType
+from explorer.graph import Op, TensorType, Value
 from explorer.lowering import syntax
 from explorer.lowering.operands import Operands
 
@@ -35,6 +35,15 @@ def _reshape(op: Op, operands: Operands) -> list[str]:
     id = operands.to_builtin(operands.ids[source], source.type)
     types = f"{_sized(source.type, operands)} -> {_sized(type, operands)}"
     return [operands.from_builtin(operands.define(f"flow.tensor.reshape {id} : {types}")[0], type)]
+
+
+def fenced(value: Value, operands: Operands) -> str:
+    """The value behind a barrier that no fusion crosses."""
+    id = operands.to_builtin(operands.ids[value], value.type)
+    (id,) = operands.define(f"util.optimization_barrier {id} : {syntax.builtin_type(value.type)}")
+    if not value.type.is_static:  # the barrier hides the sizes too
+        (id,) = operands.define(f"flow.tensor.tie_shape {id} : {_sized(value.type, operands)}")
+    return operands.from_builtin(id, value.type)
 
 
 def _size_as_tensor(op: Op, operands: Operands) -> list[str]:
@@ -144,6 +153,14 @@ def _elementwise(name: str) -> Primitive:
     return Primitive(name, print_call)
 
 
+def _bitcast(op: Op, operands: Operands) -> list[str]:
+    ((source, source_type),), type = _tensors(op, operands), op.results[0].type
+    (id,) = operands.define(
+        f"arith.bitcast {source} : {source_type} to {syntax.builtin_type(type)}"
+    )
+    return [operands.from_builtin(id, type)]
+
+
 def float_comparison(predicate: str) -> Primitive:
     return _elementwise(f"arith.cmpf {predicate},")
 
@@ -153,7 +170,8 @@ FLOAT_REMAINDER = _elementwise("arith.remf")
 POWER = _elementwise("math.powf")
 SHIFT_LEFT = _elementwise("arith.shli")
 SHIFT_RIGHT = _elementwise("arith.shrsi")
-FENCE = _elementwise("util.optimization_barrier")
+BITCAST = Primitive("arith.bitcast", _bitcast)
+FENCE = Primitive("util.optimization_barrier", lambda op, operands: [fenced(op.args[0], operands)])
 REDUCE = Primitive("explorer.reduce", _reduce)
 GATHER_ROWS = Primitive("explorer.gather_rows", _gather_rows)
 SCATTER_ROWS = Primitive("iree_linalg_ext.scatter", _scatter_rows)

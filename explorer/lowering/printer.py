@@ -13,12 +13,12 @@ from typing import Any
 
 import torch
 
-from explorer.graph import Graph, Op, TensorType, Value, is_symbolic
+from explorer.graph import Graph, Op, Value, is_symbolic
 from explorer.graph.text import printable
 from explorer.lowering import syntax
 from explorer.lowering.kernels import KernelFunction
 from explorer.lowering.operands import Operand, Operands
-from explorer.lowering.primitives import Primitive
+from explorer.lowering.primitives import Primitive, fenced
 from explorer.recording import schemas
 from explorer.recording.provenance import unique
 from explorer.recording.torch_private import OpOverload
@@ -108,15 +108,9 @@ class _Function:
             defined = operands.define(self.call(op), len(op.results) + len(op.absent))
             ids = [id for position, id in enumerate(defined) if position not in op.absent]
         for result, id in zip(op.results, ids, strict=True):
-            operands.ids[result] = self._fence(id, result.type) if op.handle in self._fenced else id
-
-    def _fence(self, id: str, type: TensorType) -> str:
-        operands = self._operands
-        builtin = operands.to_builtin(id, type)
-        (fenced,) = operands.define(
-            f"util.optimization_barrier {builtin} : {syntax.builtin_type(type)}"
-        )
-        return operands.from_builtin(fenced, type)
+            operands.ids[result] = id
+            if op.handle in self._fenced:
+                operands.ids[result] = fenced(result, operands)
 
     def _arguments(self, op: Op) -> list[Operand]:
         if not isinstance(op.target, OpOverload):

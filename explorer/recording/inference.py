@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -15,6 +16,11 @@ from explorer.recording.geometry import Geometry
 from explorer.recording.host import as_nested
 from explorer.recording.symbols import Symbols
 
+# They compare sizes with thresholds only to pick the library that eager would call.
+_CHOOSE_A_BACKEND = (
+    torch.ops.aten.convolution.default,
+    torch.ops.aten.convolution_backward.default,
+)
 _CACHE_LIMIT = 50_000
 _cache: dict[Any, Any] = {}
 _lock = threading.RLock()  # the fake mode is shared and keeps state while an op runs
@@ -93,9 +99,15 @@ def _run_symbolic(
     def convert(leaf: Any) -> Any:
         return leaf.map(symbols.to_torch) if type(leaf) is Geometry else symbols.to_torch(leaf)
 
+    before = dict(symbols.conditions)
     with symbols.asked_by_torch():
         mode = torch_private.fake_mode(symbols)
-        return _run_fake(mode, target, *map_arguments(convert, args, kwargs))
+        results = _run_fake(mode, target, *map_arguments(convert, args, kwargs))
+    if target in _CHOOSE_A_BACKEND:
+        symbols.conditions = {
+            r: c for r, c in symbols.conditions.items() if r in before or r.is_Equality
+        }
+    return results
 
 
 def _run_fake(mode: Any, target: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
@@ -108,7 +120,7 @@ def _run_fake(mode: Any, target: Any, args: tuple[Any, ...], kwargs: Mapping[str
 
     with torch_private.plain_eager(), torch_private.quiet_inference():
         args, kwargs = map_arguments(fake, args, kwargs)
-        with mode:
+        with mode, torch_private.python_shape_functions() if mode.shape_env else nullcontext():
             results = target(*args, **kwargs)
         return as_nested(results, _describe)
 

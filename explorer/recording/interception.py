@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from explorer.recording import torch_private
+from explorer.recording import rewrites, torch_private
 from explorer.recording.tensor import LazyTensor
 from explorer.recording.tracer import Tracer
 
@@ -37,6 +37,8 @@ class Interception(TorchFunctionMode):
             function = getattr(LazyTensor, name)
         if function is torch.lstm and isinstance(args[1], tuple | list):
             function = torch_private.lstm_decomposition()
+        elif name == "_pad_packed_sequence":
+            function = rewrites.pad_packed_sequence
         if name in _RUN_USER_CODE:
             return function(*args, **kwargs)
         try:
@@ -49,6 +51,8 @@ class Interception(TorchFunctionMode):
             raise
 
     def _stand_in(self, thing: Any, for_autograd: bool) -> Any:
+        if isinstance(thing, torch.Generator):
+            self._tracer.seeds.find(thing)
         if not isinstance(thing, torch.Tensor) or self._tracer.owns(thing):
             return thing
         with self._tracer.recording(), torch_private.without_dispatch_modes():

@@ -67,8 +67,11 @@ class Provenance:
                         calls.pop()
                     calls.append((module, frame))
             if not code.co_filename.startswith((_TORCH, _OURS, "<frozen")):
+                found = _frame(code.co_filename, code, frame.f_lineno)
                 if len(stack) < _STACK_DEPTH:
-                    stack.append(_frame(code.co_filename, code, frame.f_lineno))
+                    stack.append(found)
+                elif stack[-1].is_in_library and not found.is_in_library:
+                    stack[-1] = found  # however deep a library goes, the user's line is kept
                 if outside or code.co_name == "<module>":
                     break
             elif not calls and code.co_filename.startswith(_OPTIMIZERS):

@@ -185,9 +185,12 @@ class Recorder:
         return tensor
 
     def blank(self, geometry: Geometry) -> Any:
-        if self.symbols is not None:
-            geometry = geometry.map(self.symbols.to_torch)
-        return torch_private.make_wrapper(LazyTensor, geometry, self.device)
+        if self.symbols is None:
+            return torch_private.make_wrapper(LazyTensor, geometry, self.device)
+        with self.symbols.asked_by_torch():
+            return torch_private.make_wrapper(
+                LazyTensor, geometry.map(self.symbols.to_torch), self.device
+            )
 
     def owns(self, thing: object) -> bool:
         return type(thing) is LazyTensor and storage_of(thing).recorder is self

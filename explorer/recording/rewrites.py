@@ -132,6 +132,19 @@ def _pack_padded_sequence(recorder: Recorder, x: Any, lengths: Any, batch_first:
     return torch.cat([steps[i, :size] for i, size in enumerate(listed)]), sizes
 
 
+def pad_packed_sequence(
+    data: Any, sizes: Any, batch_first: bool, padding: float, length: int
+) -> Any:
+    """PyTorch writes the lengths straight to memory, so it is asked only where each row goes."""
+    counts = sizes.tolist()
+    with torch_private.plain_eager():
+        rows = torch.arange(sum(counts))
+        places, lengths = aten._pad_packed_sequence(
+            rows, torch.tensor(counts), batch_first, -1, length
+        )
+    return torch.cat([data, data.new_full((1, *data.shape[1:]), padding)])[places], lengths
+
+
 @_rewrites(aten.is_same_size.default)
 def _is_same_size(recorder: Recorder, a: Any, b: Any) -> bool:
     return bool(a.shape == b.shape)

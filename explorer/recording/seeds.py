@@ -88,7 +88,7 @@ class Seeds:
 
     def before_draw(self, generator: torch.Generator | None) -> Stream | None:
         with torch_private.plain_eager():
-            watched = self._find(generator)
+            watched = self.find(generator)
             state = (generator or torch.default_generator).get_state()
             now = state.numpy().tobytes()
         if now != watched.last and now in watched.places:
@@ -101,17 +101,20 @@ class Seeds:
 
     def after_draw(self, generator: torch.Generator | None, draw: Node) -> None:
         with torch_private.plain_eager():
-            watched = self._find(generator)
+            watched = self.find(generator)
             watched.last = (generator or torch.default_generator).get_state().numpy().tobytes()
         watched.places.setdefault(watched.last, draw.order)
 
-    def _find(self, generator: torch.Generator | None) -> _Watched:
-        if generator is None or generator is torch.default_generator:
+    def find(self, generator: torch.Generator | None) -> _Watched:
+        """Call it first with the user's own object: an op is handed a short-lived twin of that."""
+        if generator is None or torch_private.same_generator(generator, torch.default_generator):
             return self._watched[0]
         for watched in self._watched:
-            if watched.stream and watched.stream.find() is generator:
+            known = watched.stream.find() if watched.stream else None
+            if known is not None and torch_private.same_generator(generator, known):
                 return watched
-        self._watched.append(_Watched(generator, Stream(generator)))
+        with torch_private.plain_eager():
+            self._watched.append(_Watched(generator, Stream(generator)))
         return self._watched[-1]
 
     def _release(self, watched: _Watched) -> None:

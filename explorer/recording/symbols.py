@@ -71,6 +71,8 @@ class Symbols(torch_private.ShapeEnv):
         if isinstance(relation, sympy.And | sympy.Or):
             combine = all if isinstance(relation, sympy.And) else any
             return combine(self._only_rules_out_tiny_sizes(part) for part in relation.args)
+        if isinstance(relation, sympy.Ne) and {0, 1} & set(relation.args):
+            return True
         from_two = {s: sympy.Dummy(integer=True, nonnegative=True) + 2 for s in self.examples}
         shifted = relation.xreplace(from_two)
         if shifted.is_Relational:

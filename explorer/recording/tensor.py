@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import numpy
@@ -31,21 +32,26 @@ class LazyTensor(torch.Tensor):
     # These read memory without going through the dispatcher.
 
     def item(self) -> Any:
-        return _observed(self).item()
+        return _observed(self, torch.Tensor.item)
 
     def tolist(self) -> Any:
-        return _observed(self).tolist()
+        return _observed(self, torch.Tensor.tolist)
 
     def numpy(self, *, force: bool = False) -> numpy.ndarray:
-        array = _observed(self).requires_grad_(self.requires_grad).numpy(force=force)
+        needs_grad = self.requires_grad and torch.is_grad_enabled()
+        if needs_grad and not force:
+            raise RuntimeError(
+                "Can't call numpy() on Tensor that requires grad. Use tensor.detach().numpy() instead."
+            )
+        array = _observed(self, torch.Tensor.numpy)
         array.flags.writeable = False  # it is a copy, so a write would be lost
         return array
 
     def __bool__(self) -> bool:
-        return bool(_observed(self if self.dtype == torch.bool else self != 0))
+        return _observed(self if self.dtype == torch.bool else self != 0, bool)
 
     def __int__(self) -> int:
-        return int(_observed(self))
+        return _observed(self, int)
 
     def __index__(self) -> int:
         if self.is_floating_point() or self.numel() != 1:
@@ -53,13 +59,13 @@ class LazyTensor(torch.Tensor):
         return int(self)
 
     def __float__(self) -> float:
-        return float(_observed(self))
+        return _observed(self, float)
 
     def __complex__(self) -> complex:
-        return complex(_observed(self))
+        return _observed(self, complex)
 
     def __dlpack__(self, **options: Any) -> Any:  # type: ignore[override]
-        return _observed(self).__dlpack__(**options)
+        return _observed(self, lambda real: real.__dlpack__(**options))
 
     def data_ptr(self) -> int:
         raise ExplorerError(
@@ -68,17 +74,21 @@ class LazyTensor(torch.Tensor):
         )
 
     def __format__(self, spec: str) -> str:
-        return format(_peeked(self), spec) if self.dim() == 0 else object.__format__(self, spec)
+        if self.dim() == 0:
+            return _peeked(self, lambda real: format(real, spec))
+        return object.__format__(self, spec)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        text = repr(_peeked(self).requires_grad_(self.requires_grad))
+        text = _peeked(self, lambda real: repr(real.requires_grad_(self.requires_grad)))
         return text if self.device.type == "cpu" else f"{text[:-1]}, device='{self.device}')"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        real = _observed(self).requires_grad_(self.requires_grad)
-        if isinstance(self, torch.nn.Parameter):
-            real = torch.nn.Parameter(real, self.requires_grad)
-        return real.__reduce_ex__(protocol)
+        def reduce(real: torch.Tensor) -> Any:
+            if isinstance(self, torch.nn.Parameter):
+                real = torch.nn.Parameter(real, False)
+            return real.requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+
+        return _observed(self, reduce)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         clone = self.detach().clone().requires_grad_(self.requires_grad)
@@ -97,11 +107,12 @@ def recorder_of(tensor: torch.Tensor) -> Any:
     return storage_of(tensor).recorder
 
 
-def _observed(tensor: torch.Tensor) -> torch.Tensor:
-    with torch_private.without_torch_function():
-        return recorder_of(tensor).observe(tensor)
+def _observed(tensor: torch.Tensor, convert: Callable[[torch.Tensor], Any]) -> Any:
+    """`convert` of the values, for code that may act on them. A trace guards such a read."""
+    with torch_private.plain_eager():
+        return convert(recorder_of(tensor).observe(tensor))
 
 
-def _peeked(tensor: torch.Tensor) -> torch.Tensor:
-    with torch_private.without_torch_function():
-        return recorder_of(tensor).peek(tensor)
+def _peeked(tensor: torch.Tensor, convert: Callable[[torch.Tensor], Any]) -> Any:
+    with torch_private.plain_eager():
+        return convert(recorder_of(tensor).peek(tensor))

@@ -12,6 +12,7 @@ import torch
 import torch._lazy
 from torch import _prims_common
 from torch._decomp import decomposition_table
+from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload
 from torch._subclasses import fake_tensor
 from torch.fx.experimental.sym_node import SymNode
@@ -208,6 +209,10 @@ def fake_mode(shapes: ShapeEnv | None) -> Any:
     return mode
 
 
+# Only the Python versions of many shape functions can take symbolic sizes.
+python_shape_functions = enable_python_dispatcher
+
+
 def make_fake(mode: Any, meta: torch.Tensor) -> torch.Tensor:
     return fake_tensor.FakeTensor(mode, meta, torch.device("cpu"))
 
@@ -234,6 +239,10 @@ def symbolic_number(shapes: ShapeEnv, expression: Any, example: Any) -> Any:
 
 def expression_of(number: Any) -> Any:
     return number.node.expr
+
+
+def same_generator(a: Any, b: Any) -> bool:
+    return a._cdata == b._cdata
 
 
 # Autograd

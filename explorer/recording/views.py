@@ -13,6 +13,7 @@ from explorer.graph import Kind, is_symbolic, map_arguments, map_leaves, resolve
 from explorer.recording import inference, schemas, torch_private
 from explorer.recording.geometry import Geometry, plain_number
 from explorer.recording.storage import View
+from explorer.recording.symbols import Symbols
 from explorer.recording.tensor import storage_of
 
 if TYPE_CHECKING:
@@ -37,6 +38,8 @@ def record_view(
         op, rest = aten.view.default, rest[:1]
     if op in _SQUEEZES:
         _require_same_rank_at_every_size(recorder, parent, *rest)
+    if recorder.symbols and op in (aten.slice.Tensor, aten.select.int):
+        _require_room(recorder.symbols, parent, schemas.bind(op, (base, *rest), kwargs))
     try:
         found = inference.infer(
             op, *map_arguments(recorder.describe, (base, *rest), kwargs), recorder.symbols
@@ -146,6 +149,18 @@ def _piece_views(
         views.append(View(parent, aten.slice.Tensor, (dim, start, start + piece.shape[dim])))
         start += piece.shape[dim]
     return views
+
+
+def _require_room(symbols: Symbols, base: Geometry, arguments: Mapping[str, Any]) -> None:
+    """`x[:2]` is shorter for a size of 1, which PyTorch's own question about it does not show."""
+    size = (
+        base.shape[arguments["dim"]]
+        if -len(base.shape) <= arguments["dim"] < len(base.shape)
+        else 0
+    )
+    bounds = (arguments.get("start"), arguments.get("end"))
+    if is_symbolic(size) and ({2, -2} & set(bounds) or arguments.get("index") in (1, -2)):
+        symbols.require(size >= 2 if resolve(size, symbols.examples) >= 2 else size < 2)
 
 
 def _require_same_rank_at_every_size(recorder: Recorder, base: Geometry, dims: Any = None) -> None:

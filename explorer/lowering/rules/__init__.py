@@ -26,7 +26,7 @@ __all__ = ["arithmetic", "elementary", "indexing", "layers", "movement", "reduct
 # IREE has no f64 routines for these: it either fails to link or rounds through f32.
 _ONLY_F32 = {aten.asin, aten.acos, aten.atan, aten.erf, aten.gelu}
 # Besides core ATen, only these are known to mean in the torch dialect what they mean in eager.
-_ALSO_TRUSTED = {aten.to.dtype, aten.view.dtype, aten.broadcast_to.default, aten.max_pool2d.default}
+_ALSO_TRUSTED = {aten.to.dtype, aten.broadcast_to.default, aten.max_pool2d.default}
 
 
 def rule_for(op: Op) -> Callable[..., Any] | None:

@@ -151,6 +151,12 @@ def _isinf(x: Tensor) -> Tensor:
     return x.abs() == math.inf if x.is_floating_point() else torch.zeros_like(x, dtype=torch.bool)
 
 
+@rule(aten.neg.default)
+def _neg(x: Tensor) -> Tensor:
+    """The dialect negates integers by way of floats."""
+    return NotImplemented if x.is_floating_point() else torch.sub(_tensor(0, x), x)
+
+
 @rule(aten.floor.default, aten.ceil.default, aten.round.default)
 def _whole(x: Tensor) -> Tensor:
     return NotImplemented if x.is_floating_point() else x
@@ -271,7 +277,7 @@ def _power(base: Tensor, exponent: Tensor) -> Tensor:
     if not base.is_floating_point():
         return _integer_power(base, exponent)
     # The compiler's pow is exp(y log x), which knows neither negative bases nor the special cases.
-    if on_vulkan() and base.dtype == torch.float32 and device_has(torch.float64):
+    if base.dtype == torch.float32 and device_has(torch.float64):
         size = (base.abs().double().log() * exponent).exp().float()  # so that 2 ** 10 is 1024
     elif base.dtype == torch.float64:
         raise CannotLower("the compiler has no f64 pow")

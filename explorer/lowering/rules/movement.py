@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
 import torch
 
 from explorer.lowering.dtypes import widened
-from explorer.lowering.expansion import CannotLower, native, result_types, torch_shape
-from explorer.lowering.primitives import RESHAPE, SIZE_AS_TENSOR
+from explorer.lowering.expansion import CannotLower, native, on_vulkan, result_types, torch_shape
+from explorer.lowering.primitives import BITCAST, RESHAPE, SIZE_AS_TENSOR
 from explorer.lowering.rules.registry import Tensor, aten, positions, prefer_decomposition, rule
 from explorer.recording import torch_private
 from explorer.recording.geometry import SYMBOLIC_NUMBERS, Geometry
@@ -101,7 +102,21 @@ def _cast(x: Tensor, *, dtype: torch.dtype | None = None, memory_format: Any = N
         x = _cast(x, dtype=torch.int32)  # then it wraps around, as in eager
     if {x.dtype, dtype} & {torch.float16, torch.bfloat16} and torch.float32 not in (x.dtype, dtype):
         x = _cast(x, dtype=torch.float32)
+    if dtype == torch.bfloat16 or (dtype == torch.float16 and on_vulkan()):
+        x = _rounded(x, torch.finfo(dtype))
     return native(aten.to.dtype, x, dtype, False, False, None, shape=x.shape, dtype=dtype)
+
+
+def _rounded(x: Tensor, narrow: torch.finfo) -> Tensor:
+    """The nearest value of a narrow type, still as f32. A cast there and back would be folded."""
+    dropped = 23 + round(math.log2(narrow.eps))
+    bits = x.view(torch.int32)
+    bits = (bits + ((bits >> dropped) & 1) + (2 ** (dropped - 1) - 1)) & -(2**dropped)
+    nearest = bits.view(torch.float32)
+    if narrow.dtype == "float16":
+        nearest = torch.where(x.abs() < narrow.tiny, (x * 2.0**24).round() * 2.0**-24, nearest)
+        nearest = torch.where(nearest.abs() > narrow.max, nearest * math.inf, nearest)
+    return torch.where(x.isnan(), x, nearest)
 
 
 @rule(
@@ -134,7 +149,7 @@ def _reshape(x: Tensor, *how: Any) -> Tensor:
 def _reinterpret(x: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype.itemsize != x.dtype.itemsize or torch.bool in (dtype, x.dtype):
         raise CannotLower("it reinterprets memory at another width")
-    return NotImplemented
+    return native(BITCAST, x, shape=x.shape, dtype=dtype)
 
 
 @rule(aten.expand.default)

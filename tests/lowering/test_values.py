@@ -1,0 +1,146 @@
+"""Values on which the compiler, left to itself, differs from eager."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from oracle import assert_close, assert_like_eager
+
+import explorer
+
+SIZES = [1e-30, 1e-6, 1e-3, 0.1, 0.5, 0.999, 1, 2.5, 3, 7, 20, 87, 12345.678, 1e6, 1e10, math.inf]
+EDGES = torch.tensor([0.0, -0.0, math.nan, *SIZES, *(-size for size in SIZES)])
+UNARY = """exp expm1 exp2 log log2 log10 log1p sin cos asin acos atan sinh cosh tanh asinh acosh atanh
+    erf erfc sigmoid sqrt rsqrt round floor ceil trunc relu sign reciprocal isnan isinf signbit lgamma"""
+BINARY = "atan2 pow maximum minimum fmax div eq ne lt le gt ge hypot copysign"
+
+
+def pairs(values):
+    return [grid.flatten() for grid in torch.meshgrid(values, values, indexing="ij")]
+
+
+def each(names):
+    return lambda *xs: {name: getattr(torch, name)(*xs) for name in names.split()}
+
+
+def test_functions_of_extreme_values(device):
+    assert_like_eager(each(UNARY), EDGES, device=device, rtol=2e-5, atol=3e-7)
+
+
+def test_functions_of_two_extreme_values(device):
+    assert_like_eager(each(BINARY), *pairs(EDGES), device=device, rtol=2e-5, atol=1e-30)
+
+
+def test_small_values_keep_their_digits(device):
+    names = "expm1 log1p sin tan sinh tanh asinh atanh"
+    assert_like_eager(
+        each(names), torch.tensor([1e-20, -1e-9, 1e-5, -1e-3]), device=device, rtol=1e-5, atol=0
+    )
+
+
+def test_float64_functions_have_float64_precision(device):
+    names = "exp expm1 log log1p tanh sigmoid sqrt"
+    assert_like_eager(each(names), EDGES.double(), device=device, rtol=1e-13, atol=0)
+
+
+def test_remainders_and_whole_powers_are_exact(device):
+    def model(a, b, n):
+        return a.fmod(b), a % b, a // b, (2.0**n).long(), (2.0**n).log2()
+
+    a, b = pairs(torch.tensor([0.0, 0.1, -0.1, 2.5, -7, 100, math.inf]))
+    assert_like_eager(model, a, b, torch.arange(30.0), device=device, rtol=0, atol=0)
+
+
+def test_nan_wins_reductions_and_sorts_last(device):
+    def model(x):
+        return x.amax(1), x.min(1), x.argmax(1), x.sort(1), F.max_pool1d(x, 2, return_indices=True)
+
+    x = torch.tensor([[1, math.nan, 3, 3], [2, 2, -math.inf, 0], [-math.inf] * 4])
+    assert_like_eager(model, x, device=device)
+
+
+def test_a_sum_of_a_constant_counts_every_element(device):
+    def model(x):
+        same = x.long() == x.long()
+        return (
+            same.sum(1),
+            (torch.ones_like(x) * 2).sum(1),
+            (same * 1.5).prod(0),
+            x.long().median(1),
+        )
+
+    assert_like_eager(model, torch.randn(6, 5) * 99, device=device)
+
+
+def test_a_long_sum_does_not_drift():
+    assert_like_eager(
+        lambda x: x.expand(3, 7_000_001).sum(), torch.full((1,), 0.1), rtol=2e-5, atol=0
+    )
+
+
+def test_attention_gives_zeros_for_a_row_that_is_wholly_masked(device):
+    mask = torch.tensor([[True, False, True], [False] * 3, [True] * 3])
+    model = lambda x: F.scaled_dot_product_attention(x, x, x, mask)  # noqa: E731
+    assert_like_eager(model, torch.randn(1, 2, 3, 4), device=device)
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64], ids=str
+)
+def test_integers_keep_their_width_and_sign(dtype, device):
+    def model(a, b):
+        odd = b | 1
+        wrapped = torch.stack([a + b, a * b, -a, ~a, a // odd, a % odd, a >> (b & 3), a.maximum(b)])
+        return wrapped, a < b, a.float(), a.amax(), (a & 255).sum()
+
+    limits = torch.iinfo(dtype)
+    values = torch.tensor([limits.min + 1, limits.max, 0, 1, 100, limits.max // 2 + 2], dtype=dtype)
+    assert_like_eager(model, *pairs(values), device=device)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_half_precision_rounds_where_eager_rounds(dtype, device):
+    def model(x):
+        return (x + 2048) - 2048, x == 0.1, x.sum(), x.softmax(1), x @ x.T, (x * 1e3).long()
+
+    x = torch.cat([torch.randn(3, 63), torch.full((3, 1), 0.1)], 1).to(dtype)
+    assert_like_eager(model, x, device=device)
+
+
+def test_bools_add_up_and_promote(device):
+    def model(a, b):
+        return a + b, a * b, a ^ b, a.sum(), a * 2.5, a.cumsum(0), a > b, a.max(), (a * 0.5).bool()
+
+    assert_like_eager(model, *pairs(torch.tensor([True, False])), device=device)
+
+
+BAD_INDEX = {
+    "embedding": lambda x, i: F.embedding(i, x),
+    "index": lambda x, i: x[i],
+    "index_select": lambda x, i: x.index_select(0, i),
+    "gather": lambda x, i: x.gather(0, i[:, None]),
+    "take": lambda x, i: x[:, 0].take(i),
+    "index_put": lambda x, i: x.index_put((i,), x[0]),
+    "index_add": lambda x, i: x.index_add(0, i, x[:2]),
+    "scatter": lambda x, i: x.scatter(0, i[:, None], 1.0),
+    "cross_entropy": lambda x, i: F.cross_entropy(x.T, i),
+}
+
+
+@pytest.mark.parametrize("name", BAD_INDEX)
+def test_an_index_out_of_range_raises_with_the_line(name, device):
+    model, x, good = BAD_INDEX[name], torch.randn(3, 2), torch.tensor([2, 0])
+    program = explorer.trace(model, x, good).compile(device, strict=True)
+    for bad in (3, -4, 2**40):
+        with pytest.raises(IndexError, match=f'(?s)out of range.*"{name}": lambda'):
+            program(x, torch.tensor([0, bad]))
+    assert_close(program(x, good), model(x, good))
+
+
+def test_integer_division_by_zero_raises(device):
+    lowest = torch.tensor([torch.iinfo(torch.int64).min])
+    program = explorer.trace(lambda a, b: (a // b, a % b), lowest, lowest + 0).compile(device)
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        program(lowest, torch.tensor([0]))
+    assert program(lowest, torch.tensor([-1]))[1] == 0  # the hardware would trap
