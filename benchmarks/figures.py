@@ -48,7 +48,9 @@ def growth() -> None:
                 computation.draw(fit=fit)
                 seconds.append(cpu_seconds() - start)
         first, second = map(statistics.median, costs.values())
-        print(f"fit={fit}: {small} {first:.3f} s; {large} {second:.3f} s; ratio {second / first:.2f}")
+        print(
+            f"fit={fit}: {small} {first:.3f} s; {large} {second:.3f} s; ratio {second / first:.2f}"
+        )
 
 
 if __name__ == "__main__":

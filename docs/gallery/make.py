@@ -54,7 +54,13 @@ def sections() -> Iterator[str]:
     old = explorer.trace(model, x)
     model.relu = torch.nn.GELU()
     model.fc = torch.nn.Linear(512, 10)
-    variables = {**traced, "x": x, "old": old, "new": explorer.trace(model, x), "program": old.compile()}
+    variables = {
+        **traced,
+        "x": x,
+        "old": old,
+        "new": explorer.trace(model, x),
+        "program": old.compile(),
+    }
     calls = {
         "Overlays": {
             "fusion": 'program.draw(fit="slide", overlay="fusion")',

@@ -21,6 +21,7 @@ from explorer.recording.torch_private import OpOverload
 # FLOPs for each element of the first operand, as the usual formulas have them.
 _PER_ELEMENT = {"softmax": 5, "layer_norm": 7, "group_norm": 7, "batch_norm": 2}
 _MOVES = ("clone", "copy", "cat", "embedding", "index", "gather", "pad", "full", "zeros", "ones")
+_VIEWS = ("aten.view.", "aten.permute.", "aten.expand.", "flow.tensor.reshape")
 _ARITHMETIC = ("addf", "subf", "mulf", "divf", "remf", "negf", "cmpf", "maximumf", "minimumf")
 _FLOAT_OPS = ("math.", *(f"arith.{name}" for name in (*_ARITHMETIC, "maxnumf", "minnumf")))
 _LOAD, _STORE = "iree_tensor_ext.dispatch.tensor.load", "iree_tensor_ext.dispatch.tensor.store"
@@ -38,7 +39,9 @@ def total(amounts: Iterable[int | None]) -> int | None:
 
 
 def is_view(op: Op) -> bool:
-    return isinstance(op.target, OpOverload) and schemas.role(op.target) is schemas.Role.VIEW
+    if isinstance(op.target, OpOverload):
+        return schemas.role(op.target) is schemas.Role.VIEW
+    return op.name.startswith(_VIEWS)  # the lowered ops of a saved program have only names
 
 
 def flops(op: Op) -> int | None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from explorer.analysis.pages import Page, StageOp
+from explorer.analysis.pages import Page, StageOp, started_by
 from explorer.analysis.units import Build, Unit
 from explorer.compiler import listing
 from explorer.compiler.listing import Entry, Listing
@@ -89,7 +89,7 @@ class _Dataflow:
             )
         elif entry.name.startswith(_CONVERSIONS):
             self._held.update(dict.fromkeys(results, self._read(list(operation.operands))))
-        elif not entry.name.startswith(_UNSHOWN):
+        elif not entry.name.startswith(_UNSHOWN) and not started_by(entry):
             read = self._read([x for inner in entry.walk() for x in inner.operation.operands])
             written = [x for x in results if _is_shaped(x) or not has_tensors]
             written += dict.fromkeys(map(self._base, _buffers_written(entry)))

@@ -64,6 +64,16 @@ def duplicates(graph: Graph) -> list[set[int]]:
     return found
 
 
+def users(graph: Graph, values: Collection[Value]) -> set[int]:
+    """The positions of the ops that take the values, or views of them."""
+    aliases, found = set(values), set()
+    for position, op in enumerate(graph.ops):
+        if not aliases.isdisjoint(op.operands):
+            found.add(position)
+            aliases.update(op.results if is_view(op) else ())
+    return found
+
+
 def members(graph: Graph, regions: Sequence[Region], elsewhere: Collection[int]) -> list[set[int]]:
     """The positions of the ops in each region. Those `elsewhere` are known to be outside any."""
     named: dict[int, set[int]] = collections.defaultdict(set)
@@ -74,11 +84,11 @@ def members(graph: Graph, regions: Sequence[Region], elsewhere: Collection[int])
     wanted_by: dict[Value, set[int]] = collections.defaultdict(set)
     for position, alike in reversed(list(enumerate(duplicates(graph)))):
         op = graph.ops[position]
-        users = set().union(*(wanted_by[result] for result in op.results))
+        takers = set().union(*(wanted_by[result] for result in op.results))
         if holders := set().union(*(named[twin] for twin in alike)):
-            owners = counted = holders if len(alike) == 1 else (holders & users or holders)
+            owners = counted = holders if len(alike) == 1 else (holders & takers or holders)
         else:
-            owners = set() if position in elsewhere and not is_view(op) else users
+            owners = set() if position in elsewhere and not is_view(op) else takers
             counted = {index for index in owners if regions[index].is_raised and not is_view(op)}
         for index in counted:
             found[index].add(position)

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from explorer.analysis.cost import is_view
+from explorer.analysis.fusion import users
 from explorer.analysis.pages import Page
 from explorer.errors import ExplorerError
 from explorer.graph import Frame, Graph, Op, Source
@@ -54,7 +54,8 @@ def select(
         _require("module", module, set().union(*paths.values()))
         chosen.append({handle for handle, around in paths.items() if module in around})
     if parameter is not None:
-        chosen.append(_users(graph, parameter))
+        _require("parameter", parameter, graph.names.values())
+        chosen.append(users(graph, [x for x, name in graph.names.items() if name == parameter]))
     if op is not None:
         chosen.append(_handles_of(graph, op))
     if not chosen:
@@ -102,18 +103,6 @@ def _is_at(frame: Frame, line: int | None, file: Any) -> bool:
     name = None if file is None else os.fspath(file)
     in_file = name in (None, frame.file, frame.cell) or frame.file.endswith(f"{os.sep}{name}")
     return in_file and line in (None, frame.line)
-
-
-def _users(graph: Graph, parameter: str) -> set[int]:
-    """A weight is used by its views, and by the ops that take those."""
-    _require("parameter", parameter, graph.names.values())
-    aliases = {value for value, name in graph.names.items() if name == parameter}
-    found = set()
-    for op in graph.ops:
-        if not aliases.isdisjoint(op.operands):
-            found.add(op.handle)
-            aliases.update(op.results if is_view(op) else ())
-    return found
 
 
 def _handles_of(graph: Graph, op: Any) -> set[int]:

@@ -20,6 +20,7 @@ SEPARATOR = "// -----"
 _EXECUTABLES = ("flow.executable", "stream.executable", "spirv.module")
 # Made once for all who need them, so their location is only that of the first.
 _SHARED = ("tensor.empty", "vm.const", "llvm.mlir.", "torch.constant.", "torch.prim.List")
+_AT_LOAD = ("util.initializer", "util.global", "vm.global", "vm.rodata", "hal.executable")
 _BOOKKEEPING = ("stream.", "hal.", "vm.", "util.", "builtin.", "func.", "llvm.func")
 
 
@@ -144,8 +145,26 @@ def _attributed(unit: Unit, text: Listing) -> Iterator[tuple[Entry, str, set[int
                 yield entry, kernel, unit.in_kernel(kernel, _named_by(entry))
             elif entry in launches:
                 yield entry, launches[entry].kernel, set(launches[entry].positions)
+            elif _is_set_up(entry):
+                yield entry, "", set()
             else:
                 yield entry, "", with_dropped_twins(_named_by(entry))
+
+
+def _is_set_up(entry: Entry | None) -> bool:
+    """Code that runs at load for all kernels has the location of any one of them."""
+    if entry is None:
+        return False
+    is_initializer = entry.name == "vm.func" and entry.symbol == "__init"
+    return is_initializer or entry.name.startswith(_AT_LOAD) or _is_set_up(entry.parent)
+
+
+def started_by(entry: Entry) -> list[Any]:
+    """If this is a fill that only gives reductions their first value: those reductions."""
+    results = entry.operation.results if entry.name == "linalg.fill" else ()
+    uses = [(use.owner.operation, use.operand_number) for result in results for use in result.uses]
+    is_start = all(x.name.startswith("linalg.") and n == len(x.operands) - 1 for x, n in uses)
+    return [user for user, _ in uses] if is_start else []
 
 
 def _named_by(entry: Entry) -> set[int]:
@@ -159,14 +178,8 @@ def _named_by(entry: Entry) -> set[int]:
         return set()
     if entry.name.startswith(_BOOKKEEPING):
         return own if len(own) == 1 and not entry.children else set()
-    if entry.name == "linalg.fill" and len(operation.results):
-        users = [use.owner.operation for use in operation.result.uses]
-        starts = (
-            x
-            for x in users
-            if x.name.startswith("linalg.") and x.operands[len(x.operands) - 1] == operation.result
-        )
-        return own.union(*(positions_in(listing.marks_of(x.location)) for x in starts))
+    if started := started_by(entry):
+        return own.union(*(positions_in(listing.marks_of(x.location)) for x in started))
     return own.union(*map(_named_by, entry.children))
 
 

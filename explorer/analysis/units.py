@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -52,6 +53,8 @@ class Unit:
     def __init__(self, compilation: Compilation, graph: Graph, function: str = ENTRY_POINT) -> None:
         self.compilation, self.graph, self.function = compilation, graph, function
         self._listings: dict[str, Listing] = {}
+        self._launches: list[Launch] | None = None
+        self._lock = threading.Lock()
 
     def listing(self, phase: str) -> Listing:
         if phase not in self._listings:
@@ -59,7 +62,8 @@ class Unit:
                 text = "\n".join(self.compilation.machine_code(SPIRV))
             else:
                 text = self.compilation.text(phase)
-            self._listings[phase] = Listing(text, self.compilation.is_upstream and phase != "start")
+            upstream = self.compilation.is_upstream and phase != "start"
+            self._listings.setdefault(phase, Listing(text, upstream))  # threads agree on one
         return self._listings[phase]
 
     def adopt(self, phase: str, text: Listing) -> None:
@@ -83,9 +87,13 @@ class Unit:
         pairs = zip(arguments, self.graph.inputs, strict=False)
         return {mark: value for argument, value in pairs for mark in marks_of(argument.location)}
 
-    @functools.cached_property
+    @property
     def launches(self) -> list[Launch]:
-        return list(self._loop_nests() if self.compilation.is_upstream else self._dispatches())
+        with self._lock:
+            if self._launches is None:
+                found = self._loop_nests() if self.compilation.is_upstream else self._dispatches()
+                self._launches = list(found)
+            return self._launches
 
     def launches_in(self, text: Listing) -> dict[Entry, Launch]:
         """The ops of a stage that launch a kernel."""
@@ -174,25 +182,37 @@ class Unit:
         moves = (x for x in outside if x.name.startswith("flow.tensor."))
         elsewhere = {position for x in moves for position in positions_in(marks_of(x.location))}
         members = fusion.members(self.graph, regions, elsewhere)
-        # The flow stage has the regions' order and the stream stage has the true one.
-        stream = self.listing("stream")
-        flow = [
-            (x.marks, name) for x, name in self._calls(self.listing("flow")) if name != _ENCODING
-        ]
-        region_of = fusion.pair(flow, [(region.marks, "") for region in regions])
-        calls = [(entry.marks, kernel) for entry, kernel in self._calls(stream)]
-        costs = {
-            x.symbol: cost.of_kernel(x.operation) for x in stream.entries if x.name == "func.func"
-        }
-        for (marks, kernel), in_flow in zip(calls, fusion.pair(calls, flow), strict=True):
-            index = None if in_flow is None else region_of[in_flow]
+        # The flow stage has the regions' order, and the stream stage has the true one.
+        flow, stream = (list(self._calls(self.listing(phase))) for phase in ("flow", "stream"))
+        fusions = [(entry, name) for entry, name in flow if name != _ENCODING]
+        indices = fusion.pair(_keys(fusions), [(region.marks, "") for region in regions])
+        region_of = {x: i for (x, _), i in zip(fusions, indices, strict=True) if i is not None}
+        functions = (x for x in self.listing("stream").entries if x.name == "func.func")
+        costs = {function.symbol: cost.of_kernel(function.operation) for function in functions}
+        origins = fusion.pair(_keys(stream), _keys(flow))
+        for (entry, kernel), index in zip(stream, origins, strict=True):
+            origin = entry if index is None else flow[index][0]
+            region = region_of.get(origin)
+            positions = self._users_of_packed(origin) if region is None else members[region]
             yield Launch(
                 kernel,
-                marks,
-                frozenset((index is not None and members[index]) or positions_in(marks)),
+                entry.marks,
+                frozenset(positions or positions_in(entry.marks)),
                 costs.get(kernel, Cost(None, None, None)),
-                () if index is None else regions[index].steps,
+                () if region is None else regions[region].steps,
             )
+
+    def _users_of_packed(self, launch: Entry) -> set[int]:
+        """A weight is packed at the location of the last op of a fusion, which need not use it."""
+        if launch.name != "flow.tensor.encode":
+            return set()
+        maker = launch.operation.operands[0].owner
+        while getattr(maker, "name", "") == "flow.tensor.reshape":
+            maker = maker.operands[0].owner
+        marks = marks_of(maker.location) if hasattr(maker, "location") else ()
+        inputs = [self.parameter_marks[mark] for mark in marks if mark in self.parameter_marks]
+        users = {n for n in fusion.users(self.graph, inputs) if not cost.is_view(self.graph.ops[n])}
+        return users & positions_in(launch.marks) or (users if len(users) == 1 else set())
 
     def _loop_nests(self) -> Iterator[Launch]:
         """mlir-jit has one function, in which each linalg op becomes a nest of loops."""
@@ -202,6 +222,10 @@ class Unit:
             positions = positions_in([mark for entry in nest.walk() for mark in entry.marks])
             name = f"loops_{index}_{nest.name.removeprefix('linalg.')}"
             yield Launch(name, nest.marks, frozenset(positions), cost.of_loop_nest(nest.operation))
+
+
+def _keys(calls: Sequence[tuple[Entry, str]]) -> list[tuple[frozenset[Mark], str]]:
+    return [(entry.marks, kernel) for entry, kernel in calls]
 
 
 def _is_loop_nest(entry: Entry) -> bool:

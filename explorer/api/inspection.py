@@ -79,7 +79,7 @@ class Inspection:
             earlier = self._units[segment].compilation
             compilation, binary = edits.resumed(earlier, stage._phase, module, program._graph)
             functions = signatures.public_functions(earlier.text("start"))
-            isolated = IsolatedModule(binary, plan.device, functions)
+            isolated = IsolatedModule(binary.vmfb, plan.device, functions)
             segments[segment] = replace(segment, binary=binary, module=isolated)
             units[segments[segment]] = Unit(compilation, segment.graph)
         parts = tuple(segments[x] if isinstance(x, CompiledSegment) else x for x in plan.segments)

@@ -106,7 +106,7 @@ class MlirProgram:
                 flags = tuple(flag for flag in flags if not flag.startswith("--iree-input-type"))
             earlier, phase = Compilation(module.text, flags), "start"
         compilation, binary = edits.resumed(earlier, phase, module, stage._build.graph)
-        self._module = IsolatedModule(binary, self.device, self._functions)
+        self._module = IsolatedModule(binary.vmfb, self.device, self._functions)
         compiled = Unit(compilation, unit.graph, unit.function)
         compiled.adopt("start", unit.listing("start") if phase != "start" else stage._listings[0])
         self._build = replace(stage._build, parts=[compiled])

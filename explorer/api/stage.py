@@ -55,7 +55,7 @@ Compile = Callable[..., Any]
 class _Revision:
     """What the playground made of a stage."""
 
-    modules: list[Module]
+    listings: list[Listing]
     parent: Stage
     passes: list[Pass]
 
@@ -218,10 +218,10 @@ class Stage:
         hidden = len(self._page.lines) - _LINES_SHOWN
         return f"print(stage) shows {plural(hidden, 'more line')}." if hidden > 0 else ""
 
-    @functools.cached_property
+    @property
     def _listings(self) -> list[Listing]:
         if self._revision:
-            return [Listing(*module) for module in self._revision.modules]
+            return self._revision.listings
         return [unit.listing(self._phase) for unit in self._build.units]
 
     @functools.cached_property
@@ -257,7 +257,7 @@ class Stage:
         commands = []
         for number, unit in enumerate(units):
             file = f"graph{number if len(units) > 1 else ''}.mlir"
-            if name is None or self.language == "mlir" and name != "spirv":
+            if name is None or (self.language == "mlir" and name != "spirv"):
                 commands.append(unit.compilation.command(file, name and self._phase))
             else:
                 dump = "--iree-hal-dump-executable-intermediates-to=."
@@ -280,5 +280,5 @@ class Stage:
         return edits.changed_handles(parent._page, self._page) or parent._changed_handles()
 
     def _revised(self, modules: list[Module], passes: list[Pass]) -> Stage:
-        revision = _Revision(modules, self, passes)
+        revision = _Revision([Listing(*module) for module in modules], self, passes)
         return Stage(self.name, self._build, self._compile, self._stages, revision)

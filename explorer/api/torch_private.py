@@ -29,6 +29,10 @@ def script_class_name(owner: Any) -> str:
     return owner._type().name()
 
 
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
 def is_script_module(thing: object) -> bool:
     return isinstance(thing, _C.ScriptModule)
 

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import argparse
-import sys
 from pathlib import Path
 from typing import Any
 
-from explorer.errors import ExplorerError
-
-_MATCHES, _DIFFERS, _CANNOT_REPLAY = 0, 1, 2
+_MATCHES, _DIFFERS = 0, 1
 
 
 def add_to(subparsers: Any) -> None:
@@ -37,11 +34,7 @@ def tolerance(text: str) -> float:
 def run(options: argparse.Namespace) -> int:
     from explorer.runtime.replay import replay  # imports torch, which --help should not wait for
 
-    try:
-        report = replay(options.folder, options.device, options.rtol, options.atol)
-    except (ExplorerError, OSError) as error:
-        print(f"explorer replay: {error}", file=sys.stderr)
-        return _CANNOT_REPLAY
+    report = replay(options.folder, options.device, options.rtol, options.atol)
     for note in report.notes:
         print(note)
     calls = f"{report.matched} call{'' if report.matched == 1 else 's'}"

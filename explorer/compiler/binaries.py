@@ -94,7 +94,7 @@ def compile_with(mlir: str, flags: tuple[str, ...]) -> Binary:
         else:
             raise CompileError(
                 f"The compiler fails even on an empty program: {Rejected(payload.removeprefix(_REJECTION).decode())}. "
-                "Reinstall iree-base-compiler."
+                f"Reinstall {'mlir-python-bindings' if upstream.is_chosen(flags) else 'iree-base-compiler'}."
             )
     if payload.startswith(_REJECTION):
         raise Rejected(payload.removeprefix(_REJECTION).decode())

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from explorer.compiler import listing
+from explorer.compiler import listing, process
+
+_NOT_UPSTREAM = ("torch", "tm_tensor.", "iree_", "flow.", "util.", "hal.")
 
 
 def to_upstream(text: str) -> str:
@@ -20,6 +22,9 @@ def to_upstream(text: str) -> str:
                 operation.erase()
             elif operation.name == "func.func":
                 _protect_arguments(operation)
+            elif operation.name.startswith(_NOT_UPSTREAM):
+                complaint = f"{operation.location}: error: upstream MLIR has no {operation.name}"
+                raise process.Failed(process.Outcome(1, b"", complaint))
         return module.operation.get_asm(enable_debug_info=True)
 
 
@@ -106,6 +111,7 @@ def _scatter(operation: Any) -> list[Any]:
 
 _RESTATEMENTS: dict[str, Callable[[Any], Sequence[Any]]] = {
     "util.optimization_barrier": lambda operation: list(operation.operands),
+    "flow.tensor.tie_shape": lambda operation: [operation.operands[0]],
     "flow.tensor.splat": lambda x: [_make("tensor.splat", x.result.type, *x.operands)],
     "flow.tensor.reshape": _reshape,
     "iree_linalg_ext.scatter": _scatter,

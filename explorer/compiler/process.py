@@ -6,12 +6,15 @@ import contextlib
 import contextvars
 import functools
 import os
+import pickle
+import select
 import signal
 import subprocess
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from explorer.errors import CompileError, ExplorerError
 from explorer.settings import limit
@@ -74,38 +77,18 @@ def _feed(child: subprocess.Popen[bytes], text: str) -> None:
 
 def run(command: Sequence[str], text: str = "") -> Outcome:
     """Feeds `text` to the command. Whatever happens, no process is left behind."""
-    seconds = limit("EXPLORER_COMPILE_SECONDS")
-    deadline = time.monotonic() + seconds
-    pipe = subprocess.PIPE
-    try:
-        child = subprocess.Popen(
-            command,
-            stdin=pipe,
-            stdout=pipe,
-            stderr=pipe,
-            start_new_session=True,
-            env={**os.environ, "LLVM_DISABLE_SYMBOLIZATION": "1"},
-        )
-    except OSError as error:
-        raise CompileError(
-            f"The compiler could not be started: {error}. Reinstall iree-base-compiler."
-        ) from None
-    with child:
+    with _start(command, subprocess.PIPE) as child:
         try:
             _feed(child, text)
-            while time.monotonic() < deadline:
-                if (event := _cancel.get()) and event.is_set():
-                    raise Cancelled("The compile was cancelled.")
+            keep_waiting = _patience()
+            while True:
+                keep_waiting()
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     output, errors = child.communicate(timeout=_POLL_SECONDS)
                     return Outcome(child.returncode, output, errors.decode(errors="replace"))
         finally:
             if child.returncode is None:
                 os.killpg(child.pid, signal.SIGKILL)  # the group holds its linker too
-    raise CompileError(
-        f"The compiler did not finish in {seconds:g} s. Try optimize=False or a smaller model, "
-        "or raise EXPLORER_COMPILE_SECONDS."
-    )
 
 
 def output_of(command: Sequence[str], text: str = "") -> bytes:
@@ -114,3 +97,76 @@ def output_of(command: Sequence[str], text: str = "") -> bytes:
     if outcome.status:
         raise Failed(outcome)
     return outcome.output
+
+
+class Server:
+    """A child that answers pickled requests, one at a time. It is started when it is needed, and
+    again after a crash. It ends with its input, and so with this process."""
+
+    def __init__(self, command: Sequence[str], most_requests: int = 1000) -> None:
+        """What the child keeps in memory is freed after `most_requests`."""
+        self.command, self._most_requests = command, most_requests
+        self._child: Any = None
+        self._served = 0
+        self._lock = threading.Lock()
+
+    def ask(self, request: object) -> Any:
+        """Raises `Failed` if the child dies."""
+        with self._lock:
+            if self._child is None or self._child.poll() is not None:
+                self._stop()
+                self._child, self._served = _start(self.command, subprocess.DEVNULL), 0
+            child, served, self._served = self._child, self._served, self._most_requests
+            try:
+                pickle.dump(request, child.stdin)
+                child.stdin.flush()
+                keep_waiting = _patience()
+                while not select.select([child.stdout], [], [], _POLL_SECONDS)[0]:
+                    keep_waiting()
+                reply = pickle.load(child.stdout)
+                self._served = served + 1
+                return reply
+            except (EOFError, BrokenPipeError, pickle.UnpicklingError):
+                raise Failed(Outcome(child.wait() or 1, b"", "")) from None
+            finally:
+                if self._served >= self._most_requests:  # as it is after any interruption
+                    self._stop()
+
+    def _stop(self) -> None:
+        if self._child is not None:
+            with contextlib.suppress(OSError), self._child as child:
+                child.kill()
+        self._child = None
+
+
+def _start(command: Sequence[str], stderr: int) -> subprocess.Popen[bytes]:
+    try:
+        return subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=stderr,
+            start_new_session=True,
+            env={**os.environ, "LLVM_DISABLE_SYMBOLIZATION": "1"},
+        )
+    except OSError as error:
+        raise CompileError(
+            f"The compiler could not be started: {error}. Reinstall iree-base-compiler."
+        ) from None
+
+
+def _patience() -> Callable[[], None]:
+    """A function that raises once the work is cancelled or has run out of time."""
+    seconds = limit("EXPLORER_COMPILE_SECONDS")
+    deadline = time.monotonic() + seconds
+
+    def keep_waiting() -> None:
+        if (event := _cancel.get()) and event.is_set():
+            raise Cancelled("The compile was cancelled.")
+        if time.monotonic() >= deadline:
+            raise CompileError(
+                f"The compiler did not finish in {seconds:g} s. Try optimize=False or a smaller "
+                "model, or raise EXPLORER_COMPILE_SECONDS."
+            )
+
+    return keep_waiting

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import functools
 import importlib.util
-import pickle
 import shlex
 import sys
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -34,11 +32,16 @@ TARGET = Target(
 )
 
 # Upstream has no torch dialect, so IREE's copy of torch-mlir takes this first step.
+_FROM_TORCH = (
+    *("torch-iree-set-strict-symbolic-shapes", "canonicalize", "torch-decompose-complex-ops"),
+    *("canonicalize", "convert-torch-to-tensor", "convert-torch-to-linalg", "cse"),
+    *("convert-torch-to-scf", "convert-torch-to-arith", "canonicalize"),
+    *("resolve-shaped-type-result-dims", "cse"),
+)
 TO_LINALG = (
-    "torch-function-to-torch-backend-pipeline",
-    "torch-backend-to-linalg-on-tensors-backend-pipeline",
-    "inline",
-    "symbol-dce",
+    f"func.func({','.join(_FROM_TORCH)})",
+    *("inline", "symbol-dce", "torch-func-backend-type-conversion"),
+    "func.func(canonicalize,torch-finalizing-backend-type-conversion)",
 )
 _BUFFERIZE = (
     "one-shot-bufferize{bufferize-function-boundaries "
@@ -126,10 +129,16 @@ def iree_opt(text: str, pipeline: str) -> str:
     return process.output_of([process.tool("iree-opt"), *options, quiet], text).decode()
 
 
-def ask(function: str, *args: Any) -> Any:
-    """Calls a function of `upstream_worker` in a child process. Raises `process.Failed`."""
-    with tempfile.TemporaryDirectory(prefix="explorer-") as folder:
-        request = Path(folder, "request")
-        request.write_bytes(pickle.dumps((function, args)))
-        process.output_of([sys.executable, "-P", upstream_worker.__file__, str(request)])
-        return pickle.loads(request.read_bytes())
+_server = process.Server([sys.executable, "-P", upstream_worker.__file__])
+
+
+def ask(function: str, *args: Any, alone: bool = False) -> Any:
+    """Calls a function of `upstream_worker` in a child process. Raises `process.Failed`.
+
+    Code that may corrupt memory runs `alone`, in a process that serves nothing else.
+    """
+    server = process.Server(_server.command, most_requests=1) if alone else _server
+    result, error = server.ask((function, args))
+    if error:
+        raise process.Failed(process.Outcome(1, b"", error))
+    return result

@@ -1,18 +1,23 @@
 """All that we do with upstream MLIR's Python bindings: run passes, and run code in its JIT.
 
-This file is also a script, which serves one request in a child process. It must therefore import
-nothing from explorer, or each request would wait for PyTorch to load.
+This file is a script, which serves requests in a child process: passes and JIT code can crash.
+It must import nothing from explorer, or it would wait for PyTorch to load.
 """
 
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
+import os
 import pickle
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+
+_C_INTERFACE = "_mlir_ciface_"
+_GLOBAL = 0xDEADBEEF  # what MLIR gives as the allocation of a constant
 
 Slot = tuple[str, int | None]  # a NumPy dtype, and a rank or None for a scalar
 
@@ -34,7 +39,7 @@ def run_passes(text: str, pipelines: Sequence[str]) -> list[str]:
 class Engine:
     """A module of the LLVM dialect, compiled to machine code. Its C interfaces can be called."""
 
-    def __init__(self, text: str, level: int = 2) -> None:
+    def __init__(self, text: str) -> None:
         import mlir.execution_engine
         from mlir import ir
 
@@ -44,12 +49,14 @@ class Engine:
         with ir.Context():
             module = ir.Module.parse(text)
             self._engine = mlir.execution_engine.ExecutionEngine(
-                module, opt_level=level, shared_libs=sorted(found)[:1]
+                module, opt_level=2, shared_libs=sorted(found)[:1]
             )
             # A look-up generates the code, and raises if it needs a symbol that nothing defines.
             for function in module.body.operations:
-                if "llvm.emit_c_interface" in function.attributes and function.regions[0].blocks:
-                    self._engine.lookup(function.attributes["sym_name"].value)
+                attributes = function.attributes
+                name = attributes["sym_name"].value if "sym_name" in attributes else ""
+                if name.startswith(_C_INTERFACE) and function.regions[0].blocks:
+                    self._engine.lookup(name.removeprefix(_C_INTERFACE))
 
     def call(self, name: str, arguments: Sequence[Any], results: Sequence[Slot]) -> list[Any]:
         """Arguments are contiguous NumPy arrays, or NumPy scalars."""
@@ -73,9 +80,6 @@ class Engine:
         for address in owned - lent - {None, _GLOBAL}:
             ctypes.CDLL(None).free(ctypes.c_void_p(address))
         return arrays
-
-
-_GLOBAL = 0xDEADBEEF  # what MLIR gives as the allocation of a constant
 
 
 def _c_type(dtype: Any, rank: int | None) -> Any:
@@ -113,22 +117,35 @@ def _copied(memref: Any, dtype: str) -> Any:
     return (array.view("u1") & 1).astype(bool) if dtype == "bool" else array
 
 
+@functools.cache  # an engine that is destroyed can take a later one with it
+def _engine(text: str) -> Engine:
+    return Engine(text)
+
+
 def lower_and_link(text: str, pipelines: Sequence[str]) -> list[str]:
     """`run_passes`, and proof that the JIT takes the outcome."""
     texts = run_passes(text, pipelines)
-    Engine(texts[-1] if texts else text, level=0)
+    _engine(texts[-1] if texts else text)
     return texts
 
 
-def call_once(text: str, name: str, arguments: Sequence[Any], results: Sequence[Slot]) -> Any:
-    """The results, and the arguments as the function left them."""
-    return Engine(text).call(name, arguments, results), arguments
+def call(text: str, name: str, arguments: Sequence[Any], results: Sequence[Slot]) -> list[Any]:
+    """A function that returns nothing gives its arguments as it left them."""
+    return _engine(text).call(name, arguments, results) or list(arguments)
+
+
+def serve() -> None:
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # what the code prints must not be taken for a reply
+    while sys.stdin.buffer.peek(1):
+        function, args = pickle.load(sys.stdin.buffer)
+        try:
+            reply = globals()[function](*args), ""
+        except Exception as error:
+            reply = None, str(error) or repr(error)
+        pickle.dump(reply, replies)
+        replies.flush()
 
 
 if __name__ == "__main__":
-    request = Path(sys.argv[1])
-    function, args = pickle.loads(request.read_bytes())
-    try:
-        request.write_bytes(pickle.dumps(globals()[function](*args)))
-    except Exception as error:
-        sys.exit(str(error))
+    serve()

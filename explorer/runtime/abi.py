@@ -69,7 +69,7 @@ class Port:
         """A narrow number comes in a wider register, whose other bits mean nothing."""
         if self.is_tensor:
             return value.copy()
-        if self.register != "i" or self.dtype in (None, torch.int64):
+        if self.register != "i" or self.dtype is None or self.dtype == torch.int64:
             return value
         if self.dtype == torch.bool:
             return bool(value & 1)
@@ -149,7 +149,7 @@ def _ports(registers: str, declaration: str, prefix: str) -> list[Port]:
     declared = _DECLARED.findall(declaration)
     if len(declared) != len(registers):
         declared = [(f"{prefix}{i}", _REGISTERS[r]) for i, r in enumerate(registers)]
-    return [_port(*pair, register) for pair, register in zip(declared, registers, strict=True)]
+    return [_port(name, type, r) for (name, type), r in zip(declared, registers, strict=True)]
 
 
 def _port(name: str, type: str, register: str) -> Port:

@@ -154,6 +154,7 @@ class _Log:
                 context=self._numbers[images[0]],
                 name=image.vm_module.name,
                 device=context.device.name,
+                hardware=context.device.description,
                 vmfb=self._keep(image.vmfb, ".vmfb"),
                 mlir=binary and self._keep(binary.mlir.encode(), ".mlir"),
                 optimize=binary and set(target.tuning) <= set(binary.flags),

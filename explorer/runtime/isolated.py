@@ -7,57 +7,25 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import iree.runtime
 import numpy
 import torch
 
-from explorer.compiler import process, upstream
-from explorer.compiler.binaries import Binary
-from explorer.compiler.signatures import Signature
-from explorer.errors import DeviceError
+from explorer.compiler import process
 from explorer.lowering import syntax
 from explorer.runtime import jit
-from explorer.runtime.buffers import Buffer
+from explorer.runtime.child_module import Argument, ChildModule, failures_of
 from explorer.runtime.devices import Device
-from explorer.runtime.modules import LoadedModule
-
-Argument = torch.Tensor | int | float
 
 
-class IsolatedModule(LoadedModule):
+class IsolatedModule(ChildModule):
     """Each call starts a process, so it takes a fraction of a second however small it is."""
 
-    def __init__(self, binary: Binary, device: Device, functions: dict[str, Signature]) -> None:
-        self.vmfb, self.device, self.functions = binary.vmfb, device, functions
-
-    def call(
-        self, name: str, inputs: Sequence[Buffer], dtypes: Sequence[torch.dtype]
-    ) -> list[Buffer]:
-        results = self.invoke(name, [buffer.to_host() for buffer in inputs])
-        return [Buffer(x.view(dtype)) for x, dtype in zip(results, dtypes, strict=True)]
-
-    def invoke(self, name: str, arguments: Sequence[Argument]) -> list[torch.Tensor]:
-        """A function on memrefs that returns nothing gives its memrefs as it left them."""
-        run = self._in_iree if self.device.hal else self._in_jit
-        try:
-            return run(name, arguments, self.functions[name])
-        except process.Failed as failure:
-            raise _device_error(self.device, failure) from None
-
-    def _in_jit(self, name: str, arguments: Sequence[Argument], signature: Signature) -> Any:
-        arrays = [
-            x.numpy()
-            if isinstance(x, torch.Tensor)
-            else torch.tensor(x, dtype=type.dtype).numpy()[()]
-            for x, type in zip(arguments, signature.parameters, strict=True)
-        ]
-        slots = jit.slots(signature.results, [type.dtype for type in signature.results])
-        results, arrays = upstream.ask("call_once", self.vmfb.decode(), name, arrays, slots)
-        return [torch.from_numpy(x) for x in results or arrays if isinstance(x, numpy.ndarray)]
-
-    def _in_iree(self, name: str, arguments: Sequence[Argument], signature: Signature) -> Any:
+    def _run(self, name: str, arguments: Sequence[Argument]) -> list[torch.Tensor]:
+        signature = self.functions[name]
+        if not self.device.hal:
+            return jit.call_in_engine(self.vmfb, name, signature, arguments, alone=True)
         with tempfile.TemporaryDirectory(prefix="explorer-") as folder:
             command = _command("iree-run-module", self.vmfb, self.device, name, arguments, folder)
             # NumPy's format has the shape, and no bfloat16.
@@ -87,12 +55,10 @@ def kernel_events(
             f"--benchmark_min_time={calls}x",
         ]
         report = [_tool("iree-profile"), "dispatch", "--format=jsonl", "--dispatch_events", capture]
-        try:
+        with failures_of(device):
             benchmark = _command("iree-benchmark-module", vmfb, device, name, arguments, folder)
             process.output_of([*benchmark, *options])
             records = map(json.loads, process.output_of(report).splitlines())
-        except process.Failed as failure:
-            raise _device_error(device, failure) from None
     events = [x for x in records if x["type"].endswith("dispatch_event") and "duration_ns" in x]
     events.sort(key=lambda x: (x["submission_id"], x.get("command_index") or 0, x["event_id"]))
     return [(event["key"], event["duration_ns"] / 1e9) for event in events]
@@ -120,8 +86,3 @@ def _command(
 
 def _tool(name: str) -> str:
     return str(Path(iree.runtime.__file__).parent.parent / "_runtime_libs" / name)
-
-
-def _device_error(device: Device, failure: process.Failed) -> DeviceError:
-    what = f"crashed ({failure.crash})" if failure.crash else f"failed: {str(failure)[-600:]}"
-    return DeviceError(f"The program, run on {device.name} in a child process, {what}")

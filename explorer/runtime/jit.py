@@ -1,43 +1,32 @@
-"""A module in upstream MLIR's ExecutionEngine."""
+"""A module in upstream MLIR's ExecutionEngine, which lives in a child process."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
-from typing import Any
 
+import numpy
 import torch
 
-from explorer.compiler import signatures
-from explorer.compiler.binaries import Binary
-from explorer.compiler.upstream_worker import Engine, Slot
-from explorer.runtime.buffers import Buffer
-from explorer.runtime.devices import Device
-from explorer.runtime.modules import LoadedModule
+from explorer.compiler import upstream
+from explorer.compiler.signatures import Signature
+from explorer.runtime.child_module import Argument, ChildModule
 
 
-class JitModule(LoadedModule):
-    def __init__(self, binary: Binary, device: Device) -> None:
-        self.vmfb, self.device, self._binary = binary.vmfb, device, binary
-
-    @functools.cached_property
-    def _engine(self) -> Engine:
-        return Engine(self.vmfb.decode())
-
-    @functools.cached_property
-    def _signatures(self) -> dict[str, signatures.Signature]:
-        return signatures.public_functions(self._binary.mlir)
-
-    def call(
-        self, name: str, inputs: Sequence[Buffer], dtypes: Sequence[torch.dtype]
-    ) -> list[Buffer]:
-        arrays = [buffer.to_host().numpy() for buffer in inputs]
-        results = slots(self._signatures[name].results, dtypes)
-        return [Buffer(torch.from_numpy(x)) for x in self._engine.call(name, arrays, results)]
+class JitModule(ChildModule):
+    def _run(self, name: str, arguments: Sequence[Argument]) -> list[torch.Tensor]:
+        return call_in_engine(self.vmfb, name, self.functions[name], arguments)
 
 
-def slots(results: Sequence[signatures.Type], dtypes: Sequence[Any]) -> list[Slot]:
-    return [
-        (str(dtype).removeprefix("torch."), None if type.shape is None else len(type.shape))
-        for type, dtype in zip(results, dtypes, strict=True)
+def call_in_engine(
+    code: bytes, name: str, signature: Signature, arguments: Sequence[Argument], alone: bool = False
+) -> list[torch.Tensor]:
+    arrays = [
+        x.numpy() if isinstance(x, torch.Tensor) else torch.tensor(x, dtype=type.dtype).numpy()[()]
+        for x, type in zip(arguments, signature.parameters, strict=True)
     ]
+    slots = [
+        (str(type.dtype).removeprefix("torch."), None if type.shape is None else len(type.shape))
+        for type in signature.results
+    ]
+    results = upstream.ask("call", code.decode(), name, arrays, slots, alone=alone)
+    return [torch.from_numpy(x) for x in results if isinstance(x, numpy.ndarray)]

@@ -112,10 +112,12 @@ class LoadedModule:
         call_log.note_modules(self.context)
 
     def call(
-        self,
-        name: str,
-        inputs: Sequence[Buffer | int | float],
-        dtypes: Sequence[torch.dtype | None] = (),
+        self, name: str, inputs: Sequence[Buffer], dtypes: Sequence[torch.dtype]
+    ) -> list[Buffer]:
+        return self.call_with_numbers(name, inputs, dtypes)
+
+    def call_with_numbers(
+        self, name: str, inputs: Sequence[Buffer | float], dtypes: Sequence[torch.dtype | None]
     ) -> list[Any]:
         """Buffers and numbers. A tensor whose dtype is not given has the one that IREE reports."""
         with self.context.lock:

@@ -74,6 +74,8 @@ class _Replay:
                     begun[event["call"]] = event
                 elif not self._matches(begun.pop(event["call"]), event):
                     return
+        except OSError as error:
+            raise ExplorerError(f"{self._path} cannot be replayed: {error}.") from None
         except (KeyError, TypeError, ValueError) as error:
             raise ExplorerError(
                 f"Line {self._line} of {self._path} is damaged ({error!r}). Record it again."
@@ -99,7 +101,8 @@ class _Replay:
         label = f"Module {event['module']} ({event['name']})"
         vmfb = self._data(event["vmfb"])
         is_elsewhere = device.name != event["device"]
-        if event["mlir"] and (is_elsewhere or hardware.misfit(vmfb, device)):
+        is_other_gpu = device.target.device == "vulkan" and device.description != event["hardware"]
+        if event["mlir"] and (is_elsewhere or is_other_gpu or hardware.misfit(vmfb, device)):
             mlir = self._data(event["mlir"]).decode()
             try:
                 vmfb = stored.compile_again(mlir, device, event["optimize"]).vmfb
@@ -108,7 +111,7 @@ class _Replay:
                     f"{label} does not compile for {device.name}: {error}"
                 ) from None
             if not is_elsewhere:
-                self._report.notes.append(f"{label} is compiled again, for this processor.")
+                self._report.notes.append(f"{label} is compiled again, for this hardware.")
         elif reason := hardware.misfit(vmfb, device):
             raise DeviceError(
                 f"{label} {reason}, and the log has no MLIR for a module from load_vmfb(). "
@@ -125,7 +128,7 @@ class _Replay:
         expected = [self._value(result) for result in outcome.get("results", ())]
         dtypes = [x.dtype if isinstance(x, Buffer) else None for x in expected]
         try:
-            results = module.call(call["function"], arguments, dtypes)
+            results = module.call_with_numbers(call["function"], arguments, dtypes)
         except ExplorerError as error:
             problems = [] if outcome["event"] == "error" else [f"it now fails: {error}"]
         else:

@@ -143,7 +143,7 @@ class Function:
         try:
             inputs = [port.to_vm(x) for port, x in zip(self._parameters, values, strict=True)]
             dtypes = [port.dtype if port.is_tensor else None for port in self._results]
-            results = self._module.call(self._name, inputs, dtypes)
+            results = self._module.call_with_numbers(self._name, inputs, dtypes)
         except ExplorerError as error:
             raise type(error)(f"{error}\nThe function is {self._signature}.") from None
         return [port.from_vm(x) for port, x in zip(self._results, results, strict=True)]
@@ -164,17 +164,17 @@ class _MappedFile:
         self.path = os.path.abspath(os.path.expanduser(path))
         try:
             # The descriptor stays open to follow this file, whatever later takes its name.
-            self._file = open(self.path, "rb")  # noqa: SIM115
-            weakref.finalize(self, self._file.close).atexit = False
+            self._descriptor = os.open(self.path, os.O_RDONLY)
+            weakref.finalize(self, os.close, self._descriptor)
             self._stamp = self._current_stamp()
-            self.memory = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+            self.memory = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
         except OSError as error:
             raise ExplorerError(f"{path} cannot be read: {error.strerror}.") from None
         except ValueError:
             raise ExplorerError(f"{path} is empty. Compile it again.") from None
 
     def _current_stamp(self) -> tuple[int, int]:
-        status = os.fstat(self._file.fileno())
+        status = os.fstat(self._descriptor)
         return status.st_size, status.st_mtime_ns
 
     @property

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,17 +25,26 @@ class Bench:
     def program(self) -> Any:
         return self.subject.program(self.device, self.optimize, self.jobs)
 
+    @contextlib.contextmanager
+    def reading(self, description: str) -> Iterator[None]:
+        with self.jobs.task(description), self.subject.reading:
+            yield
+
+    def dispatches(self) -> list[Any]:
+        program = self.program()
+        with self.reading("Finding the kernels"):
+            return list(program.dispatches)
+
     def stage(self, name: str) -> Any:
         known = self.subject.stages(self.device)
         if name not in known:
             raise ExplorerError(
                 f"On {self.device} the stages are {', '.join(known)}, not {name!r}."
             )
-        if opened := self.subject.opened_stage(name):
-            return opened
-        stages = self.program().stages
-        with self.jobs.task(f"Reading {name}"):
-            stage = stages[name]
+        opened = self.subject.opened_stage(name)
+        program = None if opened else self.program()
+        with self.reading(f"Reading {name}"):
+            stage = program.stages[name] if program else opened
             stage.to_string()  # the first look at a stage runs the compiler
         return stage
 
@@ -49,6 +60,7 @@ class Bench:
         if key not in profiles:
             program = self.program()
             call = self.call(program)
+            self.dispatches()  # read apart, so that stages can still be read during the timing
             with self.jobs.task(f"Timing the kernels on {self.device}"):
                 profiles[key] = program.profile(*call.args, **call.kwargs)
         return profiles[key]

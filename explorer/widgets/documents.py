@@ -154,40 +154,31 @@ def experiment(bench: Bench, stage: str, edited: str | None, pipeline: str, run:
 
 def _passes(bench: Bench, stage: str, kernel: str) -> Document:
     found = bench.stage(stage)
+    has_kernels = stage in ("hal", "llvm", "asm", "spirv") and "kernels" in bench.subject.views
+    dispatches = bench.dispatches() if has_kernels and bench.device != "mlir-jit" else []
     with bench.jobs.task(f"Replaying the passes that lead to {stage}"):
         passes = found.passes(kernel or None)
         listed = [
-            {"name": x.name, "diff": x.diff, "ops": (x.ops_before, x.ops_after)} for x in passes
+            {"name": each.name, "diff": each.diff, "ops": (each.ops_before, each.ops_after)}
+            for each in passes
         ]
-        has_kernels = stage in ("hal", "llvm", "asm", "spirv") and "kernels" in bench.subject.views
-        dispatches = (
-            bench.program().dispatches if has_kernels and bench.device != "mlir-jit" else ()
-        )
-        kernels = [(dispatch.name, dispatch.name) for dispatch in dispatches]
-    return {"passes": listed, "title": passes.title, "kernels": [("", "This stage"), *kernels]}
+    kernels = [("", "This stage"), *((dispatch.name, dispatch.name) for dispatch in dispatches)]
+    return {"passes": listed, "title": passes.title, "kernels": kernels}
 
 
 def _kernels(bench: Bench) -> Document:
-    program = bench.program()
-    with bench.jobs.task("Finding the kernels"):
-        kernels = [
-            {
-                "name": dispatch.name,
-                "handles": list(dispatch.handles),
-                "flops": dispatch.flops,
-                "bytes": dispatch.bytes,
-                "workgroups": dispatch.workgroups,
-            }
-            for dispatch in program.dispatches
-        ]
-    fallbacks = list(getattr(program, "fallbacks", ()))
+    kernels = [
+        {"name": x.name, "handles": list(x.handles), "flops": x.flops, "bytes": x.bytes}
+        for x in bench.dispatches()
+    ]
+    fallbacks = list(getattr(bench.program(), "fallbacks", ()))
     return {"kernels": kernels, "device": bench.device, "fallbacks": fallbacks}
 
 
 def _profile(bench: Bench) -> Document:
     profile = bench.profile()
     seconds = {row.dispatch.index: row.seconds for row in profile.rows if row.dispatch}
-    kernels = [seconds.get(dispatch.index) for dispatch in bench.program().dispatches]
+    kernels = [seconds.get(dispatch.index) for dispatch in bench.dispatches()]
     return {"seconds": profile.warm, "eager": profile.eager, "kernels": kernels}
 
 

@@ -27,16 +27,22 @@ def overlays(subject: Subject) -> list[tuple[str, str]]:
 
 def figure(bench: Bench, stage: str, theme: str, options: Mapping[str, Any]) -> Figure:
     subject, overlay = bench.subject, options.get("overlay")
-    options = {**options, "theme": theme}
+    options = {**_with_layout(options), "theme": theme}
     if overlay in _MEASUREMENTS:
         options["overlay"] = bench.profile() if overlay == "time" else bench.verification()
     if not (subject.computation and stage in subject.first_stages()):
-        return bench.stage(stage).draw(**options)
+        found = bench.stage(stage)
+        with bench.reading(f"Drawing {stage}"):
+            return found.draw(**options)
     if overlay in _COMPILED_OVERLAYS:
-        program = bench.program()
-        with bench.jobs.task("Finding the kernels"):
-            return program.draw(**options)
+        bench.dispatches()
+        return bench.program().draw(**options)
     return subject.computation.draw(**options)
+
+
+def _with_layout(options: Mapping[str, Any]) -> dict[str, Any]:
+    """A pane can be scrolled, so only a figure that must fit a page is wrapped into columns."""
+    return dict(options) if "fit" in options else {"wrap": False, **options}
 
 
 def graph_document(
@@ -49,6 +55,9 @@ def graph_document(
     positions = {recorded.names.get(value): index for index, value in enumerate(recorded.inputs)}
 
     def part(record: Any, is_cluster: bool) -> dict[str, Any]:
+        # Layers of one shape share a fill of zeros, which would link each of them to the others.
+        ops = [graph.ops[x] for x in record.ops if graph.ops[x].name != "linalg.fill"]
+        handles = {handle for op in ops for handle in getattr(op, "handles", [op.handle])}
         names = [graph.names.get(graph.inputs[position]) for position in record.inputs]
         return {
             "id": record.id,
@@ -57,7 +66,7 @@ def graph_document(
             "module": record.module,
             "isCluster": is_cluster,
             "ops": list(record.ops),
-            "handles": [handle for handle in record.handles if handle >= 0],
+            "handles": sorted(handles) or record.handles,
             "inputs": [positions[name] for name in names if name in positions],
         }
 
@@ -94,7 +103,7 @@ def recipe(widget: Any, bench: Bench, stage: str, theme: str, options: Mapping[s
         drawn = f"{program}.stages[{stage!r}]"
     else:
         drawn = program if overlay in _COMPILED_OVERLAYS else computation
-    spelled = {key: repr(value) for key, value in options.items()}
+    spelled = {key: repr(value) for key, value in _with_layout(options).items()}
     if overlay in _MEASUREMENTS:
         spelled["overlay"] = f"{program}.{_MEASUREMENTS[overlay]}({inputs})"
     if theme != "light":

@@ -80,10 +80,11 @@ def add_times(card: dict[str, Any], measure: Callable[[], Any]) -> None:
 def agreement(verification: Any, reference: str, checked: str = "") -> dict[str, Any]:
     if verification.ok:
         verb = f"{checked} matches" if checked else "Matches"
-        summary = f"{verb} {reference}. Largest error: {verification.error:.2g}"
-        return {"ok": True, "summary": summary}
-    op = verification.op
-    return {"ok": False, "summary": str(verification), "handles": [op.handle] if op else []}
+        detail = f"Largest error: {verification.error:.2g}"
+        return {"ok": True, "summary": f"{verb} {reference}.", "detail": detail}
+    summary, _, detail = str(verification).partition("\n")
+    handles = [verification.op.handle] if verification.op else []
+    return {"ok": False, "summary": summary, "detail": detail, "handles": handles}
 
 
 @contextlib.contextmanager

@@ -41,7 +41,7 @@ def source_document(
         document["lines"].append(text.expandtabs(4))
         document["numbers"].append(number)
         if link:
-            document["links"][index] = link
+            document["links"][index], document["kinds"][index] = link, "linked"
         if not number or any(link is failure for failure in failures):
             document["kinds"][index] = "failed" if number else "heading"
 

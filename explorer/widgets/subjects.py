@@ -89,6 +89,7 @@ class Subject:
         self.programs: dict[tuple[str, bool], Any] = {}
         self.profiles: dict[tuple[str, bool], Any] = {}
         self.statistics: list[tuple[str, str]] | None = None
+        self.reading = threading.RLock()  # stages build their caches on first use
         self._compiling = threading.Lock()
 
     @property

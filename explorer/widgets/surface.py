@@ -19,6 +19,8 @@ VIEWS = (
     *("kernels", "parameters", "inputs", "results", "steps"),
 )
 
+_LONGEST_MESSAGE = 1000
+
 # Runs a piece of work, and sends its result or its error to the view that asked for it.
 Reply = Callable[[Callable[[], Any]], None]
 
@@ -114,6 +116,6 @@ def describe_error(error: BaseException) -> dict[str, Any]:
         line = getattr(error, "line", None)
         return {"message": str(error), "line": line, "isCancellation": isinstance(error, Cancelled)}
     return {
-        "message": f"{type(error).__name__}: {error}",
+        "message": f"{type(error).__name__}: {error}"[:_LONGEST_MESSAGE],
         "details": "".join(traceback.format_exception(error)),
     }

@@ -136,7 +136,7 @@ class Explorer(Surface):
     def _display_still(self) -> None:
         try:
             figure: Figure = pictures.figure(
-                self._bench, self._shown.first_stages()[-1], "light", {}
+                self._bench, self._shown.first_stages()[-1], "light", {"wrap": True}
             )
             dpi = min(144, 72 * _STILL_PIXELS / max(figure.width, figure.height))
             png = base64.b64encode(figure.to_png(dpi=dpi)).decode()

@@ -1,6 +1,5 @@
 """Call logs, from recording to `explorer replay`."""
 
-import argparse
 import json
 import os
 import shutil
@@ -16,7 +15,7 @@ from vmfb_sources import ARITHMETIC, COUNTER, compiled
 
 import explorer
 from explorer import ExplorerError
-from explorer.command.replay import add_to
+from explorer.command import main
 
 FIRST_VERSION = Path(fixture_model.__file__).parent / "fixtures" / "version_1" / "calls"
 
@@ -24,10 +23,7 @@ FIRST_VERSION = Path(fixture_model.__file__).parent / "fixtures" / "version_1" /
 @pytest.fixture
 def replay(capsys):
     def run(folder, *options):
-        parser = argparse.ArgumentParser()
-        add_to(parser.add_subparsers())
-        parsed = parser.parse_args(["replay", str(folder), *options])
-        return parsed.run(parsed), "".join(capsys.readouterr())
+        return main(["replay", str(folder), *options]), "".join(capsys.readouterr())
 
     return run
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any
@@ -95,7 +95,7 @@ class Flattening:
         self._nodes: list[Node] = []
         self._op: Op | None = None
         self.origins: dict[Node, int] = {}
-        self._known: dict[Value, Any] = {  # a node, or a tuple's node and a place in it
+        self._known: dict[Value, Node] = {
             value: Node("prim::Param", (), None, self._source, value.type, graph.names[value])
             for value in graph.inputs
             if value not in recording.state
@@ -105,8 +105,9 @@ class Flattening:
     def graph(
         self, ops: Sequence[Op], outputs: Sequence[Value], options: Mapping[str, Any]
     ) -> MethodGraph:
+        used = {*outputs, *(operand for op in ops for operand in op.operands)}
         for self._op in ops:
-            self._add_op(self._op)
+            self._add_op(self._op, used)
         self._op = None
         returned = tuple(map(self._node_for, outputs))
         return MethodGraph(self._inputs, tuple(self._nodes), returned, MappingProxyType(options))
@@ -121,7 +122,7 @@ class Flattening:
             self.origins[node] = self._op.handle
         return node
 
-    def _add_op(self, op: Op) -> None:
+    def _add_op(self, op: Op, used: Collection[Value]) -> None:
         arguments = [*op.args, *op.kwargs.values()]
         is_tuple = len(op.results) + len(op.absent) != 1
         if isinstance(op.target, torch_private.OpOverload):
@@ -132,11 +133,16 @@ class Flattening:
         node = self._add(kind, *map(self._node_for, arguments), type=type, name=op.name)
         places = (i for i in range(len(op.results) + len(op.absent)) if i not in op.absent)
         for result, place in zip(op.results, places, strict=True):
-            self._known[result] = (node, place) if is_tuple else node
+            if not is_tuple:
+                self._known[result] = node
+            elif result in used or not result.type.is_static:  # it may carry a size
+                index = self._node_for(place)
+                self._known[result] = self._add("prim::TupleIndex", node, index, type=result.type)
 
     def _node_for(self, argument: Any) -> Node:
         if type(argument) is Value:
-            self._known[argument] = self._value(argument)
+            if argument not in self._known:
+                self._known[argument] = self._weight(argument)
             return self._known[argument]
         if type(argument) is tuple and any(map(_is_computed, leaves(argument))):
             return self._add("prim::ListConstruct", *map(self._node_for, argument))
@@ -155,13 +161,7 @@ class Flattening:
             "prim::Constant", value=argument.find() if type(argument) is Stream else argument
         )
 
-    def _value(self, value: Value) -> Node:
-        """Weights, and the parts of a tuple, become nodes only where they are first used."""
-        match self._known.get(value):
-            case Node() as node:
-                return node
-            case (whole, place):
-                return self._add("prim::TupleIndex", whole, self._node_for(place), type=value.type)
+    def _weight(self, value: Value) -> Node:
         weight, name = self._recording.state[value], self._recording.graph.names[value]
         return self._add("prim::Constant", value=weight.clone(), type=value.type, name=name)
 

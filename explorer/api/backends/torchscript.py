@@ -40,6 +40,11 @@ def traceable(module: Any, name: str) -> Callable[..., Any] | None:
             f"The TorchScript module has no method {name!r}. Mark it @torch.jit.export, or name "
             "it in torch.jit.trace_module."
         )
+    if name == "forward" and torch_private.has_forward_hooks(module):
+        raise ExplorerError(
+            "The TorchScript module has forward hooks, which are not part of its graph. Lower the "
+            "module itself, without scripting it."
+        )
     return _Traceable(method, module, name)
 
 
@@ -108,7 +113,7 @@ class _Walker:
                 path = join_path(self._paths[id(operands[0])][1], node.s("name"))
                 self._paths[id(attribute)] = (attribute, path)
                 return [attribute]
-            case "prim::SetAttr" if torch_private.is_script_module(operands[0]):
+            case "prim::SetAttr":
                 raise ExplorerError(
                     f"The method assigns to self.{node.s('name')}, but a backend gets a module's "
                     f"state as constants.\n{self.source.excerpt()}\nReturn the value instead."
@@ -117,6 +122,11 @@ class _Walker:
                 method = torch_private.script_method(operands[0], node.s("name"))
                 path = self._paths[id(operands[0])][1]
                 return [self.call(method.graph, node.s("name"), operands, path)]
+            case "prim::CallMethod" | "prim::CreateObject":
+                raise ExplorerError(
+                    f"An object of a TorchScript class cannot be traced.\n{self.source.excerpt()}\n"
+                    "Lower the module itself, without scripting it."
+                )
             case "prim::CallFunction":
                 function, *inputs = node.inputs()
                 graph = torch_private.graph_of_node(node, _distinct(inputs), list(node.outputs()))
@@ -134,6 +144,8 @@ class _Walker:
                 return carried
             case "prim::TupleConstruct" if not node.output().type().str().startswith("NamedTuple"):
                 return [tuple(operands)]
+            case "prim::ListConstruct":
+                return [operands]
             case "prim::TupleUnpack" | "prim::ListUnpack":
                 return operands[0]
             case "prim::TupleIndex" | "aten::__getitem__":

@@ -139,8 +139,9 @@ def _script(
     ]
     for number, value in enumerate(arguments, 1):
         type = value.type.resolved(program._recording.examples)
-        zeros = syntax.builtin_type(type).removeprefix("tensor<").removesuffix(">")
-        prefix = f"{zeros}=" if _suffix(type) == ".bin" else ""
+        spelled = syntax.builtin_type(type).removeprefix("tensor<").removesuffix(">")
+        zeros = spelled if type.shape else f"{spelled}=0"
+        prefix = f"{spelled}=" if _suffix(type) == ".bin" else ""
         flags.append(f'--input="${{{number}:+{prefix}@}}${{{number}:-{zeros}}}"')
         comments.append(
             f"File {number} ({_suffix(type)}; zeros if left out): {names[value]}, {value.type}"

@@ -59,7 +59,7 @@ class _Contents:
         self.files: dict[str, bytes] = {}
         self._ops = OpWriter()
         self._tensors: dict[str, torch.Tensor] = {}
-        described = {
+        described: dict[str, Any] = {
             "graph": self._graph(graph),
             "call": self._call(recording) | {"was_called": program._was_called},
             "plan": self._plan(plan),

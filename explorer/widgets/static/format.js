@@ -18,3 +18,9 @@ export function few(items, limit = 3) {
   const rest = distinct.length - limit;
   return distinct.slice(0, limit).join(", ") + (rest > 0 ? ` and ${rest} more` : "");
 }
+
+/** Without what every kernel's name starts with. What is left can still be searched for. */
+export const shortKernelName = (name) => name.replace(/\w+\$async_/, "");
+
+/** "batch_norm" for "aten._native_batch_norm_legit_no_training.default". */
+export const shortOpName = (name) => (name.split(".")[1] ?? name).replace(/^_?native_|^_|_legit.*/g, "");

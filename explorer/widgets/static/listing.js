@@ -1,16 +1,14 @@
 // Lines of code, of which only those in view exist as elements.
 
 import { button, clamp, fill, h, keys, press, searchBox } from "./dom.js";
-import { tokenize } from "./syntax.js";
+import { coloured, cropped, difference, occurrences, widthOf, wrapped } from "./line.js";
 
-const LONGEST_LINE = 3000;
 const SPARE_LINES = 8;
-const WIDE_CHARACTERS = /[^\0-\u10ff]/g;
 
 export class Listing {
   /** `onPick(index, valueName)` is called when a line is clicked, or reached by keyboard. */
-  constructor(label, onPick = () => {}, wraps = false) {
-    Object.assign(this, { onPick, wraps, lines: [], tops: [0], cursor: -1, query: "", matches: [] });
+  constructor(label, onPick = () => {}) {
+    Object.assign(this, { onPick, wraps: true, lines: [], tops: [0], cursor: -1, query: "", matches: [] });
     this.rows = new Map();
     this.marks = new Map();
     this.probe = h("span.probe", { "aria-hidden": "true" }, "0".repeat(50));
@@ -23,7 +21,7 @@ export class Listing {
     );
     this.element = h("div.listing", {}, this.probe, this.scroller, this.ruler);
     this.search = searchBox((query) => this.find(query), (direction) => this.step(direction));
-    this.wrapButton = press(button("Wrap", () => this.toggleWrap()), wraps);
+    this.wrapButton = press(button("Wrap", () => this.toggleWrap()), true);
     this.resizing = new ResizeObserver(() => this.measure());
     this.resizing.observe(this.scroller);
     this.resizing.observe(this.probe);
@@ -45,13 +43,14 @@ export class Listing {
     });
   }
 
-  /** `numbers` replaces 1, 2, 3, ... and `kinds` gives a line a class, such as "added". */
-  show({ lines, language, numbers, kinds = {} }) {
+  /** `numbers` replaces 1, 2, 3, ... and `kinds` gives a line a class, such as "added".
+   * `twins` pairs each line of a diff with the one that it replaces, or that replaces it. */
+  show({ lines, language, numbers, kinds = {}, twins = {} }) {
     if (lines.length !== this.lines.length) {
       this.scroller.scrollTo(0, 0);
       this.cursor = -1;
     }
-    Object.assign(this, { lines, language, numbers, kinds, value: null, marks: new Map() });
+    Object.assign(this, { lines, language, numbers, kinds, twins, value: null, marks: new Map() });
     const largest = numbers ? numbers.reduce((a, b) => Math.max(a, b), 0) : lines.length;
     this.gutter = String(largest).length + 3;
     this.matches = this.matching();
@@ -76,15 +75,11 @@ export class Listing {
       Object.assign(this, { layout, lineHeight: height, tops: [0] });
       let widest = 0;
       for (const line of this.lines) {
-        const shown = this.shown(line);
-        const length = shown.length + (shown.match(WIDE_CHARACTERS)?.length ?? 0);
-        const room = columns - this.indent(line, columns);
-        const count = this.wraps ? Math.max(1, Math.ceil((length - line.search(/\S|$/)) / room)) : 1;
-        widest = Math.max(widest, length);
+        const count = this.wraps ? wrapped(line, columns).breaks.length + 1 : 1;
+        if (!this.wraps) widest = Math.max(widest, widthOf(cropped(line)));
         this.tops.push(this.tops.at(-1) + count * height);
       }
       this.columns = columns;
-      this.sheet.classList.toggle("wraps", this.wraps);
       const sheetWidth = this.wraps ? "100%" : `${widest + this.gutter + 2}ch`;
       this.sheet.style.cssText = `height: ${this.tops.at(-1)}px; width: ${sheetWidth}; --gutter: ${this.gutter}ch`;
       if (first !== null) this.scroller.scrollTop = this.tops[first];
@@ -93,15 +88,6 @@ export class Listing {
     }
     if (this.wanted != null) this.reveal(this.wanted);
     this.paint();
-  }
-
-  shown(line) {
-    return line.length > LONGEST_LINE ? `${line.slice(0, LONGEST_LINE)}…` : line;
-  }
-
-  /** A wrapped line keeps its indentation, unless that would leave it too little room. */
-  indent(line, columns) {
-    return Math.min(line.search(/\S|$/), Math.floor(columns / 3));
   }
 
   lineAt(y) {
@@ -138,42 +124,18 @@ export class Listing {
   }
 
   row(index) {
-    const line = this.shown(this.lines[index]);
-    const isHeading = this.kinds[index] === "heading";
-    const skipped = this.wraps ? line.search(/\S|$/) : 0;
-    const isValue = (text) => text === this.value?.name && this.value.lines.has(index);
-    let start = -skipped;
-    const tokens = (isHeading ? [["plain", line]] : tokenize(line, this.language)).map(([kind, text]) => {
-      const [from, visible] = [Math.max(0, start), text.slice(Math.max(0, -start))];
-      start += text.length;
-      const pieces = this.withMatches(visible, from + skipped, line);
-      return kind === "plain" ? pieces : h(`span.${kind}${isValue(text) ? ".followed" : ""}`, {}, pieces);
-    });
-    const indent = this.wraps ? this.indent(line, this.columns) : 0;
-    const box = this.wraps && `margin-left: ${indent}ch; width: ${this.columns - indent + 0.5}ch`;
+    const line = this.wraps ? wrapped(this.lines[index], this.columns) : { text: cropped(this.lines[index]) };
+    const language = this.kinds[index] !== "heading" && this.language;
+    const twin = this.lines[this.twins[index]];
+    const changes = twin ? difference(line.text, this.wraps ? twin.trim() : twin) : [];
+    const ranges = this.query ? occurrences(line.text, this.query) : changes;
     const [top, bottom] = [this.tops[index], this.tops[index + 1]];
     return h(
       "div",
       { "data-index": index, style: `top: ${top}px; height: ${bottom - top}px` },
       h("span.gutter", { "data-number": this.numbers ? this.numbers[index] || "" : index + 1 }),
-      h("span.code", { style: box }, tokens),
+      coloured(line, language, ranges, this.value?.lines.has(index) && this.value.name),
     );
-  }
-
-  /** A match may span several tokens, so it is looked for in the whole line. */
-  withMatches(text, start, line) {
-    if (!this.query) return text;
-    const pieces = [];
-    const lowered = line.toLowerCase();
-    let done = 0;
-    let at = lowered.indexOf(this.query, Math.max(0, start - this.query.length + 1));
-    while (at >= 0 && at < start + text.length) {
-      const [from, to] = [Math.max(done, at - start), at + this.query.length - start];
-      pieces.push(text.slice(done, from), h("mark", {}, text.slice(from, to)));
-      done = to;
-      at = lowered.indexOf(this.query, at + this.query.length);
-    }
-    return [...pieces, text.slice(done)];
   }
 
   click(event) {

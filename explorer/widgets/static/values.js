@@ -1,7 +1,8 @@
 // Finds an SSA value's definition and uses in printed IR. Names repeat from one region to the
 // next, and the printer's indentation tells which region a line is in.
 
-const indentOf = (line) => line.search(/\S|$/);
+import { indentOf } from "./line.js";
+
 const END_OF_NAME = "(?![\\w.$-])";
 
 function patternsFor(name) {

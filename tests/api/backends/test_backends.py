@@ -2,6 +2,8 @@ import dataclasses
 import inspect
 import io
 import json
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -233,6 +235,24 @@ def test_torchscript_control_flow_and_helper_functions():
     assert torch.equal(interpreted(torch.jit.script(negated), x)(x), -x)
 
 
+class Tally:
+    def __init__(self):
+        self.count = 0
+
+
+def tallied(x):
+    return x + Tally().count
+
+
+def test_torchscript_that_a_trace_would_get_wrong_is_refused(inputs):
+    with pytest.raises(ExplorerError, match=r"(?s)TorchScript class.*Tally\(\)"):
+        interpreted(torch.jit.script(tallied), inputs[0])
+    hooked = torch.jit.trace(Add(), inputs)
+    hooked.register_forward_hook(lambda module, args, result: -result)
+    with pytest.raises(ExplorerError, match="forward hooks"):
+        interpreted(hooked, *inputs)
+
+
 def test_dynamic_sizes_become_nodes():
     def function(x):
         return x.reshape(x.shape[0] * 2, 2)[x.shape[0] // 2 :], x[x > 0], x.shape[0]
@@ -275,6 +295,16 @@ def test_a_lowered_module_is_one_op_of_a_traced_model(inputs):
     assert program.fallbacks == {f"python.{DEMO}": 1}
     x, h = torch.randn(3), torch.randn(3)
     torch.testing.assert_close(program(x, h), Nested()(x.cos(), h).relu())
+
+
+def test_the_manuals_backend_fits_in_one_cell_and_works():
+    page = (Path(__file__).parents[3] / "docs" / "backends.md").read_text()
+    (cell,) = (x for x in re.findall(r"(?s)```python\n(.*?)```", page) if "register_backend(" in x)
+    assert len(cell.splitlines()) <= 40
+    exec(cell, scope := {})
+    torch.testing.assert_close(scope["lowered"](scope["x"] - 1), scope["model"](scope["x"] - 1))
+    with pytest.raises(ExplorerError, match=r"(?s)aten::mul.*return x \* x"):
+        explorer.to_backend("numpy", Square(), spec(torch.ones(2)))
 
 
 def test_the_listing_links_instructions_to_recorded_ops(inputs):

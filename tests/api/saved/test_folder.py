@@ -90,6 +90,12 @@ def test_the_command_gives_results_then_writes_then_checks(tmp_path, device):
     assert "# Writes output2.npy: result['positive']" in (folder / "run.sh").read_text()
 
 
+def test_the_command_takes_zeros_for_inputs_that_are_left_out(tmp_path):
+    program = explorer.trace(lambda x, y: x + y + 1, torch.ones(2), torch.ones(())).compile("vmvx")
+    program.save(tmp_path / "saved")
+    assert_close(run_with_iree(tmp_path / "saved"), [torch.ones(2)])
+
+
 def test_a_program_that_needs_the_host_has_no_command(tmp_path):
     explorer.trace(lambda x: x + torch.rand(2), torch.ones(2)).compile("vmvx").save(tmp_path)
     assert "segment0.vmfb" in contents(tmp_path) and "run.sh" not in contents(tmp_path)

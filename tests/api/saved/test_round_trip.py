@@ -86,7 +86,10 @@ def test_a_loaded_program_has_the_same_stages_and_sources(tmp_path):
         assert loaded.stages[name].to_string() == program.stages[name].to_string()
     assert [d.sources for d in loaded.dispatches] == [d.sources for d in program.dispatches]
     assert loaded.verify(x).ok
-    assert "ReLU" in loaded.draw().svg
+    explorer.explore(loaded).save_html(tmp_path / "loaded.html")
+    assert "0.bias" in (tmp_path / "loaded.html").read_text()
+    loaded.draw().save(tmp_path / "loaded.svg")
+    assert "ReLU" in (tmp_path / "loaded.svg").read_text()
 
 
 def test_saving_keeps_the_present_state(tmp_path):

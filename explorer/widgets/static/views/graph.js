@@ -81,7 +81,7 @@ export class GraphView extends View {
   prepare() {
     this.depths.hidden = !this.store.subject.firstStages.includes(this.pane.stage);
     if (this.depths.hidden) this.depths.value = this.options.depth = 0;
-    offer(this.overlays, [["", "No overlay"], ...this.store.subject.overlays], this.options.overlay);
+    offer(this.overlays, [["", "Overlay"], ...this.store.subject.overlays], this.options.overlay);
   }
 
   show(content) {

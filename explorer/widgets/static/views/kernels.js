@@ -1,14 +1,14 @@
 // The fused kernels, with the user's ops in each and the time that it takes.
 
 import { button, fill, h } from "../dom.js";
-import { amount, byteSize, duration, few, plural } from "../format.js";
+import { amount, byteSize, duration, few, plural, shortKernelName, shortOpName } from "../format.js";
 import { Table, twoLines } from "../table.js";
 import { View } from "./view.js";
 
 export class KernelsView extends View {
   constructor(store, pane) {
     super(store, pane);
-    this.table = new Table("Kernels", (kernel) => store.select(kernel.name, kernel, this));
+    this.table = new Table("Kernels", (kernel) => store.select(shortKernelName(kernel.name), kernel, this));
     this.order = button("Slowest first", () => this.sort(!this.isSorted), { "aria-pressed": "false" });
     this.note = h("div.note", { "aria-live": "polite" });
     this.tools = [this.order];
@@ -50,13 +50,13 @@ export class KernelsView extends View {
     if (isSorted) kernels.sort((a, b) => b.seconds - a.seconds);
     const contents = ({ handles }) => {
       const ops = this.store.opsOf(handles);
-      return [few(ops.map((op) => op.name.split(".")[1] ?? op.name), 4), few(ops.map((op) => op.module || op.place), 2)];
+      return [few(ops.map((op) => shortOpName(op.name)), 4), few(ops.map((op) => op.module || op.place), 2)];
     };
     const share = ({ seconds }) => seconds != null && h("div.share", {}, h("i", { style: `width: ${(100 * seconds) / total}%` }));
-    const work = ({ flops, bytes }) => twoLines(`${amount(flops)}${flops >= 1e3 ? "" : " "}FLOP`, byteSize(bytes));
+    const work = ({ flops, bytes }) => twoLines(flops == null ? "–" : `${amount(flops)}${flops >= 1e3 ? "" : " "}FLOP`, byteSize(bytes));
     this.table.show(
       [
-        ["Kernel, and the ops in it", (kernel) => twoLines(kernel.name, contents(kernel).filter(Boolean).join(" · ")), "wide"],
+        ["Kernel, and the ops in it", (kernel) => twoLines(shortKernelName(kernel.name), contents(kernel).filter(Boolean).join(" · ")), "wide"],
         ["Work", work, "number"],
         ["Time", (kernel) => [duration(kernel.seconds), share(kernel)], "number"],
       ],

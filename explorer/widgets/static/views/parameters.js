@@ -47,9 +47,8 @@ export class ParametersView extends View {
     const all = this.store.subject.parameters.map((parameter, index) => ({ ...parameter, index }));
     const values = ({ index }) => twoLines(...this.statistics[index]);
     const columns = [
-      ["Name", (parameter) => this.nameField(parameter), "wide"],
-      ["Type", ({ type, isWeight }) => twoLines(type, isWeight ? "weight" : "input"), "mono"],
-      ...(this.statistics ? [["Values", values, "number"]] : []),
+      ["Name and type", (x) => twoLines(this.nameField(x), `${x.type}${x.isWeight ? "" : " · input"}`), "wide"],
+      ...(this.statistics ? [["Mean ± sd, range", values, "number"]] : []),
     ];
     this.table.show(columns, all.filter(({ name }) => name.toLowerCase().includes(this.query)));
     this.mark(false);

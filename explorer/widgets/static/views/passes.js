@@ -1,14 +1,14 @@
 // The passes that made a stage, one diff at a time.
 
 import { button, copyButton, fill, h, keys, menu, offer } from "../dom.js";
-import { signed } from "../format.js";
+import { shortKernelName, signed } from "../format.js";
 import { Listing } from "../listing.js";
 import { View } from "./view.js";
 
 const DIFF_KINDS = { "+": "added", "-": "removed", "@": "heading" };
 
 /** A unified diff as a listing's content. The sign moves to the gutter, out of the code's way. */
-export function diffContent(diff, language) {
+export function diffContent(diff) {
   const raw = diff.split("\n").filter(Boolean);
   const kinds = raw.map((line) => DIFF_KINDS[line[0]]);
   let next = 1;
@@ -17,7 +17,12 @@ export function diffContent(diff, language) {
     return kinds[index] === "heading" || kinds[index] === "removed" ? 0 : next++;
   });
   const lines = raw.map((line, index) => (kinds[index] === "heading" ? line : line.slice(1)));
-  return { lines, kinds, numbers, language };
+  const twins = {};
+  for (const change of raw.map((line) => line[0]).join("").matchAll(/(-+)(\++)/g)) {
+    const count = change[1].length === change[2].length ? change[1].length : 0;
+    for (let at = change.index; at < change.index + count; at++) [twins[at], twins[at + count]] = [at + count, at];
+  }
+  return { lines, kinds, numbers, twins, language: "mlir" };
 }
 
 export class PassesView extends View {
@@ -26,7 +31,7 @@ export class PassesView extends View {
   constructor(store, pane) {
     super(store, pane);
     Object.assign(this, { index: 0, kernel: "", passes: [] });
-    this.listing = new Listing("Diff of the pass. Left and right arrows step through the passes.", undefined, true);
+    this.listing = new Listing("Diff of the pass. Left and right arrows step through the passes.");
     this.chooser = menu("Pass", (index) => this.goTo(Number(index)));
     this.chooser.classList.add("grow");
     this.scopes = menu("Passes over", (kernel) => ((this.kernel = kernel), pane.refresh()));
@@ -56,7 +61,7 @@ export class PassesView extends View {
   show({ passes, kernels, title }) {
     if (passes !== this.passes) this.index = 0;
     Object.assign(this, { passes, title });
-    offer(this.scopes, kernels, this.kernel).hidden = kernels.length < 2;
+    offer(this.scopes, kernels.map(([name, title]) => [name, shortKernelName(title)]), this.kernel).hidden = kernels.length < 2;
     this.goTo(this.index);
   }
 
@@ -65,7 +70,7 @@ export class PassesView extends View {
     const titles = this.passes.map(({ name }, i) => [i, `${i + 1}/${this.passes.length} ${name}`]);
     offer(this.chooser, titles, this.index);
     const pass = this.passes[this.index];
-    this.listing.show(diffContent(pass?.diff ?? "", "mlir"));
+    this.listing.show(diffContent(pass?.diff ?? ""));
     const [before, after] = pass?.ops ?? [];
     if (!pass) return fill(this.note, `No pass changes the IR on the way to ${this.pane.stage}. Choose a later stage.`);
     fill(this.note, h("strong", {}, `${signed(after - before)} ops`), ` (${before} → ${after}) · ${this.title}`);

@@ -7,7 +7,7 @@ import { diffContent } from "./passes.js";
 import { runCard } from "./results.js";
 import { View } from "./view.js";
 
-const TABS = { text: "Text", diff: "Diff", outcome: "Outcome", run: "Result" };
+const TABS = { text: "Text", diff: "Diff", outcome: "After", run: "Result" };
 
 function describeCounts(counts) {
   const largestFirst = Object.entries(counts).sort((a, b) => Math.abs(b[1]) - Math.abs(a[1]));
@@ -27,7 +27,7 @@ export class PlaygroundView extends View {
     const plain = { spellcheck: "false", autocapitalize: "off", onkeydown, oninput: () => this.keepDraft() };
     this.editor = h("textarea.editor", { ...plain, wrap: "off", "aria-label": "IR to edit" });
     this.pipeline = h("input.grow.mono", { ...plain, placeholder: "Passes: canonicalize, cse", "aria-label": "Pass pipeline" });
-    this.listing = new Listing("Outcome of the edit", undefined, true);
+    this.listing = new Listing("Outcome of the edit");
     this.card = h("div.form");
     this.note = h("div.note", { "aria-live": "polite" });
     this.tabs = Object.entries(TABS).map(([name, title]) => button(title, () => this.open(name), { name }));
@@ -82,7 +82,7 @@ export class PlaygroundView extends View {
     this.editor.hidden = tab !== "text";
     this.card.hidden = tab !== "run";
     this.listing.element.hidden = tab === "text" || tab === "run";
-    if (tab === "diff") this.listing.show(diffContent(this.tried.diff, "mlir"));
+    if (tab === "diff") this.listing.show(diffContent(this.tried.diff));
     if (tab === "outcome") this.listing.show({ lines: this.tried.text.split("\n"), language: "mlir" });
   }
 

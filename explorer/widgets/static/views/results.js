@@ -7,9 +7,9 @@ import { View } from "./view.js";
 const LEVELS = [["fast", "Optimised"], ["plain", "Plain IR"]];
 
 function verdict(agreement, view) {
-  const { ok, summary, handles } = agreement;
+  const { ok, summary, detail, handles } = agreement;
   const locate = handles?.length > 0 && button("Select that op", () => view.store.select("first mismatch", agreement, view));
-  return h(`p.verdict.${ok ? "good" : "error"}`, {}, ok ? "✓ " : "✗ ", summary, " ", locate);
+  return h("div.verdict", {}, h(`strong.${ok ? "good" : "error"}`, {}, ok ? "✓ " : "✗ ", summary), h("p", {}, detail), locate);
 }
 
 export function runCard(run, view) {
@@ -19,7 +19,7 @@ export function runCard(run, view) {
     { "data-device": run.device },
     h("div", {}, h("strong", {}, run.device), run.isPlain && " (plain IR)", h("div.quiet", {}, run.description)),
     run.agreement && verdict(run.agreement, view),
-    facts(run.times.map(([name, seconds]) => [name, seconds != null && duration(seconds)])),
+    facts(Object.entries(run.times).map(([name, seconds]) => [name, seconds != null && duration(seconds)])),
     run.notes.map((note) => h("p.quiet", {}, note)),
     run.outputs.map(output),
   );

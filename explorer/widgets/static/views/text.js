@@ -11,9 +11,9 @@ import { View } from "./view.js";
 const USES_LISTED = 8;
 
 class TextView extends View {
-  constructor(store, pane, label, wraps) {
+  constructor(store, pane, label) {
     super(store, pane);
-    this.listing = new Listing(label, (index, value) => this.pick(index, value), wraps);
+    this.listing = new Listing(label, (index, value) => this.pick(index, value));
     this.note = h("div.note", { "aria-live": "polite" });
     const copy = copyButton(() => this.content.lines.join("\n"));
     this.tools = [this.listing.search.element, this.listing.wrapButton, copy];
@@ -57,12 +57,14 @@ class TextView extends View {
     if (best !== undefined) this.listing.reveal(best);
   }
 
-  /** A selected parameter's declaration; else the first line that does more than prepare. */
+  /** A selected parameter's declaration; else the first line that does real work, and for the
+   * selected ops alone if there is one. */
   bestOf(selected) {
     const { lines, links } = this.content;
-    const isChore = (index) => /\.(?:constant|empty)\b/.test(lines[index]) || !links[index].handles?.length;
+    const isChore = (index) => /\.(?:constant|empty|fill)\b/.test(lines[index]) || !links[index].handles?.length;
     const declares = (index) => links[index].inputs?.some((x) => this.store.selection.inputs.has(x));
-    return selected.find(declares) ?? selected.find((index) => !isChore(index)) ?? selected[0];
+    const working = selected.filter((index) => !isChore(index));
+    return selected.find(declares) ?? working.find((index) => this.store.covers(links[index])) ?? working[0] ?? selected[0];
   }
 
   close() {
@@ -72,7 +74,7 @@ class TextView extends View {
 
 export class SourceView extends TextView {
   constructor(store, pane) {
-    super(store, pane, "Python source", true);
+    super(store, pane, "Python source");
   }
 
   request() {
@@ -104,7 +106,7 @@ export class IrView extends TextView {
   static isStaged = true;
 
   constructor(store, pane, label = "IR") {
-    super(store, pane, label, true);
+    super(store, pane, label);
     this.listing.scroller.addEventListener("keydown", (event) => {
       const direction = { ArrowRight: 1, ArrowLeft: -1 }[event.key];
       if (direction && this.listing.cursor >= 0) this.nextValue(direction, event);

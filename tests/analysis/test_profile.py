@@ -1,0 +1,41 @@
+from xml.etree import ElementTree
+
+import pytest
+import torch
+from stage_models import image, line_of, net_program
+
+import explorer
+
+
+def test_every_dispatch_is_timed_and_roll_ups_lose_no_time(device):
+    program = net_program(device)
+    profile = program.profile(image())
+    assert [row.dispatch for row in profile.rows] == list(program.dispatches)
+    assert all(row.seconds > 0 for row in profile.rows)
+    assert min(profile.warm, profile.eager, profile.first_call, profile.transfer) > 0
+    whole = pytest.approx(sum(row.seconds for row in profile.rows))
+    for rows in (profile.by_module(), profile.by_module(depth=1), profile.by_line()):
+        assert sum(row.seconds for row in rows) == whole
+    assert sum(profile.by_handle().values()) == whole
+    assert {"conv", "first", "twins.0", "twins.1"} <= {row.name for row in profile.by_module()}
+    assert "twins" in {row.name for row in profile.by_module(depth=1)}
+    assert f"stage_models.py:{line_of('first')}" in {row.name for row in profile.by_line()}
+    assert "eager PyTorch" in profile._repr_html_()
+
+
+def test_the_roofline_has_a_point_for_each_dispatch_with_arithmetic(tmp_path):
+    profile = net_program().profile(image())
+    profile.roofline(peak_flops=1e11, bandwidth=2e10).save(tmp_path / "roof.svg")
+    hints = ElementTree.parse(tmp_path / "roof.svg").iter("{http://www.w3.org/2000/svg}title")
+    assert sum(": " in hint.text for hint in hints) == sum(bool(row.flops) for row in profile.rows)
+    assert "FLOP/s" in profile.roofline().svg
+
+
+def test_a_dynamic_program_is_timed_at_the_given_size():
+    x = explorer.dynamic(torch.randn(4, 8), 0)
+    profile = (
+        explorer.trace(lambda x: x.exp().sum(1).sin(), x).compile("cpu").profile(torch.randn(9, 8))
+    )
+    assert [row.seconds > 0 for row in profile.rows] == [True]
+    with pytest.raises(explorer.ExplorerError, match="fixed shapes"):
+        profile.roofline()

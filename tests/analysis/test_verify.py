@@ -1,0 +1,106 @@
+import math
+
+import pytest
+import torch
+from stage_models import Net, elementwise_kernel, image, line_of, net_program
+from torch import nn
+
+import explorer
+from explorer.analysis.closeness import gap, tolerance_for
+
+SINE = elementwise_kernel("%y = math.sin %x : f32")  # close to tanh near 0
+
+
+def test_a_right_program_verifies(device):
+    verification = net_program(device).verify(image())
+    assert verification.ok and verification.op is None and verification.error < 1e-6
+    assert not verification.within(rtol=0).ok or verification.error == 0
+
+
+def test_a_wrong_kernel_in_the_middle_is_found(device):
+    verification = net_program(device, kernels={"aten.tanh": SINE}).verify(image())
+    assert not verification.ok and not verification
+    assert verification.op.name == "aten.tanh.default"
+    assert verification.source.line == line_of("twins[0]") and verification.op_error > 1e-4
+    assert f"stage_models.py:{line_of('twins[0]')}" in repr(verification)
+    errors = verification.by_handle()
+    assert errors[verification.op.handle - 1] < 1e-5 < errors[verification.op.handle]
+
+
+def test_a_kernel_that_makes_a_nan_is_found():
+    kernels = {"aten.relu": lambda x: x.sqrt()}
+    verification = net_program(kernels=kernels).verify(image())
+    assert not verification.ok and verification.source.line == line_of("relu")
+    assert verification.op_error == math.inf
+
+
+def test_a_nan_that_eager_shares_is_traced_to_its_op():
+    def model(x):
+        shifted = x - 1
+        logs = shifted.log()
+        return logs * 2
+
+    x = torch.tensor([2.0, 0.5])
+    verification = explorer.trace(model, x).compile("cpu").verify(x)
+    assert verification.ok and verification.source.line == line_of("log()", model)
+    assert "NaN" in repr(verification)
+
+
+def test_two_devices_are_compared():
+    computation, x = explorer.trace(Net().eval(), image()), image()
+    cpu = computation.compile("cpu")
+    assert cpu.compare(computation.compile("vulkan"), x).ok
+    wrong = cpu.compare(computation.compile("vulkan", kernels={"aten.tanh": SINE}), x)
+    assert wrong.source.line == line_of("twins[0]") and "Run on vulkan" in repr(wrong)
+    with pytest.raises(explorer.ExplorerError, match="takes a program"):
+        cpu.compare(x)
+
+
+def test_other_weights_diverge_at_the_op_that_uses_them():
+    model, x = Net().eval(), image()
+    before = explorer.trace(model, x).compile("cpu")
+    model.last.bias.data[0] += 1
+    assert before.compare(explorer.trace(model, x).compile("cpu"), x).source.module == "last"
+
+
+def test_verify_and_profile_change_no_state():
+    class Stateful(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("count", torch.zeros(4))
+
+        def forward(self, x):
+            self.count += 1
+            return nn.functional.dropout(x.add_(1)) * 0 + self.count
+
+    x = torch.zeros(4)
+    program = explorer.trace(Stateful(), x).compile("cpu")
+    random_state = torch.get_rng_state()
+    verification = program.verify(x)
+    program.profile(x)
+    assert verification.ok
+    assert {output.name for output in verification.outputs} == {
+        "output",
+        "write to x",
+        "write to count",
+    }
+    assert torch.equal(random_state, torch.get_rng_state()) and not x.any()
+    assert program(x).tolist() == [1] * 4
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "ok"),
+    [
+        ([1.0, 1e-7], [1.0 + 1e-6, -1e-7], True),
+        ([2e-5, 4e-5], [3e-5, 4e-5], False),
+        ([math.nan, -math.inf], [math.nan, -math.inf], True),
+        ([math.nan], [1.0], False),
+        ([1.0], [math.inf], False),
+        ([-3e38, -3e38, 1.0], [-3e38, -3e38, 2.0], False),
+        ([2**60], [2**60 + 1], False),
+        ([1.0], [[1.0]], False),
+    ],
+)
+def test_only_rounding_is_forgiven(actual, expected, ok):
+    tolerance = tolerance_for([torch.float32])
+    assert gap("", torch.tensor(actual), torch.tensor(expected), tolerance).ok is ok
