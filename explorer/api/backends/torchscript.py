@@ -16,9 +16,9 @@ from typing import Any
 
 import torch
 
-from explorer.api import torch_private
 from explorer.errors import ExplorerError
 from explorer.graph import Frame, Scope, Source
+from explorer.recording import torch_private
 from explorer.recording.provenance import _cell_name, join_path
 from explorer.recording.trace import active_tracer
 

@@ -14,9 +14,9 @@ import numpy
 import sympy
 import torch
 
-from explorer.api import torch_private
 from explorer.api.saved import classes
 from explorer.graph import is_symbolic
+from explorer.recording import torch_private
 from explorer.runtime.stored import dtype_label, dtype_named
 
 _DEEPEST = 40
