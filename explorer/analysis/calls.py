@@ -58,9 +58,8 @@ class Call:
             for op, call, dying in steps:
                 try:
                     results = call(tensors, sizes)
-                except (
-                    RuntimeError
-                ):  # a view that needs its operand packed, as a graph's values are
+                except RuntimeError:
+                    # A view that needs its operand packed, as a graph's values are.
                     results = host.run(
                         op, lambda x: host.packed(tensors[x]) if type(x) is Value else x, sizes
                     )

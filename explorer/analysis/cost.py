@@ -6,7 +6,7 @@ A multiply-add is two FLOPs. Any other arithmetic op on floats, even `exp`, is o
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -36,6 +36,11 @@ class Cost(NamedTuple):
 def total(amounts: Iterable[int | None]) -> int | None:
     listed = list(amounts)
     return None if None in listed else sum(filter(None, listed))
+
+
+def most(amounts: Iterable[int | None]) -> int | None:
+    listed = list(amounts)
+    return None if None in listed else max(filter(None, listed), default=0)
 
 
 def is_view(op: Op) -> bool:
@@ -124,30 +129,38 @@ def _work(operation: Any) -> tuple[int | None, int | None]:
             operation.name.startswith("iree_linalg_ext.") and "attention" not in operation.name
         )
         return (None, 0 if sorts_or_scans else None) if opaque else (0, 0)
-    multiplies = {"arith.mulf", "arith.addf"} <= {*steps} or {"arith.muli", "arith.addi"} <= {
-        *steps
-    }
+    multiplies = any({f"arith.mul{kind}", f"arith.add{kind}"} <= {*steps} for kind in "fi")
     if not each and not multiplies:
         return 0, 0
-    iterations, is_matmul = _iteration_space(operation)
-    is_matmul = is_matmul and multiplies
+    maps = _indexing_maps(operation)
+    reduces = len(maps) == 3 and len(maps[-1].results) < maps[-1].n_dims
+    # Operands that are read alike make a dot product, unless more is done to them.
+    is_matmul = multiplies and reduces and (maps[0] != maps[1] or each <= 2)
+    iterations = _iterations(operation, maps)
     if iterations is None:
         return None, None if is_matmul else 0
     return iterations * (each or 2 * is_matmul), 2 * iterations * is_matmul
 
 
-def _iteration_space(operation: Any) -> tuple[int | None, bool]:
-    """How often a linalg op's body runs, and whether its loops are a matmul's or convolution's."""
+def _indexing_maps(operation: Any) -> list[Any]:
+    """Empty if they are not known."""
     from iree.compiler import ir
     from iree.compiler.dialects import linalg
 
-    maps = [each.value for each in linalg.get_indexing_maps(operation)]
-    sizes: dict[int, int | None] = dict.fromkeys(range(maps[0].n_dims))
-    for operand, map in zip(operation.operands, maps, strict=True):
-        for size, index in zip(type_of(operand).shape or (), map.results, strict=True):
-            if size is not None and isinstance(index, ir.AffineDimExpr):
-                sizes[index.position] = size
-    reduces = len(maps) == 3 and len(maps[-1].results) < len(sizes)
-    is_matmul = reduces and (maps[0] != maps[1] or linalg.isa_contraction_op(operation))
-    known = [size for size in sizes.values() if size is not None]
-    return (math.prod(known) if len(known) == len(sizes) else None), is_matmul
+    if isinstance(operation, ir.Operation):
+        return [each.value for each in linalg.get_indexing_maps(operation) or ()]
+    is_generic = operation.name == "linalg.generic"
+    return [each.value for each in operation.attributes["indexing_maps"]] if is_generic else []
+
+
+def _iterations(operation: Any, maps: Sequence[Any]) -> int | None:
+    """How often a linalg op's body runs."""
+    sizes = {
+        str(index): size
+        for operand, map in zip(operation.operands, maps, strict=False)
+        for size, index in zip(type_of(operand).shape or (), map.results, strict=True)
+        if size is not None
+    }
+    loops = [sizes.get(f"d{n}") for n in range(maps[0].n_dims)] if maps else [None]
+    known = [size for size in loops if size is not None]
+    return math.prod(known) if len(known) == len(loops) else None

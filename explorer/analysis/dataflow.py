@@ -51,7 +51,6 @@ class _Dataflow:
         self.returned: list[Value] = []
         self._computed: dict[Value, Value] = {}  # what stands for each output of a unit
         self._held: dict[Any, tuple[Value, ...]] = {}  # by MLIR value; a buffer's changes
-        self._bases: dict[Any, Any] = {}
 
     def current(self, value: Value) -> Value:
         return self._computed.get(value, value)
@@ -60,7 +59,7 @@ class _Dataflow:
         function = text.function(unit.function)
         if function is None or not function.children:
             return
-        self._held, self._bases = {}, {}
+        self._held = {}
         for index, argument in enumerate(listing.body_of(function.operation).arguments):
             if index < len(unit.graph.inputs):
                 self._held[argument] = (self.current(unit.graph.inputs[index]),)
@@ -81,29 +80,24 @@ class _Dataflow:
     def _add(self, entry: Entry, op: StageOp, has_tensors: bool) -> None:
         operation = entry.operation
         results = list(operation.results)
-        if entry.name.startswith(_VIEWS):
-            self._bases[results[0]] = self._base(operation.operands[0])
-        elif entry.name == "hal.tensor.barrier":
+        if entry.name == "hal.tensor.barrier":
             self._held.update(
                 (x, self._read([y])) for x, y in zip(results, operation.operands, strict=False)
             )
         elif entry.name.startswith(_CONVERSIONS):
             self._held.update(dict.fromkeys(results, self._read(list(operation.operands))))
-        elif not entry.name.startswith(_UNSHOWN) and not started_by(entry):
+        elif not entry.name.startswith((*_UNSHOWN, *_VIEWS)) and not started_by(entry):
             read = self._read([x for inner in entry.walk() for x in inner.operation.operands])
             written = [x for x in results if _is_shaped(x) or not has_tensors]
-            written += dict.fromkeys(map(self._base, _buffers_written(entry)))
+            written += memrefs_written(entry)
             values = tuple(map(_value, written))
             self._held.update((x, (value,)) for x, value in zip(written, values, strict=True))
             if values:
                 label = {"label": text} if (text := _label(entry, op)) else {}
                 self.ops.append(replace(op, args=read, results=values, kwargs=label))
 
-    def _base(self, buffer: Any) -> Any:
-        return self._bases.get(buffer, buffer)
-
     def _read(self, operands: Sequence[Any]) -> tuple[Value, ...]:
-        held = (self._held.get(self._base(operand), ()) for operand in operands)
+        held = (self._held.get(_base(operand), ()) for operand in operands)
         return tuple(dict.fromkeys(value for values in held for value in values))
 
 
@@ -118,6 +112,16 @@ def _value(value: Any) -> Value:
     return Value(
         TensorType(tuple("?" if size is None else size for size in type.shape), type.dtype)
     )
+
+
+def memrefs_written(entry: Entry) -> list[Any]:
+    return list(dict.fromkeys(map(_base, _buffers_written(entry))))
+
+
+def _base(value: Any) -> Any:
+    """The memref that a view looks into."""
+    maker = getattr(value.owner, "operation", None)
+    return _base(maker.operands[0]) if maker and maker.name.startswith(_VIEWS) else value
 
 
 def _buffers_written(entry: Entry) -> Iterator[Any]:

@@ -44,8 +44,8 @@ def edited(page: Page, originals: Sequence[Listing], text: str, upstream: bool) 
     cuts = [n for n, line in enumerate(lines) if line.strip() == SEPARATOR]
     if len(cuts) + 1 != len(originals):
         raise ExplorerError(
-            f"The program has {len(originals)} compiled segments and this text has {len(cuts) + 1}. "
-            f"Keep one `{SEPARATOR}` line between each two."
+            f"The program has {len(originals)} compiled segments and this text has "
+            f"{len(cuts) + 1}. Keep one `{SEPARATOR}` line between each two."
         )
     modules = []
     for original, start, end in zip(originals, [0, *cuts], [*cuts, len(lines)], strict=True):

@@ -3,21 +3,14 @@
 from __future__ import annotations
 
 import difflib
-import html
 import os
-import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection
 from typing import Any
 
 from explorer.analysis.fusion import users
 from explorer.analysis.pages import Page
 from explorer.errors import ExplorerError
 from explorer.graph import Frame, Graph, Op, Source
-
-_TOKENS = re.compile(
-    r'(//.*|(?<=  )[#;] .*)|([%^][\w.$]+)|("[^"]*"|@[\w$]+)|(\b[a-z_]+(?:\.|::)[\w.]+)'
-)
-_COLOURS = ("#888", "#2b86c5", "#2e9e5b", "#c9681a")
 
 
 def line_handles(page: Page) -> list[tuple[int, ...]]:
@@ -35,22 +28,10 @@ def select(
     """The handles of the recorded ops that meet every condition that is given."""
     chosen: list[set[int]] = []
     if line is not None or file is not None:
-        chosen.append(
-            {
-                x.handle
-                for x in graph.ops
-                if any(_is_at(frame, line, file) for frame in x.source.stack)
-            }
-        )
+        stacks = ((x.handle, frame) for x in graph.ops for frame in x.source.stack)
+        chosen.append({handle for handle, frame in stacks if _is_at(frame, line, file)})
     if module is not None:
-        paths = {
-            x.handle: {
-                ".".join(s.path.split(".")[:n])
-                for s in x.source.scopes
-                for n in range(s.path.count(".") + 2)
-            }
-            for x in graph.ops
-        }
+        paths = {x.handle: _modules_around(x.source) for x in graph.ops}
         _require("module", module, set().union(*paths.values()))
         chosen.append({handle for handle, around in paths.items() if module in around})
     if parameter is not None:
@@ -71,32 +52,10 @@ def lines_taking(page: Page, graph: Graph, parameter: str) -> set[int]:
     return lines
 
 
-def listing_html(lines: Sequence[str], sources_at: Callable[[int], Sequence[Source]]) -> str:
-    """Numbered and coloured, with the Python line in the margin wherever it changes."""
-    places = [list(dict.fromkeys(x.place for x in sources_at(n + 1))) for n in range(len(lines))]
-    margins = [
-        "" if not own or own == above else own[0] + f" +{len(own) - 1}" * (len(own) > 1)
-        for own, above in zip(places, [None, *places], strict=False)
-    ]
-    width = max(map(len, margins), default=0)
-    rows = [
-        f'<span style="color:#888;user-select:none">{html.escape(margin.ljust(width))} {number:>4}  </span>{_coloured(line)}'
-        for number, (line, margin) in enumerate(zip(lines, margins, strict=True), 1)
-    ]
-    style = "max-height:32em;overflow:auto;white-space:pre;line-height:1.35;margin:.5em 0"
-    return '<pre style="{}">{}</pre>'.format(style, "\n".join(rows))
-
-
-def _coloured(line: str) -> str:
-    pieces = _TOKENS.split(line)  # plain text, then one piece for each kind of token, and so on
-    colours = (None, *_COLOURS)
-    return "".join(
-        f'<span style="color:{colour}">{html.escape(piece)}</span>'
-        if (colour := colours[i % len(colours)])
-        else html.escape(piece)
-        for i, piece in enumerate(pieces)
-        if piece
-    )
+def _modules_around(source: Source) -> set[str]:
+    """With containers such as a ModuleList, which are never called."""
+    paths = (scope.path.split(".") for scope in source.scopes)
+    return {".".join(parts[:length]) for parts in paths for length in range(len(parts) + 1)}
 
 
 def _is_at(frame: Frame, line: int | None, file: Any) -> bool:

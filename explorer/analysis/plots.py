@@ -111,7 +111,8 @@ def lifetimes(bars: Sequence[tuple[int, int, int, str]]) -> Plot:
         parts.append(
             f'<rect x="{_LEFT + first * across:.1f}" y="{_BOTTOM - high * up:.1f}" '
             f'width="{(last - first + 1) * across:.1f}" height="{max((high - low) * up, 1):.1f}" '
-            f'fill="{_BLUE}" fill-opacity=".45" stroke="{_BLUE}"><title>{_escaped(label)}</title></rect>'
+            f'fill="{_BLUE}" fill-opacity=".45" stroke="{_BLUE}">'
+            f"<title>{_escaped(label)}</title></rect>"
         )
     return _plot("Temporary buffers, packed largest first", "Dispatch", "", parts)
 
@@ -137,9 +138,9 @@ def _grid(across: Sequence[tuple[float, str]], up: Sequence[tuple[float, str]]) 
 def _marker(x: float, y: float, radius: float, is_round: bool, hint: str) -> str:
     colour, side = _BLUE if is_round else _ORANGE, radius * 1.7
     return (
-        f'<rect x="{x - side / 2:.1f}" y="{y - side / 2:.1f}" width="{side:.1f}" height="{side:.1f}" '
-        f'rx="{side / 2 * is_round:.1f}" fill="{colour}" fill-opacity=".5" stroke="{colour}">'
-        f"<title>{_escaped(hint)}</title></rect>"
+        f'<rect x="{x - side / 2:.1f}" y="{y - side / 2:.1f}" width="{side:.1f}" '
+        f'height="{side:.1f}" rx="{side / 2 * is_round:.1f}" fill="{colour}" fill-opacity=".5" '
+        f'stroke="{colour}"><title>{_escaped(hint)}</title></rect>'
     )
 
 

@@ -16,7 +16,7 @@ from explorer.analysis import cost, plots
 from explorer.analysis.calls import Call
 from explorer.analysis.dataflow import short_name
 from explorer.analysis.dispatches import Dispatch
-from explorer.analysis.tables import Rows, Table, Tabular, amount, few
+from explorer.analysis.tables import Rows, Table, Tabular, amount, op_names
 from explorer.errors import ExplorerError
 from explorer.execution.plan import CompiledSegment, Plan
 from explorer.execution.run import Run
@@ -30,6 +30,7 @@ from explorer.runtime.modules import LoadedModule
 
 _BUDGET_SECONDS = 0.4  # for the repeats of one measurement
 _MOST_REPEATS = 50
+_SLOW_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ class Times(Rows[Row]):
             (
                 *(short_name(row.name), amount(row.seconds, "s"), f"{row.seconds / whole:.1%}"),
                 *(amount(x and x / (row.seconds or 1e-9)) for x in (row.flops, row.bytes)),
-                few((op.name.split(".")[:2][-1] for op in row.ops), 3),
+                op_names(row.ops, 3),
                 row.source,
             )
             for row in sorted(self, key=lambda row: -row.seconds)
@@ -204,7 +205,10 @@ def measure(call: Call, dispatches: Sequence[Sequence[Dispatch]], arguments: int
         replay = call.eager_replay()
         replay()
         eager = _median(replay)
-        calls = 1 + min(max(int(_BUDGET_SECONDS / warm), 5 if is_isolated else 1), _MOST_REPEATS)
+        fewest = 3 if warm < _SLOW_SECONDS else 1  # a median of three sheds one interruption
+        calls = 1 + min(
+            max(int(_BUDGET_SECONDS / warm), 5 if is_isolated else fewest), _MOST_REPEATS
+        )
         rows = [
             row
             for spy, launched in zip(spies.values(), dispatches, strict=True)

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import html
 import math
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar, overload
 
-from explorer.graph import Source
+from explorer.graph import Op, Source
 from explorer.graph.text import printable
 
 T = TypeVar("T")
 UNKNOWN = "?"
 _ROWS_IN_TEXT = 60
+_JARGON = re.compile(r"^(?:native|safe|unsafe)_|_legit.*|_with_indices$|_for_cpu")
 
 
 @dataclass(frozen=True)
@@ -104,6 +106,12 @@ def amount(number: float | None, unit: str = "") -> str:
 def few(words: Iterable[str], most: int = 4) -> str:
     distinct = list(dict.fromkeys(filter(None, words)))
     return ", ".join(distinct[:most]) + f" +{len(distinct) - most}" * (len(distinct) > most)
+
+
+def op_names(ops: Iterable[Op], most: int = 4) -> str:
+    """As a person would say them: `aten._native_batch_norm_legit_no_training` is `batch_norm`."""
+    names = (op.name.split(".")[:2][-1].strip("_") for op in ops)
+    return few((_JARGON.sub("", name) for name in names), most)
 
 
 def where(sources: Sequence[Source]) -> str:

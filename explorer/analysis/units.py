@@ -11,7 +11,7 @@ from typing import Any
 
 from explorer.analysis import cost, fusion
 from explorer.analysis.cost import Cost
-from explorer.compiler import listing
+from explorer.compiler import listing, upstream
 from explorer.compiler.listing import Entry, Listing, Mark, marks_of, positions_in
 from explorer.compiler.phases import SPIRV, Compilation
 from explorer.compiler.signatures import type_of
@@ -20,6 +20,7 @@ from explorer.graph import Graph, Value
 from explorer.lowering.printer import ENTRY_POINT
 
 Size3 = tuple[int, ...]
+_GENERALIZE = "linalg-generalize-named-ops"
 _ENCODING = "_encoding"  # how the kernels that pack a tensor for a matmul are named
 
 
@@ -62,8 +63,8 @@ class Unit:
                 text = "\n".join(self.compilation.machine_code(SPIRV))
             else:
                 text = self.compilation.text(phase)
-            upstream = self.compilation.is_upstream and phase != "start"
-            self._listings.setdefault(phase, Listing(text, upstream))  # threads agree on one
+            is_upstream = self.compilation.is_upstream and phase != "start"
+            self._listings.setdefault(phase, Listing(text, is_upstream))  # threads agree on one
         return self._listings[phase]
 
     def adopt(self, phase: str, text: Listing) -> None:
@@ -132,7 +133,7 @@ class Unit:
     def peak_bytes(self) -> int | None:
         """The most that is allocated at once for values that are not results."""
         held: dict[Any, int | None] = {}
-        peaks: list[int | None] = [0]
+        peaks = []
         phase = "bufferized" if self.compilation.is_upstream else "stream"
         for entry in self.listing(phase).entries:
             operation = entry.operation
@@ -145,7 +146,7 @@ class Unit:
             elif entry.name in ("stream.resource.dealloca", "memref.dealloc"):
                 peaks.append(cost.total(held.values()))
                 held.pop(operation.operands[0], None)
-        return None if None in peaks else max(filter(None, peaks), default=0)
+        return cost.most(peaks)
 
     @functools.cached_property
     def _kernels(self) -> dict[str, tuple[set[int], dict[int, set[int]]]]:
@@ -176,8 +177,8 @@ class Unit:
                 yield entry, ""
 
     def _dispatches(self) -> Iterator[Launch]:
-        fused = listing.parse(self.compilation.text("dispatch-creation"))
-        outside = list(_outside_dispatches(fused.operation))
+        module = listing.parse(self.compilation.text("dispatch-creation"))
+        outside = list(_outside_dispatches(module.operation))
         regions = [fusion.Region.of(x) for x in outside if x.name == "flow.dispatch.workgroups"]
         moves = (x for x in outside if x.name.startswith("flow.tensor."))
         elsewhere = {position for x in moves for position in positions_in(marks_of(x.location))}
@@ -187,13 +188,14 @@ class Unit:
         fusions = [(entry, name) for entry, name in flow if name != _ENCODING]
         indices = fusion.pair(_keys(fusions), [(region.marks, "") for region in regions])
         region_of = {x: i for (x, _), i in zip(fusions, indices, strict=True) if i is not None}
+        fused = {entry.operation: members[index] for entry, index in region_of.items()}
         functions = (x for x in self.listing("stream").entries if x.name == "func.func")
         costs = {function.symbol: cost.of_kernel(function.operation) for function in functions}
         origins = fusion.pair(_keys(stream), _keys(flow))
         for (entry, kernel), index in zip(stream, origins, strict=True):
             origin = entry if index is None else flow[index][0]
             region = region_of.get(origin)
-            positions = self._users_of_packed(origin) if region is None else members[region]
+            positions = fused.get(origin.operation) or self._users_of_packed(origin, fused)
             yield Launch(
                 kernel,
                 entry.marks,
@@ -202,26 +204,33 @@ class Unit:
                 () if region is None else regions[region].steps,
             )
 
-    def _users_of_packed(self, launch: Entry) -> set[int]:
-        """A weight is packed at the location of the last op of a fusion, which need not use it."""
+    def _users_of_packed(self, launch: Entry, fused: Mapping[Any, set[int]]) -> set[int]:
+        """A tensor is packed at the location of the last op of a fusion, which need not use it.
+
+        `fused` has the positions of the ops in each dispatch of the launch's stage.
+        """
         if launch.name != "flow.tensor.encode":
             return set()
-        maker = launch.operation.operands[0].owner
-        while getattr(maker, "name", "") == "flow.tensor.reshape":
-            maker = maker.operands[0].owner
-        marks = marks_of(maker.location) if hasattr(maker, "location") else ()
-        inputs = [self.parameter_marks[mark] for mark in marks if mark in self.parameter_marks]
-        users = {n for n in fusion.users(self.graph, inputs) if not cost.is_view(self.graph.ops[n])}
-        return users & positions_in(launch.marks) or (users if len(users) == 1 else set())
+        maker = _maker(launch.operation.operands[0])
+        made = [x for position in fused.get(maker, ()) for x in self.graph.ops[position].results]
+        marks = marks_of(maker.location) if maker else ()
+        made += [self.parameter_marks[mark] for mark in marks if mark in self.parameter_marks]
+        users = {n for n in fusion.users(self.graph, made) if not cost.is_view(self.graph.ops[n])}
+        takers = (fused.get(use.owner.operation, ()) for use in launch.operation.result.uses)
+        return users & set().union(*takers) or (users if len(users) == 1 else set())
 
     def _loop_nests(self) -> Iterator[Launch]:
         """mlir-jit has one function, in which each linalg op becomes a nest of loops."""
-        # Only IREE's bindings can tell a named op's loops.
-        nests = filter(_is_loop_nest, Listing(self.compilation.text("bufferized")).entries)
-        for index, nest in enumerate(nests):
+        text = self.listing("bufferized")
+        # Upstream's bindings can tell the loops of a generic op only.
+        (spelled_out,) = upstream.ask("run_passes", text.located_text, [_GENERALIZE])
+        general = Listing(spelled_out, upstream=True)
+        generics = filter(_is_loop_nest, general.entries)
+        for index, nest in enumerate(filter(_is_loop_nest, text.entries)):
             positions = positions_in([mark for entry in nest.walk() for mark in entry.marks])
             name = f"loops_{index}_{nest.name.removeprefix('linalg.')}"
-            yield Launch(name, nest.marks, frozenset(positions), cost.of_loop_nest(nest.operation))
+            work = cost.of_loop_nest(next(generics).operation)
+            yield Launch(name, nest.marks, frozenset(positions), work)
 
 
 def _keys(calls: Sequence[tuple[Entry, str]]) -> list[tuple[frozenset[Mark], str]]:
@@ -237,6 +246,12 @@ def _outside_dispatches(operation: Any) -> Iterator[Any]:
         yield child
         if child.name != "flow.dispatch.workgroups":
             yield from _outside_dispatches(child)
+
+
+def _maker(value: Any) -> Any:
+    """The op that made the value's contents, whatever their shape; None for an argument."""
+    maker = getattr(value.owner, "operation", None)
+    return _maker(maker.operands[0]) if maker and maker.name == "flow.tensor.reshape" else maker
 
 
 def _named(parent: Any, name: str) -> list[Any]:

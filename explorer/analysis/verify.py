@@ -81,7 +81,10 @@ class Verification(Tabular):
     @functools.cached_property
     def outputs(self) -> list[Gap]:
         with torch_private.plain_eager():
-            return [gap(*pair, self._tolerance or usual) for *pair, usual in self._outputs]  # type: ignore[call-arg]
+            return [
+                gap(name, actual, expected, self._tolerance or usual)
+                for name, actual, expected, usual in self._outputs
+            ]
 
     @property
     def ok(self) -> bool:
@@ -151,7 +154,10 @@ class Verification(Tabular):
             for op, found in side.own_errors(self._tolerance):
                 if not found.ok and op.handle in suspects:
                     by = " by the kernel given for it" if op.tier is Tier.KERNEL else ""
-                    sentence = f"is the first op that diverges. Run on {side.name}{by}, its result {found.detail} as in eager (largest error {found.error:.3g})."
+                    sentence = (
+                        f"is the first op that diverges. Run on {side.name}{by}, its result "
+                        f"{found.detail} as in eager (largest error {found.error:.3g})."
+                    )
                     findings.append(Finding(op, found.error, sentence))
                     break
         if findings:
@@ -218,16 +224,9 @@ def compared(ours: Side, theirs: Side, names: Sequence[str]) -> Verification:
             f"One program has {len(graph.outputs)} outputs and writes and the other has "
             f"{len(theirs.graph.outputs)}. To see how they differ, use explorer.diff."
         )
-    usual = [
-        max(x)
-        for x in zip(
-            *(
-                map(tolerances(side.graph).__getitem__, side.graph.outputs)
-                for side in (ours, theirs)
-            ),
-            strict=True,
-        )
-    ]
+    allowed = tolerances(graph) | tolerances(theirs.graph)
+    pairs = zip(graph.outputs, theirs.graph.outputs, strict=True)
+    usual = [max(allowed[x], allowed[y]) for x, y in pairs]
     outputs = list(zip(names, ours.outputs(), theirs.outputs(), usual, strict=True))
     is_one_graph = theirs.is_eager or fingerprint(graph) == fingerprint(theirs.graph)
     sides = (ours, theirs) if is_one_graph and graph.ops else None

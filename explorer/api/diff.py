@@ -80,7 +80,7 @@ def diff(
     for side in (a, b):
         if not isinstance(side, Computation | Program):
             raise ExplorerError(
-                f"diff() takes two computations or programs, and was given a {type(side).__name__}. "
+                f"diff() takes two computations or programs, not a {type(side).__name__}. "
                 "Pass it through explorer.trace first."
             )
         if (args or kwargs) and not isinstance(side, Program):

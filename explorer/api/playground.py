@@ -19,7 +19,7 @@ from explorer.analysis.verify import Verification
 from explorer.api.stage import Stage
 from explorer.api.stages import Stages, stage_names
 from explorer.compiler import pipelines, signatures, upstream
-from explorer.compiler.listing import Listing, Mark
+from explorer.compiler.listing import OWN_TEXT, Listing, Mark
 from explorer.compiler.phases import Compilation
 from explorer.compiler.signatures import Signature, Type
 from explorer.compiler.targets import as_optimize
@@ -41,7 +41,7 @@ def open_mlir(text_or_path: str | os.PathLike[str], /) -> Stage:
     ops: list[Op] = []
 
     def mark_for(entry: Any) -> list[Mark]:
-        own = (mark.line for mark in entry.marks if mark.file in ("<stdin>", "-"))
+        own = (mark.line for mark in entry.marks if mark.file == OWN_TEXT)
         line = min(own, default=0)
         sources = (
             (Source((Frame(file, line, code=lines[line - 1].strip()),)),)
@@ -75,7 +75,8 @@ def _text_of(given: Any) -> tuple[str, str]:
     except OSError as error:
         shipped = ", ".join(sorted(kernel.name for kernel in SHIPPED.glob("*.mlir")))
         raise ExplorerError(
-            f"{os.fspath(given)!r} cannot be read: {error.strerror}. The shipped kernels are: {shipped}."
+            f"{os.fspath(given)!r} cannot be read: {error.strerror}. "
+            f"The shipped kernels are: {shipped}."
         ) from None
 
 
@@ -121,7 +122,7 @@ class MlirProgram:
         return self.stages._dispatches
 
     def example_inputs(self) -> list[Any]:
-        """For the first function, the same each time. Integers are 0 or 1, to be safe as indices."""
+        """For the first function, the same each time. Integers are 0 or 1: safe as indices."""
         generator = torch.Generator().manual_seed(0)
 
         def example(type: Type) -> Any:
@@ -152,7 +153,7 @@ class MlirProgram:
             reference = MlirProgram(opened, other)
         except ExplorerError as error:
             raise DeviceError(
-                f"There is nothing to verify against, since {other} cannot take this MLIR: {error}\n"
+                f"There is nothing to verify against, as {other} cannot take this MLIR: {error}\n"
                 "Use compare(function, *inputs) with a PyTorch function."
             ) from None
         return self._compared(reference, other, args)
@@ -161,9 +162,8 @@ class MlirProgram:
         """Against a PyTorch function, or another program."""
         if not callable(other):
             raise ExplorerError("compare() takes a function or a program, and then their inputs.")
-        label = (
-            other.device.name if hasattr(other, "stages") else getattr(other, "__name__", "PyTorch")
-        )  # type: ignore[attr-defined]
+        device = getattr(other, "device", None)
+        label = device.name if isinstance(device, Device) else getattr(other, "__name__", "PyTorch")
         return self._compared(other, label, args)
 
     def __repr__(self) -> str:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import collections
 import functools
-import html
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from explorer.analysis import dataflow, edits, links, pages, stage_passes
 from explorer.analysis.dispatches import Dispatch, prefix_of
+from explorer.analysis.excerpts import Excerpt
 from explorer.analysis.machine_code import add_machine_code
 from explorer.analysis.pages import Page, StageOp
 from explorer.analysis.stage_passes import Passes
@@ -45,7 +45,6 @@ PURPOSES = {
     "asm": "The machine code that the processor runs.",
     "spirv": "The kernels as SPIR-V, which the Vulkan driver turns into the device's own code.",
 }
-_LINES_SHOWN = 400
 
 # Makes a program from a stage, given the options that the user passed.
 Compile = Callable[..., Any]
@@ -154,6 +153,10 @@ class Stage:
             found |= links.lines_taking(self._page, self._build.graph, parameter)
         return sorted(found)
 
+    def excerpt(self, **query: Any) -> Excerpt:
+        """The text of `lines(**query)`, numbered, after the aliases such as `#map` that it uses."""
+        return Excerpt.of(self.to_string().split("\n"), self.lines(**query), self.sources_at)
+
     def sources_at(self, line: int) -> tuple[Source, ...]:
         """Where a line of this stage came from."""
         if not isinstance(line, int) or not 1 <= line <= len(self.line_handles):
@@ -209,14 +212,10 @@ class Stage:
 
     def _repr_html_(self) -> str:
         counts = few((f"{count} {name}" for name, count in self.op_counts.items()), 5)
-        head = f"<b>{self.name}</b>: {self.purpose}<br>{plural(len(self.ops), 'op')}: {escaped(counts)}"
-        if self._revision:
-            return f"<div>{head}{self.diff._repr_html_()}</div>"
-        return f"<div>{head}{links.listing_html(self.to_string().split(chr(10))[:_LINES_SHOWN], self.sources_at)}{html.escape(self._rest())}</div>"
-
-    def _rest(self) -> str:
-        hidden = len(self._page.lines) - _LINES_SHOWN
-        return f"print(stage) shows {plural(hidden, 'more line')}." if hidden > 0 else ""
+        head = f"<b>{self.name}</b>: {self.purpose}<br>{plural(len(self.ops), 'op')}: "
+        lines = list(enumerate(self.to_string().split("\n"), 1))
+        body = self.diff if self._revision else Excerpt(lines, self.sources_at)
+        return f"<div>{head}{escaped(counts)}{body._repr_html_()}</div>"
 
     @property
     def _listings(self) -> list[Listing]:

@@ -9,7 +9,7 @@ from typing import Any
 from explorer.analysis.dispatches import Dispatches
 from explorer.analysis.tables import Table, Tabular
 from explorer.analysis.units import Build
-from explorer.api.stage import PURPOSES, Compile, Stage
+from explorer.api.stage import Compile, Stage
 from explorer.errors import ExplorerError
 from explorer.runtime.devices import Device
 
@@ -71,6 +71,3 @@ class Stages(Tabular, Mapping[str, Stage]):
 
     def _table(self) -> Table:
         return Table("Stages", ("stage", "purpose"), [(x.name, x.purpose) for x in self.values()])
-
-
-__all__ = ["PURPOSES", "Stages", "stage_names"]

@@ -106,7 +106,8 @@ def load(options: argparse.Namespace) -> Target:
     place, _, name = options.target.rpartition(":")
     if not is_mlir and not (place and name):
         raise ExplorerError(
-            f"{options.target!r} names no model. Write package.module:name, file.py:name or file.mlir."
+            f"{options.target!r} names no model. "
+            "Write package.module:name, file.py:name or file.mlir."
         )
     import torch
 

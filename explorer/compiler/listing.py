@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from explorer.lowering.printer import HANDLE_FILE
 
 ELIDED = "dense_resource<__elided__>"
+OWN_TEXT = "-"  # the file of an op that came with no location; the tools call it <stdin>
 BIG_CONSTANT = re.compile(r'dense<(?:"0x[0-9A-Fa-f]{160,}"|\[[^>]{160,})>')
 _FILE_LOCATION = re.compile(r'"([^"]*)":(\d+):(\d+)')
 
@@ -28,7 +29,10 @@ class Mark(NamedTuple):
 def marks_of(location: Any) -> frozenset[Mark]:
     """Read from its text, since upstream's bindings cannot take a location apart."""
     found = _FILE_LOCATION.findall(str(location))
-    return frozenset(Mark(file, int(line), int(column)) for file, line, column in found)
+    return frozenset(
+        Mark(OWN_TEXT if file == "<stdin>" else file, int(line), int(column))
+        for file, line, column in found
+    )
 
 
 def positions_in(marks: Collection[Mark]) -> set[int]:

@@ -14,7 +14,7 @@ _WRONG_ANCHOR = re.compile(r"restricted to '([\w.]+)'|unable to schedule pass")
 
 
 class MlirError(CompileError):
-    """MLIR that does not parse or verify. `line` and `column` count from 1, and are 0 if unknown."""
+    """MLIR that does not parse or verify. `line` and `column` count from 1; 0 is unknown."""
 
     def __init__(self, label: str, text: str, failure: process.Failed) -> None:
         found = re.search(r'(?:<stdin>|"-"):(\d+):(\d+)\)?: (?:error: )?(.*)', str(failure))

@@ -107,7 +107,7 @@ def test_real_models_are_linked_and_counted(make, device):
 
 
 def joined_to(root, dispatch, graph):
-    """The ops that tensors connect to the root, through the dispatch's own ops and through views."""
+    """The ops that tensors connect to the root, through the dispatch's own ops and views."""
     own = set(dispatch.handles)
     passable = [op for op in graph.ops if op.handle in own or cost.flops(op) == 0]
     values, found = {*root.operands, *root.results}, set()

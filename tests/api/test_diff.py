@@ -40,5 +40,5 @@ def test_two_flag_sets_differ_in_dispatches_and_are_timed():
 
 
 def test_a_model_is_refused():
-    with pytest.raises(explorer.ExplorerError, match="explorer.trace first"):
+    with pytest.raises(explorer.ExplorerError, match=r"explorer\.trace first"):
         explorer.diff(Net(), Net())

@@ -60,8 +60,8 @@ def command(capsys):
 
 def test_the_installed_command_draws_a_factory_of_a_package():
     program = Path(sys.executable).with_name("explorer")
-    line = "draw torchvision.models:resnet18 --input 1x3x224x224 --meta --fit slide -o net.svg -o net.pdf"
-    subprocess.run([program, *line.split()], check=True)
+    line = "draw torchvision.models:resnet18 --input 1x3x224x224 --meta --fit slide"
+    subprocess.run([program, *line.split(), "-o", "net.svg", "-o", "net.pdf"], check=True)
     assert "Conv 7×7, 64, /2" in Path("net.svg").read_text()
     assert Path("net.pdf").read_bytes().startswith(b"%PDF")
 
