@@ -12,7 +12,9 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from explorer.compiler import cache, process, targets, upstream
+import torch
+
+from explorer.compiler import cache, dumps, process, targets, upstream
 from explorer.compiler.targets import Target
 from explorer.errors import CompileError
 from explorer.lowering.printer import HANDLE_FILE
@@ -59,7 +61,8 @@ class Rejected(CompileError):
 
 
 def command(flags: Sequence[str]) -> list[str]:
-    return [process.tool("iree-compile"), "-", *flags]
+    threads = ["--mlir-disable-threading"] if torch.get_num_threads() == 1 else []
+    return [process.tool("iree-compile"), "-", *flags, *threads]
 
 
 def first_phase(flags: Sequence[str]) -> str:
@@ -110,7 +113,7 @@ def _run_compiler(mlir: str, flags: Sequence[str]) -> bytes:
     try:
         if upstream.is_chosen(flags):
             return upstream.lower(mlir, flags, first_phase(flags)).get("llvm", mlir).encode()
-        return process.output_of([*command(flags), "--mlir-print-op-on-diagnostic=false"], mlir)
+        return dumps.compile_and_keep(command(flags), mlir, key_for(mlir, flags))
     except process.Failed as failure:
         outcome = failure.outcome
     if outcome.status < 0 and outcome.status not in _CRASHES:

@@ -26,7 +26,13 @@ def key_for(*parts: str) -> str:
 
 
 def read(key: str) -> bytes | None:
-    path = folder() / (key + _SUFFIX)
+    """From the user's own cache, or else from the read-only one that `explorer warm` filled."""
+    places = (folder(), os.environ.get("EXPLORER_SHARED_CACHE"))
+    found = (_payload(Path(place, key + _SUFFIX)) for place in places if place)
+    return next((payload for payload in found if payload is not None), None)
+
+
+def _payload(path: Path) -> bytes | None:
     try:
         entry = path.read_bytes().removeprefix(_HEADER)
     except OSError:

@@ -3,34 +3,24 @@
 from __future__ import annotations
 
 import functools
-import io
 import re
 import shlex
-import tempfile
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from explorer.compiler import binaries, cache, process, upstream
+from explorer.compiler import binaries, dumps, process, upstream
 from explorer.errors import CompileError
-
-# IREE's phases that we keep, in order. "start" is the text that the compiler is given.
-IREE_PHASES = (
-    *("start", "input", "dispatch-creation", "flow", "stream"),
-    *("executable-sources", "executable-targets", "hal", "vm"),
-)
-LLVM_IR, ASSEMBLY, SPIRV = ".optimized.ll", ".s", ".spirv.mlir"
-_FORMAT = "phases 1"
 
 
 class Compilation:
-    """A compile, run again with its dumps on when one is first asked for. Dumps do not change
-    the binary. One that resumes from edited IR has the `earlier` one's phases before that."""
+    """A compile's dumps. It is run again if the cache no longer has them. One that
+    resumes from edited IR has the `earlier` one's phases before that."""
 
     def __init__(self, mlir: str, flags: Sequence[str], earlier: Compilation | None = None) -> None:
         self.mlir, self.flags, self._earlier = mlir, tuple(flags), earlier
         self.is_upstream = upstream.is_chosen(flags)
-        self.phases = upstream.PHASES if self.is_upstream else IREE_PHASES
+        self.phases = upstream.PHASES if self.is_upstream else dumps.IREE_PHASES
         self.first = binaries.first_phase(flags)
 
     def text(self, phase: str) -> str:
@@ -68,34 +58,16 @@ class Compilation:
 
     @functools.cached_property
     def _dumps(self) -> zipfile.ZipFile:
-        key = cache.key_for(_FORMAT, binaries.key_for(self.mlir, self.flags))
-        archive = cache.read(key)
-        if archive is None:
-            packed = io.BytesIO()
-            with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as files:
-                for name, text in self._dump():
-                    files.writestr(name, text)
-            cache.write(key, archive := packed.getvalue())
-        return zipfile.ZipFile(io.BytesIO(archive))
+        key = binaries.key_for(self.mlir, self.flags)
+        return dumps.kept(key) or dumps.keep(key, self._dump())
 
-    def _dump(self) -> Iterator[tuple[str, str | bytes]]:
+    def _dump(self) -> Mapping[str, str | bytes]:
         if self.is_upstream:
-            yield from upstream.lower(self.mlir, self.flags, self.first).items()
-            return
-        with tempfile.TemporaryDirectory(prefix="explorer-") as folder:
-            dumps = [
-                f"--dump-compilation-phases-to={folder}",
-                f"--iree-hal-dump-executable-intermediates-to={folder}",
-                "--mlir-print-debuginfo",
-            ]
-            outcome = process.run([*binaries.command(self.flags), *dumps], self.mlir)
-            if outcome.status:
-                raise CompileError(
-                    f"The compiler could not write its stages to {folder}: "
-                    f"{binaries.Rejected(outcome.diagnostics)}. Check that the disk has room."
-                )
-            for path in Path(folder).iterdir():
-                if path.name.endswith((LLVM_IR, ASSEMBLY, SPIRV)):
-                    yield path.name, path.read_bytes()
-                elif (phase := path.stem.rpartition(".")[2]) in IREE_PHASES:
-                    yield phase, path.read_bytes()
+            return upstream.lower(self.mlir, self.flags, self.first)
+        try:
+            return dumps.compile_and_dump(binaries.command(self.flags), self.mlir)[1]
+        except (process.Failed, OSError) as error:
+            raise CompileError(
+                f"The compiler could not write its stages to a temporary folder: "
+                f"{binaries.Rejected(str(error))}. Check that the disk has room."
+            ) from None

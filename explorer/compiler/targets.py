@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from explorer.errors import ExplorerError
+from explorer.lowering.tiled_product import Registers
 
 _32_BIT = frozenset({torch.bool, torch.int32, torch.float32})
 _ALL_WIDTHS = _32_BIT | {
@@ -22,6 +23,7 @@ _COMMON_FLAGS = (
     "--iree-input-type=torch",
     "--iree-input-demote-f64-to-f32=false",  # by default IREE swaps the type without a word
     "--iree-opt-const-eval=false",  # weights are arguments, so it would only cost time
+    "--iree-opt-const-expr-hoisting=false",  # it gives even a scalar a kernel of its own
     "--iree-opt-strip-assertions",
 )
 
@@ -33,6 +35,7 @@ class Target:
     tuning: tuple[str, ...]  # added by optimize=True
     dtypes: frozenset[torch.dtype]
     hardware: str = ""  # what "host" in the flags stands for
+    registers: Registers | None = None  # if our own kernels can be written for it
 
     def flags_for(self, optimize: bool) -> tuple[str, ...]:
         return (*_COMMON_FLAGS, *self.flags, *(self.tuning if optimize else ()))
@@ -59,10 +62,20 @@ def cpu() -> Target:
             "--iree-llvmcpu-target-cpu=host",
             "--iree-llvmcpu-stack-allocation-limit=131072",
         ),
-        ("--iree-opt-level=O3", "--iree-opt-data-tiling", "--iree-global-opt-use-im2col-for-convs"),
+        ("--iree-opt-level=O3",),
         _ALL_WIDTHS,
         _processor(),
+        _registers(_processor()),
     )
+
+
+def _registers(processor: str) -> Registers | None:
+    features = processor.split()
+    if "avx512f" in features:
+        return Registers(32, 16)
+    if "avx2" in features and "fma" in features:
+        return Registers(16, 8)
+    return Registers(32, 4) if platform.machine() in ("aarch64", "arm64") else None
 
 
 def vmvx() -> Target:

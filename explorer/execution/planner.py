@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from explorer.compiler.binaries import Binary, Rejected, compile_mlir
@@ -41,11 +42,12 @@ def make_plan(
     """`examples` has a size for each of the graph's symbols."""
     lifted = lifted or LiftedNumbers()
     inputs = (*graph.inputs, *lifted.vectors.values())
+    hardware = device.target if options.optimize else replace(device.target, registers=None)
     refused: dict[int, str] = {}
     with torch_private.plain_eager():
         while True:
             symbols = _symbols(graph, examples) if examples else None
-            lowering = Lowering(device.target, _rejected[device.target], symbols)
+            lowering = Lowering(hardware, _rejected[device.target], symbols)
             assigned = tiers.assign(graph, lowering, options.kernels, lifted, refused)
             if options.strict:
                 _refuse_fallbacks(graph, assigned, device)

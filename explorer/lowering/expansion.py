@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import torch
 
 from explorer.graph import Graph, Kind, Op, TensorType, Value, leaves, map_arguments
+from explorer.lowering.tiled_product import Registers
 from explorer.recording import host, torch_private
 from explorer.recording.geometry import Geometry, plain_number
 from explorer.recording.pending import Extraction, Pending, nodes_behind
@@ -46,6 +47,8 @@ class Hardware(Protocol):
     def device(self) -> str: ...
     @property
     def dtypes(self) -> frozenset[torch.dtype]: ...
+    @property
+    def registers(self) -> Registers | None: ...
 
 
 class _Expander(Recorder):
@@ -147,6 +150,11 @@ def on_vulkan() -> bool:
 
 def device_has(dtype: torch.dtype) -> bool:
     return dtype in _thread.expander.hardware.dtypes
+
+
+def vector_registers() -> Registers | None:
+    """Known only where our own kernels are to be used."""
+    return _thread.expander.hardware.registers
 
 
 def torch_shape(type: TensorType) -> list[Any]:

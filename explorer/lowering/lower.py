@@ -14,9 +14,7 @@ from typing import Any
 from explorer.graph import Graph, Kind, Op, Value, dtype_name, is_symbolic, leaves, signature
 from explorer.lowering import dtypes, printer, rules
 from explorer.lowering.expansion import CannotLower, Hardware, expand
-from explorer.lowering.kernels import KernelFunction
 from explorer.lowering.operands import is_printable_size
-from explorer.lowering.primitives import Primitive
 from explorer.recording import torch_private
 from explorer.recording.symbols import Symbols, fixed_symbol
 
@@ -81,7 +79,7 @@ class Lowering:
             return replace(_alone(op), ops=())  # the runtime makes empty tensors itself
         try:
             self._require_supported(op)
-            if isinstance(op.target, KernelFunction | Primitive):
+            if isinstance(op.target, printer.SelfPrinting):
                 return self._as_it_is(op)
             if not isinstance(op.target, torch_private.OpOverload):
                 raise CannotLower("it has no functional form")
@@ -153,7 +151,7 @@ class Lowering:
             raise CannotLower("one of its tensors is empty")
         if not all(is_printable_size(x) for x in _constants(op) if is_symbolic(x)):
             raise CannotLower("it takes a number that is computed from a dynamic size")
-        if not isinstance(op.target, KernelFunction | Primitive):
+        if not isinstance(op.target, printer.SelfPrinting):
             if not rules.is_trusted(op) or not printer.is_in_dialect(op):
                 raise CannotLower(_NO_LOWERING)
             rules.require_precise(op)

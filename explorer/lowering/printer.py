@@ -19,6 +19,7 @@ from explorer.lowering import syntax
 from explorer.lowering.kernels import KernelFunction
 from explorer.lowering.operands import Operand, Operands
 from explorer.lowering.primitives import Primitive, fenced
+from explorer.lowering.tiled_product import TiledProduct
 from explorer.recording import schemas
 from explorer.recording.provenance import unique
 from explorer.recording.torch_private import OpOverload
@@ -26,6 +27,8 @@ from explorer.recording.torch_private import OpOverload
 ENTRY_POINT = "graph"
 # A location is HANDLE_FILE:handle:position, where position counts the printed graph's ops.
 HANDLE_FILE = "handle"
+
+SelfPrinting = KernelFunction | Primitive | TiledProduct
 
 
 @dataclass(frozen=True)
@@ -98,9 +101,9 @@ class _Function:
 
     def _print(self, op: Op) -> None:
         operands = self._operands
-        if isinstance(op.target, KernelFunction):
+        if isinstance(op.target, KernelFunction | TiledProduct):
             self._kernels[op.target.definition] = None
-        if isinstance(op.target, KernelFunction | Primitive):
+        if isinstance(op.target, SelfPrinting):
             ids = op.target.print_call(op, operands)
         elif self._for_compiler and _is_literal(op):
             ids = [operands.literal(op.args[0], op.results[0].type.dtype)[0]]

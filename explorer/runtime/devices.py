@@ -9,6 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from explorer.compiler import targets, upstream
 from explorer.compiler.targets import Target
 from explorer.errors import DeviceError
@@ -98,8 +100,16 @@ def _driver(name: str) -> Any:
 
 
 def _open_cpu(name: str, index: int) -> Device:
-    hal = _driver("local-task").create_default_device()
-    return Device(name, targets.processor_name(), targets.cpu(), "local-task", hal)
+    """With as many threads as PyTorch has now, so that one setting serves a shared server."""
+    import iree.runtime.flags
+
+    threads = torch.get_num_threads()
+    if "task_topology" not in os.environ.get("IREE_PY_RUNTIME_FLAGS", ""):
+        # Given a count, IREE leaves its workers unpinned, and processes spread over the cores.
+        iree.runtime.flags.parse_flags(f"--task_topology_group_count={threads}")
+    uri = "local-task" if threads > 1 else "local-sync"
+    hal = _driver(uri).create_default_device()
+    return Device(name, targets.processor_name(), targets.cpu(), uri, hal)
 
 
 def _open_vmvx(name: str, index: int) -> Device:

@@ -18,6 +18,7 @@ from explorer.errors import DeviceError, ExplorerError
 from explorer.runtime import call_log, hardware
 from explorer.runtime.buffers import Buffer
 from explorer.runtime.devices import Device
+from explorer.runtime.patience import Patience
 
 _loaded: weakref.WeakValueDictionary[tuple[Device, bytes], LoadedModule] = (
     weakref.WeakValueDictionary()
@@ -63,6 +64,7 @@ class Context:
         self.device = device
         self.images: dict[str, Image] = {}
         self.lock = threading.RLock()  # a context serves one call at a time
+        self.busy = threading.Lock()  # held also by a call whose caller was interrupted
         self.vm_context = iree.VmContext(vm_instance())
         self.vm_context.register_modules([iree.create_hal_module(vm_instance(), device.hal)])
 
@@ -87,7 +89,8 @@ class Context:
                     "Name this one otherwise (module @name { ... }), or give it its own context."
                 )
             try:
-                self.vm_context.register_modules([image.vm_module])
+                with self.busy:
+                    self.vm_context.register_modules([image.vm_module])
             except (RuntimeError, ValueError) as error:
                 hint = f" Load what it calls first; the context's modules are: {present}."
                 raise DeviceError(
@@ -109,6 +112,9 @@ class LoadedModule:
     ) -> None:
         self.vmfb, self.device, self.context = vmfb, device, context or Context(device)
         self.image = self.context.add(vmfb, binary, label)
+        self._is_static = binary is not None and "?" not in binary.mlir
+        self._patience = Patience()
+        self._functions: dict[str, Any] = {}
         call_log.note_modules(self.context)
 
     def call(
@@ -120,8 +126,12 @@ class LoadedModule:
         self, name: str, inputs: Sequence[Buffer | float], dtypes: Sequence[torch.dtype | None]
     ) -> list[Any]:
         """Buffers and numbers. A tensor whose dtype is not given has the one that IREE reports."""
+        sizes = () if self._is_static else [getattr(x, "type", x) for x in inputs]
+        invoke = functools.partial(self._invoke, name, inputs, dtypes)
         with self.context.lock:
-            return call_log.logged(self, name, inputs, lambda: self._invoke(name, inputs, dtypes))
+            return call_log.logged(
+                self, name, inputs, lambda: self._patience.call((name, *sizes), invoke)
+            )
 
     def _invoke(
         self, name: str, inputs: Sequence[Any], dtypes: Sequence[torch.dtype | None]
@@ -134,9 +144,11 @@ class LoadedModule:
                 arguments.push_float(argument)
             else:
                 arguments.push_int(argument)
-        function = self.image.vm_module.lookup_function(name)
+        if name not in self._functions:
+            self._functions[name] = self.image.vm_module.lookup_function(name)
         try:
-            self.context.vm_context.invoke(function, arguments, results)
+            with self.context.busy:
+                self.context.vm_context.invoke(self._functions[name], arguments, results)
         except (RuntimeError, ValueError, IndexError) as error:
             raise DeviceError(
                 f"The program failed on {self.device.name}: {_reason(error)}"

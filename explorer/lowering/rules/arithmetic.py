@@ -24,6 +24,7 @@ from explorer.lowering.primitives import (
     SHIFT_RIGHT,
     float_comparison,
 )
+from explorer.lowering.rules import tuned
 from explorer.lowering.rules.registry import RULES, Tensor, aten, prefer_decomposition, rule
 from explorer.recording import torch_private
 
@@ -278,7 +279,7 @@ def _power(base: Tensor, exponent: Tensor) -> Tensor:
         return _integer_power(base, exponent)
     # The compiler's pow is exp(y log x), which knows neither negative bases nor the special cases.
     if base.dtype == torch.float32 and device_has(torch.float64):
-        size = (base.abs().double().log() * exponent).exp().float()  # so that 2 ** 10 is 1024
+        size = (base.abs().double().log() * exponent.double()).exp().float()  # 2 ** 10 is 1024
     elif base.dtype == torch.float64:
         raise CannotLower("the compiler has no f64 pow")
     else:
@@ -341,7 +342,8 @@ for _packets, _function in (
 @rule(aten.mm.default, aten.bmm.default)
 def _product(a: Tensor, b: Tensor) -> Tensor:
     if a.is_floating_point():
-        return NotImplemented
+        product = tuned.product(a, b)
+        return NotImplemented if product is None else product
     return (a.unsqueeze(-1) * b.unsqueeze(-3)).sum(-2)
 
 

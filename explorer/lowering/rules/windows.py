@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from explorer.lowering.expansion import native, result_types, torch_shape
+from explorer.lowering.rules import tuned
 from explorer.lowering.rules.registry import RULES, Tensor, aten, positions, rule
 
 Ints = Sequence[int]
@@ -66,6 +67,11 @@ def _plain(x: Tensor, weight: Tensor, stride: Ints, dilation: Ints, groups: int)
         (x.shape[2 + d] - dilation[d] * (kernel[d] - 1) - 1) // stride[d] + 1 for d in range(rank)
     ]
     shape = [x.shape[0], weight.shape[0], *counts]
+    if (
+        rank == 2
+        and (y := tuned.convolution(x, weight, stride, dilation, groups, counts)) is not None
+    ):
+        return y
     if rank == 2 and x.is_floating_point() and groups in (1, x.shape[1]):
         options = (stride, [0, 0], dilation, False, [0, 0], groups)
         return native(

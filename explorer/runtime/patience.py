@@ -1,0 +1,50 @@
+"""Lets an interrupt end the wait for a run, which itself cannot be stopped."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future
+from typing import TypeVar
+
+Result = TypeVar("Result")
+
+_QUICK_SECONDS = 0.1
+
+
+class Patience:
+    """Python handles an interrupt only between its own instructions, so a long call runs in
+    another thread and is left to finish there. A call like the last quick one is just made."""
+
+    def __init__(self) -> None:
+        self._quick: Hashable = None
+
+    def call(self, kind: Hashable, function: Callable[[], Result]) -> Result:
+        if threading.current_thread() is not threading.main_thread():
+            return function()  # no interrupt comes here
+        is_quick, self._quick = self._quick == kind, None
+        started = time.perf_counter()
+        result = function() if is_quick else _in_another_thread(function)
+        if time.perf_counter() - started < _QUICK_SECONDS:
+            self._quick = kind
+        return result
+
+
+def _in_another_thread(function: Callable[[], Result]) -> Result:
+    future: Future[Result] = Future()
+
+    def work() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    # Not a daemon: Python would be torn down under the running call.
+    threading.Thread(target=work, name="explorer run").start()
+    while True:
+        try:
+            return future.result(_QUICK_SECONDS)  # a timed wait, as signals need on Windows
+        except TimeoutError:
+            if future.done():
+                return future.result()
