@@ -6,6 +6,7 @@ A multiply-add is two FLOPs. Any other arithmetic op on floats, even `exp`, is o
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -19,11 +20,20 @@ from explorer.recording import schemas
 from explorer.recording.torch_private import OpOverload
 
 # FLOPs for each element of the first operand, as the usual formulas have them.
-_PER_ELEMENT = {"softmax": 5, "layer_norm": 7, "group_norm": 7, "batch_norm": 2}
-_MOVES = ("clone", "copy", "cat", "embedding", "index", "gather", "pad", "full", "zeros", "ones")
+_PER_ELEMENT = {
+    **{"softmax": 5, "layer_norm": 7, "group_norm": 7, "batch_norm": 2, "mse_loss": 3},
+    **{"l1_loss": 3, "huber_loss": 3, "binary_cross_entropy": 7, "mean": 1, "adaptive_": 1},
+}
+_MOVES = (
+    *("clone", "copy", "cat", "stack", "embedding", "index", "gather", "select", "slice", "pad"),
+    *("flip", "repeat", "tril", "triu", "full", "zeros", "ones", "empty", "fill", "arange"),
+    *("lift", "tensor"),
+)
+_ADDS = ("add", "reduce", "bag")  # as in index_add
 _VIEWS = ("aten.view.", "aten.permute.", "aten.expand.", "flow.tensor.reshape")
 _ARITHMETIC = ("addf", "subf", "mulf", "divf", "remf", "negf", "cmpf", "maximumf", "minimumf")
 _FLOAT_OPS = ("math.", *(f"arith.{name}" for name in (*_ARITHMETIC, "maxnumf", "minnumf")))
+_STATED_FLOPS = "explorer.matmul_flops"
 _LOAD, _STORE = "iree_tensor_ext.dispatch.tensor.load", "iree_tensor_ext.dispatch.tensor.store"
 
 
@@ -60,14 +70,29 @@ def flops(op: Op) -> int | None:
             results.insert(position, None)
         return int(formula(*args, **kwargs, out_val=results if len(results) > 1 else results[0]))
     name = op.name.split(".")[1].strip("_")
-    if is_view(op) or set(name.split("_")) & set(_MOVES):
+    if "scaled_dot_product" in name:
+        return _attention_flops(op, "backward" in name)
+    if is_view(op) or (set(words := name.split("_")) & set(_MOVES) and words[-1] not in _ADDS):
         return 0
+    if name.startswith("nll_loss"):
+        return int(op.operands[1 + ("backward" in name)].type.numel)  # one for each target
+    if pool := re.match(r"(?:max|avg)_pool(\d)d", name):
+        window = schemas.bind(op.target, op.args, op.kwargs)["kernel_size"]
+        outputs = op.operands[0] if "backward" in name else op.results[0]
+        return int(outputs.type.numel * math.prod(window) ** (int(pool[1]) // len(window)))
     if torch.Tag.pointwise in op.target.tags:
         return int(op.results[0].type.numel)
     each = next((count for part, count in _PER_ELEMENT.items() if part in name), None)
     if each or torch.Tag.reduction in op.target.tags:
         return int(op.operands[0].type.numel * (each or 1))
     return None
+
+
+def _attention_flops(op: Op, is_backward: bool) -> int:
+    """Of its two matmuls, or the five of its gradient, as PyTorch counts them on a GPU."""
+    query, key, value = (x.type.shape for x in op.operands[is_backward:][:3])
+    widths = 3 * query[-1] + 2 * value[-1] if is_backward else query[-1] + value[-1]
+    return int(2 * math.prod(query[:-1]) * key[-2] * widths)
 
 
 def bytes_moved(op: Op) -> int | None:
@@ -91,6 +116,10 @@ def _as_meta(leaf: Any) -> Any:
 def of_kernel(function: Any) -> Cost:
     """Counted from the kernel's own IR, so work that the compiler repeats or drops shows."""
     body = listing.children(function)
+    if _STATED_FLOPS in function.attributes:  # our own kernel, whose loops are spelled out
+        count = function.attributes[_STATED_FLOPS].value
+        bound = (x.result for x in body if x.name == "stream.binding.subspan")
+        return Cost(count, count, total(type_of(buffer).bytes for buffer in bound))
     work = [_work(operation) for operation in body]
     stored = [type_of(operation.operands[0]) for operation in body if operation.name == _STORE]
     loaded = [operation.result for operation in body if operation.name == _LOAD]
@@ -144,13 +173,11 @@ def _work(operation: Any) -> tuple[int | None, int | None]:
 
 def _indexing_maps(operation: Any) -> list[Any]:
     """Empty if they are not known."""
-    from iree.compiler import ir
     from iree.compiler.dialects import linalg
 
-    if isinstance(operation, ir.Operation):
-        return [each.value for each in linalg.get_indexing_maps(operation) or ()]
-    is_generic = operation.name == "linalg.generic"
-    return [each.value for each in operation.attributes["indexing_maps"]] if is_generic else []
+    if operation.name == "linalg.generic":  # upstream's too, which IREE's bindings do not know
+        return [each.value for each in operation.attributes["indexing_maps"]]
+    return [each.value for each in linalg.get_indexing_maps(operation) or ()]
 
 
 def _iterations(operation: Any, maps: Sequence[Any]) -> int | None:

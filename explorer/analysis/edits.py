@@ -66,8 +66,9 @@ def resumed(
     earlier: Compilation, phase: str, module: Module, graph: Graph
 ) -> tuple[Compilation, Binary]:
     """Compiles a module that stands in for what the `earlier` compile had after `phase`."""
-    if earlier.is_upstream and phase == "start" and module.upstream:
-        phase = "linalg"  # IREE takes the first step, and cannot read this
+    if earlier.is_upstream and phase == "start" and (module.upstream or "memref<" in module.text):
+        phase = "linalg"  # IREE takes the first step, which is for tensors in its own syntax
+    module = pipelines.restated(module, earlier.is_upstream and phase != "start")
     compilation = Compilation(module.text, earlier.flags_from(phase), earlier)
     try:
         return compilation, binaries.compile_with(module.text, compilation.flags)
@@ -78,7 +79,7 @@ def resumed(
 
 
 def _readable(module: Module) -> str:
-    text = listing.parse(*module).operation.get_asm()
+    text = listing.plain_text(*module)
     return "\n".join(map(listing.elided, text.split("\n")))
 
 

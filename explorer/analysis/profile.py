@@ -97,6 +97,11 @@ class Profile(Tabular):
     def host(self) -> float:
         return sum(row.seconds for row in self.rows if row.dispatch is None)
 
+    @property
+    def overhead(self) -> float:
+        """What a warm call spends outside its rows: on launches, copies, fills and waiting."""
+        return max(self.warm - sum(row.seconds for row in self.rows), 0.0)
+
     def by_module(self, depth: int | None = None) -> Times:
         """`depth=1` sums `layer1.0.conv1` into `layer1`."""
         return self._rolled_up(
@@ -162,7 +167,7 @@ class Profile(Tabular):
 
     def _table(self) -> Table:
         apart = (
-            f"Apart from that: compile {amount(self.compile, 's') if self.compile else 'cached'}, "
+            f"Not included: compile {amount(self.compile, 's') if self.compile else 'cached'}, "
             f"first call {amount(self.first_call, 's')}, transfer {amount(self.transfer, 's')} a "
             f"call, weights {amount(self.upload, 's')} once."
         )
@@ -170,7 +175,9 @@ class Profile(Tabular):
             f"{amount(self.warm, 's')} warm on {self.device.name}, "
             f"{amount(self.eager, 's')} in eager PyTorch"
         )
-        return replace(self.rows._table(), title=title, notes=[apart])
+        rest = f"Launching, copying and waiting take the other {amount(self.overhead, 's')}."
+        notes = [rest, apart] if self.overhead else [apart]
+        return replace(self.rows._table(), title=title, notes=notes)
 
 
 def measure(call: Call, dispatches: Sequence[Sequence[Dispatch]], arguments: int) -> Profile:
@@ -206,9 +213,7 @@ def measure(call: Call, dispatches: Sequence[Sequence[Dispatch]], arguments: int
         replay()
         eager = _median(replay)
         fewest = 3 if warm < _SLOW_SECONDS else 1  # a median of three sheds one interruption
-        calls = 1 + min(
-            max(int(_BUDGET_SECONDS / warm), 5 if is_isolated else fewest), _MOST_REPEATS
-        )
+        calls = 1 + min(max(int(_BUDGET_SECONDS / warm), fewest), _MOST_REPEATS)
         rows = [
             row
             for spy, launched in zip(spies.values(), dispatches, strict=True)

@@ -11,15 +11,18 @@ from typing import Any
 
 from explorer.analysis import cost, fusion
 from explorer.analysis.cost import Cost
-from explorer.compiler import listing, upstream
+from explorer.compiler import listing
+from explorer.compiler.dumps import SPIRV
 from explorer.compiler.listing import Entry, Listing, Mark, marks_of, positions_in
-from explorer.compiler.phases import SPIRV, Compilation
+from explorer.compiler.phases import Compilation
 from explorer.compiler.signatures import type_of
+from explorer.compiler.upstream_client import ask
 from explorer.execution.plan import HostSegment
 from explorer.graph import Graph, Value
 from explorer.lowering.printer import ENTRY_POINT
 
 Size3 = tuple[int, ...]
+_LAUNCH = "flow.dispatch"
 _GENERALIZE = "linalg-generalize-named-ops"
 _ENCODING = "_encoding"  # how the kernels that pack a tensor for a matmul are named
 
@@ -165,7 +168,7 @@ class Unit:
         """Each launch, with as much of its kernel's name as the stage tells."""
         for entry in text.entries:
             line = text.lines[entry.line - 1]
-            if entry.name in ("flow.dispatch", "stream.cmd.dispatch"):
+            if entry.name in (_LAUNCH, "stream.cmd.dispatch"):
                 yield entry, entry.operation.attributes["entry_points"][0].value[-1]
             elif entry.name == "flow.tensor.encode":
                 yield entry, _ENCODING
@@ -180,8 +183,9 @@ class Unit:
         module = listing.parse(self.compilation.text("dispatch-creation"))
         outside = list(_outside_dispatches(module.operation))
         regions = [fusion.Region.of(x) for x in outside if x.name == "flow.dispatch.workgroups"]
-        moves = (x for x in outside if x.name.startswith("flow.tensor."))
-        elsewhere = {position for x in moves for position in positions_in(marks_of(x.location))}
+        # Copies, and launches of kernels that came ready made.
+        others = (x for x in outside if x.name.startswith("flow.tensor.") or x.name == _LAUNCH)
+        elsewhere = {position for x in others for position in positions_in(marks_of(x.location))}
         members = fusion.members(self.graph, regions, elsewhere)
         # The flow stage has the regions' order, and the stream stage has the true one.
         flow, stream = (list(self._calls(self.listing(phase))) for phase in ("flow", "stream"))
@@ -222,8 +226,8 @@ class Unit:
     def _loop_nests(self) -> Iterator[Launch]:
         """mlir-jit has one function, in which each linalg op becomes a nest of loops."""
         text = self.listing("bufferized")
-        # Upstream's bindings can tell the loops of a generic op only.
-        (spelled_out,) = upstream.ask("run_passes", text.located_text, [_GENERALIZE])
+        # Only a generic op states its loops.
+        (spelled_out,) = ask("run_passes", text.located_text, [_GENERALIZE])
         general = Listing(spelled_out, upstream=True)
         generics = filter(_is_loop_nest, general.entries)
         for index, nest in enumerate(filter(_is_loop_nest, text.entries)):

@@ -97,9 +97,7 @@ class MlirProgram:
             self.device, self._functions = _origin.device, _origin._functions
             earlier, phase = unit.compilation, stage._phase
         else:
-            self._functions = signatures.public_functions(*module)
-            if not self._functions:
-                raise ExplorerError("This MLIR has no public func.func to run.")
+            self._functions = _functions_of(stage)
             needs_upstream = module.upstream or "memref<" in module.text
             self.device = open_device(device or ("mlir-jit" if needs_upstream else None))
             flags = self.device.target.flags_for(as_optimize(optimize))
@@ -193,6 +191,21 @@ class MlirProgram:
         )
         came = ", ".join(str(TensorType.of(x)) if torch.is_tensor(x) else repr(x) for x in given)
         raise GuardError(f"No function takes ({came}). There are:{offered}")
+
+
+def _functions_of(stage: Stage) -> dict[str, Signature]:
+    """The LLVM dialect has taken a function's tensors apart, so an earlier revision tells them."""
+    (module,) = stage._modules()
+    if functions := signatures.public_functions(*module):
+        return functions
+    if "llvm.func" not in module.text or not stage._revision:
+        raise ExplorerError("This MLIR has no public func.func to run.")
+    if "_mlir_ciface_" not in module.text:
+        raise ExplorerError(
+            "Python can call a function of the LLVM dialect only through its C interface. Apply "
+            "llvm-request-c-wrappers before the conversion to LLVM."
+        )
+    return _functions_of(stage._revision.parent)
 
 
 def _as_tensor(argument: Any) -> torch.Tensor:

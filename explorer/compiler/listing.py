@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from explorer.compiler.upstream_client import ask
 from explorer.lowering.printer import HANDLE_FILE
 
 ELIDED = "dense_resource<__elided__>"
@@ -27,7 +28,7 @@ class Mark(NamedTuple):
 
 
 def marks_of(location: Any) -> frozenset[Mark]:
-    """Read from its text, since upstream's bindings cannot take a location apart."""
+    """Read from its text, which is quicker than taking a nested location apart."""
     found = _FILE_LOCATION.findall(str(location))
     return frozenset(
         Mark(OWN_TEXT if file == "<stdin>" else file, int(line), int(column))
@@ -68,7 +69,7 @@ class Listing:
     def __init__(self, located_text: str, upstream: bool = False) -> None:
         self.located_text, self.upstream = located_text, upstream
         self._module = parse(located_text, upstream)
-        text = self._module.operation.get_asm()
+        text = plain_text(located_text, upstream) if upstream else self._module.operation.get_asm()
         self.lines: list[str] = text.rstrip("\n").split("\n")
         # Parsing what was printed gives each op its own line as its location.
         printed = parse(text, upstream)
@@ -125,20 +126,34 @@ def elided(line: str) -> str:
     return BIG_CONSTANT.sub(ELIDED, line) if len(line) > 160 else line
 
 
-def bindings(upstream: bool = False) -> Any:
-    if upstream:
-        from mlir import ir
-    else:
-        from iree.compiler import ir  # type: ignore[no-redef]
+def bindings() -> Any:
+    from iree.compiler import ir
+
     return ir
 
 
 def parse(text: str, upstream: bool = False) -> Any:
-    """In a context of its own, so that any thread can use the module."""
-    ir = bindings(upstream)
-    context = ir.Context()
+    """In a context of its own, so that any thread can use the module.
+
+    Upstream's ops differ from IREE's of the same name, so they are read with no dialect loaded.
+    """
+    ir = bindings()
+    context = ir.Context.__base__() if upstream else ir.Context()
+    context.allow_unregistered_dialects = upstream
     context.enable_multithreading(False)
-    return ir.Module.parse(text, context)
+    return ir.Module.parse(generic_text(text, upstream) if upstream else text, context)
+
+
+def plain_text(text: str, upstream: bool) -> str:
+    """Without locations."""
+    return ask("printed", text, False) if upstream else parse(text).operation.get_asm()
+
+
+def generic_text(text: str, upstream: bool) -> str:
+    """With locations, in the syntax that changes least from one release of MLIR to the next."""
+    if upstream:
+        return ask("printed", text, True)
+    return parse(text).operation.get_asm(print_generic_op_form=True, enable_debug_info=True)
 
 
 def children(operation: Any) -> list[Any]:

@@ -12,13 +12,14 @@ from dataclasses import dataclass, field
 from explorer.compiler import binaries, listing, process, upstream
 from explorer.compiler.phases import Compilation
 from explorer.compiler.text_diff import Diff, unified
+from explorer.compiler.upstream_client import ask
 
 _PRINT_CHANGES = (
     *("--mlir-print-ir-after-all", "--mlir-print-ir-after-change", "--mlir-disable-threading"),
     *("--mlir-print-assume-verified", "--mlir-elide-elementsattrs-if-larger=64"),
 )
 _HEADER = re.compile(
-    r"^(?:// -----// IR Dump After \S+ ([\w-]+).*|\*\*\* IR Dump After (.*?) on (.*) \*\*\*)\n",
+    r"^(?:// -----// IR Dump After .*?: ([\w-]+).*|\*\*\* IR Dump After (.*?) on (.*) \*\*\*)\n",
     re.M,
 )
 # Dumps of a pass in mid-pipeline need not verify, and are too many to parse, so lines are counted.
@@ -116,8 +117,8 @@ def _upstream_passes(compilation: Compilation, first: str, last: str) -> list[Pa
         log = _log([process.tool("iree-opt"), pipeline, "--mlir-print-local-scope"], text)
         return _in_pieces(_local_text(text), log)
     names = upstream.passes_to(last, compilation.flags, text)
-    located = [text, *upstream.ask("run_passes", text, names)]
-    texts = [listing.parse(x, upstream=True).operation.get_asm() for x in located]
+    located = [text, *ask("run_passes", text, names)]
+    texts = [listing.plain_text(x, upstream=True) for x in located]
     steps = zip(names, texts, texts[1:], strict=False)
     return [Pass(name.partition("{")[0], [(a, b)]) for name, a, b in steps if a != b]
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from explorer.compiler import process, upstream
+from explorer.compiler import listing, process, upstream
+from explorer.compiler.upstream_client import ask
 from explorer.errors import CompileError, ExplorerError
 
 _UNKNOWN_PASS = "does not refer to a registered pass"
@@ -49,6 +51,15 @@ def checked(text: str, label: str, prefer_upstream: bool = False) -> Module:
     raise max(errors, key=lambda error: error.line)  # whichever understood more
 
 
+def restated(module: Module, for_upstream: bool) -> Module:
+    """The module in the syntax of one MLIR, or as it is if that one cannot take it."""
+    if module.upstream != for_upstream:
+        for text in (module.text, listing.generic_text(*module)):
+            with contextlib.suppress(process.Failed):
+                return Module(_run(text, "", for_upstream), for_upstream)
+    return module
+
+
 def split(pipeline: str | Sequence[str]) -> list[str]:
     """The steps of a pipeline in MLIR's syntax, of `mlir-opt`'s flags, or of a list of either."""
     if isinstance(pipeline, list | tuple) and all(isinstance(part, str) for part in pipeline):
@@ -86,7 +97,8 @@ def apply(module: Module, step: str) -> Module:
         step = step.replace("func.func(", "util.func(")  # or it would match nothing, in silence
     for use_upstream in _tools(module.upstream):
         try:
-            return Module(_run_anchored(module.text, step, use_upstream), use_upstream)
+            text = restated(module, use_upstream).text
+            return Module(_run_anchored(text, step, use_upstream), use_upstream)
         except process.Failed as failure:
             if _UNKNOWN_PASS in str(failure):
                 continue
@@ -120,7 +132,7 @@ def _run_anchored(text: str, step: str, use_upstream: bool) -> str:
 
 def _run(text: str, pipeline: str, use_upstream: bool) -> str:
     if use_upstream:
-        return upstream.ask("run_passes", text, [pipeline])[0]
+        return ask("run_passes", text, [pipeline])[0]
     return upstream.iree_opt(text, pipeline)
 
 

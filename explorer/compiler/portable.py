@@ -21,17 +21,18 @@ def to_upstream(text: str) -> str:
                         old.replace_all_uses_with(new)
                 operation.erase()
             elif operation.name == "func.func":
-                _protect_arguments(operation)
+                _make_callable(operation)
             elif operation.name.startswith(_NOT_UPSTREAM):
                 complaint = f"{operation.location}: error: upstream MLIR has no {operation.name}"
                 raise process.Failed(process.Outcome(1, b"", complaint))
         return module.operation.get_asm(enable_debug_info=True)
 
 
-def _protect_arguments(function: Any) -> None:
-    """Bufferization would otherwise be free to overwrite the weights."""
+def _make_callable(function: Any) -> None:
+    """Whatever passes follow, Python can call it, and bufferization leaves the weights alone."""
     ir = listing.bindings()
     if "sym_visibility" not in function.attributes:
+        function.attributes["llvm.emit_c_interface"] = ir.UnitAttr.get()
         read_only = {"bufferization.writable": ir.BoolAttr.get(False)}
         function.attributes["arg_attrs"] = ir.ArrayAttr.get(
             [

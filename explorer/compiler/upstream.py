@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import functools
 import importlib.util
+import re
 import shlex
-import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from explorer.compiler import portable, process, upstream_worker
+from explorer.compiler import portable, process
 from explorer.compiler.targets import Target
+from explorer.compiler.upstream_client import ask
 
 PHASES = ("start", "linalg", "bufferized", "loops", "llvm")
 REMEDY = (
     "It needs upstream MLIR's Python bindings, which only conda-forge has: "
     "conda install -c conda-forge mlir-python-bindings=19"
 )
+_REVISION = "2"  # of what `lower` does besides its passes, for the cache
 _ROUTE, _FUSE = "--upstream-mlir", "--fuse"
 TARGET = Target(
     "mlir-jit",
@@ -92,11 +93,14 @@ def version() -> str:
 
 def identity(flags: Sequence[str]) -> list[str]:
     """What a cached result depends on, besides its text and flags."""
-    return [version(), *TO_LINALG, *(x for phase in _PASSES for x in passes_to(phase, flags))]
+    passes = (x for phase in _PASSES for x in passes_to(phase, flags))
+    return [version(), _REVISION, *TO_LINALG, *passes]
 
 
 def passes_to(phase: str, flags: Sequence[str], text: str = "") -> list[str]:
-    """Code that frees its own buffers is left to do so."""
+    """A `text` that is on buffers already, or that frees its own, is left to manage them."""
+    if phase == "bufferized" and text and not re.search(r"tensor<|bufferization\.(?!writ)", text):
+        return []
     skipped = {"fuse": _FUSE not in flags, "deallocation": "memref.dealloc" in text}
     return [
         x for x in _PASSES[phase] if not any(skip and word in x for word, skip in skipped.items())
@@ -127,18 +131,3 @@ def iree_opt(text: str, pipeline: str) -> str:
     options = [f"--pass-pipeline=builtin.module({pipeline})", "--mlir-print-debuginfo"]
     quiet = "--mlir-print-op-on-diagnostic=false"
     return process.output_of([process.tool("iree-opt"), *options, quiet], text).decode()
-
-
-_server = process.Server([sys.executable, "-P", upstream_worker.__file__])
-
-
-def ask(function: str, *args: Any, alone: bool = False) -> Any:
-    """Calls a function of `upstream_worker` in a child process. Raises `process.Failed`.
-
-    Code that may corrupt memory runs `alone`, in a process that serves nothing else.
-    """
-    server = process.Server(_server.command, most_requests=1) if alone else _server
-    result, error = server.ask((function, args))
-    if error:
-        raise process.Failed(process.Outcome(1, b"", error))
-    return result

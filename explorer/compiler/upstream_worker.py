@@ -1,4 +1,4 @@
-"""All that we do with upstream MLIR's Python bindings: run passes, and run code in its JIT.
+"""All that we do with upstream MLIR's Python bindings: print, run passes, and run code in its JIT.
 
 This file is a script, which serves requests in a child process: passes and JIT code can crash.
 It must import nothing from explorer, or it would wait for PyTorch to load.
@@ -34,6 +34,15 @@ def run_passes(text: str, pipelines: Sequence[str]) -> list[str]:
             passmanager.PassManager.parse(f"builtin.module({pipeline})").run(module.operation)
             texts.append(module.operation.get_asm(enable_debug_info=True))
         return texts
+
+
+def printed(text: str, generic: bool) -> str:
+    """Without locations; or with them, in the generic form that every MLIR can read."""
+    from mlir import ir
+
+    with ir.Context():
+        module = ir.Module.parse(text)
+        return module.operation.get_asm(print_generic_op_form=generic, enable_debug_info=generic)
 
 
 class Engine:

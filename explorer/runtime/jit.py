@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy
 import torch
 
-from explorer.compiler import upstream
 from explorer.compiler.signatures import Signature
+from explorer.compiler.upstream_client import ask
 from explorer.runtime.child_module import Argument, ChildModule
 
 
@@ -28,5 +28,5 @@ def call_in_engine(
         (str(type.dtype).removeprefix("torch."), None if type.shape is None else len(type.shape))
         for type in signature.results
     ]
-    results = upstream.ask("call", code.decode(), name, arrays, slots, alone=alone)
+    results = ask("call", code.decode(), name, arrays, slots, alone=alone)
     return [torch.from_numpy(x) for x in results if isinstance(x, numpy.ndarray)]
