@@ -84,6 +84,23 @@ def _gather_rows(op: Op, operands: Operands) -> list[str]:
     return [operands.from_builtin(id, type)]
 
 
+def _patches(op: Op, operands: Operands) -> list[str]:
+    """[n, c, y, x] -> [c, i, j, n, h, w]. A gather would work out each element's place anew."""
+    ((source, source_type),), (_, stride, dilation) = _tensors(op, operands), op.args
+    type = op.results[0].type
+    result, element = syntax.builtin_type(type), syntax.signless(type.dtype)
+    loops = "(c, i, j, n, h, w)"
+    read = f"(n, c, h * {stride[0]} + i * {dilation[0]}, w * {stride[1]} + j * {dilation[1]})"
+    maps = ", ".join(f"affine_map<{loops} -> {used}>" for used in (read, loops))
+    kinds = ", ".join(['"parallel"'] * 6)
+    (id,) = operands.define(
+        f"linalg.generic {{indexing_maps = [{maps}], iterator_types = [{kinds}]}} "
+        f"ins({source} : {source_type}) outs({_empty(type, operands)} : {result}) {{ "
+        f"^bb0(%x: {element}, %unused: {element}): linalg.yield %x : {element} }} -> {result}"
+    )
+    return [operands.from_builtin(id, type)]
+
+
 _COMBINERS = {  # for floats, and for integers
     "sum": ("addf", "addi"),
     "prod": ("mulf", "muli"),
@@ -174,6 +191,7 @@ BITCAST = Primitive("arith.bitcast", _bitcast)
 FENCE = Primitive("util.optimization_barrier", lambda op, operands: [fenced(op.args[0], operands)])
 REDUCE = Primitive("explorer.reduce", _reduce)
 GATHER_ROWS = Primitive("explorer.gather_rows", _gather_rows)
+PATCHES = Primitive("explorer.patches", _patches)
 SCATTER_ROWS = Primitive("iree_linalg_ext.scatter", _scatter_rows)
 RESHAPE = Primitive("flow.tensor.reshape", _reshape)
 SIZE_AS_TENSOR = Primitive("flow.tensor.splat", _size_as_tensor)

@@ -144,3 +144,17 @@ def test_integer_division_by_zero_raises(device):
     with pytest.raises(RuntimeError, match="ZeroDivisionError"):
         program(lowest, torch.tensor([0]))
     assert program(lowest, torch.tensor([-1]))[1] == 0  # the hardware would trap
+
+
+def test_max_pooling_chooses_as_eager_does_among_ties_and_nans(device):
+    def model(x):
+        x = x.detach().requires_grad_()
+        pooled = [
+            torch.nn.functional.max_pool2d(x, *options, return_indices=True)
+            for options in [(2,), (3, 2, 1), ((2, 3), (2, 3), 0, 1, True), (2, 1, 1, 2)]
+        ]
+        gradients = [torch.autograd.grad(y, x, torch.ones_like(y)) for y, _ in pooled]
+        return [(y.detach(), places) for y, places in pooled], gradients
+
+    choices = torch.tensor([-math.inf] * 6 + [0.0, 1.0, 1.0, math.nan])
+    assert_like_eager(model, choices[torch.randint(10, (2, 2, 7, 8))], device=device)

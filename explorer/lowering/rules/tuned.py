@@ -11,7 +11,8 @@ from collections.abc import Sequence
 import torch
 
 from explorer.graph import TensorType
-from explorer.lowering.expansion import opaque, vector_registers
+from explorer.lowering.expansion import native, opaque, vector_registers
+from explorer.lowering.primitives import FENCE, PATCHES
 from explorer.lowering.rules.registry import Tensor, aten
 from explorer.lowering.tiled_product import Registers, TiledProduct, best_tile
 
@@ -87,6 +88,23 @@ def _by_phase(x: Tensor, reach: Ints, stride: Ints, counts: Ints) -> Tensor:
         x = aten.constant_pad_nd(x, [0, after[1], 0, after[0]])
     x = x.reshape(*x.shape[:2], sizes[0], stride[0], sizes[1], stride[1]).permute(0, 1, 3, 5, 2, 4)
     return x[:, :, : reach[0] + 1, : reach[1] + 1]
+
+
+def weight_gradient(
+    x: Tensor, gradient: Tensor, shape: Ints, stride: Ints, dilation: Ints
+) -> Tensor | None:
+    """Of a 2-d convolution of the padded `x`, without groups."""
+    batch, filters, *counts = gradient.shape
+    if not _registers_for(x, gradient) or gradient.numel() * math.prod(shape[1:]) < LARGE_PRODUCT:
+        return None
+
+    def alone(x: Tensor) -> Tensor:
+        return native(FENCE, x, shape=x.shape, dtype=x.dtype)
+
+    options = tuple(stride), tuple(dilation)
+    patches = native(PATCHES, alone(x), *options, shape=[*shape[1:], batch, *counts], dtype=x.dtype)
+    columns = alone(patches).view(math.prod(shape[1:]), -1).mT
+    return (gradient.transpose(0, 1).reshape(filters, -1) @ columns).reshape(shape)
 
 
 def product(a: Tensor, b: Tensor) -> Tensor | None:

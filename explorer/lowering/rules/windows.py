@@ -16,6 +16,8 @@ from explorer.lowering.rules.registry import RULES, Tensor, aten, positions, rul
 
 Ints = Sequence[int]
 
+_FEW_TAPS = 9
+
 
 def _each(option: Any, rank: int) -> list[int]:
     option = [option] if isinstance(option, int) else list(option)
@@ -117,9 +119,12 @@ def _weight_gradient(
     groups: int,
 ) -> Tensor:
     """One matrix product of the gradient with the input's patches."""
-    columns = _columns(
-        _padded(x, padding, padding), shape[2:], stride, dilation, gradient.shape[2:], groups
-    )
+    x = _padded(x, padding, padding)
+    if len(stride) == 2 and groups == 1:
+        found = tuned.weight_gradient(x, gradient, shape, stride, dilation)
+        if found is not None:
+            return found
+    columns = _columns(x, shape[2:], stride, dilation, gradient.shape[2:], groups)
     return (gradient.unflatten(1, (groups, -1)).movedim(0, 2).flatten(2) @ columns).reshape(shape)
 
 
@@ -168,6 +173,26 @@ class _Windows:
 
     def patches(self, x: Tensor, fill: Any) -> Tensor:
         return _patches(self.padded(x, fill), self.kernel, self.stride, self.dilation, self.counts)
+
+    def taps(self, x: Tensor, fill: Any) -> Iterator[Tensor]:
+        """For each place in a window, in order: what every window has there."""
+        x = self.padded(x, fill)
+        for tap in itertools.product(*map(range, self.kernel)):
+            axes = zip(tap, self.dilation, self.stride, self.counts, strict=True)
+            yield x[(..., *(slice(t * d, t * d + (n - 1) * s + 1, s) for t, d, s, n in axes))]
+
+    @property
+    def tile_the_input(self) -> bool:
+        """Whether they lie edge to edge, but for what is left over."""
+        fits = all(
+            n * k <= size for n, k, size in zip(self.counts, self.kernel, self.sizes, strict=True)
+        )
+        return (
+            self.kernel == self.stride
+            and not any(self.padding)
+            and max(self.dilation) == 1
+            and fits
+        )
 
     def padded(self, x: Tensor, fill: Any) -> Tensor:
         after = [
@@ -233,7 +258,19 @@ def _max_pool(
         )
     else:
         values = patches.amax(windows.dims)
+    if math.prod(windows.kernel) <= _FEW_TAPS and result_types()[0].is_static:
+        return values, _places_tap_by_tap(x, values, windows)
     return values, _places_of(values, patches, windows.places(), rank)
+
+
+def _places_tap_by_tap(x: Tensor, values: Tensor, windows: _Windows) -> Tensor:
+    """As `_places_of`, in one elementwise pass."""
+    own = torch.arange(math.prod(windows.sizes), dtype=torch.int32).view(windows.sizes)
+    taps = zip(windows.taps(x, _lowest(x)), windows.taps(own, -1), strict=True)
+    chosen = torch.full(values.shape, -1, dtype=torch.int32)
+    for tap, place in taps:
+        chosen = torch.where(((tap == values) & (chosen < 0)) | (tap != tap), place, chosen)
+    return chosen.long()
 
 
 def _places_of(values: Tensor, patches: Tensor, places: Tensor, rank: int) -> Tensor:
@@ -250,11 +287,27 @@ def _max_pool_backward(
 ) -> Tensor:  # fmt: skip
     windows = _Windows(x, gradient.shape[-rank:], kernel, stride, padding, dilation)
     own = torch.arange(math.prod(windows.sizes)).view(windows.sizes)
+    if result_types()[0].is_static and windows.tile_the_input:
+        return _spread_over_tiles(gradient, chosen, windows)
     shares = (
         torch.where(holds & (windows.at(chosen, window) == own), windows.at(gradient, window), 0)
         for window, holds in windows.covering()
     )
     return functools.reduce(torch.add, shares)
+
+
+def _spread_over_tiles(gradient: Tensor, chosen: Tensor, windows: _Windows) -> Tensor:
+    rank, lead = windows.rank, gradient.shape[: -windows.rank]
+    spaced = [*lead, *(n for count in windows.counts for n in (count, 1))]
+    own = sum(
+        (positions(count, 2 * d, 2 * rank) * size + positions(size, 2 * d + 1, 2 * rank))
+        * math.prod(windows.sizes[d + 1 :])
+        for d, (count, size) in enumerate(zip(windows.counts, windows.kernel, strict=True))
+    )
+    covered = [count * size for count, size in zip(windows.counts, windows.kernel, strict=True)]
+    spread = torch.where(chosen.reshape(spaced) == own, gradient.reshape(spaced), 0)
+    left_over = [size - n for size, n in zip(windows.sizes, covered, strict=True)]
+    return _padded(spread.reshape(*lead, *covered), [0] * rank, left_over)
 
 
 def _divisors(windows: _Windows, count_include_pad: bool, divisor: int | None) -> Any:
