@@ -18,6 +18,8 @@ TITLES = {
     "vit": "ViT-B/16",
     "bert": "BERT",
     "llama": "Llama 7B",
+    "t5": "T5",
+    "densenet": "DenseNet-121",
     "mobilenet": "MobileNetV2",
     "inception": "Inception v3",
     "lstm": "An LSTM tagger",

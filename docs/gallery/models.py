@@ -90,6 +90,11 @@ def language(name: str, **settings: object) -> tuple:
         return model.eval(), torch.zeros(1, 128, dtype=torch.long)
 
 
+def t5() -> tuple:
+    model, ids = language("T5ForConditionalGeneration")
+    return model, ids, None, ids[:, :32]
+
+
 def unet() -> tuple:
     with torch.device("meta"):
         return UNet().eval(), torch.empty(1, 3, 256, 256)
@@ -121,6 +126,8 @@ MODELS = {
     "vit": lambda: vision("vit_b_16"),
     "bert": lambda: language("BertModel"),
     "llama": lambda: language("LlamaForCausalLM"),
+    "t5": t5,
+    "densenet": lambda: vision("densenet121"),
     "mobilenet": lambda: vision("mobilenet_v2"),
     "inception": lambda: vision("inception_v3", 299, init_weights=False),
     "lstm": lstm,

@@ -34,7 +34,7 @@ class Parameter:
 
 
 def trace(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Computation:
-    """Records `model(*args, **kwargs)`. The model, the inputs and the random state stay as they are."""
+    """Records `model(*args, **kwargs)`, leaving it, the inputs and the random state as they are."""
     return Computation(record(model, args, kwargs))
 
 
@@ -105,7 +105,8 @@ class Computation:
         renamed = frozenset(
             x for x, name in self._names.items() if name != recording.graph.names[x]
         )
-        subject = Subject(graph, _output_names(recording), recording.writes, renamed)
+        names = {} if self._plan else _output_names(recording)  # a step returns no structure
+        subject = Subject(graph, names, recording.writes, renamed)
         return draw(subject, dispatches, **options)
 
     def compile(

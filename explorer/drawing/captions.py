@@ -26,7 +26,8 @@ def kind_label(group: Group) -> str:
     if group.is_layer:
         return labels.layer_label(group.kind, group.steps)
     kind = "Block" if group.kind == REPEAT or group.is_container else group.kind.lstrip("_")
-    if group.kind == REPEAT and group.parent and group.parent.kind in labels.RECURRENT:
+    around = group.steps[0].origin.scopes[-1:]
+    if group.kind == REPEAT and any(scope.kind in labels.RECURRENT for scope in around):
         kind = "Step"
     return f"∂ {kind}" if group.steps[0].origin.phase == "backward" else kind
 
@@ -79,7 +80,7 @@ def path_range(paths: Sequence[str], within: str) -> str:
     if text.width(first) > 110:
         first, last = first.rpartition(".")[2], last.rpartition(".")[2]
     if first == last:
-        return first
+        return f"[{first}]" if first.isdigit() else first  # a bare number would read as a size
     shared = os.path.commonprefix([first, last]).rstrip("0123456789")
     return (
         f"{first}–{last[len(shared) :]}" if last[len(shared) :].isdigit() else f"{first} – {last}"

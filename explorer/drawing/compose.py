@@ -18,7 +18,7 @@ from explorer.drawing.folding import Folder
 from explorer.drawing.fusion import Fusion
 from explorer.drawing.graphviz import Graphviz
 from explorer.drawing.measurements import as_overlay
-from explorer.drawing.options import Options, no_such_module
+from explorer.drawing.options import NoSuchModule, Options
 from explorer.drawing.outline import nest
 from explorer.drawing.overlays import Painter, handles_of
 from explorer.drawing.parts import find_parts
@@ -57,8 +57,9 @@ def draw(subject: Graph | Subject, dispatches: Dispatches | None = None, /, **gi
         diagram = drafts.diagram(detail)
         layout = fitter.best(diagram, detail.is_terse)
     font, theme, page = text.SMALL * layout.scale, THEMES[options.theme], fitter.page
-    if page and font < page.least_font - 1e-6:
-        warnings.warn(FitWarning(advice(diagram, page, font)), stacklevel=4)
+    remedy = advice(diagram, page, font) if page and font < page.least_font - 1e-6 else ""
+    if remedy:
+        warnings.warn(FitWarning(remedy), stacklevel=4)
     parts = find_parts(subject, diagram)
     scene = fitter.scene(layout)
     picture = Picture(diagram, scene, parts, theme, layout.scale, page, options.title)
@@ -70,6 +71,7 @@ def draw(subject: Graph | Subject, dispatches: Dispatches | None = None, /, **gi
         [picture.parts[cluster] for cluster in diagram.clusters],
         picture.text,
         to_dot(layout.measures.ribbon, parts, theme, options.title),
+        remedy,
     )
 
 
@@ -80,7 +82,8 @@ class _Drafts:
         graph = subject.graph
         steps = _steps(subject, options)
         self._painter = _painter(graph, options, dispatches)
-        self._marked = _marked(graph, steps, options.highlight)
+        blamed = self._painter.marked if isinstance(self._painter, Painter) else ()
+        self._marked = _marked(graph, steps, (*options.highlight, *blamed))
         root = nest(subject, steps)
         keys = {group.key for group in root.descendants()}
         if options.fold:
@@ -111,7 +114,7 @@ def _steps(subject: Subject, options: Options) -> list[Step]:
         return steps
     paths = {scope.path for op in subject.graph.ops for scope in op.source.scopes} - {""}
     if not any(f"{path}.".startswith(f"{options.focus}.") for path in paths):
-        raise no_such_module("focus", options.focus, paths)
+        raise NoSuchModule("focus", options.focus, paths)
     return focused(steps, options.focus) or focused(find_steps(subject, True), options.focus)
 
 
@@ -136,7 +139,7 @@ def _marked(graph: Graph, steps: list[Step], highlight: tuple[int | str, ...]) -
     known = {scope.path for op in graph.ops for scope in op.source.scopes} - {""}
     for path in highlight:
         if isinstance(path, str) and path not in known:
-            raise no_such_module("highlight", path, known)
+            raise NoSuchModule("highlight", path, known)
     return {
         step
         for step in steps

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import collections
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from explorer.drawing.diagram import Diagram
-from explorer.drawing.options import Options, no_such_module
+from explorer.drawing.options import NoSuchModule, Options
 from explorer.drawing.outline import PHASE, Group, matches
 from explorer.drawing.sketch import Detail, Sketcher, is_intricate
 from explorer.drawing.steps import Step
@@ -19,7 +19,7 @@ _SMALL = 30  # ops, in a graph that is opened as far as it fits
 _MOST_REFUSALS = 5
 
 _OPENING = 8  # the blemish that it is worth to open a part of a residual block
-_ECONOMIES = {"merges": 2.5, "fuses": 4, "is_terse": 12}  # and to do without each of these
+_ECONOMIES = {"merges": 2.5, "fuses": 4, "is_terse": 20}  # and to do without each of these
 
 Blemish = Callable[[Detail], float]  # infinite for a detail that does not fit
 
@@ -32,7 +32,7 @@ class Chooser:
         for option in ("expand", "collapse"):
             for pattern in getattr(options, option):
                 if not any(matches(key, [pattern]) or _leads_to(pattern, key) for key in keys):
-                    raise no_such_module(option, pattern, keys)
+                    raise NoSuchModule(option, pattern, keys)
         closed = {group for group in self._groups if _is_named(group, options.collapse)}
         self._shut = closed | {x for group in closed for x in group.descendants()}
 
@@ -127,7 +127,7 @@ class Chooser:
         return [x for x in self._groups if x.kind == PHASE or self._is_wrapper(x)]
 
     def _showcases(self) -> Iterator[list[Group]]:
-        """Blocks to draw open, best first. Each comes with the parts that hold its residual sums."""
+        """Blocks to draw open, best first, each with the parts that hold its residual sums."""
         residuals = self._sketcher.residuals
         blocks = [
             group
@@ -145,6 +145,8 @@ class Chooser:
                 yield [block, *inside]
             yield [block] if block in direct else inside[:1]
         for block in ([x for x in direct if not self._is_wrapper(x)] or _typical(blocks))[:1]:
+            if inner := [x for x in _typical(blocks) if block in x.ancestors()]:
+                yield [block, inner[0]]  # DenseNet's layer, in its block
             yield [block]
 
     def _next(self, detail: Detail, showcase: Group | None, refused: set[Group]) -> Group | None:

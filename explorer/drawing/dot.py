@@ -20,7 +20,8 @@ def to_dot(ribbon: Ribbon, parts: Mapping[Node | Cluster, Part], theme: Theme, t
         "digraph explorer {",
         f'  graph [{font}, rankdir={"TB" if ribbon.is_down else "LR"}, bgcolor="{theme.paper}", '
         f"ranksep=0.3, newrank=true, labelloc=t, label={_quoted(title)}]",
-        f'  node [{font}, shape=box, style="rounded,filled", fillcolor="{theme.paper}", height=0.3]',
+        f'  node [{font}, shape=box, style="rounded,filled", '
+        f'fillcolor="{theme.paper}", height=0.3]',
         f"  edge [{font}, fontsize=12, arrowsize=0.7]",
         *_members(diagram.nodes, 0, parts, theme),
     ]

@@ -11,8 +11,9 @@ from explorer.drawing.diagram import Cluster, Node
 
 SIGN = 22.0
 STACK = 4.0  # by which the card behind a repeated block sticks out
-_LABEL_WIDTH = 200
+_LABEL_WIDTH = 210
 _NAME_WIDTH = 300
+_OUTPUT_WIDTH = 130  # an output often stands beside the flow, and widens it
 _TITLE_WIDTH = 150
 
 
@@ -47,7 +48,7 @@ def _lines(words: str, limit: float, style: Line) -> list[Line]:
 def node_face(node: Node) -> Face:
     if node.form == "sign":
         return Face((), SIGN, SIGN)
-    limit = _NAME_WIDTH if node.form == "end" else _LABEL_WIDTH
+    limit = {"input": _NAME_WIDTH, "output": _OUTPUT_WIDTH}.get(node.steps[0].kind, _LABEL_WIDTH)
     lines = _lines(node.label, limit, Line("", text.LARGE, node.role == "block"))
     lines += _lines(node.sequel, _LABEL_WIDTH, Line(""))
     for caption in node.captions:

@@ -31,6 +31,7 @@ class Figure:
     clusters: Sequence[Part]
     _svg: str = field(repr=False)
     _dot: str = field(repr=False)
+    advice: str = ""  # what to fold, if the text is smaller than the page asks for
 
     def to_svg(self) -> str:
         return self._svg
@@ -49,7 +50,7 @@ class Figure:
             raise ExplorerError(f"dpi= must be a number, 1 or more, and is {dpi!r}.")
         if dpi > (most := self._dpi_for(_MOST_PIXELS)):
             raise ExplorerError(
-                f"At {dpi:g} dpi this figure would have over {_MOST_PIXELS / 1e6:g} million pixels. "
+                f"At {dpi:g} dpi the figure has over {_MOST_PIXELS / 1e6:g} million pixels. "
                 f"Use at most {int(most)} dpi, or save it as SVG or PDF."
             )
         import vl_convert

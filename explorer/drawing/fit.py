@@ -93,7 +93,8 @@ class Fitter:
             return None
         across, along = wrap.breadth / breadth, wrap.length / length
         filled = min(across, along) if page.is_exact else ribbon.turned(across, along)[0] / 4
-        merit = math.log(scale) + 0.35 * filled - 0.06 * wrap.blemish + 0.15 * ribbon.is_down
+        suits_page = ribbon.is_down == (page.width < 2 * page.height)
+        merit = math.log(scale) + 0.35 * filled - 0.06 * wrap.blemish + 0.15 * suits_page
         return Layout(measures, wrap, scale, merit - 0.05 * len(ribbon.ranking.stubs))
 
     def _natural(self, variants: Iterator[Measures]) -> Layout:
@@ -140,6 +141,6 @@ def advice(diagram: Diagram, page: Page, font: float) -> str:
     else:
         remedies.append("put its ops in submodules, which can be folded")
     return (
-        f"On {page.name}, the {len(diagram.nodes)} nodes of this figure have text of {font:.1f} pt, "
+        f"On {page.name}, the {len(diagram.nodes)} nodes have text of {font:.1f} pt, "
         f"not {page.least_font:g}. You can {', '.join(remedies)}, or choose a larger fit=."
     )

@@ -82,6 +82,8 @@ def step_label(step: Step) -> str:
         return f"∂ {_word(forward)}" if forward != name else _word(name)
     if sized := _sized_label(step, op, name):
         return sized
+    if name == "mul" and op.args[1:] and op.args[0] is op.args[1]:
+        return "Square"
     if len(op.args) > 1 and type(op.args[1]) in (int, float) and name in (*SIGNS, "pow"):
         return f"{_word(name)} {op.args[1]:.3g}"
     if op.name.startswith("explorer.") and op.target is not None:
@@ -120,6 +122,8 @@ def _sized_label(step: Step, op: Op, name: str) -> str:
         return _convolution(op, shape[1])
     if name in _PRODUCTS and step.inputs and len(step.sources) <= 1:
         return f"Linear {shape[-1]}"
+    if name == "mean" and op.args[1:] and _are_image_axes(op.args[0], op.args[1]):
+        return "Global AvgPool"
     if name == "embedding":
         return f"Embedding {shape[-1]}"
     if (pool := re.match(r"(max|avg)_pool(\d)d", name)) and len(op.args) > 1:
@@ -127,6 +131,11 @@ def _sized_label(step: Step, op: Op, name: str) -> str:
         stride = _per_axis(op.args[2], int(pool[2])) if op.args[2:] and op.args[2] else window
         return f"{pool[1].title()}Pool {_window(window)}{_stride(stride, '/')}"
     return ""
+
+
+def _are_image_axes(tensor: Any, axes: Any) -> bool:
+    is_batch_of_images = isinstance(tensor, Value) and len(tensor.type.shape) == 4
+    return is_batch_of_images and sorted(axis % 4 for axis in axes or ()) == [2, 3]
 
 
 def _convolution(op: Op, channels: Any) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -36,11 +37,12 @@ def as_overlay(wanted: Any, graph: Graph) -> Overlay:
     if isinstance(wanted, Profile):
         return Overlay("Measured time", wanted.by_handle(), "s")
     if isinstance(wanted, Verification):
-        return Overlay("Relative error", wanted.by_handle(), combine=max)
+        return _error(wanted)
     if hasattr(wanted, "removed"):  # a diff is defined above this layer
         return _difference(wanted, graph)
     raise ExplorerError(
-        f"overlay= must be one of {listed(OVERLAYS)}; the result of {', '.join(_MEASURED.values())}; "
+        f"overlay= must be one of {listed(OVERLAYS)}; "
+        f"the result of {', '.join(_MEASURED.values())}; "
         f"or a dict from module paths to values. It is {wanted!r}."
     )
 
@@ -61,10 +63,18 @@ def _memory(graph: Graph) -> Overlay:
     return Overlay("Memory read and written", _by_op(graph, "memory", cost.bytes_moved), "B")
 
 
+def _error(verification: Verification) -> Overlay:
+    """On a fixed scale, so that rounding stays pale however small the other errors are."""
+    blamed = () if verification.ok or not verification.op else (verification.op.handle,)
+    remark = "the first op to diverge is outlined" if blamed else ""
+    decades = (1e-5, 1e-4, 1e-3, 1e-2, math.inf)
+    return Overlay("Relative error", verification.by_handle(), "", max, remark, decades, blamed)
+
+
 def _tier(graph: Graph) -> Overlay:
     if graph.ops and not any(op.tier for op in graph.ops):
         raise ExplorerError(
-            "Tiers are known once a device is chosen: write computation.compile().draw(overlay='tier')."
+            "Tiers depend on the device: write computation.compile().draw(overlay='tier')."
         )
     order = (Tier.COMPILED, Tier.KERNEL, Tier.HOST)
     return Overlay("Tier", {x.handle: str(t) for t in order for x in graph.ops if x.tier is t})

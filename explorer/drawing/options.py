@@ -112,10 +112,12 @@ def require_one_of(option: str, value: object, known: Collection[str]) -> None:
     )
 
 
-def no_such_module(option: str, path: str, known: Collection[str]) -> ExplorerError:
-    close = difflib.get_close_matches(path, list(known), 4, cutoff=0)
-    hint = f"The closest paths are {listed(close)}." if close else "This graph has no modules."
-    return ExplorerError(f"{option}= names {path!r}, but no op ran in such a module. {hint}")
+class NoSuchModule(ExplorerError):
+    def __init__(self, option: str, path: str, known: Collection[str]) -> None:
+        close = difflib.get_close_matches(path, list(known), 4, cutoff=0)
+        hint = f"The closest paths are {listed(close)}." if close else "This graph has no modules."
+        super().__init__(f"{option}= names {path!r}, but no op ran in such a module. {hint}")
+        self.option, self.path = option, path
 
 
 def _require(option: str, value: object, is_valid: bool, wanted: str) -> None:

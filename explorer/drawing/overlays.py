@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +12,7 @@ from typing import Any
 
 from explorer.analysis.tables import amount
 from explorer.drawing.diagram import Cluster, Diagram, Legend, Node
-from explorer.drawing.options import no_such_module
+from explorer.drawing.options import NoSuchModule
 from explorer.drawing.steps import Step
 from explorer.drawing.themes import Theme
 from explorer.errors import ExplorerError
@@ -32,6 +33,8 @@ class Overlay:
     unit: str = ""
     combine: Callable[[Sequence[float]], float] = sum
     remark: str = ""  # for the legend
+    bounds: Sequence[float] = ()  # the top of each of up to five colours, if not from the values
+    marked: tuple[int, ...] = ()  # the handles of ops to outline
 
 
 class Painter:
@@ -45,20 +48,21 @@ class Painter:
         known = {scope.path for op in graph.ops for scope in op.source.scopes}
         handles = {handle for op in graph.ops for handle in handles_of(op)}
         if self._paths and known.isdisjoint(self._paths):
-            raise no_such_module("overlay", self._paths[0], known - {""})
+            raise NoSuchModule("overlay", self._paths[0], known - {""})
         if self._values and not self._paths and handles.isdisjoint(self._values):
             raise ExplorerError("The overlay has no value for any op here. Is it another graph's?")
         self._keys: dict[Step, dict[Key, None]] = {}
+        self.marked = overlay.marked
 
     def distinction(self, step: Step) -> object:
         """Blocks that differ in this are not folded together."""
         return tuple(self._values[key] for key in self._own_keys(step)) if self._words else None
 
     def _own_keys(self, step: Step) -> list[Key]:
-        positions = step.ops[:1] if self._words else step.ops
-        keys: list[Key] = [
-            x for position in positions for x in handles_of(self._graph.ops[position])
-        ]
+        own, *plumbing = [handles_of(self._graph.ops[position]) for position in step.ops] or [()]
+        keys: list[Key] = list(own)
+        if not self._words:  # a mask's unknown cost would put "≥" on whichever op reads the mask
+            keys += [x for handles in plumbing for x in handles if self._values.get(x) is not None]
         paths = [scope.path for scope in step.origin.scopes if scope.path in self._values]
         return [key for key in keys if key in self._values] + paths[-1:]
 
@@ -78,6 +82,8 @@ class Painter:
             node.fill = self._theme.paper
         paint = self._paint_words if self._words else self._paint_numbers
         entries = paint({node: found for node, found in values.items() if found})
+        if not self._words and self._overlay.combine is sum:
+            _mark_shares(keys)
         for node in diagram.nodes:
             if node.note and node.form == "sign":
                 node.form, node.sequel = "box", ""
@@ -127,12 +133,27 @@ class Painter:
             if total is not None:
                 totals[node] = total
         finite = [x for x in totals.values() if math.isfinite(x)]
-        bounds = _bounds(finite, len(ramp))
+        bounds = self._overlay.bounds[: len(ramp)] or _bounds(finite, len(ramp))
+        entries = {}
         for node, total in totals.items():
             level = sum(total > bound for bound in bounds[:-1])
-            node.fill = ramp[level if math.isfinite(total) else -1]
-        entries = [(ramp[i], f"≤ {quantity(bound, unit)}") for i, bound in enumerate(bounds)]
-        return entries + [(ramp[-1], "not finite")] * (len(finite) < len(totals))
+            if not math.isfinite(total):
+                level, meaning = len(ramp), "not finite"
+            elif level and not total <= bounds[level] < math.inf:
+                meaning = f"> {quantity(bounds[level - 1], unit)}"
+            else:
+                meaning = f"≤ {quantity(bounds[level], unit)}"
+            node.fill = ramp[min(level, len(ramp) - 1)]
+            entries[level] = node.fill, meaning
+        return [entries[level] for level in sorted(entries)]
+
+
+def _mark_shares(keys: Mapping[Node, list[Key]]) -> None:
+    """In a stage, several nodes come from one op, and none of them accounts for all its number."""
+    counts = collections.Counter(key for found in keys.values() for key in found)
+    for node, found in keys.items():
+        if node.note != "unknown" and any(counts[key] > 1 for key in found):
+            node.note = f"part of {node.note}"
 
 
 def handles_of(op: Any) -> Sequence[int]:
@@ -144,10 +165,9 @@ def _bounds(values: Sequence[float], count: int) -> list[float]:
     """The top of each class. They grow by a factor if a few values dwarf the rest."""
     if not values:
         return []
-    low, high = min(values), max(values)
-    least = min((x for x in values if x > 0), default=0)
-    if low == high:
+    if min(values) == (high := max(values)):
         return [high]
+    low, least = min(0, *values), min((x for x in values if x > 0), default=0)
     if low >= 0 and high > 1000 * statistics.median(x for x in values if x > 0):
         return [least * (high / least) ** (i / count) for i in range(1, count)] + [high]
     return [low + (high - low) * i / count for i in range(1, count)] + [high]
@@ -168,5 +188,6 @@ def _checked(key: object, value: Any) -> str | float | None:
         return float(value.detach() if hasattr(value, "detach") else value)
     except (TypeError, ValueError, RuntimeError):
         raise ExplorerError(
-            f"The overlay's value for {key!r} must be one number or a word, and is a {type(value).__name__}."
+            f"The overlay's value for {key!r} must be one number or a word, "
+            f"and is a {type(value).__name__}."
         ) from None

@@ -11,6 +11,7 @@ from explorer.drawing.overlays import handles_of
 from explorer.drawing.steps import Step, Subject
 
 _MOST_LISTED = 12
+_UNPLACED = Box(0, 0, 0, 0)
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Part:
     handles: tuple[int, ...]
     inputs: tuple[int, ...]  # positions in the graph: the input that it is, or its weights
     description: str
-    box: Box = Box(0, 0, 0, 0)
+    box: Box = _UNPLACED
 
 
 def find_parts(subject: Subject, diagram: Diagram) -> dict[Node | Cluster, Part]:

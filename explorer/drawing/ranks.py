@@ -118,8 +118,19 @@ def _schedule(
     for unit in reversed(order):
         if unit in loose and after[unit]:
             ranks[unit] = min(ranks[x] for x in after[unit]) - heights[unit]
+    for unit in order:
+        if isinstance(unit, Node) and unit.form == "end" and unit in loose and after[unit]:
+            _clear_of_clusters(unit, ranks, heights)
     used = sorted({ranks[unit] + i for unit in order for i in range(heights[unit])})
     return {unit: bisect.bisect_left(used, ranks[unit]) for unit in order}
+
+
+def _clear_of_clusters(input: Node, ranks: dict[Unit, int], heights: dict[Unit, int]) -> None:
+    """An input beside the end of a cluster, such as a decoder's, gets a rank of its own below."""
+    below = ranks[input] + 1
+    ends = {x: ranks[x] + heights[x] for x in ranks if isinstance(x, Cluster) and ranks[x] < below}
+    if max(ends.values(), default=0) == below:
+        ranks |= {x: rank + 1 for x, rank in ranks.items() if rank >= below or x is input}
 
 
 def stub_names(diagram: Diagram, stubs: Sequence[Edge], letters_only: bool) -> dict[Node, str]:

@@ -247,7 +247,8 @@ def _ties(ribbon: Ribbon) -> list[tuple[Slot, Slot]]:
 
 def _dot(ribbon: Ribbon, names: dict[Slot, str]) -> str:
     lines = [
-        f"digraph {{ newrank=true; ordering=out; splines=none; nodesep={_APART / 72:.3f}; nslimit=20",
+        "digraph { newrank=true; ordering=out; splines=none; nslimit=20",
+        f"nodesep={_APART / 72:.3f}",
         'node [shape=box, fixedsize=true, label="", height=0.1]',
     ]
     inside: dict[tuple[Cluster, ...], list[str]] = collections.defaultdict(list)

@@ -36,7 +36,7 @@ class Sketcher:
         self.subject, self.root, self._plain_names = subject, root, plain_names
         self.residuals = {step: start for step in root.steps if (start := residual_span(step))}
         self._readers = collections.Counter(x for step in root.steps for x in step.sources)
-        chosen = chosen_names(subject, root.steps)
+        chosen = chosen_names(subject)
         # Found once, because there are as many twins as the model has ops.
         self._chosen = {
             step: [x for twin in (step, *step.twins) for x in twin.inputs if x in chosen]
@@ -172,7 +172,7 @@ class Sketcher:
         def weight(step: Step) -> tuple[bool, bool]:
             assert step.op
             what = step.op.kwargs.get("label") or step.name
-            return bool(re.search("conv|mm$|matmul", str(what))), bool(step.inputs)
+            return bool(re.search("conv|mm$|matmul|pooling", str(what))), bool(step.inputs)
 
         main = max(group.steps, key=weight)
         node = self._step_node(main, group, detail, clusters, within)
@@ -284,8 +284,8 @@ def _join_outputs(nodes: list[Node]) -> list[Node]:
         )
     joined = []
     for first, *others in alike.values():
-        if len(others) > 1:
+        if len(others) > 1 or any(other.label == first.label for other in others):
             first.steps += [other.steps[0] for other in others]
-            first.captions = [f"+{len(others)} more"]
-        joined += [first] if len(others) > 1 else [first, *others]
+            first.captions, others = [f"+{len(others)} more"], []
+        joined += [first, *others]
     return joined

@@ -96,13 +96,27 @@ def find_steps(subject: Subject, plumbing: bool) -> list[Step]:
                 views[result] = View(result.type, op.source)
             elif used and used[0] in views and found == behind[used[0]]:
                 views[result] = View(result.type, op.source, views[used[0]])
-    returned = [i for i in range(len(graph.outputs)) if i not in subject.writes]
-    for position in returned:
+    for position, name in _shown_outputs(subject, views).items():
         value = graph.outputs[position]
-        name = "output" if len(returned) == 1 else f"output {position}"
-        add(Step("output", None, subject.output_names.get(position) or name, value.type), [value])
+        add(Step("output", None, name, value.type), [value])
     _share_out(graph, operands, hidden, owners)
     return _with_unshown_weights(subject, steps)
+
+
+def _shown_outputs(subject: Subject, views: Mapping[Value, View]) -> dict[int, str]:
+    """A step of the lazy device returns every tensor that is still alive, without a name. Its
+    gradients and its optimizer's state are left out where the update shows what became of them."""
+    graph, names = subject.graph, subject.output_names
+    has_update = any(op.source.phase == "optimizer" for op in graph.ops)
+    kinds = {}
+    for position, value in enumerate(graph.outputs):
+        phase = views[value].source.phase if value in views else "forward"
+        is_implied = has_update and phase != "forward" and not names.get(position)
+        if position not in subject.writes and not is_implied:
+            kinds[position] = "gradient" if phase == "backward" else "output"
+    if len(plain := [position for position, kind in kinds.items() if kind == "output"]) > 1:
+        kinds |= {position: f"output {position}" for position in plain}
+    return {position: names.get(position) or kind for position, kind in kinds.items()}
 
 
 def _adopter(op: Op, behind: tuple[Step | int, ...]) -> Step | None:
@@ -146,13 +160,14 @@ def _with_unshown_weights(subject: Subject, steps: list[Step]) -> list[Step]:
     return lone + steps
 
 
-def chosen_names(subject: Subject, steps: Sequence[Step]) -> set[int]:
+def chosen_names(subject: Subject) -> set[int]:
     """The weights whose names a person chose, as opposed to their module's path."""
-    roots = {step.origin.module.partition(".")[0] for step in steps} - {""}
+    roots = {x.partition(".")[0] for x in {op.source.module for op in subject.graph.ops}} - {""}
     chosen = set()
     for position, value in enumerate(subject.graph.inputs):
         name = subject.name(position)
-        is_path = "." in name and (not roots or name.partition(".")[0] in roots)
+        is_tied = name.endswith((".weight", ".bias"))  # and named after a module that never ran
+        is_path = is_tied or ("." in name and (not roots or name.partition(".")[0] in roots))
         is_plain = is_path or _UNNAMED.fullmatch(name)
         if value in subject.graph.weights and (value in subject.renamed or not is_plain):
             chosen.add(position)

@@ -125,10 +125,11 @@ class Picture:
         canvas, theme = self._canvas, self._theme
         fill = node.fill or theme.roles["end" if node.form == "sign" else node.role]
         pen = canvas.pen(theme.line, theme.stroke * (1 if node.form == "sign" else 0.85))
-        if node.is_marked or node.is_elsewhere:
-            pen = canvas.pen(
-                theme.accent, theme.stroke + (2 if node.is_marked else 0.6), node.is_elsewhere
-            )
+        if node.is_marked:
+            pen = canvas.pen(theme.accent, theme.stroke + 2)
+        elif node.is_elsewhere:  # dotted, since dashes are a kernel's frame
+            pen = canvas.pen(theme.ink, theme.stroke + 0.8)
+            pen["stroke_dasharray"] = number(2 * canvas.scale)
         if node.form == "stack":
             box = Box(box.x, box.y, box.width - faces.STACK, box.height - faces.STACK)
             behind = box._replace(x=box.x + faces.STACK, y=box.y + faces.STACK)

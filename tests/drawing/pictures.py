@@ -164,4 +164,4 @@ class Picture:
         for (first, a), (second, b) in itertools.combinations(strokes, 2):
             shared = max(min(a[i + 2], b[i + 2]) - max(a[i], b[i]) for i in (0, 1))
             if first.get("data-from") != second.get("data-from") and a.meets(b) and shared > 2:
-                yield f"edges from {first.get('data-from')} and {second.get('data-from')} run as one"
+                yield f"edges of {first.get('data-from')} and {second.get('data-from')} run as one"

@@ -11,7 +11,7 @@ import explorer
 from explorer.drawing import FitWarning
 
 RESIDUAL_SUMS = {"resnet18": 1, "gpt2": 2, "vit": 2, "bert": 2, "llama": 2, "mobilenet": 1}
-OTHERS = ("unet", "training", "inception", "lstm")
+OTHERS = ("unet", "training", "inception", "lstm", "densenet", "t5")
 
 
 @pytest.mark.parametrize("name", [*RESIDUAL_SUMS, *OTHERS])
@@ -43,7 +43,7 @@ def test_a_model_fits_with_readable_text_and_a_block_open(name, fit, width, heig
         (r">ReLU<", ">ReLU with far too many words for its box<", "crosses a box"),
         (r'viewBox="0 0 960', 'viewBox="0 0 700', "is clipped"),
         (
-            r'(<rect class="shape" x="[\d.]+" y="[\d.]+" width="[\d.]+" height=")',
+            r'(<rect class="shape"[^>]* height=")',
             r"\g<1>1",
             "overlaps",
         ),
@@ -81,7 +81,7 @@ def test_a_size_and_a_font_of_ones_own():
 def test_a_figure_that_cannot_fit_says_what_to_fold():
     with pytest.warns(FitWarning, match=r"not 14\..*collapse=\['layer\d'.*focus=") as caught:
         figure = traced("resnet18").draw(fit="slide", expand="*")
-    assert caught[0].filename == __file__
+    assert caught[0].filename == __file__ and figure.advice == str(caught[0].message)
     assert (figure.width, figure.height) == (960, 540)
     assert list(Picture(figure).faults()) == []
 

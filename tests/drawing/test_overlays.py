@@ -57,6 +57,26 @@ def test_time_and_error_come_from_measurements(program, x):
     assert shown == pytest.approx(verification.by_handle()[4], rel=0.01)
 
 
+def test_rounding_stays_pale_and_the_op_that_diverges_is_outlined(x):
+    wrong = {"aten.tanh": lambda tensor: tensor.tanh() + 1}
+    program = explorer.trace(mlp(nn.Tanh), x).compile("cpu", optimize=False, kernels=wrong)
+    picture = drawn(program, overlay=program.verify(x))
+    _, before, guilty, after, _ = (x.find(SVG + "rect") for x in picture.groups("node"))
+    theme = THEMES["light"]
+    assert (before.get("fill"), guilty.get("fill")) == (theme.ramp[0], theme.ramp[-1])
+    assert [x.get("stroke") == theme.accent for x in (before, guilty, after)] == [
+        False,
+        True,
+        False,
+    ]
+    assert picture.lines("legend")[0][-2:] == ["≤ 1e-05", "> 0.01"]
+
+
+def test_a_scale_starts_at_zero_and_its_legend_has_only_the_colours_in_use(x):
+    picture = drawn(explorer.trace(mlp(), x), overlay={"0": 7, "2": 10})
+    assert picture.lines("legend") == [["Value", "≤ 8", "≤ 10"]]
+
+
 def test_an_op_on_the_host_is_marked_with_or_without_the_overlay(x):
     @explorer.python_op
     def clip(tensor):
@@ -108,6 +128,20 @@ def test_a_number_for_an_open_module_is_shown_once():
 def test_a_copy_with_a_word_of_its_own_is_not_folded_away():
     picture = drawn(traced("gpt2"), overlay={"transformer.h.5": "frozen"}, depth=2)
     assert picture.node("frozen")[:2] == ["GPT2Block", "h.5"]
+
+
+def test_the_ops_of_a_stage_do_not_each_claim_the_number_of_the_op_that_they_came_from(program):
+    picture = drawn(program.stages["linalg"], overlay={1: 7, 2: 3}, expand="0")
+    notes = [lines[-1] for lines in picture.lines() if lines[-1].endswith((" 7", "3"))]
+    assert notes == ["part of 7", "part of 7", "3"]
+
+
+def test_the_unknown_cost_of_a_mask_does_not_blur_the_op_that_reads_it():
+    def masked(x):
+        return x * torch.arange(4).cumsum(0)
+
+    picture = drawn(explorer.trace(masked, torch.ones(4)), overlay="flops")
+    assert picture.node("Mul")[-1] == "4 FLOP"
 
 
 def test_every_stage_can_be_drawn(program):

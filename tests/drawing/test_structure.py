@@ -181,9 +181,42 @@ def test_a_name_given_on_the_lazy_device_shows(lazy_cpu):
     assert result.shape == (3, 2)
 
 
+@pytest.mark.parametrize(
+    ("updates", "outputs"), [(True, ["output"]), (False, ["output", "gradient"])]
+)
+def test_a_step_of_the_lazy_device_does_not_list_every_live_tensor(lazy_cpu, updates, outputs):
+    model = nn.Linear(4, 2).to("lazy")
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    loss = model(torch.randn(3, 4).to("lazy")).sum()
+    loss.backward()
+    if updates:
+        optimizer.step()
+    lazy.mark_step()
+    figure = lazy.get_latest_computation().draw()
+    assert [node.label for node in figure.nodes if node.kind == "output"] == outputs
+
+
+def test_a_mean_over_an_image_is_called_pooling():
+    def drawn(*axes):
+        return labels(explorer.trace(lambda x: x.mean(axes), torch.ones(1, 2, 3, 3)).draw())[1]
+
+    assert (drawn(-1, -2), drawn(2, 3), drawn(1, 2)) == ("Global AvgPool", "Global AvgPool", "Mean")
+
+
+def test_a_dense_layer_is_open_inside_its_block():
+    assert keys(traced("densenet").draw(fit="slide"))[-1].endswith("denseblock1.denselayer2")
+
+
+def test_a_decoders_input_comes_below_the_encoder():
+    figure = traced("t5").draw(fit="column")
+    [ids] = [node.box for node in figure.nodes if node.label == "decoder_input_ids"]
+    assert figure.clusters[0].key == "encoder" and ids.y > figure.clusters[0].box.bottom
+
+
 def test_symbolic_sizes_label_edges():
-    x = explorer.dynamic(torch.randn(5, 4), {0: "batch"})
-    assert "batch×2" in Picture(explorer.trace(nn.Linear(4, 2), x).draw()).texts
+    x = explorer.dynamic(torch.randn(5, 4), 0)
+    computation = explorer.trace(nn.Linear(4, 2), x)
+    assert f"{computation.parameters[0].shape[0]}×2" in Picture(computation.draw()).texts
 
 
 def test_a_graph_of_mlir_ops_with_types_as_text():
