@@ -103,7 +103,7 @@ class Port:
 
     def _converted(self, value: Any, dtype: torch.dtype | None) -> torch.Tensor:
         """A number, or nested lists of them, if the dtype holds each one."""
-        numbers = numpy.array(value, dtype=object)
+        numbers = numpy.array(value.tolist() if is_array(value) else value, dtype=object)
         flat = [x.item() if isinstance(x, numpy.generic) else x for x in numbers.flat]
         if not all(isinstance(x, bool | int | float | complex) for x in flat):
             raise self._mismatch(f"a {type(value).__name__}")

@@ -70,6 +70,8 @@ def _command(
     module = Path(folder, "module.vmfb")
     module.write_bytes(vmfb)
     command = [_tool(tool), f"--module={module}", f"--function={name}", f"--device={device.uri}"]
+    if device.uri == "local-task":
+        command.append(f"--task_topology_group_count={torch.get_num_threads()}")  # as we run it
     # The tools do not look in a conda environment for Vulkan's loader.
     if device.target.device == "vulkan" and any(Path(sys.prefix, "lib").glob("libvulkan.*")):
         command.append(f"--vulkan_libvulkan_search_path={Path(sys.prefix, 'lib')}")

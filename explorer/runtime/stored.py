@@ -12,6 +12,7 @@ import safetensors.torch
 import torch
 
 from explorer.compiler.binaries import Binary, Rejected, compile_mlir
+from explorer.compiler.portable_product import without_cpu_kernels
 from explorer.errors import ExplorerError
 from explorer.runtime.devices import Device
 
@@ -29,6 +30,8 @@ def require_format(header: Any, format: str, version: int, path: Path) -> None:
 
 def compile_again(mlir: str, device: Device, optimize: bool) -> Binary:
     """Plainly, if the compiler rejects it with optimizations, as a first compile would."""
+    if device.target.device != "cpu":
+        mlir = without_cpu_kernels(mlir)
     if optimize:
         with contextlib.suppress(Rejected):
             return compile_mlir(mlir, device.target, optimize=True)

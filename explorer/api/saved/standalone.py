@@ -6,7 +6,6 @@ second, tiny module loads them as IREE parameters and calls the segment.
 
 from __future__ import annotations
 
-import shlex
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -27,6 +26,7 @@ from explorer.recording.structure import Slot, by_path
 if TYPE_CHECKING:
     from explorer.api.program import Program
 
+_DRIVERS = {"cpu": "local-task", "vmvx": "local-sync", "vulkan": "vulkan"}
 # IREE's tools do not look for the Vulkan loader in the environment that they came from.
 _FIND_VULKAN = '--vulkan_libvulkan_search_path="$(dirname "$(command -v iree-run-module)")/../lib"'
 
@@ -130,7 +130,7 @@ def _script(
     device, names = program.device, program._graph.names
     comments = ["Runs the program with IREE alone: sh run.sh [FILE ...]", ""]
     flags = [
-        f"--device={shlex.quote(device.uri.partition('://')[0])}",
+        f"--device={_DRIVERS[device.target.device]}",
         *([_FIND_VULKAN] if device.target.device == "vulkan" else []),
         f'--parameters=model="$here/{WEIGHTS}"',
         '--module="$here/segment0.vmfb"',

@@ -13,7 +13,6 @@ import numpy
 import pytest
 import safetensors.torch
 import torch
-import torchvision
 from oracle import assert_close
 from torch import nn
 
@@ -57,20 +56,22 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
-def test_resnet18_runs_in_a_fresh_process_and_with_iree_alone(tmp_path):
-    model, x = torchvision.models.resnet18().eval(), torch.randn(1, 3, 224, 224)
-    explorer.trace(model, x).compile("cpu").save(tmp_path / "resnet")
-    (by_iree,) = run_with_iree(tmp_path / "resnet", x)
-    script = """
-import sys, numpy, explorer
-numpy.save("fresh.npy", explorer.load("resnet")(numpy.load("in 0.npy")))
-assert "torchvision" not in sys.modules
-"""
+def test_a_network_runs_in_a_fresh_process_with_iree_alone_and_on_other_devices(tmp_path):
+    """Its layers are large enough for the CPU's own kernel. ResNet-18 is in the benchmark."""
+    convolution = nn.Conv2d(16, 64, 3, padding=2, stride=2, dilation=(1, 2), groups=2)
+    model = nn.Sequential(convolution, nn.ReLU(), nn.Flatten(2), nn.Linear(272, 256))
+    x = torch.randn(2, 16, 32, 32)
+    program = explorer.trace(model, x).compile("cpu")
+    assert sum(d.kernel.startswith("tiled_") for d in program.dispatches) == 2
+    program.save(tmp_path / "net")
+    (by_iree,) = run_with_iree(tmp_path / "net", x)
+    script = "import numpy as n, explorer as e; n.save('fresh', e.load('net')(n.load('in 0.npy')))"
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
     fresh = torch.from_numpy(numpy.load(tmp_path / "fresh.npy"))
-    assert_close([by_iree, fresh], [model(x)] * 2, atol=1e-4, rtol=0)
-    weights = safetensors.torch.load_file(tmp_path / "resnet" / "weights.safetensors")
-    assert torch.equal(weights["layer1.0.conv1.weight"], model.layer1[0].conv1.weight)
+    moved = [explorer.load(tmp_path / "net", d, recompile=True)(x) for d in ("vulkan", "mlir-jit")]
+    assert_close([by_iree, fresh, *moved], [model(x)] * 4, atol=1e-5, rtol=0)
+    weights = safetensors.torch.load_file(tmp_path / "net" / "weights.safetensors")
+    assert torch.equal(weights["0.weight"], convolution.weight)
 
 
 def test_the_command_gives_results_then_writes_then_checks(tmp_path, device):
