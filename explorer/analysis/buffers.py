@@ -102,6 +102,9 @@ class Buffers(Rows[Lifetime]):
         )
 
     def _repr_html_(self) -> str:
-        bars = [(x.first, x.last, x.bytes, f"{x.type} from {where(x.sources)}") for x in self]
-        sized = [(first, last, size, label) for first, last, size, label in bars if size]
-        return super()._repr_html_() + (plots.lifetimes(sized)._repr_svg_() if sized else "")
+        bars = [
+            (x.first, x.last, x.bytes, (str(x.type), amount(x.bytes, "B"), where(x.sources)))
+            for x in self
+            if x.bytes
+        ]
+        return super()._repr_html_() + (plots.lifetimes(bars)._repr_svg_() if bars else "")

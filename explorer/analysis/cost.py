@@ -27,7 +27,7 @@ _PER_ELEMENT = {
 _MOVES = (
     *("clone", "copy", "cat", "stack", "embedding", "index", "gather", "select", "slice", "pad"),
     *("flip", "repeat", "tril", "triu", "full", "zeros", "ones", "empty", "fill", "arange"),
-    *("lift", "tensor"),
+    *("lift", "tensor", "view"),
 )
 _ADDS = ("add", "reduce", "bag")  # as in index_add
 _VIEWS = ("aten.view.", "aten.permute.", "aten.expand.", "flow.tensor.reshape")

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from explorer.analysis.tables import plural
+from explorer.compiler.code_html import code_block, code_row
+from explorer.compiler.listing import indentation
 from explorer.graph import Source
 from explorer.graph.text import printable
 
@@ -48,14 +50,11 @@ class Excerpt:
         return "\n".join(margin + line for margin, line in self._rows(self._lines)) or "(no lines)"
 
     def _repr_html_(self) -> str:
-        rows = "\n".join(
-            f'<span style="color:#888;user-select:none">{html.escape(margin)}</span>{_coloured(x)}'
-            for margin, x in self._rows(self._lines[:_LINES_SHOWN])
-        )
-        style = "max-height:32em;overflow:auto;white-space:pre;line-height:1.35;margin:.5em 0"
+        rows = self._rows(self._lines[:_LINES_SHOWN])
+        block = code_block(code_row(margin, _coloured(x), indentation(x)) for margin, x in rows)
         hidden = len(self._lines) - _LINES_SHOWN
         rest = f"print() shows {plural(hidden, 'more line')}." if hidden > 0 else ""
-        return f'<pre style="{style}">{rows or "(no lines)"}</pre>{rest}'
+        return block + rest if self._lines else repr(self)
 
     def _rows(self, lines: Sequence[tuple[int, str]]) -> Iterator[tuple[str, str]]:
         """A margin names the Python line wherever that changes."""

@@ -20,7 +20,7 @@ from explorer.graph import Graph, Value, signature
 _SHARED = (
     *("arith.constant", "tensor.empty", "linalg.fill", "linalg.index", "tensor.dim"),
     *("tensor.expand_shape", "tensor.collapse_shape", "tensor.cast"),
-    *("iree_encoding.", "iree_tensor_ext.", "flow.", "util."),
+    *("iree_tensor_ext.", "flow.", "util."),
 )
 _RAISED = ("linalg.softmax", "iree_linalg_ext.")
 

@@ -142,7 +142,10 @@ def _attributed(unit: Unit, text: Listing) -> Iterator[tuple[Entry, str, set[int
         kernel = exports[0] if top.name in _EXECUTABLES and exports else ""
         for entry in top.walk():
             if kernel:
-                yield entry, kernel, unit.in_kernel(kernel, _named_by(entry))
+                named = _named_by(entry)
+                if not named and entry.parent and entry.parent.name.startswith("linalg."):
+                    named = _named_by(entry.parent)  # a named op's body is made with no location
+                yield entry, kernel, unit.in_kernel(kernel, named)
             elif entry in launches:
                 yield entry, launches[entry].kernel, set(launches[entry].positions)
             elif _is_set_up(entry):

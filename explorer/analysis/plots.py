@@ -17,7 +17,7 @@ from explorer.graph.text import printable
 _WIDTH, _HEIGHT = 720, 420
 _LEFT, _RIGHT, _TOP, _BOTTOM = 78, 700, 44, 364
 _INK, _GRID, _BLUE, _ORANGE = "#1f2328", "#e3e6ea", "#0072b2", "#d55e00"
-_FONT_SIZE = 13
+_FONT_SIZE, _LETTER, _LINE = 13, 7, 17
 _LABELLED = 6
 
 
@@ -67,7 +67,7 @@ def roofline(title: str, points: Sequence[Point], peak: float, bandwidth: float)
         _text(*roof[0], amount(bandwidth, "B/s"), "start", slope, 'dx="14" dy="-6"'),
     ]
     slowest = sorted(points, key=lambda point: -point.seconds)
-    labels: list[tuple[float, float, float]] = []
+    labels = [(_RIGHT - 100.0, _RIGHT + 0.0, y(peak) - 10), (x(ridge), _RIGHT, y(peak))]  # the roof
     for point in slowest:
         a, b = x(point.flops / point.bytes), y(point.flops / point.seconds)
         radius = 3 + 8 * math.sqrt(point.seconds / slowest[0].seconds)
@@ -75,9 +75,10 @@ def roofline(title: str, points: Sequence[Point], peak: float, bandwidth: float)
         parts.append(_marker(a, b, radius, point.is_matmul, hint))
     places = [(x(p.flops / p.bytes), y(p.flops / p.seconds)) for p in slowest]
     for point, (a, b) in zip(slowest[:_LABELLED], places, strict=False):
-        label = point.label if len(point.label) <= 26 else f"…{point.label[-25:]}"
-        width = 7 * len(label)
-        for left, middle in ((a + 14, b), (a - 14 - width, b), (a - width / 2, b + 21)):
+        label = point.label if len(point.label) <= 32 else f"…{point.label[-31:]}"
+        width = _LETTER * len(label)
+        below = min(max(a - width / 2, _LEFT + 1), _RIGHT - width - 1)
+        for left, middle in ((a + 14, b), (below, b + 22), (a - 14 - width, b), (below, b - 22)):
             taken = [*labels, *((c - 8, c + 8, d) for c, d in places)]
             is_free = all(
                 left > end or left + width < begin or abs(middle - d) > 14
@@ -93,9 +94,9 @@ def roofline(title: str, points: Sequence[Point], peak: float, bandwidth: float)
     return _plot(title, "Arithmetic intensity (FLOPs per byte)", "FLOP/s", parts)
 
 
-def lifetimes(bars: Sequence[tuple[int, int, int, str]]) -> Plot:
-    """Each bar is a buffer: its first and last dispatch, its bytes and its label."""
-    placed: list[tuple[int, int, int, int, str]] = []
+def lifetimes(bars: Sequence[tuple[int, int, int, Sequence[str]]]) -> Plot:
+    """Each bar is a buffer: its first and last dispatch, its bytes and lines of text."""
+    placed: list[tuple[int, int, int, int, Sequence[str]]] = []
     for first, last, size, label in sorted(bars, key=lambda bar: -bar[2]):
         offset = 0
         for low, high in sorted((p[2], p[3]) for p in placed if p[0] <= last and first <= p[1]):
@@ -108,12 +109,16 @@ def lifetimes(bars: Sequence[tuple[int, int, int, str]]) -> Plot:
         [(_BOTTOM - top * up * n / 4, amount(top * n / 4, "B")) for n in range(5)],
     )
     for first, last, low, high, label in placed:
+        left, upper = _LEFT + first * across, _BOTTOM - high * up
+        width, height = (last - first + 1) * across, max((high - low) * up, 1)
         parts.append(
-            f'<rect x="{_LEFT + first * across:.1f}" y="{_BOTTOM - high * up:.1f}" '
-            f'width="{(last - first + 1) * across:.1f}" height="{max((high - low) * up, 1):.1f}" '
-            f'fill="{_BLUE}" fill-opacity=".45" stroke="{_BLUE}">'
-            f"<title>{_escaped(label)}</title></rect>"
+            f'<rect x="{left:.1f}" y="{upper:.1f}" width="{width:.1f}" height="{height:.1f}" '
+            f'fill="{_BLUE}" fill-opacity=".3" stroke="{_BLUE}">'
+            f"<title>{_escaped(', '.join(label))}</title></rect>"
         )
+        lines = [line for line in label if _LETTER * len(line) < width][: int(height // _LINE)]
+        middle = upper + (height - _LINE * len(lines)) / 2 + _FONT_SIZE
+        parts += [_text(left + width / 2, middle + _LINE * n, x) for n, x in enumerate(lines)]
     return _plot("Temporary buffers, packed largest first", "Dispatch", "", parts)
 
 

@@ -16,7 +16,7 @@ from explorer.analysis import cost, plots
 from explorer.analysis.calls import Call
 from explorer.analysis.dataflow import short_name
 from explorer.analysis.dispatches import Dispatch
-from explorer.analysis.tables import Rows, Table, Tabular, amount, op_names
+from explorer.analysis.tables import Rows, Table, Tabular, amount, module_label, op_names, where
 from explorer.errors import ExplorerError
 from explorer.execution.plan import CompiledSegment, Plan
 from explorer.execution.run import Run
@@ -70,10 +70,12 @@ class Times(Rows[Row]):
         columns = (self._kind, ">time", ">share", ">FLOP/s", ">bytes/s", "ops", "mainly from")
         rows = [
             (
-                *(short_name(row.name), amount(row.seconds, "s"), f"{row.seconds / whole:.1%}"),
+                module_label(short_name(row.name)),
+                amount(row.seconds, "s"),
+                f"{row.seconds / whole:.1%}",
                 *(amount(x and x / (row.seconds or 1e-9)) for x in (row.flops, row.bytes)),
                 op_names(row.ops, 3),
-                row.source,
+                " in ".join(filter(None, (row.source.place, module_label(row.source.module)))),
             )
             for row in sorted(self, key=lambda row: -row.seconds)
         ]
@@ -124,7 +126,7 @@ class Profile(Tabular):
         """The roofs, in FLOP/s and bytes a second, default to the best that has been measured."""
         points = [
             plots.Point(
-                x.source.module or x.source.place,
+                f"{op_names([x.main_op] if x.main_op else [])} {where([x.source])}",
                 x.flops,
                 x.bytes,
                 x.seconds,

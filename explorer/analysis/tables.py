@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar, overload
 
+from explorer.compiler.code_html import CODE_STYLE
 from explorer.graph import Op, Source
 from explorer.graph.text import printable
 
@@ -23,7 +24,7 @@ class Table:
     title: str
     columns: Sequence[str] = ()  # one that starts with ">" is aligned right
     rows: Sequence[Sequence[object]] = ()
-    notes: Sequence[str] = ()
+    notes: Sequence[str] = ()  # one that is indented is code
 
     def text(self) -> str:
         cells = [[name.lstrip(">") for name in self.columns]] if self.rows else []
@@ -52,7 +53,9 @@ class Table:
             '<div style="max-height:28em;overflow:auto"><table style="margin:.4em 0;'
             f'table-layout:auto"><thead>{head}</thead><tbody>{body}</tbody></table></div>'
         )
-        notes = "".join(f'<div style="white-space:pre-wrap">{escaped(x)}</div>' for x in self.notes)
+        notes = "".join(
+            f'<div style="{CODE_STYLE * x.startswith(" ")}">{escaped(x)}</div>' for x in self.notes
+        )
         return f"<div><b>{escaped(self.title)}</b>{table if self.rows else ''}{notes}</div>"
 
 
@@ -116,4 +119,9 @@ def op_names(ops: Iterable[Op], most: int = 4) -> str:
 
 def where(sources: Sequence[Source]) -> str:
     """Their modules, or their lines where they are in none."""
-    return few(source.module or source.place for source in sources)
+    return few(module_label(source.module) or source.place for source in sources)
+
+
+def module_label(path: str) -> str:
+    """A child of a Sequential is `[0]`, as in figures, so that it is not taken for a count."""
+    return f"[{path}]" if path.isdigit() else path

@@ -24,7 +24,6 @@ from explorer.lowering.printer import ENTRY_POINT
 Size3 = tuple[int, ...]
 _LAUNCH = "flow.dispatch"
 _GENERALIZE = "linalg-generalize-named-ops"
-_ENCODING = "_encoding"  # how the kernels that pack a tensor for a matmul are named
 
 
 @dataclass(frozen=True, eq=False)
@@ -170,8 +169,6 @@ class Unit:
             line = text.lines[entry.line - 1]
             if entry.name in (_LAUNCH, "stream.cmd.dispatch"):
                 yield entry, entry.operation.attributes["entry_points"][0].value[-1]
-            elif entry.name == "flow.tensor.encode":
-                yield entry, _ENCODING
             elif (
                 entry.name.endswith(".dispatch")
                 or (entry.name.startswith("vm.call") and ".dispatch(" in line)
@@ -189,39 +186,16 @@ class Unit:
         members = fusion.members(self.graph, regions, elsewhere)
         # The flow stage has the regions' order, and the stream stage has the true one.
         flow, stream = (list(self._calls(self.listing(phase))) for phase in ("flow", "stream"))
-        fusions = [(entry, name) for entry, name in flow if name != _ENCODING]
-        indices = fusion.pair(_keys(fusions), [(region.marks, "") for region in regions])
-        region_of = {x: i for (x, _), i in zip(fusions, indices, strict=True) if i is not None}
-        fused = {entry.operation: members[index] for entry, index in region_of.items()}
+        region_of = fusion.pair(_keys(flow), [(region.marks, "") for region in regions])
         functions = (x for x in self.listing("stream").entries if x.name == "func.func")
         costs = {function.symbol: cost.of_kernel(function.operation) for function in functions}
         origins = fusion.pair(_keys(stream), _keys(flow))
-        for (entry, kernel), index in zip(stream, origins, strict=True):
-            origin = entry if index is None else flow[index][0]
-            region = region_of.get(origin)
-            positions = fused.get(origin.operation) or self._users_of_packed(origin, fused)
-            yield Launch(
-                kernel,
-                entry.marks,
-                frozenset(positions or positions_in(entry.marks)),
-                costs.get(kernel, Cost(None, None, None)),
-                () if region is None else regions[region].steps,
-            )
-
-    def _users_of_packed(self, launch: Entry, fused: Mapping[Any, set[int]]) -> set[int]:
-        """A tensor is packed at the location of the last op of a fusion, which need not use it.
-
-        `fused` has the positions of the ops in each dispatch of the launch's stage.
-        """
-        if launch.name != "flow.tensor.encode":
-            return set()
-        maker = _maker(launch.operation.operands[0])
-        made = [x for position in fused.get(maker, ()) for x in self.graph.ops[position].results]
-        marks = marks_of(maker.location) if maker else ()
-        made += [self.parameter_marks[mark] for mark in marks if mark in self.parameter_marks]
-        users = {n for n in fusion.users(self.graph, made) if not cost.is_view(self.graph.ops[n])}
-        takers = (fused.get(use.owner.operation, ()) for use in launch.operation.result.uses)
-        return users & set().union(*takers) or (users if len(users) == 1 else set())
+        for (entry, kernel), origin in zip(stream, origins, strict=True):
+            region = None if origin is None else region_of[origin]
+            fused, steps = ((), ()) if region is None else (members[region], regions[region].steps)
+            positions = frozenset(fused or positions_in(entry.marks))
+            work = costs.get(kernel, Cost(None, None, None))
+            yield Launch(kernel, entry.marks, positions, work, steps)
 
     def _loop_nests(self) -> Iterator[Launch]:
         """mlir-jit has one function, in which each linalg op becomes a nest of loops."""
@@ -250,12 +224,6 @@ def _outside_dispatches(operation: Any) -> Iterator[Any]:
         yield child
         if child.name != "flow.dispatch.workgroups":
             yield from _outside_dispatches(child)
-
-
-def _maker(value: Any) -> Any:
-    """The op that made the value's contents, whatever their shape; None for an argument."""
-    maker = getattr(value.owner, "operation", None)
-    return _maker(maker.operands[0]) if maker and maker.name == "flow.tensor.reshape" else maker
 
 
 def _named(parent: Any, name: str) -> list[Any]:

@@ -99,4 +99,4 @@ def diff(
 
 def _kind(kernel: str) -> str:
     """`matmul_4x16x8_f32`, wherever it stands in the program."""
-    return re.sub(r"^(.*/)?(dispatch|encoding|loops)_\d+_?", "", short_name(kernel)) or "other"
+    return re.sub(r"^(.*/)?(dispatch|loops)_\d+_?", "", short_name(kernel)) or "other"

@@ -16,7 +16,7 @@ from explorer.analysis.pages import Page, StageOp
 from explorer.analysis.stage_passes import Passes
 from explorer.analysis.tables import escaped, few, plural
 from explorer.analysis.units import Build, Unit
-from explorer.compiler import listing, phases, pipelines
+from explorer.compiler import dumps, listing, pipelines
 from explorer.compiler.listing import Listing
 from explorer.compiler.passes import Pass
 from explorer.compiler.pipelines import Module
@@ -208,11 +208,17 @@ class Stage:
         return self.to_string()
 
     def __repr__(self) -> str:
-        return f"<Stage {self.name}{', edited' * bool(self._revision)}: {self.purpose}>"
+        return f"<Stage {self.name}{self._summary()}>"
+
+    def _summary(self) -> str:
+        if self._revision is None:
+            return f": {self.purpose}"
+        names = few(each.name.partition("{")[0] for each in self._revision.passes)
+        return f", after {names or 'passes that changed nothing'}"
 
     def _repr_html_(self) -> str:
         counts = few((f"{count} {name}" for name, count in self.op_counts.items()), 5)
-        head = f"<b>{self.name}</b>: {self.purpose}<br>{plural(len(self.ops), 'op')}: "
+        head = f"<b>{self.name}</b>{escaped(self._summary())}<br>{plural(len(self.ops), 'op')}: "
         lines = list(enumerate(self.to_string().split("\n"), 1))
         body = self.diff if self._revision else Excerpt(lines, self.sources_at)
         return f"<div>{head}{escaped(counts)}{body._repr_html_()}</div>"
@@ -238,7 +244,7 @@ class Stage:
             if self.language == "mlir":
                 pages.add_mlir(page, build, part, self._listings[number], prefix)
             else:
-                suffix = phases.LLVM_IR if self.name == "llvm" else phases.ASSEMBLY
+                suffix = dumps.LLVM_IR if self.name == "llvm" else dumps.ASSEMBLY
                 text = "\n".join(part.compilation.machine_code(suffix))
                 add_machine_code(page, build, part, text, self.language, prefix)
         return page

@@ -92,7 +92,9 @@ class Listing:
         marks = marks_of(operation.location)
         entry = Entry(operation, operation.name, marks, place.line, self._end(place.line), parent)
         for child, twin in zip(children(operation), children(printed), strict=False):
-            if any(mark.line > place.line for mark in marks_of(twin.location)):
+            # A terminator that is not printed has the place of its parent, or of a brace.
+            line = max((mark.line for mark in marks_of(twin.location)), default=0)
+            if place.line < line < entry.end_line and self.lines[line - 1].lstrip()[:1] != "}":
                 entry.children.append(self._read(child, twin, entry))
         return entry
 

@@ -22,7 +22,7 @@ def to_upstream(text: str) -> str:
                 operation.erase()
             elif operation.name == "func.func":
                 _make_callable(operation)
-            elif operation.name.startswith(_NOT_UPSTREAM):
+            elif operation.name.startswith(_NOT_UPSTREAM) and not operation.name.endswith(".yield"):
                 complaint = f"{operation.location}: error: upstream MLIR has no {operation.name}"
                 raise process.Failed(process.Outcome(1, b"", complaint))
         return module.operation.get_asm(enable_debug_info=True)

@@ -7,6 +7,9 @@ import html
 import re
 from collections.abc import Hashable, Iterator, Sequence
 
+from explorer.compiler.code_html import code_block, code_row
+from explorer.compiler.listing import indentation
+
 _NAME = re.compile(r"[%^][\w.$-]+|(?<=!dbg )!\d+")
 _ALIAS_DEFINITION = re.compile(r"([#!][\w$]+) = (.*)")
 _ALIAS = re.compile(r"[#!][\w$]+(?![\w$.<])")
@@ -26,13 +29,9 @@ class Diff(str):
         return str(self) or "(no change)"
 
     def _repr_html_(self) -> str:
-        rows = "".join(
-            f'<div style="background:{_TINTS.get(line[:1], "none")}">{html.escape(line)} </div>'
+        return code_block(
+            code_row("", html.escape(line), indentation(line[1:]), _TINTS.get(line[:1], "none"))
             for line in repr(self).split("\n")
-        )
-        return (
-            '<div style="max-height:32em;overflow:auto"><pre style="display:inline-block;'
-            f'min-width:100%;margin:0;white-space:pre;line-height:1.35">{rows}</pre></div>'
         )
 
 

@@ -20,7 +20,7 @@ REMEDY = (
     "It needs upstream MLIR's Python bindings, which only conda-forge has: "
     "conda install -c conda-forge mlir-python-bindings=19"
 )
-_REVISION = "2"  # of what `lower` does besides its passes, for the cache
+_REVISION = "3"  # of what `lower` does besides its passes, for the cache
 _ROUTE, _FUSE = "--upstream-mlir", "--fuse"
 TARGET = Target(
     "mlir-jit",

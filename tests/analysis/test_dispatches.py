@@ -3,18 +3,11 @@ import torch
 import torchvision
 import transformers
 from stage_models import Net, image, line_of, net_program
-from torch.utils.flop_counter import FlopCounterMode
+from stage_sweep import MATMULS, check_links, counted_by_pytorch
+from torch import nn
 
 import explorer
 from explorer.analysis import cost
-
-MATMULS = ("aten.convolution", "aten.addmm", "aten.mm", "aten.bmm")
-
-
-def counted_by_pytorch(model, x):
-    with FlopCounterMode(display=False) as counter:
-        model(x)
-    return counter.get_total_flops()
 
 
 def test_a_fused_dispatch_has_all_its_sources_and_no_others(device):
@@ -71,49 +64,45 @@ def test_buffers_live_from_their_writer_to_their_last_reader():
     assert "<svg" in dispatches.buffers._repr_html_()
 
 
-def resnet():
-    return torchvision.models.resnet18().eval(), torch.randn(1, 3, 224, 224)
+def test_a_padded_input_and_a_memref_live_only_while_they_are_used():
+    convolutions = nn.Sequential(*(nn.Conv2d(2, 2, 3, padding=1, bias=False) for _ in range(3)))
+    computation = explorer.trace(convolutions, torch.randn(1, 2, 4, 4))
+    buffers = computation.compile("cpu", optimize=False).dispatches.buffers
+    assert len(buffers) >= 3 and all(x.last - x.first == 1 for x in buffers)
+    x = torch.randn(3, 3)
+    in_place = explorer.trace(lambda x: (x @ x).relu(), x).compile("mlir-jit", optimize=False)
+    assert [d.matmul_flops for d in in_place.dispatches] == [0, 54, 0]
+    assert not in_place.dispatches.buffers and in_place.dispatches.peak_bytes == 0
 
 
-def minilm():
+def residual_blocks():
+    """Wide enough that the CPU's 3×3 convolutions take our tiled kernel, and the 1×1 does not."""
+    shortcut = nn.Sequential(nn.Conv2d(16, 32, 1, 2), nn.BatchNorm2d(32))
+    block = torchvision.models.resnet.BasicBlock
+    return nn.Sequential(block(16, 32, 2, shortcut), block(32, 32)), torch.randn(1, 16, 48, 48)
+
+
+def bert_layer():
+    sizes = {"hidden_size": 32, "num_attention_heads": 4, "intermediate_size": 64}
     config = transformers.BertConfig(
-        hidden_size=384, num_hidden_layers=6, intermediate_size=1536, attn_implementation="eager"
+        **sizes, vocab_size=99, num_hidden_layers=1, attn_implementation="eager"
     )
-    return transformers.BertModel(config).eval(), torch.randint(1000, (1, 128))
+    return transformers.BertModel(config), torch.randint(99, (1, 8))
 
 
-@pytest.mark.parametrize("make", [resnet, minilm])
-def test_real_models_are_linked_and_counted(make, device):
+@pytest.mark.parametrize("make", [residual_blocks, bert_layer])
+def test_the_blocks_of_real_models_are_linked_and_counted(make, device):
     model, x = make()
-    program = explorer.trace(model, x).compile(device)
-    graph, dispatches = program._graph, program.dispatches
-    compute = [op for op in program.stages["linalg"].ops if op.name.startswith("linalg.")]
-    compute = [op for op in compute if op.name not in ("linalg.yield", "linalg.index")]
-    assert sum(bool(op.sources) for op in compute) >= 0.95 * len(compute)
-    assert sum(bool(d.sources) for d in dispatches) >= 0.95 * len(dispatches)
-    assert sum(d.matmul_flops for d in dispatches) == counted_by_pytorch(model, x)
-    roots = []
-    for dispatch in (d for d in dispatches if d.matmul_flops):
-        (root,) = [op for op in dispatch.ops if cost.flops(op) == dispatch.matmul_flops]
-        roots.append(root.handle)
-        assert set(dispatch.handles) <= joined_to(root, dispatch, graph), dispatch
-        # Another matmul can be here only by its bias, which is added where its result is used.
-        assert all(
-            op.operands[0] in graph.weights
-            for op in dispatch.ops
-            if op.name.startswith(MATMULS) and op is not root
-        )
-    assert sorted(roots) == [op.handle for op in graph.ops if op.name.startswith(MATMULS)]
+    program = explorer.trace(model.eval(), x).compile(device)
+    check_links(program, model, x)
+    is_tiled = any(d.kernel.startswith("tiled_") for d in program.dispatches)
+    assert is_tiled == (make is residual_blocks and device == "cpu")
 
 
-def joined_to(root, dispatch, graph):
-    """The ops that tensors connect to the root, through the dispatch's own ops and views."""
-    own = set(dispatch.handles)
-    passable = [op for op in graph.ops if op.handle in own or cost.flops(op) == 0]
-    values, found = {*root.operands, *root.results}, set()
-    while more := [
-        op for op in passable if op.handle not in found and values & {*op.operands, *op.results}
-    ]:
-        found.update(op.handle for op in more)
-        values.update(value for op in more for value in (*op.operands, *op.results))
-    return found
+def test_attention_and_pooling_have_flops_as_recorded():
+    def model(q):
+        return nn.functional.max_pool2d(nn.functional.scaled_dot_product_attention(q, q, q), 2)
+
+    attention, pooling = explorer.trace(model, torch.randn(2, 3, 8, 4))._graph.ops
+    assert cost.flops(attention) == 2 * (2 * 2 * 3 * 8 * 8 * 4)
+    assert cost.flops(pooling) == 2 * 3 * 8 * 4

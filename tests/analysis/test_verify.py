@@ -20,7 +20,7 @@ def test_a_right_program_verifies(device):
 def test_a_wrong_kernel_in_the_middle_is_found(device):
     verification = net_program(device, kernels={"aten.tanh": SINE}).verify(image())
     assert not verification.ok and not verification
-    assert verification.op.name == "aten.tanh.default"
+    assert verification.op.name == "aten.tanh"
     assert verification.source.line == line_of("twins[0]") and verification.op_error > 1e-4
     assert f"stage_models.py:{line_of('twins[0]')}" in repr(verification)
     errors = verification.by_handle()

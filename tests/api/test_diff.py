@@ -11,8 +11,8 @@ def test_ops_added_removed_and_changed():
     a = nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 4), nn.LeakyReLU(0.1))
     b = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4), nn.LeakyReLU(0.2))
     difference = explorer.diff(explorer.trace(a, x), explorer.trace(b, x))
-    assert [op.name for op in difference.added] == ["aten.tanh.default"]
-    assert [op.name for op in difference.removed] == ["aten.relu.default"]
+    assert [op.name for op in difference.added] == ["aten.tanh"]
+    assert [op.name for op in difference.removed] == ["aten.relu"]
     assert [change.description for change in difference.changed] == ["negative_slope 0.1 → 0.2"]
     assert difference.dispatches == (None, None)
 

@@ -57,6 +57,31 @@ def test_mlir_jit_stages_take_upstream_passes():
     assert tiled.compile().verify(image()).ok
 
 
+BY_HAND = (
+    "one-shot-bufferize{bufferize-function-boundaries}",
+    "convert-linalg-to-loops",
+    "expand-strided-metadata,lower-affine,convert-scf-to-cf",
+    "convert-to-llvm",
+)
+
+
+def test_each_step_of_a_lowering_by_hand_runs():
+    stage, x = net_program("mlir-jit").stages["linalg"], image()
+    for step in BY_HAND:
+        stage = stage.apply(step)
+        assert stage.lines(op="relu") and stage.compile().verify(x).ok, step
+    assert "llvm.func" in stage.op_counts and "func.func" not in stage.op_counts
+
+
+def test_opened_mlir_passes_from_irees_passes_to_upstreams():
+    branches, x = explorer.open_mlir(SQUARE).apply(BY_HAND[:-1]), torch.randn(3, 5)
+    torch.testing.assert_close(branches.compile()(x), x * x)
+    with pytest.raises(ExplorerError, match="llvm-request-c-wrappers"):
+        branches.apply("convert-to-llvm").compile()
+    lowered = branches.apply("llvm-request-c-wrappers,convert-to-llvm")
+    torch.testing.assert_close(lowered.compile()(x), x * x)
+
+
 def test_machine_code_cannot_be_edited(program):
     with pytest.raises(ExplorerError, match="Choose a stage from torch to vm"):
         program.stages["asm"].edit("")
@@ -164,7 +189,12 @@ def test_pipelines_are_read_in_every_usual_spelling():
 
 
 def test_a_pass_that_crashes_takes_only_its_own_process():
-    text = "func.func @f() {\n affine.for %i = 0 to 4 { }\n return\n}"
+    """Only upstream reads this `alloc`, and its pass divides by the factor."""
+    text = """func.func @f() {
+      %a = memref.alloc() {alignment = 64} : memref<4xf32>
+      affine.for %i = 0 to 4 { %x = affine.load %a[%i] : memref<4xf32> }
+      return
+    }"""
     with pytest.raises(ExplorerError, match="crashed"):
         explorer.open_mlir(text).apply("affine-loop-unroll{unroll-factor=0}")
 

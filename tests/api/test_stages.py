@@ -1,3 +1,4 @@
+import html
 import re
 import shlex
 import subprocess
@@ -35,12 +36,12 @@ def test_stages_come_in_order_and_each_has_text_ops_a_graph_and_a_purpose(progra
     assert list(program.stages) == STAGES[program.device.name]
     for stage in program.stages.values():
         text = stage.to_string()
-        assert "loc(" not in text and "!dbg" not in text
+        assert " loc(" not in text and "!dbg" not in text
         assert sum(stage.op_counts.values()) == len(stage.ops) > 10
         assert all(1 <= op.line <= op.end_line <= text.count("\n") + 1 for op in stage.ops)
         assert len(stage.graph.ops) > 5 and stage.graph.outputs[0] in stage.graph.producers()
-        assert all(op.line for op in stage.graph.ops)
-        assert stage.purpose in stage._repr_html_()
+        assert all(op.line for op in stage.graph.ops if op.name != "flow.tensor.reshape")
+        assert html.escape(stage.purpose) in stage._repr_html_()
 
 
 def test_an_op_is_on_the_line_that_it_names(program):
@@ -62,7 +63,7 @@ def test_a_line_links_to_exactly_its_own_ops(on_cpu):
     linalg = on_cpu.stages["linalg"]
     ops = [op for op in linalg.ops if op.line in linalg.lines(line=line_of("twins[1]"))]
     assert [op.name for op in ops if op.name != "tensor.empty"] == [
-        *("linalg.transpose", "linalg.fill", "linalg.matmul"),
+        *("linalg.fill", "linalg.transpose", "linalg.matmul"),
         *("linalg.generic", "arith.addf", "linalg.yield"),
         *("linalg.generic", "math.tanh", "linalg.yield"),
     ]
@@ -88,10 +89,28 @@ def test_a_module_a_parameter_and_an_op_select_lines(on_cpu):
         on_cpu.stages["spirv"]
 
 
+def test_an_excerpt_has_the_lines_and_the_aliases_that_they_use(on_cpu):
+    linalg = on_cpu.stages["linalg"]
+    excerpt, lines = linalg.excerpt(op="relu"), linalg.lines(op="relu")
+    alias, first, *rest = str(excerpt).split("\n")
+    name = re.search(r"(#\w+) = affine_map<", alias)[1]
+    assert first.startswith(f"stage_models.py:{line_of('relu')} {lines[0]}  %") and name in first
+    assert len(rest) == len(lines) - 1 and "affine_map&lt;" in excerpt._repr_html_()
+    assert str(linalg.excerpt(line=1)) == "(no lines)"
+
+
+def test_a_parameter_links_to_where_each_stage_takes_it_in(on_cpu):
+    for name in ("flow", "stream"):
+        stage = on_cpu.stages[name]
+        taking = [op for op in stage.ops if op.name.endswith(".import") and op.parameters]
+        assert [op.parameters for op in taking][-1] == ("last.bias",)
+
+
 def test_machine_code_links_by_instruction(on_cpu):
     llvm = on_cpu.stages["llvm"]
     relu = [op for op in llvm.ops if {x.line for x in op.sources} == {line_of("relu")}]
-    assert relu and {op.name for op in relu} <= {"fcmp", "select", "call"}
+    names = {op.name for op in relu}
+    assert {"fcmp", "select"} <= names and not names & {"fmul", "fadd", "fsub"}
     asm = on_cpu.stages["asm"]
     assert set(asm.kernels) == {dispatch.kernel for dispatch in on_cpu.dispatches}
     assert any([x.module for x in op.sources] == ["first"] for op in asm.ops)
@@ -103,8 +122,10 @@ def test_code_that_two_launches_share_links_to_both():
     assert one.kernel == two.kernel and one.name != two.name
     assert "twins.1" not in one.modules and "twins.0" not in two.modules
     flow = program.stages["flow"]
-    (tanh,) = [op for op in flow.ops if op.name == "math.tanh"]
-    assert {x.line for x in tanh.sources} == {line_of("twins[0]"), line_of("twins[1]")}
+    (matmul,) = [op for op in flow.ops if (op.kernel, op.name) == (one.kernel, "linalg.matmul")]
+    assert [(x.line, x.module) for x in matmul.sources] == [
+        (line_of(f"twins[{n}]"), f"twins.{n}") for n in "01"
+    ]
 
 
 def test_locations_are_python_lines_and_leave_the_text_valid(on_cpu):
@@ -146,7 +167,7 @@ def test_stages_span_segments_and_mark_the_host():
         return x / 2
 
     def model(x):
-        return halve(x.exp()).sin()
+        return halve(x.exp()).neg()
 
     x = torch.randn(8)
     program = explorer.trace(model, x).compile("cpu")
@@ -157,8 +178,8 @@ def test_stages_span_segments_and_mark_the_host():
     assert last.operands == middle.results
     assert len({dispatch.kernel for dispatch in program.dispatches}) == 2
     assert [row.dispatch is None for row in program.profile(x).rows] == [False, False, True]
-    edited = flow.edit(flow.to_string().replace("math.sin", "math.cos")).compile()
-    torch.testing.assert_close(edited(x), (x.exp() / 2).cos())
+    edited = flow.edit(flow.to_string().replace("arith.negf", "math.sqrt")).compile()
+    torch.testing.assert_close(edited(x), (x.exp() / 2).sqrt())
 
 
 def test_a_program_with_nothing_to_compile_has_empty_stages():

@@ -35,7 +35,9 @@ def test_a_dispatch_is_followed_down_to_machine_code(program):
     dispatch = next(d for d in program.dispatches if d.matmul_flops and "first" in d.modules)
     names = [each.name for each in program.stages["llvm"].passes(dispatch)]
     assert names.index("iree-convert-to-llvm") < names.index("InstCombinePass")
-    assert "greedy" in [each.name for each in program.stages["asm"].passes(dispatch.index)]
+    assert "virt-reg-rewriter" in [
+        each.name for each in program.stages["asm"].passes(dispatch.index)
+    ]
     others = {d.kernel for d in program.dispatches} - {dispatch.kernel}
     first = program.stages["hal"].passes(dispatch.name)[0]
     assert dispatch.kernel in first.before and not any(x in first.before for x in others)
@@ -46,6 +48,7 @@ def test_a_dispatch_is_followed_down_to_machine_code(program):
 def test_spirv_has_the_passes_of_its_heaviest_kernel():
     passes = net_program("vulkan").stages["spirv"].passes()
     assert "conv" in passes.title and "iree-convert-to-spirv" in [each.name for each in passes]
+    assert all("-" in each.name or each.name in ("cse", "canonicalize") for each in passes)
 
 
 def test_mlir_jit_has_the_textbook_passes():

@@ -16,6 +16,12 @@ def test_a_network_matches_eager():
     assert "mlir-jit" in [device.name for device in explorer.devices()]
 
 
+def test_upstream_is_never_loaded_here_since_its_llvm_would_crash_vulkans():
+    for stage in net_program("mlir-jit").stages.values():
+        assert stage.ops and len(stage.passes()) >= (stage.name != "aten")
+    assert "mlir" not in sys.modules
+
+
 def test_a_transformer_layer_matches_eager():
     layer, x = nn.TransformerEncoderLayer(16, 2, 32, 0.0, "gelu").eval(), torch.randn(5, 2, 16)
     program = explorer.trace(layer, x).compile("mlir-jit", strict=True, optimize=False)

@@ -301,7 +301,7 @@ def test_the_manuals_backend_fits_in_one_cell_and_works():
     page = (Path(__file__).parents[3] / "docs" / "backends.md").read_text()
     (cell,) = (x for x in re.findall(r"(?s)```python\n(.*?)```", page) if "register_backend(" in x)
     assert len(cell.splitlines()) <= 40
-    exec(cell, scope := {})
+    exec(cell, scope := {"explorer": explorer, "torch": torch})
     torch.testing.assert_close(scope["lowered"](scope["x"] - 1), scope["model"](scope["x"] - 1))
     with pytest.raises(ExplorerError, match=r"(?s)aten::mul.*return x \* x"):
         explorer.to_backend("numpy", Square(), spec(torch.ones(2)))
