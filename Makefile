@@ -1,7 +1,7 @@
 BIN := .venv/bin
 ENVIRONMENT := .venv/.built
 
-.PHONY: lab test lint conformance gallery
+.PHONY: lab test lint install-check conformance gallery screenshots course
 
 lab: $(ENVIRONMENT)
 	$(BIN)/jupyter lab notebooks/01-first-look.ipynb $(LAB_FLAGS)
@@ -15,11 +15,20 @@ lint: $(ENVIRONMENT)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+install-check:
+	scripts/check-install
+
 conformance: $(ENVIRONMENT)
 	$(BIN)/python tests/conformance/sweep.py --table docs/conformance.md
 
 gallery: $(ENVIRONMENT)
 	$(BIN)/python docs/gallery/make.py
+
+screenshots: $(ENVIRONMENT)
+	$(BIN)/python docs/images/make.py
+
+course: $(ENVIRONMENT)
+	$(BIN)/python scripts/render_course.py
 
 $(ENVIRONMENT): environment.yml pyproject.toml
 	scripts/build-environment

@@ -4,6 +4,9 @@ import importlib
 from typing import Any
 
 from explorer.errors import ExplorerError, GuardError
+from explorer.versions import warn_if_unsupported as _warn_if_unsupported
+
+_warn_if_unsupported()
 
 # Each name is imported when first used, so `import explorer` is quick and changes nothing in torch.
 _HOMES = {

@@ -8,7 +8,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from explorer.command import devices, draw, ir, replay, run
+from explorer.command import devices, doctor, draw, ir, lab, replay, run, warm
 from explorer.errors import ExplorerError
 
 _FAILED, _INTERRUPTED = 2, 130
@@ -19,9 +19,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         prog="explorer", description="See what the compiler did with each line of a PyTorch model."
     )
     subparsers = parser.add_subparsers(dest="command", required=True)
-    for command in (draw, ir, run, devices, replay):
+    for command in (lab, draw, ir, run, replay, devices, doctor, warm):
         command.add_to(subparsers)
-    options = parser.parse_args(arguments)
+    options, others = parser.parse_known_args(arguments)
+    if others and "passed_on" not in options:
+        parser.error(f"unrecognized arguments: {' '.join(others)}")
+    options.passed_on = others
 
     def tell(message: object, *_: object, **__: object) -> None:
         print(f"explorer {options.command}: {message}", file=sys.stderr)

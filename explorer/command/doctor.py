@@ -1,0 +1,171 @@
+"""`explorer doctor`: tries each part, and gives the command that mends one that fails."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import multiprocessing
+import os
+import shlex
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import explorer
+from explorer import versions
+from explorer.errors import ExplorerError
+
+_WORKS, _BROKEN = 0, 1
+_EXTENSIONS = ("@jupyter-widgets/jupyterlab-manager", "anywidget")
+
+
+class Check(NamedTuple):
+    name: str
+    attempt: Callable[[], str]  # says what it found, or raises
+    remedy: str
+    is_optional: bool = False
+
+
+def add_to(subparsers: Any) -> None:
+    subparsers.add_parser(
+        "doctor",
+        help="try each part of the installation",
+        description="The exit status is 1 if a part that is not optional fails.",
+    ).set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> int:
+    checks, status = _checks(), _WORKS
+    width = max(len(check.name) for check in checks)
+    for check, (works, detail) in zip(checks, _outcomes(checks), strict=True):
+        verdict = "ok" if works else "missing" if check.is_optional else "BROKEN"
+        print(f"{verdict:7}  {check.name:{width}}  {detail}", flush=True)
+        if not works:
+            print(f"{'':7}  {'':{width}}  To mend this: {check.remedy}")
+            status = status if check.is_optional else _BROKEN
+    return status
+
+
+def _checks() -> list[Check]:
+    def reinstall(*packages: str) -> str:
+        return f"pip install --force-reinstall --no-deps {shlex.join(packages)}"
+
+    def pinned(*packages: str) -> str:
+        return reinstall(*(f"{x}=={versions.SUPPORTED[x][-1]}.*" for x in packages))
+
+    def device(name: str) -> Callable[[], str]:
+        return functools.partial(_device, name)
+
+    return [
+        *(Check(x, functools.partial(_version, x), versions.remedy(x)) for x in versions.SUPPORTED),
+        Check("compile cache", _cache, "export EXPLORER_CACHE=FOLDER, one that you can write to"),
+        Check("tracing", _tracing, versions.remedy("torch")),
+        Check("cpu", device("cpu"), pinned("iree-base-compiler", "iree-base-runtime")),
+        Check(
+            "vulkan",
+            device("vulkan"),
+            "install your GPU's driver, or with no GPU: sudo apt install libvulkan1 "
+            "mesa-vulkan-drivers, or conda install -c conda-forge mesa-lavapipe libvulkan-loader",
+            is_optional=True,
+        ),
+        Check(
+            "mlir-jit",
+            device("mlir-jit"),
+            "conda install -c conda-forge mlir-python-bindings=19",
+            is_optional=True,
+        ),
+        Check("SVG figures", functools.partial(_figure, "svg"), reinstall("pygraphviz>=2")),
+        Check("PNG, PDF", functools.partial(_figure, "png", "pdf"), reinstall("vl-convert-python")),
+        Check("widget", _widget, reinstall("anywidget", "ipywidgets", "jupyterlab_widgets")),
+        Check("JupyterLab", _lab, "pip install jupyterlab"),
+    ]
+
+
+def _outcomes(checks: Sequence[Check]) -> Iterator[tuple[bool, str]]:
+    """One child serves the checks until one of them, such as a graphics driver, crashes it."""
+    pending = list(checks)
+    while pending:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
+            try:
+                while pending:
+                    yield child.submit(_outcome, pending.pop(0).attempt).result()
+            except BrokenProcessPool:
+                yield False, "It crashed the process."
+
+
+def _outcome(attempt: Callable[[], str]) -> tuple[bool, str]:
+    warnings.simplefilter("ignore")
+    try:
+        return True, attempt()
+    except Exception as error:
+        kind = "" if isinstance(error, ExplorerError) else f"{type(error).__name__}: "
+        return False, kind + str(error).strip().partition("\n")[0]
+
+
+def _version(package: str) -> str:
+    if not versions.is_supported(package):
+        raise ExplorerError(f"{versions.complaint(package)}.")
+    return str(versions.installed(package))
+
+
+def _cache() -> str:
+    from explorer.compiler import cache
+
+    cache.folder().mkdir(0o700, parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=cache.folder()).close()
+    if not (shared := os.environ.get("EXPLORER_SHARED_CACHE")):
+        return str(cache.folder())
+    readable = sum(os.access(entry, os.R_OK) for entry in Path(shared).glob("*.entry"))
+    return f"{cache.folder()}, and {readable} shared entries in {shared}"
+
+
+@functools.cache
+def _example() -> tuple[Any, Any, Any]:
+    import torch
+
+    model, x = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.ReLU()), torch.randn(2, 4)
+    return explorer.trace(model, x), x, model(x)
+
+
+def _tracing() -> str:
+    if "torch.aten.relu" not in _example()[0].to_string():
+        raise ExplorerError("The trace of a ReLU has no ReLU in it.")
+    return "a model becomes MLIR"
+
+
+def _device(name: str) -> str:
+    """With an empty cache, or the compiler would not be tried."""
+    import torch
+
+    computation, x, expected = _example()
+    with tempfile.TemporaryDirectory(prefix="explorer-") as empty:
+        os.environ.update(EXPLORER_CACHE=empty, EXPLORER_SHARED_CACHE="")
+        program = computation.compile(name, strict=True)
+    torch.testing.assert_close(program(x), expected)
+    return str(program.device.description)
+
+
+def _figure(*formats: str) -> str:
+    figure = _example()[0].draw()
+    return ", ".join(f"{len(figure.to_bytes(x)):,} bytes of {x.upper()}" for x in formats)
+
+
+def _widget() -> str:
+    from jupyter_core.paths import jupyter_path
+
+    explorer.explore(_example()[0]).close()
+    folders = jupyter_path("labextensions")
+    for extension in _EXTENSIONS:
+        if not any(Path(folder, extension).is_dir() for folder in folders):
+            raise ExplorerError(f"JupyterLab would not find its extension {extension}.")
+    return f"anywidget {versions.installed('anywidget')}"
+
+
+def _lab() -> str:
+    import jupyterlab
+
+    return str(jupyterlab.__version__)

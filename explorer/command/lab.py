@@ -1,0 +1,47 @@
+"""`explorer lab`: copies the course to a folder, and opens it in JupyterLab."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import os
+import sys
+import urllib.parse
+from pathlib import Path
+from typing import Any
+
+from explorer.command.course import copy_course, course_files
+from explorer.errors import ExplorerError
+
+
+def add_to(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "lab",
+        help="copy the course to a folder and start JupyterLab",
+        description="A file that is in the folder already is never replaced. Other options, "
+        "such as --port=8890 or --no-browser, go to JupyterLab.",
+    )
+    parser.add_argument(
+        "folder", nargs="?", type=Path, default="explorer-course", help="(default: %(default)s)"
+    )
+    parser.add_argument("--copy-only", action="store_true", help="do not start JupyterLab")
+    parser.set_defaults(run=run, passed_on=[])
+
+
+def run(options: argparse.Namespace) -> int:
+    folder, files = options.folder.expanduser().absolute(), course_files()
+    added = len(copy_course(folder))
+    print(f"The course is in {folder}: {added} of its {len(files)} files are new.")
+    if added < len(files):
+        print("The others are as you left them. Delete one to get a fresh copy of it.")
+    if options.copy_only or "JUPYTERHUB_USER" in os.environ:  # a hub has started Lab already
+        return 0
+    if not importlib.util.find_spec("jupyterlab"):
+        raise ExplorerError("JupyterLab is not installed. To mend this: pip install jupyterlab")
+    first = next(file.name for file in files if file.suffix == ".ipynb")
+    command = [sys.executable, "-P", "-m", "jupyterlab", f"--ServerApp.root_dir={folder}"]
+    command.append(f"--LabApp.default_url=/lab/tree/{urllib.parse.quote(first)}")
+    # Cells can then run IREE's tools, even if the environment was never activated.
+    path = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
+    sys.stdout.flush()
+    os.execve(sys.executable, [*command, *options.passed_on], os.environ | {"PATH": path})
