@@ -25,6 +25,7 @@ dependencies:
   - pytest
   - pytest-xdist
   - hypothesis
+  - markdown-it-py
   - ruff
   - mypy
   - pip
