@@ -8,6 +8,9 @@ _DEFAULTS = {
     "EXPLORER_COMPILE_SECONDS": 600,  # for one run of the compiler
     "EXPLORER_LAYOUT_SECONDS": 30,  # for the layouts of one figure
     "EXPLORER_CACHE_MEGABYTES": 2048,
+    "EXPLORER_FILE_MEGABYTES": 256,  # of an MLIR file
+    "EXPLORER_GRAPH_OPS": 200_000,  # recorded by one trace
+    "EXPLORER_PENDING_OPS": 20_000,  # that wait for a step on the lazy device
 }
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from explorer import lazy
+from explorer.compiler import binaries, process
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -28,3 +29,18 @@ def lazy_cpu():
     lazy.initialize("cpu")
     yield
     lazy.shutdown()
+
+
+@pytest.fixture
+def compiler(monkeypatch, tmp_path):
+    """Puts a shell script in front of the real compiler. It finds the MLIR in $input."""
+
+    def install(script):
+        wrapper = tmp_path / "iree-compile"
+        real = process.tool("iree-compile")
+        wrapper.write_text(f'#!/bin/sh\ninput=$(cat)\n{script}\nprintf %s "$input" | {real} "$@"\n')
+        wrapper.chmod(0o755)
+        monkeypatch.setattr(binaries, "command", lambda flags: [str(wrapper), "-", *flags])
+        monkeypatch.setenv("EXPLORER_CACHE", str(tmp_path / "cache"))
+
+    return install

@@ -195,7 +195,8 @@ class Program:
     def __repr__(self) -> str:
         count, fallbacks = len(self._plan.compiled), len(self._plan.fallbacks)
         on_host = f", {fallbacks} op{'s' * (fallbacks != 1)} on the host" if fallbacks else ""
-        return f"<Program for {self.device.name}: {count} compiled segment{'s' * (count != 1)}{on_host}>"
+        segments = f"{count} compiled segment{'s' * (count != 1)}"
+        return f"<Program for {self.device.name}: {segments}{on_host}>"
 
 
 def _values_of(tensor: torch.Tensor, private: bool) -> torch.Tensor:
@@ -203,4 +204,4 @@ def _values_of(tensor: torch.Tensor, private: bool) -> torch.Tensor:
         return host.packed(tensor.detach().cpu())
     if private or tensor.device.type != "cpu":
         return real_values(tensor)
-    return host.packed(tensor.detach())
+    return host.packed(tensor.detach() if tensor.requires_grad else tensor)

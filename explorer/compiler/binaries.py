@@ -95,9 +95,10 @@ def compile_with(mlir: str, flags: tuple[str, ...]) -> Binary:
         if not payload.startswith(_REJECTION) or _compiler_works(flags):
             cache.write(key, payload)
         else:
+            why = Rejected(payload.removeprefix(_REJECTION).decode())
+            package = "mlir-python-bindings" if upstream.is_chosen(flags) else "iree-base-compiler"
             raise CompileError(
-                f"The compiler fails even on an empty program: {Rejected(payload.removeprefix(_REJECTION).decode())}. "
-                f"Reinstall {'mlir-python-bindings' if upstream.is_chosen(flags) else 'iree-base-compiler'}."
+                f"The compiler fails even on an empty program: {why}. Reinstall {package}."
             )
     if payload.startswith(_REJECTION):
         raise Rejected(payload.removeprefix(_REJECTION).decode())

@@ -27,9 +27,17 @@ def key_for(*parts: str) -> str:
 
 def read(key: str) -> bytes | None:
     """From the user's own cache, or else from the read-only one that `explorer warm` filled."""
-    places = (folder(), os.environ.get("EXPLORER_SHARED_CACHE"))
-    found = (_payload(Path(place, key + _SUFFIX)) for place in places if place)
-    return next((payload for payload in found if payload is not None), None)
+    own, shared = folder() / (key + _SUFFIX), os.environ.get("EXPLORER_SHARED_CACHE")
+    payload = _payload(own) if _is_ours(own) else None
+    return _payload(Path(shared, key + _SUFFIX)) if payload is None and shared else payload
+
+
+def _is_ours(path: Path) -> bool:
+    """An entry is machine code, so one that another user put in our folder is not run."""
+    try:
+        return path.stat().st_uid == os.getuid()
+    except OSError:
+        return False
 
 
 def _payload(path: Path) -> bytes | None:

@@ -75,6 +75,15 @@ def make_plan(
             )
 
 
+def host_plan(graph: Graph, device: Device, options: Options, why: str) -> Plan:
+    """Nothing is compiled. Draws and checks were the host's anyway, so they are no fallbacks."""
+    tier_of = {op.handle: Tier.HOST for op in graph.ops}
+    fallbacks = {op.handle: why for op in graph.ops if op.kind is Kind.PURE}
+    values = {x: x for x in (*graph.inputs, *(r for op in graph.ops for r in op.results))}
+    segments = (HostSegment(graph.ops),)
+    return Plan(device, options, graph, graph.inputs, segments, values, tier_of, fallbacks, ())
+
+
 def warn_of_fallbacks(plan: Plan, graph: Graph, warned: set[Any]) -> None:
     """Once for each op and line. `warned` remembers which."""
     for op in _unasked_fallbacks(graph, plan.fallbacks, plan.tiers):
@@ -135,7 +144,7 @@ def _compile(graph: Graph, target: Target, optimize: bool, refused: dict[int, st
     if guilty := blame.guilty_ops(graph, rejection, target):
         _rejected[target].update(guilty)
         raise _Replan
-    # Each op compiles alone, so keep the compiler from fusing: first where it complains, then anywhere.
+    # Each op compiles alone, so forbid fusion: first where the compiler complains, then anywhere.
     named = {op.handle for op in blame.named_ops(graph, rejection)}
     feeding = {value for op in graph.ops if op.handle in named for value in op.operands}
     near = named | {op.handle for op in graph.ops if not feeding.isdisjoint(op.results)}

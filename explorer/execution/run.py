@@ -66,7 +66,8 @@ class Run:
 
     def _finish_in_eager(self) -> list[Buffer]:
         """Compiled code assumes that no dynamic size is 0, so such a call goes down a tier."""
-        message = f"A dynamic size is 0 in this call, so eager PyTorch runs it, not {self.plan.device.name}."
+        name = self.plan.device.name
+        message = f"A dynamic size is 0 in this call, so eager PyTorch runs it, not {name}."
         if self.plan.options.strict:
             raise GuardError(f"{message} Leave out strict=True to allow that.")
         warnings.warn(message, FallbackWarning, stacklevel=4)
@@ -149,9 +150,10 @@ class Run:
         if actual != expected:
             is_users = isinstance(op.target, PythonCall) or op.handle in self._python_kernels()
             if is_users or op.kind is not Kind.PURE:
+                got, wanted = (", ".join(map(str, x)) or "nothing" for x in (actual, expected))
                 raise (ExplorerError if is_users else GuardError)(
-                    f"{op.name} returned {', '.join(map(str, actual)) or 'nothing'}, where the graph "
-                    f"expects {', '.join(map(str, expected)) or 'nothing'}.\n{source.excerpt()}\n"
+                    f"{op.name} returned {got}, where the graph expects {wanted}.\n"
+                    f"{source.excerpt()}\n"
                     "Make it return the same shapes and dtypes each time, or trace again."
                 )
         self._buffers.update(zip(op.results, map(Buffer, results), strict=False))
@@ -171,8 +173,25 @@ class Run:
                     )
                     raise GuardError(
                         f"The program was traced for sizes with {condition.holds}, and this call "
-                        f"has {sizes}:\n{condition.source.excerpt()}\nTrace again with these inputs."
+                        f"has {sizes}:\n{condition.source.excerpt()}\n"
+                        "Trace again with these inputs."
                     )
+
+
+class EagerRun(Run):
+    """Of a whole graph on the host, which lets go of each value after its last use."""
+
+    def execute(self) -> list[Buffer]:
+        graph = self.graph
+        last_use = {value: op for op in graph.ops for value in (*op.results, *op.operands)}
+        kept = set(graph.outputs)
+        with torch_private.plain_eager():
+            for op in graph.ops:
+                self._run_all_on_host([op])
+                for value in {*op.operands, *op.results} - kept:
+                    if last_use[value] is op:
+                        del self._buffers[value]
+        return [self._buffers[value] for value in graph.outputs]
 
 
 _NOT_REPEATABLE = (Kind.DRAW, Kind.PYTHON, Kind.DATA_DEPENDENT)

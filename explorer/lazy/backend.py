@@ -85,7 +85,8 @@ def set_parameter_name(tensor: torch.Tensor, name: str) -> bool:
     if not _recorder.owns(tensor):
         what = f"a tensor on {tensor.device}" if torch.is_tensor(tensor) else type(tensor).__name__
         raise ExplorerError(
-            f'set_parameter_name needs a lazy tensor, and was given {what}. Move it with .to("lazy").'
+            f"set_parameter_name needs a lazy tensor, and was given {what}. "
+            'Move it with .to("lazy").'
         )
     require_name(name)
     return _recorder.set_name(tensor, name)

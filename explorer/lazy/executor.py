@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import collections
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
+from explorer.errors import ExplorerError, FallbackWarning
 from explorer.execution.plan import Options, Plan
-from explorer.execution.planner import make_plan, warn_of_fallbacks
-from explorer.execution.run import Run
+from explorer.execution.planner import host_plan, make_plan, warn_of_fallbacks
+from explorer.execution.run import EagerRun, Run
 from explorer.execution.tiers import LiftedNumbers
-from explorer.graph import Graph, Sizes, Tier, exact, fingerprint, map_leaves
+from explorer.graph import Graph, Op, Sizes, Tier, exact, fingerprint, map_leaves
 from explorer.lazy.generalize import generalized
 from explorer.lazy.reporting import Metrics
 from explorer.lowering import lifting
@@ -49,9 +51,9 @@ class _Family:
 class Executor:
     def __init__(self, device: Device, options: Options, metrics: Metrics) -> None:
         self.device, self._options, self._metrics = device, options, metrics
-        self.generalizes = (
-            False  # compile with dynamic shapes, so that a new size reuses the binary
-        )
+        # Whether to compile with dynamic shapes, so that a new size reuses the binary.
+        self.generalizes = False
+        self._has_overflowed = False
         self._families: collections.OrderedDict[Any, _Family] = collections.OrderedDict()
         self._warned: set[Any] = set()
 
@@ -62,17 +64,39 @@ class Executor:
         is_new = family.plan is None
         plan = family.plan = family.plan or self._plan(graph, family)
         warn_of_fallbacks(plan, graph, self._warned)
-        buffers = [
-            x if isinstance(x, Buffer) else Buffer(x)
-            for x in (*inputs, *self._vectors(family, graph))
+        lengths = [
+            torch.zeros(x.type.resolved(family.sizes).shape, dtype=x.type.dtype, device="cpu")
+            for x in plan.graph.inputs[len(inputs) :]
         ]
-        run = Run(plan, buffers, family.sizes, graph, known)
+        buffers = _buffers((*inputs, *lengths, *self._vectors(family, graph)))
+        compiled = is_new and any(segment.binary.seconds for segment in plan.compiled)
+        return self._run(Run(plan, buffers, family.sizes, graph, known), compiled)
+
+    def execute_in_eager(
+        self, graph: Graph, inputs: Sequence[Any], known: HostResults
+    ) -> tuple[Plan, list[Buffer], HostResults]:
+        """For a graph that has grown too large to compile while the user waits."""
+        message = (
+            f"{len(graph.ops):,} ops are waiting for a step, the last from:\n"
+            f"{graph.ops[-1].source.excerpt()}\n"
+            "Call lazy.mark_step() once in each round of the loop, or raise EXPLORER_PENDING_OPS."
+        )
+        if self._options.strict:
+            raise ExplorerError(message)
+        if not self._has_overflowed:
+            self._has_overflowed = True
+            message += " Until then, eager PyTorch runs them on the host, to bound memory."
+            warnings.warn(message, FallbackWarning, stacklevel=2)
+        plan = host_plan(graph, self.device, self._options, "no step was marked")
+        return self._run(EagerRun(plan, _buffers(inputs), known=known), compiled=False)
+
+    def _run(self, run: Run, compiled: bool) -> tuple[Plan, list[Buffer], HostResults]:
         try:
             outputs = run.execute()
         except Exception as error:
             raise Failure(error, run.failed, run.host_results) from None
-        self._count(plan, graph, compiled=is_new and any(s.binary.seconds for s in plan.compiled))
-        return plan, outputs, run.host_results
+        self._count(run.plan, run.graph, compiled)
+        return run.plan, outputs, run.host_results
 
     def _family_of(self, graph: Graph) -> _Family:
         ops = [op for op in graph.ops if self._options.kernels.for_op(op) is None]
@@ -83,8 +107,7 @@ class Executor:
         key = fingerprint(replace(graph, ops=masked))
         family = self._families.pop(key, None)
         if family is None:
-            # An optimizer's step size changes with its step count or its scheduler.
-            family = _Family(numbers, {h for h in numbers if _is_hyperparameter(graph, h)})
+            family = _Family(numbers, {h for h in numbers if self._will_change(graph.ops[h])})
         elif changed := {
             h for h in numbers.keys() - family.lifted if numbers[h] != family.numbers[h]
         }:
@@ -93,6 +116,12 @@ class Executor:
         if len(self._families) > _GRAPHS_KEPT:
             self._families.popitem(last=False)
         return family
+
+    def _will_change(self, op: Op) -> bool:
+        """An optimizer's step size does, as does the count that a mean's gradient divides by."""
+        if op.source.phase == "optimizer":
+            return any(type(number) is float for number in lifting.numbers(op))
+        return self.generalizes and op.source.phase == "backward" and op.name.startswith("aten.div")
 
     def _plan(self, graph: Graph, family: _Family) -> Plan:
         family.vectors = LiftedNumbers.of(graph, family.lifted)
@@ -119,6 +148,5 @@ class Executor:
                 metrics.kernels[graph.ops[handle].name] += 1
 
 
-def _is_hyperparameter(graph: Graph, handle: int) -> bool:
-    op = graph.ops[handle]
-    return op.source.phase == "optimizer" and any(type(n) is float for n in lifting.numbers(op))
+def _buffers(inputs: Sequence[Any]) -> list[Buffer]:
+    return [x if isinstance(x, Buffer) else Buffer(x) for x in inputs]

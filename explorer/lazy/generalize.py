@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from explorer.graph import (
     Graph,
     Kind,
@@ -20,6 +22,7 @@ from explorer.graph import (
 from explorer.recording import inference, schemas
 from explorer.recording.geometry import Geometry
 from explorer.recording.symbols import Symbols, fixed_symbol
+from explorer.recording.torch_private import OpOverload
 
 _SHAPE_PARAMETERS = ("size", "shape", "input_sizes")
 
@@ -28,11 +31,14 @@ def generalized(graph: Graph) -> tuple[Graph, Sizes] | None:
     """A graph that equals this one at the returned sizes, with as many sizes free as its ops allow.
 
     Equal sizes share a symbol. The result is only ever run at these sizes; it pays off because
-    another graph, with other sizes, turns into the same MLIR.
+    another graph, with other sizes, turns into the same MLIR. A size that no input has comes in as
+    the length of a further input.
     """
     if any(op.kind is not Kind.PURE for op in graph.ops):
         return None
-    free = dict.fromkeys(size for value in graph.inputs for size in value.type.shape if size > 1)
+    taken = [size for value in graph.inputs for size in value.type.shape]
+    made = [size for op in graph.ops if _takes_a_shape(op) for size in op.results[0].type.shape]
+    free = dict.fromkeys(size for size in (taken or made) if size > 1)
     while free:
         symbols = Symbols(Source)
         by_size = {size: symbols.new_size(size) for size in free}
@@ -45,6 +51,11 @@ def generalized(graph: Graph) -> tuple[Graph, Sizes] | None:
             return general, symbols.examples
         free = dict.fromkeys(size for size in free if by_size[size] not in fixed)
     return None
+
+
+def _takes_a_shape(op: Op) -> bool:
+    parameters = schemas.parameters(op.target) if isinstance(op.target, OpOverload) else ()
+    return any(name in _SHAPE_PARAMETERS for name, *_ in parameters)
 
 
 def _with_symbols(graph: Graph, by_size: dict[int, Any], symbols: Symbols) -> Graph:
@@ -61,15 +72,17 @@ def _with_symbols(graph: Graph, by_size: dict[int, Any], symbols: Symbols) -> Gr
             for n, x in zip(names, op.args, strict=False)
         )
         described = map_arguments(
-            lambda x: Geometry.contiguous(x.type) if type(x) is Value else x, args, op.kwargs
+            lambda x: Geometry.contiguous(x.type) if isinstance(x, Value) else x, args, op.kwargs
         )
         found = list(leaves(inference.infer(op.target, *described, symbols)))
         types = [geometry.type for i, geometry in enumerate(found) if i not in op.absent]
-        if [type.resolved(symbols.examples) for type in types] != [
+        if [each.resolved(symbols.examples) for each in types] != [
             x.type for x in recorded.results
         ]:
             raise ValueError("the symbolic shapes disagree with the real ones")
         values.update(zip(recorded.results, map(Value, types), strict=True))
         ops.append(replace(op, args=args, results=tuple(values[x] for x in recorded.results)))
     inputs, outputs = (tuple(values[x] for x in side) for side in (graph.inputs, graph.outputs))
-    return Graph(inputs, tuple(ops), outputs)
+    carried = {size for value in inputs for size in value.type.shape}
+    lengths = (Value(TensorType((s,), torch.float32)) for s in by_size.values() if s not in carried)
+    return Graph((*inputs, *lengths), tuple(ops), outputs)

@@ -82,7 +82,7 @@ class Log:
         source: Source,
         seconds: float,
     ) -> None:
-        """A graph is compared with the last that the same line cut, since a loop may cut several."""
+        """A graph is compared with the last that its line cut, since a loop may cut several."""
         graph, place = computation._recording.graph, (source.file, source.line)
         earlier = self._graphs.pop(place, None) or next(reversed(self._graphs.values()), None)
         self._graphs[place] = graph
@@ -104,6 +104,8 @@ def _changes(before: Graph | None, after: Graph) -> list[str]:
     if before is None:
         return ["the first graph"]
     ops = diff_graphs(before, after)
+    if 2 * len(ops.added) > len(after.ops) and 2 * len(ops.removed) > len(before.ops):
+        return [f"a new graph of {plural(len(after.ops), 'op')}"]
     types = {before.names[x]: x.type for x in before.inputs}
     is_same_code = not ops.added and not ops.removed
     resized = [
@@ -123,13 +125,13 @@ def _changes(before: Graph | None, after: Graph) -> list[str]:
     if len(changed) > told:
         found.append(f"{plural(len(changed) - told, 'more op')} changed")
     if not found and len(before.outputs) != len(after.outputs):
-        found.append(
-            f"{len(before.outputs)} → {len(after.outputs)} tensors are still alive, and so are outputs"
-        )
+        counts = f"{len(before.outputs)} → {len(after.outputs)}"
+        found.append(f"{counts} tensors are still alive, and so are outputs")
     return found or ["the same ops, with other inputs, outputs or options"]
 
 
 def _listed(verb: str, ops: list[Op]) -> Iterator[str]:
     if ops:
         names = few((op.name.split(".")[:2][-1] for op in ops), _CHANGES_TOLD)
-        yield f"{plural(len(ops), 'op')} {verb} ({names}) at {few((op.source.place for op in ops), 2)}"
+        places = few((op.source.place for op in ops), 2)
+        yield f"{plural(len(ops), 'op')} {verb} ({names}) at {places}"

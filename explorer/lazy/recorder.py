@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
-import threading
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -26,8 +24,10 @@ from explorer.recording.storage import Storage
 from explorer.recording.tensor import storage_of
 from explorer.recording.tracer import real_values
 from explorer.runtime.buffers import Buffer
+from explorer.settings import limit
 
-aten: Any = torch.ops.aten
+_OVERFLOW = "overflow"
+_TO_COPY: Any = torch.ops.aten._to_copy.default
 
 
 class DeviceRecorder(Recorder):
@@ -41,7 +41,8 @@ class DeviceRecorder(Recorder):
         self._provenance = Provenance()
         self._pending: weakref.WeakKeyDictionary[Storage, None] = weakref.WeakKeyDictionary()
         self._op_by_op = False
-        self._lock = threading.RLock()
+        self._waiting = 0  # at least as many ops as wait for a step, views aside
+        self._most_waiting = 0.0
 
     def reset(self) -> None:
         self.metrics, self.log, self.latest = Metrics(), Log(), None
@@ -49,6 +50,7 @@ class DeviceRecorder(Recorder):
     def configure(self, executor: Executor, op_by_op: bool) -> None:
         self.executor, self._op_by_op = executor, op_by_op
         executor.generalizes = op_by_op
+        self._most_waiting = limit("EXPLORER_PENDING_OPS")
 
     def locate(self) -> Source:
         return self._provenance.locate()
@@ -56,26 +58,22 @@ class DeviceRecorder(Recorder):
     # Recording
 
     def dispatch(self, op: Any, args: Arguments, kwargs: Keywords) -> Any:
+        if self._waiting > self._most_waiting and not self._thread.depth:
+            self._bound_waiting_work()
         with self.recording():
             if self._leaves_device(op, args, kwargs):
                 return self._run_on_read_values(op, args, kwargs)
-            if op is aten._to_copy.default and not self.owns(args[0]):  # an upload is data at once
+            if op is _TO_COPY and not self.owns(args[0]):  # an upload is data at once
                 with torch_private.plain_eager():
                     return self.adopt(op(args[0], **without_placement(kwargs)))
-            return super().dispatch(op, args, kwargs)
+            return self.apply(op, args, kwargs)
 
-    @contextlib.contextmanager
-    def recording(self) -> Iterator[None]:
-        with self._lock, super().recording():
-            yield
-
-    def finish(self, node: Node, results: Any, geometries: Sequence[Geometry]) -> Any:
-        tensors = super().finish(node, results, geometries)
+    def recorded(self, node: Node, tensors: Any) -> None:
+        self._waiting += 1
         self.metrics.draws += node.kind is Kind.DRAW
         if self._op_by_op:
             values = [self.value(x) for x in leaves(tensors) if x is not None]
             self._execute(values, self.effects, "op-by-op")
-        return tensors
 
     def adopt(self, tensor: torch.Tensor) -> torch.Tensor:
         """A copy, since later edits to a CPU tensor cannot be noticed."""
@@ -107,6 +105,8 @@ class DeviceRecorder(Recorder):
             return torch.device(device).type != "lazy"
         if not (written := schemas.written_arguments(op)):
             return False
+        if written == ("self",) and self.owns(args[0]):
+            return False
         arguments = schemas.bind(op, args, kwargs)
         return any(
             torch.is_tensor(x) and not self.owns(x) for x in leaves([arguments[n] for n in written])
@@ -120,7 +120,7 @@ class DeviceRecorder(Recorder):
                 real = torch.empty_like(
                     torch.empty_strided(leaf.shape, leaf.stride(), dtype=leaf.dtype)
                 )
-            if schemas.is_factory(op) and op is not aten._to_copy.default:
+            if schemas.is_factory(op) and op is not _TO_COPY:
                 return real  # zeros_like and its kind need no values
             (values,) = self.compute([self.value(leaf)])
             with torch_private.plain_eager():
@@ -133,8 +133,22 @@ class DeviceRecorder(Recorder):
 
     def step(self) -> None:
         with self.recording():
-            values = [storage.value for storage in self._pending if storage.value.node]
-            self._execute(values, self.effects, "mark_step")
+            self._execute(self._live_values(), self.effects, "mark_step")
+            self._provenance.forget_modules()
+            self._waiting = 0
+
+    def _live_values(self) -> list[Pending]:
+        return [storage.value for storage in self._pending if storage.value.node]
+
+    def _bound_waiting_work(self) -> None:
+        """Work that nothing refers to has freed itself, so what is left is counted first."""
+        with self.recording():
+            values = self._live_values()
+            waiting = len(nodes_behind(values, self.effects))
+            if waiting > self._most_waiting:
+                self._execute(values, self.effects, _OVERFLOW)
+                waiting = 0
+            self._waiting = min(waiting, int(self._most_waiting * 0.9))
             self._provenance.forget_modules()
 
     def compute(self, values: Sequence[Pending]) -> list[torch.Tensor]:
@@ -165,9 +179,10 @@ class DeviceRecorder(Recorder):
         step = Step(nodes, outputs, storages)
         step.announce(self.executor.device)
         known = {handle: node.known for handle, node in enumerate(nodes) if node.known is not None}
+        execute = self.executor.execute_in_eager if cut == _OVERFLOW else self.executor.execute
         compiles, started = self.metrics.compiles, time.perf_counter()
         try:
-            plan, buffers, host_results = self.executor.execute(step.graph, step.inputs, known)
+            plan, buffers, host_results = execute(step.graph, step.inputs, known)
         except Failure as failure:
             for handle, results in failure.host_results.items():
                 nodes[handle].known = results
@@ -183,6 +198,8 @@ class DeviceRecorder(Recorder):
             self.changed(storage)
         self.effects = [node for node in self.effects if node not in included]
         self.epoch += 1
+        if cut == _OVERFLOW:
+            return  # such a graph is too large to keep or to show
         self.latest = step.computation(plan, in_mark_step=cut == "mark_step")
         compiled, seconds = self.metrics.compiles > compiles, time.perf_counter() - started
         source = nodes[-1].source if cut == "op-by-op" else self.locate()

@@ -13,9 +13,7 @@ class Metrics:
     cache_hits: int = 0  # graphs whose binaries were in memory or on disk
     executions: int = 0
     fallbacks: dict[str, int] = field(default_factory=collections.Counter)  # ops done by the host
-    kernels: dict[str, int] = field(
-        default_factory=collections.Counter
-    )  # ops done by a given kernel
+    kernels: dict[str, int] = field(default_factory=collections.Counter)  # by a given kernel
     draws: int = 0
     reads: int = 0
 

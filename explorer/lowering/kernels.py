@@ -17,6 +17,7 @@ from explorer.graph import Op, TensorType, Value
 from explorer.lowering import syntax
 from explorer.lowering.operands import Operands
 from explorer.recording import schemas, torch_private
+from explorer.settings import limit
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # Inside the package once it is installed, and beside it in a checkout.
@@ -113,13 +114,7 @@ def _ops_named(key: Any) -> Iterator[Any]:
     if isinstance(key, torch_private.OpOverload):
         yield key
         return
-    name = (
-        key
-        if isinstance(key, str)
-        else getattr(key, "__name__", "")
-        if _is_function(key)
-        else str(key)
-    )
+    name = getattr(key, "__name__", "") if _is_function(key) else str(key)
     parts = name.replace("::", ".").removeprefix("torch.").removeprefix("ops.").split(".")
     namespace, packet, *overload = parts if len(parts) > 1 else ("aten", *parts)
     found = [
@@ -159,6 +154,12 @@ def _text_of(kernel: Any) -> tuple[str, str]:
 
 def read_mlir(path: Path) -> str:
     """The text of a file, however an editor saved it."""
+    most = limit("EXPLORER_FILE_MEGABYTES")
+    if (size := path.stat().st_size) > most * 2**20:
+        raise ExplorerError(
+            f"{path.name} has {size / 2**20:,.0f} MB, and the limit is {most:g}. Pass weights as "
+            "arguments, not as constants in the text, or raise EXPLORER_FILE_MEGABYTES."
+        )
     raw = path.read_bytes()
     encoding = "utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
     return raw.decode(encoding, errors="replace").replace("\r\n", "\n").replace("\r", "\n")
@@ -199,7 +200,9 @@ def functions_in(text: str, label: str) -> tuple[KernelFunction, ...]:
 
 def _describe(name: str, suffix: str, function: Any, definition: str) -> KernelFunction:
     attributes = function.attributes
-    given = function.arg_attrs if "arg_attrs" in attributes else [()] * len(function.type.inputs)
+    given: Any = (
+        function.arg_attrs if "arg_attrs" in attributes else [()] * len(function.type.inputs)
+    )
     arguments = [x["explorer.argument"].value if "explorer.argument" in x else "" for x in given]
     requires = attributes["explorer.requires"] if "explorer.requires" in attributes else ()  # noqa: SIM401
     return KernelFunction(

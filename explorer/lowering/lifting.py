@@ -31,7 +31,7 @@ def _filled(size: Any, value: Any, *options: Any) -> Any:
 
 
 # For each op: the parameters that may be lifted, and the op in terms of tensors for them.
-_FORMS: dict[Any, tuple[tuple[str, ...], Callable[..., Any]]] = {
+_FORMS: dict[Any, tuple[tuple[str, ...], Any]] = {
     op: (names, form)
     for ops, names, form in [
         (

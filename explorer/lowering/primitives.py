@@ -72,7 +72,8 @@ def _gather_rows(op: Op, operands: Operands) -> list[str]:
     type = op.results[0].type
     result, element = syntax.builtin_type(type), syntax.signless(type.dtype)
     (id,) = operands.define(
-        "linalg.generic {indexing_maps = [affine_map<(i, j) -> (i)>, affine_map<(i, j) -> (i, j)>], "
+        "linalg.generic {indexing_maps = "
+        "[affine_map<(i, j) -> (i)>, affine_map<(i, j) -> (i, j)>], "
         'iterator_types = ["parallel", "parallel"]} '
         f"ins({rows} : {rows_type}) outs({_empty(type, operands)} : {result}) {{ "
         f"^bb0(%row: i64, %unused: {element}): "
@@ -140,8 +141,9 @@ def _reduce(op: Op, operands: Operands) -> list[str]:
     neutral = {"sum": 0, "prod": 1, "amax": low, "amin": high}[how]
     spelled = syntax.float_literal(float(neutral), type.dtype) if is_float else neutral
     start = operands.constant(f"{how}_start", f"arith.constant {spelled} : {element}")
+    empty = _empty(type, operands)
     (filled,) = operands.define(
-        f"linalg.fill ins({start} : {element}) outs({_empty(type, operands)} : {result}) -> {result}"
+        f"linalg.fill ins({start} : {element}) outs({empty} : {result}) -> {result}"
     )
     loops = [f"d{d}" for d in range(len(op.args[0].type.shape))]
     kept = [loop for d, loop in enumerate(loops) if d not in dims]

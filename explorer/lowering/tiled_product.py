@@ -137,6 +137,12 @@ class _Kernel:
         p = self.product
         bindings = ", ".join(f"%{name}_binding: !stream.binding" for name in self.memory)
         body = "\n".join(f"      {line}" for line in self._body())
+        # What the cost model reads, and all that another device needs to do the same work.
+        attributes = (
+            f"explorer.matmul_flops = {p.flops}, explorer.product = {{groups = {p.groups}, "
+            f"channels = {p.channels}, plane = {p.plane}, height = {p.height}, "
+            f"down = affine_map<(i) -> ({p.down})>, across = {list(p.across)}}}"
+        )
         return f"""\
 stream.executable private @{p.symbol} {{
   stream.executable.export public @{p.symbol} workgroups() -> (index, index, index) {{
@@ -146,7 +152,7 @@ stream.executable private @{p.symbol} {{
     stream.return %row_blocks, %strip_blocks, %images : index, index, index
   }}
   builtin.module {{
-    func.func @{p.symbol}({bindings}) attributes {{explorer.matmul_flops = {p.flops} : i64}} {{
+    func.func @{p.symbol}({bindings}) attributes {{{attributes}}} {{
 {body}
       return
     }}
@@ -161,7 +167,8 @@ stream.executable private @{p.symbol} {{
         yield f"%height = arith.constant {p.height} : index"
         yield f"%zeros = arith.constant dense<0.0> : {self.vector}"
         for name, type in self.memory.items():
-            yield f"%{name} = stream.binding.subspan %{name}_binding[%c0] : !stream.binding -> {type}"
+            binding = f"%{name}_binding[%c0] : !stream.binding"
+            yield f"%{name} = stream.binding.subspan {binding} -> {type}"
         for axis, name in enumerate(("row_block", "strip_block", "image")):
             yield f"%{name} = stream.dispatch.workgroup.id[{axis}] : index"
         for name, count, blocks in (
@@ -203,7 +210,8 @@ stream.executable private @{p.symbol} {{
         for n, (r, v) in enumerate(self.cells):
             at = f"(s * {p.rows} + r + {r}) * {p.stride} + p + {v * tile.lanes}"
             yield _index(f"to{n}", at, s="slab", r="row", p="place")
-            yield f"vector.store %sums#{n}, %result[%to{n}] : {self.memory['result']}, {self.vector}"
+            types = f"{self.memory['result']}, {self.vector}"
+            yield f"vector.store %sums#{n}, %result[%to{n}] : {types}"
 
     def _filter_row(self) -> Iterator[str]:
         p, tile, vector = self.product, self.product.tile, self.vector

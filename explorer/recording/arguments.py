@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import itertools
 from collections.abc import Mapping, Sequence
@@ -141,6 +142,8 @@ class Signature:
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[list[torch.Tensor], dict[Any, int]]:
         """The call's tensors, and the sizes that they give the symbols."""
+        if not kwargs and self._is_plain and self._takes_as_they_are(args):
+            return list(args), {}
         arrays: list[Any] = []
         given: dict[str, Any] = {}
         for name, argument in named(self.positional, args, kwargs).items():
@@ -166,6 +169,19 @@ class Signature:
                 "explorer.dynamic(x, dim) to trace."
             )
         return ordered, sizes
+
+    @functools.cached_property
+    def _is_plain(self) -> bool:
+        """Whether the call was one of distinct tensors alone, none of them written to."""
+        names = list(named(self.positional, self.types, {}))
+        slots = {name: Slot(index) for index, name in enumerate(names)}
+        is_flat = list(self.expected) == names and all(
+            type(x) is Slot for x in self.expected.values()
+        )
+        return is_flat and self.expected == slots and not self.sharing and not self.pinned
+
+    def _takes_as_they_are(self, args: Sequence[Any]) -> bool:
+        return [isinstance(x, torch.Tensor) and (x.shape, x.dtype) for x in args] == self.types
 
     def _compare(
         self,

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from explorer.graph import Dim, TensorType
+from explorer.graph import Dim, TensorType, map_leaves
 from explorer.recording import torch_private
 
 SYMBOLIC_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -35,14 +35,10 @@ class Geometry(NamedTuple):
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> Geometry:
-        return cls(
-            tuple(map(plain_number, tensor.shape)),
-            tuple(map(plain_number, tensor.stride())),
-            plain_number(tensor.storage_offset()),
-            tensor.dtype,
-            tensor.is_conj(),
-            tensor.is_neg(),
-        )
+        shape, strides, offset = tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
+        if torch.SymInt in map(type, (*shape, *strides, offset)):
+            shape, strides, offset = map_leaves(plain_number, (shape, strides, offset))
+        return cls(shape, strides, offset, tensor.dtype, tensor.is_conj(), tensor.is_neg())
 
     @classmethod
     def contiguous(cls, type: TensorType) -> Geometry:
@@ -62,8 +58,10 @@ class Geometry(NamedTuple):
 
     @property
     def overlaps_itself(self) -> bool:
+        if 0 not in self.strides or 0 in self.shape:
+            return False
         pairs = zip(self.shape, self.strides, strict=True)
-        return 0 not in self.shape and any(size != 1 and stride == 0 for size, stride in pairs)
+        return any(size != 1 and stride == 0 for size, stride in pairs)
 
     def memory_order(self) -> list[int] | None:
         """The dimensions from outermost to innermost, if the tensor fills its storage exactly."""

@@ -40,7 +40,8 @@ def packed(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor as a graph's value means it: contiguous, from the start of its storage."""
     if tensor.layout != torch.strided:
         return tensor
-    tensor = tensor.resolve_conj().resolve_neg().contiguous()
+    if tensor.is_conj() or tensor.is_neg() or not tensor.is_contiguous():
+        tensor = tensor.resolve_conj().resolve_neg().contiguous()
     return tensor.clone() if tensor.storage_offset() else tensor
 
 

@@ -21,7 +21,7 @@ _CHOOSE_A_BACKEND = (
     torch.ops.aten.convolution.default,
     torch.ops.aten.convolution_backward.default,
 )
-_CACHE_LIMIT = 50_000
+_CACHE_LIMIT = 10_000
 _cache: dict[Any, Any] = {}
 _lock = threading.RLock()  # the fake mode is shared and keeps state while an op runs
 

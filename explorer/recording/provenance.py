@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import linecache
 import os
 import sys
+import weakref
 from dataclasses import replace
 from types import CodeType, FrameType
 from typing import Any
@@ -19,7 +21,43 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _OPTIMIZERS = (_TORCH + "optim" + os.sep, os.path.join(_TORCH, "nn", "utils", "clip_grad.py"))
 _STACK_DEPTH = 12
-_FORWARD_OPS_KEPT = 200_000
+_FORWARD_OPS_KEPT = 20_000
+_PLACES_KEPT = 20_000
+
+
+class _Role(enum.Enum):
+    """What a function's frame says about an op."""
+
+    HIDDEN = enum.auto()  # nothing
+    LINE = enum.auto()
+    TOP = enum.auto()  # its line, and that no frame above it matters
+    FORWARD = enum.auto()  # its line, and perhaps a module
+    MODULE_CALL = enum.auto()
+
+
+# By id, since code objects are slow to hash. An entry goes when its code does.
+_roles: dict[int, _Role] = {}
+_generation = 0  # changes whenever an id may come to mean other code
+
+
+def _role_of(code: CodeType) -> _Role:
+    if code is torch_private.MODULE_CALL:
+        role = _Role.MODULE_CALL
+    elif code.co_name == "forward":
+        role = _Role.FORWARD
+    elif code.co_filename.startswith((_TORCH, _OURS, "<frozen")):
+        role = _Role.LINE if code.co_filename.startswith(_OPTIMIZERS) else _Role.HIDDEN
+    else:
+        role = _Role.TOP if code.co_name == "<module>" else _Role.LINE
+    weakref.finalize(code, _forget, id(code)).atexit = False
+    _roles[id(code)] = role
+    return role
+
+
+def _forget(identity: int) -> None:
+    global _generation
+    _roles.pop(identity, None)
+    _generation += 1
 
 
 class Provenance:
@@ -32,6 +70,7 @@ class Provenance:
         self._scopes: dict[tuple[Any, ...], Scope] = {}
         self._paths: dict[torch.nn.Module, dict[torch.nn.Module, str]] = {}
         self._forward_ops: dict[int, Source] = {}
+        self._sources: dict[tuple[Any, ...], Source] = {}
         if isinstance(model, torch.nn.Module):
             self.roots[model] = ""
 
@@ -41,8 +80,8 @@ class Provenance:
             return replace(self._forward_ops.get(node) or self._from_stack(), phase="backward")
         source = self._from_stack()
         if torch.is_grad_enabled():
-            if len(self._forward_ops) > _FORWARD_OPS_KEPT:
-                self._forward_ops.clear()
+            if len(self._forward_ops) > 2 * _FORWARD_OPS_KEPT:
+                self._forward_ops = dict(list(self._forward_ops.items())[-_FORWARD_OPS_KEPT:])
             self._forward_ops.setdefault(torch_private.newest_autograd_node(), source)
         return source
 
@@ -52,6 +91,32 @@ class Provenance:
             cache.clear()
 
     def _from_stack(self) -> Source:
+        """A repeated step passes the same places, which are quicker to know than to describe."""
+        places: list[Any] = []
+        frame: FrameType | None = sys._getframe(2)
+        while frame is not None:
+            code = frame.f_code
+            role = _roles.get(id(code)) or _role_of(code)
+            if role is not _Role.HIDDEN:
+                places += (id(code), frame.f_lasti)
+                if role is _Role.TOP:
+                    break
+                caller = frame.f_back
+                if role is _Role.MODULE_CALL or (
+                    role is _Role.FORWARD
+                    and (caller is None or caller.f_code is not torch_private.MODULE_CALL)
+                ):
+                    module = frame.f_locals.get("self")
+                    places.append(isinstance(module, torch.nn.Module) and weakref.ref(module))
+            frame = frame.f_back
+        key = (_generation, *places)
+        if (source := self._sources.get(key)) is None:
+            if len(self._sources) > _PLACES_KEPT:
+                self._sources.clear()
+            source = self._sources[key] = self._describe_stack()
+        return source
+
+    def _describe_stack(self) -> Source:
         stack: list[Frame] = []
         calls: list[tuple[torch.nn.Module, FrameType]] = []
         phase: Phase = "forward"

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,7 +20,7 @@ from explorer.recording import (
     views,
     writes,
 )
-from explorer.recording.geometry import Geometry, plain_number
+from explorer.recording.geometry import SYMBOLIC_NUMBERS, Geometry, plain_number
 from explorer.recording.pending import Node, Pending
 from explorer.recording.schemas import Role
 from explorer.recording.storage import Storage
@@ -32,11 +31,56 @@ Arguments = tuple[Any, ...]
 Keywords = Mapping[str, Any]
 
 _PLACEMENT = ("device", "layout", "pin_memory", "non_blocking")
+_PLAIN = {int, float, bool, type(None), torch.dtype}
+_OUTCOMES_KEPT = 10_000
 
 
 class _Thread(threading.local):
     depth = 0
     source: Source | None = None
+
+
+class _Recording:
+    """A class, since a generator would cost a tenth of an op's recording."""
+
+    __slots__ = ("_lock", "_plain", "_thread")
+
+    def __init__(self, thread: _Thread, lock: Any) -> None:
+        self._thread, self._lock, self._plain = thread, lock, torch_private.without_torch_function()
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+        self._thread.depth += 1
+        self._plain.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self._plain.__exit__(*error)
+        thread = self._thread
+        thread.depth -= 1
+        if not thread.depth:
+            thread.source = None
+        self._lock.release()
+
+
+class _Outcome(NamedTuple):
+    """What a kind of call gives."""
+
+    results: Any  # geometries, in the structure that the op returns
+    geometries: tuple[Geometry, ...]
+    types: tuple[TensorType, ...]
+    absent: tuple[int, ...]
+    is_factory: bool
+
+    @classmethod
+    def of(cls, target: Any, results: Any) -> _Outcome:
+        geometries = tuple(result for result in leaves(results) if result is not None)
+        types = tuple(geometry.type for geometry in geometries)
+        return cls(
+            results, geometries, types, _absent(results), len(types) == 1 and _is_factory(target)
+        )
+
+
+_outcomes: dict[Any, _Outcome] = {}
 
 
 class Recorder:
@@ -49,6 +93,7 @@ class Recorder:
         self.effects: list[Node] = []  # nodes that must run even if nothing uses them
         self.symbols: Symbols | None = None
         self.epoch = 0
+        self.lock = threading.RLock()
         self._thread = _Thread()
 
     # What subclasses decide
@@ -65,6 +110,9 @@ class Recorder:
 
     def changed(self, storage: Storage) -> None:
         """The storage is new, or has a new value."""
+
+    def recorded(self, node: Node, tensors: Any) -> None:
+        """The node has just been given tensors for its results."""
 
     def observe(self, tensor: torch.Tensor) -> torch.Tensor:
         """The tensor's values, for Python code that may act on them."""
@@ -88,30 +136,28 @@ class Recorder:
 
     def dispatch(self, op: Any, args: Arguments, kwargs: Keywords) -> Any:
         with self.recording():
-            role = schemas.role(op)
-            if role is Role.COMPOSITE:
-                return torch_private.run_composite(op, *args, **kwargs)
-            args, kwargs = map_arguments(self.own, args, kwargs)
-            if op in rewrites.REWRITES:
-                return rewrites.REWRITES[op](self, *args, **kwargs)
-            if role is Role.FOREACH:
-                return torch_private.run_foreach_as_loop(op, *args, **kwargs)
-            if schemas.is_random(op, args, kwargs):
-                return draws.record_draw(self, op, args, kwargs)
-            return _BY_ROLE[role](self, op, args, kwargs)
+            return self.apply(op, args, kwargs)
 
-    @contextlib.contextmanager
-    def recording(self) -> Iterator[None]:
+    def apply(self, op: Any, args: Arguments, kwargs: Keywords) -> Any:
+        """`dispatch`, from inside a recording."""
+        role, may_draw = schemas.manner(op)
+        if role is Role.COMPOSITE:
+            return torch_private.run_composite(op, *args, **kwargs)
+        if self._has_foreign(args) or (kwargs and self._has_foreign(kwargs.values())):
+            args, kwargs = map_arguments(self.own, args, kwargs)
+        if rewrite := rewrites.REWRITES.get(op):
+            return rewrite(self, *args, **kwargs)
+        if role is Role.FOREACH:
+            return torch_private.run_foreach_as_loop(op, *args, **kwargs)
+        if may_draw and schemas.is_random(op, args, kwargs):
+            return draws.record_draw(self, op, args, kwargs)
+        if role is Role.PURE:
+            return self.call(op, args, kwargs)
+        return _BY_ROLE[role](self, op, args, kwargs)
+
+    def recording(self) -> _Recording:
         """All that is recorded inside has one source, which is found once."""
-        thread = self._thread
-        thread.depth += 1
-        try:
-            with torch_private.without_torch_function():
-                yield
-        finally:
-            thread.depth -= 1
-            if not thread.depth:
-                thread.source = None
+        return _Recording(self._thread, self.lock)
 
     def source(self) -> Source:
         thread = self._thread
@@ -123,20 +169,32 @@ class Recorder:
 
     def call(self, target: Any, args: Arguments, kwargs: Keywords) -> Any:
         """Records a function of tensors, and returns its results as new tensors."""
-        kwargs = without_placement(kwargs)
-        try:
-            described = map_arguments(self.describe, args, kwargs)
-            results = inference.infer(target, *described, self.symbols)
-        except inference.NeedsData:
-            return self.call_now(target, args, kwargs, Kind.DATA_DEPENDENT)
-        flat = list(leaves(results))
-        geometries = [result for result in flat if result is not None]
-        if "dtype" not in kwargs and _is_factory(target) and len(geometries) == 1:
-            kwargs["dtype"] = geometries[0].dtype  # the default dtype may change before it runs
-        node = self.node(target, args, kwargs, Kind.PURE if geometries else Kind.ASSERTION)
-        if not geometries and not isinstance(results, list):
+        kwargs = without_placement(kwargs) if kwargs else {}
+        kinds: list[Any] = [target, torch.get_default_dtype(), *kwargs]
+        operands = self._operands(args, kinds)
+        options = dict(zip(kwargs, self._operands(kwargs.values(), kinds), strict=True))
+        if float in kinds and schemas.is_pointwise(target):  # a learning rate changes no shape
+            kinds = [None if type(kind) is float else kind for kind in kinds]
+        key = tuple(kinds) if self.symbols is None else None
+        outcome = _outcomes.get(key)
+        if outcome is None:
+            try:
+                described = map_arguments(self.describe, args, kwargs)
+                outcome = _Outcome.of(target, inference.infer(target, *described, self.symbols))
+            except inference.NeedsData:
+                return self.call_now(target, args, kwargs, Kind.DATA_DEPENDENT)
+            if key is not None:
+                if len(_outcomes) > _OUTCOMES_KEPT:
+                    _outcomes.clear()
+                _outcomes[key] = outcome
+        results, geometries, types, absent, is_factory = outcome
+        if is_factory:
+            options.setdefault("dtype", types[0].dtype)  # the default may change before it runs
+        kind = Kind.PURE if types else Kind.ASSERTION
+        node = Node(target, operands, options, types, self.source(), kind, absent)
+        if not types and not isinstance(results, list):
             self.effects.append(node)
-        return self.finish(node, results, geometries)
+        return self._tensors(node, results, geometries)
 
     def call_now(self, target: Any, args: Arguments, kwargs: Keywords, kind: Kind) -> Any:
         """Records an op that has to run at once, on the host."""
@@ -153,16 +211,23 @@ class Recorder:
         return self.finish(node, results, self.result_geometries(node, tensors))
 
     def node(self, target: Any, args: Arguments, kwargs: Keywords, kind: Kind) -> Node:
-        args, kwargs = map_arguments(self._operand, args, kwargs)
-        return Node(target, args, kwargs, (), self.source(), kind)
+        options = dict(zip(kwargs, self._operands(kwargs.values(), []), strict=True))
+        return Node(target, self._operands(args, []), options, (), self.source(), kind)
 
     def finish(self, node: Node, results: Any, geometries: Sequence[Geometry]) -> Any:
         """Gives a node its results, and returns tensors for them in the structure of `results`."""
         node.types = tuple(geometry.type for geometry in geometries)
-        flat = leaves(host.as_nested(results, lambda result: True))
-        node.absent = tuple(i for i, result in enumerate(flat) if result is None)
-        tensors = map(self.wrap, node.results(), geometries)
-        return host.as_nested(results, lambda _: next(tensors))
+        node.absent = _absent(results)
+        return self._tensors(node, results, geometries)
+
+    def _tensors(self, node: Node, results: Any, geometries: Sequence[Geometry]) -> Any:
+        if type(results) is Geometry:
+            tensors = self.wrap(Pending(node.types[0], node), geometries[0])
+        else:
+            flat = map(self.wrap, node.results(), geometries)
+            tensors = host.as_nested(results, lambda _: next(flat))
+        self.recorded(node, tensors)
+        return tensors
 
     def record(self, op: Any, args: Arguments, type: TensorType, **kwargs: Any) -> Pending:
         """Records an op on values, whose one result has a known type."""
@@ -178,7 +243,8 @@ class Recorder:
     def wrap(self, value: Pending, geometry: Geometry | None = None) -> Any:
         """A tensor with a storage of its own."""
         geometry = geometry or Geometry.contiguous(value.type)
-        geometry = geometry._replace(offset=0, conjugated=False, negated=False)
+        if geometry.offset or geometry.conjugated or geometry.negated:
+            geometry = geometry._replace(offset=0, conjugated=False, negated=False)
         tensor = self.blank(geometry)
         tensor.untyped_storage().recorded = storage = Storage(self, geometry, value)
         self.changed(storage)
@@ -196,7 +262,8 @@ class Recorder:
         return type(thing) is LazyTensor and storage_of(thing).recorder is self
 
     def value(self, tensor: torch.Tensor) -> Pending:
-        return storage_of(tensor).read(Geometry.of(tensor))
+        storage = storage_of(tensor)
+        return storage.read(storage.geometry_of(tensor))
 
     def peek(self, tensor: torch.Tensor) -> torch.Tensor:
         """A copy of the tensor's values, for display."""
@@ -207,13 +274,46 @@ class Recorder:
     def describe(self, leaf: Any) -> Any:
         """What shape inference needs to know of an argument."""
         if type(leaf) is LazyTensor:
-            return Geometry.of(leaf)._replace(offset=0)
+            geometry = storage_of(leaf).geometry_of(leaf)
+            return geometry._replace(offset=0) if geometry.offset else geometry
         if type(leaf) is Pending:
             return Geometry.contiguous(leaf.type)
         return plain_number(leaf)
 
-    def _operand(self, leaf: Any) -> Any:
-        return self.value(leaf) if type(leaf) is LazyTensor else plain_number(leaf)
+    def _operands(self, arguments: Iterable[Any], kinds: list[Any]) -> tuple[Any, ...]:
+        """With values for tensors. Adds to `kinds` all that the results' shapes can depend on.
+
+        This is where recording spends its time, so one pass does both.
+        """
+        operands = []
+        for x in arguments:
+            kind = type(x)
+            if kind is LazyTensor:
+                storage = x.untyped_storage().recorded
+                geometry = storage.geometry_of(x)
+                kinds.append(geometry._replace(offset=0) if geometry.offset else geometry)
+                operands.append(storage.read(geometry))
+            elif kind is list or kind is tuple:
+                kinds += (tuple, len(x))
+                operands.append(self._operands(x, kinds))
+            else:
+                x = plain_number(x) if kind in SYMBOLIC_NUMBERS else x
+                kinds += (kind, x.type if kind is Pending else x)
+                operands.append(x)
+        return tuple(operands)
+
+    def _has_foreign(self, arguments: Iterable[Any]) -> bool:
+        for x in arguments:
+            kind = type(x)
+            if kind is LazyTensor:
+                if x.untyped_storage().recorded.recorder is not self:
+                    return True
+            elif kind is list or kind is tuple:
+                if x and type(x[0]) is not int and self._has_foreign(x):
+                    return True
+            elif kind not in _PLAIN and isinstance(x, torch.Tensor):
+                return True
+        return False
 
     def own(self, leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor) and not self.owns(leaf):
@@ -249,6 +349,11 @@ def without_placement(kwargs: Keywords) -> dict[str, Any]:
     }  # it has no default
 
 
+def _absent(results: Any) -> tuple[int, ...]:
+    flat = leaves(host.as_nested(results, lambda result: True))
+    return tuple(i for i, result in enumerate(flat) if result is None)
+
+
 def _is_factory(target: Any) -> bool:
     return isinstance(target, torch_private.OpOverload) and schemas.is_factory(target)
 
@@ -271,5 +376,4 @@ _BY_ROLE: dict[Role, Callable[..., Any]] = {
     Role.VIEW_IN_PLACE: views.record_view_in_place,
     Role.WRITE: writes.record_write,
     Role.READ: lambda recorder, *call: recorder.ask(*call),
-    Role.PURE: lambda recorder, *call: recorder.call(*call),
 }

@@ -94,7 +94,8 @@ def _batch_norm(
     if mean is None:
         return aten._native_batch_norm_legit.no_stats(x, weight, bias, *options)
     if not training:
-        return aten._native_batch_norm_legit_no_training(x, weight, bias, mean, var, momentum, eps)
+        arguments = (x, weight, bias, mean, var, momentum, eps)
+        return recorder.call(aten._native_batch_norm_legit_no_training.default, arguments, {})
     *results, new_mean, new_var = aten._native_batch_norm_legit_functional(
         x, weight, bias, mean, var, *options
     )

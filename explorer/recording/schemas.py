@@ -43,6 +43,17 @@ def role(op: OpOverload) -> Role:
 
 
 @functools.cache
+def manner(op: OpOverload) -> tuple[Role, bool]:
+    """The op's role, and whether it may draw random numbers."""
+    return role(op), torch.Tag.nondeterministic_seeded in op.tags
+
+
+@functools.lru_cache(maxsize=4096)
+def is_pointwise(target: Any) -> bool:
+    return isinstance(target, OpOverload) and torch.Tag.pointwise in target.tags
+
+
+@functools.cache
 def written_arguments(op: OpOverload) -> tuple[str, ...]:
     return tuple(a.name for a in schema(op).arguments if a.alias_info and a.alias_info.is_write)
 
@@ -102,6 +113,14 @@ def functional_twin(op: OpOverload) -> OpOverload | None:
         ):
             return candidate
     return None
+
+
+@functools.cache
+def in_place_twin(op: OpOverload) -> OpOverload | None:
+    """The functional twin of an op that writes one tensor, its first argument, and returns it."""
+    formal = schema(op)
+    is_plain = written_arguments(op) == ("self",) and str(formal.arguments[0].type) == "Tensor"
+    return functional_twin(op) if is_plain and len(formal.returns) == 1 else None
 
 
 @functools.cache

@@ -46,10 +46,10 @@ class Snapshot:
             now = container if isinstance(container, dict) else dict(enumerate(container))
             for key, old in saved.items() if isinstance(saved, dict) else enumerate(saved):
                 new = now.get(key)
-                together = (
-                    isinstance(old, tuple) and isinstance(new, tuple) and len(old) == len(new)
-                )
-                for before, after in zip(old, new, strict=True) if together else [(old, new)]:
+                pairs = [(old, new)]
+                if isinstance(old, tuple) and isinstance(new, tuple) and len(old) == len(new):
+                    pairs = list(zip(old, new, strict=True))
+                for before, after in pairs:
                     if isinstance(before, torch.Tensor) and after is not before:
                         yield before, after
 
@@ -77,9 +77,9 @@ class Snapshot:
     def _save(self, container: Any, depth: int) -> None:
         if depth and isinstance(container, dict | list) and id(container) not in self._seen:
             self._seen.add(id(container))
-            is_dict = isinstance(container, dict)
-            self._containers.append((container, dict(container) if is_dict else list(container)))
-            for item in container.values() if is_dict else container:
+            saved = dict(container) if isinstance(container, dict) else list(container)
+            self._containers.append((container, saved))
+            for item in saved.values() if isinstance(saved, dict) else saved:
                 self._save(item, depth - 1)
 
     def _restore(self) -> None:

@@ -49,6 +49,10 @@ class Storage:
         if geometry != self.root:
             self._views.setdefault(geometry, view)
 
+    def geometry_of(self, tensor: torch.Tensor) -> Geometry:
+        """Asking the tensor is slow, and needless until a view has been taken."""
+        return Geometry.of(tensor) if self._views else self.root
+
     def read(self, geometry: Geometry) -> Pending:
         if geometry == self.root:
             return self.value

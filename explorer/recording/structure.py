@@ -70,7 +70,7 @@ def put_together(structure: Any, leaves: Sequence[Any]) -> Any:
         return structure
     children = [put_together(child, leaves) for child in structure.children]
     if structure.context is None:
-        rebuilt: Any = structure.type.__new__(structure.type)
+        rebuilt: Any = structure.type.__new__(structure.type)  # type: ignore[call-overload]
         vars(rebuilt).update(zip((key[1:] for key in structure.keys), children, strict=True))
         return rebuilt
     rebuilt = torch_private.rebuild_container(children, structure.context)

@@ -25,6 +25,8 @@ class LazyTensor(torch.Tensor):
         cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if args and type(args[0]) is cls and (recorder := recorder_of(args[0])).is_open:
+            return recorder.dispatch(op, args, kwargs)
         recorders = {recorder_of(x) for x in leaves((args, *kwargs.values())) if type(x) is cls}
         recorder = max(recorders, key=lambda recorder: recorder.is_open)
         return recorder.dispatch(op, args, kwargs)
@@ -41,7 +43,8 @@ class LazyTensor(torch.Tensor):
         needs_grad = self.requires_grad and torch.is_grad_enabled()
         if needs_grad and not force:
             raise RuntimeError(
-                "Can't call numpy() on Tensor that requires grad. Use tensor.detach().numpy() instead."
+                "Can't call numpy() on Tensor that requires grad. "
+                "Use tensor.detach().numpy() instead."
             )
         array = _observed(self, torch.Tensor.numpy)
         array.flags.writeable = False  # it is a copy, so a write would be lost

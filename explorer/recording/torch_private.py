@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -102,7 +103,7 @@ def decomposition(op: OpOverload) -> Callable[..., Any] | None:
 
 def lstm_decomposition() -> Callable[..., Any]:
     """`torch.lstm` as plain ops, where the CPU's own kernel would be one opaque oneDNN call."""
-    from torch._decomp import decompositions as d
+    d: Any = importlib.import_module("torch._decomp.decompositions")
 
     def lstm(x: Any, hx: Any, params: Any, has_biases: bool, *options: Any) -> Any:
         grouped = d.gather_params(params, has_biases, hx[0].size(2) != hx[1].size(2))
@@ -123,7 +124,7 @@ without_dispatch_modes = _python_dispatch._disable_current_modes
 
 def make_wrapper(cls: type, geometry: Any, device: torch.device) -> Any:
     """A tensor with a shape, strides and a storage object, but no memory."""
-    tensor = torch.Tensor._make_wrapper_subclass(
+    tensor: Any = torch.Tensor._make_wrapper_subclass(
         cls,  # type: ignore[arg-type]
         geometry.shape,
         strides=geometry.strides,
@@ -172,16 +173,26 @@ def inference_mode(enabled: bool) -> Any:
     return _C._InferenceMode(enabled)
 
 
-@contextlib.contextmanager
-def plain_eager() -> Iterator[None]:
-    """Ops run as they would in a fresh thread: no tracing, no autograd, no autocast."""
-    with (
-        _C.DisableTorchFunction(),
-        _python_dispatch._disable_current_modes(),
-        _C._ForceDispatchKeyGuard(_DEFAULT_INCLUDED, _DEFAULT_EXCLUDED),
-        torch.no_grad(),
-    ):
-        yield
+class plain_eager:
+    """Ops run as they would in a fresh thread: no tracing, no autograd, no autocast.
+
+    Every call of a program enters it, so it is written for speed.
+    """
+
+    def __enter__(self) -> None:
+        self._guards = [_C.DisableTorchFunction()]
+        if _C._len_torch_dispatch_stack():
+            self._guards.append(_python_dispatch._disable_current_modes())
+        self._guards.append(_C._ForceDispatchKeyGuard(_DEFAULT_INCLUDED, _DEFAULT_EXCLUDED))
+        for guard in self._guards:
+            guard.__enter__()
+        self._had_grad = torch.is_grad_enabled()
+        _C._set_grad_enabled(False)
+
+    def __exit__(self, *error: Any) -> None:
+        _C._set_grad_enabled(self._had_grad)
+        for guard in reversed(self._guards):
+            guard.__exit__(None, None, None)
 
 
 _DEFAULT_INCLUDED = _C.DispatchKeySet(_Key.BackendSelect) | _C.DispatchKeySet(_Key.ADInplaceOrView)

@@ -6,6 +6,7 @@ tensors are never touched: each one that an op meets is replaced by a stand-in o
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -27,6 +28,7 @@ from explorer.recording.snapshot import Snapshot
 from explorer.recording.storage import Storage
 from explorer.recording.symbols import Symbols
 from explorer.recording.tensor import LazyTensor, recorder_of, storage_of
+from explorer.settings import limit
 
 aten: Any = torch.ops.aten
 
@@ -54,11 +56,19 @@ class Tracer(Recorder):
         self._by_memory: dict[tuple[int, Geometry], Input] = {}
         self._results: dict[Node, Any] = {}
         self._is_spreading = False
+        self._count, self._most_ops = itertools.count(1), limit("EXPLORER_GRAPH_OPS")
         self._live: weakref.WeakKeyDictionary[Storage, None] = weakref.WeakKeyDictionary()
 
     def live_tensors(self) -> list[torch.Tensor]:
         """The computed tensors that something still refers to."""
         return [self.wrap(storage.value) for storage in list(self._live) if storage.value.node]
+
+    def recorded(self, node: Node, tensors: Any) -> None:
+        if next(self._count) > self._most_ops:
+            raise ExplorerError(
+                f"The trace has passed {self._most_ops:,.0f} ops:\n{node.source.excerpt()}\n"
+                "A Python loop is unrolled, so trace one round of it, or raise EXPLORER_GRAPH_OPS."
+            )
 
     def locate(self) -> Source:
         return self.provenance.locate()
@@ -66,7 +76,10 @@ class Tracer(Recorder):
     def close(self) -> None:
         """Tensors that outlive the trace, in a hook's list for instance, act as real ones."""
         self.is_open = False
-        self._results.clear()
+        # Storages refer back to us, so these would otherwise wait for a full garbage collection.
+        for held in (self._results, self.inputs, self.pinned, self._stand_ins, self._by_memory):
+            held.clear()
+        self.effects, self.provenance, self.snapshot = [], Provenance(), Snapshot()
 
     def dispatch(self, op: Any, args: Arguments, kwargs: Keywords) -> Any:
         if not self.is_open:

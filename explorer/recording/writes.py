@@ -9,7 +9,6 @@ import torch
 
 from explorer.graph import leaves
 from explorer.recording import schemas, torch_private, views
-from explorer.recording.geometry import Geometry
 from explorer.recording.tensor import storage_of
 
 if TYPE_CHECKING:
@@ -21,6 +20,10 @@ aten: Any = torch.ops.aten
 def record_write(
     recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> Any:
+    if twin := schemas.in_place_twin(op):  # the common case, by the short way
+        value = recorder.apply(twin, args, kwargs)
+        _check_fits(args[0], value)
+        return assign(recorder, args[0], value)
     arguments = schemas.bind(op, args, kwargs)
     written = [arguments[name] for name in schemas.written_arguments(op)]
     targets = [tensor for tensor in leaves(written) if tensor is not None]
@@ -58,7 +61,8 @@ def returned(op: Any, arguments: Mapping[str, Any], results: Any) -> Any:
 
 def assign(recorder: Recorder, target: Any, source: Any) -> Any:
     """`target.copy_(source)`."""
-    geometry, value = Geometry.of(target), recorder.value(source)
+    storage = storage_of(target)
+    geometry, value = storage.geometry_of(target), recorder.value(source)
     if geometry.overlaps_itself:
         raise RuntimeError(
             "unsupported operation: more than one element of the written-to tensor refers to a "
@@ -69,7 +73,7 @@ def assign(recorder: Recorder, target: Any, source: Any) -> Any:
     if value.type.shape != geometry.shape:
         value = recorder.emit(aten.expand.default, value, geometry.shape)
     if 0 not in geometry.shape:
-        storage_of(target).write(geometry, value)
+        storage.write(geometry, value)
     return target
 
 

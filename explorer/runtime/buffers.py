@@ -16,6 +16,7 @@ from explorer.runtime.devices import Device
 # Buffers that are still alive when Python exits would be listed at length as leaks.
 disable_leak_checker()
 
+_DEVICE_LOCAL, _ANY_USE = int(iree.MemoryType.DEVICE_LOCAL), int(iree.BufferUsage.DEFAULT)
 _ELEMENTS = {
     torch.bool: iree.HalElementType.BOOL_8,
     torch.uint8: iree.HalElementType.INT_8,
@@ -28,6 +29,7 @@ _ELEMENTS = {
     torch.float32: iree.HalElementType.FLOAT_32,
     torch.float64: iree.HalElementType.FLOAT_64,
 }
+_STAND_INS = {torch.bool: torch.uint8, torch.bfloat16: torch.int16}
 
 
 class Buffer:
@@ -64,10 +66,10 @@ class Buffer:
             return self._host.clone()
         assert self._device is not None
         tensor = torch.empty(tuple(self._view.shape), dtype=self.dtype)
-        target = _bytes_of(tensor)
+        target = _array_of(tensor)
         if target.size:
             mapped = _readable(self._device, self._view).map()
-            target[:] = mapped.asarray((target.size,), numpy.dtype(numpy.uint8))
+            target[...] = mapped.asarray(target.shape, target.dtype)
         if self.dtype == torch.bool:
             target &= 1  # only the lowest bit of an i1 is defined
         return tensor
@@ -78,10 +80,10 @@ class Buffer:
             host = self.to_host()
             try:
                 buffer = device.hal.allocator.allocate_buffer_copy(
-                    iree.MemoryType.DEVICE_LOCAL,
-                    iree.BufferUsage.DEFAULT,
+                    _DEVICE_LOCAL,
+                    _ANY_USE,
                     device.hal,
-                    _bytes_of(host),
+                    _array_of(host).reshape(-1).view(numpy.uint8),
                 )
             except (RuntimeError, ValueError) as error:
                 raise DeviceError(f"{device.name} has no room for {self.type}: {error}") from None
@@ -90,8 +92,9 @@ class Buffer:
         return self._view
 
 
-def _bytes_of(tensor: torch.Tensor) -> numpy.ndarray:
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy()
+def _array_of(tensor: torch.Tensor) -> numpy.ndarray:
+    """The same memory, in a type that IREE's bindings take."""
+    return (tensor.view(_STAND_INS[tensor.dtype]) if tensor.dtype in _STAND_INS else tensor).numpy()
 
 
 def _readable(device: Device, view: Any) -> Any:

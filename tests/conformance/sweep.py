@@ -67,8 +67,8 @@ def table(results):
         "",
         f"`make conformance` writes this page. It runs every entry of the OpInfo database of torch "
         f"{versions['torch']} through IREE {versions['iree-base-compiler']}, on "
-        f"{opinfo.SAMPLES_PER_OP} seeded samples for each dtype, and compares with eager: floats to "
-        f"{opinfo.TOLERANCE:g}, absolute plus relative, and all else exactly.",
+        f"{opinfo.SAMPLES_PER_OP} seeded samples for each dtype, and compares with eager: "
+        f"floats to {opinfo.TOLERANCE:g}, absolute plus relative, and all else exactly.",
         "",
         "An entry is *compiled* if the host did no work on its inputs' values in any sample. It is "
         "a *fallback* if the result is right but the host computed, read or drew from a value. "

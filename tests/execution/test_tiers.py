@@ -5,7 +5,6 @@ from torch import nn
 
 import explorer
 from explorer import lazy
-from explorer.compiler import binaries, process
 from explorer.errors import CompileError, FallbackWarning
 
 DOUBLE = """
@@ -33,21 +32,6 @@ def test_an_op_with_no_lowering_runs_on_the_host_between_segments(device):
     assert "bessel_j0" in marked
     with pytest.raises(CompileError, match=r"y = torch.special.bessel_j0\(x \+ 1\)"):
         computation.compile(device, strict=True)
-
-
-@pytest.fixture
-def compiler(monkeypatch, tmp_path):
-    """Puts a shell script in front of the real compiler. It finds the MLIR in $input."""
-
-    def install(script):
-        wrapper = tmp_path / "iree-compile"
-        real = process.tool("iree-compile")
-        wrapper.write_text(f'#!/bin/sh\ninput=$(cat)\n{script}\nprintf %s "$input" | {real} "$@"\n')
-        wrapper.chmod(0o755)
-        monkeypatch.setattr(binaries, "command", lambda flags: [str(wrapper), "-", *flags])
-        monkeypatch.setenv("EXPLORER_CACHE", str(tmp_path / "cache"))
-
-    return install
 
 
 def test_only_the_op_that_crashes_the_compiler_moves_down_and_it_is_remembered(compiler, tmp_path):

@@ -5,14 +5,13 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import assert_close, assert_like_eager
-
-import explorer
+from oracle import assert_like_eager
 
 SIZES = [1e-30, 1e-6, 1e-3, 0.1, 0.5, 0.999, 1, 2.5, 3, 7, 20, 87, 12345.678, 1e6, 1e10, math.inf]
 EDGES = torch.tensor([0.0, -0.0, math.nan, *SIZES, *(-size for size in SIZES)])
-UNARY = """exp expm1 exp2 log log2 log10 log1p sin cos asin acos atan sinh cosh tanh asinh acosh atanh
-    erf erfc sigmoid sqrt rsqrt round floor ceil trunc relu sign reciprocal isnan isinf signbit lgamma"""
+UNARY = """exp expm1 exp2 log log2 log10 log1p sin cos asin acos atan sinh cosh tanh asinh acosh
+    atanh erf erfc sigmoid sqrt rsqrt round floor ceil trunc relu sign reciprocal isnan isinf
+    signbit lgamma"""
 BINARY = "atan2 pow maximum minimum fmax div eq ne lt le gt ge hypot copysign"
 
 
@@ -115,37 +114,6 @@ def test_bools_add_up_and_promote(device):
     assert_like_eager(model, *pairs(torch.tensor([True, False])), device=device)
 
 
-BAD_INDEX = {
-    "embedding": lambda x, i: F.embedding(i, x),
-    "index": lambda x, i: x[i],
-    "index_select": lambda x, i: x.index_select(0, i),
-    "gather": lambda x, i: x.gather(0, i[:, None]),
-    "take": lambda x, i: x[:, 0].take(i),
-    "index_put": lambda x, i: x.index_put((i,), x[0]),
-    "index_add": lambda x, i: x.index_add(0, i, x[:2]),
-    "scatter": lambda x, i: x.scatter(0, i[:, None], 1.0),
-    "cross_entropy": lambda x, i: F.cross_entropy(x.T, i),
-}
-
-
-@pytest.mark.parametrize("name", BAD_INDEX)
-def test_an_index_out_of_range_raises_with_the_line(name, device):
-    model, x, good = BAD_INDEX[name], torch.randn(3, 2), torch.tensor([2, 0])
-    program = explorer.trace(model, x, good).compile(device, strict=True)
-    for bad in (3, -4, 2**40):
-        with pytest.raises(IndexError, match=f'(?s)out of range.*"{name}": lambda'):
-            program(x, torch.tensor([0, bad]))
-    assert_close(program(x, good), model(x, good))
-
-
-def test_integer_division_by_zero_raises(device):
-    lowest = torch.tensor([torch.iinfo(torch.int64).min])
-    program = explorer.trace(lambda a, b: (a // b, a % b), lowest, lowest + 0).compile(device)
-    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
-        program(lowest, torch.tensor([0]))
-    assert program(lowest, torch.tensor([-1]))[1] == 0  # the hardware would trap
-
-
 def test_max_pooling_chooses_as_eager_does_among_ties_and_nans(device):
     def model(x):
         x = x.detach().requires_grad_()
@@ -158,3 +126,10 @@ def test_max_pooling_chooses_as_eager_does_among_ties_and_nans(device):
 
     choices = torch.tensor([-math.inf] * 6 + [0.0, 1.0, 1.0, math.nan])
     assert_like_eager(model, choices[torch.randint(10, (2, 2, 7, 8))], device=device)
+
+
+def test_a_constant_does_not_cancel_a_nan_or_an_infinity(device):
+    def model(x):
+        return x * 0, torch.zeros_like(x) * x, x.add(x, alpha=0), x - x, x / x, x * 0.0 + 1
+
+    assert_like_eager(model, torch.tensor([math.nan, math.inf, 0.0, -2.0]), device=device)

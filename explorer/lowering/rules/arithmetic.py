@@ -257,6 +257,19 @@ def _floor_divide(a: Tensor, b: Any) -> Tensor:
 # Powers
 
 
+def _scaled(combine: Any) -> Any:
+    """An alpha of zero becomes a product of its own, which keeps a NaN."""
+
+    def call(a: Tensor, b: Tensor, *, alpha: Any = 1) -> Tensor:
+        is_zero = type(alpha) in (int, float) and alpha == 0
+        return combine(a, b * 0) if is_zero else NotImplemented
+
+    return call
+
+
+RULES.update({aten.add.Tensor: _scaled(torch.add), aten.sub.Tensor: _scaled(torch.sub)})
+
+
 @rule(aten.pow.Tensor_Scalar)
 def _power_of(x: Tensor, exponent: Any) -> Tensor:
     if not isinstance(exponent, int | float):

@@ -233,7 +233,7 @@ _SHIFT = 8  # Stirling's series is exact to f32 from here on
 
 
 def _reflected(x: Tensor, name: str) -> tuple[Tensor, Tensor]:
-    """The argument, as 1 - x where it is negative, and its distance from a whole number in radians."""
+    """x, or 1 - x where it is negative, and its distance from a whole number in radians."""
     _f32_only(x, name)
     wide = x.to(_F64)
     return torch.where(wide < 0, 1 - wide, wide), _less_nearest_whole(wide) * math.pi

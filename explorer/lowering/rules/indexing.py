@@ -225,6 +225,14 @@ def _index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     return _write_slices(x, dim, index, source, "replace")
 
 
+@rule(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+def _index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    """Unlike its kin, it takes negative indices."""
+    x = torch.atleast_1d(x)
+    value = value if isinstance(value, torch.Tensor) else torch.scalar_tensor(value, dtype=x.dtype)
+    return _index_put(x, [None] * (dim % x.dim()) + [index.reshape(-1)], value)
+
+
 @rule(aten.masked_scatter.default)
 def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     shape = torch_shape(result_types()[0])

@@ -94,7 +94,7 @@ def _stack(tensors: list[Tensor], dim: int = 0) -> Tensor:
 
 @rule(aten._to_copy.default)
 def _cast(x: Tensor, *, dtype: torch.dtype | None = None, memory_format: Any = None) -> Tensor:
-    if dtype in (None, x.dtype):
+    if dtype is None or dtype == x.dtype:
         return x
     if dtype == torch.bool:
         return x.to(widened(x.dtype)) != 0

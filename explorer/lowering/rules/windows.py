@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -207,7 +207,7 @@ class _Windows:
         return self.patches(torch.arange(math.prod(self.sizes)).view(self.sizes), -1)
 
     def covering(self) -> Iterator[tuple[list[Tensor], Tensor]]:
-        """For each input position: a window that may hold it, and whether it does. Several times."""
+        """Several times over: a window that may hold each position, and whether it does."""
         options = [list(self._covering(d)) for d in range(self.rank)]
         for choice in itertools.product(*options):
             yield (
@@ -398,12 +398,13 @@ def _adaptive_max_backward(rank: int, gradient: Tensor, x: Tensor, chosen: Tenso
 
 
 for _rank in (2, 3):
-    for _name, _function in {
+    _by_name: dict[str, Callable[..., Any]] = {
         f"max_pool{_rank}d_with_indices": _max_pool,
         f"max_pool{_rank}d_with_indices_backward": _max_pool_backward,
         f"avg_pool{_rank}d": _average_pool,
         f"avg_pool{_rank}d_backward": _average_pool_backward,
         f"_adaptive_avg_pool{_rank}d_backward": _adaptive_average_backward,
         f"adaptive_max_pool{_rank}d_backward": _adaptive_max_backward,
-    }.items():
+    }
+    for _name, _function in _by_name.items():
         RULES[getattr(aten, _name).default] = functools.partial(_function, _rank)

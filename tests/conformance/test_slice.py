@@ -1,0 +1,28 @@
+"""A seeded slice of the sweep that `make conformance` runs in full."""
+
+import random
+
+import pytest
+import torch
+from conformance import opinfo
+
+from explorer.lowering.rules.registry import RULES
+
+
+@pytest.mark.parametrize(("device", "seed"), [("cpu", 1), ("vulkan", 2)])
+def test_a_slice_of_opinfo_matches_eager(device, seed):
+    names = random.Random(seed).sample(sorted(opinfo.ENTRIES), 8)
+    outcomes = {
+        (name, dtype): outcome
+        for name in names
+        for dtype, outcome in opinfo.check(name, device).items()
+    }
+    assert {name: x for name, x in outcomes.items() if x[0] not in ("compiled", "fallback")} == {}
+    assert sum(tier == "compiled" for tier, _ in outcomes.values()) > len(outcomes) / 2
+
+
+def test_a_wrong_result_and_a_fallback_are_told_apart(monkeypatch):
+    float32 = {"float32": torch.float32}
+    assert opinfo.check("special.bessel_j0", "cpu", float32)["float32"][0] == "fallback"
+    monkeypatch.setitem(RULES, torch.ops.aten.sin.default, torch.cos)
+    assert opinfo.check("sin", "cpu", float32)["float32"][0] == "wrong"

@@ -1,0 +1,14 @@
+"""The public names are a promise, so a change to them has to be made here too."""
+
+import explorer
+from explorer import lazy
+
+PUBLIC = """Computation ExplorerError GuardError Program devices diff dynamic explore lazy load
+    load_vmfb open_mlir python_op record_calls register_backend to_backend trace"""
+LAZY = "get_latest_computation history initialize mark_step metrics set_parameter_name shutdown"
+
+
+def test_the_public_names():
+    assert sorted(explorer.__all__) == dir(explorer) == PUBLIC.split()
+    assert lazy.__all__ == LAZY.split()
+    assert all(getattr(explorer, name).__doc__ for name in explorer.__all__)
