@@ -67,8 +67,11 @@ class Bench:
 
     def verification(self) -> Any:
         program = self.program()
-        call = self.call(program)
-        with self.jobs.task("Comparing each op with eager"):
-            verification = program.verify(*call.args, **call.kwargs)
-            verification.by_handle()
-        return verification
+        verifications, key = self.subject.verifications, (self.device, self.optimize)
+        if key not in verifications:
+            call = self.call(program)
+            with self.jobs.task("Comparing each op with eager"):
+                verification = program.verify(*call.args, **call.kwargs)
+                verification.by_handle()
+            verifications[key] = verification
+        return verifications[key]

@@ -168,7 +168,7 @@ def _passes(bench: Bench, stage: str, kernel: str) -> Document:
 
 def _kernels(bench: Bench) -> Document:
     kernels = [
-        {"name": x.name, "handles": list(x.handles), "flops": x.flops, "bytes": x.bytes}
+        {key: getattr(x, key) for key in ("index", "name", "handles", "flops", "bytes")}
         for x in bench.dispatches()
     ]
     fallbacks = list(getattr(bench.program(), "fallbacks", ()))

@@ -36,9 +36,9 @@ def explore(subject: Any, /, *args: Any, **kwargs: Any) -> Explorer:
     if isinstance(subject, LoweredModule):
         return Explorer(Lowered(subject))
     if isinstance(subject, Computation):
-        return Explorer(subjects.Traced(subject, given, "computation"))
+        return Explorer(subjects.Traced(subject, given))
     if isinstance(subject, Program):
-        traced = subjects.Traced(subject._computation, given, "program")
+        traced = subjects.Traced(subject._computation, given)
         traced.add_program(subject)
         return Explorer(traced)
     if isinstance(subject, MlirProgram):

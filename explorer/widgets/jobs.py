@@ -53,7 +53,3 @@ class Jobs:
             with self._lock:
                 self._tasks.remove(description)
                 self._announce(self._tasks[-1] if self._tasks else "")
-
-    def close(self) -> None:
-        self.cancel()
-        self._pool.shutdown(wait=False)

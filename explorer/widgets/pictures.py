@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import re
 import sys
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from explorer.drawing import Figure
+from explorer.drawing import Figure, FitWarning
+from explorer.drawing.options import NoSuchModule
 from explorer.widgets.bench import Bench
 from explorer.widgets.subjects import Subject
 
@@ -15,6 +17,15 @@ _RECORDED_OVERLAYS = {"flops": "FLOPs", "memory": "Memory", "phase": "Phase"}
 _COMPILED_OVERLAYS = {"fusion": "Fusion", "tier": "Tier"}
 _MEASURED_OVERLAYS = {"time": "Time", "error": "Error"}
 _MEASUREMENTS = {"time": "profile", "error": "verify"}
+_PANE: dict[str, Any] = {
+    "fit": (520, 390),
+    "min_font": 10,
+    "direction": "down",
+}  # half of a wide notebook, in px
+_MOST_NODES_IN_A_PANE = 30
+_STILL = (630, 390)  # in points: the size of the widget
+
+warnings.filterwarnings("ignore", category=FitWarning, module=__name__)  # the pane gives the advice
 
 
 def overlays(subject: Subject) -> list[tuple[str, str]]:
@@ -40,15 +51,39 @@ def figure(bench: Bench, stage: str, theme: str, options: Mapping[str, Any]) -> 
     return subject.computation.draw(**options)
 
 
+def still(bench: Bench) -> Figure:
+    """For readers with no kernel, who cannot pan: no higher than the widget, if that is legible."""
+    stage = bench.subject.first_stages()[-1]
+    natural = figure(bench, stage, "light", {"wrap": True})
+    if natural.height <= _STILL[1]:
+        return natural
+    fitted = figure(bench, stage, "light", {"fit": _STILL, "min_font": 9})
+    return natural if fitted.advice else fitted
+
+
 def _with_layout(options: Mapping[str, Any]) -> dict[str, Any]:
     """A pane can be scrolled, so only a figure that must fit a page is wrapped into columns."""
     return dict(options) if "fit" in options else {"wrap": False, **options}
 
 
-def graph_document(
-    bench: Bench, stage: str, theme: str, options: Mapping[str, Any]
-) -> dict[str, Any]:
-    drawn, subject = figure(bench, stage, theme, options), bench.subject
+def graph_document(bench: Bench, stage: str, theme: str, options: dict[str, Any]) -> dict[str, Any]:
+    """With a `compact` form too, if a strip too long for the pane fits it when cut into columns."""
+    try:
+        strip = figure(bench, stage, theme, options)
+    except NoSuchModule as error:  # it was opened in another stage, or in an earlier trace
+        others = [path for path in options[error.option] if path != error.path]
+        return graph_document(bench, stage, theme, {**options, error.option: others})
+    document = {**_linked(bench, stage, strip), "options": options}
+    is_too_long = strip.height / strip.min_font * _PANE["min_font"] > _PANE["fit"][1] + 30
+    if is_too_long and len(strip.nodes) <= _MOST_NODES_IN_A_PANE and set(options) <= {"overlay"}:
+        compact = figure(bench, stage, theme, options | _PANE)
+        if not compact.advice and [x.key for x in compact.nodes] == [x.key for x in strip.nodes]:
+            document["compact"] = {**_linked(bench, stage, compact), "options": options | _PANE}
+    return document
+
+
+def _linked(bench: Bench, stage: str, drawn: Figure) -> dict[str, Any]:
+    subject = bench.subject
     is_recorded = subject.computation and stage in subject.first_stages()
     recorded = subject.graph
     graph = recorded if is_recorded else bench.stage(stage).graph
@@ -74,6 +109,7 @@ def graph_document(
         "svg": drawn.to_svg(),
         "name": file_stem(subject),
         "smallestFont": drawn.min_font,
+        "advice": drawn.advice,
         "parts": [part(x, False) for x in drawn.nodes] + [part(x, True) for x in drawn.clusters],
     }
 

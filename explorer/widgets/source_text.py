@@ -5,12 +5,14 @@ from __future__ import annotations
 import ast
 import collections
 import linecache
+import re
 from collections.abc import Collection, Iterable
 from typing import Any
 
 from explorer.graph import Frame, Graph
 
 _CONTEXT = 2
+_LINE_MAGIC = re.compile(r"get_ipython\(\)\.run_line_magic\('(\w+)', '([^\\]*)'\)$")  # as it is run
 
 
 def source_document(
@@ -38,7 +40,7 @@ def source_document(
 
     def add(text: str, number: int = 0, link: dict[str, Any] | None = None) -> None:
         index = len(document["lines"])
-        document["lines"].append(text.expandtabs(4))
+        document["lines"].append(_LINE_MAGIC.sub(r"%\1 \2", text).expandtabs(4))
         document["numbers"].append(number)
         if link:
             document["links"][index], document["kinds"][index] = link, "linked"

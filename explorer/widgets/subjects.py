@@ -88,6 +88,7 @@ class Subject:
         self.serial_number = next(_serial_numbers)
         self.programs: dict[tuple[str, bool], Any] = {}
         self.profiles: dict[tuple[str, bool], Any] = {}
+        self.verifications: dict[tuple[str, bool], Any] = {}
         self.statistics: list[tuple[str, str]] | None = None
         self.reading = threading.RLock()  # stages build their caches on first use
         self._compiling = threading.Lock()
@@ -176,10 +177,12 @@ class Traced(Subject):
     views: tuple[str, ...] = (*READING_VIEWS, *COMPILING_VIEWS)
     excuse = "To trace again, give explore() the model itself, with its inputs."
 
-    def __init__(self, computation: Computation, call: Call | None, title: str) -> None:
+    def __init__(self, computation: Computation, call: Call | None, title: str = "") -> None:
         super().__init__()
         recording = computation._recording
-        self.computation, self.title = computation, title
+        kinds = {x.kind for op in recording.graph.ops for x in op.source.scopes[:1] if not x.path}
+        self.computation = computation
+        self.title = title or (kinds.pop() if len(kinds) == 1 else "the computation")
         self.call = call or made_up_call(recording)
         self.callers = recording.signature.source.stack
         self._options: dict[str, Any] = {}

@@ -7,12 +7,12 @@ import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import anywidget
 import traitlets
 
 from explorer.compiler.process import Cancelled
 from explorer.errors import ExplorerError
 from explorer.widgets import bundle
+from explorer.widgets.lifetime import Transient
 
 VIEWS = (
     *("source", "graph", "ir", "debug", "passes", "edit"),
@@ -25,7 +25,7 @@ _LONGEST_MESSAGE = 1000
 Reply = Callable[[Callable[[], Any]], None]
 
 
-class Surface(anywidget.AnyWidget):
+class Surface(Transient):
     _esm = bundle.script() + "\nexport default { render };\n"
 
     panes = traitlets.Any(("graph", "ir")).tag(sync=True)
@@ -95,19 +95,27 @@ class Part(Surface):
         state = {name: getattr(whole, name) for name in shared}
         super().__init__(panes=view, _is_part=True, **state)
         self.layout.flex, self.layout.height = "1 1 400px", "400px"
-        self._whole = whole
         self._links = [traitlets.link((whole, name), (self, name)) for name in shared]
 
     def _serve(self, action: str, values: Sequence[Any], reply: Reply) -> None:
-        self._whole._serve(action, values, reply)
+        if self._links:
+            self._links[0].source[0]._serve(action, values, reply)
+        else:
+            reply(_refuse_as_closed)
 
     def close(self) -> None:
-        for link in vars(self).pop("_links", ()):
+        """A layout outlives its cell's output, and must not keep the whole explorer alive."""
+        links, self._links = getattr(self, "_links", []), []
+        for link in links:
             link.unlink()
         super().close()
 
     def __repr__(self) -> str:
         return f"The {self.panes[0]} view of {self._subject.get('title')}. Run the cell to see it."
+
+
+def _refuse_as_closed() -> None:
+    raise ExplorerError("This part was closed. Make another with part().")
 
 
 def describe_error(error: BaseException) -> dict[str, Any]:

@@ -15,7 +15,6 @@ import traitlets
 from IPython.display import display
 
 from explorer.api.computation import Computation
-from explorer.drawing import Figure
 from explorer.errors import ExplorerError
 from explorer.runtime.devices import open_device
 from explorer.widgets import documents, handout, pictures, runs, selection, subjects
@@ -119,7 +118,7 @@ class Explorer(Surface):
 
     def close(self) -> None:
         if getattr(self, "_is_ready", False):
-            self._jobs.close()
+            self._jobs.cancel()
             if self._steps:
                 self._steps.stop()
         super().close()
@@ -135,9 +134,7 @@ class Explorer(Surface):
 
     def _display_still(self) -> None:
         try:
-            figure: Figure = pictures.figure(
-                self._bench, self._shown.first_stages()[-1], "light", {"wrap": True}
-            )
+            figure = pictures.still(self._bench)
             dpi = min(144, 72 * _STILL_PIXELS / max(figure.width, figure.height))
             png = base64.b64encode(figure.to_png(dpi=dpi)).decode()
         except (ExplorerError, IndexError):  # the live widget says why there is no graph

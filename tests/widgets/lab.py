@@ -95,6 +95,10 @@ class Lab(Tab):
         )
         return self.page.locator(".jp-Notebook .jp-Cell").nth(index)
 
+    def run_again(self):
+        """Runs the cell that ran last."""
+        self.page.evaluate("jupyterapp.commands.execute('notebook:run-cell')")
+
     def explore(self, code):
         """Runs a cell that shows one widget, and returns the widget."""
         cell = self.run(code)

@@ -65,7 +65,7 @@ def test_a_compile_is_cancelled_and_the_notebook_stays_usable(lab):
         "slow = nn.Sequential(*(nn.Conv2d(n, n + 1, 3, padding=1) for n in range(3, 63)))\n"
         "view = explorer.explore(slow, torch.randn(1, 3, 16, 16)); view"
     )
-    expect(widget.pane(1)).to_contain_text("func.func @graph")
+    expect(widget.pane(1)).to_contain_text("torch.aten.convolution")
     assert lab.value(f"len({COMPILERS})") == 0
 
     widget.button("Run on cpu").click()
@@ -73,13 +73,29 @@ def test_a_compile_is_cancelled_and_the_notebook_stays_usable(lab):
     lab.wait_until(COMPILERS)
     expect(lab.run("6 * 7")).to_contain_text("42")
     widget.stage("aten")
-    expect(widget.show(0, "ir")).to_contain_text("graph(")
+    expect(widget.show(0, "ir")).to_contain_text("aten::convolution")
 
     widget.button("Cancel").click()
     expect(widget.root.locator(".activity")).to_be_hidden()
     assert lab.value(f"len({COMPILERS})") == 0
     expect(widget.pane(1)).to_contain_text("Nothing has run yet")
     expect(widget.root.locator(".alert")).to_have_count(0)
+
+
+def test_running_a_cell_again_frees_its_earlier_widgets_unless_they_are_kept(lab):
+    lab.run("import weakref; made = []")
+    widget = lab.explore("view = explorer.explore(model, x); made.append(weakref.ref(view)); view")
+    lab.value("globals().update(first=view)")
+    for _ in range(9):
+        lab.run_again()
+        widget.pane(0)
+    alive = lab.value("[each() is not None for each in made]")
+    assert alive[:3] == [True, False, False] and len(alive) == 10
+    assert lab.value("first.comm is None")
+
+    kept = lab.explore("first")
+    kept.stage("aten")
+    expect(kept.pane(1)).to_contain_text("aten::tanh")
 
 
 def test_tracing_again_and_failing(lab, widget):

@@ -11,7 +11,7 @@ SELECTED_LINES = """async (scroller) => {
     for (let top = 0; top < scroller.scrollHeight; top += scroller.clientHeight) {
         scroller.scrollTop = top;
         await new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)));
-        for (const row of scroller.querySelectorAll(".selected")) numbers.add(+row.dataset.index + 1);
+        scroller.querySelectorAll(".selected").forEach((x) => numbers.add(+x.dataset.index + 1));
     }
     return [...numbers].sort((a, b) => a - b);
 }"""
@@ -37,7 +37,7 @@ def test_a_source_line_marks_its_linalg_and_its_kernel(lab, widget):
     fused = lab.value(
         "[d.name for d in view.program.dispatches if any(s.line == 12 for s in d.sources)]"
     )
-    assert fused[0].endswith(kernels.locator("tr.selected .main").first.inner_text())
+    assert fused[0].endswith(kernels.locator("tr.selected .kernel").first.inner_text())
     expect(kernels.locator("tr.selected")).to_have_count(len(fused))
     assert 0 < len(fused) < kernels.locator("tbody tr").count()
     expect(kernels.locator(".note")).to_contain_text("eager PyTorch takes")
@@ -50,9 +50,7 @@ def test_python_reads_sets_and_observes_the_selection(lab, widget):
     lab.run("seen = []; view.observe(lambda change: seen.append(change.new), 'selection')")
     line(widget.pane(1), "torch.aten.tanh").click()
     lab.wait_until("seen")
-    assert lab.value("[(op.name, op.source.line) for op in seen[0].ops]") == [
-        ("aten.tanh.default", 12)
-    ]
+    assert lab.value("[(op.name, op.source.line) for op in seen[0].ops]") == [("aten.tanh", 12)]
 
     lab.run("view.select(parameter='head.weight')")
     expect(widget.pane(1).locator(".line.selected").first).to_contain_text("%head.weight:")
@@ -127,7 +125,7 @@ def test_modules_close_and_open_and_the_view_is_exported(lab):
     )
     graph = widget.pane(0)
     graph.locator(".node[data-module='0.1']").click()
-    widget.button("Close 0").click()
+    widget.button("Close [0]").click()
     expect(graph.locator(".node[data-module='0.1']")).to_have_count(0)
     graph.get_by_label("Overlay").select_option("flops")
     expect(graph.locator(".legend")).to_be_attached()
@@ -163,6 +161,30 @@ def test_a_value_shows_its_definition_and_uses(lab):
     )
     expect(ir.locator(".followed")).to_have_count(3)
     expect(ir.locator(".note")).to_contain_text("ATen is PyTorch's set of tensor operations")
+
+
+def test_operand_types_are_left_out_until_asked_for_or_found(lab, widget):
+    ir = widget.pane(1)
+    tanh = line(ir, "torch.aten.tanh")
+    expect(tanh).to_contain_text(": … -> !torch.vtensor<[2,16],f32>")
+    tanh.locator(".elision").click()
+    expect(tanh).to_contain_text(": !torch.vtensor<[2,16],f32> -> ")
+    ir.get_by_label("Search").fill("!torch.int, !torch.int")
+    expect(ir.locator(".line.cursor")).to_contain_text("!torch.int, !torch.int")
+    ir.get_by_role("button", name="Copy").click()
+    copied = lab.page.evaluate("navigator.clipboard.readText()")
+    assert copied == lab.value("view.computation.to_string().rstrip()")
+
+
+def test_a_long_graph_is_cut_into_columns_only_in_a_wide_pane(lab):
+    widget = lab.explore(
+        "chain = nn.Sequential(*(nn.Linear(n, n + 1) for n in range(8, 22)))\n"
+        "view = explorer.explore(chain, x); view"
+    )
+    last = widget.pane(0).locator(".node[data-kind=output]")
+    expect(last).to_be_in_viewport(ratio=1)
+    lab.value("setattr(view.layout, 'width', '840px')")
+    expect(last).not_to_be_in_viewport()
 
 
 def test_fifty_thousand_lines_are_searched_but_not_all_drawn(lab):

@@ -15,7 +15,8 @@ SMALLEST_TEXT = """(root) => Math.min(...[...root.querySelectorAll("*")]
     .map((e) => parseFloat(getComputedStyle(e).fontSize) * (e.getScreenCTM?.().a ?? 1)))"""
 OVERFLOWING = """(root) => [...root.querySelectorAll(".bar button, .bar select, .bar input")]
     .filter((e) => e.checkVisibility())
-    .filter((e) => e.getBoundingClientRect().right > e.closest(".bar").getBoundingClientRect().right)
+    .filter((e) => e.getBoundingClientRect().right
+        > e.closest(".bar").getBoundingClientRect().right)
     .map((e) => e.outerHTML)"""
 VIEWS = ("source", "graph", "ir", "debug", "parameters", "inputs", "results")
 
@@ -26,6 +27,7 @@ def test_it_fits_840_by_520_and_presents_at_20_pixels(lab, widget):
     assert widget.root.bounding_box()["height"] <= 520
     assert widget.root.evaluate(SMALLEST_TEXT) < 20
     widget.button("Present").click()
+    assert widget.root.locator(".stack").first.bounding_box()["height"] > 300
     for view in VIEWS:
         widget.show(1, view)
         assert widget.root.evaluate(SMALLEST_TEXT) >= 19.99, view

@@ -48,7 +48,7 @@ function runButton(store) {
     run(store);
   });
   const show = () => {
-    element.textContent = `Run on ${store.get("device")}`;
+    fill(element, "Run", h("span.minor", {}, ` on ${store.get("device")}`));
     element.hidden = !store.isLive || !store.subject.canRun;
   };
   store.watch("device _subject", show);
@@ -82,7 +82,7 @@ function splitter(panes) {
 /** Where a frame is not allowed the whole screen, a popover at least fills the frame. */
 function fullScreenButton(root, signal) {
   const isFull = () => root.matches(":fullscreen") || root.hasAttribute("popover");
-  const element = button("Full screen", async () => {
+  const element = button([h("span.corners"), h("span.minor", {}, "Full screen")], async () => {
     if (root.matches(":fullscreen")) await document.exitFullscreen();
     else if (isFull()) root.removeAttribute("popover");
     else {
@@ -95,6 +95,7 @@ function fullScreenButton(root, signal) {
     }
     press(element, isFull());
   });
+  element.setAttribute("aria-label", "Full screen");
   document.addEventListener("fullscreenchange", () => press(element, isFull()), { signal });
   return press(element, false);
 }
@@ -127,6 +128,8 @@ export function render({ model, el }) {
     const other = theme() === "dark" ? "light" : "dark";
     store.set("theme", other === surroundingTheme() ? "auto" : other);
   });
+
+  dark.classList.add("minor");
 
   function restyle() {
     root.dataset.theme = theme();

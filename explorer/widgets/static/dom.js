@@ -44,7 +44,7 @@ export function field(label, control) {
 
 export function facts(pairs) {
   const known = pairs.filter(([, value]) => value);
-  return h("dl.facts", {}, known.map(([name, value]) => [h("dt", {}, name), h("dd", {}, value)]));
+  return h("dl.facts", {}, known.map(([name, value]) => h("div", {}, h("dt", {}, name), h("dd", {}, value))));
 }
 
 /** A search box. `onStep` gets +1 or -1, from Enter, Shift+Enter and the two buttons. */
@@ -58,8 +58,8 @@ export function searchBox(onSearch, onStep) {
   });
   const count = h("span.count", { "aria-live": "polite" });
   const steps = onStep && [
-    button("↑", () => onStep(-1), { "aria-label": "Previous match", class: "small" }),
-    button("↓", () => onStep(1), { "aria-label": "Next match", class: "small" }),
+    button("↑", () => onStep(-1), { "aria-label": "Previous match", class: "small minor" }),
+    button("↓", () => onStep(1), { "aria-label": "Next match", class: "small minor" }),
   ];
   return { input, count, element: h("span.search", {}, input, count, steps) };
 }
@@ -69,6 +69,7 @@ export function copyButton(getText, label = "Copy") {
     element.textContent = (await copy(getText(), element)) ? "Copied" : "Blocked";
     setTimeout(() => (element.textContent = label), 1500);
   });
+  element.classList.add("minor");
   return element;
 }
 

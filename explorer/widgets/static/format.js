@@ -6,7 +6,7 @@ function scaled(value, units) {
   return `${Number((value / size).toPrecision(3))} ${unit}`.trim();
 }
 
-export const duration = (seconds) => scaled(seconds, [[1, "s"], [1e-3, "ms"], [1e-6, "µs"]]);
+export const duration = (seconds) => scaled(seconds, [[1, "s"], [1e-3, "ms"], [1e-6, "µs"], [1e-9, "ns"]]);
 export const amount = (count) => scaled(count, [[1e12, "T"], [1e9, "G"], [1e6, "M"], [1e3, "k"], [1, ""]]);
 export const byteSize = (bytes) => scaled(bytes, [[1e9, "GB"], [1e6, "MB"], [1e3, "kB"], [1, "B"]]);
 export const plural = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;

@@ -11,9 +11,30 @@ export const indentOf = (line) => line.search(/\S|$/);
 export const cropped = (line) => (line.length > LONGEST_LINE ? `${line.slice(0, LONGEST_LINE)}…` : line);
 export const widthOf = (text) => text.length + (text.match(WIDE_CHARACTERS)?.length ?? 0);
 
+const OPERAND_TYPES = /(?<= = .* : )\(?(?:!|tensor<)[^%:]{12,}?(?= -> [^:{]*$)/;
+const FEATURES = /"[-+][^" ]{100,}"/g;
+const LONG_MIDDLE = /(?<=^\s*\S.{15,60}) .{50,} (?=.{20,})/;
+const NARROW = 45; // columns, below which indentation is halved
+
+/** Without the processor's list of features, and the types of operands, which were given where
+ * those were defined. */
+export function briefly(whole) {
+  const line = whole.replace(FEATURES, "…");
+  if (line.length > LONGEST_LINE || !line.includes(" -> ")) return line;
+  return line.replace(OPERAND_TYPES, (types) => (types.split("(").length === types.split(")").length ? "…" : types));
+}
+
+/** Of a long line in a diff, only the part around what changed. */
+export function aroundChange(line, twin) {
+  if (line.length > 100 * LONGEST_LINE) return line;
+  const [[start, end] = [0, line.length]] = difference(line, twin);
+  const [before, after] = [line.slice(0, start), line.slice(end)].map((same) => same.replace(LONG_MIDDLE, " … "));
+  return (before + line.slice(start, end) + after).replace(FEATURES, "…");
+}
+
 /** The line with at most a third of `columns` as indentation, and the offsets at which it breaks. */
 export function wrapped(line, columns) {
-  const indent = Math.min(indentOf(line), Math.floor(columns / 3));
+  const indent = Math.floor(Math.min(indentOf(line) / (columns < NARROW ? 2 : 1), columns / 3));
   const text = cropped(line).trim();
   const breaks = [];
   let [start, room] = [0, columns - indent];
@@ -21,7 +42,8 @@ export function wrapped(line, columns) {
     let piece = text.slice(start, start + room);
     while (widthOf(piece) > room) piece = piece.slice(0, -1);
     const space = text.lastIndexOf(" ", start + piece.length) - start + 1;
-    start += space > room / 3 ? space : piece.length;
+    const mark = piece.search(/[(<,._][^(<,._]*$/) + 1;
+    start += [space, mark].find((length) => length > room / 3) ?? piece.length;
     if (start < text.length) breaks.push(start);
     room = columns - indent - HANGING_INDENT;
   }

@@ -1,16 +1,17 @@
 // Lines of code, of which only those in view exist as elements.
 
 import { button, clamp, fill, h, keys, press, searchBox } from "./dom.js";
-import { coloured, cropped, difference, occurrences, widthOf, wrapped } from "./line.js";
+import { aroundChange, briefly, coloured, cropped, difference, occurrences, widthOf, wrapped } from "./line.js";
 
 const SPARE_LINES = 8;
 
 export class Listing {
   /** `onPick(index, valueName)` is called when a line is clicked, or reached by keyboard. */
   constructor(label, onPick = () => {}) {
-    Object.assign(this, { onPick, wraps: true, lines: [], tops: [0], cursor: -1, query: "", matches: [] });
+    Object.assign(this, { onPick, wraps: true, lines: [], texts: [], brief: [], tops: [0], cursor: -1, query: "", matches: [] });
     this.rows = new Map();
     this.marks = new Map();
+    this.spelledOut = new Set();
     this.probe = h("span.probe", { "aria-hidden": "true" }, "0".repeat(50));
     this.sheet = h("div.sheet", { onclick: (event) => this.click(event) });
     this.ruler = h("div.ruler", { "aria-hidden": "true" });
@@ -21,7 +22,7 @@ export class Listing {
     );
     this.element = h("div.listing", {}, this.probe, this.scroller, this.ruler);
     this.search = searchBox((query) => this.find(query), (direction) => this.step(direction));
-    this.wrapButton = press(button("Wrap", () => this.toggleWrap()), true);
+    this.wrapButton = press(button("Wrap", () => this.toggleWrap(), { class: "minor" }), true);
     this.resizing = new ResizeObserver(() => this.measure());
     this.resizing.observe(this.scroller);
     this.resizing.observe(this.probe);
@@ -36,7 +37,7 @@ export class Listing {
       PageUp: () => this.moveTo(this.cursor - page()),
       Home: () => this.moveTo(0),
       End: () => this.moveTo(this.lines.length - 1),
-      Enter: () => this.moveTo(this.cursor),
+      Enter: () => (this.moveTo(this.cursor), this.spellOut(this.cursor)),
       n: () => this.step(1),
       N: () => this.step(-1),
       "/": () => this.search.input.focus(),
@@ -55,13 +56,31 @@ export class Listing {
     this.gutter = String(largest).length + 3;
     this.matches = this.matching();
     this.search.count.textContent = this.query && this.matches.length;
+    const isIr = language === "mlir" || language === "aten";
+    const shortened = (line, index) => (index in twins ? aroundChange(line, lines[twins[index]]) : briefly(line));
+    this.brief = isIr ? lines.map(shortened) : lines;
+    this.spelledOut = new Set();
     this.layout = null;
+    this.chooseTexts();
+  }
+
+  /** Wrapped lines are brief, but for those that were asked for and those that match the search. */
+  chooseTexts() {
+    const whole = new Set([...this.spelledOut, ...this.matches]);
+    const texts = this.lines.map((line, index) => (this.wraps && !whole.has(index) ? this.brief[index] : line));
+    if (texts.some((text, index) => text !== this.texts[index])) this.layout &&= "stale";
+    this.texts = texts;
     this.measure();
+  }
+
+  spellOut(index) {
+    this.spelledOut.add(index).add(this.twins[index]);
+    this.chooseTexts();
   }
 
   toggleWrap() {
     press(this.wrapButton, (this.wraps = !this.wraps));
-    this.measure();
+    this.chooseTexts();
   }
 
   /** The font has one width, so the height of every wrapped line is known without drawing it. */
@@ -72,9 +91,12 @@ export class Listing {
     const layout = `${this.wraps && columns} ${height}`;
     if (layout !== this.layout) {
       const first = this.layout ? this.lineAt(this.scroller.scrollTop) : null;
-      Object.assign(this, { layout, lineHeight: height, tops: [0] });
+      const isNewFont = first !== null && height !== this.lineHeight;
+      const inView = isNewFont ? this.selectedRuns().find((index) => index >= first && this.rows.has(index)) : null;
+      const overhang = first === null || isNewFont ? 0 : Math.min(height, this.scroller.scrollTop - this.tops[first]);
+      Object.assign(this, { layout, lineHeight: height, tops: [0], wanted: this.wanted ?? inView });
       let widest = 0;
-      for (const line of this.lines) {
+      for (const line of this.texts) {
         const count = this.wraps ? wrapped(line, columns).breaks.length + 1 : 1;
         if (!this.wraps) widest = Math.max(widest, widthOf(cropped(line)));
         this.tops.push(this.tops.at(-1) + count * height);
@@ -82,7 +104,7 @@ export class Listing {
       this.columns = columns;
       const sheetWidth = this.wraps ? "100%" : `${widest + this.gutter + 2}ch`;
       this.sheet.style.cssText = `height: ${this.tops.at(-1)}px; width: ${sheetWidth}; --gutter: ${this.gutter}ch`;
-      if (first !== null) this.scroller.scrollTop = this.tops[first];
+      if (first !== null) this.scroller.scrollTop = this.tops[first] + overhang;
       this.forgetRows();
       this.drawRuler();
     }
@@ -124,9 +146,9 @@ export class Listing {
   }
 
   row(index) {
-    const line = this.wraps ? wrapped(this.lines[index], this.columns) : { text: cropped(this.lines[index]) };
+    const line = this.wraps ? wrapped(this.texts[index], this.columns) : { text: cropped(this.texts[index]) };
     const language = this.kinds[index] !== "heading" && this.language;
-    const twin = this.lines[this.twins[index]];
+    const twin = this.texts[this.twins[index]];
     const changes = twin ? difference(line.text, this.wraps ? twin.trim() : twin) : [];
     const ranges = this.query ? occurrences(line.text, this.query) : changes;
     const [top, bottom] = [this.tops[index], this.tops[index + 1]];
@@ -142,7 +164,9 @@ export class Listing {
     const row = event.target.closest(".line");
     const selected = this.element.getRootNode().getSelection?.() ?? getSelection();
     if (!row || (event.detail === 1 && selected.toString())) return;
-    this.pick(Number(row.dataset.index), event.target.closest(".value")?.textContent);
+    const index = Number(row.dataset.index);
+    if (event.target.closest(".elision")) this.spellOut(index);
+    else this.pick(index, event.target.closest(".value")?.textContent);
   }
 
   pick(index, valueName) {
@@ -169,7 +193,7 @@ export class Listing {
     this.wanted = this.layout && clientHeight ? null : index;
     if (this.wanted != null) return;
     if (this.tops[index] < scrollTop || this.tops[index + 1] > scrollTop + clientHeight * 0.8) {
-      this.scroller.scrollTop = this.tops[index] - clientHeight / 4;
+      this.scroller.scrollTop = this.tops[index] - this.lineHeight * Math.floor(clientHeight / 5 / this.lineHeight);
     }
     this.paint();
   }
@@ -212,6 +236,7 @@ export class Listing {
     this.matches = this.matching();
     this.search.count.textContent = query && "0";
     this.forgetRows();
+    this.chooseTexts();
     if (query) this.step(1, -1);
     this.paint();
   }

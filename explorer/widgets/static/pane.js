@@ -33,6 +33,7 @@ export class Pane {
     this.chooser = menu(`View in pane ${position + 1}`, (name) => this.choose(name));
     this.chooser.classList.add("chooser");
     this.pin = button("Pin", () => this.choose(this.pinned ? this.name : `${this.name}:${this.stage}`));
+    this.pin.classList.add("minor", "pin");
     this.tools = h("span.tools");
     this.content = h("div.content");
     this.notice = h("div.notice", { hidden: true });
@@ -95,7 +96,7 @@ export class Pane {
       let content = request && store.peek(request);
       if (request && !content) {
         this.element.setAttribute("aria-busy", "true");
-        this.tell("waiting", "Working…");
+        this.tell("waiting", h("progress"), "Working…");
         content = await store.document(request);
         if (turn !== this.turn) return;
       }

@@ -9,6 +9,7 @@ export class Store {
     this.isLive = !model.isOffline;
     this.endings = new AbortController();
     this.waiting = new Map();
+    this.memory = new Map();
     this.prefix = Math.random().toString(36).slice(2);
     this.asked = 0;
     this.origin = null; // the view in which the present selection was made
@@ -36,6 +37,12 @@ export class Store {
     const handler = (...values) => callback(...values);
     this.model.on(event, handler);
     signal.addEventListener("abort", () => this.model.off(event, handler));
+  }
+
+  /** What a view keeps while its pane shows something else. */
+  kept(key, initial) {
+    if (!this.memory.has(key)) this.memory.set(key, initial);
+    return this.memory.get(key);
   }
 
   readSubject() {

@@ -7,6 +7,8 @@ export const VALUE = /%[\w.$-]+/;
 const MLIR_TOKENS = {
   comment: /\/\/.*/,
   string: STRING,
+  elision: /…/,
+  attribute: /(?<=[{,] ?)[a-z_][\w.]*(?= = )/,
   value: VALUE,
   symbol: /[@^#][\w.$]+/,
   type: /![\w.]+|\b(?:tensor|memref|vector|index|(?:[su]?i|b?f)\d+)\b|(?<=<)(?:[\d?]+x)+\w*/,
@@ -21,6 +23,7 @@ const GRAMMARS = {
     comment: /#.*|\/\/.*/,
     keyword: /^(?:JIT Graph|MLIR|Parameter names|Input\/Output Alias Mapping|In Mark Step):/,
     string: STRING,
+    elision: /…/,
     value: VALUE,
     type: /\b(?:bool|[a-z]+\d+)\[[^\]]*\]|![\w.]+/,
     op: /\b\w+::[\w.]+|\b[a-z_]\w*(?:\.\w+)+|\b(?:return|graph)\b/,

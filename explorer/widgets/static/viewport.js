@@ -7,13 +7,13 @@ const DRAG_THRESHOLD = 4;
 
 export class Viewport {
   /** `smallestScale()` is the least zoom at which a picture is first shown or a node revealed. */
-  constructor(attributes, smallestScale) {
+  constructor(attributes, smallestScale, onResize) {
     Object.assign(this, { smallestScale, x: 0, y: 0, scale: 1, isUntouched: true });
     this.canvas = h("div.canvas");
     this.element = h("div.viewport", attributes, this.canvas);
     this.element.addEventListener("pointerdown", (event) => this.drag(event));
     this.element.addEventListener("wheel", (event) => this.wheel(event), { passive: false });
-    this.resizing = new ResizeObserver(() => this.settle());
+    this.resizing = new ResizeObserver(() => (onResize(), this.settle()));
     this.resizing.observe(this.element);
   }
 
@@ -29,8 +29,9 @@ export class Viewport {
   /** Until the user moves the picture, it follows the size of the pane. */
   settle() {
     if (!this.width || !this.element.clientWidth) return;
+    const { followed } = this;
     if (this.isUntouched) this.fit(this.smallestScale());
-    if (this.wanted) this.reveal(this.wanted);
+    if (followed?.isConnected) this.reveal(followed);
   }
 
   fit(smallest = 0) {
@@ -45,7 +46,7 @@ export class Viewport {
   }
 
   place(x, y, scale = this.scale) {
-    Object.assign(this, { x, y, scale, isUntouched: false });
+    Object.assign(this, { x, y, scale, isUntouched: false, followed: null });
     this.canvas.style.transform = `translate(${x}px, ${y}px) scale(${scale})`;
   }
 
@@ -58,11 +59,12 @@ export class Viewport {
     this.place(x - (x - this.x) * ratio, y - (y - this.y) * ratio, this.scale * ratio);
   }
 
-  /** Brings an element into view, by as little movement as will do. */
+  /** Brings an element into view, by as little movement as will do. It stays in view as the pane
+   * changes size, until the user moves the picture. */
   reveal(element) {
     const outer = this.element.getBoundingClientRect();
-    this.wanted = outer.width && element.isConnected ? null : element;
-    if (this.wanted) return;
+    this.followed = element;
+    if (!outer.width || !element.isConnected) return;
     if (this.scale < this.smallestScale()) this.zoom(this.smallestScale() / this.scale);
     const inner = element.getBoundingClientRect();
     const shift = (low, high, start, end) => {
@@ -72,6 +74,7 @@ export class Viewport {
     const dx = shift(outer.left, outer.right, inner.left, inner.right);
     const dy = shift(outer.top, outer.bottom, inner.top, inner.bottom);
     if (dx || dy) this.pan(dx, dy);
+    this.followed = element;
   }
 
   drag(down) {

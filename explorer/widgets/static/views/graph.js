@@ -15,7 +15,7 @@ export class GraphView extends View {
 
   constructor(store, pane) {
     super(store, pane);
-    this.options = { depth: 0, overlay: "", fit: "", expand: [], collapse: [] };
+    this.options = store.kept(`graph ${pane.position}`, { depth: 0, overlay: "", fit: "", expand: [], collapse: [] });
     Object.assign(this, { parts: [], query: "" });
     const attributes = {
       tabindex: 0,
@@ -25,20 +25,21 @@ export class GraphView extends View {
       ondblclick: (event) => this.toggle(this.partAt(event)),
       onkeydown: this.keyboard(),
     };
-    this.viewport = new Viewport(attributes, () => this.legibleScale());
+    this.viewport = new Viewport(attributes, () => this.legibleScale(), () => this.adapt());
     this.search = searchBox((query) => this.find(query), (direction) => this.step(direction));
     this.overlays = menu("Overlay", (overlay) => this.change({ overlay }));
-    this.depths = offer(menu("Detail", (depth) => this.change({ depth: Number(depth) })), DEPTHS, 0);
-    this.exportButton = press(button("Export", () => this.toggleExport()), false);
+    this.depths = offer(menu("Detail", (depth) => this.change({ depth: Number(depth) })), DEPTHS, this.options.depth);
+    this.exportButton = press(button("Export", () => this.toggleExport(), { class: "minor" }), false);
     this.tools = [this.search.element, store.isLive ? this.overlays : this.depths, this.exportButton];
     this.details = h("div.note.details", { "aria-live": "polite" });
     this.recipe = h("code.recipe");
+    this.advice = h("p.error");
     this.exports = this.exportPanel();
     const zooms = h(
       "div.zooms",
       {},
-      button("−", () => this.viewport.zoom(0.8), { "aria-label": "Zoom out" }),
-      button("+", () => this.viewport.zoom(1.25), { "aria-label": "Zoom in" }),
+      button("−", () => this.viewport.zoom(0.8), { "aria-label": "Zoom out", class: "minor" }),
+      button("+", () => this.viewport.zoom(1.25), { "aria-label": "Zoom in", class: "minor" }),
       button("Fit", () => this.viewport.fit()),
     );
     this.body = h("div.column", {}, h("div.stack", {}, this.viewport.element, zooms), this.details, this.exports);
@@ -79,15 +80,37 @@ export class GraphView extends View {
 
   /** Offered even if the last choice failed, so that it can be taken back. */
   prepare() {
+    const { overlays } = this.store.subject;
+    if (!overlays.some(([name]) => name === this.options.overlay)) this.options.overlay = "";
     this.depths.hidden = !this.store.subject.firstStages.includes(this.pane.stage);
     if (this.depths.hidden) this.depths.value = this.options.depth = 0;
-    offer(this.overlays, [["", "Overlay"], ...this.store.subject.overlays], this.options.overlay);
+    offer(this.overlays, [["", "Overlay"], ...overlays], this.options.overlay).hidden = !overlays.length;
   }
 
-  show(content) {
+  /** The strip cut into columns, if there is such a form and the pane is wide enough for it. */
+  formOf({ compact }) {
+    const { clientWidth } = this.viewport.element;
+    const fits = compact && clientWidth >= compact.options.fit[0] * (this.store.get("presenting") ? 2 : 1);
+    return fits ? compact : this.forms;
+  }
+
+  adapt() {
+    if (!this.forms || this.formOf(this.forms) === this.content) return;
+    this.show(this.forms);
+    this.mark(true);
+  }
+
+  /** The stage, the theme and the options of the picture in view. */
+  get drawn() {
+    return [this.pane.stage, this.pane.theme, this.content.options];
+  }
+
+  show(forms) {
+    this.forms = forms;
+    const content = this.formOf(forms);
     const svg = new DOMParser().parseFromString(content.svg, "image/svg+xml").documentElement;
     const picture = document.adoptNode(svg);
-    const frame = [this.pane.stage, this.options.fit, this.options.depth, this.store.subject.trace].join();
+    const frame = [this.pane.stage, this.options.fit, this.options.depth, this.store.subject.trace, content === forms].join();
     if (this.frame !== frame) this.viewport.isUntouched = true;
     this.frame = frame;
     this.content = content;
@@ -98,6 +121,7 @@ export class GraphView extends View {
     if (moved) this.viewport.reveal(moved.element);
     this.toggled = null;
     this.highlightMatches();
+    fill(this.advice, content.advice);
     this.showRecipe();
   }
 
@@ -156,13 +180,12 @@ export class GraphView extends View {
     const around = this.clusterAround(part);
     const actions = this.store.isLive && [
       part.key && button(part.isCluster ? "Close" : "Open", () => this.toggle(part)),
-      around && button(`Close ${around.module || around.label}`, () => this.toggle(around)),
+      around && button(`Close ${around.label}`, () => this.toggle(around)),
     ];
     fill(
       this.details,
       h("div.row", {}, h("strong.grow", {}, this.nameOf(part)), actions),
       facts([
-        [ops.length > 1 ? `${ops.length} ops` : "Op", few(ops.map((op) => op.name))],
         ["Result", ops.at(-1)?.type],
         ["Line", few(ops.map((op) => op.place))],
         ["Inputs", few(parameters.map(({ name, type }) => `${name} ${type}`), 2)],
@@ -225,23 +248,23 @@ export class GraphView extends View {
   exportPanel() {
     const formats = this.store.isLive ? Object.keys(FILE_TYPES) : ["svg"];
     const python = [
-      field("Fit to", offer(menu("Fit to", (fit) => this.change({ fit })), PAGES, "")),
+      field("Fit to", offer(menu("Fit to", (fit) => this.change({ fit })), PAGES, this.options.fit)),
       h("span.grow"),
       copyButton(() => this.recipe.textContent, "Copy Python"),
     ];
     const buttons = formats.map((format) => button(format.toUpperCase(), () => this.save(format)));
-    return h("div.note.exports", { hidden: true }, h("div.row", {}, buttons, this.store.isLive && python), this.recipe);
+    return h("div.note.exports", { hidden: true }, h("div.row", {}, buttons, this.store.isLive && python), this.advice, this.recipe);
   }
 
   async showRecipe() {
-    if (this.exports.hidden || !this.store.isLive) return;
-    const asked = (this.lastRecipe = this.store.act("recipe", ...this.request().slice(1)));
+    if (this.exports.hidden || !this.store.isLive || !this.content) return;
+    const asked = (this.lastRecipe = this.store.act("recipe", ...this.drawn));
     const code = await asked;
     if (asked === this.lastRecipe) fill(this.recipe, code);
   }
 
   async save(format) {
-    const saved = format === "svg" ? { bytes: this.content.svg } : await this.store.act("export", format, ...this.request().slice(1));
+    const saved = format === "svg" ? { bytes: this.content.svg } : await this.store.act("export", format, ...this.drawn);
     if (saved) download(`${this.content.name}.${format}`, saved.bytes, FILE_TYPES[format]);
   }
 

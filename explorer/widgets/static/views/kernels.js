@@ -48,16 +48,20 @@ export class KernelsView extends View {
     const kernels = this.content.kernels.map((kernel, index) => ({ ...kernel, seconds: this.profile?.kernels[index] }));
     const total = kernels.reduce((sum, { seconds }) => sum + (seconds ?? 0), 0);
     if (isSorted) kernels.sort((a, b) => b.seconds - a.seconds);
-    const contents = ({ handles }) => {
+    const contents = ({ handles, name }) => {
       const ops = this.store.opsOf(handles);
-      return [few(ops.map((op) => shortOpName(op.name)), 4), few(ops.map((op) => op.module || op.place), 2)];
+      const fused = few(ops.map((op) => shortOpName(op.name)), 4).replaceAll(", ", " + ");
+      const places = few(ops.map((op) => op.module || op.place), 2);
+      const words = shortKernelName(name).split(/(?<=_)/).map((word) => [word, h("wbr")]);
+      return [h("div", {}, h("strong", {}, fused), places && ` in ${places}`), h("div.quiet.kernel.extra", {}, words)];
     };
     const share = ({ seconds }) => seconds != null && h("div.share", {}, h("i", { style: `width: ${(100 * seconds) / total}%` }));
     const work = ({ flops, bytes }) => twoLines(flops == null ? "–" : `${amount(flops)}${flops >= 1e3 ? "" : " "}FLOP`, byteSize(bytes));
     this.table.show(
       [
-        ["Kernel, and the ops in it", (kernel) => twoLines(shortKernelName(kernel.name), contents(kernel).filter(Boolean).join(" · ")), "wide"],
-        ["Work", work, "number"],
+        ["#", ({ index }) => index, "number"],
+        ["Fused ops", contents, "wide"],
+        ["Work", work, "number extra"],
         ["Time", (kernel) => [duration(kernel.seconds), share(kernel)], "number"],
       ],
       kernels,

@@ -39,7 +39,7 @@ export class ParametersView extends View {
     }
     const weights = parameters.filter(({ isWeight }) => isWeight);
     const total = weights.reduce((sum, { size }) => sum + (size ?? 0), 0);
-    const hint = this.store.isLive ? " Type over a name to rename it." : "";
+    const hint = this.store.isLive ? " Edit a name to rename it." : "";
     fill(this.note, `${plural(weights.length, "weight")} with ${amount(total)} values.${hint}`);
   }
 
@@ -48,7 +48,7 @@ export class ParametersView extends View {
     const values = ({ index }) => twoLines(...this.statistics[index]);
     const columns = [
       ["Name and type", (x) => twoLines(this.nameField(x), `${x.type}${x.isWeight ? "" : " · input"}`), "wide"],
-      ...(this.statistics ? [["Mean ± sd, range", values, "number"]] : []),
+      ...(this.statistics ? [["Mean ± sd, range", values, "number extra"]] : []),
     ];
     this.table.show(columns, all.filter(({ name }) => name.toLowerCase().includes(this.query)));
     this.mark(false);

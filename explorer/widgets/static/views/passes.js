@@ -70,10 +70,12 @@ export class PassesView extends View {
     const titles = this.passes.map(({ name }, i) => [i, `${i + 1}/${this.passes.length} ${name}`]);
     offer(this.chooser, titles, this.index);
     const pass = this.passes[this.index];
-    this.listing.show(diffContent(pass?.diff ?? ""));
+    const diff = diffContent(pass?.diff ?? "");
+    this.listing.show(diff);
+    if (pass?.diff) this.listing.reveal(diff.kinds.findIndex((kind) => kind && kind !== "heading"));
     const [before, after] = pass?.ops ?? [];
     if (!pass) return fill(this.note, `No pass changes the IR on the way to ${this.pane.stage}. Choose a later stage.`);
-    fill(this.note, h("strong", {}, `${signed(after - before)} ops`), ` (${before} → ${after}) · ${this.title}`);
+    fill(this.note, h("strong", {}, `${after === before ? "±0" : signed(after - before)} ops`), ` (${before} → ${after}) · ${this.title}`);
   }
 
   close() {

@@ -49,7 +49,7 @@ export class PlaygroundView extends View {
 
   /** An edit outlives a look at another view or stage. */
   get drafts() {
-    return (this.store.drafts ??= new Map());
+    return this.store.kept("drafts", new Map());
   }
 
   keepDraft() {

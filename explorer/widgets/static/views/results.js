@@ -18,10 +18,9 @@ export function runCard(run, view) {
     "section.card",
     { "data-device": run.device },
     h("div", {}, h("strong", {}, run.device), run.isPlain && " (plain IR)", h("div.quiet", {}, run.description)),
-    run.agreement && verdict(run.agreement, view),
+    run.agreement ? verdict(run.agreement, view) : h("div"),
     facts(Object.entries(run.times).map(([name, seconds]) => [name, seconds != null && duration(seconds)])),
-    run.notes.map((note) => h("p.quiet", {}, note)),
-    run.outputs.map(output),
+    h("div.outputs", {}, run.notes.map((note) => h("p.quiet", {}, note)), run.outputs.map(output)),
   );
 }
 

@@ -9,6 +9,7 @@ import { definitionAndUses } from "../values.js";
 import { View } from "./view.js";
 
 const USES_LISTED = 8;
+const LONGEST_PREAMBLE = 16;
 
 class TextView extends View {
   constructor(store, pane, label) {
@@ -118,6 +119,14 @@ export class IrView extends TextView {
     return stage === "torch" && this.isLowered ? ["ir", stage, true] : ["ir", stage];
   }
 
+  /** A long list of arguments and attributes says little, so the text opens at its first op. */
+  show(content) {
+    const isNew = content.lines.length !== this.content?.lines.length;
+    super.show(content);
+    const first = this.bestOf(Object.keys(content.links).map(Number));
+    if (isNew && first > LONGEST_PREAMBLE && !this.store.selection.label) this.listing.reveal(first);
+  }
+
   toggleLowered() {
     this.isLowered = !this.isLowered;
     this.pane.refresh();
@@ -156,7 +165,7 @@ export class IrView extends TextView {
         canLower && button(this.isLowered ? "Show as recorded" : "Show as lowered", () => this.toggleLowered()),
       ].filter(Boolean);
       for (const action of actions) action.classList.add("link");
-      return fill(this.note, purpose && h("p", {}, purpose, actions.map((action) => [" ", action])));
+      return fill(this.note, purpose && h("p.purpose", {}, purpose, actions.map((action) => [" ", action])));
     }
     const [op] = this.tokensOn(index, "op");
     const meaning = op && explain(op, this.content.language);

@@ -1,0 +1,168 @@
+"""The widget as a notebook's code uses it, with no browser."""
+
+import gc
+import json
+import re
+import sys
+import weakref
+from pathlib import Path
+
+import ipywidgets
+import pytest
+import torch
+from torch import nn
+
+import explorer
+from explorer.widgets import widget as widget_module
+
+MLIR = """func.func @f(%x: tensor<4xf32>) -> tensor<4xf32> {
+  %0 = arith.addf %x, %x : tensor<4xf32>
+  return %0 : tensor<4xf32>
+}"""
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.head = nn.Sequential(nn.Linear(8, 16), nn.Dropout()), nn.Linear(16, 4)
+
+    def forward(self, x):
+        hidden = torch.tanh(self.encoder(x))
+        return self.head(hidden)
+
+
+TANH_LINE = Net.forward.__code__.co_firstlineno + 1
+
+
+@pytest.fixture
+def view():
+    return explorer.explore(Net().eval(), torch.randn(2, 8))
+
+
+def names(selection):
+    return [op.name for op in selection.ops]
+
+
+def test_each_way_to_select(view):
+    view.select(line=TANH_LINE)
+    assert names(view.selection) == ["aten.t", "aten.addmm", "aten.tanh"]
+    view.select(module="head")
+    assert {source.module for source in view.selection.sources} == {"head"}
+    view.select(parameter="head.weight")
+    assert view.selection.parameters == ("head.weight",) and "aten.addmm" in names(view.selection)
+    view.select(op="tanh")
+    assert [source.line for source in view.selection.sources] == [TANH_LINE]
+    view.select()
+    assert view.selection is None
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda view: view.select(line=9999), "No op comes from line 9999"),
+        (lambda view: view.select(module="heed"), "closest are .'head'"),
+        (lambda view: view.select(parameter="head.wait"), "closest are .'head.weight'"),
+        (lambda view: view.select(op="tanh", module="head"), "takes one of"),
+        (lambda view: setattr(view, "stage", "spirv"), "stages are aten, torch, linalg"),
+        (lambda view: setattr(view, "device", "tpu"), "tpu"),
+        (lambda view: setattr(view, "panes", ("graph", "mlir")), "one or two of source, graph"),
+        (lambda view: view.run("cpu", "cpu", "cpu"), "one device or two"),
+        (lambda view: view.save_html("missing/page.html"), "folder that exists"),
+        (lambda view: explorer.explore(torch.ones(2)), r"explore\(model, x\), not"),
+        (lambda view: explorer.explore(None), "until a step has run"),
+    ],
+)
+def test_a_mistake_names_its_remedy(view, mistake, message):
+    with pytest.raises(explorer.ExplorerError, match=message):
+        mistake(view)
+
+
+def test_nothing_is_compiled_until_it_is_asked_for(view):
+    assert view._shown.programs == {}
+    assert {request[0] for request, _ in view._subject["documents"]} == {"source", "ir", "graph"}
+
+
+def test_it_takes_a_computation_a_program_a_stage_and_mlir(view):
+    view.optimize = False
+    program = view.program
+    assert explorer.explore(view.computation).computation is view.computation
+    assert explorer.explore(program, *view.args).program is program
+    assert explorer.explore(program.stages["linalg"])._subject["stages"] == ("linalg",)
+    opened = explorer.explore(MLIR, torch.ones(4))
+    opened.run()
+    assert opened._runs["runs"][0]["outputs"][0]["values"].split() == ["2"] * 4
+
+
+def test_a_run_leaves_the_random_state_and_the_model_alone():
+    model = nn.Sequential(nn.BatchNorm1d(4), nn.Dropout())
+    view = explorer.explore(model, torch.randn(3, 4))
+    view.optimize, state = False, torch.get_rng_state()
+    view.run()
+    assert view._runs["runs"][0]["agreement"]["ok"]
+    assert torch.equal(torch.get_rng_state(), state) and model[0].num_batches_tracked == 0
+
+
+def test_new_names_outlive_a_new_trace(view):
+    view.computation.set_parameter_name("x", "pixels")
+    view._do_retrace([["5, 8", "float32"]], "")
+    assert view.computation.parameters[0].name == "pixels" and view.args[0].shape == (5, 8)
+
+
+def test_a_module_that_this_graph_lacks_is_dropped_from_those_to_open(view):
+    document = view._do_document("graph", "torch", "light", {"expand": ["gone", "head"]})
+    assert document["options"] == {"expand": ["head"]} and ">addmm<" in document["svg"]
+
+
+@pytest.mark.filterwarnings("ignore::explorer.drawing.FitWarning")
+def test_a_view_that_cannot_fit_its_page_says_what_to_fold(view):
+    document = view._do_document("graph", "torch", "light", {"fit": (60, 60)})
+    assert "choose a larger fit=" in document["advice"]
+
+
+def test_a_reader_with_no_kernel_gets_a_picture(view, monkeypatch):
+    shown = []
+    monkeypatch.setattr(widget_module, "display", lambda data, **_: shown.append(data))
+    view._ipython_display_()
+    live, still = shown
+    assert live["application/vnd.jupyter.widget-view+json"]["model_id"] == view.model_id
+    assert still["image/png"].startswith("iVBOR") and 'alt="The graph of Net"' in still["text/html"]
+    view.close()
+
+
+def test_the_handout_has_every_stage_and_no_weights_or_paths(tmp_path):
+    model = Net().eval()
+    nn.init.constant_(model.head.bias, 0.123456)
+    view = explorer.explore(model, torch.randn(2, 8))
+    view.optimize = False
+    view.save_html(tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text()
+    state = json.loads(re.search(r'id="state">(.*?)</script>', page)[1])
+    stages = [request[1] for request, _ in state["_subject"]["documents"] if request[0] == "ir"]
+    assert set(stages) == set(view.program.stages)
+    assert Path(__file__).name in page
+    for secret in ("0.123", "1.23456", str(Path(__file__).parent), sys.prefix):
+        assert secret not in page
+
+
+def test_the_weights_of_widgets_that_were_never_shown_do_not_pile_up():
+    copies = []
+    gc.disable()
+    try:
+        for _ in range(5):
+            state = explorer.explore(Net(), torch.randn(2, 8)).computation._recording.state
+            copies.append(weakref.ref(next(iter(state.values()))))
+    finally:
+        gc.enable()
+    assert copies[0]() is None
+
+
+def test_a_layout_does_not_keep_the_explorer_of_a_closed_part_alive():
+    view = explorer.explore(Net(), torch.randn(2, 8))
+    box = ipywidgets.HBox([view.part("graph")])
+    view.select(op="tanh")
+    assert box.children[0]._selection["label"] == "tanh"
+    box.children[0].close()
+    view = weakref.ref(view)
+    gc.collect()
+    assert view() is None
+    box.close()
