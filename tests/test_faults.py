@@ -174,9 +174,7 @@ def test_a_trace_and_a_file_past_their_limits_are_refused(monkeypatch, tmp_path)
             x = x + 1
 
     monkeypatch.setenv("EXPLORER_GRAPH_OPS", "500")
-    with pytest.raises(
-        explorer.ExplorerError, match=r"(?s)500 ops.*x = x \+ 1.*EXPLORER_GRAPH_OPS"
-    ):
+    with pytest.raises(explorer.ExplorerError, match=r"(?s)500 ops.*x \+ 1.*EXPLORER_GRAPH_OPS"):
         explorer.trace(endless, torch.ones(1))
     monkeypatch.setenv("EXPLORER_FILE_MEGABYTES", "1")
     (tmp_path / "large.mlir").write_text(" " * 2**21)

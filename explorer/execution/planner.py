@@ -124,7 +124,7 @@ def _symbols(graph: Graph, examples: Sizes) -> Symbols:
 def _segment(
     graph: Graph, device: Device, options: Options, refused: dict[int, str]
 ) -> CompiledSegment:
-    graph = with_workarounds(graph)
+    graph = with_workarounds(graph, device.target.device)
     try:
         binary = _compile(graph, device.target, options.optimize, refused)
     except CompileError as error:

@@ -133,3 +133,10 @@ def test_a_constant_does_not_cancel_a_nan_or_an_infinity(device):
         return x * 0, torch.zeros_like(x) * x, x.add(x, alpha=0), x - x, x / x, x * 0.0 + 1
 
     assert_like_eager(model, torch.tensor([math.nan, math.inf, 0.0, -2.0]), device=device)
+
+
+def test_a_reduction_that_is_broadcast_again_is_right(device):
+    def model(a, b, c):
+        return F.normalize(a), b.softmax(0), c / (c * c).sum(0), c * (c[:, 0] @ c)
+
+    assert_like_eager(model, *map(torch.rand, [(2, 3, 20), (3, 100), (2, 100)]), device=device)

@@ -75,6 +75,9 @@ def _plain(x: Tensor, weight: Tensor, stride: Ints, dilation: Ints, groups: int)
     ):
         return y
     if rank == 2 and x.is_floating_point() and groups in (1, x.shape[1]):
+        for d in range(rank):
+            if type(counts[d]) is int and counts[d] == 1:  # IREE fails on rows that no window reads
+                x = x.narrow(2 + d, 0, dilation[d] * (kernel[d] - 1) + 1)
         options = (stride, [0, 0], dilation, False, [0, 0], groups)
         return native(
             aten.convolution.default, x, weight, None, *options, shape=shape, dtype=x.dtype
