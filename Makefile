@@ -1,7 +1,7 @@
 BIN := .venv/bin
 ENVIRONMENT := .venv/.built
 
-.PHONY: lab test lint install-check conformance gallery screenshots course
+.PHONY: lab test lint install-check conformance fuzz bench gallery screenshots course
 
 lab: $(ENVIRONMENT)
 	$(BIN)/jupyter lab notebooks/01-first-look.ipynb $(LAB_FLAGS)
@@ -20,6 +20,13 @@ install-check:
 
 conformance: $(ENVIRONMENT)
 	$(BIN)/python tests/conformance/sweep.py --table docs/conformance.md
+
+fuzz: $(ENVIRONMENT)
+	$(BIN)/python tests/random_programs.py
+
+bench: $(ENVIRONMENT)
+	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/growth.py
 
 gallery: $(ENVIRONMENT)
 	$(BIN)/python docs/gallery/make.py

@@ -18,7 +18,8 @@ def _guard(actual: torch.Tensor, expected: Any) -> None:
         raise GuardError(
             f"Python read the value {_brief(wanted)} when the model was traced, and this call "
             f"gives {_brief(actual)}, so the model might now do something else. Trace it again "
-            "with these inputs, or keep the value in a tensor (torch.where in place of `if`)."
+            "with these inputs, or, in code of your own, keep the value in a tensor (torch.where "
+            "in place of `if`)."
         )
 
 

@@ -25,6 +25,7 @@ class Symbols(torch_private.ShapeEnv):
         self.conditions: dict[Any, Condition] = {}
         self.inside_torch = False
         self._locate = locate
+        self._answers: dict[Any, tuple[Any, Any, bool]] = {}
 
     def new_size(self, example: int) -> sympy.Symbol:
         symbol = sympy.Symbol(f"s{len(self.examples)}", integer=True, nonnegative=True)
@@ -54,14 +55,20 @@ class Symbols(torch_private.ShapeEnv):
             self.conditions[relation] = Condition(relation, self._locate())
 
     def evaluate_expr(self, orig_expr: Any, *args: Any, **kwargs: Any) -> Any:
-        answer = sympy.sympify(resolve(orig_expr, self.examples))
-        if answer is sympy.true or answer is sympy.false:
-            relation = orig_expr if answer else sympy.Not(orig_expr)
-        else:
-            relation = sympy.Eq(orig_expr, answer)
-        if not (self.inside_torch and self._only_rules_out_tiny_sizes(relation)):
+        if orig_expr not in self._answers:  # PyTorch asks the same few things again and again
+            self._answers[orig_expr] = self._answer(orig_expr)
+        answer, relation, is_about_tiny_sizes = self._answers[orig_expr]
+        if not (self.inside_torch and is_about_tiny_sizes):
             self.require(relation)
         return answer
+
+    def _answer(self, question: Any) -> tuple[Any, Any, bool]:
+        answer = sympy.sympify(resolve(question, self.examples))
+        if answer is sympy.true or answer is sympy.false:
+            relation = question if answer else sympy.Not(question)
+        else:
+            relation = sympy.Eq(question, answer)
+        return answer, relation, self._only_rules_out_tiny_sizes(relation)
 
     def _only_rules_out_tiny_sizes(self, relation: Any) -> bool:
         """PyTorch asks whether a size is 0 or 1 only to choose strides or to take a short cut.

@@ -188,6 +188,9 @@ class _Call:
 
     def _names(self, extraction: Extraction) -> dict[Value, str]:
         known = dict(reversed(list(self._named_tensors())))
+        for old, new in self.tracer.snapshot.rebound():  # its attribute now holds the new one
+            if id(new) in known:
+                known.setdefault(id(old), known[id(new)])
         proposed = {i.value: known.get(id(i.real)) for i in self.tracer.inputs.values()}
         for found, path in zip(self.inputs, self.signature.paths, strict=True):
             proposed[found.value] = re.sub(r"\['?(.*?)'?\]", r".\1", path)

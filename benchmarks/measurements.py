@@ -1,0 +1,171 @@
+"""One measurement in a process of its own: `python measurements.py NAME MODEL` prints seconds.
+
+Imports and the making of the model are never timed, on either side.
+"""
+
+import copy
+import importlib
+import json
+import statistics
+import subprocess
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from models import MODELS
+
+import explorer
+
+Seconds = dict[str, float]
+Inputs = Callable[[], torch.Tensor]
+
+_WARM_SECONDS = 6
+_OUR_IMPORTS = ("explorer.api.program", "iree.compiler.ir", "torch._dynamo")
+
+
+def timed(function: Callable[..., Any], *args: Any) -> tuple[float, Any]:
+    started = time.perf_counter()
+    result = function(*args)
+    return time.perf_counter() - started, result
+
+
+def warm(inputs: Inputs, **sides: Callable[[torch.Tensor], Any]) -> Seconds:
+    """Medians, on fresh inputs. The sides take turns in bursts, so that noise hits all alike and
+    one side's idle threads have stopped spinning before the other is timed."""
+    times: dict[str, list[float]] = {name: [] for name in sides}
+    deadline, rounds = time.monotonic() + _WARM_SECONDS, 0
+    while rounds < 3 or time.monotonic() < deadline:
+        rounds += 1
+        for name, side in sides.items():
+            time.sleep(0.05)
+            once, _ = timed(side, inputs())
+            times[name] += [timed(side, inputs())[0] for _ in range(min(200, 1 + int(0.3 / once)))]
+    return {name: statistics.median(found) for name, found in times.items()}
+
+
+def to_mlir(model: Any, inputs: Inputs) -> Seconds:
+    return {"ours": timed(lambda x: explorer.trace(model, x).to_string(), inputs())[0]}
+
+
+def to_mlir_by_export(model: Any, inputs: Inputs) -> Seconds:
+    from iree.compiler.extras.fx_importer import FxImporter
+
+    def convert(x: torch.Tensor) -> str:
+        importer = FxImporter()
+        importer.import_frozen_program(torch.export.export(model, (x,)).run_decompositions())
+        return importer.module.operation.get_asm(large_elements_limit=16)
+
+    return {"peer": timed(convert, inputs())[0]}
+
+
+def first_use(model: Any, inputs: Inputs) -> Seconds:
+    """With whatever the cache on disk holds."""
+    x = inputs()
+    tracing, computation = timed(explorer.trace, model, x)
+    compiling, program = timed(computation.compile, "cpu")
+    running, _ = timed(program, x)
+    opening, _ = timed(lambda: program.stages["linalg"].to_string())
+    edited, _ = timed(explorer.trace(model, x).compile, "cpu")
+    return {
+        "compile": compiling,
+        "with stages": compiling + opening,
+        "result": tracing + compiling + running,
+        "again": edited,
+    }
+
+
+def bare_compile(model: Any, inputs: Inputs) -> Seconds:
+    from explorer.compiler.binaries import command
+
+    binary = explorer.trace(model, inputs()).compile("cpu")._plan.compiled[0].binary
+    options = {"input": binary.mlir.encode(), "capture_output": True, "check": True}
+    return {"peer": timed(lambda: subprocess.run(command(binary.flags), **options))[0]}
+
+
+def torch_compile(model: Any, inputs: Inputs) -> Seconds:
+    importlib.import_module("torch._inductor.compile_fx")
+    return {"peer": timed(lambda x: torch.compile(model)(x), inputs())[0]}
+
+
+def against_eager(model: Any, inputs: Inputs) -> Seconds:
+    program, x = explorer.trace(model, inputs()).compile("cpu", strict=True), inputs()
+    torch.testing.assert_close(program(x), model(x), rtol=1e-4, atol=1e-4)
+    return warm(inputs, ours=program, peer=model)
+
+
+def against_bare_runtime(model: Any, inputs: Inputs, device: str = "cpu") -> Seconds:
+    """The peer has its weights on the device too, and takes and gives host arrays."""
+    import iree.runtime as iree
+
+    from explorer.runtime.buffers import Buffer
+
+    program = explorer.trace(model, inputs()).compile(device, strict=True)
+    (segment,), config = program._plan.compiled, iree.Config(device=program.device.hal)
+    module = iree.VmModule.copy_buffer(config.vm_instance, segment.binary.vmfb)
+    function, state = iree.load_vm_module(module, config).graph, program._recording.state
+    weights = [iree.asdevicearray(config.device, state[x]) for x in segment.graph.inputs[1:]]
+
+    def bare(x: torch.Tensor) -> Any:
+        results = function(x.numpy(), *weights)
+        first = results[0] if isinstance(results, tuple | list) else results
+        if device == "cpu":
+            return first.to_host()
+        # `to_host` fails on Vulkan, so the peer borrows our staged copy.
+        return Buffer.on_device(program.device, first._buffer_view, torch.float32).copy()
+
+    return warm(inputs, ours=program, peer=bare)
+
+
+def on_vulkan(model: Any, inputs: Inputs) -> Seconds:
+    return against_bare_runtime(model, inputs, "vulkan")
+
+
+def _recording(model: Any, inputs: Inputs) -> float:
+    """A forward pass on whichever backend has the lazy device. Its result is dropped unread."""
+    model, x = model.to("lazy"), inputs().to("lazy")
+    return warm(lambda: x, side=model)["side"]
+
+
+def recording(model: Any, inputs: Inputs) -> Seconds:
+    explorer.lazy.initialize("cpu")
+    return {"ours": _recording(model, inputs)}
+
+
+def recording_by_torchscript(model: Any, inputs: Inputs) -> Seconds:
+    importlib.import_module("torch._lazy.ts_backend").init()
+    return {"peer": _recording(model, inputs)}
+
+
+def training(model: Any, inputs: Inputs) -> Seconds:
+    def trainer(model: Any, device: str, finish: Callable[[], None]) -> Any:
+        optimizer = torch.optim.SGD(model.to(device).parameters(), 0.01, momentum=0.9)
+
+        @torch.enable_grad()
+        def step(x: torch.Tensor) -> float:
+            optimizer.zero_grad()
+            labels = torch.randint(10, (len(x),)).to(device)
+            loss = torch.nn.functional.cross_entropy(model(x.to(device)), labels)
+            loss.backward()
+            optimizer.step()
+            finish()
+            return loss.item()
+
+        for _ in range(3):
+            step(inputs())
+        return step
+
+    explorer.lazy.initialize("cpu", strict=True)
+    ours = trainer(copy.deepcopy(model), "lazy", explorer.lazy.mark_step)
+    return warm(inputs, ours=ours, peer=trainer(model, "cpu", lambda: None))
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    for name in _OUR_IMPORTS:
+        importlib.import_module(name)
+    torch.manual_seed(0)
+    with torch.no_grad():
+        print(json.dumps(globals()[sys.argv[1]](*MODELS[sys.argv[2]]())))
