@@ -26,6 +26,7 @@ dependencies:
   - pytest-xdist
   - hypothesis
   - markdown-it-py
+  - psutil
   - ruff
   - mypy
   - pip
