@@ -2,10 +2,18 @@
 
 import math
 import re
+import subprocess
+import sys
 
 import pytest
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
+WITHOUT_TRANSFORMERS = """
+import sys, torch, explorer
+ids = torch.tensor([[101, 102, 0]])
+output = explorer.load("minilm")(input_ids=ids, token_type_ids=0 * ids, attention_mask=ids.sign())
+assert output.last_hidden_state.shape == (1, 3, 384) and "transformers" not in sys.modules
+"""
 
 
 def assert_the_check_works(lesson, **mistakes):
@@ -234,6 +242,7 @@ def test_10_pretrained_transformer(attend):
     weights = (exports / "minilm" / "weights.safetensors").stat().st_size
     assert weights == pytest.approx(90e6, rel=0.05)
     assert (exports / "minilm.html").stat().st_size < weights / 5
+    subprocess.run([sys.executable, "-c", WITHOUT_TRANSFORMERS], cwd=exports, check=True)
     assert_the_check_works(
         lesson,
         shape="def embed(*x): return loaded(**tokenize(*x)).last_hidden_state",
