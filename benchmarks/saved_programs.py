@@ -47,17 +47,18 @@ def saved_resnet() -> None:
     expected = model(x).detach().numpy()
     for way, file in (("fresh process", "fresh.npy"), ("iree-run-module", "output0.npy")):
         print(f"{way}: largest error against eager {abs(numpy.load(file) - expected).max():.1e}")
+        numpy.testing.assert_allclose(numpy.load(file), expected, atol=1e-4)
 
 
 def logged_training(steps: int = 20) -> None:
     lazy.initialize("cpu")
-    layers = torch.nn.Linear(784, 64), torch.nn.ReLU(), torch.nn.Linear(64, 10)
+    layers = torch.nn.Linear(784, 256), torch.nn.ReLU(), torch.nn.Linear(256, 10)
     model = torch.nn.Sequential(*layers).to("lazy")
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 
     def train() -> None:
         for _ in range(steps):
-            x, y = torch.randn(32, 784).to("lazy"), torch.randint(10, (32,)).to("lazy")
+            x, y = torch.randn(64, 784).to("lazy"), torch.randint(10, (64,)).to("lazy")
             optimizer.zero_grad()
             torch.nn.functional.cross_entropy(model(x), y).backward()
             optimizer.step()

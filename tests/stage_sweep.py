@@ -7,6 +7,7 @@ their passes, and prints the table of docs/stages.md. It fails if a figure misse
 import os
 import sys
 import tempfile
+import warnings
 
 import torch
 from stage_models import elementwise_kernel
@@ -88,7 +89,6 @@ def _passes(program, compiling):
         return _cpu_seconds(lambda: repr(program.stages[name].passes())) / compiling
 
     costs = {name: cost_of(name) for name in list(program.stages)[2:] if name != "asm"}
-    print(costs, file=sys.stderr)
     dearest = max(costs, key=costs.get)
     return {"The dearest `passes()`, in compiles": f"{costs[dearest]:.1f} ({dearest})"}
 
@@ -122,6 +122,7 @@ def _models():
 
 def main(devices):
     torch.manual_seed(0)
+    warnings.filterwarnings("ignore", "No given kernel fits")
     columns = {
         f"{name}, {device}": _column(model, x, device, *wrong)
         for name, model, x, wrong in _models()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -51,7 +52,8 @@ class Side:
         options = replace(call.plan.options, strict=False)
         sizes = self._eager[1] if any(not x.type.is_static for x in wanted) else None
         examples = sizes and {symbol: max(size, 2) for symbol, size in sizes.items()}
-        probe = make_plan(replace(graph, outputs=wanted), call.plan.device, options, examples)
+        with warnings.catch_warnings(action="ignore"):  # the program's own compile gave them
+            probe = make_plan(replace(graph, outputs=wanted), call.plan.device, options, examples)
         return call.given() | dict(zip(wanted, call.on_device(probe), strict=True))
 
     @functools.cached_property

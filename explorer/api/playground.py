@@ -36,6 +36,8 @@ _EXAMPLE_SIZE = 8
 def open_mlir(text_or_path: str | os.PathLike[str], /) -> Stage:
     """A stage whose sources are the lines of the text. `"softmax.mlir"` finds a shipped kernel."""
     text, file = _text_of(text_or_path)
+    if not text.strip():
+        raise ExplorerError("open_mlir was given no text. Give it a func.func, or a file with one.")
     module = pipelines.checked(text, Path(file).name)
     read, lines = Listing(*module), text.split("\n")
     ops: list[Op] = []
@@ -63,9 +65,8 @@ def _text_of(given: Any) -> tuple[str, str]:
     """The text, and the name of its file."""
     if not isinstance(given, str | os.PathLike):
         raise ExplorerError(f"open_mlir takes MLIR text or a path, not a {type(given).__name__}.")
-    if isinstance(given, str) and not given.strip():
-        raise ExplorerError("open_mlir was given no text. Give it a func.func, or a .mlir file.")
-    if isinstance(given, str) and not os.path.isfile(given) and any(c in given for c in "\n{@%"):
+    is_text = isinstance(given, str) and (not given.strip() or any(c in given for c in "\n{@%"))
+    if isinstance(given, str) and is_text and not os.path.isfile(given):
         return edits.plain(given), "mlir"
     path = Path(given).expanduser()
     if not path.exists() and path.parent.name in ("", "kernels"):

@@ -6,6 +6,7 @@ import argparse
 import functools
 import multiprocessing
 import os
+import re
 import shlex
 import tempfile
 import warnings
@@ -94,16 +95,18 @@ def _outcomes(checks: Sequence[Check]) -> Iterator[tuple[bool, str]]:
                 while pending:
                     yield child.submit(_outcome, pending.pop(0).attempt).result()
             except BrokenProcessPool:
-                yield False, "It crashed the process."
+                yield False, "It crashed the process"
 
 
 def _outcome(attempt: Callable[[], str]) -> tuple[bool, str]:
     warnings.simplefilter("ignore")
     try:
         return True, attempt()
+    except ExplorerError as error:  # only its cause, without a place in IREE's source
+        cause = re.sub(r"\S+:\d+: [A-Z_]+; ", "", str(error))
+        return False, re.split(r"[.;]\s|\n", cause)[0].removesuffix(".")
     except Exception as error:
-        kind = "" if isinstance(error, ExplorerError) else f"{type(error).__name__}: "
-        return False, kind + str(error).strip().partition("\n")[0]
+        return False, f"{type(error).__name__}: {error}".partition("\n")[0]
 
 
 def _version(package: str) -> str:

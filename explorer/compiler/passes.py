@@ -23,7 +23,7 @@ _HEADER = re.compile(
     re.M,
 )
 # Dumps of a pass in mid-pipeline need not verify, and are too many to parse, so lines are counted.
-_MLIR_OP = re.compile(r'^ *(?:%.*? = |"?\w+\.[\w.]+|(?:return|module|call)\b)', re.M)
+_MLIR_OP = re.compile(r'^ *(?:%[\w$.:, %-]+ = |"?\w+\.[\w.]+|(?:return|module|call)\b)', re.M)
 _INSTRUCTION = re.compile(r"^(?:\d+B)?[ \t]+(?!successors:|liveins:|fi#|cp#)[^\s;]", re.M)
 _OP_HEAD = re.compile(r" *([\w.]+)(?: (?:public|private|internal))?( @[^\s(]+)?")
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from explorer.compiler import listing, process, upstream
 from explorer.compiler.upstream_client import ask
 from explorer.errors import CompileError, ExplorerError
+from explorer.graph.text import printable
 
 _UNKNOWN_PASS = "does not refer to a registered pass"
 _WRONG_ANCHOR = re.compile(r"restricted to '([\w.]+)'|unable to schedule pass")
@@ -29,9 +30,9 @@ class MlirError(CompileError):
         left, right = (
             x.decode(errors="ignore") for x in (shown[: self.column - 1], shown[self.column - 1 :])
         )
-        left = left[-60:].replace("\t", " ")
+        left, right = (printable(x.replace("\t", " ")) for x in (left[-60:], right[:60]))
         super().__init__(
-            f"{label}, line {self.line}: {found[3]}\n    {left}{right[:60]}\n    {' ' * len(left)}^"
+            f"{label}, line {self.line}: {found[3]}\n    {left}{right}\n    {' ' * len(left)}^"
         )
 
 

@@ -1,4 +1,3 @@
-import subprocess
 import sys
 from pathlib import Path
 
@@ -58,10 +57,9 @@ def command(capsys):
     return call
 
 
-def test_the_installed_command_draws_a_factory_of_a_package():
-    program = Path(sys.executable).with_name("explorer")
-    line = "draw torchvision.models:resnet18 --input 1x3x224x224 --meta --fit slide"
-    subprocess.run([program, *line.split(), "-o", "net.svg", "-o", "net.pdf"], check=True)
+def test_a_factory_of_a_package_is_drawn(command):
+    target = "torchvision.models:resnet18 --input 1x3x224x224 --meta"
+    command(f"draw {target} --fit slide -o net.svg -o net.pdf")
     assert "Conv 7×7, 64, /2" in Path("net.svg").read_text()
     assert Path("net.pdf").read_bytes().startswith(b"%PDF")
 

@@ -116,7 +116,7 @@ def test_doctor_tries_each_part_and_gives_a_remedy_for_those_that_fail(tmp_path)
 def test_doctor_goes_on_after_a_part_that_crashes():
     end = functools.partial(os._exit, 1)
     checks = [doctor.Check("", attempt, "") for attempt in (sys.getdefaultencoding, end)]
-    works, crashes = (True, "utf-8"), (False, "It crashed the process.")
+    works, crashes = (True, "utf-8"), (False, "It crashed the process")
     assert list(doctor._outcomes(checks + checks)) == [works, crashes] * 2
 
 

@@ -1,4 +1,3 @@
-import subprocess
 import sys
 
 import pytest
@@ -8,6 +7,8 @@ from torch import nn
 
 import explorer
 from explorer import lazy
+from explorer.compiler import upstream
+from explorer.runtime import devices
 
 
 def test_a_network_matches_eager():
@@ -53,10 +54,9 @@ def test_the_lazy_device_trains_on_it():
         lazy.shutdown()
 
 
-def test_without_the_bindings_it_says_how_to_get_them():
-    code = (
-        "import sys; sys.modules['mlir'] = None\n"
-        "from explorer.runtime.devices import open_device; open_device('mlir-jit')"
-    )
-    finished = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert "DeviceError" in finished.stderr and "conda install" in finished.stderr
+def test_without_the_bindings_it_says_how_to_get_them(monkeypatch):
+    monkeypatch.setitem(sys.modules, "mlir", None)
+    monkeypatch.setattr(upstream, "version", upstream.version.__wrapped__)
+    monkeypatch.setattr(devices, "_opened", {})
+    with pytest.raises(explorer.ExplorerError, match="conda install"):
+        net_program("mlir-jit")

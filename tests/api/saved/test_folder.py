@@ -56,7 +56,7 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
-def test_a_network_runs_in_a_fresh_process_with_iree_alone_and_on_other_devices(tmp_path):
+def test_a_network_runs_loaded_with_iree_alone_and_on_other_devices(tmp_path):
     """Its layers are large enough for the CPU's own kernel. ResNet-18 is in the benchmark."""
     convolution = nn.Conv2d(16, 64, 3, padding=2, stride=2, dilation=(1, 2), groups=2)
     model = nn.Sequential(convolution, nn.ReLU(), nn.Flatten(2), nn.Linear(272, 256))
@@ -65,11 +65,9 @@ def test_a_network_runs_in_a_fresh_process_with_iree_alone_and_on_other_devices(
     assert sum(d.kernel.startswith("tiled_") for d in program.dispatches) == 2
     program.save(tmp_path / "net")
     (by_iree,) = run_with_iree(tmp_path / "net", x)
-    script = "import numpy as n, explorer as e; n.save('fresh', e.load('net')(n.load('in 0.npy')))"
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
-    fresh = torch.from_numpy(numpy.load(tmp_path / "fresh.npy"))
+    loaded = explorer.load(tmp_path / "net")(x)
     moved = [explorer.load(tmp_path / "net", d, recompile=True)(x) for d in ("vulkan", "mlir-jit")]
-    assert_close([by_iree, fresh, *moved], [model(x)] * 4, atol=1e-5, rtol=0)
+    assert_close([by_iree, loaded, *moved], [model(x)] * 4, atol=1e-5, rtol=0)
     weights = safetensors.torch.load_file(tmp_path / "net" / "weights.safetensors")
     assert torch.equal(weights["0.weight"], convolution.weight)
 
