@@ -47,7 +47,7 @@ def run(options: argparse.Namespace) -> int:
         notebooks = [x for path in options.notebooks or [Path(scratch)] for x in _notebooks(path)]
         _prepare(folder, is_shared=bool(options.into))
         try:
-            ran = [_execute(notebook, environment) for notebook in notebooks]
+            ran = [_execute(notebook, environment, Path(scratch)) for notebook in notebooks]
         finally:
             entries = list(folder.glob("*.entry"))
             for entry in entries if options.into else ():
@@ -78,16 +78,21 @@ def _prepare(folder: Path, is_shared: bool) -> None:
         ) from None
 
 
-def _execute(path: Path, environment: dict[str, str]) -> bool:
+def _execute(path: Path, environment: dict[str, str], scratch: Path) -> bool:
     """Goes on after a cell that fails, since an exercise may be meant to."""
     import nbclient
     import nbformat
+    from traitlets.config import Config
 
     print(f"{path.name}: ", end="", flush=True)
     started = time.monotonic()
+    # Over TCP, the other users of a server could listen to the kernel.
+    private = Config(KernelManager={"transport": "ipc", "ip": str(scratch / "kernel")})
     try:
         notebook = nbformat.read(path, as_version=4)
-        client = nbclient.NotebookClient(notebook, kernel_name="python3", allow_errors=True)
+        client = nbclient.NotebookClient(
+            notebook, kernel_name="python3", allow_errors=True, config=private
+        )
         client.execute(cwd=path.parent, env=environment)
     except (OSError, ValueError, nbformat.ValidationError, RuntimeError) as error:
         print(f"cannot be run: {error}")

@@ -1,4 +1,4 @@
-"""Restates our tiled CPU kernel as a linalg op, so that stored MLIR compiles for any device."""
+"""Restates our tiled CPU kernel as linalg ops, so that stored MLIR compiles for any device."""
 
 from __future__ import annotations
 
@@ -37,44 +37,55 @@ def without_cpu_kernels(text: str) -> str:
 
 
 def _function(name: str, geometry: Any, weights: Any, data: Any, result: Any) -> str:
-    """The sum in lowering/tiled_product.py. Places that it leaves unwritten get any value."""
+    """The sum in lowering/tiled_product.py, as a gather and the plain matmul that every device
+    compiles well. Places that the kernel leaves unwritten get any value."""
     groups, channels, plane, height = (
         geometry[key].value for key in ("groups", "channels", "plane", "height")
     )
     across = [offset.value for offset in geometry["across"]]
     images, panels, rows, places = result.shape
-    length = math.prod(data.shape)
-    filters = f"tensor<{groups}x{rows}x{channels}x{height}x{len(across)}xf32>"
-    flat, table = f"tensor<{length}xf32>", f"tensor<{len(across)}xi32>"
-    sums = f"tensor<{images // groups}x{groups}x{panels}x{rows}x{places}xf32>"
-    loops = ("image", "group", "panel", "row", "place", "channel", "i", "j")
-    maps = (
-        f"affine_map<({', '.join(loops)}) -> ({indices})>"
-        for indices in ("group, row, channel, i, j", "j", "image, group, panel, row, place")
-    )
-    kinds = ", ".join(['"parallel"'] * 5 + ['"reduction"'] * 3)
+    batch, length = images // groups, math.prod(data.shape)
+    depth, columns = channels * height * len(across), batch * panels * places
+    flat, table = _tensor(length), f"tensor<{len(across)}xi32>"
+    windows = _tensor(groups, channels, height, len(across), batch, panels, places)
+    left, right = _tensor(groups, rows, depth), _tensor(groups, depth, columns)
+    sums, by_group = _tensor(groups, rows, columns), _tensor(groups, rows, batch, panels, places)
+    by_image = _tensor(batch, groups, panels, rows, places)
+    loops = ("group", "channel", "i", "j", "image", "panel", "place")
+    every = ", ".join(loops)
+    kinds = ", ".join(['"parallel"'] * len(loops))
     indices = "\n".join(f"%{loop} = linalg.index {n} : index" for n, loop in enumerate(loops))
     slab = f"(n * {groups} + g) * {panels} + panel"
     return f"""
 func.func private @{name}(%weights: {weights}, %data: {data}) -> {result} {{
-  %filters = flow.tensor.reshape %weights : {weights} -> {filters}
   %flat = flow.tensor.reshape %data : {data} -> {flat}
   %across = arith.constant dense<{across}> : {table}
-  %zeros = arith.constant dense<0.0> : {sums}
-  %sums = linalg.generic {{indexing_maps = [{", ".join(maps)}], iterator_types = [{kinds}]}}
-      ins(%filters, %across : {filters}, {table}) outs(%zeros : {sums}) {{
-  ^bb0(%weight: f32, %step: i32, %sum: f32):
+  %room = tensor.empty() : {windows}
+  %windows = linalg.generic {{
+      indexing_maps = [affine_map<({every}) -> (j)>, affine_map<({every}) -> ({every})>],
+      iterator_types = [{kinds}]}} ins(%across : {table}) outs(%room : {windows}) {{
+  ^bb0(%step: i32, %unused: f32):
     {indices}
     %down = affine.apply {geometry["down"]}(%i)
-    %right = arith.index_cast %step : i32 to index
-    %at = affine.min affine_map<(n, g, panel, c, place, down, right) ->
-        ((({slab}) * {channels} + c) * {plane} + place + down + right, {length - 1})>
-        (%image, %group, %panel, %channel, %place, %down, %right)
+    %over = arith.index_cast %step : i32 to index
+    %at = affine.min affine_map<(n, g, panel, c, place, down, over) ->
+        ((({slab}) * {channels} + c) * {plane} + place + down + over, {length - 1})>
+        (%image, %group, %panel, %channel, %place, %down, %over)
     %datum = tensor.extract %flat[%at] : {flat}
-    %product = arith.mulf %weight, %datum : f32
-    %more = arith.addf %sum, %product : f32
-    linalg.yield %more : f32
-  }} -> {sums}
-  %result = flow.tensor.reshape %sums : {sums} -> {result}
+    linalg.yield %datum : f32
+  }} -> {windows}
+  %left = flow.tensor.reshape %weights : {weights} -> {left}
+  %right = flow.tensor.reshape %windows : {windows} -> {right}
+  %zeros = arith.constant dense<0.0> : {sums}
+  %sums = linalg.batch_matmul ins(%left, %right : {left}, {right}) outs(%zeros : {sums}) -> {sums}
+  %by_group = flow.tensor.reshape %sums : {sums} -> {by_group}
+  %more_room = tensor.empty() : {by_image}
+  %by_image = linalg.transpose ins(%by_group : {by_group}) outs(%more_room : {by_image})
+      permutation = [2, 0, 3, 1, 4]
+  %result = flow.tensor.reshape %by_image : {by_image} -> {result}
   return %result : {result}
 }}"""
+
+
+def _tensor(*shape: int) -> str:
+    return f"tensor<{'x'.join(map(str, shape))}xf32>"
