@@ -112,6 +112,7 @@ def _scatter(operation: Any) -> list[Any]:
 
 _RESTATEMENTS: dict[str, Callable[[Any], Sequence[Any]]] = {
     "util.optimization_barrier": lambda operation: list(operation.operands),
+    "flow.tensor.clone": lambda operation: [operation.operands[0]],
     "flow.tensor.tie_shape": lambda operation: [operation.operands[0]],
     "flow.tensor.splat": lambda x: [_make("tensor.splat", x.result.type, *x.operands)],
     "flow.tensor.reshape": _reshape,

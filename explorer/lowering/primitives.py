@@ -38,12 +38,18 @@ def _reshape(op: Op, operands: Operands) -> list[str]:
 
 
 def fenced(value: Value, operands: Operands) -> str:
-    """The value behind a barrier that no fusion crosses."""
+    """A copy, which no fusion crosses, and which IREE leaves out where that is safe."""
     id = operands.to_builtin(operands.ids[value], value.type)
-    (id,) = operands.define(f"util.optimization_barrier {id} : {syntax.builtin_type(value.type)}")
-    if not value.type.is_static:  # the barrier hides the sizes too
-        (id,) = operands.define(f"flow.tensor.tie_shape {id} : {_sized(value.type, operands)}")
+    (id,) = operands.define(f"flow.tensor.clone {id} : {_sized(value.type, operands)}")
     return operands.from_builtin(id, value.type)
+
+
+def _hidden(op: Op, operands: Operands) -> list[str]:
+    """A constant that cannot be folded. Not for other tensors: the barrier also hides that they
+    share memory, and IREE then overwrites one that is still needed."""
+    ((id, type),) = _tensors(op, operands)
+    (id,) = operands.define(f"util.optimization_barrier {id} : {type}")
+    return [operands.from_builtin(id, op.results[0].type)]
 
 
 def _size_as_tensor(op: Op, operands: Operands) -> list[str]:
@@ -190,7 +196,8 @@ POWER = _elementwise("math.powf")
 SHIFT_LEFT = _elementwise("arith.shli")
 SHIFT_RIGHT = _elementwise("arith.shrsi")
 BITCAST = Primitive("arith.bitcast", _bitcast)
-FENCE = Primitive("util.optimization_barrier", lambda op, operands: [fenced(op.args[0], operands)])
+FENCE = Primitive("flow.tensor.clone", lambda op, operands: [fenced(op.args[0], operands)])
+HIDDEN = Primitive("util.optimization_barrier", _hidden)
 REDUCE = Primitive("explorer.reduce", _reduce)
 GATHER_ROWS = Primitive("explorer.gather_rows", _gather_rows)
 PATCHES = Primitive("explorer.patches", _patches)

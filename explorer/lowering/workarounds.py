@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import collections
+import functools
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -9,7 +12,7 @@ from typing import Any
 import torch
 
 from explorer.graph import Graph, Op, TensorType, Value
-from explorer.lowering.primitives import FENCE, REDUCE
+from explorer.lowering.primitives import FENCE, HIDDEN, REDUCE, SCATTER_ROWS
 
 aten: Any = torch.ops.aten
 
@@ -17,25 +20,28 @@ _REDUCING = {
     *(REDUCE, aten.mm.default, aten.bmm.default, aten.convolution.default),
     *(aten.max_pool2d.default, aten.cumsum.default, aten.argmax.default, aten.argmin.default),
 }
+_IN_PLACE = {SCATTER_ROWS, aten.slice_scatter.default, aten.select_scatter.default}
 
+Use = tuple[Op, int]  # an op, and the place of one of its operands
 # The ops that compute a stand-in for a value, on behalf of the op that takes it.
 Disguise = Callable[[Value, Op], list[Op]]
 
 
 def with_workarounds(graph: Graph, device: str) -> Graph:
     graph = _disguised(graph, _constant_terms(graph), _plus_hidden_zero)
+    graph = _disguised(graph, _destinations_that_are_read(graph), _copied)
     if device == "vulkan":
         graph = _disguised(graph, _zero_factors(graph), _plus_hidden_zero)
         graph = _disguised(graph, _broadcast_reductions(graph), _fenced)
     return graph
 
 
-def _constant_terms(graph: Graph) -> Iterator[tuple[Op, Value]]:
+def _constant_terms(graph: Graph) -> Iterator[Use]:
     """MLIR's vectorizer adds a constant once where a reduction should add it n times."""
     varying = set(graph.inputs)
     for op in graph.ops:
         if op.target is REDUCE and op.args[1] in ("sum", "prod") and op.args[0] not in varying:
-            yield op, op.args[0]
+            yield op, 0
         if _surely_varies(op, varying):
             varying.update(op.results)
 
@@ -50,52 +56,61 @@ def _surely_varies(op: Op, varying: set[Value]) -> bool:
     return any(x in varying and x.type.dtype.is_floating_point for x in operands)
 
 
-def _zero_factors(graph: Graph) -> Iterator[tuple[Op, Value]]:
+def _destinations_that_are_read(graph: Graph) -> Iterator[Use]:
+    """IREE writes in place even when it reads from the destination, as in `x[1:] = x[:-1].clone()`.
+
+    Its simplifications may make one of any two values that come from the same inputs.
+    """
+    origins = {value: 1 << place for place, value in enumerate(graph.inputs)}
+    for op in graph.ops:
+        masks = [origins[operand] for operand in op.operands]
+        if op.target in _IN_PLACE and (masks[0] & masks[-1] or masks[0] == masks[-1]):
+            yield op, 0
+        origins.update(dict.fromkeys(op.results, functools.reduce(operator.or_, masks, 0)))
+
+
+def _zero_factors(graph: Graph) -> Iterator[Use]:
     """Vulkan drivers fold `x * 0` to 0, which loses a NaN."""
     zeros: set[Value] = set()
     for op in graph.ops:
         if op.target is aten.mul.Tensor and op.results[0].type.dtype.is_floating_point:
-            yield from ((op, x) for x in op.operands if x in zeros)
+            yield from ((op, place) for place, x in enumerate(op.operands) if x in zeros)
         is_literal_zero = op.target is aten.scalar_tensor.default and op.args[0] == 0
         if is_literal_zero or (op.operands and zeros.issuperset(op.operands)):
             zeros.update(op.results)
 
 
-def _broadcast_reductions(graph: Graph) -> Iterator[tuple[Op, Value]]:
+def _broadcast_reductions(graph: Graph) -> Iterator[Use]:
     """For SPIR-V, a reduction fused with a consumer that broadcasts it is wrong at some sizes."""
     reduced: set[Value] = set()
     for op in graph.ops:
         if op.target in _REDUCING:
             reduced.update(op.results)
         elif op.target is not FENCE:
-            for x in filter(reduced.__contains__, op.operands):
-                if all(result.type.numel == x.type.numel for result in op.results):
+            for place, x in enumerate(op.operands):
+                if x in reduced and all(y.type.numel == x.type.numel for y in op.results):
                     reduced.update(op.results)
-                else:
-                    yield op, x
+                elif x in reduced:
+                    yield op, place
 
 
-def _disguised(graph: Graph, uses: Iterable[tuple[Op, Value]], disguise: Disguise) -> Graph:
-    wanted = set(uses)
-    stand_ins: dict[Value, Value] = {}
+def _disguised(graph: Graph, uses: Iterable[Use], disguise: Disguise) -> Graph:
+    places: dict[Op, list[int]] = collections.defaultdict(list)
+    for op, place in uses:
+        places[op].append(place)
     ops: list[Op] = []
-
-    def operand_of(op: Op) -> Callable[[Value], Value]:
-        def operand(value: Value) -> Value:
-            if (op, value) not in wanted:
-                return value
-            if value not in stand_ins:
-                ops.extend(disguise(value, op))
-                (stand_ins[value],) = ops[-1].results
-            return stand_ins[value]
-
-        return operand
-
-    users = {op for op, _ in wanted}
     for op in graph.ops:
-        changed = op.with_operands(operand_of(op)) if op in users else op
-        ops.append(changed)
+        operands = list(op.operands) if op in places else []
+        for place in places.get(op, ()):
+            ops += disguise(operands[place], op)
+            (operands[place],) = ops[-1].results
+        ops.append(op.with_operands(_in_turn(operands)) if operands else op)
     return replace(graph, ops=tuple(ops))
+
+
+def _in_turn(values: Iterable[Value]) -> Callable[[Value], Value]:
+    remaining = iter(values)
+    return lambda _: next(remaining)
 
 
 def _part(origin: Op, name: str, target: Any, args: tuple[Any, ...], type: TensorType) -> Op:
@@ -107,10 +122,25 @@ def _fenced(value: Value, origin: Op) -> list[Op]:
     return [_part(origin, FENCE.name, FENCE, (value,), value.type)]
 
 
-def _plus_hidden_zero(value: Value, origin: Op) -> list[Op]:
-    """The compiler cannot see through the fence, so the sum is not a constant to it."""
-    scalar = TensorType((), value.type.dtype)
+def _hidden_zero(dtype: torch.dtype, origin: Op) -> list[Op]:
+    scalar = TensorType((), dtype)
     zero = _part(origin, "aten.scalar_tensor", aten.scalar_tensor.default, (0,), scalar)
-    (hidden,) = _fenced(zero.results[0], origin)
+    return [zero, _part(origin, HIDDEN.name, HIDDEN, zero.results, scalar)]
+
+
+def _plus_hidden_zero(value: Value, origin: Op) -> list[Op]:
+    """The compiler cannot see the zero, so the sum is not a constant to it."""
+    zero, hidden = _hidden_zero(value.type.dtype, origin)
     total = _part(origin, "aten.add.Tensor", aten.add.Tensor, (value, *hidden.results), value.type)
     return [zero, hidden, total]
+
+
+def _copied(value: Value, origin: Op) -> list[Op]:
+    """A choice that always falls on the value: a copy that the compiler cannot leave out."""
+    zero, hidden = _hidden_zero(torch.int32, origin)
+    truth = TensorType((), torch.bool)
+    holds = _part(origin, "aten.eq.Tensor", aten.eq.Tensor, zero.results + hidden.results, truth)
+    other, _ = _hidden_zero(value.type.dtype, origin)
+    choices = (*holds.results, value, *other.results)
+    choice = _part(origin, "aten.where.self", aten.where.self, choices, value.type)
+    return [zero, hidden, holds, other, choice, *_fenced(choice.results[0], origin)]

@@ -140,3 +140,17 @@ def test_a_reduction_that_is_broadcast_again_is_right(device):
         return F.normalize(a), b.softmax(0), c / (c * c).sum(0), c * (c[:, 0] @ c)
 
     assert_like_eager(model, *map(torch.rand, [(2, 3, 20), (3, 100), (2, 100)]), device=device)
+
+
+def test_a_write_may_take_its_values_from_its_own_destination(device):
+    def shifted(x, dim):
+        x.narrow(dim, 1, 3).copy_(x.narrow(dim, 0, 3).clone())
+        return x
+
+    def model(x, i):
+        y, order = x * 2, torch.arange(5).roll(1)
+        scattered = y.scatter_add(0, i, y), (x * 3).index_copy(0, order, x * 3)
+        kinds = x * 5, x > 0.5, (x * 99).to(torch.uint8), x.bfloat16()
+        return y, scattered, [shifted(z, dim % 2) for dim, z in enumerate(kinds)], shifted(x, 0)
+
+    assert_like_eager(model, torch.rand(5, 4), torch.randint(5, (5, 4)), device=device)

@@ -14,7 +14,14 @@ import torch
 from explorer.errors import OutOfRangeError
 from explorer.lowering.expansion import CannotLower, check, native, result_types, torch_shape
 from explorer.lowering.primitives import GATHER_ROWS, SCATTER_ROWS
-from explorer.lowering.rules.registry import Tensor, aten, positions, prefer_decomposition, rule
+from explorer.lowering.rules.registry import (
+    Tensor,
+    aten,
+    fence,
+    positions,
+    prefer_decomposition,
+    rule,
+)
 
 
 def in_range(index: Tensor, size: Any, wraps: bool = False) -> Tensor:
@@ -82,8 +89,8 @@ def scatter_rows(x: Tensor, indices: list[Tensor], values: Tensor, combine: str)
     written = native(
         SCATTER_ROWS,
         view.matrix,
-        view.rows,
-        updates,
+        fence(view.rows),  # IREE fails when it folds a reshape into a scatter
+        fence(updates),
         combine,
         shape=view.matrix.shape,
         dtype=x.dtype,

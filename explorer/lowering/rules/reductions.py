@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from explorer.lowering.expansion import CannotLower, native, result_types
-from explorer.lowering.primitives import FENCE, REDUCE
-from explorer.lowering.rules.registry import Tensor, aten, positions, rule
+from explorer.lowering.primitives import REDUCE
+from explorer.lowering.rules.registry import Tensor, aten, fence, positions, rule
 
 _LONGEST_SUM, _STAGE = 8192, 512
 _LONGEST_SORT = 2048  # ranking by comparison takes the square of the length
@@ -139,11 +139,6 @@ def _longest_dynamic(size: Any) -> int:
     if size > limit:  # the comparison becomes a condition on the size
         raise CannotLower("it scans a dynamic dimension that is too long")
     return limit
-
-
-def fence(x: Tensor) -> Tensor:
-    """Keeps the compiler from computing `x` anew at each of its uses."""
-    return native(FENCE, x, shape=x.shape, dtype=x.dtype)
 
 
 @rule(aten.cumsum.default)

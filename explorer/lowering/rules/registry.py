@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from explorer.lowering.expansion import native
+from explorer.lowering.primitives import FENCE
 from explorer.recording import torch_private
 
 aten: Any = torch.ops.aten
@@ -32,6 +34,11 @@ def prefer_decomposition(*ops: Any) -> None:
         function = torch_private.decomposition(op)
         assert function is not None, op
         RULES[op] = function
+
+
+def fence(x: Tensor) -> Tensor:
+    """Keeps the compiler from fusing `x` into its uses, or computing it anew at each."""
+    return native(FENCE, x, shape=x.shape, dtype=x.dtype)
 
 
 def positions(size: Any, dim: int, rank: int) -> Tensor:

@@ -12,8 +12,8 @@ import torch
 
 from explorer.graph import TensorType
 from explorer.lowering.expansion import native, opaque, vector_registers
-from explorer.lowering.primitives import FENCE, PATCHES
-from explorer.lowering.rules.registry import Tensor, aten
+from explorer.lowering.primitives import PATCHES
+from explorer.lowering.rules.registry import Tensor, aten, fence
 from explorer.lowering.tiled_product import Registers, TiledProduct, best_tile
 
 Ints = Sequence[int]
@@ -97,13 +97,9 @@ def weight_gradient(
     batch, filters, *counts = gradient.shape
     if not _registers_for(x, gradient) or gradient.numel() * math.prod(shape[1:]) < LARGE_PRODUCT:
         return None
-
-    def alone(x: Tensor) -> Tensor:
-        return native(FENCE, x, shape=x.shape, dtype=x.dtype)
-
     options = tuple(stride), tuple(dilation)
-    patches = native(PATCHES, alone(x), *options, shape=[*shape[1:], batch, *counts], dtype=x.dtype)
-    columns = alone(patches).view(math.prod(shape[1:]), -1).mT
+    patches = native(PATCHES, fence(x), *options, shape=[*shape[1:], batch, *counts], dtype=x.dtype)
+    columns = fence(patches).view(math.prod(shape[1:]), -1).mT
     return (gradient.transpose(0, 1).reshape(filters, -1) @ columns).reshape(shape)
 
 
