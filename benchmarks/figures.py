@@ -30,11 +30,10 @@ def llama() -> None:
     weights = sum(torch.Size(parameter.shape).numel() for parameter in computation.parameters)
     lines = computation.to_string().count("\n")
     computation.draw(fit="slide").to_pdf()
-    whose = (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
-    ours, graphviz = (resource.getrusage(who).ru_maxrss * 1024 / 1e9 for who in whose)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     print(
         f"Llama, {weights / 1e9:.1f}B weights, {lines} lines of MLIR, traced and drawn: "
-        f"peak memory {ours:.2f} GB, and at most {graphviz:.2f} GB in Graphviz's process"
+        f"peak memory {peak:.2f} GB"
     )
 
 
@@ -42,7 +41,7 @@ def growth() -> None:
     small, large = (traced(transformers.GPT2LMHeadModel, n_layer=n) for n in (13, 136))
     for fit in (None, "slide"):
         costs: dict[explorer.Computation, list[float]] = {small: [], large: []}
-        for _ in range(9):
+        for _ in range(21):
             for computation, seconds in costs.items():
                 start = cpu_seconds()
                 computation.draw(fit=fit)

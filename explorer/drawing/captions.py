@@ -101,7 +101,8 @@ def weight_lines(names: Sequence[str], within: str) -> list[str]:
     by_module: dict[str, list[str]] = {}
     for name in sorted(names, key=lambda name: "weight" not in name.rpartition(".")[2]):
         by_module.setdefault(name.rpartition(".")[0], []).append(name)
-    lines, left = [], len(names)
+    lines: list[str] = []
+    left = len(names)
     for first, *others in list(by_module.values())[:2]:
         line = shortened(first, within)
         if lines and (text.width(line) > _CAPTION_WIDTH or len(names) > 4):

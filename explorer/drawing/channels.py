@@ -52,7 +52,8 @@ def _arrivals(links: list[Link], row: list[Slot]) -> tuple[dict[Link, float], fr
     entering = collections.defaultdict(list)
     for source, target in links:
         entering[target].append(source)
-    arrivals, sideways = {}, set()
+    arrivals: dict[Link, float] = {}
+    sideways = set()
     for target, sources in entering.items():
         sources.sort(key=lambda source: source.x)
         nearest = min(sources, key=lambda source: abs(source.x - target.x))

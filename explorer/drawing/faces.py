@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from explorer.drawing import text
 from explorer.drawing.diagram import Cluster, Node
+from explorer.drawing.text import SMALL
 
 SIGN = 22.0
 STACK = 4.0  # by which the card behind a repeated block sticks out
@@ -19,7 +20,7 @@ _TITLE_WIDTH = 150
 
 class Line(NamedTuple):
     text: str
-    size: float = text.SMALL
+    size: float = SMALL
     bold: bool = False
     is_muted: bool = False
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import math
 import os
+import re
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -18,6 +19,8 @@ from explorer.errors import ExplorerError
 FORMATS = ("svg", "pdf", "png", "dot")
 _MOST_PIXELS = 150e6
 _NOTEBOOK_PIXELS = 4e6
+_NOTEBOOK_WIDTH = 820  # pixels
+_SIZE = re.compile(r'width="[\d.]+pt" height="[\d.]+pt"')
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,10 +82,11 @@ class Figure:
     def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, str], dict[str, Any]]:
         """With a PNG, because a notebook that is not trusted ignores SVG."""
         png = self.to_png(max(1, min(144, self._dpi_for(_NOTEBOOK_PIXELS))))
-        data = {"image/svg+xml": self._svg, "image/png": base64.b64encode(png).decode()}
-        return {**data, "text/plain": repr(self)}, {
-            "image/png": {"width": round(self.width * 4 / 3)}
-        }
+        scale = min(4 / 3, _NOTEBOOK_WIDTH / self.width)  # JupyterLab would cut a wider SVG off
+        width, height = round(self.width * scale), round(self.height * scale)
+        svg = _SIZE.sub(f'width="{width}" height="{height}"', self._svg, count=1)
+        data = {"image/svg+xml": svg, "image/png": base64.b64encode(png).decode()}
+        return {**data, "text/plain": repr(self)}, {"image/png": {"width": width}}
 
     def __repr__(self) -> str:
         return (

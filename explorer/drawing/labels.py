@@ -14,6 +14,7 @@ from explorer.graph import Op, Value, is_symbolic
 SIGNS = {"add": "+", "mul": "×", "sub": "−", "div": "÷"}
 RECURRENT = ("LSTM", "GRU", "RNN")
 _PRODUCTS = ("addmm", "mm", "bmm", "matmul", "linear", "baddbmm", "mv", "addmv")
+_POOL = re.compile(r"(max|avg)_pool(\d)d")
 _WORDS = {
     "cat": "Concat",
     "constant_pad_nd": "Pad",
@@ -126,7 +127,7 @@ def _sized_label(step: Step, op: Op, name: str) -> str:
         return "Global AvgPool"
     if name == "embedding":
         return f"Embedding {shape[-1]}"
-    if (pool := re.match(r"(max|avg)_pool(\d)d", name)) and len(op.args) > 1:
+    if (pool := _POOL.match(name)) and len(op.args) > 1:
         window = _per_axis(op.args[1], int(pool[2]))
         stride = _per_axis(op.args[2], int(pool[2])) if op.args[2:] and op.args[2] else window
         return f"{pool[1].title()}Pool {_window(window)}{_stride(stride, '/')}"

@@ -101,7 +101,9 @@ def nest(subject: Subject, steps: Sequence[Step]) -> Group:
             scopes = (Scope(phase, PHASE), *scopes)
         if scopes != previous:
             shared = 0
-            while scopes[shared:] and scopes[shared : shared + 1] == previous[shared : shared + 1]:
+            for new, old in zip(scopes, previous, strict=False):
+                if new.path != old.path or (new is not old and new != old):
+                    break
                 shared += 1
             del stack[shared + 1 :]
             for scope in scopes[shared:]:
@@ -117,9 +119,10 @@ def nest(subject: Subject, steps: Sequence[Step]) -> Group:
         stack[-1].children.append(step)
         for group in stack:
             group.steps.append(step)
-            group.weight += 1
     for group in (root, *root.descendants()):
-        if not group.is_layer and group.kind != UPDATE:
+        group.weight = len(group.steps)
+        own_steps = sum(isinstance(child, Step) for child in group.children)
+        if own_steps >= _LEAST_STEPS_IN_A_FUNCTION and not group.is_layer and group.kind != UPDATE:
             _gather_functions(group)
     return root
 

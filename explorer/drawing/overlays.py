@@ -29,7 +29,7 @@ class Overlay:
     """
 
     title: str
-    values: Mapping[Key, Any]
+    values: Mapping[Any, Any]
     unit: str = ""
     combine: Callable[[Sequence[float]], float] = sum
     remark: str = ""  # for the legend

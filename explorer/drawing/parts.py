@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import collections
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from explorer.drawing.diagram import Box, Cluster, Diagram, Node
 from explorer.drawing.overlays import handles_of
 from explorer.drawing.steps import Step, Subject
+from explorer.graph import Graph
 
 _MOST_LISTED = 12
 _UNPLACED = Box(0, 0, 0, 0)
@@ -29,39 +32,58 @@ class Part:
     box: Box = _UNPLACED
 
 
+class _Contents(NamedTuple):
+    """Of one step with its folded copies. Found once, since each cluster around it asks again."""
+
+    ops: list[int]
+    handles: list[int]
+    inputs: list[int]
+    modules: list[str]
+
+    @classmethod
+    def of(cls, step: Step, graph: Graph) -> _Contents:
+        copies = (step, *step.twins)
+        ops = [position for copy in copies for position in copy.ops]
+        return cls(
+            ops,
+            [handle for position in ops for handle in handles_of(graph.ops[position])],
+            [position for copy in copies for position in copy.inputs],
+            [copy.origin.module for copy in copies],
+        )
+
+
 def find_parts(subject: Subject, diagram: Diagram) -> dict[Node | Cluster, Part]:
     parts: dict[Node | Cluster, Part] = {}
-    inside = collections.defaultdict(list)
+    inside: dict[Cluster, dict[Step, _Contents]] = collections.defaultdict(dict)
     for number, node in enumerate(diagram.nodes):
         kind = "repeat" if node.form == "stack" else "module" if node.key else node.steps[0].kind
-        parts[node] = _part(subject, f"n{number}", kind, node, node.steps)
+        contents = {step: _Contents.of(step, subject.graph) for step in node.steps}
+        parts[node] = _part(subject, f"n{number}", kind, node, contents)
         for cluster in node.clusters:
-            inside[cluster] += node.steps
-    for number, (cluster, steps) in enumerate(inside.items()):
-        parts[cluster] = _part(subject, f"c{number}", cluster.style, cluster, steps)
+            inside[cluster] |= contents
+    for number, (cluster, contents) in enumerate(inside.items()):
+        parts[cluster] = _part(subject, f"c{number}", cluster.style, cluster, contents)
     return parts
 
 
 def _part(
-    subject: Subject, id: str, kind: str, item: Node | Cluster, shown: Sequence[Step]
+    subject: Subject, id: str, kind: str, item: Node | Cluster, contents: dict[Step, _Contents]
 ) -> Part:
-    graph = subject.graph
-    steps = [x for step in shown for x in (step, *step.twins)]
-    ops = sorted(position for step in steps for position in step.ops)
-    handles = sorted({x for position in ops for x in handles_of(graph.ops[position])})
-    inputs = sorted({position for step in steps for position in step.inputs})
+    shown, columns = list(contents), zip(*contents.values(), strict=True)
+    *positions, modules = (dict.fromkeys(itertools.chain(*column)) for column in columns)
+    ops, handles, inputs = (tuple(sorted(found)) for found in positions)
     depth = item.module.count(".") + 1
-    paths = {".".join(x.origin.module.split(".")[:depth]): None for x in steps if item.module}
+    paths = {".".join(x.split(".", depth)[:depth]): None for x in modules if item.module}
     names = list(dict.fromkeys(step.name for step in shown if step.op))
     lines = [
         item.label,
         _some(list(paths)),
         _some(names),
-        _some([subject.name(position) for position in inputs]) if names else "",
+        _some([subject.name(position) for position in inputs[: _MOST_LISTED + 1]]) if names else "",
         shown[0].origin.place if len(shown) == 1 and shown[0].origin.stack else "",
     ]
     description = "\n".join(dict.fromkeys(filter(None, lines)))
-    numbers = tuple(ops), tuple(handles), tuple(inputs)
+    numbers = ops, handles, inputs
     return Part(id, kind, item.label, item.key, item.module, tuple(paths), *numbers, description)
 
 

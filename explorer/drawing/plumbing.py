@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from explorer.graph import Graph, Kind, Op, Value
 
-_MOVES = re.compile(
+
+def _names_like(pattern: str) -> Callable[[str], bool]:
+    return functools.cache(lambda name: bool(re.fullmatch(pattern, base_name(name), re.VERBOSE)))
+
+
+_moves = _names_like(
     r"""
     (unsafe_)?(view|reshape|split|chunk)(_as|_with_sizes|_as_real|_as_complex|_alias)?(_copy)?
     | (t|transpose|permute|movedim|expand|(un)?squeeze|(un)?flatten|alias|detach)(_copy)?
@@ -20,11 +25,10 @@ _MOVES = re.compile(
     | (expand|collapse)_shape | extract_slice | broadcast(_to)? | (bit|index_)?cast
     | import | export | barrier | subview | (to|from)_builtin_tensor | List(Construct|Unpack)
     | encode | (un)?set_encoding | dim | size | sizeof | await | transfer | optimization_barrier
-    """,
-    re.VERBOSE,
+    """
 )
-_TAKES_ONLY_A_SHAPE = re.compile(r"(ones|zeros|empty|full)_like|new_(ones|zeros|empty|full)")
-_ALWAYS_SHOWN = re.compile(r"dispatch|execute|call|embedding|.*mm|.*matmul|conv.*")
+_takes_only_a_shape = _names_like(r"(ones|zeros|empty|full)_like|new_(ones|zeros|empty|full)")
+_is_always_shown = _names_like(r"dispatch|execute|call|embedding|.*mm|.*matmul|conv.*")
 _INTEGER_TYPE = re.compile(r"\b(?:\S*x)?(?:s?i(?:1|32|64)|index)>?$")
 _LAYER_LIKE = re.compile(r"Norm(\dd)?$|Activation$|ELU|Conv1D$|Embedding$|Linear$|Depth$|DropPath")
 _CONSTANT = re.compile(r"constant(_\d+)?")
@@ -35,11 +39,6 @@ def base_name(name: str) -> str:
     """ "add" for "aten.add_.Tensor" and "torch.aten.add.Tensor"; "dispatch" for "flow.dispatch"."""
     parts = name.removeprefix("torch.").split(".")
     return (parts[1] if parts[0] in ("aten", "prims") and parts[1:] else parts[-1]).strip("_")
-
-
-@functools.cache
-def _matches(pattern: re.Pattern[str], name: str) -> bool:
-    return bool(pattern.fullmatch(base_name(name)))
 
 
 @functools.cache
@@ -67,7 +66,7 @@ def find_plumbing(graph: Graph, operands: Sequence[tuple[Value, ...]]) -> list[b
     masks = {x for x in graph.inputs if is_constant(graph, x) or _holds_indices(x.type)}
     moves, builds = [], []
     for op, used in zip(graph.ops, operands, strict=True):
-        moves.append(op.kind is Kind.ASSERTION or _matches(_MOVES, op.name))
+        moves.append(op.kind is Kind.ASSERTION or _moves(op.name))
         builds.append(_builds_mask(op, masks.issuperset(used)))
         if builds[-1]:
             masks.update(op.results)
@@ -82,6 +81,5 @@ def find_plumbing(graph: Graph, operands: Sequence[tuple[Value, ...]]) -> list[b
 
 
 def _builds_mask(op: Op, has_only_masks: bool) -> bool:
-    if op.kind is not Kind.PURE or _matches(_ALWAYS_SHOWN, op.name):
-        return False
-    return has_only_masks or _matches(_TAKES_ONLY_A_SHAPE, op.name)
+    needs_no_data = has_only_masks or _takes_only_a_shape(op.name)
+    return needs_no_data and op.kind is Kind.PURE and not _is_always_shown(op.name)

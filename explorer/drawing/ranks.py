@@ -43,7 +43,7 @@ def rank(diagram: Diagram, stubs_for_all_long_edges: bool) -> Ranking:
         latest.setdefault(edge.target, edge)
     long = {edge for edge in diagram.edges if span(edge) >= _LONG and not edge.is_residual}
     shares = collections.Counter(edge.source for edge in long)
-    stubs = {}
+    stubs: dict[Edge, None] = {}
     for edge in diagram.edges:
         phases = [node.steps[0].origin.phase for node in (edge.source, edge.target)]
         if phases[0] != phases[1]:

@@ -241,7 +241,7 @@ def _type_leaving(node: Node, step: Step, view: View | None, is_returned: bool) 
             return view.source.scopes[:level] == made.source.scopes[:level]
         # A product is taken of matrices, and a view on the same line restores the batch.
         old, new = (getattr(x.type, "shape", ()) for x in (made, view))
-        return view.source == made.source and len(new) > len(old) > 1 and new[-1] == old[-1]
+        return view.source == made.source and len(new) > len(old) > 1 and new[-1:] == old[-1:]
 
     return next(filter(is_inside, views), made).type
 

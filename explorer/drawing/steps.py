@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from explorer.drawing.plumbing import find_plumbing, is_constant, is_layer
 from explorer.graph import Graph, Op, Scope, Source, Value
@@ -26,7 +27,8 @@ class Subject:
         return self.graph.names.get(self.graph.inputs[position], f"arg{position}")
 
 
-class View(NamedTuple):
+@dataclass(eq=False, slots=True)
+class View:
     """A tensor on its way through plumbing. The first view is the result of a step."""
 
     type: Any
@@ -81,11 +83,14 @@ def find_steps(subject: Subject, plumbing: bool) -> list[Step]:
             behind[value] = (add(step, ()),)
     owners: list[Step | None] = []
     for op, used, is_hidden in zip(graph.ops, operands, hidden, strict=True):
+        source = op.source
         if is_hidden:
-            found = tuple(dict.fromkeys(x for value in used for x in behind.get(value, ())))
-            owners.append(_adopter(op, found))
+            found = behind.get(used[0], ()) if used else ()
+            if used[1:]:
+                found = tuple(dict.fromkeys(x for value in used for x in behind.get(value, ())))
+            owners.append(_adopter(source, found))
         else:
-            type, source = op.results[0].type if op.results else None, op.source
+            type = op.results[0].type if op.results else None
             step = Step("op", op, op.name, type, origin=source, scopes=source.scopes)
             found = (add(step, used),)
             owners.append(step)
@@ -93,9 +98,9 @@ def find_steps(subject: Subject, plumbing: bool) -> list[Step]:
         for result in op.results:
             behind[result] = found
             if not is_hidden:
-                views[result] = View(result.type, op.source)
+                views[result] = View(result.type, source)
             elif used and used[0] in views and found == behind[used[0]]:
-                views[result] = View(result.type, op.source, views[used[0]])
+                views[result] = View(result.type, source, views[used[0]])
     for position, name in _shown_outputs(subject, views).items():
         value = graph.outputs[position]
         add(Step("output", None, name, value.type), [value])
@@ -107,7 +112,7 @@ def _shown_outputs(subject: Subject, views: Mapping[Value, View]) -> dict[int, s
     """A step of the lazy device returns every tensor that is still alive, without a name. Its
     gradients and its optimizer's state are left out where the update shows what became of them."""
     graph, names = subject.graph, subject.output_names
-    has_update = any(op.source.phase == "optimizer" for op in graph.ops)
+    has_update = any(views[x].source.phase == "optimizer" for x in graph.outputs if x in views)
     kinds = {}
     for position, value in enumerate(graph.outputs):
         phase = views[value].source.phase if value in views else "forward"
@@ -119,12 +124,12 @@ def _shown_outputs(subject: Subject, views: Mapping[Value, View]) -> dict[int, s
     return {position: names.get(position) or kind for position, kind in kinds.items()}
 
 
-def _adopter(op: Op, behind: tuple[Step | int, ...]) -> Step | None:
-    """The step of the same layer or line whose result `op` reshapes, as `linear` does a product."""
-    step, scopes = behind[0] if len(behind) == 1 else None, op.source.scopes
+def _adopter(source: Source, behind: tuple[Step | int, ...]) -> Step | None:
+    """The step of the same layer or line whose result an op reshapes, as in `linear`."""
+    step, scopes = behind[0] if len(behind) == 1 else None, source.scopes
     if not isinstance(step, Step) or step.op is None or step.scopes != scopes:
         return None
-    return step if step.origin == op.source or (scopes and is_layer(scopes[-1].kind)) else None
+    return step if (scopes and is_layer(scopes[-1].kind)) or step.origin == source else None
 
 
 def _share_out(
@@ -136,9 +141,8 @@ def _share_out(
     """Gives each hidden op to a step, so that its cost and its handle are in the picture."""
     readers: dict[Value, Step] = {}
     for position in reversed(range(len(owners))):
-        if owners[position] is None:
-            results = graph.ops[position].results
-            owners[position] = next((readers[x] for x in results if x in readers), None)
+        for result in graph.ops[position].results:
+            owners[position] = owners[position] or readers.get(result)
         if owner := owners[position]:
             for value in operands[position]:
                 readers[value] = owner
@@ -151,6 +155,8 @@ def _share_out(
 
 def _with_unshown_weights(subject: Subject, steps: list[Step]) -> list[Step]:
     """A renamed weight that only plumbing reads becomes an input, so that its name shows."""
+    if not subject.renamed:
+        return steps
     shown = {position for step in steps for position in step.inputs}
     lone = [
         Step("input", None, subject.name(position), value.type, inputs=[position])
@@ -162,16 +168,24 @@ def _with_unshown_weights(subject: Subject, steps: list[Step]) -> list[Step]:
 
 def chosen_names(subject: Subject) -> set[int]:
     """The weights whose names a person chose, as opposed to their module's path."""
-    roots = {x.partition(".")[0] for x in {op.source.module for op in subject.graph.ops}} - {""}
-    chosen = set()
-    for position, value in enumerate(subject.graph.inputs):
-        name = subject.name(position)
-        is_tied = name.endswith((".weight", ".bias"))  # and named after a module that never ran
-        is_path = is_tied or ("." in name and (not roots or name.partition(".")[0] in roots))
-        is_plain = is_path or _UNNAMED.fullmatch(name)
-        if value in subject.graph.weights and (value in subject.renamed or not is_plain):
-            chosen.add(position)
-    return chosen
+    graph = subject.graph
+
+    @functools.cache
+    def roots() -> set[str]:
+        return {x.partition(".")[0] for x in {op.source.module for op in graph.ops}} - {""}
+
+    def is_plain(name: str) -> bool:
+        if name.endswith((".weight", ".bias")):  # if tied, named after a module that never ran
+            return True
+        is_path = "." in name and (not roots() or name.partition(".")[0] in roots())
+        return is_path or bool(_UNNAMED.fullmatch(name))
+
+    return {
+        position
+        for position, value in enumerate(graph.inputs)
+        if value in graph.weights
+        if value in subject.renamed or not is_plain(subject.name(position))
+    }
 
 
 def _type_in(step: Step, source: Step) -> Any:
@@ -184,7 +198,7 @@ def _type_in(step: Step, source: Step) -> Any:
 
 def focused(steps: Sequence[Step], path: str) -> list[Step]:
     """The steps inside a module, with an input or an output for each edge that leaves it."""
-    inside = {}
+    inside: dict[Step, None] = {}
     for step in steps:
         for level, scope in enumerate(step.scopes):
             if scope.path == path or scope.path.startswith(path + "."):

@@ -86,9 +86,7 @@ class Picture:
 
     def _identity(self, name: str, item: Node | Cluster, box: Box) -> dict[str, str]:
         self.parts[item] = part = replace(self.parts[item], box=self._canvas.box(box))
-        lists = {x: " ".join(map(str, getattr(part, x))) for x in ("handles", "ops", "inputs")}
-        words = {x: getattr(part, x) for x in ("id", "kind", "key", "module")}
-        data = {f"data_{key}": value for key, value in (words | lists).items()}
+        data = {f"data_{key}": getattr(part, key) for key in ("id", "kind", "key", "module")}
         return {"tip": part.description, "class_": name, **data}
 
     def _draw_cluster(self, cluster: Cluster, frames: Sequence[Frame]) -> None:
@@ -136,6 +134,10 @@ class Picture:
             canvas.rectangle(behind, 4, fill=fill, **pen)
         radius = min(box.height / 2, 13) if node.form in ("sign", "end") else 4
         canvas.rectangle(box, radius, class_="shape", fill=fill, **pen)
+        if node.is_marked and node.fill:  # or the outline would be lost against a dark fill
+            left, top, right, bottom = box.x + 2, box.y + 2, box.right - 2, box.bottom - 2
+            ring = canvas.path([(left, top), (right, top), (right, bottom), (left, bottom)], 0)
+            canvas.add("path", d=f"{ring}Z", fill="none", **canvas.pen(theme.paper, 1.5))
         ink = ink_on(fill) if node.fill else ""
         if node.form != "sign":
             self._write_inside(faces.node_face(node).lines, box, ink)

@@ -155,10 +155,11 @@ class Picture:
         for a, b in itertools.combinations(borders, 2):
             if a.meets(b) and not (a.holds(b) or b.holds(a)):
                 yield "two frames cross"
+        held = {part.id: set(part.ops) for part in (*self.figure.nodes, *self.figure.clusters)}
         for cluster, areas in frames.items():
             for node in self.groups("node"):
-                ops = set(node.get("data-ops").split())
-                is_member = ops <= set(cluster.get("data-ops").split())
+                ops = held[node.get("data-id")]
+                is_member = ops <= held[cluster.get("data-id")]
                 if ops and is_member != any(area.holds(boxes[node]) for area in areas):
                     yield f"{node.get('data-id')} is on the wrong side of {cluster.get('data-id')}"
         for (first, a), (second, b) in itertools.combinations(strokes, 2):

@@ -44,9 +44,11 @@ def test_the_svg_needs_no_browser(figure):
         assert image.crop((x + 5, y + 3, x + width - 5, y + height - 3)).getextrema()[0] < 100
 
 
-def test_a_notebook_gets_svg_and_png(figure):
-    data, _ = figure._repr_mimebundle_()
-    assert data["image/svg+xml"] == figure.to_svg() and data["image/png"].startswith("iVBOR")
+def test_a_notebook_gets_svg_and_png_that_fit_its_width(figure):
+    data, metadata = figure._repr_mimebundle_()
+    shrunk = figure.to_svg().replace('"960pt" height="540pt"', '"820" height="461"')
+    assert data["image/svg+xml"] == shrunk != figure.to_svg()
+    assert data["image/png"].startswith("iVBOR") and metadata["image/png"]["width"] == 820
 
 
 def test_awkward_names_stay_text():
