@@ -62,10 +62,11 @@ def sections() -> Iterator[str]:
         "old": old,
         "new": explorer.trace(model, x),
         "program": old.compile(),
+        "plain": old.compile(optimize=False),
     }
     calls = {
         "Overlays": {
-            "fusion": 'program.draw(fit="slide", overlay="fusion")',
+            "fusion": 'plain.draw(fit="slide", overlay="fusion")',
             "time": 'program.draw(fit="slide", overlay=program.profile(x))',
             "error": 'program.draw(fit="slide", overlay=program.verify(x))',
             "flops": 'gpt2.draw(fit="slide", overlay="flops")',
@@ -73,11 +74,11 @@ def sections() -> Iterator[str]:
             "diff": 'new.draw(fit="slide", overlay=explorer.diff(old, new))',
         },
         "Stages": {
-            "linalg": 'program.stages["linalg"].draw(fit="slide")',
-            "flow": 'program.stages["flow"].draw(fit="slide", focus="layer2.0")',
+            "linalg": 'plain.stages["linalg"].draw(fit="slide")',
+            "flow": 'plain.stages["flow"].draw(fit="slide", focus="layer2")',
         },
         "Themes": {
-            "dark": 'llama.draw(fit="slide", focus="model.layers.0", theme="dark")',
+            "dark": 'bert.draw(fit="slide", theme="dark")',
             "print": 'unet.draw(fit="slide", overlay="memory", theme="print")',
             "projector": 'resnet18.draw(fit="slide", highlight="layer3", theme="projector")',
         },
@@ -86,8 +87,9 @@ def sections() -> Iterator[str]:
         yield f"## {heading}\n"
         if heading == "Overlays":
             yield (
-                "`program` is ResNet-18 compiled for the CPU. `new` is that model with a GELU in "
-                "its stem and ten classes. The times are those of the machine that drew the page.\n"
+                "`program` is ResNet-18 compiled for the CPU, and `plain` is the same with "
+                "`optimize=False`. `new` is that model with a GELU in its stem and ten classes. "
+                "The times are those of the machine that drew the page.\n"
             )
         for name, call in named.items():
             yield picture(name, call, **variables)
