@@ -115,7 +115,7 @@ def _debug(bench: Bench) -> Document:
     whole = (program or subject.computation).debug_string()
     lines = whole.split("\n")
     handles: list[Sequence[int]] = [()] * len(lines)
-    declarations = {}
+    declarations: dict[int, int] = {}
     for stage, heading in (("aten", "JIT Graph:"), ("torch", "MLIR:")):
         text, start = subject.first_text(stage), lines.index(heading) + 1
         handles[start : start + len(text.handles)] = text.handles

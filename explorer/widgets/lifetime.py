@@ -47,7 +47,7 @@ class Transient(anywidget.AnyWidget):
 
     def close(self) -> None:
         super().close()
-        vars(self).pop("_repr_mimebundle_", None)  # which closing hid
+        self.__dict__.pop("_repr_mimebundle_", None)  # which closing hid
         if self.trait_has_value("layout"):
             self.layout.close()
 

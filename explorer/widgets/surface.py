@@ -36,7 +36,7 @@ class Surface(Transient):
     presenting = traitlets.Bool(False).tag(sync=True)
 
     _subject = traitlets.Dict().tag(sync=True)
-    _selection = traitlets.Dict(default_value=None, allow_none=True).tag(sync=True)
+    _selection: Any = traitlets.Dict(default_value=None, allow_none=True).tag(sync=True)
     _activity = traitlets.Unicode().tag(sync=True)
     _problem = traitlets.Dict(default_value=None, allow_none=True).tag(sync=True)
     _runs = traitlets.Dict().tag(sync=True)

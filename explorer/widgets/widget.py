@@ -26,6 +26,7 @@ from explorer.widgets.subjects import Subject
 from explorer.widgets.surface import Part, Reply, Surface, describe_error
 
 _STILL_PIXELS = 1400  # the longer side of the picture for readers with no kernel
+_MOST_OPS_DRAWN_AT_ONCE = 20_000
 
 
 class Explorer(Surface):
@@ -128,11 +129,13 @@ class Explorer(Surface):
 
     def _ipython_display_(self) -> None:
         """A widget with no kernel shows nothing, not even a fallback, so a picture follows it."""
-        data, metadata = self._repr_mimebundle_()
+        data, metadata = self._repr_mimebundle_() or ({}, {})
         display(data, metadata=metadata, raw=True)
         self._display_still()
 
     def _display_still(self) -> None:
+        if not self._is_quick:
+            return
         try:
             figure = pictures.still(self._bench)
             dpi = min(144, 72 * _STILL_PIXELS / max(figure.width, figure.height))
@@ -151,6 +154,11 @@ class Explorer(Surface):
     @property
     def _bench(self) -> Bench:
         return Bench(self._shown, self.device, self.optimize, self._jobs)
+
+    @property
+    def _is_quick(self) -> bool:
+        """Whether the graph can be drawn while the cell waits. If not, it is drawn when shown."""
+        return len(self._shown.graph.ops) <= _MOST_OPS_DRAWN_AT_ONCE
 
     @traitlets.validate("device")
     def _real_device(self, proposal: Any) -> str:
@@ -193,8 +201,9 @@ class Explorer(Surface):
             included = []
             if with_documents and self.stage in first:
                 themes = ("light", "dark") if self.theme == "auto" else (self.theme,)
-                graphs = [("graph", self.stage, theme, {}) for theme in themes]
-                for request in (("source",), ("ir", self.stage), *graphs):
+                requests: list[tuple[Any, ...]] = [("source",), ("ir", self.stage)]
+                requests += [("graph", self.stage, x, {}) for x in themes if self._is_quick]
+                for request in requests:
                     with contextlib.suppress(ExplorerError):  # the pane will ask, and be told
                         included.append((request, documents.make(bench, *request)))
             overview["views"] += ["steps"] if self._steps else []
@@ -216,7 +225,7 @@ class Explorer(Surface):
                 computation, self._history = self._steps.current()
                 shown = self.computation
                 if computation and (not shown or computation._plan is not shown._plan):
-                    subject = subjects.Traced(computation, None, f"step {self._history['shown']}")
+                    subject = subjects.Traced(computation, None, "lazy step")
                     self.device, self.optimize = next(iter(subject.programs))
                     self._show(subject)
         except Exception as error:  # this may be a timer's thread, whose errors nobody would see

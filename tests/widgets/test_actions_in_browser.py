@@ -111,7 +111,8 @@ def test_tracing_again_and_failing(lab, widget):
     assert lab.value("'bernoulli' in view.computation.to_string()")
     assert lab.value("(model.training, tuple(x.shape))") == (False, (2, 8))
 
-    trace("five")
+    inputs.get_by_label("Shape of x").fill("five")
+    inputs.get_by_label("Shape of x").press("Enter")
     expect(inputs.get_by_role("alert")).to_contain_text("list of sizes")
     trace("5, 7")
     expect(widget.root.locator(".alert")).to_contain_text("in encoder.0. RuntimeError")

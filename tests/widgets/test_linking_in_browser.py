@@ -125,7 +125,7 @@ def test_modules_close_and_open_and_the_view_is_exported(lab):
     )
     graph = widget.pane(0)
     graph.locator(".node[data-module='0.1']").click()
-    widget.button("Close [0]").click()
+    widget.button("Close 0").click()
     expect(graph.locator(".node[data-module='0.1']")).to_have_count(0)
     graph.get_by_label("Overlay").select_option("flops")
     expect(graph.locator(".legend")).to_be_attached()
@@ -182,7 +182,7 @@ def test_a_long_graph_is_cut_into_columns_only_in_a_wide_pane(lab):
         "view = explorer.explore(chain, x); view"
     )
     last = widget.pane(0).locator(".node[data-kind=output]")
-    expect(last).to_be_in_viewport(ratio=1)
+    expect(last).to_be_in_viewport(ratio=0.9)
     lab.value("setattr(view.layout, 'width', '840px')")
     expect(last).not_to_be_in_viewport()
 

@@ -18,6 +18,9 @@ OVERFLOWING = """(root) => [...root.querySelectorAll(".bar button, .bar select, 
     .filter((e) => e.getBoundingClientRect().right
         > e.closest(".bar").getBoundingClientRect().right)
     .map((e) => e.outerHTML)"""
+SHOWS_A_SELECTED_LINE = """(box) => [...box.querySelectorAll(".selected")]
+    .some((row) => row.offsetTop >= box.scrollTop - 1
+        && row.offsetTop < box.scrollTop + box.clientHeight)"""
 VIEWS = ("source", "graph", "ir", "debug", "parameters", "inputs", "results")
 
 
@@ -84,7 +87,7 @@ def test_the_handout_works_from_a_file_with_no_network(lab, widget, browser):
         expect(saved.show(0, "source").locator(".line.selected")).to_contain_text(["torch.tanh"])
         for stage in lab.value("list(view.program.stages)"):
             saved.stage(stage)
-            expect(saved.pane(1).locator(".line.selected").first).to_be_in_viewport()
+            assert saved.pane(1).locator(".scroller").evaluate(SHOWS_A_SELECTED_LINE), stage
         expect(saved.show(1, "kernels").locator("tr.selected").first).to_contain_text("tanh")
         expect(saved.show(1, "results")).to_contain_text("Matches eager")
         saved.button("Dark").click()

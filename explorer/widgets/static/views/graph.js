@@ -157,8 +157,12 @@ export class GraphView extends View {
     return cluster !== part && part.ops.length > 0 && part.ops.every((op) => cluster.ops.includes(op));
   }
 
+  /** A plain container is drawn with no frame, and can be closed all the same. */
   clusterAround(part) {
-    return part && this.parts.findLast((other) => other.isCluster && other.key && this.holds(other, part));
+    if (!part) return null;
+    const framed = this.parts.findLast((other) => other.isCluster && other.key && this.holds(other, part));
+    const path = part.key ? part.module.split(".").slice(0, -1).join(".") : part.module;
+    return framed ?? (path ? { key: path, label: path, isCluster: true } : null);
   }
 
   toggle(part) {

@@ -9,7 +9,11 @@ const MODES = [["", "As it is"], ["train", "Train"], ["eval", "Eval"]];
 export class InputsView extends View {
   constructor(store, pane) {
     super(store, pane);
-    this.form = h("form.form", { onsubmit: (event) => this.submit(event) });
+    this.form = h("form.form", {
+      onsubmit: (event) => this.submit(event),
+      // JupyterLab cancels the Enter that would submit the form.
+      onkeydown: (event) => event.key === "Enter" && event.target.matches("input") && this.submit(event),
+    });
     this.note = h("div.note", { "aria-live": "polite" });
     this.body = h("div.column", {}, this.form, this.note);
   }
