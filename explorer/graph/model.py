@@ -57,7 +57,13 @@ class Op:
 
     @property
     def operands(self) -> tuple[Value, ...]:
-        return tuple(x for x in leaves((self.args, *self.kwargs.values())) if type(x) is Value)
+        found = []
+        for argument in (*self.args, *self.kwargs.values()):  # flat, since this is asked so often
+            if type(argument) is Value:
+                found.append(argument)
+            elif type(argument) in (tuple, list):
+                found += [x for x in leaves(argument) if type(x) is Value]
+        return tuple(found)
 
     @property
     def source(self) -> Source:

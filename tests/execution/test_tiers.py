@@ -48,7 +48,7 @@ def test_only_the_op_that_crashes_the_compiler_moves_down_and_it_is_remembered(c
 
 def test_ops_that_fail_only_when_fused_are_kept_apart(compiler):
     compiler(
-        'case "$input" in *tensor.clone*) ;; *"aten.neg %0"*) echo "error: fused" >&2; exit 1;; esac'
+        'case "$input" in *.clone*) ;; *"aten.neg %0"*) echo "error: fused" >&2; exit 1;; esac'
     )
     assert not assert_like_eager(lambda x: -x.exp(), torch.randn(17)).fallbacks
 

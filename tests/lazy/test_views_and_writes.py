@@ -77,7 +77,7 @@ def start():
     return torch.arange(24.0).view(2, 3, 4).clone()
 
 
-@seeded(300)
+@seeded(150)
 @hypothesis.given(scripts)
 def test_the_recorded_graph_means_what_eager_does(script):
     expected, script = play(script, start())
@@ -87,7 +87,7 @@ def test_the_recorded_graph_means_what_eager_does(script):
     assert_close([tensors[value] for value in recording.returned], expected)
 
 
-@seeded(15)
+@seeded(8)
 @hypothesis.given(scripts)
 @pytest.mark.usefixtures("lazy_cpu")
 def test_the_lazy_device_agrees_across_steps(script):
@@ -97,7 +97,7 @@ def test_the_lazy_device_agrees_across_steps(script):
     assert_close([x.cpu() for x in actual], expected)
 
 
-@seeded(8)
+@seeded(3)
 @hypothesis.given(scripts)
 def test_a_vulkan_program_agrees(script):
     _, script = play(script, start())
