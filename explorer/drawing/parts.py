@@ -80,11 +80,17 @@ def _part(
         _some(list(paths)),
         _some(names),
         _some([subject.name(position) for position in inputs[: _MOST_LISTED + 1]]) if names else "",
-        shown[0].origin.place if len(shown) == 1 and shown[0].origin.stack else "",
+        _place(shown[0]) if len(shown) == 1 else "",
     ]
     description = "\n".join(dict.fromkeys(filter(None, lines)))
     numbers = ops, handles, inputs
     return Part(id, kind, item.label, item.key, item.module, tuple(paths), *numbers, description)
+
+
+def _place(step: Step) -> str:
+    """Not in a cell, whose number changes with each run, and the figure's bytes with it."""
+    stack = step.origin.stack
+    return stack[-1].place if stack and not stack[-1].cell else ""
 
 
 def _some(names: Sequence[str]) -> str:
