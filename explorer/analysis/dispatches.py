@@ -17,8 +17,20 @@ from explorer.graph import Graph, Op, Source
 from explorer.recording.provenance import unique
 
 
+class MadeOfOps:
+    ops: tuple[Op, ...]
+
+    @property
+    def handles(self) -> tuple[int, ...]:
+        return tuple(op.handle for op in self.ops)
+
+    @property
+    def sources(self) -> tuple[Source, ...]:
+        return tuple(dict.fromkeys(source for op in self.ops for source in op.sources))
+
+
 @dataclass(frozen=True, eq=False)
-class Dispatch:
+class Dispatch(MadeOfOps):
     """One launch of a kernel. Launches whose code is the same share a `kernel`."""
 
     index: int
@@ -30,14 +42,6 @@ class Dispatch:
     flops: int | None
     matmul_flops: int | None
     bytes: int | None
-
-    @property
-    def handles(self) -> tuple[int, ...]:
-        return tuple(op.handle for op in self.ops)
-
-    @property
-    def sources(self) -> tuple[Source, ...]:
-        return tuple(dict.fromkeys(source for op in self.ops for source in op.sources))
 
     @property
     def modules(self) -> tuple[str, ...]:

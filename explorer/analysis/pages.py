@@ -69,7 +69,8 @@ def of_graph(graph: Graph) -> Page:
     text, lines = graph_text(graph)
     ops = [
         StageOp(
-            **{name: getattr(op, name) for name in Op.__dataclass_fields__} | {"line": lines[op]},
+            **{name: getattr(op, name) for name in Op.__dataclass_fields__ if name != "line"},
+            line=lines[op],
             end_line=lines[op],
             handles=(op.handle,),
             parameters=tuple(graph.names[x] for x in op.operands if x in graph.names),
@@ -106,7 +107,9 @@ def add_mlir(page: Page, build: Build, unit: Unit, text: Listing, prefix: str = 
             last,
             unit.handles(positions),
             kernel=kernel and prefix + kernel,
-            parameters=tuple(dict.fromkeys(build.names[x] for x in taken if x in build.names)),
+            parameters=tuple(
+                dict.fromkeys(build.names[x] for x in taken if x and x in build.names)
+            ),
         )
         page.ops.append(page.entries.setdefault(entry, op))
         if entry.name in _EXECUTABLES:

@@ -63,11 +63,14 @@ def roofline(title: str, points: Sequence[Point], peak: float, bandwidth: float)
         *_grid([(x(v), f"{v:g}") for v in xs], [(y(v), amount(v)) for v in ys]),
         f'<polyline points="{" ".join(f"{a:.1f},{b:.1f}" for a, b in roof)}" fill="none" '
         f'stroke="{_INK}" stroke-width="2"/>',
-        _text(_RIGHT - 4, y(peak) - 6, amount(peak, "FLOP/s"), "end"),
+        _text(_RIGHT - 4, y(peak) - 14, amount(peak, "FLOP/s"), "end"),
         _text(*roof[0], amount(bandwidth, "B/s"), "start", slope, 'dx="14" dy="-6"'),
     ]
     slowest = sorted(points, key=lambda point: -point.seconds)
-    labels = [(_RIGHT - 100.0, _RIGHT + 0.0, y(peak) - 10), (x(ridge), _RIGHT, y(peak))]  # the roof
+    # Stretches of x, each at one y, that a label must keep clear of: first, the roof and its label.
+    steps = (start * (ridge / start) ** (n / 40) for n in range(40))
+    labels = [(x(v), x(v), y(v * bandwidth)) for v in steps]
+    labels += [(x(ridge), _RIGHT, y(peak)), (_RIGHT - 100, _RIGHT, y(peak) - 18)]
     for point in slowest:
         a, b = x(point.flops / point.bytes), y(point.flops / point.seconds)
         radius = 3 + 8 * math.sqrt(point.seconds / slowest[0].seconds)

@@ -15,7 +15,7 @@ import torch
 from explorer.analysis import cost, plots
 from explorer.analysis.calls import Call
 from explorer.analysis.dataflow import short_name
-from explorer.analysis.dispatches import Dispatch
+from explorer.analysis.dispatches import Dispatch, MadeOfOps
 from explorer.analysis.tables import Rows, Table, Tabular, amount, module_label, op_names, where
 from explorer.errors import ExplorerError
 from explorer.execution.plan import CompiledSegment, Plan
@@ -34,7 +34,7 @@ _SLOW_SECONDS = 2
 
 
 @dataclass(frozen=True)
-class Row:
+class Row(MadeOfOps):
     name: str
     seconds: float
     ops: tuple[Op, ...]
@@ -43,17 +43,14 @@ class Row:
     dispatch: Dispatch | None = None
 
     @property
-    def handles(self) -> tuple[int, ...]:
-        return tuple(op.handle for op in self.ops)
-
-    @property
-    def sources(self) -> tuple[Source, ...]:
-        return tuple(dict.fromkeys(source for op in self.ops for source in op.sources))
-
-    @property
     def main_op(self) -> Op | None:
-        """A fused kernel's time cannot be split, so roll-ups give it to the op with most work."""
-        return max(self.ops, key=lambda op: cost.flops(op) or 0, default=None)
+        """A fused kernel's time cannot be split, so roll-ups give it to the op with most work.
+
+        An op with more work than the whole kernel has only a part here, such as its bias.
+        """
+        work = {op: cost.flops(op) or 0 for op in self.ops}
+        whole = [op for op in self.ops if 0 < work[op] <= (self.flops or 0)]
+        return max(whole or self.ops, key=work.__getitem__, default=None)
 
     @property
     def source(self) -> Source:

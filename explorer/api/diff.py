@@ -36,7 +36,7 @@ class Difference(Tabular):
 
     @property
     def seconds(self) -> tuple[float | None, ...]:
-        return tuple(profile and profile.warm for profile in self.profiles)
+        return tuple(None if x is None else x.warm for x in self.profiles)
 
     def _table(self) -> Table:
         rows = [

@@ -84,6 +84,9 @@ def _text_of(given: Any) -> tuple[str, str]:
 class MlirProgram:
     """Calls the first public function that takes the arguments, in a child process."""
 
+    device: Device
+    _functions: dict[str, Signature]
+
     def __init__(
         self,
         stage: Stage,

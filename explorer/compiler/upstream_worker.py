@@ -11,7 +11,6 @@ import functools
 import math
 import os
 import pickle
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -146,8 +145,9 @@ def call(text: str, name: str, arguments: Sequence[Any], results: Sequence[Slot]
 def serve() -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what the code prints must not be taken for a reply
-    while sys.stdin.buffer.peek(1):
-        function, args = pickle.load(sys.stdin.buffer)
+    requests = os.fdopen(0, "rb")
+    while requests.peek(1):
+        function, args = pickle.load(requests)
         try:
             reply = globals()[function](*args), ""
         except Exception as error:

@@ -20,6 +20,7 @@ def test_every_dispatch_is_timed_and_roll_ups_lose_no_time(device):
     assert {"conv", "first", "twins.0", "twins.1"} <= {row.name for row in profile.by_module()}
     assert "twins" in {row.name for row in profile.by_module(depth=1)}
     assert f"stage_models.py:{line_of('first')}" in {row.name for row in profile.by_line()}
+    assert profile.rows[-1].main_op.name == "aten._softmax"  # though the last bias is added there
     assert "eager PyTorch" in profile._repr_html_()
 
 
