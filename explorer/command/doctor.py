@@ -169,6 +169,6 @@ def _widget() -> str:
 
 
 def _lab() -> str:
-    import jupyterlab
-
-    return str(jupyterlab.__version__)
+    if not (version := versions.installed("jupyterlab")):
+        raise ExplorerError("It is not installed.")
+    return version

@@ -122,7 +122,7 @@ def _copied(memref: Any, dtype: str) -> Any:
     length = 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
     memory = (ctypes.c_char * (length * size)).from_address(memref.aligned + memref.offset * size)
     array = numpy.ndarray(shape, dtype, memory, strides=[size * step for step in strides]).copy()
-    return (array.view("u1") & 1).astype(bool) if dtype == "bool" else array
+    return numpy.asarray(array.view("u1") & 1, bool) if dtype == "bool" else array
 
 
 @functools.cache  # an engine that is destroyed can take a later one with it
