@@ -80,7 +80,11 @@ def _checks() -> list[Check]:
             is_optional=True,
         ),
         Check("SVG figures", functools.partial(_figure, "svg"), reinstall("pygraphviz>=2")),
-        Check("PNG, PDF", functools.partial(_figure, "png", "pdf"), reinstall("vl-convert-python")),
+        Check(
+            "PNG, PDF",
+            functools.partial(_figure, "png", "pdf"),
+            reinstall("pygraphviz>=2", "vl-convert-python"),
+        ),
         Check("widget", _widget, reinstall("anywidget", "ipywidgets", "jupyterlab_widgets")),
         Check("JupyterLab", _lab, "pip install jupyterlab"),
     ]
