@@ -26,7 +26,7 @@ _BUSY_ACCUMULATORS = 10  # fewer leave the multipliers waiting for their own res
 
 
 class Registers(NamedTuple):
-    count: int
+    number: int
     lanes: int  # of f32
 
 
@@ -53,7 +53,7 @@ def best_tile(rows: int, places: int, registers: Registers) -> Tile:
             Tile(r, v, registers.lanes)
             for v in range(1, min(4, places // registers.lanes) + 1)
             for r in range(1, min(12, rows) + 1)
-            if r * v + v + 1 <= registers.count
+            if r * v + v + 1 <= registers.number
         ),
         key=cycles,
     )

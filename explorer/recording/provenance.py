@@ -49,7 +49,7 @@ def _role_of(code: CodeType) -> _Role:
         role = _Role.LINE if code.co_filename.startswith(_OPTIMIZERS) else _Role.HIDDEN
     else:
         role = _Role.TOP if code.co_name == "<module>" else _Role.LINE
-    weakref.finalize(code, _forget, id(code)).atexit = False
+    weakref.finalize(code, _forget, id(code)).atexit = False  # type: ignore[misc]
     _roles[id(code)] = role
     return role
 
