@@ -103,6 +103,7 @@ def against_bare_runtime(model: Any, inputs: Inputs, device: str = "cpu") -> Sec
     from explorer.runtime.buffers import Buffer
 
     program = explorer.trace(model, inputs()).compile(device, strict=True)
+    program.device.in_use.__enter__()  # for good, since the peer does not say when it is at work
     (segment,), config = program._plan.compiled, iree.Config(device=program.device.hal)
     module = iree.VmModule.copy_buffer(config.vm_instance, segment.binary.vmfb)
     function, state = iree.load_vm_module(module, config).graph, program._recording.state

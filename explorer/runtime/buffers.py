@@ -79,12 +79,10 @@ class Buffer:
         if self._device is not device:
             host = self.to_host()
             try:
-                buffer = device.hal.allocator.allocate_buffer_copy(
-                    _DEVICE_LOCAL,
-                    _ANY_USE,
-                    device.hal,
-                    _array_of(host).reshape(-1).view(numpy.uint8),
-                )
+                with device.in_use:
+                    buffer = device.hal.allocator.allocate_buffer_copy(
+                        _DEVICE_LOCAL, _ANY_USE, device.hal, _array_of(host).reshape(-1).view("u1")
+                    )
             except (RuntimeError, ValueError) as error:
                 raise DeviceError(f"{device.name} has no room for {self.type}: {error}") from None
             self._view = iree.HalBufferView(buffer, list(host.shape), _ELEMENTS[self.dtype])
@@ -107,7 +105,8 @@ def _readable(device: Device, view: Any) -> Any:
         iree.BufferUsage.TRANSFER_TARGET | iree.BufferUsage.MAPPING_SCOPED,
         source.byte_length(),
     )
-    done = device.hal.create_semaphore(0)
-    device.hal.queue_copy(source, staging, [(done, 0)], [(done, 1)])
-    done.wait(1)
+    with device.in_use:
+        done = device.hal.create_semaphore(0)
+        device.hal.queue_copy(source, staging, [(done, 0)], [(done, 1)])
+        done.wait(1)
     return staging

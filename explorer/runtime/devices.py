@@ -6,6 +6,7 @@ import difflib
 import os
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +15,7 @@ import torch
 from explorer.compiler import targets, upstream
 from explorer.compiler.targets import Target
 from explorer.errors import DeviceError
+from explorer.runtime.parking import Parking
 
 # Names that IREE has used for its drivers and target backends.
 _ALIASES = {
@@ -30,6 +32,7 @@ class Device:
     target: Target = field(repr=False)
     uri: str = field(repr=False)  # as IREE's own tools take it
     hal: Any = field(repr=False)
+    in_use: AbstractContextManager[Any] = field(default=nullcontext(), repr=False)  # around `hal`
 
 
 _opened: dict[str, Device] = {}
@@ -126,10 +129,16 @@ def _open_vulkan(name: str, index: int) -> Device:
         raise RuntimeError(f"Vulkan lists {len(listed)} devices")
     info = listed[index]
     description = info["name"]
-    if "llvmpipe" in description:
-        description = f"{description.partition(')')[0]}), a software driver on the CPU"
-    target = targets.vulkan(info["name"])
-    return Device(name, description, target, f"vulkan://{info['path']}", driver.create_device(info))
+    target, uri = targets.vulkan(info["name"]), f"vulkan://{info['path']}"
+    if "llvmpipe" not in description:
+        return Device(name, description, target, uri, driver.create_device(info))
+    description, parking = (
+        f"{description.partition(')')[0]}), a software driver on the CPU",
+        Parking(),
+    )
+    with parking.adopting_new_threads():
+        hal = driver.create_device(info)
+    return Device(name, description, target, uri, hal, parking)
 
 
 def _open_mlir_jit(name: str, index: int) -> Device:

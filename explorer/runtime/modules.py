@@ -89,7 +89,7 @@ class Context:
                     "Name this one otherwise (module @name { ... }), or give it its own context."
                 )
             try:
-                with self.busy:
+                with self.busy, self.device.in_use:
                     self.vm_context.register_modules([image.vm_module])
             except (RuntimeError, ValueError) as error:
                 hint = f" Load what it calls first; the context's modules are: {present}."
@@ -147,7 +147,7 @@ class LoadedModule:
         if name not in self._functions:
             self._functions[name] = self.image.vm_module.lookup_function(name)
         try:
-            with self.context.busy:
+            with self.context.busy, self.device.in_use:
                 self.context.vm_context.invoke(self._functions[name], arguments, results)
         except (RuntimeError, ValueError, IndexError) as error:
             raise DeviceError(
