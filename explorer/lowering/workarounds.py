@@ -59,12 +59,13 @@ def _surely_varies(op: Op, varying: set[Value]) -> bool:
 def _destinations_that_are_read(graph: Graph) -> Iterator[Use]:
     """IREE writes in place even when it reads from the destination, as in `x[1:] = x[:-1].clone()`.
 
-    Its simplifications may make one of any two values that come from the same inputs.
+    Its simplifications may make one of any two values that come from the same inputs. It also
+    merges equal constants, and then lets two writes share the one.
     """
     origins = {value: 1 << place for place, value in enumerate(graph.inputs)}
     for op in graph.ops:
         masks = [origins[operand] for operand in op.operands]
-        if op.target in _IN_PLACE and (masks[0] & masks[-1] or masks[0] == masks[-1]):
+        if op.target in _IN_PLACE and (masks[0] & masks[-1] or not masks[0]):
             yield op, 0
         origins.update(dict.fromkeys(op.results, functools.reduce(operator.or_, masks, 0)))
 
@@ -81,10 +82,13 @@ def _zero_factors(graph: Graph) -> Iterator[Use]:
 
 
 def _broadcast_reductions(graph: Graph) -> Iterator[Use]:
-    """For SPIR-V, a reduction fused with a consumer that broadcasts it is wrong at some sizes."""
+    """For SPIR-V, a reduction fused with a consumer that broadcasts it is wrong at some sizes.
+
+    So is one that reads a broadcast tensor of a narrow type.
+    """
     reduced: set[Value] = set()
     for op in graph.ops:
-        if op.target in _REDUCING:
+        if op.target in _REDUCING or _widens(op):
             reduced.update(op.results)
         elif op.target is not FENCE:
             for place, x in enumerate(op.operands):
@@ -92,6 +96,11 @@ def _broadcast_reductions(graph: Graph) -> Iterator[Use]:
                     reduced.update(op.results)
                 elif x in reduced:
                     yield op, place
+
+
+def _widens(op: Op) -> bool:
+    is_cast = op.target is aten.to.dtype
+    return is_cast and op.args[0].type.dtype.itemsize < 4 <= op.results[0].type.dtype.itemsize
 
 
 def _disguised(graph: Graph, uses: Iterable[Use], disguise: Disguise) -> Graph:
@@ -140,7 +149,7 @@ def _copied(value: Value, origin: Op) -> list[Op]:
     zero, hidden = _hidden_zero(torch.int32, origin)
     truth = TensorType((), torch.bool)
     holds = _part(origin, "aten.eq.Tensor", aten.eq.Tensor, zero.results + hidden.results, truth)
-    other, _ = _hidden_zero(value.type.dtype, origin)
-    choices = (*holds.results, value, *other.results)
+    other = _hidden_zero(value.type.dtype, origin)
+    choices = (*holds.results, value, *other[-1].results)
     choice = _part(origin, "aten.where.self", aten.where.self, choices, value.type)
-    return [zero, hidden, holds, other, choice, *_fenced(choice.results[0], origin)]
+    return [zero, hidden, holds, *other, choice]

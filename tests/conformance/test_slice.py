@@ -8,10 +8,12 @@ from conformance import opinfo
 
 from explorer.lowering.rules.registry import RULES
 
+DENSE = sorted(name for name in opinfo.ENTRIES if "sparse" not in name)  # the rest are refused
+
 
 @pytest.mark.parametrize(("device", "seed"), [("cpu", 1), ("vulkan", 2)])
 def test_a_slice_of_opinfo_matches_eager(device, seed):
-    names = random.Random(seed).sample(sorted(opinfo.ENTRIES), 8)
+    names = random.Random(seed).sample(DENSE, 8)
     outcomes = {
         (name, dtype): outcome
         for name in names

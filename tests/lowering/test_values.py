@@ -154,3 +154,17 @@ def test_a_write_may_take_its_values_from_its_own_destination(device):
         return y, scattered, [shifted(z, dim % 2) for dim, z in enumerate(kinds)], shifted(x, 0)
 
     assert_like_eager(model, torch.rand(5, 4), torch.randint(5, (5, 4)), device=device)
+
+
+def test_narrow_sorts_and_two_scatters_into_equal_constants(device):
+    def model(narrow, x, i, j):
+        places = [each.sort(dim=1, descending=True, stable=True)[1] for each in narrow]
+        zeros = torch.zeros_like(x)
+        return (
+            places,
+            zeros.scatter(0, i, 1.0, reduce="add"),
+            zeros.scatter(1, j, 1.0, reduce="add"),
+        )
+
+    bits, indices = torch.rand(5, 5, 5) > 0.5, (torch.randint(5, (5, 5)), torch.randint(5, (9, 2)))
+    assert_like_eager(model, (bits, bits.half()), torch.ones(9, 5), *indices, device=device)
