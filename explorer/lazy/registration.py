@@ -12,7 +12,7 @@ import torch
 
 from explorer.errors import ExplorerError
 from explorer.lazy.recorder import DeviceRecorder
-from explorer.recording import schemas, torch_private
+from explorer.recording import rewrites, schemas, torch_private
 from explorer.recording.provenance import join_path
 from explorer.recording.tensor import LazyTensor, storage_of
 
@@ -55,7 +55,7 @@ class Registration:
         self._recorder.step()
 
     def _register_kernels(self) -> None:
-        """Only for the ops that can involve the device without any of its tensors."""
+        """For the ops that would not reach our tensors: factories, and one that is unfolded."""
         library = torch.library.Library("aten", "IMPL")
         self._undo.callback(torch_private.unregister, library)
         like = [
@@ -66,6 +66,7 @@ class Registration:
         for op in (*torch_private.factories(), *like):
             if not schemas.out_arguments(op):
                 library.impl(op, functools.partial(_record, self._recorder, op), "Lazy")
+        library.impl("one_hot", rewrites.one_hot, "AutogradLazy")
 
     def _patch(self, owner: Any, name: str, replace: Callable[[Any], Any]) -> None:
         original = getattr(owner, name)

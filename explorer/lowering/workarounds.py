@@ -20,6 +20,7 @@ _REDUCING = {
     *(REDUCE, aten.mm.default, aten.bmm.default, aten.convolution.default),
     *(aten.max_pool2d.default, aten.cumsum.default, aten.argmax.default, aten.argmin.default),
 }
+_CANCELLING = {aten.sub.Tensor, aten.div.Tensor}
 _IN_PLACE = {SCATTER_ROWS, aten.slice_scatter.default, aten.select_scatter.default}
 
 Use = tuple[Op, int]  # an op, and the place of one of its operands
@@ -31,7 +32,7 @@ def with_workarounds(graph: Graph, device: str) -> Graph:
     graph = _disguised(graph, _constant_terms(graph), _plus_hidden_zero)
     graph = _disguised(graph, _destinations_that_are_read(graph), _copied)
     if device == "vulkan":
-        graph = _disguised(graph, _zero_factors(graph), _plus_hidden_zero)
+        graph = _disguised(graph, _cancelling_operands(graph), _plus_hidden_zero)
         graph = _disguised(graph, _broadcast_reductions(graph), _fenced)
     return graph
 
@@ -70,12 +71,14 @@ def _destinations_that_are_read(graph: Graph) -> Iterator[Use]:
         origins.update(dict.fromkeys(op.results, functools.reduce(operator.or_, masks, 0)))
 
 
-def _zero_factors(graph: Graph) -> Iterator[Use]:
-    """Vulkan drivers fold `x * 0` to 0, which loses a NaN."""
+def _cancelling_operands(graph: Graph) -> Iterator[Use]:
+    """Vulkan drivers fold `x * 0`, `x - x` and `x / x`, which loses a NaN."""
     zeros: set[Value] = set()
     for op in graph.ops:
         if op.target is aten.mul.Tensor and op.results[0].type.dtype.is_floating_point:
             yield from ((op, place) for place, x in enumerate(op.operands) if x in zeros)
+        if op.target in _CANCELLING and op.args[0] is op.args[1]:
+            yield op, 1
         is_literal_zero = op.target is aten.scalar_tensor.default and op.args[0] == 0
         if is_literal_zero or (op.operands and zeros.issuperset(op.operands)):
             zeros.update(op.results)

@@ -37,6 +37,8 @@ class Interception(TorchFunctionMode):
             function = getattr(LazyTensor, name)
         if function is torch.lstm and isinstance(args[1], tuple | list):
             function = torch_private.lstm_decomposition()
+        elif function is torch.nn.functional.one_hot:
+            function = rewrites.one_hot
         elif name == "_pad_packed_sequence":
             function = rewrites.pad_packed_sequence
         if name in _RUN_USER_CODE:

@@ -141,7 +141,7 @@ class Recorder:
     def apply(self, op: Any, args: Arguments, kwargs: Keywords) -> Any:
         """`dispatch`, from inside a recording."""
         role, may_draw = schemas.manner(op)
-        if role is Role.COMPOSITE:
+        if role is Role.COMPOSITE and op not in rewrites.REWRITES:
             return torch_private.run_composite(op, *args, **kwargs)
         if self._has_foreign(args) or (kwargs and self._has_foreign(kwargs.values())):
             args, kwargs = map_arguments(self.own, args, kwargs)

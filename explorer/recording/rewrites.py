@@ -146,6 +146,17 @@ def pad_packed_sequence(
     return torch.cat([data, data.new_full((1, *data.shape[1:]), padding)])[places], lengths
 
 
+def one_hot(input: Any, num_classes: Any = -1) -> Any:
+    """PyTorch's recipe leaves out its check of the classes for tensors such as ours."""
+    rows = torch_private.run_composite(aten.one_hot.default, input, num_classes)
+    within = (input >= 0) & (input < rows.shape[-1])
+    aten._assert_async(within.all(), "one_hot: a class is out of range")
+    return rows
+
+
+REWRITES[aten.one_hot.default] = lambda recorder, *args: one_hot(*args)
+
+
 @_rewrites(aten.is_same_size.default)
 def _is_same_size(recorder: Recorder, a: Any, b: Any) -> bool:
     return bool(a.shape == b.shape)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -57,8 +57,12 @@ class Snapshot:
         for optimizer, _ in self._optimizers:
             yield from optimizer.state.get(weight, {}).items()
 
-    def started_an_optimizer(self) -> bool:
-        return any(_state_size(optimizer) > size for optimizer, size in self._optimizers)
+    def started_an_optimizer(self, is_local: Callable[[Any], bool]) -> bool:
+        """One whose weights were all made by the call starts afresh in every call."""
+        return any(
+            _state_size(optimizer) > size and not all(map(is_local, optimizer.state))
+            for optimizer, size in self._optimizers
+        )
 
     def _save_owner(self, owner: object) -> None:
         if id(owner) in self._seen:

@@ -180,7 +180,7 @@ class _Call:
             if value.type != found.value.type:
                 del final[found]
                 single_use = f"it replaces a tensor of {found.value.type} by one of {value.type}"
-        if tracer.snapshot.started_an_optimizer():
+        if tracer.snapshot.started_an_optimizer(tracer.owns):
             single_use = "its optimizer had no state yet (take one eager step before tracing)"
         return {
             found: value for found, value in final.items() if value is not found.value

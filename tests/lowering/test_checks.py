@@ -84,3 +84,26 @@ def test_integer_division_by_zero_raises(device):
     lowest = torch.full((2,), torch.iinfo(torch.int64).min)
     results = program(lowest, [torch.tensor([-1, -1]) for _ in DIVISIONS])
     assert results[1].tolist() == [0, 0]  # the hardware would trap
+
+
+def test_a_backward_pass_with_a_bad_index_writes_nowhere(device):
+    def gradient(table, ids):
+        table = table.detach().requires_grad_()
+        return torch.autograd.grad(F.embedding(ids, table).sum(), table)
+
+    table, good = torch.randn(3, 2), torch.tensor([2, 0])
+    program = explorer.trace(gradient, table, good).compile(device, strict=True)
+    for bad in (-7, 9, 2**28):
+        with pytest.raises(IndexError, match="out of range"):
+            program(table, torch.tensor([0, bad]))
+    assert_close(program(table, good), gradient(table, good))
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_one_hot_checks_its_classes_on_the_lazy_device(mode, lazy_cpu):
+    with mode():
+        assert F.one_hot(torch.tensor([1, 0]).to("lazy"), 2).tolist() == [[0, 1], [1, 0]]
+        explorer.lazy.mark_step()
+        F.one_hot(torch.tensor([2, 0]).to("lazy"), num_classes=2)
+        with pytest.raises(RuntimeError, match="out of range"):
+            explorer.lazy.mark_step()

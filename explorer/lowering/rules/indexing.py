@@ -1,6 +1,6 @@
 """Gathers and scatters. IREE does not check indices, so each is checked and then clamped.
 
-All of them end in `_unsafe_index` or `_unsafe_index_put`, which may trust their indices.
+All of them end in `_unsafe_index` or `scatter_rows`, which trust their indices.
 """
 
 from __future__ import annotations
@@ -73,11 +73,6 @@ def _gather(x: Tensor, indices: list[Tensor]) -> Tensor:
     return picked.reshape(view.picked_shape).movedim(*view.from_front)
 
 
-@rule(aten._unsafe_index_put.default)
-def _scatter(x: Tensor, indices: list[Tensor], values: Tensor, accumulate: bool = False) -> Tensor:
-    return scatter_rows(x, indices, values, "sum" if accumulate else "replace")
-
-
 def scatter_rows(x: Tensor, indices: list[Tensor], values: Tensor, combine: str) -> Tensor:
     view = _Rows(x, indices)
     if view.rows.numel() == 0:
@@ -103,13 +98,14 @@ def _index(x: Tensor, indices: list[Tensor]) -> Tensor:
     return aten._unsafe_index(x, _checked(x, indices))
 
 
-@rule(aten.index_put.default, aten._index_put_impl.default)
+# PyTorch's decompositions hand the user's indices to `_unsafe_index_put`, so it is checked too.
+@rule(aten.index_put.default, aten._index_put_impl.default, aten._unsafe_index_put.default)
 def _index_put(
     x: Tensor, indices: list[Tensor], values: Tensor, accumulate: bool = False, unsafe: bool = False
 ) -> Tensor:
     given = [(d, index) for d, index in enumerate(indices) if index is not None]
     if not any(_is_mask(index) for _, index in given):
-        return aten._unsafe_index_put(x, _checked(x, indices), values, accumulate)
+        return scatter_rows(x, _checked(x, indices), values, "sum" if accumulate else "replace")
     dim, mask = given[0]
     trailing = x.dim() - dim - mask.dim()
     if len(given) > 1 or math.prod(values.shape[: max(0, values.dim() - trailing)]) != 1:
@@ -238,6 +234,12 @@ def _index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
     x = torch.atleast_1d(x)
     value = value if isinstance(value, torch.Tensor) else torch.scalar_tensor(value, dtype=x.dtype)
     return _index_put(x, [None] * (dim % x.dim()) + [index.reshape(-1)], value)
+
+
+@rule(aten.max_unpool2d.default, aten.max_unpool3d.default)
+def _unpool(x: Tensor, places: Tensor, size: list[Any], *window: Any) -> Tensor:
+    x, places = x.flatten(-len(size)), places.flatten(-len(size))
+    return x.new_zeros(*x.shape[:-1], math.prod(size)).scatter(-1, places, x)
 
 
 @rule(aten.masked_scatter.default)

@@ -11,6 +11,7 @@ import torch
 from explorer.lowering.dtypes import widened
 from explorer.lowering.expansion import CannotLower, native, on_vulkan, result_types, torch_shape
 from explorer.lowering.primitives import BITCAST, RESHAPE, SIZE_AS_TENSOR
+from explorer.lowering.rules.indexing import scatter_rows
 from explorer.lowering.rules.registry import Tensor, aten, positions, prefer_decomposition, rule
 from explorer.recording import torch_private
 from explorer.recording.geometry import SYMBOLIC_NUMBERS, Geometry
@@ -250,7 +251,7 @@ def _as_strided(flat: Tensor, size: Any, stride: Any, offset: Any = None) -> Ten
 def _as_strided_scatter(
     flat: Tensor, x: Tensor, size: Any, stride: Any, offset: Any = None
 ) -> Tensor:
-    return aten._unsafe_index_put(flat, [_places(size, stride, offset).reshape(-1)], x.reshape(-1))
+    return scatter_rows(flat, [_places(size, stride, offset).reshape(-1)], x.reshape(-1), "replace")
 
 
 @rule(aten.unfold.default)
