@@ -22,7 +22,7 @@ import explorer
 Seconds = dict[str, float]
 Inputs = Callable[[], torch.Tensor]
 
-_WARM_SECONDS = 6
+_WARM_SECONDS = 4
 _OUR_IMPORTS = ("explorer.api.program", "iree.compiler.ir", "torch._dynamo")
 
 
@@ -36,13 +36,15 @@ def warm(inputs: Inputs, **sides: Callable[[torch.Tensor], Any]) -> Seconds:
     """Medians, on fresh inputs. The sides take turns in bursts, so that noise hits all alike and
     one side's idle threads have stopped spinning before the other is timed."""
     times: dict[str, list[float]] = {name: [] for name in sides}
-    deadline, rounds = time.monotonic() + _WARM_SECONDS, 0
-    while rounds < 3 or time.monotonic() < deadline:
-        rounds += 1
+    for side in sides.values():
+        side(inputs())
+    deadline = time.monotonic() + _WARM_SECONDS
+    while time.monotonic() < deadline:
         for name, side in sides.items():
             time.sleep(0.05)
             once, _ = timed(side, inputs())
-            times[name] += [timed(side, inputs())[0] for _ in range(min(200, 1 + int(0.3 / once)))]
+            more = [timed(side, inputs())[0] for _ in range(min(200, int(0.3 / once)))]
+            times[name] += more or [once]
     return {name: statistics.median(found) for name, found in times.items()}
 
 
