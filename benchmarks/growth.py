@@ -47,7 +47,7 @@ def seconds_for(layers: int) -> dict[str, float]:
     return {
         "Trace": best_seconds(lambda: explorer.trace(model, x)),
         "MLIR": best_seconds(computation.to_string),
-        "Folded drawing": best_seconds(lambda: computation.draw(fit="slide")._repr_svg_()),
+        "Folded drawing": best_seconds(lambda: computation.draw(fit="slide").to_svg()),
     }
 
 

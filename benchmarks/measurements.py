@@ -57,7 +57,7 @@ def to_mlir_by_export(model: Any, inputs: Inputs) -> Seconds:
 
     def convert(x: torch.Tensor) -> str:
         importer = FxImporter()
-        importer.import_frozen_program(torch.export.export(model, (x,)).run_decompositions())
+        importer.import_program(torch.export.export(model, (x,)).run_decompositions())
         return importer.module.operation.get_asm(large_elements_limit=16)
 
     return {"peer": timed(convert, inputs())[0]}
@@ -110,10 +110,11 @@ def against_bare_runtime(model: Any, inputs: Inputs, device: str = "cpu") -> Sec
     module = iree.VmModule.copy_buffer(config.vm_instance, segment.binary.vmfb)
     function, state = iree.load_vm_module(module, config).graph, program._recording.state
     weights = [iree.asdevicearray(config.device, state[x]) for x in segment.graph.inputs[1:]]
+    place = [x.type.dtype for x in segment.graph.outputs].index(torch.float32)  # not a check's flag
 
     def bare(x: torch.Tensor) -> Any:
         results = function(x.numpy(), *weights)
-        first = results[0] if isinstance(results, tuple | list) else results
+        first = results[place] if isinstance(results, tuple | list) else results
         if device == "cpu":
             return first.to_host()
         # `to_host` fails on Vulkan, so the peer borrows our staged copy.

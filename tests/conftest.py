@@ -5,6 +5,7 @@ import torch
 
 from explorer import lazy
 from explorer.compiler import binaries, process
+from explorer.lazy.recorder import DeviceRecorder
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -25,7 +26,9 @@ def device(request):
 
 
 @pytest.fixture
-def lazy_cpu():
+def lazy_cpu(monkeypatch):
+    """With a recorder of its own: work that another test left pending would join its first step."""
+    monkeypatch.setattr("explorer.lazy.backend._recorder", DeviceRecorder())
     lazy.initialize("cpu")
     yield
     lazy.shutdown()
