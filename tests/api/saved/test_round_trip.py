@@ -221,7 +221,7 @@ import subprocess, sys, numpy, torch, explorer
 subprocess.Popen = None  # nothing is compiled
 output = explorer.load("gpt")(input_ids=torch.tensor([[1, 5, 2]]))
 assert output[0] is output["logits"] and output.loss is None and "transformers" not in sys.modules
-numpy.savez("results", output.logits, output.past_key_values.layers[0].keys)
+numpy.savez("results", output.logits, output[1].layers[0].keys)  # the cache, whose name varies
 batch = {"ids": torch.tensor([1, 2]), "seen": torch.ones(1)}
 summary = explorer.load(sys.argv[1])(batch, 2.0)["summary"]
 assert summary.rows == 1 and "fixture_model" not in sys.modules
