@@ -4,6 +4,7 @@ Imports and the making of the model are never timed, on either side.
 """
 
 import copy
+import gc
 import importlib
 import json
 import statistics
@@ -171,5 +172,7 @@ if __name__ == "__main__":
     for name in _OUR_IMPORTS:
         importlib.import_module(name)
     torch.manual_seed(0)
+    model, inputs = MODELS[sys.argv[2]]()
+    gc.collect()  # of what the imports left, which would else fall on whatever is timed first
     with torch.no_grad():
-        print(json.dumps(globals()[sys.argv[1]](*MODELS[sys.argv[2]]())))
+        print(json.dumps(globals()[sys.argv[1]](model, inputs)))

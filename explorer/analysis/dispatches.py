@@ -11,7 +11,7 @@ from explorer.analysis.buffers import Buffers, lifetimes
 from explorer.analysis.dataflow import short_name
 from explorer.analysis.pages import Page
 from explorer.analysis.tables import UNKNOWN, Rows, Table, amount, few, op_names, plural, where
-from explorer.analysis.units import Build, Launch, Size3, Unit
+from explorer.analysis.units import Build, Launch, Size3
 from explorer.compiler.listing import Listing
 from explorer.graph import Graph, Op, Source
 from explorer.recording.provenance import unique
@@ -51,11 +51,6 @@ class Dispatch(MadeOfOps):
         return f"<Dispatch {self.name}: {few(op.name for op in self.ops)} in {where(self.sources)}>"
 
 
-def prefix_of(build: Build, unit: Unit) -> str:
-    """Each segment numbers its kernels from 0."""
-    return f"segment{build.units.index(unit)}/" if len(build.units) > 1 else ""
-
-
 class Dispatches(Rows[Dispatch]):
     def __init__(
         self, build: Build, stage: Callable[[], tuple[Graph, Page, list[Listing]]]
@@ -66,7 +61,7 @@ class Dispatches(Rows[Dispatch]):
         names: dict[str, None] = {}
         for unit in build.units:
             for launch in unit.launches:
-                kernel = prefix_of(build, unit) + launch.kernel
+                kernel = build.prefix_of(unit) + launch.kernel
                 names[name := unique(kernel, names)] = None
                 self._launches[launch] = Dispatch(
                     len(self._launches),

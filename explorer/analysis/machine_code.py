@@ -22,9 +22,7 @@ _ASM_FUNCTION = re.compile(r'^"?([^\s".][^\s"]*)"?:\n.*?^\.Lfunc_end', re.M | re
 _ASM_NOISE = re.compile(r"\s*\.(?:loc|file|cfi_\w+)\b|\.L(?:tmp|func_)")
 
 
-def add_machine_code(
-    page: Page, build: Build, unit: Unit, text: str, language: str, prefix: str
-) -> None:
+def add_machine_code(page: Page, build: Build, unit: Unit, text: str, language: str) -> None:
     """The kernels, then any functions that they call. IREE links in many that none does."""
     pattern = _LLVM_FUNCTION if language == "llvm" else _ASM_FUNCTION
     functions = {found[1]: found[0] for found in pattern.finditer(text)}
@@ -40,7 +38,7 @@ def add_machine_code(
         body = functions[name].split("\n")
         lines = list(_llvm_lines(body, places) if language == "llvm" else _asm_lines(body))
         first = len(page.lines) + 1
-        kernel = prefix + name if name in kernels else ""
+        kernel = build.prefix_of(unit) + name if name in kernels else ""
         if kernel:
             page.kernels[kernel] = (first, first + len(lines) - 1)
             everything = unit.handles(unit.in_kernel(name, ()))

@@ -88,10 +88,15 @@ def add_host_ops(page: Page, build: Build, segment: HostSegment, comment: str) -
         page.entries[op] = page.ops[-1]
 
 
-def add_mlir(page: Page, build: Build, unit: Unit, text: Listing, prefix: str = "") -> None:
-    """`prefix` tells this unit's kernels from those of others."""
-    offset, function = len(page.lines), text.function(unit.function)
-    page.lines += _with_names(text, function, [build.names.get(x, "") for x in unit.graph.inputs])
+def add_text(page: Page, build: Build, unit: Unit, text: Listing) -> None:
+    names = [build.names.get(value, "") for value in unit.graph.inputs]
+    page.lines += _with_names(text, text.function(unit.function), names)
+
+
+def add_mlir(page: Page, build: Build, unit: Unit, text: Listing) -> None:
+    """The text, and its ops."""
+    offset, function, prefix = len(page.lines), text.function(unit.function), build.prefix_of(unit)
+    add_text(page, build, unit, text)
     arguments = dict(zip(_arguments(function), unit.graph.inputs, strict=False))
     for entry, kernel, positions in _attributed(unit, text):
         taken = [unit.parameter_marks.get(mark) for mark in entry.marks]
@@ -191,7 +196,7 @@ def _named_by(entry: Entry) -> set[int]:
 
 def _arguments(function: Entry | None) -> list[Any]:
     """Those of a function that still takes one argument for each input."""
-    if function is None or function.name not in ("func.func", "util.func") or not function.children:
+    if not function or function.name not in ("func.func", "util.func") or not function.has_body:
         return []
     return list(listing.body_of(function.operation).arguments)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from explorer.analysis.dataflow import short_name
-from explorer.analysis.dispatches import Dispatch, Dispatches, prefix_of
+from explorer.analysis.dispatches import Dispatch, Dispatches
 from explorer.analysis.tables import Rows, Table, plural
 from explorer.analysis.units import Build
 from explorer.compiler import passes, upstream
@@ -76,10 +76,8 @@ def of_dispatch(build: Build, dispatches: Dispatches, wanted: Any, stage: str) -
     if wanted is None and not dispatches:
         return Passes("No kernel was compiled", [])
     kernel = _find(dispatches, wanted).kernel
-    unit = next(x for x in build.units if kernel.startswith(prefix_of(build, x)))
-    found = _in_kernel(
-        unit.compilation.that_ran("hal"), kernel.removeprefix(prefix_of(build, unit))
-    )
+    unit = next(x for x in build.units if kernel.startswith(build.prefix_of(x)))
+    found = _in_kernel(unit.compilation.that_ran("hal"), kernel.removeprefix(build.prefix_of(unit)))
     languages = _LANGUAGES.get(stage, ("mlir",))
     return Passes(f"On {short_name(kernel)}", (x for each in languages for x in found[each]))
 

@@ -49,6 +49,10 @@ class Build:
     def units(self) -> list[Unit]:
         return [part for part in self.parts if isinstance(part, Unit)]
 
+    def prefix_of(self, unit: Unit) -> str:
+        """Each segment numbers its kernels from 0."""
+        return f"segment{self.units.index(unit)}/" if len(self.units) > 1 else ""
+
 
 class Unit:
     """It knows ops only by handle, so it outlives renames and serves every graph of its plan."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from explorer.analysis import dataflow, edits, links, pages, stage_passes
-from explorer.analysis.dispatches import Dispatch, prefix_of
+from explorer.analysis.dispatches import Dispatch
 from explorer.analysis.excerpts import Excerpt
 from explorer.analysis.machine_code import add_machine_code
 from explorer.analysis.pages import Page, StageOp
@@ -81,7 +81,7 @@ class Stage:
 
     def to_string(self, locations: bool = False, elide: bool = True) -> str:
         """`locations=True` adds each op's Python lines; `elide=False` keeps big constants."""
-        lines = list(map(listing.elided, self._page.lines) if elide else self._page.lines)
+        lines = list(map(listing.elided, self._lines) if elide else self._lines)
         for op in self.ops if locations and self.language != "aten" else ():
             if self.language != "mlir" and op.sources and op.line == op.end_line:
                 marker = ";" if self.language == "llvm" else "#"
@@ -231,6 +231,14 @@ class Stage:
 
     @functools.cached_property
     def _page(self) -> Page:
+        return self._laid_out(pages.add_mlir)
+
+    @functools.cached_property
+    def _lines(self) -> list[str]:
+        """Linking each op to its origin takes far longer than the text alone."""
+        return (self._laid_out(pages.add_text) if self.language == "mlir" else self._page).lines
+
+    def _laid_out(self, add_mlir: Callable[[Page, Build, Unit, Listing], None]) -> Page:
         build = self._build
         if self.name == "aten":
             return pages.of_graph(build.graph)
@@ -239,14 +247,14 @@ class Stage:
             if not isinstance(part, Unit):
                 pages.add_host_ops(page, build, part, comment)
                 continue
-            number, prefix = build.units.index(part), prefix_of(build, part)
+            number = build.units.index(part)
             page.lines += [pages.SEPARATOR.replace("//", comment)] * bool(number)
             if self.language == "mlir":
-                pages.add_mlir(page, build, part, self._listings[number], prefix)
+                add_mlir(page, build, part, self._listings[number])
             else:
                 suffix = dumps.LLVM_IR if self.name == "llvm" else dumps.ASSEMBLY
                 text = "\n".join(part.compilation.machine_code(suffix))
-                add_machine_code(page, build, part, text, self.language, prefix)
+                add_machine_code(page, build, part, text, self.language)
         return page
 
     @functools.cached_property
@@ -265,8 +273,7 @@ class Stage:
             if name is None or (self.language == "mlir" and name != "spirv"):
                 commands.append(unit.compilation.command(file, name and self._phase))
             else:
-                dump = "--iree-hal-dump-executable-intermediates-to=."
-                commands.append(unit.compilation.command(file, None, dump))
+                commands.append(unit.compilation.command(file, None, f"{dumps.MACHINE_CODE}."))
         return "\n".join(commands)
 
     def _modules(self) -> list[Module]:

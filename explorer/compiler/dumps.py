@@ -1,4 +1,8 @@
-"""Keeps what IREE dumps on its way to a binary. Dumps cost little and do not change the binary."""
+"""Keeps what IREE dumps on its way to a binary. Dumps do not change the binary.
+
+Those of the phases cost little, so every compile makes them. To dump assembly IREE generates
+the code twice, so machine code waits until it is asked for.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +20,9 @@ IREE_PHASES = (
     *("executable-sources", "executable-targets", "hal", "vm"),
 )
 LLVM_IR, ASSEMBLY, SPIRV = ".optimized.ll", ".s", ".spirv.mlir"
-_FORMAT = "phases 1"
+PHASES = "--dump-compilation-phases-to="
+MACHINE_CODE = "--iree-hal-dump-executable-intermediates-to="
+_FORMAT = "phases 2"
 _BRIEF = "--mlir-print-op-on-diagnostic=false"
 _DISK_TROUBLE = ("No space left", "Disk quota", "File too large", "IO failure")
 
@@ -24,7 +30,7 @@ _DISK_TROUBLE = ("No space left", "Disk quota", "File too large", "IO failure")
 def compile_and_keep(command: Sequence[str], mlir: str, key: str) -> bytes:
     """The binary. Its dumps go to the cache, unless the disk has no room for them."""
     try:
-        binary, files = compile_and_dump(command, mlir)
+        binary, files = compile_and_dump(command, mlir, PHASES)
     except (process.Failed, OSError) as error:
         if isinstance(error, OSError) or any(words in str(error) for words in _DISK_TROUBLE):
             return process.output_of([*command, _BRIEF], mlir)
@@ -33,14 +39,13 @@ def compile_and_keep(command: Sequence[str], mlir: str, key: str) -> bytes:
     return binary
 
 
-def compile_and_dump(command: Sequence[str], mlir: str) -> tuple[bytes, dict[str, bytes]]:
+def compile_and_dump(
+    command: Sequence[str], mlir: str, what: str
+) -> tuple[bytes, dict[str, bytes]]:
+    """`what` is `PHASES` or `MACHINE_CODE`."""
     with tempfile.TemporaryDirectory(prefix="explorer-") as folder:
-        flags = [
-            f"--dump-compilation-phases-to={folder}",
-            f"--iree-hal-dump-executable-intermediates-to={folder}",
-            "--mlir-print-debuginfo",
-        ]
-        binary, files = process.output_of([*command, *flags, _BRIEF], mlir), {}
+        flags = [what + folder, "--mlir-print-debuginfo", _BRIEF]
+        binary, files = process.output_of([*command, *flags], mlir), {}
         for path in Path(folder).iterdir():
             if path.name.endswith((LLVM_IR, ASSEMBLY, SPIRV)):
                 files[path.name] = path.read_bytes()

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import re
+import threading
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from explorer.compiler.upstream_client import ask
@@ -14,6 +15,7 @@ ELIDED = "dense_resource<__elided__>"
 OWN_TEXT = "-"  # the file of an op that came with no location; the tools call it <stdin>
 BIG_CONSTANT = re.compile(r'dense<(?:"0x[0-9A-Fa-f]{160,}"|\[[^>]{160,})>')
 _FILE_LOCATION = re.compile(r'"([^"]*)":(\d+):(\d+)')
+_reading = threading.Lock()
 
 
 class Mark(NamedTuple):
@@ -29,7 +31,12 @@ class Mark(NamedTuple):
 
 def marks_of(location: Any) -> frozenset[Mark]:
     """Read from its text, which is quicker than taking a nested location apart."""
-    found = _FILE_LOCATION.findall(str(location))
+    return _marks_in(str(location))
+
+
+@functools.lru_cache(maxsize=4096)
+def _marks_in(location: str) -> frozenset[Mark]:
+    found = _FILE_LOCATION.findall(location)
     return frozenset(
         Mark(OWN_TEXT if file == "<stdin>" else file, int(line), int(column))
         for file, line, column in found
@@ -41,26 +48,54 @@ def positions_in(marks: Collection[Mark]) -> set[int]:
     return {mark.column for mark in marks if mark.file == HANDLE_FILE}
 
 
-@dataclass(eq=False, slots=True)
 class Entry:
     """An op that has a line of its own. Implicit terminators and regions have none."""
 
-    operation: Any
-    name: str
-    marks: frozenset[Mark]
-    line: int
-    end_line: int
-    parent: Entry | None
-    children: list[Entry] = field(default_factory=list)
+    def __init__(
+        self, operation: Any, printed: Any, lines: list[str], parent: Entry | None
+    ) -> None:
+        """`printed` is the same op, parsed from `lines`, so its location is its own line."""
+        self.operation, self.name, self.parent = operation, operation.name, parent
+        self._printed, self._lines = printed, lines
+        self.line = _line_of(printed)
+        self.end_line = end_of_op(lines, self.line - 1) + 1
+        self.marks = marks_of(operation.location)
+        self._children: list[Entry] | None = None if self.has_body else []
 
     @property
     def symbol(self) -> str:
         return symbol_of(self.operation)
 
+    @property
+    def has_body(self) -> bool:
+        return self.end_line > self.line
+
+    @property
+    def children(self) -> list[Entry]:
+        """Read when first asked for. Entries are compared by identity, so only one thread may."""
+        with _reading:
+            if self._children is None:
+                pairs = zip(children(self.operation), children(self._printed), strict=False)
+                shown = (pair for pair in pairs if self._shows(pair[1]))
+                self._children = [Entry(*pair, self._lines, self) for pair in shown]
+            return self._children
+
     def walk(self) -> Iterator[Entry]:
         yield self
         for child in self.children:
             yield from child.walk()
+
+    def _shows(self, child: Any) -> bool:
+        """A terminator that is not printed has the place of its parent, or of a brace."""
+        line = _line_of(child)
+        return self.line < line < self.end_line and self._lines[line - 1].lstrip()[:1] != "}"
+
+
+def _line_of(printed: Any) -> int:
+    location = printed.location
+    if line := getattr(location, "start_line", 0):
+        return line
+    return max((mark.line for mark in marks_of(location)), default=0)
 
 
 class Listing:
@@ -68,13 +103,14 @@ class Listing:
 
     def __init__(self, located_text: str, upstream: bool = False) -> None:
         self.located_text, self.upstream = located_text, upstream
-        self._module = parse(located_text, upstream)
-        text = plain_text(located_text, upstream) if upstream else self._module.operation.get_asm()
+        module = parse(located_text, upstream).operation
+        text = plain_text(located_text, upstream) if upstream else module.get_asm()
         self.lines: list[str] = text.rstrip("\n").split("\n")
-        # Parsing what was printed gives each op its own line as its location.
-        printed = parse(text, upstream)
-        self.root = self._read(self._module.operation, printed.operation, None)
-        self.entries = list(self.root.walk())
+        self.root = Entry(module, parse(text, upstream).operation, self.lines, None)
+
+    @functools.cached_property
+    def entries(self) -> list[Entry]:
+        return list(self.root.walk())
 
     def function(self, name: str) -> Entry | None:
         """IREE moves a function's body to `name$async`, and leaves a wrapper under `name`."""
@@ -86,20 +122,6 @@ class Listing:
         for entry in self.entries:
             lines[entry.end_line - 1] += location_text(sorted(map(str, marks_for(entry))))
         return "\n".join(lines)
-
-    def _read(self, operation: Any, printed: Any, parent: Entry | None) -> Entry:
-        (place,) = marks_of(printed.location)
-        marks = marks_of(operation.location)
-        entry = Entry(operation, operation.name, marks, place.line, self._end(place.line), parent)
-        for child, twin in zip(children(operation), children(printed), strict=False):
-            # A terminator that is not printed has the place of its parent, or of a brace.
-            line = max((mark.line for mark in marks_of(twin.location)), default=0)
-            if place.line < line < entry.end_line and self.lines[line - 1].lstrip()[:1] != "}":
-                entry.children.append(self._read(child, twin, entry))
-        return entry
-
-    def _end(self, line: int) -> int:
-        return end_of_op(self.lines, line - 1) + 1
 
 
 def end_of_op(lines: list[str], first: int) -> int:
@@ -140,7 +162,7 @@ def parse(text: str, upstream: bool = False) -> Any:
     Upstream's ops differ from IREE's of the same name, so they are read with no dialect loaded.
     """
     ir = bindings()
-    context = ir.Context.__base__() if upstream else ir.Context()
+    context = ir.Context.__base__() if upstream else ir.Context(load_on_create_dialects=[])
     context.allow_unregistered_dialects = upstream
     context.enable_multithreading(False)
     return ir.Module.parse(generic_text(text, upstream) if upstream else text, context)
@@ -159,8 +181,16 @@ def generic_text(text: str, upstream: bool) -> str:
 
 
 def children(operation: Any) -> list[Any]:
-    blocks = (block for region in operation.regions for block in region.blocks)
-    return [child.operation for block in blocks for child in block.operations]
+    """By a walk, since listing a block imports each dialect's Python classes, which is slow."""
+    ir = bindings()
+    found: list[Any] = []
+
+    def visit(each: Any) -> Any:
+        found.append(each)
+        return ir.WalkResult.SKIP if len(found) > 1 else ir.WalkResult.ADVANCE
+
+    operation.walk(visit, ir.WalkOrder.PRE_ORDER)
+    return found[1:]
 
 
 def descendants(operation: Any) -> Iterator[Any]:

@@ -12,6 +12,8 @@ from pathlib import Path
 from explorer.compiler import binaries, dumps, process, upstream
 from explorer.errors import CompileError
 
+_BEFORE_MACHINE_CODE = "executable-targets"
+
 
 class Compilation:
     """A compile's dumps. It is run again if the cache no longer has them. One that
@@ -39,10 +41,10 @@ class Compilation:
 
     def machine_code(self, suffix: str) -> list[str]:
         """The files of one kind, in the order of their dispatches."""
-        dumps = self.that_ran("hal")._dumps
-        names = [name for name in dumps.namelist() if name.endswith(suffix)]
+        files = self.that_ran("hal")._machine_code
+        names = [name for name in files.namelist() if name.endswith(suffix)]
         names.sort(key=lambda name: [int(number) for number in re.findall(r"\d+", name)])
-        return [dumps.read(name).decode(errors="replace") for name in names]
+        return [files.read(name).decode(errors="replace") for name in names]
 
     def flags_from(self, phase: str) -> tuple[str, ...]:
         """The flags of a compile that resumes after `phase`."""
@@ -61,13 +63,24 @@ class Compilation:
         key = binaries.key_for(self.mlir, self.flags)
         return dumps.kept(key) or dumps.keep(key, self._dump())
 
+    @functools.cached_property
+    def _machine_code(self) -> zipfile.ZipFile:
+        """Only the last of the compile is run again, and it gives the same binary."""
+        mlir, flags = self.text(_BEFORE_MACHINE_CODE), self.flags_from(_BEFORE_MACHINE_CODE)
+        key = binaries.key_for(mlir, (*flags, dumps.MACHINE_CODE))
+        return dumps.kept(key) or dumps.keep(key, _dumped(mlir, flags, dumps.MACHINE_CODE))
+
     def _dump(self) -> Mapping[str, str | bytes]:
         if self.is_upstream:
             return upstream.lower(self.mlir, self.flags, self.first)
-        try:
-            return dumps.compile_and_dump(binaries.command(self.flags), self.mlir)[1]
-        except (process.Failed, OSError) as error:
-            raise CompileError(
-                f"The compiler could not write its stages to a temporary folder: "
-                f"{binaries.Rejected(str(error))}. Check that the disk has room."
-            ) from None
+        return _dumped(self.mlir, self.flags, dumps.PHASES)
+
+
+def _dumped(mlir: str, flags: Sequence[str], what: str) -> dict[str, bytes]:
+    try:
+        return dumps.compile_and_dump(binaries.command(flags), mlir, what)[1]
+    except (process.Failed, OSError) as error:
+        raise CompileError(
+            f"The compiler could not write its stages to a temporary folder: "
+            f"{binaries.Rejected(str(error))}. Check that the disk has room."
+        ) from None

@@ -11,7 +11,7 @@ from stage_models import Net, image, line_of, net_program, text_at
 
 import explorer
 from explorer import ExplorerError
-from explorer.compiler import listing
+from explorer.compiler import binaries, dumps, listing
 from explorer.graph import Tier
 
 IREE = ["aten", "torch", "linalg", "flow", "stream", "hal", "vm"]
@@ -42,6 +42,18 @@ def test_stages_come_in_order_and_each_has_text_ops_a_graph_and_a_purpose(progra
         assert len(stage.graph.ops) > 5 and stage.graph.outputs[0] in stage.graph.producers()
         assert all(op.line for op in stage.graph.ops if op.name != "flow.tensor.reshape")
         assert html.escape(stage.purpose) in stage._repr_html_()
+
+
+@pytest.mark.parametrize("device", ["cpu", "vulkan"])
+def test_machine_code_is_that_of_the_binary_that_runs(device):
+    program = net_program(device)
+    (unit,), (segment,) = program.stages._build.units, program._plan.compiled
+    command = binaries.command(segment.binary.flags)
+    vmfb, files = dumps.compile_and_dump(command, segment.binary.mlir, dumps.MACHINE_CODE)
+    suffix = dumps.ASSEMBLY if device == "cpu" else dumps.SPIRV
+    expected = sorted(text.decode() for name, text in files.items() if name.endswith(suffix))
+    assert vmfb == segment.binary.vmfb
+    assert sorted(unit.compilation.machine_code(suffix)) == expected != []
 
 
 def test_an_op_is_on_the_line_that_it_names(program):
