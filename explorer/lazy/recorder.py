@@ -27,6 +27,7 @@ from explorer.runtime.buffers import Buffer
 from explorer.settings import limit
 
 _OVERFLOW = "overflow"
+_NO_BYTES = Geometry((0,), (1,), 0, torch.uint8)
 _TO_COPY: Any = torch.ops.aten._to_copy.default
 
 
@@ -41,8 +42,10 @@ class DeviceRecorder(Recorder):
         self._provenance = Provenance()
         self._pending: weakref.WeakKeyDictionary[Storage, None] = weakref.WeakKeyDictionary()
         self._op_by_op = False
-        self._waiting = 0  # at least as many ops as wait for a step, views aside
+        self._waiting = 0  # a rough count of the ops that wait for a step, views aside
         self._most_waiting = 0.0
+        with torch_private.plain_eager():
+            self._no_bytes = Buffer(torch.empty(0, dtype=torch.uint8, device="cpu"))
 
     def reset(self) -> None:
         self.metrics, self.log, self.latest = Metrics(), Log(), None
@@ -70,7 +73,8 @@ class DeviceRecorder(Recorder):
 
     def recorded(self, node: Node, tensors: Any) -> None:
         self._waiting += 1
-        self.metrics.draws += node.kind is Kind.DRAW
+        if node.kind is Kind.DRAW:
+            self.metrics.draws += 1
         if self._op_by_op:
             values = [self.value(x) for x in leaves(tensors) if x is not None]
             self._execute(values, self.effects, "op-by-op")
@@ -81,6 +85,10 @@ class DeviceRecorder(Recorder):
             raise NotImplementedError("Cannot copy out of meta tensor; no data!")
         value = Pending(TensorType.of(tensor), data=Buffer(real_values(tensor)))
         return self.wrap(value, Geometry.of(tensor))
+
+    def no_bytes(self) -> torch.Tensor:
+        """An empty tensor of bytes, which needs no op."""
+        return self.wrap(Pending(_NO_BYTES.type, data=self._no_bytes), _NO_BYTES)
 
     def changed(self, storage: Storage) -> None:
         value = storage.value
@@ -102,7 +110,7 @@ class DeviceRecorder(Recorder):
 
     def _leaves_device(self, op: Any, args: Arguments, kwargs: Keywords) -> bool:
         if (device := kwargs.get("device")) is not None:
-            return torch.device(device).type != "lazy"
+            return device is not self.device and torch.device(device).type != "lazy"
         if not (written := schemas.written_arguments(op)):
             return False
         if written == ("self",) and self.owns(args[0]):
@@ -148,6 +156,7 @@ class DeviceRecorder(Recorder):
             if waiting > self._most_waiting:
                 self._execute(values, self.effects, _OVERFLOW)
                 waiting = 0
+            # Counting is slow, so at least a tenth of the limit is recorded before the next count.
             self._waiting = min(waiting, int(self._most_waiting * 0.9))
             self._provenance.forget_modules()
 

@@ -18,6 +18,7 @@ from explorer.recording.tensor import LazyTensor, storage_of
 
 aten: Any = torch.ops.aten
 
+_EMPTY = aten.empty.memory_format
 _CONFLICT = (
     "The lazy device belongs to another backend, such as the one that "
     "torch._lazy.ts_backend.init() installs. Restart Python and initialize only one of them."
@@ -75,7 +76,10 @@ class Registration:
 
 
 def _record(recorder: DeviceRecorder, op: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return recorder.dispatch(op, args, kwargs | {"device": recorder.device})
+    if op is _EMPTY and args == ([0],) and kwargs.get("dtype") is torch.uint8:
+        return recorder.no_bytes()  # each batch norm asks for this, and leaves it unused
+    kwargs["device"] = recorder.device
+    return recorder.dispatch(op, args, kwargs)
 
 
 def _refuse_another_backend() -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import itertools
 import linecache
 import os
 import sys
@@ -23,6 +24,9 @@ _OPTIMIZERS = (_TORCH + "optim" + os.sep, os.path.join(_TORCH, "nn", "utils", "c
 _STACK_DEPTH = 12
 _FORWARD_OPS_KEPT = 20_000
 _PLACES_KEPT = 20_000
+_MODULE_CALL_CODE = torch_private.MODULE_CALL
+_NOTE = "<explorer call>"
+_call_numbers = itertools.count()
 
 
 class _Role(enum.Enum):
@@ -35,20 +39,22 @@ class _Role(enum.Enum):
     MODULE_CALL = enum.auto()
 
 
+_HIDDEN, _LINE, _TOP, _FORWARD, _MODULE_CALL = _Role  # a global is quicker to read than a member
+
 # By id, since code objects are slow to hash. An entry goes when its code does.
 _roles: dict[int, _Role] = {}
 _generation = 0  # changes whenever an id may come to mean other code
 
 
 def _role_of(code: CodeType) -> _Role:
-    if code is torch_private.MODULE_CALL:
-        role = _Role.MODULE_CALL
+    if code is _MODULE_CALL_CODE:
+        role = _MODULE_CALL
     elif code.co_name == "forward":
-        role = _Role.FORWARD
+        role = _FORWARD
     elif code.co_filename.startswith((_TORCH, _OURS, "<frozen")):
-        role = _Role.LINE if code.co_filename.startswith(_OPTIMIZERS) else _Role.HIDDEN
+        role = _LINE if code.co_filename.startswith(_OPTIMIZERS) else _HIDDEN
     else:
-        role = _Role.TOP if code.co_name == "<module>" else _Role.LINE
+        role = _TOP if code.co_name == "<module>" else _LINE
     weakref.finalize(code, _forget, id(code)).atexit = False  # type: ignore[misc]
     _roles[id(code)] = role
     return role
@@ -70,6 +76,7 @@ class Provenance:
         self._scopes: dict[tuple[Any, ...], Scope] = {}
         self._paths: dict[torch.nn.Module, dict[torch.nn.Module, str]] = {}
         self._forward_ops: dict[int, Source] = {}
+        self._calls: dict[tuple[Any, ...], int] = {}
         self._sources: dict[tuple[Any, ...], Source] = {}
         if isinstance(model, torch.nn.Module):
             self.roots[model] = ""
@@ -92,29 +99,49 @@ class Provenance:
 
     def _from_stack(self) -> Source:
         """A repeated step passes the same places, which are quicker to know than to describe."""
-        places: list[Any] = []
-        frame: FrameType | None = sys._getframe(2)
-        while frame is not None:
-            code = frame.f_code
-            role = _roles.get(id(code)) or _role_of(code)
-            if role is not _Role.HIDDEN:
-                places += (id(code), frame.f_lasti)
-                if role is _Role.TOP:
-                    break
-                caller = frame.f_back
-                if role is _Role.MODULE_CALL or (
-                    role is _Role.FORWARD
-                    and (caller is None or caller.f_code is not torch_private.MODULE_CALL)
-                ):
-                    module = frame.f_locals.get("self")
-                    places.append(isinstance(module, torch.nn.Module) and weakref.ref(module))
-            frame = frame.f_back
-        key = (_generation, *places)
+        key = self._place(sys._getframe(2))
         if (source := self._sources.get(key)) is None:
             if len(self._sources) > _PLACES_KEPT:
                 self._sources.clear()
             source = self._sources[key] = self._describe_stack()
         return source
+
+    def _place(self, frame: FrameType | None) -> tuple[Any, ...]:
+        """Equal for two stacks that are at the same instructions, in the same modules."""
+        places: list[Any] = [_generation]
+        while frame is not None:
+            code = frame.f_code
+            role = _roles.get(id(code)) or _role_of(code)
+            if role is _HIDDEN:
+                frame = frame.f_back
+                continue
+            if role is _MODULE_CALL:
+                places.append(self._call_number(frame))
+                break
+            places += (id(code), frame.f_lasti)
+            if role is _TOP:
+                break
+            caller = frame.f_back
+            if role is _FORWARD and (caller is None or caller.f_code is not _MODULE_CALL_CODE):
+                module = frame.f_locals.get("self")
+                places.append(isinstance(module, torch.nn.Module) and weakref.ref(module))
+            frame = caller
+        return tuple(places)
+
+    def _call_number(self, frame: FrameType) -> int:
+        """Stands for a module's call and the stack above it, which cannot move while it runs.
+
+        It is noted on PyTorch's frame, since holding the frame would keep its tensors alive.
+        """
+        variables = frame.f_locals
+        if (number := variables.get(_NOTE)) is None:
+            key = (weakref.ref(variables["self"]), self._place(frame.f_back))
+            if (number := self._calls.get(key)) is None:
+                if len(self._calls) > _PLACES_KEPT:
+                    self._calls.clear()
+                number = self._calls[key] = next(_call_numbers)
+            variables[_NOTE] = number
+        return number
 
     def _describe_stack(self) -> Source:
         stack: list[Frame] = []
@@ -125,7 +152,7 @@ class Provenance:
         while frame is not None:
             code = frame.f_code
             outside = outside or frame is self._entry
-            if not outside and (code is torch_private.MODULE_CALL or code.co_name == "forward"):
+            if not outside and (code is _MODULE_CALL_CODE or code.co_name == "forward"):
                 module = frame.f_locals.get("self")
                 if isinstance(module, torch.nn.Module):
                     if calls and calls[-1][0] is module:

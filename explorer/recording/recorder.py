@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -29,6 +30,7 @@ from explorer.recording.tensor import LazyTensor, storage_of
 
 Arguments = tuple[Any, ...]
 Keywords = Mapping[str, Any]
+_Way = Callable[["Recorder", Any, Arguments, Keywords], Any]
 
 _PLACEMENT = ("device", "layout", "pin_memory", "non_blocking")
 _PLAIN = {int, float, bool, type(None), torch.dtype}
@@ -140,20 +142,12 @@ class Recorder:
 
     def apply(self, op: Any, args: Arguments, kwargs: Keywords) -> Any:
         """`dispatch`, from inside a recording."""
-        role, may_draw = schemas.manner(op)
-        if role is Role.COMPOSITE and op not in rewrites.REWRITES:
-            return torch_private.run_composite(op, *args, **kwargs)
-        if self._has_foreign(args) or (kwargs and self._has_foreign(kwargs.values())):
+        record = _way_to_record(op)
+        if record is not _unfold and (
+            self._has_foreign(args) or (kwargs and self._has_foreign(kwargs.values()))
+        ):
             args, kwargs = map_arguments(self.own, args, kwargs)
-        if rewrite := rewrites.REWRITES.get(op):
-            return rewrite(self, *args, **kwargs)
-        if role is Role.FOREACH:
-            return torch_private.run_foreach_as_loop(op, *args, **kwargs)
-        if may_draw and schemas.is_random(op, args, kwargs):
-            return draws.record_draw(self, op, args, kwargs)
-        if role is Role.PURE:
-            return self.call(op, args, kwargs)
-        return _BY_ROLE[role](self, op, args, kwargs)
+        return record(self, op, args, kwargs)
 
     def recording(self) -> _Recording:
         """All that is recorded inside has one source, which is found once."""
@@ -167,12 +161,14 @@ class Recorder:
             thread.source = self.locate()
         return thread.source
 
-    def call(self, target: Any, args: Arguments, kwargs: Keywords) -> Any:
-        """Records a function of tensors, and returns its results as new tensors."""
-        kwargs = without_placement(kwargs) if kwargs else {}
-        kinds: list[Any] = [target, torch.get_default_dtype(), *kwargs]
-        operands = self._operands(args, kinds)
-        options = dict(zip(kwargs, self._operands(kwargs.values(), kinds), strict=True))
+    def call(self, target: Any, args: Arguments, kwargs: Keywords, into: Any = None) -> Any:
+        """Records a function of tensors, and returns its results as new tensors. A result that
+        can replace all of the tensor `into` does so instead, and that tensor is returned."""
+        kinds: list[Any] = [target, torch.get_default_dtype()]
+        operands, options = self._operands(args, kinds), {}
+        if kwargs:
+            kinds += (kwargs := without_placement(kwargs))
+            options = dict(zip(kwargs, self._operands(kwargs.values(), kinds), strict=True))
         if float in kinds and schemas.is_pointwise(target):  # a learning rate changes no shape
             kinds = [None if type(kind) is float else kind for kind in kinds]
         key = tuple(kinds) if self.symbols is None else None
@@ -194,6 +190,10 @@ class Recorder:
         node = Node(target, operands, options, types, self.source(), kind, absent)
         if not types and not isinstance(results, list):
             self.effects.append(node)
+        if into is not None and (storage := storage_of(into)).is_replaced_by(into, types[0]):
+            storage.replace(Pending(types[0], node))
+            self.recorded(node, into)
+            return into
         return self._tensors(node, results, geometries)
 
     def call_now(self, target: Any, args: Arguments, kwargs: Keywords, kind: Kind) -> Any:
@@ -223,6 +223,8 @@ class Recorder:
     def _tensors(self, node: Node, results: Any, geometries: Sequence[Geometry]) -> Any:
         if type(results) is Geometry:
             tensors = self.wrap(Pending(node.types[0], node), geometries[0])
+        elif type(results) is tuple and results == geometries:
+            tensors = tuple(map(self.wrap, node.results(), geometries))
         else:
             flat = map(self.wrap, node.results(), geometries)
             tensors = host.as_nested(results, lambda _: next(flat))
@@ -292,7 +294,15 @@ class Recorder:
                 storage = x.untyped_storage().recorded
                 geometry = storage.geometry_of(x)
                 kinds.append(geometry._replace(offset=0) if geometry.offset else geometry)
-                operands.append(storage.read(geometry))
+                operands.append(
+                    storage.value if geometry is storage.root else storage.read(geometry)
+                )
+            elif kind in _PLAIN:
+                kinds += (kind, x)
+                operands.append(x)
+            elif kind is list and x and type(x[0]) is int and self.symbols is None:
+                kinds.append(x := tuple(x))
+                operands.append(x)
             elif kind is list or kind is tuple:
                 kinds += (tuple, len(x))
                 operands.append(self._operands(x, kinds))
@@ -343,10 +353,11 @@ def without_placement(kwargs: Keywords) -> dict[str, Any]:
     """A graph says what is computed, not where."""
     if kwargs.get("layout") not in (None, torch.strided):
         raise _not_dense(kwargs["layout"])
-    kept = {key: value for key, value in kwargs.items() if key not in _PLACEMENT}
     return {
-        k: v for k, v in kept.items() if v is not None or k == "rounding_mode"
-    }  # it has no default
+        key: value
+        for key, value in kwargs.items()
+        if key not in _PLACEMENT and (value is not None or key == "rounding_mode")  # no default
+    }
 
 
 def _absent(results: Any) -> tuple[int, ...]:
@@ -371,7 +382,36 @@ def _not_dense(kind: object) -> ExplorerError:
     )
 
 
-_BY_ROLE: dict[Role, Callable[..., Any]] = {
+@functools.cache
+def _way_to_record(op: Any) -> _Way:
+    if rewrite := rewrites.REWRITES.get(op):
+        return lambda recorder, op, args, kwargs: rewrite(recorder, *args, **kwargs)
+    role = schemas.role(op)
+    usual = _BY_ROLE[role]
+    twin = schemas.in_place_twin(op) if role is Role.WRITE else None
+    if twin and _way_to_record(twin) is _BY_ROLE[Role.PURE]:
+        usual = functools.partial(writes.record_in_place, twin)
+    if role in (Role.COMPOSITE, Role.FOREACH) or not schemas.may_draw(op):
+        return usual
+
+    def perhaps_a_draw(recorder: Recorder, *call: Any) -> Any:
+        return (draws.record_draw if schemas.is_random(*call) else usual)(recorder, *call)
+
+    return perhaps_a_draw
+
+
+def _unfold(recorder: Recorder, op: Any, args: Arguments, kwargs: Keywords) -> Any:
+    return torch_private.run_composite(op, *args, **kwargs)
+
+
+def _as_loop(recorder: Recorder, op: Any, args: Arguments, kwargs: Keywords) -> Any:
+    return torch_private.run_foreach_as_loop(op, *args, **kwargs)
+
+
+_BY_ROLE: dict[Role, _Way] = {
+    Role.COMPOSITE: _unfold,
+    Role.FOREACH: _as_loop,
+    Role.PURE: lambda recorder, op, args, kwargs: recorder.call(op, args, kwargs),
     Role.VIEW: views.record_view,
     Role.VIEW_IN_PLACE: views.record_view_in_place,
     Role.WRITE: writes.record_write,

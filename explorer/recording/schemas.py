@@ -42,10 +42,8 @@ def role(op: OpOverload) -> Role:
     return Role.PURE
 
 
-@functools.cache
-def manner(op: OpOverload) -> tuple[Role, bool]:
-    """The op's role, and whether it may draw random numbers."""
-    return role(op), torch.Tag.nondeterministic_seeded in op.tags
+def may_draw(op: OpOverload) -> bool:
+    return torch.Tag.nondeterministic_seeded in op.tags
 
 
 @functools.lru_cache(maxsize=4096)
@@ -135,7 +133,7 @@ def view_twin(op: OpOverload) -> OpOverload | None:
 
 
 def is_random(op: OpOverload, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
-    if torch.Tag.nondeterministic_seeded not in op.tags:
+    if not may_draw(op):
         return False
     arguments = bind(op, args, kwargs)
     return bool(arguments.get("dropout_p", True)) and bool(arguments.get("training", True))

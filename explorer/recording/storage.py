@@ -34,6 +34,11 @@ class Storage:
     A read replays the views from the root. A write inverts them, and replaces the root's value.
     """
 
+    __slots__ = (
+        *("recorder", "root", "value", "history", "label", "is_excerpt"),
+        *("_views", "_reads", "_epoch", "__weakref__"),
+    )
+
     def __init__(self, recorder: Recorder, root: Geometry, value: Pending) -> None:
         self.recorder = recorder
         self.root = root
@@ -62,6 +67,12 @@ class Storage:
         if geometry not in self._reads:
             self._reads[geometry] = self._replay(geometry)
         return self._reads[geometry]
+
+    def is_replaced_by(self, tensor: torch.Tensor, type: TensorType) -> bool:
+        """Whether writing a value of this type to the tensor needs no op."""
+        root = self.root
+        is_whole = type == self.value.type and self.geometry_of(tensor) == root
+        return is_whole and 0 not in root.shape and 0 not in root.strides
 
     def write(self, geometry: Geometry, value: Pending) -> None:
         if not self._is_invertible(geometry):

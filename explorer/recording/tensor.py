@@ -107,7 +107,7 @@ def storage_of(tensor: torch.Tensor) -> Any:
 
 
 def recorder_of(tensor: torch.Tensor) -> Any:
-    return storage_of(tensor).recorder
+    return tensor.untyped_storage().recorded.recorder  # type: ignore[attr-defined]
 
 
 def _observed(tensor: torch.Tensor, convert: Callable[[torch.Tensor], Any]) -> Any:

@@ -36,7 +36,7 @@ def schema(op: OpOverload) -> Any:
 
 
 def op_name(op: OpOverload) -> str:
-    """ "aten.add.Tensor", or "aten.relu" for a default overload."""
+    """Such as "aten.add.Tensor", or "aten.relu" for a default overload."""
     return op.name().replace("::", ".")
 
 

@@ -224,8 +224,6 @@ class Tracer(Recorder):
 
     def ask(self, op: Any, args: Arguments, kwargs: Keywords) -> Any:
         """The answer is guarded, not the tensors behind it."""
-        if op is aten._local_scalar_dense.default:
-            return super().ask(op, args, kwargs)
         if op is aten.equal.default:
             return args[0].shape == args[1].shape and bool((args[0] == args[1]).all())
         if op is aten.allclose.default:

@@ -17,13 +17,20 @@ if TYPE_CHECKING:
 aten: Any = torch.ops.aten
 
 
+def record_in_place(
+    twin: Any, recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> Any:
+    """The common case by the short way: `op` writes what the pure op `twin` returns."""
+    value = recorder.call(twin, args, kwargs, into=args[0])
+    if value is not args[0]:
+        _check_fits(args[0], value)
+        assign(recorder, args[0], value)
+    return args[0]
+
+
 def record_write(
     recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> Any:
-    if twin := schemas.in_place_twin(op):  # the common case, by the short way
-        value = recorder.apply(twin, args, kwargs)
-        _check_fits(args[0], value)
-        return assign(recorder, args[0], value)
     arguments = schemas.bind(op, args, kwargs)
     written = [arguments[name] for name in schemas.written_arguments(op)]
     targets = [tensor for tensor in leaves(written) if tensor is not None]
