@@ -38,7 +38,8 @@ class Geometry(NamedTuple):
         shape, strides, offset = tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
         if torch.SymInt in map(type, (*shape, *strides, offset)):
             shape, strides, offset = map_leaves(plain_number, (shape, strides, offset))
-        return cls(shape, strides, offset, tensor.dtype, tensor.is_conj(), tensor.is_neg())
+        fields = shape, strides, offset, tensor.dtype, tensor.is_conj(), tensor.is_neg()
+        return tuple.__new__(cls, fields)  # quicker than the generated constructor
 
     @classmethod
     def contiguous(cls, type: TensorType) -> Geometry:

@@ -64,9 +64,9 @@ class Storage:
         if self._epoch != self.recorder.epoch:  # each step replays its own views
             self._reads.clear()
             self._epoch = self.recorder.epoch
-        if geometry not in self._reads:
-            self._reads[geometry] = self._replay(geometry)
-        return self._reads[geometry]
+        if (value := self._reads.get(geometry)) is None:
+            value = self._reads[geometry] = self._replay(geometry)
+        return value
 
     def is_replaced_by(self, tensor: torch.Tensor, type: TensorType) -> bool:
         """Whether writing a value of this type to the tensor needs no op."""

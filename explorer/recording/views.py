@@ -23,13 +23,20 @@ aten: Any = torch.ops.aten
 
 _SAME_VIEW = {aten.detach.default, aten.alias.default, aten.lift_fresh.default}
 _SQUEEZES = {aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims}
+_VIEWS_KEPT = 10_000
+
+# What each view of a fixed geometry gave, since a repeated step takes the same ones.
+_known: dict[Any, tuple[Geometry, View]] = {}
 
 
 def record_view(
     recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> Any:
-    base, rest = args[0], map_leaves(plain_number, args[1:])
-    parent = Geometry.of(base)
+    base, rest = args[0], args[1:] and map_leaves(plain_number, args[1:])
+    parent = storage_of(base).geometry_of(base)
+    key = None if kwargs or recorder.symbols else (op, parent, rest)
+    if known := _known.get(key):
+        return _alias(recorder, base, *known)
     if op in _SAME_VIEW:
         return _alias(recorder, base, parent, View(parent))
     if op is aten.as_strided.default:
@@ -55,7 +62,12 @@ def record_view(
         return geometry._replace(offset=offset + geometry.offset)
 
     if type(found) is Geometry:
-        return _alias(recorder, base, placed(found), View(parent, op, rest))
+        known = placed(found), View(parent, op, rest)
+        if key is not None:
+            if len(_known) > _VIEWS_KEPT:
+                _known.clear()
+            _known[key] = known
+        return _alias(recorder, base, *known)
     pieces = zip(
         found, _piece_views(op, parent, found, schemas.bind(op, args, kwargs)), strict=True
     )

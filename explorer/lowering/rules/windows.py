@@ -12,7 +12,7 @@ import torch
 
 from explorer.lowering.expansion import native, result_types, torch_shape
 from explorer.lowering.rules import tuned
-from explorer.lowering.rules.registry import RULES, Tensor, aten, positions, rule
+from explorer.lowering.rules.registry import RULES, Tensor, aten, fence, positions, rule
 
 Ints = Sequence[int]
 
@@ -289,9 +289,9 @@ def _max_pool_backward(
     ceil_mode: bool, chosen: Tensor,
 ) -> Tensor:  # fmt: skip
     windows = _Windows(x, gradient.shape[-rank:], kernel, stride, padding, dilation)
-    own = torch.arange(math.prod(windows.sizes)).view(windows.sizes)
     if result_types()[0].is_static and windows.tile_the_input:
         return _spread_over_tiles(gradient, chosen, windows)
+    own = torch.arange(math.prod(windows.sizes)).view(windows.sizes)
     shares = (
         torch.where(holds & (windows.at(chosen, window) == own), windows.at(gradient, window), 0)
         for window, holds in windows.covering()
@@ -300,17 +300,19 @@ def _max_pool_backward(
 
 
 def _spread_over_tiles(gradient: Tensor, chosen: Tensor, windows: _Windows) -> Tensor:
+    """Its innermost loop is too short to vectorize, so the fences keep all other work out."""
     rank, lead = windows.rank, gradient.shape[: -windows.rank]
     spaced = [*lead, *(n for count in windows.counts for n in (count, 1))]
-    own = sum(
+    own: Tensor = sum(
         (positions(count, 2 * d, 2 * rank) * size + positions(size, 2 * d + 1, 2 * rank))
         * math.prod(windows.sizes[d + 1 :])
         for d, (count, size) in enumerate(zip(windows.counts, windows.kernel, strict=True))
     )
     covered = [count * size for count, size in zip(windows.counts, windows.kernel, strict=True)]
-    spread = torch.where(chosen.reshape(spaced) == own, gradient.reshape(spaced), 0)
+    is_chosen = fence(chosen.int()).reshape(spaced) == own.int()
+    spread = torch.where(is_chosen, gradient.reshape(spaced), 0).reshape(*lead, *covered)
     left_over = [size - n for size, n in zip(windows.sizes, covered, strict=True)]
-    return _padded(spread.reshape(*lead, *covered), [0] * rank, left_over)
+    return _padded(fence(spread), [0] * rank, left_over)
 
 
 def _divisors(windows: _Windows, count_include_pad: bool, divisor: int | None) -> Any:
