@@ -12,6 +12,7 @@ from pathlib import Path
 from report import publish, verdict
 
 MEASUREMENTS = str(Path(__file__).with_name("measurements.py"))
+ROUNDS = 5
 IMPORTS = """
 import json, time
 start = time.perf_counter()
@@ -53,18 +54,34 @@ def row(what: tuple[str, str, float | None], model: str, ours: float, peer: floa
     ]
 
 
+def medians(rounds: list[dict[str, float]]) -> dict[str, float]:
+    return {key: statistics.median(each[key] for each in rounds) for key in rounds[0]}
+
+
+def cold_start(model: str) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as cache:
+        first = in_new_process(cache, MEASUREMENTS, "first_use", model)
+        bare = in_new_process(cache, MEASUREMENTS, "bare_compile", model)
+        restarted = in_new_process(cache, MEASUREMENTS, "first_use", model)
+    return first | bare | {"restarted": restarted["compile"]}
+
+
 def rows_for(model: str, cache: str) -> Iterator[list[str]]:
     def measure(*names: str) -> dict[str, float]:
         found = [in_new_process(cache, MEASUREMENTS, name, model) for name in names]
         return {key: seconds for each in found for key, seconds in each.items()}
 
+    def in_turns(*names: str) -> dict[str, float]:
+        """For sides that cannot share a process, since a shared machine's speed drifts."""
+        return medians([measure(*names) for _ in range(ROUNDS)])
+
     if model == "small CNN":
         yield row(TRAINING, model, **measure("training"))
         return
-    yield row(TO_MLIR, model, **measure("to_mlir", "to_mlir_by_export"))
-    first, restarted = measure("first_use"), measure("first_use")
-    yield row(FIRST_COMPILE, model, first["with stages"], **measure("bare_compile"))
-    yield row(RESTART, model, restarted["compile"], first["compile"])
+    yield row(TO_MLIR, model, **in_turns("to_mlir", "to_mlir_by_export"))
+    first = medians([cold_start(model) for _ in range(ROUNDS)])
+    yield row(FIRST_COMPILE, model, first["with stages"], first["peer"])
+    yield row(RESTART, model, first["restarted"], first["compile"])
     yield row(EDIT, model, first["again"], first["compile"])
     yield row(FIRST_RESULT, model, first["result"], **measure("torch_compile"))
     if model == "MLP":
@@ -72,7 +89,7 @@ def rows_for(model: str, cache: str) -> Iterator[list[str]]:
     else:
         yield row(WARM_RUN, model, **measure("against_eager"))
     yield row(VULKAN, model, **measure("on_vulkan"))
-    yield row(RECORDING, model, **measure("recording", "recording_by_torchscript"))
+    yield row(RECORDING, model, **in_turns("recording", "recording_by_torchscript"))
 
 
 def rows() -> Iterator[list[str]]:
@@ -80,8 +97,8 @@ def rows() -> Iterator[list[str]]:
         with tempfile.TemporaryDirectory() as cache:
             yield from rows_for(model, cache)
     with tempfile.TemporaryDirectory() as cache:
-        runs = [in_new_process(cache, "-c", IMPORTS) for _ in range(3)]
-    yield row(IMPORT, "", *(statistics.median(x[side] for x in runs) for side in ("ours", "peer")))
+        runs = [in_new_process(cache, "-c", IMPORTS) for _ in range(ROUNDS)]
+    yield row(IMPORT, "", **medians(runs))
 
 
 if __name__ == "__main__":

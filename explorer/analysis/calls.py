@@ -46,11 +46,7 @@ class Call:
 
     def eager_replay(self) -> Callable[[], None]:
         """The recorded ops at eager's own speed: views stay views, and values are freed early."""
-        last_use = {value: op for op in self.graph.ops for value in (*op.results, *op.operands)}
-        steps = [
-            (op, _caller(op), [x for x in {*op.operands, *op.results} if last_use[x] is op])
-            for op in self.graph.ops
-        ]
+        steps = [(op, _caller(op), dying) for op, dying in self.graph.last_uses().items()]
         given = self.given()
 
         def replay() -> None:

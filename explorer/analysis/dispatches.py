@@ -14,7 +14,7 @@ from explorer.analysis.tables import UNKNOWN, Rows, Table, amount, few, op_names
 from explorer.analysis.units import Build, Launch, Size3
 from explorer.compiler.listing import Listing
 from explorer.graph import Graph, Op, Source
-from explorer.recording.provenance import unique
+from explorer.graph.names import unique
 
 
 class MadeOfOps:
@@ -74,7 +74,7 @@ class Dispatches(Rows[Dispatch]):
         super().__init__(self._launches.values())
 
     @property
-    def by_segment(self) -> list[list[Dispatch]]:
+    def _by_segment(self) -> list[list[Dispatch]]:
         return [[self._launches[x] for x in unit.launches] for unit in self._build.units]
 
     @property

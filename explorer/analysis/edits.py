@@ -16,12 +16,8 @@ from explorer.compiler.pipelines import Module
 from explorer.compiler.text_diff import aligned, hunks
 from explorer.errors import CompileError, ExplorerError
 from explorer.graph import Graph
+from explorer.lowering.mlir_files import plain
 from explorer.lowering.printer import HANDLE_FILE
-
-
-def plain(text: str) -> str:
-    """However an editor saved it."""
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def applied(modules: list[Module], steps: Sequence[str]) -> tuple[list[Module], list[Pass]]:

@@ -10,12 +10,11 @@ from dataclasses import dataclass
 
 from explorer.analysis.tables import plural
 from explorer.compiler.code_html import code_block, code_row
-from explorer.compiler.listing import indentation
+from explorer.compiler.listing import ALIAS, indentation
 from explorer.graph import Source
 from explorer.graph.text import printable
 
 _LINES_SHOWN = 400
-_ALIAS = re.compile(r"[#!][\w$]+(?![\w$.<])")
 _TOKENS = re.compile(
     r'(//.*|(?<=  )[#;] .*)|([%^][\w.$]+)|("[^"]*"|@[\w$]+)|(\b[a-z_]+(?:\.|::)[\w.]+)'
 )
@@ -28,23 +27,6 @@ class Excerpt:
 
     _lines: Sequence[tuple[int, str]]
     _sources_at: Callable[[int], Sequence[Source]]
-
-    @classmethod
-    def of(
-        cls,
-        lines: Sequence[str],
-        chosen: Sequence[int],
-        sources_at: Callable[[int], Sequence[Source]],
-    ) -> Excerpt:
-        """The chosen lines, after the definitions of the aliases that they use."""
-        body = textwrap.dedent("\n".join(lines[number - 1] for number in chosen))
-        used, aliases = set(_ALIAS.findall(body)), []
-        for number, line in reversed(list(enumerate(lines, 1))):  # one may use those above it
-            name, is_definition, meaning = line.partition(" = ")
-            if is_definition and name in used and number not in chosen:
-                used.update(_ALIAS.findall(meaning))
-                aliases.append((number, line))
-        return cls([*aliases[::-1], *zip(chosen, body.split("\n"), strict=False)], sources_at)
 
     def __repr__(self) -> str:
         return "\n".join(margin + line for margin, line in self._rows(self._lines)) or "(no lines)"
@@ -68,6 +50,22 @@ class Excerpt:
     def _place(self, number: int) -> str:
         places = list(dict.fromkeys(printable(x.place) for x in self._sources_at(number)))
         return "".join(places[:1]) + f" +{len(places) - 1}" * (len(places) > 1)
+
+
+def excerpt_of(
+    lines: Sequence[str],
+    chosen: Sequence[int],
+    sources_at: Callable[[int], Sequence[Source]],
+) -> Excerpt:
+    """The chosen lines, after the definitions of the aliases that they use."""
+    body = textwrap.dedent("\n".join(lines[number - 1] for number in chosen))
+    used, aliases = set(ALIAS.findall(body)), []
+    for number, line in reversed(list(enumerate(lines, 1))):  # one may use those above it
+        name, is_definition, meaning = line.partition(" = ")
+        if is_definition and name in used and number not in chosen:
+            used.update(ALIAS.findall(meaning))
+            aliases.append((number, line))
+    return Excerpt([*aliases[::-1], *zip(chosen, body.split("\n"), strict=False)], sources_at)
 
 
 def _coloured(line: str) -> str:

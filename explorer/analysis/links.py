@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
-import os
 from collections.abc import Collection
 from typing import Any
 
@@ -11,6 +9,7 @@ from explorer.analysis.fusion import users
 from explorer.analysis.pages import Page
 from explorer.errors import ExplorerError
 from explorer.graph import Frame, Graph, Op, Source
+from explorer.graph.names import closest
 
 
 def line_handles(page: Page) -> list[tuple[int, ...]]:
@@ -23,7 +22,12 @@ def line_handles(page: Page) -> list[tuple[int, ...]]:
 
 
 def select(
-    graph: Graph, line: int | None, file: Any, module: str | None, parameter: str | None, op: Any
+    graph: Graph,
+    line: int | None = None,
+    file: Any = None,
+    module: str | None = None,
+    parameter: str | None = None,
+    op: Any = None,
 ) -> set[int]:
     """The handles of the recorded ops that meet every condition that is given."""
     chosen: list[set[int]] = []
@@ -59,9 +63,7 @@ def _modules_around(source: Source) -> set[str]:
 
 
 def _is_at(frame: Frame, line: int | None, file: Any) -> bool:
-    name = None if file is None else os.fspath(file)
-    in_file = name in (None, frame.file, frame.cell) or frame.file.endswith(f"{os.sep}{name}")
-    return in_file and line in (None, frame.line)
+    return (file is None or frame.is_in(file)) and line in (None, frame.line)
 
 
 def _handles_of(graph: Graph, op: Any) -> set[int]:
@@ -75,11 +77,13 @@ def _handles_of(graph: Graph, op: Any) -> set[int]:
     if hasattr(op, "handles"):
         return set(op.handles)
     if isinstance(op, Op | int):
-        return {op.handle if isinstance(op, Op) else op}
+        handle = op.handle if isinstance(op, Op) else op
+        if not 0 <= handle < len(graph.ops):
+            raise ExplorerError(f"The graph has ops 0 to {len(graph.ops) - 1}, and no op {op!r}.")
+        return {handle}
     raise ExplorerError(f"op= takes an op, a dispatch or an op's name, not a {type(op).__name__}.")
 
 
 def _require(kind: str, name: str, known: Collection[str]) -> None:
     if name not in known:
-        close = difflib.get_close_matches(str(name), list(known), 3, cutoff=0)
-        raise ExplorerError(f"No {kind} is named {name!r}. The closest names are {close}.")
+        raise ExplorerError(f"No {kind} is named {name!r}. {closest(name, known)}")

@@ -12,9 +12,9 @@ from explorer.compiler import listing
 from explorer.compiler.listing import Entry, Listing, positions_in
 from explorer.execution.plan import HostSegment
 from explorer.graph import Graph, Op, Tier
+from explorer.graph.names import unique
 from explorer.graph.text import graph_text, printable
 from explorer.lowering import syntax
-from explorer.recording.provenance import unique
 
 SEPARATOR = "// -----"
 _EXECUTABLES = ("flow.executable", "stream.executable", "spirv.module")

@@ -119,7 +119,7 @@ class Verification(Tabular):
             raise ExplorerError(f"Tolerances are numbers from 0 up, not {rtol!r} and {atol!r}.")
         return replace(self, _tolerance=(rtol, atol))
 
-    def by_handle(self) -> dict[int, float]:
+    def _by_handle(self) -> dict[int, float]:
         """The relative error of each op's results, with all that earlier ops added to it."""
         errors: dict[int, float] = {}
         with torch_private.plain_eager():

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
-import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -12,6 +10,7 @@ import torch
 
 from explorer.errors import ExplorerError
 from explorer.graph import Dim, Graph, Value
+from explorer.graph.names import closest, dotted
 from explorer.graph.text import graph_text, printable
 from explorer.lowering import printer
 from explorer.recording.structure import Slot, by_path
@@ -67,8 +66,7 @@ class Computation:
         """Renames an input in every view. Names are for display, so nothing is recompiled."""
         by_name = {name: value for value, name in self._names.items()}
         if old not in by_name:
-            close = difflib.get_close_matches(str(old), by_name, 3, cutoff=0)
-            raise ExplorerError(f"No parameter is named {old!r}. The closest names are {close}.")
+            raise ExplorerError(f"No parameter is named {old!r}. {closest(old, by_name)}")
         require_name(new)
         if new != old and new in by_name:
             raise ExplorerError(f"Another parameter is already named {new!r}. Choose another name.")
@@ -135,7 +133,7 @@ def _output_names(recording: Recording) -> dict[int, str]:
     paths = {x.index: path for path, x in by_path(recording.result, "") if isinstance(x, Slot)}
     names = {}
     for position, index in enumerate(tensors):
-        name = re.sub(r"\['?(.*?)'?\]", r".\1", paths.get(index, "")).lstrip(".")
+        name = dotted(paths.get(index, "")).lstrip(".")
         names[position] = f"output {name}" if name[:1].isdigit() else name
     return names
 

@@ -13,7 +13,9 @@ import torch
 
 from explorer.analysis.calls import Call
 from explorer.analysis.dispatches import Dispatches
-from explorer.analysis.profile import Profile, measure
+from explorer.analysis.profile import Profile
+from explorer.analysis.tables import plural
+from explorer.analysis.timing import measure
 from explorer.analysis.verify import Side, Verification, compared
 from explorer.api.computation import Computation, debug_string
 from explorer.api.inspection import Inspection
@@ -30,7 +32,7 @@ from explorer.recording.structure import put_together
 from explorer.recording.tensor import LazyTensor
 from explorer.recording.trace import active_tracer
 from explorer.recording.tracer import real_values
-from explorer.runtime.buffers import Buffer
+from explorer.runtime.buffers import Buffer, as_buffers
 from explorer.runtime.devices import Device, open_device
 
 if TYPE_CHECKING:
@@ -57,10 +59,7 @@ class Program:
 
     def __init__(self, computation: Computation, plan: Plan) -> None:
         self._computation, self._recording, self._plan = computation, computation._recording, plan
-        self._state = [
-            data if isinstance(data, Buffer) else Buffer(data)
-            for data in self._recording.state.values()
-        ]
+        self._state = as_buffers(self._recording.state.values())
         arguments = len(self._recording.signature.types)
         is_stateful = any(target >= arguments for target in self._recording.writes.values())
         self._lock = threading.Lock() if is_stateful else contextlib.nullcontext()
@@ -111,7 +110,7 @@ class Program:
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Times each dispatch on these inputs. No state changes, the generators' included."""
         call, arguments = self._trial(args, kwargs), len(self._recording.signature.types)
-        self._profile = measure(call, self.dispatches.by_segment, arguments)
+        self._profile = measure(call, self.dispatches._by_segment, arguments)
         return self._profile
 
     def verify(self, /, *args: Any, **kwargs: Any) -> Verification:
@@ -151,14 +150,14 @@ class Program:
             tensors, run = self._prepare(args, kwargs)
             random_state = torch.get_rng_state() if self._draws else None
             try:
-                outputs = run.execute()
+                outputs, result = self._finish(run)
             except GuardError:
                 if random_state is not None:
                     torch.set_rng_state(random_state)
                 raise
             self._write(tensors, outputs)
         self._was_called = True
-        return self._result(outputs, run)
+        return result
 
     def _prepare(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -182,20 +181,22 @@ class Program:
             else:
                 self._state[target - len(tensors)] = outputs[output]
 
-    def _result(self, outputs: Sequence[Buffer], run: Run) -> Any:
+    def _finish(self, run: Run) -> tuple[list[Buffer], Any]:
+        """The graph's outputs, and what the call returns."""
         recording = self._recording
-        buffers = dict(zip(recording.graph.outputs, outputs, strict=True))
         with torch_private.plain_eager():
+            outputs = run.execute()
+            buffers = dict(zip(recording.graph.outputs, outputs, strict=True))
             returned = [
                 buffers[x].copy() if type(x) is Value else resolve(x, run.sizes)
                 for x in recording.returned
             ]
-        return put_together(recording.result, returned)
+        return outputs, put_together(recording.result, returned)
 
     def __repr__(self) -> str:
         count, fallbacks = len(self._plan.compiled), len(self._plan.fallbacks)
-        on_host = f", {fallbacks} op{'s' * (fallbacks != 1)} on the host" if fallbacks else ""
-        segments = f"{count} compiled segment{'s' * (count != 1)}"
+        on_host = f", {plural(fallbacks, 'op')} on the host" if fallbacks else ""
+        segments = plural(count, "compiled segment")
         return f"<Program for {self.device.name}: {segments}{on_host}>"
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from explorer.analysis import dataflow, edits, links, pages, stage_passes
 from explorer.analysis.dispatches import Dispatch
-from explorer.analysis.excerpts import Excerpt
+from explorer.analysis.excerpts import Excerpt, excerpt_of
 from explorer.analysis.machine_code import add_machine_code
 from explorer.analysis.pages import Page, StageOp
 from explorer.analysis.stage_passes import Passes
@@ -133,7 +133,7 @@ class Stage:
     # Links
 
     @functools.cached_property
-    def line_handles(self) -> list[tuple[int, ...]]:
+    def _line_handles(self) -> list[tuple[int, ...]]:
         return links.line_handles(self._page)
 
     def lines(
@@ -148,23 +148,23 @@ class Stage:
         """The lines that come from a Python line, a module and those in it, a parameter, or an
         op: one of any stage, a dispatch, or a name such as "aten.relu". Conditions combine."""
         wanted = links.select(self._build.graph, line, file, module, parameter, op)
-        found = {n for n, own in enumerate(self.line_handles, 1) if not wanted.isdisjoint(own)}
+        found = {n for n, own in enumerate(self._line_handles, 1) if not wanted.isdisjoint(own)}
         if parameter is not None and (line, file, module, op) == (None,) * 4:
             found |= links.lines_taking(self._page, self._build.graph, parameter)
         return sorted(found)
 
     def excerpt(self, **query: Any) -> Excerpt:
         """The text of `lines(**query)`, numbered, after the aliases such as `#map` that it uses."""
-        return Excerpt.of(self.to_string().split("\n"), self.lines(**query), self.sources_at)
+        return excerpt_of(self.to_string().split("\n"), self.lines(**query), self.sources_at)
 
     def sources_at(self, line: int) -> tuple[Source, ...]:
         """Where a line of this stage came from."""
-        if not isinstance(line, int) or not 1 <= line <= len(self.line_handles):
+        if not isinstance(line, int) or not 1 <= line <= len(self._line_handles):
             raise ExplorerError(
-                f"{self.name} has lines 1 to {len(self.line_handles)}, not {line!r}."
+                f"{self.name} has lines 1 to {len(self._line_handles)}, not {line!r}."
             )
         ops = self._build.graph.ops
-        return tuple(dict.fromkeys(x for h in self.line_handles[line - 1] for x in ops[h].sources))
+        return tuple(dict.fromkeys(x for h in self._line_handles[line - 1] for x in ops[h].sources))
 
     # Passes and the playground
 

@@ -65,7 +65,7 @@ def run(options: argparse.Namespace) -> int:
     for path in options.output:
         figure.save(path, dpi=options.dpi)
     if not options.output:
-        sys.stdout.buffer.write(figure.to_bytes("svg"))
+        sys.stdout.buffer.write(figure._to_bytes("svg"))
     return 0
 
 

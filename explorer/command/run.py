@@ -24,22 +24,16 @@ def add_to(subparsers: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    import torch
-
     from explorer.graph import TensorType
-    from explorer.recording.structure import Slot, by_path, take_apart
+    from explorer.recording.structure import named_tensors
 
     target = load(options)
     program, args, kwargs = target.program, target.inputs, target.kwargs
     print(program)
-    tensors: list[torch.Tensor] = []
-    structure = take_apart(program(*args, **kwargs), torch.is_tensor, tensors)
-    for path, part in by_path(structure, "output"):
-        if isinstance(part, Slot):
-            tensor = tensors[part.index]
-            first = (format(x, ".4g") for x in tensor.flatten()[:4].tolist())
-            values = ", ".join([*first, *["..."] * (tensor.numel() > 4)])
-            print(f"{path}: {TensorType.of(tensor)} = {values}")
+    for path, tensor in named_tensors(program(*args, **kwargs)):
+        first = (format(x, ".4g") for x in tensor.flatten()[:4].tolist())
+        values = ", ".join([*first, *["..."] * (tensor.numel() > 4)])
+        print(f"{path}: {TensorType.of(tensor)} = {values}")
     verification = None if options.no_verify else program.verify(*args, **kwargs)
     if verification is not None:
         print(verification)

@@ -95,10 +95,7 @@ class Target:
         return tuple(self.program.example_inputs()) if is_mlir and not self.args else self.args
 
     def stage(self, name: str) -> Any:
-        stages = self.program.stages
-        if name not in list(stages):
-            raise ExplorerError(f"There is no stage {name!r}. The stages are {', '.join(stages)}.")
-        return stages[name]
+        return self.program.stages[name]
 
 
 def load(options: argparse.Namespace) -> Target:

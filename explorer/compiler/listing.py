@@ -14,6 +14,7 @@ from explorer.lowering.printer import HANDLE_FILE
 ELIDED = "dense_resource<__elided__>"
 OWN_TEXT = "-"  # the file of an op that came with no location; the tools call it <stdin>
 BIG_CONSTANT = re.compile(r'dense<(?:"0x[0-9A-Fa-f]{160,}"|\[[^>]{160,})>')
+ALIAS = re.compile(r"[#!][\w$]+(?![\w$.<])")  # such as #map
 _FILE_LOCATION = re.compile(r'"([^"]*)":(\d+):(\d+)')
 _reading = threading.Lock()
 

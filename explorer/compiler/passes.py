@@ -34,7 +34,7 @@ class Pass:
 
     name: str
     changes: list[tuple[str, str]] = field(default_factory=list)  # texts before and after
-    is_mlir: bool = True
+    _is_mlir: bool = True
 
     @property
     def before(self) -> str:
@@ -50,11 +50,11 @@ class Pass:
 
     @functools.cached_property
     def ops_before(self) -> int:
-        return _count(self.before, self.is_mlir)
+        return _count(self.before, self._is_mlir)
 
     @functools.cached_property
     def ops_after(self) -> int:
-        return _count(self.after, self.is_mlir)
+        return _count(self.after, self._is_mlir)
 
     @property
     def op_change(self) -> int:

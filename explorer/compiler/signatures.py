@@ -10,11 +10,8 @@ from typing import Any, NamedTuple
 import torch
 
 from explorer.compiler import listing
-from explorer.lowering import syntax
+from explorer.lowering.syntax import DTYPES
 
-_DTYPES = {name: dtype for dtype, name in syntax.ELEMENT_TYPES.items()}
-_DTYPES |= {name[1:]: dtype for name, dtype in _DTYPES.items() if name.startswith("si")}
-_DTYPES["index"] = torch.int64
 _SHAPED = re.compile(r"(?:tensor|memref)<((?:[\d?]+x)*)(\w+)|!torch\.vtensor<\[(.*?)\],(\w+)")
 
 
@@ -47,10 +44,10 @@ def type_of(value: Any) -> Type:
 @functools.lru_cache(maxsize=4096)
 def _described(text: str) -> Type:
     if not (found := _SHAPED.match(text)):
-        return Type(text, None, _DTYPES.get(text))
+        return Type(text, None, DTYPES.get(text))
     sizes = re.findall(r"[\d?]+", found[1] or found[3] or "")
     shape = tuple(None if size == "?" else int(size) for size in sizes)
-    return Type(text, shape, _DTYPES.get(found[2] or found[4]))
+    return Type(text, shape, DTYPES.get(found[2] or found[4]))
 
 
 def public_functions(text: str, upstream: bool = False) -> dict[str, Signature]:

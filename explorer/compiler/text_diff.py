@@ -8,11 +8,11 @@ import re
 from collections.abc import Hashable, Iterator, Sequence
 
 from explorer.compiler.code_html import code_block, code_row
-from explorer.compiler.listing import indentation
+from explorer.compiler.listing import ALIAS, indentation
 
 _NAME = re.compile(r"[%^][\w.$-]+|(?<=!dbg )!\d+")
 _ALIAS_DEFINITION = re.compile(r"([#!][\w$]+) = (.*)")
-_ALIAS = re.compile(r"[#!][\w$]+(?![\w$.<])")
+
 # Results; and the arguments of functions, blocks, loops and captures.
 _DEFINED = re.compile(r"^\s*([%^][^=(]*?) = |(%[\w.$-]+)(?=: | = )|\(([^()]*)\) in \(|^\s*(\^\w+)")
 _CONTEXT = 3
@@ -129,7 +129,7 @@ def _blanked(lines: Sequence[str]) -> list[str]:
     meanings: dict[str, str] = {}
 
     def spelled(text: str) -> str:
-        return _ALIAS.sub(lambda use: meanings.get(use[0], use[0]), text) if meanings else text
+        return ALIAS.sub(lambda use: meanings.get(use[0], use[0]), text) if meanings else text
 
     blanked = []
     for line in lines:

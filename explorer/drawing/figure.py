@@ -60,7 +60,7 @@ class Figure:
 
         return vl_convert.svg_to_png(self._unitless(), ppi=float(dpi))
 
-    def to_bytes(self, format: str, dpi: float = 200) -> bytes:
+    def _to_bytes(self, format: str, dpi: float = 200) -> bytes:
         if format not in FORMATS:
             raise ExplorerError(f"The format {format!r} is unknown. Use {', '.join(FORMATS)}.")
         if format in ("svg", "dot"):
@@ -69,7 +69,7 @@ class Figure:
 
     def save(self, path: str | os.PathLike[str], dpi: float = 200) -> Path:
         """The suffix picks the format. If saving fails, a file already there stays as it was."""
-        write_whole(path, self.to_bytes(format_of(path), dpi))
+        write_whole(path, self._to_bytes(format_of(path), dpi))
         return Path(path)
 
     def _dpi_for(self, pixels: float) -> float:
@@ -97,7 +97,7 @@ class Figure:
 
 def format_of(path: str | os.PathLike[str]) -> str:
     if not isinstance(path, str | os.PathLike):
-        raise ExplorerError(f"A figure is saved to a path, not to {path!r}. See to_bytes().")
+        raise ExplorerError(f"A figure is saved to a path, not to {path!r}. See to_png().")
     suffix = Path(path).suffix.lower()[1:]
     if suffix not in (*FORMATS, "gv"):
         known = ", ".join(f".{name}" for name in FORMATS)

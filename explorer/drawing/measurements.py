@@ -35,7 +35,7 @@ def as_overlay(wanted: Any, graph: Graph) -> Overlay:
     if isinstance(wanted, str) and wanted in _MEASURED:
         raise ExplorerError(f"That overlay must be measured: write overlay={_MEASURED[wanted]}.")
     if isinstance(wanted, Profile):
-        return Overlay("Measured time", wanted.by_handle(), "s")
+        return Overlay("Measured time", wanted._by_handle(), "s")
     if isinstance(wanted, Verification):
         return _error(wanted)
     if hasattr(wanted, "removed"):  # a diff is defined above this layer
@@ -68,7 +68,7 @@ def _error(verification: Verification) -> Overlay:
     blamed = () if verification.ok or not verification.op else (verification.op.handle,)
     remark = "the first op to diverge is outlined" if blamed else ""
     decades = (1e-5, 1e-4, 1e-3, 1e-2, math.inf)
-    return Overlay("Relative error", verification.by_handle(), "", max, remark, decades, blamed)
+    return Overlay("Relative error", verification._by_handle(), "", max, remark, decades, blamed)
 
 
 def _tier(graph: Graph) -> Overlay:

@@ -10,7 +10,7 @@ from explorer.compiler.binaries import Binary
 from explorer.graph import Condition, Dim, Graph, Op, Tier, Value, is_symbolic
 from explorer.lowering.kernels import Kernels
 from explorer.runtime.devices import Device
-from explorer.runtime.modules import LoadedModule
+from explorer.runtime.loading import Runnable
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Options:
 class CompiledSegment:
     graph: Graph  # of lowered ops, each with the handle and sources of its recorded op
     binary: Binary
-    module: LoadedModule
+    module: Runnable
 
     @functools.cached_property
     def dynamic_dims(self) -> set[Dim]:

@@ -45,18 +45,17 @@ class Run:
         self._conditions = list(plan.conditions)
 
     def execute(self) -> list[Buffer]:
-        """The graph's outputs."""
-        with torch_private.plain_eager():
-            self._check_sizes()
-            try:
-                for segment in self.plan.segments:
-                    if isinstance(segment, CompiledSegment):
-                        self._run_compiled(segment)
-                    else:
-                        self._run_all_on_host(segment.ops)
-            except _EmptyTensor:
-                return self._finish_in_eager()
-            return [self.buffer(self.plan.values[value]) for value in self.plan.graph.outputs]
+        """The graph's outputs. It is called inside `torch_private.plain_eager`."""
+        self._check_sizes()
+        try:
+            for segment in self.plan.segments:
+                if isinstance(segment, CompiledSegment):
+                    self._run_compiled(segment)
+                else:
+                    self._run_all_on_host(segment.ops)
+        except _EmptyTensor:
+            return self._finish_in_eager()
+        return [self.buffer(self.plan.values[value]) for value in self.plan.graph.outputs]
 
     def _run_all_on_host(self, ops: Sequence[Op]) -> None:
         for op in ops:
@@ -70,7 +69,7 @@ class Run:
         message = f"A dynamic size is 0 in this call, so eager PyTorch runs it, not {name}."
         if self.plan.options.strict:
             raise GuardError(f"{message} Leave out strict=True to allow that.")
-        warnings.warn(message, FallbackWarning, stacklevel=4)
+        warnings.warn(message, FallbackWarning, stacklevel=5)
         self._run_all_on_host(
             [op for op in self.plan.graph.ops if op.handle not in self.host_results]
         )
@@ -120,8 +119,7 @@ class Run:
         now = self.graph.ops[op.handle]
         if self.graph is self.plan.graph or now.target is not op.target:
             return op
-        operands = iter(op.operands)
-        return now.with_operands(lambda _: next(operands))
+        return now.taking(op.operands)
 
     def _fetch(self, leaf: Any) -> Any:
         return self.buffer(leaf).to_host() if type(leaf) is Value else leaf
@@ -182,16 +180,12 @@ class EagerRun(Run):
     """Of a whole graph on the host, which lets go of each value after its last use."""
 
     def execute(self) -> list[Buffer]:
-        graph = self.graph
-        last_use = {value: op for op in graph.ops for value in (*op.results, *op.operands)}
-        kept = set(graph.outputs)
-        with torch_private.plain_eager():
-            for op in graph.ops:
-                self._run_all_on_host([op])
-                for value in {*op.operands, *op.results} - kept:
-                    if last_use[value] is op:
-                        del self._buffers[value]
-        return [self._buffers[value] for value in graph.outputs]
+        kept = set(self.graph.outputs)
+        for op, dying in self.graph.last_uses().items():
+            self._run_all_on_host([op])
+            for value in set(dying) - kept:
+                del self._buffers[value]
+        return [self._buffers[value] for value in self.graph.outputs]
 
 
 _NOT_REPEATABLE = (Kind.DRAW, Kind.PYTHON, Kind.DATA_DEPENDENT)

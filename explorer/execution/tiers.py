@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 from explorer.graph import Graph, Kind, Op, TensorType, Tier, Value, leaves
-from explorer.lowering import kernels, lifting
+from explorer.lowering import kernel_function, lifting
 from explorer.lowering.expansion import CannotLower, opaque, torch_shape
-from explorer.lowering.kernels import KernelFunction, Kernels
+from explorer.lowering.kernel_function import KernelFunction
+from explorer.lowering.kernels import Kernels
 from explorer.lowering.lower import Lowering
 from explorer.recording import host
 from explorer.recording.host import Builtin
@@ -101,7 +102,7 @@ def _lowered(
         return Tier.COMPILED, *lowering.lower(op, needed, form, [vector])
     misfits = []
     for function in kernel or ():
-        fit = kernels.fit(function, op)
+        fit = kernel_function.fit(function, op)
         if any(result in needed for result in op.results[len(function.results) :]):
             fit = "it lacks a result that is used"
         if not isinstance(fit, str):
@@ -123,7 +124,7 @@ def _calling(
         given = filter(torch.is_tensor, leaves((args, *kwargs.values())))
         tensors = dict(zip(op.operands, given, strict=True))
         operands = tuple(
-            tensors[x].reshape(torch_shape(kernels.merged(x.type, parameter, function)))
+            tensors[x].reshape(torch_shape(kernel_function.merged(x.type, parameter, function)))
             if type(x) is Value
             else x
             for x, parameter in zip(arguments, function.parameters, strict=True)

@@ -76,6 +76,11 @@ class Op:
         args, kwargs = map_arguments(swap, self.args, self.kwargs)
         return replace(self, args=args, kwargs=kwargs, **changes)
 
+    def taking(self, operands: Iterable[Value]) -> Op:
+        """With these operands, in order."""
+        remaining = iter(operands)
+        return self.with_operands(lambda _: next(remaining))
+
     def __repr__(self) -> str:
         return f"<Op {self.name} at {self.source}>"
 
@@ -104,6 +109,11 @@ class Graph:
 
     def producers(self) -> dict[Value, Op]:
         return {result: op for op in self.ops for result in op.results}
+
+    def last_uses(self) -> dict[Op, list[Value]]:
+        """For each op, the values that no later op needs."""
+        last = {value: op for op in self.ops for value in (*op.results, *op.operands)}
+        return {op: [x for x in {*op.operands, *op.results} if last[x] is op] for op in self.ops}
 
     def ancestors(self, values: Iterable[Value], known: Iterable[Value] = ()) -> list[Op]:
         """The ops that compute `values` when the `known` ones are given, in order."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Literal
@@ -22,6 +23,11 @@ class Frame:
     @property
     def is_in_library(self) -> bool:
         return "site-packages" in self.file or "dist-packages" in self.file
+
+    def is_in(self, file: str | os.PathLike[str]) -> bool:
+        """`file` is a cell's name, a path, or the end of one."""
+        name = os.fspath(file)
+        return name in (self.cell, self.file) or self.file.endswith(os.sep + name)
 
     @property
     def place(self) -> str:

@@ -25,8 +25,14 @@ _SHORT_NAMES = {
 }
 
 
+def dtype_label(dtype: torch.dtype) -> str:
+    """As PyTorch and NumPy spell it: "float32"."""
+    return str(dtype).removeprefix("torch.")
+
+
 def dtype_name(dtype: torch.dtype) -> str:
-    return _SHORT_NAMES.get(dtype) or str(dtype).removeprefix("torch.")
+    """As our own texts spell it: "f32"."""
+    return _SHORT_NAMES.get(dtype) or dtype_label(dtype)
 
 
 def is_symbolic(thing: object) -> bool:

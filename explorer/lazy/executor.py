@@ -19,7 +19,8 @@ from explorer.graph import Graph, Op, Sizes, Tier, exact, fingerprint, map_leave
 from explorer.lazy.generalize import generalized
 from explorer.lazy.reporting import Metrics
 from explorer.lowering import lifting
-from explorer.runtime.buffers import Buffer
+from explorer.recording import torch_private
+from explorer.runtime.buffers import Buffer, as_buffers
 from explorer.runtime.devices import Device
 
 _GRAPHS_KEPT = 512
@@ -68,7 +69,7 @@ class Executor:
             torch.zeros(x.type.resolved(family.sizes).shape, dtype=x.type.dtype, device="cpu")
             for x in plan.graph.inputs[len(inputs) :]
         ]
-        buffers = _buffers((*inputs, *lengths, *self._vectors(family, graph)))
+        buffers = as_buffers((*inputs, *lengths, *self._vectors(family, graph)))
         compiled = is_new and any(segment.binary.seconds for segment in plan.compiled)
         return self._run(Run(plan, buffers, family.sizes, graph, known), compiled)
 
@@ -88,11 +89,12 @@ class Executor:
             message += " Until then, eager PyTorch runs them on the host, to bound memory."
             warnings.warn(message, FallbackWarning, stacklevel=2)
         plan = host_plan(graph, self.device, self._options, "no step was marked")
-        return self._run(EagerRun(plan, _buffers(inputs), known=known), compiled=False)
+        return self._run(EagerRun(plan, as_buffers(inputs), known=known), compiled=False)
 
     def _run(self, run: Run, compiled: bool) -> tuple[Plan, list[Buffer], HostResults]:
         try:
-            outputs = run.execute()
+            with torch_private.plain_eager():
+                outputs = run.execute()
         except Exception as error:
             raise Failure(error, run.failed, run.host_results) from None
         self._count(run.plan, run.graph, compiled)
@@ -146,7 +148,3 @@ class Executor:
         for handle, tier in plan.tiers.items():
             if tier is Tier.KERNEL:
                 metrics.kernels[graph.ops[handle].name] += 1
-
-
-def _buffers(inputs: Sequence[Any]) -> list[Buffer]:
-    return [x if isinstance(x, Buffer) else Buffer(x) for x in inputs]

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from explorer.errors import ExplorerError
+from explorer.graph.names import join_path
 from explorer.lazy.recorder import DeviceRecorder
 from explorer.recording import rewrites, schemas, torch_private
-from explorer.recording.provenance import join_path
 from explorer.recording.tensor import LazyTensor, storage_of
 
 aten: Any = torch.ops.aten

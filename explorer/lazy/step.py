@@ -8,10 +8,10 @@ from dataclasses import replace
 from explorer.api.computation import Computation
 from explorer.execution.plan import Plan
 from explorer.graph import Value
+from explorer.graph.names import unique
 from explorer.graph.text import printable
 from explorer.lazy.reporting import is_verbose, report
 from explorer.recording.pending import Extraction, Label, Node, Pending
-from explorer.recording.provenance import unique
 from explorer.recording.storage import Storage
 from explorer.recording.structure import take_apart
 from explorer.recording.trace import Recording

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from explorer.graph import TensorType, Value, is_symbolic
+from explorer.graph.names import unique
 from explorer.lowering import syntax
 from explorer.recording.host import Blank
-from explorer.recording.provenance import unique
 
 Operand = tuple[str, str]  # an SSA value and its type
 

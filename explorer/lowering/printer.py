@@ -14,14 +14,14 @@ from typing import Any
 import torch
 
 from explorer.graph import Graph, Op, Value, is_symbolic
+from explorer.graph.names import unique
 from explorer.graph.text import printable
 from explorer.lowering import syntax
-from explorer.lowering.kernels import KernelFunction
+from explorer.lowering.kernel_function import KernelFunction
 from explorer.lowering.operands import Operand, Operands
 from explorer.lowering.primitives import Primitive, fenced
 from explorer.lowering.tiled_product import TiledProduct
 from explorer.recording import schemas
-from explorer.recording.provenance import unique
 from explorer.recording.torch_private import OpOverload
 
 ENTRY_POINT = "graph"

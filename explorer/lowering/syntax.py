@@ -32,11 +32,14 @@ ELEMENT_TYPES = {
     torch.float8_e4m3fn: "f8E4M3FN",
     torch.float8_e5m2: "f8E5M2",
 }
+DTYPES = {name: dtype for dtype, name in ELEMENT_TYPES.items()}
+DTYPES |= {name[1:]: dtype for name, dtype in DTYPES.items() if name.startswith("si")}
+DTYPES["index"] = torch.int64
 
 # The torch dialect passes these as the integers that PyTorch's C++ enums give them.
-_DTYPES = "uint8 int8 int16 int32 int64 half float double chalf cfloat cdouble bool"
+_IN_ENUM_ORDER = "uint8 int8 int16 int32 int64 half float double chalf cfloat cdouble bool"
 ENUM_CODES: dict[Any, int] = {
-    **{getattr(torch, name): code for code, name in enumerate(_DTYPES.split())},
+    **{getattr(torch, name): code for code, name in enumerate(_IN_ENUM_ORDER.split())},
     torch.bfloat16: 15,
     torch.strided: 0,
     torch.contiguous_format: 0,

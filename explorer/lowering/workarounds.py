@@ -116,13 +116,8 @@ def _disguised(graph: Graph, uses: Iterable[Use], disguise: Disguise) -> Graph:
         for place in places.get(op, ()):
             ops += disguise(operands[place], op)
             (operands[place],) = ops[-1].results
-        ops.append(op.with_operands(_in_turn(operands)) if operands else op)
+        ops.append(op.taking(operands) if operands else op)
     return replace(graph, ops=tuple(ops))
-
-
-def _in_turn(values: Iterable[Value]) -> Callable[[Value], Value]:
-    remaining = iter(values)
-    return lambda _: next(remaining)
 
 
 def _part(origin: Op, name: str, target: Any, args: tuple[Any, ...], type: TensorType) -> Op:

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from explorer.graph import Frame, Phase, Scope, Source
+from explorer.graph.names import join_path, unique
 from explorer.recording import torch_private
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -159,7 +160,7 @@ class Provenance:
                         calls.pop()
                     calls.append((module, frame))
             if not code.co_filename.startswith((_TORCH, _OURS, "<frozen")):
-                found = _frame(code.co_filename, code, frame.f_lineno)
+                found = frame_at(code.co_filename, code, frame.f_lineno)
                 if len(stack) < _STACK_DEPTH:
                     stack.append(found)
                 elif stack[-1].is_in_library and not found.is_in_library:
@@ -199,18 +200,6 @@ class Provenance:
         return path
 
 
-def join_path(*parts: str) -> str:
-    return ".".join(part for part in parts if part)
-
-
-def unique(name: str, taken: Any) -> str:
-    candidate, count = name, 1
-    while candidate in taken:
-        count += 1
-        candidate = f"{name}_{count}"
-    return candidate
-
-
 def _variable_name(module: torch.nn.Module, frame: FrameType | None) -> str:
     while frame is not None and frame.f_code.co_filename.startswith((_TORCH, _OURS)):
         frame = frame.f_back
@@ -228,11 +217,11 @@ def _settings(module: torch.nn.Module) -> str:
 
 
 @functools.lru_cache(maxsize=8192)
-def _frame(file: str, code: CodeType, line: int) -> Frame:
-    return Frame(file, line, code.co_name, linecache.getline(file, line).strip(), _cell_name(file))
+def frame_at(file: str, code: CodeType, line: int) -> Frame:
+    return Frame(file, line, code.co_name, linecache.getline(file, line).strip(), cell_name(file))
 
 
-def _cell_name(file: str) -> str:
+def cell_name(file: str) -> str:
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     named = shell.compile.format_code_name(file) if shell else None
     return named[1] if named else ""

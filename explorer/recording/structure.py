@@ -85,6 +85,14 @@ def by_path(structure: Any, path: str) -> Iterator[tuple[str, Any]]:
             yield from by_path(child, path + key)
 
 
+def named_tensors(result: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    """The tensors in what a call returned, under paths such as `output[0]`."""
+    tensors: list[torch.Tensor] = []
+    for path, part in by_path(take_apart(result, torch.is_tensor, tensors), "output"):
+        if isinstance(part, Slot):
+            yield path, tensors[part.index]
+
+
 def frozen(constant: Any) -> Any:
     """A copy that later edits cannot reach, for the kinds of constant that compare by value."""
     return copy.copy(constant) if isinstance(constant, set | bytearray) else constant

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import re
 import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,12 +14,13 @@ import torch
 
 from explorer.errors import ExplorerError
 from explorer.graph import Graph, Value
+from explorer.graph.names import dotted, join_path, unique
 from explorer.recording import arguments, torch_private
 from explorer.recording.arguments import Dynamic, Signature
 from explorer.recording.geometry import SYMBOLIC_NUMBERS, plain_number
 from explorer.recording.interception import Interception
 from explorer.recording.pending import Extraction, Pending, nodes_behind
-from explorer.recording.provenance import Provenance, join_path, unique
+from explorer.recording.provenance import Provenance
 from explorer.recording.recorder import Capturing
 from explorer.recording.structure import Slot, by_path, put_together, take_apart
 from explorer.recording.symbols import fixed_symbol
@@ -193,7 +193,7 @@ class _Call:
                 known.setdefault(id(old), known[id(new)])
         proposed = {i.value: known.get(id(i.real)) for i in self.tracer.inputs.values()}
         for found, path in zip(self.inputs, self.signature.paths, strict=True):
-            proposed[found.value] = re.sub(r"\['?(.*?)'?\]", r".\1", path)
+            proposed[found.value] = dotted(path)
         names: dict[str, Value] = {}
         for pending, value in extraction.inputs.items():
             names[unique(proposed.get(pending) or "constant", names)] = value

@@ -13,14 +13,10 @@ import torch
 
 from explorer.errors import ExplorerError
 from explorer.graph import TensorType
-from explorer.lowering.syntax import ELEMENT_TYPES
+from explorer.lowering.syntax import DTYPES, ELEMENT_TYPES
 from explorer.recording.arguments import as_tensor, is_array
 from explorer.recording.tracer import real_values
 from explorer.runtime.buffers import Buffer
-
-_DTYPES = {name: dtype for dtype, name in ELEMENT_TYPES.items()}
-_DTYPES |= {name[1:]: dtype for name, dtype in _DTYPES.items() if name.startswith("si")}
-_DTYPES["index"] = torch.int64
 
 # The letters of the VM's calling convention. A reference is most often a tensor.
 _REGISTERS = {"i": "i32", "I": "i64", "f": "f32", "F": "f64", "r": "tensor"}
@@ -48,14 +44,14 @@ class Port:
 
     @property
     def dtype(self) -> torch.dtype | None:
-        return _DTYPES.get(self.element or "")
+        return DTYPES.get(self.element or "")
 
     def to_vm(self, value: Any) -> Buffer | int | float:
         if self.is_tensor:
             return Buffer(self._fitting(self._as_tensor(value)))
         if is_array(value) and not value.shape:
             value = value.item()
-        dtype = self.dtype or _DTYPES[_REGISTERS[self.register]]
+        dtype = self.dtype or DTYPES[_REGISTERS[self.register]]
         if self.register == "i" and self.element == "index":
             dtype = torch.int32
         tensor = self._converted(value, dtype)

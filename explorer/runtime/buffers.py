@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import iree.runtime as iree
@@ -88,6 +89,10 @@ class Buffer:
             self._view = iree.HalBufferView(buffer, list(host.shape), _ELEMENTS[self.dtype])
             self._device = device
         return self._view
+
+
+def as_buffers(data: Iterable[Buffer | torch.Tensor]) -> list[Buffer]:
+    return [x if isinstance(x, Buffer) else Buffer(x) for x in data]
 
 
 def _array_of(tensor: torch.Tensor) -> numpy.ndarray:

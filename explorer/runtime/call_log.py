@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from explorer.errors import ExplorerError
+from explorer.graph.types import dtype_label
 from explorer.runtime import stored
 from explorer.runtime.buffers import Buffer
 
@@ -68,8 +69,10 @@ def logged(
     module: LoadedModule, function: str, inputs: Sequence[Any], invoke: Callable[[], list[Any]]
 ) -> list[Any]:
     """The call is logged before it is made, since it may be the one that ends the process."""
+    if not (logs := _active()):
+        return invoke()
     calls = {}
-    for log in _active():
+    for log in logs:
         with log.writing():
             calls[log] = log.note_call(module, function, inputs)
     try:
@@ -181,7 +184,7 @@ class _Log:
         return {
             "tensor": self._keep(stored.tensors_to_bytes({"data": value.copy()}), ".safetensors"),
             "shape": value.type.shape,
-            "dtype": stored.dtype_label(value.dtype),
+            "dtype": dtype_label(value.dtype),
         }
 
     def _keep(self, data: Any, suffix: str) -> str:

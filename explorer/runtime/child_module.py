@@ -13,12 +13,11 @@ from explorer.compiler.signatures import Signature
 from explorer.errors import DeviceError
 from explorer.runtime.buffers import Buffer
 from explorer.runtime.devices import Device
-from explorer.runtime.modules import LoadedModule
 
 Argument = torch.Tensor | int | float
 
 
-class ChildModule(LoadedModule):
+class ChildModule:
     def __init__(self, code: bytes, device: Device, functions: dict[str, Signature]) -> None:
         self.vmfb, self.device, self.functions = code, device, functions
 

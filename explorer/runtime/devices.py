@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import os
 import threading
 from collections.abc import Callable
@@ -15,6 +14,7 @@ import torch
 from explorer.compiler import targets, upstream
 from explorer.compiler.targets import Target
 from explorer.errors import DeviceError
+from explorer.graph.names import did_you_mean
 from explorer.runtime.parking import Parking
 
 # Names that IREE has used for its drivers and target backends.
@@ -64,8 +64,7 @@ def open_device(wanted: str | Device | None = None) -> Device:
         or not (index or "0").isdigit()
         or (int(index or 0) and kind != "vulkan")
     ):
-        close = difflib.get_close_matches(kind, _OPENERS, 1)
-        guess = f" Did you mean {close[0]!r}?" if close else ""
+        guess = did_you_mean(kind, _OPENERS)
         raise DeviceError(
             f"There is no device {wanted!r}. Choose from {', '.join(_OPENERS)}.{guess}"
         )

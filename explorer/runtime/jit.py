@@ -9,6 +9,7 @@ import torch
 
 from explorer.compiler.signatures import Signature
 from explorer.compiler.upstream_client import ask
+from explorer.graph.types import dtype_label
 from explorer.runtime.child_module import Argument, ChildModule
 
 
@@ -25,7 +26,7 @@ def call_in_engine(
         for x, type in zip(arguments, signature.parameters, strict=True)
     ]
     slots = [
-        (str(type.dtype).removeprefix("torch."), None if type.shape is None else len(type.shape))
+        (type.dtype and dtype_label(type.dtype), None if type.shape is None else len(type.shape))
         for type in signature.results
     ]
     results = ask("call", code.decode(), name, arrays, slots, alone=alone)

@@ -42,10 +42,6 @@ def digest(data: Any) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def dtype_label(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 def dtype_named(label: str) -> torch.dtype:
     dtype = vars(torch).get(label)
     if not isinstance(dtype, torch.dtype):

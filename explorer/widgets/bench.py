@@ -72,6 +72,6 @@ class Bench:
             call = self.call(program)
             with self.jobs.task("Comparing each op with eager"):
                 verification = program.verify(*call.args, **call.kwargs)
-                verification.by_handle()
+                verification._by_handle()
             verifications[key] = verification
         return verifications[key]

@@ -12,6 +12,7 @@ import torch
 
 from explorer.errors import ExplorerError
 from explorer.graph import TensorType, resolve
+from explorer.graph.types import dtype_label
 from explorer.recording import arguments
 from explorer.recording.arguments import Dynamic
 from explorer.recording.structure import Container, Slot, by_path, put_together, take_apart
@@ -91,7 +92,7 @@ def _spelling(array: Any) -> dict[str, str]:
     free = array.dims if isinstance(array, Dynamic) else ()
     return {
         "shape": ", ".join(f"{'?' * (dim in free)}{n}" for dim, n in enumerate(tensor.shape)),
-        "dtype": str(tensor.dtype).removeprefix("torch."),
+        "dtype": dtype_label(tensor.dtype),
     }
 
 

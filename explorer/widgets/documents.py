@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from explorer.analysis.tables import plural
 from explorer.compiler import text_diff
 from explorer.errors import ExplorerError
 from explorer.graph import Op
@@ -35,7 +36,7 @@ def overview(bench: Bench) -> Document:
     return {
         "trace": subject.serial_number,
         "title": subject.title,
-        "summary": f"{subject.title}: {len(graph.ops)} op{'s' * (len(graph.ops) != 1)}.{hint}",
+        "summary": f"{subject.title}: {plural(len(graph.ops), 'op')}.{hint}",
         "views": list(subject.views),
         "excuse": subject.excuse,
         "stages": subject.stages(bench.device),

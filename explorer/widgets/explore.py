@@ -10,7 +10,8 @@ import torch
 import explorer.lazy
 from explorer.api.backends import LoweredModule
 from explorer.api.computation import Computation
-from explorer.api.playground import MlirProgram, open_mlir
+from explorer.api.mlir_program import MlirProgram
+from explorer.api.playground import open_mlir
 from explorer.api.program import Program
 from explorer.api.stage import Stage
 from explorer.errors import ExplorerError
@@ -29,7 +30,7 @@ def explore(subject: Any, /, *args: Any, **kwargs: Any) -> Explorer:
     call = Call(args, kwargs)
     given = call if args or kwargs else None
     if subject is explorer.lazy:
-        return Explorer.following_the_lazy_device()
+        return Explorer._following_the_lazy_device()
     text = subject if isinstance(subject, str) else ""
     if isinstance(subject, str | os.PathLike):
         subject = open_mlir(subject)

@@ -7,7 +7,7 @@ from pathlib import PurePath
 from typing import Any
 
 from explorer.analysis.edits import plain
-from explorer.api.playground import MlirProgram
+from explorer.api.mlir_program import MlirProgram
 from explorer.api.stage import Stage
 from explorer.graph import Graph
 from explorer.recording import provenance

@@ -13,7 +13,7 @@ import torch
 from explorer.api.program import Program
 from explorer.compiler.process import Cancelled
 from explorer.graph import TensorType
-from explorer.recording.structure import Slot, by_path, take_apart
+from explorer.recording.structure import named_tensors
 from explorer.widgets.bench import Bench
 from explorer.widgets.calls import Call
 from explorer.widgets.jobs import Jobs
@@ -48,7 +48,7 @@ def run_card(program: Any, call: Call, jobs: Jobs, **labels: Any) -> dict[str, A
         started = time.perf_counter()
         result = _call_without_writes(program, call)
         seconds = time.perf_counter() - started
-    outputs = list(_named_tensors(result))
+    outputs = list(named_tensors(result))
     card = {
         "device": device.name,
         "description": device.description,
@@ -125,14 +125,7 @@ def _call_without_writes(program: Any, call: Call) -> Any:
         return program(*call.args, **call.kwargs)
     _, run = program._prepare(call.args, call.kwargs)
     with torch.random.fork_rng(devices=[], enabled=program._draws):
-        return program._result(run.execute(), run)
-
-
-def _named_tensors(result: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    tensors: list[torch.Tensor] = []
-    for path, part in by_path(take_apart(result, torch.is_tensor, tensors), "output"):
-        if isinstance(part, Slot):
-            yield path, tensors[part.index]
+        return program._finish(run)[1]
 
 
 def _notes(program: Any, call: Call, outputs: int) -> list[str]:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
 
+from explorer.analysis import links
 from explorer.errors import ExplorerError
-from explorer.graph import Frame, Graph, Op, Source
+from explorer.graph import Graph, Op, Source
+from explorer.graph.names import closest
 
 
 @dataclass(frozen=True)
@@ -63,45 +64,32 @@ def of_line(graph: Graph, line: int, file: str | None) -> Selection:
     others = set()
     for handle, op in enumerate(graph.ops):
         for frame in (frame for source in op.sources for frame in source.stack):
-            if frame.line == line and (file is None or _is_in(frame, str(file))):
+            if frame.line == line and (file is None or frame.is_in(file)):
                 places.setdefault(frame.place, set()).add(handle)
         others.add(op.source.place)
     if not places:
         wanted = f"{PurePath(file).name}:{line}" if file else f"line {line}"
-        raise _not_found(f"No op comes from {wanted}.", wanted, others)
+        raise ExplorerError(f"No op comes from {wanted}. {closest(wanted, others)}")
     place = max(places, key=lambda x: sum(graph.ops[h].source.place == x for h in places[x]))
     return _selection(graph, place, places[place])
 
 
 def of_module(graph: Graph, path: str) -> Selection:
-    scopes = [{s.path for source in op.sources for s in source.scopes} for op in graph.ops]
-    handles = [
-        handle
-        for handle, paths in enumerate(scopes)
-        if any(f"{each}.".startswith(f"{path}.") for each in paths)
-    ]
-    if not handles:
-        raise _not_found(f"No op ran in a module {path!r}.", path, set().union(*scopes) - {""})
-    return _selection(graph, path or "the model", handles)
+    return _selection(graph, path or "the model", links.select(graph, module=path))
 
 
 def of_parameter(graph: Graph, name: str) -> Selection:
     names = [graph.names[value] for value in graph.inputs]
     if name not in names:
-        raise _not_found(f"No parameter is named {name!r}.", name, names)
+        raise ExplorerError(f"No parameter is named {name!r}. {closest(name, names)}")
     return _selection(graph, name, users(graph)[names.index(name)], (name,))
 
 
 def of_op(graph: Graph, op: Any) -> Selection:
     """`op` is a handle, an op's name, an op of any stage, a dispatch or a row of a profile."""
-    if isinstance(op, str):
-        handles = [h for h, x in enumerate(graph.ops) if f".{op}." in f".{x.name}."]
-    elif isinstance(op, int):
-        handles = [op]
-    else:
-        handles = list(getattr(op, "handles", None) or [getattr(op, "handle", -1)])
-    if not handles or not all(0 <= handle < len(graph.ops) for handle in handles):
-        raise _not_found(f"The graph has no op {op!r}.", op, {x.name for x in graph.ops})
+    handles = links.select(graph, op=op)
+    if not handles or max(handles) >= len(graph.ops):
+        raise ExplorerError(f"No recorded op of this graph stands behind {op!r}.")
     label = graph.ops[op].name if isinstance(op, int) else getattr(op, "name", op)
     return _selection(graph, label, handles)
 
@@ -111,12 +99,3 @@ def _selection(
 ) -> Selection:
     ordered = tuple(sorted(handles))
     return Selection(label, ordered, parameters, tuple(graph.ops[handle] for handle in ordered))
-
-
-def _is_in(frame: Frame, file: str) -> bool:
-    return file == frame.cell or PurePath(frame.file).match(file) or file == frame.file
-
-
-def _not_found(problem: str, wanted: object, known: Iterable[str]) -> ExplorerError:
-    close = difflib.get_close_matches(str(wanted), sorted(known), 3, cutoff=0)
-    return ExplorerError(f"{problem} The closest are {close}." if close else problem)

@@ -51,7 +51,7 @@ class Text:
 
 def text_of(stage: Any) -> Text:
     text = stage.to_string()
-    return Text(text, stage.line_handles, stage.language, stage.purpose, stage.command or "")
+    return Text(text, stage._line_handles, stage.language, stage.purpose, stage.command or "")
 
 
 @dataclass(frozen=True)
@@ -271,5 +271,5 @@ def _failure(error: Exception, model: Any, callers: tuple[Frame, ...]) -> Failur
             module = paths[id(frame.f_locals["self"])]
         file = frame.f_code.co_filename
         if not file.startswith(tuple(library + os.sep for library in _LIBRARIES)):
-            stack.append(provenance._frame(file, frame.f_code, line))
+            stack.append(provenance.frame_at(file, frame.f_code, line))
     return Failure(error, tuple(stack) or callers, module)

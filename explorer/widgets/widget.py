@@ -50,7 +50,7 @@ class Explorer(Surface):
         self._show(subject)
 
     @classmethod
-    def following_the_lazy_device(cls) -> Explorer:
+    def _following_the_lazy_device(cls) -> Explorer:
         history = History(lambda: widget._show_step())
         widget = cls(Subject(), history, panes=("steps", "graph"))
         widget._show_step()
@@ -264,7 +264,7 @@ class Explorer(Surface):
 
     def _do_export(self, format: str, *view: Any) -> bytes:
         figure = pictures.figure(self._bench, *view)
-        return figure.to_bytes(format)
+        return figure._to_bytes(format)
 
     def _do_recipe(self, *view: Any) -> str:
         return pictures.recipe(self, self._bench, *view)

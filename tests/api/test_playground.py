@@ -42,7 +42,7 @@ def test_a_hand_edit_runs_and_verify_names_its_line(device):
 def test_the_compile_resumes_from_the_shown_text_of_each_stage(program, name):
     stage = program.stages[name]
     same = stage.edit("\ufeff" + stage.to_string().replace("\n", "\r\n"))
-    assert not same.diff and same.line_handles == stage.line_handles
+    assert not same.diff and same._line_handles == stage._line_handles
     resumed = same.compile()
     assert resumed.verify(image()).ok
     assert [d.modules for d in resumed.dispatches if d.matmul_flops] == [

@@ -3,7 +3,10 @@ import multiprocessing
 import os
 import random
 import resource
+import signal
 import stat
+import subprocess
+import sys
 import time
 from dataclasses import replace
 
@@ -126,6 +129,33 @@ def test_eight_processes_share_it_while_some_are_killed_in_mid_write(folder, mon
             user.join()
     assert hits.value > 0 and faults.value == 0
     assert all(cache.read(key) in (None, _payload(key)) for key in "abcdef")
+
+
+STUDENT = """
+import resource, signal, sys
+import torch, explorer
+from explorer.compiler import cache
+
+def die_while_writing(key, payload, write=cache.write):
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(payload) // 2,) * 2)
+    write(key, payload)
+
+number = int(sys.argv[1])
+if number % 2:
+    cache.write = die_while_writing
+for size in (3 + number % 3, 3 + (number + 1) % 3, *[10 + number] * (number % 2)):
+    x = torch.randn(size)
+    assert torch.equal(explorer.trace(torch.neg, x).compile("cpu", strict=True)(x), -x)
+"""
+
+
+def test_eight_processes_compile_and_run_while_half_die_in_mid_write(folder, after_a_restart):
+    students = [subprocess.Popen([sys.executable, "-c", STUDENT, str(n)]) for n in range(8)]
+    assert [student.wait() for student in students] == [0, -signal.SIGXFSZ] * 4
+    assert len(list(folder.glob("draft-*"))) == 4
+    assert not after_a_restart()
 
 
 def test_a_repeated_step_builds_no_mlir(lazy_cpu, monkeypatch):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ from explorer.api.backends.lowered import Blob, LoweredModule
 from explorer.api.backends.method import Method
 from explorer.api.backends.nodes import DebugHandles
 from explorer.errors import ExplorerError
+from explorer.graph.names import did_you_mean
 from explorer.recording.arguments import is_array
 from explorer.recording.trace import record
 
@@ -51,10 +51,9 @@ def to_backend(name: str, module: Any, method_compile_spec: Mapping[str, Any]) -
     are options for the backend. A bare tuple of inputs will do too.
     """
     if not isinstance(name, str) or name not in _backends:
-        close = difflib.get_close_matches(str(name), _backends, 1)
         raise ExplorerError(
             f"There is no backend {name!r}. Choose from {', '.join(_backends)}, or add one with "
-            f"explorer.register_backend.{f' Did you mean {close[0]!r}?' if close else ''}"
+            f"explorer.register_backend.{did_you_mean(name, _backends)}"
         )
     if not isinstance(method_compile_spec, Mapping) or not method_compile_spec:
         raise ExplorerError(f"The spec names at least one method and its inputs, as in {_SPEC}.")

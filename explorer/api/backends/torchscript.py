@@ -18,8 +18,9 @@ import torch
 
 from explorer.errors import ExplorerError
 from explorer.graph import Frame, Scope, Source
+from explorer.graph.names import join_path
 from explorer.recording import torch_private
-from explorer.recording.provenance import _cell_name, join_path
+from explorer.recording.provenance import cell_name
 from explorer.recording.trace import active_tracer
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -191,4 +192,4 @@ def _frames(node: Any, function: str) -> list[Frame]:
             for file, line, name in _TRACED_PLACE.findall(text)
         ]
     own = [frame for frame in frames if not frame.file.startswith(_TORCH)]
-    return [replace(frame, cell=_cell_name(frame.file)) for frame in own[:1]]
+    return [replace(frame, cell=cell_name(frame.file)) for frame in own[:1]]

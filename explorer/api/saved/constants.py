@@ -16,8 +16,9 @@ import torch
 
 from explorer.api.saved import classes
 from explorer.graph import is_symbolic
+from explorer.graph.types import dtype_label
 from explorer.recording import torch_private
-from explorer.runtime.stored import dtype_label, dtype_named
+from explorer.runtime.stored import dtype_named
 
 _DEEPEST = 40
 _COLLECTIONS: dict[str, Any] = {

@@ -18,6 +18,7 @@ from explorer.api.saved import constants
 from explorer.api.saved.constants import Unsavable
 from explorer.errors import ExplorerError
 from explorer.graph import Kind, Op, Source, TensorType, Tier, Value
+from explorer.graph.types import dtype_label
 from explorer.lowering.expansion import Check
 from explorer.recording import torch_private
 from explorer.recording.geometry import Geometry
@@ -25,7 +26,7 @@ from explorer.recording.guards import GUARD
 from explorer.recording.host import Blank, Stream
 from explorer.recording.schemas import OnCopies
 from explorer.recording.seeds import GET_STATE, SET_STATE
-from explorer.runtime.stored import dtype_label, dtype_named
+from explorer.runtime.stored import dtype_named
 
 _BUILTINS = {builtin.name: builtin for builtin in (GUARD, GET_STATE, SET_STATE)}
 

@@ -16,8 +16,8 @@ from explorer.api.saved.ops import OpWriter
 from explorer.errors import ExplorerError
 from explorer.execution.plan import CompiledSegment, HostSegment, Plan
 from explorer.graph import Graph
+from explorer.graph.names import unique
 from explorer.recording import torch_private
-from explorer.recording.provenance import unique
 from explorer.recording.trace import Recording
 from explorer.runtime import stored
 from explorer.runtime.isolated import IsolatedModule

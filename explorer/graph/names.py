@@ -1,0 +1,34 @@
+"""Names of values and paths of modules."""
+
+import difflib
+import re
+from collections.abc import Container, Iterable
+
+
+def join_path(*parts: str) -> str:
+    return ".".join(part for part in parts if part)
+
+
+def dotted(path: str) -> str:
+    """`batch['ids'][0]` as `batch.ids.0`."""
+    return re.sub(r"\['?(.*?)'?\]", r".\1", path)
+
+
+def unique(name: str, taken: Container[str]) -> str:
+    candidate, count = name, 1
+    while candidate in taken:
+        count += 1
+        candidate = f"{name}_{count}"
+    return candidate
+
+
+def closest(wanted: object, known: Iterable[str]) -> str:
+    """The sentence that follows the news that a name is unknown."""
+    close = difflib.get_close_matches(str(wanted), sorted(known), 3, cutoff=0)
+    return f"The closest names are {close}." if close else "There is none."
+
+
+def did_you_mean(wanted: object, known: Iterable[str]) -> str:
+    """To end a message with, if the name looks like a slip of the hand."""
+    close = difflib.get_close_matches(str(wanted), list(known), 1)
+    return f" Did you mean {close[0]!r}?" if close else ""

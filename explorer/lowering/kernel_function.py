@@ -1,0 +1,178 @@
+"""A function of an MLIR kernel: what it takes, whether it fits an op, and its call."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from explorer.errors import CompileError, ExplorerError
+from explorer.graph import Op, TensorType, Value
+from explorer.lowering import syntax
+from explorer.lowering.operands import Operands
+from explorer.recording import schemas
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A parameter or result of a kernel. A size of None is dynamic; no shape means a scalar."""
+
+    type: str
+    element: str
+    shape: tuple[int | None, ...] | None
+    argument: str = ""  # the op's argument that it takes, if not simply the next tensor
+
+    def accepts(self, type: TensorType) -> bool:
+        return (
+            self.shape is not None
+            and len(self.shape) == len(type.shape)
+            and type.dtype in syntax.ELEMENT_TYPES
+            and self.element == syntax.signless(type.dtype)
+            and all(size in (None, dim) for size, dim in zip(self.shape, type.shape, strict=True))
+        )
+
+
+@dataclass(frozen=True)
+class KernelFunction:
+    """One function of an MLIR kernel, as the target of a lowered op."""
+
+    name: str
+    symbol: str
+    definition: str  # with the functions that it calls
+    parameters: tuple[Parameter, ...]
+    results: tuple[Parameter, ...]
+    requires: tuple[tuple[str, Any], ...]  # values that the op's other arguments must have
+    flattens: bool  # leading dimensions that it has no room for are merged into one
+
+    def print_call(self, op: Op, operands: Operands) -> list[str]:
+        def cast(id: str, source: str, target: str) -> str:
+            return (
+                id
+                if source == target
+                else operands.define(f"tensor.cast {id} : {source} to {target}")[0]
+            )
+
+        ids = []
+        for argument, parameter in zip(op.args, self.parameters, strict=True):
+            if type(argument) is Value:
+                id = operands.to_builtin(operands.ids[argument], argument.type)
+                ids.append(cast(id, syntax.builtin_type(argument.type), parameter.type))
+            else:
+                is_float = parameter.element.startswith("f")
+                number = syntax.float_literal(float(argument)) if is_float else int(argument)
+                ids.append(operands.constant("c", f"arith.constant {number} : {parameter.type}"))
+        takes, gives = (", ".join(p.type for p in side) for side in (self.parameters, self.results))
+        call = f"func.call @{self.symbol}({', '.join(ids)}) : ({takes}) -> ({gives})"
+        return [
+            operands.from_builtin(
+                cast(id, result.type, syntax.builtin_type(value.type)), value.type
+            )
+            for id, result, value in zip(
+                operands.define(call, len(self.results)), self.results, op.results, strict=True
+            )
+        ]
+
+
+def functions_in(text: str, label: str) -> tuple[KernelFunction, ...]:
+    """The public functions of a module, renamed so that they cannot clash with others."""
+    from iree.compiler import ir
+
+    try:
+        module = syntax.parse(text)
+    except ir.MLIRError as error:
+        first = error.error_diagnostics[0]
+        line = int(next(iter(re.findall(r":(\d+):\d+", str(first.location))), 0))
+        shown = "".join(text.split("\n")[line - 1 : line]).strip()
+        raise CompileError(f"{label}, line {line}: {first.message}\n    {shown}") from None
+    suffix = hashlib.sha256(str(module).encode()).hexdigest()[:6]
+    public = {}
+    with module.context:
+        for function in module.body.operations:
+            name = ir.SymbolTable.get_symbol_name(function).value
+            if (
+                function.operation.name == "func.func"
+                and "sym_visibility" not in function.attributes
+            ):
+                public[name] = function
+            symbol = f"{syntax.identifier(name)}_{suffix}"
+            ir.SymbolTable.replace_all_symbol_uses(name, symbol, module.operation)
+            ir.SymbolTable.set_symbol_name(function, symbol)
+            function.attributes["sym_visibility"] = ir.StringAttr.get("private")
+    if not public:
+        raise ExplorerError(f"{label} has no public func.func to use as a kernel.")
+    definition = "\n".join(
+        f.operation.get_asm(use_local_scope=True) for f in module.body.operations
+    )
+    return tuple(_describe(name, suffix, f, definition) for name, f in public.items())
+
+
+def _describe(name: str, suffix: str, function: Any, definition: str) -> KernelFunction:
+    attributes = function.attributes
+    given: Any = (
+        function.arg_attrs if "arg_attrs" in attributes else [()] * len(function.type.inputs)
+    )
+    arguments = [x["explorer.argument"].value if "explorer.argument" in x else "" for x in given]
+    requires = attributes["explorer.requires"] if "explorer.requires" in attributes else ()  # noqa: SIM401
+    return KernelFunction(
+        f"kernel.{name}",
+        f"{syntax.identifier(name)}_{suffix}",
+        definition,
+        tuple(map(_parameter, function.type.inputs, arguments)),
+        tuple(map(_parameter, function.type.results)),
+        tuple((each.name, each.attr.value) for each in requires),
+        "explorer.flatten" in attributes,
+    )
+
+
+def _parameter(type: Any, argument: str = "") -> Parameter:
+    if str(type).startswith("!torch"):
+        raise ExplorerError(f"A kernel takes builtin types such as tensor<?xf32>, not {type}.")
+    if not hasattr(type, "shape"):
+        return Parameter(str(type), str(type), None, argument)
+    shape = tuple(None if type.is_dynamic_dim(d) else size for d, size in enumerate(type.shape))
+    return Parameter(str(type), str(type.element_type), shape, argument)
+
+
+def fit(function: KernelFunction, op: Op) -> tuple[list[Any], list[TensorType]] | str:
+    """The kernel's arguments and result types for this op, or why it cannot take the op."""
+    bound = schemas.bind(op.target, op.args, op.kwargs)
+    tensors = [value for value in op.operands]
+    for name, wanted in function.requires:
+        rank = len(tensors[0].type.shape) if tensors else 0
+        if bound.get(name) not in (
+            wanted,
+            *([wanted + rank] if name == "dim" and wanted < 0 else []),
+        ):
+            return f"it needs {name}={wanted}"
+    arguments: list[Any] = []
+    for parameter in function.parameters:
+        argument = bound.get(parameter.argument) if parameter.argument else tensors and tensors[0]
+        if type(argument) is Value and parameter.accepts(
+            merged(argument.type, parameter, function)
+        ):
+            tensors.remove(argument)
+        elif parameter.shape is not None or not isinstance(argument, int | float):
+            given = argument.type if type(argument) is Value else "nothing"
+            return f"it takes {parameter.type} where the op has {given}"
+        arguments.append(argument)
+    if tensors:
+        return f"it has no parameter for an operand of {tensors[0].type}"
+    types = [
+        merged(v.type, r, function) for v, r in zip(op.results, function.results, strict=False)
+    ]
+    if len(types) < len(function.results) or not all(
+        map(Parameter.accepts, function.results, types)
+    ):
+        return f"its results are not those of the op, {', '.join(str(v.type) for v in op.results)}"
+    return arguments, types
+
+
+def merged(type: TensorType, parameter: Parameter, function: KernelFunction) -> TensorType:
+    if not function.flattens or parameter.shape is None or len(parameter.shape) < 2:
+        return type
+    split = max(0, len(type.shape) - len(parameter.shape) + 1)
+    leading = TensorType(type.shape[:split], torch.bool).numel
+    return TensorType((leading, *type.shape[split:]), type.dtype)

@@ -1,0 +1,47 @@
+"""Finds and reads the MLIR files that users name."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from explorer.errors import ExplorerError
+from explorer.settings import limit
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+# Inside the package once it is installed, and beside it in a checkout.
+_SHIPPED = next(
+    (p for p in (_PACKAGE / "_kernels", _PACKAGE.parent / "kernels") if p.is_dir()), _PACKAGE
+)
+
+
+def read_mlir(given: str | os.PathLike[str]) -> tuple[str, Path]:
+    """The text and the path of a file. A bare name that is no file is that of a shipped kernel."""
+    path = Path(given).expanduser()
+    if not path.is_file() and path.parent.name in ("", "kernels") and not path.is_absolute():
+        path = _SHIPPED / f"{path.stem}.mlir"
+    try:
+        return _text_in(path), path
+    except OSError as error:
+        shipped = ", ".join(sorted(kernel.name for kernel in _SHIPPED.glob("*.mlir")))
+        raise ExplorerError(
+            f"{os.fspath(given)!r} cannot be read: {error.strerror}. "
+            f"The shipped kernels are: {shipped}."
+        ) from None
+
+
+def plain(text: str) -> str:
+    """However an editor saved it."""
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _text_in(path: Path) -> str:
+    most = limit("EXPLORER_FILE_MEGABYTES")
+    if (size := path.stat().st_size) > most * 2**20:
+        raise ExplorerError(
+            f"{path.name} has {size / 2**20:,.0f} MB, and the limit is {most:g}. Pass weights as "
+            "arguments, not as constants in the text, or raise EXPLORER_FILE_MEGABYTES."
+        )
+    raw = path.read_bytes()
+    encoding = "utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    return plain(raw.decode(encoding, errors="replace"))
