@@ -25,10 +25,9 @@ from explorer.errors import ExplorerError, GuardError
 from explorer.execution.plan import Options, Plan
 from explorer.execution.planner import make_plan, warn_of_fallbacks
 from explorer.execution.run import Run
-from explorer.graph import Graph, Kind, Value, resolve
+from explorer.graph import Graph, Kind
 from explorer.lowering.kernels import Kernels
 from explorer.recording import host, torch_private
-from explorer.recording.structure import put_together
 from explorer.recording.tensor import LazyTensor
 from explorer.recording.trace import active_tracer
 from explorer.recording.tracer import real_values
@@ -183,15 +182,9 @@ class Program:
 
     def _finish(self, run: Run) -> tuple[list[Buffer], Any]:
         """The graph's outputs, and what the call returns."""
-        recording = self._recording
         with torch_private.plain_eager():
             outputs = run.execute()
-            buffers = dict(zip(recording.graph.outputs, outputs, strict=True))
-            returned = [
-                buffers[x].copy() if type(x) is Value else resolve(x, run.sizes)
-                for x in recording.returned
-            ]
-        return outputs, put_together(recording.result, returned)
+            return outputs, self._recording.result_from(outputs, run.sizes, Buffer.copy)
 
     def __repr__(self) -> str:
         count, fallbacks = len(self._plan.compiled), len(self._plan.fallbacks)

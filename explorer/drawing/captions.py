@@ -44,10 +44,8 @@ def closed_label(group: Group) -> tuple[str, str]:
     for label, copies in parts:
         counts[_family(label)] += copies
     if len(counts) == 1:
-        same = len({label for label, _ in parts}) == 1
-        return (parts[0][0] if same else next(iter(counts))) + times(
-            counts.total() * group.copies
-        ), ""
+        name = parts[0][0] if len({label for label, _ in parts}) == 1 else next(iter(counts))
+        return name + times(counts.total() * group.copies), ""
     if len(parts) == counts.total() <= 3:
         lines = parts[0][0], " ".join(f"+ {_family(label)}" for label, _ in parts[1:])
         lines = lines[0], lines[1].replace("BatchNorm", "BN")
@@ -70,12 +68,12 @@ def _contents(group: Group) -> list[Group | Step]:
 
 
 def _family(label: str) -> str:
-    """ "Conv" for "Conv 3×3, 64"."""
+    """Such as "Conv" for "Conv 3×3, 64"."""
     return re.sub(r" [-\d].*", "", label)
 
 
 def path_range(paths: Sequence[str], within: str) -> str:
-    """ "h.0–11" for twelve paths, each given from the module `within`."""
+    """Such as "h.0–11" for twelve paths, each given from the module `within`."""
     first, last = shortened(paths[0], within), shortened(paths[-1], within)
     if text.width(first) > 110:
         first, last = first.rpartition(".")[2], last.rpartition(".")[2]
@@ -97,7 +95,7 @@ def shortened(path: str, within: str) -> str:
 
 
 def weight_lines(names: Sequence[str], within: str) -> list[str]:
-    """ "fc.weight, bias": one line for each module's weights, and two lines at most."""
+    """Such as "fc.weight, bias": one line for each module's weights, and two lines at most."""
     by_module: dict[str, list[str]] = {}
     for name in sorted(names, key=lambda name: "weight" not in name.rpartition(".")[2]):
         by_module.setdefault(name.rpartition(".")[0], []).append(name)

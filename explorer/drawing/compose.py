@@ -112,7 +112,7 @@ def _steps(subject: Subject, options: Options) -> list[Step]:
     steps = find_steps(subject, options.plumbing)
     if not options.focus:
         return steps
-    paths = {scope.path for op in subject.graph.ops for scope in op.source.scopes} - {""}
+    paths = subject.graph.module_paths() - {""}
     if not any(f"{path}.".startswith(f"{options.focus}.") for path in paths):
         raise NoSuchModule("focus", options.focus, paths)
     return focused(steps, options.focus) or focused(find_steps(subject, True), options.focus)
@@ -136,7 +136,7 @@ def _marked(graph: Graph, steps: list[Step], highlight: tuple[int | str, ...]) -
     if not highlight:
         return set()
     wanted = set(highlight)
-    known = {scope.path for op in graph.ops for scope in op.source.scopes} - {""}
+    known = graph.module_paths() - {""}
     for path in highlight:
         if isinstance(path, str) and path not in known:
             raise NoSuchModule("highlight", path, known)

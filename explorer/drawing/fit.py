@@ -129,9 +129,8 @@ def advice(diagram: Diagram, page: Page, font: float) -> str:
     """What to fold, for a diagram that is too large for its page."""
     sizes = collections.Counter(x.key for node in diagram.nodes for x in node.clusters if x.key)
     largest = [key for key, size in sizes.most_common() if size < 0.8 * len(diagram.nodes)]
-    keys = [x for x in largest if not any(x.startswith(f"{y}.") for y in largest)][:3] or [*sizes][
-        :1
-    ]
+    outermost = [x for x in largest if not any(x.startswith(f"{y}.") for y in largest)]
+    keys = outermost[:3] or [*sizes][:1]
     modules = collections.Counter(node.module for node in diagram.nodes if node.key and node.module)
     remedies = []
     if keys:

@@ -58,7 +58,7 @@ def role_of(label: str) -> str:
 
 
 def shape_text(type: Any) -> str:
-    """ "1×64×56×56", from a TensorType or from the text of an MLIR type."""
+    """Such as "1×64×56×56", from a TensorType or from the text of an MLIR type."""
     if type is None:
         return ""
     if not isinstance(type, str):

@@ -45,7 +45,7 @@ class Painter:
         if self._words and any(isinstance(x, float) for x in self._values.values()):
             raise ExplorerError("An overlay's values must be all numbers or all words, not both.")
         self._paths = [key for key in self._values if isinstance(key, str)]
-        known = {scope.path for op in graph.ops for scope in op.source.scopes}
+        known = graph.module_paths()
         handles = {handle for op in graph.ops for handle in handles_of(op)}
         if self._paths and known.isdisjoint(self._paths):
             raise NoSuchModule("overlay", self._paths[0], known - {""})

@@ -36,7 +36,7 @@ _CONSTANT = re.compile(r"constant(_\d+)?")
 
 @functools.cache
 def base_name(name: str) -> str:
-    """ "add" for "aten.add_.Tensor" and "torch.aten.add.Tensor"; "dispatch" for "flow.dispatch"."""
+    """Such as "add" for "torch.aten.add_.Tensor", and "dispatch" for "flow.dispatch"."""
     parts = name.removeprefix("torch.").split(".")
     return (parts[1] if parts[0] in ("aten", "prims") and parts[1:] else parts[-1]).strip("_")
 

@@ -279,9 +279,8 @@ def _join_outputs(nodes: list[Node]) -> list[Node]:
     for node in nodes:
         step = node.steps[0]
         is_output = step.kind == "output" and step.sources and not node.captions
-        alike.setdefault(frozenset(map(homes.get, step.sources)) if is_output else node, []).append(
-            node
-        )
+        key = frozenset(map(homes.get, step.sources)) if is_output else node
+        alike.setdefault(key, []).append(node)
     joined = []
     for first, *others in alike.values():
         if len(others) > 1 or any(other.label == first.label for other in others):

@@ -110,6 +110,10 @@ class Graph:
     def producers(self) -> dict[Value, Op]:
         return {result: op for op in self.ops for result in op.results}
 
+    def module_paths(self) -> set[str]:
+        """Of the modules that ops ran in. That of the model itself is empty."""
+        return {scope.path for op in self.ops for scope in op.source.scopes}
+
     def last_uses(self) -> dict[Op, list[Value]]:
         """For each op, the values that no later op needs."""
         last = {value: op for op in self.ops for value in (*op.results, *op.operands)}

@@ -72,5 +72,18 @@ class TensorType(NamedTuple):
     def resolved(self, sizes: Sizes) -> TensorType:
         return TensorType(tuple(resolve(dim, sizes) for dim in self.shape), self.dtype)
 
+    def admits(self, tensor: torch.Tensor, sizes: dict[Any, int]) -> bool:
+        """The size of a symbol that `sizes` lacks is learnt from the tensor."""
+        if (tensor.dtype, tensor.dim()) != (self.dtype, len(self.shape)):
+            return False
+        pairs = list(zip(self.shape, tensor.shape, strict=True))
+        for dim, size in pairs:
+            if is_symbolic(dim) and dim.is_Symbol:
+                sizes.setdefault(dim, size)
+        return all(
+            not getattr(dim, "free_symbols", set()) <= sizes.keys() or resolve(dim, sizes) == size
+            for dim, size in pairs
+        )
+
     def __str__(self) -> str:
         return f"{dtype_name(self.dtype)}[{', '.join(map(str, self.shape))}]"

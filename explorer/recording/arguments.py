@@ -13,7 +13,7 @@ import numpy
 import torch
 
 from explorer.errors import ExplorerError, GuardError
-from explorer.graph import Source, TensorType, exact, is_symbolic
+from explorer.graph import Source, TensorType, exact
 from explorer.recording import torch_private
 from explorer.recording.geometry import Geometry
 from explorer.recording.structure import Container, Slot, by_path, frozen, take_apart
@@ -196,7 +196,7 @@ class Signature:
         if isinstance(expected, Slot):
             type = self.types[expected.index]
             tensor = _scalar_as(part, type) if tensor is None else tensor
-            if tensor is not None and _fits(tensor, type, sizes):
+            if tensor is not None and type.admits(tensor, sizes):
                 if same_view(tensors.setdefault(expected.index, tensor), tensor):
                     return None
                 return f"was the same tensor as {self.paths[expected.index]}, and now is not"
@@ -221,17 +221,6 @@ class Signature:
         if isinstance(part, Container):
             return f"a {part.type.__name__} with {', '.join(part.keys) or 'no items'}"
         return repr(part)[:80]
-
-
-def _fits(tensor: torch.Tensor, type: TensorType, sizes: dict[Any, int]) -> bool:
-    return (
-        tensor.dtype == type.dtype
-        and tensor.dim() == len(type.shape)
-        and all(
-            size == (sizes.setdefault(dim, size) if is_symbolic(dim) else dim)
-            for size, dim in zip(tensor.shape, type.shape, strict=True)
-        )
-    )
 
 
 def _scalar_as(number: Any, type: TensorType) -> torch.Tensor | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 import functools
 import itertools
 import linecache
@@ -30,24 +29,19 @@ _NOTE = "<explorer call>"
 _call_numbers = itertools.count()
 
 
-class _Role(enum.Enum):
-    """What a function's frame says about an op."""
-
-    HIDDEN = enum.auto()  # nothing
-    LINE = enum.auto()
-    TOP = enum.auto()  # its line, and that no frame above it matters
-    FORWARD = enum.auto()  # its line, and perhaps a module
-    MODULE_CALL = enum.auto()
-
-
-_HIDDEN, _LINE, _TOP, _FORWARD, _MODULE_CALL = _Role  # a global is quicker to read than a member
+# What a function's frame says about an op. They are numbers, since an enum is slow to read.
+_HIDDEN = 1  # nothing
+_LINE = 2
+_TOP = 3  # its line, and that no frame above it matters
+_FORWARD = 4  # its line, and perhaps a module
+_MODULE_CALL = 5
 
 # By id, since code objects are slow to hash. An entry goes when its code does.
-_roles: dict[int, _Role] = {}
+_roles: dict[int, int] = {}
 _generation = 0  # changes whenever an id may come to mean other code
 
 
-def _role_of(code: CodeType) -> _Role:
+def _role_of(code: CodeType) -> int:
     if code is _MODULE_CALL_CODE:
         role = _MODULE_CALL
     elif code.co_name == "forward":
@@ -113,17 +107,17 @@ class Provenance:
         while frame is not None:
             code = frame.f_code
             role = _roles.get(id(code)) or _role_of(code)
-            if role is _HIDDEN:
+            if role == _HIDDEN:
                 frame = frame.f_back
                 continue
-            if role is _MODULE_CALL:
+            if role == _MODULE_CALL:
                 places.append(self._call_number(frame))
                 break
             places += (id(code), frame.f_lasti)
-            if role is _TOP:
+            if role == _TOP:
                 break
             caller = frame.f_back
-            if role is _FORWARD and (caller is None or caller.f_code is not _MODULE_CALL_CODE):
+            if role == _FORWARD and (caller is None or caller.f_code is not _MODULE_CALL_CODE):
                 module = frame.f_locals.get("self")
                 places.append(isinstance(module, torch.nn.Module) and weakref.ref(module))
             frame = caller

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,25 +11,20 @@ import torch
 from explorer.errors import ExplorerError
 from explorer.graph import Kind, Source, TensorType, leaves, map_arguments
 from explorer.recording import (
-    draws,
     host,
     inference,
-    rewrites,
     schemas,
     torch_private,
-    views,
-    writes,
+    ways,
 )
 from explorer.recording.geometry import SYMBOLIC_NUMBERS, Geometry, plain_number
 from explorer.recording.pending import Node, Pending
-from explorer.recording.schemas import Role
 from explorer.recording.storage import Storage
 from explorer.recording.symbols import Symbols
 from explorer.recording.tensor import LazyTensor, storage_of
 
 Arguments = tuple[Any, ...]
 Keywords = Mapping[str, Any]
-_Way = Callable[["Recorder", Any, Arguments, Keywords], Any]
 
 _PLACEMENT = ("device", "layout", "pin_memory", "non_blocking")
 _PLAIN = {int, float, bool, type(None), torch.dtype}
@@ -142,8 +136,8 @@ class Recorder:
 
     def apply(self, op: Any, args: Arguments, kwargs: Keywords) -> Any:
         """`dispatch`, from inside a recording."""
-        record = _way_to_record(op)
-        if record is not _unfold and (
+        record = ways.way_to_record(op)
+        if record is not ways.unfold and (
             self._has_foreign(args) or (kwargs and self._has_foreign(kwargs.values()))
         ):
             args, kwargs = map_arguments(self.own, args, kwargs)
@@ -380,40 +374,3 @@ def _not_dense(kind: object) -> ExplorerError:
         f"Only dense tensors can be recorded, and this one is {kind}. Convert it with "
         ".to_dense(), or use it inside a function marked @explorer.python_op."
     )
-
-
-@functools.cache
-def _way_to_record(op: Any) -> _Way:
-    if rewrite := rewrites.REWRITES.get(op):
-        return lambda recorder, op, args, kwargs: rewrite(recorder, *args, **kwargs)
-    role = schemas.role(op)
-    usual = _BY_ROLE[role]
-    twin = schemas.in_place_twin(op) if role is Role.WRITE else None
-    if twin and _way_to_record(twin) is _BY_ROLE[Role.PURE]:
-        usual = functools.partial(writes.record_in_place, twin)
-    if role in (Role.COMPOSITE, Role.FOREACH) or not schemas.may_draw(op):
-        return usual
-
-    def perhaps_a_draw(recorder: Recorder, *call: Any) -> Any:
-        return (draws.record_draw if schemas.is_random(*call) else usual)(recorder, *call)
-
-    return perhaps_a_draw
-
-
-def _unfold(recorder: Recorder, op: Any, args: Arguments, kwargs: Keywords) -> Any:
-    return torch_private.run_composite(op, *args, **kwargs)
-
-
-def _as_loop(recorder: Recorder, op: Any, args: Arguments, kwargs: Keywords) -> Any:
-    return torch_private.run_foreach_as_loop(op, *args, **kwargs)
-
-
-_BY_ROLE: dict[Role, _Way] = {
-    Role.COMPOSITE: _unfold,
-    Role.FOREACH: _as_loop,
-    Role.PURE: lambda recorder, op, args, kwargs: recorder.call(op, args, kwargs),
-    Role.VIEW: views.record_view,
-    Role.VIEW_IN_PLACE: views.record_view_in_place,
-    Role.WRITE: writes.record_write,
-    Role.READ: lambda recorder, *call: recorder.ask(*call),
-}

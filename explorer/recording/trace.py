@@ -6,14 +6,14 @@ import contextlib
 import inspect
 import sys
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from explorer.errors import ExplorerError
-from explorer.graph import Graph, Value
+from explorer.graph import Graph, Sizes, Value, resolve
 from explorer.graph.names import dotted, join_path, unique
 from explorer.recording import arguments, torch_private
 from explorer.recording.arguments import Dynamic, Signature
@@ -40,6 +40,16 @@ class Recording:
     writes: Mapping[int, int] = field(default_factory=dict)  # output position -> input position
     examples: Mapping[Any, int] = field(default_factory=dict)  # a size for each symbol
     single_use: str = ""  # why a second call would differ from eager's second call
+
+    def result_from(
+        self, outputs: Sequence[Any], sizes: Sizes, as_tensor: Callable[[Any], Any] = lambda x: x
+    ) -> Any:
+        """What the model returns, given the graph's outputs."""
+        known = dict(zip(self.graph.outputs, outputs, strict=True))
+        returned = [
+            as_tensor(known[x]) if type(x) is Value else resolve(x, sizes) for x in self.returned
+        ]
+        return put_together(self.result, returned)
 
 
 class _Thread(threading.local):

@@ -40,9 +40,8 @@ def register(shell: Any) -> None:
     def mlir_cell(line: str, cell: str) -> None:
         """Opens the cell as MLIR, to edit, apply passes to, compile and run."""
         options = _parse(mlir_cell, line)
-        widget = shell.user_ns[options.name] = explore(
-            f"{cell}\n"
-        )  # a newline tells text from a path
+        text = f"{cell}\n"  # a newline tells text from a path
+        widget = shell.user_ns[options.name] = explore(text)
         widget.device = options.device or widget.device
         display(widget)
 

@@ -6,11 +6,11 @@ import linecache
 from pathlib import PurePath
 from typing import Any
 
-from explorer.analysis.edits import plain
 from explorer.api.mlir_program import MlirProgram
 from explorer.api.stage import Stage
 from explorer.graph import Graph
-from explorer.recording import provenance
+from explorer.graph.names import unique
+from explorer.lowering.mlir_files import plain
 from explorer.widgets.calls import Call
 from explorer.widgets.subjects import COMPILING_VIEWS, READING_VIEWS, Subject, Text, text_of
 
@@ -28,7 +28,7 @@ class Lowered(Subject):
         self.computation = module.computations[self._method]
         self.callers = module.computations[self._method]._recording.signature.source.stack
         taken = super().first_stages()
-        self._stage = provenance.unique(module.backend.replace(":", " "), taken)
+        self._stage = unique(module.backend.replace(":", " "), taken)
 
     def first_stages(self) -> tuple[str, ...]:
         return (*super().first_stages(), self._stage)

@@ -73,7 +73,7 @@ def test_another_process_with_no_dot_writes_the_same_bytes_and_no_local_path(tmp
         "import sys; from drawing.pictures import traced\n"
         "for name in ('training', 'unet', 'lstm'):\n"
         "    figure = traced(name).draw(fit='slide')\n"
-        "    sys.stdout.buffer.write(figure._to_bytes('svg') + figure.to_bytes('dot'))"
+        "    sys.stdout.buffer.write((figure.to_svg() + figure.to_dot()).encode())"
     )
     tests = Path(__file__).parents[1]
     environment = {

@@ -120,7 +120,7 @@ def test_a_kernel_that_does_not_fit_says_why():
     ("kernels", "message"),
     [
         ({"reluu": DOUBLE}, "not an op"),
-        ({"relu": "missing.mlir"}, "Those shipped are"),
+        ({"relu": "missing.mlir"}, "The shipped kernels are"),
         ({"relu": DOUBLE.replace("addf", "plus")}, "(?s)line 3.*arith.plus"),
         ({"relu": lambda x: x[:1]}, r"returned f32\[1\], where the graph expects f32\[2\]"),
     ],

@@ -276,3 +276,21 @@ def test_two_threads_trace_one_model_at_once():
 def test_tracing_a_result_instead_of_a_model_says_so():
     with pytest.raises(explorer.ExplorerError, match=r"not trace\(model\(x\)\)"):
         explorer.trace(torch.ones(2))
+
+
+def test_a_module_that_is_called_from_several_places_is_located_at_each():
+    class Twice(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.a, self.b = (torch.nn.Sequential(torch.nn.ReLU()) for _ in range(2))
+
+        def forward(self, x):
+            for layer in (self.a, self.b, self.a):
+                x = layer(x)
+            return self.a(x).neg()
+
+    ops = explorer.trace(Twice(), torch.ones(2))._graph.ops
+    assert [(op.source.module, op.source.code) for op in ops] == [
+        *((path, "x = layer(x)") for path in ("a.0", "b.0", "a.0")),
+        *((path, "return self.a(x).neg()") for path in ("a.0", "")),
+    ]

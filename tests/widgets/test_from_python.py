@@ -60,8 +60,8 @@ def test_each_way_to_select(view):
     ("mistake", "message"),
     [
         (lambda view: view.select(line=9999), "No op comes from line 9999"),
-        (lambda view: view.select(module="heed"), "closest are .'head'"),
-        (lambda view: view.select(parameter="head.wait"), "closest are .'head.weight'"),
+        (lambda view: view.select(module="heed"), "closest names are .'head'"),
+        (lambda view: view.select(parameter="head.wait"), "closest names are .'head.weight'"),
         (lambda view: view.select(op="tanh", module="head"), "takes one of"),
         (lambda view: setattr(view, "stage", "spirv"), "stages are aten, torch, linalg"),
         (lambda view: setattr(view, "device", "tpu"), "tpu"),

@@ -11,8 +11,7 @@ from explorer.api.backends.failures import BackendError
 from explorer.api.backends.nodes import Flattening
 from explorer.errors import ExplorerError, GuardError
 from explorer.execution.run import evaluate
-from explorer.graph import Kind, TensorType, Value, is_symbolic, resolve
-from explorer.recording.structure import put_together
+from explorer.graph import Kind, TensorType, resolve
 from explorer.recording.trace import Recording
 
 
@@ -46,7 +45,7 @@ class Method:
     def sizes_of(self, tensors: Sequence[torch.Tensor]) -> dict[Any, int]:
         sizes: dict[Any, int] = {}
         for tensor, type in zip(tensors, self.recording.signature.types, strict=True):
-            if not _fits(tensor, type, sizes):
+            if not type.admits(tensor, sizes):
                 raise GuardError(
                     f"{self.name} was lowered for {type}, not {TensorType.of(tensor)}."
                 )
@@ -83,9 +82,7 @@ class Method:
         with torch.no_grad():
             for output, target in recording.writes.items():
                 tensors[target].copy_(outputs[output])
-        known = dict(zip(recording.graph.outputs, outputs, strict=True))
-        returned = [known[x] if type(x) is Value else resolve(x, sizes) for x in recording.returned]
-        return put_together(recording.result, returned)
+        return recording.result_from(outputs, sizes)
 
     def _check_sizes(self, sizes: Mapping[Any, int]) -> None:
         for condition in self.recording.graph.conditions:
@@ -108,7 +105,7 @@ class Method:
         for result, node in zip(given, self.graph.outputs, strict=True):
             assert node.type is not None
             tensor = _own_tensor(result)
-            if tensor is None or not _fits(tensor, node.type, sizes):
+            if tensor is None or not node.type.admits(tensor, sizes):
                 got = type(result).__name__ if tensor is None else TensorType.of(tensor)
                 raise BackendError(
                     f"execute returned {got} for {node.kind} in {self.name}, which gives "
@@ -125,14 +122,3 @@ def _own_tensor(result: Any) -> torch.Tensor | None:
         return torch.asarray(result, copy=True, requires_grad=False)
     except (TypeError, ValueError, RuntimeError):
         return None
-
-
-def _fits(tensor: torch.Tensor, type: TensorType, sizes: dict[Any, int]) -> bool:
-    """A size that depends on the data is learnt from the result."""
-    for dim, size in zip(type.shape, tensor.shape, strict=False):
-        if is_symbolic(dim) and dim.is_Symbol:
-            sizes.setdefault(dim, size)
-    return (tensor.dtype, tensor.dim()) == (type.dtype, len(type.shape)) and all(
-        not getattr(dim, "free_symbols", set()) <= sizes.keys() or resolve(dim, sizes) == size
-        for dim, size in zip(type.shape, tensor.shape, strict=True)
-    )

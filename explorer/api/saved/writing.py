@@ -25,6 +25,9 @@ from explorer.runtime.isolated import IsolatedModule
 if TYPE_CHECKING:
     from explorer.api.program import Program
 
+_COMPILER = "iree-base-compiler"
+_OWN_NAMESPACES = ("aten.", "prims.", "explorer.")
+
 
 def save(program: Program, path: str | os.PathLike[str]) -> None:
     target = folder.as_path(path)
@@ -48,9 +51,6 @@ def save(program: Program, path: str | os.PathLike[str]) -> None:
     }
     folder.write(target, facts, files)
     _warn_of_libraries(program._plan)
-
-
-_COMPILER = "iree-base-compiler"
 
 
 class _Contents:
@@ -157,6 +157,3 @@ def _warn_of_libraries(plan: Plan) -> None:
             "library that defines it before it loads the program.",
             stacklevel=4,
         )
-
-
-_OWN_NAMESPACES = ("aten.", "prims.", "explorer.")

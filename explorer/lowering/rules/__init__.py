@@ -11,17 +11,27 @@ from explorer.graph import Op
 from explorer.lowering.expansion import CannotLower, result_types, torch_shape
 from explorer.lowering.rules import (
     arithmetic,
+    convolution,
     elementary,
     indexing,
     layers,
     movement,
+    pooling,
     reductions,
-    windows,
 )
 from explorer.lowering.rules.registry import RULES, aten
 from explorer.recording import host, schemas, torch_private
 
-__all__ = ["arithmetic", "elementary", "indexing", "layers", "movement", "reductions", "windows"]
+__all__ = [
+    "arithmetic",
+    "convolution",
+    "elementary",
+    "indexing",
+    "layers",
+    "movement",
+    "pooling",
+    "reductions",
+]
 
 # IREE has no f64 routines for these: it either fails to link or rounds through f32.
 _ONLY_F32 = {aten.asin, aten.acos, aten.atan, aten.erf, aten.gelu}

@@ -6,7 +6,6 @@ Small ones stay linalg ops, which the compiler fuses with their neighbours.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 import torch
 
@@ -14,9 +13,8 @@ from explorer.graph import TensorType
 from explorer.lowering.expansion import native, opaque, vector_registers
 from explorer.lowering.primitives import PATCHES
 from explorer.lowering.rules.registry import Tensor, aten, fence
+from explorer.lowering.rules.windows import Ints
 from explorer.lowering.tiled_product import Registers, TiledProduct, best_tile
-
-Ints = Sequence[int]
 
 # In multiply-adds. Of IREE's own code, only the plain matmul comes near the processor's peak.
 LARGE_CONVOLUTION = 2**21

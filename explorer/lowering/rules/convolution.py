@@ -1,0 +1,129 @@
+"""Convolution, forward and backward."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from explorer.lowering.expansion import native, result_types, torch_shape
+from explorer.lowering.rules import tuned
+from explorer.lowering.rules.registry import Tensor, aten, positions, rule
+from explorer.lowering.rules.windows import Ints, pad, patches_of, per_axis
+
+
+def _dilated(x: Tensor, strides: Ints) -> Tensor:
+    """With stride - 1 zeros after each element, along the last dimensions."""
+    for dim, stride in enumerate(strides, x.dim() - len(strides)):
+        if stride > 1:
+            spaced = x.unsqueeze(dim + 1)
+            x = torch.where(positions(stride, dim + 1, spaced.dim()) == 0, spaced, 0).flatten(
+                dim, dim + 1
+            )
+    return x
+
+
+@rule(aten.convolution.default)
+def _convolution(
+    x: Tensor, weight: Tensor, bias: Tensor, stride: Ints, padding: Ints, dilation: Ints,
+    transposed: bool, output_padding: Ints, groups: int,
+) -> Tensor:  # fmt: skip
+    rank = weight.dim() - 2
+    stride, padding, dilation = (per_axis(option, rank) for option in (stride, padding, dilation))
+    if transposed:
+        size = torch_shape(result_types()[0])[2:]
+        y = _transposed(x, weight, stride, padding, dilation, groups, size)
+    else:
+        y = _plain(pad(x, padding, padding), weight, stride, dilation, groups)
+    return y if bias is None else y + bias.view([-1] + [1] * rank)
+
+
+def _plain(x: Tensor, weight: Tensor, stride: Ints, dilation: Ints, groups: int) -> Tensor:
+    """With no padding and no bias."""
+    rank, kernel = len(stride), weight.shape[2:]
+    if rank == 1:
+        return _plain(
+            x.unsqueeze(2), weight.unsqueeze(2), [1, *stride], [1, *dilation], groups
+        ).squeeze(2)
+    counts = [
+        (x.shape[2 + d] - dilation[d] * (kernel[d] - 1) - 1) // stride[d] + 1 for d in range(rank)
+    ]
+    shape = [x.shape[0], weight.shape[0], *counts]
+    if (
+        rank == 2
+        and (y := tuned.convolution(x, weight, stride, dilation, groups, counts)) is not None
+    ):
+        return y
+    if rank == 2 and x.is_floating_point() and groups in (1, x.shape[1]):
+        for d in range(rank):
+            if type(counts[d]) is int and counts[d] == 1:  # IREE fails on rows that no window reads
+                x = x.narrow(2 + d, 0, dilation[d] * (kernel[d] - 1) + 1)
+        options = (stride, [0, 0], dilation, False, [0, 0], groups)
+        return native(
+            aten.convolution.default, x, weight, None, *options, shape=shape, dtype=x.dtype
+        )
+    columns = _columns(x, kernel, stride, dilation, counts, groups)
+    product = columns @ weight.unflatten(0, (groups, -1)).flatten(2).mT
+    return product.unflatten(1, (x.shape[0], -1)).permute(1, 0, 3, 2).reshape(shape)
+
+
+def _columns(
+    x: Tensor, kernel: Ints, stride: Ints, dilation: Ints, counts: Ints, groups: int
+) -> Tensor:
+    """The input's patches, as [group, batch * places, channel * kernel]."""
+    rank = len(kernel)
+    patches = patches_of(x, kernel, stride, dilation, counts).unflatten(1, (groups, -1))
+    return patches.movedim(2, 2 + rank).transpose(0, 1).flatten(2 + rank).flatten(1, 1 + rank)
+
+
+def _transposed(
+    x: Tensor, weight: Tensor, stride: Ints, padding: Ints, dilation: Ints, groups: int, size: Ints
+) -> Tensor:
+    """A plain convolution of the spread-out input with the mirrored weights."""
+    rank = len(stride)
+    x = _dilated(x, stride)
+    reach = [d * (k - 1) for d, k in zip(dilation, weight.shape[2:], strict=True)]
+    before = [r - p for r, p in zip(reach, padding, strict=True)]
+    after = [
+        n + r - b - have for n, r, b, have in zip(size, reach, before, x.shape[2:], strict=True)
+    ]
+    mirrored = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
+    mirrored = mirrored.flip(list(range(2, 2 + rank)))
+    return _plain(pad(x, before, after), mirrored, [1] * rank, dilation, groups)
+
+
+def _weight_gradient(
+    x: Tensor,
+    gradient: Tensor,
+    shape: Ints,
+    stride: Ints,
+    padding: Ints,
+    dilation: Ints,
+    groups: int,
+) -> Tensor:
+    """One matrix product of the gradient with the input's patches."""
+    x = pad(x, padding, padding)
+    if len(stride) == 2 and groups == 1:
+        found = tuned.weight_gradient(x, gradient, shape, stride, dilation)
+        if found is not None:
+            return found
+    columns = _columns(x, shape[2:], stride, dilation, gradient.shape[2:], groups)
+    return (gradient.unflatten(1, (groups, -1)).movedim(0, 2).flatten(2) @ columns).reshape(shape)
+
+
+@rule(aten.convolution_backward.default)
+def _convolution_backward(
+    gradient: Tensor, x: Tensor, weight: Tensor, bias_sizes: Any, stride: Ints, padding: Ints,
+    dilation: Ints, transposed: bool, output_padding: Ints, groups: int, mask: Sequence[bool],
+) -> Tensor:  # fmt: skip
+    rank = weight.dim() - 2
+    stride, padding, dilation = (per_axis(option, rank) for option in (stride, padding, dilation))
+    if transposed:
+        for_x = _plain(pad(gradient, padding, padding), weight, stride, dilation, groups)
+        for_x = for_x[(..., *(slice(size) for size in x.shape[2:]))]
+    else:
+        for_x = _transposed(gradient, weight, stride, padding, dilation, groups, x.shape[2:])
+    pair = (gradient, x) if transposed else (x, gradient)
+    for_weight = _weight_gradient(*pair, weight.shape, stride, padding, dilation, groups)
+    return for_x, for_weight, gradient.sum([0, *range(2, 2 + rank)])

@@ -1,0 +1,52 @@
+"""Chooses, once for each op, the way in which it is recorded."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from explorer.recording import draws, rewrites, schemas, torch_private, views, writes
+from explorer.recording.schemas import Role
+
+if TYPE_CHECKING:
+    from explorer.recording.recorder import Arguments, Keywords, Recorder
+
+_Way = Callable[["Recorder", Any, tuple[Any, ...], Mapping[str, Any]], Any]
+
+
+@functools.cache
+def way_to_record(op: Any) -> _Way:
+    if rewrite := rewrites.REWRITES.get(op):
+        return lambda recorder, op, args, kwargs: rewrite(recorder, *args, **kwargs)
+    role = schemas.role(op)
+    usual = _BY_ROLE[role]
+    twin = schemas.in_place_twin(op) if role is Role.WRITE else None
+    if twin and way_to_record(twin) is _BY_ROLE[Role.PURE]:
+        usual = functools.partial(writes.record_in_place, twin)
+    if role in (Role.COMPOSITE, Role.FOREACH) or not schemas.may_draw(op):
+        return usual
+
+    def perhaps_a_draw(recorder: Recorder, *call: Any) -> Any:
+        return (draws.record_draw if schemas.is_random(*call) else usual)(recorder, *call)
+
+    return perhaps_a_draw
+
+
+def unfold(recorder: Recorder, op: Any, args: Arguments, kwargs: Keywords) -> Any:
+    return torch_private.run_composite(op, *args, **kwargs)
+
+
+def _as_loop(recorder: Recorder, op: Any, args: Arguments, kwargs: Keywords) -> Any:
+    return torch_private.run_foreach_as_loop(op, *args, **kwargs)
+
+
+_BY_ROLE: dict[Role, _Way] = {
+    Role.COMPOSITE: unfold,
+    Role.FOREACH: _as_loop,
+    Role.PURE: lambda recorder, op, args, kwargs: recorder.call(op, args, kwargs),
+    Role.VIEW: views.record_view,
+    Role.VIEW_IN_PLACE: views.record_view_in_place,
+    Role.WRITE: writes.record_write,
+    Role.READ: lambda recorder, *call: recorder.ask(*call),
+}
