@@ -48,6 +48,7 @@ class _Dataflow:
     def __init__(self, build: Build) -> None:
         self.ops: list[Op] = []
         self.names = dict(build.names)
+        self._argument_names = build.argument_names
         self.returned: list[Value] = []
         self._computed: dict[Value, Value] = {}  # what stands for each output of a unit
         self._held: dict[Any, tuple[Value, ...]] = {}  # by MLIR value; a buffer's changes
@@ -65,7 +66,7 @@ class _Dataflow:
                 self._held[argument] = (self.current(unit.graph.inputs[index]),)
             elif not str(argument.type).startswith("!hal.fence"):
                 self._held[argument] = (value := _value(argument),)
-                self.names[value] = f"arg{index}"
+                self.names[value] = self._argument_names.get(index, f"arg{index}")
         has_tensors = any(
             _is_shaped(x) for entry in function.walk() for x in entry.operation.operands
         )

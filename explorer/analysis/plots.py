@@ -81,7 +81,8 @@ def roofline(title: str, points: Sequence[Point], peak: float, bandwidth: float)
         label = point.label if len(point.label) <= 32 else f"…{point.label[-31:]}"
         width = _LETTER * len(label)
         below = min(max(a - width / 2, _LEFT + 1), _RIGHT - width - 1)
-        for left, middle in ((a + 14, b), (below, b + 22), (a - 14 - width, b), (below, b - 22)):
+        beside = ((a + 14, b), (below, b + 22), (a - 14 - width, b), (below, b - 22))
+        for left, middle in (*beside, (a + 14, b + 16)):  # the last clears a sloping roof
             taken = [*labels, *((c - 8, c + 8, d) for c, d in places)]
             is_free = all(
                 left > end or left + width < begin or abs(middle - d) > 14
@@ -91,9 +92,10 @@ def roofline(title: str, points: Sequence[Point], peak: float, bandwidth: float)
                 labels.append((left, left + width, middle))
                 parts.append(_text(left + width / 2, middle + 4, label))
                 break
-    for row, label in enumerate(("matmul or convolution", "other; size shows time")):
+    for row, label in enumerate(("matmul or convolution", "other")):
         parts.append(_marker(_RIGHT - 168, _BOTTOM - 36 + 20 * row, 5, row == 0, label))
         parts.append(_text(_RIGHT - 156, _BOTTOM - 32 + 20 * row, label, "start"))
+    parts.append(_text(_RIGHT - 174, _BOTTOM - 52, "Size shows time", "start"))
     return _plot(title, "Arithmetic intensity (FLOPs per byte)", "FLOP/s", parts)
 
 

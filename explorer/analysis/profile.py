@@ -152,10 +152,11 @@ class Profile(Tabular):
         return Times(sorted(rows, key=lambda row: -row.seconds), kind)
 
     def _table(self) -> Table:
+        weights = f", weights {amount(self.upload, 's')} once" if self.upload else ""
         apart = (
             f"Not included: compile {amount(self.compile, 's') if self.compile else 'cached'}, "
             f"first call {amount(self.first_call, 's')}, transfer {amount(self.transfer, 's')} a "
-            f"call, weights {amount(self.upload, 's')} once."
+            f"call{weights}."
         )
         title = (
             f"{amount(self.warm, 's')} warm on {self.device.name}, "

@@ -44,6 +44,7 @@ class Build:
     names: Mapping[Value, str] = field(default_factory=dict)  # of the values that parts take
     weights: frozenset[Value] = frozenset()
     outputs: tuple[Value, ...] = ()
+    argument_names: Mapping[int, str] = field(default_factory=dict)  # in MLIR that was opened
 
     @property
     def units(self) -> list[Unit]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from explorer.analysis.units import Build, Unit
 from explorer.api.mlir_program import MlirProgram
 from explorer.api.stage import Stage
 from explorer.compiler import pipelines, signatures
-from explorer.compiler.listing import OWN_TEXT, Listing, Mark
+from explorer.compiler.listing import OWN_TEXT, Entry, Listing, Mark, body_of, marks_of
 from explorer.compiler.phases import Compilation
 from explorer.errors import ExplorerError
 from explorer.graph import Frame, Graph, Op, Source
@@ -27,7 +28,7 @@ def open_mlir(text_or_path: str | os.PathLike[str], /) -> Stage:
     read, lines = Listing(*module), text.split("\n")
     ops: list[Op] = []
 
-    def mark_for(entry: Any) -> list[Mark]:
+    def mark_for(entry: Entry) -> list[Mark]:
         own = (mark.line for mark in entry.marks if mark.file == OWN_TEXT)
         line = min(own, default=0)
         sources = (
@@ -43,7 +44,20 @@ def open_mlir(text_or_path: str | os.PathLike[str], /) -> Stage:
     function = next(iter(signatures.public_functions(*module)), "")
     unit = Unit(Compilation(located, ()), graph, function)
     unit.adopt("start", Listing(located, module.upstream))
-    return Stage("mlir", Build(graph, [unit]), MlirProgram)
+    names = _argument_names(read.function(function), lines)
+    return Stage("mlir", Build(graph, [unit], argument_names=names), MlirProgram)
+
+
+def _argument_names(function: Entry | None, lines: list[str]) -> dict[int, str]:
+    """MLIR forgets them as it parses, but it keeps the place of each."""
+    arguments = body_of(function.operation).arguments if function and function.has_body else ()
+    return {
+        index: name[1]
+        for index, argument in enumerate(arguments)
+        for file, line, column in marks_of(argument.location)
+        if file == OWN_TEXT and 0 < line <= len(lines)
+        if (name := re.match(r"%([\w.$-]+)", lines[line - 1][column - 1 :]))
+    }
 
 
 def _text_of(given: Any) -> tuple[str, str]:

@@ -189,7 +189,9 @@ class Stage:
         modules = edits.edited(
             self._page, self._listings, text, self._is_upstream and self._phase != "start"
         )
-        return self._revised(modules, [Pass("edit", [(self.to_string(), text)])])
+        edited = self._revised(modules, [Pass("edit", [(self.to_string(), text)])])
+        edited._build = replace(self._build, argument_names={})  # the text may have others
+        return edited
 
     @property
     def diff(self) -> Diff:

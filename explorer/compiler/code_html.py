@@ -22,5 +22,5 @@ def code_row(margin: str, markup: str, indent: int, tint: str = "none") -> str:
 
 def code_block(rows: Iterable[str]) -> str:
     """MathJax leaves the `$` in a kernel's name alone inside these classes."""
-    style = f"{CODE_STYLE};max-height:32em;overflow:auto;margin:.5em 0"
+    style = f"{CODE_STYLE};max-height:64em;overflow:auto;margin:.5em 0"
     return f'<div class="tex2jax_ignore mathjax_ignore" style="{style}">{"".join(rows)}</div>'

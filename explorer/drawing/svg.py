@@ -123,7 +123,10 @@ class Picture:
         canvas, theme = self._canvas, self._theme
         fill = node.fill or theme.roles["end" if node.form == "sign" else node.role]
         pen = canvas.pen(theme.line, theme.stroke * (1 if node.form == "sign" else 0.85))
-        if node.is_marked:
+        if node.is_marked and node.fill:  # an outline would be lost against a dark fill
+            ring = Box(box.x - 4, box.y - 4, box.width + 8, box.height + 8)
+            canvas.rectangle(ring, 7, fill="none", **canvas.pen(theme.ink, theme.stroke + 1))
+        elif node.is_marked:
             pen = canvas.pen(theme.accent, theme.stroke + 2)
         elif node.is_elsewhere:  # dotted, since dashes are a kernel's frame
             pen = canvas.pen(theme.ink, theme.stroke + 0.8)
@@ -134,10 +137,6 @@ class Picture:
             canvas.rectangle(behind, 4, fill=fill, **pen)
         radius = min(box.height / 2, 13) if node.form in ("sign", "end") else 4
         canvas.rectangle(box, radius, class_="shape", fill=fill, **pen)
-        if node.is_marked and node.fill:  # or the outline would be lost against a dark fill
-            left, top, right, bottom = box.x + 2, box.y + 2, box.right - 2, box.bottom - 2
-            ring = canvas.path([(left, top), (right, top), (right, bottom), (left, bottom)], 0)
-            canvas.add("path", d=f"{ring}Z", fill="none", **canvas.pen(theme.paper, 1.5))
         ink = ink_on(fill) if node.fill else ""
         if node.form != "sign":
             self._write_inside(faces.node_face(node).lines, box, ink)

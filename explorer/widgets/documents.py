@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from explorer.analysis.tables import plural
+from explorer.api.stage import Stage
 from explorer.compiler import text_diff
 from explorer.errors import ExplorerError
 from explorer.graph import Op
@@ -133,11 +134,15 @@ def _editable(bench: Bench, stage: str) -> Document:
     return {"text": bench.subject.editable_text(found)}
 
 
-def experiment(bench: Bench, stage: str, edited: str | None, pipeline: str, run: bool) -> Document:
-    before = after = bench.stage(stage)
+def changed(bench: Bench, stage: str, edited: str | None, pipeline: str) -> Stage:
+    found = bench.stage(stage)
     with bench.jobs.task(f"Changing {stage}"):
-        after = after if edited is None else after.edit(edited)
-        after = after.apply(pipeline) if pipeline.strip() else after
+        found = found if edited is None else found.edit(edited)
+        return found.apply(pipeline) if pipeline.strip() else found
+
+
+def experiment(bench: Bench, stage: str, edited: str | None, pipeline: str, run: bool) -> Document:
+    before, after = bench.stage(stage), changed(bench, stage, edited, pipeline)
     counts = {
         name: after.op_counts.get(name, 0) - before.op_counts.get(name, 0)
         for name in {**before.op_counts, **after.op_counts}

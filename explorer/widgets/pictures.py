@@ -17,11 +17,8 @@ _RECORDED_OVERLAYS = {"flops": "FLOPs", "memory": "Memory", "phase": "Phase"}
 _COMPILED_OVERLAYS = {"fusion": "Fusion", "tier": "Tier"}
 _MEASURED_OVERLAYS = {"time": "Time", "error": "Error"}
 _MEASUREMENTS = {"time": "profile", "error": "verify"}
-_PANE: dict[str, Any] = {
-    "fit": (520, 390),
-    "min_font": 10,
-    "direction": "down",
-}  # half of a wide notebook, in px
+# Half of a wide notebook, in pixels.
+_PANE: dict[str, Any] = {"fit": (520, 390), "min_font": 10, "direction": "down"}
 _MOST_NODES_IN_A_PANE = 30
 _STILL = (630, 390)  # in points: the size of the widget
 

@@ -272,6 +272,9 @@ class Explorer(Surface):
     def _do_experiment(self, *change: Any) -> documents.Document:
         return documents.experiment(self._bench, *change)
 
+    def _do_draw_experiment(self, theme: str, *change: Any) -> documents.Document:
+        return {"svg": documents.changed(self._bench, *change).draw(theme=theme).to_svg()}
+
     def _do_run(self, devices: Sequence[str]) -> None:
         self._run(devices)
 
@@ -287,6 +290,9 @@ class Explorer(Surface):
         subject = self._shown.traced_again(wanted, mode, self._new_names)
         self._jobs.cancel()
         self._show(subject)
+        if subject.failure:  # a view with nothing to show gives way to the line that failed
+            views = subject.views
+            self.panes = tuple(x if x.partition(":")[0] in views else "source" for x in self.panes)
 
     def _do_open_step(self, number: int | None) -> None:
         assert self._steps

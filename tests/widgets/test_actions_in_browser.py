@@ -1,5 +1,7 @@
 """Renaming, tracing again, running, editing and the magics, in real JupyterLab."""
 
+import urllib.parse
+
 import pytest
 from playwright.sync_api import expect
 
@@ -114,9 +116,10 @@ def test_tracing_again_and_failing(lab, widget):
     inputs.get_by_label("Shape of x").fill("five")
     inputs.get_by_label("Shape of x").press("Enter")
     expect(inputs.get_by_role("alert")).to_contain_text("list of sizes")
+    widget.show(1, "results")
     trace("5, 7")
     expect(widget.root.locator(".alert")).to_contain_text("in encoder.0. RuntimeError")
-    expect(widget.show(1, "source").locator(".line.failed")).to_contain_text("self.encoder(x)")
+    expect(widget.root.locator(".line.failed")).to_contain_text("self.encoder(x)")
     trace("?5, 8")
     expect(widget.root.locator(".alert")).to_have_count(0)
     expect(widget.show(1, "ir")).to_contain_text("%x: !torch.vtensor<[?,8],f32>")
@@ -146,6 +149,9 @@ def test_the_mlir_magic_applies_passes_and_runs_edits(lab):
     widget.button("Apply").click()
     expect(edit.locator(".note")).to_have_text("−1 arith.mulf")
     expect(edit.locator(".line.removed").first).to_contain_text("arith.mulf")
+    widget.button("Graph").click()
+    picture = urllib.parse.unquote(edit.get_by_alt_text("The graph after").get_attribute("src"))
+    assert picture.count(">arith.mulf</text>") == 1 and ">x</text>" in picture
     widget.button("Run").click()
     expect(edit.locator(".card")).to_contain_text("✓ Matches")
 

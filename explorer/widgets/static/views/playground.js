@@ -7,7 +7,7 @@ import { diffContent } from "./passes.js";
 import { runCard } from "./results.js";
 import { View } from "./view.js";
 
-const TABS = { text: "Text", diff: "Diff", outcome: "After", run: "Result" };
+const TABS = { text: "Text", diff: "Diff", outcome: "After", graph: "Graph", run: "Result" };
 
 function describeCounts(counts) {
   const largestFirst = Object.entries(counts).sort((a, b) => Math.abs(b[1]) - Math.abs(a[1]));
@@ -28,6 +28,7 @@ export class PlaygroundView extends View {
     this.editor = h("textarea.editor", { ...plain, wrap: "off", "aria-label": "IR to edit" });
     this.pipeline = h("input.grow.mono", { ...plain, placeholder: "Passes: canonicalize, cse", "aria-label": "Pass pipeline" });
     this.listing = new Listing("Outcome of the edit");
+    this.picture = h("div.form.picture");
     this.card = h("div.form");
     this.note = h("div.note", { "aria-live": "polite" });
     this.tabs = Object.entries(TABS).map(([name, title]) => button(title, () => this.open(name), { name }));
@@ -40,7 +41,7 @@ export class PlaygroundView extends View {
       button("Run", () => this.attempt(true), { class: "primary" }),
       button("Reset", () => this.reset()),
     );
-    this.body = h("div.column", {}, controls, this.editor, this.listing.element, this.card, this.note);
+    this.body = h("div.column", {}, controls, this.editor, this.listing.element, this.picture, this.card, this.note);
   }
 
   request() {
@@ -81,22 +82,34 @@ export class PlaygroundView extends View {
     }
     this.editor.hidden = tab !== "text";
     this.card.hidden = tab !== "run";
-    this.listing.element.hidden = tab === "text" || tab === "run";
+    this.picture.hidden = tab !== "graph";
+    this.listing.element.hidden = tab !== "diff" && tab !== "outcome";
+    if (tab === "graph") this.draw(this.tried);
     if (tab === "diff") this.listing.show(diffContent(this.tried.diff));
     if (tab === "outcome") this.listing.show({ lines: this.tried.text.split("\n"), language: "mlir" });
+  }
+
+  async draw(tried) {
+    fill(this.picture, "Working…");
+    const content = await this.store.ask("draw_experiment", this.pane.theme, ...tried.change).then(
+      ({ svg }) => h("img", { alt: "The graph after the change", src: `data:image/svg+xml,${encodeURIComponent(svg)}` }),
+      (error) => h("pre.error", { role: "alert" }, error.message),
+    );
+    if (tried === this.tried) fill(this.picture, content);
   }
 
   async attempt(runs) {
     const { stage } = this;
     const edited = this.editor.value === this.original ? null : this.editor.value;
+    const change = [stage, edited, this.pipeline.value];
     fill(this.note, "Working…");
     try {
-      const tried = await this.store.ask("experiment", stage, edited, this.pipeline.value, runs);
+      const tried = { change, ...(await this.store.ask("experiment", ...change, runs)) };
       if (stage !== this.stage) return;
       this.tried = tried;
       fill(this.card, tried.run && runCard(tried.run, this));
       fill(this.note, tried.diff ? describeCounts(tried.counts) || "The op counts are unchanged." : "Nothing changed.");
-      this.open(runs ? "run" : "diff");
+      this.open(runs ? "run" : this.tab === "graph" ? "graph" : "diff");
     } catch (error) {
       fill(this.note, h("pre.error", { role: "alert" }, error.message));
       if (error.line && edited !== null) this.pointAt(error.line);
