@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +15,7 @@ from explorer.execution import blame, tiers
 from explorer.execution.partition import partition
 from explorer.execution.plan import CompiledSegment, HostSegment, Options, Plan
 from explorer.execution.tiers import Assignment, LiftedNumbers
-from explorer.graph import Graph, Kind, Op, Sizes, Tier
+from explorer.graph import Graph, Kind, Op, Sizes, Tier, signature
 from explorer.lowering import printer
 from explorer.lowering.lower import Lowering
 from explorer.lowering.workarounds import with_workarounds
@@ -47,7 +47,8 @@ def make_plan(
     with torch_private.plain_eager():
         while True:
             symbols = _symbols(graph, examples) if examples else None
-            lowering = Lowering(hardware, _rejected[device.target], symbols)
+            known = dict(_rejected[device.target])  # a copy, since other threads add to it
+            lowering = Lowering(hardware, known, symbols)
             assigned = tiers.assign(graph, lowering, options.kernels, lifted, refused)
             if options.strict:
                 _refuse_fallbacks(graph, assigned, device)
@@ -56,7 +57,7 @@ def make_plan(
                 segments = [
                     part
                     if isinstance(part, HostSegment)
-                    else _segment(part, device, options, refused)
+                    else _segment(part, device, options, refused, known.keys())
                     for part in partition(inputs, assigned.ops, kept)
                 ]
             except _Replan:
@@ -122,11 +123,11 @@ def _symbols(graph: Graph, examples: Sizes) -> Symbols:
 
 
 def _segment(
-    graph: Graph, device: Device, options: Options, refused: dict[int, str]
+    graph: Graph, device: Device, options: Options, refused: dict[int, str], known: Set[Any]
 ) -> CompiledSegment:
     graph = with_workarounds(graph, device.target.device)
     try:
-        binary = _compile(graph, device.target, options.optimize, refused)
+        binary = _compile(graph, device.target, options.optimize, refused, known)
     except CompileError as error:
         raise CompileError(
             f"{error}\nIt was compiling the ops from:\n{graph.ops[0].source.excerpt()}"
@@ -134,7 +135,11 @@ def _segment(
     return CompiledSegment(graph, binary, loading.load(binary, device))
 
 
-def _compile(graph: Graph, target: Target, optimize: bool, refused: dict[int, str]) -> Binary:
+def _compile(
+    graph: Graph, target: Target, optimize: bool, refused: dict[int, str], known: Set[Any]
+) -> Binary:
+    """`known` are the rejected signatures that the lowering avoided. If a workaround brings one
+    back, its op goes to the host, or planning would never end."""
     text = printer.for_compiler(graph).text
     for level in dict.fromkeys((optimize, False)):
         try:
@@ -143,6 +148,9 @@ def _compile(graph: Graph, target: Target, optimize: bool, refused: dict[int, st
             rejection = error
     if guilty := blame.guilty_ops(graph, rejection, target):
         _rejected[target].update(guilty)
+        for op in graph.ops:
+            if (key := signature(op)) in guilty and key in known:
+                refused[op.handle] = f"the compiler rejects it ({guilty[key]})"
         raise _Replan
     # Each op compiles alone, so forbid fusion: first where the compiler complains, then anywhere.
     named = {op.handle for op in blame.named_ops(graph, rejection)}

@@ -131,15 +131,19 @@ def _fenced(value: Value, origin: Op) -> list[Op]:
 
 def _hidden_zero(dtype: torch.dtype, origin: Op) -> list[Op]:
     scalar = TensorType((), dtype)
+    if dtype == torch.uint8:  # the torch dialect would fold it to a signed literal, and refuse that
+        wide = _hidden_zero(torch.int32, origin)
+        arguments = (*wide[-1].results, dtype, False, False, None)
+        return [*wide, _part(origin, "aten.to.dtype", aten.to.dtype, arguments, scalar)]
     zero = _part(origin, "aten.scalar_tensor", aten.scalar_tensor.default, (0,), scalar)
     return [zero, _part(origin, HIDDEN.name, HIDDEN, zero.results, scalar)]
 
 
 def _plus_hidden_zero(value: Value, origin: Op) -> list[Op]:
     """The compiler cannot see the zero, so the sum is not a constant to it."""
-    zero, hidden = _hidden_zero(value.type.dtype, origin)
-    total = _part(origin, "aten.add.Tensor", aten.add.Tensor, (value, *hidden.results), value.type)
-    return [zero, hidden, total]
+    zero = _hidden_zero(value.type.dtype, origin)
+    terms = (value, *zero[-1].results)
+    return [*zero, _part(origin, "aten.add.Tensor", aten.add.Tensor, terms, value.type)]
 
 
 def _copied(value: Value, origin: Op) -> list[Op]:

@@ -1,3 +1,5 @@
+import collections
+
 import pytest
 import torch
 from oracle import assert_close, assert_like_eager
@@ -6,6 +8,7 @@ from torch import nn
 import explorer
 from explorer import lazy
 from explorer.errors import CompileError, FallbackWarning
+from explorer.execution import planner
 
 DOUBLE = """
 func.func @double(%x: tensor<?xf32>) -> tensor<?xf32> {
@@ -44,6 +47,16 @@ def test_only_the_op_that_crashes_the_compiler_moves_down_and_it_is_remembered(c
     with pytest.raises(CompileError, match=r"(?s)crashed.*x.neg\(\).atan\(\)"):
         explorer.trace(lambda x: x.neg().atan(), x).compile(strict=True)
     assert (tmp_path / "runs").read_text() == runs
+
+
+def test_a_rejected_op_that_only_a_workaround_adds_ends_in_a_fallback(compiler, monkeypatch):
+    def shift(x):
+        x[1:] = x[:-1].clone()
+
+    monkeypatch.setattr(planner, "_rejected", collections.defaultdict(dict))
+    compiler('case "$input" in *optimization_barrier*) echo "error: barrier" >&2; exit 1;; esac')
+    with pytest.warns(FallbackWarning, match="rejects it"):
+        assert_like_eager(shift, torch.randn(37), strict=False)
 
 
 def test_ops_that_fail_only_when_fused_are_kept_apart(compiler):

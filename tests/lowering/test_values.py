@@ -168,3 +168,15 @@ def test_narrow_sorts_and_two_scatters_into_equal_constants(device):
 
     bits, indices = torch.rand(5, 5, 5) > 0.5, (torch.randint(5, (5, 5)), torch.randint(5, (9, 2)))
     assert_like_eager(model, (bits, bits.half()), torch.ones(9, 5), *indices, device=device)
+
+
+def test_writes_and_sums_that_need_a_workaround_compile_for_every_dtype(device):
+    def model(*tensors):
+        for x in tensors:
+            x[1:] = x[:-1].clone()
+        blanks = [x.new_zeros(3, 5).select_scatter(x, 0, 1) for x in tensors]
+        return blanks, [torch.ones_like(x).sum(dtype=x.dtype) for x in tensors]
+
+    names = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64"
+    tensors = [torch.arange(5).to(getattr(torch, name)) for name in names.split()]
+    assert_like_eager(model, *tensors, device=device)
