@@ -5,6 +5,7 @@ Run this file for a long sweep.
 """
 
 import argparse
+import faulthandler
 import random
 import sys
 import warnings
@@ -158,9 +159,10 @@ if __name__ == "__main__":
     parser.add_argument("--count", type=int, default=400)
     options, failures = parser.parse_args(), 0
     torch.set_num_threads(1)
-    warnings.simplefilter("always")
+    warnings.simplefilter("ignore")
     for seed in range(options.first, options.first + options.count):
         check, device = CHECKS[seed % len(CHECKS)]
+        faulthandler.dump_traceback_later(300, exit=True)  # a hang is a failure too
         try:
             check(seed, device)
         except Exception as error:

@@ -13,13 +13,12 @@ import torch
 
 from explorer.graph import Graph, Op, TensorType, Value
 from explorer.lowering.primitives import FENCE, HIDDEN, REDUCE, SCATTER_ROWS
+from explorer.recording import schemas
 
 aten: Any = torch.ops.aten
 
-_REDUCING = {
-    *(REDUCE, aten.mm.default, aten.bmm.default, aten.convolution.default),
-    *(aten.max_pool2d.default, aten.cumsum.default, aten.argmax.default, aten.argmin.default),
-}
+_TILED = {aten.mm.default, aten.bmm.default, aten.convolution.default, aten.max_pool2d.default}
+_REDUCING = {*_TILED, REDUCE, aten.cumsum.default, aten.argmax.default, aten.argmin.default}
 _CANCELLING = {aten.sub.Tensor, aten.div.Tensor}
 _IN_PLACE = {SCATTER_ROWS, aten.slice_scatter.default, aten.select_scatter.default}
 
@@ -34,6 +33,7 @@ def with_workarounds(graph: Graph, device: str) -> Graph:
     if device == "vulkan":
         graph = _disguised(graph, _cancelling_operands(graph), _plus_hidden_zero)
         graph = _disguised(graph, _broadcast_reductions(graph), _fenced)
+        graph = _disguised(graph, _widened_operands(graph), _fenced)
     return graph
 
 
@@ -104,6 +104,31 @@ def _broadcast_reductions(graph: Graph) -> Iterator[Use]:
 def _widens(op: Op) -> bool:
     is_cast = op.target is aten.to.dtype
     return is_cast and op.args[0].type.dtype.itemsize < 4 <= op.results[0].type.dtype.itemsize
+
+
+def _widened_operands(graph: Graph) -> Iterator[Use]:
+    """IREE fuses what widens a tensor into a matmul, a convolution or a pool, as in
+    `ints.float() @ w`. For SPIR-V the result is wrong at some sizes."""
+    read = {value: _bits(value) for value in graph.inputs}  # the widest tensor that it is made of
+    for op in graph.ops:
+        if op.target in _TILED:
+            yield from ((op, place) for place, x in enumerate(op.operands) if read[x] < _bits(x))
+        for result in op.results:
+            if op.target in _REDUCING or op.target is FENCE:
+                read[result] = _bits(result)
+            else:
+                whole = (read[x] for x in op.operands if not _is_spread(x, result, op))
+                read[result] = max(whole, default=0)
+
+
+def _bits(value: Value) -> int:
+    return 1 if value.type.dtype == torch.bool else 8 * value.type.dtype.itemsize
+
+
+def _is_spread(operand: Value, result: Value, op: Op) -> bool:
+    """Whether the op repeats the operand's elements."""
+    is_elementwise = op.target is aten.broadcast_to.default or schemas.is_pointwise(op.target)
+    return is_elementwise and operand.type.numel != result.type.numel
 
 
 def _disguised(graph: Graph, uses: Iterable[Use], disguise: Disguise) -> Graph:

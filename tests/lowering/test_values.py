@@ -180,3 +180,20 @@ def test_writes_and_sums_that_need_a_workaround_compile_for_every_dtype(device):
     names = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64"
     tensors = [torch.arange(5).to(getattr(torch, name)) for name in names.split()]
     assert_like_eager(model, *tensors, device=device)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int8, torch.bfloat16, torch.float32])
+def test_products_and_pools_of_widened_tensors(device, dtype):
+    def model(x, y, z, image):
+        wide = torch.float64 if dtype == torch.float32 else torch.float32
+        a, b = y[:4, 1:5], y[4:, 3:7]
+        return (
+            F.max_pool2d(x.to(wide) + 1, 2, 1, return_indices=True),
+            a.to(wide) @ b.to(wide),
+            torch.where(a.bool(), 2.0, 3.0) @ torch.where(b.bool(), 1.0, 0.0),
+            F.conv2d(image.to(wide), z.to(wide)),
+        )
+
+    shapes = (1, 9, 5, 8), (8, 8), (1, 9, 5, 8)
+    tensors = [torch.randint(4, shape).to(dtype) for shape in shapes]
+    assert_like_eager(model, *tensors, torch.randint(3, (1, 9, 6, 12)).float(), device=device)
