@@ -123,10 +123,7 @@ class Picture:
         canvas, theme = self._canvas, self._theme
         fill = node.fill or theme.roles["end" if node.form == "sign" else node.role]
         pen = canvas.pen(theme.line, theme.stroke * (1 if node.form == "sign" else 0.85))
-        if node.is_marked and node.fill:  # an outline would be lost against a dark fill
-            ring = Box(box.x - 4, box.y - 4, box.width + 8, box.height + 8)
-            canvas.rectangle(ring, 7, fill="none", **canvas.pen(theme.ink, theme.stroke + 1))
-        elif node.is_marked:
+        if node.is_marked and not node.fill:
             pen = canvas.pen(theme.accent, theme.stroke + 2)
         elif node.is_elsewhere:  # dotted, since dashes are a kernel's frame
             pen = canvas.pen(theme.ink, theme.stroke + 0.8)
@@ -137,6 +134,11 @@ class Picture:
             canvas.rectangle(behind, 4, fill=fill, **pen)
         radius = min(box.height / 2, 13) if node.form in ("sign", "end") else 4
         canvas.rectangle(box, radius, class_="shape", fill=fill, **pen)
+        if node.is_marked and node.fill:  # an outline would be lost against a dark fill
+            ring = Box(box.x - 4, box.y - 4, box.width + 8, box.height + 8)
+            canvas.rectangle(
+                ring, radius + 3, fill="none", **canvas.pen(theme.ink, theme.stroke + 1)
+            )
         ink = ink_on(fill) if node.fill else ""
         if node.form != "sign":
             self._write_inside(faces.node_face(node).lines, box, ink)

@@ -61,14 +61,11 @@ def test_rounding_stays_pale_and_the_op_that_diverges_is_outlined(x):
     wrong = {"aten.tanh": lambda tensor: tensor.tanh() + 1}
     program = explorer.trace(mlp(nn.Tanh), x).compile("cpu", optimize=False, kernels=wrong)
     picture = drawn(program, overlay=program.verify(x))
-    _, before, guilty, after, _ = (x.find(SVG + "rect") for x in picture.groups("node"))
+    nodes = [x.findall(SVG + "rect") for x in picture.groups("node")]
+    _, (before,), (guilty, ring), (_,), _ = nodes
     theme = THEMES["light"]
     assert (before.get("fill"), guilty.get("fill")) == (theme.ramp[0], theme.ramp[-1])
-    assert [x.get("stroke") == theme.accent for x in (before, guilty, after)] == [
-        False,
-        True,
-        False,
-    ]
+    assert ring.get("stroke") == theme.ink and float(ring.get("x")) < float(guilty.get("x"))
     assert picture.lines("legend")[0][-2:] == ["≤ 1e-05", "> 0.01"]
 
 
