@@ -135,10 +135,11 @@ class Picture:
         radius = min(box.height / 2, 13) if node.form in ("sign", "end") else 4
         canvas.rectangle(box, radius, class_="shape", fill=fill, **pen)
         if node.is_marked and node.fill:  # an outline would be lost against a dark fill
-            ring = Box(box.x - 4, box.y - 4, box.width + 8, box.height + 8)
-            canvas.rectangle(
-                ring, radius + 3, fill="none", **canvas.pen(theme.ink, theme.stroke + 1)
-            )
+            left, top, right, bottom = box.x - 4, box.y - 4, box.right + 4, box.bottom + 4
+            start = (box.x + box.width / 2, top)
+            corners = [(right, top), (right, bottom), (left, bottom), (left, top)]
+            ring = canvas.path([start, *corners, start], radius + 3)
+            canvas.add("path", d=ring, fill="none", **canvas.pen(theme.ink, theme.stroke + 1))
         ink = ink_on(fill) if node.fill else ""
         if node.form != "sign":
             self._write_inside(faces.node_face(node).lines, box, ink)

@@ -61,11 +61,11 @@ def test_rounding_stays_pale_and_the_op_that_diverges_is_outlined(x):
     wrong = {"aten.tanh": lambda tensor: tensor.tanh() + 1}
     program = explorer.trace(mlp(nn.Tanh), x).compile("cpu", optimize=False, kernels=wrong)
     picture = drawn(program, overlay=program.verify(x))
-    nodes = [x.findall(SVG + "rect") for x in picture.groups("node")]
-    _, (before,), (guilty, ring), (_,), _ = nodes
+    _, before, guilty, _, _ = (x.find(SVG + "rect") for x in picture.groups("node"))
     theme = THEMES["light"]
     assert (before.get("fill"), guilty.get("fill")) == (theme.ramp[0], theme.ramp[-1])
-    assert ring.get("stroke") == theme.ink and float(ring.get("x")) < float(guilty.get("x"))
+    rings = [[x.get("stroke") for x in node.iter(SVG + "path")] for node in picture.groups("node")]
+    assert rings == [[], [], [theme.ink], [], []]
     assert picture.lines("legend")[0][-2:] == ["≤ 1e-05", "> 0.01"]
 
 
