@@ -80,12 +80,14 @@ def first_use(model: Any, inputs: Inputs) -> Seconds:
     }
 
 
-def bare_compile(model: Any, inputs: Inputs) -> Seconds:
+def cold_start(model: Any, inputs: Inputs) -> Seconds:
+    """A first use, and at once the bare compiler on the same MLIR."""
     from explorer.compiler.binaries import command
 
+    ours = first_use(model, inputs)
     binary = explorer.trace(model, inputs()).compile("cpu")._plan.compiled[0].binary
     options = {"input": binary.mlir.encode(), "capture_output": True, "check": True}
-    return {"peer": timed(lambda: subprocess.run(command(binary.flags), **options))[0]}
+    return ours | {"peer": timed(lambda: subprocess.run(command(binary.flags), **options))[0]}
 
 
 def torch_compile(model: Any, inputs: Inputs) -> Seconds:

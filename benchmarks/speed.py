@@ -60,10 +60,9 @@ def medians(rounds: list[dict[str, float]]) -> dict[str, float]:
 
 def cold_start(model: str) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as cache:
-        first = in_new_process(cache, MEASUREMENTS, "first_use", model)
-        bare = in_new_process(cache, MEASUREMENTS, "bare_compile", model)
+        first = in_new_process(cache, MEASUREMENTS, "cold_start", model)
         restarted = in_new_process(cache, MEASUREMENTS, "first_use", model)
-    return first | bare | {"restarted": restarted["compile"]}
+    return first | {"restarted": restarted["compile"]}
 
 
 def rows_for(model: str, cache: str) -> Iterator[list[str]]:

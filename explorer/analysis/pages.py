@@ -194,16 +194,20 @@ def _named_by(entry: Entry) -> set[int]:
     return own.union(*map(_named_by, entry.children))
 
 
+def _takes_inputs(function: Entry) -> bool:
+    """Whether it still takes one argument for each input."""
+    return function.name in ("func.func", "util.func") and function.has_body
+
+
 def _arguments(function: Entry | None) -> list[Any]:
-    """Those of a function that still takes one argument for each input."""
-    if not function or function.name not in ("func.func", "util.func") or not function.has_body:
+    if function is None or not _takes_inputs(function):
         return []
     return list(listing.body_of(function.operation).arguments)
 
 
 def _with_names(text: Listing, function: Entry | None, names: Sequence[str]) -> list[str]:
     lines = list(text.lines)
-    if function and _arguments(function) and any(names):
+    if function and _takes_inputs(function) and any(names):
         body = "\n".join(lines[function.line - 1 : function.end_line])
         taken = dict.fromkeys(re.findall(r"%([\w.$]+)", body))
         ids = {}

@@ -37,6 +37,11 @@ from explorer.runtime.devices import Device, open_device
 if TYPE_CHECKING:
     from explorer.drawing import Figure
 
+_NO_VALUES = (
+    "Tensors on the meta device have no values, so the program cannot run. Trace a model that has "
+    "real weights, and call it with real inputs."
+)
+
 
 def compile_program(
     computation: Computation,
@@ -163,11 +168,8 @@ class Program:
     ) -> tuple[list[torch.Tensor], Run]:
         """The call's tensors, and a run on them and on the present state."""
         tensors, sizes = self._recording.signature.match(args, kwargs)
-        if self._is_meta or any(tensor.is_meta for tensor in tensors):
-            raise ExplorerError(
-                "Tensors on the meta device have no values, so the program cannot run. Trace a "
-                "model that has real weights, and call it with real inputs."
-            )
+        if self._is_meta:
+            raise ExplorerError(_NO_VALUES)
         may_outlive_call = bool(self._recording.writes)
         inputs = [Buffer(_values_of(tensor, may_outlive_call)) for tensor in tensors]
         return tensors, Run(self._plan, inputs + self._state, sizes)
@@ -196,6 +198,8 @@ class Program:
 def _values_of(tensor: torch.Tensor, private: bool) -> torch.Tensor:
     if type(tensor) is LazyTensor:
         return host.packed(tensor.detach().cpu())
-    if private or tensor.device.type != "cpu":
+    if private or not tensor.is_cpu:
+        if tensor.is_meta:
+            raise ExplorerError(_NO_VALUES)
         return real_values(tensor)
     return host.packed(tensor.detach() if tensor.requires_grad else tensor)

@@ -93,13 +93,13 @@ _thread = threading.local()
 
 
 def context() -> Any:
-    """This thread's context for IREE's MLIR bindings, with every dialect loaded."""
+    """This thread's context for IREE's MLIR bindings. It loads a dialect when it meets one."""
     if not hasattr(_thread, "context"):
         from iree.compiler import ir
 
-        _thread.context = ir.Context()
+        _thread.context = ir.Context(load_on_create_dialects=[])
         _thread.context.enable_multithreading(False)
-        _thread.context.load_all_available_dialects()
+        ir.Type.parse("!torch.int", _thread.context)  # so that it knows the torch dialect's ops
     return _thread.context
 
 

@@ -9,6 +9,7 @@ so they are read as they lie and need no packing, in training either.
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import itertools
 from collections.abc import Iterator
@@ -108,7 +109,12 @@ class TiledProduct:
 
     @property
     def definition(self) -> str:
-        return _Kernel(self).text()
+        return _text_of(self)
+
+
+@functools.lru_cache(maxsize=256)
+def _text_of(product: TiledProduct) -> str:
+    return _Kernel(product).text()
 
 
 class _Kernel:

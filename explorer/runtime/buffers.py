@@ -66,7 +66,7 @@ class Buffer:
         if self._host is not None:
             return self._host.clone()
         assert self._device is not None
-        tensor = torch.empty(tuple(self._view.shape), dtype=self.dtype)
+        tensor = torch.empty(self._view.shape, dtype=self.dtype)
         target = _array_of(tensor)
         if target.size:
             mapped = _readable(self._device, self._view).map()
@@ -82,7 +82,7 @@ class Buffer:
             try:
                 with device.in_use:
                     buffer = device.hal.allocator.allocate_buffer_copy(
-                        _DEVICE_LOCAL, _ANY_USE, device.hal, _array_of(host).reshape(-1).view("u1")
+                        _DEVICE_LOCAL, _ANY_USE, device.hal, _array_of(host).ravel().view("u1")
                     )
             except (RuntimeError, ValueError) as error:
                 raise DeviceError(f"{device.name} has no room for {self.type}: {error}") from None
