@@ -138,7 +138,7 @@ class LoadedModule:
     ) -> list[Any]:
         arguments, results = iree.VmVariantList(len(inputs)), iree.VmVariantList(len(dtypes))
         for argument in inputs:
-            if type(argument) is Buffer:
+            if isinstance(argument, Buffer):
                 arguments.push_ref(self._view(argument))
             elif isinstance(argument, float):
                 arguments.push_float(argument)

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from explorer.api.backends.nodes import MethodGraph, Node
+from explorer.graph.types import dtype_label
 
 _OPS = {"aten::add": torch.add, "aten::sub": torch.sub}
 # These come just before the op that the user wrote, which is the one to name in a refusal.
@@ -73,7 +74,7 @@ def _spell(value: Any) -> str:
     if not isinstance(value, torch.Tensor):
         return repr(value)
     shape, numbers = (" ".join(map(repr, x)) for x in (value.shape, value.flatten().tolist()))
-    return f"{str(value.dtype).removeprefix('torch.')}[{shape}]{numbers}"
+    return f"{dtype_label(value.dtype)}[{shape}]{numbers}"
 
 
 def _read(text: str) -> Any:
