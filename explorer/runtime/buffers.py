@@ -1,4 +1,7 @@
-"""Immutable tensor data, which moves between the host and a device only when it has to."""
+"""Immutable tensor data, which moves between the host and a device only when it has to.
+
+A device that runs on the host's processor shares the memory, through DLPack.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +12,7 @@ import iree.runtime as iree
 import numpy
 import torch
 from iree.runtime._binding import disable_leak_checker
+from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from explorer.errors import DeviceError
 from explorer.graph import TensorType
@@ -31,6 +35,9 @@ _ELEMENTS = {
     torch.float64: iree.HalElementType.FLOAT_64,
 }
 _STAND_INS = {torch.bool: torch.uint8, torch.bfloat16: torch.int16}
+_SHARED_DTYPES = _ELEMENTS.keys() - {torch.bool}  # a device's bools have undefined upper bits
+_SHARED_ALIGNMENT = 64  # what IREE asks for, and PyTorch's own allocations have
+_DLPACK_CPU = 1
 
 
 class Buffer:
@@ -58,13 +65,35 @@ class Buffer:
     def to_host(self) -> torch.Tensor:
         """The values, which must not be written to."""
         if self._host is None:
-            self._host = self.copy()
+            self._host = self._shared() if self._is_shared_by(self._device) else self._download()
         return self._host
 
     def copy(self) -> torch.Tensor:
         """The values in a tensor of the caller's own."""
         if self._host is not None:
             return self._host.clone()
+        return self._shared().clone() if self._is_shared_by(self._device) else self._download()
+
+    def on(self, device: Device) -> Any:
+        """The values as a buffer view of the device, where they then stay."""
+        if self._device is not device:
+            host = self.to_host()
+            if self._is_shared_by(device) and host.data_ptr() % _SHARED_ALIGNMENT == 0:
+                self._view = device.hal.from_dlpack_capsule(to_dlpack(host))
+            else:
+                self._view = _upload(host, device)
+            self._device = device
+        return self._view
+
+    def _is_shared_by(self, device: Device | None) -> bool:
+        return device is not None and device.shares_memory and self.dtype in _SHARED_DTYPES
+
+    def _shared(self) -> torch.Tensor:
+        assert self._device is not None
+        tensor = from_dlpack(self._device.hal.create_dlpack_capsule(self._view, _DLPACK_CPU, 0))
+        return tensor if tensor.dtype is self.dtype else tensor.view(self.dtype)
+
+    def _download(self) -> torch.Tensor:
         assert self._device is not None
         tensor = torch.empty(self._view.shape, dtype=self.dtype)
         target = _array_of(tensor)
@@ -75,24 +104,20 @@ class Buffer:
             target &= 1  # only the lowest bit of an i1 is defined
         return tensor
 
-    def on(self, device: Device) -> Any:
-        """The values as a buffer view of the device, where they then stay."""
-        if self._device is not device:
-            host = self.to_host()
-            try:
-                with device.in_use:
-                    buffer = device.hal.allocator.allocate_buffer_copy(
-                        _DEVICE_LOCAL, _ANY_USE, device.hal, _array_of(host).ravel().view("u1")
-                    )
-            except (RuntimeError, ValueError) as error:
-                raise DeviceError(f"{device.name} has no room for {self.type}: {error}") from None
-            self._view = iree.HalBufferView(buffer, list(host.shape), _ELEMENTS[self.dtype])
-            self._device = device
-        return self._view
-
 
 def as_buffers(data: Iterable[Buffer | torch.Tensor]) -> list[Buffer]:
     return [x if isinstance(x, Buffer) else Buffer(x) for x in data]
+
+
+def _upload(host: torch.Tensor, device: Device) -> Any:
+    try:
+        with device.in_use:
+            buffer = device.hal.allocator.allocate_buffer_copy(
+                _DEVICE_LOCAL, _ANY_USE, device.hal, _array_of(host).ravel().view("u1")
+            )
+    except (RuntimeError, ValueError) as error:
+        raise DeviceError(f"{device.name} has no room for {TensorType.of(host)}: {error}") from None
+    return iree.HalBufferView(buffer, list(host.shape), _ELEMENTS[host.dtype])
 
 
 def _array_of(tensor: torch.Tensor) -> numpy.ndarray:

@@ -89,10 +89,11 @@ def logged(
 
 
 def _active() -> list[_Log]:
-    if getattr(_thread, "is_paused", False):
+    folder = os.environ.get("IREE_SAVE_CALLS")
+    if not (_open or folder) or getattr(_thread, "is_paused", False):
         return []
     logs = list(_open)
-    if folder := os.environ.get("IREE_SAVE_CALLS"):
+    if folder:
         with _lock:
             logs.append(_log_of_process(folder, os.getpid()))
     return [log for log in logs if log.works]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import threading
 from collections.abc import Callable
@@ -33,6 +34,11 @@ class Device:
     uri: str = field(repr=False)  # as IREE's own tools take it
     hal: Any = field(repr=False)
     in_use: AbstractContextManager[Any] = field(default=nullcontext(), repr=False)  # around `hal`
+
+    @functools.cached_property
+    def shares_memory(self) -> bool:
+        """Whether its code can work on the host's tensors where they lie."""
+        return self.uri.startswith("local-")
 
 
 _opened: dict[str, Device] = {}
