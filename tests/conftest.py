@@ -2,10 +2,13 @@ import os
 
 import pytest
 import torch
+from oracle import watch_inputs
 
 from explorer import lazy
 from explorer.compiler import binaries, process
 from explorer.lazy.recorder import DeviceRecorder
+
+watch_inputs()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,9 +1,40 @@
 """Comparisons with eager PyTorch."""
 
+import ctypes
+import zlib
+
 import torch
 from torch.utils._pytree import tree_map
 
 import explorer
+from explorer.execution.run import Run
+
+
+class OverwrittenInput(AssertionError):
+    pass
+
+
+def watch_inputs():
+    """From now on, a compiled segment that writes into one of its inputs is an error.
+
+    A result would show it only on a later call. Only the CPU, which shares memory, is watched.
+    """
+    run_compiled = Run._run_compiled
+
+    def watched(run, segment):
+        is_watched = run.plan.device.shares_memory
+        inputs = [run.buffer(x) for x in segment.graph.inputs if is_watched]
+        before = [_checksum(x) for x in inputs]
+        run_compiled(run, segment)
+        if before != [_checksum(x) for x in inputs]:
+            raise OverwrittenInput("compiled code wrote into an input")
+
+    Run._run_compiled = watched
+
+
+def _checksum(buffer):
+    tensor = buffer.to_host()
+    return zlib.crc32((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()))
 
 
 def copies(nest):

@@ -11,7 +11,7 @@ import sys
 import warnings
 
 import torch
-from oracle import assert_close, assert_like_eager
+from oracle import assert_close, assert_like_eager, watch_inputs
 from torch.nn import functional as F
 
 from explorer import lazy
@@ -67,6 +67,9 @@ OPS = [
     lambda x, y, n: x[_rows(x, y, n)],
     lambda x, y, n: x.gather(-1, x.long() % x.shape[-1]),
     lambda x, y, n: x.scatter_add(0, x.long() % len(x), x),
+    lambda x, y, n: x.index_fill(0, _rows(x, y, n), n % 4),
+    lambda x, y, n: x.select_scatter(y.flatten()[0].to(x.dtype).expand(x.shape[1:]), 0, n % len(x)),
+    lambda x, y, n: x.clone(),
     lambda x, y, n: torch.full_like(x, n) + torch.arange(x.shape[-1]),
     lambda x, y, n: torch.ones_like(x).sum(_dim(x, n)),
     lambda x, y, n: _whole(x.float().softmax(_dim(x, n))),
@@ -159,6 +162,7 @@ if __name__ == "__main__":
     parser.add_argument("--count", type=int, default=400)
     options, failures = parser.parse_args(), 0
     torch.set_num_threads(1)
+    watch_inputs()
     warnings.simplefilter("ignore")
     for seed in range(options.first, options.first + options.count):
         check, device = CHECKS[seed % len(CHECKS)]

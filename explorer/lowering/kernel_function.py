@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,12 @@ from explorer.graph import Op, TensorType, Value
 from explorer.lowering import syntax
 from explorer.lowering.operands import Operands
 from explorer.recording import schemas
+
+_NEW_TENSORS = ("tensor.empty", "linalg.fill")
+_WRITE_NOTHING = (
+    *("arith.", "math.", "func.call", "tensor.empty", "tensor.cast", "tensor.pad"),
+    *("tensor.collapse_shape", "tensor.expand_shape", "tensor.extract_slice"),
+)
 
 
 @dataclass(frozen=True)
@@ -46,6 +53,7 @@ class KernelFunction:
     results: tuple[Parameter, ...]
     requires: tuple[tuple[str, Any], ...]  # values that the op's other arguments must have
     flattens: bool  # leading dimensions that it has no room for are merged into one
+    may_overwrite: bool  # whether the compiler might put a result in an argument's memory
 
     def print_call(self, op: Op, operands: Operands) -> list[str]:
         def cast(id: str, source: str, target: str) -> str:
@@ -106,10 +114,31 @@ def functions_in(text: str, label: str) -> tuple[KernelFunction, ...]:
     definition = "\n".join(
         f.operation.get_asm(use_local_scope=True) for f in module.body.operations
     )
-    return tuple(_describe(name, suffix, f, definition) for name, f in public.items())
+    overwrites = any(map(_may_overwrite, _ops_in(module.operation)))
+    return tuple(_describe(name, suffix, f, definition, overwrites) for name, f in public.items())
 
 
-def _describe(name: str, suffix: str, function: Any, definition: str) -> KernelFunction:
+def _ops_in(operation: Any) -> Iterator[Any]:
+    for region in operation.regions:
+        for block in region.blocks:
+            for child in block.operations:
+                yield child.operation
+                yield from _ops_in(child)
+
+
+def _may_overwrite(op: Any) -> bool:
+    """Unless the op is known to write no tensor, or only one that was made for it."""
+    if not any(str(result.type).startswith("tensor<") for result in op.results):
+        return False
+    if op.name.startswith("linalg."):
+        destinations = list(op.operands)[-len(op.results) :]
+        return not all(getattr(x.owner, "name", "") in _NEW_TENSORS for x in destinations)
+    return not op.name.startswith(_WRITE_NOTHING)
+
+
+def _describe(
+    name: str, suffix: str, function: Any, definition: str, may_overwrite: bool
+) -> KernelFunction:
     attributes = function.attributes
     given: Any = (
         function.arg_attrs if "arg_attrs" in attributes else [()] * len(function.type.inputs)
@@ -124,6 +153,7 @@ def _describe(name: str, suffix: str, function: Any, definition: str) -> KernelF
         tuple(map(_parameter, function.type.results)),
         tuple((each.name, each.attr.value) for each in requires),
         "explorer.flatten" in attributes,
+        may_overwrite,
     )
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from explorer.graph import Graph, Op, TensorType, Value
+from explorer.lowering.kernel_function import KernelFunction
 from explorer.lowering.primitives import FENCE, HIDDEN, REDUCE, SCATTER_ROWS
 from explorer.recording import schemas
 
@@ -29,7 +30,8 @@ Disguise = Callable[[Value, Op], list[Op]]
 
 def with_workarounds(graph: Graph, device: str) -> Graph:
     graph = _disguised(graph, _constant_terms(graph), _plus_hidden_zero)
-    graph = _disguised(graph, _destinations_that_are_read(graph), _copied)
+    shared = {*_destinations_that_are_read(graph), *_destinations_that_may_be_inputs(graph)}
+    graph = _disguised(graph, shared, _copied)
     if device == "vulkan":
         graph = _disguised(graph, _cancelling_operands(graph), _plus_hidden_zero)
         graph = _disguised(graph, _broadcast_reductions(graph), _fenced)
@@ -69,6 +71,26 @@ def _destinations_that_are_read(graph: Graph) -> Iterator[Use]:
         if op.target in _IN_PLACE and (masks[0] & masks[-1] or not masks[0]):
             yield op, 0
         origins.update(dict.fromkeys(op.results, functools.reduce(operator.or_, masks, 0)))
+
+
+def _destinations_that_may_be_inputs(graph: Graph) -> Iterator[Use]:
+    """IREE writes into an argument that it has no further use for, though its caller has: a weight
+    would be changed for the next call. See https://github.com/iree-org/iree/issues/16168.
+
+    It may simplify nearly anything to an argument, so only a run of writes shares one copy.
+    """
+    own: set[Value] = set()
+    for op in graph.ops:
+        operands = op.operands
+        if isinstance(op.target, KernelFunction) and op.target.may_overwrite:
+            yield from ((op, place) for place in range(len(operands)))
+        elif op.target in _IN_PLACE:
+            if operands[0] not in own:
+                yield op, 0
+            if op.target is SCATTER_ROWS or operands[0].type != operands[-1].type:
+                own.update(op.results)  # a write of the whole is simplified to its source
+        elif len(operands) == 1 and operands[0] in own:
+            own.update(x for x in op.results if x.type.numel == operands[0].type.numel)
 
 
 def _cancelling_operands(graph: Graph) -> Iterator[Use]:
@@ -138,7 +160,7 @@ def _disguised(graph: Graph, uses: Iterable[Use], disguise: Disguise) -> Graph:
     ops: list[Op] = []
     for op in graph.ops:
         operands = list(op.operands) if op in places else []
-        for place in places.get(op, ()):
+        for place in sorted(places.get(op, ())):
             ops += disguise(operands[place], op)
             (operands[place],) = ops[-1].results
         ops.append(op.taking(operands) if operands else op)

@@ -4,6 +4,7 @@ import random
 import warnings
 
 import torch
+from oracle import OverwrittenInput
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_flatten, tree_map
 
@@ -95,6 +96,8 @@ def check(name, device, dtypes=DTYPES, count=SAMPLES_PER_OP):
 def _check_alone(entry, label, calls, device):
     try:
         return _check_together(entry, {label: calls}, device)[label]
+    except OverwrittenInput as error:
+        return "wrong", str(error)
     except Exception as error:
         return "error", f"{type(error).__name__}: {error}"[:300]
 

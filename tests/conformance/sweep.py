@@ -17,6 +17,7 @@ from pathlib import Path
 
 import opinfo
 import torch
+from oracle import watch_inputs
 
 import explorer
 
@@ -109,6 +110,7 @@ def main():
     parser.add_argument("--results", type=Path, help="a JSON file of every outcome, to update")
     options = parser.parse_args()
     torch.set_num_threads(1)
+    watch_inputs()
     explorer.trace(torch.sin, torch.ones(1)).to_string()  # imports, once for all the forks
     importlib.import_module("explorer.api.program")
     stored = options.results and options.results.exists()
