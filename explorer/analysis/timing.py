@@ -17,6 +17,7 @@ from explorer.analysis.profile import Profile, Row, Times, seconds_for
 from explorer.execution.plan import CompiledSegment, Plan
 from explorer.execution.run import Run
 from explorer.graph import Op
+from explorer.lowering.expansion import Check
 from explorer.recording import torch_private
 from explorer.runtime import isolated, loading
 from explorer.runtime.buffers import Buffer
@@ -48,7 +49,7 @@ def measure(call: Call, dispatches: Sequence[Sequence[Dispatch]], arguments: int
                 for x in call.plan.segments
             ),
         )
-        on_host: dict[int, list[float]] = collections.defaultdict(list)
+        on_host: dict[Op, list[float]] = collections.defaultdict(list)
 
         def run() -> list[Buffer]:
             return _TimedRun(plan, inputs, call.sizes, on_host).execute()
@@ -67,17 +68,7 @@ def measure(call: Call, dispatches: Sequence[Sequence[Dispatch]], arguments: int
             for spy, launched in zip(spies.values(), dispatches, strict=True)
             for row in _kernel_rows(spy, launched, calls)
         ]
-    for handle, seconds in on_host.items():
-        op = call.graph.ops[handle]
-        rows.append(
-            Row(
-                f"host: {op.name}",
-                statistics.median(seconds),
-                (op,),
-                cost.flops(op),
-                cost.bytes_moved(op),
-            )
-        )
+    rows += [_host_row(op, call.graph.ops[op.handle], times) for op, times in on_host.items()]
     return Profile(
         device,
         Times(rows, "dispatch"),
@@ -108,14 +99,21 @@ class _Spy:
 
 
 class _TimedRun(Run):
-    def __init__(
-        self, plan: Plan, inputs: Any, sizes: Any, seconds: dict[int, list[float]]
-    ) -> None:
+    def __init__(self, plan: Plan, inputs: Any, sizes: Any, seconds: dict[Op, list[float]]) -> None:
         super().__init__(plan, inputs, sizes)
         self._seconds = seconds
 
     def _run_on_host(self, op: Op) -> None:
-        self._seconds[op.handle].append(seconds_for(functools.partial(super()._run_on_host, op)))
+        self._seconds[op].append(seconds_for(functools.partial(super()._run_on_host, op)))
+
+
+def _host_row(op: Op, recorded: Op, times: Sequence[float]) -> Row:
+    """A check only reads a flag: the device did the work of the op that it belongs to."""
+    seconds = statistics.median(times)
+    if isinstance(op.target, Check):
+        return Row(f"check: {recorded.name}", seconds, (recorded,), 0, 0)
+    work = cost.flops(recorded), cost.bytes_moved(recorded)
+    return Row(f"host: {recorded.name}", seconds, (recorded,), *work)
 
 
 def _kernel_rows(spy: _Spy, dispatches: Sequence[Dispatch], calls: int) -> Iterator[Row]:

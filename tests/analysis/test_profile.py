@@ -40,3 +40,10 @@ def test_a_dynamic_program_is_timed_at_the_given_size():
     assert [row.seconds > 0 for row in profile.rows] == [True]
     with pytest.raises(explorer.ExplorerError, match="fixed shapes"):
         profile.roofline()
+
+
+def test_a_check_of_indices_is_not_passed_off_as_work_on_the_host():
+    inputs = torch.randn(5, 3), torch.tensor([4, 0])
+    program = explorer.trace(lambda x, rows: x.index_select(0, rows), *inputs).compile("cpu")
+    on_host = [row for row in program.profile(*inputs).rows if not row.dispatch]
+    assert [(row.name, row.bytes) for row in on_host] == [("check: aten.index_select", 0)]
