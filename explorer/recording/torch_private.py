@@ -277,6 +277,7 @@ def running_autograd_node() -> int | None:
 # Modules and containers
 
 MODULE_CALL = torch.nn.Module._call_impl.__code__
+NATIVE_LIBRARY = _C.__file__  # the symbols of all that PyTorch links to are found through it
 
 
 def container_parts(thing: Any) -> tuple[Sequence[Any], Sequence[str], Any] | None:

@@ -38,6 +38,7 @@ _STAND_INS = {torch.bool: torch.uint8, torch.bfloat16: torch.int16}
 _SHARED_DTYPES = _ELEMENTS.keys() - {torch.bool}  # a device's bools have undefined upper bits
 _SHARED_ALIGNMENT = 64  # what IREE asks for, and PyTorch's own allocations have
 _DLPACK_CPU = 1
+_ANY_ACCESS = 7  # read, write and discard: other people's modules may write to their arguments
 
 
 class Buffer:
@@ -65,32 +66,41 @@ class Buffer:
     def to_host(self) -> torch.Tensor:
         """The values, which must not be written to."""
         if self._host is None:
-            self._host = self._shared() if self._is_shared_by(self._device) else self._download()
+            shared = self._shared()
+            self._host = self._download() if shared is None else shared
         return self._host
 
     def copy(self) -> torch.Tensor:
         """The values in a tensor of the caller's own."""
-        if self._host is not None:
-            return self._host.clone()
-        return self._shared().clone() if self._is_shared_by(self._device) else self._download()
+        values = self._shared() if self._host is None else self._host
+        return self._download() if values is None else values.clone()
 
     def on(self, device: Device) -> Any:
         """The values as a buffer view of the device, where they then stay."""
         if self._device is not device:
             host = self.to_host()
             if self._is_shared_by(device) and host.data_ptr() % _SHARED_ALIGNMENT == 0:
-                self._view = device.hal.from_dlpack_capsule(to_dlpack(host))
+                self._view = device.hal.from_dlpack_capsule(
+                    to_dlpack(host), memory_access=_ANY_ACCESS
+                )
             else:
                 self._view = _upload(host, device)
             self._device = device
         return self._view
 
-    def _is_shared_by(self, device: Device | None) -> bool:
-        return device is not None and device.shares_memory and self.dtype in _SHARED_DTYPES
+    def _is_shared_by(self, device: Device) -> bool:
+        return device.shares_memory and self.dtype in _SHARED_DTYPES
 
-    def _shared(self) -> torch.Tensor:
+    def _shared(self) -> torch.Tensor | None:
+        """A tensor over the device's own memory, if there can be one."""
         assert self._device is not None
-        tensor = from_dlpack(self._device.hal.create_dlpack_capsule(self._view, _DLPACK_CPU, 0))
+        if not self._is_shared_by(self._device):
+            return None
+        try:
+            capsule = self._device.hal.create_dlpack_capsule(self._view, _DLPACK_CPU, 0)
+        except ValueError:  # it is read-only, as a module's constants are
+            return None
+        tensor = from_dlpack(capsule)
         return tensor if tensor.dtype is self.dtype else tensor.view(self.dtype)
 
     def _download(self) -> torch.Tensor:

@@ -14,7 +14,7 @@ import torch
 
 from explorer.compiler import process
 from explorer.lowering import syntax
-from explorer.runtime import jit
+from explorer.runtime import jit, openmp
 from explorer.runtime.child_module import Argument, ChildModule, failures_of
 from explorer.runtime.devices import Device
 
@@ -47,6 +47,7 @@ def kernel_events(
 ) -> list[tuple[str, float]]:
     """The kernel and the seconds of each launch in so many calls, in the order of submission."""
     mode = "dispatch-events" if device.target.device == "vulkan" else "host-execution"
+    openmp.rest_idle_threads()
     with tempfile.TemporaryDirectory(prefix="explorer-") as folder:
         capture = str(Path(folder, "capture"))
         options = [

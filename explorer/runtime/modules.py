@@ -15,10 +15,12 @@ import torch
 
 from explorer.compiler.binaries import Binary
 from explorer.errors import DeviceError, ExplorerError
-from explorer.runtime import call_log, hardware
+from explorer.runtime import call_log, hardware, openmp
 from explorer.runtime.buffers import Buffer
 from explorer.runtime.devices import Device
 from explorer.runtime.patience import Patience
+
+_WORTH_ALL_CORES_SECONDS = 0.002  # winning them takes up to a tenth of that
 
 _loaded: weakref.WeakValueDictionary[tuple[Device, bytes], LoadedModule] = (
     weakref.WeakValueDictionary()
@@ -128,6 +130,8 @@ class LoadedModule:
         """Buffers and numbers. A tensor whose dtype is not given has the one that IREE reports."""
         sizes = () if self._is_static else [getattr(x, "type", x) for x in inputs]
         invoke = functools.partial(self._invoke, name, inputs, dtypes)
+        if self._patience.last_seconds > _WORTH_ALL_CORES_SECONDS:
+            openmp.rest_idle_threads()
         with self.context.lock:
             return call_log.logged(
                 self, name, inputs, lambda: self._patience.call((name, *sizes), invoke)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from collections.abc import Callable, Hashable
@@ -18,15 +19,18 @@ class Patience:
     another thread and is left to finish there. A call like the last quick one is just made."""
 
     def __init__(self) -> None:
+        self.last_seconds = math.inf  # that a call took
         self._quick: Hashable = None
 
     def call(self, kind: Hashable, function: Callable[[], Result]) -> Result:
-        if threading.current_thread() is not threading.main_thread():
-            return function()  # no interrupt comes here
         is_quick, self._quick = self._quick == kind, None
         started = time.perf_counter()
-        result = function() if is_quick else _in_another_thread(function)
-        if time.perf_counter() - started < _QUICK_SECONDS:
+        if is_quick or threading.current_thread() is not threading.main_thread():
+            result = function()  # no interrupt comes to another thread
+        else:
+            result = _in_another_thread(function)
+        self.last_seconds = time.perf_counter() - started
+        if self.last_seconds < _QUICK_SECONDS:
             self._quick = kind
         return result
 
