@@ -14,6 +14,7 @@ from oracle import assert_close, assert_like_eager
 
 import explorer
 from explorer import lazy
+from explorer.compiler import listing
 from explorer.errors import CompileError, FallbackWarning
 
 
@@ -89,6 +90,21 @@ def test_an_interrupt_ends_the_wait_for_a_run_which_finishes_in_the_background(d
             program(x)
         assert runs()
     assert_close(program(x), -x)
+
+
+def test_an_interrupt_inside_a_walk_of_the_ir_stays_an_interrupt():
+    def interrupt_a_visit(frame, event, _):
+        if event == "call" and frame.f_code.co_qualname == "children.<locals>.visit":
+            raise KeyboardInterrupt
+
+    module = listing.parse("func.func @f() { return }").operation
+    sys.setprofile(interrupt_a_visit)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            listing.children(module)
+    finally:
+        sys.setprofile(None)
+    assert [each.name for each in listing.children(module)] == ["func.func"]
 
 
 def test_a_hung_compiler_runs_out_of_time(compiler, tmp_path, monkeypatch):

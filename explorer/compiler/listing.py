@@ -190,7 +190,12 @@ def children(operation: Any) -> list[Any]:
         found.append(each)
         return ir.WalkResult.SKIP if len(found) > 1 else ir.WalkResult.ADVANCE
 
-    operation.walk(visit, ir.WalkOrder.PRE_ORDER)
+    try:
+        operation.walk(visit, ir.WalkOrder.PRE_ORDER)
+    except RuntimeError as error:  # the bindings wrap whatever is raised in `visit`
+        if "KeyboardInterrupt" in str(error):
+            raise KeyboardInterrupt from None
+        raise
     return found[1:]
 
 
