@@ -14,6 +14,7 @@ from explorer.graph import Source, exact, is_symbolic, leaves, map_arguments, re
 from explorer.recording import torch_private
 from explorer.recording.geometry import Geometry
 from explorer.recording.host import as_nested
+from explorer.recording.memo import Memo
 from explorer.recording.symbols import Symbols
 
 # They compare sizes with thresholds only to pick the library that eager would call.
@@ -21,8 +22,7 @@ _CHOOSE_A_BACKEND = (
     torch.ops.aten.convolution.default,
     torch.ops.aten.convolution_backward.default,
 )
-_CACHE_LIMIT = 10_000
-_cache: dict[Any, Any] = {}
+_cache: Memo[Any] = Memo()
 _lock = threading.RLock()  # the fake mode is shared and keeps state while an op runs
 
 
@@ -38,12 +38,8 @@ def infer(
         return _infer(target, args, kwargs, symbols)
     exact_args, exact_kwargs = map_arguments(exact, args, kwargs)
     key = (target, exact_args, tuple(exact_kwargs.items()), torch.get_default_dtype())
-    if key not in _cache:
-        if len(_cache) > _CACHE_LIMIT:
-            _cache.clear()
-        _cache[key] = found = _infer(target, args, kwargs, None)
-        return found
-    return _cache[key]
+    found = _cache.get(key)
+    return _cache.keep(key, _infer(target, args, kwargs, None)) if found is None else found
 
 
 def promised(function: Any, args: tuple[Any, ...], symbols: Symbols | None) -> Any:

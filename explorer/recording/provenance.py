@@ -17,13 +17,13 @@ import torch
 from explorer.graph import Frame, Phase, Scope, Source
 from explorer.graph.names import join_path, unique
 from explorer.recording import torch_private
+from explorer.recording.memo import Memo
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _OPTIMIZERS = (_TORCH + "optim" + os.sep, os.path.join(_TORCH, "nn", "utils", "clip_grad.py"))
 _STACK_DEPTH = 12
 _FORWARD_OPS_KEPT = 20_000
-_PLACES_KEPT = 20_000
 _MODULE_CALL_CODE = torch_private.MODULE_CALL
 _NOTE = "<explorer call>"
 _call_numbers = itertools.count()
@@ -71,8 +71,8 @@ class Provenance:
         self._scopes: dict[tuple[Any, ...], Scope] = {}
         self._paths: dict[torch.nn.Module, dict[torch.nn.Module, str]] = {}
         self._forward_ops: dict[int, Source] = {}
-        self._calls: dict[tuple[Any, ...], int] = {}
-        self._sources: dict[tuple[Any, ...], Source] = {}
+        self._calls: Memo[int] = Memo()
+        self._sources: Memo[Source] = Memo()
         if isinstance(model, torch.nn.Module):
             self.roots[model] = ""
 
@@ -96,9 +96,7 @@ class Provenance:
         """A repeated step passes the same places, which are quicker to know than to describe."""
         key = self._place(sys._getframe(2))
         if (source := self._sources.get(key)) is None:
-            if len(self._sources) > _PLACES_KEPT:
-                self._sources.clear()
-            source = self._sources[key] = self._describe_stack()
+            source = self._sources.keep(key, self._describe_stack())
         return source
 
     def _place(self, frame: FrameType | None) -> tuple[Any, ...]:
@@ -132,9 +130,7 @@ class Provenance:
         if (number := variables.get(_NOTE)) is None:
             key = (weakref.ref(variables["self"]), self._place(frame.f_back))
             if (number := self._calls.get(key)) is None:
-                if len(self._calls) > _PLACES_KEPT:
-                    self._calls.clear()
-                number = self._calls[key] = next(_call_numbers)
+                number = self._calls.keep(key, next(_call_numbers))
             variables[_NOTE] = number
         return number
 

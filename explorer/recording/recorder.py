@@ -18,6 +18,7 @@ from explorer.recording import (
     ways,
 )
 from explorer.recording.geometry import SYMBOLIC_NUMBERS, Geometry, plain_number
+from explorer.recording.memo import Memo
 from explorer.recording.pending import Node, Pending
 from explorer.recording.storage import Storage
 from explorer.recording.symbols import Symbols
@@ -28,7 +29,6 @@ Keywords = Mapping[str, Any]
 
 _PLACEMENT = ("device", "layout", "pin_memory", "non_blocking")
 _PLAIN = {int, float, bool, type(None), torch.dtype}
-_OUTCOMES_KEPT = 10_000
 
 
 class _Thread(threading.local):
@@ -76,7 +76,7 @@ class _Outcome(NamedTuple):
         )
 
 
-_outcomes: dict[Any, _Outcome] = {}
+_outcomes: Memo[_Outcome] = Memo()
 
 
 class Recorder:
@@ -174,9 +174,7 @@ class Recorder:
             except inference.NeedsData:
                 return self.call_now(target, args, kwargs, Kind.DATA_DEPENDENT)
             if key is not None:
-                if len(_outcomes) > _OUTCOMES_KEPT:
-                    _outcomes.clear()
-                _outcomes[key] = outcome
+                _outcomes.keep(key, outcome)
         results, geometries, types, absent, is_factory = outcome
         if is_factory:
             options.setdefault("dtype", types[0].dtype)  # the default may change before it runs

@@ -12,6 +12,7 @@ from explorer.errors import ExplorerError
 from explorer.graph import Kind, is_symbolic, map_arguments, map_leaves, resolve
 from explorer.recording import inference, schemas, torch_private
 from explorer.recording.geometry import Geometry, plain_number
+from explorer.recording.memo import Memo
 from explorer.recording.storage import View
 from explorer.recording.symbols import Symbols
 from explorer.recording.tensor import storage_of
@@ -23,10 +24,9 @@ aten: Any = torch.ops.aten
 
 _SAME_VIEW = {aten.detach.default, aten.alias.default, aten.lift_fresh.default}
 _SQUEEZES = {aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims}
-_VIEWS_KEPT = 10_000
 
 # What each view of a fixed geometry gave, since a repeated step takes the same ones.
-_known: dict[Any, tuple[Geometry, View]] = {}
+_known: Memo[tuple[Geometry, View]] = Memo()
 
 
 def record_view(
@@ -64,9 +64,7 @@ def record_view(
     if type(found) is Geometry:
         known = placed(found), View(parent, op, rest)
         if key is not None:
-            if len(_known) > _VIEWS_KEPT:
-                _known.clear()
-            _known[key] = known
+            _known.keep(key, known)
         return _alias(recorder, base, *known)
     pieces = zip(
         found, _piece_views(op, parent, found, schemas.bind(op, args, kwargs)), strict=True
