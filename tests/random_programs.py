@@ -12,6 +12,7 @@ import warnings
 
 import torch
 from oracle import assert_close, assert_like_eager, watch_inputs
+from random_sharing import check_sharing
 from torch.nn import functional as F
 
 from explorer import lazy
@@ -154,12 +155,13 @@ def check_lazy(seed, device):
         lazy.shutdown()
 
 
-CHECKS = [(check, device) for device in ("cpu", "vulkan") for check in (check_traced, check_lazy)]
+KINDS = (check_traced, check_lazy, check_sharing)
+CHECKS = [(check, device) for device in ("cpu", "vulkan") for check in KINDS]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first", type=int, default=100, help="the first seed")
-    parser.add_argument("--count", type=int, default=400)
+    parser.add_argument("--count", type=int, default=600)
     options, failures = parser.parse_args(), 0
     torch.set_num_threads(1)
     watch_inputs()

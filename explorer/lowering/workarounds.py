@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import collections
-import functools
-import operator
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,7 +19,6 @@ aten: Any = torch.ops.aten
 _TILED = {aten.mm.default, aten.bmm.default, aten.convolution.default, aten.max_pool2d.default}
 _REDUCING = {*_TILED, REDUCE, aten.cumsum.default, aten.argmax.default, aten.argmin.default}
 _CANCELLING = {aten.sub.Tensor, aten.div.Tensor}
-_IN_PLACE = {SCATTER_ROWS, aten.slice_scatter.default, aten.select_scatter.default}
 
 Use = tuple[Op, int]  # an op, and the place of one of its operands
 # The ops that compute a stand-in for a value, on behalf of the op that takes it.
@@ -30,8 +27,9 @@ Disguise = Callable[[Value, Op], list[Op]]
 
 def with_workarounds(graph: Graph, device: str) -> Graph:
     graph = _disguised(graph, _constant_terms(graph), _plus_hidden_zero)
-    shared = {*_destinations_that_are_read(graph), *_destinations_that_may_be_inputs(graph)}
-    graph = _disguised(graph, shared, _copied)
+    graph = _disguised(graph, _shared_destinations(graph), _copied)
+    graph = _disguised(graph, _copies_beside_sources(graph), _fenced)
+    graph = _disguised(graph, _shared_beginnings(graph), _copied)
     if device == "vulkan":
         graph = _disguised(graph, _cancelling_operands(graph), _plus_hidden_zero)
         graph = _disguised(graph, _broadcast_reductions(graph), _fenced)
@@ -59,38 +57,61 @@ def _surely_varies(op: Op, varying: set[Value]) -> bool:
     return any(x in varying and x.type.dtype.is_floating_point for x in operands)
 
 
-def _destinations_that_are_read(graph: Graph) -> Iterator[Use]:
-    """IREE writes in place even when it reads from the destination, as in `x[1:] = x[:-1].clone()`.
+def _shared_destinations(graph: Graph) -> Iterator[Use]:
+    """IREE writes in place, even into an argument (https://github.com/iree-org/iree/issues/16168),
+    and may do so before another op has read the old values.
 
-    Its simplifications may make one of any two values that come from the same inputs. It also
-    merges equal constants, and then lets two writes share the one.
+    It may simplify nearly any two values to one, so every write gets a copy of its own. Only
+    slices that are written side by side, and read by nothing in between, share one.
     """
-    origins = {value: 1 << place for place, value in enumerate(graph.inputs)}
+    uses = collections.Counter((*graph.outputs, *(x for op in graph.ops for x in op.operands)))
+    spans: dict[Value, _Span] = {}  # of all that was written since the copy
     for op in graph.ops:
-        masks = [origins[operand] for operand in op.operands]
-        if op.target in _IN_PLACE and (masks[0] & masks[-1] or not masks[0]):
-            yield op, 0
-        origins.update(dict.fromkeys(op.results, functools.reduce(operator.or_, masks, 0)))
-
-
-def _destinations_that_may_be_inputs(graph: Graph) -> Iterator[Use]:
-    """IREE writes into an argument that it has no further use for, though its caller has: a weight
-    would be changed for the next call. See https://github.com/iree-org/iree/issues/16168.
-
-    It may simplify nearly anything to an argument, so only a run of writes shares one copy.
-    """
-    own: set[Value] = set()
-    for op in graph.ops:
-        operands = op.operands
         if isinstance(op.target, KernelFunction) and op.target.may_overwrite:
-            yield from ((op, place) for place in range(len(operands)))
-        elif op.target in _IN_PLACE:
-            if operands[0] not in own:
+            yield from ((op, place) for place in range(len(op.operands)))
+        elif op.target is SCATTER_ROWS:
+            yield op, 0
+        elif op.target is aten.slice_scatter.default:
+            span = _Span(*op.args[2:5])
+            before = spans.get(op.args[0]) if uses[op.args[0]] == 1 else None
+            if before and span.lies_beside(before):
+                span = _Span(span.dim, min(span.start, before.start), max(span.end, before.end))
+            else:
                 yield op, 0
-            if op.target is SCATTER_ROWS or operands[0].type != operands[-1].type:
-                own.update(op.results)  # a write of the whole is simplified to its source
-        elif len(operands) == 1 and operands[0] in own:
-            own.update(x for x in op.results if x.type.numel == operands[0].type.numel)
+            spans[op.results[0]] = span
+
+
+class _Span(NamedTuple):
+    dim: int
+    start: Any
+    end: Any
+
+    def lies_beside(self, other: _Span) -> bool:
+        is_fixed = all(type(n) is int and n >= 0 for n in (*self, *other))
+        is_along = is_fixed and self.dim == other.dim
+        return is_along and (self.start >= other.end or self.end <= other.start)
+
+
+def _copies_beside_sources(graph: Graph) -> Iterator[Use]:
+    """If one kernel made both that copy and the slice to go into it, it would write them to the
+    same memory, in any order."""
+    producers = graph.producers()
+    for op in graph.ops:
+        if op.target is aten.slice_scatter.default:
+            made_by = producers[op.args[0]]
+            if made_by.target is aten.where.self:
+                yield made_by, 1
+
+
+def _shared_beginnings(graph: Graph) -> Iterator[Use]:
+    """A concatenation is a run of writes too. IREE merges the equal beginnings of two that have one
+    size, as in a GRU's gradients, and then lets both write their ends into the one."""
+    sizes = set()
+    for op in graph.ops:
+        if op.target is aten.cat.default:
+            if op.results[0].type.numel in sizes:
+                yield op, 0
+            sizes.add(op.results[0].type.numel)
 
 
 def _cancelling_operands(graph: Graph) -> Iterator[Use]:

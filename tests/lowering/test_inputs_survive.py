@@ -50,15 +50,16 @@ def test_a_write_into_a_copy_of_a_weight_leaves_it_for_the_next_call(device):
         assert_close(program(*call), model(*call))
 
 
-def test_a_run_of_writes_shares_one_copy_and_each_can_be_returned(device):
+@pytest.mark.parametrize(("returned", "copies"), [(slice(1, 2), 1), (slice(2), 2)])
+def test_a_run_of_writes_shares_one_copy_unless_it_is_read_in_between(returned, copies, device):
     def model(x, first, second):
         y = x.select_scatter(first, 0, 0)
-        return y, y.select_scatter(second, 0, 1)
+        return (y, y.select_scatter(second, 0, 1))[returned]
 
     inputs = torch.randn(4, 6), torch.randn(6), torch.randn(6)
     program = explorer.trace(model, *inputs).compile(device, strict=True)
     assert_close(program(*inputs), model(*inputs))
-    assert program.stages["torch"].to_string().count("aten.where") == 1
+    assert program.stages["torch"].to_string().count("aten.where") == copies
 
 
 def test_a_lazy_tensor_outlives_a_write_into_its_clone(lazy_cpu):
@@ -85,7 +86,7 @@ def test_a_kernel_gets_copies_only_if_it_may_write_into_them(kernel, meaning, co
 
 def test_the_tests_would_see_an_overwritten_input(monkeypatch):
     """When this fails, IREE is mended and the workaround can go."""
-    monkeypatch.setattr(workarounds, "_destinations_that_may_be_inputs", lambda graph: ())
+    monkeypatch.setattr(workarounds, "_shared_destinations", lambda graph: ())
     inputs = torch.zeros(4), torch.tensor([1])
     program = explorer.trace(lambda x, i: x.scatter(0, i, 7.0), *inputs).compile("cpu")
     with pytest.raises(OverwrittenInput):
