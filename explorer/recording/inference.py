@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from explorer.graph import Source, exact, is_symbolic, leaves, map_arguments, resolve
-from explorer.recording import torch_private
+from explorer.recording import misfits, torch_private
 from explorer.recording.geometry import Geometry
 from explorer.recording.host import as_nested
 from explorer.recording.memo import Memo
@@ -117,6 +117,8 @@ def _run_fake(mode: Any, target: Any, args: tuple[Any, ...], kwargs: Mapping[str
     with torch_private.plain_eager(), torch_private.quiet_inference():
         args, kwargs = map_arguments(fake, args, kwargs)
         with mode, torch_private.python_shape_functions() if mode.shape_env else nullcontext():
+            if misfits.is_doubtful(target, args, kwargs):
+                raise ValueError(f"The arguments of {target} do not fit together.")
             results = target(*args, **kwargs)
         return as_nested(results, _describe)
 

@@ -4,6 +4,8 @@ import sys
 
 import pytest
 
+from explorer.runtime import openmp
+
 AFTER_A_FIRST_CALL = """
 import os, pathlib, time, torch, explorer
 
@@ -32,4 +34,5 @@ def test_a_call_rests_eagers_threads_until_its_next_op(setting, is_left_spinning
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("OMP_", "KMP_"))}
     command = [sys.executable, "-c", AFTER_A_FIRST_CALL]
     printed = subprocess.check_output(command, env=environment | setting, text=True)
-    assert printed.split() == [str(is_left_spinning), "True"]
+    expected = [is_left_spinning, True] if openmp._SPINS else [False, False]  # GNU's never spins
+    assert printed.split() == list(map(str, expected))
