@@ -49,11 +49,20 @@ def _misfit(backend: str, format: str, settings: bytes, device: Device) -> str |
     here = _ARCHITECTURES.get(processor["architecture"], "")
     if not format.endswith(here):
         return f"was compiled for another kind of processor ({format}), and this one is {here}"
-    listed = b",".join(_FEATURES.findall(settings)).decode().split(",")
-    used = {feature[1:] for feature in listed if feature.startswith("+")}
+    used = _features_in_use(settings)
     if lacking := sorted(name for name in used if processor.get(_plain(name)) is False):
         return f"was compiled for a processor with {', '.join(lacking)}, {_LACKS}"
     return None
+
+
+def _features_in_use(settings: bytes) -> set[str]:
+    """A feature's last mention decides, as in LLVM.
+
+    "host" lists all that the processor's model has, then turns off what a virtual machine hides.
+    """
+    listed = b",".join(_FEATURES.findall(settings)).decode().split(",")
+    is_on = {feature[1:]: feature.startswith("+") for feature in listed}
+    return {name for name in is_on if is_on[name]}
 
 
 @functools.cache

@@ -157,6 +157,11 @@ def test_a_missing_file_is_refused(tmp_path):
         ((), "vulkan", "compiled for the cpu device, not for vulkan"),
         (("--iree-llvmcpu-target-cpu=bdver2",), "cpu", "with fma4.*which this one lacks"),
         (
+            ("--iree-llvmcpu-target-cpu=x86-64", "--iree-llvmcpu-target-cpu-features=-fma4,+fma4"),
+            "cpu",
+            "with fma4, which this one lacks",
+        ),
+        (
             (
                 "--iree-llvmcpu-target-triple=riscv64-unknown-elf",
                 "--iree-llvmcpu-target-cpu=generic-rv64",
@@ -171,6 +176,17 @@ def test_a_missing_file_is_refused(tmp_path):
 def test_a_binary_for_other_hardware_is_refused(flags, device, message):
     with pytest.raises(ExplorerError, match=message):
         explorer.load_vmfb(compiled(ARITHMETIC, "cpu", *flags), device)
+
+
+def test_a_feature_that_the_binary_turns_off_is_not_asked_of_the_processor():
+    """This is what "host" becomes in a virtual machine that hides part of its processor."""
+    flags = (
+        "--iree-llvmcpu-target-cpu=bdver2",
+        "--iree-llvmcpu-target-cpu-features=-fma4,-lwp,-sse4a,-tbm,-xop",
+    )
+    vmfb = compiled(ARITHMETIC, "cpu", *flags)
+    assert b"+fma4" in vmfb
+    assert explorer.load_vmfb(vmfb, "cpu").add([1], [2]).tolist() == [3]
 
 
 def test_overwriting_a_mapped_file_does_not_end_the_process(tmp_path):
