@@ -24,6 +24,7 @@ PHASES = "--dump-compilation-phases-to="
 MACHINE_CODE = "--iree-hal-dump-executable-intermediates-to="
 _FORMAT = "phases 2"
 _BRIEF = "--mlir-print-op-on-diagnostic=false"
+_NO_SECOND_CHECK = "--mlir-print-assume-verified"  # each pass has verified its own result
 _DISK_TROUBLE = ("No space left", "Disk quota", "File too large", "IO failure")
 
 
@@ -44,7 +45,7 @@ def compile_and_dump(
 ) -> tuple[bytes, dict[str, bytes]]:
     """`what` is `PHASES` or `MACHINE_CODE`."""
     with tempfile.TemporaryDirectory(prefix="explorer-") as folder:
-        flags = [what + folder, "--mlir-print-debuginfo", _BRIEF]
+        flags = [what + folder, "--mlir-print-debuginfo", _NO_SECOND_CHECK, _BRIEF]
         binary, files = process.output_of([*command, *flags], mlir), {}
         for path in Path(folder).iterdir():
             if path.name.endswith((LLVM_IR, ASSEMBLY, SPIRV)):
