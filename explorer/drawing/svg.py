@@ -58,6 +58,7 @@ class Picture:
             height=f"{number(self.height)}pt",
             viewBox=f"0 0 {number(self.width)} {number(self.height)}",
             font_family=text.FONTS,
+            style=text.SAME_WIDTH,
         )
         self.text = "\n".join([f"<svg{root}>", *canvas.lines, "</svg>\n"])
 

@@ -11,6 +11,8 @@ LARGE = 15.0
 LINE = 17.0
 FONTS = "Helvetica, Arial, 'Liberation Sans', sans-serif"
 WIDE_FONTS = "'Noto Sans CJK SC', 'PingFang SC', 'Microsoft YaHei', " + FONTS
+# Where none of those is installed, a browser scales its own font until a digit is as wide as ours.
+SAME_WIDTH = "font-size-adjust: ch-width 0.556"
 
 # Thousandths of an em. Helvetica, Arial and Liberation Sans have the same advances.
 _REGULAR = {

@@ -4,8 +4,12 @@ import contextlib
 import sys
 
 import pytest
+import torch
 from playwright.sync_api import expect
+from torch import nn
 from widgets.lab import Tab, Widget
+
+import explorer
 
 pytestmark = pytest.mark.xdist_group("browser")
 
@@ -21,6 +25,8 @@ OVERFLOWING = """(root) => [...root.querySelectorAll(".bar button, .bar select, 
 SHOWS_A_SELECTED_LINE = """(box) => [...box.querySelectorAll(".selected")]
     .some((row) => row.offsetTop >= box.scrollTop - 1
         && row.offsetTop < box.scrollTop + box.clientHeight)"""
+SIDE_MARGINS = """(labels) => labels.map((e) =>
+    (e.parentNode.querySelector(".shape").getBBox().width - e.getBBox().width) / 2)"""
 VIEWS = ("source", "graph", "ir", "debug", "parameters", "inputs", "results")
 
 
@@ -93,3 +99,12 @@ def test_the_handout_works_from_a_file_with_no_network(lab, widget, browser):
         saved.button("Dark").click()
         expect(saved.show(1, "graph").locator(".node.selected").first).to_be_attached()
     assert (tab.refused, tab.errors) == ([], [])
+
+
+def test_labels_stay_in_their_boxes_where_only_a_wider_font_is_installed(browser):
+    model = nn.Sequential(nn.Conv2d(3, 64, 3), nn.BatchNorm2d(64), nn.AdaptiveAvgPool2d(1)).eval()
+    svg = explorer.trace(model, torch.ones(1, 3, 8, 8)).draw(fit="slide").to_svg()
+    with contextlib.closing(browser.new_page()) as page:
+        page.set_content(f"<style>text {{ font-family: 'DejaVu Sans' }}</style>{svg}")
+        margins = page.locator(".node text").evaluate_all(SIDE_MARGINS)
+    assert len(margins) >= 5 and min(margins) > 3
