@@ -104,7 +104,9 @@ def test_the_handout_works_from_a_file_with_no_network(lab, widget, browser):
 def test_labels_stay_in_their_boxes_where_only_a_wider_font_is_installed(browser):
     model = nn.Sequential(nn.Conv2d(3, 64, 3), nn.BatchNorm2d(64), nn.AdaptiveAvgPool2d(1)).eval()
     svg = explorer.trace(model, torch.ones(1, 3, 8, 8)).draw(fit="slide").to_svg()
-    with contextlib.closing(browser.new_page()) as page:
-        page.set_content(f"<style>text {{ font-family: 'DejaVu Sans' }}</style>{svg}")
-        margins = page.locator(".node text").evaluate_all(SIDE_MARGINS)
+    tab = Tab(browser, "about:blank")
+    with contextlib.closing(tab.context):
+        tab.page.set_content(f"<style>text {{ font-family: 'DejaVu Sans' }}</style>{svg}")
+        margins = tab.page.locator(".node text").evaluate_all(SIDE_MARGINS)
     assert len(margins) >= 5 and min(margins) > 3
+    assert (tab.refused, tab.errors) == ([], [])
