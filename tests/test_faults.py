@@ -7,10 +7,10 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 import torch
 from oracle import assert_close, assert_like_eager
+from processes import assert_all_gone
 
 import explorer
 from explorer import lazy
@@ -33,19 +33,6 @@ def hang_once(compiler, folder):
     hang = f"sleep 600 & echo $$ $! > {pids}.new; mv {pids}.new {pids}; wait"
     compiler(f"[ -e {pids} ] || {{ {hang}; }}")
     return pids
-
-
-def assert_all_gone(pids):
-    def lives(pid):
-        try:
-            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    deadline = time.monotonic() + 30
-    while any(lives(int(pid)) for pid in pids.read_text().split()):
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def test_an_interrupted_trace_leaves_the_model_and_pytorch_alone():
