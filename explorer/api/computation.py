@@ -133,7 +133,7 @@ def _output_names(recording: Recording) -> dict[int, str]:
     paths = {x.index: path for path, x in by_path(recording.result, "") if isinstance(x, Slot)}
     names = {}
     for position, index in enumerate(tensors):
-        name = dotted(paths.get(index, "")).lstrip(".")
+        name = dotted(paths.get(index, "")).removeprefix(".")
         names[position] = f"output {name}" if name[:1].isdigit() else name
     return names
 

@@ -1,8 +1,12 @@
 """Names of values and paths of modules."""
 
+import ast
 import difflib
 import re
 from collections.abc import Container, Iterable
+
+_STRING = r"'(?:[^'\\]|\\.)*'" + r'|"(?:[^"\\]|\\.)*"'
+_SUBSCRIPT = re.compile(rf"\[((?:{_STRING}|[^\]\['\"])+)\]")
 
 
 def join_path(*parts: str) -> str:
@@ -10,8 +14,15 @@ def join_path(*parts: str) -> str:
 
 
 def dotted(path: str) -> str:
-    """`batch['ids'][0]` as `batch.ids.0`."""
-    return re.sub(r"\['?(.*?)'?\]", r".\1", path)
+    """`batch['ids'][0]` as `batch.ids.0`. A key keeps each of its characters."""
+
+    def attribute(subscript: re.Match[str]) -> str:
+        try:
+            return f".{ast.literal_eval(subscript[1])}"
+        except (SyntaxError, ValueError):  # such as an enum, or brackets in a keyword's own name
+            return subscript[0]
+
+    return _SUBSCRIPT.sub(attribute, path)
 
 
 def unique(name: str, taken: Container[str]) -> str:
