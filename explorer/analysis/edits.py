@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from explorer.analysis import links
 from explorer.analysis.pages import SEPARATOR, Page
 from explorer.compiler import binaries, listing, pipelines
 from explorer.compiler.binaries import Binary, Rejected
@@ -49,13 +48,6 @@ def edited(page: Page, originals: Sequence[Listing], text: str, upstream: bool) 
         module = pipelines.checked(own, "The edited text", upstream or original.upstream)
         modules.append(Module(_relinked(Listing(*module), original), module.upstream))
     return modules
-
-
-def changed_handles(before: Page, after: Page) -> set[int]:
-    old, new = links.line_handles(before), links.line_handles(after)
-    pairs = aligned(before.lines, after.lines)
-    removed = {handle for i, j in pairs if j is None and i is not None for handle in old[i]}
-    return removed | {handle for i, j in pairs if i is None and j is not None for handle in new[j]}
 
 
 def resumed(

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from explorer.analysis.calls import Call
+from explorer.analysis.changes import History, Outputs
 from explorer.analysis.closeness import Gap, Tolerance, gap, tolerance_for
 from explorer.analysis.tables import Table, Tabular
 from explorer.errors import ExplorerError
@@ -31,9 +32,9 @@ class Finding(NamedTuple):
 class Side:
     """One of the two things compared. It runs only when it is asked for values."""
 
-    def __init__(self, call: Call, is_eager: bool = False, edited: Sequence[int] = ()) -> None:
-        """`edited` has the handles of the ops whose IR was changed in the playground."""
-        self.call, self.graph, self.is_eager, self.edited = call, call.graph, is_eager, edited
+    def __init__(self, call: Call, is_eager: bool = False, history: History | None = None) -> None:
+        """`history` has what the playground changed in the program's IR."""
+        self.call, self.graph, self.is_eager, self.history = call, call.graph, is_eager, history
         self.name = "eager PyTorch" if is_eager else call.plan.device.name
 
     def outputs(self) -> list[torch.Tensor]:
@@ -149,9 +150,7 @@ class Verification(Tabular):
             x for x, found in zip(ours.graph.outputs, self.outputs, strict=True) if not found.ok
         ]
         suspects = {op.handle: op for op in ours.graph.ancestors(wrong)}
-        for handle in sorted(suspects.keys() & {*ours.edited, *theirs.edited}):
-            return Finding(suspects[handle], None, "is the first op whose IR was changed.")
-        findings = []
+        findings = [x for side in (ours, theirs) for x in self._changed_ops(side, suspects)]
         for side in (ours, theirs):
             for op, found in side.own_errors(self._tolerance):
                 if not found.ok and op.handle in suspects:
@@ -179,6 +178,30 @@ class Verification(Tabular):
         return Finding(
             ours.graph.producers().get(wrong[0]) or ours.graph.ops[0], self.error, sentence
         )
+
+    def _changed_ops(self, side: Side, suspects: Mapping[int, Op]) -> Iterator[Finding]:
+        """Those to which the playground gave another value."""
+        usual = tolerances(side.graph)
+        judged = [
+            (index, self._tolerance or usual[side.graph.outputs[index]])
+            for index, found in enumerate(self.outputs)
+            if not found.ok
+        ]
+
+        def differ(first: Outputs, second: Outputs) -> bool:
+            return not all(gap("", second[i], first[i], allowed).ok for i, allowed in judged)
+
+        for culprit in side.history.culprits(side.call.on_device, differ) if side.history else ():
+            cause = "the edit" if culprit.is_by_hand else "a pass"
+            handles = sorted(culprit.handles & suspects.keys())
+            if len(handles) == 1:
+                sentence = f"is the first op whose value {cause} changed."
+            elif handles:
+                sentence = f"is the first of {len(handles)} ops whose rewrite by {cause} is wrong."
+            else:
+                sentence = f"gives the wrong output, after {cause} changed IR that is no op's."
+            op = side.graph.ops[handles[0] if handles else max(suspects, default=0)]
+            yield Finding(op, None, sentence)
 
     def _first_nan(self) -> Finding | None:
         assert self._sides is not None

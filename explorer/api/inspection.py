@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import functools
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from explorer.analysis import edits
+from explorer.analysis import changes, edits
+from explorer.analysis.changes import History, Step
 from explorer.analysis.units import Build, Unit
 from explorer.api.computation import Computation
 from explorer.api.stage import Stage
@@ -16,6 +18,7 @@ from explorer.compiler import signatures
 from explorer.compiler.phases import Compilation
 from explorer.errors import ExplorerError
 from explorer.execution.plan import CompiledSegment, Plan
+from explorer.lowering.mlir_files import plain
 from explorer.recording.structure import Slot, by_path
 from explorer.runtime.devices import Device, open_device
 from explorer.runtime.isolated import IsolatedModule
@@ -32,7 +35,7 @@ class Inspection:
             for segment in plan.compiled
         }
         self._stages: tuple[list[str], Stages] | None = None
-        self.edited: set[int] = set()  # the handles of ops whose IR the playground changed
+        self.history = History(plan)  # of what the playground changed
 
     def stages(self, program: Program) -> Stages:
         """Made anew after a rename. What was compiled and parsed is in the units, and stays."""
@@ -86,5 +89,20 @@ class Inspection:
         resumed = type(program)(self._computation, replace(plan, segments=parts))
         resumed._state = list(program._state)
         resumed._inspection._units = units
-        resumed._inspection.edited = self.edited | stage._changed_handles()
+        made = (functools.partial(_steps_to, revised) for revised in stage._revisions())
+        resumed._inspection.history = History(self.history.original, (*self.history.changes, *made))
         return resumed
+
+
+def _steps_to(stage: Stage) -> list[Step]:
+    """From the stage that this one is a revision of."""
+    assert stage._revision
+    parent, text = stage._revision.parent, stage._revision.text
+
+    def part(text_of: Callable[[], str]) -> Plan:
+        return parent.edit(text_of()).compile()._plan
+
+    parts = [] if text is None else list(changes.partial_edits(parent._page, plain(text)))
+    steps = [Step(handles, functools.partial(part, x), True) for handles, x in parts[:-1]]
+    rest = parts[-1][0] if parts else changes.changed_handles(parent._page, stage._page)
+    return [*steps, Step(rest, lambda: stage.compile()._plan, text is not None)]

@@ -133,7 +133,7 @@ class Program:
         return compared(*sides, self._inspection.output_names())
 
     def _side(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Side:
-        return Side(self._trial(args, kwargs), edited=sorted(self._inspection.edited))
+        return Side(self._trial(args, kwargs), history=self._inspection.history)
 
     def _trial(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
         """A call on copies of the inputs, whose writes are never applied."""

@@ -57,6 +57,7 @@ class _Revision:
     listings: list[Listing]
     parent: Stage
     passes: list[Pass]
+    text: str | None  # as it was typed, for an edit
 
 
 class Stage:
@@ -189,7 +190,7 @@ class Stage:
         modules = edits.edited(
             self._page, self._listings, text, self._is_upstream and self._phase != "start"
         )
-        edited = self._revised(modules, [Pass("edit", [(self.to_string(), text)])])
+        edited = self._revised(modules, [Pass("edit", [(self.to_string(), text)])], text)
         edited._build = replace(self._build, argument_names={})  # the text may have others
         return edited
 
@@ -286,13 +287,10 @@ class Stage:
             )
         return [Module(text.located_text, text.upstream) for text in self._listings]
 
-    def _changed_handles(self) -> set[int]:
-        """Of the ops whose lines the playground has changed."""
-        if self._revision is None:
-            return set()
-        parent = self._revision.parent
-        return edits.changed_handles(parent._page, self._page) or parent._changed_handles()
+    def _revisions(self) -> list[Stage]:
+        """What each `apply` and `edit` gave on the way to this stage, which is the last."""
+        return [*self._revision.parent._revisions(), self] if self._revision else []
 
-    def _revised(self, modules: list[Module], passes: list[Pass]) -> Stage:
-        revision = _Revision([Listing(*module) for module in modules], self, passes)
+    def _revised(self, modules: list[Module], passes: list[Pass], text: str | None = None) -> Stage:
+        revision = _Revision([Listing(*module) for module in modules], self, passes, text)
         return Stage(self.name, self._build, self._compile, self._stages, revision)

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 from stage_models import elementwise_kernel, image, line_of, net_program, text_at
@@ -36,6 +38,49 @@ def test_a_hand_edit_runs_and_verify_names_its_line(device):
     assert not verification.ok and verification.source.module == "last"
     assert program.verify(x).ok
     assert edited.stages["flow"].lines(module="conv") and edited.profile(x).warm > 0
+
+
+def chain(x):
+    total = x.exp() + x.abs()
+    return torch.tanh(total * x).cos() - 0.375
+
+
+def replaced(stage, *pairs):
+    text = stage.to_string()
+    for old, new in pairs:
+        text, count = re.subn(old, new, text)
+        assert count
+    return stage.edit(text)
+
+
+SIN, TANH = ("math.tanh", "math.sin"), ("math.sin", "math.tanh")
+ABS, SHIFT = ("math.cos", "math.absf"), ("3.750000e-01", "2.0")
+COMMUTED = (r"arith.addf (%\w+), (%\w+)", r"arith.addf \2, \1")
+
+
+@pytest.mark.parametrize(
+    ("change", "blamed"),
+    [
+        (lambda x: replaced(x, SIN).apply("canonicalize, cse"), "aten.tanh"),
+        (lambda x: replaced(x, COMMUTED, SIN, ABS), "aten.tanh"),
+        (lambda x: replaced(replaced(x, SIN).apply("cse"), ABS), "aten.tanh"),
+        (lambda x: replaced(replaced(x, SIN), TANH, ABS), "aten.cos"),
+        (lambda x: replaced(replaced(x, COMMUTED).compile().stages["flow"], ABS), "aten.cos"),
+        (lambda x: replaced(x, COMMUTED, SHIFT), "aten.sub.Tensor"),
+    ],
+    ids=["passes", "one edit", "two edits", "taken back", "two stages", "constant"],
+)
+def test_a_mismatch_blames_the_first_op_whose_value_changed(change, blamed):
+    x = torch.linspace(-1, 1, 7)
+    linalg = explorer.trace(chain, x).compile("vmvx", optimize=False).stages["linalg"]
+    verification = change(linalg).compile().verify(x)
+    assert verification.op.name == blamed and "whose value the edit changed" in str(verification)
+
+
+def test_a_harmless_edit_is_not_blamed_for_a_wrong_kernel():
+    x, kernels = torch.ones(3, 5), {"aten.cos": SQUARE}
+    linalg = explorer.trace(chain, x).compile("cpu", kernels=kernels).stages["linalg"]
+    assert replaced(linalg, COMMUTED).compile().verify(x).op.name == "aten.cos"
 
 
 @pytest.mark.parametrize("name", ["torch", "flow", "stream", "hal", "vm"])
