@@ -7,6 +7,7 @@ import contextlib
 import difflib
 import functools
 import importlib
+import importlib.machinery
 import importlib.util
 import inspect
 import os
@@ -145,13 +146,14 @@ def _users_code(what: str, hint: str = "") -> Iterator[None]:
 
 
 def _module(place: str) -> ModuleType:
-    if not place.endswith(".py"):
+    if not place.lower().endswith(".py"):
         sys.path.insert(0, os.getcwd())  # as `python -m` does
         with _users_code(f"Importing {place}"):
             return importlib.import_module(place)
-    path = Path(place).resolve()
+    path = Path(place).expanduser().resolve()
     name = f"_{path.stem}" if path.stem in sys.modules else path.stem
-    spec = importlib.util.spec_from_file_location(name, path)
+    loader = importlib.machinery.SourceFileLoader(name, str(path))  # whatever the suffix's case
+    spec = importlib.util.spec_from_file_location(name, path, loader=loader)
     if not path.is_file() or not spec or not spec.loader:
         raise ExplorerError(f"There is no file {place!r}.")
     sys.path.insert(0, str(path.parent))  # as `python file.py` does

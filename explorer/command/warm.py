@@ -58,8 +58,9 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _notebooks(path: Path) -> list[Path]:
-    found = sorted(path.glob("*.ipynb")) if path.is_dir() else [path]
-    if not found or found[0].suffix != ".ipynb" or not found[0].is_file():
+    given = sorted(path.iterdir()) if path.is_dir() else [path]
+    found = [file for file in given if file.suffix.lower() == ".ipynb" and file.is_file()]
+    if not found:
         raise ExplorerError(f"{path} is not a notebook, or a folder that holds one.")
     return found
 
@@ -94,7 +95,7 @@ def _execute(path: Path, environment: dict[str, str], scratch: Path) -> bool:
             notebook, kernel_name="python3", allow_errors=True, config=private
         )
         client.execute(cwd=path.parent, env=environment)
-    except (OSError, ValueError, nbformat.ValidationError, RuntimeError) as error:
+    except (OSError, ValueError, AttributeError, nbformat.ValidationError, RuntimeError) as error:
         print(f"cannot be run: {error}")
         return False
     errors = [

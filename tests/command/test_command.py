@@ -123,3 +123,11 @@ def test_a_bad_shape_is_refused_with_an_example(capsys):
     with pytest.raises(SystemExit):
         main(["draw", "my_models:net", "--input", "big"])
     assert "1x3x224x224" in capsys.readouterr().err
+
+
+def test_the_case_of_a_suffix_does_not_matter(command):
+    Path("my_models.py").rename("my_models.PY")
+    Path("double.mlir").rename("double.MLIR")
+    assert "torch.aten.relu" in command("ir my_models.PY:with_inputs")
+    command("draw double.MLIR -o graph.Svg")
+    assert "arith.addf" in Path("graph.Svg").read_text()

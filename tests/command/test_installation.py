@@ -128,7 +128,7 @@ def test_warm_fills_a_cache_that_others_can_read_and_reports_a_cell_that_fails(
         "from explorer.compiler import cache; cache.write('lesson', b'compiled')",
     ]
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
-    nbformat.write(notebook, lesson := tmp_path / "lesson.ipynb")
+    nbformat.write(notebook, lesson := tmp_path / "lesson.IPYNB")
     before, shared = lesson.read_bytes(), tmp_path / "shared"
     assert main(["warm", str(tmp_path), "--into", str(shared)]) == 1
     assert "cell 1 raised ZeroDivisionError" in capsys.readouterr().out
