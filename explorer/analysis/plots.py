@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from explorer.analysis.tables import amount
 from explorer.errors import ExplorerError
+from explorer.files import write_whole
 from explorer.graph.text import printable
 
 _WIDTH, _HEIGHT = 720, 420
@@ -27,14 +28,11 @@ class Plot:
     svg: str
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        if Path(path).suffix.lower() != ".svg":
+        if not isinstance(path, str | os.PathLike) or Path(path).suffix.lower() != ".svg":
             raise ExplorerError(
                 f"A plot is saved as SVG. Give a path that ends in .svg, not {path}."
             )
-        try:
-            Path(path).write_text(self.svg, encoding="utf-8")
-        except OSError as error:
-            raise ExplorerError(f"The plot cannot be saved as {path}: {error.strerror}.") from None
+        write_whole(path, self.svg.encode())
 
     def _repr_svg_(self) -> str:
         return self.svg

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 
+from explorer import files
 from explorer.errors import ExplorerError
 
 _PACKAGE = Path(__file__).resolve().parent.parent
@@ -22,7 +24,8 @@ def copy_course(folder: Path) -> list[Path]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for file in course_files():
-            if _create(folder / file.name, file.read_bytes()):
+            if not os.path.lexists(folder / file.name):
+                files.replace(folder / file.name, file.read_bytes())
                 added.append(folder / file.name)
     except OSError as error:
         raise ExplorerError(
@@ -30,17 +33,3 @@ def copy_course(folder: Path) -> list[Path]:
             "be written to."
         ) from None
     return added
-
-
-def _create(path: Path, data: bytes) -> bool:
-    try:
-        file = path.open("xb")
-    except FileExistsError:
-        return False
-    try:
-        with file:
-            file.write(data)
-    except BaseException:
-        path.unlink()  # or the next run would take half a file for the student's work
-        raise
-    return True

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from explorer.command.targets import add_target, load
+from explorer.files import write_whole
 
 
 def add_to(subparsers: Any) -> None:
@@ -19,8 +20,6 @@ def add_to(subparsers: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from explorer.drawing.figure import write_whole
-
     target = load(options)
     subject = target.stage(options.stage) if options.stage else target.subject
     data = (subject.to_string().rstrip("\n") + "\n").encode()

@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
-import tempfile
 from pathlib import Path
 
+from explorer import files
 from explorer.settings import limit
 
 # An entry is this line, the SHA-256 of the payload, and the payload.
@@ -56,13 +56,8 @@ def _payload(path: Path) -> bytes | None:
 def write(key: str, payload: bytes) -> None:
     with contextlib.suppress(OSError):
         folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        handle, draft = tempfile.mkstemp(_SUFFIX, "draft-", folder())
-        try:
-            with open(handle, "wb") as file:
-                file.write(_HEADER + hashlib.sha256(payload).digest() + payload)
-            os.replace(draft, folder() / (key + _SUFFIX))
-        finally:
-            Path(draft).unlink(missing_ok=True)
+        entry = _HEADER + hashlib.sha256(payload).digest() + payload
+        files.replace(folder() / (key + _SUFFIX), entry, mode=0o600, sync=False)
         _trim()
 
 

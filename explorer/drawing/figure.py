@@ -6,7 +6,6 @@ import base64
 import math
 import os
 import re
-import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from numbers import Real
@@ -15,6 +14,7 @@ from typing import Any
 
 from explorer.drawing.parts import Part
 from explorer.errors import ExplorerError
+from explorer.files import write_whole
 
 FORMATS = ("svg", "pdf", "png", "dot")
 _MOST_PIXELS = 150e6
@@ -103,22 +103,3 @@ def format_of(path: str | os.PathLike[str]) -> str:
         known = ", ".join(f".{name}" for name in FORMATS)
         raise ExplorerError(f"{Path(path).name!r} has no known suffix. Use one of {known}.")
     return "dot" if suffix == "gv" else suffix
-
-
-def write_whole(path: str | os.PathLike[str], data: bytes) -> None:
-    """The file has either its old content or all of the new."""
-    target = Path(os.path.realpath(os.path.expanduser(path)))
-    draft = target.with_name(f".{secrets.token_hex(6)}.tmp")
-    try:
-        try:
-            draft.write_bytes(data)
-            if target.is_file():
-                draft.chmod(target.stat().st_mode)
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise ExplorerError(
-            f"{os.fspath(path)!r} could not be written: {error.strerror}. "
-            "Choose a file in a folder that exists and can be written to."
-        ) from None

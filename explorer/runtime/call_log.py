@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from explorer import files
 from explorer.errors import ExplorerError
 from explorer.graph.types import dtype_label
 from explorer.runtime import stored
@@ -192,7 +193,5 @@ class _Log:
         """A file is named by its contents, so weights that do not change are stored once."""
         path = self.folder / DATA_FOLDER / (stored.digest(data) + suffix)
         if not path.exists() or path.stat().st_size != len(data):
-            draft = path.with_name(f"{self._path.stem}.draft")
-            draft.write_bytes(data)
-            draft.replace(path)
+            files.replace(path, data, sync=False)
         return path.name

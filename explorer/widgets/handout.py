@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from explorer.errors import ExplorerError
+from explorer.files import write_whole
 from explorer.widgets import bundle, documents
 from explorer.widgets.bench import Bench
 
@@ -72,12 +73,7 @@ def save(
     }
     stacks = (source.stack for op in subject.graph.ops for source in op.sources)
     text = _page(state, {frame.file for stack in stacks for frame in stack})
-    try:
-        Path(path).expanduser().write_text(text, "utf-8")
-    except OSError as error:
-        raise ExplorerError(
-            f"{os.fspath(path)!r} could not be written: {error.strerror}."
-        ) from None
+    write_whole(path, text.encode())
 
 
 def _documents(bench: Bench) -> Iterator[tuple[Any, documents.Document]]:

@@ -1,22 +1,31 @@
-"""A folder of files that is written whole or not at all, and checked as it is read."""
+"""A folder of files that is written whole or not at all, and checked as it is read.
+
+The folder is the user's, so it is never replaced, and nothing else in it moves. A program is
+written into a draft folder inside it. One rename makes that the `_NEXT` folder, and from then on it
+is the saved program: its files are moved out one by one, and are read from wherever they are.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import json
 import os
-import secrets
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from explorer import files
 from explorer.errors import ExplorerError
+from explorer.graph.names import unique
 from explorer.runtime import stored
 
 FORMAT, VERSION = "explorer program", 1
 MANIFEST = "manifest.json"
 PROGRAM, SOURCE_MAP, WEIGHTS = "program.json", "source_map.json", "weights.safetensors"
+SCRIPT = "run.sh"
+_DRAFT, _NEXT = ".explorer-draft", ".explorer-next"
 
 
 def as_path(folder: object) -> Path:
@@ -27,68 +36,95 @@ def as_path(folder: object) -> Path:
     return Path(folder).expanduser()
 
 
-def write(folder: Path, facts: Mapping[str, Any], files: Mapping[str, bytes]) -> None:
+def write(folder: Path, facts: Mapping[str, Any], contents: Mapping[str, bytes]) -> None:
     """Replaces an earlier saved program, and keeps what the user has put beside it."""
-    listed = {name: {"bytes": len(x), "sha256": stored.digest(x)} for name, x in files.items()}
+    listed = {name: {"bytes": len(x), "sha256": stored.digest(x)} for name, x in contents.items()}
     manifest = {"format": FORMAT, "version": VERSION, **facts, "files": listed}
-    target = folder.resolve()
-    draft = target.parent / f".{target.name}.{secrets.token_hex(4)}.draft"
     try:
-        replaced = _replaceable_files(target)
-        draft.mkdir(parents=True)
-        for name, data in {**files, MANIFEST: json.dumps(manifest, indent=1).encode()}.items():
-            _write_through(draft / name, data)
-        _swap(draft, target, replaced)
-    except OSError as error:
+        with _held(Path(os.path.realpath(folder))) as target:
+            _replace(target, {**contents, MANIFEST: json.dumps(manifest, indent=1).encode()})
+    except (OSError, ValueError) as error:
         raise ExplorerError(
-            f"The program cannot be saved in {folder}: {error.strerror or error}. Choose a folder "
-            "that can be written to and has room."
+            f"The program cannot be saved in {folder}: {getattr(error, 'strerror', error)}. Choose "
+            "a folder that can be written to and has room."
         ) from None
+
+
+@contextlib.contextmanager
+def _held(target: Path) -> Iterator[Path]:
+    """The folder, with no other save at work in it. A new one goes again if it stays empty."""
+    is_new = not target.exists()
+    try:
+        if is_new:
+            target.mkdir(parents=True, exist_ok=True)
+        with _opened(target) as descriptor:
+            with contextlib.suppress(OSError):  # some network file systems have no locks
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+            yield target
+    except BaseException:
+        if is_new:
+            with contextlib.suppress(OSError):
+                target.rmdir()
+        raise
+
+
+@contextlib.contextmanager
+def _opened(folder: Path) -> Iterator[int]:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        yield descriptor
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        os.close(descriptor)
 
 
-def _replaceable_files(target: Path) -> set[str]:
-    if target == Path.cwd():
-        raise ExplorerError("A program cannot replace the working directory. Name a new folder.")
-    if not target.exists() or not any(target.iterdir()):
-        return set()
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        manifest = json.loads((target / MANIFEST).read_bytes())
+def _replace(target: Path, contents: Mapping[str, bytes]) -> None:
+    try:
+        _settle(target)  # an earlier save may have been killed
+        own = _own_files(target)
+        if not own and any(target.iterdir()):
+            raise ExplorerError(
+                f"{target} holds files that are not a saved program. Name a new or empty folder."
+            )
+        draft = target / _DRAFT
+        draft.mkdir()
+        for name, data in contents.items():
+            like = target / name if name in own else None
+            files.replace(draft / name, data, mode=0o777 if name == SCRIPT else 0o666, like=like)
+        with _opened(draft) as descriptor, contextlib.suppress(OSError):
+            os.fsync(descriptor)
+        draft.rename(target / _NEXT)
+        _settle(target)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            _settle(target)
+        raise
+
+
+def _settle(target: Path) -> None:
+    """Drops a draft, and moves the next program into place. It can be cut short and begun again."""
+    shutil.rmtree(target / _DRAFT, ignore_errors=True)
+    waiting = target / _NEXT
+    if new := _own_files(waiting):
+        old, to_move = _own_files(target), set(os.listdir(waiting)) & new
+        # The script checks nothing, so it is absent while the files are a mixture.
+        if SCRIPT in old and (SCRIPT in to_move or SCRIPT not in new):
+            (target / SCRIPT).unlink(missing_ok=True)
+        for name in (old - new).intersection(os.listdir(target)):
+            (target / name).unlink()
+        for name in sorted(to_move, key=lambda name: (name == MANIFEST, name == SCRIPT)):
+            if name not in old and os.path.lexists(target / name):  # the user's own
+                (target / name).rename(target / unique(f"{name}.earlier", os.listdir(target)))
+            (waiting / name).replace(target / name)
+    if waiting.is_dir():
+        waiting.rmdir()
+
+
+def _own_files(folder: Path) -> set[str]:
+    with contextlib.suppress(FileNotFoundError, IsADirectoryError, ValueError, KeyError, TypeError):
+        manifest = json.loads((folder / MANIFEST).read_bytes())
         if manifest["format"] == FORMAT:
             return {MANIFEST, *manifest["files"]}
-    raise ExplorerError(
-        f"{target} holds files that are not a saved program. Name a new or empty folder."
-    )
-
-
-def _write_through(path: Path, data: bytes) -> None:
-    mode = 0o777 if path.suffix == ".sh" else 0o666
-    with open(os.open(path, os.O_WRONLY | os.O_CREAT, mode), "wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def _swap(draft: Path, target: Path, replaced: set[str]) -> None:
-    """The earlier program is deleted only once the new one is in its place."""
-    if not replaced:
-        draft.replace(target)
-        return
-    earlier = draft.with_suffix(".earlier")
-    try:
-        target.rename(earlier)
-        draft.rename(target)
-    finally:
-        if not target.exists():
-            earlier.rename(target)
-    for path in list(earlier.iterdir()):
-        if path.name in replaced:
-            path.unlink()
-        else:
-            kept = target / path.name
-            path.rename(kept.with_name(f"{path.name}.earlier") if kept.exists() else kept)
-    earlier.rmdir()
+    return set()
 
 
 class Folder:
@@ -96,11 +132,11 @@ class Folder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        if not (path / MANIFEST).is_file():
+        if not self._place(MANIFEST).is_file():
             problem = f"has no {MANIFEST}" if path.exists() else "does not exist"
             raise ExplorerError(f"{path} {problem}. Name a folder that program.save() wrote.")
         try:
-            self.manifest = json.loads((path / MANIFEST).read_bytes())
+            self.manifest = json.loads(self._place(MANIFEST).read_bytes())
         except ValueError:
             raise self._damaged(MANIFEST, "is truncated or damaged") from None
         stored.require_format(self.manifest, FORMAT, VERSION, path / MANIFEST)
@@ -109,7 +145,7 @@ class Folder:
         return {name: self._read(name, **facts) for name, facts in self.manifest["files"].items()}
 
     def _read(self, name: str, **facts: Any) -> bytes:
-        path = self.path / name
+        path = self._place(name)
         if path.name != name or not path.is_file():
             raise self._damaged(name, "is missing")
         data = path.read_bytes()
@@ -118,6 +154,10 @@ class Folder:
         if stored.digest(data) != facts["sha256"]:
             raise self._damaged(name, "is damaged, or was edited: its checksum differs")
         return data
+
+    def _place(self, name: str) -> Path:
+        waiting = self.path / _NEXT / name
+        return waiting if waiting.is_file() else self.path / name
 
     def _damaged(self, name: str, problem: str) -> ExplorerError:
         return ExplorerError(f"{self.path / name} {problem}. Copy or save the program again.")

@@ -6,13 +6,14 @@ second, tiny module loads them as IREE parameters and calls the segment.
 
 from __future__ import annotations
 
+import json
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import torch
 
-from explorer.api.saved.folder import WEIGHTS
+from explorer.api.saved.folder import SCRIPT, WEIGHTS
 from explorer.compiler.binaries import compile_mlir
 from explorer.errors import CompileError
 from explorer.execution.plan import HostSegment
@@ -28,7 +29,21 @@ if TYPE_CHECKING:
 
 _DRIVERS = {"cpu": "local-task", "vmvx": "local-sync", "vulkan": "vulkan"}
 # IREE's tools do not look for the Vulkan loader in the environment that they came from.
-_FIND_VULKAN = '--vulkan_libvulkan_search_path="$(dirname "$(command -v iree-run-module)")/../lib"'
+_FIND_VULKAN = '--vulkan_libvulkan_search_path="${tool%/*}/../lib"'
+# IREE cuts a module's path at an @ and trims its spaces, so it is given only the files' names.
+_ENTER_THE_FOLDER = """\
+tool=$(command -v iree-run-module) || {
+  echo "iree-run-module is not on PATH. To get it: pip install iree-base-runtime" >&2
+  exit 127
+}
+set -- "$tool" "$@"
+for file do
+  shift
+  case $file in "" | /*) set -- "$@" "$file" ;; *) set -- "$@" "$PWD/$file" ;; esac
+done
+tool=$1 caller=$PWD script=$(readlink -f -- "$0")
+shift
+cd "${script%/*}/" || exit"""
 
 
 def files(program: Program, keys: Mapping[Value, str]) -> dict[str, bytes]:
@@ -63,7 +78,7 @@ def files(program: Program, keys: Mapping[Value, str]) -> dict[str, bytes]:
     return {
         "main.mlir": mlir.encode(),
         "main.vmfb": main.vmfb,
-        "run.sh": _script(program, arguments, outputs, notes).encode(),
+        SCRIPT: _script(program, arguments, outputs, notes).encode(),
     }
 
 
@@ -95,7 +110,7 @@ def _main(
         return ", ".join(syntax.builtin_type(value.type) for value in some)
 
     weights = [
-        (ids[x][1:], syntax.quoted(keys[x]), syntax.builtin_type(x.type))
+        (ids[x][1:], syntax.quoted(_as_in_header(keys[x])), syntax.builtin_type(x.type))
         for x in values
         if x in keys
     ]
@@ -121,6 +136,11 @@ def _main(
     return "\n".join(lines)
 
 
+def _as_in_header(key: str) -> str:
+    """IREE leaves the escapes in a safetensors file's JSON as they are."""
+    return json.dumps(key, ensure_ascii=False)[1:-1]
+
+
 def _script(
     program: Program,
     arguments: Sequence[Value],
@@ -132,9 +152,9 @@ def _script(
     flags = [
         f"--device={_DRIVERS[device.target.device]}",
         *([_FIND_VULKAN] if device.target.device == "vulkan" else []),
-        f'--parameters=model="$here/{WEIGHTS}"',
-        '--module="$here/segment0.vmfb"',
-        '--module="$here/main.vmfb"',
+        f"--parameters=model={WEIGHTS}",
+        "--module=segment0.vmfb",
+        "--module=main.vmfb",
         "--function=main",
     ]
     for number, value in enumerate(arguments, 1):
@@ -147,7 +167,7 @@ def _script(
             f"File {number} ({_suffix(type)}; zeros if left out): {names[value]}, {value.type}"
         )
     for number, (value, meaning) in enumerate(outputs):
-        flags.append(f"--output=@output{number}{_suffix(value.type)}")
+        flags.append(f'--output="@$caller/output{number}{_suffix(value.type)}"')
         sign = " (IREE writes its bits as int8)" if value.type.dtype == torch.uint8 else ""
         comments.append(
             f"Writes output{number}{_suffix(value.type)}: {meaning}, {value.type}{sign}"
@@ -156,8 +176,8 @@ def _script(
         [
             "#!/bin/sh",
             *(f"# {printable(comment)}".rstrip() for comment in (*comments, *notes)),
-            'here=$(dirname "$0")',
-            " \\\n  ".join(["exec iree-run-module", *flags]) + "\n",
+            _ENTER_THE_FOLDER,
+            " \\\n  ".join(['exec "$tool"', *flags]) + "\n",
         ]
     )
 

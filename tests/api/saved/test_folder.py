@@ -1,6 +1,9 @@
 """What a saved folder holds, and what is refused on the way in and out."""
 
+import collections
+import concurrent.futures
 import hashlib
+import itertools
 import json
 import os
 import resource
@@ -18,6 +21,7 @@ from torch import nn
 
 import explorer
 from explorer import ExplorerError
+from explorer.api.saved import folder as saved_folder
 
 pytestmark = pytest.mark.filterwarnings("ignore::explorer.errors.FallbackWarning")
 
@@ -87,6 +91,26 @@ def test_the_command_gives_results_then_writes_then_checks(tmp_path, device):
     assert_close(outputs, [*function(*inputs).values(), inputs[2], torch.tensor(False)])
     assert run_with_iree(folder, inputs[0], torch.tensor([4]))[-1].item() is True
     assert "# Writes output2.npy: result['positive']" in (folder / "run.sh").read_text()
+
+
+def test_the_command_takes_any_name_of_a_weight_or_a_folder(tmp_path):
+    names = ["entrée", 'say "a"', "a\\", "a\\\\", "two\nlines\t\x1b\0", "__metadata__", "a::b, {c}"]
+    model = nn.Sequential(collections.OrderedDict((name, nn.Linear(3, 3)) for name in names))
+    x, earlier = torch.randn(2, 3), tmp_path / "net"
+    explorer.trace(model, x).compile("vmvx").save(earlier)
+    environment = os.environ | {"PATH": f"../../bin{os.pathsep}{os.defpath}", "CDPATH": "/"}
+    (tmp_path / "bin").symlink_to(Path(sys.executable).parent)
+    for name in ("me@lab", "-x", " padded ", "lr=0.1,wd=2", "line\n", "$(a) 'b\" *\\"):
+        work = tmp_path / "work" / name
+        work.mkdir(parents=True)
+        earlier = earlier.rename(work / name)
+        numpy.save(work / name / "x.npy", x.numpy())
+        (work / "link.sh").symlink_to(earlier / "run.sh")
+        for script in (f"{name}/run.sh", earlier / "run.sh", "link.sh"):
+            command = ["sh", "--", script, f"{name}/x.npy"]
+            subprocess.run(command, cwd=work, env=environment, check=True)
+            assert_close(torch.from_numpy(numpy.load(work / "output0.npy")), model(x))
+            (work / "output0.npy").unlink()
 
 
 def test_the_command_takes_zeros_for_inputs_that_are_left_out(tmp_path):
@@ -164,9 +188,91 @@ def test_a_save_that_fails_leaves_the_earlier_program(saved):
     try:
         with pytest.raises(ExplorerError, match=r"cannot be saved.*File too large"):
             other.save(saved)
+        with pytest.raises(ExplorerError, match="File too large"):
+            other.save(saved.with_name("new"))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert contents(saved) == before and list(saved.parent.iterdir()) == [saved]
+
+
+def test_saving_keeps_the_folder_and_the_permissions_of_all_in_it(program, tmp_path):
+    folder = tmp_path / "private"
+    folder.mkdir(0o700)
+    identity = folder.stat().st_ino
+    program.save(folder)
+    (folder / "weights.safetensors").chmod(0o640)
+    program.save(folder)
+    assert (folder.stat().st_ino, folder.stat().st_mode & 0o777) == (identity, 0o700)
+    assert (folder / "weights.safetensors").stat().st_mode & 0o777 == 0o640
+
+
+def test_the_users_file_is_set_aside_when_a_new_program_needs_its_name(program, tmp_path):
+    explorer.trace(lambda x: x + torch.rand(1), torch.ones(1)).compile("vmvx").save(tmp_path)
+    (tmp_path / "run.sh").write_text("mine")
+    (tmp_path / "run.sh.earlier").write_text("mine too")
+    program.save(tmp_path)
+    assert {b"mine", b"mine too"} <= set(contents(tmp_path).values())
+    assert b"iree-run-module" in contents(tmp_path)["run.sh"]
+
+
+OLD = {"a": b"old a", "gone": b"old", "run.sh": b"old script"}
+NEW = {"a": b"new a", "b": b"new b", "run.sh": b"new script"}
+
+
+def save_until(step, folder, at_that_step):
+    """Calls `at_that_step` before so many lines of the writing have run. True if it got there."""
+    steps, own = itertools.count(), (saved_folder.__file__, explorer.files.__file__)
+
+    def on_line(frame, event, _):
+        if frame.f_code.co_filename in own:
+            if event == "line" and next(steps) == step:
+                at_that_step()
+            return on_line
+
+    previous = sys.gettrace()
+    sys.settrace(on_line)
+    try:
+        saved_folder.write(folder, {}, NEW)
+    except KeyboardInterrupt:
+        pass
+    finally:
+        sys.settrace(previous)
+    return next(steps) > step
+
+
+def test_an_interrupt_or_a_kill_at_any_line_leaves_the_old_or_the_new_program(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(os, "fsync", lambda _: None)  # for speed
+    folder, killed, seen = tmp_path / "net", tmp_path / "killed", []
+
+    def interrupt():
+        shutil.copytree(folder, killed)  # what a kill would leave
+        raise KeyboardInterrupt
+
+    for step in itertools.count():
+        saved_folder.write(folder, {}, OLD)
+        (folder / "notes").write_text("mine")
+        if not save_until(step, folder, interrupt):
+            break
+        for left in (folder, killed):
+            seen.append(saved_folder.Folder(left).read_all())
+            assert seen[-1] in (OLD, NEW) and (left / "notes").read_text() == "mine"
+            if (left / "run.sh").exists():
+                present = {x.name: x.read_bytes() for x in left.iterdir() if x.is_file()}
+                assert OLD.items() <= present.items() or NEW.items() <= present.items()
+        assert set(os.listdir(folder)) == {*seen[-2], "manifest.json", "notes"}
+        saved_folder.write(killed, {}, OLD)
+        assert set(os.listdir(killed)) == {*OLD, "manifest.json", "notes"}
+        for left in (folder, killed):
+            shutil.rmtree(left)
+    assert step > 100 and OLD in seen and NEW in seen
+
+
+def test_saves_that_race_leave_one_whole_program(tmp_path):
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda x: saved_folder.write(tmp_path / "net", {}, x), [OLD, NEW] * 8))
+    assert saved_folder.Folder(tmp_path / "net").read_all() in (OLD, NEW)
 
 
 def test_nothing_but_a_saved_program_is_overwritten(program, tmp_path):

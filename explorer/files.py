@@ -1,0 +1,62 @@
+"""Writes a file whole or not at all: under another name, which then takes the place of its own."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import secrets
+import shutil
+from pathlib import Path
+
+from explorer.errors import ExplorerError
+
+
+def write_whole(path: str | os.PathLike[str], data: bytes) -> None:
+    """For a file that the user names. One that exists keeps its permissions, and a link stays."""
+    try:
+        given = Path(path).expanduser()
+        if given.exists() and not given.is_file():  # a pipe or a device must not be replaced
+            given.write_bytes(data)
+        elif given.exists() and not os.access(given, os.W_OK):
+            raise PermissionError(errno.EACCES, "It is read-only")
+        else:
+            replace(Path(os.path.realpath(given)), data, like=given)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise ExplorerError(
+            f"{os.fspath(path)!r} could not be written: {getattr(error, 'strerror', error)}. "
+            "Choose a file in a folder that exists and can be written to."
+        ) from None
+
+
+def replace(
+    path: Path, data: bytes, *, mode: int = 0o666, like: Path | None = None, sync: bool = True
+) -> None:
+    """The file gets the owner and permissions of `like` if that exists, and else `mode` less the
+    umask. Without `sync` it is quicker, and may not survive a power cut."""
+    model = like if like and like.is_file() else None
+    draft = path.with_name(f"draft-{secrets.token_hex(6)}{path.suffix[:16]}")
+    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+    try:
+        with open(os.open(draft, flags, 0o600 if model else mode), "wb") as file:
+            if model:
+                _copy_permissions(model, draft)
+            file.write(data)
+            if sync:
+                file.flush()
+                os.fsync(file.fileno())
+        os.replace(draft, path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            os.unlink(draft)
+        raise
+
+
+def _copy_permissions(source: Path, target: Path) -> None:
+    status = source.stat()
+    for owner in ((-1, status.st_gid), (status.st_uid, -1)):  # only root can give a file away
+        with contextlib.suppress(OSError):
+            os.chown(target, *owner)
+    with contextlib.suppress(PermissionError):  # a file system that has no modes
+        shutil.copystat(source, target)  # with access control lists
+    os.utime(target)
