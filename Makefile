@@ -19,7 +19,7 @@ install-check:
 	scripts/check-install
 
 conformance: $(ENVIRONMENT)
-	PYTHONPATH=tests $(BIN)/python tests/conformance/sweep.py --table docs/conformance.md
+	PYTHONPATH=tests $(BIN)/python tests/conformance/sweep.py --table docs/conformance.md $(SWEEP_FLAGS)
 
 fuzz: $(ENVIRONMENT)
 	$(BIN)/python tests/random_programs.py

@@ -4,13 +4,17 @@ import random
 import warnings
 
 import torch
+from conformance import awkward
 from oracle import OverwrittenInput
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_flatten, tree_map
 
 import explorer
+from explorer.errors import GuardError
+from explorer.graph import resolve
 
 DTYPES = {"float32": torch.float32, "int64": torch.int64, "bool": torch.bool}
+RESIZED = ("awkward", "dynamic")  # one float32 sample each, traced at the new size or at the old
 SAMPLES_PER_OP = 3
 TOLERANCE = 1e-4
 
@@ -54,18 +58,54 @@ def chosen_calls(entry, dtype, count):
     for call in sized[: count - 1] + [
         c for c in calls if all(c is not s for s in sized[: count - 1])
     ]:
-        try:
-            Samples(entry)(fresh([call]))
-        except Exception:
-            continue
-        chosen.append(call)
+        if _eager_accepts(entry, call):
+            chosen.append(call)
         if len(chosen) == count:
             break
     return chosen
 
 
-def difference(name, actual, expected):
-    """Why the results differ, or None. `empty` and its kind promise only a shape and a dtype."""
+def _eager_accepts(entry, call):
+    try:
+        Samples(entry)(fresh([call]))
+    except Exception:
+        return False
+    return True
+
+
+def resized_call(entry, calls, device):
+    """A label, a call to trace and a call to run; or None. To save time, an op gets a fixed
+    awkward size on one device and a dynamic size on the other."""
+    draw = random.Random(f"{entry.full_name} {device}")
+    is_dynamic = (random.Random(entry.full_name).random() < 0.5) == (device == "cpu")
+    for call in calls:
+        size, resized = awkward.stretched(entry, call, draw) or (None, None)
+        if size and _eager_accepts(entry, resized):
+            if is_dynamic and _serves(entry, call, size, resized):
+                return "dynamic", awkward.marked_dynamic(fresh(call), size), resized
+            return "awkward", fresh(resized), resized
+    return None
+
+
+def _serves(entry, call, size, resized):
+    """Whether the op can be traced with the size free, under guards that the new size passes."""
+    try:
+        traced = explorer.trace(Samples(entry), [awkward.marked_dynamic(fresh(call), size)])
+        _, sizes = traced._recording.signature.match([[resized]], {})
+    except explorer.ExplorerError:
+        return False
+    except Exception:
+        return True  # the check itself reports it
+    guards = [condition.holds for condition in traced._recording.graph.conditions]
+    reads = any(op.name == "explorer.guard" for op in traced._recording.graph.ops)
+    return not reads and all(g.free_symbols <= sizes.keys() and resolve(g, sizes) for g in guards)
+
+
+def difference(name, actual, expected, is_resized=False):
+    """Why the results differ, or None. `empty` and its kind promise only a shape and a dtype.
+
+    The terms of a long sum cancel, so a resized call is judged at the median size of its results.
+    """
     (actual, structure), (expected, wanted) = tree_flatten(actual), tree_flatten(expected)
     if structure != wanted:
         return f"returned {structure}, not {wanted}"
@@ -74,32 +114,49 @@ def difference(name, actual, expected):
             got, want = torch.zeros_like(got), torch.zeros_like(want)
         rounds = torch.is_tensor(want) and (want.is_floating_point() or want.is_complex())
         tolerance = TOLERANCE if rounds else 0
+        scale = _typical_size(want) if rounds and is_resized else 1
         try:
-            torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance, equal_nan=True)
+            torch.testing.assert_close(
+                got, want, rtol=tolerance, atol=tolerance * scale, equal_nan=True
+            )
         except AssertionError as error:
             return f"result {position}: {' '.join(str(error).split())}"
     return None
 
 
+def _typical_size(tensor):
+    sizes = tensor.abs().float()
+    return max(1.0, sizes[sizes.isfinite()].median().nan_to_num().item())
+
+
+def labels_of(name, dtypes=DTYPES):
+    return [label for label in dtypes if dtypes[label] in ENTRIES[name].supported_dtypes("cpu")]
+
+
 def check(name, device, dtypes=DTYPES, count=SAMPLES_PER_OP):
-    """For each dtype that the op has: (compiled | fallback | wrong | error, details)."""
+    """For each dtype that the op has, and for one of `RESIZED`: (an outcome, details)."""
     entry = ENTRIES[name]
-    labels = [label for label in dtypes if dtypes[label] in entry.supported_dtypes("cpu")]
     with warnings.catch_warnings(action="ignore"):
-        calls = {label: chosen_calls(entry, dtypes[label], count) for label in labels}
+        calls = {x: chosen_calls(entry, dtypes[x], count) for x in labels_of(name, dtypes)}
+        examples = fresh(calls)
+        if found := resized_call(entry, calls.get("float32", ()), device):
+            label, example, call = found
+            examples[label], calls[label] = [example], [call]
         try:
-            return _check_together(entry, calls, device)
+            return _check_together(entry, examples, calls, device)
         except Exception:
-            return {label: _check_alone(entry, label, calls[label], device) for label in labels}
+            return {x: _check_alone(entry, x, examples[x], calls[x], device) for x in calls}
 
 
-def _check_alone(entry, label, calls, device):
+def _check_alone(entry, label, examples, calls, device):
     try:
-        return _check_together(entry, {label: calls}, device)[label]
+        return _check_together(entry, {label: examples}, {label: calls}, device)[label]
     except OverwrittenInput as error:
         return "wrong", str(error)
     except Exception as error:
-        return "error", f"{type(error).__name__}: {error}"[:300]
+        is_guarded = label == "dynamic" and type(error) is GuardError
+        is_refusal = type(error) is explorer.ExplorerError or is_guarded
+        return "refused" if is_refusal else "error", f"{type(error).__name__}: {error}"[:300]
 
 
 class _ByDtype(torch.nn.ModuleDict):
@@ -107,10 +164,10 @@ class _ByDtype(torch.nn.ModuleDict):
         return {label: self[label](calls[label]) for label in calls}
 
 
-def _check_together(entry, calls, device):
+def _check_together(entry, examples, calls, device):
     model = _ByDtype({f"as_{label}": Samples(entry) for label in calls})
-    calls = {f"as_{label}": listed for label, listed in calls.items()}
-    program = explorer.trace(model, fresh(calls)).compile(device)
+    examples, calls = ({f"as_{label}": x[label] for label in x} for x in (examples, calls))
+    program = explorer.trace(model, examples).compile(device)
     torch.manual_seed(0)
     actual = program(fresh(calls))
     torch.manual_seed(0)
@@ -120,7 +177,8 @@ def _check_together(entry, calls, device):
         ops = [op for op in program._graph.ops if op.source.module == label]
         reasons = {op.name: why for op in ops if (why := _host_work(op, program._plan))}
         on_host = "; ".join(f"{name}: {why}" for name, why in reasons.items())
-        if why := difference(entry.full_name, actual[label], expected[label]):
+        is_resized = label.removeprefix("as_") in RESIZED
+        if why := difference(entry.full_name, actual[label], expected[label], is_resized):
             outcomes[label] = "wrong", why
         elif not calls[label]:
             outcomes[label] = "skipped", "eager refuses every sample"

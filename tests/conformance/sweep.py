@@ -1,78 +1,56 @@
 """Runs the whole OpInfo database against eager, and writes the table of ops by tier.
 
-Each op runs in a forked process, so that a crash or a hang is counted and the sweep goes on.
+Run it again after an interruption, and it goes on from where it was.
 """
 
 import argparse
 import collections
 import importlib.metadata
-import json
-import multiprocessing
-import multiprocessing.connection
-import os
 import re
 import sys
-import time
 from pathlib import Path
 
-import opinfo
+import sweeping
 import torch
+from conformance import awkward, opinfo
 from oracle import watch_inputs
 
 import explorer
 
-SECONDS_PER_OP = 600
 OUTSIDE_CORE = re.compile(r"(linalg|fft|special|sparse)\.")
-FAULTS = ("wrong", "crash")
-OUTCOMES = ("compiled", "fallback", "error", "skipped", "timeout", *FAULTS)
+FAULTS = ("error", "timeout", "memory", "wrong", "crash")
+OUTCOMES = ("compiled", "fallback", "refused", "skipped", *FAULTS)
+LABELS = (*opinfo.DTYPES, *opinfo.RESIZED)
 
 
-def _work(pipe, name, device):
-    pipe.send(opinfo.check(name, device))
+def check(case):
+    device, name = case.split()
+    return opinfo.check(name, device)
 
 
-def sweep(names, device, jobs):
-    """Yields each op's name and outcomes."""
-    waiting, running = list(reversed(names)), {}
-    while waiting or running:
-        while waiting and len(running) < jobs:
-            name, (ours, theirs) = waiting.pop(), multiprocessing.Pipe()
-            process = multiprocessing.get_context("fork").Process(
-                target=_work, args=(theirs, name, device)
-            )
-            process.start()
-            theirs.close()
-            running[ours] = name, process, time.monotonic() + SECONDS_PER_OP
-        ready = multiprocessing.connection.wait(running, timeout=1)
-        for pipe, (name, process, deadline) in list(running.items()):
-            if pipe in ready or time.monotonic() > deadline:
-                try:
-                    outcomes = pipe.recv() if pipe in ready else _for_every_dtype(name, "timeout")
-                except EOFError:
-                    outcomes = _for_every_dtype(name, "crash")
-                process.kill()
-                process.join()
-                del running[pipe]
-                yield name, outcomes
-
-
-def _for_every_dtype(name, outcome):
-    supported = opinfo.ENTRIES[name].supported_dtypes("cpu")
-    return {label: (outcome, "") for label, dtype in opinfo.DTYPES.items() if dtype in supported}
-
-
-def table(results):
+def table(results, threads):
     versions = {name: importlib.metadata.version(name) for name in ("torch", "iree-base-compiler")}
     lines = [
         "# Conformance",
         "",
         f"`make conformance` writes this page. It runs every entry of the OpInfo database of torch "
         f"{versions['torch']} through IREE {versions['iree-base-compiler']}, on "
-        f"{opinfo.SAMPLES_PER_OP} seeded samples for each dtype, and compares with eager: "
-        f"floats to {opinfo.TOLERANCE:g}, absolute plus relative, and all else exactly.",
+        f"{opinfo.SAMPLES_PER_OP} seeded samples for each dtype and {threads} threads, and "
+        f"compares with eager: floats to {opinfo.TOLERANCE:g}, absolute plus relative, and all "
+        "else exactly.",
+        "",
+        "One more float32 sample is stretched to an odd size, from 1 to "
+        f"{awkward.LONG:,}. It is traced at that size (*awkward*), or at its old size marked "
+        "*dynamic*. Its absolute tolerance grows with the median size of its results.",
+        "",
+        "The sweep keeps its results in `build/sweeps.sqlite`, and resumes from those that the "
+        "same code gave. An op is stopped if it needs more than `--megabytes`, compilers "
+        "included, or `--seconds`. Pass options as in `make conformance SWEEP_FLAGS=--jobs=1`.",
         "",
         "An entry is *compiled* if the host did no work on its inputs' values in any sample. It is "
         "a *fallback* if the result is right but the host computed, read or drew from a value. "
+        "It is *refused* if it meets one of the [limits](limits.md#what-is-refused) or a guard on "
+        "its dynamic size, and *skipped* if eager refuses every sample. "
         "*Core* leaves out `linalg`, `fft`, `special` and `sparse`.",
         "",
         f"| Device | Ops | Total | {' | '.join(OUTCOMES).title()} | Share compiled |",
@@ -80,7 +58,7 @@ def table(results):
     ]
     for device, ops in results.items():
         core = {name: found for name, found in ops.items() if not OUTSIDE_CORE.match(name)}
-        rows = [("float32, core", "float32", core), *((d, d, ops) for d in opinfo.DTYPES)]
+        rows = [("float32, core", "float32", core), *((d, d, ops) for d in LABELS)]
         for title, dtype, chosen in rows:
             counts = collections.Counter(
                 found[dtype][0] for found in chosen.values() if dtype in found
@@ -89,8 +67,14 @@ def table(results):
             share = counts["compiled"] / max(1, counts.total())
             lines.append(f"| {device} | {title} | {counts.total()} | {cells} | {share:.1%} |")
     for device, ops in results.items():
-        lines += ["", f"## Ops by tier on {device}", "", "| Dtype | Tier | Ops |", "|---|---|---|"]
-        for dtype in opinfo.DTYPES:
+        lines += [
+            "",
+            f"## Ops by tier on {device}",
+            "",
+            "| Samples | Tier | Ops |",
+            "|---|---|---|",
+        ]
+        for dtype in LABELS:
             for outcome in OUTCOMES[1:]:
                 names = [
                     n for n, found in sorted(ops.items()) if found.get(dtype, "?")[0] == outcome
@@ -105,32 +89,30 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", action="append", help="default: cpu and vulkan")
     parser.add_argument("--only", default="", help="a regular expression for the ops' names")
-    parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--table", type=Path, help="the Markdown page to write")
-    parser.add_argument("--results", type=Path, help="a JSON file of every outcome, to update")
+    sweeping.add_arguments(parser)
     options = parser.parse_args()
     torch.set_num_threads(1)
     watch_inputs()
-    explorer.trace(torch.sin, torch.ones(1)).to_string()  # imports, once for all the forks
+    explorer.trace(torch.sin, torch.ones(1))  # imports, once for all the forks
     importlib.import_module("explorer.api.program")
-    stored = options.results and options.results.exists()
-    results = json.loads(options.results.read_text()) if stored else {}
+    results = {device: {} for device in options.device or ("cpu", "vulkan")}
     names = [name for name in opinfo.ENTRIES if re.search(options.only, name)]
-    for device in options.device or ("cpu", "vulkan"):
-        for name, outcomes in sweep(names, device, options.jobs):
-            results.setdefault(device, {})[name] = outcomes
-            for dtype, (outcome, details) in outcomes.items():
-                if outcome != "compiled":
-                    print(f"{device} {name} {dtype}: {outcome}: {details}", flush=True)
-            if options.results:
-                options.results.write_text(json.dumps(results))
+    cases = [f"{device} {name}" for device in results for name in names]
+    counts = collections.Counter()
+    for case, outcomes in sweeping.run(check, cases, options):
+        device, name = case.split()
+        if isinstance(outcomes, sweeping.Stopped):
+            outcomes = dict.fromkeys(opinfo.labels_of(name), (outcomes.cause, outcomes.details))
+        results[device][name] = outcomes
+        for label, (outcome, details) in outcomes.items():
+            counts[outcome] += 1
+            if outcome != "compiled":
+                print(f"{case} {label}: {outcome}: {details}", flush=True)
     if options.table:
-        options.table.write_text(table(results))
-    found = [
-        o[0] for ops in results.values() for outcomes in ops.values() for o in outcomes.values()
-    ]
-    print(dict(collections.Counter(found)))
-    return any(outcome in FAULTS for outcome in found)
+        options.table.write_text(table(results, options.threads))
+    print(dict(counts))
+    return any(counts[outcome] for outcome in FAULTS)
 
 
 if __name__ == "__main__":
