@@ -18,7 +18,7 @@ from explorer.compiler.phases import Compilation
 from explorer.compiler.signatures import type_of
 from explorer.compiler.upstream_client import ask
 from explorer.execution.plan import HostSegment
-from explorer.graph import Graph, Value
+from explorer.graph import Frame, Graph, Value
 from explorer.lowering.printer import ENTRY_POINT
 
 Size3 = tuple[int, ...]
@@ -45,6 +45,7 @@ class Build:
     weights: frozenset[Value] = frozenset()
     outputs: tuple[Value, ...] = ()
     argument_names: Mapping[int, str] = field(default_factory=dict)  # in MLIR that was opened
+    callers: tuple[Frame, ...] = ()  # the line that asked for the trace
 
     @property
     def units(self) -> list[Unit]:

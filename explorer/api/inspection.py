@@ -49,6 +49,7 @@ class Inspection:
                 dict(zip(plan.graph.inputs, names, strict=True)),
                 frozenset(inputs[weight] for weight in graph.weights),
                 tuple(plan.values[output] for output in plan.graph.outputs),
+                callers=self._computation._recording.signature.source.stack,
             )
             compile = functools.partial(self._resume, program)
             self._stages = names, Stages(build, stage_names(plan.device), compile, program.draw)

@@ -79,10 +79,7 @@ def _op(op: Op) -> Document:
 
 
 def _source(bench: Bench) -> Document:
-    subject = bench.subject
-    failed = subject.failure.stack if subject.failure else ()
-    document = source_document(subject.graph, subject.callers, failed, subject.source_text)
-    return {**document, "language": subject.language}
+    return source_document(bench.subject)
 
 
 def _ir(bench: Bench, stage: str, lowered: bool = False) -> Document:

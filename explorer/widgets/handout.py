@@ -13,16 +13,25 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from explorer.analysis.tables import plural
 from explorer.errors import ExplorerError
 from explorer.files import write_whole
 from explorer.widgets import bundle, documents
 from explorer.widgets.bench import Bench
+from explorer.widgets.published_source import PublishedSource
+from explorer.widgets.source_text import source_document
+from explorer.widgets.subjects import Subject
 
 FORMAT_VERSION = 1
+_PUBLIC_TRAITS = (
+    *("stage", "device", "optimize", "theme", "presenting"),
+    *("_selection", "_is_part", "_still"),
+)
 
 # With no kernel to lay a graph out, the page has these in place of opening modules one by one.
 _DETAIL_LEVELS: list[dict[str, int]] = [{}, {"depth": 1}, {"depth": 2}, {"depth": 3}]
 _ABSOLUTE_PATH = re.compile(r"(?<![\w.:/<>*)\]…-])(/[\w.@+~-]+)(?:/[\w.@+~-]+)*/(?=[\w.@+~-])")
+_QUOTED_FOLDER = re.compile(r"""(?<=["'])~?/(?=[\w.])[^"'<>\n]*/(?=[^"'<>\n/]*["'])""")
 _PAGE = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -30,6 +39,7 @@ _PAGE = """<!doctype html>
 <meta name="generator" content="explorer handout {version}">
 <meta http-equiv="Content-Security-Policy"
   content="default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'">
+<meta name="description" content="{contents}">
 <title>{title}</title>
 <body style="height: 100vh; margin: 0">
 <noscript>This page needs JavaScript.</noscript>
@@ -48,38 +58,83 @@ def save(
     bench: Bench,
     state: dict[str, Any],
     passes: Sequence[tuple[Any, documents.Document]],
-) -> None:
-    """`passes` are those that have been looked at: replaying all of them would take too long."""
+) -> str:
+    """Says what went in. `passes` are those that have been looked at: replaying all of them would
+    take too long."""
     if not isinstance(path, str | os.PathLike) or not Path(path).expanduser().parent.is_dir():
         raise ExplorerError(f"save_html() needs a file in a folder that exists, not {path!r}.")
     subject = bench.subject
-    included = [*_documents(bench), *passes]
-    overview = documents.overview(bench)
+    source = PublishedSource(subject)
+    included = [(("source",), source_document(subject, source.excerpt))]
+    included += [*_documents(bench), *passes]
     dropped = {"edit", "inputs", *(() if passes else ["passes"])}
     dropped.update(() if state["_runs"] else ["results"])
     views = [view for view in state["_subject"]["views"] if view not in dropped]
     spare = iter(view for view in ("ir", "graph", "source") if view not in state["panes"])
-    runs = [
-        {**run, "outputs": [{**output, "values": ""} for output in run["outputs"]]}
-        for run in state["_runs"].get("runs", ())
-    ]
+    overview = documents.overview(bench) | {"views": views, "revision": 1, "documents": included}
+    overview["failure"] = subject.failure and subject.failure.describe_in_public()
+    steps = [{**row, "code": ""} for row in state["_history"].get("rows", ())]
+    # Each trait is named, so that a new one is not published unseen.
     state = {
-        **state,
+        **{name: state[name] for name in _PUBLIC_TRAITS},
         "panes": [x if x.partition(":")[0] in views else next(spare) for x in state["panes"]],
-        "_subject": {**overview, "views": views, "revision": 1, "documents": included},
-        "_runs": {**state["_runs"], "runs": runs},
+        "_subject": overview,
+        "_runs": _public_results(state["_runs"], subject),
+        "_history": {**state["_history"], "rows": steps},
         "_activity": "",
         "_problem": None,
     }
+    contents = _contents(state, [subject.title] if subject.source_text else source.contents)
     stacks = (source.stack for op in subject.graph.ops for source in op.sources)
-    text = _page(state, {frame.file for stack in stacks for frame in stack})
-    write_whole(path, text.encode())
+    text = _page(state, contents, {frame.file for stack in stacks for frame in stack})
+    write_whole(path, text.encode(errors="replace"))
+    return f"{Path(path).name} holds:\n{contents}"
+
+
+def _contents(state: dict[str, Any], source: Sequence[str]) -> str:
+    overview = state["_subject"]
+    extras = {
+        "kernels": "The kernels",
+        "passes": "The passes that were looked at",
+        "results": "The verdicts and times of the last run",
+        "steps": "The table of steps",
+    }
+    parts = [
+        *(f"Source from {piece}" for piece in source),
+        f"The IR and the graph of {plural(len(overview['stages']), 'stage')}, with the names and "
+        "types of inputs, the settings of modules and the arguments of ops",
+        *(words for view, words in extras.items() if view in overview["views"]),
+        *([overview["failure"]["message"]] if overview["failure"] else []),
+    ]
+    listed = "".join(f"  {part}\n" for part in parts)
+    return f"{listed}It has no other code, and no weights, output values or local folders."
+
+
+def _public_results(results: dict[str, Any], subject: Subject) -> dict[str, Any]:
+    """A mismatch or an error quotes values and lines of code."""
+
+    def verdict(agreement: dict[str, Any] | None) -> dict[str, Any] | None:
+        if not agreement or agreement["ok"]:
+            return agreement
+        ops = (subject.graph.ops[handle] for handle in agreement["handles"])
+        return {**agreement, "detail": "".join(f"See {op.name} at {op.source}." for op in ops)}
+
+    runs = [
+        {
+            **run,
+            "outputs": [{**output, "values": ""} for output in run["outputs"]],
+            "failures": dict.fromkeys(run["failures"], ""),
+            "agreement": verdict(run.get("agreement")),
+        }
+        for run in results.get("runs", ())
+    ]
+    return {"runs": runs, "comparison": verdict(results.get("comparison"))}
 
 
 def _documents(bench: Bench) -> Iterator[tuple[Any, documents.Document]]:
     subject = bench.subject
     stages = subject.stages(bench.device)
-    requests: list[tuple[Any, ...]] = [(x,) for x in ("source", "debug") if x in subject.views]
+    requests: list[tuple[Any, ...]] = [("debug",)] * ("debug" in subject.views)
     requests += [("ir", stage) for stage in stages]
     requests += [("ir", "torch", True)] * ("torch" in stages and "kernels" in subject.views)
     requests += [("kernels",)] * ("kernels" in subject.views)
@@ -95,13 +150,13 @@ def _documents(bench: Bench) -> Iterator[tuple[Any, documents.Document]]:
                 yield request, {"refusal": str(error)}
 
 
-def _page(state: dict[str, Any], files: Iterable[str]) -> str:
+def _page(state: dict[str, Any], contents: str, files: Iterable[str]) -> str:
     """`files` are those of the user's code, whose folders are as private as the usual ones."""
     folders = {str(Path.home()), os.getcwd(), sys.prefix, tempfile.gettempdir()}
     folders.update(os.path.dirname(file) for file in files if os.path.isabs(file))
     # A folder's name may hold spaces, which the general pattern would stop at.
     ordered = sorted((folder for folder in folders if folder.count("/") > 1), key=len, reverse=True)
-    known = re.compile("|".join(map(re.escape, ordered)) or "$^")
+    known = re.compile(rf"(?:{'|'.join(map(re.escape, ordered)) or '$^'})(?:/[\w.@+~-]+(?=/))*")
 
     def scrub(thing: Any) -> Any:
         if isinstance(thing, dict):
@@ -109,11 +164,14 @@ def _page(state: dict[str, Any], files: Iterable[str]) -> str:
         if isinstance(thing, list | tuple):
             return [scrub(item) for item in thing]
         if isinstance(thing, str) and "/" in thing:
-            return _ABSOLUTE_PATH.sub(_without_folder, known.sub("…", thing))
+            return _ABSOLUTE_PATH.sub(
+                _without_folder, known.sub("…", _QUOTED_FOLDER.sub("…/", thing))
+            )
         return thing
 
     return _PAGE.format(
         version=FORMAT_VERSION,
+        contents=html.escape(scrub(contents)),
         title=html.escape(scrub(state["_subject"]["title"])),
         state=json.dumps(scrub(state), separators=(",", ":")).replace("<", "\\u003c"),
         script=bundle.script(),

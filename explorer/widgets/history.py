@@ -29,7 +29,7 @@ class _Row:
     def describe(self) -> dict[str, Any]:
         step = self.first
         cuts = {"mark_step": "Cut by mark_step", "read": "Cut by reading a value"}
-        place = f" at {step.source.place}: {step.source.code}" if step.source.stack else ""
+        place = f" at {step.source.place}" if step.source.stack else ""
         return {
             "first": step.number,
             "last": self.last,
@@ -39,6 +39,7 @@ class _Row:
             "seconds": self.seconds / self.count,
             "reason": "\n".join(step.changes),
             "cause": cuts.get(step.cut, "Run op by op") + place,
+            "code": step.source.code,
         }
 
 

@@ -51,6 +51,7 @@ class OneStage(Subject):
     def __init__(self, stage: Stage, call: Call | None) -> None:
         super().__init__()
         self._stage, self.call, self.title = stage, call, stage.name
+        self.callers = stage._build.callers
 
     @property
     def graph(self) -> Graph:

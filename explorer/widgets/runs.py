@@ -58,6 +58,7 @@ def run_card(program: Any, call: Call, jobs: Jobs, **labels: Any) -> dict[str, A
             for name, tensor in outputs[:_OUTPUTS_SHOWN]
         ],
         "notes": _notes(program, call, len(outputs)),
+        "failures": {},
         **labels,
     }
     with noting_failure(card, "Not checked"), jobs.task(f"Checking the result of {device.name}"):
@@ -95,7 +96,7 @@ def noting_failure(card: dict[str, Any], heading: str) -> Iterator[None]:
     except Cancelled:
         raise
     except Exception as error:
-        card["notes"] = [*card["notes"], f"{heading}: {error}"]
+        card["failures"] = {**card["failures"], heading: str(error)}
 
 
 def preview(tensor: torch.Tensor) -> str:

@@ -6,26 +6,27 @@ import ast
 import collections
 import linecache
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection
 from typing import Any
 
-from explorer.graph import Frame, Graph
+from explorer.graph import Frame
+from explorer.widgets.subjects import Subject
 
 _CONTEXT = 2
 _LINE_MAGIC = re.compile(r"get_ipython\(\)\.run_line_magic\('(\w+)', '([^\\]*)'\)$")  # as it is run
 
 
 def source_document(
-    graph: Graph, callers: Collection[Frame], failed: Iterable[Frame], whole_text: str = ""
+    subject: Subject, excerpt: Callable[[str, Collection[Frame]], dict[int, str]] | None = None
 ) -> dict[str, Any]:
-    """`callers` are the lines that asked for the trace, which are left out where the model has
-    lines of its own. `failed` is the stack of an exception, outermost first.
-    `whole_text` is the source, if it is in no file."""
-    frames: dict[str, dict[int, Frame]] = collections.defaultdict(dict)
+    """`excerpt` chooses a file's lines, given its frames. The lines that asked for the trace are
+    left out where the model has lines of its own."""
+    graph, callers = subject.graph, subject.callers
+    frames: dict[str, dict[Frame, None]] = collections.defaultdict(dict)
     links: dict[tuple[str, int], dict[str, Any]] = {}
 
     def link_of(frame: Frame) -> dict[str, Any]:
-        frames[frame.file][frame.line] = frame
+        frames[frame.file][frame] = None
         empty = {"place": frame.place, "handles": [], "own": []}
         return links.setdefault((frame.file, frame.line), empty)
 
@@ -34,7 +35,7 @@ def source_document(
             for frame in dict.fromkeys(x for x in stack if x is stack[-1] or x not in callers):
                 link_of(frame)["handles"].append(handle)
             link_of(stack[-1])["own"].append(handle)
-    failures = [link_of(frame) for frame in failed]
+    failures = [link_of(frame) for frame in (subject.failure.stack if subject.failure else ())]
 
     document: dict[str, Any] = {"lines": [], "numbers": [], "kinds": {}, "links": {}}
 
@@ -47,10 +48,11 @@ def source_document(
         if not number or any(link is failure for failure in failures):
             document["kinds"][index] = "failed" if number else "heading"
 
-    for file, by_line in frames.items():
-        add(next(iter(by_line.values())).place.rpartition(":")[0])
+    whole = dict(enumerate(subject.source_text.splitlines(), 1))
+    for file, its_frames in frames.items():
+        add(next(iter(its_frames)).place.rpartition(":")[0])
         previous = None
-        lines = dict(enumerate(whole_text.splitlines(), 1)) or _excerpt(file, by_line)
+        lines = whole or (excerpt or _excerpt)(file, its_frames)
         for number, text in lines.items():
             if previous not in (None, number - 1):
                 add("⋯")
@@ -59,12 +61,13 @@ def source_document(
     if not frames:
         add("No Python line is known for these ops")
     starts = [i for i, link in document["links"].items() if failures and link is failures[-1]]
-    return {**document, "language": "python", "start": [*starts, *document["links"], 0][0]}
+    return {**document, "language": subject.language, "start": [*starts, *document["links"], 0][0]}
 
 
-def _excerpt(file: str, frames: dict[int, Frame]) -> dict[int, str]:
+def _excerpt(file: str, its_frames: Collection[Frame]) -> dict[int, str]:
     """A whole cell; of a file, the definitions that ran. If the text is not what it was when it
     was traced, only the lines that the trace kept."""
+    frames = {frame.line: frame for frame in its_frames}
     lines = dict(enumerate((line.rstrip() for line in linecache.getlines(file)), 1))
     if any(lines.get(number, "").strip() != frame.code for number, frame in frames.items()):
         return {number: frames[number].code for number in sorted(frames)}

@@ -59,12 +59,21 @@ class Failure:
     error: Exception
     stack: tuple[Frame, ...]  # the user's lines, outermost first
     module: str
+    is_from_an_op: bool  # so the message is PyTorch's or ours, and quotes nothing of the user's
 
     def describe(self) -> dict[str, Any]:
-        place = f" at {self.stack[-1].place}" if self.stack else ""
-        module = f" in {self.module}" if self.module else ""
         described = describe_error(self.error)
-        return {**described, "message": f"The model raised{place}{module}. {described['message']}"}
+        return {**described, "message": f"{self._where}. {described['message']}"}
+
+    def describe_in_public(self) -> dict[str, Any]:
+        """With no traceback and no excerpt."""
+        said = f": {self.error}".partition("\n")[0] if self.is_from_an_op else ""
+        return {"message": f"{self._where}. {type(self.error).__name__}{said}"}
+
+    @property
+    def _where(self) -> str:
+        place = f" at {self.stack[-1].place}" if self.stack else ""
+        return f"The model raised{place}{f' in {self.module}' if self.module else ''}"
 
 
 class Subject:
@@ -265,11 +274,13 @@ def _failure(error: Exception, model: Any, callers: tuple[Frame, ...]) -> Failur
     paths = {}
     if isinstance(model, torch.nn.Module):
         paths = {id(module): path for path, module in model.named_modules()}
-    stack, module = [], ""
+    stack, module, is_from_an_op = [], "", False
     for frame, line in traceback.walk_tb(error.__traceback__):
         with contextlib.suppress(KeyError):
             module = paths[id(frame.f_locals["self"])]
         file = frame.f_code.co_filename
         if not file.startswith(tuple(library + os.sep for library in _LIBRARIES)):
             stack.append(provenance.frame_at(file, frame.f_code, line))
-    return Failure(error, tuple(stack) or callers, module)
+            is_from_an_op = False
+        is_from_an_op |= frame.f_code.co_name == "__torch_dispatch__"
+    return Failure(error, tuple(stack) or callers, module, is_from_an_op)

@@ -113,9 +113,10 @@ class Explorer(Surface):
         return Part(self, view)
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
-        """Writes one page that works offline, with no weights, outputs or local paths in it."""
+        """Writes one page that works offline, and prints what went in: the traced functions'
+        source, but no other code, no weights, no outputs and no local paths."""
         state = {name: getattr(self, name) for name in Surface.class_own_traits(sync=True)}
-        handout.save(path, self._bench, state, list(self._seen))
+        print(handout.save(path, self._bench, state, list(self._seen)))
 
     def close(self) -> None:
         if getattr(self, "_is_ready", False):

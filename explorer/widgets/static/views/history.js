@@ -32,7 +32,7 @@ export class HistoryView extends View {
     this.table.show(
       [
         ["Step", range, "number"],
-        ["What happened", (row) => [h("div", {}, headline(row)), twoLines(row.reason, row.cause)], "wide"],
+        ["What happened", (row) => [h("div", {}, headline(row)), twoLines(row.reason, [row.cause, row.code].filter(Boolean).join(": "))], "wide"],
         ["Time", ({ seconds }) => duration(seconds), "number"],
       ],
       rows,

@@ -14,13 +14,14 @@ function verdict(agreement, view) {
 
 export function runCard(run, view) {
   const output = ({ name, type, values }) => h("div.output", {}, h("code", {}, `${name}: ${type}`), values && h("pre", {}, values));
+  const notes = [...run.notes, ...Object.entries(run.failures).map((parts) => parts.filter(Boolean).join(": "))];
   return h(
     "section.card",
     { "data-device": run.device },
     h("div", {}, h("strong", {}, run.device), run.isPlain && " (plain IR)", h("div.quiet", {}, run.description)),
     run.agreement ? verdict(run.agreement, view) : h("div"),
     facts(Object.entries(run.times).map(([name, seconds]) => [name, seconds != null && duration(seconds)])),
-    h("div.outputs", {}, run.notes.map((note) => h("p.quiet", {}, note)), run.outputs.map(output)),
+    h("div.outputs", {}, notes.map((note) => h("p.quiet", {}, note)), run.outputs.map(output)),
   );
 }
 

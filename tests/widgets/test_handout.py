@@ -1,0 +1,127 @@
+"""A handout holds what was traced, says so, and holds nothing else that the user typed."""
+
+import json
+import re
+
+import pytest
+from IPython.core.interactiveshell import InteractiveShell
+
+import explorer
+
+START = """\
+import explorer, torch
+from torch import nn
+token = "SECRET token"  # SECRET note
+def keep(thing, *_, **__):
+    return thing
+x = torch.ones(3)
+"""
+CLASS = """
+class Net(nn.Module):
+    '''SECRET docstring'''
+    def __init__(self):
+        super().__init__()
+        self.head = keep(nn.Linear(3, 2), token="SECRET")
+    def unused(self):
+        return "SECRET"
+    def forward(self, x):
+        # a public comment
+        return self.head(x).tanh()
+"""
+CELLS = {
+    "class": (
+        CLASS + "view = explorer.explore(Net(), keep(x, 'SECRET'))",
+        ["# a public comment", "self.head(x).tanh()"],
+        ["Net.forward, lines 15 to 17"],
+    ),
+    "nested function": (
+        "def main():\n  key = 'SECRET'\n  @keep(lambda f: f, 'SECRET')\n"
+        "  def gate(x):\n    return sum(x * n for n in (2, 3))\n"
+        "  return explorer.explore(gate, x)  # SECRET\nview = main()",
+        ["def gate(x):", "return sum(x * n for n in (2, 3))"],
+        ["main.gate, lines 10 to 11"],
+    ),
+    "lambda": (
+        "é = 'SECRET'; view = explorer.explore(lambda x: x.sin(), keep(x, 'SECRET'))  # SECRET",
+        ["lambda x: x.sin()"],
+        ["a lambda, line 7"],
+    ),
+    "two lambdas": (
+        "view = explorer.explore(keep(lambda x: x.sin(), lambda: 'SECRET'), x)",
+        ["lambda x: x.sin()"],
+        ["lambdas without their strings, line 7"],
+    ),
+    "no code of its own": ("SECRET = nn.Tanh(); view = explorer.explore(SECRET, x)", [], []),
+    "stage": (
+        CLASS + "program = explorer.trace(Net(), keep(x, 'SECRET')).compile('vmvx')  # SECRET\n"
+        "view = explorer.explore(program.stages['linalg'])",
+        ["self.head(x).tanh()"],
+        ["Net.forward, lines 15 to 17"],
+    ),
+    "error of the user's": (
+        "def broken(x):\n    y = x.exp()\n    raise KeyError(token)\n"
+        "view = explorer.explore(broken, keep(x, 'SECRET'))",
+        ["raise KeyError(token)"],
+        ["broken, lines 7 to 9"],
+    ),
+    "error of an op": ("view = explorer.explore(nn.Linear(5, 2), keep(x, 'SECRET'))", [], []),
+    "mismatch": (
+        "traced = explorer.trace(nn.Tanh(), keep(x, 'SECRET'))\n"
+        "view = explorer.explore(traced.compile('vmvx', kernels={'aten.tanh': torch.exp}), x)\n"
+        "view.run(); assert not view._runs['runs'][0]['agreement']['ok']",
+        [],
+        [],
+    ),
+    "paths": (
+        "import os; exec(compile('def far(x): return -x', '/srv/SECRET dir/far.py', 'exec'))\n"
+        "def load(x):\n    keep('/mnt/SECRET dir/w.pt', '~/SECRET/v.pt')  # HERE/SECRET/u.pt\n"
+        "    return far(x)\nview = explorer.explore(load, x)",
+        ["keep('…/w.pt', '…/v.pt')  # …/u.pt"],
+        ["load, lines 8 to 10"],
+    ),
+    "lazy": (
+        "%%explore view -d vmvx\n" + CLASS + "def main():\n"
+        "    key = 'SECRET'\n"
+        "    y = keep(x, f'{key} # SECRET').to('lazy') * 2  # SECRET\n"
+        "    pin = 'SECRET'; y = y + 1\n"
+        "    return Net().to('lazy')(y)\n"
+        "y = main(); z = 'SECRET'\n"
+        "explorer.lazy.mark_step()  # SECRET",
+        ["# a public comment", 'y = keep(x, "…").to("…") * 2'],
+        ["Net.forward, lines 10 to 12", "line 15, without", "line 17, without"],
+    ),
+}
+
+
+@pytest.fixture
+def shell(tmp_path, monkeypatch):
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    shell = InteractiveShell.instance()
+    shell.run_line_magic("load_ext", "explorer")
+    yield shell
+    explorer.lazy.shutdown()
+    shell.restore_sys_module_state()
+    InteractiveShell.clear_instance()
+
+
+@pytest.mark.parametrize("kind", CELLS)
+def test_only_traced_source_is_published(shell, kind, tmp_path, capsys, monkeypatch):
+    cell, shown, listed = CELLS[kind]
+    for code in [START, cell] if cell.startswith("%%") else [START + cell]:
+        shell.run_cell(code.replace("HERE", str(tmp_path)), store_history=True).raise_error()
+    view = shell.user_ns["view"]
+    view.device = "vmvx"
+    if kind not in ("class", "lazy"):  # for speed
+        monkeypatch.setattr(view._shown, "stages", lambda _: view._shown.first_stages())
+    capsys.readouterr()
+    view.save_html("page.html")
+    page, said = (tmp_path / "page.html").read_text(), capsys.readouterr().out
+    assert re.findall(".{0,60}SECRET.{0,20}", page) == [] and str(tmp_path) not in page
+
+    state = json.loads(re.search(r'id="state">(.*?)</script>', page)[1])
+    source = next(x for request, x in state["_subject"]["documents"] if request == ["source"])
+    assert all(any(code in line for line in source["lines"]) for code in shown) and source["links"]
+    pieces = re.findall(r"Source from In\[\d+\]: (.*)", said)
+    assert len(pieces) == len(listed) and all(map(str.startswith, pieces, listed)), said
+    assert ("RuntimeError: " in said) == (kind == "error of an op")
