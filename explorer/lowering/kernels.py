@@ -21,6 +21,7 @@ class Kernels:
     def __init__(self, given: Mapping[Any, Any] | None = None, device: str = "") -> None:
         if not isinstance(given, Mapping | None):
             raise ExplorerError('kernels= takes a dict, such as {"aten.mm": "matmul.mlir"}.')
+        self.given = dict(given or {})  # for every device
         self._by_op: dict[Any, Kernel] = {}
         for key, kernel in sorted(
             (given or {}).items(), key=lambda item: isinstance(item[0], tuple)
