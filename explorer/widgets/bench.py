@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from explorer.api.stage import Stage
 from explorer.errors import ExplorerError
 from explorer.widgets.calls import Call
 from explorer.widgets.jobs import Jobs
@@ -21,6 +22,7 @@ class Bench:
     device: str
     optimize: bool
     jobs: Jobs
+    drafts: Sequence[Mapping[str, Any]] = ()  # what the Edit view holds, the latest last
 
     def program(self) -> Any:
         return self.subject.program(self.device, self.optimize, self.jobs)
@@ -48,6 +50,27 @@ class Bench:
             stage.to_string()  # the first look at a stage runs the compiler
         return stage
 
+    def basis(self, stage: str) -> str:
+        """Names the text of a stage. A draft holds only while this stays the same."""
+        target = "" if self.subject.opened_stage(stage) else f" {self.device} {self.optimize}"
+        return f"{self.subject.serial_number} {stage}{target}"
+
+    @property
+    def draft(self) -> Mapping[str, Any] | None:
+        """The one that Run honours."""
+        return next((x for x in self.drafts[::-1] if x["basis"] == self.basis(x["stage"])), None)
+
+    def changed(self, stage: str, edited: str | None, pipeline: str) -> Stage:
+        found = self.stage(stage)
+        with self.jobs.task(f"Changing {stage}"):
+            found = found if edited is None else found.edit(edited)
+            return found.apply(pipeline) if pipeline.strip() else found
+
+    def program_to_run(self) -> Any:
+        if (draft := self.draft) is None:
+            return self.program()
+        return self.compile_edit(self.changed(draft["stage"], draft["text"], draft["pipeline"]))
+
     def compile_edit(self, stage: Any) -> Any:
         with self.jobs.task(f"Compiling the edit for {self.device}"):
             return self.subject.compile_edit(stage, self.device, self.optimize)
@@ -58,12 +81,14 @@ class Bench:
     def profile(self) -> Any:
         profiles, key = self.subject.profiles, (self.device, self.optimize)
         if key not in profiles:
-            program = self.program()
-            call = self.call(program)
             self.dispatches()  # read apart, so that stages can still be read during the timing
-            with self.jobs.task(f"Timing the kernels on {self.device}"):
-                profiles[key] = program.profile(*call.args, **call.kwargs)
+            profiles[key] = self.measure(self.program())
         return profiles[key]
+
+    def measure(self, program: Any) -> Any:
+        call = self.call(program)
+        with self.jobs.task(f"Timing the kernels on {self.device}"):
+            return program.profile(*call.args, **call.kwargs)
 
     def verification(self) -> Any:
         program = self.program()

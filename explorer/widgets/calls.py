@@ -109,9 +109,11 @@ def _changed(path: str, array: Any, shape: str, dtype: str) -> Any:
         raise ExplorerError(
             f"{path} would have {type.numel:,} elements. Make an input of that size in a cell."
         )
-    tensor = _resized(example.detach(), sizes).to(type.dtype)
-    tensor.requires_grad_(example.requires_grad and tensor.is_floating_point())
     free = [dim for dim, word in enumerate(words) if word.startswith("?")]
+    tensor = example
+    if type != TensorType.of(example):
+        tensor = _resized(example.detach(), sizes).to(type.dtype)
+        tensor.requires_grad_(example.requires_grad and tensor.is_floating_point())
     return arguments.dynamic(tensor, *free) if free else tensor
 
 

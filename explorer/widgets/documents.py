@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from explorer.analysis.tables import plural
-from explorer.api.stage import Stage
 from explorer.compiler import text_diff
 from explorer.errors import ExplorerError
 from explorer.graph import Op
@@ -41,6 +40,7 @@ def overview(bench: Bench) -> Document:
         "views": list(subject.views),
         "excuse": subject.excuse,
         "stages": subject.stages(bench.device),
+        "bases": [bench.basis(stage) for stage in subject.stages(bench.device)],
         "firstStages": subject.first_stages(),
         "overlays": overlays(subject),
         "canRun": subject.can_run,
@@ -128,18 +128,11 @@ def _editable(bench: Bench, stage: str) -> Document:
     found = bench.stage(stage)
     if found.language != "mlir":
         raise ExplorerError(f"The {stage} stage is not MLIR. Choose another stage to edit.")
-    return {"text": bench.subject.editable_text(found)}
-
-
-def changed(bench: Bench, stage: str, edited: str | None, pipeline: str) -> Stage:
-    found = bench.stage(stage)
-    with bench.jobs.task(f"Changing {stage}"):
-        found = found if edited is None else found.edit(edited)
-        return found.apply(pipeline) if pipeline.strip() else found
+    return {"text": bench.subject.editable_text(found), "basis": bench.basis(stage)}
 
 
 def experiment(bench: Bench, stage: str, edited: str | None, pipeline: str, run: bool) -> Document:
-    before, after = bench.stage(stage), changed(bench, stage, edited, pipeline)
+    before, after = bench.stage(stage), bench.changed(stage, edited, pipeline)
     counts = {
         name: after.op_counts.get(name, 0) - before.op_counts.get(name, 0)
         for name in {**before.op_counts, **after.op_counts}

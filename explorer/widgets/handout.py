@@ -81,6 +81,7 @@ def save(
         "_subject": overview,
         "_runs": _public_results(state["_runs"], subject),
         "_history": {**state["_history"], "rows": steps},
+        "_drafts": [],
         "_activity": "",
         "_problem": None,
     }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -26,19 +27,22 @@ def side_by_side(benches: Sequence[Bench]) -> Iterator[dict[str, Any]]:
     """What the results view shows, each time that there is more of it."""
     cards: list[dict[str, Any]] = []
     results: dict[str, Any] = {"runs": cards}
+    programs = []
     for bench in benches:
-        program = bench.program()
-        cards.append(run_card(program, bench.call(program), bench.jobs, isPlain=not bench.optimize))
+        programs.append(program := bench.program_to_run())
+        labels = {"isPlain": not bench.optimize, "edited": bench.draft and bench.draft["stage"]}
+        cards.append(run_card(program, bench.call(program), bench.jobs, **labels))
         yield copy.deepcopy(results)
         if bench.subject.can_profile:
-            add_times(cards[-1], bench.profile)
+            measure = functools.partial(bench.measure, program) if bench.draft else bench.profile
+            add_times(cards[-1], measure)
             yield copy.deepcopy(results)
     if len(benches) == 2:
-        first, second = benches
-        call = first.call(first.program())
-        with first.jobs.task(f"Comparing {first.device} with {second.device}"):
-            compared = second.program().compare(first.program(), *call.args, **call.kwargs)
-        yield {**results, "comparison": agreement(compared, first.device, second.device)}
+        first, second = (f"{'edited ' * bool(x.draft)}{x.device}" for x in benches)
+        call = benches[0].call(programs[0])
+        with benches[0].jobs.task(f"Comparing {first} with {second}"):
+            compared = programs[1].compare(programs[0], *call.args, **call.kwargs)
+        yield {**results, "comparison": agreement(compared, first, second)}
 
 
 def run_card(program: Any, call: Call, jobs: Jobs, **labels: Any) -> dict[str, Any]:

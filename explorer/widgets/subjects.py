@@ -20,7 +20,7 @@ from explorer.api.program import Program
 from explorer.api.stage import PURPOSES
 from explorer.api.stages import stage_names
 from explorer.errors import ExplorerError
-from explorer.graph import Frame, Graph, Op, Value
+from explorer.graph import Frame, Graph, Op, Tier, Value
 from explorer.graph.text import graph_text
 from explorer.lowering import printer
 from explorer.recording import provenance
@@ -195,26 +195,37 @@ class Traced(Subject):
         self.call = call or made_up_call(recording)
         self.callers = recording.signature.source.stack
         self._options: dict[str, Any] = {}
+        self._is_unrepeatable = False
         if computation._plan:
             self.add_program(Program(computation, computation._plan))
 
     def add_program(self, program: Program) -> None:
         options = program._plan.options
         self.programs[program.device.name, options.optimize] = program
-        self._options = {"strict": options.strict}
+        self._options = {"strict": options.strict, "kernels": options.kernels.given}
+        self._is_unrepeatable = bool(program._inspection.history.changes) or (
+            Tier.KERNEL in program._plan.tiers.values() and not options.kernels.given
+        )
 
     def _compile(self, device: str, optimize: bool) -> Program:
         assert self.computation
+        if self._is_unrepeatable:
+            own, is_optimized = next(reversed(self.programs))
+            raise ExplorerError(
+                "Another compile would lose this program's edited IR or saved kernels. Go back to "
+                f"{own}, {'optimised' if is_optimized else 'with plain IR'}, or explore the model."
+            )
         return self.computation.compile(device, optimize=optimize, **self._options)
 
 
 class Model(Traced):
     """If the model raises, this is the graph up to there."""
 
-    def __init__(
-        self, model: Any, call: Call, mode: str = "", callers: tuple[Frame, ...] | None = None
-    ) -> None:
+    def __init__(self, model: Any, call: Call, mode: str = "", first: Model | None = None) -> None:
+        """`first` is the trace that the user's cell made, if this is a later one."""
         self.model, self.mode = model, mode
+        self._given: Call = first._given if first else call
+        callers = first.callers if first else None
         error = None
         try:
             with in_mode(model, mode):
@@ -237,8 +248,8 @@ class Model(Traced):
         self, wanted: Sequence[Sequence[str]], mode: str, new_names: Mapping[str, str]
     ) -> Model:
         """`new_names` has the user's names, by those that the trace gives."""
-        assert self.call
-        traced = Model(self.model, self.call.changed(self.model, wanted), mode, self.callers)
+        # Always from the user's own tensors: cropping and casting lose values.
+        traced = Model(self.model, self._given.changed(self.model, wanted), mode, self)
         assert traced.computation
         names = traced.computation._names
         renamed = {value: new_names.get(name, name) for value, name in names.items()}

@@ -40,6 +40,8 @@ class Surface(Transient):
     _activity = traitlets.Unicode().tag(sync=True)
     _problem = traitlets.Dict(default_value=None, allow_none=True).tag(sync=True)
     _runs = traitlets.Dict().tag(sync=True)
+    _drafts = traitlets.Any(()).tag(sync=True, echo_update=False)  # an echo would undo typing
+    _changes = traitlets.Int().tag(sync=True)  # how often the model or its inputs have changed
     _history = traitlets.Dict().tag(sync=True)
     _is_part = traitlets.Bool(False).tag(sync=True)
     _still = traitlets.Unicode().tag(sync=True)  # names the picture that the live widget hides

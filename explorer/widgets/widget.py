@@ -42,6 +42,7 @@ class Explorer(Surface):
         self._seen: list[tuple[Any, documents.Document]] = []
         self._new_names: dict[str, str] = {}
         self._is_ready = False
+        self._epoch = 0  # a result is shown only in the epoch in which its run began
         device, optimize = next(reversed(subject.programs), (subject.preferred_device, True))
         if subject.failure:
             traits["panes"] = ("source", "graph")
@@ -154,7 +155,7 @@ class Explorer(Surface):
 
     @property
     def _bench(self) -> Bench:
-        return Bench(self._shown, self.device, self.optimize, self._jobs)
+        return Bench(self._shown, self.device, self.optimize, self._jobs, tuple(self._drafts))
 
     @property
     def _is_quick(self) -> bool:
@@ -174,7 +175,18 @@ class Explorer(Surface):
     @traitlets.observe("device", "optimize")
     def _on_target(self, _: Any) -> None:
         if self._is_ready:
+            self._drop_results()
             self._publish()
+
+    @traitlets.observe("_drafts")
+    def _on_edit(self, change: Any) -> None:
+        if self._bench.draft != replace(self._bench, drafts=change["old"]).draft:
+            self._drop_results()
+
+    def _drop_results(self) -> None:
+        with self._publishing:
+            self._epoch += 1
+            self._runs = {}
 
     @traitlets.observe("selection")
     def _on_selection(self, _: Any) -> None:
@@ -187,7 +199,8 @@ class Explorer(Surface):
 
     def _show(self, subject: Subject) -> None:
         with self._publishing, self.hold_sync():
-            self._shown, self._runs, self._selection = subject, {}, None
+            self._shown, self._drafts, self._selection = subject, (), None
+            self._drop_results()
             subject.watch_names(self._on_rename)
             self._publish(with_documents=True)
 
@@ -241,9 +254,12 @@ class Explorer(Surface):
         self._display_still()
 
     def _run(self, devices: Sequence[str]) -> None:
-        benches = [replace(self._bench, device=device) for device in devices]
+        with self._publishing:
+            epoch, benches = self._epoch, [replace(self._bench, device=x) for x in devices]
         for results in runs.side_by_side(benches):
-            if benches[0].subject is self._shown:
+            with self._publishing:
+                if epoch != self._epoch:
+                    return
                 self._runs = results
 
     # For the browser
@@ -251,7 +267,7 @@ class Explorer(Surface):
     def _serve(self, action: str, values: Sequence[Any], reply: Reply) -> None:
         """What changes the subject is done at once and in order; the rest in the background."""
         work = getattr(self, f"_do_{action}")
-        if action in ("cancel", "rename", "retrace", "open_step"):
+        if action in ("cancel", "rename", "choose", "retrace", "open_step"):
             reply(lambda: work(*values))
         else:
             self._jobs.start(lambda: reply(lambda: work(*values)))
@@ -274,7 +290,11 @@ class Explorer(Surface):
         return documents.experiment(self._bench, *change)
 
     def _do_draw_experiment(self, theme: str, *change: Any) -> documents.Document:
-        return {"svg": documents.changed(self._bench, *change).draw(theme=theme).to_svg()}
+        return {"svg": self._bench.changed(*change).draw(theme=theme).to_svg()}
+
+    def _do_choose(self, device: str, optimize: bool, drafts: list[Any]) -> None:
+        """Comes before a run, since a browser holds traits back while the kernel is busy."""
+        self.device, self.optimize, self._drafts = device, optimize, drafts
 
     def _do_run(self, devices: Sequence[str]) -> None:
         self._run(devices)

@@ -1,5 +1,6 @@
 """Renaming, tracing again, running, editing and the magics, in real JupyterLab."""
 
+import re
 import urllib.parse
 
 import pytest
@@ -60,6 +61,38 @@ def test_a_run_on_vulkan_beside_the_cpu(lab, widget):
     assert lab.value("view.program.device.name") == "vulkan"
     widget.stage("spirv")
     expect(widget.show(0, "ir")).to_contain_text("spirv.")
+
+
+def test_a_green_mark_is_for_the_ir_and_the_device_on_show(lab, widget):
+    widget.stage("linalg")
+    edit, results = widget.show(0, "edit"), widget.show(1, "results")
+    editor, marks = edit.get_by_label("IR to edit"), widget.root.locator(".verdict .good")
+    expect(editor).to_have_value(re.compile("math.tanh"))
+    original = editor.input_value()
+    widget.button("Run on cpu").click()
+    widget.button("Run").click()
+    expect(marks).to_have_count(2)
+
+    widget.button("Text").click()
+    editor.fill(original.replace("math.tanh", "math.sin"))
+    assert marks.count() == 0 and widget.button("Result").is_disabled()
+    edit.get_by_label("Pass pipeline").fill("canonicalize, cse")
+    widget.button("Run edited linalg on cpu").click()
+    expect(results.locator(".card")).to_contain_text("(edited linalg)")
+    expect(results.locator(".verdict")).to_contain_text(re.compile("aten.tanh at .* whose value"))
+
+    results.get_by_label("Optimisation").select_option("plain")
+    expect(results.locator(".card")).to_have_count(0)
+    expect(editor).not_to_have_value(re.compile("math.sin"))
+    results.get_by_label("Optimisation").select_option("fast")
+    expect(editor).to_have_value(re.compile("math.sin"))
+
+    widget.show(1, "inputs")
+    widget.button("Trace again").click()
+    expect(editor).to_have_value(original)
+    expect(edit.get_by_label("Pass pipeline")).to_have_value("")
+    widget.button("Run on cpu").click()
+    expect(marks).to_have_count(1)
 
 
 def test_a_compile_is_cancelled_and_the_notebook_stays_usable(lab):

@@ -108,6 +108,66 @@ def test_new_names_outlive_a_new_trace(view):
     assert view.computation.parameters[0].name == "pixels" and view.args[0].shape == (5, 8)
 
 
+def test_an_input_that_is_changed_and_changed_back_is_the_users_own():
+    x = torch.randn(32, 64)
+    view = explorer.explore(torch.neg, x)
+    for change in (["1, 64", "float32"], ["32, 64", "int64"], ["?2, 3, 5", "bool"]):
+        view._do_retrace([change], "")
+        view._do_retrace([["32x64", "float32"]], "")
+        assert view.args[0] is x
+    view._do_retrace([["1, 64", "int8"]], "")
+    view._do_retrace([["16, 64", "float64"]], "")
+    assert torch.equal(view.args[0], x[:16].double())
+
+
+def verdicts(view):
+    return [run["agreement"]["ok"] for run in view._runs.get("runs", ())]
+
+
+def test_another_device_or_level_keeps_the_kernels_and_drops_the_verdict():
+    x, kernels = torch.ones(3), {"aten.tanh": torch.exp, ("aten.tanh", "cpu"): torch.tanh}
+    view = explorer.explore(explorer.trace(torch.tanh, x).compile("cpu", kernels=kernels), x)
+    view.run()
+    assert verdicts(view) == [True]
+    for trait, value in (("device", "vmvx"), ("optimize", False)):
+        setattr(view, trait, value)
+        assert verdicts(view) == [] and torch.equal(view.program(x), x.exp())
+        view.run()
+        assert verdicts(view) == [False]
+
+
+def test_an_edited_or_loaded_program_is_not_compiled_again_as_another(tmp_path):
+    kernels = {"aten._softmax": "softmax.mlir"}
+    program = explorer.trace(nn.Softmax(-1), torch.ones(2, 3)).compile("vmvx", kernels=kernels)
+    program.save(tmp_path)
+    for special in (explorer.load(tmp_path), program.stages["linalg"].apply("cse").compile()):
+        view = explorer.explore(special)
+        view.optimize = False
+        with pytest.raises(explorer.ExplorerError, match=r"would lose.*back to vmvx, optimised"):
+            view.run()
+
+
+def test_a_result_that_arrives_after_a_change_is_not_shown(view):
+    view.device = "vmvx"
+
+    def change_the_level_in_mid_run(change):
+        if change.new.startswith("Checking"):
+            view.optimize = False
+
+    view.observe(change_the_level_in_mid_run, "_activity")
+    view.run()
+    assert not view.optimize and verdicts(view) == []
+
+
+def test_run_honours_an_edit_of_opened_mlir_on_each_device():
+    view = explorer.explore(MLIR, torch.ones(4))
+    basis = view._do_document("editable", "mlir")["basis"]
+    edit = {"stage": "mlir", "text": MLIR.replace("addf", "subf"), "pipeline": ""}
+    view._drafts = [{"basis": basis, **edit}]
+    view.run("cpu", "vmvx")
+    assert verdicts(view) == [False, False] and view._runs["comparison"]["ok"]
+
+
 def test_a_module_that_this_graph_lacks_is_dropped_from_those_to_open(view):
     document = view._do_document("graph", "torch", "light", {"expand": ["gone", "head"]})
     assert document["options"] == {"expand": ["head"]} and ">addmm<" in document["svg"]

@@ -48,10 +48,11 @@ function runButton(store) {
     run(store);
   });
   const show = () => {
-    fill(element, "Run", h("span.minor", {}, ` on ${store.get("device")}`));
+    const edit = store.draft ? ` edited ${store.draft.stage}` : "";
+    fill(element, `Run${edit}`, h("span.minor", {}, ` on ${store.get("device")}`));
     element.hidden = !store.isLive || !store.subject.canRun;
   };
-  store.watch("device _subject", show);
+  store.watch("device _subject _drafts", show);
   show();
   element.classList.add("primary");
   return element;

@@ -52,6 +52,11 @@ export class Store {
     for (const [request, content] of subject.documents) this.documents.set(JSON.stringify(request), content);
   }
 
+  /** The edit that Run honours: the latest of those made to this trace, device and level. */
+  get draft() {
+    return this.get("_drafts").findLast(({ basis }) => this.subject.bases.includes(basis));
+  }
+
   readSelection() {
     const { label = "", handles = [], inputs = [] } = this.get("_selection") ?? {};
     this.selection = { label, handles: new Set(handles), inputs: new Set(inputs) };

@@ -42,37 +42,64 @@ export class PlaygroundView extends View {
       button("Reset", () => this.reset()),
     );
     this.body = h("div.column", {}, controls, this.editor, this.listing.element, this.picture, this.card, this.note);
+    this.endings = new AbortController();
+    this.attempts = 0;
+    store.watch("device optimize _changes", () => this.forgetOutcome(), this.endings.signal);
+    store.watch("_drafts", () => this.showDraft(), this.endings.signal);
   }
 
   request() {
     return ["editable", this.pane.stage];
   }
 
-  /** An edit outlives a look at another view or stage. */
-  get drafts() {
-    return this.store.kept("drafts", new Map());
+  /** An edit outlives a look at another view, stage or device, but not a new trace. */
+  get draft() {
+    return this.store.get("_drafts").find(({ basis }) => basis === this.basis);
   }
 
   keepDraft() {
+    const { store, basis, stage } = this;
     const text = this.editor.value === this.original ? null : this.editor.value;
-    this.drafts.set(this.stage, { text, pipeline: this.pipeline.value });
+    const pipeline = this.pipeline.value;
+    const others = store.get("_drafts").filter((draft) => draft.basis !== basis);
+    const before = JSON.stringify(store.draft);
+    store.set("_drafts", text === null && !pipeline.trim() ? others : [...others, { basis, stage, text, pipeline }]);
+    if (JSON.stringify(store.draft) === before) return;
+    store.set("_runs", {}); // without waiting for a kernel that may be busy
+    this.forgetOutcome();
   }
 
-  show({ text }) {
-    if (text === this.original && this.stage === this.pane.stage) return;
-    Object.assign(this, { original: text, stage: this.pane.stage, tried: null });
-    const draft = this.drafts.get(this.stage);
-    this.editor.value = draft?.text ?? text;
-    this.pipeline.value = draft?.pipeline ?? "";
+  /** It may have been typed in another pane. */
+  showDraft() {
+    if (!this.basis) return;
+    const [text, pipeline] = [this.draft?.text ?? this.original, this.draft?.pipeline ?? ""];
+    if (text === this.editor.value && pipeline.trim() === this.pipeline.value.trim()) return;
+    this.editor.value = text;
+    this.pipeline.value = pipeline;
+    this.forgetOutcome();
+  }
+
+  forgetOutcome() {
+    this.attempts++;
+    this.tried = null;
+    fill(this.card);
     fill(this.note);
     this.open("text");
   }
 
+  show({ text, basis }) {
+    if (text === this.original && basis === this.basis) return;
+    Object.assign(this, { original: text, basis, stage: this.pane.stage });
+    this.showDraft();
+    this.forgetOutcome();
+    if (this.draft) this.keepDraft(); // what is on show is what runs
+  }
+
   reset() {
-    this.drafts.delete(this.stage);
-    const text = this.original;
-    this.original = null;
-    this.show({ text });
+    this.editor.value = this.original;
+    this.pipeline.value = "";
+    this.keepDraft();
+    this.forgetOutcome();
   }
 
   open(tab) {
@@ -102,15 +129,17 @@ export class PlaygroundView extends View {
     const { stage } = this;
     const edited = this.editor.value === this.original ? null : this.editor.value;
     const change = [stage, edited, this.pipeline.value];
+    const attempt = ++this.attempts;
     fill(this.note, "Working…");
     try {
       const tried = { change, ...(await this.store.ask("experiment", ...change, runs)) };
-      if (stage !== this.stage) return;
+      if (attempt !== this.attempts) return;
       this.tried = tried;
       fill(this.card, tried.run && runCard(tried.run, this));
       fill(this.note, tried.diff ? describeCounts(tried.counts) || "The op counts are unchanged." : "Nothing changed.");
       this.open(runs ? "run" : this.tab === "graph" ? "graph" : "diff");
     } catch (error) {
+      if (attempt !== this.attempts) return;
       fill(this.note, h("pre.error", { role: "alert" }, error.message));
       if (error.line && edited !== null) this.pointAt(error.line);
     }
@@ -126,6 +155,7 @@ export class PlaygroundView extends View {
   }
 
   close() {
+    this.endings.abort();
     this.listing.close();
   }
 }

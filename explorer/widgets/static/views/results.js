@@ -18,7 +18,7 @@ export function runCard(run, view) {
   return h(
     "section.card",
     { "data-device": run.device },
-    h("div", {}, h("strong", {}, run.device), run.isPlain && " (plain IR)", h("div.quiet", {}, run.description)),
+    h("div", {}, h("strong", {}, run.device), run.isPlain && " (plain IR)", run.edited && ` (edited ${run.edited})`, h("div.quiet", {}, run.description)),
     run.agreement ? verdict(run.agreement, view) : h("div"),
     facts(Object.entries(run.times).map(([name, seconds]) => [name, seconds != null && duration(seconds)])),
     h("div.outputs", {}, notes.map((note) => h("p.quiet", {}, note)), run.outputs.map(output)),
@@ -59,12 +59,16 @@ export class ResultsView extends View {
     offer(this.level, LEVELS, store.get("optimize") ? "fast" : "plain");
     const { runs = [], comparison } = store.get("_runs");
     fill(this.cards, runs.map((each) => runCard(each, this)));
-    const empty = store.isLive ? "Nothing has run yet." : "Nothing had run when this page was saved.";
+    const memory = store.kept("results", { hasRun: false });
+    memory.hasRun ||= runs.length > 0;
+    const idle = memory.hasRun ? "The IR, the device, the inputs or the model changed. Run again." : "Nothing has run yet.";
+    const empty = store.isLive ? idle : "Nothing had run when this page was saved.";
     fill(this.note, comparison && verdict(comparison, this), !runs.length && empty);
   }
 }
 
 export function run(store) {
   store.set("_problem", null);
+  store.act("choose", store.get("device"), store.get("optimize"), store.get("_drafts"));
   return store.act("run", [store.get("device"), store.rival].filter(Boolean));
 }
