@@ -108,6 +108,34 @@ def _patches(op: Op, operands: Operands) -> list[str]:
     return [operands.from_builtin(id, type)]
 
 
+def _depthwise(op: Op, operands: Operands) -> list[str]:
+    """[n, c, y, x] and [c, m, i, j] -> [n, c, m, h, w], with the loops in the result's order.
+
+    Linalg's own op has the channels last. For SPIR-V, IREE then has one thread set an element to
+    zero while another adds to it.
+    """
+    ids, types = zip(*_tensors(op, operands), strict=True)
+    type, (stride, dilation) = op.results[0].type, op.args[2:]
+    result, element = syntax.builtin_type(type), syntax.signless(type.dtype)
+    zero = operands.constant("sum_start", f"arith.constant 0.0 : {element}")
+    (zeros,) = operands.define(
+        f"linalg.fill ins({zero} : {element}) outs({_empty(type, operands)} : {result}) -> {result}"
+    )
+    read = f"(n, c, h * {stride[0]} + i * {dilation[0]}, w * {stride[1]} + j * {dilation[1]})"
+    used = (read, "(c, m, i, j)", "(n, c, m, h, w)")
+    maps = ", ".join(f"affine_map<(n, c, m, h, w, i, j) -> {x}>" for x in used)
+    kinds = ", ".join(['"parallel"'] * 5 + ['"reduction"'] * 2)
+    (id,) = operands.define(
+        f"linalg.generic {{indexing_maps = [{maps}], iterator_types = [{kinds}]}} "
+        f"ins({', '.join(ids)} : {', '.join(types)}) outs({zeros} : {result}) {{ "
+        f"^bb0(%x: {element}, %weight: {element}, %old: {element}): "
+        f"%term = arith.mulf %x, %weight : {element} {operands.location} "
+        f"%new = arith.addf %old, %term : {element} {operands.location} "
+        f"linalg.yield %new : {element} }} -> {result}"
+    )
+    return [operands.from_builtin(id, type)]
+
+
 _COMBINERS = {  # for floats, and for integers
     "sum": ("addf", "addi"),
     "prod": ("mulf", "muli"),
@@ -201,6 +229,7 @@ HIDDEN = Primitive("util.optimization_barrier", _hidden)
 REDUCE = Primitive("explorer.reduce", _reduce)
 GATHER_ROWS = Primitive("explorer.gather_rows", _gather_rows)
 PATCHES = Primitive("explorer.patches", _patches)
+DEPTHWISE = Primitive("explorer.depthwise", _depthwise)
 SCATTER_ROWS = Primitive("iree_linalg_ext.scatter", _scatter_rows)
 RESHAPE = Primitive("flow.tensor.reshape", _reshape)
 SIZE_AS_TENSOR = Primitive("flow.tensor.splat", _size_as_tensor)

@@ -11,12 +11,18 @@ import torch
 
 from explorer.graph import Graph, Op, TensorType, Value
 from explorer.lowering.kernel_function import KernelFunction
-from explorer.lowering.primitives import FENCE, HIDDEN, REDUCE, SCATTER_ROWS
+from explorer.lowering.primitives import DEPTHWISE, FENCE, HIDDEN, REDUCE, SCATTER_ROWS
 from explorer.recording import schemas
 
 aten: Any = torch.ops.aten
 
-_TILED = {aten.mm.default, aten.bmm.default, aten.convolution.default, aten.max_pool2d.default}
+_TILED = {
+    aten.mm.default,
+    aten.bmm.default,
+    aten.convolution.default,
+    aten.max_pool2d.default,
+    DEPTHWISE,
+}
 _REDUCING = {*_TILED, REDUCE, aten.cumsum.default, aten.argmax.default, aten.argmin.default}
 _CANCELLING = {aten.sub.Tensor, aten.div.Tensor}
 

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from explorer.lowering.expansion import native, result_types, torch_shape
+from explorer.lowering.expansion import native, on_vulkan, result_types, torch_shape
+from explorer.lowering.primitives import DEPTHWISE
 from explorer.lowering.rules import tuned
 from explorer.lowering.rules.registry import Tensor, aten, positions, rule
 from explorer.lowering.rules.windows import Ints, pad, patches_of, per_axis
@@ -59,6 +60,11 @@ def _plain(x: Tensor, weight: Tensor, stride: Ints, dilation: Ints, groups: int)
         for d in range(rank):
             if type(counts[d]) is int and counts[d] == 1:  # IREE fails on rows that no window reads
                 x = x.narrow(2 + d, 0, dilation[d] * (kernel[d] - 1) + 1)
+        if groups != 1 and on_vulkan():
+            filters = weight.reshape(groups, -1, *kernel)
+            grouped = [x.shape[0], *filters.shape[:2], *counts]
+            y = native(DEPTHWISE, x, filters, stride, dilation, shape=grouped, dtype=x.dtype)
+            return y.flatten(1, 2)
         options = (stride, [0, 0], dilation, False, [0, 0], groups)
         return native(
             aten.convolution.default, x, weight, None, *options, shape=shape, dtype=x.dtype
