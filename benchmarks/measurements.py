@@ -105,11 +105,11 @@ def against_bare_runtime(model: Any, inputs: Inputs, device: str = "cpu") -> Sec
     """The peer has its weights on the device too, and takes and gives host arrays."""
     import iree.runtime as iree
 
-    from explorer.runtime.buffers import Buffer
+    from explorer.runtime.session import Session
 
     program = explorer.trace(model, inputs()).compile(device, strict=True)
-    program.device.in_use.__enter__()  # for good, since the peer does not say when it is at work
-    (segment,), config = program._plan.compiled, iree.Config(device=program.device.hal)
+    session = Session("vulkan") if device == "vulkan" else program.device.session
+    (segment,), config = program._plan.compiled, iree.Config(device=session.hal)
     module = iree.VmModule.copy_buffer(config.vm_instance, segment.binary.vmfb)
     function, state = iree.load_vm_module(module, config).graph, program._recording.state
     weights = [iree.asdevicearray(config.device, state[x]) for x in segment.graph.inputs[1:]]
@@ -121,7 +121,7 @@ def against_bare_runtime(model: Any, inputs: Inputs, device: str = "cpu") -> Sec
         if device == "cpu":
             return first.to_host()
         # `to_host` fails on Vulkan, so the peer borrows our staged copy.
-        return Buffer.on_device(program.device, first._buffer_view, torch.float32).copy()
+        return session.download(first._buffer_view, first.dtype).copy()
 
     return warm(inputs, ours=program, peer=bare)
 

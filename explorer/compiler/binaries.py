@@ -14,12 +14,13 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from explorer import forks
 from explorer.compiler import cache, dumps, process, targets, upstream
 from explorer.compiler.targets import Target
 from explorer.errors import CompileError
 from explorer.lowering.printer import HANDLE_FILE
 
-RESUME = "--compile-from="
+RESUME = dumps.RESUME
 _KEPT_IN_MEMORY = 256
 _REJECTION = b"rejected\n"
 _CRASHES = {
@@ -32,7 +33,7 @@ _CRASHES = {
 }
 
 _recent: collections.OrderedDict[str, Binary] = collections.OrderedDict()
-_lock = threading.Lock()
+_lock = forks.released_in_child(threading.Lock())
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from explorer.compiler import cache, process
+from explorer.compiler import cache, process, spirv_limits
 
 # IREE's phases that we keep, in order. "start" is the text that the compiler is given.
 IREE_PHASES = (
@@ -22,6 +22,8 @@ IREE_PHASES = (
 LLVM_IR, ASSEMBLY, SPIRV = ".optimized.ll", ".s", ".spirv.mlir"
 PHASES = "--dump-compilation-phases-to="
 MACHINE_CODE = "--iree-hal-dump-executable-intermediates-to="
+RESUME = "--compile-from="
+_KERNELS = "executable-targets"
 _FORMAT = "phases 2"
 _BRIEF = "--mlir-print-op-on-diagnostic=false"
 _NO_SECOND_CHECK = "--mlir-print-assume-verified"  # each pass has verified its own result
@@ -34,16 +36,49 @@ def compile_and_keep(command: Sequence[str], mlir: str, key: str) -> bytes:
         binary, files = compile_and_dump(command, mlir, PHASES)
     except (process.Failed, OSError) as error:
         if isinstance(error, OSError) or any(words in str(error) for words in _DISK_TROUBLE):
-            return process.output_of([*command, _BRIEF], mlir)
+            return _compile_only(command, mlir)
         raise
     keep(key, files)
     return binary
+
+
+def _compile_only(command: Sequence[str], mlir: str) -> bytes:
+    if _is_for_vulkan(command) and not any(flag.startswith(RESUME) for flag in command):
+        kernels = process.output_of([*command, f"--compile-to={_KERNELS}", _BRIEF], mlir)
+        command, mlir = _from_kernels(command), _within_limits(kernels.decode())
+    return process.output_of([*command, _BRIEF], mlir)
 
 
 def compile_and_dump(
     command: Sequence[str], mlir: str, what: str
 ) -> tuple[bytes, dict[str, bytes]]:
     """`what` is `PHASES` or `MACHINE_CODE`."""
+    binary, files = _compile_and_dump(command, mlir, what)
+    if _is_for_vulkan(command) and _KERNELS in files:
+        fitted = _within_limits(files[_KERNELS].decode())
+        if fitted.encode() != files[_KERNELS]:
+            binary, later = _compile_and_dump(_from_kernels(command), fitted, what)
+            files |= {_KERNELS: fitted.encode(), "hal": later["hal"], "vm": later["vm"]}
+    return binary, files
+
+
+def _is_for_vulkan(command: Sequence[str]) -> bool:
+    return any("vulkan-spirv" in flag for flag in command)
+
+
+def _within_limits(kernels: str) -> str:
+    if complaint := spirv_limits.overlong_loop(kernels):
+        raise process.Failed(process.Outcome(1, b"", f"error: {complaint}"))
+    return spirv_limits.within_workgroup_limit(kernels)
+
+
+def _from_kernels(command: Sequence[str]) -> list[str]:
+    return [*(flag for flag in command if not flag.startswith(RESUME)), RESUME + _KERNELS]
+
+
+def _compile_and_dump(
+    command: Sequence[str], mlir: str, what: str
+) -> tuple[bytes, dict[str, bytes]]:
     with tempfile.TemporaryDirectory(prefix="explorer-") as folder:
         flags = [what + folder, "--mlir-print-debuginfo", _NO_SECOND_CHECK, _BRIEF]
         binary, files = process.output_of([*command, *flags], mlir), {}

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from explorer.compiler.gpus import Gpu
 from explorer.errors import ExplorerError
 from explorer.lowering.tiled_product import Registers
 
@@ -36,6 +37,7 @@ class Target:
     dtypes: frozenset[torch.dtype]
     hardware: str = ""  # what "host" in the flags stands for
     registers: Registers | None = None  # if our own kernels can be written for it
+    gpu: Gpu | None = None
 
     def flags_for(self, optimize: bool) -> tuple[str, ...]:
         return (*_COMMON_FLAGS, *self.flags, *(self.tuning if optimize else ()))
@@ -82,21 +84,9 @@ def vmvx() -> Target:
     return Target("vmvx", _local("vmvx"), (), _32_BIT | {torch.int64})
 
 
-# An unknown name crashes the compiler, so only families that it knows are listed.
-_VULKAN_FAMILIES = (
-    (r"llvmpipe", "llvmpipe", _ALL_WIDTHS),
-    (r"NVIDIA", "pascal", _ALL_WIDTHS),
-    (r"Radeon RX [5-9]\d{3}\b|RADV (NAVI|GFX1)", "rdna1", _ALL_WIDTHS),
-)
-
-
-def vulkan(device_name: str) -> Target:
-    """Any other device gets IREE's portable target, which has only 32-bit types."""
-    flags = ("--iree-hal-target-device=vulkan",)
-    for pattern, family, dtypes in _VULKAN_FAMILIES:
-        if re.search(pattern, device_name):
-            return Target("vulkan", (*flags, f"--iree-vulkan-target={family}"), (), dtypes)
-    return Target("vulkan", flags, (), _32_BIT)
+def vulkan(gpu: Gpu) -> Target:
+    flags = (f"--iree-hal-target-device=__device_0={gpu.attribute()}",)  # IREE's usual name
+    return Target("vulkan", flags, (), gpu.dtypes, gpu=gpu)
 
 
 def _processor() -> str:

@@ -11,17 +11,12 @@ from typing import Any
 import iree.runtime as iree
 import numpy
 import torch
-from iree.runtime._binding import disable_leak_checker
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from explorer.errors import DeviceError
 from explorer.graph import TensorType
 from explorer.runtime.devices import Device
 
-# Buffers that are still alive when Python exits would be listed at length as leaks.
-disable_leak_checker()
-
-_DEVICE_LOCAL, _ANY_USE = int(iree.MemoryType.DEVICE_LOCAL), int(iree.BufferUsage.DEFAULT)
 _ELEMENTS = {
     torch.bool: iree.HalElementType.BOOL_8,
     torch.uint8: iree.HalElementType.INT_8,
@@ -42,19 +37,23 @@ _ANY_ACCESS = 7  # read, write and discard: other people's modules may write to 
 
 
 class Buffer:
-    __slots__ = ("_device", "_host", "_view", "dtype")
+    __slots__ = ("_device", "_host", "_session", "_view", "dtype")
 
     def __init__(self, host: torch.Tensor) -> None:
         """`host` is contiguous, and nobody writes to it while the buffer is in use."""
         self.dtype = host.dtype
         self._host: torch.Tensor | None = host
         self._device: Device | None = None
+        self._session: Any = None  # the device's, when the view was made
         self._view: Any = None
 
     @classmethod
-    def on_device(cls, device: Device, view: Any, dtype: torch.dtype) -> Buffer:
+    def on_device(
+        cls, device: Device, view: Any, dtype: torch.dtype, session: Any = None
+    ) -> Buffer:
         buffer = cls.__new__(cls)
         buffer.dtype, buffer._host, buffer._device, buffer._view = dtype, None, device, view
+        buffer._session = session or device.session
         return buffer
 
     @property
@@ -77,15 +76,15 @@ class Buffer:
 
     def on(self, device: Device) -> Any:
         """The values as a buffer view of the device, where they then stay."""
-        if self._device is not device:
+        if self._session is not (session := device.session):
             host = self.to_host()
             if self._is_shared_by(device) and host.data_ptr() % _SHARED_ALIGNMENT == 0:
-                self._view = device.hal.from_dlpack_capsule(
+                self._view = session.hal.from_dlpack_capsule(
                     to_dlpack(host), memory_access=_ANY_ACCESS
                 )
             else:
-                self._view = _upload(host, device)
-            self._device = device
+                self._view = _upload(host, session, device.name)
+            self._device, self._session = device, session
         return self._view
 
     def _is_shared_by(self, device: Device) -> bool:
@@ -97,19 +96,20 @@ class Buffer:
         if not self._is_shared_by(self._device):
             return None
         try:
-            capsule = self._device.hal.create_dlpack_capsule(self._view, _DLPACK_CPU, 0)
+            capsule = self._session.hal.create_dlpack_capsule(self._view, _DLPACK_CPU, 0)
         except ValueError:  # it is read-only, as a module's constants are
             return None
         tensor = from_dlpack(capsule)
         return tensor if tensor.dtype is self.dtype else tensor.view(self.dtype)
 
     def _download(self) -> torch.Tensor:
-        assert self._device is not None
         tensor = torch.empty(self._view.shape, dtype=self.dtype)
         target = _array_of(tensor)
         if target.size:
-            mapped = _readable(self._device, self._view).map()
-            target[...] = mapped.asarray(target.shape, target.dtype)
+            try:
+                target[...] = self._session.download(self._view, target.dtype)
+            except (RuntimeError, ValueError) as error:
+                raise DeviceError(f"{self.type} cannot be read from the device: {error}") from None
         if self.dtype == torch.bool:
             target &= 1  # only the lowest bit of an i1 is defined
         return tensor
@@ -119,34 +119,14 @@ def as_buffers(data: Iterable[Buffer | torch.Tensor]) -> list[Buffer]:
     return [x if isinstance(x, Buffer) else Buffer(x) for x in data]
 
 
-def _upload(host: torch.Tensor, device: Device) -> Any:
+def _upload(host: torch.Tensor, session: Any, device: str) -> Any:
+    data = _array_of(host).ravel().view("u1")
     try:
-        with device.in_use:
-            buffer = device.hal.allocator.allocate_buffer_copy(
-                _DEVICE_LOCAL, _ANY_USE, device.hal, _array_of(host).ravel().view("u1")
-            )
+        return session.upload(data, tuple(host.shape), int(_ELEMENTS[host.dtype]))
     except (RuntimeError, ValueError) as error:
-        raise DeviceError(f"{device.name} has no room for {TensorType.of(host)}: {error}") from None
-    return iree.HalBufferView(buffer, list(host.shape), _ELEMENTS[host.dtype])
+        raise DeviceError(f"{device} has no room for {TensorType.of(host)}: {error}") from None
 
 
 def _array_of(tensor: torch.Tensor) -> numpy.ndarray:
     """The same memory, in a type that IREE's bindings take."""
     return (tensor.view(_STAND_INS[tensor.dtype]) if tensor.dtype in _STAND_INS else tensor).numpy()
-
-
-def _readable(device: Device, view: Any) -> Any:
-    """`DeviceArray.to_host` fails on Vulkan over pointer alignment, so we stage the copy."""
-    if device.target.device != "vulkan":
-        return view
-    source = view.get_buffer()
-    staging = device.hal.allocator.allocate_buffer(
-        iree.MemoryType.HOST_LOCAL | iree.MemoryType.DEVICE_VISIBLE,
-        iree.BufferUsage.TRANSFER_TARGET | iree.BufferUsage.MAPPING_SCOPED,
-        source.byte_length(),
-    )
-    with device.in_use:
-        done = device.hal.create_semaphore(0)
-        device.hal.queue_copy(source, staging, [(done, 0)], [(done, 1)])
-        done.wait(1)
-    return staging

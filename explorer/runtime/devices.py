@@ -6,17 +6,19 @@ import functools
 import os
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from explorer import forks
 from explorer.compiler import targets, upstream
 from explorer.compiler.targets import Target
 from explorer.errors import DeviceError
 from explorer.graph.names import did_you_mean
-from explorer.runtime.parking import Parking
+from explorer.runtime.remote import RemoteSession
+from explorer.runtime.session import Session
+from explorer.runtime.vulkan.discovery import Discovery
 
 # Names that IREE has used for its drivers and target backends.
 _ALIASES = {
@@ -26,14 +28,34 @@ _ALIASES = {
 _VULKAN_REMEDY = "Install a Vulkan driver; with no GPU, conda-forge's mesa-lavapipe is one."
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Device:
     name: str
     description: str
     target: Target = field(repr=False)
-    uri: str = field(repr=False)  # as IREE's own tools take it
-    hal: Any = field(repr=False)
-    in_use: AbstractContextManager[Any] = field(default=nullcontext(), repr=False)  # around `hal`
+    uri: str = field(default="", repr=False)  # as IREE's own tools take it
+    _session: Any = field(default=None, repr=False)
+    _connect: Callable[[], Session | RemoteSession] | None = field(default=None, repr=False)
+
+    @property
+    def session(self) -> Any:
+        """A new one after a fork, or after the driver has crashed."""
+        if self._connect and not self._session.is_alive:
+            with _lock:
+                if not self._session.is_alive:
+                    self._session = self._reconnected(self._connect)
+        return self._session
+
+    def _reconnected(self, connect: Callable[[], Session | RemoteSession]) -> Any:
+        try:
+            return connect()
+        except (RuntimeError, ValueError) as error:
+            raise DeviceError(f"The {self.name} device cannot be opened again: {error}") from None
+
+    @property
+    def hal(self) -> Any:
+        """IREE's own device, or its stand-in; None if this one does not run IREE's modules."""
+        return self._session and self._session.hal
 
     @functools.cached_property
     def shares_memory(self) -> bool:
@@ -42,7 +64,7 @@ class Device:
 
 
 _opened: dict[str, Device] = {}
-_lock = threading.RLock()
+_lock = forks.released_in_child(threading.RLock())
 
 
 def devices() -> list[Device]:
@@ -101,10 +123,9 @@ def _default_device() -> Device:
     raise DeviceError("\n".join([f"No device works{among}:", *reasons]))
 
 
-def _driver(name: str) -> Any:
-    import iree.runtime
-
-    return iree.runtime.get_driver(name)
+def _on_callers_thread() -> Session:
+    """This is also what a forked process gets, to which IREE's own threads are lost."""
+    return Session("local-sync")
 
 
 def _open_cpu(name: str, index: int) -> Device:
@@ -116,40 +137,29 @@ def _open_cpu(name: str, index: int) -> Device:
         # Given a count, IREE leaves its workers unpinned, and processes spread over the cores.
         iree.runtime.flags.parse_flags(f"--task_topology_group_count={threads}")
     uri = "local-task" if threads > 1 else "local-sync"
-    hal = _driver(uri).create_default_device()
-    return Device(name, targets.processor_name(), targets.cpu(), uri, hal)
+    session = Session(uri)
+    return Device(name, targets.processor_name(), targets.cpu(), uri, session, _on_callers_thread)
 
 
 def _open_vmvx(name: str, index: int) -> Device:
-    hal = _driver("local-sync").create_default_device()
-    return Device(
-        name, "IREE's reference interpreter, on the CPU", targets.vmvx(), "local-sync", hal
-    )
+    description, session = "IREE's reference interpreter, on the CPU", _on_callers_thread()
+    return Device(name, description, targets.vmvx(), "local-sync", session, _on_callers_thread)
+
+
+_vulkan = functools.cache(Discovery)
 
 
 def _open_vulkan(name: str, index: int) -> Device:
-    driver = _driver("vulkan")
-    listed = sorted(driver.query_available_devices(), key=lambda info: "llvmpipe" in info["name"])
-    if index >= len(listed):
-        raise RuntimeError(f"Vulkan lists {len(listed)} devices")
-    info = listed[index]
-    description = info["name"]
-    target, uri = targets.vulkan(info["name"]), f"vulkan://{info['path']}"
-    if "llvmpipe" not in description:
-        return Device(name, description, target, uri, driver.create_device(info))
-    description, parking = (
-        f"{description.partition(')')[0]}), a software driver on the CPU",
-        Parking(),
-    )
-    with parking.adopting_new_threads():
-        hal = driver.create_device(info)
-    return Device(name, description, target, uri, hal, parking)
+    found = _vulkan().usable(index)
+    gpu, uri = found.gpu, f"vulkan://{found.gpu.path}"
+    kind = ", a software driver on the CPU" if gpu.kind == "cpu" else f" ({gpu.driver})"
+    return Device(name, gpu.name + kind, targets.vulkan(gpu), uri, found.session, found.connect)
 
 
 def _open_mlir_jit(name: str, index: int) -> Device:
     if not upstream.version():
         raise DeviceError(f"The {name} device cannot be opened. {upstream.REMEDY}")
-    return Device(name, "Upstream MLIR's JIT, on one core of the CPU", upstream.TARGET, "", None)
+    return Device(name, "Upstream MLIR's JIT, on one core of the CPU", upstream.TARGET)
 
 
 _OPENERS: dict[str, Callable[[str, int], Device]] = {

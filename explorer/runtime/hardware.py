@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from explorer.runtime.devices import Device
+from explorer.runtime.vulkan import fit
 
 _TARGET = re.compile(rb'#hal\.executable\.target<"([\w-]+)", "([\w-]+)"(?:, \{([^<]*))?')
 _FEATURES = re.compile(rb'cpu_features = "([^"]*)"')
@@ -33,7 +34,9 @@ def misfit(vmfb: Any, device: Device) -> str | None:
     ]
     # Of several variants for the processor, IREE may take one that it cannot run.
     fatal = next((reason for reason in reasons if reason and _LACKS in reason), None)
-    return fatal or (reasons[0] if reasons and all(reasons) else None)
+    if fatal or (reasons and all(reasons)):
+        return fatal or reasons[0]
+    return fit.misfit(vmfb, _SEARCHED_BYTES, gpu) if (gpu := device.target.gpu) else None
 
 
 _LACKS = "which this one lacks"

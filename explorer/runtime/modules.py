@@ -13,12 +13,14 @@ from typing import Any
 import iree.runtime as iree
 import torch
 
+from explorer import forks
 from explorer.compiler.binaries import Binary
 from explorer.errors import DeviceError, ExplorerError
 from explorer.runtime import call_log, hardware, openmp
 from explorer.runtime.buffers import Buffer
 from explorer.runtime.devices import Device
 from explorer.runtime.patience import Patience
+from explorer.runtime.session import Session, vm_instance
 
 _WORTH_ALL_CORES_SECONDS = 0.002  # winning them takes up to a tenth of that
 
@@ -34,11 +36,6 @@ _FOREIGN_ELEMENTS = {
     torch.complex64: iree.HalElementType.COMPLEX_64,
     torch.complex128: iree.HalElementType.COMPLEX_128,
 }
-
-
-@functools.cache
-def vm_instance() -> Any:
-    return iree.VmInstance()
 
 
 def load(vmfb: bytes, device: Device, binary: Binary | None = None) -> LoadedModule:
@@ -58,6 +55,10 @@ class Image:
     vm_module: Any
     binary: Binary | None  # if we compiled it, and so could compile it for another device
 
+    @property
+    def may_have_state(self) -> bool:
+        return self.binary is None or " mutable " in self.binary.mlir
+
 
 class Context:
     """Modules on one device, each of which may call those that were added before it."""
@@ -65,10 +66,38 @@ class Context:
     def __init__(self, device: Device) -> None:
         self.device = device
         self.images: dict[str, Image] = {}
-        self.lock = threading.RLock()  # a context serves one call at a time
-        self.busy = threading.Lock()  # held also by a call whose caller was interrupted
-        self.vm_context = iree.VmContext(vm_instance())
-        self.vm_context.register_modules([iree.create_hal_module(vm_instance(), device.hal)])
+        self.lock = forks.released_in_child(threading.RLock())  # it serves one call at a time
+        # This one is held also by a call whose caller was interrupted.
+        self.busy = forks.released_in_child(threading.Lock())
+        self._begin(device.session)
+
+    def _begin(self, session: Any) -> None:
+        self.vm_context = session.new_context()
+        self._modules = {name: self._register(x, session) for name, x in self.images.items()}
+        self._functions: dict[tuple[Image, str], Any] = {}
+        self._session = session
+
+    def _register(self, image: Image, session: Any) -> Any:
+        code = image.vm_module if isinstance(session, Session) else bytes(image.vmfb)
+        return session.register(self.vm_context, code)
+
+    def session(self) -> Any:
+        """If the device has a new one, the modules are loaded into that. Hold `busy`."""
+        if self._session is not (session := self.device.session):
+            if any(image.may_have_state for image in self.images.values()):
+                raise DeviceError(
+                    f"The module was loaded on {self.device.name} before this process was forked, "
+                    "or before the driver crashed, and its state is lost. Load it again."
+                )
+            self._begin(session)
+        return session
+
+    def invoke(self, image: Image, name: str, arguments: Sequence[Any]) -> list[Any]:
+        """Hold `busy`, and take the arguments from `session()`."""
+        if (image, name) not in self._functions:
+            module = self._modules[image.vm_module.name]
+            self._functions[image, name] = self._session.lookup(module, name)
+        return self._session.invoke(self.vm_context, self._functions[image, name], arguments)
 
     def add(self, vmfb: Any, binary: Binary | None, label: str) -> Image:
         """Bytes are copied, since they may be misaligned. A mapped file is used where it lies."""
@@ -91,8 +120,8 @@ class Context:
                     "Name this one otherwise (module @name { ... }), or give it its own context."
                 )
             try:
-                with self.busy, self.device.in_use:
-                    self.vm_context.register_modules([image.vm_module])
+                with self.busy:
+                    self._modules[name] = self._register(image, self.session())
             except (RuntimeError, ValueError) as error:
                 hint = f" Load what it calls first; the context's modules are: {present}."
                 raise DeviceError(
@@ -116,7 +145,6 @@ class LoadedModule:
         self.image = self.context.add(vmfb, binary, label)
         self._is_static = binary is not None and "?" not in binary.mlir
         self._patience = Patience()
-        self._functions: dict[str, Any] = {}
         call_log.note_modules(self.context)
 
     def call(
@@ -140,45 +168,33 @@ class LoadedModule:
     def _invoke(
         self, name: str, inputs: Sequence[Any], dtypes: Sequence[torch.dtype | None]
     ) -> list[Any]:
-        arguments, results = iree.VmVariantList(len(inputs)), iree.VmVariantList(len(dtypes))
-        for argument in inputs:
-            if isinstance(argument, Buffer):
-                arguments.push_ref(self._view(argument))
-            elif isinstance(argument, float):
-                arguments.push_float(argument)
-            else:
-                arguments.push_int(argument)
-        if name not in self._functions:
-            self._functions[name] = self.image.vm_module.lookup_function(name)
         try:
-            with self.context.busy, self.device.in_use:
-                self.context.vm_context.invoke(self._functions[name], arguments, results)
+            with self.context.busy:
+                session = self.context.session()
+                arguments = [self._view(x, session) if type(x) is Buffer else x for x in inputs]
+                results = self.context.invoke(self.image, name, arguments)
         except (RuntimeError, ValueError, IndexError) as error:
             raise DeviceError(
                 f"The program failed on {self.device.name}: {_reason(error)}"
             ) from None
         return [
-            self._result(results, i, dtypes[i] if dtypes else None) for i in range(len(results))
+            self._result(x, i, dtypes[i] if dtypes else None, session)
+            for i, x in enumerate(results)
         ]
 
-    def _view(self, buffer: Buffer) -> Any:
+    def _view(self, buffer: Buffer, session: Any) -> Any:
         if buffer.dtype not in _FOREIGN_ELEMENTS:
             return buffer.on(self.device)
         host = buffer.to_host()
-        memory = Buffer(host.flatten().view(torch.uint8)).on(self.device).get_buffer()
-        return iree.HalBufferView(memory, list(host.shape), _FOREIGN_ELEMENTS[buffer.dtype])
+        data = host.flatten().view(torch.uint8).numpy()
+        return session.upload(data, tuple(host.shape), int(_FOREIGN_ELEMENTS[buffer.dtype]))
 
-    def _result(self, results: Any, index: int, dtype: torch.dtype | None) -> Any:
-        if dtype is not None:
-            view = results.get_as_object(index, iree.HalBufferView)
-            return Buffer.on_device(self.device, view, dtype)
-        result = results.get_variant(index)
+    def _result(self, result: Any, index: int, dtype: torch.dtype | None, session: Any) -> Any:
         if isinstance(result, int | float):
             return result
-        view = result.deref(iree.HalBufferView, True) if isinstance(result, iree.VmRef) else None
-        if view is None:
-            raise ExplorerError(f"Result {index} is neither a tensor nor a number: {result!r}.")
-        return Buffer.on_device(self.device, view, _dtype_of(view))
+        if isinstance(result, str):
+            raise ExplorerError(f"Result {index} is neither a tensor nor a number: {result}.")
+        return Buffer.on_device(self.device, result, dtype or _dtype_of(result), session)
 
 
 def _dtype_of(view: Any) -> torch.dtype:

@@ -139,7 +139,7 @@ class _Reader:
 
     def _binary(self, mlir: str, data: Mapping[str, Any]) -> Binary:
         vmfb, target = self._files[f"{data['compiled']}.vmfb"], self._device.target
-        if reason := self._misfit(vmfb, data["flags"]):
+        if reason := self._misfit(vmfb):
             raise DeviceError(
                 f"The program in {self._saved.path} {reason} (it was saved on "
                 f"{self._saved.manifest['hardware']}). To compile its MLIR here, use "
@@ -149,13 +149,10 @@ class _Reader:
         flags = target.flags_for(optimize=not set(target.tuning).isdisjoint(data["flags"]))
         return Binary(key_for(mlir, flags), vmfb, mlir, flags)
 
-    def _misfit(self, vmfb: bytes, flags: Sequence[str]) -> str | None:
+    def _misfit(self, vmfb: bytes) -> str | None:
         saved, target = self._saved.manifest["device"], self._device.target
         if saved.partition(":")[0] != target.device:
             return f"was compiled for the {saved} device, not for {self._device.name}"
-        for flag in flags:
-            if flag.startswith("--iree-vulkan-target=") and flag not in target.flags:
-                return f"was compiled for another family of GPU, {flag.partition('=')[2]}"
         return hardware.misfit(vmfb, self._device)
 
     def _compiled(self, mlir: str, optimize: bool) -> Binary:

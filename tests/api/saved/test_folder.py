@@ -326,8 +326,9 @@ def test_another_device_needs_recompiling(program, saved):
     assert moved.device.name == "vulkan"
     assert_close(moved(torch.ones(3)), program(torch.ones(3)))
     moved.save(saved)
-    edit(saved, "program.json", lambda data: data.replace(b"vulkan-target=", b"vulkan-target=x"))
-    with pytest.raises(ExplorerError, match="another family of GPU"):
+    vmfb = next(saved.rglob("*.vmfb")).relative_to(saved).as_posix()
+    edit(saved, vmfb, lambda data: data.replace(b"counts = [65535,", b"counts = [99999,"))
+    with pytest.raises(ExplorerError, match=r"more than the 65,535 workgroups.*recompile=True"):
         explorer.load(saved)
 
 

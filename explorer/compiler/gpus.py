@@ -1,0 +1,101 @@
+"""What a Vulkan device can do, and the same in the words of IREE's target attribute."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import torch
+
+LOOP_LIMIT = "explorer.max_loop_turns"  # our entry in the target attribute
+BYTES = frozenset({"shaderInt8", "storageBuffer8BitAccess"})
+SHORTS = frozenset({"shaderInt16", "storageBuffer16BitAccess"})
+HALVES = frozenset({"shaderFloat16", "storageBuffer16BitAccess"})
+LONGS, DOUBLES = frozenset({"shaderInt64"}), frozenset({"shaderFloat64"})
+
+_NEEDS: dict[torch.dtype, frozenset[str]] = {
+    # With no i64 arithmetic, IREE computes in pairs of i32.
+    **dict.fromkeys((torch.float32, torch.int32, torch.int64), frozenset()),
+    # With no 8-bit storage it reaches bools in words, and loses those in a last, partial word.
+    **dict.fromkeys((torch.bool, torch.uint8, torch.int8), BYTES),
+    **dict.fromkeys((torch.int16, torch.bfloat16), SHORTS),
+    torch.float16: HALVES,
+    torch.float64: DOUBLES | LONGS,
+}
+_COMPUTE = {
+    **{"fp64": "shaderFloat64", "fp16": "shaderFloat16"},
+    **{"int64": "shaderInt64", "int16": "shaderInt16", "int8": "shaderInt8"},
+}
+_STORAGE = {
+    "b64": "shaderInt64",
+    "b16": "storageBuffer16BitAccess",
+    "b8": "storageBuffer8BitAccess",
+}
+_FEWEST_THREADS = 64  # in a workgroup; subgroups of every size up to this fill it
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """As the device reports itself, less what its driver has been seen to get wrong."""
+
+    name: str
+    path: str
+    kind: str  # discrete, integrated, virtual, cpu or other
+    driver: str
+    driver_version: int
+    api: tuple[int, int]
+    features: frozenset[str]  # by Vulkan's names
+    subgroup_size: int
+    max_workgroup_counts: tuple[int, ...]
+    max_workgroup_sizes: tuple[int, ...]
+    max_threads: int
+    max_shared_bytes: int
+    max_buffer_bytes: int
+    max_loop_turns: int | None = None  # of all the loops of one thread together
+
+    @property
+    def dtypes(self) -> frozenset[torch.dtype]:
+        return frozenset(dtype for dtype, needs in _NEEDS.items() if needs <= self.features)
+
+    @property
+    def launch_limits(self) -> tuple[int, ...]:
+        """Past these a kernel loops over its workgroups, which would use up its turns. So a
+        driver with few turns has to show, in the self-test, that it needs no such limit."""
+        return (2**31 - 1,) * 3 if self.max_loop_turns else self.max_workgroup_counts
+
+    def portable(self) -> Gpu:
+        """With only 8-bit and 32-bit types, and the least limits that Vulkan allows."""
+        return replace(
+            self,
+            features=self.features & BYTES,
+            max_workgroup_counts=(65535, 65535, 65535),
+            max_workgroup_sizes=(128, 128, 64),
+            max_threads=128,
+            max_shared_bytes=16384,
+        )
+
+    def attribute(self) -> str:
+        """It offers no subgroup ops. IREE never tells the driver which subgroup size its code
+        assumes, and a driver may choose another than it reports, kernel by kernel."""
+
+        def having(table: dict[str, str], *always: str) -> str:
+            return "|".join([*always, *(x for x in table if table[x] in self.features)])
+
+        threads = min(max(self.subgroup_size, _FEWEST_THREADS), self.max_threads)
+        processor = (
+            f"compute = {having(_COMPUTE, 'fp32', 'int32')}, storage = {having(_STORAGE, 'b32')}, "
+            f"subgroup = none, subgroup_size_choices = [{threads}], "
+            f"max_workgroup_sizes = {_as_i32(self.max_workgroup_sizes)}, "
+            f"max_thread_count_per_workgroup = {self.max_threads}, "
+            f"max_workgroup_memory_bytes = {self.max_shared_bytes}, "
+            f"max_workgroup_counts = {_as_i32(self.launch_limits)}"
+        )
+        loops = f"{LOOP_LIMIT} = {self.max_loop_turns}, " if self.max_loop_turns else ""
+        return (
+            '#hal.device.target<"vulkan", [#hal.executable.target<"vulkan-spirv", '
+            f'"vulkan-spirv-fb", {{{loops}iree_codegen.target_info = #iree_gpu.target<'
+            f'arch = "generic", features = "spirv:v1.6,cap:Shader", wgp = <{processor}>>}}>]>'
+        )
+
+
+def _as_i32(limits: tuple[int, ...]) -> list[int]:
+    return [min(limit, 2**31 - 1) for limit in limits]

@@ -1,0 +1,183 @@
+"""A device as IREE has opened it in one process, and all that is asked of it.
+
+Run as a script, it serves a session to the process that started it: see `remote.py`. So it
+imports nothing of explorer or PyTorch, which would take seconds.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import itertools
+import os
+import pickle
+import signal
+import socket
+import sys
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import iree.runtime as iree
+import numpy
+from iree.runtime._binding import disable_leak_checker
+
+# Buffers that are still alive when Python exits would be listed at length as leaks.
+disable_leak_checker()
+
+_DEVICE_LOCAL, _ANY_USE = int(iree.MemoryType.DEVICE_LOCAL), int(iree.BufferUsage.DEFAULT)
+_PR_SET_PDEATHSIG = 1
+
+
+@functools.cache
+def vm_instance() -> Any:
+    return iree.VmInstance()
+
+
+class Session:
+    def __init__(self, driver: str, path: str = "", name: str = "") -> None:
+        """Two drivers of one GPU give it the same `path`, so a part of its `name` is asked too."""
+        self._driver, self._process, self._running = driver, os.getpid(), set[object]()
+        opened = iree.get_driver(driver)
+        if not path:
+            self.hal = opened.create_default_device()
+            return
+        for listed in opened.query_available_devices():
+            if listed["path"] == path and name in listed["name"]:
+                self.hal = opened.create_device(listed)
+                return
+        raise RuntimeError("IREE does not list it")
+
+    @property
+    def is_alive(self) -> bool:
+        """A fork copies neither the device's threads nor one that was in the middle of a call."""
+        if self._process == os.getpid():
+            return True
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # closing it would wait for them
+        if self._driver == "local-sync" and not self._running:
+            self._process = os.getpid()
+        return self._process == os.getpid()
+
+    def new_context(self) -> Any:
+        context = iree.VmContext(vm_instance())
+        context.register_modules([iree.create_hal_module(vm_instance(), self.hal)])
+        return context
+
+    def register(self, context: Any, module: Any) -> Any:
+        """Takes a module or its bytes, and gives the module."""
+        if isinstance(module, bytes):
+            module = iree.VmModule.copy_buffer(vm_instance(), module)
+        context.register_modules([module])
+        return module
+
+    def lookup(self, module: Any, name: str) -> Any:
+        return module.lookup_function(name)
+
+    def invoke(self, context: Any, function: Any, inputs: Sequence[Any]) -> list[Any]:
+        """Buffer views and numbers. A result that is neither is given as its description."""
+        arguments, results = iree.VmVariantList(len(inputs)), iree.VmVariantList(1)
+        for argument in inputs:
+            if isinstance(argument, float):
+                arguments.push_float(argument)
+            elif isinstance(argument, int):
+                arguments.push_int(argument)
+            else:
+                arguments.push_ref(argument)
+        self._running.add(token := object())
+        try:
+            context.invoke(function, arguments, results)
+        finally:
+            self._running.remove(token)
+        return [_unwrapped(results.get_variant(index)) for index in range(len(results))]
+
+    def upload(self, data: numpy.ndarray, shape: Sequence[int], element: int) -> Any:
+        """`data` is bytes, in one dimension."""
+        buffer = self.hal.allocator.allocate_buffer_copy(_DEVICE_LOCAL, _ANY_USE, self.hal, data)
+        return iree.HalBufferView(buffer, list(shape), element)
+
+    def download(self, view: Any, dtype: numpy.dtype) -> numpy.ndarray:
+        """The array may be the device's own memory."""
+        readable = self._staged(view.get_buffer()) if self._driver == "vulkan" else view
+        return readable.map().asarray(view.shape, dtype)
+
+    def _staged(self, source: Any) -> Any:
+        """`DeviceArray.to_host` fails on Vulkan over pointer alignment."""
+        staging = self.hal.allocator.allocate_buffer(
+            iree.MemoryType.HOST_LOCAL | iree.MemoryType.DEVICE_VISIBLE,
+            iree.BufferUsage.TRANSFER_TARGET | iree.BufferUsage.MAPPING_SCOPED,
+            source.byte_length(),
+        )
+        done = self.hal.create_semaphore(0)
+        self.hal.queue_copy(source, staging, [(done, 0)], [(done, 1)])
+        done.wait(1)
+        return staging
+
+
+def _unwrapped(result: Any) -> Any:
+    if isinstance(result, int | float):
+        return result
+    view = result.deref(iree.HalBufferView, True) if isinstance(result, iree.VmRef) else None
+    return repr(result) if view is None else view
+
+
+class Channel:
+    """Pickles over a socket. An object that `to_id` gives an id for is sent as that id."""
+
+    def __init__(
+        self, end: socket.socket, to_id: Callable[[Any], Any], from_id: Callable[[Any], Any]
+    ) -> None:
+        # Nothing waits in a buffer, from which a forked copy of this process might send it again.
+        self._reader, self._writer = end.makefile("rb"), SimpleNamespace(write=end.sendall)
+        self._pickler = type("Pickler", (pickle.Pickler,), {"persistent_id": staticmethod(to_id)})
+        self._unpickler = type(
+            "Unpickler", (pickle.Unpickler,), {"persistent_load": staticmethod(from_id)}
+        )
+
+    def send(self, message: object) -> None:
+        self._pickler(self._writer, pickle.HIGHEST_PROTOCOL).dump(message)
+
+    def receive(self) -> Any:
+        return self._unpickler(self._reader).load()
+
+
+class _Server:
+    """IREE's objects stay here, and the other process has their numbers."""
+
+    def __init__(self, end: socket.socket) -> None:
+        self._objects: dict[int, Any] = {}
+        self._numbers = itertools.count()
+        self._channel = Channel(end, self._kept, self._objects.__getitem__)
+
+    def serve(self) -> None:
+        while True:
+            self._answer(*self._channel.receive())
+
+    def _answer(self, method: str, arguments: Sequence[Any], released: Sequence[int]) -> None:
+        for number in released:
+            del self._objects[number]
+        result = error = None
+        try:
+            if method == "open":
+                self._session = Session(*arguments)
+                result = self._session.hal
+            elif method:
+                result = getattr(self._session, method)(*arguments)
+        except Exception as raised:
+            error = str(raised) or repr(raised)
+        self._channel.send((result, error))
+
+    def _kept(self, thing: Any) -> tuple[Any, ...] | None:
+        if not type(thing).__module__.startswith("iree."):
+            return None
+        self._objects[number := next(self._numbers)] = thing
+        is_view = isinstance(thing, iree.HalBufferView)
+        return (number, thing.shape, int(thing.element_type)) if is_view else (number,)
+
+
+if __name__ == "__main__":
+    if sys.platform == "linux":  # it must not outlive its parent, even in a call or asleep
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    with contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):
+        (server := _Server(socket.socket(fileno=sys.stdin.fileno()))).serve()
+    os._exit(0)

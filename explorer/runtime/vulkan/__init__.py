@@ -1,0 +1,1 @@
+"""Finds Vulkan devices, tests their drivers, and says what to compile for each."""

@@ -1,0 +1,135 @@
+"""Runs a few kernels on a driver, once, to learn what it really does.
+
+A type that fails is taken from the device's features, and a limit on loops becomes part of its
+target. A driver that fails at f32 or i32 is refused.
+"""
+
+from __future__ import annotations
+
+import importlib.metadata
+import json
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import iree.runtime as iree
+import numpy
+
+from explorer.compiler import cache, gpus, targets
+from explorer.compiler.binaries import Rejected, compile_mlir
+from explorer.compiler.gpus import Gpu
+from explorer.errors import DeviceError
+from explorer.runtime.remote import RemoteSession
+
+Connect = Callable[[], RemoteSession]
+
+_TURNS = 2**20 + 1  # odd, so that the loop is not vectorized
+_COMBINE = {"f": "arith.addf", "i": "arith.addi"}
+
+
+@dataclass(frozen=True, eq=False)
+class _Check:
+    name: str
+    body: str  # takes %x, of type !in, to %y, of type !out
+    input: numpy.ndarray
+    expected: numpy.ndarray
+    features: frozenset[str] = frozenset()  # that it puts to the test
+
+    def function(self) -> str:
+        text = f"func.func @{self.name}(%x: !in) -> !out {{ {self.body} return %y : !out }}\n"
+        return text.replace("!in", _type(self.input)).replace("!out", _type(self.expected))
+
+
+def tested(gpu: Gpu, connect: Connect) -> Gpu:
+    """Raises `DeviceError` if the driver cannot be trusted at all."""
+    identity = repr(replace(gpu, features=frozenset())), *sorted(gpu.features)
+    versions = importlib.metadata.version("iree-base-runtime"), Path(__file__).read_text()
+    key = cache.key_for("self-test", *identity, gpu.attribute(), *versions)
+    if (kept := cache.read(key)) is None:
+        cache.write(key, kept := json.dumps(_findings(gpu, connect)).encode())
+    broken, turns = json.loads(kept)
+    return replace(gpu, features=gpu.features - set(broken), max_loop_turns=turns)
+
+
+def _findings(gpu: Gpu, connect: Connect) -> tuple[list[str], int | None]:
+    """The features that are broken, and the number of turns after which a loop ends."""
+    loop = _sums("long_loop", numpy.ones((1, _TURNS), "i4"))
+    checks = [loop, *(check for check in _checks() if check.features <= gpu.features)]
+    results = dict(zip(checks, _results(checks, gpu, connect), strict=True))
+    turns = None
+    if (counted := results[loop]) is not None and 1024 < counted[0] < _TURNS:
+        turns = int(counted[0])
+        # No loop over workgroups is then compiled, so more than it reports must work.
+        checks[0] = wide = _doubled("wide_launch", numpy.ones(64 * 70_000 + 1, "i4"))
+        (results[wide],) = _results([wide], replace(gpu, max_loop_turns=turns), connect)
+    broken: set[str] = set()
+    for check in checks:
+        if (result := results[check]) is None or not numpy.array_equal(result, check.expected):
+            if not check.features:
+                what = "cannot run" if result is None else "gets a wrong result in"
+                raise DeviceError(f"its driver {what} the self-test's {check.name}")
+            broken |= check.features
+    return sorted(broken), turns
+
+
+def _checks() -> list[_Check]:
+    """Whole numbers, so that every result is exact, and sizes that end in the middle of a word."""
+    ramp = numpy.arange(35) - 17
+    matrix = numpy.arange(64 * 64, dtype="f4").reshape(64, 64) % 7
+    product = (
+        "%zeros = arith.constant dense<0.0> : !out "
+        "%y = linalg.matmul ins(%x, %x : !in, !in) outs(%zeros : !out) -> !out"
+    )
+    sign = "%zeros = arith.constant dense<0.0> : !in %y = arith.cmpf ogt, %x, %zeros : !in"
+    return [
+        _sums("row_sums", matrix.reshape(16, 256)),
+        _Check("matmul", product, matrix, matrix @ matrix),
+        _Check("bools", sign, ramp.astype("f4"), ramp > 0, gpus.BYTES),
+        _doubled("i8", ramp.astype("i1"), gpus.BYTES),
+        _doubled("i16", (ramp * 300).astype("i2"), gpus.SHORTS),
+        _doubled("i64", ramp.astype("i8") * (2**40 + 1), gpus.LONGS),
+        _doubled("f16", ramp.astype("f2"), gpus.HALVES),
+        _doubled("f64", ramp.astype("f8") * (2**40 + 1), gpus.DOUBLES),
+    ]
+
+
+def _sums(name: str, x: numpy.ndarray) -> _Check:
+    zero = "0.0" if x.dtype.kind == "f" else "0"
+    body = (
+        f"%zeros = arith.constant dense<{zero}> : !out %y = linalg.reduce "
+        f"{{ {_COMBINE[x.dtype.kind]} }} ins(%x : !in) outs(%zeros : !out) dimensions = [1]"
+    )
+    return _Check(name, body, x, x.sum(1, dtype=x.dtype))
+
+
+def _doubled(name: str, x: numpy.ndarray, features: frozenset[str] = frozenset()) -> _Check:
+    return _Check(name, f"%y = {_COMBINE[x.dtype.kind]} %x, %x : !in", x, x + x, features)
+
+
+def _type(x: numpy.ndarray) -> str:
+    element = "i1" if x.dtype == bool else f"{x.dtype.kind}{8 * x.itemsize}"
+    return f"tensor<{'x'.join(map(str, x.shape))}x{element}>"
+
+
+def _results(checks: Sequence[_Check], gpu: Gpu, connect: Connect) -> list[numpy.ndarray | None]:
+    """None for a check that fails to run. That may take the driver with it, so each is then
+    tried alone."""
+    with closing(connect()) as session:
+        try:
+            mlir = "".join(check.function() for check in checks)
+            vmfb = compile_mlir(mlir, targets.vulkan(gpu), optimize=False).vmfb
+            module = session.register(context := session.new_context(), vmfb)
+            results: list[numpy.ndarray | None] = []
+            for check in checks:
+                x, function = check.input, session.lookup(module, check.name)
+                kind = "FLOAT" if x.dtype.kind == "f" else "INT"
+                element = int(iree.HalElementType[f"{kind}_{8 * x.itemsize}"])
+                view = session.upload(x.ravel().view("u1"), x.shape, element)
+                (result,) = session.invoke(context, function, [view])
+                results.append(session.download(result, check.expected.dtype))
+            return results
+        except (Rejected, DeviceError, RuntimeError):
+            if len(checks) == 1:
+                return [None]
+    return [_results([check], gpu, connect)[0] for check in checks]
