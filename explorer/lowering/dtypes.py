@@ -35,7 +35,8 @@ _KEEP_NARROW = {
     *(aten.slice_scatter, aten.select_scatter, aten.as_strided_scatter, aten._unsafe_view),
     *(aten.index, aten.index_select, aten.gather, aten.embedding, aten.any, aten.all),
     *(aten.logical_and, aten.logical_or, aten.logical_xor, aten.logical_not),
-    *(aten.nextafter, aten.masked_fill, aten.isin),
+    *(aten.nextafter, aten.masked_fill, aten.isin, aten.searchsorted, aten.bucketize),
+    *(aten.upsample_bilinear2d, aten.upsample_bicubic2d),
 }
 _CLOSED_ON_BOOL = {
     aten.where,

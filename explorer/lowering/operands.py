@@ -11,7 +11,7 @@ import torch
 
 from explorer.graph import TensorType, Value, is_symbolic
 from explorer.graph.names import unique
-from explorer.lowering import syntax
+from explorer.lowering import scaled_sizes, syntax
 from explorer.recording.host import Blank
 
 Operand = tuple[str, str]  # an SSA value and its type
@@ -36,6 +36,8 @@ def is_printable_size(expression: Any) -> bool:
         return (
             expression.exp.is_Integer and expression.exp > 0 and is_printable_size(expression.base)
         )
+    if scaled := scaled_sizes.size_and_factor(expression):
+        return is_printable_size(scaled[0])
     known = type(expression).__name__ in _INTEGER_ARITHMETIC
     return known and all(map(is_printable_size, expression.args))
 
@@ -149,6 +151,10 @@ class Operands:
             type = "!torch.int" if expression.is_integer else "!torch.float"
             spelled = syntax.quoted(f"explorer.size {expression}")
             return self._once(f"torch.operator {spelled}() : () -> {type}"), type
+        if scaled := scaled_sizes.size_and_factor(expression):
+            size = self._once(f"torch_c.to_i64 {self._size(scaled[0])[0]}")
+            product = scaled_sizes.print_product(size, scaled[1], self._once)
+            return self._once(f"torch_c.from_i64 {product}"), "!torch.int"
         if expression.is_Pow:
             name, parts = "aten.mul.int", [expression.base] * int(expression.exp)
         else:

@@ -195,6 +195,58 @@ def _reduce(op: Op, operands: Operands) -> list[str]:
     return [operands.from_builtin(id, type)]
 
 
+def _scan(op: Op, operands: Operands) -> list[str]:
+    """Along the rows of a matrix, one element after another."""
+    ((source, result),), type = _tensors(op, operands), op.results[0].type
+    element, totals = syntax.signless(type.dtype), TensorType(type.shape[:1], type.dtype)
+    name = _COMBINERS[op.args[1]][not type.dtype.is_floating_point]
+    types = f"{result}, {syntax.builtin_type(totals)}"
+    id, _ = operands.define(
+        f"iree_linalg_ext.scan dimension(1) inclusive(true) ins({source} : {result}) "
+        f"outs({_empty(type, operands)}, {_empty(totals, operands)} : {types}) {{ "
+        f"^bb0(%old: {element}, %new: {element}): "
+        f"%x = arith.{name} %old, %new : {element} {operands.location} "
+        f"iree_linalg_ext.yield %x : {element} }} -> {types}",
+        count=2,
+    )
+    return [operands.from_builtin(id, type)]
+
+
+def _search(op: Op, operands: Operands) -> list[str]:
+    """A binary search of each row of a matrix for each value in that row of another."""
+    (sequence, sequence_type), (values, values_type) = _tensors(op, operands)
+    type, (length, dtype) = op.results[0].type, (op.args[0].type.shape[1], op.args[0].type.dtype)
+    result, element = syntax.builtin_type(type), syntax.signless(dtype)
+    compare = f"{'cmpf o' if dtype.is_floating_point else 'cmpi s'}{'gt' if op.args[2] else 'ge'}"
+    lines = [
+        "%row = linalg.index 0 : index",
+        "%zero = arith.constant 0 : index",
+        "%one = arith.constant 1 : index",
+        f"%found:2 = scf.while (%low = %zero, %high = {_index(length, operands)}) "
+        ": (index, index) -> (index, index) { %open = arith.cmpi slt, %low, %high : index",
+        "scf.condition(%open) %low, %high : index, index",
+        "} do { ^bb0(%low: index, %high: index): %sum = arith.addi %low, %high : index",
+        "%middle = arith.shrui %sum, %one : index",
+        f"%x = tensor.extract {sequence}[%row, %middle] : {sequence_type}",
+        f"%beyond = arith.{compare}, %x, %value : {element}",
+        "%next = arith.addi %middle, %one : index",
+        "%raised = arith.select %beyond, %low, %next : index",
+        "%lowered = arith.select %beyond, %middle, %high : index",
+        "scf.yield %raised, %lowered : index, index }",
+        "%place = arith.index_cast %found#0 : index to i32",
+    ]
+    body = " ".join(f"{line} {operands.location}" for line in lines)
+    (id,) = operands.define(
+        "linalg.generic {indexing_maps = "
+        "[affine_map<(i, j) -> (i, j)>, affine_map<(i, j) -> (i, j)>], "
+        'iterator_types = ["parallel", "parallel"]} '
+        f"ins({values} : {values_type}) outs({_empty(type, operands)} : {result}) {{ "
+        f"^bb0(%value: {element}, %unused: i32): {body} "
+        f"linalg.yield %place : i32 }} -> {result}"
+    )
+    return [operands.from_builtin(id, type)]
+
+
 def _elementwise(name: str) -> Primitive:
     """An op of the arith or math dialect, on operands of one type."""
 
@@ -227,6 +279,8 @@ BITCAST = Primitive("arith.bitcast", _bitcast)
 FENCE = Primitive("flow.tensor.clone", lambda op, operands: [fenced(op.args[0], operands)])
 HIDDEN = Primitive("util.optimization_barrier", _hidden)
 REDUCE = Primitive("explorer.reduce", _reduce)
+SCAN = Primitive("iree_linalg_ext.scan", _scan)
+SEARCH = Primitive("explorer.search", _search)
 GATHER_ROWS = Primitive("explorer.gather_rows", _gather_rows)
 PATCHES = Primitive("explorer.patches", _patches)
 DEPTHWISE = Primitive("explorer.depthwise", _depthwise)

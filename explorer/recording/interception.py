@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, redispatch_function
 
-from explorer.recording import rewrites, torch_private
+from explorer.recording import resizing, rewrites, torch_private
 from explorer.recording.tensor import LazyTensor
 from explorer.recording.tracer import Tracer
 
@@ -41,6 +41,11 @@ class Interception(TorchFunctionMode):
             function = rewrites.one_hot
         elif name == "_pad_packed_sequence":
             function = rewrites.pad_packed_sequence
+        elif self._tracer.symbols and function is torch.nn.functional.interpolate:
+            with self:  # so that the op which it chooses comes here too
+                return redispatch_function(function, types, args, kwargs)
+        elif self._tracer.symbols and not kwargs:
+            function = resizing.for_dynamic_sizes(name, args) or function
         if name in _RUN_USER_CODE:
             return function(*args, **kwargs)
         try:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from explorer.recording import torch_private, writes
+from explorer.recording import resizing, schemas, torch_private, writes
 from explorer.recording.geometry import Geometry
 from explorer.recording.tensor import storage_of
 
@@ -102,6 +103,40 @@ def _batch_norm(
     writes.assign(recorder, mean, new_mean)
     writes.assign(recorder, var, new_var)
     return tuple(results)
+
+
+REWRITES.update({op: functools.partial(resizing.record_nearest, op) for op in resizing.NEAREST})
+REWRITES.update({op: functools.partial(resizing.record_gradient, op) for op in resizing.GRADIENTS})
+
+
+def _max_pool_backward(rank: int, recorder: Recorder, gradient: Any, x: Any, *args: Any) -> Any:
+    """Its lowering looks for each index in that index's own window. Those that no such pooling
+    has given may point anywhere, so they are scattered. Eager skips an index of -1."""
+    *window, chosen = args
+    name = f"max_pool{rank}d_with_indices"
+    result = recorder.call(getattr(aten, f"{name}_backward").default, (gradient, x, *args), {})
+    forward, node = getattr(aten, name).default, recorder.value(chosen).node
+    if node is not None and node.target is forward:
+        pooled, *its_window = schemas.bind(forward, node.args, node.kwargs).values()
+        if pooled.type.shape == Geometry.of(x).shape and _same_options(its_window, window, rank):
+            return result
+    places, shares = chosen.flatten(-rank), gradient.flatten(-rank)
+    skipped = places == -1
+    flat = x.new_zeros(x.shape).flatten(-rank)
+    flat = flat.scatter_add(-1, places.masked_fill(skipped, 0), shares.masked_fill(skipped, 0))
+    return writes.assign(recorder, result, flat.view(x.shape))
+
+
+def _same_options(ours: Sequence[Any], theirs: Sequence[Any], rank: int) -> bool:
+    def per_axis(option: Any) -> list[Any]:
+        listed = list(option) if isinstance(option, list | tuple) else [option]
+        return listed * rank if len(listed) == 1 else listed
+
+    return list(map(per_axis, ours)) == list(map(per_axis, theirs))
+
+
+REWRITES[aten.max_pool2d_with_indices_backward.default] = functools.partial(_max_pool_backward, 2)
+REWRITES[aten.max_pool3d_with_indices_backward.default] = functools.partial(_max_pool_backward, 3)
 
 
 @_rewrites(aten.as_strided_copy.default)

@@ -18,6 +18,7 @@ from explorer.lowering.rules import (
     movement,
     pooling,
     reductions,
+    resizing,
 )
 from explorer.lowering.rules.registry import RULES, aten
 from explorer.recording import host, schemas, torch_private
@@ -31,6 +32,7 @@ __all__ = [
     "movement",
     "pooling",
     "reductions",
+    "resizing",
 ]
 
 # IREE has no f64 routines for these: it either fails to link or rounds through f32.

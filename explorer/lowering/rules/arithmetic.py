@@ -24,7 +24,7 @@ from explorer.lowering.primitives import (
     SHIFT_RIGHT,
     float_comparison,
 )
-from explorer.lowering.rules import tuned
+from explorer.lowering.rules import chunks, tuned
 from explorer.lowering.rules.registry import RULES, Tensor, aten, prefer_decomposition, rule
 from explorer.recording import torch_private
 
@@ -354,6 +354,8 @@ for _packets, _function in (
 
 @rule(aten.mm.default, aten.bmm.default)
 def _product(a: Tensor, b: Tensor) -> Tensor:
+    if chunks.is_deep(a.shape[-1], a.dtype):
+        return chunks.deep_product(a, b)
     if a.is_floating_point():
         product = tuned.product(a, b)
         return NotImplemented if product is None else product

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 
 from explorer.lowering.expansion import native, on_vulkan, result_types, torch_shape
 from explorer.lowering.primitives import DEPTHWISE
-from explorer.lowering.rules import tuned
+from explorer.lowering.rules import chunks, tuned
 from explorer.lowering.rules.registry import Tensor, aten, positions, rule
 from explorer.lowering.rules.windows import Ints, pad, patches_of, per_axis
 
@@ -51,12 +52,13 @@ def _plain(x: Tensor, weight: Tensor, stride: Ints, dilation: Ints, groups: int)
         (x.shape[2 + d] - dilation[d] * (kernel[d] - 1) - 1) // stride[d] + 1 for d in range(rank)
     ]
     shape = [x.shape[0], weight.shape[0], *counts]
+    is_direct = rank == 2 and not chunks.is_deep(math.prod(weight.shape[1:]), x.dtype)
     if (
-        rank == 2
+        is_direct
         and (y := tuned.convolution(x, weight, stride, dilation, groups, counts)) is not None
     ):
         return y
-    if rank == 2 and x.is_floating_point() and groups in (1, x.shape[1]):
+    if is_direct and x.is_floating_point() and groups in (1, x.shape[1]):
         for d in range(rank):
             if type(counts[d]) is int and counts[d] == 1:  # IREE fails on rows that no window reads
                 x = x.narrow(2 + d, 0, dilation[d] * (kernel[d] - 1) + 1)

@@ -12,14 +12,14 @@ from typing import Any
 import torch
 
 from explorer.errors import OutOfRangeError
+from explorer.lowering.dtypes import widened
 from explorer.lowering.expansion import CannotLower, check, native, result_types, torch_shape
-from explorer.lowering.primitives import GATHER_ROWS, SCATTER_ROWS
+from explorer.lowering.primitives import GATHER_ROWS, SCATTER_ROWS, SEARCH
 from explorer.lowering.rules.registry import (
     Tensor,
     aten,
     fence,
     positions,
-    prefer_decomposition,
     rule,
 )
 
@@ -262,12 +262,19 @@ def _searchsorted(
     side: str = "",
     sorter: Tensor = None,
 ) -> Tensor:
-    """Counting needs no order, so `sorter` does not matter."""
-    if sequence.dim() > 1:
-        sequence = sequence.unsqueeze(-2)
-    x = x.unsqueeze(-1) if isinstance(x, torch.Tensor) else x
-    beyond = sequence > x if right or side == "right" else sequence >= x
-    return (~beyond).sum(-1)
+    """Eager's very search, so that a NaN or a sequence out of order misleads it alike."""
+    if sequence.numel() == 0:
+        return torch.zeros(torch_shape(result_types()[0]))
+    dtype = torch.result_type(sequence, x)
+    x = x if isinstance(x, torch.Tensor) else torch.scalar_tensor(x, dtype=dtype)
+    if sorter is not None:
+        sequence = sequence.gather(-1, sorter)
+    rows = math.prod(sequence.shape[:-1])
+    columns = x.shape[-1] if sequence.dim() > 1 else x.numel()
+    sequence = sequence.to(dtype).to(widened(dtype)).reshape(rows, sequence.shape[-1])
+    x = x.to(dtype).to(widened(dtype)).reshape(rows, columns)
+    is_right = right or side == "right"
+    return native(SEARCH, fence(sequence), x, is_right, shape=x.shape, dtype=torch.int32)
 
 
 @rule(aten.bucketize.Tensor, aten.bucketize.Scalar)
@@ -275,4 +282,17 @@ def _bucketize(x: Any, boundaries: Tensor, **options: Any) -> Tensor:
     return _searchsorted(boundaries, x, **options)
 
 
-prefer_decomposition(aten.embedding_dense_backward.default)
+@rule(aten.embedding_dense_backward.default)
+def _embedding_gradient(
+    gradient: Tensor, ids: Tensor, count: Any, padding: Any, scale_by_frequency: bool
+) -> Tensor:
+    """Eager passes over the padding, and any id that is out of range."""
+    ids = ids.reshape(-1).long()
+    rows = gradient.reshape(ids.shape[0], gradient.shape[-1])
+    is_used = (ids >= 0) & (ids < count) & (ids != padding)
+    ids = torch.where(is_used, ids, 0)
+    if scale_by_frequency:
+        uses = scatter_rows(rows.new_zeros(count), [ids], is_used, "sum")
+        rows = rows / aten._unsafe_index(uses, [ids]).unsqueeze(1)
+    rows = torch.where(is_used.unsqueeze(1), rows, 0)
+    return scatter_rows(rows.new_zeros(count, rows.shape[1]), [ids], rows, "sum")

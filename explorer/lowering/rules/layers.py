@@ -168,6 +168,7 @@ RULES[aten._assert_tensor_metadata.default] = lambda *args, **kwargs: None  # ch
 
 prefer_decomposition(
     aten._log_softmax.default,
+    aten._native_batch_norm_legit.no_stats,
     aten.native_layer_norm.default,
     aten.native_layer_norm_backward.default,
     aten.native_group_norm.default,

@@ -229,12 +229,16 @@ def _repeat(x: Tensor, counts: list[Any]) -> Tensor:
 @rule(aten.constant_pad_nd.default)
 def _pad(x: Tensor, pad: list[Any], value: Any = 0) -> Tensor:
     for i, (before, after) in enumerate(zip(pad[::2], pad[1::2], strict=True)):
-        x = aten.slice(x, -1 - i, max(-before, 0), x.shape[-1 - i] + min(after, 0))
-    grow = [max(n, 0) for n in pad]
+        if before < 0 or after < 0:
+            x = aten.slice(x, -1 - i, max(-before, 0), x.shape[-1 - i] + min(after, 0))
+    grow = [0 if n < 0 else n for n in pad]
     value = float(value) if x.is_floating_point() else int(value)
     if x.numel() == 0:
         return _filled(value)
-    return aten.constant_pad_nd(x, grow, value) if any(grow) else x
+    if all(isinstance(n, int) and n == 0 for n in grow):
+        return x
+    shape = torch_shape(result_types()[0])
+    return native(aten.constant_pad_nd.default, x, grow, value, shape=shape, dtype=x.dtype)
 
 
 def _places(size: Any, stride: Any, offset: Any) -> Tensor:

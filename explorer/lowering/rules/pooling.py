@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from explorer.lowering.expansion import native, result_types, torch_shape
 from explorer.lowering.rules.registry import RULES, Tensor, aten, fence, positions, rule
@@ -222,7 +223,7 @@ def _adaptive_average(x: Tensor, sizes: Ints, counts: Ints, backward: bool) -> T
         x = x.movedim(dim, -1)
         if backward:
             x = torch.where(members, (x / lengths).unsqueeze(-1), 0).sum(-2)
-        elif size % count == 0:
+        elif statically_known_true(size % count == 0):
             x = x.unflatten(-1, (count, size // count)).mean(-1)
         else:
             x = torch.where(members, x.unsqueeze(-2), 0).sum(-1) / lengths

@@ -7,11 +7,14 @@ from typing import Any
 
 import torch
 
-from explorer.lowering.expansion import CannotLower, native, result_types
-from explorer.lowering.primitives import REDUCE
+from explorer.lowering.expansion import CannotLower, device_has, native, on_vulkan, result_types
+from explorer.lowering.primitives import REDUCE, SCAN
+from explorer.lowering.rules.chunks import in_chunks
 from explorer.lowering.rules.registry import Tensor, aten, fence, positions, rule
 
 _LONGEST_SUM, _STAGE = 8192, 512
+_PRODUCT_IN_ORDER = 32  # eager multiplies fewer factors one after another
+_LONGEST_DYNAMIC_SCAN = 2**31
 _LONGEST_SORT = 2048  # ranking by comparison takes the square of the length
 
 
@@ -24,8 +27,15 @@ def _reduce(how: str, x: Tensor, dim: Any) -> Tensor:
     """The reduced dimensions are dropped; a rule's result is reshaped to the op's by itself."""
     dims = [d for d in _dims(x, dim) if not (isinstance(x.shape[d], int) and x.shape[d] == 1)]
     count = math.prod(x.shape[d] for d in dims)
-    if how == "sum" and x.is_floating_point() and isinstance(count, int) and count > _LONGEST_SUM:
-        return _sum_in_stages(x, dims)
+    if how == "sum" and x.dtype == torch.float32:
+        if not isinstance(count, int):
+            return _of_any_length(how, x, dims)
+        if count > _LONGEST_SUM:
+            return _sum_in_stages(x, dims)
+    return _in_one_pass(how, x, dims)
+
+
+def _in_one_pass(how: str, x: Tensor, dims: list[int]) -> Tensor:
     shape = [size for d, size in enumerate(x.shape) if d not in dims]
     return native(REDUCE, x, how, dims, shape=shape, dtype=x.dtype) if dims else x
 
@@ -40,6 +50,22 @@ def _sum_in_stages(x: Tensor, dims: list[int]) -> Tensor:
     return _reduce("sum", _reduce("sum", x.unflatten(last, (-1, _STAGE)), last + 1), dims)
 
 
+def _of_any_length(how: str, x: Tensor, dims: list[int]) -> Tensor:
+    """An accumulator in f64 needs no more kernels, which a short sum would pay for too."""
+    if device_has(torch.float64):
+        return _in_one_pass(how, x.double(), dims).to(x.dtype)
+    x = _flattened(x, dims)
+    for _ in range(2):
+        x = in_chunks(x, x.dim() - 1, _STAGE, fill=int(how == "prod"))
+        x = _in_one_pass(how, x, [x.dim() - 1])
+    return _in_one_pass(how, x, [x.dim() - 1])
+
+
+def _flattened(x: Tensor, dims: list[int]) -> Tensor:
+    """With those dimensions as one, at the end."""
+    return x.movedim(dims, list(range(-len(dims), 0))).flatten(-len(dims))
+
+
 def _count(x: Tensor, dim: Any) -> Any:
     return math.prod(x.shape[d] for d in _dims(x, dim))
 
@@ -51,7 +77,13 @@ def _sum(x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
 
 @rule(aten.prod.default, aten.prod.dim_int)
 def _prod(x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
-    return _reduce("prod", x.to(result_types()[0].dtype), dim)
+    """Whether a product overflows before it meets a zero depends on the order of its factors."""
+    x, count = x.to(result_types()[0].dtype), _count(x, dim)
+    if not x.is_floating_point() or x.dim() == 0:
+        return _reduce("prod", x, dim)
+    if isinstance(count, int) and count < _PRODUCT_IN_ORDER:
+        return _scan_in_order("prod", _flattened(x, _dims(x, dim)), -1)[..., -1]
+    return _of_any_length("prod", x, _dims(x, dim))
 
 
 @rule(aten.amax.default, aten.max.default)
@@ -125,7 +157,7 @@ def _scan(combine: Any, x: Tensor, dim: int) -> Tensor:
         return x
     size = x.shape[dim]
     steps = torch.arange(size)
-    longest = size if isinstance(size, int) else _longest_dynamic(size)
+    longest = size if isinstance(size, int) else _LONGEST_DYNAMIC_SCAN
     for bit in range((longest - 1).bit_length()):
         earlier = aten._unsafe_index(
             x, [None] * (dim % x.dim()) + [(steps - (1 << bit)).clamp_min(0)]
@@ -134,21 +166,36 @@ def _scan(combine: Any, x: Tensor, dim: int) -> Tensor:
     return x
 
 
-def _longest_dynamic(size: Any) -> int:
-    limit = 1 << 16
-    if size > limit:  # the comparison becomes a condition on the size
-        raise CannotLower("it scans a dynamic dimension that is too long")
-    return limit
+def _scan_in_order(how: str, x: Tensor, dim: int) -> Tensor:
+    if x.dim() == 0:
+        return x
+    moved = x.movedim(dim, -1)
+    rows = fence(moved.reshape(math.prod(moved.shape[:-1]), moved.shape[-1]))
+    scanned = fence(native(SCAN, rows, how, shape=rows.shape, dtype=x.dtype))
+    return scanned.view(moved.shape).movedim(-1, dim)
+
+
+def _as_eager_accumulates(x: Tensor) -> Tensor:
+    x = x.to(result_types()[0].dtype)
+    return x.double() if x.is_floating_point() and device_has(torch.float64) else x
 
 
 @rule(aten.cumsum.default)
 def _cumsum(x: Tensor, dim: int) -> Tensor:
-    return _scan(torch.add, x.to(result_types()[0].dtype), dim)
+    x = _as_eager_accumulates(x)
+    is_fixed = x.dim() == 0 or isinstance(x.shape[dim], int)
+    if x.dtype == torch.float32 or (on_vulkan() and is_fixed):
+        return _scan(torch.add, x, dim)
+    return _scan_in_order("sum", x, dim)
 
 
 @rule(aten.cumprod.default)
 def _cumprod(x: Tensor, dim: int) -> Tensor:
-    return _scan(torch.mul, x.to(result_types()[0].dtype), dim)
+    """In any other order, the factors after a zero could overflow, and give NaN with it."""
+    x = _as_eager_accumulates(x)
+    if x.dtype == torch.float32:
+        raise CannotLower("eager multiplies in f64, which the device lacks")
+    return _scan_in_order("prod", x, dim)
 
 
 @rule(aten.logcumsumexp.default, aten._logcumsumexp.default)
@@ -156,18 +203,24 @@ def _logcumsumexp(x: Tensor, dim: int) -> Tensor:
     return _scan(torch.logaddexp, x, dim)
 
 
-def _running(extreme: Any) -> Any:
+def _running_extreme(how: str, x: Tensor, dim: int) -> Tensor:
+    if on_vulkan() and isinstance(x.shape[dim], int):
+        return _scan(torch.maximum if how == "amax" else torch.minimum, x, dim)
+    return _scan_in_order(how, x, dim)
+
+
+def _running(how: str) -> Any:
     def values_and_places(x: Tensor, dim: int) -> Tensor:
         x = torch.atleast_1d(x)
-        values = _scan(extreme, x, dim)
+        values = _running_extreme(how, x, dim)
         places = torch.where(_same(x, values), positions(x.shape[dim], dim, x.dim()), 0)
-        return values, _scan(torch.maximum, places, dim)
+        return values, _running_extreme("amax", places, dim)
 
     return values_and_places
 
 
-rule(aten.cummax.default)(_running(torch.maximum))
-rule(aten.cummin.default)(_running(torch.minimum))
+rule(aten.cummax.default)(_running("amax"))
+rule(aten.cummin.default)(_running("amin"))
 
 
 # Sorting

@@ -1,0 +1,44 @@
+"""Cuts a long dimension into chunks, so that no accumulator takes enough terms to drift."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from explorer.lowering.expansion import native
+from explorer.lowering.rules.registry import Tensor, aten
+
+DEEPEST_PRODUCT = 32768  # past this, one f32 accumulator can be off by more than 1 in 3,000
+_CHUNK = 4096
+
+
+def in_chunks(x: Tensor, dim: int, longest: int, fill: Any = 0) -> Tensor:
+    """[..., n, ...] -> [..., chunks, length, ...], with little padding however short it is."""
+    size = x.shape[dim]
+    if isinstance(size, int):
+        chunks = -(-size // longest)
+        length = -(-size // chunks)
+    else:  # neither may be 1, or PyTorch would hold the program to that
+        chunks = size // longest + 2
+        length = size // chunks + 2
+    padding = [0, 0] * (x.dim() - 1 - dim) + [0, chunks * length - size]
+    before, after = x.shape[:dim], x.shape[dim + 1 :]
+    shape = [*before, chunks * length, *after]
+    x = native(aten.constant_pad_nd.default, x, padding, fill, shape=shape, dtype=x.dtype)
+    shape = [*before, chunks, length, *after]
+    return native(aten.view.default, x, shape, shape=shape, dtype=x.dtype)
+
+
+def is_deep(depth: Any, dtype: torch.dtype) -> bool:
+    return dtype == torch.float32 and (not isinstance(depth, int) or depth > DEEPEST_PRODUCT)
+
+
+def deep_product(a: Tensor, b: Tensor) -> Tensor:
+    """Of two matrices or two batches of them: a batch of shallow products, summed."""
+    if a.dim() == 2 and not isinstance(a.shape[1], int):
+        return torch.bmm(a[None], b[None])  # whose rule does not cut its own chunks again
+    a = in_chunks(a, a.dim() - 1, _CHUNK).transpose(-3, -2)
+    b = in_chunks(b, b.dim() - 2, _CHUNK)
+    shape = [*a.shape[:-1], b.shape[-1]]
+    return torch.bmm(a.flatten(0, -3), b.flatten(0, -3)).view(shape).sum(-3)
