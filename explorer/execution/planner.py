@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from explorer.compiler.binaries import Binary, Rejected, compile_mlir
+from explorer.compiler.bindings import fits_bindings
 from explorer.compiler.targets import Target
 from explorer.errors import CompileError, FallbackWarning
 from explorer.execution import blame, tiers
@@ -17,6 +18,7 @@ from explorer.execution.plan import CompiledSegment, HostSegment, Options, Plan
 from explorer.execution.tiers import Assignment, LiftedNumbers
 from explorer.graph import Graph, Kind, Op, Sizes, Tier, signature
 from explorer.lowering import printer
+from explorer.lowering.fan_in import with_fan_in_of
 from explorer.lowering.lower import Lowering
 from explorer.lowering.workarounds import with_workarounds
 from explorer.recording import torch_private
@@ -26,6 +28,8 @@ from explorer.runtime.devices import Device
 
 # The compiler's complaint about each op signature that it has refused, for each target.
 _rejected: dict[Target, dict[Any, str]] = collections.defaultdict(dict)
+# How many tensors may be fused, tried in turn while a kernel has more than the runtime can bind.
+_FAN_INS = (12, 4, 1)
 
 
 class _Replan(Exception):
@@ -128,6 +132,12 @@ def _segment(
     graph = with_workarounds(graph, device.target.device)
     try:
         binary = _compile(graph, device.target, options.optimize, refused, known)
+        for most in _FAN_INS:
+            fenced = with_fan_in_of(graph, most)
+            if (fenced is graph and most == _FAN_INS[0]) or fits_bindings(binary, device.target):
+                break
+            graph = fenced
+            binary = _compile(graph, device.target, options.optimize, refused, known)
     except CompileError as error:
         raise CompileError(
             f"{error}\nIt was compiling the ops from:\n{graph.ops[0].source.excerpt()}"

@@ -1,0 +1,49 @@
+"""Fences that keep IREE from fusing more tensors into one kernel than a kernel may be given."""
+
+from __future__ import annotations
+
+import collections
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from explorer.graph import Graph, Op, Value
+from explorer.lowering.primitives import FENCE, REDUCE
+
+aten: Any = torch.ops.aten
+
+_COPIED = (FENCE, aten.cat.default)  # each of their operands has a kernel of its own
+_STORED = (*_COPIED, REDUCE, aten.mm.default, aten.bmm.default, aten.convolution.default)
+
+
+def with_fan_in_of(graph: Graph, most: int) -> Graph:
+    """A graph in which at most about `most` tensors lie behind each op, up to the nearest fences.
+
+    It takes every op to be fused with all that it can reach, so IREE's kernels have no more.
+    """
+    uses = collections.Counter((*graph.outputs, *(x for op in graph.ops for x in op.operands)))
+    uses.update(graph.outputs)
+    behind = {value: frozenset({value}) for value in graph.inputs}
+    fenced: dict[Value, Value] = {}
+    ops: list[Op] = []
+
+    def reach(op: Op) -> frozenset[Value]:
+        return frozenset().union(*(behind[fenced.get(x, x)] for x in op.operands))
+
+    for op in graph.ops:
+        fusible = () if op.target in _COPIED else op.operands
+        for operand in sorted(fusible, key=lambda x: -len(behind[x])):
+            if len(behind[operand]) < 2 or len(reach(op)) <= most:
+                break
+            if operand not in fenced:
+                fenced[operand] = copy = Value(operand.type)
+                behind[copy] = frozenset({copy})
+                fence = replace(op, name=FENCE.name, target=FENCE, args=(operand,), kwargs={})
+                ops.append(replace(fence, results=(copy,), absent=()))
+        ops.append(op.with_operands(lambda x: fenced.get(x, x)))
+        read = frozenset() if op.target in _COPIED else reach(op)
+        for result in op.results:
+            is_stored = uses[result] > 1 or op.target in _STORED
+            behind[result] = read | {result} if is_stored else read
+    return replace(graph, ops=tuple(ops)) if fenced else graph
