@@ -1,20 +1,24 @@
 """Seeded random programs of ops, views, writes and steps, checked against eager.
 
 Every tensor holds small whole numbers, whatever its dtype, so results must be equal exactly.
-Run this file for a long sweep.
+Run this file for a long sweep of these and the other kinds of random program.
 """
 
 import argparse
-import faulthandler
+import collections
 import random
 import sys
 import warnings
+from dataclasses import astuple
 
+import sweeping
 import torch
 from oracle import assert_close, assert_like_eager, watch_inputs
+from random_shapes import Refused, check_shapes
 from random_sharing import check_sharing
 from torch.nn import functional as F
 
+import explorer
 from explorer import lazy
 
 DTYPES = [torch.float32] * 4 + [torch.int64, torch.bool, torch.int32, torch.uint8, torch.int8]
@@ -155,24 +159,47 @@ def check_lazy(seed, device):
         lazy.shutdown()
 
 
-KINDS = (check_traced, check_lazy, check_sharing)
-CHECKS = [(check, device) for device in ("cpu", "vulkan") for check in KINDS]
+# A seed chooses one of these in turn. The cheap and the fruitful come up more often.
+KINDS = (
+    *(check_shapes, check_traced, check_shapes, check_lazy, check_shapes, check_sharing),
+    *[check_shapes] * 4,
+)
 
-if __name__ == "__main__":
+
+def outcome_of(case):
+    """Of a case such as "cpu 7": right, refused or wrong, and the details."""
+    device, seed = case.split()
+    check = KINDS[int(seed) % len(KINDS)]
+    try:
+        check(int(seed), device)
+    except Refused as refusal:
+        return "refused", " ".join(str(refusal).split())[:200]
+    except Exception as error:
+        return "wrong", f"{check.__name__}: {error!r:.400}"
+    return "right", ""
+
+
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", action="append", help="default: cpu and vulkan")
     parser.add_argument("--first", type=int, default=100, help="the first seed")
-    parser.add_argument("--count", type=int, default=600)
-    options, failures = parser.parse_args(), 0
+    parser.add_argument("--count", type=int, default=300, help="of programs on each device")
+    sweeping.add_arguments(parser)
+    options, counts = parser.parse_args(), collections.Counter()
     torch.set_num_threads(1)
     watch_inputs()
     warnings.simplefilter("ignore")
-    for seed in range(options.first, options.first + options.count):
-        check, device = CHECKS[seed % len(CHECKS)]
-        faulthandler.dump_traceback_later(300, exit=True)  # a hang is a failure too
-        try:
-            check(seed, device)
-        except Exception as error:
-            failures += 1
-            print(f"seed {seed}, {check.__name__} on {device}: {error!r:.400}", flush=True)
-    print(f"{options.count} programs, {failures} failed")
-    sys.exit(bool(failures))
+    explorer.trace(torch.sin, explorer.dynamic(torch.ones(2), 0)).to_string()  # imports, once
+    seeds = range(options.first, options.first + options.count)
+    cases = [f"{device} {seed}" for device in options.device or ("cpu", "vulkan") for seed in seeds]
+    for case, result in sweeping.run(outcome_of, cases, options):
+        outcome, details = astuple(result) if isinstance(result, sweeping.Stopped) else result
+        counts[outcome] += 1
+        if outcome != "right":
+            print(f"{case}: {outcome}: {details}", flush=True)
+    print(f"{len(cases)} programs: {', '.join(f'{n} {name}' for name, n in counts.items())}")
+    return bool(counts.keys() - {"right", "refused"})
+
+
+if __name__ == "__main__":
+    sys.exit(main())
