@@ -15,6 +15,7 @@ from torch._subclasses import FakeTensorMode
 from torch.nn import functional as F
 
 import explorer
+from explorer.recording.torch_private import quiet_inference
 
 SHORT = (1, 1, 2, 3, 3, 5, 7, 9, 13, 17, 31, 33, 65, 129, 257)  # primes, and one past a tile
 LONG = (1025, 8193, 32771, 65537, 70001, 131101)
@@ -266,7 +267,7 @@ def program_of(seed):
 
 def _size_of(step, x):
     """Found without the memory that it would take."""
-    with FakeTensorMode(allow_non_fake_inputs=True) as mode:
+    with FakeTensorMode(allow_non_fake_inputs=True) as mode, quiet_inference():
         return step(mode.from_tensor(x)).numel()
 
 
