@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from explorer.graph import Graph, Op, TensorType, Value
+from explorer.lowering.crossed_reads import crossed_reads
 from explorer.lowering.kernel_function import KernelFunction
 from explorer.lowering.primitives import DEPTHWISE, FENCE, HIDDEN, REDUCE, SCATTER_ROWS
 from explorer.recording import schemas
@@ -33,6 +34,8 @@ Disguise = Callable[[Value, Op], list[Op]]
 
 def with_workarounds(graph: Graph, device: str) -> Graph:
     graph = _disguised(graph, _constant_terms(graph), _plus_hidden_zero)
+    graph = _disguised(graph, _constant_slices(graph), _copied)
+    graph = _disguised(graph, crossed_reads(graph, _REDUCING), _fenced)
     graph = _disguised(graph, _shared_destinations(graph), _copied)
     graph = _disguised(graph, _copies_beside_sources(graph), _fenced)
     graph = _disguised(graph, _shared_beginnings(graph), _copied)
@@ -45,12 +48,28 @@ def with_workarounds(graph: Graph, device: str) -> Graph:
 
 def _constant_terms(graph: Graph) -> Iterator[Use]:
     """MLIR's vectorizer adds a constant once where a reduction should add it n times."""
-    varying = set(graph.inputs)
+    varying = _varying(graph)
     for op in graph.ops:
         if op.target is REDUCE and op.args[1] in ("sum", "prod") and op.args[0] not in varying:
             yield op, 0
+
+
+def _constant_slices(graph: Graph) -> Iterator[Use]:
+    """IREE merges the fills of two neighbouring slices, and fails if the later one lies first."""
+    varying, producers = _varying(graph), graph.producers()
+    for op in graph.ops:
+        if op.target is aten.slice_scatter.default and op.args[1] not in varying:
+            earlier = producers.get(op.args[0])
+            if earlier and earlier.target is op.target and earlier.args[1] not in varying:
+                yield op, 1
+
+
+def _varying(graph: Graph) -> set[Value]:
+    varying = set(graph.inputs)
+    for op in graph.ops:
         if _surely_varies(op, varying):
             varying.update(op.results)
+    return varying
 
 
 def _surely_varies(op: Op, varying: set[Value]) -> bool:

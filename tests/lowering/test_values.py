@@ -197,3 +197,20 @@ def test_products_and_pools_of_widened_tensors(device, dtype):
     shapes = (1, 9, 5, 8), (8, 8), (1, 9, 5, 8)
     tensors = [torch.randint(4, shape).to(dtype) for shape in shapes]
     assert_like_eager(model, *tensors, torch.randint(3, (1, 9, 6, 12)).float(), device=device)
+
+
+def test_a_reduction_that_is_read_along_two_axes(device):
+    def model(x, y, z):
+        sums, peaks, means = x.sum(1), y.amax(1, keepdim=True).relu(), z.mean(1)
+        return sums[:, None] - sums, peaks @ peaks.T, (z * means[:, None]).amax(1) + means[:, None]
+
+    assert_like_eager(model, torch.rand(4, 6), torch.rand(5, 3), torch.rand(7, 7), device=device)
+
+
+def test_equal_constants_written_backwards_side_by_side(device):
+    def model(x):
+        y = x + 1
+        y[3], y[2] = 2.0, 2.0
+        return y @ x
+
+    assert_like_eager(model, torch.rand(4, 4), device=device)

@@ -354,6 +354,8 @@ for _packets, _function in (
 
 @rule(aten.mm.default, aten.bmm.default)
 def _product(a: Tensor, b: Tensor) -> Tensor:
+    if type(a.shape[-1]) is int and a.shape[-1] == 1:  # as IREE would, unseen by our workarounds
+        return a * b
     if chunks.is_deep(a.shape[-1], a.dtype):
         return chunks.deep_product(a, b)
     if a.is_floating_point():
