@@ -161,8 +161,8 @@ def check_lazy(seed, device):
 
 # A seed chooses one of these in turn. The cheap and the fruitful come up more often.
 KINDS = (
-    *(check_shapes, check_traced, check_shapes, check_lazy, check_shapes, check_sharing),
-    *[check_shapes] * 4,
+    *(check_traced, check_lazy, check_sharing),
+    *[check_shapes] * 17,
 )
 
 

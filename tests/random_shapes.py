@@ -99,6 +99,20 @@ def reduce(draw, x):
     )
 
 
+def pairs(draw, x):
+    """Reads one reduction in two ways."""
+    dim, reduction = _dim(draw, x), draw.choice([torch.sum, torch.amax])
+    combine = draw.choice(
+        [
+            lambda x, y: y - 2 * y.transpose(dim, dim - 1),
+            lambda x, y: y.transpose(dim, -1) + (x * y).amin(dim, keepdim=True),
+            lambda x, y: x * y + y.flip(dim - 1),
+            lambda x, y: (y * y.transpose(dim, 0)).sum(dim - 1),
+        ]
+    )
+    return lambda x: combine(x.float(), reduction(x.float(), dim, keepdim=True).clamp_max(99))
+
+
 def index(draw, x):
     dim, edges = _dim(draw, x), _numbers(draw, [draw.choice(SHORT)]).sort().values
 
@@ -217,7 +231,7 @@ def blend(draw, x):
     )
 
 
-EXACT = [pointwise, move, reduce, reduce, index, many, product]
+EXACT = [pointwise, move, reduce, reduce, pairs, index, many, product]
 EXACT += [convolve, convolve, convolve, pool, resize, resize, gradient]
 ROUNDING = [statistic, blend]
 

@@ -80,11 +80,19 @@ class Symbols(torch_private.ShapeEnv):
             return combine(self._only_rules_out_tiny_sizes(part) for part in relation.args)
         if isinstance(relation, sympy.Ne) and {0, 1} & set(relation.args):
             return True
-        from_two = {s: sympy.Dummy(integer=True, nonnegative=True) + 2 for s in self.examples}
-        shifted = relation.xreplace(from_two)
-        if shifted.is_Relational:
-            shifted = shifted.func(sympy.expand(shifted.lhs - shifted.rhs), 0)
-        return shifted is sympy.true
+        parts, sizes = list(sympy.preorder_traversal(relation)), list(self.examples)
+        sizes += [x for x in parts if type(x).__name__ == "TruncToInt"]  # resized dimensions
+        in_strides = [x for x in parts if type(x).__name__ == "Max" and 1 in x.args]
+        return _holds_from_two(relation, sizes) or (
+            bool(in_strides) and _holds_from_two(relation, sizes + in_strides)
+        )
+
+
+def _holds_from_two(relation: Any, sizes: list[Any]) -> bool:
+    shifted = relation.xreplace({s: sympy.Dummy(integer=True, nonnegative=True) + 2 for s in sizes})
+    if shifted.is_Relational:
+        shifted = shifted.func(sympy.expand(shifted.lhs - shifted.rhs), 0)
+    return shifted is sympy.true
 
 
 def fixed_symbol(condition: Condition) -> sympy.Symbol | None:

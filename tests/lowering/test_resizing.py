@@ -75,6 +75,6 @@ def test_a_dynamic_image(mode, device):
 
     program = explorer.trace(model, dynamic(torch.rand(1, 2, 11, 13), 2, 3))
     program = program.compile(device, strict=True)
-    for size in (3, 2), (20, 41), (100, 26):  # in f64, 20 * 1.15 is 23 and 100 * 1.15 is not 115
+    for size in (1, 2), (20, 41), (100, 26):  # in f64, 20 * 1.15 is 23 and 100 * 1.15 is not 115
         x = torch.rand(1, 2, *size)
         assert_close(program(x), model(x))
