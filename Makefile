@@ -1,7 +1,7 @@
 BIN := .venv/bin
 ENVIRONMENT := .venv/.built
 
-.PHONY: lab test lint install-check conformance fuzz bench gallery screenshots course
+.PHONY: lab test lint install-check conformance refusals fuzz bench gallery screenshots course
 
 lab: $(ENVIRONMENT)
 	$(BIN)/jupyter lab notebooks/01-first-look.ipynb $(LAB_FLAGS)
@@ -20,6 +20,9 @@ install-check:
 
 conformance: $(ENVIRONMENT)
 	PYTHONPATH=tests $(BIN)/python tests/conformance/sweep.py --table docs/conformance.md $(SWEEP_FLAGS)
+
+refusals: $(ENVIRONMENT)
+	PYTHONPATH=tests $(BIN)/python tests/conformance/refusals.py $(SWEEP_FLAGS)
 
 fuzz: $(ENVIRONMENT)
 	$(BIN)/python tests/random_programs.py

@@ -68,6 +68,7 @@ class Registration:
             if not schemas.out_arguments(op):
                 library.impl(op, functools.partial(_record, self._recorder, op), "Lazy")
         library.impl("one_hot", rewrites.one_hot, "AutogradLazy")
+        library.impl("max_pool1d", rewrites.max_pool1d, "AutogradLazy")
 
     def _patch(self, owner: Any, name: str, replace: Callable[[Any], Any]) -> None:
         original = getattr(owner, name)

@@ -52,6 +52,8 @@ class Hardware(Protocol):
 
 
 class _Expander(Recorder):
+    is_users = False
+
     def __init__(self, op: Op, hardware: Hardware, symbols: Symbols | None) -> None:
         super().__init__()
         self.op, self.hardware, self.symbols = op, hardware, symbols

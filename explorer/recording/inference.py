@@ -6,15 +6,16 @@ import functools
 import threading
 from collections.abc import Mapping
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
-from explorer.graph import Source, exact, is_symbolic, leaves, map_arguments, resolve
-from explorer.recording import misfits, torch_private
+from explorer.graph import Source, exact, is_symbolic, leaves, map_arguments, map_leaves, resolve
+from explorer.recording import misfits, rehearsal, schemas, torch_private
 from explorer.recording.geometry import Geometry
 from explorer.recording.host import as_nested
 from explorer.recording.memo import Memo
+from explorer.recording.rehearsal import Call, Shared
 from explorer.recording.symbols import Symbols
 
 # They compare sizes with thresholds only to pick the library that eager would call.
@@ -40,6 +41,45 @@ def infer(
     key = (target, exact_args, tuple(exact_kwargs.items()), torch.get_default_dtype())
     found = _cache.get(key)
     return _cache.keep(key, _infer(target, args, kwargs, None)) if found is None else found
+
+
+def confirm(
+    target: Any, args: Any, kwargs: Mapping[str, Any], results: Any, symbols: Symbols | None
+) -> None:
+    """Raises if eager refuses a call that `infer` has given `results` for."""
+    call = _call(target, args, kwargs, symbols)
+    if error := _refusal(call, results, symbols):
+        _settle(call, error)
+
+
+def confirm_call(
+    op: Any, args: Any, kwargs: Mapping[str, Any], results: Any, symbols: Symbols | None
+) -> None:
+    """`confirm`, for an op that takes no indices or counts."""
+    if error := _refusal(_call(op, args, kwargs, symbols), results, symbols):
+        raise error
+
+
+def confirm_write(
+    op: Any, args: Any, kwargs: Mapping[str, Any], results: Any, symbols: Symbols | None
+) -> None:
+    """Raises if eager would compute the `results`, but not write them where `op` does."""
+    call = _call(op, args, kwargs, symbols)
+    if error := _refusal(call, results, symbols):
+        twin = Call(schemas.functional_twin(op), call.args, schemas.without_outs(op, call.kwargs))
+        if not _refusal(twin, results, symbols):
+            raise error
+
+
+def confirm_overlap(op: Any, args: Any, kwargs: Mapping[str, Any], symbols: Symbols | None) -> None:
+    """Raises if eager refuses the way in which the `Shared` arguments lie in their storage."""
+    if error := rehearsal.overlap_error(_call(op, args, kwargs, symbols)):
+        raise error
+
+
+def _refusal(call: Call, results: Any, symbols: Symbols | None) -> Exception | None:
+    sized = map_leaves(lambda x: _at_examples(x, symbols.examples), results) if symbols else results
+    return rehearsal.refusal(call, sized, _has_shapes)
 
 
 def promised(function: Any, args: tuple[Any, ...], symbols: Symbols | None) -> Any:
@@ -77,16 +117,31 @@ def _infer(
     except Exception:
         pass
     # Either the call is wrong, and eager has the error that users know, or inference is.
-    if any(type(x) is Geometry and not x.dtype.is_floating_point for x in leaves(args)):
-        raise NeedsData  # made-up indices or counts could fail for a reason of their own
+    call = _call(target, args, kwargs, symbols)
+    _settle(call, rehearsal.error_of(call))
+
+
+def _settle(call: Call, error: Exception | None) -> NoReturn:
+    """Made-up indices or counts could fail for a reason of their own, so real ones are tried."""
+    has_counts = any(not x.dtype.is_floating_point for x in call.tensors)
+    if error is None or (has_counts and not isinstance(error, NotImplementedError)):
+        raise NeedsData
+    raise error
+
+
+def _call(target: Any, args: Any, kwargs: Mapping[str, Any], symbols: Symbols | None) -> Call:
+    call = Call(target.op if type(target) is schemas.OnCopies else target, args, kwargs)
     examples = symbols.examples if symbols else {}
-    args, kwargs = map_arguments(lambda leaf: _stand_in(_at_examples(leaf, examples)), args, kwargs)
-    with torch_private.plain_eager(), torch.random.fork_rng(devices=()):
-        try:
-            target(*args, **kwargs)
-        except torch.linalg.LinAlgError:
-            raise NeedsData from None
-    raise NeedsData
+    return call.map(lambda x: None if isinstance(x, torch.Generator) else _at_examples(x, examples))
+
+
+def _has_shapes(call: Call) -> bool:
+    try:
+        with _lock:
+            _run_fake(_static_mode(), *call)
+    except Exception:
+        return False
+    return True
 
 
 def _run_symbolic(
@@ -144,12 +199,8 @@ def _mentions_symbols(nest: Any) -> bool:
 
 
 def _at_examples(leaf: Any, examples: Mapping[Any, int]) -> Any:
+    if type(leaf) is Shared:
+        return Shared(_at_examples(leaf.geometry, examples))
     if type(leaf) is Geometry:
         return leaf.map(lambda dim: resolve(dim, examples))
     return resolve(leaf, examples)
-
-
-def _stand_in(leaf: Any) -> Any:
-    if type(leaf) is not Geometry:
-        return leaf
-    return torch.ones(leaf.span, dtype=leaf.dtype).as_strided(leaf.shape, leaf.strides)

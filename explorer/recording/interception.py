@@ -39,6 +39,8 @@ class Interception(TorchFunctionMode):
             function = torch_private.lstm_decomposition()
         elif function is torch.nn.functional.one_hot:
             function = rewrites.one_hot
+        elif name == "max_pool1d":
+            rewrites.check_max_pool1d(*args, **kwargs)
         elif name == "_pad_packed_sequence":
             function = rewrites.pad_packed_sequence
         elif self._tracer.symbols and function is torch.nn.functional.interpolate:

@@ -20,6 +20,7 @@ from explorer.recording import (
 from explorer.recording.geometry import SYMBOLIC_NUMBERS, Geometry, plain_number
 from explorer.recording.memo import Memo
 from explorer.recording.pending import Node, Pending
+from explorer.recording.rehearsal import range_of
 from explorer.recording.storage import Storage
 from explorer.recording.symbols import Symbols
 from explorer.recording.tensor import LazyTensor, storage_of
@@ -84,6 +85,7 @@ class Recorder:
 
     device = torch.device("cpu")  # what the tensors report
     is_open = True
+    is_users = True  # the calls are a user's, so what eager refuses is refused
 
     def __init__(self) -> None:
         self.effects: list[Node] = []  # nodes that must run even if nothing uses them
@@ -103,6 +105,10 @@ class Recorder:
 
     def locate(self) -> Source:
         return Source()
+
+    def memory_of(self, tensor: torch.Tensor) -> tuple[object, int]:
+        """What stands for the memory that eager would have, and where the storage starts in it."""
+        return storage_of(tensor), 0
 
     def changed(self, storage: Storage) -> None:
         """The storage is new, or has a new value."""
@@ -155,22 +161,21 @@ class Recorder:
             thread.source = self.locate()
         return thread.source
 
-    def call(self, target: Any, args: Arguments, kwargs: Keywords, into: Any = None) -> Any:
-        """Records a function of tensors, and returns its results as new tensors. A result that
-        can replace all of the tensor `into` does so instead, and that tensor is returned."""
-        kinds: list[Any] = [target, torch.get_default_dtype()]
+    def call(self, target: Any, args: Arguments, kwargs: Keywords, writer: Any = None) -> Any:
+        """Records a function of tensors, and returns its results as new tensors. For its in-place
+        twin `writer`, a result that can replace all of the first argument does so instead."""
+        kinds: list[Any] = [writer or target, self.is_users, torch.get_default_dtype()]
         operands, options = self._operands(args, kinds), {}
         if kwargs:
             kinds += (kwargs := without_placement(kwargs))
             options = dict(zip(kwargs, self._operands(kwargs.values(), kinds), strict=True))
         if float in kinds and schemas.is_pointwise(target):  # a learning rate changes no shape
-            kinds = [None if type(kind) is float else kind for kind in kinds]
+            kinds = [range_of(kind) if type(kind) is float else kind for kind in kinds]
         key = tuple(kinds) if self.symbols is None else None
         outcome = _outcomes.get(key)
         if outcome is None:
             try:
-                described = map_arguments(self.describe, args, kwargs)
-                outcome = _Outcome.of(target, inference.infer(target, *described, self.symbols))
+                outcome = _Outcome.of(target, self._infer(target, args, kwargs, writer))
             except inference.NeedsData:
                 return self.call_now(target, args, kwargs, Kind.DATA_DEPENDENT)
             if key is not None:
@@ -182,11 +187,20 @@ class Recorder:
         node = Node(target, operands, options, types, self.source(), kind, absent)
         if not types and not isinstance(results, list):
             self.effects.append(node)
-        if into is not None and (storage := storage_of(into)).is_replaced_by(into, types[0]):
+        if writer and (storage := storage_of(args[0])).is_replaced_by(args[0], types[0]):
             storage.replace(Pending(types[0], node))
-            self.recorded(node, into)
-            return into
+            self.recorded(node, args[0])
+            return args[0]
         return self._tensors(node, results, geometries)
+
+    def _infer(self, target: Any, args: Arguments, kwargs: Keywords, writer: Any) -> Any:
+        described = map_arguments(self.describe, args, kwargs)
+        results = inference.infer(target, *described, self.symbols)
+        if self.is_users and results is not None:
+            inference.confirm(target, *described, results, self.symbols)
+            if writer:
+                inference.confirm_write(writer, *described, results, self.symbols)
+        return results
 
     def call_now(self, target: Any, args: Arguments, kwargs: Keywords, kind: Kind) -> Any:
         """Records an op that has to run at once, on the host."""

@@ -30,6 +30,7 @@ def _rewrites(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
 
 @_rewrites(aten.copy_.default)
 def _copy_(recorder: Recorder, target: Any, source: Any, non_blocking: bool = False) -> Any:
+    writes.check_overlap(recorder, aten.copy_.default, (target, source), {}, [target])
     return writes.assign(recorder, target, source)
 
 
@@ -152,7 +153,13 @@ def _as_strided_scatter(recorder: Recorder, x: Any, source: Any, *layout: Any) -
     storage_of(copy).is_excerpt = storage.is_excerpt
     if Geometry.of(x) != storage.root:
         copy = aten.as_strided(copy, x.shape, x.stride(), x.storage_offset())
-    aten.as_strided(copy, *layout).copy_(source)
+    part = aten.as_strided(copy, *layout)
+    if source.shape != part.shape:
+        raise RuntimeError(
+            "expected src to have a size equal to the slice of self. "
+            f"src size = {list(source.shape)}, slice size = {list(part.shape)}"
+        )
+    part.copy_(source)
     return copy
 
 
@@ -187,6 +194,18 @@ def one_hot(input: Any, num_classes: Any = -1) -> Any:
     within = (input >= 0) & (input < rows.shape[-1])
     aten._assert_async(within.all(), "one_hot: a class is out of range")
     return rows
+
+
+def check_max_pool1d(input: Any, *args: Any, **kwargs: Any) -> None:
+    """For tensors such as ours, PyTorch's recipe takes a kernel that has more dtypes."""
+    if input.numel() and not input.is_floating_point():
+        with torch_private.plain_eager():
+            torch.max_pool1d(torch.zeros(1, 1, dtype=input.dtype, device="cpu"), 1)
+
+
+def max_pool1d(*args: Any, **kwargs: Any) -> Any:
+    check_max_pool1d(*args, **kwargs)
+    return torch_private.run_composite(aten.max_pool1d.default, *args, **kwargs)
 
 
 REWRITES[aten.one_hot.default] = lambda recorder, *args: one_hot(*args)

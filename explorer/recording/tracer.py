@@ -171,6 +171,11 @@ class Tracer(Recorder):
 
     # Inputs that share memory
 
+    def memory_of(self, tensor: torch.Tensor) -> tuple[object, int]:
+        if (found := self.inputs.get(storage_of(tensor))) is None:
+            return super().memory_of(tensor)
+        return torch_private.storage_identity(found.real), int(found.real.storage_offset())
+
     def changed(self, storage: Storage) -> None:
         self._live[storage] = None
         if storage in self.inputs and not self._is_spreading:

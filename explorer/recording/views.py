@@ -97,7 +97,7 @@ def resized(recorder: Recorder, tensor: Any, shape: Any, memory_format: Any = No
     if tuple(tensor.shape) == tuple(shape) and memory_format is None:
         return tensor
     options = {"dtype": tensor.dtype, "memory_format": memory_format}
-    fresh = recorder.dispatch(aten.empty.memory_format, (shape,), options)
+    fresh = recorder.dispatch(aten.empty.memory_format, (tuple(shape),), options)
     available = storage_of(tensor).root.span - tensor.storage_offset()
     if fresh.numel() <= available:
         return _strided_view(recorder, tensor, tuple(shape), fresh.stride())
@@ -129,12 +129,19 @@ def _strided_view(
     )
     if len(shape) != len(strides):
         raise RuntimeError("mismatch in length of strides and shape")
+    examples = recorder.symbols.examples if recorder.symbols else {}
+    sized = geometry.map(lambda dim: resolve(dim, examples))
+    if min((*sized.shape, *sized.strides, sized.offset)) < 0:
+        with torch_private.plain_eager():  # for eager's error
+            torch.empty(0, device="cpu").as_strided(sized.shape, sized.strides, sized.offset)
     if _essential(geometry) == _essential(parent):
         return _alias(recorder, base, geometry, View(parent, aten.view.default, (shape,)))
-    examples = recorder.symbols.examples if recorder.symbols else {}
-    if 0 not in shape and resolve(geometry.span, examples) > resolve(storage.root.span, examples):
+    is_outside = 0 not in shape and sized.span > resolve(storage.root.span, examples)
+    if is_outside and not storage.is_excerpt:
         raise RuntimeError(f"as_strided: {geometry.type} is out of bounds for its storage")
-    if storage.is_excerpt and (offset is not None or storage.root.memory_order() is None):
+    if storage.is_excerpt and (
+        is_outside or offset is not None or storage.root.memory_order() is None
+    ):
         raise ExplorerError(
             "as_strided was applied to an input that is a slice of a larger tensor, whose other "
             "elements are not recorded. Pass the whole tensor, or a .clone() of the slice."

@@ -6,7 +6,8 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from explorer.recording import draws, rewrites, schemas, torch_private, views, writes
+from explorer.graph import map_arguments
+from explorer.recording import draws, inference, rewrites, schemas, torch_private, views, writes
 from explorer.recording.schemas import Role
 
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ _Way = Callable[["Recorder", Any, tuple[Any, ...], Mapping[str, Any]], Any]
 @functools.cache
 def way_to_record(op: Any) -> _Way:
     if rewrite := rewrites.REWRITES.get(op):
-        return lambda recorder, op, args, kwargs: rewrite(recorder, *args, **kwargs)
+        return functools.partial(_rewritten, rewrite)
     role = schemas.role(op)
     usual = _BY_ROLE[role]
     twin = schemas.in_place_twin(op) if role is Role.WRITE else None
@@ -35,6 +36,13 @@ def way_to_record(op: Any) -> _Way:
 
 def unfold(recorder: Recorder, op: Any, args: Arguments, kwargs: Keywords) -> Any:
     return torch_private.run_composite(op, *args, **kwargs)
+
+
+def _rewritten(rewrite: Any, recorder: Recorder, op: Any, args: Arguments, kwargs: Keywords) -> Any:
+    if schemas.may_draw(op) and recorder.is_users:  # its recipe may take more than it does
+        described = map_arguments(recorder.describe, args, kwargs)
+        inference.confirm_call(op, *described, (), recorder.symbols)
+    return rewrite(recorder, *args, **kwargs)
 
 
 def _as_loop(recorder: Recorder, op: Any, args: Arguments, kwargs: Keywords) -> Any:

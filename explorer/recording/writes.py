@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from explorer.graph import leaves
-from explorer.recording import schemas, torch_private, views
-from explorer.recording.tensor import storage_of
+from explorer.graph import leaves, map_arguments
+from explorer.recording import inference, schemas, torch_private, views
+from explorer.recording.geometry import Geometry
+from explorer.recording.rehearsal import Shared
+from explorer.recording.tensor import LazyTensor, storage_of
 
 if TYPE_CHECKING:
     from explorer.recording.recorder import Recorder
@@ -21,7 +24,8 @@ def record_in_place(
     twin: Any, recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> Any:
     """The common case by the short way: `op` writes what the pure op `twin` returns."""
-    value = recorder.call(twin, args, kwargs, into=args[0])
+    check_overlap(recorder, op, args, kwargs, args[:1])
+    value = recorder.call(twin, args, kwargs, writer=op)
     if value is not args[0]:
         _check_fits(args[0], value)
         assign(recorder, args[0], value)
@@ -35,6 +39,7 @@ def record_write(
     written = [arguments[name] for name in schemas.written_arguments(op)]
     targets = [tensor for tensor in leaves(written) if tensor is not None]
     twin = schemas.functional_twin(op)
+    check_overlap(recorder, op, args, kwargs, targets)
     if twin is None:
         results, *values = recorder.call(schemas.OnCopies(op), args, kwargs)
     else:
@@ -42,6 +47,10 @@ def record_write(
         if schemas.out_arguments(op) and schemas.is_factory(twin):
             options.setdefault("dtype", targets[0].dtype)
         results, values = None, list(leaves(recorder.dispatch(twin, args, options)))
+        if recorder.is_users:
+            described = map_arguments(recorder.describe, args, kwargs)
+            computed = list(map(recorder.describe, values))
+            inference.confirm_write(op, *described, computed, recorder.symbols)
     for target, value in zip(targets, values, strict=True):
         if schemas.out_arguments(op):
             torch_private.become(target, views.resized(recorder, target, value.shape))
@@ -82,6 +91,32 @@ def assign(recorder: Recorder, target: Any, source: Any) -> Any:
     if 0 not in geometry.shape:
         storage.write(geometry, value)
     return target
+
+
+def check_overlap(
+    recorder: Recorder,
+    op: Any,
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+    targets: Sequence[Any],
+) -> None:
+    """Most of eager's kernels refuse to read memory that they are writing."""
+    tensors = [x for x in leaves((args, *kwargs.values())) if type(x) is LazyTensor]
+    if len(tensors) < 2 or not recorder.is_users:
+        return
+    memories = [recorder.memory_of(x)[0] for x in tensors]
+    for written, _ in map(recorder.memory_of, targets):
+        if memories.count(written) > 1:
+            described = map_arguments(partial(_describe, recorder, written), args, kwargs)
+            inference.confirm_overlap(op, *described, recorder.symbols)
+
+
+def _describe(recorder: Recorder, written: object, leaf: Any) -> Any:
+    memory, start = recorder.memory_of(leaf) if type(leaf) is LazyTensor else (None, 0)
+    if memory != written:
+        return recorder.describe(leaf)
+    geometry = Geometry.of(leaf)
+    return Shared(geometry._replace(offset=start + geometry.offset))
 
 
 def _check_fits(target: Any, value: Any) -> None:

@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from conformance import opinfo
+from conformance import opinfo, refusals
 
 from explorer.lowering.rules.registry import RULES
 
@@ -21,6 +21,13 @@ def test_a_slice_of_opinfo_matches_eager(device, seed):
     }
     assert {name: x for name, x in outcomes.items() if x[0] not in ("compiled", "fallback")} == {}
     assert sum(tier == "compiled" for tier, _ in outcomes.values()) > len(outcomes) / 2
+
+
+def test_a_slice_of_opinfo_is_refused_as_eager_refuses_it(lazy_cpu):
+    names = ["addmm", "cat", "as_strided", "multinomial", *random.Random(3).sample(DENSE, 6)]
+    found = [refusals.check(name) for name in names]
+    assert [line for _, lines in found for line in lines if line.startswith(refusals.FAULTS)] == []
+    assert sum(counts["refused"] for counts, _ in found) > 300
 
 
 def test_a_wrong_result_and_a_fallback_are_told_apart(monkeypatch):

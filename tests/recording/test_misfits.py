@@ -32,13 +32,85 @@ MISFITS = {
     "weights": lambda x, i: F.binary_cross_entropy(x[0], x[1], x),
     "weights of logits": lambda x, i: F.binary_cross_entropy_with_logits(x[0], x[1], x),
     "softmax gradient": lambda x, i: torch._softmax_backward_data(x[0], x, 0, x.dtype),
+    "interpolate to nothing": lambda x, i: F.interpolate(x[None], size=0),
+    "as_strided_scatter": lambda x, i: x.as_strided_scatter(x[0], (4, 4), (4, 1)),
+    "negative stride": lambda x, i: x.as_strided((1, 4), (-1, 1)),
+    "negative offset": lambda x, i: x.as_strided((2,), (1,), -1),
+    "statistics": lambda x, i: F.batch_norm(x, x[:1], x[:1]),
+    "mvlgamma": lambda x, i: x.mvlgamma(0),
+    "overflow after a number that fits": lambda x, i: [x.half().clamp(n) for n in (1.0, 1e9)],
+    "shifted write": lambda x, i: x[1:].add_(x[:-1]),
+    "transposed copy": lambda x, i: x.copy_(x.T),
+    "gather into its source": lambda x, i: torch.gather(x, 0, x.long(), out=x),
+    "dtype of out": lambda x, i: torch.mm(x, x, out=x.double()),
+    "draw from integers": lambda x, i: i.bernoulli(),
+    "pooling of integers": lambda x, i: F.max_pool1d(x.long(), 2),
+}
+# Each takes a function that makes a tensor of a shape and a dtype, and a size.
+WRONG_DTYPES = {
+    "half into linear": lambda new, n: F.linear(new(n, n, dtype=torch.half), new(n, n), new(n)),
+    "long into linear": lambda new, n: F.linear(new(n, n, dtype=torch.long), new(n, n)),
+    "double into linear": lambda new, n: F.linear(new(2, n, n, dtype=torch.double), new(n, n)),
+    "convolution": lambda new, n: F.conv2d(new(1, 8, n, n, dtype=torch.half), new(8, 8, 3, 3)),
+    "convolution in groups": lambda new, n: F.conv2d(
+        new(1, 96, n, n, dtype=torch.half), new(96, 3, 3, 3), groups=32
+    ),
+    "layer norm": lambda new, n: F.layer_norm(new(n, n, dtype=torch.double), [n], new(n)),
+    "group norm": lambda new, n: F.group_norm(new(2, 96, n, dtype=torch.long), 32),
+    "softmax": lambda new, n: new(n, n, dtype=torch.long).softmax(0),
+    "product of bools": lambda new, n: torch.mm(*[new(n, n, dtype=torch.bool)] * 2),
+    "sum of uint16": lambda new, n: new(n, n, dtype=torch.uint16) + 1,
+    "scatter": lambda new, n: new(n, n).scatter(0, new(n, n).long(), new(n, n).half()),
 }
 
 
 @pytest.mark.filterwarnings("ignore:index_reduce")
 @pytest.mark.parametrize("name", MISFITS)
 def test_a_misfit_gets_the_error_of_eager(name, lazy_cpu):
-    model, inputs = MISFITS[name], (torch.rand(4, 4), torch.tensor([0, 1]))
+    assert_refused_like_eager(MISFITS[name], torch.rand(4, 4), torch.tensor([0, 1]))
+
+
+@pytest.mark.parametrize("size", [3, 300])
+@pytest.mark.parametrize("name", WRONG_DTYPES)
+def test_a_wrong_dtype_gets_the_error_of_eager_at_any_size(name, size, lazy_cpu):
+    assert_refused_like_eager(lambda x: WRONG_DTYPES[name](x.new_zeros, size), torch.zeros(1))
+
+
+def test_a_wrong_dtype_is_refused_with_a_free_size_and_with_no_values():
+    with pytest.raises(RuntimeError, match="same dtype"):
+        explorer.trace(torch.nn.Linear(4, 2), explorer.dynamic(torch.ones(3, 4).double(), 0))
+    layer = torch.nn.Linear(2**14, 2**14, device="meta")
+    with pytest.raises(RuntimeError, match="same dtype"):
+        explorer.trace(layer, torch.ones(2, 2**14, device="meta").half())
+
+
+def test_a_fill_value_that_overflows_is_refused_by_the_run():
+    def model(x, value):
+        return x.masked_fill(x > 0, value)
+
+    x = torch.arange(3, dtype=torch.uint8)
+    program = explorer.trace(model, x, torch.tensor(1.0)).compile("cpu", strict=True)
+    assert_close(program(x, torch.tensor(255.0)), model(x, torch.tensor(255.0)))
+    for call in (model, program):
+        with pytest.raises(RuntimeError, match="without overflow"):
+            call(x, torch.tensor(-3.0))
+
+
+def test_made_up_zeros_do_not_send_a_large_integer_division_to_the_host():
+    x = torch.ones(5, 6, 7, 8, 9, 10, dtype=torch.int64)
+    assert not explorer.trace(torch.floor_divide, x, x + 1).compile("cpu").fallbacks
+
+
+def test_asking_eager_draws_no_random_numbers():
+    p, own = torch.rand(7), torch.Generator().manual_seed(1)
+    program = explorer.trace(lambda p: (p.bernoulli(), p.bernoulli(generator=own)), p).compile()
+    torch.manual_seed(2)
+    actual = program(p)
+    torch.manual_seed(2)
+    assert_close(actual, (p.bernoulli(), p.bernoulli(generator=own.manual_seed(1))))
+
+
+def assert_refused_like_eager(model, *inputs):
     with pytest.raises((RuntimeError, IndexError)) as eagers:
         model(*inputs)
     message = re.escape(str(eagers.value))

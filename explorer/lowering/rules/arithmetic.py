@@ -103,7 +103,25 @@ for _name, _predicate in {"eq": "oeq", "ne": "une", "le": "ole", "ge": "oge"}.it
 
 @rule(aten.masked_fill.Scalar, aten.masked_fill.Tensor)
 def _masked_fill(x: Tensor, mask: Tensor, value: Any) -> Tensor:
+    if isinstance(value, torch.Tensor) and torch.bool not in (value.dtype, x.dtype):
+        _check_range(value, x.dtype)
     return torch.where(mask, _tensor(value, x).to(x.dtype), x)
+
+
+def _check_range(value: Tensor, dtype: torch.dtype) -> None:
+    """As eager does for a number. An integer may be negative where it wraps only once."""
+    given, wanted = (
+        torch.finfo(d) if d.is_floating_point else torch.iinfo(d) for d in (value.dtype, dtype)
+    )
+    lowest = wanted.min if dtype.is_signed or value.is_floating_point() else -wanted.max
+    message = f"value cannot be converted to type {dtype} without overflow"
+    if given.min < lowest or given.max > wanted.max:
+        fits = (value >= max(lowest, given.min)) & (value <= min(wanted.max, given.max))
+        check(
+            ~fits & value.isfinite() if dtype.is_floating_point else ~fits,
+            InvalidValueError,
+            message,
+        )
 
 
 @rule(aten.clamp.default, aten.clamp.Tensor, aten.clamp_min.default, aten.clamp_min.Tensor)
