@@ -17,13 +17,14 @@ import multiprocessing.connection
 import os
 import sqlite3
 import sys
-import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 import torch
+
+from explorer.children import end_with_parent
 
 ROOT = Path(__file__).parent.parent
 _PACKAGES = ("torch", "iree-base-compiler", "iree-base-runtime")
@@ -190,16 +191,8 @@ class _Worker:
 
 
 def _serve(pipe, check, threads):
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    end_with_parent()  # no cap holds once the sweep itself has been killed
     torch.set_num_threads(threads)
     with contextlib.suppress(KeyboardInterrupt):
         while True:
             pipe.send(json.dumps(check(pipe.recv())))
-
-
-def _end_with_parent():
-    """No cap holds once the sweep itself has been killed."""
-    parent = multiprocessing.parent_process().pid
-    while os.getppid() == parent:
-        time.sleep(_POLL_SECONDS)
-    os._exit(1)

@@ -2,11 +2,13 @@
 
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 import torch
 from oracle import assert_close, assert_like_eager
@@ -102,6 +104,40 @@ def test_a_hung_compiler_runs_out_of_time(compiler, tmp_path, monkeypatch):
     assert_all_gone(pids)
     monkeypatch.delenv("EXPLORER_COMPILE_SECONDS")
     assert_like_eager(torch.neg, x)
+
+
+KILLED_WHILE_BUSY = """
+import os, sys, threading, time, torch, explorer
+from explorer.compiler import binaries, process
+from explorer.drawing.graphviz import Graphviz
+
+binaries.command = lambda flags: sys.argv[1:]
+server = process.Server(["sh", "-c", "sleep 600"])
+threading.Thread(target=server.ask, args=[""]).start()
+threading.Thread(target=explorer.trace(torch.neg, torch.ones(41)).compile).start()
+with Graphviz():
+    input()
+    if not os.fork():  # as a DataLoader's worker, which outlives it
+        print(os.getpid(), flush=True)
+        os._exit(len(sys.stdin.read()))
+    time.sleep(600)
+"""
+
+
+def test_no_child_outlives_a_killed_process(compiler, tmp_path):
+    pids = hang_once(compiler, tmp_path)
+    command = [sys.executable, "-c", KILLED_WHILE_BUSY, str(tmp_path / "iree-compile")]
+    with psutil.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as parent:
+        while not pids.exists():
+            assert parent.poll() is None
+            time.sleep(0.01)
+        parent.stdin.write(b"\n")
+        worker = int(parent.stdout.readline())
+        children = [x.pid for x in parent.children(recursive=True) if x.pid != worker]
+        parent.kill()
+        assert set(map(int, pids.read_text().split())) < set(children)
+        pids.write_text(" ".join(map(str, children)))
+        assert_all_gone(pids)
 
 
 def test_a_killed_compiler_is_not_held_against_the_op(compiler, tmp_path):

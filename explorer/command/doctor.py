@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import explorer
 from explorer import versions
+from explorer.children import end_with_parent
 from explorer.errors import ExplorerError
 
 _WORKS, _BROKEN = 0, 1
@@ -94,7 +95,7 @@ def _outcomes(checks: Sequence[Check]) -> Iterator[tuple[bool, str]]:
     """One child serves the checks until one of them, such as a graphics driver, crashes it."""
     pending = list(checks)
     while pending:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork"), end_with_parent) as child:
             try:
                 while pending:
                     yield child.submit(_outcome, pending.pop(0).attempt).result()

@@ -16,6 +16,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from explorer import forks
+from explorer.children import Child
 from explorer.errors import CompileError, ExplorerError
 from explorer.settings import limit
 
@@ -63,7 +65,7 @@ def tool(name: str) -> str:
     return binaries.find_tool(name)
 
 
-def _feed(child: subprocess.Popen[bytes], text: str) -> None:
+def _feed(child: Child, text: str) -> None:
     """From a thread, since a tool that hangs before it has read everything would block us."""
     stream, child.stdin = child.stdin, None
     assert stream is not None
@@ -78,17 +80,13 @@ def _feed(child: subprocess.Popen[bytes], text: str) -> None:
 def run(command: Sequence[str], text: str = "") -> Outcome:
     """Feeds `text` to the command. Whatever happens, no process is left behind."""
     with _start(command, subprocess.PIPE) as child:
-        try:
-            _feed(child, text)
-            keep_waiting = _patience()
-            while True:
-                keep_waiting()
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    output, errors = child.communicate(timeout=_POLL_SECONDS)
-                    return Outcome(child.returncode, output, errors.decode(errors="replace"))
-        finally:
-            if child.returncode is None:
-                os.killpg(child.pid, signal.SIGKILL)  # the group holds its linker too
+        _feed(child, text)
+        keep_waiting = _patience()
+        while True:
+            keep_waiting()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                output, errors = child.communicate(timeout=_POLL_SECONDS)
+                return Outcome(child.returncode, output, errors.decode(errors="replace"))
 
 
 def output_of(command: Sequence[str], text: str = "") -> bytes:
@@ -101,14 +99,14 @@ def output_of(command: Sequence[str], text: str = "") -> bytes:
 
 class Server:
     """A child that answers pickled requests, one at a time. It is started when it is needed, and
-    again after a crash. It ends with its input, and so with this process."""
+    again after a crash."""
 
     def __init__(self, command: Sequence[str], most_requests: int = 1000) -> None:
         """What the child keeps in memory is freed after `most_requests`."""
         self.command, self._most_requests = command, most_requests
         self._child: Any = None
         self._served = 0
-        self._lock = threading.Lock()
+        self._lock = forks.released_in_child(threading.Lock())
 
     def ask(self, request: object) -> Any:
         """Raises `Failed` if the child dies."""
@@ -134,19 +132,18 @@ class Server:
 
     def _stop(self) -> None:
         if self._child is not None:
-            with contextlib.suppress(OSError), self._child as child:
-                child.kill()
+            with contextlib.suppress(OSError), self._child:
+                pass
         self._child = None
 
 
-def _start(command: Sequence[str], stderr: int) -> subprocess.Popen[bytes]:
+def _start(command: Sequence[str], stderr: int) -> Child:
     try:
-        return subprocess.Popen(
+        return Child(
             command,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=stderr,
-            start_new_session=True,
             env={**os.environ, "LLVM_DISABLE_SYMBOLIZATION": "1"},
         )
     except OSError as error:

@@ -9,6 +9,7 @@ import sys
 import threading
 from types import TracebackType
 
+from explorer.children import Child
 from explorer.errors import ExplorerError
 from explorer.settings import limit
 
@@ -32,7 +33,7 @@ class Graphviz:
     def __enter__(self) -> Graphviz:
         self._seconds = limit("EXPLORER_LAYOUT_SECONDS")
         pipe = subprocess.PIPE
-        self._child = subprocess.Popen(
+        self._child = Child(
             [sys.executable, "-S", "-c", _WORKER],
             stdin=pipe,
             stdout=pipe,
@@ -49,7 +50,6 @@ class Graphviz:
         self, kind: type[BaseException] | None, error: object, trace: TracebackType | None
     ) -> None:
         self._timer.cancel()
-        self._child.kill()
         with contextlib.suppress(OSError), self._child:
             pass
 

@@ -11,6 +11,7 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
+from explorer.children import Child
 from explorer.compiler.gpus import Gpu
 from explorer.errors import DeviceError
 from explorer.runtime.remote import RemoteSession
@@ -68,15 +69,17 @@ def _listed() -> list[Gpu]:
     if chosen not in ("", "portable"):
         raise DeviceError(f"EXPLORER_VULKAN_TARGET is 'portable' or empty, not {chosen!r}.")
     command = [sys.executable, "-I", report.__file__]
-    try:
-        listing = subprocess.run(command, capture_output=True, text=True, timeout=_LISTING_SECONDS)
-    except subprocess.TimeoutExpired:
-        raise RuntimeError("a driver hangs when it is asked for its devices") from None
-    if listing.returncode:
-        said = listing.stderr.strip().rpartition("\n")[2]
-        raise RuntimeError(said if listing.returncode > 0 else "a driver crashes as it is loaded")
+    pipe = subprocess.PIPE
+    with Child(command, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, text=True) as child:
+        try:
+            listing, complaints = child.communicate(timeout=_LISTING_SECONDS)
+        except subprocess.TimeoutExpired:
+            raise RuntimeError("a driver hangs when it is asked for its devices") from None
+    if child.returncode:
+        said = complaints.strip().rpartition("\n")[2]
+        raise RuntimeError(said if child.returncode > 0 else "a driver crashes as it is loaded")
     gpus = []
-    for found in json.loads(listing.stdout.splitlines()[-1]):
+    for found in json.loads(listing.splitlines()[-1]):
         fields: Any = {name: tuple(x) if type(x) is list else x for name, x in found.items()}
         gpu = Gpu(**fields | {"features": frozenset(found["features"])})
         gpus.append(gpu.portable() if chosen else gpu)
