@@ -15,6 +15,9 @@ from explorer.execution.plan import Plan
 from explorer.execution.run import Run, bind_sizes, evaluate
 from explorer.graph import Graph, Op, Sizes, Value, is_symbolic, leaves
 from explorer.recording import host, torch_private
+from explorer.recording.python_op import PythonCall
+from explorer.recording.state import Snapshot
+from explorer.recording.structure import by_path
 from explorer.runtime.buffers import Buffer
 
 
@@ -67,16 +70,16 @@ class Call:
 
     @contextlib.contextmanager
     def same_draws(self) -> Iterator[None]:
-        """Puts back every generator that a draw or a Python op may use."""
+        """Puts back every generator that a draw may use, and the state of Python ops."""
         constants = (x for op in self.graph.ops for x in leaves((op.args, *op.kwargs.values())))
         streams = [x.find() for x in constants if isinstance(x, host.Stream)]
         states = [(x, x.get_state()) for x in (torch.default_generator, *streams) if x is not None]
-        python_state, numpy_state = random.getstate(), numpy.random.get_state()
+        calls = [op.target for op in self.graph.ops if isinstance(op.target, PythonCall)]
+        reached = [[x.function, *(part for _, part in by_path(x.structure, ""))] for x in calls]
         try:
-            yield
+            with Snapshot({"": [random, numpy.random, reached]}).restoring():
+                yield
         finally:
-            random.setstate(python_state)
-            numpy.random.set_state(numpy_state)
             for generator, state in states:
                 generator.set_state(state)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -34,10 +35,12 @@ def tolerance_for(dtypes: Iterable[torch.dtype]) -> Tolerance:
     return max((_TOLERANCES.get(x, _TOLERANCES[torch.bfloat16]) for x in inexact), default=(0, 0))
 
 
-def gap(name: str, actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance) -> Gap:
+def gap(name: str, actual: torch.Tensor, expected: Any, tolerance: Tolerance) -> Gap:
     """An element may be off by `atol + rtol * (its size + the median size of the others)`: one
     that is near 0 because large terms cancelled has their error. Integers must be equal, and
     NaNs and infinities must be in the same places."""
+    if not isinstance(expected, torch.Tensor):
+        return Gap(name, False, math.inf, math.inf, f"is a tensor, not {expected!r:.40}")
     if (mine := TensorType.of(actual)) != (theirs := TensorType.of(expected)):
         return Gap(name, False, math.inf, math.inf, f"is {mine}, not {theirs}")
     actual, expected = actual.to_dense(), expected.to_dense()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,11 +14,13 @@ import torch
 from explorer.analysis.calls import Call
 from explorer.analysis.changes import History, Outputs
 from explorer.analysis.closeness import Gap, Tolerance, gap, tolerance_for
+from explorer.analysis.reference import Reference
 from explorer.analysis.tables import Table, Tabular
 from explorer.errors import ExplorerError
 from explorer.execution.planner import make_plan
 from explorer.execution.run import evaluate
 from explorer.graph import Graph, Kind, Op, Source, Tier, Value, fingerprint
+from explorer.graph.names import listed
 from explorer.recording import torch_private
 
 Tensors = Mapping[Value, torch.Tensor]
@@ -35,7 +38,7 @@ class Side:
     def __init__(self, call: Call, is_eager: bool = False, history: History | None = None) -> None:
         """`history` has what the playground changed in the program's IR."""
         self.call, self.graph, self.is_eager, self.history = call, call.graph, is_eager, history
-        self.name = "eager PyTorch" if is_eager else call.plan.device.name
+        self.name = "its recorded ops in eager PyTorch" if is_eager else call.plan.device.name
 
     def outputs(self) -> list[torch.Tensor]:
         if self.is_eager:
@@ -80,14 +83,37 @@ class Verification(Tabular):
     _outputs: Sequence[tuple[str, torch.Tensor, torch.Tensor, Tolerance]]
     _sides: tuple[Side, Side] | None = None  # if both run one graph
     _tolerance: Tolerance | None = None
+    _model: Reference | None = None  # if it is the user's callable that gave the expected outputs
+    _single_use: str = ""
 
     @functools.cached_property
     def outputs(self) -> list[Gap]:
+        constants = self._model.constants if self._model else {}
+        return self._gaps([expected for _, _, expected, _ in self._outputs]) + [
+            Gap(name, False, math.inf, math.inf, f"is {ours}, not {theirs}")
+            for name, (ours, theirs) in constants.items()
+        ]
+
+    def _gaps(self, expected: Sequence[Any]) -> list[Gap]:
         with torch_private.plain_eager():
             return [
-                gap(name, actual, expected, self._tolerance or usual)
-                for name, actual, expected, usual in self._outputs
+                gap(name, actual, wanted, self._tolerance or usual)
+                for (name, actual, _, usual), wanted in zip(self._outputs, expected, strict=True)
             ]
+
+    @functools.cached_property
+    def _against_recording(self) -> list[Gap]:
+        """No op is to blame for an output that is wrong only because the model has changed."""
+        if self._model is None or self._sides is None or self.ok:
+            return self.outputs[: len(self._outputs)]
+        return self._gaps(self._sides[1].outputs())
+
+    @property
+    def stale(self) -> tuple[str, ...]:
+        """The attributes and weights in which the model now differs from the traced one."""
+        if self._model is None:
+            return ()
+        return self._model.stale or (() if self.ok or self.op else self._model.advanced)
 
     @property
     def ok(self) -> bool:
@@ -143,12 +169,14 @@ class Verification(Tabular):
         if self._sides is None:
             return None
         with torch_private.plain_eager():
-            return self._first_nan() if self.ok else self._divergence(*self._sides)
+            if self.ok:
+                return self._first_nan()
+            is_faithful = all(found.ok for found in self._against_recording)
+            return None if is_faithful else self._divergence(*self._sides)
 
     def _divergence(self, ours: Side, theirs: Side) -> Finding:
-        wrong = [
-            x for x, found in zip(ours.graph.outputs, self.outputs, strict=True) if not found.ok
-        ]
+        pairs = zip(ours.graph.outputs, self._against_recording, strict=True)
+        wrong = [x for x, found in pairs if not found.ok]
         suspects = {op.handle: op for op in ours.graph.ancestors(wrong)}
         findings = [x for side in (ours, theirs) for x in self._changed_ops(side, suspects)]
         for side in (ours, theirs):
@@ -184,7 +212,7 @@ class Verification(Tabular):
         usual = tolerances(side.graph)
         judged = [
             (index, self._tolerance or usual[side.graph.outputs[index]])
-            for index, found in enumerate(self.outputs)
+            for index, found in enumerate(self._against_recording)
             if not found.ok
         ]
 
@@ -226,11 +254,24 @@ class Verification(Tabular):
             (x.name, f"{x.error:.3g}", f"{x.relative_error:.3g}", "ok" if x.ok else x.detail)
             for x in sorted(self.outputs, key=lambda x: x.ok)
         ]
-        notes = []
+        return Table(title, ("output", ">error", ">relative", "verdict"), rows, [*self._notes()])
+
+    def _notes(self) -> Iterator[str]:
+        if self.stale:
+            yield (
+                f"The model is no longer the one that was traced: it differs in "
+                f"{listed(self.stale)}. Trace it again."
+            )
         if finding := self._finding:
-            op = finding.op
-            notes = [f"{op.name} at {op.source} {finding.sentence}", op.source.excerpt()]
-        return Table(title, ("output", ">error", ">relative", "verdict"), rows, notes)
+            yield f"{finding.op.name} at {finding.op.source} {finding.sentence}"
+            yield finding.op.source.excerpt()
+        elif self._model and not self.ok and not self.stale:
+            yield (
+                "The program computes what was recorded, but the model now does something else. "
+                "It may read a file, a clock or other state that a trace cannot see."
+            )
+        if self._single_use:
+            yield f"The program stands for one call only, because {self._single_use}."
 
 
 def tolerances(graph: Graph) -> dict[Value, Tolerance]:
@@ -241,8 +282,14 @@ def tolerances(graph: Graph) -> dict[Value, Tolerance]:
     return found
 
 
-def compared(ours: Side, theirs: Side, names: Sequence[str]) -> Verification:
-    """`names` has one for each output."""
+def compared(
+    ours: Side,
+    theirs: Side,
+    names: Sequence[str],
+    model: Reference | None = None,
+    single_use: str = "",
+) -> Verification:
+    """`names` has one for each output. With a `model`, `theirs` serves only to find the op."""
     graph = ours.graph
     if len(graph.outputs) != len(theirs.graph.outputs):
         raise ExplorerError(
@@ -252,9 +299,11 @@ def compared(ours: Side, theirs: Side, names: Sequence[str]) -> Verification:
     allowed = tolerances(graph) | tolerances(theirs.graph)
     pairs = zip(graph.outputs, theirs.graph.outputs, strict=True)
     usual = [max(allowed[x], allowed[y]) for x, y in pairs]
-    outputs = list(zip(names, ours.outputs(), theirs.outputs(), usual, strict=True))
+    expected = model.outputs if model else theirs.outputs()
+    outputs = list(zip(names, ours.outputs(), expected, usual, strict=True))
     is_one_graph = theirs.is_eager or fingerprint(graph) == fingerprint(theirs.graph)
     sides = (ours, theirs) if is_one_graph and graph.ops else None
-    verification = Verification((ours.name, theirs.name), outputs, sides)
+    labels = ours.name, "eager PyTorch" if model else theirs.name
+    verification = Verification(labels, outputs, sides, None, model, single_use)
     _ = verification.op  # now, while the inputs are sure to be as they were
     return verification

@@ -13,7 +13,6 @@ from explorer.graph import Dim, Graph, Value
 from explorer.graph.names import closest, dotted
 from explorer.graph.text import graph_text, printable
 from explorer.lowering import printer
-from explorer.recording.structure import Slot, by_path
 from explorer.recording.trace import Recording, record
 
 if TYPE_CHECKING:
@@ -130,7 +129,7 @@ class Computation:
 def _output_names(recording: Recording) -> dict[int, str]:
     """By position: "logits" for a field of the result, "output 1" for an item of a tuple."""
     tensors = [index for index, x in enumerate(recording.returned) if type(x) is Value]
-    paths = {x.index: path for path, x in by_path(recording.result, "") if isinstance(x, Slot)}
+    paths = recording.paths("")
     names = {}
     for position, index in enumerate(tensors):
         name = dotted(paths.get(index, "")).removeprefix(".")

@@ -19,7 +19,6 @@ from explorer.compiler.phases import Compilation
 from explorer.errors import ExplorerError
 from explorer.execution.plan import CompiledSegment, Plan
 from explorer.lowering.mlir_files import plain
-from explorer.recording.structure import Slot, by_path
 from explorer.runtime.devices import Device, open_device
 from explorer.runtime.isolated import IsolatedModule
 
@@ -58,9 +57,8 @@ class Inspection:
     def output_names(self) -> list[str]:
         recording, graph = self._computation._recording, self._computation._graph
         paths = {
-            recording.returned[part.index]: re.sub(r"\['(\w+)'\]", r".\1", path)
-            for path, part in by_path(recording.result, "output")
-            if isinstance(part, Slot)
+            recording.returned[index]: re.sub(r"\['(\w+)'\]", r".\1", path)
+            for index, path in recording.paths("output").items()
         }
         return [
             f"write to {graph.names[graph.inputs[recording.writes[index]]]}"

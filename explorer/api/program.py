@@ -14,6 +14,7 @@ import torch
 from explorer.analysis.calls import Call
 from explorer.analysis.dispatches import Dispatches
 from explorer.analysis.profile import Profile
+from explorer.analysis.reference import reference
 from explorer.analysis.tables import plural
 from explorer.analysis.timing import measure
 from explorer.analysis.verify import Side, Verification, compared
@@ -27,9 +28,9 @@ from explorer.execution.planner import make_plan, warn_of_fallbacks
 from explorer.execution.run import Run
 from explorer.graph import Graph, Kind
 from explorer.lowering.kernels import Kernels
-from explorer.recording import host, torch_private
+from explorer.recording import arguments, host, torch_private
+from explorer.recording.call import active_tracer
 from explorer.recording.tensor import LazyTensor
-from explorer.recording.trace import active_tracer
 from explorer.recording.tracer import real_values
 from explorer.runtime.buffers import Buffer, as_buffers
 from explorer.runtime.devices import Device, open_device
@@ -64,8 +65,8 @@ class Program:
     def __init__(self, computation: Computation, plan: Plan) -> None:
         self._computation, self._recording, self._plan = computation, computation._recording, plan
         self._state = as_buffers(self._recording.state.values())
-        arguments = len(self._recording.signature.types)
-        is_stateful = any(target >= arguments for target in self._recording.writes.values())
+        first_weight = len(self._recording.signature.types)
+        is_stateful = any(target >= first_weight for target in self._recording.writes.values())
         self._lock = threading.Lock() if is_stateful else contextlib.nullcontext()
         self._draws = any(op.kind is Kind.DRAW for op in plan.graph.ops)
         self._is_meta = any(getattr(x, "is_meta", False) for x in self._recording.state.values())
@@ -113,14 +114,21 @@ class Program:
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Times each dispatch on these inputs. No state changes, the generators' included."""
-        call, arguments = self._trial(args, kwargs), len(self._recording.signature.types)
-        self._profile = measure(call, self.dispatches._by_segment, arguments)
+        call, count = self._trial(args, kwargs), len(self._recording.signature.types)
+        self._profile = measure(call, self.dispatches._by_segment, count)
         return self._profile
 
     def verify(self, /, *args: Any, **kwargs: Any) -> Verification:
-        """Compares with eager PyTorch, which runs the recorded ops. No state changes."""
-        ours = self._side(args, kwargs)
-        return compared(ours, Side(ours.call, is_eager=True), self._inspection.output_names())
+        """Compares the next call with the model's own, in eager PyTorch. No state changes.
+
+        A program that has no model, such as a loaded one, is compared with its recorded ops.
+        """
+        self._require_another_call()
+        ours, recording = self._side(args, kwargs), self._recording
+        given = arguments.named(recording.signature.positional, args, kwargs)
+        model = reference(recording, ours.call, given) if recording.origin else None
+        names, eager = self._inspection.output_names(), Side(ours.call, is_eager=True)
+        return compared(ours, eager, names, model, recording.single_use)
 
     def compare(self, other: Program, /, *args: Any, **kwargs: Any) -> Verification:
         """Compares with another program, such as one for another device."""
@@ -145,16 +153,13 @@ class Program:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if active_tracer():
             raise ExplorerError("A Program cannot be traced. Trace the model that it came from.")
-        if self._was_called and self._recording.single_use:
-            raise GuardError(
-                f"This program stands for one call only, because {self._recording.single_use}. "
-                "Trace again."
-            )
+        self._require_another_call()
         with self._lock:
             tensors, run = self._prepare(args, kwargs)
+            targets = self._recording.targets(args, kwargs)
             random_state = torch.get_rng_state() if self._draws else None
             try:
-                outputs, result = self._finish(run)
+                outputs, result = self._finish(run, targets)
             except GuardError:
                 if random_state is not None:
                     torch.set_rng_state(random_state)
@@ -163,10 +168,15 @@ class Program:
         self._was_called = True
         return result
 
+    def _require_another_call(self) -> None:
+        if self._was_called and (reason := self._recording.single_use):
+            raise GuardError(f"This program stands for one call only, because {reason}.")
+
     def _prepare(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[list[torch.Tensor], Run]:
         """The call's tensors, and a run on them and on the present state."""
+        self._recording.require_runnable()
         tensors, sizes = self._recording.signature.match(args, kwargs)
         if self._is_meta:
             raise ExplorerError(_NO_VALUES)
@@ -182,11 +192,13 @@ class Program:
             else:
                 self._state[target - len(tensors)] = outputs[output]
 
-    def _finish(self, run: Run) -> tuple[list[Buffer], Any]:
-        """The graph's outputs, and what the call returns."""
+    def _finish(
+        self, run: Run, targets: Mapping[str, Any] | None = None
+    ) -> tuple[list[Buffer], Any]:
+        """The graph's outputs, and what the call returns. The `targets` are updated."""
         with torch_private.plain_eager():
             outputs = run.execute()
-            return outputs, self._recording.result_from(outputs, run.sizes, Buffer.copy)
+            return outputs, self._recording.result_from(outputs, run.sizes, Buffer.copy, targets)
 
     def __repr__(self) -> str:
         count, fallbacks = len(self._plan.compiled), len(self._plan.fallbacks)

@@ -3,7 +3,7 @@
 import ast
 import difflib
 import re
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Sequence
 
 _STRING = r"'(?:[^'\\]|\\.)*'" + r'|"(?:[^"\\]|\\.)*"'
 _SUBSCRIPT = re.compile(rf"\[((?:{_STRING}|[^\]\['\"])+)\]")
@@ -31,6 +31,11 @@ def unique(name: str, taken: Container[str]) -> str:
         count += 1
         candidate = f"{name}_{count}"
     return candidate
+
+
+def listed(names: Sequence[str], most: int = 3) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
 
 
 def closest(wanted: object, known: Iterable[str]) -> str:

@@ -16,7 +16,16 @@ from explorer.errors import ExplorerError, GuardError
 from explorer.graph import Source, TensorType, exact
 from explorer.recording import torch_private
 from explorer.recording.geometry import Geometry
-from explorer.recording.structure import Container, Slot, by_path, frozen, take_apart
+from explorer.recording.state import private_copy
+from explorer.recording.structure import (
+    Container,
+    Slot,
+    by_path,
+    description,
+    frozen,
+    is_plain_data,
+    take_apart,
+)
 
 _PRIMITIVES = (bool, int, float, complex, str, bytes, type(None))
 
@@ -133,10 +142,14 @@ class Signature:
     pinned: dict[int, torch.Tensor] = field(default_factory=dict)
     source: Source = field(default_factory=Source)
     _attributes: dict[str, Any] = field(default_factory=dict)
+    _by_value: set[str] = field(default_factory=set)
 
-    def expect(self, path: str, part: Any) -> None:
-        self.expected[path] = frozen(part)
-        self._attributes[path] = _plain_attributes(part)
+    def expect(self, path: str, part: Any, is_changed: bool = False) -> None:
+        """An object that `is_changed` by the call is matched by what it holds."""
+        self.expected[path] = private_copy(part) if is_changed else frozen(part)
+        self._attributes[path] = _settings(part)
+        if is_changed:
+            self._by_value.add(path)
 
     def match(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -148,6 +161,11 @@ class Signature:
         given: dict[str, Any] = {}
         for name, argument in named(self.positional, args, kwargs).items():
             given.update(by_path(take_apart(argument, is_array, arrays), name))
+        for path in self.expected.keys() - given.keys():
+            owner = given.get(path.removesuffix(".grad"))
+            if isinstance(owner, Slot):
+                gradient = as_tensor(arrays[owner.index]).grad
+                given[path] = take_apart(gradient, is_array, arrays)
         tensors: dict[int, torch.Tensor] = {}
         sizes: dict[Any, int] = {}
         problems: dict[str, str] = {}
@@ -194,16 +212,18 @@ class Signature:
         expected = self.expected[path]
         tensor = as_tensor(arrays[part.index]) if isinstance(part, Slot) else None
         if isinstance(expected, Slot):
-            type = self.types[expected.index]
-            tensor = _scalar_as(part, type) if tensor is None else tensor
-            if tensor is not None and type.admits(tensor, sizes):
+            wanted = self.types[expected.index]
+            tensor = _scalar_as(part, wanted) if tensor is None else tensor
+            if tensor is not None and wanted.admits(tensor, sizes):
                 if same_view(tensors.setdefault(expected.index, tensor), tensor):
                     return None
                 return f"was the same tensor as {self.paths[expected.index]}, and now is not"
-        elif _same_part(expected, part) and self._attributes[path] == _plain_attributes(part):
-            return None
-        elif expected is part:
-            return "its attributes have changed"
+        elif _same_part(expected, part) or (
+            path in self._by_value and type(part) is type(expected)
+        ):
+            before, now = self._attributes[path], _settings(part)
+            changed = [key for key in before | now if before.get(key) != now.get(key)]
+            return f"its attributes have changed, such as {path}{changed[-1]}" if changed else None
         got = self._describe(part) if tensor is None else TensorType.of(tensor)
         return f"expected {self._describe(expected)}, got {got}"
 
@@ -241,7 +261,11 @@ def _same_part(a: Any, b: Any) -> bool:
     return a is b or (type(a) is type(b) and bool(numpy.all(exact(a) == exact(b))))
 
 
-def _plain_attributes(part: Any) -> dict[str, Any]:
-    """The settings of an object such as a config, which can change while it stays the same."""
-    attributes = {} if isinstance(part, Slot | Container) else getattr(part, "__dict__", {})
-    return {key: exact(value) for key, value in attributes.items() if type(value) in _PRIMITIVES}
+def _settings(part: Any) -> dict[str, Any]:
+    """What can change in an object, such as a config, while it stays the same object."""
+    if isinstance(part, Slot | Container):
+        return {}
+    if is_plain_data(part):
+        return description(part)
+    attributes = getattr(part, "__dict__", {})
+    return {f".{key}": exact(x) for key, x in attributes.items() if type(x) in _PRIMITIVES}

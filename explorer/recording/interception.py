@@ -33,6 +33,8 @@ class Interception(TorchFunctionMode):
         touches_data = name in _DIRECT_READS or getattr(function, "__self__", None) is _DATA
         for_autograd = not touches_data and (torch.is_grad_enabled() or name in _AUTOGRAD_ACCESS)
         args, kwargs = _swap(lambda x: self._stand_in(x, for_autograd), (args, kwargs or {}))
+        if getattr(function, "__self__", None) is _GRADIENT:
+            self._tracer.gradient_uses.setdefault(id(args[0]), (args[0], name, args[0].grad))
         if name in _DIRECT_READS and args and type(args[0]) is LazyTensor:
             function = getattr(LazyTensor, name)
         if function is torch.lstm and isinstance(args[1], tuple | list):
@@ -78,7 +80,7 @@ class Interception(TorchFunctionMode):
             return function(*args, **kwargs)
 
 
-_DATA = torch.Tensor.data
+_DATA, _GRADIENT = torch.Tensor.data, torch.Tensor.grad
 
 
 def _swap(function: Callable[[Any], Any], nest: Any) -> Any:

@@ -13,11 +13,11 @@ import torch
 from explorer.errors import ExplorerError
 from explorer.graph import Kind, leaves, map_arguments
 from explorer.recording import inference, torch_private
+from explorer.recording.call import active_tracer
 from explorer.recording.geometry import plain_number
 from explorer.recording.host import as_nested
 from explorer.recording.structure import put_together, take_apart
 from explorer.recording.tensor import LazyTensor, recorder_of
-from explorer.recording.trace import active_tracer
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,17 +3,25 @@
 from __future__ import annotations
 
 import copy
+import enum
 import types
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy
 import torch
 
+from explorer.graph import exact
 from explorer.recording import torch_private
+from explorer.recording.state.holders import ATOMS, attributes_of, write_attributes
+from explorer.recording.state.scope import is_data
 
-_OPAQUE = (torch.nn.Module, torch.optim.Optimizer, type, types.ModuleType, types.FunctionType)
-_DEEPEST_OBJECT = 6
+_OPAQUE = (
+    *(torch.nn.Module, torch.optim.Optimizer, type, types.ModuleType),
+    *(types.FunctionType, types.MethodType, enum.Enum),
+)
+_NEAR = 6  # objects
 
 
 @dataclass(frozen=True)
@@ -33,34 +41,86 @@ class Container:
     context: Any = None
 
 
-def take_apart(thing: Any, is_leaf: Callable[[Any], bool], found: list[Any]) -> Any:
-    """`thing` with a `Slot` for each leaf. The leaves are added to `found`."""
+def take_apart(
+    thing: Any,
+    is_leaf: Callable[[Any], bool],
+    found: list[Any],
+    opens: Callable[[Any], bool] | None = None,
+) -> Any:
+    """`thing` with a `Slot` for each leaf. The leaves are added to `found`.
+
+    An object that has no leaf in it stays whole, as a constant, unless it `opens`.
+    """
+    opened: list[Any] = []
+    seen: set[int] = set()
 
     def walk(thing: Any, objects: tuple[int, ...]) -> Any:
         if is_leaf(thing):
             found.append(thing)
             return Slot(len(found) - 1)
-        if not isinstance(thing, torch.Size) and (parts := torch_private.container_parts(thing)):
-            children, keys, context = parts
+        if type(thing) in ATOMS or not (parts := _parts(thing)):
+            return thing
+        children, keys, context = parts
+        if context is not None:
             inner = tuple(walk(child, objects) for child in children)
             return Container(type(thing), tuple(keys), inner, context)
-        if isinstance(thing, tuple | list | dict):
-            base = next(base for base in (tuple, list, dict) if isinstance(thing, base))
-            inner = walk(base(thing), objects)
-            return Container(type(thing), inner.keys, inner.children, inner.context)
-        if (
-            hasattr(thing, "__dict__")
-            and not isinstance(thing, _OPAQUE)
-            and id(thing) not in objects
-            and len(objects) < _DEEPEST_OBJECT
-        ):
-            before = len(found)
-            inner = tuple(walk(value, (*objects, id(thing))) for value in vars(thing).values())
-            if len(found) > before:
-                return Container(type(thing), tuple(f".{key}" for key in vars(thing)), inner)
-        return thing
+        # Only data is followed to any depth, and only once: a web of objects has endless paths.
+        is_far = len(objects) >= _NEAR and (id(thing) in seen or not is_data(type(thing)))
+        if is_far or id(thing) in objects:
+            return thing
+        seen.add(id(thing))
+        before = len(found) + len(opened)
+        if opens and opens(thing):
+            opened.append(thing)
+        inner = tuple(walk(child, (*objects, id(thing))) for child in children)
+        is_whole = len(found) + len(opened) == before
+        return thing if is_whole else Container(type(thing), tuple(keys), inner)
 
     return walk(thing, ())
+
+
+def _parts(thing: Any) -> tuple[Sequence[Any], Sequence[str], Any] | None:
+    """The children, their keys, and the context of a container or None for an object."""
+    if parts := torch_private.container_parts(thing):
+        return parts
+    for base in (tuple, list, dict):
+        if isinstance(thing, base):
+            return torch_private.container_parts(base(thing))
+    if isinstance(thing, _OPAQUE):
+        return None
+    attributes = attributes_of(thing)
+    return list(attributes.values()), [f".{key}" for key in attributes], None
+
+
+def objects_by_path(thing: Any, path: str) -> Iterator[tuple[str, Any]]:
+    """`thing` and all the data in it, as it is, under the paths that `by_path` gives."""
+
+    def walk(thing: Any, structure: Any, path: str) -> Iterator[tuple[str, Any]]:
+        yield path, thing
+        if isinstance(structure, Container) and (parts := _parts(thing)):
+            for child, key, inner in zip(parts[0], parts[1], structure.children, strict=True):
+                yield from walk(child, inner, path + key)
+
+    return walk(thing, take_apart(thing, torch.is_tensor, [], is_plain_data), path)
+
+
+def description(thing: Any) -> dict[str, Any]:
+    """Equal for two things that hold equal constants in the same places, at any depth."""
+
+    def comparable(part: Any) -> Any:
+        if isinstance(part, Container):
+            return part.type, part.keys
+        if isinstance(part, numpy.ndarray):
+            return part.dtype, part.shape, part.tobytes()
+        return type(part), exact(frozen(part))
+
+    structure = take_apart(thing, torch.is_tensor, [], is_plain_data)
+    return {path: comparable(part) for path, part in by_path(structure, "")}
+
+
+def is_plain_data(thing: Any) -> bool:
+    """Whether its attributes are all that there is to it."""
+    return is_data(type(thing)) and not isinstance(thing, (*_OPAQUE, Iterator, torch.Tensor))
 
 
 def put_together(structure: Any, leaves: Sequence[Any]) -> Any:
@@ -71,7 +131,8 @@ def put_together(structure: Any, leaves: Sequence[Any]) -> Any:
     children = [put_together(child, leaves) for child in structure.children]
     if structure.context is None:
         rebuilt: Any = structure.type.__new__(structure.type)  # type: ignore[call-overload]
-        vars(rebuilt).update(zip((key[1:] for key in structure.keys), children, strict=True))
+        names = (key[1:] for key in structure.keys)
+        write_attributes(rebuilt, dict(zip(names, children, strict=True)))
         return rebuilt
     rebuilt = torch_private.rebuild_container(children, structure.context)
     return rebuilt if isinstance(rebuilt, structure.type) else structure.type(rebuilt)

@@ -3,29 +3,30 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
+import random
 import sys
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
+import numpy
 
 from explorer.errors import ExplorerError
 from explorer.graph import Graph, Sizes, Value, resolve
-from explorer.graph.names import dotted, join_path, unique
-from explorer.recording import arguments, torch_private
-from explorer.recording.arguments import Dynamic, Signature
-from explorer.recording.geometry import SYMBOLIC_NUMBERS, plain_number
-from explorer.recording.interception import Interception
+from explorer.recording import arguments
+from explorer.recording.arguments import Signature
+from explorer.recording.call import Outcome, active_tracer, split, tracing
+from explorer.recording.input_names import input_names
+from explorer.recording.later_calls import LaterCalls, Verdict
+from explorer.recording.origin import Origin
 from explorer.recording.pending import Extraction, Pending, nodes_behind
 from explorer.recording.provenance import Provenance
-from explorer.recording.recorder import Capturing
-from explorer.recording.structure import Slot, by_path, put_together, take_apart
+from explorer.recording.stand_ins import StandIns
+from explorer.recording.state import Snapshot
+from explorer.recording.structure import Slot, by_path, put_together
 from explorer.recording.symbols import fixed_symbol
-from explorer.recording.tensor import storage_of
 from explorer.recording.tracer import Input, Tracer
+from explorer.recording.updates import Updates
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,27 +41,40 @@ class Recording:
     writes: Mapping[int, int] = field(default_factory=dict)  # output position -> input position
     examples: Mapping[Any, int] = field(default_factory=dict)  # a size for each symbol
     single_use: str = ""  # why a second call would differ from eager's second call
+    updates: Updates | None = None  # of the caller's containers
+    refusal: str = ""  # why even a first call would differ from eager's
+    origin: Origin | None = None
+
+    def require_runnable(self, verb: str = "run") -> None:
+        if self.refusal:
+            raise ExplorerError(f"This program cannot be {verb}, because {self.refusal}.")
+
+    def paths(self, root: str) -> dict[int, str]:
+        """Where each of `returned` goes: into the result, which is named `root`, or an argument."""
+        in_result = {x.index: path for path, x in by_path(self.result, root) if isinstance(x, Slot)}
+        return {**(self.updates.paths if self.updates else {}), **in_result}
+
+    def targets(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Mapping[str, Any] | None:
+        """The objects of a call that matches the signature, if it is to change any of them."""
+        if self.updates is None:
+            return None
+        return self.updates.targets(arguments.named(self.signature.positional, args, kwargs))
 
     def result_from(
-        self, outputs: Sequence[Any], sizes: Sizes, as_tensor: Callable[[Any], Any] = lambda x: x
+        self,
+        outputs: Sequence[Any],
+        sizes: Sizes,
+        as_tensor: Callable[[Any], Any] = lambda x: x,
+        targets: Mapping[str, Any] | None = None,
     ) -> Any:
-        """What the model returns, given the graph's outputs."""
+        """What the model returns, given the graph's outputs. The `targets` are updated."""
         known = dict(zip(self.graph.outputs, outputs, strict=True))
         returned = [
             as_tensor(known[x]) if type(x) is Value else resolve(x, sizes) for x in self.returned
         ]
+        if self.updates and targets is not None:
+            return self.updates.apply(targets, returned)
         return put_together(self.result, returned)
-
-
-class _Thread(threading.local):
-    tracer: Tracer | None = None
-
-
-_thread = _Thread()
-
-
-def active_tracer() -> Tracer | None:
-    return _thread.tracer
 
 
 def record(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Recording:
@@ -70,182 +84,141 @@ def record(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Record
             f"trace() takes a module or a function, then its inputs, and was given "
             f"a {type(model).__name__}. Write explorer.trace(model, x), not trace(model(x))."
         )
-    if _thread.tracer is not None:
+    if active_tracer() is not None:
         raise ExplorerError(
             "trace() was called by code that is being traced. Call the model itself."
         )
     tracer = Tracer(Provenance(sys._getframe(), getattr(model, "__self__", model)))
-    call = _Call(tracer, model, args, kwargs)
-    with tracer.snapshot.kept(model), contextlib.closing(tracer):
-        try:
-            with tracer.seeds.watching(), _tracing(tracer):
-                result = model(*call.args, **call.kwargs)
-        except Exception as error:
-            with contextlib.suppress(Exception):
-                error.partial_recording = call.finish(tracer.live_tensors())  # type: ignore[attr-defined]
-            raise
-        recording = call.finish(result)
-    call.require_sizes_to_be_free(recording)
-    return recording
+    with contextlib.closing(tracer):
+        trace = _Trace(tracer, model, args, kwargs)
+        with tracer.snapshot.restoring(), trace.stand_ins.snapshot.restoring():
+            positional, keywords = split(trace.stand_ins.by_name, len(args))
+            try:
+                with tracing(tracer):
+                    result = model(*positional, **keywords)
+            except Exception as error:
+                with contextlib.suppress(Exception):
+                    error.partial_recording = trace.recording(tracer.live_tensors())  # type: ignore[attr-defined]
+                raise
+            recording = trace.recording(result)
+            _require_sizes_to_be_free(recording)
+            return trace.judged(recording)
 
 
-@contextlib.contextmanager
-def _tracing(tracer: Tracer) -> Iterator[None]:
-    _thread.tracer = tracer
-    try:
-        with Capturing(tracer), Interception(tracer):
-            yield
-    finally:
-        _thread.tracer = None
-        torch.clear_autocast_cache()  # it would hand this trace's casts to later code
-
-
-class _Call:
-    """The traced call: its stand-in arguments before it, and its recording after it."""
-
+class _Trace:
     def __init__(
         self, tracer: Tracer, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> None:
-        self.tracer, self.model = tracer, model
-        self.signature = Signature(arguments.positional_names(model), source=tracer.locate())
-        self.inputs: list[Input] = []
-        stand_ins = []
-        for name, argument in arguments.named(self.signature.positional, args, kwargs).items():
-            arrays: list[Any] = []
-            structure = take_apart(argument, arguments.is_array, arrays)
-            tensors = []
-            for path, part in by_path(structure, name):
-                if isinstance(part, Slot):
-                    part = Slot(self._add_argument(path, arrays[part.index]))
-                    tensors.append(self.inputs[part.index].stand_ins[0])
-                self.signature.expect(path, part)
-            stand_ins.append(put_together(structure, tensors))
-        self.args = stand_ins[: len(args)]
-        self.kwargs = dict(zip(kwargs, stand_ins[len(args) :], strict=True))
+        self._tracer, self._model, self._positional = tracer, model, len(args)
+        self._signature = Signature(arguments.positional_names(model), source=tracer.locate())
+        self.stand_ins = StandIns(tracer, arguments.named(self._signature.positional, args, kwargs))
+        self._roots = {
+            "self" if hasattr(model, "__self__") else getattr(model, "__name__", "self"): model,
+            **self.stand_ins.models,
+            **{"random": random, "numpy.random": numpy.random},
+        }
+        tracer.snapshot = Snapshot(self._roots)
 
-    def _add_argument(self, path: str, array: Any) -> int:
-        real = arguments.as_tensor(array)
-        for index, known in enumerate(self.inputs):
-            if known.real is real:
-                return index
-        self.inputs.append(
-            self.tracer.argument(real, array.dims if isinstance(array, Dynamic) else ())
-        )
-        self.signature.types.append(self.inputs[-1].value.type)
-        self.signature.paths.append(path)
-        return len(self.inputs) - 1
-
-    def finish(self, result: Any) -> Recording:
-        tracer = self.tracer
-        found: list[Any] = []
-        structure = take_apart(result, _is_result, found)
-        with tracer.recording():
-            returned = [
-                tracer.value(tracer.own(x)) if isinstance(x, torch.Tensor) else plain_number(x)
-                for x in found
-            ]
-            writes, single_use = self._writes()
-        tensors = [x for x in returned if isinstance(x, Pending)]
+    def recording(self, result: Any) -> Recording:
+        tracer, stand_ins, signature = self._tracer, self.stand_ins, self._signature
+        outcome = self._outcome = Outcome.of(tracer, stand_ins, tracer.snapshot, result)
+        writes = self._writes = self._final_values(outcome)
+        tensors = [x for x in outcome.returned if isinstance(x, Pending)]
         outputs = [*tensors, *writes.values()]
         extraction = Extraction(
-            nodes_behind(outputs, tracer.effects), (i.value for i in self.inputs)
+            nodes_behind(outputs, outcome.effects), (i.value for i in stand_ins.inputs)
         )
         targets = [extraction.value(written.value) for written in writes]
         graph = extraction.graph(outputs)
-        written = [i for i, argument in enumerate(self.inputs) if argument in writes]
-        self.signature.sharing = arguments.sharing([i.real for i in self.inputs], written)
-        self.signature.pinned = {n: i.real for n, i in enumerate(self.inputs) if i in tracer.pinned}
+        names = input_names(tracer, self._model, stand_ins, outcome.changes, extraction)
+        changed = list(outcome.updates.changed) if outcome.updates else []
+        shared = stand_ins.shared(changed, tracer.snapshot) if changed or outcome.changes else None
+        stand_ins.snapshot.restore()
+        stand_ins.describe_to(signature, changed)
+        written = [i for i, argument in enumerate(stand_ins.inputs) if argument in writes]
+        signature.sharing = arguments.sharing([i.real for i in stand_ins.inputs], written)
+        signature.pinned = {n: i.real for n, i in enumerate(stand_ins.inputs) if i in tracer.pinned}
         symbols = tracer.symbols
-        state = list(extraction.inputs.items())[len(self.inputs) :]
-        captured = {i.value for i in tracer.inputs.values()}
+        state = list(extraction.inputs.items())[len(stand_ins.inputs) :]
+        captured = {i.value: i.real for i in tracer.inputs.values()}
+        weights = {value: captured[pending] for pending, value in state if pending in captured}
         return Recording(
             replace(
                 graph,
-                names=self._names(extraction),
-                weights=frozenset(value for pending, value in state if pending in captured),
+                names=names,
+                weights=frozenset(weights),
                 conditions=tuple(symbols.conditions.values()) if symbols else (),
             ),
             {value: pending.data for pending, value in state},
-            self.signature,
-            structure,
-            tuple(extraction.value(x) if isinstance(x, Pending) else x for x in returned),
+            signature,
+            outcome.result,
+            tuple(extraction.value(x) if isinstance(x, Pending) else x for x in outcome.returned),
             {len(tensors) + n: graph.inputs.index(target) for n, target in enumerate(targets)},
             dict(symbols.examples) if symbols else {},
-            single_use,
+            updates=outcome.updates,
+            refusal=_SHARED.format(path=shared) if shared else "",
+            origin=Origin(
+                self._model,
+                tuple(stand_ins.given),
+                self._positional,
+                tracer.snapshot,
+                weights,
+                frozenset(change.path for change in outcome.changes),
+            ),
         )
 
-    def _writes(self) -> tuple[dict[Input, Pending], str]:
-        """The final value of each input that was written to, or that was assigned another."""
-        tracer = self.tracer
-        final = {found: found.storage.value for found in tracer.inputs.values()}
-        for found in list(final):
-            for stand_in in found.stand_ins:
-                if storage_of(stand_in) is not found.storage:
-                    final[found] = tracer.value(stand_in)
-        single_use = ""
-        for old, new in tracer.snapshot.rebound():
-            if (state := tracer.input_for(old)) and isinstance(new, torch.Tensor):
-                final[state] = tracer.value(tracer.own(new))
-        for found, value in list(final.items()):
-            if value.type != found.value.type:
-                del final[found]
-                single_use = f"it replaces a tensor of {found.value.type} by one of {value.type}"
-        if tracer.snapshot.started_an_optimizer(tracer.owns):
-            single_use = "its optimizer had no state yet (take one eager step before tracing)"
+    def _final_values(self, outcome: Outcome) -> dict[Input, Pending]:
+        """Of each input that was written to, or whose place another tensor has taken."""
+        tracer, final = self._tracer, dict(outcome.written)
+        rebound = {id(x.old): x for x in outcome.changes if x.is_of_tensors}
+        # A tensor that moves along a queue is read by no op until it has reached the front.
+        while ready := [x for x in rebound.values() if tracer.input_for(x.old)]:
+            for change in ready:
+                del rebound[id(change.old)]
+                found = tracer.input_for(change.old)
+                if found and not found.is_argument:
+                    with tracer.recording():
+                        final[found] = tracer.value(tracer.own(change.new))
         return {
-            found: value for found, value in final.items() if value is not found.value
-        }, single_use
+            x: new for x, new in final.items() if new is not x.value and new.type == x.value.type
+        }
 
-    def _names(self, extraction: Extraction) -> dict[Value, str]:
-        known = dict(reversed(list(self._named_tensors())))
-        for old, new in self.tracer.snapshot.rebound():  # its attribute now holds the new one
-            if id(new) in known:
-                known.setdefault(id(old), known[id(new)])
-        proposed = {i.value: known.get(id(i.real)) for i in self.tracer.inputs.values()}
-        for found, path in zip(self.inputs, self.signature.paths, strict=True):
-            proposed[found.value] = dotted(path)
-        names: dict[str, Value] = {}
-        for pending, value in extraction.inputs.items():
-            names[unique(proposed.get(pending) or "constant", names)] = value
-        return {value: name for name, value in names.items()}
+    def judged(self, recording: Recording) -> Recording:
+        """With the reason why it cannot stand for every call, if there is one."""
+        if recording.refusal:
+            return recording
+        carried = {x: value for x, value in self._writes.items() if not x.is_argument}
+        verdict = LaterCalls(
+            self._tracer, self._roots, self.stand_ins, self._outcome, carried, self._call
+        ).verdict()
+        for found, value in self._outcome.written.items():
+            if value.type != found.value.type and not verdict.refusal:
+                verdict = Verdict(
+                    f"it resizes a tensor of {found.value.type} to {value.type}. Return a new one"
+                )
+        return replace(recording, single_use=verdict.single_use, refusal=verdict.refusal)
 
-    def _named_tensors(self) -> Iterator[tuple[int, str]]:
-        """Names for the tensors that the model can reach, the best ones first."""
-        variables: dict[str, Any] = {}
-        if inspect.isfunction(self.model):
-            with contextlib.suppress(ValueError):
-                closure = inspect.getclosurevars(self.model)
-                variables = {**closure.globals, **closure.nonlocals}
-        roots = list(self.tracer.provenance.roots.items())
-        roots += [(x, name) for name, x in variables.items() if isinstance(x, torch.nn.Module)]
-        named = [
-            (tensor, join_path(path, name))
-            for root, prefix in roots
-            for path, module in root.named_modules(prefix=prefix)
-            for attributes in (*torch_private.own_tensors(module), vars(module))
-            for name, tensor in attributes.items()
-        ] + [(tensor, name) for name, tensor in variables.items()]
-        for tensor, name in named:
-            if isinstance(tensor, torch.Tensor):
-                yield id(tensor), name
-                if tensor.is_leaf and tensor.grad is not None:
-                    yield id(tensor.grad), f"{name}.grad"
-                for key, state in self.tracer.snapshot.optimizer_state(tensor):
-                    yield id(state), f"{name}.{key}"
-
-    def require_sizes_to_be_free(self, recording: Recording) -> None:
-        for condition in recording.graph.conditions:
-            symbol = fixed_symbol(condition)
-            for path, type in zip(self.signature.paths, self.signature.types, strict=True):
-                if symbol in type.shape:
-                    raise ExplorerError(
-                        f"Dimension {type.shape.index(symbol)} of {path} was marked dynamic, but "
-                        f"this line works only for the size {recording.examples[symbol]}:\n"
-                        f"{condition.source.excerpt()}\n"
-                        "Use x.shape[dim] or -1 in place of a number, len() or int(), mark the "
-                        "other inputs of that size too, or leave the dimension fixed."
-                    )
+    def _call(self, stand_ins: StandIns) -> Any:
+        positional, keywords = split(stand_ins.by_name, self._positional)
+        return self._model(*positional, **keywords)
 
 
-def _is_result(thing: object) -> bool:
-    return isinstance(thing, (torch.Tensor, *SYMBOLIC_NUMBERS))
+_SHARED = (
+    "a call changes {path}, which the model also reaches in another way. Pass it once, and use "
+    "it only through that argument"
+)
+
+
+def _require_sizes_to_be_free(recording: Recording) -> None:
+    signature = recording.signature
+    for condition in recording.graph.conditions:
+        symbol = fixed_symbol(condition)
+        for path, type in zip(signature.paths, signature.types, strict=True):
+            if symbol in type.shape:
+                raise ExplorerError(
+                    f"Dimension {type.shape.index(symbol)} of {path} was marked dynamic, but "
+                    f"this line works only for the size {recording.examples[symbol]}:\n"
+                    f"{condition.source.excerpt()}\n"
+                    "Use x.shape[dim] or -1 in place of a number, len() or int(), mark the "
+                    "other inputs of that size too, or leave the dimension fixed."
+                )

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,7 +24,7 @@ from explorer.recording.pending import Node, Pending
 from explorer.recording.provenance import Provenance
 from explorer.recording.recorder import Arguments, Keywords, Recorder
 from explorer.recording.seeds import Seeds
-from explorer.recording.snapshot import Snapshot
+from explorer.recording.state import Snapshot
 from explorer.recording.storage import Storage
 from explorer.recording.symbols import Symbols
 from explorer.recording.tensor import LazyTensor, recorder_of, storage_of
@@ -48,10 +48,13 @@ class Tracer(Recorder):
     def __init__(self, provenance: Provenance) -> None:
         super().__init__()
         self.provenance = provenance
-        self.snapshot = Snapshot()
+        self.snapshot = Snapshot({})  # of the model's Python state, before the call
         self.seeds = Seeds(self)
         self.inputs: dict[Storage, Input] = {}
         self.pinned: set[Input] = set()  # arguments that the model also reaches by itself
+        self.gradient_uses: dict[int, tuple[torch.Tensor, str, Any]] = {}  # the first, by id
+        self._python_results: list[Any] = []
+        self._replayed: Iterator[Any] | None = None
         self._stand_ins: dict[int, tuple[torch.Tensor, torch.Tensor, Input]] = {}
         self._by_memory: dict[tuple[int, Geometry], Input] = {}
         self._results: dict[Node, Any] = {}
@@ -79,7 +82,14 @@ class Tracer(Recorder):
         # Storages refer back to us, so these would otherwise wait for a full garbage collection.
         for held in (self._results, self.inputs, self.pinned, self._stand_ins, self._by_memory):
             held.clear()
-        self.effects, self.provenance, self.snapshot = [], Provenance(), Snapshot()
+        self.gradient_uses, self._python_results, self._replayed = {}, [], None
+        self.effects, self.provenance, self.snapshot = [], Provenance(), Snapshot({})
+
+    def start_another_call(self) -> None:
+        """The model's tensors stay as the last call left them. Python ops are not called again."""
+        self.inputs = {key: found for key, found in self.inputs.items() if not found.is_argument}
+        self.effects, self.seeds = [], Seeds(self)
+        self._count, self._replayed = itertools.count(1), iter(self._python_results)
 
     def dispatch(self, op: Any, args: Arguments, kwargs: Keywords) -> Any:
         if not self.is_open:
@@ -122,7 +132,7 @@ class Tracer(Recorder):
             found = self._by_memory[key]
             self._stand_ins[id(tensor)] = (tensor, found.stand_ins[-1], found)
             if self.keeps_own_gradient(tensor):
-                self.snapshot.save_gradient(tensor)
+                self.snapshot.add({"weight": tensor})
         _, stand_in, found = self._stand_ins[id(tensor)]
         if found.is_argument:
             self.pinned.add(found)
@@ -130,6 +140,12 @@ class Tracer(Recorder):
 
     def input_for(self, real: torch.Tensor) -> Input | None:
         return self._stand_ins[id(real)][2] if id(real) in self._stand_ins else None
+
+    def stand_in_for(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """The recorded tensor that holds this one's present value, if an op has met it."""
+        if self.owns(tensor):
+            return tensor
+        return self._stand_ins[id(tensor)][1] if id(tensor) in self._stand_ins else None
 
     def keeps_own_gradient(self, real: torch.Tensor) -> bool:
         """Autograd sees a real weight itself, as `autograd.Function` offers no way to swap it."""
@@ -256,6 +272,14 @@ class Tracer(Recorder):
         results = super().call_now(target, args, kwargs, kind)
         self.seeds.after_draw(generator, self.effects[-1])
         return results
+
+    def run_now(self, node: Node, operands: Mapping[Pending, torch.Tensor]) -> Any:
+        if node.kind is not Kind.PYTHON:
+            return super().run_now(node, operands)
+        if self._replayed is not None:
+            return next(self._replayed)
+        self._python_results.append(super().run_now(node, operands))
+        return self._python_results[-1]
 
     def result_geometries(self, node: Node, results: list[torch.Tensor]) -> list[Geometry]:
         """The shapes in terms of symbols, wherever they may differ on another call."""

@@ -2,6 +2,7 @@ import collections
 import copy
 import dataclasses
 import inspect
+import queue
 import threading
 
 import numpy
@@ -142,9 +143,9 @@ def test_an_attribute_that_is_rebound_is_state():
 
 
 def test_a_tensor_that_outlives_its_trace_can_be_read():
-    kept = []
-    explorer.trace(lambda x: kept.append(x * 2), torch.ones(2))
-    assert (kept[0] + 1).tolist() == [3, 3]
+    kept = queue.SimpleQueue()  # a list would be put back as it was
+    explorer.trace(lambda x: kept.put(x * 2), torch.ones(2))
+    assert (kept.get() + 1).tolist() == [3, 3]
 
 
 def test_inputs_that_share_memory_see_each_others_writes():

@@ -76,6 +76,7 @@ class LoweredModule(torch.nn.Module):
     def _call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         method = self._methods[name]
         tensors, sizes = method.recording.signature.match(args, kwargs)
+        targets = method.recording.targets(args, kwargs)
 
         def execute(inputs: list[torch.Tensor]) -> Any:
             with reported(f"{self._backend} failed to run {name}", self._nodes):
@@ -90,7 +91,7 @@ class LoweredModule(torch.nn.Module):
 
         run.__name__ = self._backend
         with torch.no_grad():
-            return method.finish(tensors, python_op(run)(*tensors), sizes)
+            return method.finish(tensors, python_op(run)(*tensors), sizes, targets)
 
     def _listing(self, name: str) -> list[tuple[str, int | None]]:
         """The blob's lines for display, each with the handle of the recorded op behind it."""

@@ -39,6 +39,7 @@ class Method:
                     f"gets a module's state as constants.\n{source.excerpt()}\n"
                     "Call .eval() first, or pass the state in as an argument."
                 )
+        recording.require_runnable("lowered")
         if recording.single_use:
             raise ExplorerError(f"{self.name} cannot be lowered: {recording.single_use}.")
 
@@ -76,13 +77,14 @@ class Method:
         tensors: Sequence[torch.Tensor],
         outputs: Sequence[torch.Tensor],
         sizes: dict[Any, int],
+        targets: Mapping[str, Any] | None,
     ) -> Any:
         """Writes to the caller's tensors, and gives the result in the method's own structure."""
         recording = self.recording
         with torch.no_grad():
             for output, target in recording.writes.items():
                 tensors[target].copy_(outputs[output])
-        return recording.result_from(outputs, sizes)
+        return recording.result_from(outputs, sizes, targets=targets)
 
     def _check_sizes(self, sizes: Mapping[Any, int]) -> None:
         for condition in self.recording.graph.conditions:

@@ -21,7 +21,7 @@ from explorer.errors import ExplorerError
 from explorer.graph.names import unique
 from explorer.runtime import stored
 
-FORMAT, VERSION = "explorer program", 1
+FORMAT, VERSION = "explorer program", 2
 MANIFEST = "manifest.json"
 PROGRAM, SOURCE_MAP, WEIGHTS = "program.json", "source_map.json", "weights.safetensors"
 SCRIPT = "run.sh"

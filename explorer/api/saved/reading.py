@@ -19,6 +19,7 @@ from explorer.execution.plan import CompiledSegment, HostSegment, Options, Plan,
 from explorer.graph import Condition, Graph, Tier
 from explorer.recording import torch_private
 from explorer.recording.trace import Recording
+from explorer.recording.updates import Updates
 from explorer.runtime import hardware, loading, stored
 from explorer.runtime.devices import Device, open_device
 
@@ -42,6 +43,11 @@ def load(
         raise ExplorerError(
             f"The program in {path} is not well formed ({error!r}). Save it again."
         ) from error
+
+
+def _updates(data: Mapping[str, Any]) -> Updates:
+    structure = structures.decode(data["structure"])
+    return Updates(structure, tuple(data["leaves"]), tuple(data["changed"]), dict(data["paths"]))
 
 
 class _Reader:
@@ -106,6 +112,7 @@ class _Reader:
             dict(data["writes"]),
             constants.decode(data["example_sizes"]),
             data["single_use"],
+            _updates(data["updates"]) if data.get("updates") else None,  # version 1 has none
         )
 
     def _plan(self, graph: Graph, data: Mapping[str, Any]) -> Plan:

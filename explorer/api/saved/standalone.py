@@ -22,7 +22,6 @@ from explorer.graph.text import printable
 from explorer.lowering import syntax
 from explorer.lowering.expansion import Check
 from explorer.lowering.printer import ENTRY_POINT
-from explorer.recording.structure import Slot, by_path
 
 if TYPE_CHECKING:
     from explorer.api.program import Program
@@ -84,11 +83,7 @@ def files(program: Program, keys: Mapping[Value, str]) -> dict[str, bytes]:
 
 def _outputs(program: Program) -> list[tuple[Value, str]]:
     recording, graph = program._recording, program._graph
-    returned = [
-        (recording.returned[part.index], path)
-        for path, part in by_path(recording.result, "result")
-        if isinstance(part, Slot)
-    ]
+    returned = [(recording.returned[i], path) for i, path in recording.paths("result").items()]
     written = [
         (graph.outputs[output], f"the new value of {graph.names[graph.inputs[target]]}")
         for output, target in recording.writes.items()

@@ -31,6 +31,7 @@ _OWN_NAMESPACES = ("aten.", "prims.", "explorer.")
 
 def save(program: Program, path: str | os.PathLike[str]) -> None:
     target = folder.as_path(path)
+    program._recording.require_runnable("saved")
     if program._is_meta:
         raise ExplorerError(
             "The program cannot be saved: its weights are on the meta device, and have no values. "
@@ -107,6 +108,12 @@ class _Contents:
     def _call(self, recording: Recording) -> dict[str, Any]:
         try:
             result = structures.encode(recording.result)
+            updates = recording.updates and {
+                "structure": structures.encode(recording.updates.structure),
+                "leaves": recording.updates.leaves,
+                "changed": recording.updates.changed,
+                "paths": list(recording.updates.paths.items()),
+            }
         except Unsavable as kind:
             raise ExplorerError(
                 f"The program cannot be saved: its result holds {kind}. Trace a function that "
@@ -119,6 +126,7 @@ class _Contents:
             "writes": list(recording.writes.items()),
             "example_sizes": constants.encode(dict(recording.examples)),
             "single_use": recording.single_use,
+            "updates": updates,
         }
 
     def _plan(self, plan: Plan) -> dict[str, Any]:

@@ -304,7 +304,7 @@ def test_a_changed_weight_is_noticed(saved):
 @pytest.mark.parametrize(
     ("name", "old", "new", "message"),
     [
-        ("manifest.json", b'"version": 1', b'"version": 2', "version 2, which is newer"),
+        ("manifest.json", b'"version": 2', b'"version": 3', "version 3, which is newer"),
         ("manifest.json", b"explorer program", b"other", "not a file of the format"),
         ("manifest.json", b'"device": "cpu"', b'"device": "cuda"', "was compiled for cuda"),
         ("manifest.json", b'"device": "cpu"', b'"device": "vulkan"', "for the cpu device"),

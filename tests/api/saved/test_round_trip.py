@@ -246,8 +246,9 @@ def test_a_single_use_program_stays_so(reloaded):
 
 
 SAVED_FIELDS = {
-    Recording: "graph state signature result returned writes examples single_use",
-    Signature: "positional expected types paths sharing pinned source _attributes",
+    Recording: "graph state signature result returned writes examples single_use updates "
+    "refusal origin",
+    Signature: "positional expected types paths sharing pinned source _attributes _by_value",
     Graph: "inputs ops outputs names weights conditions",
     Op: "name args results kwargs target kind handle sources absent tier line",
     Source: "stack scopes phase",

@@ -1,0 +1,97 @@
+"""Value numbering: two values get one number only if they are computed alike from the same data."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from explorer.graph import Kind, TensorType, exact, is_symbolic, map_arguments, map_leaves
+from explorer.recording import host, torch_private
+from explorer.recording.pending import Node, Pending, nodes_behind
+from explorer.recording.structure import by_path, description
+
+aten: Any = torch.ops.aten
+
+# These keep the elements and their order, if they keep their count. Whether a call needs one can
+# depend on a tensor's strides, which change no value.
+_RESHAPES = {
+    *(aten.view, aten._unsafe_view, aten.squeeze, aten.unsqueeze, aten.clone, aten.alias),
+    *(aten.detach, aten.select, aten.slice, aten.expand),
+}
+
+
+class Numbering:
+    """One run of calls, one after another. Those that share a `table` can be compared."""
+
+    def __init__(self, table: dict[Any, int]) -> None:
+        self._table = table
+        self.given: dict[Pending, int] = {}  # any other data is known by its contents
+        self.renamed: dict[Any, Any] = {}  # symbolic sizes
+        self._nodes: dict[Node, int] = {}
+
+    def name(self, *key: Any) -> int:
+        return self._table.setdefault(key, len(self._table))
+
+    def run(self, call: int, values: Iterable[Pending], effects: list[Node]) -> None:
+        """A draw or a Python op gives other values each time, so its place is part of it."""
+        ordered = [node for node in effects if node.kind in (Kind.DRAW, Kind.PYTHON)]
+        places = {node: (call, place) for place, node in enumerate(ordered)}
+        for node in nodes_behind(values, effects):
+            if node not in self._nodes:
+                self._nodes[node] = self._number(node, places.get(node))
+
+    def of(self, thing: Any) -> Any:
+        if type(thing) is Node:
+            return self._nodes[thing]
+        if type(thing) is not Pending:
+            return self._constant(thing)
+        if thing.node is None:
+            if thing not in self.given:
+                self.given[thing] = self.name("data", thing.type, _digest(thing.data))
+            return self.given[thing]
+        if _is_reshape(thing.node):
+            return self._nodes[thing.node]
+        return self.name("result", self._nodes[thing.node], thing.index)
+
+    def typed(self, thing: Any) -> Any:
+        if type(thing) is not Pending:
+            return self._constant(thing)
+        return self.of(thing), self._type(thing.type)
+
+    def _number(self, node: Node, place: Any) -> int:
+        if _is_reshape(node):
+            return self.of(node.args[0])
+        args, kwargs = map_arguments(self.typed, node.args, node.kwargs)
+        target = node.target
+        if node.kind is Kind.PYTHON:
+            target = target.name, repr([description(x) for _, x in by_path(target.structure, "")])
+        types = tuple(map(self._type, node.types))
+        return self.name(target, args, tuple(kwargs.items()), types, place)
+
+    def _type(self, type: TensorType) -> Any:
+        return map_leaves(self._constant, type.shape), type.dtype
+
+    def _constant(self, constant: Any) -> Any:
+        if is_symbolic(constant):
+            return constant.xreplace(self.renamed)
+        if type(constant) is host.Blank:
+            return self._type(constant.geometry.type)
+        return "generator" if type(constant) is host.Stream else exact(constant)
+
+
+def _is_reshape(node: Node) -> bool:
+    if getattr(node.target, "overloadpacket", None) not in _RESHAPES:
+        return False
+    before, after = node.args[0].type, node.types[0]
+    return before.dtype == after.dtype and before.numel == after.numel
+
+
+def _digest(tensor: torch.Tensor) -> bytes:
+    if tensor.is_meta:
+        return b""
+    with torch_private.plain_eager():
+        data = host.packed(tensor).reshape(-1).view(torch.uint8).numpy()
+    return hashlib.sha256(data).digest()

@@ -1,0 +1,217 @@
+"""What every object that a model can reach holds now, so that changes can be found and undone."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from explorer.graph import exact
+from explorer.recording.state import holders
+from explorer.recording.state.holders import ATOMS, Contents, Holder, entries, values
+
+MISSING: Any = type("Missing", (), {"__repr__": lambda _: "nothing"})()
+_MODULE_TABLES = re.compile(r"\._(?:modules|parameters|buffers)\['(.*?)'\]")
+_WHOLE = (holders.ARRAY, holders.RANDOM, holders.POSITION, holders.INDEX)
+
+
+class Place(NamedTuple):
+    owner: Any
+    holder: Holder
+    key: Any
+
+
+class Change(NamedTuple):
+    """`old` has given way to `new`. Or, if they are one object, it has changed as a whole: a
+    list has grown, say. `place` is the last on the path that can be assigned to."""
+
+    path: str
+    old: Any
+    new: Any
+    place: Place
+    is_aliased: bool = False  # whether something else may still refer to `old`
+
+    @property
+    def is_of_tensors(self) -> bool:
+        return isinstance(self.old, torch.Tensor) and isinstance(self.new, torch.Tensor)
+
+
+class Snapshot:
+    def __init__(
+        self,
+        roots: Mapping[str, Any],
+        skips: Callable[[Any], bool] | None = None,
+        data_types: Iterable[type] = (),
+    ) -> None:
+        """The walk is breadth first, so each object is known by its shortest path. It does not
+        look into what it `skips`, and does look into `data_types`, wherever they are from."""
+        self.saved: dict[int, tuple[Any, dict[Holder, Contents]]] = {}
+        self._origins: dict[int, str | Place] = {}
+        self._aliased: set[int] = set()
+        self._by_type: dict[type, tuple[Holder, ...]] = dict.fromkeys(
+            data_types, (holders.ATTRIBUTES,)
+        )
+        self._skips = skips
+        self.add(roots)
+
+    def add(self, roots: Mapping[str, Any]) -> None:
+        origins, queue = self._origins, []
+        for name, root in roots.items():
+            if type(root) not in ATOMS and id(root) not in origins:
+                origins[id(root)] = name
+                queue.append(root)
+        for thing in queue:
+            is_skipped = self._skips and self._skips(thing)
+            found = {} if is_skipped else self._read(thing)
+            self.saved[id(thing)] = thing, found
+            for holder, contents in found.items():
+                for key, part in entries(contents):
+                    if type(part) in ATOMS:
+                        continue
+                    if id(part) in origins:
+                        self._aliased.add(id(part))
+                    else:
+                        origins[id(part)] = Place(thing, holder, key)
+                        queue.append(part)
+
+    def _read(self, thing: Any) -> dict[Holder, Contents]:
+        return {holder: holder.read(thing) for holder in holders.holders_of(thing, self._by_type)}
+
+    def __contains__(self, thing: object) -> bool:
+        return id(thing) in self.saved
+
+    def objects(self, kind: Any = object) -> list[Any]:
+        return [thing for thing, _ in self.saved.values() if issubclass(type(thing), kind)]
+
+    def is_aliased(self, thing: object) -> bool:
+        return id(thing) in self._aliased
+
+    def path(self, thing: object) -> str:
+        """As Python would reach it: `self.layers['first']['h']`."""
+        places = []
+        while isinstance(origin := self._origins[id(thing)], Place):
+            places.append(origin)
+            thing = origin.owner
+        for owner, holder, key in reversed(places):
+            origin = _step(origin, owner, holder, key)
+        return origin
+
+    def change_of(self, thing: object) -> Change:
+        """For an object that has changed in a way that only the caller can see."""
+        return Change(self.path(thing), thing, thing, Place(thing, holders.GRADIENT, MISSING))
+
+    def changed(self) -> Iterator[tuple[Any, Holder, Contents]]:
+        """Each object whose own contents are no longer the saved ones, with those of now."""
+        for thing, found in self.saved.values():
+            for holder, before in found.items():
+                now = holder.read(thing)
+                if (before or now) and not _same_contents(before, now):
+                    yield thing, holder, now
+
+    def restore(self) -> None:
+        for thing, holder, _ in list(self.changed()):
+            if holder.write:
+                holder.write(thing, self.saved[id(thing)][1][holder])
+
+    @contextlib.contextmanager
+    def restoring(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self.restore()
+
+    def changes(self) -> list[Change]:
+        """A container that was rebuilt is looked into: only what differs inside it counts."""
+        changed = [(x, holder, now, self.path(x), None, False) for x, holder, now in self.changed()]
+        found, paired = [], set()
+        for owner, holder, now, path, outer, is_aliased in changed:
+            before = self.saved[id(owner)][1][holder]
+            whole = Change(path, owner, owner, outer or Place(owner, holder, MISSING))
+            if holder in _WHOLE:
+                found += [] if _same_contents(before, now) else [whole]
+                continue
+            olds, news = dict(entries(before)), dict(entries(now))
+            is_container = holder in (holders.ITEMS, holders.ELEMENTS, holders.TUPLE)
+            if is_container and not _same_contents(list(olds), list(news)):
+                found.append(whole)
+            for key in olds.keys() & news.keys() if is_container else olds | news:
+                old, new = olds.get(key, MISSING), news.get(key, MISSING)
+                if _same(old, new):
+                    continue
+                inner = _step(path, owner, holder, key)
+                place = outer or Place(owner, holder, key)
+                aliased = is_aliased or self.is_aliased(old)
+                if not self._are_alike(old, new):
+                    found.append(Change(inner, old, new, place, aliased))
+                elif (id(old), id(new)) not in paired:
+                    paired.add((id(old), id(new)))
+                    changed += [
+                        (old, way, way.read(new), inner, place, aliased)
+                        for way in self.saved[id(old)][1]
+                    ]
+        return sorted(found, key=lambda change: change.path)
+
+    def _are_alike(self, old: Any, new: Any) -> bool:
+        """Whether the two can differ only in what they hold."""
+        ways = self.saved[id(old)][1] if old in self else {}
+        is_plain = ways.keys() <= _PLAIN or getattr(old, "__code__", 0) is getattr(
+            new, "__code__", 1
+        )
+        is_same_shape = holders.ARRAY not in ways or (old.shape, old.dtype) == (
+            new.shape,
+            new.dtype,
+        )
+        return bool(ways) and type(old) is type(new) and is_plain and is_same_shape
+
+    @contextlib.contextmanager
+    def replacing(self, stand_ins: Mapping[int, Any]) -> Iterator[None]:
+        """Each assignable reference to an object whose id is a key leads to its stand-in."""
+        undo = []
+        for thing, found in self.saved.values():
+            for holder, contents in found.items():
+                for key, part in entries(contents):
+                    if id(part) in stand_ins:
+                        undo.append((Place(thing, holder, key), part))
+        try:
+            for place, part in undo:
+                assign(place, stand_ins[id(part)])
+            yield
+        finally:
+            for place, part in undo:
+                assign(place, part)
+
+
+_PLAIN = {
+    *(holders.ITEMS, holders.ELEMENTS, holders.TUPLE, holders.ATTRIBUTES, holders.TYPE),
+    *(holders.METHOD, holders.PARTIAL, holders.REFERENCE, holders.ARRAY),
+}
+
+
+def assign(place: Place, value: Any) -> None:
+    owner, holder, key = place
+    if holder is holders.READ_GLOBALS:
+        owner.__globals__[key] = value
+    elif holder.write and holder is not holders.GRADIENT:
+        contents = holder.read(owner)
+        contents[key] = value
+        holder.write(owner, contents)
+
+
+def _step(path: str, owner: Any, holder: Holder, key: Any) -> str:
+    outer = owner.__name__ if holder is holders.MEMBERS else path
+    return _MODULE_TABLES.sub(r".\1", holder.path(outer, key))
+
+
+def _same(a: Any, b: Any) -> bool:
+    return a is b or (type(a) is type(b) and type(a) in ATOMS and bool(exact(a) == exact(b)))
+
+
+def _same_contents(a: Contents, b: Contents) -> bool:
+    if len(a) != len(b):
+        return False
+    sides = [(a, b)] if type(a) is list else [(a, b), (values(a), values(b))]
+    return all(all(map(operator.is_, x, y)) or all(map(_same, x, y)) for x, y in sides)

@@ -1,0 +1,54 @@
+"""A stand-in that shows whether a call's course depends on a counter, a log or their like."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+import torch
+
+
+class Observed(BaseException):
+    """Not an Exception, so that the model's own handlers let it through."""
+
+
+class Unknown:
+    """It can be added to, stored and printed. Any use that could steer the code raises."""
+
+    __slots__ = ("_path", "_value")
+
+    def __init__(self, path: str, value: Any) -> None:
+        self._path, self._value = path, value
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._value)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("append", "appendleft", "extend", "add", "update", "clear"):
+            self._observe()
+        return self._ignore
+
+    def __format__(self, spec: str) -> str:
+        return format(self._value, spec)
+
+    def __repr__(self) -> str:
+        return repr(self._value)
+
+    def _observe(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise Observed(self._path)
+
+    def _ignore(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def _derive(self, other: Any = None) -> Unknown:
+        if isinstance(other, torch.Tensor):
+            self._observe()
+        return self
+
+    __bool__ = __int__ = __float__ = __complex__ = __index__ = __hash__ = __len__ = _observe
+    __iter__ = __contains__ = __call__ = __array__ = _observe
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _observe
+    __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = _derive
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rpow__ = _derive
+    __neg__ = __abs__ = __round__ = __getitem__ = _derive
+    __setitem__ = _ignore

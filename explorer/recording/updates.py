@@ -1,0 +1,65 @@
+"""What a call changes in the containers and objects that it is passed, done to a later caller's."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from explorer.errors import GuardError
+from explorer.recording.state import holders
+from explorer.recording.structure import objects_by_path, put_together
+
+WRITERS = {
+    holder.name: holder.write
+    for holder in (holders.ATTRIBUTES, holders.ITEMS, holders.ELEMENTS, holders.GRADIENT)
+    if holder.write
+}
+
+
+@dataclass(frozen=True)
+class Updates:
+    """`structure` is the call's result, then a list of (object, kind of contents, new contents).
+
+    Each of its slots indexes `leaves`: the path of one of the caller's own objects, or a position
+    in what the recording returns.
+    """
+
+    structure: Any
+    leaves: tuple[str | int, ...]
+    changed: tuple[str, ...]  # the paths of the objects that get new contents
+    paths: Mapping[int, str]  # where the returned values that are stored end up
+
+    def targets(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        objects = argument_objects(arguments)
+        counts = collections.Counter(map(id, objects.values()))
+        for path in self.changed:
+            if counts[id(objects[path])] > 1 and not isinstance(objects[path], torch.Tensor):
+                raise GuardError(
+                    f"The model changes {path}, and this call passes that object twice, which the "
+                    "traced call did not. Pass a copy in one of the places."
+                )
+        return objects
+
+    def apply(self, targets: Mapping[str, Any], returned: Sequence[Any]) -> Any:
+        """Returns the call's result, which may hold the caller's own objects."""
+        leaves = [targets[x] if isinstance(x, str) else returned[x] for x in self.leaves]
+        result, writes = put_together(self.structure, leaves)
+        for target, kind, contents in writes:
+            if kind != holders.GRADIENT.name or isinstance(target, torch.Tensor):
+                WRITERS[kind](target, contents)
+        return result
+
+
+def argument_objects(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Everything in the named arguments by its path, with the gradients of their tensors."""
+    objects = {
+        path: thing
+        for name, argument in arguments.items()
+        for path, thing in objects_by_path(argument, name)
+    }
+    leaves = [(path, x) for path, x in objects.items() if isinstance(x, torch.Tensor) and x.is_leaf]
+    return objects | {f"{path}.grad": x.grad for path, x in leaves if x.grad is not None}
