@@ -224,11 +224,14 @@ class LaterCalls:
         with tracer.recording():
             for change in [x for x in outcome.changes if x.is_of_tensors] + in_place:
                 found = tracer.input_for(change.old)
-                start = before.get(id(change.old)) or (found and (found.value, found.value))
-                if start:
-                    end = tracer.value(tracer.own(change.new))
-                    if end is not start[0]:
-                        steps[id(change)] = change, *start, end
+                if id(change.old) in before:
+                    start, storage = before[id(change.old)]
+                elif found:
+                    start = storage = found.value
+                else:
+                    continue
+                if (end := tracer.value(tracer.own(change.new))) is not start:
+                    steps[id(change)] = change, start, storage, end
         boundary = {x for pair in before.values() for x in pair}
         made = {(earlier[found], number) for found, number in self._state.items()}
         operands = (x for node in outcome.effects for x in node.operands)
@@ -239,9 +242,6 @@ class LaterCalls:
         while needed := [key for key, (_, _, storage, _) in steps.items() if storage in live]:
             for change, start, _, end in map(steps.pop, needed):
                 live |= _ancestors([end], boundary)
-                for x in (start, end):
-                    if x.node is None and x.data is not None and x not in model.given:
-                        model.given[x] = model.name("state", id(x))
                 model.run(self._calls, [start, end], [])
                 step = model.of(start), model.of(end)
                 if step[0] != step[1] and step not in made:

@@ -42,7 +42,6 @@ def is_users_module(name: str | None) -> bool:
     return not Frame(file or "", 0).is_in_library
 
 
-@functools.lru_cache(maxsize=256)
 def is_data(kind: type) -> bool:
     """Whether the attributes of an instance are state."""
     if issubclass(kind, _NEVER_DATA):

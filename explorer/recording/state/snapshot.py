@@ -126,7 +126,9 @@ class Snapshot:
 
     def changes(self) -> list[Change]:
         """A container that was rebuilt is looked into: only what differs inside it counts."""
-        changed = [(x, holder, now, self.path(x), None, False) for x, holder, now in self.changed()]
+        changed: list[Any] = [
+            (x, holder, now, self.path(x), None, False) for x, holder, now in self.changed()
+        ]
         found, paired = [], set()
         for owner, holder, now, path, outer, is_aliased in changed:
             before = self.saved[id(owner)][1][holder]
