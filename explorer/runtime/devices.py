@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import threading
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,8 +15,9 @@ import torch
 from explorer import forks
 from explorer.compiler import targets, upstream
 from explorer.compiler.targets import Target
-from explorer.errors import DeviceError
+from explorer.errors import CompileError, DeviceError
 from explorer.graph.names import did_you_mean
+from explorer.runtime import subnormals
 from explorer.runtime.remote import RemoteSession
 from explorer.runtime.session import Session
 from explorer.runtime.vulkan.discovery import Discovery
@@ -128,6 +130,17 @@ def _on_callers_thread() -> Session:
     return Session("local-sync")
 
 
+def _on_workers() -> Session | None:
+    session = Session("local-task")
+    try:
+        subnormals.keep(session)
+    except (CompileError, RuntimeError) as error:
+        message = "IREE's workers could not be made to keep subnormal numbers"
+        warnings.warn(f"The cpu device keeps to one thread, since {message}: {error}", stacklevel=1)
+        return None
+    return session
+
+
 def _open_cpu(name: str, index: int) -> Device:
     """With as many threads as PyTorch has now, so that one setting serves a shared server."""
     import iree.runtime.flags
@@ -136,8 +149,8 @@ def _open_cpu(name: str, index: int) -> Device:
     if "task_topology" not in os.environ.get("IREE_PY_RUNTIME_FLAGS", ""):
         # Given a count, IREE leaves its workers unpinned, and processes spread over the cores.
         iree.runtime.flags.parse_flags(f"--task_topology_group_count={threads}")
-    uri = "local-task" if threads > 1 else "local-sync"
-    session = Session(uri)
+    session = _on_workers() if threads > 1 else None
+    uri, session = ("local-task", session) if session else ("local-sync", _on_callers_thread())
     return Device(name, targets.processor_name(), targets.cpu(), uri, session, _on_callers_thread)
 
 

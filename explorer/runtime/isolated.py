@@ -14,7 +14,7 @@ import torch
 
 from explorer.compiler import process
 from explorer.lowering import syntax
-from explorer.runtime import jit, openmp
+from explorer.runtime import jit, openmp, subnormals
 from explorer.runtime.child_module import Argument, ChildModule, failures_of
 from explorer.runtime.devices import Device
 
@@ -73,6 +73,8 @@ def _command(
     command = [_tool(tool), f"--module={module}", f"--function={name}", f"--device={device.uri}"]
     if device.uri == "local-task":
         command.append(f"--task_topology_group_count={torch.get_num_threads()}")  # as we run it
+        (first := Path(folder, "subnormals.vmfb")).write_bytes(subnormals.module())
+        command.insert(1, f"--module={first}")
     # The tools do not look in a conda environment for Vulkan's loader.
     if device.target.device == "vulkan" and any(Path(sys.prefix, "lib").glob("libvulkan.*")):
         command.append(f"--vulkan_libvulkan_search_path={Path(sys.prefix, 'lib')}")

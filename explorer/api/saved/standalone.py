@@ -26,7 +26,8 @@ from explorer.lowering.printer import ENTRY_POINT
 if TYPE_CHECKING:
     from explorer.api.program import Program
 
-_DRIVERS = {"cpu": "local-task", "vmvx": "local-sync", "vulkan": "vulkan"}
+# The workers of local-task would flush subnormal numbers to zero.
+_DRIVERS = {"cpu": "local-sync", "vmvx": "local-sync", "vulkan": "vulkan"}
 # IREE's tools do not look for the Vulkan loader in the environment that they came from.
 _FIND_VULKAN = '--vulkan_libvulkan_search_path="${tool%/*}/../lib"'
 # IREE cuts a module's path at an @ and trims its spaces, so it is given only the files' names.
