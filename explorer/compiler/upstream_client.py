@@ -1,6 +1,6 @@
 """Reaches upstream MLIR, which is only ever loaded in a child process.
 
-Its passes and its JIT can crash, and its LLVM clashes with the one in Mesa's Vulkan drivers.
+Its passes and its JIT can crash.
 """
 
 from __future__ import annotations

@@ -118,6 +118,7 @@ class RemoteSession:
         except OSError as error:
             self._ending = f"could not be started ({error})"
             return
+        self.pid = child.pid
         with ours, child:
             try:
                 self._converse(child, session.Channel(ours, _number_of, self._stand_in))

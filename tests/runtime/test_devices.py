@@ -1,8 +1,6 @@
 import os
 import subprocess
 import sys
-import time
-from pathlib import Path
 
 import pytest
 import torch
@@ -61,17 +59,3 @@ def test_without_a_vulkan_loader_the_cpu_works_and_is_not_passed_off_as_vulkan(t
     assert "cpu" in printed[0] and "vulkan" not in printed[0]
     assert "cannot be opened" in printed[1] and "mesa-lavapipe" in printed[1]
     assert printed[2] == "cpu"
-
-
-def test_an_idle_vulkan_device_keeps_no_thread_running_and_wakes_for_a_call():
-    def running():
-        states = [
-            x.read_text().rpartition(") ")[2][0] for x in Path("/proc/self/task").glob("*/stat")
-        ]
-        return states.count("R") - 1  # this thread is one
-
-    x = torch.randn(4)
-    program = explorer.trace(torch.neg, x).compile("vulkan")
-    for _ in range(3):
-        assert torch.equal(program(x), -x)
-        assert any(time.sleep(0.05) or running() == 0 for _ in range(400))

@@ -17,7 +17,7 @@ def test_a_network_matches_eager():
     assert "mlir-jit" in [device.name for device in explorer.devices()]
 
 
-def test_upstream_is_never_loaded_here_since_its_llvm_would_crash_vulkans():
+def test_upstream_is_never_loaded_here_since_it_can_crash():
     for stage in net_program("mlir-jit").stages.values():
         assert stage.ops and len(stage.passes()) >= (stage.name != "aten")
     assert "mlir" not in sys.modules
