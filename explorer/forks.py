@@ -7,26 +7,60 @@ from __future__ import annotations
 
 import os
 import weakref
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
+
+from explorer.errors import ExplorerError
 
 Lock = TypeVar("Lock")
 
-_locks: weakref.WeakSet[Any] = weakref.WeakSet()
+_released: weakref.WeakSet[Any] = weakref.WeakSet()
+_refusing: weakref.WeakKeyDictionary[Any, tuple[str, str]] = weakref.WeakKeyDictionary()
 
 
 def released_in_child(lock: Lock) -> Lock:
     """For a lock whose holder leaves nothing half done that the child could take for whole."""
-    _locks.add(lock)
+    _released.add(lock)
     return lock
 
 
-def _release_all() -> None:
-    for lock in list(_locks):
-        if lock.acquire(blocking=False):
-            lock.release()
-        else:
-            lock._at_fork_reinit()  # as the standard library does for its own
+def refuse_if_held(owner: object, attribute: str, what: str) -> None:
+    """For any other: if the owner's lock is held at a fork, to take it in the child is an error."""
+    _refusing[owner] = attribute, what
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_release_all)
+def in_child(function: Callable[[], object]) -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=function)
+
+
+class _Refusal:
+    def __init__(self, what: str) -> None:
+        self._what = what
+
+    def acquire(self, *args: object, **kwargs: object) -> NoReturn:
+        raise ExplorerError(
+            f"Another thread was using {self._what} when this process was forked, so its state "
+            'may be half changed. Start workers with multiprocessing_context="spawn".'
+        )
+
+    __enter__ = __exit__ = acquire
+
+
+def _is_held(lock: Any) -> bool:
+    if not hasattr(lock, "release"):  # it only stands in for a lock
+        return False
+    if is_free := lock.acquire(blocking=False):
+        lock.release()
+    return not is_free
+
+
+def _mend_locks() -> None:
+    for lock in filter(_is_held, list(_released)):
+        lock._at_fork_reinit()  # as the standard library does for its own
+    for owner, (attribute, what) in list(_refusing.items()):
+        if _is_held(getattr(owner, attribute)):
+            setattr(owner, attribute, _Refusal(what))
+
+
+in_child(_mend_locks)

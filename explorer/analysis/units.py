@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from explorer import forks
 from explorer.analysis import cost, fusion
 from explorer.analysis.cost import Cost
 from explorer.compiler import listing
@@ -63,7 +64,7 @@ class Unit:
         self.compilation, self.graph, self.function = compilation, graph, function
         self._listings: dict[str, Listing] = {}
         self._launches: list[Launch] | None = None
-        self._lock = threading.Lock()
+        self._lock = forks.released_in_child(threading.Lock())
 
     def listing(self, phase: str) -> Listing:
         if phase not in self._listings:

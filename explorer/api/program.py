@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from explorer import forks
 from explorer.analysis.calls import Call
 from explorer.analysis.dispatches import Dispatches
 from explorer.analysis.profile import Profile
@@ -68,6 +69,7 @@ class Program:
         first_weight = len(self._recording.signature.types)
         is_stateful = any(target >= first_weight for target in self._recording.writes.values())
         self._lock = threading.Lock() if is_stateful else contextlib.nullcontext()
+        forks.refuse_if_held(self, "_lock", "this program")
         self._draws = any(op.kind is Kind.DRAW for op in plan.graph.ops)
         self._is_meta = any(getattr(x, "is_meta", False) for x in self._recording.state.values())
         self._was_called = False

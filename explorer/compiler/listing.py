@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
+from explorer import forks
 from explorer.compiler.upstream_client import ask
 from explorer.lowering.printer import HANDLE_FILE
 
@@ -16,7 +17,7 @@ OWN_TEXT = "-"  # the file of an op that came with no location; the tools call i
 BIG_CONSTANT = re.compile(r'dense<(?:"0x[0-9A-Fa-f]{160,}"|\[[^>]{160,})>')
 ALIAS = re.compile(r"[#!][\w$]+(?![\w$.<])")  # such as #map
 _FILE_LOCATION = re.compile(r'"([^"]*)":(\d+):(\d+)')
-_reading = threading.Lock()
+_reading = forks.released_in_child(threading.Lock())
 
 
 class Mark(NamedTuple):

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from explorer import forks
 from explorer.api.computation import Computation, require_name
 from explorer.compiler.targets import as_optimize
 from explorer.errors import ExplorerError
@@ -26,7 +27,7 @@ _MODES = ("graph", "op-by-op")
 _recorder = DeviceRecorder()
 _registration: Registration | None = None
 _settings: Any = None
-_lock = threading.Lock()
+_lock = forks.released_in_child(threading.Lock())
 
 
 def initialize(

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from explorer import forks
 from explorer.api.computation import Computation
 from explorer.graph import Kind, Source, TensorType, leaves, map_arguments
 from explorer.lazy.executor import Executor, Failure
@@ -37,6 +38,7 @@ class DeviceRecorder(Recorder):
 
     def __init__(self) -> None:
         super().__init__()
+        forks.refuse_if_held(self, "lock", "the lazy device")
         self.metrics, self.log = Metrics(), Log()
         self.latest: Computation | None = None
         self._provenance = Provenance()

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from explorer import forks
 from explorer.graph import Source, exact, is_symbolic, leaves, map_arguments, map_leaves, resolve
 from explorer.recording import misfits, rehearsal, schemas, torch_private
 from explorer.recording.geometry import Geometry
@@ -24,7 +25,8 @@ _CHOOSE_A_BACKEND = (
     torch.ops.aten.convolution_backward.default,
 )
 _cache: Memo[Any] = Memo()
-_lock = threading.RLock()  # the fake mode is shared and keeps state while an op runs
+# The fake mode is shared and keeps state while an op runs.
+_lock = forks.released_in_child(threading.RLock())
 
 
 class NeedsData(Exception):
@@ -187,6 +189,9 @@ def _describe(result: Any) -> Any:
 @functools.cache
 def _static_mode() -> Any:
     return torch_private.fake_mode(None)
+
+
+forks.in_child(_static_mode.cache_clear)
 
 
 def _mentions_symbols(nest: Any) -> bool:

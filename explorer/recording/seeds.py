@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from explorer import forks
 from explorer.graph import Kind, TensorType
 from explorer.recording import torch_private
 from explorer.recording.host import Builtin, Stream
@@ -37,7 +38,7 @@ class _SeedMark:
     when it is given the seed that was set just before the trace.
     """
 
-    lock = threading.Lock()
+    lock = forks.released_in_child(threading.Lock())
     traces = 0
     original = torch.empty(0)
 

@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from explorer import files
+from explorer import files, forks
 from explorer.errors import ExplorerError
 from explorer.graph.types import dtype_label
 from explorer.runtime import stored
@@ -31,7 +31,7 @@ FORMAT, VERSION = "explorer call log", 1
 LOG_FILES = "calls-*.jsonl"
 DATA_FOLDER = "data"
 
-_lock = threading.RLock()
+_lock = forks.released_in_child(threading.RLock())
 _open: list[_Log] = []
 _thread = threading.local()
 

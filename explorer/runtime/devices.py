@@ -125,13 +125,19 @@ def _default_device() -> Device:
     raise DeviceError("\n".join([f"No device works{among}:", *reasons]))
 
 
+def _local(driver: str) -> Session:
+    session = Session(driver)
+    forks.in_child(session.mend_in_child)
+    return session
+
+
 def _on_callers_thread() -> Session:
     """This is also what a forked process gets, to which IREE's own threads are lost."""
-    return Session("local-sync")
+    return _local("local-sync")
 
 
 def _on_workers() -> Session | None:
-    session = Session("local-task")
+    session = _local("local-task")
     try:
         subnormals.keep(session)
     except (CompileError, RuntimeError) as error:

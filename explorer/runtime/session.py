@@ -38,8 +38,8 @@ def vm_instance() -> Any:
 class Session:
     def __init__(self, driver: str, path: str = "", name: str = "") -> None:
         """Two drivers of one GPU give it the same `path`, so a part of its `name` is asked too."""
-        self._driver, self._process, self._running = driver, os.getpid(), set[object]()
-        opened = iree.get_driver(driver)
+        self._driver, self._running, self.is_alive = driver, set[object](), True
+        self._opened = opened = iree.get_driver(driver)
         if not path:
             self.hal = opened.create_default_device()
             return
@@ -49,15 +49,10 @@ class Session:
                 return
         raise RuntimeError("IREE does not list it")
 
-    @property
-    def is_alive(self) -> bool:
+    def mend_in_child(self) -> None:
         """A fork copies neither the device's threads nor one that was in the middle of a call."""
-        if self._process == os.getpid():
-            return True
+        self.is_alive &= self._driver == "local-sync" and not self._running
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # closing it would wait for them
-        if self._driver == "local-sync" and not self._running:
-            self._process = os.getpid()
-        return self._process == os.getpid()
 
     def new_context(self) -> Any:
         context = iree.VmContext(vm_instance())
