@@ -12,7 +12,6 @@ import pickle
 import queue
 import signal
 import socket
-import subprocess
 import sys
 import threading
 import weakref
@@ -23,6 +22,7 @@ from typing import Any
 
 import numpy
 
+from explorer.children import Child
 from explorer.errors import DeviceError
 from explorer.runtime import session
 
@@ -107,14 +107,11 @@ class RemoteSession:
         )
 
     def _attend(self, environment: Mapping[str, str]) -> None:
-        """The child is started here because Linux ends it with the thread that started it."""
         ours, theirs = socket.socketpair()
         try:
             with theirs:
                 command = [sys.executable, "-P", session.__file__]
-                child = subprocess.Popen(
-                    command, stdin=theirs.fileno(), env=environment, start_new_session=True
-                )
+                child = Child(command, stdin=theirs.fileno(), env=environment)
         except OSError as error:
             self._ending = f"could not be started ({error})"
             return
@@ -127,9 +124,8 @@ class RemoteSession:
                 self._ending = f"crashed ({signal.Signals(-status).name if status < 0 else status})"
             finally:
                 self._ending = self._ending or "could not be reached"
-                child.kill()
 
-    def _converse(self, child: subprocess.Popen[bytes], channel: session.Channel) -> None:
+    def _converse(self, child: Child, channel: session.Channel) -> None:
         is_idle = False
         while not self._ending:
             try:

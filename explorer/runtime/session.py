@@ -12,7 +12,6 @@ import functools
 import itertools
 import os
 import pickle
-import signal
 import socket
 import sys
 from collections.abc import Callable, Sequence
@@ -27,7 +26,6 @@ from iree.runtime._binding import disable_leak_checker
 disable_leak_checker()
 
 _DEVICE_LOCAL, _ANY_USE = int(iree.MemoryType.DEVICE_LOCAL), int(iree.BufferUsage.DEFAULT)
-_PR_SET_PDEATHSIG = 1
 
 
 @functools.cache
@@ -171,8 +169,6 @@ class _Server:
 
 
 if __name__ == "__main__":
-    if sys.platform == "linux":  # it must not outlive its parent, even in a call or asleep
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     with contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):
         (server := _Server(socket.socket(fileno=sys.stdin.fileno()))).serve()
     os._exit(0)

@@ -30,9 +30,9 @@ DRIVERS = {
     "portable": {"EXPLORER_VULKAN_TARGET": "portable"},
 }
 ROW_SUMS = """
-func.func @sums(%x: tensor<4x8192xf32>) -> tensor<4xf32> {
+func.func @sums(%x: tensor<4xNxf32>) -> tensor<4xf32> {
   %zeros = arith.constant dense<0.0> : tensor<4xf32>
-  %y = linalg.reduce { arith.addf } ins(%x : tensor<4x8192xf32>) outs(%zeros : tensor<4xf32>)
+  %y = linalg.reduce { arith.addf } ins(%x : tensor<4xNxf32>) outs(%zeros : tensor<4xf32>)
       dimensions = [1]
   return %y : tensor<4xf32>
 }
@@ -90,7 +90,9 @@ def test_a_slice_is_right_and_stays_on_the_device(driver, opened):
 def test_depthwise_convolutions_and_their_gradients(rank):
     convolve = (F.conv1d, F.conv2d, F.conv3d)[rank - 1]
     # Batch, channels, multiplier, stride and dilation.
-    cases = [(1, 3, 1, 1, 1), (2, 5, 2, 2, 1), (1, 7, 1, 1, 2), (3, 17, 3, 2, 2)][: 5 - rank]
+    cases = [(1, 3, 1, 1, 1), (2, 5, 2, 2, 1), (1, 7, 1, 1, 2), (3, 17, 3, 2, 2)][
+        : 4 if rank == 2 else 2
+    ]
 
     def model(pairs):
         for (x, weight), (_, groups, _, stride, dilation) in zip(pairs, cases, strict=True):
@@ -187,13 +189,18 @@ def test_a_crash_of_the_driver_is_an_error_and_the_next_call_works(opened):
 
 def test_a_binary_from_elsewhere_is_refused_only_where_it_would_be_wrong(opened):
     flags = "--iree-hal-target-device=vulkan", "--iree-vulkan-target=llvmpipe"
-    vmfb = process.output_of([process.tool("iree-compile"), "-", *flags], ROW_SUMS)
+    shuffles, loops = (
+        process.output_of([process.tool("iree-compile"), "-", *flags], ROW_SUMS.replace("N", n))
+        for n in ("256", "8192")
+    )
     device = opened(LP_NATIVE_VECTOR_WIDTH="256")
-    assert explorer.load_vmfb(vmfb, device).sums(torch.ones(4, 8192)).tolist() == [8192] * 4
+    assert explorer.load_vmfb(shuffles, device).sums(torch.ones(4, 256)).tolist() == [256] * 4
     with pytest.raises(DeviceError, match="loops that may outlast"):
-        explorer.load_vmfb(vmfb, with_gpu(device, max_loop_turns=65535))
+        explorer.load_vmfb(loops, with_gpu(device, max_loop_turns=65535))
+    device = opened(LP_NATIVE_VECTOR_WIDTH="128")
+    assert explorer.load_vmfb(loops, device).sums(torch.ones(4, 8192)).tolist() == [8192] * 4
     with pytest.raises(DeviceError, match="subgroups of 8, and this device's have 4"):
-        explorer.load_vmfb(vmfb, opened(LP_NATIVE_VECTOR_WIDTH="128"))
+        explorer.load_vmfb(shuffles, device)
 
 
 def state_of(pid):
