@@ -188,6 +188,11 @@ def pad_packed_sequence(
     return torch.cat([data, data.new_full((1, *data.shape[1:]), padding)])[places], lengths
 
 
+def max_pool1d(*args: Any, return_indices: bool = False, **kwargs: Any) -> Any:
+    """PyTorch's recipe takes only fixed sizes, unless it is asked for the indices too."""
+    return torch.nn.functional.max_pool1d_with_indices(*args, **kwargs)[0]
+
+
 def one_hot(input: Any, num_classes: Any = -1) -> Any:
     """PyTorch's recipe leaves out its check of the classes for tensors such as ours."""
     rows = torch_private.run_composite(aten.one_hot.default, input, num_classes)

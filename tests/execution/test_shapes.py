@@ -64,6 +64,13 @@ def test_sizes_take_part_in_arithmetic():
         assert_close(program(x), model(x))
 
 
+def test_a_dynamic_length_can_be_pooled():
+    model = nn.MaxPool1d(3, 2, 1)
+    program = explorer.trace(model, dynamic(torch.ones(1, 2, 9), 2)).compile(strict=True)
+    x = torch.randn(1, 2, 14)
+    assert_close(program(x), model(x))
+
+
 def test_a_line_that_fixes_the_size_is_named():
     with pytest.raises(
         explorer.ExplorerError, match=r"(?s)Dimension 0 of x.*size 4.*x.view\(4, 3\)"

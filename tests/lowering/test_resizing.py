@@ -1,6 +1,7 @@
 """`interpolate` picks and blends the very pixels that eager does."""
 
 import itertools
+import math
 
 import pytest
 import torch
@@ -78,3 +79,13 @@ def test_a_dynamic_image(mode, device):
     for size in (1, 2), (20, 41), (100, 26):  # in f64, 20 * 1.15 is 23 and 100 * 1.15 is not 115
         x = torch.rand(1, 2, *size)
         assert_close(program(x), model(x))
+
+
+def test_a_grid_may_point_anywhere(device):
+    def model(x, grid):
+        options = itertools.product(("bilinear", "nearest"), ("zeros", "border", "reflection"))
+        return [F.grid_sample(x, grid, *each, n % 2 == 0) for n, each in enumerate(options)]
+
+    places = torch.tensor([math.nan, math.inf, -math.inf, -2.3, -1, -0.5, 0, 0.3, 1, 1.1])
+    grid = torch.cartesian_prod(places, places).view(2, 5, 10, 2)
+    assert_like_eager(model, torch.rand(2, 3, 4, 6), grid, device=device)

@@ -19,6 +19,7 @@ from explorer.lowering.rules import (
     pooling,
     reductions,
     resizing,
+    sampling,
 )
 from explorer.lowering.rules.registry import RULES, aten
 from explorer.recording import host, schemas, torch_private
@@ -33,6 +34,7 @@ __all__ = [
     "pooling",
     "reductions",
     "resizing",
+    "sampling",
 ]
 
 # IREE has no f64 routines for these: it either fails to link or rounds through f32.

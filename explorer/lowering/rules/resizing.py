@@ -119,15 +119,21 @@ def _linear(axis: _Axis, dtype: torch.dtype, is_small: Any) -> list[_Tap]:
     ]
 
 
-def _cubic(axis: _Axis, dtype: torch.dtype, is_small: Any) -> list[_Tap]:
+def cubic_weights(distance: Tensor) -> list[Tensor]:
+    """Of the four pixels around a place that lies this far past the second."""
+
     def near(x: Tensor) -> Tensor:
         return ((_CUBIC + 2) * x - (_CUBIC + 3)) * x * x + 1
 
     def far(x: Tensor) -> Tensor:
         return ((_CUBIC * x - 5 * _CUBIC) * x + 8 * _CUBIC) * x - 4 * _CUBIC
 
+    return [far(distance + 1), near(distance), near(1 - distance), far(2 - distance)]
+
+
+def _cubic(axis: _Axis, dtype: torch.dtype, is_small: Any) -> list[_Tap]:
     before, distance = axis.split(axis.centres(dtype))
-    weights = far(distance + 1), near(distance), near(1 - distance), far(2 - distance)
+    weights = cubic_weights(distance)
     return [_Tap(axis.within(before + n), weight) for n, weight in enumerate(weights, -1)]
 
 
