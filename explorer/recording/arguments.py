@@ -144,11 +144,11 @@ class Signature:
     _attributes: dict[str, Any] = field(default_factory=dict)
     _by_value: set[str] = field(default_factory=set)
 
-    def expect(self, path: str, part: Any, is_changed: bool = False) -> None:
-        """An object that `is_changed` by the call is matched by what it holds."""
-        self.expected[path] = private_copy(part) if is_changed else frozen(part)
+    def expect(self, path: str, part: Any, by_value: bool = False) -> None:
+        """An object that calls may change or replace is matched `by_value`."""
+        self.expected[path] = private_copy(part) if by_value else frozen(part)
         self._attributes[path] = _settings(part)
-        if is_changed:
+        if by_value:
             self._by_value.add(path)
 
     def match(

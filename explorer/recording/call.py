@@ -16,7 +16,7 @@ from explorer.recording.pending import Node, Pending
 from explorer.recording.recorder import Capturing
 from explorer.recording.stand_ins import StandIns
 from explorer.recording.state import Change, Snapshot
-from explorer.recording.structure import take_apart
+from explorer.recording.structure import is_plain_data, take_apart
 from explorer.recording.tensor import storage_of
 from explorer.recording.tracer import Input, Tracer
 from explorer.recording.updates import Updates, argument_objects
@@ -69,7 +69,7 @@ class Outcome:
         changed = {id(x[0]) for x in writes} | {id(change.place.owner) for change in changes}
         found: list[Any] = []
         structure = take_apart(result, _is_result, found, lambda thing: id(thing) in changed)
-        updates = _updates(stand_ins, result, writes, found) if writes else None
+        updates = _updates(stand_ins, state, (result, writes), found) if writes else None
         with tracer.recording():
             returned = [
                 tracer.value(tracer.own(x)) if isinstance(x, torch.Tensor) else plain_number(x)
@@ -81,12 +81,17 @@ class Outcome:
 
 
 def _updates(
-    stand_ins: StandIns, result: Any, writes: list[tuple[Any, str, Any]], returned: list[Any]
+    stand_ins: StandIns, state: Snapshot, effect: tuple[Any, list[Any]], returned: list[Any]
 ) -> Updates:
     """Adds the tensors that are stored in the arguments to `returned`."""
     paths = {id(thing): path for path, thing in reversed(stand_ins.objects.items())}
     found: list[Any] = []
-    structure = take_apart((result, writes), lambda x: id(x) in paths or _is_result(x), found)
+    structure = take_apart(
+        effect,
+        lambda x: id(x) in paths or _is_result(x),
+        found,
+        opens=lambda x: is_plain_data(x) and x not in state,  # each caller gets its own
+    )
     positions = {id(x): position for position, x in enumerate(returned)}
     for x in found:
         if id(x) not in paths and id(x) not in positions:
@@ -96,7 +101,7 @@ def _updates(
     return Updates(
         structure,
         tuple(paths[id(x)] if id(x) in paths else positions[id(x)] for x in found),
-        tuple(dict.fromkeys(paths[id(thing)] for thing, _, _ in writes)),
+        tuple(dict.fromkeys(paths[id(thing)] for thing, _, _ in effect[1])),
         {positions[id(x)]: path for path, x in stored.items() if id(x) in positions},
     )
 

@@ -97,7 +97,7 @@ class StandIns:
         found = []
         for thing, holder, now in self.snapshot.changed():
             if holder is holders.GRADIENT:
-                before = self.snapshot.saved[id(thing)][1][holder]
+                before = self.snapshot.contents(thing)[holder]
                 now = {key: x for key, x in now.items() if x is not before[key]}
             found.append((thing, holder.name, now))
         return found
@@ -119,12 +119,11 @@ class StandIns:
                 return path
         return None
 
-    def describe_to(self, signature: Signature, changed: list[str]) -> None:
+    def describe_to(self, signature: Signature, has_updates: bool, model_state: Snapshot) -> None:
         """It is called once the arguments are as they were before the call."""
         for path, part in self._parts.items():
-            inside = (f"{path}.", f"{path}[")
-            is_changed = any(other == path or other.startswith(inside) for other in changed)
-            signature.expect(path, part, is_changed and not isinstance(part, Slot | Container))
+            is_own = has_updates and is_plain_data(part) and part not in model_state
+            signature.expect(path, part, by_value=is_own)
         signature.types += [found.value.type for found in self.inputs]
         signature.paths += self.paths
 

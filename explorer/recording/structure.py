@@ -120,7 +120,9 @@ def description(thing: Any) -> dict[str, Any]:
 
 def is_plain_data(thing: Any) -> bool:
     """Whether its attributes are all that there is to it."""
-    return is_data(type(thing)) and not isinstance(thing, (*_OPAQUE, Iterator, torch.Tensor))
+    kind = type(thing)
+    is_python = kind.__new__ in (object.__new__, types.SimpleNamespace.__new__)
+    return is_python and is_data(kind) and not issubclass(kind, (*_OPAQUE, Iterator))
 
 
 def put_together(structure: Any, leaves: Sequence[Any]) -> Any:

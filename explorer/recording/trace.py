@@ -17,7 +17,7 @@ from explorer.recording import arguments
 from explorer.recording.arguments import Signature
 from explorer.recording.call import Outcome, active_tracer, split, tracing
 from explorer.recording.input_names import input_names
-from explorer.recording.later_calls import LaterCalls, Verdict
+from explorer.recording.later import LaterCalls, Verdict, judge
 from explorer.recording.origin import Origin
 from explorer.recording.pending import Extraction, Pending, nodes_behind
 from explorer.recording.provenance import Provenance
@@ -112,12 +112,12 @@ class _Trace:
         self._tracer, self._model, self._positional = tracer, model, len(args)
         self._signature = Signature(arguments.positional_names(model), source=tracer.locate())
         self.stand_ins = StandIns(tracer, arguments.named(self._signature.positional, args, kwargs))
-        self._roots = {
+        roots = {
             "self" if hasattr(model, "__self__") else getattr(model, "__name__", "self"): model,
             **self.stand_ins.models,
             **{"random": random, "numpy.random": numpy.random},
         }
-        tracer.snapshot = Snapshot(self._roots)
+        tracer.snapshot = Snapshot(roots)
 
     def recording(self, result: Any) -> Recording:
         tracer, stand_ins, signature = self._tracer, self.stand_ins, self._signature
@@ -134,7 +134,7 @@ class _Trace:
         changed = list(outcome.updates.changed) if outcome.updates else []
         shared = stand_ins.shared(changed, tracer.snapshot) if changed or outcome.changes else None
         stand_ins.snapshot.restore()
-        stand_ins.describe_to(signature, changed)
+        stand_ins.describe_to(signature, bool(changed), tracer.snapshot)
         written = [i for i, argument in enumerate(stand_ins.inputs) if argument in writes]
         signature.sharing = arguments.sharing([i.real for i in stand_ins.inputs], written)
         signature.pinned = {n: i.real for n, i in enumerate(stand_ins.inputs) if i in tracer.pinned}
@@ -188,9 +188,9 @@ class _Trace:
         if recording.refusal:
             return recording
         carried = {x: value for x, value in self._writes.items() if not x.is_argument}
-        verdict = LaterCalls(
-            self._tracer, self._roots, self.stand_ins, self._outcome, carried, self._call
-        ).verdict()
+        verdict = judge(
+            LaterCalls(self._tracer, self._call, self.stand_ins, self._outcome, carried)
+        )
         for found, value in self._outcome.written.items():
             if value.type != found.value.type and not verdict.refusal:
                 verdict = Verdict(

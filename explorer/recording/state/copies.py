@@ -56,7 +56,7 @@ class Copier:
             return thing
         if id(thing) not in self._copies:
             is_model = isinstance(thing, torch.nn.Module | torch.optim.Optimizer)
-            found = self._state.saved[id(thing)][1]
+            found = self._state.contents(thing)
             is_shared = not found or (thing in self._shared and not is_model)
             self._copies[id(thing)] = thing if is_shared else self._made(thing, found)
         return self._copies[id(thing)]
@@ -100,14 +100,14 @@ class Copier:
                 self._copies.setdefault(id(x), types.CellType()) for x in thing.__closure__ or ()
             ]
             namespace = thing.__globals__
-            if holders.READ_GLOBALS in self._state.saved[id(thing)][1]:
+            if holders.READ_GLOBALS in self._state.contents(thing):
                 if id(namespace) not in self._copies:
                     self._copies[id(namespace)] = dict(namespace)
                 namespace = self._copies[id(namespace)]
             return types.FunctionType(thing.__code__, namespace, thing.__name__, None, tuple(cells))
         # Any other class that is written in C has state that we cannot see.
         base = next(base for base in _BLANK_BASES if issubclass(kind, base))
-        if hasattr(kind, "__del__") or holders.POSITION in self._state.saved[id(thing)][1]:
+        if hasattr(kind, "__del__") or holders.POSITION in self._state.contents(thing):
             return thing
         try:
             blank = base.__new__(kind)  # type: ignore[call-overload]
@@ -134,7 +134,7 @@ class Copier:
         while self._unfilled:
             thing = self._unfilled.pop()
             blank = self._copies[id(thing)]
-            for holder, saved in self._state.saved[id(thing)][1].items():
+            for holder, saved in self._state.contents(thing).items():
                 if type(saved) is dict:
                     contents: Any = [(self.of(k), self.of(x)) for k, x in saved.items()]
                 else:

@@ -273,6 +273,7 @@ def _write_index(iterator: Any, state: list[Any]) -> None:
 
 POSITION = Holder("position", _read_position, None)
 INDEX = Holder("position", lambda iterator: list(iterator.__reduce__()[2:]), _write_index)
+STREAMS = (RANDOM, POSITION, INDEX)
 
 _BY_BASE: dict[Any, tuple[Holder, ...]] = {
     torch.Tensor: (GRADIENT,),

@@ -16,7 +16,8 @@ from explorer.recording.state.holders import ATOMS, Contents, Holder, entries, v
 
 MISSING: Any = type("Missing", (), {"__repr__": lambda _: "nothing"})()
 _MODULE_TABLES = re.compile(r"\._(?:modules|parameters|buffers)\['(.*?)'\]")
-_WHOLE = (holders.ARRAY, holders.RANDOM, holders.POSITION, holders.INDEX)
+_WHOLE = (holders.ARRAY, *holders.STREAMS)
+_CONTAINERS = (holders.ITEMS, holders.ELEMENTS, holders.TUPLE)
 
 
 class Place(NamedTuple):
@@ -26,8 +27,8 @@ class Place(NamedTuple):
 
 
 class Change(NamedTuple):
-    """`old` has given way to `new`. Or, if they are one object, it has changed as a whole: a
-    list has grown, say. `place` is the last on the path that can be assigned to."""
+    """`old` has given way to `new`, at a `place` that is the last on the path that can be assigned
+    to. If that has no key, it is a change as a whole: a list has grown, say."""
 
     path: str
     old: Any
@@ -55,8 +56,12 @@ class Snapshot:
         self._by_type: dict[type, tuple[Holder, ...]] = dict.fromkeys(
             data_types, (holders.ATTRIBUTES,)
         )
-        self._skips = skips
+        self._skips, self._roots = skips, dict(roots)
         self.add(roots)
+
+    def again(self) -> Snapshot:
+        """From the same roots, as things are now."""
+        return Snapshot(self._roots, self._skips)
 
     def add(self, roots: Mapping[str, Any]) -> None:
         origins, queue = self._origins, []
@@ -84,11 +89,11 @@ class Snapshot:
     def __contains__(self, thing: object) -> bool:
         return id(thing) in self.saved
 
+    def contents(self, thing: object) -> dict[Holder, Contents]:
+        return self.saved[id(thing)][1] if thing in self else {}
+
     def objects(self, kind: Any = object) -> list[Any]:
         return [thing for thing, _ in self.saved.values() if issubclass(type(thing), kind)]
-
-    def is_aliased(self, thing: object) -> bool:
-        return id(thing) in self._aliased
 
     def path(self, thing: object) -> str:
         """As Python would reach it: `self.layers['first']['h']`."""
@@ -115,7 +120,7 @@ class Snapshot:
     def restore(self) -> None:
         for thing, holder, _ in list(self.changed()):
             if holder.write:
-                holder.write(thing, self.saved[id(thing)][1][holder])
+                holder.write(thing, self.contents(thing)[holder])
 
     @contextlib.contextmanager
     def restoring(self) -> Iterator[None]:
@@ -126,48 +131,47 @@ class Snapshot:
 
     def changes(self) -> list[Change]:
         """A container that was rebuilt is looked into: only what differs inside it counts."""
-        changed: list[Any] = [
-            (x, holder, now, self.path(x), None, False) for x, holder, now in self.changed()
-        ]
         found, paired = [], set()
-        for owner, holder, now, path, outer, is_aliased in changed:
-            before = self.saved[id(owner)][1][holder]
-            whole = Change(path, owner, owner, outer or Place(owner, holder, MISSING))
-            if holder in _WHOLE:
-                found += [] if _same_contents(before, now) else [whole]
-                continue
-            olds, news = dict(entries(before)), dict(entries(now))
-            is_container = holder in (holders.ITEMS, holders.ELEMENTS, holders.TUPLE)
-            if is_container and not _same_contents(list(olds), list(news)):
-                found.append(whole)
-            for key in olds.keys() & news.keys() if is_container else olds | news:
-                old, new = olds.get(key, MISSING), news.get(key, MISSING)
-                if _same(old, new):
-                    continue
-                inner = _step(path, owner, holder, key)
-                place = outer or Place(owner, holder, key)
-                aliased = is_aliased or self.is_aliased(old)
-                if not self._are_alike(old, new):
-                    found.append(Change(inner, old, new, place, aliased))
-                elif (id(old), id(new)) not in paired:
-                    paired.add((id(old), id(new)))
-                    changed += [
-                        (old, way, way.read(new), inner, place, aliased)
-                        for way in self.saved[id(old)][1]
-                    ]
+        queue = [
+            (Change(self.path(x), x, x, Place(x, holder, MISSING)), holder, now)
+            for x, holder, now in self.changed()
+        ]
+        for outer, holder, now in queue:
+            for change in self._changes_within(outer, holder, now):
+                pair = id(change.old), id(change.new)
+                if change.place.key is MISSING or not self._are_alike(change.old, change.new):
+                    found.append(change)
+                elif pair not in paired:
+                    paired.add(pair)
+                    queue += [(change, x, x.read(change.new)) for x in self.contents(change.old)]
         return sorted(found, key=lambda change: change.path)
+
+    def _changes_within(self, outer: Change, holder: Holder, now: Contents) -> Iterator[Change]:
+        olds, news = dict(entries(self.contents(outer.old)[holder])), dict(entries(now))
+        whole = outer._replace(place=Place(outer.new, holder, MISSING))
+        if holder in _WHOLE:
+            yield from [] if _same_contents(olds, news) else [whole]
+            return
+        if holder in _CONTAINERS and not _same_contents(list(olds), list(news)):
+            yield whole
+        for key in olds.keys() & news.keys() if holder in _CONTAINERS else olds | news:
+            old, new = olds.get(key, MISSING), news.get(key, MISSING)
+            if not _same(old, new):
+                is_inner = holder.write or outer.place.key is MISSING
+                place = Place(outer.new, holder, key) if is_inner else outer.place
+                path = _step(outer.path, outer.old, holder, key)
+                yield Change(path, old, new, place, outer.is_aliased or id(old) in self._aliased)
 
     def _are_alike(self, old: Any, new: Any) -> bool:
         """Whether the two can differ only in what they hold."""
-        ways = self.saved[id(old)][1] if old in self else {}
-        is_plain = ways.keys() <= _PLAIN or getattr(old, "__code__", 0) is getattr(
-            new, "__code__", 1
-        )
-        is_same_shape = holders.ARRAY not in ways or (old.shape, old.dtype) == (
-            new.shape,
-            new.dtype,
-        )
-        return bool(ways) and type(old) is type(new) and is_plain and is_same_shape
+        ways = self.contents(old).keys()
+        if not ways or type(old) is not type(new):
+            return False
+        if holders.CLOSURE in ways:
+            return old.__code__ is new.__code__
+        if holders.ARRAY in ways:
+            return (old.shape, old.dtype) == (new.shape, new.dtype)
+        return ways <= _PLAIN
 
     @contextlib.contextmanager
     def replacing(self, stand_ins: Mapping[int, Any]) -> Iterator[None]:
@@ -189,7 +193,7 @@ class Snapshot:
 
 _PLAIN = {
     *(holders.ITEMS, holders.ELEMENTS, holders.TUPLE, holders.ATTRIBUTES, holders.TYPE),
-    *(holders.METHOD, holders.PARTIAL, holders.REFERENCE, holders.ARRAY),
+    *(holders.METHOD, holders.PARTIAL, holders.REFERENCE),
 }
 
 

@@ -1,0 +1,119 @@
+"""How many calls a graph stands for, and what to tell the user if it is not all of them."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from explorer.graph.names import listed
+from explorer.recording.later import entropy
+from explorer.recording.later.calls import Differs, LaterCalls
+from explorer.recording.state import holders
+
+_CALLS_TO_SETTLE = 3
+
+
+class Verdict(NamedTuple):
+    """Each is a reason, or empty."""
+
+    single_use: str = ""
+    refusal: str = ""
+
+
+def judge(calls: LaterCalls) -> Verdict:
+    changes, arguments = calls.first.changes, set(map(id, calls.stand_ins.models.values()))
+    for change in changes:
+        if change.place.holder in holders.STREAMS and id(change.old) in arguments:
+            return Verdict(refusal=_why_streamed(change.path))
+        if change.place.holder in holders.STREAMS and change.place.holder is not holders.RANDOM:
+            return Verdict(single_use=_why_streamed(change.path))
+    draws = [change for change in changes if change.place.holder is holders.RANDOM]
+    names = entropy.names_in_code(calls.state) & (entropy.FRESH_GENERATORS | entropy.CLOCKS)
+    if not (draws or names or calls.may_differ()):
+        return Verdict()
+    is_random = draws or names & entropy.FRESH_GENERATORS
+    try:
+        with _muted():
+            _settle(calls, entropy.extremes([x.old for x in draws]) if is_random else iter(()))
+    except Differs as difference:
+        if draws or (names and not difference.paths):
+            sources = [change.path for change in draws] or sorted(names)
+            return Verdict(refusal=_why_random(sources, difference.paths))
+        return Verdict(single_use=_why_stateful(difference.paths))
+    return Verdict()
+
+
+def _settle(calls: LaterCalls, other_draws: Iterator[None]) -> None:
+    """Makes calls until the next is sure to meet the same kind of state as the last one did."""
+    calls.start()
+    for _ in range(_CALLS_TO_SETTLE):
+        calls.make()
+        if not calls.unsettled:
+            break
+    for _ in other_draws:
+        calls.make()
+    with contextlib.ExitStack() as stack:
+        for _ in range(_CALLS_TO_SETTLE):
+            if calls.unsettled:
+                stack.enter_context(calls.with_unknowns())
+                calls.make()
+    if calls.unsettled:
+        raise Differs(change.path for change in calls.unsettled)
+
+
+def _why_stateful(paths: Sequence[str]) -> str:
+    if not paths:
+        return "a second call computes something else, from state that a trace cannot see"
+    if any(path.endswith(".state") for path in paths):
+        remedy = "If that is an optimizer's first state, take one eager step before tracing"
+    elif any(path.endswith(".grad") for path in paths):
+        remedy = "Clear the gradients in the traced function, or start them as zeros"
+    else:
+        remedy = (
+            "Keep such state in tensors of fixed shape from the start, which Python never reads"
+        )
+    return (
+        f"a call changes {listed(paths)}, which the next call depends on. {remedy}. Or run the "
+        "loop on the lazy device"
+    )
+
+
+def _why_random(sources: Sequence[str], paths: Sequence[str]) -> str:
+    also = f" or on changes to {listed(paths)}" if paths else ""
+    return (
+        f"what it computes depends on numbers from {listed(sources)}{also}, and a graph would "
+        "repeat those of the trace. Draw them with torch.rand and use them as tensors, or pass "
+        "them in as arguments"
+    )
+
+
+def _why_streamed(path: str) -> str:
+    return (
+        f"each call takes the next item from {path}. Take it outside the traced function and pass "
+        "it in, or draw it with torch.rand"
+    )
+
+
+class _Muted:
+    def __init__(self, stream: Any) -> None:
+        self._stream, self.thread = stream, threading.current_thread()
+
+    def write(self, text: str) -> int:
+        return len(text) if threading.current_thread() is self.thread else self._stream.write(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+@contextlib.contextmanager
+def _muted() -> Iterator[None]:
+    """The user asked for one call, and should see the prints of one."""
+    muted: Any = _Muted(sys.stdout)
+    try:
+        with contextlib.redirect_stdout(muted):
+            yield
+    finally:
+        muted.thread = None  # another thread that does the same may put it back
