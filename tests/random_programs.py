@@ -16,6 +16,7 @@ import torch
 from oracle import assert_close, assert_like_eager, watch_inputs
 from random_shapes import Refused, check_shapes
 from random_sharing import check_sharing
+from random_state import check_state
 from torch.nn import functional as F
 
 import explorer
@@ -162,7 +163,8 @@ def check_lazy(seed, device):
 # A seed chooses one of these in turn. The cheap and the fruitful come up more often.
 KINDS = (
     *(check_traced, check_lazy, check_sharing),
-    *[check_shapes] * 17,
+    *[check_state] * 4,
+    *[check_shapes] * 13,
 )
 
 

@@ -49,8 +49,9 @@ def reference(recording: Recording, call: Call, given: Mapping[str, Any]) -> Ref
     with torch_private.plain_eager():
         moved = [x for x in present if not _is_close(present[x], recording.state[x], (0, 0))]
         edited = [x for x in moved if x not in written or not _is_close(present[x], ours[x])]
-    copier = Copier((origin.model, _as_traced(recording, given), present), _Clones())
-    model, named, tensors = copier.result
+    copier = Copier((origin.model, _as_traced(recording, given)), _Clones())
+    model, named = copier.result
+    tensors = {value: copier.of(tensor) for value, tensor in present.items()}
     tensors |= _argument_tensors(recording, named)
     state = Snapshot({"model": model, "arguments": named})
     positional, keywords = split(named, origin.positional)

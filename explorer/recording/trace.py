@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import random
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -23,6 +23,7 @@ from explorer.recording.pending import Extraction, Pending, nodes_behind
 from explorer.recording.provenance import Provenance
 from explorer.recording.stand_ins import StandIns
 from explorer.recording.state import Snapshot
+from explorer.recording.state.iterators import Tapes
 from explorer.recording.structure import Slot, by_path, put_together
 from explorer.recording.symbols import fixed_symbol
 from explorer.recording.tracer import Input, Tracer
@@ -91,10 +92,10 @@ def record(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Record
     tracer = Tracer(Provenance(sys._getframe(), getattr(model, "__self__", model)))
     with contextlib.closing(tracer):
         trace = _Trace(tracer, model, args, kwargs)
-        with tracer.snapshot.restoring(), trace.stand_ins.snapshot.restoring():
+        with trace.leaving_no_change():
             positional, keywords = split(trace.stand_ins.by_name, len(args))
             try:
-                with tracing(tracer):
+                with trace.tapes.inserted(), tracing(tracer):
                     result = model(*positional, **keywords)
             except Exception as error:
                 with contextlib.suppress(Exception):
@@ -118,6 +119,15 @@ class _Trace:
             **{"random": random, "numpy.random": numpy.random},
         }
         tracer.snapshot = Snapshot(roots)
+        self.tapes = Tapes(tracer.snapshot)
+
+    @contextlib.contextmanager
+    def leaving_no_change(self) -> Iterator[None]:
+        try:
+            with self._tracer.snapshot.restoring(), self.stand_ins.snapshot.restoring():
+                yield
+        finally:
+            self.tapes.rewind()
 
     def recording(self, result: Any) -> Recording:
         tracer, stand_ins, signature = self._tracer, self.stand_ins, self._signature
@@ -188,9 +198,8 @@ class _Trace:
         if recording.refusal:
             return recording
         carried = {x: value for x, value in self._writes.items() if not x.is_argument}
-        verdict = judge(
-            LaterCalls(self._tracer, self._call, self.stand_ins, self._outcome, carried)
-        )
+        calls = LaterCalls(self._tracer, self._call, self.stand_ins, self._outcome, carried)
+        verdict = judge(calls, self.tapes.paths_read())
         for found, value in self._outcome.written.items():
             if value.type != found.value.type and not verdict.refusal:
                 verdict = Verdict(

@@ -52,6 +52,7 @@ class Tracer(Recorder):
         self.seeds = Seeds(self)
         self.inputs: dict[Storage, Input] = {}
         self.pinned: set[Input] = set()  # arguments that the model also reaches by itself
+        self.borrowed: dict[Storage, torch.Tensor] = {}  # tensors over the memory of NumPy arrays
         self.gradient_uses: dict[int, tuple[torch.Tensor, str, Any]] = {}  # the first, by id
         self._python_results: list[Any] = []
         self._replayed: Iterator[Any] | None = None
@@ -83,6 +84,7 @@ class Tracer(Recorder):
         for held in (self._results, self.inputs, self.pinned, self._stand_ins, self._by_memory):
             held.clear()
         self.gradient_uses, self._python_results, self._replayed = {}, [], None
+        self.borrowed = {}
         self.effects, self.provenance, self.snapshot = [], Provenance(), Snapshot({})
 
     def start_another_call(self) -> None:
@@ -183,7 +185,10 @@ class Tracer(Recorder):
             with torch_private.plain_eager():
                 number = values.item()
             return self.call(aten.scalar_tensor.default, (number,), {"dtype": values.dtype})
-        return self.wrap(Pending(TensorType.of(values), data=values), Geometry.of(tensor))
+        literal = self.wrap(Pending(TensorType.of(values), data=values), Geometry.of(tensor))
+        if not tensor.untyped_storage().resizable():
+            self.borrowed[storage_of(literal)] = tensor
+        return literal
 
     # Inputs that share memory
 

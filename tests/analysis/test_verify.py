@@ -1,4 +1,6 @@
+import copy
 import math
+import os
 
 import pytest
 import torch
@@ -104,3 +106,65 @@ def test_verify_and_profile_change_no_state():
 def test_only_rounding_is_forgiven(actual, expected, ok):
     tolerance = tolerance_for([torch.float32])
     assert gap("", torch.tensor(actual), torch.tensor(expected), tolerance).ok is ok
+
+
+def changed_by_eval(model):
+    model.eval()
+
+
+def changed_by_loading(model):
+    model[0].load_state_dict(nn.Linear(4, 4).state_dict())
+
+
+def changed_by_a_hook(model):
+    model.register_forward_hook(lambda module, inputs, output: -output)
+
+
+def changed_by_a_new_layer(model):
+    model[0] = nn.Linear(4, 4)
+
+
+def changed_by_a_setting(model):
+    model[1].eps = 0.5
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (changed_by_eval, "self.training"),
+        (changed_by_loading, "0.weight"),
+        (changed_by_a_hook, "self._forward_hooks"),
+        (changed_by_a_new_layer, "0.weight"),
+        (changed_by_a_setting, "self.1.eps"),
+    ],
+)
+def test_a_model_that_has_changed_since_its_trace_is_named_and_no_op_is_blamed(change, named):
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), torch.randn(8, 4) + 3
+    program = explorer.trace(model, x).compile("cpu")
+    change(model)
+    state = copy.deepcopy(model.state_dict())
+    verification = program.verify(x)
+    assert not verification.ok and verification.op is None and named in verification.stale
+    assert "no longer the one that was traced" in str(verification)
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+
+
+def test_a_model_that_runs_in_step_with_its_program_has_not_changed():
+    model, x = nn.BatchNorm1d(4), torch.randn(8, 4)
+    program = explorer.trace(model, x).compile("cpu")
+    for _ in range(2):
+        program(x), model(x)
+        assert program.verify(x).ok and not program.verify(x).stale
+
+
+def test_it_is_the_callable_that_is_run_and_not_the_recording(monkeypatch):
+    monkeypatch.setenv("SCALE", "2")
+    x = torch.ones(2)
+    program = explorer.trace(
+        lambda x: (x * int(os.getenv("SCALE")), os.getenv("SCALE")), x
+    ).compile()
+    assert program.verify(x).ok and program.verify(x=x.numpy()).ok
+    monkeypatch.setenv("SCALE", "3")
+    verification = program.verify(x)
+    assert [gap.ok for gap in verification.outputs] == [False, False] and verification.op is None
+    assert "state that a trace cannot see" in str(verification)

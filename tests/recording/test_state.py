@@ -34,6 +34,15 @@ def module(forward, **attributes):
     return make
 
 
+class Drifting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.total = nn.Buffer(zeros())
+
+    def forward(self, x):
+        return self.total.add_(x) * 2
+
+
 def zeros():
     return torch.zeros(2)
 
@@ -106,6 +115,24 @@ def masks_and_stashes(self, x):
     return self.last.sum()
 
 
+def descent_by_hand():
+    w = torch.ones(2, requires_grad=True)
+
+    def step(x):
+        (x @ w).tanh().backward()
+        w.data -= 0.1 * w.grad
+        w.grad.zero_()
+        return w.detach() * 1
+
+    return step
+
+
+def hooked():
+    layer, seen = nn.Linear(2, 2), []
+    layer.register_forward_hook(lambda module, inputs, output: seen.append(output))
+    return lambda x: layer(x).exp() + seen[-1]
+
+
 def closure():
     total = zeros()
 
@@ -160,6 +187,9 @@ SERVED = {
     ),
     "a size from data": module(masks_and_stashes),
     "a closure": closure,
+    "descent by hand": descent_by_hand,
+    "a hook's latest": hooked,
+    "a scripted module": lambda: torch.jit.script(nn.Sequential(Drifting())),
     "sgd": training(torch.optim.SGD),
     "momentum": training(torch.optim.SGD, warm=True, momentum=0.9),
     "accumulated gradients": training(torch.optim.SGD, warm=True, zero_grad=False),
@@ -243,8 +273,9 @@ def returns_its_counter(self, x):
     return x + 1, self.stats
 
 
-def takes_turns(self, x):
-    return x * next(self.scales)
+def counts_on_a_tensor(self, x):
+    self.scale.uses = getattr(self.scale, "uses", 0) + 1
+    return x * self.scale.uses
 
 
 CALLS = 0
@@ -269,7 +300,7 @@ REFUSED = {
     "self.counts": module(counts_in_numpy, counts=lambda: numpy.zeros(2)),
     "Model.calls": module(counts_on_its_class),
     "self.stats.calls": module(returns_its_counter, stats=lambda: types.SimpleNamespace(calls=0)),
-    "self.scales": module(takes_turns, scales=lambda: iter([1, 1, 1, 2])),
+    "self.scale.uses": module(counts_on_a_tensor, scale=zeros),
     "CALLS": lambda: counts_globally,
     "model.bias.grad": training(torch.optim.SGD, zero_grad=False),
     "optimizer.state,": training(torch.optim.SGD, momentum=0.9),
@@ -294,13 +325,31 @@ def test_state_that_no_graph_can_follow_is_named_at_the_second_call(attribute):
         assert attribute in str(refusal.value)
 
 
-@pytest.mark.parametrize("make", [itertools.count, lambda: itertools.cycle([1, 1, 2])])
-def test_an_endless_iterator_is_named_too(make):
+@pytest.mark.parametrize(
+    "make",
+    [
+        itertools.count,
+        lambda: itertools.cycle([1, 1, 2]),
+        lambda: iter([1, 2, 3]),
+        lambda: (n * n for n in range(5)),
+        lambda: iter(torch.utils.data.DataLoader(torch.arange(5))),
+    ],
+)
+def test_an_iterator_is_refused_and_loses_no_item(make):
     numbers = make()
     program = explorer.trace(lambda x: x * next(numbers), INPUTS[0]).compile("cpu")
-    program(INPUTS[0])
-    with pytest.raises(explorer.GuardError, match="next item from numbers"):
+    assert list(itertools.islice(numbers, 3)) == list(itertools.islice(make(), 3))
+    with pytest.raises(explorer.ExplorerError, match="next item from numbers"):
         program(INPUTS[0])
+
+
+def test_state_in_memory_that_numpy_shares_is_refused():
+    array = numpy.zeros(2, "f4")
+    tensor = torch.from_numpy(array)
+    for step in (lambda x: torch.from_numpy(array).add_(x), lambda x: (array.fill(1), x + tensor)):
+        with pytest.raises(explorer.ExplorerError, match="NumPy array array"):
+            explorer.trace(step, INPUTS[0]).compile("cpu")(INPUTS[0])
+        assert not array.any()
 
 
 OWN_RANDOM, OWN_NUMPY = random.Random(0), numpy.random.default_rng(0)

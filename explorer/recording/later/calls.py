@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy
 import torch
 
 from explorer.recording.call import Outcome, tracing
@@ -17,7 +18,7 @@ from explorer.recording.pending import Node, Pending
 from explorer.recording.stand_ins import StandIns
 from explorer.recording.state import Change, Snapshot, holders
 from explorer.recording.state.snapshot import MISSING, assign
-from explorer.recording.tensor import storage_of
+from explorer.recording.tensor import LazyTensor, storage_of
 from explorer.recording.tracer import Input, Tracer
 
 
@@ -53,6 +54,19 @@ class LaterCalls:
         # The new tensors may share memory, or have a history for autograd, unlike the old ones.
         has_writes = any(found.storage.history for found in self._tracer.inputs.values())
         return any(has_writes or change.new.requires_grad for change in self._history)
+
+    def arrays_behind_tensors(self) -> Iterator[str]:
+        """The paths of the arrays that are written to, and are also the memory of a tensor."""
+        tracer, changed = self._tracer, {id(change.old) for change in self._history}
+        tensors = {
+            storage: found.real for storage, found in tracer.inputs.items()
+        } | tracer.borrowed
+        for array in self.state.objects(numpy.ndarray):
+            start, end = numpy.lib.array_utils.byte_bounds(array)
+            for storage, real in tensors.items():
+                is_written = storage.history or (id(array) in changed and storage in tracer.inputs)
+                if is_written and type(real) is not LazyTensor and start <= real.data_ptr() < end:
+                    yield self.state.path(array)
 
     def start(self) -> None:
         self._lockstep.follow(self.stand_ins, self.first)
@@ -130,7 +144,7 @@ class LaterCalls:
     def _suspects(self, differing: list[Node]) -> list[str]:
         """What the calls so far have changed. A tensor counts only if the difference uses it."""
         if len(differing) == 1 and (read := self._read_by_python(differing)):
-            return [self.state.path(found.real) for found in read if found.real in self.state]
+            return self._paths(read)
         used = _ancestors(_operands(differing))
 
         def matters(change: Change) -> bool:
@@ -140,7 +154,11 @@ class LaterCalls:
             return not used.isdisjoint([storage_of(own).value, *storage_of(own).history])
 
         lost = [change for change in self._history if not self._is_carried(change)]
-        return [change.path for change in [*filter(matters, lost)] or lost or self._history]
+        found = sorted(filter(matters, lost), key=lambda change: not torch.is_tensor(change.new))
+        return [change.path for change in found or lost] or self._paths(self._writes)
+
+    def _paths(self, inputs: Iterable[Input]) -> list[str]:
+        return [self.state.path(found.real) for found in inputs if found.real in self.state]
 
     def _is_carried(self, change: Change) -> bool:
         found = change.is_of_tensors and self._tracer.input_for(change.old)

@@ -52,7 +52,7 @@ class Numbering:
             if thing not in self.given:
                 self.given[thing] = self.name("data", thing.type, _digest(thing.data))
             return self.given[thing]
-        if _is_reshape(thing.node):
+        if _passed_through(thing.node):
             return self._nodes[thing.node]
         return self.name("result", self._nodes[thing.node], thing.index)
 
@@ -62,8 +62,8 @@ class Numbering:
         return self.of(thing), self._type(thing.type)
 
     def _number(self, node: Node, place: Any) -> int:
-        if _is_reshape(node):
-            return self.of(node.args[0])
+        if operand := _passed_through(node):
+            return self.of(operand)
         args, kwargs = map_arguments(self.typed, node.args, node.kwargs)
         target = node.target
         if node.kind is Kind.PYTHON:
@@ -82,11 +82,17 @@ class Numbering:
         return "generator" if type(constant) is host.Stream else exact(constant)
 
 
-def _is_reshape(node: Node) -> bool:
-    if getattr(node.target, "overloadpacket", None) not in _RESHAPES:
-        return False
-    before, after = node.args[0].type, node.types[0]
-    return before.dtype == after.dtype and before.numel == after.numel
+def _passed_through(node: Node) -> Pending | None:
+    """The operand that has the very elements of the result, if there is one."""
+    if getattr(node.target, "overloadpacket", None) in _RESHAPES:
+        before, after = node.args[0].type, node.types[0]
+        return node.args[0] if (before.dtype, before.numel) == (after.dtype, after.numel) else None
+    if node.target is aten.add.Tensor and not node.kwargs:  # to a gradient that was zeroed
+        first, second = node.args
+        fill = getattr(first, "node", None)
+        is_zero = fill and fill.target is aten.full.default and fill.args[1] == 0
+        return second if is_zero and getattr(second, "type", None) == node.types[0] else None
+    return None
 
 
 def _digest(tensor: torch.Tensor) -> bytes:

@@ -14,19 +14,26 @@ class Observed(BaseException):
 class Unknown:
     """It can be added to, stored and printed. Any use that could steer the code raises."""
 
-    __slots__ = ("_path", "_value")
+    __slots__ = ("_added", "_path", "_value")
 
     def __init__(self, path: str, value: Any) -> None:
         self._path, self._value = path, value
+        self._added: list[Any] = []  # the end of a list, which is known
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return type(self._value)
 
     def __getattr__(self, name: str) -> Any:
-        if name not in ("append", "appendleft", "extend", "add", "update", "clear"):
+        if name not in ("appendleft", "extend", "add", "update", "clear"):
             self._observe()
         return self._ignore
+
+    def append(self, item: Any) -> None:
+        self._added.append(item)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._added[key] if type(key) is int and -len(self._added) <= key < 0 else self
 
     def __format__(self, spec: str) -> str:
         return format(self._value, spec)
@@ -38,17 +45,17 @@ class Unknown:
         raise Observed(self._path)
 
     def _ignore(self, *args: Any, **kwargs: Any) -> None:
-        pass
+        self._added.clear()
 
     def _derive(self, other: Any = None) -> Unknown:
         if isinstance(other, torch.Tensor):
             self._observe()
-        return self
+        return Unknown(self._path, self._value)
 
     __bool__ = __int__ = __float__ = __complex__ = __index__ = __hash__ = __len__ = _observe
     __iter__ = __contains__ = __call__ = __array__ = _observe
     __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _observe
     __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = _derive
     __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rpow__ = _derive
-    __neg__ = __abs__ = __round__ = __getitem__ = _derive
+    __neg__ = __abs__ = __round__ = _derive
     __setitem__ = _ignore

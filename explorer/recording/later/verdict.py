@@ -14,6 +14,10 @@ from explorer.recording.later.calls import Differs, LaterCalls
 from explorer.recording.state import holders
 
 _CALLS_TO_SETTLE = 3
+_WRITTEN_ARRAY = (
+    "a call writes to the NumPy array {path}, whose memory a tensor shares. Keep that state in a "
+    "tensor alone"
+)
 
 
 class Verdict(NamedTuple):
@@ -23,13 +27,18 @@ class Verdict(NamedTuple):
     refusal: str = ""
 
 
-def judge(calls: LaterCalls) -> Verdict:
+def judge(calls: LaterCalls, iterators_read: Sequence[str]) -> Verdict:
     changes, arguments = calls.first.changes, set(map(id, calls.stand_ins.models.values()))
-    for change in changes:
-        if change.place.holder in holders.STREAMS and id(change.old) in arguments:
-            return Verdict(refusal=_why_streamed(change.path))
-        if change.place.holder in holders.STREAMS and change.place.holder is not holders.RANDOM:
-            return Verdict(single_use=_why_streamed(change.path))
+    streams = [
+        change.path
+        for change in changes
+        if change.place.holder in holders.STREAMS
+        and (change.place.holder is not holders.RANDOM or id(change.old) in arguments)
+    ]
+    for path in (*iterators_read, *streams):
+        return Verdict(refusal=_why_streamed(path))
+    for path in calls.arrays_behind_tensors():
+        return Verdict(refusal=_WRITTEN_ARRAY.format(path=path))
     draws = [change for change in changes if change.place.holder is holders.RANDOM]
     names = entropy.names_in_code(calls.state) & (entropy.FRESH_GENERATORS | entropy.CLOCKS)
     if not (draws or names or calls.may_differ()):

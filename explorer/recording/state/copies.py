@@ -125,7 +125,6 @@ class Copier:
         data = self._copy_data(tensor)
         if isinstance(tensor, torch.nn.Parameter):
             data = torch.nn.Parameter(data, requires_grad=False)
-        vars(data).update(vars(tensor))
         return data.requires_grad_(True) if tensor.requires_grad else data
 
     def _fill(self) -> None:

@@ -6,14 +6,12 @@ import collections
 import contextlib
 import dis
 import functools
-import gc
 import io
 import itertools
 import operator
 import pickle
 import random
 import types
-import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -250,20 +248,11 @@ RANDOM = Holder("random", _read_generator, _write_generator)
 
 
 def _read_position(iterator: Any) -> list[Any]:
-    """Enough to tell that it has moved. The iterators that it draws from are watched too."""
-    if isinstance(iterator, itertools.count):
-        return [repr(iterator)]
-    if hasattr(iterator, "__length_hint__"):
-        return [operator.length_hint(iterator)]
-    found = [getattr(getattr(iterator, "gi_frame", None), "f_lasti", None)]
-    if isinstance(iterator, itertools.cycle):
-        with contextlib.suppress(TypeError), warnings.catch_warnings(action="ignore"):
-            found.append(repr(iterator.__reduce__()[2][1]))
-    parts = attributes_of(iterator).values() or gc.get_referents(iterator)
-    for part in parts:
-        inner = part if type(part) is tuple else [part]
-        found += [x for x in inner if type(x) in ATOMS or isinstance(x, Iterator | torch.Tensor)]
-    return found
+    """Enough to tell that most kinds have moved, where no tape can be put in their place."""
+    frame = getattr(iterator, "gi_frame", None)
+    parts = [frame.f_lasti, *frame.f_locals.values()] if frame else attributes_of(iterator).values()
+    count = repr(iterator) if isinstance(iterator, itertools.count) else ""
+    return [count, operator.length_hint(iterator), *(x for x in parts if type(x) in ATOMS)]
 
 
 def _write_index(iterator: Any, state: list[Any]) -> None:
@@ -276,7 +265,7 @@ INDEX = Holder("position", lambda iterator: list(iterator.__reduce__()[2:]), _wr
 STREAMS = (RANDOM, POSITION, INDEX)
 
 _BY_BASE: dict[Any, tuple[Holder, ...]] = {
-    torch.Tensor: (GRADIENT,),
+    torch.Tensor: (GRADIENT, ATTRIBUTES),
     (types.MethodType, types.BuiltinMethodType): (METHOD,),
     functools.partial: (PARTIAL, ATTRIBUTES),
     (staticmethod, classmethod, property, functools.cached_property): (DESCRIPTOR,),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import operator
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -38,7 +38,7 @@ class Change(NamedTuple):
 
     @property
     def is_of_tensors(self) -> bool:
-        return isinstance(self.old, torch.Tensor) and isinstance(self.new, torch.Tensor)
+        return all(issubclass(type(x), torch.Tensor) for x in (self.old, self.new))
 
 
 class Snapshot:
@@ -173,15 +173,20 @@ class Snapshot:
             return (old.shape, old.dtype) == (new.shape, new.dtype)
         return ways <= _PLAIN
 
+    def references(self, identities: Collection[int]) -> list[tuple[Place, Any]]:
+        """Each place that held one of the objects with these ids, and that object."""
+        return [
+            (Place(thing, holder, key), part)
+            for thing, found in (self.saved.values() if identities else ())
+            for holder, contents in found.items()
+            for key, part in entries(contents)
+            if id(part) in identities
+        ]
+
     @contextlib.contextmanager
     def replacing(self, stand_ins: Mapping[int, Any]) -> Iterator[None]:
         """Each assignable reference to an object whose id is a key leads to its stand-in."""
-        undo = []
-        for thing, found in self.saved.values():
-            for holder, contents in found.items():
-                for key, part in entries(contents):
-                    if id(part) in stand_ins:
-                        undo.append((Place(thing, holder, key), part))
+        undo = self.references(stand_ins)
         try:
             for place, part in undo:
                 assign(place, stand_ins[id(part)])
