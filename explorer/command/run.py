@@ -30,13 +30,15 @@ def run(options: argparse.Namespace) -> int:
     target = load(options)
     program, args, kwargs = target.program, target.inputs, target.kwargs
     print(program)
+    # The call comes last, since it may change its arguments, or be the only one that is served.
+    verification = None if options.no_verify else program.verify(*args, **kwargs)
+    profile = program.profile(*args, **kwargs) if options.profile else None
     for path, tensor in named_tensors(program(*args, **kwargs)):
         first = (format(x, ".4g") for x in tensor.flatten()[:4].tolist())
         values = ", ".join([*first, *["..."] * (tensor.numel() > 4)])
         print(f"{path}: {TensorType.of(tensor)} = {values}")
-    verification = None if options.no_verify else program.verify(*args, **kwargs)
     if verification is not None:
         print(verification)
-    if options.profile:
-        print(program.profile(*args, **kwargs))
+    if profile is not None:
+        print(profile)
     return _MATCHES if verification is None or verification.ok else _DIFFERS

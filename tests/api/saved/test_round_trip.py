@@ -73,6 +73,18 @@ def test_a_first_version_program_still_runs(options):
     assert_scores_like_eager(explorer.load(FIRST_VERSION, **options))
 
 
+@pytest.mark.parametrize("is_fixture", [True, False])
+def test_changes_to_arguments_survive(reloaded, is_fixture):
+    remember, ours, eagers = fixture_model.remember, fixture_model.memory(), fixture_model.memory()
+    second_version = FIRST_VERSION.parents[1] / "version_2" / "program"
+    x = torch.ones(2)
+    program = explorer.load(second_version) if is_fixture else reloaded(remember, x, ours)
+    for x in torch.randn(3, 2):
+        total, returned = program(x, ours)
+        assert_close((total, ours["recent"]), (remember(x, eagers)[0], eagers["recent"]))
+        assert returned is ours and torch.equal(ours["totals"].all, eagers["totals"].all)
+
+
 def test_a_loaded_program_has_the_same_stages_and_sources(tmp_path):
     model, x = nn.Sequential(nn.Linear(3, 2), nn.ReLU()), torch.randn(2, 3)
     computation = explorer.trace(model, x)
@@ -85,7 +97,7 @@ def test_a_loaded_program_has_the_same_stages_and_sources(tmp_path):
     for name in ("aten", "torch", "linalg", "asm"):
         assert loaded.stages[name].to_string() == program.stages[name].to_string()
     assert [d.sources for d in loaded.dispatches] == [d.sources for d in program.dispatches]
-    assert loaded.verify(x).ok
+    assert loaded.verify(x).ok and "recorded ops" in str(loaded.verify(x))
     explorer.explore(loaded).save_html(tmp_path / "loaded.html")
     assert "0.bias" in (tmp_path / "loaded.html").read_text()
     loaded.draw().save(tmp_path / "loaded.svg")
