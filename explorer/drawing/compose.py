@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from explorer import recursion
 from explorer.drawing import text
 from explorer.drawing.detail import Chooser
 from explorer.drawing.diagram import Diagram, Node
@@ -37,6 +38,7 @@ class FitWarning(UserWarning):
     """A figure has smaller text than its page asks for."""
 
 
+@recursion.with_room
 def draw(subject: Graph | Subject, dispatches: Dispatches | None = None, /, **given: Any) -> Figure:
     """The options are the fields of `Options`. `dispatches` serves `overlay="fusion"`."""
     options = Options.of(given)
@@ -59,7 +61,7 @@ def draw(subject: Graph | Subject, dispatches: Dispatches | None = None, /, **gi
     font, theme, page = text.SMALL * layout.scale, THEMES[options.theme], fitter.page
     remedy = advice(diagram, page, font) if page and font < page.least_font - 1e-6 else ""
     if remedy:
-        warnings.warn(FitWarning(remedy), stacklevel=4)
+        warnings.warn(FitWarning(remedy), stacklevel=5)
     parts = find_parts(subject, diagram)
     scene = fitter.scene(layout)
     picture = Picture(diagram, scene, parts, theme, layout.scale, page, options.title)

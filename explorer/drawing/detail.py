@@ -17,6 +17,7 @@ _ENOUGH = 16  # nodes, beyond which only the showcase is opened further
 _FEW = 12
 _SMALL = 30  # ops, in a graph that is opened as far as it fits
 _MOST_REFUSALS = 5
+_MOST_FRAMES = 10  # one inside another, unless they are asked for
 
 _OPENING = 8  # the blemish that it is worth to open a part of a residual block
 _ECONOMIES = {"merges": 2.5, "fuses": 4, "is_terse": 20}  # and to do without each of these
@@ -163,6 +164,8 @@ class Chooser:
                 or group in self._shut
                 or not is_reachable
             ):
+                continue
+            if len(set(group.ancestors()) - detail.frameless) >= _MOST_FRAMES:
                 continue
             is_telling = is_intricate(group) or (group.is_lowered and group.weight > 1)
             has_room = (count < _ENOUGH or is_small) if group.is_lowered else count < _FEW

@@ -10,15 +10,17 @@ from typing import Any
 
 import torch
 
+from explorer import recursion
 from explorer.errors import ExplorerError
 from explorer.graph.names import join_path
 from explorer.lazy.recorder import DeviceRecorder
-from explorer.recording import rewrites, schemas, torch_private
+from explorer.recording import dense, rewrites, schemas, torch_private
 from explorer.recording.tensor import LazyTensor, storage_of
 
 aten: Any = torch.ops.aten
 
 _EMPTY = aten.empty.memory_format
+_NOT_DENSE = {"SparseLazy": "sparse", "NestedTensorLazy": "nested", "QuantizedLazy": "quantized"}
 _CONFLICT = (
     "The lazy device belongs to another backend, such as the one that "
     "torch._lazy.ts_backend.init() installs. Restart Python and initialize only one of them."
@@ -32,6 +34,7 @@ class Registration:
         self._recorder = recorder
         self._undo = contextlib.ExitStack()
         try:
+            self._undo.enter_context(recursion.room)
             self._register_kernels()
             for (owner, name), function in torch_private.lazy_entry_points(self._step).items():
                 self._patch(owner, name, lambda _, function=function: function)  # type: ignore[misc]
@@ -67,6 +70,9 @@ class Registration:
         for op in (*torch_private.factories(), *like):
             if not schemas.out_arguments(op):
                 library.impl(op, functools.partial(_record, self._recorder, op), "Lazy")
+        for key, kind in _NOT_DENSE.items():
+            for name in ("_to_copy", "empty.memory_format"):
+                torch_private.register(library, name, key, functools.partial(_refuse, kind))
         library.impl("one_hot", rewrites.one_hot, "AutogradLazy")
         library.impl("max_pool1d", rewrites.max_pool1d, "AutogradLazy")
 
@@ -81,6 +87,10 @@ def _record(recorder: DeviceRecorder, op: Any, /, *args: Any, **kwargs: Any) -> 
         return recorder.no_bytes()  # each batch norm asks for this, and leaves it unused
     kwargs["device"] = recorder.device
     return recorder.dispatch(op, args, kwargs)
+
+
+def _refuse(kind: str, /, *args: Any, **kwargs: Any) -> None:
+    raise dense.not_dense(kind)
 
 
 def _refuse_another_backend() -> None:

@@ -15,6 +15,7 @@ import torch
 from explorer.errors import ExplorerError, GuardError
 from explorer.graph import Source, TensorType, exact
 from explorer.recording import torch_private
+from explorer.recording.dense import is_dense, require_dense
 from explorer.recording.geometry import Geometry
 from explorer.recording.state import private_copy
 from explorer.recording.structure import (
@@ -67,7 +68,7 @@ def as_tensor(array: Any) -> torch.Tensor:
     if isinstance(array, Dynamic):
         return array.example
     if isinstance(array, torch.Tensor):
-        return array
+        return require_dense(array)
     if not (array.flags.writeable and array.dtype.isnative and min(array.strides, default=0) >= 0):
         array = numpy.array(array, array.dtype.newbyteorder("="), order="C")
     return torch.from_numpy(array)
@@ -199,7 +200,8 @@ class Signature:
         return is_flat and self.expected == slots and not self.sharing and not self.pinned
 
     def _takes_as_they_are(self, args: Sequence[Any]) -> bool:
-        return [isinstance(x, torch.Tensor) and (x.shape, x.dtype) for x in args] == self.types
+        types = [isinstance(x, torch.Tensor) and is_dense(x) and (x.shape, x.dtype) for x in args]
+        return types == self.types
 
     def _compare(
         self,

@@ -101,37 +101,28 @@ class Provenance:
 
     def _place(self, frame: FrameType | None) -> tuple[Any, ...]:
         """Equal for two stacks that are at the same instructions, in the same modules."""
-        places: list[Any] = [_generation]
-        while frame is not None:
-            code = frame.f_code
-            role = _roles.get(id(code)) or _role_of(code)
-            if role == _HIDDEN:
-                frame = frame.f_back
-                continue
-            if role == _MODULE_CALL:
-                places.append(self._call_number(frame))
-                break
-            places += (id(code), frame.f_lasti)
-            if role == _TOP:
-                break
-            caller = frame.f_back
-            if role == _FORWARD and (caller is None or caller.f_code is not _MODULE_CALL_CODE):
-                module = frame.f_locals.get("self")
-                places.append(isinstance(module, torch.nn.Module) and weakref.ref(module))
-            frame = caller
-        return tuple(places)
+        places, call = _up_to_a_module_call(frame)
+        return places if call is None else (*places, self._call_number(call))
 
     def _call_number(self, frame: FrameType) -> int:
         """Stands for a module's call and the stack above it, which cannot move while it runs.
 
         It is noted on PyTorch's frame, since holding the frame would keep its tensors alive.
         """
-        variables = frame.f_locals
-        if (number := variables.get(_NOTE)) is None:
-            key = (weakref.ref(variables["self"]), self._place(frame.f_back))
-            if (number := self._calls.get(key)) is None:
-                number = self._calls.keep(key, next(_call_numbers))
-            variables[_NOTE] = number
+        unnumbered, number = [], -1
+        call: FrameType | None = frame
+        while call is not None:  # a loop, since modules may be nested as deep as Python allows
+            variables = call.f_locals
+            if _NOTE in variables:
+                number = variables[_NOTE]
+                break
+            places, call = _up_to_a_module_call(call.f_back)
+            unnumbered.append((variables, places))
+        for variables, places in reversed(unnumbered):
+            key = (weakref.ref(variables["self"]), places, number)
+            if (known := self._calls.get(key)) is None:
+                known = self._calls.keep(key, next(_call_numbers))
+            number = variables[_NOTE] = known
         return number
 
     def _describe_stack(self) -> Source:
@@ -188,6 +179,28 @@ class Provenance:
             path = unique(join_path(parent, _variable_name(module, frame)), self.roots.values())
         self.roots[module] = path
         return path
+
+
+def _up_to_a_module_call(frame: FrameType | None) -> tuple[tuple[Any, ...], FrameType | None]:
+    """The instructions that are running below the nearest call of a module, and that call."""
+    places: list[Any] = [_generation]
+    while frame is not None:
+        code = frame.f_code
+        role = _roles.get(id(code)) or _role_of(code)
+        if role == _HIDDEN:
+            frame = frame.f_back
+            continue
+        if role == _MODULE_CALL:
+            return tuple(places), frame
+        places += (id(code), frame.f_lasti)
+        if role == _TOP:
+            break
+        caller = frame.f_back
+        if role == _FORWARD and (caller is None or caller.f_code is not _MODULE_CALL_CODE):
+            module = frame.f_locals.get("self")
+            places.append(isinstance(module, torch.nn.Module) and weakref.ref(module))
+        frame = caller
+    return tuple(places), None
 
 
 def _variable_name(module: torch.nn.Module, frame: FrameType | None) -> str:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from explorer.errors import ExplorerError
 from explorer.graph import Kind, Source, TensorType, leaves, map_arguments
 from explorer.recording import (
     host,
@@ -17,6 +16,7 @@ from explorer.recording import (
     torch_private,
     ways,
 )
+from explorer.recording.dense import require_dense, require_dense_layout
 from explorer.recording.geometry import SYMBOLIC_NUMBERS, Geometry, plain_number
 from explorer.recording.memo import Memo
 from explorer.recording.pending import Node, Pending
@@ -207,9 +207,7 @@ class Recorder:
         node = self.node(target, args, without_placement(kwargs), kind)
         operands = node.operands
         results = self.run_now(node, dict(zip(operands, self.compute(operands), strict=True)))
-        tensors = [
-            result for result in leaves(host.as_nested(results, _dense)) if result is not None
-        ]
+        tensors = [x for x in leaves(host.as_nested(results, require_dense)) if x is not None]
         with torch_private.plain_eager():
             node.known = [host.packed(tensor) for tensor in tensors]
         if kind is not Kind.DATA_DEPENDENT:
@@ -333,7 +331,7 @@ class Recorder:
 
     def own(self, leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor) and not self.owns(leaf):
-            return self.adopt(_dense(leaf))
+            return self.adopt(require_dense(leaf))
         return leaf
 
 
@@ -357,8 +355,7 @@ class Capturing(torch_private.DispatchMode):
 
 def without_placement(kwargs: Keywords) -> dict[str, Any]:
     """A graph says what is computed, not where."""
-    if kwargs.get("layout") not in (None, torch.strided):
-        raise _not_dense(kwargs["layout"])
+    require_dense_layout(kwargs.get("layout"))
     return {
         key: value
         for key, value in kwargs.items()
@@ -373,16 +370,3 @@ def _absent(results: Any) -> tuple[int, ...]:
 
 def _is_factory(target: Any) -> bool:
     return isinstance(target, torch_private.OpOverload) and schemas.is_factory(target)
-
-
-def _dense(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
-        raise _not_dense(tensor.layout if tensor.layout != torch.strided else "nested or quantized")
-    return tensor
-
-
-def _not_dense(kind: object) -> ExplorerError:
-    return ExplorerError(
-        f"Only dense tensors can be recorded, and this one is {kind}. Convert it with "
-        ".to_dense(), or use it inside a function marked @explorer.python_op."
-    )

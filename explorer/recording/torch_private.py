@@ -327,6 +327,11 @@ def lazy_device_is_taken() -> bool:
     return _C._dispatch_has_kernel_for_dispatch_key("aten::empty.memory_format", "Lazy")
 
 
+def register(library: torch.library.Library, op: str, key: str, kernel: Callable[..., Any]) -> None:
+    """For a dispatch key whose name `library.impl` cannot read."""
+    library.m.impl(op, getattr(_Key, key), kernel)  # type: ignore[union-attr]
+
+
 def unregister(library: torch.library.Library) -> None:
     library._destroy()
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy
 
+from explorer import recursion
 from explorer.errors import ExplorerError
 from explorer.graph import Graph, Sizes, Value, resolve
 from explorer.recording import arguments
@@ -78,6 +79,7 @@ class Recording:
         return put_together(self.result, returned)
 
 
+@recursion.with_room
 def record(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Recording:
     """If the model raises, its exception has the graph so far as `partial_recording`."""
     if not callable(model):

@@ -6,8 +6,19 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from explorer.graph import map_arguments
-from explorer.recording import draws, inference, rewrites, schemas, torch_private, views, writes
+import torch
+
+from explorer.graph import leaves, map_arguments
+from explorer.recording import (
+    dense,
+    draws,
+    inference,
+    rewrites,
+    schemas,
+    torch_private,
+    views,
+    writes,
+)
 from explorer.recording.schemas import Role
 
 if TYPE_CHECKING:
@@ -18,6 +29,8 @@ _Way = Callable[["Recorder", Any, tuple[Any, ...], Mapping[str, Any]], Any]
 
 @functools.cache
 def way_to_record(op: Any) -> _Way:
+    if kind := dense.kind_made_by(op):
+        raise dense.not_dense(kind)
     if rewrite := rewrites.REWRITES.get(op):
         return functools.partial(_rewritten, rewrite)
     role = schemas.role(op)
@@ -35,6 +48,9 @@ def way_to_record(op: Any) -> _Way:
 
 
 def unfold(recorder: Recorder, op: Any, args: Arguments, kwargs: Keywords) -> Any:
+    dense.require_dense_layout(kwargs.get("layout"))
+    for tensor in filter(torch.is_tensor, leaves(args)):
+        dense.require_dense(tensor)
     return torch_private.run_composite(op, *args, **kwargs)
 
 
