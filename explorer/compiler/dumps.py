@@ -12,7 +12,7 @@ import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from explorer.compiler import cache, process, spirv_limits
+from explorer.compiler import cache, process, spirv_barriers, spirv_limits
 
 # IREE's phases that we keep, in order. "start" is the text that the compiler is given.
 IREE_PHASES = (
@@ -69,7 +69,7 @@ def _is_for_vulkan(command: Sequence[str]) -> bool:
 def _within_limits(kernels: str) -> str:
     if complaint := spirv_limits.overlong_loop(kernels):
         raise process.Failed(process.Outcome(1, b"", f"error: {complaint}"))
-    return spirv_limits.within_workgroup_limit(kernels)
+    return spirv_limits.within_workgroup_limit(spirv_barriers.with_barriers(kernels))
 
 
 def _from_kernels(command: Sequence[str]) -> list[str]:

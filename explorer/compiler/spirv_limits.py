@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 from explorer.compiler.gpus import LOOP_LIMIT
 
-_KERNEL = re.compile(r"^( *)spirv\.func @(\S+?)\(.*\n((?:\1.*\n)*?)\1\}", re.M)
+KERNEL = re.compile(r"^( *)spirv\.func @(\S+?)\(.*\n((?:\1.*\n)*?)\1\}", re.M)
 _LAUNCH = re.compile(
     r"(hal\.executable\.export public @(\S+) .*\n(?:.*arith\.constant.*\n)* *)"
     r"hal\.return %c(\d+), %c1, %c1 "
@@ -45,7 +45,7 @@ def within_workgroup_limit(mlir: str) -> str:
         return _WORKGROUP.sub(lambda x: _unfolded(x[1], x[2], *folded[found[2]]), found[0])
 
     mlir = _LAUNCH.sub(launch, mlir)
-    return _KERNEL.sub(kernel, mlir) if folded else mlir
+    return KERNEL.sub(kernel, mlir) if folded else mlir
 
 
 def _unfolded(id: str, load: str, count: int, columns: int) -> str:
@@ -75,7 +75,7 @@ def overlong_loop(mlir: str) -> str | None:
     """A complaint, if a kernel's loops may turn more often than the driver lets them."""
     if not (limit := re.search(rf"{re.escape(LOOP_LIMIT)} = (\d+)", mlir)):
         return None
-    for kernel in _KERNEL.finditer(mlir):
+    for kernel in KERNEL.finditer(mlir):
         turns, _ = _Loops().turns(iter(kernel[3].splitlines()))
         if turns >= int(limit[1]):
             needed = "a dynamic number" if turns == math.inf else f"{turns:,.0f}"

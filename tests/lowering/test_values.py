@@ -214,3 +214,9 @@ def test_equal_constants_written_backwards_side_by_side(device):
         return y @ x
 
     assert_like_eager(model, torch.rand(4, 4), device=device)
+
+
+def test_a_kernel_whose_threads_pass_values_to_each_other(device):
+    """A cast that has two uses is repeated in each kernel, as an op of its own."""
+    x = torch.randint(5, (257, 7, 9, 9), dtype=torch.uint8)
+    assert_like_eager(lambda x: x.float().var((1, 2)), x, device=device)

@@ -1,0 +1,79 @@
+"""Adds the barriers that IREE leaves out of SPIR-V kernels.
+
+Where a kernel holds several ops, IREE may keep one's result in workgroup memory, and share out
+the next among the threads in another way. A thread then reads what another has yet to write.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from explorer.compiler.spirv_limits import KERNEL
+
+_BARRIER = "spirv.ControlBarrier <Workgroup>, <Workgroup>, <AcquireRelease|WorkgroupMemory>"
+_SHARED_ACCESS = re.compile(r'spirv\.(Load|Store) "Workgroup"')
+_OWN_TO_A_THREAD = re.compile(r'InvocationId|spirv\.Load "Function"')
+_VALUE = re.compile(r"%\w+")
+
+
+def with_barriers(mlir: str) -> str:
+    """Takes the IR of the phase `executable-targets`, with one op on each line."""
+
+    def kernel(found: re.Match[str]) -> str:
+        if "ControlBarrier" in found[0] or not _SHARED_ACCESS.search(found[0]):
+            return found[0]
+        lines = list(_guarded(found[3].splitlines(), set()))
+        if lines.count(_BARRIER) < 2:  # the first has nothing to wait for
+            return found[0]
+        return found[0].replace(found[3], "\n".join([*lines, ""]))
+
+    return KERNEL.sub(kernel, mlir) if _SHARED_ACCESS.search(mlir) else mlir
+
+
+def _guarded(lines: list[str], divergent: set[str]) -> Iterator[str]:
+    """Every thread must reach a barrier, so none goes into a region that only some of them run.
+
+    `divergent` holds the values that may differ from thread to thread.
+    """
+    for statement in _statements(lines):
+        if len(statement) > 1 and _is_uniform(statement[1:-1], set(divergent)):
+            yield from (statement[0], *_guarded(statement[1:-1], set(divergent)), statement[-1])
+        elif any(map(_SHARED_ACCESS.search, statement)):
+            yield from (_BARRIER, *statement)
+        else:
+            yield from statement
+        _follow(statement[0], divergent)
+
+
+def _statements(lines: list[str]) -> Iterator[list[str]]:
+    """Each a line, or all the lines of a loop or a selection."""
+    remaining = iter(lines)
+    for line in remaining:
+        statement = [line]
+        if re.search(r"spirv\.mlir\.(loop|selection)", line):
+            closing = line.removesuffix(line.lstrip()) + "}"
+            while not statement[-1].startswith(closing):
+                statement.append(next(remaining))
+        yield statement
+
+
+def _is_uniform(region: list[str], divergent: set[str]) -> bool:
+    """Whether all threads take the region's branch alike."""
+    for line in region:
+        _follow(line, divergent)
+        if "spirv.BranchConditional" in line:
+            return _VALUE.findall(line)[0] not in divergent
+        if "spirv.Branch " in line and divergent.intersection(_VALUE.findall(line)[:1]):
+            return False  # a loop whose counter starts from the thread's number
+    return False
+
+
+def _follow(line: str, divergent: set[str]) -> None:
+    values = _VALUE.findall(line)
+    if line.lstrip().startswith("^"):  # a loop's counter, and what the loop carries
+        divergent.update(values[1:])
+    elif line.lstrip().startswith("%"):
+        is_region = "spirv.mlir.loop" in line or "spirv.mlir.selection" in line
+        if is_region or _OWN_TO_A_THREAD.search(line) or divergent.intersection(values[1:]):
+            divergent.add(values[0])
