@@ -302,6 +302,11 @@ def move_module() -> tuple[type, str]:
     return torch.nn.Module, "_apply"
 
 
+def writes_to(tensor: torch.Tensor) -> int:
+    """Counts in-place ops, those through a view too. Inference mode keeps no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def own_tensors(module: torch.nn.Module) -> Sequence[dict[str, Any]]:
     return module._parameters, module._buffers
 

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from explorer.analysis.tables import few
 from explorer.api.stage import Stage
 from explorer.errors import ExplorerError
 from explorer.widgets.calls import Call
 from explorer.widgets.jobs import Jobs
-from explorer.widgets.subjects import Subject
+from explorer.widgets.subjects import STALE, Subject
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Bench:
     device: str
     optimize: bool
     jobs: Jobs
+    watch: Callable[[], None]  # from now on, for changes to the model and the inputs
     drafts: Sequence[Mapping[str, Any]] = ()  # what the Edit view holds, the latest last
 
     def program(self) -> Any:
@@ -67,6 +69,8 @@ class Bench:
             return found.apply(pipeline) if pipeline.strip() else found
 
     def program_to_run(self) -> Any:
+        if self.subject.refusal:  # known without a compile
+            raise ExplorerError(self.subject.refusal)
         if (draft := self.draft) is None:
             return self.program()
         return self.compile_edit(self.changed(draft["stage"], draft["text"], draft["pipeline"]))
@@ -76,6 +80,8 @@ class Bench:
             return self.subject.compile_edit(stage, self.device, self.optimize)
 
     def call(self, program: Any) -> Call:
+        """The inputs, for a verdict that must not outlive them."""
+        self.watch()
         return self.subject.call_for(program)
 
     def profile(self) -> Any:
@@ -87,7 +93,7 @@ class Bench:
 
     def measure(self, program: Any) -> Any:
         call = self.call(program)
-        with self.jobs.task(f"Timing the kernels on {self.device}"):
+        with self.jobs.between_cells(f"Timing the kernels on {self.device}"):
             return program.profile(*call.args, **call.kwargs)
 
     def verification(self) -> Any:
@@ -95,8 +101,10 @@ class Bench:
         verifications, key = self.subject.verifications, (self.device, self.optimize)
         if key not in verifications:
             call = self.call(program)
-            with self.jobs.task("Comparing each op with eager"):
+            with self.jobs.between_cells("Comparing each op with eager"):
                 verification = program.verify(*call.args, **call.kwargs)
+                if stale := self.subject.stale(verification):
+                    raise ExplorerError(f"{STALE} It differs in {few(stale)}. Trace it again.")
                 verification._by_handle()
             verifications[key] = verification
         return verifications[key]

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -72,19 +71,6 @@ def made_up_call(recording: Recording) -> Call | None:
         for name, part in signature.expected.items()
     }
     return Call((), kwargs, is_made_up=bool(tensors))
-
-
-@contextlib.contextmanager
-def in_mode(model: Any, mode: str) -> Iterator[None]:
-    """`mode` is "train", "eval", or "" to leave each module as it is."""
-    before = {module: module.training for module in model.modules()} if mode else {}
-    try:
-        if mode:
-            model.train(mode == "train")
-        yield
-    finally:
-        for module, training in before.items():
-            module.training = training
 
 
 def _spelling(array: Any) -> dict[str, str]:

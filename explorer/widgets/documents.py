@@ -44,6 +44,7 @@ def overview(bench: Bench) -> Document:
         "firstStages": subject.first_stages(),
         "overlays": overlays(subject),
         "canRun": subject.can_run,
+        "refusal": subject.refusal,
         "canProfile": subject.can_profile,
         "failure": subject.failure and subject.failure.describe(),
         "ops": [_op(op) for op in graph.ops],
@@ -144,7 +145,7 @@ def experiment(bench: Bench, stage: str, edited: str | None, pipeline: str, run:
     }
     if run:
         program = bench.compile_edit(after)
-        tried["run"] = runs.run_card(program, bench.call(program), bench.jobs)
+        tried["run"] = runs.run_card(program, bench)
     return tried
 
 

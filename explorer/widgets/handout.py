@@ -72,6 +72,7 @@ def save(
     views = [view for view in state["_subject"]["views"] if view not in dropped]
     spare = iter(view for view in ("ir", "graph", "source") if view not in state["panes"])
     overview = documents.overview(bench) | {"views": views, "revision": 1, "documents": included}
+    overview["refusal"] = ""
     overview["failure"] = subject.failure and subject.failure.describe_in_public()
     steps = [{**row, "code": ""} for row in state["_history"].get("rows", ())]
     # Each trait is named, so that a new one is not published unseen.
@@ -82,6 +83,7 @@ def save(
         "_runs": _public_results(state["_runs"], subject),
         "_history": {**state["_history"], "rows": steps},
         "_drafts": [],
+        "_changes": 0,
         "_activity": "",
         "_problem": None,
     }

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from explorer.compiler import process
+from explorer.widgets import cells
 
 # Most of these only wait for one compile, and a quick job must not have to wait behind them.
 _MOST_THREADS = 32
@@ -22,6 +23,7 @@ class Jobs:
         self._thread = threading.local()
         self._tasks: list[str] = []
         self._lock = threading.Lock()
+        cells.make_them_wait()
 
     def start(self, job: Callable[[], None]) -> None:
         """`job` reports its own errors."""
@@ -40,10 +42,24 @@ class Jobs:
         cancellation.set()
 
     @contextlib.contextmanager
-    def task(self, description: str) -> Iterator[None]:
+    def between_cells(self, description: str) -> Iterator[None]:
+        """A task that runs the model. A job waits its turn; a call from Python has it already."""
+        with contextlib.ExitStack() as stack:
+            if hasattr(self._thread, "cancellation"):
+                waiting = "Waiting for the running cell" if cells.is_one_running() else description
+                with self.task(waiting):
+                    stack.enter_context(cells.between(self._stop_if_cancelled))
+            with self.task(description):
+                yield
+
+    def _stop_if_cancelled(self) -> None:
         cancellation = getattr(self._thread, "cancellation", None)
         if cancellation and cancellation.is_set():
             raise process.Cancelled("The work was cancelled.")
+
+    @contextlib.contextmanager
+    def task(self, description: str) -> Iterator[None]:
+        self._stop_if_cancelled()
         with self._lock:
             self._tasks.append(description)
             self._announce(description)

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import functools
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
+from explorer.analysis.tables import few
 from explorer.api.program import Program
 from explorer.compiler.process import Cancelled
 from explorer.graph import TensorType
 from explorer.recording.structure import named_tensors
 from explorer.widgets.bench import Bench
 from explorer.widgets.calls import Call
-from explorer.widgets.jobs import Jobs
+from explorer.widgets.subjects import STALE
 
 _OUTPUTS_SHOWN = 12
 _EDGE = 3  # values shown at each end of a dimension
@@ -31,24 +31,23 @@ def side_by_side(benches: Sequence[Bench]) -> Iterator[dict[str, Any]]:
     for bench in benches:
         programs.append(program := bench.program_to_run())
         labels = {"isPlain": not bench.optimize, "edited": bench.draft and bench.draft["stage"]}
-        cards.append(run_card(program, bench.call(program), bench.jobs, **labels))
+        cards.append(run_card(program, bench, **labels))
         yield copy.deepcopy(results)
         if bench.subject.can_profile:
-            measure = functools.partial(bench.measure, program) if bench.draft else bench.profile
-            add_times(cards[-1], measure)
+            add_times(cards[-1], bench, program)
             yield copy.deepcopy(results)
     if len(benches) == 2:
         first, second = (f"{'edited ' * bool(x.draft)}{x.device}" for x in benches)
         call = benches[0].call(programs[0])
-        with benches[0].jobs.task(f"Comparing {first} with {second}"):
+        with benches[0].jobs.between_cells(f"Comparing {first} with {second}"):
             compared = programs[1].compare(programs[0], *call.args, **call.kwargs)
         yield {**results, "comparison": agreement(compared, first, second)}
 
 
-def run_card(program: Any, call: Call, jobs: Jobs, **labels: Any) -> dict[str, Any]:
+def run_card(program: Any, bench: Bench, **labels: Any) -> dict[str, Any]:
     """The outputs and their error against eager."""
-    device = program.device
-    with jobs.task(f"Running on {device.name}"):
+    device, call, jobs = program.device, bench.call(program), bench.jobs
+    with jobs.between_cells(f"Running on {device.name}"):
         started = time.perf_counter()
         result = _call_without_writes(program, call)
         seconds = time.perf_counter() - started
@@ -65,15 +64,23 @@ def run_card(program: Any, call: Call, jobs: Jobs, **labels: Any) -> dict[str, A
         "failures": {},
         **labels,
     }
-    with noting_failure(card, "Not checked"), jobs.task(f"Checking the result of {device.name}"):
-        reference = "eager PyTorch" if isinstance(program, Program) else "the reference"
-        card["agreement"] = agreement(program.verify(*call.args, **call.kwargs), reference)
+    with noting_failure(card, "Not checked"):
+        with jobs.between_cells(f"Checking the result of {device.name}"):
+            verification = program.verify(*call.args, **call.kwargs)
+            stale = bench.subject.stale(verification)
+        reference = verification._labels[1] if isinstance(program, Program) else "the reference"
+        card["agreement"] = agreement(verification, reference)
+        if stale:
+            card["agreement"] = _outdated(card["agreement"], stale)
     return card
 
 
-def add_times(card: dict[str, Any], measure: Callable[[], Any]) -> None:
+def add_times(card: dict[str, Any], bench: Bench, program: Any) -> None:
     with noting_failure(card, "Not profiled"):
-        profile = measure()
+        if bench.draft:  # it runs in a child process, so only its kernels can be timed
+            card["times"] = {"Kernels alone": bench.measure(program).warm}
+            return
+        profile = bench.profile()
         card["times"] = {
             "Warm call": profile.warm,
             "Eager": profile.eager,
@@ -90,6 +97,13 @@ def agreement(verification: Any, reference: str, checked: str = "") -> dict[str,
     summary, _, detail = str(verification).partition("\n")
     handles = [verification.op.handle] if verification.op else []
     return {"ok": False, "summary": summary, "detail": detail, "handles": handles}
+
+
+def _outdated(agreement: dict[str, Any], stale: Sequence[str]) -> dict[str, Any]:
+    """Even outputs that match say nothing of the model as it is now."""
+    blamed = agreement.get("handles", [])
+    detail = f"It differs in {few(stale)}." + (f"\n{agreement['detail']}" if blamed else "")
+    return {"ok": False, "isStale": True, "summary": STALE, "detail": detail, "handles": blamed}
 
 
 @contextlib.contextmanager
@@ -137,6 +151,8 @@ def _notes(program: Any, call: Call, outputs: int) -> list[str]:
     notes = []
     if call.is_made_up:
         notes.append("The inputs are made up. Give your own to explore().")
+    if isinstance(program, Program) and (reason := program._recording.single_use):
+        notes.append(f"The program stands for one call only, because {reason}.".partition("\n")[0])
     if fallbacks := getattr(program, "fallbacks", None):
         listed = ", ".join(f"{name} ×{count}" for name, count in fallbacks.items())
         notes.append(f"Eager PyTorch ran these on the host: {listed}.")

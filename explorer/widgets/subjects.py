@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from explorer.analysis.verify import Verification
 from explorer.api.computation import Computation
 from explorer.api.program import Program
 from explorer.api.stage import PURPOSES
@@ -24,14 +25,17 @@ from explorer.graph import Frame, Graph, Op, Tier, Value
 from explorer.graph.text import graph_text
 from explorer.lowering import printer
 from explorer.recording import provenance
+from explorer.recording.arguments import as_tensor
+from explorer.recording.state import Snapshot, holders, private_copy
 from explorer.recording.trace import Recording, record
 from explorer.runtime.devices import open_device
-from explorer.widgets.calls import Call, in_mode, made_up_call
+from explorer.widgets.calls import Call, made_up_call
 from explorer.widgets.jobs import Jobs
 from explorer.widgets.surface import describe_error
 
 READING_VIEWS = ("source", "graph", "ir", "debug", "parameters")
 COMPILING_VIEWS = ("passes", "edit", "kernels", "results")
+STALE = "The model is no longer the one that was traced."
 _LIBRARIES = (os.path.dirname(torch.__file__), os.path.dirname(os.path.dirname(__file__)))
 _AS_RECORDED = "The recorded ops in MLIR's torch dialect. Weights are arguments."
 _serial_numbers = itertools.count()
@@ -104,7 +108,21 @@ class Subject:
 
     @property
     def can_run(self) -> bool:
-        return "results" in self.views and self.call is not None
+        return "results" in self.views and self.call is not None and not self.refusal
+
+    @property
+    def refusal(self) -> str:
+        """Why a graph that can be read and compiled cannot be run."""
+        try:
+            if self.computation:
+                self.computation._recording.require_runnable()
+        except ExplorerError as error:
+            return str(error)
+        return ""
+
+    def stale(self, verification: Verification) -> Sequence[str]:
+        """Where the user's model now differs from the traced one."""
+        return verification.stale
 
     @property
     def can_profile(self) -> bool:
@@ -114,6 +132,16 @@ class Subject:
         if self.call is None:
             raise ExplorerError("Running needs inputs. Write explorer.explore(program, *inputs).")
         return self.call
+
+    def live_objects(self) -> dict[str, Any]:
+        """What a cell can change under a verdict."""
+        call = self.call or Call()
+        origin = self.computation and self.computation._recording.origin
+        return {
+            "models": (self.model, origin and origin.model),
+            "arguments": (call.args, call.kwargs, [as_tensor(x) for _, x in call.arrays()]),
+            "weights": [x._state for x in list(self.programs.values()) if isinstance(x, Program)],
+        }
 
     def watch_names(self, callback: Callable[[Subject, str, str], None]) -> None:
         """`callback`, a method, hears of each rename, whether a widget or a cell made it."""
@@ -226,10 +254,17 @@ class Model(Traced):
         self.model, self.mode = model, mode
         self._given: Call = first._given if first else call
         callers = first.callers if first else None
-        error = None
+        error, args, kwargs = None, call.args, call.kwargs
+        self._copied: Snapshot | None = None
+        if first:  # the user's own threads may be using the model
+            self._copied = Snapshot({getattr(model, "__name__", "self"): model})
+            model, args, kwargs = private_copy((model, args, kwargs))
+            # The program knows a module or a function among its arguments by identity.
+            call = Call(args, kwargs).with_arrays([x for _, x in call.arrays()])
+        if mode:
+            model.train(mode == "train")
         try:
-            with in_mode(model, mode):
-                recording = record(model, call.args, call.kwargs)
+            recording = record(model, args, kwargs)
         except Exception as raised:
             if not hasattr(raised, "partial_recording"):
                 raise
@@ -243,6 +278,22 @@ class Model(Traced):
             self.failure = _failure(error, model, self.callers)
             self.views = (*READING_VIEWS, "inputs")
             self.excuse = "The model raised, so there is no whole graph to compile."
+
+    def live_objects(self) -> dict[str, Any]:
+        return {**super().live_objects(), "given": (self._given.args, self._given.kwargs)}
+
+    def stale(self, verification: Verification) -> Sequence[str]:
+        """After a click, `verify` knows only the copy, which shares no more than its weights."""
+        origin = self.computation and self.computation._recording.origin
+        assert origin
+        ignored = (".grad", ".training") if self.mode else (".grad",)
+        paths = [
+            change.path
+            for change in (self._copied.changes() if self._copied else ())
+            if change.place.holder is not holders.RANDOM and change.path not in origin.volatile
+            if not change.path.endswith(ignored)
+        ]
+        return [*dict.fromkeys((*paths, *verification.stale))]
 
     def traced_again(
         self, wanted: Sequence[Sequence[str]], mode: str, new_names: Mapping[str, str]

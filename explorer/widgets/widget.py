@@ -17,13 +17,14 @@ from IPython.display import display
 from explorer.api.computation import Computation
 from explorer.errors import ExplorerError
 from explorer.runtime.devices import open_device
-from explorer.widgets import documents, handout, pictures, runs, selection, subjects
+from explorer.widgets import cells, documents, handout, pictures, runs, selection, subjects
 from explorer.widgets.bench import Bench
 from explorer.widgets.history import History
 from explorer.widgets.jobs import Jobs
 from explorer.widgets.selection import Selection
 from explorer.widgets.subjects import Subject
 from explorer.widgets.surface import Part, Reply, Surface, describe_error
+from explorer.widgets.watch import Watch
 
 _STILL_PIXELS = 1400  # the longer side of the picture for readers with no kernel
 _MOST_OPS_DRAWN_AT_ONCE = 20_000
@@ -42,6 +43,8 @@ class Explorer(Surface):
         self._seen: list[tuple[Any, documents.Document]] = []
         self._new_names: dict[str, str] = {}
         self._is_ready = False
+        self._watch: Watch | None = None
+        self._watched: tuple[Any, ...] = ()
         self._epoch = 0  # a result is shown only in the epoch in which its run began
         device, optimize = next(reversed(subject.programs), (subject.preferred_device, True))
         if subject.failure:
@@ -155,7 +158,14 @@ class Explorer(Surface):
 
     @property
     def _bench(self) -> Bench:
-        return Bench(self._shown, self.device, self.optimize, self._jobs, tuple(self._drafts))
+        return Bench(
+            self._shown,
+            self.device,
+            self.optimize,
+            self._jobs,
+            self._start_watching,
+            tuple(self._drafts),
+        )
 
     @property
     def _is_quick(self) -> bool:
@@ -183,6 +193,26 @@ class Explorer(Surface):
         if self._bench.draft != replace(self._bench, drafts=change["old"]).draft:
             self._drop_results()
 
+    def _start_watching(self) -> None:
+        with self._publishing:
+            watched = (self._shown, *self._shown.programs)
+            if self._watch and self._watch.is_on and watched == self._watched:
+                return
+            if self._watch:
+                self._watch.look()
+                self._watch.end()
+            self._watch, self._watched = Watch(self._shown.live_objects(), self._on_change), watched
+
+    def _on_change(self) -> None:
+        """A cell has changed the model, its weights or the inputs."""
+        with self._publishing, self.hold_sync():
+            subject = self._shown
+            self._changes += 1
+            self._drop_results()
+            if subject.verifications or subject.statistics:
+                subject.verifications, subject.statistics = {}, None
+                self._publish()
+
     def _drop_results(self) -> None:
         with self._publishing:
             self._epoch += 1
@@ -199,6 +229,8 @@ class Explorer(Surface):
 
     def _show(self, subject: Subject) -> None:
         with self._publishing, self.hold_sync():
+            if self._watch:
+                self._watch.end()
             self._shown, self._drafts, self._selection = subject, (), None
             self._drop_results()
             subject.watch_names(self._on_rename)
@@ -254,7 +286,9 @@ class Explorer(Surface):
         self._display_still()
 
     def _run(self, devices: Sequence[str]) -> None:
-        with self._publishing:
+        with self._jobs.between_cells("Starting"), self._publishing:
+            if self._watch:
+                self._watch.look()  # or an earlier change would be held against this run
             epoch, benches = self._epoch, [replace(self._bench, device=x) for x in devices]
         for results in runs.side_by_side(benches):
             with self._publishing:
@@ -267,8 +301,11 @@ class Explorer(Surface):
     def _serve(self, action: str, values: Sequence[Any], reply: Reply) -> None:
         """What changes the subject is done at once and in order; the rest in the background."""
         work = getattr(self, f"_do_{action}")
-        if action in ("cancel", "rename", "choose", "retrace", "open_step"):
+        if action in ("cancel", "rename", "choose", "open_step"):
             reply(lambda: work(*values))
+        elif action == "retrace" and not cells.is_one_running():
+            with cells.between(lambda: None):
+                reply(lambda: work(*values))
         else:
             self._jobs.start(lambda: reply(lambda: work(*values)))
 
@@ -308,7 +345,8 @@ class Explorer(Surface):
 
     def _do_retrace(self, wanted: Sequence[Sequence[str]], mode: str) -> None:
         assert isinstance(self._shown, subjects.Model)
-        subject = self._shown.traced_again(wanted, mode, self._new_names)
+        with self._jobs.between_cells("Tracing"):
+            subject = self._shown.traced_again(wanted, mode, self._new_names)
         self._jobs.cancel()
         self._show(subject)
         if subject.failure:  # a view with nothing to show gives way to the line that failed

@@ -129,3 +129,12 @@ def test_the_lazy_key_can_be_taken_and_given_back():
     assert private.lazy_device_is_taken()
     private.unregister(library)
     assert not private.lazy_device_is_taken()
+
+
+def test_writes_are_counted_through_views():
+    tensor = torch.ones(2)
+    before = private.writes_to(tensor)
+    tensor[0].add_(1)
+    assert private.writes_to(tensor) == before + 1
+    with torch.inference_mode():
+        assert private.writes_to(torch.ones(2)) == 0

@@ -1,5 +1,8 @@
 import pytest
+from IPython.core.interactiveshell import InteractiveShell
 from widgets.lab import chromium, jupyter_lab
+
+import explorer
 
 MODEL = """\
 import psutil, torch, explorer
@@ -49,3 +52,16 @@ def lab(shared_lab):
 def widget(lab):
     """The kernel knows it as `view`."""
     return lab.explore("view = explorer.explore(model, x); view")
+
+
+@pytest.fixture
+def shell(tmp_path, monkeypatch):
+    """IPython, in this process."""
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    shell = InteractiveShell.instance()
+    shell.run_line_magic("load_ext", "explorer")
+    yield shell
+    explorer.lazy.shutdown()
+    shell.restore_sys_module_state()
+    InteractiveShell.clear_instance()

@@ -79,19 +79,20 @@ class Lab(Tab):
         )
         self.page.evaluate("jupyterapp.restored.then(() => jupyterapp.shell.collapseLeft())")
 
-    def run(self, code):
-        """Runs a new cell to its end, and returns it."""
+    def run(self, code, waits=True):
+        """Runs a new cell, by default to its end, and returns it."""
         index = self.page.evaluate(
-            """async (source) => {
+            """async ([source, waits]) => {
                 const notebook = jupyterapp.shell.currentWidget.content;
                 const index = notebook.widgets.length;
                 notebook.model.sharedModel.insertCell(index, { cell_type: "code", source });
                 notebook.activeCellIndex = index;
                 notebook.deselectAll();
-                await jupyterapp.commands.execute("notebook:run-cell");
+                const running = jupyterapp.commands.execute("notebook:run-cell");
+                if (waits) await running;
                 return index;
             }""",
-            code,
+            [code, waits],
         )
         return self.page.locator(".jp-Notebook .jp-Cell").nth(index)
 

@@ -95,6 +95,49 @@ def test_a_green_mark_is_for_the_ir_and_the_device_on_show(lab, widget):
     expect(marks).to_have_count(1)
 
 
+TRAINING = """
+import os, random, time
+draws, modes = [], set()
+random.seed(0); torch.manual_seed(0)
+while not os.path.exists("stop"):
+    with torch.no_grad():
+        net.head.bias += 1e-6
+    draws.append((random.random(), torch.rand(()).item()))
+    modes.add(net.training)
+    time.sleep(0.005)
+"""
+
+
+def test_clicks_leave_a_training_cell_alone_and_its_steps_end_a_green_mark(lab):
+    widget = lab.explore("net = Net(); view = explorer.explore(net, x); view.run(); view")
+    results = widget.show(1, "results")
+    expect(results.locator(".good")).to_have_count(1)
+    lab.run(TRAINING, waits=False)
+    try:
+        expect(results.locator(".note")).to_contain_text("since the last change")
+        widget.show(0, "inputs").get_by_label("Mode").select_option("eval")
+        widget.button("Trace again").click()
+        expect(widget.pane(0).locator(".note")).to_have_text("Tracing…")
+    finally:
+        (lab.folder / "stop").touch()
+    lab.wait_until("view._shown.mode == 'eval'")
+    lab.run("random.seed(0); torch.manual_seed(0)")
+    assert lab.value("draws == [(random.random(), torch.rand(()).item()) for _ in draws]")
+    assert lab.value("modes") == {True}
+
+    widget.button("Run on cpu").click()
+    expect(results).to_contain_text("Warm call")
+    expect(results.locator(".good")).to_have_count(1)
+    lab.run("net.head.bias.data.zero_()")
+    expect(results.locator(".good")).to_have_count(0)
+    widget.button("Run on cpu").click()
+    expect(results.locator(".verdict").last).to_contain_text("It differs in head.bias")
+    widget.button("Trace it again").click()
+    expect(results.locator(".card")).to_have_count(0)
+    widget.button("Run on cpu").click()
+    expect(results.locator(".good")).to_have_count(1)
+
+
 def test_a_compile_is_cancelled_and_the_notebook_stays_usable(lab):
     widget = lab.explore(
         "slow = nn.Sequential(*(nn.Conv2d(n, n + 1, 3, padding=1) for n in range(3, 63)))\n"

@@ -4,9 +4,6 @@ import json
 import re
 
 import pytest
-from IPython.core.interactiveshell import InteractiveShell
-
-import explorer
 
 START = """\
 import explorer, torch
@@ -91,18 +88,6 @@ CELLS = {
         ["Net.forward, lines 10 to 12", "line 15, without", "line 17, without"],
     ),
 }
-
-
-@pytest.fixture
-def shell(tmp_path, monkeypatch):
-    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
-    monkeypatch.chdir(tmp_path)
-    shell = InteractiveShell.instance()
-    shell.run_line_magic("load_ext", "explorer")
-    yield shell
-    explorer.lazy.shutdown()
-    shell.restore_sys_module_state()
-    InteractiveShell.clear_instance()
 
 
 @pytest.mark.parametrize("kind", CELLS)

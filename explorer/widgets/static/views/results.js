@@ -7,9 +7,13 @@ import { View } from "./view.js";
 const LEVELS = [["fast", "Optimised"], ["plain", "Plain IR"]];
 
 function verdict(agreement, view) {
-  const { ok, summary, detail, handles } = agreement;
+  const { ok, isStale, summary, detail, handles } = agreement;
   const locate = handles?.length > 0 && button("Select that op", () => view.store.select("first mismatch", agreement, view));
-  return h("div.verdict", {}, h(`strong.${ok ? "good" : "error"}`, {}, ok ? "✓ " : "✗ ", summary), h("p", {}, detail), locate);
+  const { store } = view;
+  const { inputs, mode, views } = store.subject;
+  const retrace = () => store.act("retrace", inputs.map(({ shape, dtype }) => [shape, dtype]), mode ?? "");
+  const again = isStale && views.includes("inputs") && button("Trace it again", retrace);
+  return h("div.verdict", {}, h(`strong.${ok ? "good" : "error"}`, {}, ok ? "✓ " : "✗ ", summary), h("p", {}, detail), again, locate);
 }
 
 export function runCard(run, view) {
@@ -26,7 +30,7 @@ export function runCard(run, view) {
 }
 
 export class ResultsView extends View {
-  static follows = "_runs device optimize";
+  static follows = "_runs _changes device optimize";
 
   constructor(store, pane) {
     super(store, pane);
@@ -35,14 +39,16 @@ export class ResultsView extends View {
     this.rival = menu("Compare with", (name) => (store.rival = name));
     this.cards = h("div.cards");
     this.note = h("div.note", { "aria-live": "polite" });
+    this.refusal = h("p.refusal.error", { role: "alert" });
+    this.start = button("Compile and run", () => run(store), { class: "primary" });
     const controls = h(
       "div.controls",
       {},
       field("Device", this.device),
       field("Beside", this.rival),
-      h("div.row", {}, field("Level", this.level), button("Compile and run", () => run(store), { class: "primary" })),
+      h("div.row", {}, field("Level", this.level), this.start),
     );
-    this.body = h("div.column", {}, h("div.form", {}, store.isLive && controls, this.cards), this.note);
+    this.body = h("div.column", {}, h("div.form", {}, store.isLive && controls, this.refusal, this.cards), this.note);
   }
 
   request() {
@@ -57,13 +63,16 @@ export class ResultsView extends View {
     offer(this.device, devices, store.get("device"));
     offer(this.rival, [["", "No other device"], ...others], store.rival ?? "");
     offer(this.level, LEVELS, store.get("optimize") ? "fast" : "plain");
+    const { refusal } = store.subject;
+    fill(this.refusal, refusal).hidden = !refusal;
+    this.start.disabled = Boolean(refusal);
     const { runs = [], comparison } = store.get("_runs");
     fill(this.cards, runs.map((each) => runCard(each, this)));
     const memory = store.kept("results", { hasRun: false });
-    memory.hasRun ||= runs.length > 0;
-    const idle = memory.hasRun ? "The IR, the device, the inputs or the model changed. Run again." : "Nothing has run yet.";
+    memory.hasRun ||= runs.length > 0 || store.get("_changes") > 0;
+    const idle = memory.hasRun ? "Nothing has run since the last change to the IR, device, inputs or model." : "Nothing has run yet.";
     const empty = store.isLive ? idle : "Nothing had run when this page was saved.";
-    fill(this.note, comparison && verdict(comparison, this), !runs.length && empty);
+    fill(this.note, comparison && verdict(comparison, this), !runs.length && !refusal && empty);
   }
 }
 
