@@ -42,14 +42,12 @@ class Interception(TorchFunctionMode):
         elif function is torch.nn.functional.one_hot:
             function = rewrites.one_hot
         elif name == "max_pool1d":
-            rewrites.check_max_pool1d(*args, **kwargs)
+            function = rewrites.max_pool1d
         elif name == "_pad_packed_sequence":
             function = rewrites.pad_packed_sequence
         elif self._tracer.symbols and function is torch.nn.functional.interpolate:
             with self:  # so that the op which it chooses comes here too
                 return redispatch_function(function, types, args, kwargs)
-        elif self._tracer.symbols and name == "max_pool1d":
-            function = rewrites.max_pool1d
         elif self._tracer.symbols and not kwargs:
             function = resizing.for_dynamic_sizes(name, args) or function
         if name in _RUN_USER_CODE:

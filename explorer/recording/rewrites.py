@@ -188,9 +188,13 @@ def pad_packed_sequence(
     return torch.cat([data, data.new_full((1, *data.shape[1:]), padding)])[places], lengths
 
 
-def max_pool1d(*args: Any, return_indices: bool = False, **kwargs: Any) -> Any:
-    """PyTorch's recipe takes only fixed sizes, unless it is asked for the indices too."""
-    return torch.nn.functional.max_pool1d_with_indices(*args, **kwargs)[0]
+def max_pool1d(input: Any, *args: Any, return_indices: bool = False, **kwargs: Any) -> Any:
+    """PyTorch's recipe takes only fixed sizes, unless it is asked for the indices too. That
+    kernel takes integers, which eager's does not."""
+    if not input.is_floating_point() and input.numel():
+        with torch_private.plain_eager():
+            torch.max_pool1d(torch.zeros(1, 1, dtype=input.dtype, device="cpu"), 1)
+    return torch.nn.functional.max_pool1d_with_indices(input, *args, **kwargs)[0]
 
 
 def one_hot(input: Any, num_classes: Any = -1) -> Any:
@@ -199,18 +203,6 @@ def one_hot(input: Any, num_classes: Any = -1) -> Any:
     within = (input >= 0) & (input < rows.shape[-1])
     aten._assert_async(within.all(), "one_hot: a class is out of range")
     return rows
-
-
-def check_max_pool1d(input: Any, *args: Any, **kwargs: Any) -> None:
-    """For tensors such as ours, PyTorch's recipe takes a kernel that has more dtypes."""
-    if input.numel() and not input.is_floating_point():
-        with torch_private.plain_eager():
-            torch.max_pool1d(torch.zeros(1, 1, dtype=input.dtype, device="cpu"), 1)
-
-
-def max_pool1d(*args: Any, **kwargs: Any) -> Any:
-    check_max_pool1d(*args, **kwargs)
-    return torch_private.run_composite(aten.max_pool1d.default, *args, **kwargs)
 
 
 REWRITES[aten.one_hot.default] = lambda recorder, *args: one_hot(*args)
