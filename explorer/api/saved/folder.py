@@ -41,8 +41,8 @@ def write(folder: Path, facts: Mapping[str, Any], contents: Mapping[str, bytes])
     listed = {name: {"bytes": len(x), "sha256": stored.digest(x)} for name, x in contents.items()}
     manifest = {"format": FORMAT, "version": VERSION, **facts, "files": listed}
     try:
-        with _held(Path(os.path.realpath(folder))) as target:
-            _replace(target, {**contents, MANIFEST: json.dumps(manifest, indent=1).encode()})
+        everything = {**contents, MANIFEST: json.dumps(manifest, indent=1).encode()}
+        _write_alone(Path(os.path.realpath(folder)), everything)
     except (OSError, ValueError) as error:
         raise ExplorerError(
             f"The program cannot be saved in {folder}: {getattr(error, 'strerror', error)}. Choose "
@@ -50,22 +50,28 @@ def write(folder: Path, facts: Mapping[str, Any], contents: Mapping[str, bytes])
         ) from None
 
 
-@contextlib.contextmanager
-def _held(target: Path) -> Iterator[Path]:
-    """The folder, with no other save at work in it. A new one goes again if it stays empty."""
+def _write_alone(target: Path, contents: Mapping[str, bytes]) -> None:
+    """With no other save at work in the folder. A new one goes again if it stays empty."""
     is_new = not target.exists()
     try:
         if is_new:
             target.mkdir(parents=True, exist_ok=True)
         with _opened(target) as descriptor:
-            with contextlib.suppress(OSError):  # some network file systems have no locks
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-            yield target
+            try:
+                _lock(descriptor, fcntl.LOCK_EX)
+                _replace(target, contents)
+            finally:  # closing would do, but an interrupt there would block each later save
+                _lock(descriptor, fcntl.LOCK_UN)
     except BaseException:
         if is_new:
             with contextlib.suppress(OSError):
                 target.rmdir()
         raise
+
+
+def _lock(descriptor: int, operation: int) -> None:
+    with contextlib.suppress(OSError):  # some network file systems have no locks
+        fcntl.flock(descriptor, operation)
 
 
 @contextlib.contextmanager

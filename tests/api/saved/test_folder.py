@@ -229,14 +229,13 @@ def save_until(step, folder, at_that_step):
                 at_that_step()
             return on_line
 
-    previous = sys.gettrace()
-    sys.settrace(on_line)
-    try:
+    def save():
+        sys.settrace(on_line)
         saved_folder.write(folder, {}, NEW)
-    except KeyboardInterrupt:
-        pass
-    finally:
-        sys.settrace(previous)
+
+    # Raising from a trace function can leave its thread with an exception in hand.
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        assert isinstance(pool.submit(save).exception(), KeyboardInterrupt | None)
     return next(steps) > step
 
 
@@ -262,9 +261,9 @@ def test_an_interrupt_or_a_kill_at_any_line_leaves_the_old_or_the_new_program(
                 present = {x.name: x.read_bytes() for x in left.iterdir() if x.is_file()}
                 assert OLD.items() <= present.items() or NEW.items() <= present.items()
         assert set(os.listdir(folder)) == {*seen[-2], "manifest.json", "notes"}
-        saved_folder.write(killed, {}, OLD)
-        assert set(os.listdir(killed)) == {*OLD, "manifest.json", "notes"}
         for left in (folder, killed):
+            saved_folder.write(left, {}, OLD)
+            assert set(os.listdir(left)) == {*OLD, "manifest.json", "notes"}
             shutil.rmtree(left)
     assert step > 100 and OLD in seen and NEW in seen
 
