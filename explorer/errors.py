@@ -17,6 +17,10 @@ class DeviceError(ExplorerError):
     """A device is unknown, cannot be opened, or failed while running."""
 
 
+class OutOfMemoryError(DeviceError, MemoryError, RuntimeError):
+    """The host or a device had no room for a tensor. Eager raises RuntimeError."""
+
+
 class OutOfRangeError(ExplorerError, IndexError, RuntimeError):
     """An index was out of range. Eager raises IndexError or RuntimeError, depending on the op."""
 

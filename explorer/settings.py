@@ -1,5 +1,6 @@
 """Limits, each of which an environment variable of the same name can change."""
 
+import math
 import os
 
 from explorer.errors import ExplorerError
@@ -17,6 +18,9 @@ _DEFAULTS = {
 def limit(name: str) -> float:
     text = os.environ.get(name, "").strip()
     try:
-        return float(text) if text else _DEFAULTS[name]
+        number = float(text) if text else _DEFAULTS[name]
     except ValueError:
-        raise ExplorerError(f"{name} must be a number, and is {text!r}.") from None
+        number = math.nan
+    if not number >= 0:
+        raise ExplorerError(f"{name} must be a number, 0 or more, and is {text!r}.")
+    return number

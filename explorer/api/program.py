@@ -23,13 +23,13 @@ from explorer.api.computation import Computation, debug_string
 from explorer.api.inspection import Inspection
 from explorer.api.stages import Stages
 from explorer.compiler.targets import as_optimize
-from explorer.errors import ExplorerError, GuardError
+from explorer.errors import DeviceError, ExplorerError, GuardError
 from explorer.execution.plan import Options, Plan
 from explorer.execution.planner import make_plan, warn_of_fallbacks
 from explorer.execution.run import Run
-from explorer.graph import Graph, Kind
+from explorer.graph import Graph, Kind, TensorType
 from explorer.lowering.kernels import Kernels
-from explorer.recording import arguments, host, torch_private
+from explorer.recording import arguments, host, memory, torch_private
 from explorer.recording.call import active_tracer
 from explorer.recording.tensor import LazyTensor
 from explorer.recording.tracer import real_values
@@ -200,7 +200,12 @@ class Program:
         """The graph's outputs, and what the call returns. The `targets` are updated."""
         with torch_private.plain_eager():
             outputs = run.execute()
-            return outputs, self._recording.result_from(outputs, run.sizes, Buffer.copy, targets)
+            try:
+                result = self._recording.result_from(outputs, run.sizes, Buffer.copy, targets)
+            except (RuntimeError, DeviceError, MemoryError) as error:
+                memory.explain(error, [x.type for x in outputs])
+                raise
+            return outputs, result
 
     def __repr__(self) -> str:
         count, fallbacks = len(self._plan.compiled), len(self._plan.fallbacks)
@@ -216,4 +221,8 @@ def _values_of(tensor: torch.Tensor, private: bool) -> torch.Tensor:
         if tensor.is_meta:
             raise ExplorerError(_NO_VALUES)
         return real_values(tensor)
-    return host.packed(tensor.detach() if tensor.requires_grad else tensor)
+    try:
+        return host.packed(tensor.detach() if tensor.requires_grad else tensor)
+    except RuntimeError as error:
+        memory.explain(error, [TensorType.of(tensor)])
+        raise

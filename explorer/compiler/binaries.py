@@ -19,6 +19,7 @@ from explorer.compiler import cache, dumps, process, targets, upstream
 from explorer.compiler.targets import Target
 from explorer.errors import CompileError
 from explorer.lowering.printer import HANDLE_FILE
+from explorer.recording.memory import is_exhaustion
 
 RESUME = dumps.RESUME
 _KEPT_IN_MEMORY = 256
@@ -118,6 +119,8 @@ def _run_compiler(mlir: str, flags: Sequence[str]) -> bytes:
         return dumps.compile_and_keep(command(flags), mlir, key_for(mlir, flags))
     except process.Failed as failure:
         outcome = failure.outcome
+    if is_exhaustion(outcome.diagnostics) and outcome.status < 0:  # no fault of an op's
+        raise CompileError("The compiler ran out of memory. Free some, or try a smaller model.")
     if outcome.status < 0 and outcome.status not in _CRASHES:
         raise CompileError(
             f"The compiler was killed ({signal.Signals(-outcome.status).name}), perhaps for want "

@@ -21,7 +21,7 @@ from explorer.lowering import printer
 from explorer.lowering.fan_in import with_fan_in_of
 from explorer.lowering.lower import Lowering
 from explorer.lowering.workarounds import with_workarounds
-from explorer.recording import torch_private
+from explorer.recording import memory, torch_private
 from explorer.recording.symbols import Symbols
 from explorer.runtime import loading
 from explorer.runtime.devices import Device
@@ -141,8 +141,18 @@ def _segment(
     except CompileError as error:
         raise CompileError(
             f"{error}\nIt was compiling the ops from:\n{graph.ops[0].source.excerpt()}"
+            f"{_size_of(graph) if 'memory' in str(error) else ''}"
         ) from None
     return CompiledSegment(graph, binary, loading.load(binary, device))
+
+
+def _size_of(graph: Graph) -> str:
+    count = f"\nThey are {len(graph.ops):,} ops"
+    fixed = [op for op in graph.ops if op.results and all(x.type.is_static for x in op.results)]
+    if not fixed:
+        return f"{count}."
+    type, op = memory.largest_result(fixed, {})
+    return f"{count}, and their largest tensor is {memory.described(type)}:\n{op.source.excerpt()}"
 
 
 def _compile(

@@ -8,12 +8,18 @@ from typing import Any
 
 import torch
 
-from explorer.errors import ExplorerError, FallbackWarning, GuardError
+from explorer.errors import (
+    DeviceError,
+    ExplorerError,
+    FallbackWarning,
+    GuardError,
+    OutOfMemoryError,
+)
 from explorer.execution.plan import CompiledSegment, Plan
 from explorer.graph import Graph, Kind, Op, Sizes, TensorType, Tier, Value, is_symbolic, resolve
 from explorer.lowering.expansion import Check
 from explorer.lowering.printer import ENTRY_POINT
-from explorer.recording import host, torch_private
+from explorer.recording import host, memory, torch_private
 from explorer.recording.guards import GUARD
 from explorer.recording.python_op import PythonCall
 from explorer.runtime.buffers import Buffer
@@ -87,7 +93,17 @@ class Run:
         if self.sizes and any(resolve(dim, self.sizes) <= 0 for dim in segment.dynamic_dims):
             raise _EmptyTensor
         inputs = [self._buffers[value] for value in graph.inputs]
-        results = segment.module.call(ENTRY_POINT, inputs, [v.type.dtype for v in graph.outputs])
+        dtypes = [value.type.dtype for value in graph.outputs]
+        try:
+            results = segment.module.call(ENTRY_POINT, inputs, dtypes)
+        except (DeviceError, MemoryError) as error:
+            if memory.is_exhaustion(error):
+                type, op = memory.largest_result(graph.ops, self.sizes)
+                self.failed, source = op.handle, self.graph.ops[op.handle].source
+                memory.explain(
+                    error, [type, *(x.type for x in inputs)], source, self.plan.device.name
+                )
+            raise
         self._buffers.update(zip(graph.outputs, results, strict=True))
 
     def _run_on_host(self, op: Op) -> None:
@@ -95,6 +111,8 @@ class Run:
             results = self._known.get(op.handle)
             if results is None:
                 results = self._host_results(op)
+        except OutOfMemoryError:
+            raise  # it has the line
         except Exception as error:
             excerpt = self.graph.ops[op.handle].source.excerpt()
             if isinstance(op.target, Check) or op.target is GUARD:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 import weakref
 from collections.abc import Sequence
@@ -28,6 +29,8 @@ from explorer.runtime.buffers import Buffer
 from explorer.settings import limit
 
 _OVERFLOW = "overflow"
+# Counting is slow, so work that hovers just under the limit is then counted at every tenth of it.
+_MOST_EXACT_COUNTS = 64
 _NO_BYTES = Geometry((0,), (1,), 0, torch.uint8)
 _TO_COPY: Any = torch.ops.aten._to_copy.default
 
@@ -45,7 +48,8 @@ class DeviceRecorder(Recorder):
         self._pending: weakref.WeakKeyDictionary[Storage, None] = weakref.WeakKeyDictionary()
         self._op_by_op = False
         self._waiting = 0  # a rough count of the ops that wait for a step, views aside
-        self._most_waiting = 0.0
+        self._counts = 0  # since the last step
+        self._most_waiting = math.inf
         with torch_private.plain_eager():
             self._no_bytes = Buffer(torch.empty(0, dtype=torch.uint8, device="cpu"))
 
@@ -63,18 +67,20 @@ class DeviceRecorder(Recorder):
     # Recording
 
     def dispatch(self, op: Any, args: Arguments, kwargs: Keywords) -> Any:
-        if self._waiting > self._most_waiting and not self._thread.depth:
-            self._bound_waiting_work()
         with self.recording():
             if self._leaves_device(op, args, kwargs):
                 return self._run_on_read_values(op, args, kwargs)
             if op is _TO_COPY and not self.owns(args[0]):  # an upload is data at once
                 with torch_private.plain_eager():
                     return self.adopt(op(args[0], **without_placement(kwargs)))
-            return self.apply(op, args, kwargs)
+            results = self.apply(op, args, kwargs)
+        if self._waiting > self._most_waiting and not self._thread.depth:
+            self._bound_waiting_work()
+        return results
 
     def recorded(self, node: Node, tensors: Any) -> None:
         self._waiting += 1
+        node.is_counted = True
         if node.kind is Kind.DRAW:
             self.metrics.draws += 1
         if self._op_by_op:
@@ -145,7 +151,7 @@ class DeviceRecorder(Recorder):
         with self.recording():
             self._execute(self._live_values(), self.effects, "mark_step")
             self._provenance.forget_modules()
-            self._waiting = 0
+            self._waiting = self._counts = 0
 
     def _live_values(self) -> list[Pending]:
         return [storage.value for storage in self._pending if storage.value.node]
@@ -154,12 +160,13 @@ class DeviceRecorder(Recorder):
         """Work that nothing refers to has freed itself, so what is left is counted first."""
         with self.recording():
             values = self._live_values()
-            waiting = len(nodes_behind(values, self.effects))
+            waiting = sum(node.is_counted for node in nodes_behind(values, self.effects))
             if waiting > self._most_waiting:
                 self._execute(values, self.effects, _OVERFLOW)
-                waiting = 0
-            # Counting is slow, so at least a tenth of the limit is recorded before the next count.
-            self._waiting = min(waiting, int(self._most_waiting * 0.9))
+                waiting = self._counts = 0
+            self._waiting, self._counts = waiting, self._counts + 1
+            if self._counts > _MOST_EXACT_COUNTS:
+                self._waiting = min(waiting, int(self._most_waiting * 0.9))
             self._provenance.forget_modules()
 
     def compute(self, values: Sequence[Pending]) -> list[torch.Tensor]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from pathlib import Path
 
@@ -39,8 +40,8 @@ def _text_in(path: Path) -> str:
     most = limit("EXPLORER_FILE_MEGABYTES")
     if (size := path.stat().st_size) > most * 2**20:
         raise ExplorerError(
-            f"{path.name} has {size / 2**20:,.0f} MB, and the limit is {most:g}. Pass weights as "
-            "arguments, not as constants in the text, or raise EXPLORER_FILE_MEGABYTES."
+            f"{path.name} has {math.ceil(size / 2**20):,} MB, and the limit is {most:g}. Pass "
+            "weights as arguments, not as constants in the text, or raise EXPLORER_FILE_MEGABYTES."
         )
     raw = path.read_bytes()
     encoding = "utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"

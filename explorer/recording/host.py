@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from explorer.graph import Sizes, leaves, map_arguments, resolve
+from explorer.graph import Op, Sizes, TensorType, leaves, map_arguments, resolve
+from explorer.recording import memory
 from explorer.recording.geometry import Geometry
 
 
@@ -48,7 +49,11 @@ def packed(tensor: torch.Tensor) -> torch.Tensor:
 def run(op: Any, fetch: Callable[[Any], Any], sizes: Sizes) -> list[torch.Tensor]:
     """The op's results. `fetch` gives the tensor for an operand and passes constants through."""
     results = leaves(as_nested(call(op, fetch, sizes), lambda result: result))
-    return [packed(x) for i, x in enumerate(results) if i not in op.absent and x is not None]
+    try:
+        return [packed(x) for i, x in enumerate(results) if i not in op.absent and x is not None]
+    except RuntimeError as error:
+        memory.explain(error, _result_types(op), op.source)
+        raise
 
 
 def call(op: Any, fetch: Callable[[Any], Any], sizes: Sizes) -> Any:
@@ -60,8 +65,16 @@ def call(op: Any, fetch: Callable[[Any], Any], sizes: Sizes) -> Any:
             return leaf.find()
         return resolve(fetch(leaf), sizes)
 
-    args, kwargs = map_arguments(realize, op.args, op.kwargs)
-    return op.target(*args, **kwargs)
+    try:
+        args, kwargs = map_arguments(realize, op.args, op.kwargs)
+        return op.target(*args, **kwargs)
+    except (RuntimeError, MemoryError) as error:
+        memory.explain(error, _result_types(op), op.source)
+        raise
+
+
+def _result_types(op: Any) -> Sequence[TensorType]:
+    return [value.type for value in op.results] if type(op) is Op else op.types
 
 
 def as_nested(results: Any, convert: Callable[[Any], Any]) -> Any:

@@ -29,6 +29,7 @@ class Node:
     absent: tuple[int, ...] = ()
     known: list[Any] | None = None  # the results, if the op had to run as it was recorded
     error: Exception | None = None  # it has failed, or depends on a node that has
+    is_counted: bool = False  # towards a limit: it is a call, not a part of a view or a write
     order: float = field(default_factory=_clock.__next__)
 
     @property

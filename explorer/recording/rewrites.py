@@ -30,8 +30,7 @@ def _rewrites(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
 
 @_rewrites(aten.copy_.default)
 def _copy_(recorder: Recorder, target: Any, source: Any, non_blocking: bool = False) -> Any:
-    writes.check_overlap(recorder, aten.copy_.default, (target, source), {}, [target])
-    return writes.assign(recorder, target, source)
+    return writes.copy(recorder, target, source)
 
 
 @_rewrites(aten.fill_.Scalar, aten.fill_.Tensor, aten.zero_.default)

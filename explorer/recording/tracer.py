@@ -20,6 +20,7 @@ from explorer.recording import host, inference, pending, torch_private
 from explorer.recording.arguments import overlap
 from explorer.recording.geometry import Geometry
 from explorer.recording.guards import GUARD
+from explorer.recording.memory import explain
 from explorer.recording.pending import Node, Pending
 from explorer.recording.provenance import Provenance
 from explorer.recording.recorder import Arguments, Keywords, Recorder
@@ -347,4 +348,8 @@ def real_values(tensor: torch.Tensor) -> torch.Tensor:
             sizes: Mapping[Any, int] = recorder.symbols.examples if recorder.symbols else {}
             (tensor,) = pending.evaluate([recorder.value(tensor)], sizes, {})
         device = "meta" if tensor.is_meta else "cpu"
-        return torch.empty(tensor.shape, dtype=tensor.dtype, device=device).copy_(tensor)
+        try:
+            return torch.empty(tensor.shape, dtype=tensor.dtype, device=device).copy_(tensor)
+        except RuntimeError as error:
+            explain(error, [TensorType.of(tensor)])
+            raise

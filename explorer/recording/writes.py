@@ -24,7 +24,7 @@ def record_in_place(
     twin: Any, recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> Any:
     """The common case by the short way: `op` writes what the pure op `twin` returns."""
-    check_overlap(recorder, op, args, kwargs, args[:1])
+    _check_overlap(recorder, op, args, kwargs, args[:1])
     value = recorder.call(twin, args, kwargs, writer=op)
     if value is not args[0]:
         _check_fits(args[0], value)
@@ -39,7 +39,7 @@ def record_write(
     written = [arguments[name] for name in schemas.written_arguments(op)]
     targets = [tensor for tensor in leaves(written) if tensor is not None]
     twin = schemas.functional_twin(op)
-    check_overlap(recorder, op, args, kwargs, targets)
+    _check_overlap(recorder, op, args, kwargs, targets)
     if twin is None:
         results, *values = recorder.call(schemas.OnCopies(op), args, kwargs)
     else:
@@ -75,6 +75,17 @@ def returned(op: Any, arguments: Mapping[str, Any], results: Any) -> Any:
     return found[0] if len(found) == 1 else found or None
 
 
+def copy(recorder: Recorder, target: Any, source: Any) -> Any:
+    """`assign`, as the user's own op."""
+    _check_overlap(recorder, aten.copy_.default, (target, source), {}, [target])
+    storage, given = storage_of(target), recorder.value(source)
+    before = storage.value
+    assign(recorder, target, source)
+    if storage.value.node and storage.value not in (before, given):
+        recorder.recorded(storage.value.node, target)
+    return target
+
+
 def assign(recorder: Recorder, target: Any, source: Any) -> Any:
     """`target.copy_(source)`."""
     storage = storage_of(target)
@@ -93,7 +104,7 @@ def assign(recorder: Recorder, target: Any, source: Any) -> Any:
     return target
 
 
-def check_overlap(
+def _check_overlap(
     recorder: Recorder,
     op: Any,
     args: tuple[Any, ...],
