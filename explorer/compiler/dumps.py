@@ -12,7 +12,7 @@ import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from explorer.compiler import cache, process, spirv_barriers, spirv_limits
+from explorer.compiler import cache, process, spirv_barriers, spirv_limits, spirv_sign_extensions
 
 # IREE's phases that we keep, in order. "start" is the text that the compiler is given.
 IREE_PHASES = (
@@ -45,7 +45,7 @@ def compile_and_keep(command: Sequence[str], mlir: str, key: str) -> bytes:
 def _compile_only(command: Sequence[str], mlir: str) -> bytes:
     if _is_for_vulkan(command) and not any(flag.startswith(RESUME) for flag in command):
         kernels = process.output_of([*command, f"--compile-to={_KERNELS}", _BRIEF], mlir)
-        command, mlir = _from_kernels(command), _within_limits(kernels.decode())
+        command, mlir = _from_kernels(command), _mended(kernels.decode())
     return process.output_of([*command, _BRIEF], mlir)
 
 
@@ -55,7 +55,7 @@ def compile_and_dump(
     """`what` is `PHASES` or `MACHINE_CODE`."""
     binary, files = _compile_and_dump(command, mlir, what)
     if _is_for_vulkan(command) and _KERNELS in files:
-        fitted = _within_limits(files[_KERNELS].decode())
+        fitted = _mended(files[_KERNELS].decode())
         if fitted.encode() != files[_KERNELS]:
             binary, later = _compile_and_dump(_from_kernels(command), fitted, what)
             files |= {_KERNELS: fitted.encode(), "hal": later["hal"], "vm": later["vm"]}
@@ -66,10 +66,11 @@ def _is_for_vulkan(command: Sequence[str]) -> bool:
     return any("vulkan-spirv" in flag for flag in command)
 
 
-def _within_limits(kernels: str) -> str:
+def _mended(kernels: str) -> str:
     if complaint := spirv_limits.overlong_loop(kernels):
         raise process.Failed(process.Outcome(1, b"", f"error: {complaint}"))
-    return spirv_limits.within_workgroup_limit(spirv_barriers.with_barriers(kernels))
+    kernels = spirv_sign_extensions.hidden(spirv_barriers.with_barriers(kernels))
+    return spirv_limits.within_workgroup_limit(kernels)
 
 
 def _from_kernels(command: Sequence[str]) -> list[str]:

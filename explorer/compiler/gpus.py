@@ -6,7 +6,10 @@ from dataclasses import dataclass, replace
 
 import torch
 
-LOOP_LIMIT = "explorer.max_loop_turns"  # our entry in the target attribute
+# Our own entries in the target attribute.
+LOOP_LIMIT = "explorer.max_loop_turns"
+HIDDEN_SIGN_EXTENSIONS = "explorer.hide_sign_extensions"
+
 BYTES = frozenset({"shaderInt8", "storageBuffer8BitAccess"})
 SHORTS = frozenset({"shaderInt16", "storageBuffer16BitAccess"})
 HALVES = frozenset({"shaderFloat16", "storageBuffer16BitAccess"})
@@ -51,6 +54,7 @@ class Gpu:
     max_shared_bytes: int
     max_buffer_bytes: int
     max_loop_turns: int | None = None  # of all the loops of one thread together
+    miscompares_sign_extensions: bool = False
 
     @property
     def dtypes(self) -> frozenset[torch.dtype]:
@@ -89,10 +93,11 @@ class Gpu:
             f"max_workgroup_memory_bytes = {self.max_shared_bytes}, "
             f"max_workgroup_counts = {_as_i32(self.launch_limits)}"
         )
-        loops = f"{LOOP_LIMIT} = {self.max_loop_turns}, " if self.max_loop_turns else ""
+        ours = f"{LOOP_LIMIT} = {self.max_loop_turns}, " if self.max_loop_turns else ""
+        ours += f"{HIDDEN_SIGN_EXTENSIONS}, " if self.miscompares_sign_extensions else ""
         return (
             '#hal.device.target<"vulkan", [#hal.executable.target<"vulkan-spirv", '
-            f'"vulkan-spirv-fb", {{{loops}iree_codegen.target_info = #iree_gpu.target<'
+            f'"vulkan-spirv-fb", {{{ours}iree_codegen.target_info = #iree_gpu.target<'
             f'arch = "generic", features = "spirv:v1.6,cap:Shader", wgp = <{processor}>>}}>]>'
         )
 

@@ -1,6 +1,7 @@
 """Lavapipe stands in for other drivers: at other vector widths, with less, and with faults."""
 
 import functools
+import itertools
 import os
 import signal
 import subprocess
@@ -132,6 +133,17 @@ def test_on_a_driver_that_cuts_loops_only_long_ones_go_to_the_host():
             explorer.trace(torch.amax, x).compile(device)
 
 
+def test_sign_extensions_that_are_hidden_from_the_driver_keep_their_values():
+    device = with_gpu(devices.open_device("vulkan"), miscompares_sign_extensions=True)
+    types = (torch.int8, torch.int16, torch.int32)
+    xs = [
+        torch.tensor([torch.iinfo(t).min, -1, 0, torch.iinfo(t).max] * 64, dtype=t) for t in types
+    ]
+    program = assert_like_eager(lambda xs: [(x.long(), x.int()) for x in xs], xs, device=device)
+    kernels = str(program.stages["spirv"])
+    assert "spirv.UConvert" in kernels and "spirv.SConvert" not in kernels
+
+
 @pytest.fixture
 def faulty(monkeypatch, tmp_path):
     """Changes what the driver gives back."""
@@ -148,11 +160,14 @@ def test_what_fails_the_self_test_is_compiled_around_and_remembered(faulty, open
     def fault(result):
         if result.dtype == numpy.float64:
             return result.astype("f4").astype("f8")
+        if result.shape == (9,) and next(comparisons) == 0:  # until it is compiled around
+            return result + 1
         return result.clip(max=65535) if result.dtype == numpy.int32 else result
 
+    comparisons = itertools.count()
     faulty(fault)
     target = opened().target
-    assert target.gpu.max_loop_turns == 65535
+    assert target.gpu.max_loop_turns == 65535 and target.gpu.miscompares_sign_extensions
     assert torch.float64 not in target.dtypes and torch.float16 in target.dtypes
     faulty(lambda result: pytest.fail("the self-test ran again"))
     assert opened().target == target

@@ -9,11 +9,12 @@ import re
 import struct
 from typing import Any
 
-from explorer.compiler.gpus import LOOP_LIMIT, Gpu
+from explorer.compiler.gpus import HIDDEN_SIGN_EXTENSIONS, LOOP_LIMIT, Gpu
 
 # SPIR-V's header, and the OpCapability instructions that follow it.
 _CAPABILITIES = re.compile(rb"\x03\x02\x23\x07\0[\0-\x06]\x01\0.{12}((?:\x11\0\x02\0.{4})+)", re.S)
 _LOOP = re.compile(rb"\xf6\0\x04\0")  # OpLoopMerge
+_SIGN_EXTENSION = re.compile(rb"\x72\0\x04\0")  # OpSConvert
 _SUBGROUP_OPS = range(61, 69)
 _FEATURES = {
     9: "shaderFloat16",
@@ -44,6 +45,9 @@ def misfit(vmfb: Any, searched_bytes: int, gpu: Gpu) -> str | None:
     is_unchecked = gpu.max_loop_turns and turns != str(gpu.max_loop_turns)
     if is_unchecked and _LOOP.search(vmfb, 0, searched_bytes):
         return f"has loops that may outlast the {gpu.max_loop_turns:,} turns of this driver"
+    is_bare = gpu.miscompares_sign_extensions and not noted(f"({HIDDEN_SIGN_EXTENSIONS})")
+    if is_bare and _SIGN_EXTENSION.search(vmfb, 0, searched_bytes):
+        return "widens integers, which this driver then compares wrongly"
     # Only our own target keeps to the number in it, or says anything by it.
     count = noted(r'arch = "generic"[^>]*max_workgroup_counts = \[(\d+)')
     if count and int(count) > gpu.launch_limits[0]:

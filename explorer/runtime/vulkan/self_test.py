@@ -1,7 +1,7 @@
 """Runs a few kernels on a driver, once, to learn what it really does.
 
-A type that fails is taken from the device's features, and a limit on loops becomes part of its
-target. A driver that fails at f32 or i32 is refused.
+A type that fails is taken from the device's features, and a fault that can be compiled around
+becomes part of its target. A driver that fails in any other way is refused.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import iree.runtime as iree
 import numpy
@@ -35,10 +36,15 @@ class _Check:
     input: numpy.ndarray
     expected: numpy.ndarray
     features: frozenset[str] = frozenset()  # that it puts to the test
+    is_dynamic: bool = False
+
+    def is_met_by(self, result: numpy.ndarray | None) -> bool:
+        return result is not None and numpy.array_equal(result, self.expected)
 
     def function(self) -> str:
         text = f"func.func @{self.name}(%x: !in) -> !out {{ {self.body} return %y : !out }}\n"
-        return text.replace("!in", _type(self.input)).replace("!out", _type(self.expected))
+        takes, gives = (_type(x, self.is_dynamic) for x in (self.input, self.expected))
+        return text.replace("!in", takes).replace("!out", gives)
 
 
 def tested(gpu: Gpu, connect: Connect) -> Gpu:
@@ -48,29 +54,31 @@ def tested(gpu: Gpu, connect: Connect) -> Gpu:
     key = cache.key_for("self-test", *identity, gpu.attribute(), *versions)
     if (kept := cache.read(key)) is None:
         cache.write(key, kept := json.dumps(_findings(gpu, connect)).encode())
-    broken, turns = json.loads(kept)
-    return replace(gpu, features=gpu.features - set(broken), max_loop_turns=turns)
+    broken, faults = json.loads(kept)
+    return replace(gpu, features=gpu.features - set(broken), **faults)
 
 
-def _findings(gpu: Gpu, connect: Connect) -> tuple[list[str], int | None]:
-    """The features that are broken, and the number of turns after which a loop ends."""
-    loop = _sums("long_loop", numpy.ones((1, _TURNS), "i4"))
-    checks = [loop, *(check for check in _checks() if check.features <= gpu.features)]
+def _findings(gpu: Gpu, connect: Connect) -> tuple[list[str], dict[str, Any]]:
+    """The features that are broken, and the values of those fields of `Gpu` that are faults."""
+    loop, places = _sums("long_loop", numpy.ones((1, _TURNS), "i4")), _compared_places()
+    checks = [loop, places, *(check for check in _checks() if check.features <= gpu.features)]
     results = dict(zip(checks, _results(checks, gpu, connect), strict=True))
-    turns = None
+    faults: dict[str, Any] = {}
+    again = []  # what has to work once those are compiled around
     if (counted := results[loop]) is not None and 1024 < counted[0] < _TURNS:
-        turns = int(counted[0])
-        # No loop over workgroups is then compiled, so more than it reports must work.
-        checks[0] = wide = _doubled("wide_launch", numpy.ones(64 * 70_000 + 1, "i4"))
-        (results[wide],) = _results([wide], replace(gpu, max_loop_turns=turns), connect)
-    broken: set[str] = set()
-    for check in checks:
-        if (result := results[check]) is None or not numpy.array_equal(result, check.expected):
-            if not check.features:
-                what = "cannot run" if result is None else "gets a wrong result in"
-                raise DeviceError(f"its driver {what} the self-test's {check.name}")
-            broken |= check.features
-    return sorted(broken), turns
+        faults["max_loop_turns"] = int(counted[0])
+        del results[loop]
+        again.append(_doubled("wide_launch", numpy.ones(64 * 70_000 + 1, "i4")))
+    if not places.is_met_by(results[places]):
+        faults["miscompares_sign_extensions"] = True
+        again.append(places)
+    if again:
+        results.update(zip(again, _results(again, replace(gpu, **faults), connect), strict=True))
+    failed = [check for check, result in results.items() if not check.is_met_by(result)]
+    if fatal := next((check for check in failed if not check.features), None):
+        what = "cannot run" if results[fatal] is None else "gets a wrong result in"
+        raise DeviceError(f"its driver {what} the self-test's {fatal.name}")
+    return sorted({feature for check in failed for feature in check.features}), faults
 
 
 def _checks() -> list[_Check]:
@@ -94,6 +102,24 @@ def _checks() -> list[_Check]:
     ]
 
 
+def _compared_places() -> _Check:
+    """Along a dynamic size, or IREE itself would narrow the comparison."""
+    body = """%y = linalg.generic {
+        indexing_maps = [affine_map<(i) -> (i)>], iterator_types = ["parallel"]
+      } outs(%x : !in) {
+      ^bb0(%old: i32):
+        %index = linalg.index 0 : index
+        %place = arith.index_cast %index : index to i64
+        %four = arith.constant 4 : i64
+        %is_past = arith.cmpi sge, %place, %four : i64
+        %flag = arith.extui %is_past : i1 to i32
+        %new = arith.addi %old, %flag : i32
+        linalg.yield %new : i32
+      } -> !out"""
+    x = numpy.arange(9, dtype="i4")
+    return _Check("compared_places", body, x, x + (x >= 4), is_dynamic=True)
+
+
 def _sums(name: str, x: numpy.ndarray) -> _Check:
     zero = "0.0" if x.dtype.kind == "f" else "0"
     body = (
@@ -107,9 +133,10 @@ def _doubled(name: str, x: numpy.ndarray, features: frozenset[str] = frozenset()
     return _Check(name, f"%y = {_COMBINE[x.dtype.kind]} %x, %x : !in", x, x + x, features)
 
 
-def _type(x: numpy.ndarray) -> str:
+def _type(x: numpy.ndarray, is_dynamic: bool) -> str:
     element = "i1" if x.dtype == bool else f"{x.dtype.kind}{8 * x.itemsize}"
-    return f"tensor<{'x'.join(map(str, x.shape))}x{element}>"
+    sizes = ["?" if is_dynamic else str(size) for size in x.shape]
+    return f"tensor<{'x'.join(sizes)}x{element}>"
 
 
 def _results(checks: Sequence[_Check], gpu: Gpu, connect: Connect) -> list[numpy.ndarray | None]:
