@@ -10,11 +10,11 @@ from explorer.analysis import cost
 from explorer.analysis.buffers import Buffers, lifetimes
 from explorer.analysis.dataflow import short_name
 from explorer.analysis.pages import Page
-from explorer.analysis.tables import UNKNOWN, Rows, Table, amount, few, op_names, plural, where
+from explorer.analysis.tables import UNKNOWN, Rows, Table, amount, op_names, plural, where
 from explorer.analysis.units import Build, Launch, Size3
 from explorer.compiler.listing import Listing
 from explorer.graph import Graph, Op, Source
-from explorer.graph.names import unique
+from explorer.graph.names import few, unique
 
 
 class MadeOfOps:

@@ -25,6 +25,7 @@ from explorer.recording.structure import (
     put_together,
     take_apart,
 )
+from explorer.recording.tensor import LazyTensor
 from explorer.recording.trace import Recording
 from explorer.recording.tracer import real_values
 from explorer.recording.updates import argument_objects
@@ -55,8 +56,7 @@ def reference(recording: Recording, call: Call, given: Mapping[str, Any]) -> Ref
     tensors |= _argument_tensors(recording, named)
     state = Snapshot({"model": model, "arguments": named})
     positional, keywords = split(named, origin.positional)
-    shared = [x for x in written if tensors[x] is present.get(x)]
-    with call.same_draws(), state.restoring(), _kept([tensors[x] for x in shared]):
+    with call.same_draws(), state.restoring(), _kept([present[x] for x in written if x in present]):
         for value in set(written) & present.keys() - set(moved):
             tensors[value].detach().copy_(ours[value])
         try:
@@ -165,10 +165,11 @@ class _Clones:
 
 @contextlib.contextmanager
 def _kept(tensors: list[torch.Tensor]) -> Iterator[None]:
-    """For those that the copy shares with the model, such as a global that a method writes to."""
-    saved = [tensor.detach().clone() for tensor in tensors]
+    """The copy can still reach some of the model's own, such as a global that a method names."""
+    saved = [(x, x.detach().clone()) for x in tensors if type(x) is not LazyTensor]
     try:
         yield
     finally:
-        for tensor, values in zip(tensors, saved, strict=True):
-            tensor.data.copy_(values)
+        for tensor, values in saved:
+            if not _is_close(tensor, values, (0, 0)):
+                tensor.data.copy_(values)

@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeVar, overload
 
 from explorer.compiler.code_html import CODE_STYLE
 from explorer.graph import Op, Source
+from explorer.graph.names import few
 from explorer.graph.text import printable
 
 T = TypeVar("T")
@@ -104,11 +105,6 @@ def amount(number: float | None, unit: str = "") -> str:
     power = min(max(math.floor(math.log10(number) / 3), -3), 4) if number > 0 else 0
     prefix = ("n", "µ", "m", "", "k", "M", "G", "T")[power + 3]
     return f"{number / 1000**power:.3g} {prefix}{unit}".rstrip()
-
-
-def few(words: Iterable[str], most: int = 4) -> str:
-    distinct = list(dict.fromkeys(filter(None, words)))
-    return ", ".join(distinct[:most]) + f" +{len(distinct) - most}" * (len(distinct) > most)
 
 
 def op_names(ops: Iterable[Op], most: int = 4) -> str:

@@ -20,7 +20,7 @@ from explorer.errors import ExplorerError
 from explorer.execution.planner import make_plan
 from explorer.execution.run import evaluate
 from explorer.graph import Graph, Kind, Op, Source, Tier, Value, fingerprint
-from explorer.graph.names import listed
+from explorer.graph.names import few
 from explorer.recording import torch_private
 
 Tensors = Mapping[Value, torch.Tensor]
@@ -260,7 +260,7 @@ class Verification(Tabular):
         if self.stale:
             yield (
                 f"The model is no longer the one that was traced: it differs in "
-                f"{listed(self.stale)}. Trace it again."
+                f"{few(self.stale)}. Trace it again."
             )
         if finding := self._finding:
             yield f"{finding.op.name} at {finding.op.source} {finding.sentence}"

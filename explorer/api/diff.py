@@ -10,11 +10,12 @@ from typing import Any
 from explorer.analysis.dataflow import short_name
 from explorer.analysis.graph_diff import Change, diff_graphs
 from explorer.analysis.profile import Profile
-from explorer.analysis.tables import Table, Tabular, amount, few, plural
+from explorer.analysis.tables import Table, Tabular, amount, plural
 from explorer.api.computation import Computation
 from explorer.api.program import Program
 from explorer.errors import ExplorerError
 from explorer.graph import Op
+from explorer.graph.names import few
 
 
 @dataclass(frozen=True, eq=False, repr=False)

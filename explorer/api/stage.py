@@ -14,7 +14,7 @@ from explorer.analysis.excerpts import Excerpt, excerpt_of
 from explorer.analysis.machine_code import add_machine_code
 from explorer.analysis.pages import Page, StageOp
 from explorer.analysis.stage_passes import Passes
-from explorer.analysis.tables import escaped, few, plural
+from explorer.analysis.tables import escaped, plural
 from explorer.analysis.units import Build, Unit
 from explorer.compiler import dumps, listing, pipelines
 from explorer.compiler.listing import Listing
@@ -23,6 +23,7 @@ from explorer.compiler.pipelines import Module
 from explorer.compiler.text_diff import Diff, unified
 from explorer.errors import ExplorerError
 from explorer.graph import Graph, Source, Tier
+from explorer.graph.names import few
 from explorer.graph.text import printable
 from explorer.lowering import syntax
 

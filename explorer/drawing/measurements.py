@@ -8,7 +8,6 @@ from typing import Any
 
 from explorer.analysis import cost
 from explorer.analysis.profile import Profile
-from explorer.analysis.tables import few
 from explorer.analysis.verify import Verification
 from explorer.drawing import labels
 from explorer.drawing.options import listed
@@ -16,6 +15,7 @@ from explorer.drawing.overlays import Overlay
 from explorer.drawing.plumbing import base_name
 from explorer.errors import ExplorerError
 from explorer.graph import Graph, Op, Tier
+from explorer.graph.names import few
 
 OVERLAYS = ("fusion", "flops", "memory", "tier", "phase")
 _MEASURED = {

@@ -3,7 +3,7 @@
 import ast
 import difflib
 import re
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable
 
 _STRING = r"'(?:[^'\\]|\\.)*'" + r'|"(?:[^"\\]|\\.)*"'
 _SUBSCRIPT = re.compile(rf"\[((?:{_STRING}|[^\]\['\"])+)\]")
@@ -33,9 +33,10 @@ def unique(name: str, taken: Container[str]) -> str:
     return candidate
 
 
-def listed(names: Sequence[str], most: int = 3) -> str:
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more
+def few(words: Iterable[str], most: int = 4) -> str:
+    distinct = list(dict.fromkeys(filter(None, words)))
+    more = f" +{len(distinct) - most}" if len(distinct) > most else ""
+    return ", ".join(distinct[:most]) + more
 
 
 def closest(wanted: object, known: Iterable[str]) -> str:

@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from explorer.analysis.graph_diff import diff_graphs
-from explorer.analysis.tables import Rows, Table, amount, few, plural
+from explorer.analysis.tables import Rows, Table, amount, plural
 from explorer.api.computation import Computation
 from explorer.execution.plan import Plan
 from explorer.graph import Graph, Op, Source
+from explorer.graph.names import few
 
 _STEPS_KEPT = 200
 _PLACES_KEPT = 16

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from explorer.analysis.tables import few
 from explorer.api.stage import Stage
 from explorer.errors import ExplorerError
+from explorer.graph.names import few
 from explorer.widgets.calls import Call
 from explorer.widgets.jobs import Jobs
 from explorer.widgets.subjects import STALE, Subject

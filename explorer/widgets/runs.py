@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from explorer.analysis.tables import few
 from explorer.api.program import Program
 from explorer.compiler.process import Cancelled
 from explorer.graph import TensorType
+from explorer.graph.names import few
 from explorer.recording.structure import named_tensors
 from explorer.widgets.bench import Bench
 from explorer.widgets.calls import Call

@@ -157,6 +157,12 @@ def test_a_model_that_runs_in_step_with_its_program_has_not_changed():
         assert program.verify(x).ok and not program.verify(x).stale
 
 
+def test_a_model_that_writes_is_verified_in_inference_mode():
+    with torch.inference_mode():
+        model, x = nn.BatchNorm1d(4), torch.randn(8, 4)
+        assert explorer.trace(model, x).compile("cpu").verify(x).ok
+
+
 def test_it_is_the_callable_that_is_run_and_not_the_recording(monkeypatch):
     monkeypatch.setenv("SCALE", "2")
     x = torch.ones(2)

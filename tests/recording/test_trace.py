@@ -221,7 +221,9 @@ def test_tracing_inside_a_mode(mode):
         torch.randn(2, 4),
     )
     with mode():
-        assert_like_eager(model, x)
+        program = assert_like_eager(model, x)
+        assert program.verify(x).ok
+    assert program.verify(x).ok
 
 
 def test_a_packed_sequence():

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from explorer.graph.names import listed
+from explorer.graph.names import few
 from explorer.recording.later import entropy
 from explorer.recording.later.calls import Differs, LaterCalls
 from explorer.recording.state import holders
@@ -85,15 +85,15 @@ def _why_stateful(paths: Sequence[str]) -> str:
             "Keep such state in tensors of fixed shape from the start, which Python never reads"
         )
     return (
-        f"a call changes {listed(paths)}, which the next call depends on. {remedy}. Or run the "
+        f"a call changes {few(paths)}, which the next call depends on. {remedy}. Or run the "
         "loop on the lazy device"
     )
 
 
 def _why_random(sources: Sequence[str], paths: Sequence[str]) -> str:
-    also = f" or on changes to {listed(paths)}" if paths else ""
+    also = f" or on changes to {few(paths)}" if paths else ""
     return (
-        f"what it computes depends on numbers from {listed(sources)}{also}, and a graph would "
+        f"what it computes depends on numbers from {few(sources)}{also}, and a graph would "
         "repeat those of the trace. Draw them with torch.rand and use them as tensors, or pass "
         "them in as arguments"
     )

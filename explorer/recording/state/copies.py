@@ -46,7 +46,7 @@ class Copier:
         )
         self._copies: dict[int, Any] = {}
         self._unfilled: list[Any] = []
-        with torch_private.plain_eager():
+        with torch.inference_mode(False), torch_private.plain_eager():
             self.result = self.of(thing)
             self._fill()
 
