@@ -186,6 +186,7 @@ def main():
     parser.add_argument("--device", action="append", help="default: cpu and vulkan")
     parser.add_argument("--first", type=int, default=100, help="the first seed")
     parser.add_argument("--count", type=int, default=300, help="of programs on each device")
+    parser.add_argument("--refusals", action="store_true", help="print each, not only their number")
     sweeping.add_arguments(parser)
     options, counts = parser.parse_args(), collections.Counter()
     torch.set_num_threads(1)
@@ -197,7 +198,7 @@ def main():
     for case, result in sweeping.run(outcome_of, cases, options):
         outcome, details = astuple(result) if isinstance(result, sweeping.Stopped) else result
         counts[outcome] += 1
-        if outcome != "right":
+        if outcome != "right" and (outcome != "refused" or options.refusals):
             print(f"{case}: {outcome}: {details}", flush=True)
     print(f"{len(cases)} programs: {', '.join(f'{n} {name}' for name, n in counts.items())}")
     return bool(counts.keys() - {"right", "refused"})

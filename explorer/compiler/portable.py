@@ -73,14 +73,40 @@ def _reshape(operation: Any) -> list[Any]:
     ]
 
 
-def _loop(size: Any, carried: Any, step: Callable[[Any, Any], Any]) -> Any:
+def _loop(size: Any, carried: Any, step: Callable[[Any, Any], Any], start: int = 0) -> Any:
     ir = listing.bindings()
-    bounds = [_index(0), size, _index(1)]
+    bounds = [_index(start), size, _index(1)]
     loop = ir.Operation.create("scf.for", [carried.type], [*bounds, carried], regions=1)
     body = loop.regions[0].blocks.append(size.type, carried.type)
     with ir.InsertionPoint(body):
         ir.Operation.create("scf.yield", operands=[step(*body.arguments)])
     return loop.result
+
+
+def _combined(operation: Any, *elements: Any) -> Any:
+    """What the operation's body makes of these."""
+    values = dict(zip(listing.body_of(operation).arguments, elements, strict=True))
+    *steps, last = listing.children(operation)
+    for step in steps:
+        values[step.result] = _make(step.name, step.result.type, *map(values.get, step.operands))
+    return values[last.operands[0]]
+
+
+def _scan(operation: Any) -> list[Any]:
+    """Lowering scans only along the rows of a matrix, and leaves the totals unused."""
+    source, _, totals = operation.operands
+    index, element = listing.bindings().IndexType.get(), source.type.element_type
+    height, width = (_make("tensor.dim", index, source, _index(d)) for d in (0, 1))
+
+    def scan_row(i: Any, matrix: Any) -> Any:
+        def write(j: Any, matrix: Any) -> Any:
+            places = _make("arith.subi", index, j, _index(1)), j
+            pair = (_make("tensor.extract", element, matrix, i, place) for place in places)
+            return _make("tensor.insert", matrix.type, _combined(operation, *pair), matrix, i, j)
+
+        return _loop(width, matrix, write, start=1)
+
+    return [_loop(height, source, scan_row), totals]
 
 
 def _scatter(operation: Any) -> list[Any]:
@@ -89,7 +115,6 @@ def _scatter(operation: Any) -> list[Any]:
     updates, rows, original = operation.operands
     index, element = ir.IndexType.get(), original.type.element_type
     height, width = (_make("tensor.dim", index, updates, _index(d)) for d in (0, 1))
-    combiner = listing.body_of(operation)
 
     def write_row(i: Any, matrix: Any) -> Any:
         row = _make(
@@ -99,11 +124,8 @@ def _scatter(operation: Any) -> list[Any]:
         def write(j: Any, matrix: Any) -> Any:
             new = _make("tensor.extract", element, updates, i, j)
             old = _make("tensor.extract", element, matrix, row, j)
-            values = dict(zip(combiner.arguments, (new, old), strict=True))
-            *steps, last = listing.children(operation)
-            for step in steps:
-                values[step.result] = _make(step.name, element, *map(values.get, step.operands))
-            return _make("tensor.insert", matrix.type, values[last.operands[0]], matrix, row, j)
+            combined = _combined(operation, new, old)
+            return _make("tensor.insert", matrix.type, combined, matrix, row, j)
 
         return _loop(width, matrix, write)
 
@@ -116,5 +138,6 @@ _RESTATEMENTS: dict[str, Callable[[Any], Sequence[Any]]] = {
     "flow.tensor.tie_shape": lambda operation: [operation.operands[0]],
     "flow.tensor.splat": lambda x: [_make("tensor.splat", x.result.type, *x.operands)],
     "flow.tensor.reshape": _reshape,
+    "iree_linalg_ext.scan": _scan,
     "iree_linalg_ext.scatter": _scatter,
 }

@@ -50,6 +50,13 @@ def test_scans_overflow_only_where_eager_does(dims, device):
     assert_close(program(x), model(x))
 
 
+def test_upstream_mlir_scans_and_searches_too():
+    def model(x):
+        return x.cumsum(1), x.cumprod(0), x.cummin(1), torch.searchsorted(x, x)
+
+    assert_like_eager(model, torch.randn(3, 7), device="mlir-jit")
+
+
 def test_a_short_product_keeps_its_order(device):
     x = torch.tensor([[0, 1e30, 1e30, 1e30], [1e30, 1e30, 0, 2], [1e30, 1e30, 1e-30, 1e-30]])
     assert_like_eager(lambda x: x.prod(1), x, device=device)

@@ -248,7 +248,7 @@ def _adaptive_max_pool(x: Tensor, counts: Ints) -> Tensor:
     for d, (size, count) in enumerate(zip(x.shape[-rank:], counts, strict=True)):
         window = positions(count, d, 2 * rank)
         last = ((window + 1) * size - 1) // count  # a short window repeats its last element
-        steps = positions(min(size, size // count + 2), rank + d, 2 * rank)
+        steps = positions(torch.sym_min(size, size // count + 2), rank + d, 2 * rank)
         indices.append(torch.minimum(window * size // count + steps, last))
     patches = aten._unsafe_index(x, [None] * (x.dim() - rank) + indices)
     values = patches.amax(list(range(-rank, 0)))
