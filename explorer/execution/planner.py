@@ -133,10 +133,9 @@ def _segment(
     try:
         binary = _compile(graph, device.target, options.optimize, refused, known)
         for most in _FAN_INS:
-            fenced = with_fan_in_of(graph, most)
-            if (fenced is graph and most == _FAN_INS[0]) or fits_bindings(binary, device.target):
+            if fits_bindings(binary, device.target):
                 break
-            graph = fenced
+            graph = with_fan_in_of(graph, most)
             binary = _compile(graph, device.target, options.optimize, refused, known)
     except CompileError as error:
         raise CompileError(

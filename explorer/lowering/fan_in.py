@@ -31,19 +31,33 @@ def with_fan_in_of(graph: Graph, most: int) -> Graph:
     def reach(op: Op) -> frozenset[Value]:
         return frozenset().union(*(behind[fenced.get(x, x)] for x in op.operands))
 
+    def fence(value: Value, origin: Op) -> None:
+        if value not in fenced:
+            fenced[value] = copy = Value(value.type)
+            behind[copy] = frozenset({copy})
+            ops.append(_fence(value, copy, origin))
+
+    scalar_operands = 0  # IREE also joins ops on single numbers that merely follow each other
     for op in graph.ops:
         fusible = () if op.target in _COPIED else op.operands
         for operand in sorted(fusible, key=lambda x: -len(behind[x])):
             if len(behind[operand]) < 2 or len(reach(op)) <= most:
                 break
-            if operand not in fenced:
-                fenced[operand] = copy = Value(operand.type)
-                behind[copy] = frozenset({copy})
-                fence = replace(op, name=FENCE.name, target=FENCE, args=(operand,), kwargs={})
-                ops.append(replace(fence, results=(copy,), absent=()))
+            fence(operand, op)
         ops.append(op.with_operands(lambda x: fenced.get(x, x)))
         read = frozenset() if op.target in _COPIED else reach(op)
         for result in op.results:
             is_stored = uses[result] > 1 or op.target in _STORED
             behind[result] = read | {result} if is_stored else read
-    return replace(graph, ops=tuple(ops)) if fenced else graph
+            if result.type.numel == 1 and read:
+                scalar_operands += len(op.operands) + 1
+                if scalar_operands > most and len(op.results) == 1:
+                    inner, scalar_operands = Value(result.type), 0
+                    ops[-1:] = replace(ops[-1], results=(inner,)), _fence(inner, result, op)
+                    behind[result] = frozenset({result})
+    return replace(graph, ops=tuple(ops))
+
+
+def _fence(value: Value, copy: Value, origin: Op) -> Op:
+    fence = replace(origin, name=FENCE.name, target=FENCE, args=(value,), kwargs={})
+    return replace(fence, results=(copy,), absent=())

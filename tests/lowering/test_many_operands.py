@@ -23,3 +23,14 @@ def test_a_sum_of_many_results_of_a_dynamic_size(device):
     program = explorer.trace(model, explorer.dynamic(torch.rand(3, 4), 0), weights)
     x = torch.rand(7, 4)
     assert_close(program.compile(device, strict=True)(x, weights), model(x, weights))
+
+
+def test_many_single_numbers_side_by_side(device):
+    """As in clipping gradients, and in an optimizer's counts of steps."""
+
+    def model(gradients, steps):
+        torch._foreach_add_(steps, 1)
+        return torch.nn.utils.get_total_norm(gradients)
+
+    gradients, steps = ([torch.rand(shape) for _ in range(40)] for shape in [(4,), ()])
+    assert_like_eager(model, gradients, steps, device=device)
