@@ -113,11 +113,16 @@ def _infer(
         if symbols is None:
             with _lock:
                 return _run_fake(_static_mode(), target, args, kwargs)
-        return _run_symbolic(target, args, kwargs, symbols)
+        results = _run_symbolic(target, args, kwargs, symbols)
     except torch_private.UNKNOWN_SHAPE:
         raise NeedsData from None
     except Exception:
         pass
+    else:
+        dims = (dim for x in leaves(results) if type(x) is Geometry for dim in x.shape)
+        if any(is_symbolic(dim) and dim.free_symbols - symbols.examples.keys() for dim in dims):
+            raise NeedsData  # PyTorch has made up a symbol for a size that the data decides
+        return results
     # Either the call is wrong, and eager has the error that users know, or inference is.
     call = _call(target, args, kwargs, symbols)
     _settle(call, rehearsal.error_of(call))

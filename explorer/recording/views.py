@@ -98,7 +98,9 @@ def resized(recorder: Recorder, tensor: Any, shape: Any, memory_format: Any = No
         return tensor
     options = {"dtype": tensor.dtype, "memory_format": memory_format}
     fresh = recorder.dispatch(aten.empty.memory_format, (tuple(shape),), options)
-    available = storage_of(tensor).root.span - tensor.storage_offset()
+    span = storage_of(tensor).root.span
+    available = recorder.symbols.to_torch(span) if recorder.symbols else span
+    available -= tensor.storage_offset()
     if fresh.numel() <= available:
         return _strided_view(recorder, tensor, tuple(shape), fresh.stride())
     if available:

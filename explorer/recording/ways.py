@@ -32,7 +32,9 @@ def way_to_record(op: Any) -> _Way:
     if kind := dense.kind_made_by(op):
         raise dense.not_dense(kind)
     if rewrite := rewrites.REWRITES.get(op):
-        return functools.partial(_rewritten, rewrite)
+        if schemas.may_draw(op):
+            return functools.partial(_rewritten_draw, rewrite)
+        return lambda recorder, op, args, kwargs: rewrite(recorder, *args, **kwargs)
     role = schemas.role(op)
     usual = _BY_ROLE[role]
     twin = schemas.in_place_twin(op) if role is Role.WRITE else None
@@ -54,8 +56,10 @@ def unfold(recorder: Recorder, op: Any, args: Arguments, kwargs: Keywords) -> An
     return torch_private.run_composite(op, *args, **kwargs)
 
 
-def _rewritten(rewrite: Any, recorder: Recorder, op: Any, args: Arguments, kwargs: Keywords) -> Any:
-    if schemas.may_draw(op) and recorder.is_users:  # its recipe may take more than it does
+def _rewritten_draw(
+    rewrite: Any, recorder: Recorder, op: Any, args: Arguments, kwargs: Keywords
+) -> Any:
+    if recorder.is_users:  # its recipe may take more than it does
         described = map_arguments(recorder.describe, args, kwargs)
         inference.confirm_call(op, *described, (), recorder.symbols)
     return rewrite(recorder, *args, **kwargs)

@@ -1,5 +1,7 @@
 """Stretches OpInfo's tidy samples to sizes that tiles, vectors and workgroups do not divide."""
 
+import re
+
 import torch
 from torch.testing._internal.opinfo.core import BinaryUfuncInfo, ReductionOpInfo, UnaryUfuncInfo
 from torch.utils._pytree import tree_leaves, tree_map
@@ -9,13 +11,15 @@ import explorer
 SIZES = (1, 7, 17, 33, 37, 65, 67, 129)
 LONG = 65_537  # some drivers end a loop, or a launch, at 65,535
 _MOST_ELEMENTS = 400_000
+# A matrix would be nearly singular, and a tensor would grow into memory that holds anything.
+_UNDEFINED_IF_STRETCHED = re.compile("singular|resize_")
 _LINEAR_IN_MEMORY = (UnaryUfuncInfo, BinaryUfuncInfo, ReductionOpInfo)
 
 
 def stretched(entry, call, draw):
     """A size that the call's first tensor has, and the call with another in its place; or None."""
     first = next(filter(_is_dense_float, tree_leaves(call)), None)
-    if first is None or first.numel() < 2:
+    if first is None or first.numel() < 2 or _UNDEFINED_IF_STRETCHED.search(entry.full_name):
         return None
     old = draw.choice([size for size in first.shape if size > 1])
     broadcasts = any(x.shape != first.shape for x in tree_leaves(call) if torch.is_tensor(x))

@@ -131,3 +131,14 @@ def test_free_sizes_that_stop_fitting_are_refused():
     for x, row in [(torch.rand(6, 7), torch.rand(9)), (torch.rand(2, 7), torch.rand(7))]:
         with pytest.raises(GuardError):
             program(x, row)
+
+
+@pytest.mark.filterwarnings("ignore::explorer.errors.FallbackWarning")
+@pytest.mark.parametrize(
+    "model",
+    [torch.unique, lambda x: x.masked_select(x > 1) * 2, lambda x: x.clone().resize_(2, 2)],
+    ids=["unique", "masked_select", "resize_"],
+)
+def test_a_free_size_meets_a_size_that_is_not_inferred(model):
+    example, x = torch.arange(10.0).view(5, 2) % 4, torch.arange(14.0).view(7, 2) % 5
+    assert_close(explorer.trace(model, explorer.dynamic(example, 0)).compile("cpu")(x), model(x))
