@@ -108,6 +108,8 @@ def against_bare_runtime(model: Any, inputs: Inputs, device: str = "cpu") -> Sec
     from explorer.runtime.session import Session
 
     program = explorer.trace(model, inputs()).compile(device, strict=True)
+    # The peer's lavapipe spins from the moment it is opened, so ours is timed before that.
+    ours = warm(inputs, ours=program) if device == "vulkan" else None
     session = Session("vulkan") if device == "vulkan" else program.device.session
     (segment,), config = program._plan.compiled, iree.Config(device=session.hal)
     module = iree.VmModule.copy_buffer(config.vm_instance, segment.binary.vmfb)
@@ -123,7 +125,7 @@ def against_bare_runtime(model: Any, inputs: Inputs, device: str = "cpu") -> Sec
         # `to_host` fails on Vulkan, so the peer borrows our staged copy.
         return session.download(first._buffer_view, first.dtype).copy()
 
-    return warm(inputs, ours=program, peer=bare)
+    return ours | warm(inputs, peer=bare) if ours else warm(inputs, ours=program, peer=bare)
 
 
 def on_vulkan(model: Any, inputs: Inputs) -> Seconds:
