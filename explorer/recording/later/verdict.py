@@ -77,7 +77,7 @@ def _why_stateful(paths: Sequence[str]) -> str:
     if not paths:
         return "a second call computes something else, from state that a trace cannot see"
     if any(path.endswith(".state") for path in paths):
-        remedy = "If that is an optimizer's first state, take one eager step before tracing"
+        remedy = "An optimizer that has no state yet must take one eager step before tracing"
     elif any(path.endswith(".grad") for path in paths):
         remedy = "Clear the gradients in the traced function, or start them as zeros"
     else:
