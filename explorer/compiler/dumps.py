@@ -12,7 +12,14 @@ import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from explorer.compiler import cache, process, spirv_barriers, spirv_limits, spirv_sign_extensions
+from explorer.compiler import (
+    cache,
+    process,
+    spirv_barriers,
+    spirv_limits,
+    spirv_scalars,
+    spirv_sign_extensions,
+)
 
 # IREE's phases that we keep, in order. "start" is the text that the compiler is given.
 IREE_PHASES = (
@@ -45,7 +52,7 @@ def compile_and_keep(command: Sequence[str], mlir: str, key: str) -> bytes:
 def _compile_only(command: Sequence[str], mlir: str) -> bytes:
     if _is_for_vulkan(command) and not any(flag.startswith(RESUME) for flag in command):
         kernels = process.output_of([*command, f"--compile-to={_KERNELS}", _BRIEF], mlir)
-        command, mlir = _from_kernels(command), _mended(kernels.decode())
+        command, mlir = _from(_KERNELS, command), _mended(kernels.decode())
     return process.output_of([*command, _BRIEF], mlir)
 
 
@@ -53,11 +60,20 @@ def compile_and_dump(
     command: Sequence[str], mlir: str, what: str
 ) -> tuple[bytes, dict[str, bytes]]:
     """`what` is `PHASES` or `MACHINE_CODE`."""
-    binary, files = _compile_and_dump(command, mlir, what)
+    try:
+        binary, files = _compile_and_dump(command, mlir, what)
+    except process.Failed as failure:
+        if not _is_for_vulkan(command) or not spirv_scalars.would_help(str(failure)):
+            raise
+        early = [*command, f"--compile-to={spirv_scalars.PHASE}"]
+        configured, files = _compile_and_dump(early, mlir, what)
+        scalar = spirv_scalars.unvectorized(configured.decode())
+        binary, later = _compile_and_dump(_from(spirv_scalars.PHASE, command), scalar, what)
+        files |= {phase: later[phase] for phase in (_KERNELS, "hal", "vm")}
     if _is_for_vulkan(command) and _KERNELS in files:
         fitted = _mended(files[_KERNELS].decode())
         if fitted.encode() != files[_KERNELS]:
-            binary, later = _compile_and_dump(_from_kernels(command), fitted, what)
+            binary, later = _compile_and_dump(_from(_KERNELS, command), fitted, what)
             files |= {_KERNELS: fitted.encode(), "hal": later["hal"], "vm": later["vm"]}
     return binary, files
 
@@ -73,8 +89,8 @@ def _mended(kernels: str) -> str:
     return spirv_limits.within_workgroup_limit(kernels)
 
 
-def _from_kernels(command: Sequence[str]) -> list[str]:
-    return [*(flag for flag in command if not flag.startswith(RESUME)), RESUME + _KERNELS]
+def _from(phase: str, command: Sequence[str]) -> list[str]:
+    return [*(flag for flag in command if not flag.startswith(RESUME)), RESUME + phase]
 
 
 def _compile_and_dump(

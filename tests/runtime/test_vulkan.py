@@ -87,6 +87,16 @@ def test_a_slice_is_right_and_stays_on_the_device(driver, opened):
     assert_like_eager(sample, x, mask, image, table, ids, device=device, **ROUNDING)
 
 
+def test_the_portable_target_keeps_layers_of_sizes_that_iree_vectorizes(opened):
+    def model(x):
+        attended = F.scaled_dot_product_attention(x, x, x, is_causal=True)
+        return attended, F.max_pool2d(x, 2, return_indices=True)
+
+    device = opened(**DRIVERS["portable"])
+    program = assert_like_eager(model, torch.randn(2, 4, 16, 32), device=device, **ROUNDING)
+    assert all(dispatch.workgroups for dispatch in program.dispatches)
+
+
 @pytest.mark.parametrize("rank", [1, 2, 3])
 def test_depthwise_convolutions_and_their_gradients(rank):
     convolve = (F.conv1d, F.conv2d, F.conv3d)[rank - 1]
