@@ -15,8 +15,8 @@ from pathlib import Path
 from explorer.compiler import (
     cache,
     process,
-    spirv_barriers,
     spirv_limits,
+    spirv_races,
     spirv_scalars,
     spirv_sign_extensions,
 )
@@ -85,7 +85,8 @@ def _is_for_vulkan(command: Sequence[str]) -> bool:
 def _mended(kernels: str) -> str:
     if complaint := spirv_limits.overlong_loop(kernels):
         raise process.Failed(process.Outcome(1, b"", f"error: {complaint}"))
-    kernels = spirv_sign_extensions.hidden(spirv_barriers.with_barriers(kernels))
+    kernels = spirv_races.with_barriers(spirv_races.without_twin_threads(kernels))
+    kernels = spirv_sign_extensions.hidden(kernels)
     return spirv_limits.within_workgroup_limit(kernels)
 
 

@@ -220,3 +220,11 @@ def test_a_kernel_whose_threads_pass_values_to_each_other(device):
     """A cast that has two uses is repeated in each kernel, as an op of its own."""
     x = torch.randint(5, (257, 7, 9, 9), dtype=torch.uint8)
     assert_like_eager(lambda x: x.float().var((1, 2)), x, device=device)
+
+
+def test_a_convolution_whose_workgroup_has_an_idle_axis(device):
+    def model(x, weight):
+        return F.conv1d(x, weight, dilation=2), F.conv1d(x, -weight, dilation=2).long() & 7
+
+    x, weight = torch.randint(5, (13, 1, 41)).float(), torch.randint(5, (3, 1, 5)).float()
+    assert_like_eager(model, x, weight, device=device)

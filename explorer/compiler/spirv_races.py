@@ -1,4 +1,4 @@
-"""Adds the barriers that IREE leaves out of SPIR-V kernels.
+"""Keeps the threads of IREE's SPIR-V kernels from racing each other.
 
 Where a kernel holds several ops, IREE may keep one's result in workgroup memory, and share out
 the next among the threads in another way. A thread then reads what another has yet to write.
@@ -29,6 +29,34 @@ def with_barriers(mlir: str) -> str:
         return found[0].replace(found[3], "\n".join([*lines, ""]))
 
     return KERNEL.sub(kernel, mlir) if _SHARED_ACCESS.search(mlir) else mlir
+
+
+def without_twin_threads(mlir: str) -> str:
+    """IREE may give a workgroup an axis that the kernel never reads. The threads along it all do
+    the same work, and where that adds to memory, they add several times."""
+    for kernel in KERNEL.finditer(mlir):
+        body = kernel[3]
+        if re.search("GlobalInvocationId|LocalInvocationIndex", body) or not _updates_memory(body):
+            continue
+        ids = re.findall(r'(%\w+) = spirv\.Load "Input" %__builtin__LocalInvocationId', body)
+        read = {axis for id in ids for axis in re.findall(rf"Extract {id}\[(\d)", body)}
+        mode = f'ExecutionMode @{kernel[2]} "LocalSize", '
+        if found := re.search(re.escape(mode) + r"(\d+), (\d+), (\d+)", mlir):
+            sizes = (n if str(axis) in read else "1" for axis, n in enumerate(found.groups()))
+            mlir = mlir.replace(found[0], mode + ", ".join(sizes))
+    return mlir
+
+
+def _updates_memory(body: str) -> bool:
+    """Whether the kernel reads an array that it also writes."""
+    arrays: dict[str, str] = {}
+    touched: dict[str, set[str | None]] = {"Load": set(), "Store": set()}
+    for line in body.splitlines():
+        if found := re.search(r"(%\w+) = spirv\.AccessChain (%\w+)", line):
+            arrays[found[1]] = found[2]
+        elif found := re.search(r'spirv\.(Load|Store) "(?:StorageBuffer|Workgroup)" (%\w+)', line):
+            touched[found[1]].add(arrays.get(found[2]))
+    return bool(touched["Load"] & touched["Store"])
 
 
 def _guarded(lines: list[str], divergent: set[str]) -> Iterator[str]:
