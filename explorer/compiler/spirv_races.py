@@ -15,6 +15,11 @@ _BARRIER = "spirv.ControlBarrier <Workgroup>, <Workgroup>, <AcquireRelease|Workg
 _SHARED_ACCESS = re.compile(r'spirv\.(Load|Store) "Workgroup"')
 _OWN_TO_A_THREAD = re.compile(r'InvocationId|spirv\.Load "Function"')
 _VALUE = re.compile(r"%\w+")
+_READS_MEMORY = re.compile(r'Load "(?!Input|PushConstant)|Atomic|Variable')
+_PLAIN_SELECTION = re.compile(
+    r"spirv\.mlir\.selection \{ spirv\.BranchConditional %\w+, \^bb1, \^bb2 .*\^bb1:.* "
+    r"spirv\.Branch \^bb2 .*\^bb2:  // 2 preds: \^bb0, \^bb1 spirv\.mlir\.merge"
+)
 
 
 def with_barriers(mlir: str) -> str:
@@ -68,10 +73,36 @@ def _guarded(lines: list[str], divergent: set[str]) -> Iterator[str]:
         if len(statement) > 1 and _is_uniform(statement[1:-1], set(divergent)):
             yield from (statement[0], *_guarded(statement[1:-1], set(divergent)), statement[-1])
         elif any(map(_SHARED_ACCESS.search, statement)):
-            yield from (_BARRIER, *statement)
+            for part in _split(statement):
+                yield from (_BARRIER, *part) if any(map(_SHARED_ACCESS.search, part)) else part
         else:
             yield from statement
         _follow(statement[0], divergent)
+
+
+def _split(statement: list[str]) -> list[list[str]]:
+    """IREE joins the ops that the same threads run into one selection. This parts them again."""
+    head, tail = statement[:3], statement[-4:]
+    if not _PLAIN_SELECTION.match(" ".join(line.strip() for line in head + tail)):
+        return [statement]
+    body = [part for inner in _statements(statement[3:-4]) for part in _split(inner)]
+    parts: list[list[str]] = [[]]
+    repeatable: list[str] = []  # definitions that a later part can have again
+    unrepeatable: set[str] = set()
+    for place, inner in enumerate(body):
+        has_access = any(map(_SHARED_ACCESS.search, parts[-1]))
+        later = (x for rest in body[place:] for line in rest for x in _VALUE.findall(line))
+        if has_access and unrepeatable.isdisjoint(later):
+            parts.append(list(repeatable))
+        parts[-1] += inner
+        if inner[0].lstrip().startswith("%"):
+            defined, _, rest = inner[0].partition("=")
+            is_pure = len(inner) == 1 and not _READS_MEMORY.search(rest)
+            if is_pure and unrepeatable.isdisjoint(_VALUE.findall(rest)):
+                repeatable += inner
+            else:
+                unrepeatable.update(_VALUE.findall(defined))
+    return [[*head, *part, *tail] for part in parts]
 
 
 def _statements(lines: list[str]) -> Iterator[list[str]]:

@@ -48,8 +48,10 @@ def test_stages_come_in_order_and_each_has_text_ops_a_graph_and_a_purpose(progra
 def test_machine_code_is_that_of_the_binary_that_runs(device):
     program = net_program(device)
     (unit,), (segment,) = program.stages._build.units, program._plan.compiled
-    command = binaries.command(segment.binary.flags)
-    vmfb, files = dumps.compile_and_dump(command, segment.binary.mlir, dumps.MACHINE_CODE)
+    phase = "start" if device == "cpu" else "executable-targets"  # after our edits to SPIR-V
+    flags = segment.binary.flags if device == "cpu" else unit.compilation.flags_from(phase)
+    mlir = unit.compilation.text(phase)
+    vmfb, files = dumps.compile_and_dump(binaries.command(flags), mlir, dumps.MACHINE_CODE)
     suffix = dumps.ASSEMBLY if device == "cpu" else dumps.SPIRV
     expected = sorted(text.decode() for name, text in files.items() if name.endswith(suffix))
     assert vmfb == segment.binary.vmfb

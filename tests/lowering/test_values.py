@@ -228,3 +228,17 @@ def test_a_convolution_whose_workgroup_has_an_idle_axis(device):
 
     x, weight = torch.randint(5, (13, 1, 41)).float(), torch.randint(5, (3, 1, 5)).float()
     assert_like_eager(model, x, weight, device=device)
+
+
+@pytest.mark.parametrize("size", [9, 33])
+def test_the_columns_of_a_converted_square_wait_for_all_its_rows(device, size):
+    """On Vulkan, each thread converts a row and then reduces a column."""
+
+    def columns(x, y):
+        return x.argmin(0).clamp(-9, 99), x.sum(0), y.float().amax(0), y.long().sum(1).argmax(0)
+
+    x, y = torch.randint(200, (size, size), dtype=torch.uint8), torch.randn(size, size, size).half()
+    program = assert_like_eager(columns, x, y, device=device)
+    for _ in range(3):  # a race can read what an earlier run has left
+        x, y = x.flip(0) + 1, y.flip(0) * 2
+        torch.testing.assert_close(program(x, y), columns(x, y))
