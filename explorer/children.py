@@ -19,8 +19,9 @@ _WATCH = ("/bin/sh", "-c", "read nothing; kill -KILL 0")
 _watchers: weakref.WeakSet[subprocess.Popen[bytes]] = weakref.WeakSet()
 
 
-class Child(subprocess.Popen[Any]):
-    """It shares a process group with all that it starts, and with a watcher that ends the group.
+class Child:
+    """A `Popen` that shares a process group with all that it starts, and with a watcher that ends
+    the group.
 
     Use it in a `with` block, which kills whatever is left.
     """
@@ -32,10 +33,16 @@ class Child(subprocess.Popen[Any]):
         )
         _watchers.add(self._watcher)
         try:
-            super().__init__(command, process_group=self._watcher.pid, **options)
+            self.process = subprocess.Popen(command, process_group=self._watcher.pid, **options)
         except BaseException:
             self._watcher.communicate()
             raise
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.process, name)
+
+    def __enter__(self) -> Child:
+        return self
 
     def kill(self) -> None:
         if self._watcher in _watchers:  # until it is waited for, its number is no one else's
@@ -46,7 +53,7 @@ class Child(subprocess.Popen[Any]):
         self.kill()
         _watchers.discard(self._watcher)
         with contextlib.suppress(BrokenPipeError), self._watcher:
-            super().__exit__(*error)
+            self.process.__exit__(*error)
 
 
 def end_with_parent() -> None:

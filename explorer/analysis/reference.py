@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from explorer import recursion
 from explorer.analysis.calls import Call
 from explorer.analysis.closeness import gap, tolerance_for
 from explorer.graph import Value
@@ -39,6 +40,7 @@ class Reference:
     advanced: tuple[str, ...]  # likewise, but of the things that its own calls change
 
 
+@recursion.with_room
 def reference(recording: Recording, call: Call, given: Mapping[str, Any]) -> Reference:
     """State that the program has moved on is given to the copy, if the model's has not moved."""
     origin, inputs = recording.origin, recording.graph.inputs

@@ -67,7 +67,7 @@ def tool(name: str) -> str:
 
 def _feed(child: Child, text: str) -> None:
     """From a thread, since a tool that hangs before it has read everything would block us."""
-    stream, child.stdin = child.stdin, None
+    stream, child.process.stdin = child.stdin, None
     assert stream is not None
 
     def write() -> None:

@@ -7,6 +7,10 @@ kernel runs on the worker's own thread, and can set it back.
 from __future__ import annotations
 
 import platform
+import sys
+import zlib
+from dataclasses import replace
+from pathlib import Path
 
 from explorer.compiler import targets
 from explorer.compiler.binaries import compile_mlir
@@ -82,9 +86,22 @@ module @keep_subnormals {
 
 
 def module() -> bytes:
-    """It does its work as it is loaded."""
-    reset = _RESET_X86 if platform.machine() in ("x86_64", "AMD64") else _RESET
-    return compile_mlir(_MODULE.replace("RESET", reset), targets.cpu(), optimize=False).vmfb
+    """It does its work as it is loaded. One for x86-64 is shipped, so that a saved program needs
+    no compile. To write that anew, run this file."""
+    source, path = _source_and_path()
+    if path.is_file():
+        return path.read_bytes()
+    cpu = targets.cpu()
+    generic = replace(cpu, flags=tuple(flag.replace("=host", "=generic") for flag in cpu.flags))
+    return compile_mlir(source, generic, optimize=False).vmfb
+
+
+def _source_and_path() -> tuple[str, Path]:
+    """The name holds a checksum of the source, so a binary of older source is not used."""
+    machine = platform.machine()
+    source = _MODULE.replace("RESET", _RESET_X86 if machine in ("x86_64", "AMD64") else _RESET)
+    name = f"subnormals-{sys.platform}-{machine}-{zlib.crc32(source.encode()):08x}.vmfb"
+    return source, Path(__file__).with_name(name)
 
 
 def keep(session: Session) -> None:
@@ -92,3 +109,7 @@ def keep(session: Session) -> None:
     loaded = session.register(context, module())
     if session.invoke(context, session.lookup(loaded, "has_failed"), []) != [0]:
         raise RuntimeError("some of them did not answer")
+
+
+if __name__ == "__main__":
+    _source_and_path()[1].write_bytes(module())
