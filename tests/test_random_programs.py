@@ -1,5 +1,5 @@
 import pytest
-from random_programs import KINDS, outcome_of
+from random_programs import KINDS, check_lazy, outcome_of
 
 
 @pytest.mark.filterwarnings("ignore::explorer.errors.FallbackWarning")
@@ -9,3 +9,9 @@ from random_programs import KINDS, outcome_of
 def test_a_random_program_agrees_with_eager(seed, device):
     outcome, details = outcome_of(f"{device} {seed}")
     assert outcome != "wrong", details
+
+
+@pytest.mark.filterwarnings("ignore::explorer.errors.FallbackWarning")
+def test_no_integer_is_divided_by_the_padding_of_a_vector():
+    """In this program IREE keeps the divisor of a `% 2` in a buffer, and reads past its end."""
+    check_lazy(10161, "cpu")

@@ -258,6 +258,32 @@ def _elementwise(name: str) -> Primitive:
     return Primitive(name, print_call)
 
 
+def _integer_division(op: Op, operands: Operands) -> list[str]:
+    """A divisor of 0 or -1, on which the hardware can trap, counts as 1. That is decided in the
+    division's own body, since IREE also divides by the zeros that it pads a vector with."""
+    (dividend, tensor), (divisor, _) = _tensors(op, operands)
+    type = op.results[0].type
+    element, axes = syntax.signless(type.dtype), ", ".join(f"d{d}" for d in range(len(type.shape)))
+    maps = ", ".join([f"affine_map<({axes}) -> ({axes})>"] * 3)
+    loops = ", ".join(['"parallel"'] * len(type.shape))
+    lines = [
+        f"%one = arith.constant 1 : {element}",
+        f"%next = arith.addi %divisor, %one : {element}",
+        f"%traps = arith.cmpi ule, %next, %one : {element}",
+        f"%safe = arith.select %traps, %one, %divisor : {element}",
+        f"%quotient = arith.divsi %dividend, %safe : {element}",
+    ]
+    body = " ".join(f"{line} {operands.location}" for line in lines)
+    (id,) = operands.define(
+        f"linalg.generic {{indexing_maps = [{maps}], iterator_types = [{loops}]}} "
+        f"ins({dividend}, {divisor} : {tensor}, {tensor}) "
+        f"outs({_empty(type, operands)} : {tensor}) {{ "
+        f"^bb0(%dividend: {element}, %divisor: {element}, %unused: {element}): {body} "
+        f"linalg.yield %quotient : {element} }} -> {tensor}"
+    )
+    return [operands.from_builtin(id, type)]
+
+
 def _bitcast(op: Op, operands: Operands) -> list[str]:
     ((source, source_type),), type = _tensors(op, operands), op.results[0].type
     (id,) = operands.define(
@@ -270,7 +296,7 @@ def float_comparison(predicate: str) -> Primitive:
     return _elementwise(f"arith.cmpf {predicate},")
 
 
-INTEGER_DIVISION = _elementwise("arith.divsi")
+INTEGER_DIVISION = Primitive("arith.divsi", _integer_division)
 FLOAT_REMAINDER = _elementwise("arith.remf")
 POWER = _elementwise("math.powf")
 SHIFT_LEFT = _elementwise("arith.shli")

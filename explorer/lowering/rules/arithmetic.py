@@ -217,11 +217,9 @@ def _reciprocal(x: Tensor) -> Tensor:
 
 
 def _truncated_quotient(a: Tensor, b: Tensor) -> Tensor:
-    """For integers. The hardware would trap on a divisor of 0, and on the lowest value over -1."""
+    """For integers."""
     check(b == 0, InvalidValueError, "ZeroDivisionError: integer division or modulo by zero")
-    divisor = torch.where((b == 0) | (b == -1), 1, b)
-    quotient = _elementwise(INTEGER_DIVISION, a, divisor)
-    return torch.where(b == -1, -a, quotient)
+    return torch.where(b == -1, -a, _elementwise(INTEGER_DIVISION, a, b))
 
 
 def _rounds_the_other_way(rest: Tensor, divisor: Tensor) -> Tensor:
