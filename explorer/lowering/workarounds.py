@@ -36,6 +36,7 @@ def with_workarounds(graph: Graph, device: str) -> Graph:
     graph = _disguised(graph, _constant_terms(graph), _plus_hidden_zero)
     graph = _disguised(graph, _constant_slices(graph), _copied)
     graph = _disguised(graph, crossed_reads(graph, _REDUCING), _fenced)
+    graph = _disguised(graph, _strided_slices(graph), _fenced)
     graph = _disguised(graph, _shared_destinations(graph), _copied)
     graph = _disguised(graph, _copies_beside_sources(graph), _fenced)
     graph = _disguised(graph, _shared_beginnings(graph), _copied)
@@ -80,6 +81,21 @@ def _surely_varies(op: Op, varying: set[Value]) -> bool:
     if len(operands) == 1:
         return operands[0] in varying
     return any(x in varying and x.type.dtype.is_floating_point for x in operands)
+
+
+def _strided_slices(graph: Graph) -> Iterator[Use]:
+    """IREE copies cheap ops, such as a widening, into each kernel that uses them. If that reads a
+    slice with a step, only as many elements are computed as the slice has."""
+    cheap: set[Value] = set()
+    for op in graph.ops:
+        if op.target is aten.slice.Tensor and op.args[4:] not in ((), (1,)) and op.args[0] in cheap:
+            yield op, 0
+        elif op.target not in (*_REDUCING, FENCE, aten.constant_pad_nd.default, aten.cat.default):
+            sizes = [x.type.dtype.itemsize for x in op.operands if x.type.numel != 1]
+            for result in op.results:
+                is_wider = result.type.dtype.itemsize > min(sizes, default=0)
+                if result.type.numel != 1 and (is_wider or not cheap.isdisjoint(op.operands)):
+                    cheap.add(result)
 
 
 def _shared_destinations(graph: Graph) -> Iterator[Use]:

@@ -242,3 +242,12 @@ def test_the_columns_of_a_converted_square_wait_for_all_its_rows(device, size):
     for _ in range(3):  # a race can read what an earlier run has left
         x, y = x.flip(0) + 1, y.flip(0) * 2
         torch.testing.assert_close(program(x, y), columns(x, y))
+
+
+def test_a_strided_slice_of_a_widened_or_counted_tensor(device):
+    def slices(small, half):
+        counted = (torch.arange(11) * 3)[1::3] + small[:4]
+        return (small.long() + 1)[::2].abs(), (half.float() * 2)[:, 1::2].sin(), counted
+
+    small, half = torch.arange(1, 12, dtype=torch.int32), torch.randn(3, 10).half()
+    assert_like_eager(slices, small, half, device=device)
