@@ -30,7 +30,8 @@ def stretched(entry, call, draw):
             for x in filter(_is_dense_float, tree_leaves(call))
         )
         if new != old and max(counts) <= _MOST_ELEMENTS:
-            return old, tree_map(lambda x, new=new: _stretch(x, old, new), call)
+            call = tree_map(lambda x, new=new: _stretch(x, old, new), call)
+            return old, tree_map(_untied, call) if "sort" in entry.full_name else call
     return None
 
 
@@ -45,6 +46,11 @@ def _stretch(x, old, new):
     for dim in dims:
         x = x.index_select(dim, torch.arange(new) % old)
     return x * torch.empty_like(x).uniform_(0.8, 1)
+
+
+def _untied(x):
+    """Shrinking leaves zeros equal, and an unstable sort promises no order among equals."""
+    return x.where(x != 0, torch.rand_like(x)) if _is_dense_float(x) else x
 
 
 def _dims(x, size):
