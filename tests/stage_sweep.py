@@ -14,7 +14,7 @@ from stage_models import elementwise_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import explorer
-from explorer.analysis import cost
+from explorer.analysis.kernels import cost
 
 MATMULS = ("aten.convolution", "aten.addmm", "aten.mm", "aten.bmm")
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"

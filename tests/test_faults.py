@@ -109,7 +109,7 @@ def test_a_hung_compiler_runs_out_of_time(compiler, tmp_path, monkeypatch):
 KILLED_WHILE_BUSY = """
 import os, sys, threading, time, torch, explorer
 from explorer.compiler import binaries, process
-from explorer.drawing.graphviz import Graphviz
+from explorer.drawing.layout.graphviz import Graphviz
 
 binaries.command = lambda flags: sys.argv[1:]
 server = process.Server(["sh", "-c", "sleep 600"])

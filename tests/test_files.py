@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import explorer
-from explorer.analysis.plots import Plot
+from explorer.analysis.performance.charts import Plot
 from explorer.command import main
 from explorer.files import write_whole
 

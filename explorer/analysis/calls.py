@@ -15,9 +15,9 @@ from explorer.execution.plan import Plan
 from explorer.execution.run import Run, bind_sizes, evaluate
 from explorer.graph import Graph, Op, Sizes, Value, is_symbolic, leaves
 from explorer.recording import host, torch_private
-from explorer.recording.python_op import PythonCall
 from explorer.recording.state import Snapshot
 from explorer.recording.structure import by_path
+from explorer.recording.tracing.python_op import PythonCall
 from explorer.runtime.buffers import Buffer
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from explorer.compiler.text_diff import hunks, matched
 from explorer.graph import Graph, Op, Value, map_leaves
-from explorer.recording import schemas
+from explorer.recording.shapes import schemas
 from explorer.recording.torch_private import OpOverload
 
 

@@ -13,7 +13,7 @@ from explorer.graph import Dim, Graph, Value
 from explorer.graph.names import closest, dotted
 from explorer.graph.text import graph_text, printable
 from explorer.lowering import printer
-from explorer.recording.trace import Recording, record
+from explorer.recording.tracing.trace import Recording, record
 
 if TYPE_CHECKING:
     from explorer.api.program import Program

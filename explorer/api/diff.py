@@ -7,9 +7,9 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from explorer.analysis.dataflow import short_name
 from explorer.analysis.graph_diff import Change, diff_graphs
-from explorer.analysis.profile import Profile
+from explorer.analysis.ir.dataflow import short_name
+from explorer.analysis.performance.profile import Profile
 from explorer.analysis.tables import Table, Tabular, amount, plural
 from explorer.api.computation import Computation
 from explorer.api.program import Program

@@ -8,9 +8,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from explorer.analysis import changes, edits
-from explorer.analysis.changes import History, Step
-from explorer.analysis.units import Build, Unit
+from explorer.analysis.ir import edits
+from explorer.analysis.ir.segment_ir import Build, Unit
+from explorer.analysis.numerics import changes
+from explorer.analysis.numerics.changes import History, Step
 from explorer.api.computation import Computation
 from explorer.api.stage import Stage
 from explorer.api.stages import Stages, stage_names

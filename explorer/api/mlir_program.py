@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from explorer.analysis import edits
-from explorer.analysis.closeness import tolerance_for
-from explorer.analysis.dispatches import Dispatches
-from explorer.analysis.units import Unit
-from explorer.analysis.verify import Verification
+from explorer.analysis.ir import edits
+from explorer.analysis.ir.segment_ir import Unit
+from explorer.analysis.kernels.dispatches import Dispatches
+from explorer.analysis.numerics.closeness import tolerance_for
+from explorer.analysis.numerics.verify import Verification
 from explorer.api.stage import Stage
 from explorer.api.stages import Stages, stage_names
 from explorer.compiler import signatures, upstream

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from explorer.analysis.units import Build, Unit
+from explorer.analysis.ir.segment_ir import Build, Unit
 from explorer.api.mlir_program import MlirProgram
 from explorer.api.stage import Stage
 from explorer.compiler import pipelines, signatures

@@ -13,12 +13,12 @@ import torch
 
 from explorer import forks
 from explorer.analysis.calls import Call
-from explorer.analysis.dispatches import Dispatches
-from explorer.analysis.profile import Profile
-from explorer.analysis.reference import reference
+from explorer.analysis.kernels.dispatches import Dispatches
+from explorer.analysis.numerics.reference import reference
+from explorer.analysis.numerics.verify import Side, Verification, compared
+from explorer.analysis.performance.profile import Profile
+from explorer.analysis.performance.timing import measure
 from explorer.analysis.tables import plural
-from explorer.analysis.timing import measure
-from explorer.analysis.verify import Side, Verification, compared
 from explorer.api.computation import Computation, debug_string
 from explorer.api.inspection import Inspection
 from explorer.api.stages import Stages
@@ -29,10 +29,11 @@ from explorer.execution.planner import make_plan, warn_of_fallbacks
 from explorer.execution.run import Run
 from explorer.graph import Graph, Kind, TensorType
 from explorer.lowering.kernels import Kernels
-from explorer.recording import arguments, host, memory, torch_private
-from explorer.recording.call import active_tracer
-from explorer.recording.tensor import LazyTensor
-from explorer.recording.tracer import real_values
+from explorer.recording import host, memory, torch_private
+from explorer.recording.ops.tensor import LazyTensor
+from explorer.recording.tracing import arguments
+from explorer.recording.tracing.call import active_tracer
+from explorer.recording.tracing.tracer import real_values
 from explorer.runtime.buffers import Buffer, as_buffers
 from explorer.runtime.devices import Device, open_device
 

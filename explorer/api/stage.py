@@ -8,14 +8,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from explorer.analysis import dataflow, edits, links, pages, stage_passes
-from explorer.analysis.dispatches import Dispatch
-from explorer.analysis.excerpts import Excerpt, excerpt_of
-from explorer.analysis.machine_code import add_machine_code
-from explorer.analysis.pages import Page, StageOp
-from explorer.analysis.stage_passes import Passes
+from explorer.analysis.ir import dataflow, edits, links, stage_passes, stage_text
+from explorer.analysis.ir.excerpts import Excerpt, excerpt_of
+from explorer.analysis.ir.machine_code import add_machine_code
+from explorer.analysis.ir.segment_ir import Build, Unit
+from explorer.analysis.ir.stage_passes import Passes
+from explorer.analysis.ir.stage_text import Page, StageOp
+from explorer.analysis.kernels.dispatches import Dispatch
 from explorer.analysis.tables import escaped, plural
-from explorer.analysis.units import Build, Unit
 from explorer.compiler import dumps, listing, pipelines
 from explorer.compiler.listing import Listing
 from explorer.compiler.passes import Pass
@@ -122,7 +122,7 @@ class Stage:
         if has_values or self._stages is None:
             return dataflow.graph_of(self._build, self._listings, self._page)
         earlier = self._stages["loops" if self._is_upstream else "flow"].graph
-        return replace(earlier, ops=pages.repointed(earlier.ops, self._page))
+        return replace(earlier, ops=stage_text.repointed(earlier.ops, self._page))
 
     def draw(self, **options: Any) -> Figure:
         """Takes the options of `Computation.draw`."""
@@ -235,24 +235,26 @@ class Stage:
 
     @functools.cached_property
     def _page(self) -> Page:
-        return self._laid_out(pages.add_mlir)
+        return self._laid_out(stage_text.add_mlir)
 
     @functools.cached_property
     def _lines(self) -> list[str]:
         """Linking each op to its origin takes far longer than the text alone."""
-        return (self._laid_out(pages.add_text) if self.language == "mlir" else self._page).lines
+        return (
+            self._laid_out(stage_text.add_text) if self.language == "mlir" else self._page
+        ).lines
 
     def _laid_out(self, add_mlir: Callable[[Page, Build, Unit, Listing], None]) -> Page:
         build = self._build
         if self.name == "aten":
-            return pages.of_graph(build.graph)
+            return stage_text.of_graph(build.graph)
         page, comment = Page(), {"llvm": ";", "asm": "#"}.get(self.language, "//")
         for part in build.parts:
             if not isinstance(part, Unit):
-                pages.add_host_ops(page, build, part, comment)
+                stage_text.add_host_ops(page, build, part, comment)
                 continue
             number = build.units.index(part)
-            page.lines += [pages.SEPARATOR.replace("//", comment)] * bool(number)
+            page.lines += [stage_text.SEPARATOR.replace("//", comment)] * bool(number)
             if self.language == "mlir":
                 add_mlir(page, build, part, self._listings[number])
             else:

@@ -6,9 +6,9 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from explorer.analysis.dispatches import Dispatches
+from explorer.analysis.ir.segment_ir import Build
+from explorer.analysis.kernels.dispatches import Dispatches
 from explorer.analysis.tables import Table, Tabular
-from explorer.analysis.units import Build
 from explorer.api.stage import Compile, Stage
 from explorer.errors import ExplorerError
 from explorer.runtime.devices import Device

@@ -6,9 +6,9 @@ nodes, `ribbon` lays them out with Graphviz, `fit` wraps and scales, and `svg` d
 
 from explorer.drawing.compose import FitWarning, draw
 from explorer.drawing.figure import Figure
-from explorer.drawing.measurements import OVERLAYS
-from explorer.drawing.overlays import Overlay
-from explorer.drawing.steps import Subject
+from explorer.drawing.overlay.measurements import OVERLAYS
+from explorer.drawing.overlay.painting import Overlay
+from explorer.drawing.structure.steps import Subject
 from explorer.drawing.themes import THEMES
 
 __all__ = ["OVERLAYS", "THEMES", "Figure", "FitWarning", "Overlay", "Subject", "draw"]

@@ -9,23 +9,23 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from explorer import recursion
-from explorer.drawing import text
-from explorer.drawing.detail import Chooser
-from explorer.drawing.diagram import Diagram, Node
-from explorer.drawing.dot import to_dot
 from explorer.drawing.figure import Figure
-from explorer.drawing.fit import Fitter, advice
-from explorer.drawing.folding import Folder
-from explorer.drawing.fusion import Fusion
-from explorer.drawing.graphviz import Graphviz
-from explorer.drawing.measurements import as_overlay
+from explorer.drawing.formats.dot import to_dot
+from explorer.drawing.formats.svg import Picture
+from explorer.drawing.layout import font_metrics
+from explorer.drawing.layout.fit import Fitter, advice
+from explorer.drawing.layout.graphviz import Graphviz
 from explorer.drawing.options import NoSuchModule, Options
-from explorer.drawing.outline import nest
-from explorer.drawing.overlays import Painter, handles_of
-from explorer.drawing.parts import find_parts
-from explorer.drawing.sketch import Detail, Sketcher
-from explorer.drawing.steps import Step, Subject, find_steps, focused
-from explorer.drawing.svg import Picture
+from explorer.drawing.overlay.fusion import Fusion
+from explorer.drawing.overlay.measurements import as_overlay
+from explorer.drawing.overlay.painting import Painter, handles_of
+from explorer.drawing.structure.detail import Chooser
+from explorer.drawing.structure.diagram import Diagram, Node
+from explorer.drawing.structure.folding import Folder
+from explorer.drawing.structure.outline import nest
+from explorer.drawing.structure.parts import find_parts
+from explorer.drawing.structure.sketch import Detail, Sketcher
+from explorer.drawing.structure.steps import Step, Subject, find_steps, focused
 from explorer.drawing.themes import THEMES
 from explorer.errors import ExplorerError
 from explorer.graph import Graph
@@ -58,7 +58,7 @@ def draw(subject: Graph | Subject, dispatches: Dispatches | None = None, /, **gi
         detail = drafts.chooser.choose(blemish, keeps_to_page=bool(fitter.page))
         diagram = drafts.diagram(detail)
         layout = fitter.best(diagram, detail.is_terse)
-    font, theme, page = text.SMALL * layout.scale, THEMES[options.theme], fitter.page
+    font, theme, page = font_metrics.SMALL * layout.scale, THEMES[options.theme], fitter.page
     remedy = advice(diagram, page, font) if page and font < page.least_font - 1e-6 else ""
     if remedy:
         warnings.warn(FitWarning(remedy), stacklevel=5)

@@ -12,7 +12,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from explorer.drawing.parts import Part
+from explorer.drawing.structure.parts import Part
 from explorer.errors import ExplorerError
 from explorer.files import write_whole
 

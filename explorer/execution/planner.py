@@ -22,7 +22,7 @@ from explorer.lowering.fan_in import with_fan_in_of
 from explorer.lowering.lower import Lowering
 from explorer.lowering.workarounds import with_workarounds
 from explorer.recording import memory, torch_private
-from explorer.recording.symbols import Symbols
+from explorer.recording.shapes.symbols import Symbols
 from explorer.runtime import loading
 from explorer.runtime.devices import Device
 

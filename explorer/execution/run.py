@@ -20,8 +20,8 @@ from explorer.graph import Graph, Kind, Op, Sizes, TensorType, Tier, Value, is_s
 from explorer.lowering.expansion import Check
 from explorer.lowering.printer import ENTRY_POINT
 from explorer.recording import host, memory, torch_private
-from explorer.recording.guards import GUARD
-from explorer.recording.python_op import PythonCall
+from explorer.recording.ops.guards import GUARD
+from explorer.recording.tracing.python_op import PythonCall
 from explorer.runtime.buffers import Buffer
 
 

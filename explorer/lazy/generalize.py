@@ -19,9 +19,9 @@ from explorer.graph import (
     map_arguments,
     map_leaves,
 )
-from explorer.recording import inference, schemas
 from explorer.recording.geometry import Geometry
-from explorer.recording.symbols import Symbols, fixed_symbol
+from explorer.recording.shapes import inference, schemas
+from explorer.recording.shapes.symbols import Symbols, fixed_symbol
 from explorer.recording.torch_private import OpOverload
 
 _SHAPE_PARAMETERS = ("size", "shape", "input_sizes")

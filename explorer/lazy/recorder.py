@@ -17,14 +17,15 @@ from explorer.lazy.executor import Executor, Failure
 from explorer.lazy.log import Log
 from explorer.lazy.reporting import Metrics
 from explorer.lazy.step import Step
-from explorer.recording import schemas, torch_private
+from explorer.recording import torch_private
 from explorer.recording.geometry import Geometry
-from explorer.recording.pending import Node, Pending, evaluate, nodes_behind
+from explorer.recording.ops.pending import Node, Pending, evaluate, nodes_behind
+from explorer.recording.ops.recorder import Arguments, Keywords, Recorder, without_placement
+from explorer.recording.ops.storage import Storage
+from explorer.recording.ops.tensor import storage_of
 from explorer.recording.provenance import Provenance
-from explorer.recording.recorder import Arguments, Keywords, Recorder, without_placement
-from explorer.recording.storage import Storage
-from explorer.recording.tensor import storage_of
-from explorer.recording.tracer import real_values
+from explorer.recording.shapes import schemas
+from explorer.recording.tracing.tracer import real_values
 from explorer.runtime.buffers import Buffer
 from explorer.settings import limit
 

@@ -14,8 +14,10 @@ from explorer import recursion
 from explorer.errors import ExplorerError
 from explorer.graph.names import join_path
 from explorer.lazy.recorder import DeviceRecorder
-from explorer.recording import dense, rewrites, schemas, torch_private
-from explorer.recording.tensor import LazyTensor, storage_of
+from explorer.recording import torch_private
+from explorer.recording.ops import rewrites
+from explorer.recording.ops.tensor import LazyTensor, storage_of
+from explorer.recording.shapes import dense, schemas
 
 aten: Any = torch.ops.aten
 

@@ -11,10 +11,10 @@ from explorer.graph import Value
 from explorer.graph.names import unique
 from explorer.graph.text import printable
 from explorer.lazy.reporting import is_verbose, report
-from explorer.recording.pending import Extraction, Label, Node, Pending
-from explorer.recording.storage import Storage
+from explorer.recording.ops.pending import Extraction, Label, Node, Pending
+from explorer.recording.ops.storage import Storage
 from explorer.recording.structure import take_apart
-from explorer.recording.trace import Recording
+from explorer.recording.tracing.trace import Recording
 from explorer.runtime.devices import Device
 
 

@@ -12,7 +12,7 @@ import torch
 
 from explorer.graph import Graph, Op, Value
 from explorer.lowering.primitives import FENCE, REDUCE, RESHAPE, Primitive
-from explorer.recording import schemas
+from explorer.recording.shapes import schemas
 
 aten: Any = torch.ops.aten
 

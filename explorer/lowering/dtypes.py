@@ -14,8 +14,9 @@ import torch
 
 from explorer.graph import Op, Value
 from explorer.lowering.expansion import result_types
-from explorer.recording import schemas, torch_private
+from explorer.recording import torch_private
 from explorer.recording.geometry import SYMBOLIC_NUMBERS
+from explorer.recording.shapes import schemas
 
 aten: Any = torch.ops.aten
 

@@ -15,9 +15,9 @@ from explorer.graph import Graph, Kind, Op, TensorType, Value, leaves, map_argum
 from explorer.lowering.tiled_product import Registers
 from explorer.recording import host, torch_private
 from explorer.recording.geometry import Geometry, plain_number
-from explorer.recording.pending import Extraction, Pending, nodes_behind
-from explorer.recording.recorder import Arguments, Capturing, Keywords, Recorder
-from explorer.recording.symbols import Symbols
+from explorer.recording.ops.pending import Extraction, Pending, nodes_behind
+from explorer.recording.ops.recorder import Arguments, Capturing, Keywords, Recorder
+from explorer.recording.shapes.symbols import Symbols
 
 aten: Any = torch.ops.aten
 

@@ -14,7 +14,7 @@ from explorer.errors import CompileError, ExplorerError
 from explorer.graph import Op, TensorType, Value
 from explorer.lowering import syntax
 from explorer.lowering.operands import Operands
-from explorer.recording import schemas
+from explorer.recording.shapes import schemas
 
 _NEW_TENSORS = ("tensor.empty", "linalg.fill")
 _WRITE_NOTHING = (

@@ -10,7 +10,8 @@ from explorer.errors import ExplorerError
 from explorer.graph import Op
 from explorer.lowering.kernel_function import KernelFunction, functions_in
 from explorer.lowering.mlir_files import plain, read_mlir
-from explorer.recording import schemas, torch_private
+from explorer.recording import torch_private
+from explorer.recording.shapes import schemas
 
 Kernel = tuple[KernelFunction, ...] | Callable[..., Any]
 

@@ -11,7 +11,7 @@ import torch
 from explorer.graph import Op
 from explorer.lowering.dtypes import widened
 from explorer.lowering.expansion import result_types
-from explorer.recording import schemas
+from explorer.recording.shapes import schemas
 
 aten: Any = torch.ops.aten
 

@@ -16,7 +16,7 @@ from explorer.lowering import dtypes, printer, rules
 from explorer.lowering.expansion import CannotLower, Hardware, expand
 from explorer.lowering.operands import is_printable_size
 from explorer.recording import torch_private
-from explorer.recording.symbols import Symbols, fixed_symbol
+from explorer.recording.shapes.symbols import Symbols, fixed_symbol
 
 _DEEPEST_EXPANSION = 40
 _LARGEST_EXPANSION = 3000

@@ -21,7 +21,7 @@ from explorer.lowering.kernel_function import KernelFunction
 from explorer.lowering.operands import Operand, Operands
 from explorer.lowering.primitives import Primitive, fenced
 from explorer.lowering.tiled_product import TiledProduct
-from explorer.recording import schemas
+from explorer.recording.shapes import schemas
 from explorer.recording.torch_private import OpOverload
 
 ENTRY_POINT = "graph"

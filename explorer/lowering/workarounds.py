@@ -13,7 +13,7 @@ from explorer.graph import Graph, Op, TensorType, Value
 from explorer.lowering.crossed_reads import crossed_reads
 from explorer.lowering.kernel_function import KernelFunction
 from explorer.lowering.primitives import DEPTHWISE, FENCE, HIDDEN, REDUCE, SCATTER_ROWS
-from explorer.recording import schemas
+from explorer.recording.shapes import schemas
 
 aten: Any = torch.ops.aten
 

@@ -14,8 +14,8 @@ import torch
 from explorer.errors import ExplorerError
 from explorer.graph import TensorType
 from explorer.lowering.syntax import DTYPES, ELEMENT_TYPES
-from explorer.recording.arguments import as_tensor, is_array
-from explorer.recording.tracer import real_values
+from explorer.recording.tracing.arguments import as_tensor, is_array
+from explorer.recording.tracing.tracer import real_values
 from explorer.runtime.buffers import Buffer
 
 # The letters of the VM's calling convention. A reference is most often a tensor.

@@ -19,7 +19,7 @@ from explorer.errors import DeviceError, ExplorerError
 from explorer.runtime import call_log, hardware, openmp
 from explorer.runtime.buffers import Buffer
 from explorer.runtime.devices import Device
-from explorer.runtime.patience import Patience
+from explorer.runtime.interrupts import Patience
 from explorer.runtime.session import Session, vm_instance
 
 _WORTH_ALL_CORES_SECONDS = 0.002  # winning them takes up to a tenth of that

@@ -12,10 +12,10 @@ import torch
 from explorer.errors import ExplorerError
 from explorer.graph import TensorType, resolve
 from explorer.graph.types import dtype_label
-from explorer.recording import arguments
-from explorer.recording.arguments import Dynamic
 from explorer.recording.structure import Container, Slot, by_path, put_together, take_apart
-from explorer.recording.trace import Recording
+from explorer.recording.tracing import arguments
+from explorer.recording.tracing.arguments import Dynamic
+from explorer.recording.tracing.trace import Recording
 
 DTYPES = ("float32", "float16", "bfloat16", "float64", "int64", "int32", "int8", "uint8", "bool")
 _MOST_ELEMENTS = 2**28  # a slip of the finger should not use up the kernel's memory

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
 
-from explorer.analysis import links
+from explorer.analysis.ir import links
 from explorer.errors import ExplorerError
 from explorer.graph import Graph, Op, Source
 from explorer.graph.names import closest

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from explorer.analysis.verify import Verification
+from explorer.analysis.numerics.verify import Verification
 from explorer.api.computation import Computation
 from explorer.api.program import Program
 from explorer.api.stage import PURPOSES
@@ -25,9 +25,9 @@ from explorer.graph import Frame, Graph, Op, Tier, Value
 from explorer.graph.text import graph_text
 from explorer.lowering import printer
 from explorer.recording import provenance
-from explorer.recording.arguments import as_tensor
 from explorer.recording.state import Snapshot, holders, private_copy
-from explorer.recording.trace import Recording, record
+from explorer.recording.tracing.arguments import as_tensor
+from explorer.recording.tracing.trace import Recording, record
 from explorer.runtime.devices import open_device
 from explorer.widgets.calls import Call, made_up_call
 from explorer.widgets.jobs import Jobs

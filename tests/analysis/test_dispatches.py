@@ -7,7 +7,7 @@ from stage_sweep import MATMULS, check_links, counted_by_pytorch
 from torch import nn
 
 import explorer
-from explorer.analysis import cost
+from explorer.analysis.kernels import cost
 
 
 def test_a_fused_dispatch_has_all_its_sources_and_no_others(device):

@@ -8,7 +8,7 @@ from stage_models import Net, elementwise_kernel, image, line_of, net_program
 from torch import nn
 
 import explorer
-from explorer.analysis.closeness import gap, tolerance_for
+from explorer.analysis.numerics.closeness import gap, tolerance_for
 
 SINE = elementwise_kernel("%y = math.sin %x : f32")  # close to tanh near 0
 

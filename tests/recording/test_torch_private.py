@@ -6,7 +6,7 @@ import torch
 from explorer.graph import Source
 from explorer.recording import torch_private as private
 from explorer.recording.geometry import Geometry
-from explorer.recording.symbols import Symbols
+from explorer.recording.shapes.symbols import Symbols
 
 aten = torch.ops.aten
 LAYOUT = Geometry((2, 3), (1, 2), 1, torch.float16)

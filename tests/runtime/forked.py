@@ -13,7 +13,7 @@ import explorer
 from explorer import lazy
 from explorer.compiler import binaries
 from explorer.lazy import backend
-from explorer.recording import inference
+from explorer.recording.shapes import inference
 from explorer.runtime import devices
 
 STUCK_SECONDS = 120

@@ -17,7 +17,7 @@ from explorer.api.computation import Computation
 from explorer.errors import ExplorerError
 from explorer.graph import Source
 from explorer.graph.text import printable
-from explorer.recording.python_op import python_op
+from explorer.recording.tracing.python_op import python_op
 
 Blob = str | bytes
 _BYTES_PER_LINE = 16

@@ -12,7 +12,7 @@ from explorer.api.backends.nodes import Flattening
 from explorer.errors import ExplorerError, GuardError
 from explorer.execution.run import evaluate
 from explorer.graph import Kind, TensorType, resolve
-from explorer.recording.trace import Recording
+from explorer.recording.tracing.trace import Recording
 
 
 class Method:

@@ -11,9 +11,10 @@ import torch
 
 from explorer.errors import ExplorerError
 from explorer.graph import Op, Source, TensorType, Value, is_symbolic, leaves
-from explorer.recording import schemas, torch_private
+from explorer.recording import torch_private
 from explorer.recording.host import Blank, Stream
-from explorer.recording.trace import Recording
+from explorer.recording.shapes import schemas
+from explorer.recording.tracing.trace import Recording
 
 _SIZE_ARITHMETIC = {
     "Add": "aten::add",

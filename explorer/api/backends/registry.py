@@ -14,8 +14,8 @@ from explorer.api.backends.method import Method
 from explorer.api.backends.nodes import DebugHandles
 from explorer.errors import ExplorerError
 from explorer.graph.names import did_you_mean
-from explorer.recording.arguments import is_array
-from explorer.recording.trace import record
+from explorer.recording.tracing.arguments import is_array
+from explorer.recording.tracing.trace import record
 
 _SPEC = '{"forward": {"example_inputs": (x, y)}}'
 

@@ -20,8 +20,8 @@ from explorer.errors import ExplorerError
 from explorer.graph import Frame, Scope, Source
 from explorer.graph.names import join_path
 from explorer.recording import torch_private
-from explorer.recording.call import active_tracer
 from explorer.recording.provenance import cell_name
+from explorer.recording.tracing.call import active_tracer
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _SCRIPTED_PLACE = re.compile(r'File "(.*)", line (\d+)')

@@ -22,10 +22,10 @@ from explorer.graph.types import dtype_label
 from explorer.lowering.expansion import Check
 from explorer.recording import torch_private
 from explorer.recording.geometry import Geometry
-from explorer.recording.guards import GUARD
 from explorer.recording.host import Blank, Stream
-from explorer.recording.schemas import OnCopies
-from explorer.recording.seeds import GET_STATE, SET_STATE
+from explorer.recording.ops.guards import GUARD
+from explorer.recording.shapes.schemas import OnCopies
+from explorer.recording.tracing.seeds import GET_STATE, SET_STATE
 from explorer.runtime.stored import dtype_named
 
 _BUILTINS = {builtin.name: builtin for builtin in (GUARD, GET_STATE, SET_STATE)}

@@ -18,8 +18,8 @@ from explorer.errors import CompileError, DeviceError, ExplorerError
 from explorer.execution.plan import CompiledSegment, HostSegment, Options, Plan, Segment
 from explorer.graph import Condition, Graph, Tier
 from explorer.recording import torch_private
-from explorer.recording.trace import Recording
-from explorer.recording.updates import Updates
+from explorer.recording.tracing.trace import Recording
+from explorer.recording.tracing.updates import Updates
 from explorer.runtime import hardware, loading, stored
 from explorer.runtime.devices import Device, open_device
 

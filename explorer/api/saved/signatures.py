@@ -13,8 +13,8 @@ from explorer.api.saved import classes, constants
 from explorer.api.saved.constants import Unsavable
 from explorer.errors import ExplorerError
 from explorer.graph import Graph, Source
-from explorer.recording.arguments import Signature
 from explorer.recording.structure import Container, Slot
+from explorer.recording.tracing.arguments import Signature
 
 
 class _SavedSignature(Signature):

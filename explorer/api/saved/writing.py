@@ -18,7 +18,7 @@ from explorer.execution.plan import CompiledSegment, HostSegment, Plan
 from explorer.graph import Graph
 from explorer.graph.names import unique
 from explorer.recording import torch_private
-from explorer.recording.trace import Recording
+from explorer.recording.tracing.trace import Recording
 from explorer.runtime import stored
 from explorer.runtime.isolated import IsolatedModule
 

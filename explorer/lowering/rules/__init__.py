@@ -22,7 +22,8 @@ from explorer.lowering.rules import (
     sampling,
 )
 from explorer.lowering.rules.registry import RULES, aten
-from explorer.recording import host, schemas, torch_private
+from explorer.recording import host, torch_private
+from explorer.recording.shapes import schemas
 
 __all__ = [
     "arithmetic",

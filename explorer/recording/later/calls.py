@@ -9,17 +9,17 @@ from typing import Any
 import numpy
 import torch
 
-from explorer.recording.call import Outcome, tracing
 from explorer.recording.geometry import Geometry
-from explorer.recording.guards import GUARD
 from explorer.recording.later.lockstep import Lockstep, values_among
 from explorer.recording.later.unknown import Observed, Unknown
-from explorer.recording.pending import Node, Pending
-from explorer.recording.stand_ins import StandIns
+from explorer.recording.ops.guards import GUARD
+from explorer.recording.ops.pending import Node, Pending
+from explorer.recording.ops.tensor import LazyTensor, storage_of
 from explorer.recording.state import Change, Snapshot, holders
 from explorer.recording.state.snapshot import MISSING, assign
-from explorer.recording.tensor import LazyTensor, storage_of
-from explorer.recording.tracer import Input, Tracer
+from explorer.recording.tracing.call import Outcome, tracing
+from explorer.recording.tracing.stand_ins import StandIns
+from explorer.recording.tracing.tracer import Input, Tracer
 
 
 class Differs(Exception):

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from explorer.graph import Kind
-from explorer.recording.call import Outcome
 from explorer.recording.later.numbering import Numbering
-from explorer.recording.pending import Node, Pending
-from explorer.recording.stand_ins import StandIns
+from explorer.recording.ops.pending import Node, Pending
 from explorer.recording.structure import Container, by_path, description
-from explorer.recording.tracer import Input, Tracer
+from explorer.recording.tracing.call import Outcome
+from explorer.recording.tracing.stand_ins import StandIns
+from explorer.recording.tracing.tracer import Input, Tracer
 
 
 class Lockstep:

@@ -10,7 +10,7 @@ import torch
 
 from explorer.graph import Kind, TensorType, exact, is_symbolic, map_arguments, map_leaves
 from explorer.recording import host, torch_private
-from explorer.recording.pending import Node, Pending, nodes_behind
+from explorer.recording.ops.pending import Node, Pending, nodes_behind
 from explorer.recording.structure import by_path, description
 
 aten: Any = torch.ops.aten

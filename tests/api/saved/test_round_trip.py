@@ -21,8 +21,8 @@ import explorer
 from explorer import ExplorerError, GuardError
 from explorer.execution.plan import CompiledSegment, HostSegment, Options, Plan
 from explorer.graph import Frame, Graph, Op, Scope, Source
-from explorer.recording.arguments import Signature
-from explorer.recording.trace import Recording
+from explorer.recording.tracing.arguments import Signature
+from explorer.recording.tracing.trace import Recording
 
 FIRST_VERSION = Path(fixture_model.__file__).parent / "fixtures" / "version_1" / "program"
 

@@ -1,0 +1,1 @@
+"""The compiler's IR at each stage, linked to the recorded ops."""

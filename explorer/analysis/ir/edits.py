@@ -1,0 +1,104 @@
+"""Passes and hand edits on a stage's IR, which keep its links; and the compile that follows."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from explorer.analysis.ir.stage_text import SEPARATOR, Page
+from explorer.compiler import binaries, listing, pipelines
+from explorer.compiler.binaries import Binary, Rejected
+from explorer.compiler.listing import Entry, Listing, Mark
+from explorer.compiler.passes import Pass
+from explorer.compiler.phases import Compilation
+from explorer.compiler.pipelines import Module
+from explorer.compiler.text_diff import aligned, hunks
+from explorer.errors import CompileError, ExplorerError
+from explorer.graph import Graph
+from explorer.lowering.mlir_files import plain
+from explorer.lowering.printer import HANDLE_FILE
+
+
+def applied(modules: list[Module], steps: Sequence[str]) -> tuple[list[Module], list[Pass]]:
+    """The modules after all the steps, and those steps that changed something."""
+    found = []
+    texts = [_readable(module) for module in modules]
+    for step in steps:
+        modules = [pipelines.apply(module, step) for module in modules]
+        before, texts = texts, [_readable(module) for module in modules]
+        if changes := [(old, new) for old, new in zip(before, texts, strict=True) if old != new]:
+            found.append(Pass(step, changes))
+    return modules, found
+
+
+def edited(page: Page, originals: Sequence[Listing], text: str, upstream: bool) -> list[Module]:
+    """A module for each of the originals, from the text of them all."""
+    if not isinstance(text, str):
+        raise ExplorerError(f"edit() takes the stage's new text, not a {type(text).__name__}.")
+    lines = _with_constants(plain(text).split("\n"), page.lines)
+    cuts = [n for n, line in enumerate(lines) if line.strip() == SEPARATOR]
+    if len(cuts) + 1 != len(originals):
+        raise ExplorerError(
+            f"The program has {len(originals)} compiled segments and this text has "
+            f"{len(cuts) + 1}. Keep one `{SEPARATOR}` line between each two."
+        )
+    modules = []
+    for original, start, end in zip(originals, [0, *cuts], [*cuts, len(lines)], strict=True):
+        own = "\n".join([""] * start + lines[start:end])  # so that errors have the text's lines
+        module = pipelines.checked(own, "The edited text", upstream or original.upstream)
+        modules.append(Module(_relinked(Listing(*module), original), module.upstream))
+    return modules
+
+
+def resumed(
+    earlier: Compilation, phase: str, module: Module, graph: Graph
+) -> tuple[Compilation, Binary]:
+    """Compiles a module that stands in for what the `earlier` compile had after `phase`."""
+    if earlier.is_upstream and phase == "start" and (module.upstream or "memref<" in module.text):
+        phase = "linalg"  # IREE takes the first step, which is for tensors in its own syntax
+    module = pipelines.restated(module, earlier.is_upstream and phase != "start")
+    compilation = Compilation(module.text, earlier.flags_from(phase), earlier)
+    try:
+        return compilation, binaries.compile_with(module.text, compilation.flags)
+    except Rejected as rejection:
+        handles = map(int, re.findall(rf'{HANDLE_FILE}"?:(\d+):', rejection.diagnostics))
+        places = (f"\n{graph.ops[h].source.excerpt()}" for h in handles if h < len(graph.ops))
+        raise CompileError(f"The compiler rejects this IR: {rejection}{next(places, '')}") from None
+
+
+def _readable(module: Module) -> str:
+    text = listing.plain_text(*module)
+    return "\n".join(map(listing.elided, text.split("\n")))
+
+
+def _with_constants(lines: list[str], originals: Sequence[str]) -> list[str]:
+    """Puts back the big constants that the text was shown without."""
+    for left, right in hunks(aligned(list(map(listing.elided, originals)), lines)):
+        hidden = iter(x for i in left for x in listing.BIG_CONSTANT.findall(originals[i]))
+        for j in right:
+            while listing.ELIDED in lines[j]:
+                if (constant := next(hidden, None)) is None:
+                    raise ExplorerError(
+                        f"Line {j + 1} has an elided constant whose values are not known. Edit "
+                        "the text of to_string(elide=False)."
+                    )
+                lines[j] = lines[j].replace(listing.ELIDED, constant, 1)
+    return lines
+
+
+def _relinked(new: Listing, old: Listing) -> str:
+    """The new text, in which each op has the location of the one that it is or replaces."""
+    starts = {entry.line - 1: entry for entry in old.entries}
+    marks: dict[int, frozenset[Mark]] = {}
+    for left, right in hunks(aligned(old.lines, new.lines)):
+        for n, j in enumerate(right):
+            replaced = left[n : n + 1] if len(left) == len(right) else left
+            marks[j] = frozenset(x for i in replaced if i in starts for x in starts[i].marks)
+
+    def marks_for(entry: Entry) -> frozenset[Mark]:
+        is_inner = entry.parent is not None and entry.parent.name.startswith(("linalg.", "scf."))
+        return marks[entry.line - 1] or (
+            marks_for(entry.parent) if entry.parent and is_inner else frozenset()
+        )
+
+    return new.with_locations(marks_for)

@@ -1,0 +1,220 @@
+"""A stage's text, with the recorded ops behind each line."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from explorer.analysis.ir.segment_ir import Build, Unit
+from explorer.compiler import listing
+from explorer.compiler.listing import Entry, Listing, positions_in
+from explorer.execution.plan import HostSegment
+from explorer.graph import Graph, Op, Tier
+from explorer.graph.names import unique
+from explorer.graph.text import graph_text, printable
+from explorer.lowering import syntax
+
+SEPARATOR = "// -----"
+_EXECUTABLES = ("flow.executable", "stream.executable", "spirv.module")
+# Made once for all who need them, so their location is only that of the first.
+_SHARED = ("tensor.empty", "vm.const", "llvm.mlir.", "torch.constant.", "torch.prim.List")
+_AT_LOAD = ("util.initializer", "util.global", "vm.global", "vm.rodata", "hal.executable")
+_BOOKKEEPING = ("stream.", "hal.", "vm.", "util.", "builtin.", "func.", "llvm.func")
+
+
+@dataclass(frozen=True, eq=False, slots=True, repr=False)
+class StageOp(Op):
+    """An op of a stage. It may stand for several recorded ops, or for none."""
+
+    end_line: int = 0
+    handles: tuple[int, ...] = ()
+    kernel: str = ""  # that it is part of, or launches
+    parameters: tuple[str, ...] = ()  # the inputs that it takes directly
+
+    def __repr__(self) -> str:
+        origins = ", ".join(map(str, self.sources[:3])) + ", ..." * (len(self.sources) > 3)
+        return f"<Op {self.name} on line {self.line}{' from ' * bool(origins)}{origins}>"
+
+
+def stage_op(
+    graph: Graph, name: str, line: int, end_line: int, handles: Sequence[int], **more: Any
+) -> StageOp:
+    ops = [graph.ops[handle] for handle in handles]
+    tiers = {op.tier for op in ops}
+    return StageOp(
+        name,
+        more.pop("args", ()),
+        more.pop("results", ()),
+        handle=handles[0] if handles else -1,
+        sources=tuple(dict.fromkeys(source for op in ops for source in op.sources)),
+        tier=more.pop("tier", Tier.KERNEL if Tier.KERNEL in tiers else Tier.COMPILED),
+        line=line,
+        end_line=end_line,
+        handles=tuple(handles),
+        **more,
+    )
+
+
+@dataclass
+class Page:
+    lines: list[str] = field(default_factory=list)
+    ops: list[StageOp] = field(default_factory=list)  # an op comes before those inside it
+    kernels: dict[str, tuple[int, int]] = field(default_factory=dict)
+    entries: dict[Entry | Op, StageOp] = field(default_factory=dict)  # by MLIR op, or host op
+
+
+def of_graph(graph: Graph) -> Page:
+    text, lines = graph_text(graph)
+    ops = [
+        StageOp(
+            **{name: getattr(op, name) for name in Op.__dataclass_fields__ if name != "line"},
+            line=lines[op],
+            end_line=lines[op],
+            handles=(op.handle,),
+            parameters=tuple(graph.names[x] for x in op.operands if x in graph.names),
+        )
+        for op in graph.ops
+    ]
+    return Page(text.split("\n"), ops)
+
+
+def add_host_ops(page: Page, build: Build, segment: HostSegment, comment: str) -> None:
+    for op in segment.ops:
+        page.lines.append(f"{comment} on the host: {printable(op.name)}")
+        line = len(page.lines)
+        page.ops.append(stage_op(build.graph, op.name, line, line, [op.handle], tier=Tier.HOST))
+        page.entries[op] = page.ops[-1]
+
+
+def add_text(page: Page, build: Build, unit: Unit, text: Listing) -> None:
+    names = [build.names.get(value, "") for value in unit.graph.inputs]
+    page.lines += _with_names(text, text.function(unit.function), names)
+
+
+def add_mlir(page: Page, build: Build, unit: Unit, text: Listing) -> None:
+    """The text, and its ops."""
+    offset, function, prefix = len(page.lines), text.function(unit.function), build.prefix_of(unit)
+    add_text(page, build, unit, text)
+    arguments = dict(zip(_arguments(function), unit.graph.inputs, strict=False))
+    for entry, kernel, positions in _attributed(unit, text):
+        taken = [unit.parameter_marks.get(mark) for mark in entry.marks]
+        if entry is function:
+            taken = list(arguments.values())
+        elif function and entry.parent is function:
+            taken += [arguments.get(operand) for operand in entry.operation.operands]
+        first, last = entry.line + offset, entry.end_line + offset
+        op = stage_op(
+            build.graph,
+            entry.name,
+            first,
+            last,
+            unit.handles(positions),
+            kernel=kernel and prefix + kernel,
+            parameters=tuple(
+                dict.fromkeys(build.names[x] for x in taken if x and x in build.names)
+            ),
+        )
+        page.ops.append(page.entries.setdefault(entry, op))
+        if entry.name in _EXECUTABLES:
+            page.kernels[op.kernel] = (first, last)
+
+
+def repointed(ops: Sequence[Op], page: Page) -> tuple[Op, ...]:
+    """An earlier stage's ops, each with the lines that stand for it on this page."""
+    places: dict[Any, tuple[int, int]] = {}
+    for own in reversed(page.ops):
+        for key in (*own.handles, (own.kernel, own.handles)):
+            places[key] = (own.line, own.end_line)
+
+    def moved(op: Any) -> Op:
+        launch = places.get((op.kernel, op.handles))
+        line, end_line = launch or page.kernels.get(op.kernel) or places.get(op.handle, (0, 0))
+        return replace(op, line=line, end_line=end_line)
+
+    return tuple(map(moved, ops))
+
+
+def _attributed(unit: Unit, text: Listing) -> Iterator[tuple[Entry, str, set[int]]]:
+    """Each op, its kernel, and the positions of the lowered ops behind it."""
+    launches = unit.launches_in(text)
+    present = positions_in([mark for entry in text.entries for mark in entry.marks])
+
+    def with_dropped_twins(positions: set[int]) -> set[int]:
+        known = (unit.duplicates[x] for x in positions if x < len(unit.duplicates))
+        return positions.union(*(twins - present for twins in known))
+
+    for top in text.root.children:
+        exports = [x.symbol for x in top.children if x.name.endswith((".export", "spirv.func"))]
+        kernel = exports[0] if top.name in _EXECUTABLES and exports else ""
+        for entry in top.walk():
+            if kernel:
+                named = _named_by(entry)
+                if not named and entry.parent and entry.parent.name.startswith("linalg."):
+                    named = _named_by(entry.parent)  # a named op's body is made with no location
+                yield entry, kernel, unit.in_kernel(kernel, named)
+            elif entry in launches:
+                yield entry, launches[entry].kernel, set(launches[entry].positions)
+            elif _is_set_up(entry):
+                yield entry, "", set()
+            else:
+                yield entry, "", with_dropped_twins(_named_by(entry))
+
+
+def _is_set_up(entry: Entry | None) -> bool:
+    """Code that runs at load for all kernels has the location of any one of them."""
+    if entry is None:
+        return False
+    is_initializer = entry.name == "vm.func" and entry.symbol == "__init"
+    return is_initializer or entry.name.startswith(_AT_LOAD) or _is_set_up(entry.parent)
+
+
+def started_by(entry: Entry) -> list[Any]:
+    """If this is a fill that only gives reductions their first value: those reductions."""
+    results = entry.operation.results if entry.name == "linalg.fill" else ()
+    uses = [(use.owner.operation, use.operand_number) for result in results for use in result.uses]
+    is_start = all(x.name.startswith("linalg.") and n == len(x.operands) - 1 for x, n in uses)
+    return [user for user, _ in uses] if is_start else []
+
+
+def _named_by(entry: Entry) -> set[int]:
+    operation, own = entry.operation, positions_in(entry.marks)
+    is_scalar = entry.name == "arith.constant" and not hasattr(operation.result.type, "shape")
+    if (
+        is_scalar
+        or entry.name.startswith(_SHARED)
+        or entry.name.endswith(("executable", "module", "func"))
+    ):
+        return set()
+    if entry.name.startswith(_BOOKKEEPING):
+        return own if len(own) == 1 and not entry.children else set()
+    if started := started_by(entry):
+        return own.union(*(positions_in(listing.marks_of(x.location)) for x in started))
+    return own.union(*map(_named_by, entry.children))
+
+
+def _takes_inputs(function: Entry) -> bool:
+    """Whether it still takes one argument for each input."""
+    return function.name in ("func.func", "util.func") and function.has_body
+
+
+def _arguments(function: Entry | None) -> list[Any]:
+    if function is None or not _takes_inputs(function):
+        return []
+    return list(listing.body_of(function.operation).arguments)
+
+
+def _with_names(text: Listing, function: Entry | None, names: Sequence[str]) -> list[str]:
+    lines = list(text.lines)
+    if function and _takes_inputs(function) and any(names):
+        body = "\n".join(lines[function.line - 1 : function.end_line])
+        taken = dict.fromkeys(re.findall(r"%([\w.$]+)", body))
+        ids = {}
+        for index, name in enumerate(names):
+            if name:
+                taken[spelled := unique(syntax.identifier(name), taken)] = None
+                ids[f"%arg{index}"] = f"%{spelled}"
+        body = re.sub(r"%arg\d+", lambda use: ids.get(use[0], use[0]), body)
+        lines[function.line - 1 : function.end_line] = body.split("\n")
+    return lines

@@ -1,0 +1,1 @@
+"""The kernels that a program launches: what was fused, what it costs, what lies between."""

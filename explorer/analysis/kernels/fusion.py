@@ -1,0 +1,122 @@
+"""Which lowered ops went into which kernel launch.
+
+Locations alone mislead in three ways. An op that the compiler shares, such as the zero fill of
+two matmuls, keeps its first user's location. Of two ops that compute the same, one is dropped.
+And a pattern that is raised to one op, such as a softmax, keeps only its last op's location.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from explorer.analysis.kernels.cost import is_view
+from explorer.compiler import listing
+from explorer.compiler.listing import Mark, marks_of, positions_in
+from explorer.graph import Graph, Value, signature
+
+_SHARED = (
+    *("arith.constant", "tensor.empty", "linalg.fill", "linalg.index", "tensor.dim"),
+    *("tensor.expand_shape", "tensor.collapse_shape", "tensor.cast"),
+    *("iree_tensor_ext.", "flow.", "util."),
+)
+_RAISED = ("linalg.softmax", "iree_linalg_ext.")
+
+
+@dataclass(frozen=True)
+class Region:
+    """A dispatch just after fusion, before those with the same code are merged."""
+
+    marks: frozenset[Mark]
+    steps: tuple[set[int], ...]  # for each op in it, the positions that its location names
+    is_raised: bool
+
+    @classmethod
+    def of(cls, dispatch: Any) -> Region:
+        body = [
+            x
+            for x in listing.descendants(dispatch)
+            if not x.name.startswith(_SHARED) and x.parent.name != "linalg.fill"
+        ]
+        steps = tuple(positions_in(marks_of(x.location)) for x in body)
+        return cls(
+            marks_of(dispatch.location), steps, any(x.name.startswith(_RAISED) for x in body)
+        )
+
+    @property
+    def positions(self) -> set[int]:
+        return set().union(*self.steps) or positions_in(self.marks)
+
+
+def duplicates(graph: Graph) -> list[set[int]]:
+    """For each op, the positions of all that compute the same from the same values."""
+    first: dict[Value, Value] = {}
+    classes: dict[Any, set[int]] = collections.defaultdict(set)
+    found = []
+    for position, op in enumerate(graph.ops):
+        operands = tuple(first.get(x, x) for x in op.operands)
+        alike = classes[(signature(op), operands) if op.target else position]
+        alike.add(position)
+        first.update(zip(op.results, graph.ops[min(alike)].results, strict=True))
+        found.append(alike)
+    return found
+
+
+def users(graph: Graph, values: Collection[Value]) -> set[int]:
+    """The positions of the ops that take the values, or views of them."""
+    aliases, found = set(values), set()
+    for position, op in enumerate(graph.ops):
+        if not aliases.isdisjoint(op.operands):
+            found.add(position)
+            aliases.update(op.results if is_view(op) else ())
+    return found
+
+
+def members(graph: Graph, regions: Sequence[Region], elsewhere: Collection[int]) -> list[set[int]]:
+    """The positions of the ops in each region. Those `elsewhere` are known to be outside any."""
+    named: dict[int, set[int]] = collections.defaultdict(set)
+    for index, region in enumerate(regions):
+        for position in region.positions:
+            named[position].add(index)
+    found: list[set[int]] = [set() for _ in regions]
+    wanted_by: dict[Value, set[int]] = collections.defaultdict(set)
+    for position, alike in reversed(list(enumerate(duplicates(graph)))):
+        op = graph.ops[position]
+        takers = set().union(*(wanted_by[result] for result in op.results))
+        if holders := set().union(*(named[twin] for twin in alike)):
+            owners = counted = holders if len(alike) == 1 else (holders & takers or holders)
+        else:
+            owners = set() if position in elsewhere and not is_view(op) else takers
+            counted = {index for index in owners if regions[index].is_raised and not is_view(op)}
+        for index in counted:
+            found[index].add(position)
+        for operand in op.operands:
+            wanted_by[operand] |= owners
+    return found
+
+
+def pair(
+    wanted: Sequence[tuple[frozenset[Mark], str]], offered: Sequence[tuple[frozenset[Mark], str]]
+) -> list[int | None]:
+    """For each launch at one stage, the index of the same launch at another.
+
+    Each is known by its location and, where the stage tells it, its kernel. Those that agree in
+    both are in the same order, and the last also serves for copies that the compiler made.
+    """
+    by_mark: dict[Mark | None, list[int]] = collections.defaultdict(list)
+    for index, (marks, _) in enumerate(offered):
+        for mark in marks or (None,):
+            by_mark[mark].append(index)
+    taken: set[int] = set()
+    found: list[int | None] = []
+    for marks, kernel in wanted:
+        near = sorted({index for mark in marks or (None,) for index in by_mark[mark]})
+        fitting = [
+            i for i in near if kernel.startswith(offered[i][1]) or offered[i][1].startswith(kernel)
+        ]
+        choice = next((i for i in fitting if i not in taken), fitting[-1] if fitting else None)
+        taken.add(-1 if choice is None else choice)
+        found.append(choice)
+    return found

@@ -1,0 +1,178 @@
+"""What the user's own callable gives for a program's next call. It runs on a copy of itself."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from explorer import recursion
+from explorer.analysis.calls import Call
+from explorer.analysis.numerics.closeness import gap, tolerance_for
+from explorer.graph import Value
+from explorer.recording import torch_private
+from explorer.recording.ops.tensor import LazyTensor
+from explorer.recording.state import Change, Snapshot, holders
+from explorer.recording.state.copies import Copier
+from explorer.recording.structure import (
+    Container,
+    Slot,
+    by_path,
+    objects_by_path,
+    put_together,
+    take_apart,
+)
+from explorer.recording.tracing import arguments
+from explorer.recording.tracing.call import split
+from explorer.recording.tracing.origin import Origin
+from explorer.recording.tracing.trace import Recording
+from explorer.recording.tracing.tracer import real_values
+from explorer.recording.tracing.updates import argument_objects
+
+
+@dataclass(frozen=True)
+class Reference:
+    outputs: list[Any]  # for each output of the graph, whatever the model has in its place
+    constants: dict[str, tuple[Any, Any]]  # the program's and the model's, where they differ
+    stale: tuple[str, ...]  # what has changed in the model since it was traced
+    advanced: tuple[str, ...]  # likewise, but of the things that its own calls change
+
+
+@recursion.with_room
+def reference(recording: Recording, call: Call, given: Mapping[str, Any]) -> Reference:
+    """State that the program has moved on is given to the copy, if the model's has not moved."""
+    origin, inputs = recording.origin, recording.graph.inputs
+    assert origin is not None
+    ours = dict(zip(inputs, call.given().values(), strict=True))
+    changes = origin.state.changes()
+    present = _following(origin.tensors, changes)
+    written = [inputs[target] for target in recording.writes.values()]
+    with torch_private.plain_eager():
+        moved = [x for x in present if not _is_close(present[x], recording.state[x], (0, 0))]
+        edited = [x for x in moved if x not in written or not _is_close(present[x], ours[x])]
+    copier = Copier((origin.model, _as_traced(recording, given)), _Clones())
+    model, named = copier.result
+    tensors = {value: copier.of(tensor) for value, tensor in present.items()}
+    tensors |= _argument_tensors(recording, named)
+    state = Snapshot({"model": model, "arguments": named})
+    positional, keywords = split(named, origin.positional)
+    with call.same_draws(), state.restoring(), _kept([present[x] for x in written if x in present]):
+        for value in set(written) & present.keys() - set(moved):
+            tensors[value].detach().copy_(ours[value])
+        try:
+            with origin.traced_modes():
+                result = model(*positional, **keywords)
+        except Exception as error:
+            error.add_note("verify() called the model itself, in eager PyTorch.")
+            raise
+        found = {**argument_objects(named), **dict(objects_by_path(result, "output"))}
+        after = tensors | _following({x: tensors[x] for x in present}, state.changes())
+        paths = recording.paths("output")
+        returned = [i for i, x in enumerate(recording.returned) if type(x) is Value]
+        outputs = [*(found.get(paths.get(i, "")) for i in returned), *map(after.get, written)]
+        return Reference(
+            [real_values(x) if isinstance(x, torch.Tensor) else x for x in outputs],
+            dict(_other_constants(recording.result, found)),
+            *_differences(origin, changes, [call.graph.names[x] for x in edited]),
+        )
+
+
+def _following(tensors: Mapping[Value, torch.Tensor], changes: list[Change]) -> dict[Value, Any]:
+    """The tensors that now stand in the places of these."""
+    successors = {id(change.old): change.new for change in changes if change.is_of_tensors}
+    return {value: successors.get(id(tensor), tensor) for value, tensor in tensors.items()}
+
+
+def _differences(
+    origin: Origin, changes: list[Change], weights: list[str]
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    paths = [
+        change.path
+        for change in changes
+        if change.place.holder is not holders.RANDOM and not change.is_of_tensors
+    ]
+    own = {path for path in paths if path in origin.volatile or path.endswith(".grad")}
+    return (*sorted(set(paths) - own, key=lambda x: (len(x), x)), *weights), tuple(sorted(own))
+
+
+def _as_traced(recording: Recording, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments in the traced order, with tensors where the model was given tensors."""
+    assert recording.origin is not None
+    signature = recording.signature
+
+    def convert(path: str, part: Any, arrays: list[Any]) -> Any:
+        if isinstance(part, Slot):
+            return arguments.as_tensor(arrays[part.index])
+        if isinstance(expected := signature.expected.get(path), Slot):
+            return torch.tensor(part, dtype=signature.types[expected.index].dtype)
+        if not isinstance(part, Container):
+            return part
+        pairs = zip(part.keys, part.children, strict=True)
+        children = tuple(convert(path + key, child, arrays) for key, child in pairs)
+        return put_together(Container(part.type, part.keys, children, part.context), [])
+
+    converted = {}
+    for name in recording.origin.names:
+        arrays: list[Any] = []
+        converted[name] = convert(name, take_apart(given[name], arguments.is_array, arrays), arrays)
+    return converted
+
+
+def _argument_tensors(recording: Recording, named: Mapping[str, Any]) -> dict[Value, Any]:
+    objects, inputs = argument_objects(named), recording.graph.inputs
+    return {x: objects[path] for x, path in zip(inputs, recording.signature.paths, strict=False)}
+
+
+def _other_constants(result: Any, found: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for path, part in by_path(result, "output"):
+        theirs = found.get(path)
+        if isinstance(part, Container):
+            keys = getattr(take_apart(theirs, torch.is_tensor, [], lambda _: True), "keys", ())
+            if type(theirs) is not part.type or keys != part.keys:
+                yield path, (_outline(part.type, part.keys), _outline(type(theirs), keys))
+        elif type(part) in holders.ATOMS and repr(part) != repr(theirs):
+            yield path, (repr(part)[:40], repr(theirs)[:40])
+
+
+def _outline(kind: type, keys: Any) -> str:
+    return f"a {kind.__name__} with {', '.join(keys) or 'no items'}"
+
+
+def _is_close(tensor: torch.Tensor, other: torch.Tensor, tolerance: Any = None) -> bool:
+    if tensor.is_meta:
+        return False
+    return gap("", real_values(tensor), other, tolerance or tolerance_for([other.dtype])).ok
+
+
+class _Clones:
+    """Copies of tensors, which share memory with each other as the originals do."""
+
+    def __init__(self) -> None:
+        self._storages: dict[int, Any] = {}
+
+    def __call__(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+            return tensor.detach().clone()
+        is_plain = tensor.is_cpu and type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        if not is_plain or tensor.is_conj() or tensor.is_neg():
+            return real_values(tensor)
+        key = torch_private.storage_identity(tensor)
+        if key not in self._storages:
+            self._storages[key] = tensor.untyped_storage().clone()
+        layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+        return torch.empty(0, dtype=tensor.dtype).set_(self._storages[key], *layout)
+
+
+@contextlib.contextmanager
+def _kept(tensors: list[torch.Tensor]) -> Iterator[None]:
+    """The copy can still reach some of the model's own, such as a global that a method names."""
+    saved = [(x, x.detach().clone()) for x in tensors if type(x) is not LazyTensor]
+    try:
+        yield
+    finally:
+        for tensor, values in saved:
+            if not _is_close(tensor, values, (0, 0)):
+                tensor.data.copy_(values)

@@ -1,0 +1,309 @@
+"""Compares a program with eager PyTorch or with another program, and finds where they part."""
+
+from __future__ import annotations
+
+import functools
+import math
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+
+from explorer.analysis.calls import Call
+from explorer.analysis.numerics.changes import History, Outputs
+from explorer.analysis.numerics.closeness import Gap, Tolerance, gap, tolerance_for
+from explorer.analysis.numerics.reference import Reference
+from explorer.analysis.tables import Table, Tabular
+from explorer.errors import ExplorerError
+from explorer.execution.planner import make_plan
+from explorer.execution.run import evaluate
+from explorer.graph import Graph, Kind, Op, Source, Tier, Value, fingerprint
+from explorer.graph.names import few
+from explorer.recording import torch_private
+
+Tensors = Mapping[Value, torch.Tensor]
+
+
+class Finding(NamedTuple):
+    op: Op
+    error: float | None
+    sentence: str
+
+
+class Side:
+    """One of the two things compared. It runs only when it is asked for values."""
+
+    def __init__(self, call: Call, is_eager: bool = False, history: History | None = None) -> None:
+        """`history` has what the playground changed in the program's IR."""
+        self.call, self.graph, self.is_eager, self.history = call, call.graph, is_eager, history
+        self.name = "its recorded ops in eager PyTorch" if is_eager else call.plan.device.name
+
+    def outputs(self) -> list[torch.Tensor]:
+        if self.is_eager:
+            return [self.values[output] for output in self.graph.outputs]
+        return self.call.on_device()
+
+    @functools.cached_property
+    def values(self) -> Tensors:
+        """Every value that is used. A device gives them by a build that returns them all."""
+        if self.is_eager:
+            return self._eager[0]
+        call, graph = self.call, self.graph
+        used = {*graph.outputs, *(operand for op in graph.ops for operand in op.operands)}
+        wanted = tuple(result for op in graph.ops for result in op.results if result in used)
+        options = replace(call.plan.options, strict=False)
+        sizes = self._eager[1] if any(not x.type.is_static for x in wanted) else None
+        examples = sizes and {symbol: max(size, 2) for symbol, size in sizes.items()}
+        with warnings.catch_warnings(action="ignore"):  # the program's own compile gave them
+            probe = make_plan(replace(graph, outputs=wanted), call.plan.device, options, examples)
+        return call.given() | dict(zip(wanted, call.on_device(probe), strict=True))
+
+    @functools.cached_property
+    def _eager(self) -> tuple[Tensors, dict[Any, int]]:
+        return self.call.in_eager()
+
+    def own_errors(self, tolerance: Tolerance | None) -> Iterator[tuple[Op, Gap]]:
+        """Each op against eager's result for the same operands, so no op bears another's error."""
+        for op in () if self.is_eager else self.graph.ops:
+            if op.kind is Kind.PURE and all(x in self.values for x in op.operands):
+                tensors = {operand: self.values[operand] for operand in op.operands}
+                evaluate([op], tensors, dict(self._eager[1]))
+                allowed = tolerance or tolerance_for(x.type.dtype for x in tensors)
+                for result in filter(self.values.__contains__, op.results):
+                    yield op, gap(op.name, self.values[result], tensors[result], allowed)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Verification(Tabular):
+    """True if every output agrees. Writes to buffers and inputs count as outputs."""
+
+    _labels: tuple[str, str]
+    _outputs: Sequence[tuple[str, torch.Tensor, torch.Tensor, Tolerance]]
+    _sides: tuple[Side, Side] | None = None  # if both run one graph
+    _tolerance: Tolerance | None = None
+    _model: Reference | None = None  # if it is the user's callable that gave the expected outputs
+    _single_use: str = ""
+
+    @functools.cached_property
+    def outputs(self) -> list[Gap]:
+        constants = self._model.constants if self._model else {}
+        return self._gaps([expected for _, _, expected, _ in self._outputs]) + [
+            Gap(name, False, math.inf, math.inf, f"is {ours}, not {theirs}")
+            for name, (ours, theirs) in constants.items()
+        ]
+
+    def _gaps(self, expected: Sequence[Any]) -> list[Gap]:
+        with torch_private.plain_eager():
+            return [
+                gap(name, actual, wanted, self._tolerance or usual)
+                for (name, actual, _, usual), wanted in zip(self._outputs, expected, strict=True)
+            ]
+
+    @functools.cached_property
+    def _against_recording(self) -> list[Gap]:
+        """No op is to blame for an output that is wrong only because the model has changed."""
+        if self._model is None or self._sides is None or self.ok:
+            return self.outputs[: len(self._outputs)]
+        return self._gaps(self._sides[1].outputs())
+
+    @property
+    def stale(self) -> tuple[str, ...]:
+        """The attributes and weights in which the model now differs from the traced one."""
+        if self._model is None:
+            return ()
+        return self._model.stale or (() if self.ok or self.op else self._model.advanced)
+
+    @property
+    def ok(self) -> bool:
+        return all(output.ok for output in self.outputs)
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    @property
+    def error(self) -> float:
+        """The largest absolute difference in any output."""
+        return max((output.error for output in self.outputs), default=0.0)
+
+    @property
+    def op(self) -> Op | None:
+        """The first op that diverges or, if both sides have the same NaN, that makes it."""
+        return self._finding.op if self._finding else None
+
+    @property
+    def op_error(self) -> float | None:
+        return self._finding.error if self._finding else None
+
+    @property
+    def source(self) -> Source | None:
+        return self.op.source if self.op else None
+
+    def within(self, rtol: float, atol: float = 0.0) -> Verification:
+        """The same results, judged by other tolerances."""
+        if not all(isinstance(x, int | float) and x >= 0 for x in (rtol, atol)):
+            raise ExplorerError(f"Tolerances are numbers from 0 up, not {rtol!r} and {atol!r}.")
+        return replace(self, _tolerance=(rtol, atol))
+
+    def _by_handle(self) -> dict[int, float]:
+        """The relative error of each op's results, with all that earlier ops added to it."""
+        errors: dict[int, float] = {}
+        with torch_private.plain_eager():
+            for op, found in self._accumulated_errors():
+                errors[op.handle] = max(found.relative_error, errors.get(op.handle, 0.0))
+        return errors
+
+    def _accumulated_errors(self) -> Iterator[tuple[Op, Gap]]:
+        if self._sides:
+            ours, theirs = self._sides
+            usual = tolerances(ours.graph)
+            for op, twin in zip(ours.graph.ops, theirs.graph.ops, strict=True):
+                for x, y in zip(op.results, twin.results, strict=True):
+                    if x in ours.values and y in theirs.values:
+                        allowed = self._tolerance or usual[x]
+                        yield op, gap(op.name, ours.values[x], theirs.values[y], allowed)
+
+    @functools.cached_property
+    def _finding(self) -> Finding | None:
+        if self._sides is None:
+            return None
+        with torch_private.plain_eager():
+            if self.ok:
+                return self._first_nan()
+            is_faithful = all(found.ok for found in self._against_recording)
+            return None if is_faithful else self._divergence(*self._sides)
+
+    def _divergence(self, ours: Side, theirs: Side) -> Finding:
+        pairs = zip(ours.graph.outputs, self._against_recording, strict=True)
+        wrong = [x for x, found in pairs if not found.ok]
+        suspects = {op.handle: op for op in ours.graph.ancestors(wrong)}
+        findings = [x for side in (ours, theirs) for x in self._changed_ops(side, suspects)]
+        for side in (ours, theirs):
+            for op, found in side.own_errors(self._tolerance):
+                if not found.ok and op.handle in suspects:
+                    by = " by the kernel given for it" if op.tier is Tier.KERNEL else ""
+                    sentence = (
+                        f"is the first op that diverges. Run on {side.name}{by}, its result "
+                        f"{found.detail} as in eager (largest error {found.error:.3g})."
+                    )
+                    findings.append(Finding(op, found.error, sentence))
+                    break
+        if findings:
+            return min(findings, key=lambda finding: finding.op.handle)
+        for op, found in self._accumulated_errors():
+            if not found.ok and op.handle in suspects:
+                sentence = (
+                    f"is the first op that diverges: its result {found.detail} (largest error "
+                    f"{found.error:.3g}). It computes what eager would from its operands, so it "
+                    "magnifies their rounding, or is given other weights or random numbers."
+                )
+                return Finding(op, found.error, sentence)
+        sentence = (
+            "gives the wrong output, yet every op is right when all results are kept. The fault "
+            "is in how the compiler fuses ops; try optimize=False."
+        )
+        return Finding(
+            ours.graph.producers().get(wrong[0]) or ours.graph.ops[0], self.error, sentence
+        )
+
+    def _changed_ops(self, side: Side, suspects: Mapping[int, Op]) -> Iterator[Finding]:
+        """Those to which the playground gave another value."""
+        usual = tolerances(side.graph)
+        judged = [
+            (index, self._tolerance or usual[side.graph.outputs[index]])
+            for index, found in enumerate(self._against_recording)
+            if not found.ok
+        ]
+
+        def differ(first: Outputs, second: Outputs) -> bool:
+            return not all(gap("", second[i], first[i], allowed).ok for i, allowed in judged)
+
+        for culprit in side.history.culprits(side.call.on_device, differ) if side.history else ():
+            cause = "the edit" if culprit.is_by_hand else "a pass"
+            handles = sorted(culprit.handles & suspects.keys())
+            if len(handles) == 1:
+                sentence = f"is the first op whose value {cause} changed."
+            elif handles:
+                sentence = f"is the first of {len(handles)} ops whose rewrite by {cause} is wrong."
+            else:
+                sentence = f"gives the wrong output, after {cause} changed IR that is no op's."
+            op = side.graph.ops[handles[0] if handles else max(suspects, default=0)]
+            yield Finding(op, None, sentence)
+
+    def _first_nan(self) -> Finding | None:
+        assert self._sides is not None
+        side = self._sides[1]
+        pairs = zip(side.graph.outputs, self._outputs, strict=True)
+        spoiled = [value for value, (_, actual, *_) in pairs if actual.isnan().any()]
+        for op in side.graph.ancestors(spoiled):
+            if any(side.values[x].isnan().any() for x in op.results if x in side.values):
+                given = [
+                    x for x in op.operands if x in side.graph.names and side.values[x].isnan().any()
+                ]
+                origin = f" It comes from the input {side.graph.names[given[0]]}." if given else ""
+                return Finding(
+                    op, 0.0, f"is the first op whose result has a NaN, on both sides.{origin}"
+                )
+        return None
+
+    def _table(self) -> Table:
+        verdict = "matches" if self.ok else "differs from"
+        title = f"{self._labels[0]} {verdict} {self._labels[1]} (largest error {self.error:.3g})"
+        rows = [
+            (x.name, f"{x.error:.3g}", f"{x.relative_error:.3g}", "ok" if x.ok else x.detail)
+            for x in sorted(self.outputs, key=lambda x: x.ok)
+        ]
+        return Table(title, ("output", ">error", ">relative", "verdict"), rows, [*self._notes()])
+
+    def _notes(self) -> Iterator[str]:
+        if self.stale:
+            yield (
+                f"The model is no longer the one that was traced: it differs in "
+                f"{few(self.stale)}. Trace it again."
+            )
+        if finding := self._finding:
+            yield f"{finding.op.name} at {finding.op.source} {finding.sentence}"
+            yield finding.op.source.excerpt()
+        elif self._model and not self.ok and not self.stale:
+            yield (
+                "The program computes what was recorded, but the model now does something else. "
+                "It may read a file, a clock or other state that a trace cannot see."
+            )
+        if self._single_use:
+            yield f"The program stands for one call only, because {self._single_use}."
+
+
+def tolerances(graph: Graph) -> dict[Value, Tolerance]:
+    found = {value: tolerance_for([value.type.dtype]) for value in graph.inputs}
+    for op in graph.ops:
+        inherited = [found[operand] for operand in op.operands]
+        found.update((x, max([tolerance_for([x.type.dtype]), *inherited])) for x in op.results)
+    return found
+
+
+def compared(
+    ours: Side,
+    theirs: Side,
+    names: Sequence[str],
+    model: Reference | None = None,
+    single_use: str = "",
+) -> Verification:
+    """`names` has one for each output. With a `model`, `theirs` serves only to find the op."""
+    graph = ours.graph
+    if len(graph.outputs) != len(theirs.graph.outputs):
+        raise ExplorerError(
+            f"One program has {len(graph.outputs)} outputs and writes and the other has "
+            f"{len(theirs.graph.outputs)}. To see how they differ, use explorer.diff."
+        )
+    allowed = tolerances(graph) | tolerances(theirs.graph)
+    pairs = zip(graph.outputs, theirs.graph.outputs, strict=True)
+    usual = [max(allowed[x], allowed[y]) for x, y in pairs]
+    expected = model.outputs if model else theirs.outputs()
+    outputs = list(zip(names, ours.outputs(), expected, usual, strict=True))
+    is_one_graph = theirs.is_eager or fingerprint(graph) == fingerprint(theirs.graph)
+    sides = (ours, theirs) if is_one_graph and graph.ops else None
+    labels = ours.name, "eager PyTorch" if model else theirs.name
+    verification = Verification(labels, outputs, sides, None, model, single_use)
+    _ = verification.op  # now, while the inputs are sure to be as they were
+    return verification

@@ -1,0 +1,144 @@
+"""Measures a profile."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from explorer.analysis.calls import Call
+from explorer.analysis.kernels import cost
+from explorer.analysis.kernels.dispatches import Dispatch
+from explorer.analysis.performance.profile import Profile, Row, Times, seconds_for
+from explorer.execution.plan import CompiledSegment, Plan
+from explorer.execution.run import Run
+from explorer.graph import Op
+from explorer.lowering.expansion import Check
+from explorer.recording import torch_private
+from explorer.runtime import isolated, loading
+from explorer.runtime.buffers import Buffer
+from explorer.runtime.devices import Device
+from explorer.runtime.isolated import IsolatedModule
+
+_BUDGET_SECONDS = 0.4  # for the repeats of one measurement
+_MOST_REPEATS = 50
+_SLOW_SECONDS = 2
+
+
+def measure(call: Call, dispatches: Sequence[Sequence[Dispatch]], arguments: int) -> Profile:
+    """`dispatches` has a list for each compiled segment. So many inputs are `arguments`."""
+    device, segments = call.plan.device, call.plan.compiled
+    is_isolated = any(isinstance(segment.module, IsolatedModule) for segment in segments)
+    with call.same_draws(), torch_private.plain_eager():
+        inputs = [Buffer(data.to_host()) for data in call.inputs]
+        taken = {value for segment in segments for value in segment.graph.inputs}
+        sent = [
+            seconds_for(functools.partial(data.on, device)) if device.hal and value in taken else 0
+            for value, data in zip(call.plan.inputs, inputs, strict=True)
+        ]
+        started = time.perf_counter()
+        spies = {segment: _Spy(segment, device) for segment in segments}
+        plan = replace(
+            call.plan,
+            segments=tuple(
+                replace(x, module=spies[x]) if isinstance(x, CompiledSegment) else x
+                for x in call.plan.segments
+            ),
+        )
+        on_host: dict[Op, list[float]] = collections.defaultdict(list)
+
+        def run() -> list[Buffer]:
+            return _TimedRun(plan, inputs, call.sizes, on_host).execute()
+
+        outputs = run()
+        first_call = time.perf_counter() - started
+        fetched = sum(seconds_for(output.copy) for output in outputs)
+        warm = first_call if is_isolated else _median(run)
+        replay = call.eager_replay()
+        replay()
+        eager = _median(replay)
+        fewest = 3 if warm < _SLOW_SECONDS else 1  # a median of three sheds one interruption
+        calls = 1 + min(max(int(_BUDGET_SECONDS / warm), fewest), _MOST_REPEATS)
+        rows = [
+            row
+            for spy, launched in zip(spies.values(), dispatches, strict=True)
+            for row in _kernel_rows(spy, launched, calls)
+        ]
+    rows += [_host_row(op, call.graph.ops[op.handle], times) for op, times in on_host.items()]
+    return Profile(
+        device,
+        Times(rows, "dispatch"),
+        sum(row.seconds for row in rows) if is_isolated and device.hal else warm,
+        eager,
+        None if is_isolated else first_call,
+        sum(segment.binary.seconds for segment in segments),
+        sum(sent[:arguments]) + fetched,
+        sum(sent[arguments:]),
+    )
+
+
+class _Spy:
+    """A segment's module, loaded afresh, that keeps the arguments of its last call."""
+
+    def __init__(self, segment: CompiledSegment, device: Device) -> None:
+        self.vmfb, self.device = segment.binary.vmfb, device
+        self._module = (
+            loading.load(segment.binary, device, fresh=True)
+            if not isinstance(segment.module, IsolatedModule)
+            else segment.module
+        )
+        self.last_call: tuple[str, Sequence[Buffer]] | None = None
+
+    def call(self, name: str, inputs: Any, dtypes: Any = ()) -> list[Any]:
+        self.last_call = name, inputs
+        return self._module.call(name, inputs, dtypes)
+
+
+class _TimedRun(Run):
+    def __init__(self, plan: Plan, inputs: Any, sizes: Any, seconds: dict[Op, list[float]]) -> None:
+        super().__init__(plan, inputs, sizes)
+        self._seconds = seconds
+
+    def _run_on_host(self, op: Op) -> None:
+        self._seconds[op].append(seconds_for(functools.partial(super()._run_on_host, op)))
+
+
+def _host_row(op: Op, recorded: Op, times: Sequence[float]) -> Row:
+    """A check only reads a flag: the device did the work of the op that it belongs to."""
+    seconds = statistics.median(times)
+    if isinstance(op.target, Check):
+        return Row(f"check: {recorded.name}", seconds, (recorded,), 0, 0)
+    work = cost.flops(recorded), cost.bytes_moved(recorded)
+    return Row(f"host: {recorded.name}", seconds, (recorded,), *work)
+
+
+def _kernel_rows(spy: _Spy, dispatches: Sequence[Dispatch], calls: int) -> Iterator[Row]:
+    """From the device's own timestamps. The first of the calls only warms it up."""
+    if spy.last_call is None or not dispatches or not spy.device.hal:
+        return
+    name, inputs = spy.last_call
+    durations: dict[str, list[float]] = collections.defaultdict(list)
+    arguments = [buffer.to_host() for buffer in inputs]
+    for kernel, seconds in isolated.kernel_events(spy.vmfb, spy.device, name, arguments, calls):
+        durations[kernel].append(seconds)
+    for dispatch in dispatches:
+        sharing = [other for other in dispatches if other.kernel == dispatch.kernel]
+        events = durations[dispatch.kernel.rpartition("/")[2]]
+        if len(events) == calls * len(sharing):
+            seconds = statistics.median(events[sharing.index(dispatch) :: len(sharing)][1:])
+        else:  # it is launched in a loop or under a condition
+            seconds = sum(events[len(events) // calls :]) / (calls - 1) / len(sharing)
+        yield Row(dispatch.name, seconds, dispatch.ops, dispatch.flops, dispatch.bytes, dispatch)
+
+
+def _median(work: Callable[[], object]) -> float:
+    times = [seconds_for(work)]
+    while (
+        sum(times) < _BUDGET_SECONDS * (1 if len(times) > 2 else 5) and len(times) < _MOST_REPEATS
+    ):
+        times.append(seconds_for(work))
+    return statistics.median(times)

@@ -1,0 +1,1 @@
+"""A scene or a diagram as a file."""

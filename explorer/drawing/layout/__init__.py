@@ -1,0 +1,1 @@
+"""Where each part goes: a diagram becomes a scene."""

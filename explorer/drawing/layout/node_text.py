@@ -1,0 +1,78 @@
+"""The lines of text on a node, a stub and a cluster's title, and the room that they take."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from explorer.drawing.layout import font_metrics
+from explorer.drawing.layout.font_metrics import SMALL
+from explorer.drawing.structure.diagram import Cluster, Node
+
+SIGN = 22.0
+STACK = 4.0  # by which the card behind a repeated block sticks out
+_LABEL_WIDTH = 210
+_NAME_WIDTH = 300
+_OUTPUT_WIDTH = 130  # an output often stands beside the flow, and widens it
+_TITLE_WIDTH = 150
+
+
+class Line(NamedTuple):
+    text: str
+    size: float = SMALL
+    bold: bool = False
+    is_muted: bool = False
+
+    @property
+    def width(self) -> float:
+        return font_metrics.width(self.text, self.size, self.bold)
+
+
+@dataclass(frozen=True)
+class Face:
+    lines: tuple[Line, ...]
+    width: float
+    height: float
+
+
+def _face(lines: Sequence[Line], margin_x: float, margin_y: float) -> Face:
+    width = max((line.width for line in lines), default=0) + 2 * margin_x
+    return Face(tuple(lines), width, len(lines) * font_metrics.LINE + 2 * margin_y)
+
+
+def _lines(words: str, limit: float, style: Line) -> list[Line]:
+    parts = font_metrics.wrapped(words, limit, style.size, style.bold) if words else []
+    return [style._replace(text=part) for part in parts]
+
+
+def node_face(node: Node) -> Face:
+    if node.form == "sign":
+        return Face((), SIGN, SIGN)
+    limit = {"input": _NAME_WIDTH, "output": _OUTPUT_WIDTH}.get(node.steps[0].kind, _LABEL_WIDTH)
+    lines = _lines(node.label, limit, Line("", font_metrics.LARGE, node.role == "block"))
+    lines += _lines(node.sequel, _LABEL_WIDTH, Line(""))
+    for caption in node.captions:
+        is_path = caption.isascii() and "." in caption
+        lines += _lines(caption, _LABEL_WIDTH if is_path else _NAME_WIDTH, Line("", is_muted=True))
+    lines += _lines(node.note, _LABEL_WIDTH, Line("", bold=True))
+    extra = STACK / 2 if node.form == "stack" else 0
+    return _face(lines, (13 if node.form == "end" else 9) + extra, 4 + extra)
+
+
+def stub_face(names: Sequence[str]) -> Face:
+    limit = max(60, *map(font_metrics.width, names)) + 5
+    lines = [names[0]]
+    for name in names[1:]:
+        longer = f"{lines[-1]}, {name}"
+        lines[-1:] = [longer] if font_metrics.width(longer) <= limit else [lines[-1], name]
+    return _face([Line(line) for line in lines], 6, 1.5)
+
+
+def title_faces(cluster: Cluster, on_one_line: bool) -> tuple[Face, Face]:
+    """The label and the detail. In a column they stand on either side of the edge that enters."""
+    limit = 10_000 if on_one_line else _TITLE_WIDTH
+    label = _lines(cluster.label.replace(" ×", "\xa0×"), limit, Line("", bold=True))
+    label = [line._replace(text=line.text.replace("\xa0×", " ×")) for line in label]
+    detail = _lines(cluster.detail, limit, Line("", is_muted=True))
+    return _face(label, 0, 0), _face(detail, 0, 0)

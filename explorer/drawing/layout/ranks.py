@@ -1,0 +1,160 @@
+"""Puts nodes in ranks along the flow, and picks the edges that are drawn as stubs."""
+
+from __future__ import annotations
+
+import bisect
+import collections
+import graphlib
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from explorer.drawing.layout import font_metrics
+from explorer.drawing.structure.diagram import Cluster, Diagram, Edge, Node
+
+Unit = Node | Cluster
+_LONG = 4  # ranks of nodes that a long edge spans
+_VERY_LONG = 32
+_MOST_ABREAST = 6
+_NAME_WIDTH = 110
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """A cluster has a rank of its own, above its nodes, for its title."""
+
+    ranks: dict[Unit, int]
+    drawn: list[Edge]
+    stubs: list[Edge]
+
+
+def rank(diagram: Diagram, stubs_for_all_long_edges: bool) -> Ranking:
+    ranks = _ranks(diagram.nodes, diagram.edges, set(), set(), 0)
+    levels = sorted({ranks[node] for node in diagram.nodes})
+
+    def span(edge: Edge) -> int:
+        ends = (bisect.bisect(levels, ranks[node]) for node in (edge.target, edge.source))
+        return next(ends) - next(ends)
+
+    nearest: dict[Node, Edge] = {}
+    latest: dict[Node, Edge] = {}
+    for edge in sorted(diagram.edges, key=span):
+        nearest.setdefault(edge.source, edge)
+        latest.setdefault(edge.target, edge)
+    long = {edge for edge in diagram.edges if span(edge) >= _LONG and not edge.is_residual}
+    shares = collections.Counter(edge.source for edge in long)
+    stubs: dict[Edge, None] = {}
+    for edge in diagram.edges:
+        phases = [node.steps[0].origin.phase for node in (edge.source, edge.target)]
+        if phases[0] != phases[1]:
+            # The gradient's way back from the loss is the one edge that joins two phases.
+            is_stub = phases[1] == "optimizer" and len(edge.target.clusters) > 0
+            is_stub |= latest[edge.target] is not edge or span(edge) >= _LONG
+        elif edge in long and (nearest[edge.source] is not edge or span(edge) > _VERY_LONG):
+            is_stub = stubs_for_all_long_edges or shares[edge.source] > 1 or span(edge) > _VERY_LONG
+        else:
+            is_stub = edge in long and stubs_for_all_long_edges
+        if is_stub:
+            stubs[edge] = None
+    drawn = [edge for edge in diagram.edges if edge not in stubs]
+    joined = {node for edge in drawn for node in (edge.source, edge.target)}
+    lone = {node for node in diagram.nodes if node not in joined and node.form != "end"}
+    return Ranking(_ranks(diagram.nodes, diagram.edges, lone, set(), 0), drawn, list(stubs))
+
+
+def _ranks(
+    nodes: Sequence[Node], edges: Sequence[Edge], lone: set[Node], fed: set[Node], level: int
+) -> dict[Unit, int]:
+    """Ranks inside one cluster. An inner cluster is ranked whole, so none straddles another.
+
+    `fed` are the nodes with an edge from outside the cluster, and `lone` those with only stubs.
+    """
+    units = {node: node.clusters[level] if node.clusters[level:] else node for node in nodes}
+    members: dict[Unit, list[Node]] = {}
+    for node, unit in units.items():
+        members.setdefault(unit, []).append(node)
+    before: dict[Unit, dict[Unit, None]] = {unit: {} for unit in members}
+    inside: dict[Unit, list[Edge]] = {unit: [] for unit in members}
+    for edge in edges:
+        source, target = units[edge.source], units[edge.target]
+        if source is target:
+            inside[source].append(edge)
+        else:
+            before[target][source] = None
+    for first, second in itertools.pairwise(unit for unit in members if unit in lone):
+        before[second][first] = None  # nodes with only stubs would otherwise make one wide row
+    entered = fed | {edge.target for edge in edges if units[edge.source] is not units[edge.target]}
+    inner = {
+        unit: _ranks(members[unit], inside[unit], lone, entered, level + 1)
+        for unit in members
+        if isinstance(unit, Cluster)
+    }
+    heights = {unit: 2 + max(inner[unit].values()) if unit in inner else 1 for unit in members}
+    ranks = _schedule(before, heights, {units[node] for node in nodes if node in fed})
+    for cluster, offsets in inner.items():
+        ranks |= {unit: ranks[cluster] + 1 + offset for unit, offset in offsets.items()}
+    return ranks
+
+
+def _schedule(
+    before: dict[Unit, dict[Unit, None]], heights: dict[Unit, int], fed: set[Unit]
+) -> dict[Unit, int]:
+    """As early as can be, except that a chain which hangs from nothing sinks to its reader."""
+    order = list(graphlib.TopologicalSorter(before).static_order())
+    after: dict[Unit, list[Unit]] = {unit: [] for unit in order}
+    ranks: dict[Unit, int] = {}
+    abreast: collections.Counter[int] = collections.Counter()
+    for unit in order:
+        ranks[unit] = max((ranks[x] + heights[x] for x in before[unit]), default=0)
+        while (before[unit] or unit in fed) and abreast[ranks[unit]] >= _MOST_ABREAST:
+            ranks[unit] += 1
+        abreast[ranks[unit]] += bool(before[unit] or unit in fed)
+        for source in before[unit]:
+            after[source].append(unit)
+    loose: set[Unit] = set()
+    for unit in order:
+        if unit not in fed and all(x in loose and len(after[x]) == 1 for x in before[unit]):
+            loose.add(unit)
+    for unit in reversed(order):
+        if unit in loose and after[unit]:
+            ranks[unit] = min(ranks[x] for x in after[unit]) - heights[unit]
+    for unit in order:
+        if isinstance(unit, Node) and unit.form == "end" and unit in loose and after[unit]:
+            _clear_of_clusters(unit, ranks, heights)
+    used = sorted({ranks[unit] + i for unit in order for i in range(heights[unit])})
+    return {unit: bisect.bisect_left(used, ranks[unit]) for unit in order}
+
+
+def _clear_of_clusters(input: Node, ranks: dict[Unit, int], heights: dict[Unit, int]) -> None:
+    """An input beside the end of a cluster, such as a decoder's, gets a rank of its own below."""
+    below = ranks[input] + 1
+    ends = {x: ranks[x] + heights[x] for x in ranks if isinstance(x, Cluster) and ranks[x] < below}
+    if max(ends.values(), default=0) == below:
+        ranks |= {x: rank + 1 for x, rank in ranks.items() if rank >= below or x is input}
+
+
+def stub_names(diagram: Diagram, stubs: Sequence[Edge], letters_only: bool) -> dict[Node, str]:
+    """A label for each source of stubs: its own name if that is short and clear, or a letter."""
+    needed = {edge.source for edge in (*stubs, *diagram.carries)}
+    sources = [node for node in diagram.nodes if node in needed]
+    counts = collections.Counter(node.name for node in sources)
+    letters = (
+        name
+        for length in itertools.count(1)
+        for name in map("".join, itertools.product("ABCDEFGHJKLMNPQRSTUVWXYZ", repeat=length))
+        if name not in counts
+    )
+
+    def is_clear(node: Node) -> bool:
+        limit = 24 if letters_only else _NAME_WIDTH
+        has_word = any(char.isalpha() for char in node.name)
+        return has_word and counts[node.name] == 1 and font_metrics.width(node.name) <= limit
+
+    return {node: node.name if is_clear(node) else next(letters) for node in sources}
+
+
+def arriving_stubs(
+    diagram: Diagram, stubs: Sequence[Edge], names: dict[Node, str]
+) -> list[tuple[Node, str]]:
+    carried = [(edge.target, f"last {names[edge.source]}") for edge in diagram.carries]
+    return [(edge.target, names[edge.source]) for edge in stubs] + carried

@@ -1,0 +1,188 @@
+"""Gives every part of a wrapped ribbon its place on the page."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass, field
+
+from explorer.drawing.layout import font_metrics, node_text
+from explorer.drawing.layout.edge_routing import ARROW, TRACK
+from explorer.drawing.layout.layered import BESIDE, PAD, STUB, Link, Slot
+from explorer.drawing.layout.node_text import Face, Line
+from explorer.drawing.layout.wrapping import GUTTER, Measures, Wrap
+from explorer.drawing.structure.diagram import Box, Cluster, Edge, Node
+
+Point = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Words:
+    """Lines of text, from the top left corner of the room that they take."""
+
+    lines: tuple[Line, ...]
+    x: float
+    y: float
+
+
+@dataclass(frozen=True)
+class Stub:
+    node: Node
+    is_leaving: bool
+    face: Face
+    box: Box
+    arrow: tuple[Point, Point]
+
+
+@dataclass(frozen=True)
+class Frame:
+    """A cluster's part of one strip. It is open where the cluster goes on in another."""
+
+    box: Box
+    is_open_before: bool
+    is_open_after: bool
+
+
+@dataclass
+class Scene:
+    width: float
+    height: float
+    is_down: bool
+    boxes: dict[Node, Box] = field(default_factory=dict)
+    frames: dict[Cluster, list[Frame]] = field(default_factory=dict)
+    depths: dict[Cluster, int] = field(default_factory=dict)
+    titles: dict[Cluster, list[Words]] = field(default_factory=dict)
+    routes: dict[Edge, list[Point]] = field(default_factory=dict)
+    shapes: list[Words] = field(default_factory=list)
+    stubs: list[Stub] = field(default_factory=list)
+
+
+class Placer:
+    def __init__(self, measures: Measures, wrap: Wrap, spare: float = 0) -> None:
+        """`spare` is added to each gutter."""
+        self.measures, self.ribbon, self.strips = measures, measures.ribbon, wrap.strips
+        self.shifts: list[float] = []  # for each rank, from the ribbon's x to the page's
+        self.tops: list[float] = []
+        self.gutters: dict[int, float] = {}  # where the one after a strip's last rank starts
+        self.ends: dict[int, float] = {}
+        x = 0.0
+        for strip in wrap.strips:
+            low, high = min(measures.lows[r] for r in strip), max(measures.highs[r] for r in strip)
+            self.shifts += [x - low] * len(strip)
+            start = measures.lead(strip[0]) - measures.starts[strip[0]]
+            self.tops += [start + measures.starts[rank] for rank in strip]
+            self.gutters[strip[-1]] = x + high - low + GUTTER + spare / 2
+            self.ends[strip[-1]] = measures.end(strip)
+            x += high - low + measures.gutter(strip[-1]) + spare
+        self.scene = Scene(*self.ribbon.turned(x - spare, wrap.length), self.ribbon.is_down)
+
+    def place(self) -> Scene:
+        for node in self.ribbon.diagram.nodes:
+            self._node(node, self.ribbon.slots[node])
+        for cluster in self.ribbon.diagram.clusters:
+            self._cluster(cluster, self.ribbon.slots[cluster])
+        for edge, path in self.ribbon.paths.items():
+            points = [(self._x(path[0]), self._middle(path[0]) + path[0].length / 2)]
+            for link in itertools.pairwise(path):
+                points += self._turns(link)
+            points += self._ending((path[-2], path[-1]))
+            self.scene.routes[edge] = [self.ribbon.turned(*point) for point in points]
+        return self.scene
+
+    def _x(self, slot: Slot) -> float:
+        return slot.x + self.shifts[slot.rank]
+
+    def _middle(self, slot: Slot) -> float:
+        return self.tops[slot.rank] + self.measures.lengths[slot.rank] / 2
+
+    def _bottom(self, rank: int) -> float:
+        return self.tops[rank] + self.measures.lengths[rank]
+
+    def _box(self, x: float, y: float, breadth: float, length: float) -> Box:
+        return Box(*self.ribbon.turned(x, y), *self.ribbon.turned(breadth, length))
+
+    def _node(self, node: Node, slot: Slot) -> None:
+        x, y, turned = self._x(slot), self._middle(slot), self.ribbon.turned
+        half = slot.breadth / 2
+        self.scene.boxes[node] = self._box(x - half, y - slot.length / 2, slot.breadth, slot.length)
+        for face, side in ((slot.stub_in, -1), (slot.stub_out, 1)):
+            if face:
+                breadth, length = turned(face.width, face.height)
+                near, far = x + side * half, x + side * (half + STUB)
+                box = self._box(far - breadth * (side < 0), y - length / 2, breadth, length)
+                start, end = sorted((near, far))
+                self.scene.stubs.append(
+                    Stub(node, side > 0, face, box, (turned(start, y), turned(end, y)))
+                )
+        if slot.shape:
+            along = self._bottom(slot.rank) + self.measures.channels[slot.rank].closing
+            corner = turned(x + BESIDE, along + 2) if self.scene.is_down else (along + 4, x + 2)
+            self.scene.shapes.append(Words((Line(slot.shape, is_muted=True),), *corner))
+
+    def _cluster(self, cluster: Cluster, title: Slot) -> None:
+        ribbon, level = self.ribbon, len(title.clusters) - 1
+        last = ribbon.last_ranks[cluster]
+        self.scene.depths[cluster], frames = level, []
+        for strip in self.strips:
+            ranks = range(max(strip[0], title.rank), min(strip[-1], last) + 1)
+            slots = [x for rank in ranks for x in ribbon.rows[rank] if cluster in x.clusters]
+            if not slots:
+                continue
+            reaches = [self._reach(slot, cluster, level) for slot in slots]
+            low, high = min(low for low, _ in reaches), max(high for _, high in reaches)
+            is_continued, goes_on = ranks[0] > title.rank, ranks[-1] < last
+            top = self.tops[ranks[0]] - (ARROW - 2) * is_continued
+            closed = max(
+                sum(ribbon.last_ranks[x] == last for x in slot.clusters[level:]) for slot in slots
+            )
+            bottom = self.ends[strip[-1]] + 6 if goes_on else self._bottom(last) + PAD * closed
+            box = self._box(low + self.shifts[ranks[0]], top, high - low, bottom - top)
+            frames.append(Frame(box, is_continued, goes_on))
+        self.scene.frames[cluster] = frames
+        self.scene.titles[cluster] = self._title(cluster, title, frames[0].box)
+
+    def _reach(self, slot: Slot, cluster: Cluster, level: int) -> tuple[float, float]:
+        if level == 0 and self.ribbon.last_ranks[cluster] == slot.rank:  # its shape is outside
+            margin = PAD * len(slot.clusters)
+            return self.measures.reach(slot, 0)[0], slot.x + slot.right + margin
+        return self.measures.reach(slot, level)
+
+    def _title(self, cluster: Cluster, slot: Slot, frame: Box) -> list[Words]:
+        label, detail = node_text.title_faces(cluster, not self.scene.is_down)
+        left, right = frame.x + PAD, frame.right - PAD
+        if self.scene.is_down:
+            for other in self.ribbon.rows[slot.rank]:
+                if other.x < slot.x:
+                    left = max(left, self._x(other) + BESIDE)
+                elif other.x > slot.x:
+                    right = min(right, self._x(other) - BESIDE)
+        is_together = left + label.width + PAD + detail.width + BESIDE <= self._x(slot)
+        after = left + label.width + PAD if is_together or not self.scene.is_down else None
+        y = frame.y + (4 if self.scene.is_down else (PAD + font_metrics.LINE) / 2 - 9)
+        return [Words(label.lines, left, y), Words(detail.lines, after or right - detail.width, y)]
+
+    def _turns(self, link: Link) -> list[Point]:
+        source, target = link
+        channel = self.measures.channels[source.rank]
+        start, end = self._x(source), channel.arrivals[link] + self.shifts[target.rank]
+        if source.rank in self.gutters:
+            # The lines nest like brackets, so that none crosses another on the way round.
+            sources = channel.sources
+            ring = TRACK * (len(sources) - 1 - sources.index(source))
+            below, beside = (
+                self.ends[source.rank] + 6 + TRACK + ring,
+                self.gutters[source.rank] + ring,
+            )
+            return [(start, below), (beside, below), (beside, ring), (end, ring)]
+        if start == end:
+            return []
+        y = self._bottom(source.rank) + channel.tracks[source]
+        return [(start, y), (end, y)]
+
+    def _ending(self, link: Link) -> list[Point]:
+        source, target = link
+        channel = self.measures.channels[source.rank]
+        x, y = channel.arrivals[link] + self.shifts[target.rank], self._middle(target)
+        if link not in channel.sideways:
+            return [(x, y - target.length / 2)]
+        side = 1 if x > self._x(target) else -1
+        return [(x, y), (self._x(target) + side * target.breadth / 2, y)]

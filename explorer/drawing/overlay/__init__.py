@@ -1,0 +1,1 @@
+"""Measurements painted on a diagram."""

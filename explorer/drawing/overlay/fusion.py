@@ -1,0 +1,69 @@
+"""Draws each kernel as a frame around the user's ops that were fused into it."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from explorer.analysis.tables import plural
+from explorer.drawing.overlay.painting import handles_of
+from explorer.drawing.structure.diagram import Cluster, Diagram, Legend, Node
+from explorer.graph import Graph
+
+Unit = Node | Cluster
+
+
+class Fusion:
+    def __init__(self, dispatches: Iterable[Any], graph: Graph) -> None:
+        self._graph = graph
+        self._kernels: dict[int, list[int]] = collections.defaultdict(list)
+        for dispatch in dispatches:
+            for handle in dispatch.handles:
+                self._kernels[handle].append(dispatch.index)
+
+    def paint(self, diagram: Diagram) -> None:
+        sources = collections.defaultdict(list)
+        for edge in diagram.edges:
+            sources[edge.target].append(edge.source)
+        for _, run in itertools.groupby(diagram.nodes, lambda node: node.clusters):
+            self._frame(list(run), sources)
+        meaning = "ops fused into one kernel"
+        if any(cluster.style == "repeat" for cluster in diagram.clusters):
+            meaning += ", in a block's first copy"
+        diagram.legend = Legend("Fusion", (("", meaning),))
+
+    def _of(self, node: Node) -> list[int]:
+        ops = [step.op for step in node.steps if step.op]
+        return sorted({x for op in ops for h in handles_of(op) for x in self._kernels.get(h, ())})
+
+    def _frame(self, nodes: Sequence[Node], sources: dict[Node, list[Node]]) -> None:
+        """A kernel gets a second frame where joining its first would make the frames a cycle."""
+        frames: dict[int, Cluster] = {}
+        units: dict[Node, Unit] = {}
+        above: dict[Unit, set[Unit]] = collections.defaultdict(set)
+        for node in nodes:
+            kernels = self._of(node)
+            feeders = {units[source] for source in sources[node] if source in units}
+            unit: Unit = node
+            if len(kernels) > 1 and node.form in ("block", "stack"):
+                node.note = f"{len(kernels)} kernels{' each' * (node.form == 'stack')}"
+            elif kernels:
+                *earlier, last = kernels
+                frame = frames.get(last)
+                if frame is None or _depends(feeders - {frame}, frame, above):
+                    frame = frames[last] = Cluster(f"kernel {last}", style="kernel")
+                unit, node.clusters = frame, (*node.clusters, frame)
+                if earlier and node.form != "sign":
+                    node.note = f"+{plural(len(earlier), 'kernel')}"
+            units[node] = unit
+            above[unit] |= feeders - {unit}
+
+
+def _depends(units: set[Unit], frame: Cluster, above: dict[Unit, set[Unit]]) -> bool:
+    seen, queue = set(units), list(units)
+    for unit in queue:
+        queue += above[unit] - seen
+        seen |= above[unit]
+    return frame in seen

@@ -1,0 +1,193 @@
+"""Paints values on a diagram. Each node also spells its value out, so colour is never needed."""
+
+from __future__ import annotations
+
+import collections
+import math
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+from explorer.analysis.tables import amount
+from explorer.drawing.options import NoSuchModule
+from explorer.drawing.structure.diagram import Cluster, Diagram, Legend, Node
+from explorer.drawing.structure.steps import Step
+from explorer.drawing.themes import Theme
+from explorer.errors import ExplorerError
+from explorer.graph import Graph
+
+Key = int | str
+
+
+@dataclass(frozen=True)
+class Overlay:
+    """Numbers or words, by debug handle or by module path. None stands for an unknown number.
+
+    A node that stands for several keys shows `combine` of their numbers.
+    """
+
+    title: str
+    values: Mapping[Any, Any]
+    unit: str = ""
+    combine: Callable[[Sequence[float]], float] = sum
+    remark: str = ""  # for the legend
+    bounds: Sequence[float] = ()  # the top of each of up to five colours, if not from the values
+    marked: tuple[int, ...] = ()  # the handles of ops to outline
+
+
+class Painter:
+    def __init__(self, overlay: Overlay, graph: Graph, theme: Theme) -> None:
+        self._overlay, self._graph, self._theme = overlay, graph, theme
+        self._values = {key: _checked(key, value) for key, value in overlay.values.items()}
+        self._words = list(dict.fromkeys(x for x in self._values.values() if isinstance(x, str)))
+        if self._words and any(isinstance(x, float) for x in self._values.values()):
+            raise ExplorerError("An overlay's values must be all numbers or all words, not both.")
+        self._paths = [key for key in self._values if isinstance(key, str)]
+        known = graph.module_paths()
+        handles = {handle for op in graph.ops for handle in handles_of(op)}
+        if self._paths and known.isdisjoint(self._paths):
+            raise NoSuchModule("overlay", self._paths[0], known - {""})
+        if self._values and not self._paths and handles.isdisjoint(self._values):
+            raise ExplorerError("The overlay has no value for any op here. Is it another graph's?")
+        self._keys: dict[Step, dict[Key, None]] = {}
+        self.marked = overlay.marked
+
+    def distinction(self, step: Step) -> object:
+        """Blocks that differ in this are not folded together."""
+        return tuple(self._values[key] for key in self._own_keys(step)) if self._words else None
+
+    def _own_keys(self, step: Step) -> list[Key]:
+        own, *plumbing = [handles_of(self._graph.ops[position]) for position in step.ops] or [()]
+        keys: list[Key] = list(own)
+        if not self._words:  # a mask's unknown cost would put "≥" on whichever op reads the mask
+            keys += [x for handles in plumbing for x in handles if self._values.get(x) is not None]
+        paths = [scope.path for scope in step.origin.scopes if scope.path in self._values]
+        return [key for key in keys if key in self._values] + paths[-1:]
+
+    def _node_keys(self, node: Node) -> list[Key]:
+        for step in node.steps:
+            if step not in self._keys:
+                found = (key for twin in (step, *step.twins) for key in self._own_keys(twin))
+                self._keys[step] = dict.fromkeys(found)
+        return list({key: None for step in node.steps for key in self._keys[step]})
+
+    def paint(self, diagram: Diagram) -> None:
+        keys = {node: self._node_keys(node) for node in diagram.nodes}
+        if not self._words:
+            self._move_to_titles(keys)
+        values = {node: [self._values[key] for key in found] for node, found in keys.items()}
+        for node in diagram.nodes:
+            node.fill = self._theme.paper
+        paint = self._paint_words if self._words else self._paint_numbers
+        entries = paint({node: found for node, found in values.items() if found})
+        if not self._words and self._overlay.combine is sum:
+            _mark_shares(keys)
+        for node in diagram.nodes:
+            if node.note and node.form == "sign":
+                node.form, node.sequel = "box", ""
+        title, remark = self._overlay.title, self._overlay.remark
+        if not self._words and any(x.style == "repeat" for x in diagram.clusters):
+            remark = remark or "all copies"
+        diagram.legend = Legend(f"{title} ({remark})" if remark else title, tuple(entries))
+
+    def _move_to_titles(self, keys: dict[Node, list[Key]]) -> None:
+        """The number of an open module is the whole module's, and so goes on its frame."""
+        titles: dict[Cluster, dict[Key, None]] = {}
+        for node, found in keys.items():
+            for cluster in reversed(node.clusters):
+                level = cluster.module.count(".")
+                own = [x for x in found if isinstance(x, str) and x.count(".") <= level]
+                if cluster.module in own:
+                    titles.setdefault(cluster, {}).update(dict.fromkeys(own))
+                    found[:] = [key for key in found if key not in own]
+        for cluster, paths in titles.items():
+            _, note = self._total([self._values[path] for path in paths])
+            cluster.detail = f"{cluster.detail}: {note}".removeprefix(": ")
+
+    def _total(self, found: Sequence[Any]) -> tuple[float | None, str]:
+        known = [x for x in found if x is not None]
+        if not known:
+            return None, "unknown"
+        is_nan = any(map(math.isnan, known))  # max() would drop it
+        total = math.nan if is_nan else self._overlay.combine(known)
+        return total, "≥ " * (len(known) < len(found)) + quantity(total, self._overlay.unit)
+
+    def _paint_words(self, values: Mapping[Node, list[Any]]) -> list[tuple[str, str]]:
+        palette = self._theme.categories
+        colours = {word: palette[i % len(palette)] for i, word in enumerate(self._words)}
+        shown = set()
+        for node, found in values.items():
+            if words := [word for word in self._words if word in found]:
+                shown.update(words)
+                node.fill = colours[words[-1]]
+                if [x.label.lower() for x in node.clusters[:1]] != words:  # a phase's frame says it
+                    node.note = ", ".join(words)
+        return [(colour, word) for word, colour in colours.items() if word in shown]
+
+    def _paint_numbers(self, values: Mapping[Node, list[Any]]) -> list[tuple[str, str]]:
+        ramp, unit, totals = self._theme.ramp, self._overlay.unit, {}
+        for node, found in values.items():
+            total, node.note = self._total(found)
+            if total is not None:
+                totals[node] = total
+        finite = [x for x in totals.values() if math.isfinite(x)]
+        bounds = self._overlay.bounds[: len(ramp)] or _bounds(finite, len(ramp))
+        entries = {}
+        for node, total in totals.items():
+            level = sum(total > bound for bound in bounds[:-1])
+            if not math.isfinite(total):
+                level, meaning = len(ramp), "not finite"
+            elif level and not total <= bounds[level] < math.inf:
+                meaning = f"> {quantity(bounds[level - 1], unit)}"
+            else:
+                meaning = f"≤ {quantity(bounds[level], unit)}"
+            node.fill = ramp[min(level, len(ramp) - 1)]
+            entries[level] = node.fill, meaning
+        return [entries[level] for level in sorted(entries)]
+
+
+def _mark_shares(keys: Mapping[Node, list[Key]]) -> None:
+    """In a stage, several nodes come from one op, and none of them accounts for all its number."""
+    counts = collections.Counter(key for found in keys.values() for key in found)
+    for node, found in keys.items():
+        if node.note != "unknown" and any(counts[key] > 1 for key in found):
+            node.note = f"part of {node.note}"
+
+
+def handles_of(op: Any) -> Sequence[int]:
+    """A stage's op may come from several recorded ops, or from none."""
+    return getattr(op, "handles", None) or ((op.handle,) if op.handle >= 0 else ())
+
+
+def _bounds(values: Sequence[float], count: int) -> list[float]:
+    """The top of each class. They grow by a factor if a few values dwarf the rest."""
+    if not values:
+        return []
+    if min(values) == (high := max(values)):
+        return [high]
+    low, least = min(0, *values), min((x for x in values if x > 0), default=0)
+    if low >= 0 and high > 1000 * statistics.median(x for x in values if x > 0):
+        return [least * (high / least) ** (i / count) for i in range(1, count)] + [high]
+    return [low + (high - low) * i / count for i in range(1, count)] + [high]
+
+
+def quantity(value: float, unit: str) -> str:
+    if unit in ("s", "B", "FLOP") and 0 < value < math.inf:
+        return amount(value, unit)
+    return f"{value:.3g} {unit}".strip().replace("nan", "NaN")
+
+
+def _checked(key: object, value: Any) -> str | float | None:
+    if not isinstance(key, str | Integral):
+        raise ExplorerError(f"An overlay's keys are module paths or debug handles, not {key!r}.")
+    if value is None or isinstance(value, str):
+        return value
+    try:
+        return float(value.detach() if hasattr(value, "detach") else value)
+    except (TypeError, ValueError, RuntimeError):
+        raise ExplorerError(
+            f"The overlay's value for {key!r} must be one number or a word, "
+            f"and is a {type(value).__name__}."
+        ) from None

@@ -1,0 +1,127 @@
+"""The words on a closed module and on a cluster, and the names of weights."""
+
+from __future__ import annotations
+
+import collections
+import os
+import re
+from collections.abc import Sequence
+
+from explorer.drawing.layout import font_metrics
+from explorer.drawing.structure import labels
+from explorer.drawing.structure.outline import PHASE, REPEAT, UPDATE, Group
+from explorer.drawing.structure.steps import Step
+
+_CAPTION_WIDTH = 170
+
+
+def times(count: int) -> str:
+    return f" ×{count}" if count > 1 else ""
+
+
+def kind_label(group: Group) -> str:
+    if group.kind == PHASE:
+        return group.key.title()
+    if group.kind == UPDATE:
+        return "Update"
+    if group.is_layer:
+        return labels.layer_label(group.kind, group.steps)
+    kind = "Block" if group.kind == REPEAT or group.is_container else group.kind.lstrip("_")
+    around = group.steps[0].origin.scopes[-1:]
+    if group.kind == REPEAT and any(scope.kind in labels.RECURRENT for scope in around):
+        kind = "Step"
+    return f"∂ {kind}" if group.steps[0].origin.phase == "backward" else kind
+
+
+def closed_label(group: Group) -> tuple[str, str]:
+    """One or two lines. A container is described by what it holds."""
+    if group.kind != REPEAT and not group.is_container:
+        return kind_label(group) + times(group.copies), ""
+    parts = [
+        (kind_label(part), part.copies) if isinstance(part, Group) else (labels.step_label(part), 1)
+        for part in _contents(group)
+    ]
+    counts: collections.Counter[str] = collections.Counter()
+    for label, copies in parts:
+        counts[_family(label)] += copies
+    if len(counts) == 1:
+        name = parts[0][0] if len({label for label, _ in parts}) == 1 else next(iter(counts))
+        return name + times(counts.total() * group.copies), ""
+    if len(parts) == counts.total() <= 3:
+        lines = parts[0][0], " ".join(f"+ {_family(label)}" for label, _ in parts[1:])
+        lines = lines[0], lines[1].replace("BatchNorm", "BN")
+    else:
+        weighty = sorted(counts, key=lambda x: labels.role_of(x) in ("norm", "activation", "op"))
+        main = [name for name in counts if name in weighty[:2]]
+        first, second = (name + times(counts[name]) for name in main)
+        lines = first, f"+ {second}{', …' * (len(counts) > 2)}"
+    return (kind_label(group) + times(group.copies), " ".join(lines)) if group.copies > 1 else lines
+
+
+def _contents(group: Group) -> list[Group | Step]:
+    found: list[Group | Step] = []
+    for child in group.children:
+        if isinstance(child, Group) and (child.kind == REPEAT or child.is_container):
+            found += _contents(child) * child.copies
+        else:
+            found.append(child)
+    return found
+
+
+def _family(label: str) -> str:
+    """Such as "Conv" for "Conv 3×3, 64"."""
+    return re.sub(r" [-\d].*", "", label)
+
+
+def path_range(paths: Sequence[str], within: str) -> str:
+    """Such as "h.0–11" for twelve paths, each given from the module `within`."""
+    first, last = shortened(paths[0], within), shortened(paths[-1], within)
+    if font_metrics.width(first) > 110:
+        first, last = first.rpartition(".")[2], last.rpartition(".")[2]
+    if first == last:
+        return f"[{first}]" if first.isdigit() else first  # a bare number would read as a size
+    shared = os.path.commonprefix([first, last]).rstrip("0123456789")
+    return (
+        f"{first}–{last[len(shared) :]}" if last[len(shared) :].isdigit() else f"{first} – {last}"
+    )
+
+
+def shortened(path: str, within: str) -> str:
+    """The path from `within` on. A bare number says too little, so it keeps its list's name."""
+    if not within or not path.startswith(within + "."):
+        return path
+    rest = path[len(within) + 1 :]
+    outer, _, last = within.rpartition(".")
+    return shortened(path, outer) if rest[:1].isdigit() and not last.isdigit() else rest
+
+
+def weight_lines(names: Sequence[str], within: str) -> list[str]:
+    """Such as "fc.weight, bias": one line for each module's weights, and two lines at most."""
+    by_module: dict[str, list[str]] = {}
+    for name in sorted(names, key=lambda name: "weight" not in name.rpartition(".")[2]):
+        by_module.setdefault(name.rpartition(".")[0], []).append(name)
+    lines: list[str] = []
+    left = len(names)
+    for first, *others in list(by_module.values())[:2]:
+        line = shortened(first, within)
+        if lines and (font_metrics.width(line) > _CAPTION_WIDTH or len(names) > 4):
+            break
+        left -= 1
+        for name in others:
+            longer = f"{line}, {name.rpartition('.')[2]}"
+            if font_metrics.width(longer) > _CAPTION_WIDTH - 20:
+                break
+            line, left = longer, left - 1
+        lines.append(line)
+    if left:
+        lines[-1] += f" +{left}"
+    return [_elided(line) for line in lines]
+
+
+def _elided(line: str) -> str:
+    """Without as many of its first words as it takes to fit a box."""
+    while font_metrics.width(line) > _CAPTION_WIDTH + 25 and (
+        rest := re.match(r".+?[._](.+[._].+)", line)
+    ):
+        line = f"…{rest[1]}"
+    return line

@@ -1,0 +1,223 @@
+"""Decides which modules to open: those that were asked for, then those that teach the most."""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from explorer.drawing.options import NoSuchModule, Options
+from explorer.drawing.structure.diagram import Diagram
+from explorer.drawing.structure.outline import PHASE, Group, matches
+from explorer.drawing.structure.sketch import Detail, Sketcher, is_intricate
+from explorer.drawing.structure.steps import Step
+
+_ENOUGH = 16  # nodes, beyond which only the showcase is opened further
+_FEW = 12
+_SMALL = 30  # ops, in a graph that is opened as far as it fits
+_MOST_REFUSALS = 5
+_MOST_FRAMES = 10  # one inside another, unless they are asked for
+
+_OPENING = 8  # the blemish that it is worth to open a part of a residual block
+_ECONOMIES = {"merges": 2.5, "fuses": 4, "is_terse": 20}  # and to do without each of these
+
+Blemish = Callable[[Detail], float]  # infinite for a detail that does not fit
+
+
+class Chooser:
+    def __init__(self, sketcher: Sketcher, options: Options, keys: set[str]) -> None:
+        """`keys` are those of all the groups, folded or not."""
+        self._sketcher, self._options, self._root = sketcher, options, sketcher.root
+        self._groups = list(sketcher.root.descendants())
+        for option in ("expand", "collapse"):
+            for pattern in getattr(options, option):
+                if not any(matches(key, [pattern]) or _leads_to(pattern, key) for key in keys):
+                    raise NoSuchModule(option, pattern, keys)
+        closed = {group for group in self._groups if _is_named(group, options.collapse)}
+        self._shut = closed | {x for group in closed for x in group.descendants()}
+
+    @property
+    def _is_adjusted(self) -> bool:
+        return bool(self._options.expand or self._options.collapse)
+
+    def asked(self) -> Detail:
+        """What the options demand."""
+        depth, patterns = self._options.depth, self._options.expand
+        wanted = [
+            group
+            for group in self._groups
+            if _is_named(group, patterns)
+            or (depth is not None and self._level(group) < depth and not group.is_layer)
+        ]
+        if self._options.focus:
+            wanted += [group for group in self._groups if group.path == self._options.focus]
+        return self._opening(Detail(), wanted, is_asked=True)
+
+    def _level(self, group: Group) -> int:
+        outer = [x for x in group.ancestors() if x.path and x.path != self._options.focus]
+        return len(outer) + bool(group.path)
+
+    def choose(self, blemish: Blemish, keeps_to_page: bool) -> Detail:
+        """The most telling detail that fits, or if none does, the least that may be drawn."""
+        least = self.asked()
+        if self._options.depth is None and not keeps_to_page and self._is_adjusted:
+            # With no page to keep to, opening one module leaves the others as they were.
+            plain = replace(self._options, expand=(), collapse=())
+            usual = Chooser(self._sketcher, plain, set()).choose(blemish, False)
+            opened = (usual.opened - self._shut) | least.opened
+            named = {x for x in opened if matches(x.key, self._options.expand)}
+            frameless = (usual.frameless | (least.frameless - usual.opened)) - named
+            return replace(usual, opened=opened, frameless=frameless)
+        if self._options.depth is not None:
+            return _tidiest(least, blemish) or least
+        overview = self._opening(least, self._wrappers())
+        starts = [(self._opening(overview, x), x[0]) for x in self._showcases() if x]
+        for start, showcase in [*starts, (overview, None), (least, None)]:
+            if detail := _tidiest(start, blemish):
+                return self._enriched(detail, showcase, blemish)
+        return replace(least, merges=True, fuses=True)
+
+    def _enriched(self, detail: Detail, showcase: Group | None, blemish: Blemish) -> Detail:
+        is_residual = showcase and any(x in self._sketcher.residuals for x in showcase.steps)
+        refused: set[Group] = set()
+        while len(refused) < _MOST_REFUSALS and (group := self._next(detail, showcase, refused)):
+            more = self._opening(detail, [group])
+            is_sparse = len(self._sketcher.sketch(detail).nodes) < _FEW
+            if is_sparse and (thrifty := _tidiest(more, blemish)):
+                detail = thrifty
+            elif blemish(more) <= blemish(detail) + _OPENING * bool(
+                is_residual and showcase in group.ancestors()
+            ):
+                detail = more
+            else:
+                refused.add(group)
+        return detail
+
+    def _opening(self, detail: Detail, groups: Iterable[Group], is_asked: bool = False) -> Detail:
+        fresh = {x for group in groups for x in (*group.ancestors(), group)}
+        fresh -= self._shut | detail.opened
+        fresh |= {x for group in fresh if (x := _only_child(group)) and not is_asked} - self._shut
+        frameless = {group for group in fresh if self._needs_no_frame(group, is_asked)}
+        return replace(detail, opened=detail.opened | fresh, frameless=detail.frameless | frameless)
+
+    def _needs_no_frame(self, group: Group, is_asked: bool) -> bool:
+        if matches(group.key, self._options.expand) or group.path == self._options.focus:
+            return False
+        if self._options.shows_fusion:  # kernels cross the borders of modules
+            return group.kind != PHASE
+        if group.is_container and (_only_child(group) or not is_asked):
+            return True
+        is_inner = any(x.copies > 1 for x in group.ancestors())
+        only_nests = all(isinstance(x, Group) and not x.is_layer for x in group.children)
+        return (
+            not is_asked
+            and group.kind != PHASE
+            and (self._is_wrapper(group) or (is_inner and only_nests))
+        )
+
+    def _is_wrapper(self, group: Group) -> bool:
+        """Whether the group is most of the model, so that a frame around it would say nothing."""
+        phases = [x for x in group.ancestors() if x.kind == PHASE]
+        whole = phases[0] if phases else self._root
+        is_alone = group.copies == 1 and all(x.copies == 1 for x in group.ancestors())
+        has_blocks = any(x.copies > 1 or not x.is_layer for x in group.descendants())
+        return is_alone and has_blocks and not group.is_layer and group.weight > 0.6 * whole.weight
+
+    def _wrappers(self) -> list[Group]:
+        return [x for x in self._groups if x.kind == PHASE or self._is_wrapper(x)]
+
+    def _showcases(self) -> Iterator[list[Group]]:
+        """Blocks to draw open, best first, each with the parts that hold its residual sums."""
+        residuals = self._sketcher.residuals
+        blocks = [
+            group
+            for group in self._groups
+            if not (group.is_layer or group.is_compound or group in self._shut)
+            if group.kind != PHASE and group.steps[0].origin.phase == "forward"
+        ]
+        direct = [x for x in blocks if any(child in residuals for child in x.children)]
+        holders = {x for block in direct for x in (block, *block.ancestors())}
+        repeats = [x for x in blocks if x.copies > 1 and (x in holders or not holders)]
+        heaviest = max((x.weight for x in repeats), default=0)
+        for block in [x for x in repeats if x.weight >= heaviest / 3][:1]:
+            inside = [x for x in block.descendants() if x in direct]
+            if len(inside) <= 4:  # more would be a stage of several blocks, and one is enough
+                yield [block, *inside]
+            yield [block] if block in direct else inside[:1]
+        for block in ([x for x in direct if not self._is_wrapper(x)] or _typical(blocks))[:1]:
+            if inner := [x for x in _typical(blocks) if block in x.ancestors()]:
+                yield [block, inner[0]]  # DenseNet's layer, in its block
+            yield [block]
+
+    def _next(self, detail: Detail, showcase: Group | None, refused: set[Group]) -> Group | None:
+        diagram: Diagram = self._sketcher.sketch(detail)
+        count = len(diagram.nodes)
+        seen = {group.kind for group in detail.opened if not group.is_container}
+        is_small = self._root.weight <= _SMALL
+        ranked = []
+        for number, group in enumerate(self._groups):
+            is_reachable = group.parent is self._root or group.parent in detail.opened
+            if (
+                group in detail.opened
+                or group in refused
+                or group in self._shut
+                or not is_reachable
+            ):
+                continue
+            if len(set(group.ancestors()) - detail.frameless) >= _MOST_FRAMES:
+                continue
+            is_telling = is_intricate(group) or (group.is_lowered and group.weight > 1)
+            has_room = (count < _ENOUGH or is_small) if group.is_lowered else count < _FEW
+            if group.is_layer and not (has_room and is_telling):
+                continue
+            in_showcase = showcase in group.ancestors()
+            is_one_op = group.weight == 1 and (group.is_container or group.is_lowered)
+            if is_one_op or (group.is_compound and count >= _FEW):
+                continue
+            is_new = group.kind not in seen
+            if in_showcase or count < (_ENOUGH if is_new else _FEW) or is_small:
+                level = len(group.ancestors())
+                ranked.append((group.is_layer, not in_showcase, not is_new, level, number))
+        return self._groups[min(ranked)[-1]] if ranked else None
+
+
+def _tidiest(detail: Detail, blemish: Blemish) -> Detail | None:
+    """The detail with no more economies than pay for themselves, if it fits at all."""
+    best, least = detail, blemish(detail)
+    for economy, price in _ECONOMIES.items():
+        detail = replace(detail, **{economy: True})  # type: ignore[arg-type]
+        if price < least and price + blemish(detail) < least:
+            best, least = detail, price + blemish(detail)
+    return best if least < math.inf else None
+
+
+def _typical(blocks: list[Group]) -> list[Group]:
+    """The blocks of a class that occurs often, if data branches or joins in them."""
+    counts = collections.Counter(block.kind for block in blocks)
+    return [
+        block
+        for block in blocks
+        if counts[block.kind] > 1 and not block.is_container
+        if any(isinstance(part, Step) and len(part.sources) > 1 for part in block.children)
+    ]
+
+
+def _only_child(group: Group) -> Group | None:
+    child = group.children[0]
+    is_block = len(group.children) == 1 and isinstance(child, Group) and not child.is_layer
+    return child if is_block and isinstance(child, Group) else None
+
+
+def _leads_to(pattern: str, key: str) -> bool:
+    """A ModuleList never runs, so its path is known only as the start of its members'."""
+    return key.startswith(pattern + ".")
+
+
+def _is_named(group: Group, patterns: Sequence[str]) -> bool:
+    is_listed = any(_leads_to(x, group.key) and not _is_module_below(x, group) for x in patterns)
+    return is_listed or matches(group.key, patterns)
+
+
+def _is_module_below(pattern: str, group: Group) -> bool:
+    return any(x.key == pattern or _leads_to(pattern, x.key) for x in group.ancestors())

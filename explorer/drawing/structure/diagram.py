@@ -1,0 +1,79 @@
+"""What a figure says, before any of it has a place: nodes, the edges between them, and clusters."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from explorer.drawing.structure.steps import Step
+
+
+class Box(NamedTuple):
+    x: float
+    y: float
+    width: float
+    height: float
+
+    @property
+    def right(self) -> float:
+        return self.x + self.width
+
+    @property
+    def bottom(self) -> float:
+        return self.y + self.height
+
+
+@dataclass(eq=False)
+class Cluster:
+    """A frame around nodes: an open module, a phase of training, or a kernel."""
+
+    label: str
+    detail: str = ""
+    key: str = ""
+    module: str = ""
+    style: str = "module"  # or "repeat", "kernel"
+
+
+@dataclass(eq=False)
+class Node:
+    label: str
+    steps: list[Step]
+    clusters: tuple[Cluster, ...]  # outermost first
+    role: str = "op"
+    form: str = "box"  # or "sign", "end" (an input or an output), "block", "stack"
+    sequel: str = ""  # a second line of the label
+    captions: list[str] = field(default_factory=list)
+    name: str = ""  # short, for the stubs of its edges
+    key: str = ""
+    module: str = ""
+    note: str = ""  # what the overlay says of it
+    fill: str = ""  # the overlay's colour
+    is_marked: bool = False
+    is_elsewhere: bool = False  # the compiler did not make all of its code
+
+
+@dataclass(eq=False)
+class Edge:
+    source: Node
+    target: Node
+    shape: str  # of the tensor that it carries
+    is_residual: bool = False
+
+
+@dataclass(frozen=True)
+class Legend:
+    title: str
+    entries: tuple[tuple[str, str], ...]  # a colour, or "" for a kernel's frame, and its meaning
+
+
+@dataclass(eq=False)
+class Diagram:
+    nodes: list[Node]  # each after its sources
+    edges: list[Edge]
+    carries: list[Edge] = field(default_factory=list)  # from one copy of a block to the next
+    legend: Legend | None = None
+
+    @property
+    def clusters(self) -> list[Cluster]:
+        """Each before those inside it."""
+        return list({cluster: None for node in self.nodes for cluster in node.clusters})

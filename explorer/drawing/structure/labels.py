@@ -1,0 +1,164 @@
+"""Says what an op or a layer is, in the words of a paper."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from explorer.drawing.structure.plumbing import base_name
+from explorer.drawing.structure.steps import Step
+from explorer.graph import Op, Value, is_symbolic
+
+SIGNS = {"add": "+", "mul": "×", "sub": "−", "div": "÷"}
+RECURRENT = ("LSTM", "GRU", "RNN")
+_PRODUCTS = ("addmm", "mm", "bmm", "matmul", "linear", "baddbmm", "mv", "addmv")
+_POOL = re.compile(r"(max|avg)_pool(\d)d")
+_WORDS = {
+    "cat": "Concat",
+    "constant_pad_nd": "Pad",
+    "elu": "ELU",
+    "gelu": "GELU",
+    "leaky_relu": "LeakyReLU",
+    "mkldnn_rnn_layer": "LSTM layer",
+    "mse_loss": "MSE loss",
+    "nll_loss_forward": "NLL loss",
+    "nll_loss": "NLL loss",
+    "relu": "ReLU",
+    "safe_softmax": "Softmax",
+    "silu": "SiLU",
+    "threshold": "ReLU",
+}
+_FAMILIES = {
+    "scaled_dot_product": "Attention",
+    "multi_head_attention": "Attention",
+    "batch_norm": "BatchNorm",
+    "upsample": "Upsample",
+    "adaptive_avg_pool": "AdaptiveAvgPool",
+}
+_ROLES = {
+    "attention": "attention|attn|lstm|gru|rnn",
+    "norm": "norm",
+    "weights": "conv|linear|matmul|mm$|dispatch",
+    "activation": "[ei]lu|sigmoid|tanh|softmax|swish|mish|softplus|activation",
+    "pool": "pool|upsample",
+    "embedding": "embed",
+}
+
+
+def is_recorded(op: Op) -> bool:
+    """Whether the op is PyTorch's, as opposed to an op of an MLIR stage."""
+    return op.target is not None or op.name.startswith(("aten.", "explorer."))
+
+
+@functools.lru_cache(maxsize=4096)
+def role_of(label: str) -> str:
+    return next((role for role, words in _ROLES.items() if re.search(words, label.lower())), "op")
+
+
+def shape_text(type: Any) -> str:
+    """Such as "1×64×56×56", from a TensorType or from the text of an MLIR type."""
+    if type is None:
+        return ""
+    if not isinstance(type, str):
+        dims = (f"({d})" if is_symbolic(d) and d.is_Add else str(d) for d in type.shape)
+        return "×".join(dims).replace(" ", "") or "scalar"
+    if found := re.search(r"<\[([\d?, ]*)\]|(?:tensor|memref|vector)<((?:[\d?]+x)*)", type):
+        return "×".join(re.findall(r"[\d?]+", found[1] or found[2] or "")) or "scalar"
+    return ""
+
+
+def plain_label(op: Op) -> str:
+    return op.name.removeprefix("aten.").removesuffix(".default") if is_recorded(op) else op.name
+
+
+def step_label(step: Step) -> str:
+    op = step.op
+    if op is None or not is_recorded(op):
+        return step.name
+    name = base_name(op.name)
+    if step.origin.phase == "backward":
+        forward = re.sub("(_dense)?_backward(_data)?$", "", name)
+        return f"∂ {_word(forward)}" if forward != name else _word(name)
+    if sized := _sized_label(step, op, name):
+        return sized
+    if name == "mul" and op.args[1:] and op.args[0] is op.args[1]:
+        return "Square"
+    if len(op.args) > 1 and type(op.args[1]) in (int, float) and name in (*SIGNS, "pow"):
+        return f"{_word(name)} {op.args[1]:.3g}"
+    if op.name.startswith("explorer.") and op.target is not None:
+        return getattr(op.target, "__name__", None) or _word(name)
+    return _word(name)
+
+
+def layer_label(kind: str, steps: Sequence[Step]) -> str:
+    """What the layer computes, if that is one product or window; otherwise its class."""
+    name = re.sub(r"(?<=.)([123]d|Activation)$", "", kind).removeprefix("NonDynamicallyQuantizable")
+    name = re.sub(r".+(?=(RMSNorm|LayerNorm|RotaryEmbedding)$)", "", name)
+    if steps[0].origin.phase == "backward":
+        return f"∂ {name}"
+    settings = next((x.settings for x in steps[0].origin.scopes if x.kind == kind), "")
+    if kind in RECURRENT and (sizes := re.match(r"\d+, (\d+)(?:.*num_layers=(\d+))?", settings)):
+        return f"{kind} {sizes[1]}" + (f", {sizes[2]} layers" if sizes[2] else "")
+    sized = [_sized_label(s, s.op, base_name(s.name)) for s in steps if s.op]
+    found = [label for label in sized if label]
+    return found[0] if len(found) == 1 and len(steps) <= 2 else name
+
+
+@functools.cache
+def _word(name: str) -> str:
+    family = next((word for part, word in _FAMILIES.items() if part in name), "")
+    if name in _PRODUCTS:
+        return "MatMul"
+    name = name.removeprefix("native_").removesuffix("_with_indices")
+    return family or _WORDS.get(name) or "".join(x[:1].upper() + x[1:] for x in name.split("_"))
+
+
+def _sized_label(step: Step, op: Op, name: str) -> str:
+    shape = getattr(op.results[0].type, "shape", ()) if op.results else ()
+    if not shape:
+        return ""
+    if name == "convolution" and len(op.args) == 9:
+        return _convolution(op, shape[1])
+    if name in _PRODUCTS and step.inputs and len(step.sources) <= 1:
+        return f"Linear {shape[-1]}"
+    if name == "mean" and op.args[1:] and _are_image_axes(op.args[0], op.args[1]):
+        return "Global AvgPool"
+    if name == "embedding":
+        return f"Embedding {shape[-1]}"
+    if (pool := _POOL.match(name)) and len(op.args) > 1:
+        window = _per_axis(op.args[1], int(pool[2]))
+        stride = _per_axis(op.args[2], int(pool[2])) if op.args[2:] and op.args[2] else window
+        return f"{pool[1].title()}Pool {_window(window)}{_stride(stride, '/')}"
+    return ""
+
+
+def _are_image_axes(tensor: Any, axes: Any) -> bool:
+    is_batch_of_images = isinstance(tensor, Value) and len(tensor.type.shape) == 4
+    return is_batch_of_images and sorted(axis % 4 for axis in axes or ()) == [2, 3]
+
+
+def _convolution(op: Op, channels: Any) -> str:
+    _, weight, _, stride, _, dilation, transposed, _, groups = op.args
+    assert isinstance(weight, Value)
+    _, per_group, *window = weight.type.shape
+    is_depthwise = groups > 1 and per_group == 1
+    name = "UpConv" if transposed else "DWConv" if is_depthwise else "Conv"
+    label = f"{name} {_window(window)}, {channels}{_stride(stride, '×' if transposed else '/')}"
+    return label + _stride(dilation, "d") + _stride([1 if is_depthwise else groups], "g")
+
+
+def _per_axis(sizes: Any, axes: int) -> Sequence[Any]:
+    sizes = sizes if isinstance(sizes, tuple | list) else [sizes]
+    return list(sizes) * axes if len(sizes) == 1 else sizes
+
+
+def _window(sizes: Sequence[Any]) -> str:
+    return "×".join(map(str, sizes))
+
+
+def _stride(steps: Sequence[Any], sign: str) -> str:
+    if set(steps) <= {1}:
+        return ""
+    return f", {sign}{steps[0] if len(set(steps)) == 1 else _window(steps)}"

@@ -1,0 +1,97 @@
+"""What each node and cluster of a figure stands for, so that a viewer can link it to the graph."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from explorer.drawing.overlay.painting import handles_of
+from explorer.drawing.structure.diagram import Box, Cluster, Diagram, Node
+from explorer.drawing.structure.steps import Step, Subject
+from explorer.graph import Graph
+
+_MOST_LISTED = 12
+_UNPLACED = Box(0, 0, 0, 0)
+
+
+@dataclass(frozen=True)
+class Part:
+    id: str
+    kind: str  # "input", "output", "op", "module" or "repeat"; a cluster may also be a "kernel"
+    label: str
+    key: str  # what `expand=` and `collapse=` call it; empty if it cannot open or close
+    module: str
+    modules: tuple[str, ...]  # with those of its folded copies
+    ops: tuple[int, ...]  # positions in the graph, with plumbing and folded copies
+    handles: tuple[int, ...]
+    inputs: tuple[int, ...]  # positions in the graph: the input that it is, or its weights
+    description: str
+    box: Box = _UNPLACED
+
+
+class _Contents(NamedTuple):
+    """Of one step with its folded copies. Found once, since each cluster around it asks again."""
+
+    ops: list[int]
+    handles: list[int]
+    inputs: list[int]
+    modules: list[str]
+
+    @classmethod
+    def of(cls, step: Step, graph: Graph) -> _Contents:
+        copies = (step, *step.twins)
+        ops = [position for copy in copies for position in copy.ops]
+        return cls(
+            ops,
+            [handle for position in ops for handle in handles_of(graph.ops[position])],
+            [position for copy in copies for position in copy.inputs],
+            [copy.origin.module for copy in copies],
+        )
+
+
+def find_parts(subject: Subject, diagram: Diagram) -> dict[Node | Cluster, Part]:
+    parts: dict[Node | Cluster, Part] = {}
+    inside: dict[Cluster, dict[Step, _Contents]] = collections.defaultdict(dict)
+    for number, node in enumerate(diagram.nodes):
+        kind = "repeat" if node.form == "stack" else "module" if node.key else node.steps[0].kind
+        contents = {step: _Contents.of(step, subject.graph) for step in node.steps}
+        parts[node] = _part(subject, f"n{number}", kind, node, contents)
+        for cluster in node.clusters:
+            inside[cluster] |= contents
+    for number, (cluster, contents) in enumerate(inside.items()):
+        parts[cluster] = _part(subject, f"c{number}", cluster.style, cluster, contents)
+    return parts
+
+
+def _part(
+    subject: Subject, id: str, kind: str, item: Node | Cluster, contents: dict[Step, _Contents]
+) -> Part:
+    shown, columns = list(contents), zip(*contents.values(), strict=True)
+    *positions, modules = (dict.fromkeys(itertools.chain(*column)) for column in columns)
+    ops, handles, inputs = (tuple(sorted(found)) for found in positions)
+    depth = item.module.count(".") + 1
+    paths = {".".join(x.split(".", depth)[:depth]): None for x in modules if item.module}
+    names = list(dict.fromkeys(step.name for step in shown if step.op))
+    lines = [
+        item.label,
+        _some(list(paths)),
+        _some(names),
+        _some([subject.name(position) for position in inputs[: _MOST_LISTED + 1]]) if names else "",
+        _place(shown[0]) if len(shown) == 1 else "",
+    ]
+    description = "\n".join(dict.fromkeys(filter(None, lines)))
+    numbers = ops, handles, inputs
+    return Part(id, kind, item.label, item.key, item.module, tuple(paths), *numbers, description)
+
+
+def _place(step: Step) -> str:
+    """Not in a cell, whose number changes with each run, and the figure's bytes with it."""
+    stack = step.origin.stack
+    return stack[-1].place if stack and not stack[-1].cell else ""
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join([*names[:_MOST_LISTED], *["…"] * (len(names) > _MOST_LISTED)])

@@ -1,0 +1,1 @@
+"""The lazy tensor, and how each op that reaches it becomes pure nodes."""

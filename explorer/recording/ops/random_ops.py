@@ -1,0 +1,43 @@
+"""Random ops. They are drawn by eager PyTorch, in eager's order, so a seed means the same."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from explorer.graph import Kind
+from explorer.recording import torch_private
+from explorer.recording.geometry import Geometry
+from explorer.recording.host import Blank
+from explorer.recording.ops import views, writes
+from explorer.recording.shapes import schemas
+
+if TYPE_CHECKING:
+    from explorer.recording.ops.recorder import Recorder
+
+aten: Any = torch.ops.aten
+
+
+def record_draw(
+    recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> Any:
+    arguments = schemas.bind(op, args, kwargs)
+    written = schemas.written_arguments(op)
+    if schemas.out_arguments(op) and schemas.functional_twin(op):
+        return writes.record_write(recorder, op, args, kwargs)
+    if written == ("self",):  # normal_ and its like overwrite the tensor without reading it
+        blank = Blank(Geometry.of(args[0]))
+        values = recorder.call_now(op, (blank, *args[1:]), kwargs, Kind.DRAW)
+        return writes.assign(recorder, args[0], values)
+    if written:
+        results, *values = recorder.call_now(schemas.OnCopies(op), args, kwargs, Kind.DRAW)
+        for name, value in zip(written, values, strict=True):
+            target = arguments[name]
+            torch_private.become(target, views.resized(recorder, target, value.shape))
+            writes.assign(recorder, target, value)
+        return writes.returned(op, arguments, results)
+    if op is aten.bernoulli.p or "_like" in op.name():
+        args = (Blank(Geometry.of(args[0])), *args[1:])
+    return recorder.call_now(op, args, kwargs, Kind.DRAW)

@@ -1,0 +1,368 @@
+"""Records ATen ops as pure nodes. `trace`, the lazy device and decompositions all use it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from explorer.graph import Kind, Source, TensorType, leaves, map_arguments
+from explorer.recording import host, torch_private
+from explorer.recording.geometry import SYMBOLIC_NUMBERS, Geometry, plain_number
+from explorer.recording.memo import Memo
+from explorer.recording.ops import dispatch_table
+from explorer.recording.ops.pending import Node, Pending
+from explorer.recording.ops.storage import Storage
+from explorer.recording.ops.tensor import LazyTensor, storage_of
+from explorer.recording.shapes import inference, schemas
+from explorer.recording.shapes.dense import require_dense, require_dense_layout
+from explorer.recording.shapes.rehearsal import range_of
+from explorer.recording.shapes.symbols import Symbols
+
+Arguments = tuple[Any, ...]
+Keywords = Mapping[str, Any]
+
+_PLACEMENT = ("device", "layout", "pin_memory", "non_blocking")
+_PLAIN = {int, float, bool, type(None), torch.dtype}
+
+
+class _Thread(threading.local):
+    depth = 0
+    source: Source | None = None
+
+
+class _Recording:
+    """A class, since a generator would cost a tenth of an op's recording."""
+
+    __slots__ = ("_lock", "_plain", "_thread")
+
+    def __init__(self, thread: _Thread, lock: Any) -> None:
+        self._thread, self._lock, self._plain = thread, lock, torch_private.without_torch_function()
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+        self._thread.depth += 1
+        self._plain.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self._plain.__exit__(*error)
+        thread = self._thread
+        thread.depth -= 1
+        if not thread.depth:
+            thread.source = None
+        self._lock.release()
+
+
+class _Outcome(NamedTuple):
+    """What a kind of call gives."""
+
+    results: Any  # geometries, in the structure that the op returns
+    geometries: tuple[Geometry, ...]
+    types: tuple[TensorType, ...]
+    absent: tuple[int, ...]
+    is_factory: bool
+
+    @classmethod
+    def of(cls, target: Any, results: Any) -> _Outcome:
+        geometries = tuple(result for result in leaves(results) if result is not None)
+        types = tuple(geometry.type for geometry in geometries)
+        return cls(
+            results, geometries, types, _absent(results), len(types) == 1 and _is_factory(target)
+        )
+
+
+_outcomes: Memo[_Outcome] = Memo()
+
+
+class Recorder:
+    """Subclasses say where outside tensors come from, and how a value is computed."""
+
+    device = torch.device("cpu")  # what the tensors report
+    is_open = True
+    is_users = True  # the calls are a user's, so what eager refuses is refused
+
+    def __init__(self) -> None:
+        self.effects: list[Node] = []  # nodes that must run even if nothing uses them
+        self.symbols: Symbols | None = None
+        self.epoch = 0
+        self.lock = threading.RLock()
+        self._thread = _Thread()
+
+    # What subclasses decide
+
+    def adopt(self, tensor: torch.Tensor) -> torch.Tensor:
+        """One of our tensors that stands for somebody else's."""
+        raise NotImplementedError
+
+    def compute(self, values: Sequence[Pending]) -> list[torch.Tensor]:
+        raise NotImplementedError
+
+    def locate(self) -> Source:
+        return Source()
+
+    def memory_of(self, tensor: torch.Tensor) -> tuple[object, int]:
+        """What stands for the memory that eager would have, and where the storage starts in it."""
+        return storage_of(tensor), 0
+
+    def changed(self, storage: Storage) -> None:
+        """The storage is new, or has a new value."""
+
+    def recorded(self, node: Node, tensors: Any) -> None:
+        """The node has just been given tensors for its results."""
+
+    def observe(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The tensor's values, for Python code that may act on them."""
+        return self.peek(tensor)
+
+    def ask(self, op: Any, args: Arguments, kwargs: Keywords) -> Any:
+        """Runs an op that returns Python values."""
+        args, kwargs = map_arguments(lambda x: self.observe(x) if self.owns(x) else x, args, kwargs)
+        with torch_private.plain_eager():
+            return op(*args, **kwargs)
+
+    def run_now(self, node: Node, operands: Mapping[Pending, torch.Tensor]) -> Any:
+        sizes = self.symbols.examples if self.symbols else {}
+        with torch_private.plain_eager():
+            return host.call(node, lambda x: operands[x] if type(x) is Pending else x, sizes)
+
+    def result_geometries(self, node: Node, results: list[torch.Tensor]) -> list[Geometry]:
+        return [Geometry.of(result)._replace(offset=0) for result in results]
+
+    # Recording
+
+    def dispatch(self, op: Any, args: Arguments, kwargs: Keywords) -> Any:
+        with self.recording():
+            return self.apply(op, args, kwargs)
+
+    def apply(self, op: Any, args: Arguments, kwargs: Keywords) -> Any:
+        """`dispatch`, from inside a recording."""
+        record = dispatch_table.way_to_record(op)
+        if record is not dispatch_table.unfold and (
+            self._has_foreign(args) or (kwargs and self._has_foreign(kwargs.values()))
+        ):
+            args, kwargs = map_arguments(self.own, args, kwargs)
+        return record(self, op, args, kwargs)
+
+    def recording(self) -> _Recording:
+        """All that is recorded inside has one source, which is found once."""
+        return _Recording(self._thread, self.lock)
+
+    def source(self) -> Source:
+        thread = self._thread
+        if not thread.depth:
+            return self.locate()
+        if thread.source is None:
+            thread.source = self.locate()
+        return thread.source
+
+    def call(self, target: Any, args: Arguments, kwargs: Keywords, writer: Any = None) -> Any:
+        """Records a function of tensors, and returns its results as new tensors. For its in-place
+        twin `writer`, a result that can replace all of the first argument does so instead."""
+        kinds: list[Any] = [writer or target, self.is_users, torch.get_default_dtype()]
+        operands, options = self._operands(args, kinds), {}
+        if kwargs:
+            kinds += (kwargs := without_placement(kwargs))
+            options = dict(zip(kwargs, self._operands(kwargs.values(), kinds), strict=True))
+        if float in kinds and schemas.is_pointwise(target):  # a learning rate changes no shape
+            kinds = [range_of(kind) if type(kind) is float else kind for kind in kinds]
+        key = tuple(kinds) if self.symbols is None else None
+        outcome = _outcomes.get(key)
+        if outcome is None:
+            try:
+                outcome = _Outcome.of(target, self._infer(target, args, kwargs, writer))
+            except inference.NeedsData:
+                return self.call_now(target, args, kwargs, Kind.DATA_DEPENDENT)
+            if key is not None:
+                _outcomes.keep(key, outcome)
+        results, geometries, types, absent, is_factory = outcome
+        if is_factory:
+            options.setdefault("dtype", types[0].dtype)  # the default may change before it runs
+        kind = Kind.PURE if types else Kind.ASSERTION
+        node = Node(target, operands, options, types, self.source(), kind, absent)
+        if not types and not isinstance(results, list):
+            self.effects.append(node)
+        if writer and (storage := storage_of(args[0])).is_replaced_by(args[0], types[0]):
+            storage.replace(Pending(types[0], node))
+            self.recorded(node, args[0])
+            return args[0]
+        return self._tensors(node, results, geometries)
+
+    def _infer(self, target: Any, args: Arguments, kwargs: Keywords, writer: Any) -> Any:
+        described = map_arguments(self.describe, args, kwargs)
+        results = inference.infer(target, *described, self.symbols)
+        if self.is_users and results is not None:
+            inference.confirm(target, *described, results, self.symbols)
+            if writer:
+                inference.confirm_write(writer, *described, results, self.symbols)
+        return results
+
+    def call_now(self, target: Any, args: Arguments, kwargs: Keywords, kind: Kind) -> Any:
+        """Records an op that has to run at once, on the host."""
+        node = self.node(target, args, without_placement(kwargs), kind)
+        operands = node.operands
+        results = self.run_now(node, dict(zip(operands, self.compute(operands), strict=True)))
+        tensors = [x for x in leaves(host.as_nested(results, require_dense)) if x is not None]
+        with torch_private.plain_eager():
+            node.known = [host.packed(tensor) for tensor in tensors]
+        if kind is not Kind.DATA_DEPENDENT:
+            self.effects.append(node)
+        return self.finish(node, results, self.result_geometries(node, tensors))
+
+    def node(self, target: Any, args: Arguments, kwargs: Keywords, kind: Kind) -> Node:
+        options = dict(zip(kwargs, self._operands(kwargs.values(), []), strict=True))
+        return Node(target, self._operands(args, []), options, (), self.source(), kind)
+
+    def finish(self, node: Node, results: Any, geometries: Sequence[Geometry]) -> Any:
+        """Gives a node its results, and returns tensors for them in the structure of `results`."""
+        node.types = tuple(geometry.type for geometry in geometries)
+        node.absent = _absent(results)
+        return self._tensors(node, results, geometries)
+
+    def _tensors(self, node: Node, results: Any, geometries: Sequence[Geometry]) -> Any:
+        if type(results) is Geometry:
+            tensors = self.wrap(Pending(node.types[0], node), geometries[0])
+        elif type(results) is tuple and results == geometries:
+            tensors = tuple(map(self.wrap, node.results(), geometries))
+        else:
+            flat = map(self.wrap, node.results(), geometries)
+            tensors = host.as_nested(results, lambda _: next(flat))
+        self.recorded(node, tensors)
+        return tensors
+
+    def record(self, op: Any, args: Arguments, type: TensorType, **kwargs: Any) -> Pending:
+        """Records an op on values, whose one result has a known type."""
+        return Pending(type, Node(op, args, kwargs, (type,), self.source()))
+
+    def emit(self, op: Any, *args: Any, **kwargs: Any) -> Pending:
+        """Records an op on values that has one result."""
+        result = inference.infer(op, *map_arguments(self.describe, args, kwargs), self.symbols)
+        return self.record(op, args, result.type, **kwargs)
+
+    # Tensors and their values
+
+    def wrap(self, value: Pending, geometry: Geometry | None = None) -> Any:
+        """A tensor with a storage of its own."""
+        geometry = geometry or Geometry.contiguous(value.type)
+        if geometry.offset or geometry.conjugated or geometry.negated:
+            geometry = geometry._replace(offset=0, conjugated=False, negated=False)
+        tensor = self.blank(geometry)
+        tensor.untyped_storage().recorded = storage = Storage(self, geometry, value)
+        self.changed(storage)
+        return tensor
+
+    def blank(self, geometry: Geometry) -> Any:
+        if self.symbols is None:
+            return torch_private.make_wrapper(LazyTensor, geometry, self.device)
+        with self.symbols.asked_by_torch():
+            return torch_private.make_wrapper(
+                LazyTensor, geometry.map(self.symbols.to_torch), self.device
+            )
+
+    def owns(self, thing: object) -> bool:
+        return type(thing) is LazyTensor and storage_of(thing).recorder is self
+
+    def value(self, tensor: torch.Tensor) -> Pending:
+        storage = storage_of(tensor)
+        return storage.read(storage.geometry_of(tensor))
+
+    def peek(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A copy of the tensor's values, for display."""
+        (values,) = self.compute([self.value(tensor)])
+        with torch_private.plain_eager():
+            return values.clone()
+
+    def describe(self, leaf: Any) -> Any:
+        """What shape inference needs to know of an argument."""
+        if type(leaf) is LazyTensor:
+            geometry = storage_of(leaf).geometry_of(leaf)
+            return geometry._replace(offset=0) if geometry.offset else geometry
+        if type(leaf) is Pending:
+            return Geometry.contiguous(leaf.type)
+        return plain_number(leaf)
+
+    def _operands(self, arguments: Iterable[Any], kinds: list[Any]) -> tuple[Any, ...]:
+        """With values for tensors. Adds to `kinds` all that the results' shapes can depend on.
+
+        This is where recording spends its time, so one pass does both.
+        """
+        operands = []
+        for x in arguments:
+            kind = type(x)
+            if kind is LazyTensor:
+                storage = x.untyped_storage().recorded
+                geometry = storage.geometry_of(x)
+                kinds.append(geometry._replace(offset=0) if geometry.offset else geometry)
+                operands.append(
+                    storage.value if geometry is storage.root else storage.read(geometry)
+                )
+            elif kind in _PLAIN:
+                kinds += (kind, x)
+                operands.append(x)
+            elif kind is list and x and type(x[0]) is int and self.symbols is None:
+                kinds.append(x := tuple(x))
+                operands.append(x)
+            elif kind is list or kind is tuple:
+                kinds += (tuple, len(x))
+                operands.append(self._operands(x, kinds))
+            else:
+                x = plain_number(x) if kind in SYMBOLIC_NUMBERS else x
+                kinds += (kind, x.type if kind is Pending else x)
+                operands.append(x)
+        return tuple(operands)
+
+    def _has_foreign(self, arguments: Iterable[Any]) -> bool:
+        for x in arguments:
+            kind = type(x)
+            if kind is LazyTensor:
+                if x.untyped_storage().recorded.recorder is not self:
+                    return True
+            elif kind is list or kind is tuple:
+                if x and type(x[0]) is not int and self._has_foreign(x):
+                    return True
+            elif kind not in _PLAIN and isinstance(x, torch.Tensor):
+                return True
+        return False
+
+    def own(self, leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor) and not self.owns(leaf):
+            return self.adopt(require_dense(leaf))
+        return leaf
+
+
+class Capturing(torch_private.DispatchMode):
+    """Sends the recorder every op of this thread, even those that have none of its tensors."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    def __torch_dispatch__(  # type: ignore[override]
+        self, op: Any, types: Any, args: Arguments = (), kwargs: Any = None
+    ) -> Any:
+        if op.namespace == "profiler":
+            return op(*args, **kwargs or {})
+        if torch_private.is_composite(op):
+            with self:
+                return torch_private.run_composite(op, *args, **kwargs or {})
+        return self.recorder.dispatch(op, args, kwargs or {})
+
+
+def without_placement(kwargs: Keywords) -> dict[str, Any]:
+    """A graph says what is computed, not where."""
+    require_dense_layout(kwargs.get("layout"))
+    return {
+        key: value
+        for key, value in kwargs.items()
+        if key not in _PLACEMENT and (value is not None or key == "rounding_mode")  # no default
+    }
+
+
+def _absent(results: Any) -> tuple[int, ...]:
+    flat = leaves(host.as_nested(results, lambda result: True))
+    return tuple(i for i, result in enumerate(flat) if result is None)
+
+
+def _is_factory(target: Any) -> bool:
+    return isinstance(target, torch_private.OpOverload) and schemas.is_factory(target)

@@ -1,0 +1,229 @@
+"""Ops whose schemas do not tell the whole truth, restated in ops whose schemas do."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from explorer.recording import torch_private
+from explorer.recording.geometry import Geometry
+from explorer.recording.ops import resizing, writes
+from explorer.recording.ops.tensor import storage_of
+from explorer.recording.shapes import schemas
+
+if TYPE_CHECKING:
+    from explorer.recording.ops.recorder import Recorder
+
+aten: Any = torch.ops.aten
+
+REWRITES: dict[Any, Callable[..., Any]] = {}
+
+
+def _rewrites(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        REWRITES.update(dict.fromkeys(ops, function))
+        return function
+
+    return register
+
+
+@_rewrites(aten.copy_.default)
+def _copy_(recorder: Recorder, target: Any, source: Any, non_blocking: bool = False) -> Any:
+    return writes.copy(recorder, target, source)
+
+
+@_rewrites(aten.fill_.Scalar, aten.fill_.Tensor, aten.zero_.default)
+def _fill_(recorder: Recorder, target: Any, value: Any = 0) -> Any:
+    """Filling does not read the old values, and is allowed on an expanded tensor."""
+    part = target
+    for dim, stride in enumerate(Geometry.of(target).strides):
+        if stride == 0:
+            part = aten.slice(part, dim, 0, 1)
+    if not isinstance(value, torch.Tensor):
+        value = recorder.call(aten.full.default, (tuple(part.shape), value), {"dtype": part.dtype})
+    writes.assign(recorder, part, value)
+    return target
+
+
+@_rewrites(aten.native_dropout.default)
+def _dropout(recorder: Recorder, x: Any, p: float, train: bool | None) -> Any:
+    """The CPU's own recipe, so that the mask is a draw and the rest is compiled."""
+    if train is False:
+        return x.clone(), torch.ones_like(x, dtype=torch.bool)
+    mask = torch.empty_like(x).bernoulli_(1 - p)
+    return x * (mask / (1 - p) if p < 1 else mask), mask.bool()
+
+
+@_rewrites(aten.bernoulli.default)
+def _bernoulli(recorder: Recorder, p: Any, **options: Any) -> Any:
+    """Eager compares one uniform draw with each probability, so only the draw needs the host."""
+    aten._assert_async(((p >= 0) & (p <= 1)).all(), "Expected p_in >= 0 && p_in <= 1 to be true")
+    dtype = torch.float64 if p.dtype == torch.float64 else torch.float32
+    return (p.new_empty(p.shape, dtype=dtype).uniform_(**options) < p).to(p.dtype)
+
+
+@_rewrites(aten.normal.Tensor_Tensor, aten.normal.Tensor_float, aten.normal.float_Tensor)
+def _normal(recorder: Recorder, mean: Any, std: Any = 1.0, **options: Any) -> Any:
+    if not torch.is_tensor(std):
+        return (
+            torch.empty_like(mean, memory_format=torch.contiguous_format).normal_(0, std, **options)
+            + mean
+        )
+    aten._assert_async((std >= 0).all(), "normal expects all elements of std >= 0.0")
+    like = mean if torch.is_tensor(mean) else std
+    return (
+        like.new_empty(torch.broadcast_shapes(like.shape, std.shape)).normal_(**options) * std
+        + mean
+    )
+
+
+@_rewrites(aten._batch_norm_with_update.default)
+def _batch_norm_with_update(recorder: Recorder, x: Any, *args: Any) -> Any:
+    *tensors, momentum, eps = args
+    return *_batch_norm(recorder, x, *tensors, True, momentum, eps), x.new_empty(
+        0, dtype=torch.uint8
+    )
+
+
+@_rewrites(aten.native_batch_norm.default, aten._native_batch_norm_legit.default)
+def _batch_norm(
+    recorder: Recorder, x: Any, weight: Any, bias: Any, mean: Any, var: Any, *options: Any
+) -> Any:
+    """In training it updates the running statistics, which its schema does not say."""
+    training, momentum, eps = options
+    if mean is None:
+        return aten._native_batch_norm_legit.no_stats(x, weight, bias, *options)
+    if not training:
+        arguments = (x, weight, bias, mean, var, momentum, eps)
+        return recorder.call(aten._native_batch_norm_legit_no_training.default, arguments, {})
+    *results, new_mean, new_var = aten._native_batch_norm_legit_functional(
+        x, weight, bias, mean, var, *options
+    )
+    writes.assign(recorder, mean, new_mean)
+    writes.assign(recorder, var, new_var)
+    return tuple(results)
+
+
+REWRITES.update({op: functools.partial(resizing.record_nearest, op) for op in resizing.NEAREST})
+REWRITES.update({op: functools.partial(resizing.record_gradient, op) for op in resizing.GRADIENTS})
+
+
+def _max_pool_backward(rank: int, recorder: Recorder, gradient: Any, x: Any, *args: Any) -> Any:
+    """Its lowering looks for each index in that index's own window. Those that no such pooling
+    has given may point anywhere, so they are scattered. Eager skips an index of -1."""
+    *window, chosen = args
+    name = f"max_pool{rank}d_with_indices"
+    result = recorder.call(getattr(aten, f"{name}_backward").default, (gradient, x, *args), {})
+    forward, node = getattr(aten, name).default, recorder.value(chosen).node
+    if node is not None and node.target is forward:
+        pooled, *its_window = schemas.bind(forward, node.args, node.kwargs).values()
+        if pooled.type.shape == Geometry.of(x).shape and _same_options(its_window, window, rank):
+            return result
+    places, shares = chosen.flatten(-rank), gradient.flatten(-rank)
+    skipped = places == -1
+    flat = x.new_zeros(x.shape).flatten(-rank)
+    flat = flat.scatter_add(-1, places.masked_fill(skipped, 0), shares.masked_fill(skipped, 0))
+    return writes.assign(recorder, result, flat.view(x.shape))
+
+
+def _same_options(ours: Sequence[Any], theirs: Sequence[Any], rank: int) -> bool:
+    def per_axis(option: Any) -> list[Any]:
+        listed = list(option) if isinstance(option, list | tuple) else [option]
+        return listed * rank if len(listed) == 1 else listed
+
+    return list(map(per_axis, ours)) == list(map(per_axis, theirs))
+
+
+REWRITES[aten.max_pool2d_with_indices_backward.default] = functools.partial(_max_pool_backward, 2)
+REWRITES[aten.max_pool3d_with_indices_backward.default] = functools.partial(_max_pool_backward, 3)
+
+
+@_rewrites(aten.as_strided_copy.default)
+def _as_strided_copy(recorder: Recorder, x: Any, *layout: Any) -> Any:
+    return aten.as_strided(x, *layout).clone(memory_format=torch.contiguous_format)
+
+
+@_rewrites(aten.as_strided_scatter.default)
+def _as_strided_scatter(recorder: Recorder, x: Any, source: Any, *layout: Any) -> Any:
+    """It addresses the storage, so it works on a copy of all of that."""
+    storage = storage_of(x)
+    copy = recorder.wrap(storage.value, storage.root)
+    storage_of(copy).is_excerpt = storage.is_excerpt
+    if Geometry.of(x) != storage.root:
+        copy = aten.as_strided(copy, x.shape, x.stride(), x.storage_offset())
+    part = aten.as_strided(copy, *layout)
+    if source.shape != part.shape:
+        raise RuntimeError(
+            "expected src to have a size equal to the slice of self. "
+            f"src size = {list(source.shape)}, slice size = {list(part.shape)}"
+        )
+    part.copy_(source)
+    return copy
+
+
+@_rewrites(aten._pack_padded_sequence.default)
+def _pack_padded_sequence(recorder: Recorder, x: Any, lengths: Any, batch_first: bool) -> Any:
+    """PyTorch reads the batch sizes straight from memory, so they are a real tensor."""
+    counts = recorder.observe(lengths)
+    steps = x.transpose(0, 1) if batch_first else x
+    with torch_private.plain_eager():
+        places = torch.arange(int(steps.shape[0]) * len(counts)).view(-1, len(counts))
+        _, sizes = aten._pack_padded_sequence(places, counts, False)
+        listed = sizes.tolist()
+    return torch.cat([steps[i, :size] for i, size in enumerate(listed)]), sizes
+
+
+def pad_packed_sequence(
+    data: Any, sizes: Any, batch_first: bool, padding: float, length: int
+) -> Any:
+    """PyTorch writes the lengths straight to memory, so it is asked only where each row goes."""
+    counts = sizes.tolist()
+    with torch_private.plain_eager():
+        rows = torch.arange(sum(counts))
+        places, lengths = aten._pad_packed_sequence(
+            rows, torch.tensor(counts), batch_first, -1, length
+        )
+    return torch.cat([data, data.new_full((1, *data.shape[1:]), padding)])[places], lengths
+
+
+def max_pool1d(input: Any, *args: Any, return_indices: bool = False, **kwargs: Any) -> Any:
+    """PyTorch's recipe takes only fixed sizes, unless it is asked for the indices too. That
+    kernel takes integers, which eager's does not."""
+    if not input.is_floating_point() and input.numel():
+        with torch_private.plain_eager():
+            torch.max_pool1d(torch.zeros(1, 1, dtype=input.dtype, device="cpu"), 1)
+    return torch.nn.functional.max_pool1d_with_indices(input, *args, **kwargs)[0]
+
+
+def one_hot(input: Any, num_classes: Any = -1) -> Any:
+    """PyTorch's recipe leaves out its check of the classes for tensors such as ours."""
+    rows = torch_private.run_composite(aten.one_hot.default, input, num_classes)
+    within = (input >= 0) & (input < rows.shape[-1])
+    aten._assert_async(within.all(), "one_hot: a class is out of range")
+    return rows
+
+
+REWRITES[aten.one_hot.default] = lambda recorder, *args: one_hot(*args)
+
+
+@_rewrites(aten.is_same_size.default)
+def _is_same_size(recorder: Recorder, a: Any, b: Any) -> bool:
+    return bool(a.shape == b.shape)
+
+
+@_rewrites(aten.is_pinned.default)
+def _is_pinned(recorder: Recorder, *args: Any) -> bool:
+    return False
+
+
+@_rewrites(aten.is_set_to.default)
+def _is_set_to(recorder: Recorder, a: Any, b: Any) -> bool:
+    return storage_of(a) is storage_of(b) and Geometry.of(a) == Geometry.of(b)
+
+
+@_rewrites(aten._fused_sdp_choice.default)
+def _attention_choice(recorder: Recorder, *args: Any, **kwargs: Any) -> int:
+    return int(torch.nn.attention.SDPBackend.MATH.value)

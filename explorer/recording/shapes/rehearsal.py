@@ -1,0 +1,202 @@
+"""Asks eager's own kernels, on made-up values, whether they take a call.
+
+PyTorch's shape functions check less than its kernels do: few look at dtypes, and none knows which
+dtypes a kernel was built for. A large call is asked in miniature, so that recording stays cheap.
+"""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import math
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import numpy
+import torch
+
+from explorer.graph import TensorType, exact, leaves, map_arguments, map_leaves
+from explorer.recording import torch_private
+from explorer.recording.geometry import Geometry
+from explorer.recording.memo import Memo
+from explorer.recording.shapes import schemas
+
+_SMALL = 2**14  # elements in all of a call's tensors, up to which it is asked as it is
+_AFFORDABLE = 2**22  # the same, for a call that has no miniature
+_KEPT_SIZE = 4  # a miniature keeps the sizes up to this one
+_SIZE_TYPES = ("int", "SymInt", "List[int]", "List[SymInt]")
+# These kernels trust the sizes that PyTorch gives them, and a miniature keeps no sum or product.
+_TRUSTING = ("backward", "mkldnn", "pack", "_thnn", "_fft_")
+_LIMITS = [2.0**7 - 1, 2.0**8 - 1, 2.0**15 - 1, 65504.0, 2.0**31 - 1, 2.0**63, 3.4028235e38]
+_BOUNDS = sorted([-math.inf, *(-x for x in _LIMITS), -5e-324, 0.0, 1.0, *_LIMITS, 1.797e308])
+
+_COPY: Any = torch.ops.aten.copy_.default
+
+_taken: Memo[bool] = Memo()
+
+
+class Shared(NamedTuple):
+    """A tensor in the storage that a call writes to."""
+
+    geometry: Geometry
+
+
+class Call(NamedTuple):
+    """With a geometry of fixed sizes for each tensor."""
+
+    op: Any
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+
+    @property
+    def tensors(self) -> list[Geometry]:
+        return _geometries((self.args, *self.kwargs.values()))
+
+    @property
+    def shared(self) -> list[Geometry]:
+        return [x.geometry for x in leaves((self.args, *self.kwargs.values())) if type(x) is Shared]
+
+    def map(self, convert: Callable[[Any], Any]) -> Call:
+        return Call(self.op, *map_arguments(convert, self.args, self.kwargs))
+
+
+def range_of(number: float) -> int:
+    """Equal for two numbers that have one sign and fit the same dtypes."""
+    return bisect.bisect_left(_BOUNDS, number) if number == number else -1
+
+
+def refusal(call: Call, results: Any, has_shapes: Callable[[Call], bool]) -> Exception | None:
+    """Eager's error for a call whose `results` have been inferred, if it has one.
+
+    `has_shapes` says whether PyTorch's shape functions take another call.
+    """
+    if getattr(call.op, "namespace", None) != "aten":
+        return None  # a user's own kernel may do more than compute
+    if "backward" in call.op.name() and torch_private.running_autograd_node() is not None:
+        return None  # its forward op has been asked, and made-up saved tensors could crash it
+    elements = _elements([*call.tensors, *_geometries(results)])
+    small = _miniature(call) if elements > _SMALL else None
+    if small is None:
+        return error_of(call) if elements <= _AFFORDABLE else None
+    if error_of(small) is None:
+        return None
+    if has_shapes(small):
+        return error_of(call)
+    # The miniature is at fault, as for a convolution in groups. The dtypes are left to be checked.
+    dtypes = tuple(x.dtype for x in call.tensors)
+    if _taken.get((call.op, dtypes)) or (len(set(dtypes)) == 1 and dtypes[0].is_floating_point):
+        return None
+    error = error_of(call)
+    _taken.keep((call.op, dtypes), error is None)
+    return error
+
+
+def overlap_error(call: Call) -> Exception | None:
+    """Eager looks for overlap only between tensors that have no gaps, once `out=` is resized."""
+    dense = [x for x in call.shared if x._replace(offset=0).memory_order() is not None]
+    meet = any(a.offset < b.span and b.offset < a.span for a, b in itertools.combinations(dense, 2))
+    if not meet and not schemas.out_arguments(call.op):
+        return None
+    if len(set(call.shared)) == 1 and (schemas.is_pointwise(call.op) or call.op is _COPY):
+        return None
+    error = error_of(call)
+    return error if "memory location" in str(error) else None
+
+
+def error_of(call: Call) -> Exception | None:
+    """What eager raises whatever the values are."""
+    args, kwargs = map_arguments(exact, call.args, call.kwargs)
+    key = call.op, args, tuple(kwargs.items()), torch.get_default_dtype()
+    if _taken.get(key):
+        return None
+    errors = []
+    for value in _values_to_try(call):
+        try:
+            with torch_private.plain_eager(), _keeping_the_seed(call):
+                _run(call, value)
+        except (torch.linalg.LinAlgError, MemoryError, Warning):
+            break
+        except Exception as error:
+            errors.append(error)
+        else:
+            break
+    else:
+        return errors[0]
+    _taken.keep(key, True)
+    return None
+
+
+def _values_to_try(call: Call) -> tuple[int, ...]:
+    """Zero is an index into anything, and takes no memory. One is a divisor, and a pivot."""
+    if str(call.op).startswith(("aten.linalg", "aten._linalg", "aten.lu_")):
+        return (1,)
+    return (0, 1) if _elements(call.tensors) <= _AFFORDABLE else (0,)
+
+
+def _keeping_the_seed(call: Call) -> Any:
+    return torch.random.fork_rng(devices=()) if schemas.may_draw(call.op) else nullcontext()
+
+
+def _run(call: Call, value: int) -> None:
+    shared = call.shared
+    memory = {x.dtype: _filled(max(y.span for y in shared), value, x.dtype) for x in shared}
+
+    def stand_in(leaf: Any) -> Any:
+        if type(leaf) is Shared:
+            flat, leaf = memory[leaf.geometry.dtype], leaf.geometry
+        elif type(leaf) is Geometry:
+            flat = _filled(leaf.span, value, leaf.dtype)
+        else:
+            return leaf
+        return flat.as_strided(leaf.shape, leaf.strides, leaf.offset)
+
+    _, args, kwargs = call.map(stand_in)
+    call.op(*args, **kwargs)
+
+
+def _filled(count: int, value: int, dtype: torch.dtype) -> torch.Tensor:
+    if count > _SMALL and not value:  # NumPy's zeros are given pages only as they are written
+        return torch.from_numpy(numpy.zeros(count * dtype.itemsize, numpy.uint8)).view(dtype)
+    return (torch.ones if value else torch.zeros)(count, dtype=dtype, device="cpu")
+
+
+def _miniature(call: Call) -> Call | None:
+    """The call with small sizes, which are equal and in order as its own are."""
+    if any(part in call.op.name() for part in _TRUSTING) and not schemas.is_pointwise(call.op):
+        return None
+    formal = schemas.parameters(call.op)
+    given = dict(zip((name for name, *_ in formal), call.args, strict=False)) | dict(call.kwargs)
+    counts = {
+        name
+        for name, type_, *_ in formal
+        if name in given and type_.removeprefix("Optional[").startswith(_SIZE_TYPES)
+    }
+    shapes = [x.shape for x in call.tensors]
+    kept = max([_KEPT_SIZE, *map(len, shapes)])  # a number may be that of a dimension
+    numbers = leaves([shapes, [given[name] for name in counts]])
+    large = sorted({abs(n) for n in numbers if type(n) is int and abs(n) > kept})
+    if not large:
+        return None
+    sizes = {sign * n: sign * (kept + 1 + i) for i, n in enumerate(large) for sign in (1, -1)}
+
+    def shrink(name: str, argument: Any) -> Any:
+        def shrunk(x: Any) -> Any:
+            if type(x) is Geometry:
+                shape = tuple(sizes.get(n, n) for n in x.shape)
+                return Geometry.contiguous(TensorType(shape, x.dtype))
+            return sizes.get(x, x) if name in counts else x
+
+        return map_leaves(shrunk, argument)
+
+    small = {name: shrink(name, argument) for name, argument in given.items()}
+    kwargs = {name: small.pop(name) for name in call.kwargs}
+    return Call(call.op, tuple(small.values()), kwargs)
+
+
+def _geometries(nest: Any) -> list[Geometry]:
+    return [x for x in leaves(nest) if type(x) is Geometry]
+
+
+def _elements(tensors: list[Geometry]) -> int:
+    return sum(max(math.prod(x.shape), x.span) for x in tensors)

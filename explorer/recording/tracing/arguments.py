@@ -1,0 +1,273 @@
+"""The arguments of a traced call, and the check that a later call is of the same kind."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy
+import torch
+
+from explorer.errors import ExplorerError, GuardError
+from explorer.graph import Source, TensorType, exact
+from explorer.recording import torch_private
+from explorer.recording.geometry import Geometry
+from explorer.recording.shapes.dense import is_dense, require_dense
+from explorer.recording.state import private_copy
+from explorer.recording.structure import (
+    Container,
+    Slot,
+    by_path,
+    description,
+    frozen,
+    is_plain_data,
+    take_apart,
+)
+
+_PRIMITIVES = (bool, int, float, complex, str, bytes, type(None))
+
+
+@dataclass(frozen=True, eq=False)
+class Dynamic:
+    """An example input, some of whose sizes may differ from call to call."""
+
+    example: torch.Tensor
+    dims: tuple[int, ...]
+
+
+def dynamic(example: Any, *dims: int) -> Dynamic:
+    """Marks dimensions of an input to `trace` as free, so that one program serves all sizes."""
+    if isinstance(example, Dynamic):
+        return dynamic(example.example, *example.dims, *dims)
+    if not is_array(example):
+        raise ExplorerError(f"dynamic() takes a tensor, not {type(example).__name__}.")
+    tensor = as_tensor(example)
+    rank = tensor.dim()
+    if not dims or not all(type(dim) is int and -rank <= dim < rank for dim in dims):
+        raise ExplorerError(
+            f"dynamic() needs dimensions of {TensorType.of(tensor)}, and was given {list(dims)}. "
+            "For a free batch size, write explorer.dynamic(x, 0)."
+        )
+    if any(tensor.shape[dim] == 0 for dim in dims):
+        raise ExplorerError("A dynamic dimension needs an example size of at least 1.")
+    return Dynamic(tensor, tuple(sorted({dim % rank for dim in dims})))
+
+
+def is_array(thing: object) -> bool:
+    if isinstance(thing, numpy.ndarray):
+        return thing.dtype.kind in "biufc"
+    return isinstance(thing, torch.Tensor | Dynamic)
+
+
+def as_tensor(array: Any) -> torch.Tensor:
+    """A tensor over the same memory where that is possible, so that writes reach the caller."""
+    if isinstance(array, Dynamic):
+        return array.example
+    if isinstance(array, torch.Tensor):
+        return require_dense(array)
+    if not (array.flags.writeable and array.dtype.isnative and min(array.strides, default=0) >= 0):
+        array = numpy.array(array, array.dtype.newbyteorder("="), order="C")
+    return torch.from_numpy(array)
+
+
+def positional_names(model: Any) -> tuple[str, ...]:
+    try:
+        signature = inspect.signature(
+            model.forward if isinstance(model, torch.nn.Module) else model
+        )
+    except (TypeError, ValueError):
+        return ()
+    parameters = signature.parameters.values()
+    return tuple(
+        p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
+    )
+
+
+def named(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Arguments by name, so that `f(x)` and `f(x=x)` are the same call."""
+    labels = itertools.chain(names, (f"input{i}" for i in itertools.count(len(names))))
+    arguments = dict(zip(labels, args, strict=False))
+    if twice := arguments.keys() & kwargs.keys():
+        raise TypeError(f"got multiple values for argument {min(twice)!r}")
+    return arguments | dict(kwargs)
+
+
+def overlap(a: torch.Tensor, b: torch.Tensor) -> int | None:
+    """How many bytes after `a` the tensor `b` starts, if their memory may overlap."""
+    (a_start, a_end), (b_start, b_end) = _extent(a), _extent(b)
+    return b_start - a_start if a_start < b_end and b_start < a_end else None
+
+
+def _extent(tensor: torch.Tensor) -> tuple[int, int]:
+    geometry, size = Geometry.of(tensor), tensor.dtype.itemsize
+    if tensor.device.type == "cpu" and type(tensor) in (torch.Tensor, torch.nn.Parameter):
+        base = tensor.untyped_storage().data_ptr()
+    else:  # no address: give each storage a range of its own
+        base = torch_private.storage_identity(tensor) << 64
+    return base + geometry.offset * size, base + geometry.span * size
+
+
+def same_view(a: torch.Tensor, b: torch.Tensor) -> bool:
+    first, second = (Geometry.of(tensor)._replace(offset=0) for tensor in (a, b))
+    return a is b or (overlap(a, b) == 0 and first == second)
+
+
+def sharing(tensors: Sequence[torch.Tensor], written: Sequence[int]) -> dict[int, Any]:
+    """All that a write to each of the `written` tensors depends on, besides values."""
+    return {
+        i: (
+            tensors[i].is_contiguous(),
+            [
+                (j, distance, tensors[i].stride(), other.stride())
+                for j, other in enumerate(tensors)
+                if j != i and (distance := overlap(tensors[i], other)) is not None
+            ],
+        )
+        for i in written
+    }
+
+
+@dataclass
+class Signature:
+    """What a call must look like. Its tensors become the first inputs of the graph, in order."""
+
+    positional: tuple[str, ...] = ()
+    expected: dict[str, Any] = field(default_factory=dict)  # by path; slots index `types`
+    types: list[TensorType] = field(default_factory=list)
+    paths: list[str] = field(default_factory=list)
+    sharing: dict[int, Any] = field(default_factory=dict)
+    pinned: dict[int, torch.Tensor] = field(default_factory=dict)
+    source: Source = field(default_factory=Source)
+    _attributes: dict[str, Any] = field(default_factory=dict)
+    _by_value: set[str] = field(default_factory=set)
+
+    def expect(self, path: str, part: Any, by_value: bool = False) -> None:
+        """An object that calls may change or replace is matched `by_value`."""
+        self.expected[path] = private_copy(part) if by_value else frozen(part)
+        self._attributes[path] = _settings(part)
+        if by_value:
+            self._by_value.add(path)
+
+    def match(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[list[torch.Tensor], dict[Any, int]]:
+        """The call's tensors, and the sizes that they give the symbols."""
+        if not kwargs and self._is_plain and self._takes_as_they_are(args):
+            return list(args), {}
+        arrays: list[Any] = []
+        given: dict[str, Any] = {}
+        for name, argument in named(self.positional, args, kwargs).items():
+            given.update(by_path(take_apart(argument, is_array, arrays), name))
+        for path in self.expected.keys() - given.keys():
+            owner = given.get(path.removesuffix(".grad"))
+            if isinstance(owner, Slot):
+                gradient = as_tensor(arrays[owner.index]).grad
+                given[path] = take_apart(gradient, is_array, arrays)
+        tensors: dict[int, torch.Tensor] = {}
+        sizes: dict[Any, int] = {}
+        problems: dict[str, str] = {}
+        for path in self.expected | given:
+            if any(path.startswith((f"{outer}[", f"{outer}.")) for outer in problems):
+                continue
+            if path not in given:
+                problems[path] = f"expected {self._describe(self.expected[path])}, got nothing"
+            elif path not in self.expected:
+                problems[path] = "was not passed when the model was traced"
+            elif problem := self._compare(path, given[path], arrays, tensors, sizes):
+                problems[path] = problem
+        ordered = [tensors[i] for i in range(len(self.types))] if not problems else []
+        if problems := problems or self._compare_memory(ordered):
+            listed = "\n".join(f"  {path}: {problem}" for path, problem in problems.items())
+            raise GuardError(
+                f"This call differs from the one traced at {self.source.place}:\n{listed}\n"
+                "Trace again with these arguments. To leave a size free, pass "
+                "explorer.dynamic(x, dim) to trace."
+            )
+        return ordered, sizes
+
+    @functools.cached_property
+    def _is_plain(self) -> bool:
+        """Whether the call was one of distinct tensors alone, none of them written to."""
+        names = list(named(self.positional, self.types, {}))
+        slots = {name: Slot(index) for index, name in enumerate(names)}
+        is_flat = list(self.expected) == names and all(
+            type(x) is Slot for x in self.expected.values()
+        )
+        return is_flat and self.expected == slots and not self.sharing and not self.pinned
+
+    def _takes_as_they_are(self, args: Sequence[Any]) -> bool:
+        types = [isinstance(x, torch.Tensor) and is_dense(x) and (x.shape, x.dtype) for x in args]
+        return types == self.types
+
+    def _compare(
+        self,
+        path: str,
+        part: Any,
+        arrays: Sequence[Any],
+        tensors: dict[int, torch.Tensor],
+        sizes: dict[Any, int],
+    ) -> str | None:
+        expected = self.expected[path]
+        tensor = as_tensor(arrays[part.index]) if isinstance(part, Slot) else None
+        if isinstance(expected, Slot):
+            wanted = self.types[expected.index]
+            tensor = _scalar_as(part, wanted) if tensor is None else tensor
+            if tensor is not None and wanted.admits(tensor, sizes):
+                if same_view(tensors.setdefault(expected.index, tensor), tensor):
+                    return None
+                return f"was the same tensor as {self.paths[expected.index]}, and now is not"
+        elif _same_part(expected, part) or (
+            path in self._by_value and type(part) is type(expected)
+        ):
+            before, now = self._attributes[path], _settings(part)
+            changed = [key for key in before | now if before.get(key) != now.get(key)]
+            return f"its attributes have changed, such as {path}{changed[-1]}" if changed else None
+        got = self._describe(part) if tensor is None else TensorType.of(tensor)
+        return f"expected {self._describe(expected)}, got {got}"
+
+    def _compare_memory(self, tensors: Sequence[torch.Tensor]) -> dict[str, str]:
+        now = sharing(tensors, list(self.sharing))
+        changed = "is written to, and its strides or its overlap with other arguments have changed"
+        replaced = "is also reached by the model directly, so it must be the same tensor"
+        return {self.paths[i]: changed for i in now if now[i] != self.sharing[i]} | {
+            self.paths[i]: replaced for i, t in self.pinned.items() if not same_view(t, tensors[i])
+        }
+
+    def _describe(self, part: Any) -> str:
+        if isinstance(part, Slot):
+            return str(self.types[part.index])
+        if isinstance(part, Container):
+            return f"a {part.type.__name__} with {', '.join(part.keys) or 'no items'}"
+        return repr(part)[:80]
+
+
+def _scalar_as(number: Any, type: TensorType) -> torch.Tensor | None:
+    """A Python number in the place of a 0-d tensor, if the dtype can hold it."""
+    number = number.item() if isinstance(number, numpy.generic) else number
+    if type.shape or not isinstance(number, bool | int | float):
+        return None
+    try:
+        tensor = torch.tensor(number, dtype=type.dtype)
+    except (RuntimeError, OverflowError, ValueError):
+        return None
+    return tensor if type.dtype.is_floating_point or tensor.item() == number else None
+
+
+def _same_part(a: Any, b: Any) -> bool:
+    if isinstance(a, Container) and isinstance(b, Container):
+        return (a.type, a.keys) == (b.type, b.keys)
+    return a is b or (type(a) is type(b) and bool(numpy.all(exact(a) == exact(b))))
+
+
+def _settings(part: Any) -> dict[str, Any]:
+    """What can change in an object, such as a config, while it stays the same object."""
+    if isinstance(part, Slot | Container):
+        return {}
+    if is_plain_data(part):
+        return description(part)
+    attributes = getattr(part, "__dict__", {})
+    return {f".{key}": exact(x) for key, x in attributes.items() if type(x) in _PRIMITIVES}

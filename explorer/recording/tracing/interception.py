@@ -1,0 +1,103 @@
+"""Puts stand-ins in the place of real tensors, before autograd or a direct read can see them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode, redispatch_function
+
+from explorer.recording import torch_private
+from explorer.recording.ops import resizing, rewrites
+from explorer.recording.ops.tensor import LazyTensor
+from explorer.recording.tracing.tracer import Tracer
+
+_DIRECT_READS = {name for name, member in vars(LazyTensor).items() if callable(member)} | {
+    "__array__"
+}
+_AUTOGRAD_ACCESS = {"__get__", "__set__", "requires_grad_", "backward", "grad", "register_hook"}
+_SYMBOLS_REFUSED = ("symbolic", "SymInt", "SymFloat")
+_RUN_USER_CODE = {"backward", "grad"}
+
+
+class Interception(TorchFunctionMode):
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__()
+        self._tracer = tracer
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        name = getattr(function, "__name__", "")
+        touches_data = name in _DIRECT_READS or getattr(function, "__self__", None) is _DATA
+        for_autograd = not touches_data and (torch.is_grad_enabled() or name in _AUTOGRAD_ACCESS)
+        args, kwargs = _swap(lambda x: self._stand_in(x, for_autograd), (args, kwargs or {}))
+        if getattr(function, "__self__", None) is _GRADIENT:
+            self._tracer.gradient_uses.setdefault(id(args[0]), (args[0], name, args[0].grad))
+        if name in _DIRECT_READS and args and type(args[0]) is LazyTensor:
+            function = getattr(LazyTensor, name)
+        if function is torch.lstm and isinstance(args[1], tuple | list):
+            function = torch_private.lstm_decomposition()
+        elif function is torch.nn.functional.one_hot:
+            function = rewrites.one_hot
+        elif name == "max_pool1d":
+            function = rewrites.max_pool1d
+        elif name == "_pad_packed_sequence":
+            function = rewrites.pad_packed_sequence
+        elif self._tracer.symbols and function is torch.nn.functional.interpolate:
+            with self:  # so that the op which it chooses comes here too
+                return redispatch_function(function, types, args, kwargs)
+        elif self._tracer.symbols and not kwargs:
+            function = resizing.for_dynamic_sizes(name, args) or function
+        if name in _RUN_USER_CODE:
+            return function(*args, **kwargs)
+        try:
+            return self._call(function, args, kwargs)
+        except (RuntimeError, TypeError) as error:
+            if "data is not allocated" in str(error):  # C++ code reads counts straight from memory
+                return function(*_swap(self._real_counts, args), **_swap(self._real_counts, kwargs))
+            if self._tracer.symbols and any(word in str(error) for word in _SYMBOLS_REFUSED):
+                return function(*_swap(_with_fixed_size, args), **_swap(_with_fixed_size, kwargs))
+            raise
+
+    def _stand_in(self, thing: Any, for_autograd: bool) -> Any:
+        if isinstance(thing, torch.Generator):
+            self._tracer.seeds.find(thing)
+        if not isinstance(thing, torch.Tensor) or self._tracer.owns(thing):
+            return thing
+        with self._tracer.recording(), torch_private.without_dispatch_modes():
+            stand_in = self._tracer.own(thing)
+        return thing if for_autograd and self._tracer.keeps_own_gradient(thing) else stand_in
+
+    def _real_counts(self, thing: Any) -> Any:
+        is_counts = self._tracer.owns(thing) and thing.dtype in (torch.int32, torch.int64)
+        return self._tracer.observe(thing) if is_counts else thing
+
+    def _call(self, function: Any, args: Any, kwargs: Any) -> Any:
+        symbols = self._tracer.symbols
+        with symbols.asked_by_torch() if symbols else contextlib.nullcontext():
+            return function(*args, **kwargs)
+
+
+_DATA, _GRADIENT = torch.Tensor.data, torch.Tensor.grad
+
+
+def _swap(function: Callable[[Any], Any], nest: Any) -> Any:
+    if type(nest) in (tuple, list):
+        return type(nest)([_swap(function, item) for item in nest])
+    if type(nest) is dict:
+        return {key: _swap(function, item) for key, item in nest.items()}
+    return function(nest)
+
+
+def _with_fixed_size(thing: Any) -> Any:
+    if type(thing) is LazyTensor:
+        shape = [int(size) for size in thing.shape]
+        return torch.zeros(shape, dtype=thing.dtype).copy_(thing)
+    if isinstance(thing, torch.Size):
+        return torch.Size(map(int, thing))
+    if isinstance(thing, torch.SymInt | torch.SymFloat):
+        return int(thing) if isinstance(thing, torch.SymInt) else float(thing)
+    return thing

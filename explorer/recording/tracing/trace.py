@@ -1,0 +1,235 @@
+"""Records one call of a model as a graph, and leaves everything as it was."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy
+
+from explorer import recursion
+from explorer.errors import ExplorerError
+from explorer.graph import Graph, Sizes, Value, resolve
+from explorer.recording.later import LaterCalls, Verdict, judge
+from explorer.recording.ops.pending import Extraction, Pending, nodes_behind
+from explorer.recording.provenance import Provenance
+from explorer.recording.shapes.symbols import fixed_symbol
+from explorer.recording.state import Snapshot
+from explorer.recording.state.iterators import Tapes
+from explorer.recording.structure import Slot, by_path, put_together
+from explorer.recording.tracing import arguments
+from explorer.recording.tracing.arguments import Signature
+from explorer.recording.tracing.call import Outcome, active_tracer, split, tracing
+from explorer.recording.tracing.input_names import input_names
+from explorer.recording.tracing.origin import Origin
+from explorer.recording.tracing.stand_ins import StandIns
+from explorer.recording.tracing.tracer import Input, Tracer
+from explorer.recording.tracing.updates import Updates
+
+
+@dataclass(frozen=True, eq=False)
+class Recording:
+    """A graph, and all that is needed to call it as the model was called."""
+
+    graph: Graph  # its outputs are the returned tensors, then the values written to inputs
+    state: Mapping[Value, Any]  # data for the inputs that are not arguments
+    signature: Signature = field(default_factory=Signature)
+    result: Any = None  # a structure whose slots index `returned`
+    returned: tuple[Any, ...] = ()  # each a graph output, or an expression in symbolic sizes
+    writes: Mapping[int, int] = field(default_factory=dict)  # output position -> input position
+    examples: Mapping[Any, int] = field(default_factory=dict)  # a size for each symbol
+    single_use: str = ""  # why a second call would differ from eager's second call
+    updates: Updates | None = None  # of the caller's containers
+    refusal: str = ""  # why even a first call would differ from eager's
+    origin: Origin | None = None
+
+    def require_runnable(self, verb: str = "run") -> None:
+        if self.refusal:
+            raise ExplorerError(f"This program cannot be {verb}, because {self.refusal}.")
+
+    def paths(self, root: str) -> dict[int, str]:
+        """Where each of `returned` goes: into the result, which is named `root`, or an argument."""
+        in_result = {x.index: path for path, x in by_path(self.result, root) if isinstance(x, Slot)}
+        return {**(self.updates.paths if self.updates else {}), **in_result}
+
+    def targets(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Mapping[str, Any] | None:
+        """The objects of a call that matches the signature, if it is to change any of them."""
+        if self.updates is None:
+            return None
+        return self.updates.targets(arguments.named(self.signature.positional, args, kwargs))
+
+    def result_from(
+        self,
+        outputs: Sequence[Any],
+        sizes: Sizes,
+        as_tensor: Callable[[Any], Any] = lambda x: x,
+        targets: Mapping[str, Any] | None = None,
+    ) -> Any:
+        """What the model returns, given the graph's outputs. The `targets` are updated."""
+        known = dict(zip(self.graph.outputs, outputs, strict=True))
+        returned = [
+            as_tensor(known[x]) if type(x) is Value else resolve(x, sizes) for x in self.returned
+        ]
+        if self.updates and targets is not None:
+            return self.updates.apply(targets, returned)
+        return put_together(self.result, returned)
+
+
+@recursion.with_room
+def record(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Recording:
+    """If the model raises, its exception has the graph so far as `partial_recording`."""
+    if not callable(model):
+        raise ExplorerError(
+            f"trace() takes a module or a function, then its inputs, and was given "
+            f"a {type(model).__name__}. Write explorer.trace(model, x), not trace(model(x))."
+        )
+    if active_tracer() is not None:
+        raise ExplorerError(
+            "trace() was called by code that is being traced. Call the model itself."
+        )
+    tracer = Tracer(Provenance(sys._getframe(), getattr(model, "__self__", model)))
+    with contextlib.closing(tracer):
+        trace = _Trace(tracer, model, args, kwargs)
+        with trace.leaving_no_change():
+            positional, keywords = split(trace.stand_ins.by_name, len(args))
+            try:
+                with trace.tapes.inserted(), tracing(tracer):
+                    result = model(*positional, **keywords)
+            except Exception as error:
+                with contextlib.suppress(Exception):
+                    error.partial_recording = trace.recording(tracer.live_tensors())  # type: ignore[attr-defined]
+                raise
+            recording = trace.recording(result)
+            _require_sizes_to_be_free(recording)
+            return trace.judged(recording)
+
+
+class _Trace:
+    def __init__(
+        self, tracer: Tracer, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> None:
+        self._tracer, self._model, self._positional = tracer, model, len(args)
+        self._signature = Signature(arguments.positional_names(model), source=tracer.locate())
+        self.stand_ins = StandIns(tracer, arguments.named(self._signature.positional, args, kwargs))
+        roots = {
+            "self" if hasattr(model, "__self__") else getattr(model, "__name__", "self"): model,
+            **self.stand_ins.models,
+            **{"random": random, "numpy.random": numpy.random},
+        }
+        tracer.snapshot = Snapshot(roots)
+        self.tapes = Tapes(tracer.snapshot)
+
+    @contextlib.contextmanager
+    def leaving_no_change(self) -> Iterator[None]:
+        try:
+            with self._tracer.snapshot.restoring(), self.stand_ins.snapshot.restoring():
+                yield
+        finally:
+            self.tapes.rewind()
+
+    def recording(self, result: Any) -> Recording:
+        tracer, stand_ins, signature = self._tracer, self.stand_ins, self._signature
+        outcome = self._outcome = Outcome.of(tracer, stand_ins, tracer.snapshot, result)
+        writes = self._writes = self._final_values(outcome)
+        tensors = [x for x in outcome.returned if isinstance(x, Pending)]
+        outputs = [*tensors, *writes.values()]
+        extraction = Extraction(
+            nodes_behind(outputs, outcome.effects), (i.value for i in stand_ins.inputs)
+        )
+        targets = [extraction.value(written.value) for written in writes]
+        graph = extraction.graph(outputs)
+        names = input_names(tracer, self._model, stand_ins, outcome.changes, extraction)
+        changed = list(outcome.updates.changed) if outcome.updates else []
+        shared = stand_ins.shared(changed, tracer.snapshot) if changed or outcome.changes else None
+        stand_ins.snapshot.restore()
+        stand_ins.describe_to(signature, bool(changed), tracer.snapshot)
+        written = [i for i, argument in enumerate(stand_ins.inputs) if argument in writes]
+        signature.sharing = arguments.sharing([i.real for i in stand_ins.inputs], written)
+        signature.pinned = {n: i.real for n, i in enumerate(stand_ins.inputs) if i in tracer.pinned}
+        symbols = tracer.symbols
+        state = list(extraction.inputs.items())[len(stand_ins.inputs) :]
+        captured = {i.value: i.real for i in tracer.inputs.values()}
+        weights = {value: captured[pending] for pending, value in state if pending in captured}
+        return Recording(
+            replace(
+                graph,
+                names=names,
+                weights=frozenset(weights),
+                conditions=tuple(symbols.conditions.values()) if symbols else (),
+            ),
+            {value: pending.data for pending, value in state},
+            signature,
+            outcome.result,
+            tuple(extraction.value(x) if isinstance(x, Pending) else x for x in outcome.returned),
+            {len(tensors) + n: graph.inputs.index(target) for n, target in enumerate(targets)},
+            dict(symbols.examples) if symbols else {},
+            updates=outcome.updates,
+            refusal=_SHARED.format(path=shared) if shared else "",
+            origin=Origin(
+                self._model,
+                tuple(stand_ins.given),
+                self._positional,
+                tracer.snapshot,
+                weights,
+                frozenset(change.path for change in outcome.changes),
+            ),
+        )
+
+    def _final_values(self, outcome: Outcome) -> dict[Input, Pending]:
+        """Of each input that was written to, or whose place another tensor has taken."""
+        tracer, final = self._tracer, dict(outcome.written)
+        rebound = {id(x.old): x for x in outcome.changes if x.is_of_tensors}
+        # A tensor that moves along a queue is read by no op until it has reached the front.
+        while ready := [x for x in rebound.values() if tracer.input_for(x.old)]:
+            for change in ready:
+                del rebound[id(change.old)]
+                found = tracer.input_for(change.old)
+                if found and not found.is_argument:
+                    with tracer.recording():
+                        final[found] = tracer.value(tracer.own(change.new))
+        return {
+            x: new for x, new in final.items() if new is not x.value and new.type == x.value.type
+        }
+
+    def judged(self, recording: Recording) -> Recording:
+        """With the reason why it cannot stand for every call, if there is one."""
+        if recording.refusal:
+            return recording
+        carried = {x: value for x, value in self._writes.items() if not x.is_argument}
+        calls = LaterCalls(self._tracer, self._call, self.stand_ins, self._outcome, carried)
+        verdict = judge(calls, self.tapes.paths_read())
+        for found, value in self._outcome.written.items():
+            if value.type != found.value.type and not verdict.refusal:
+                verdict = Verdict(
+                    f"it resizes a tensor of {found.value.type} to {value.type}. Return a new one"
+                )
+        return replace(recording, single_use=verdict.single_use, refusal=verdict.refusal)
+
+    def _call(self, stand_ins: StandIns) -> Any:
+        positional, keywords = split(stand_ins.by_name, self._positional)
+        return self._model(*positional, **keywords)
+
+
+_SHARED = (
+    "a call changes {path}, which the model also reaches in another way. Pass it once, and use "
+    "it only through that argument"
+)
+
+
+def _require_sizes_to_be_free(recording: Recording) -> None:
+    signature = recording.signature
+    for condition in recording.graph.conditions:
+        symbol = fixed_symbol(condition)
+        for path, type in zip(signature.paths, signature.types, strict=True):
+            if symbol in type.shape:
+                raise ExplorerError(
+                    f"Dimension {type.shape.index(symbol)} of {path} was marked dynamic, but "
+                    f"this line works only for the size {recording.examples[symbol]}:\n"
+                    f"{condition.source.excerpt()}\n"
+                    "Use x.shape[dim] or -1 in place of a number, len() or int(), mark the "
+                    "other inputs of that size too, or leave the dimension fixed."
+                )

@@ -1,0 +1,357 @@
+"""The recorder behind one call of `trace`.
+
+Its tensors report the CPU, so the model takes the very paths that it takes in eager. Real
+tensors are never touched: each one that an op meets is replaced by a stand-in over a snapshot.
+"""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from explorer.errors import ExplorerError
+from explorer.graph import Kind, Source, TensorType, leaves, map_arguments
+from explorer.recording import host, torch_private
+from explorer.recording.geometry import Geometry
+from explorer.recording.memory import explain
+from explorer.recording.ops import pending
+from explorer.recording.ops.guards import GUARD
+from explorer.recording.ops.pending import Node, Pending
+from explorer.recording.ops.recorder import Arguments, Keywords, Recorder
+from explorer.recording.ops.storage import Storage
+from explorer.recording.ops.tensor import LazyTensor, recorder_of, storage_of
+from explorer.recording.provenance import Provenance
+from explorer.recording.shapes import inference
+from explorer.recording.shapes.symbols import Symbols
+from explorer.recording.state import Snapshot
+from explorer.recording.tracing.arguments import overlap
+from explorer.recording.tracing.seeds import Seeds
+from explorer.settings import limit
+
+aten: Any = torch.ops.aten
+
+
+@dataclass(eq=False)
+class Input:
+    """A real tensor that the traced code was given, or that it reached by itself."""
+
+    real: torch.Tensor
+    value: Pending
+    storage: Storage
+    is_argument: bool
+    stand_ins: list[torch.Tensor] = field(default_factory=list)
+
+
+class Tracer(Recorder):
+    def __init__(self, provenance: Provenance) -> None:
+        super().__init__()
+        self.provenance = provenance
+        self.snapshot = Snapshot({})  # of the model's Python state, before the call
+        self.seeds = Seeds(self)
+        self.inputs: dict[Storage, Input] = {}
+        self.pinned: set[Input] = set()  # arguments that the model also reaches by itself
+        self.borrowed: dict[Storage, torch.Tensor] = {}  # tensors over the memory of NumPy arrays
+        self.gradient_uses: dict[int, tuple[torch.Tensor, str, Any]] = {}  # the first, by id
+        self._python_results: list[Any] = []
+        self._replayed: Iterator[Any] | None = None
+        self._stand_ins: dict[int, tuple[torch.Tensor, torch.Tensor, Input]] = {}
+        self._by_memory: dict[tuple[int, Geometry], Input] = {}
+        self._results: dict[Node, Any] = {}
+        self._is_spreading = False
+        self._count, self._most_ops = itertools.count(1), limit("EXPLORER_GRAPH_OPS")
+        self._live: weakref.WeakKeyDictionary[Storage, None] = weakref.WeakKeyDictionary()
+
+    def live_tensors(self) -> list[torch.Tensor]:
+        """The computed tensors that something still refers to."""
+        return [self.wrap(storage.value) for storage in list(self._live) if storage.value.node]
+
+    def recorded(self, node: Node, tensors: Any) -> None:
+        if next(self._count) > self._most_ops:
+            raise ExplorerError(
+                f"The trace has passed {self._most_ops:,.0f} ops:\n{node.source.excerpt()}\n"
+                "A Python loop is unrolled, so trace one round of it, or raise EXPLORER_GRAPH_OPS."
+            )
+
+    def locate(self) -> Source:
+        return self.provenance.locate()
+
+    def close(self) -> None:
+        """Tensors that outlive the trace, in a hook's list for instance, act as real ones."""
+        self.is_open = False
+        # Storages refer back to us, so these would otherwise wait for a full garbage collection.
+        for held in (self._results, self.inputs, self.pinned, self._stand_ins, self._by_memory):
+            held.clear()
+        self.gradient_uses, self._python_results, self._replayed = {}, [], None
+        self.borrowed = {}
+        self.effects, self.provenance, self.snapshot = [], Provenance(), Snapshot({})
+
+    def start_another_call(self) -> None:
+        """The model's tensors stay as the last call left them. Python ops are not called again."""
+        self.inputs = {key: found for key, found in self.inputs.items() if not found.is_argument}
+        self.effects, self.seeds = [], Seeds(self)
+        self._count, self._replayed = itertools.count(1), iter(self._python_results)
+
+    def dispatch(self, op: Any, args: Arguments, kwargs: Keywords) -> Any:
+        if not self.is_open:
+            with torch_private.without_torch_function():
+                args, kwargs = map_arguments(
+                    lambda x: self.peek(x) if self.owns(x) else x, args, kwargs
+                )
+            return op(*args, **kwargs)
+        if op is aten.lift_fresh.default and not self.owns(args[0]):
+            with self.recording():
+                return self._literal(args[0])
+        return super().dispatch(op, args, kwargs)
+
+    # Inputs
+
+    def argument(self, real: torch.Tensor, dynamic_dims: Sequence[int]) -> Input:
+        values = real_values(real)
+        geometry = Geometry.of(real)
+        if dynamic_dims:
+            # PyTorch treats a size of 1 as a special case, so the example is made larger.
+            repeats = [1 + (d in dynamic_dims and n == 1) for d, n in enumerate(real.shape)]
+            values = values.repeat(repeats)
+            shape = [
+                self.new_size(n) if d in dynamic_dims else n for d, n in enumerate(values.shape)
+            ]
+            geometry = Geometry.contiguous(TensorType(tuple(shape), real.dtype))
+        found = self._add_input(real, values, geometry, is_argument=True)
+        if real.requires_grad:  # its gradient must be one thing, however the model reaches it
+            self._stand_ins[id(real)] = (real, found.stand_ins[0], found)
+        return found
+
+    def adopt(self, tensor: torch.Tensor) -> torch.Tensor:
+        if id(tensor) not in self._stand_ins:
+            geometry = Geometry.of(tensor)
+            key = (torch_private.storage_identity(tensor), geometry)
+            if key in self._by_memory:
+                self._add_stand_in(self._by_memory[key], tensor)
+            else:
+                self._by_memory[key] = self._add_input(tensor, real_values(tensor), geometry, False)
+            found = self._by_memory[key]
+            self._stand_ins[id(tensor)] = (tensor, found.stand_ins[-1], found)
+            if self.keeps_own_gradient(tensor):
+                self.snapshot.add({"weight": tensor})
+        _, stand_in, found = self._stand_ins[id(tensor)]
+        if found.is_argument:
+            self.pinned.add(found)
+        return stand_in
+
+    def input_for(self, real: torch.Tensor) -> Input | None:
+        return self._stand_ins[id(real)][2] if id(real) in self._stand_ins else None
+
+    def stand_in_for(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """The recorded tensor that holds this one's present value, if an op has met it."""
+        if self.owns(tensor):
+            return tensor
+        return self._stand_ins[id(tensor)][1] if id(tensor) in self._stand_ins else None
+
+    def keeps_own_gradient(self, real: torch.Tensor) -> bool:
+        """Autograd sees a real weight itself, as `autograd.Function` offers no way to swap it."""
+        found = self.input_for(real)
+        is_weight = found is not None and not found.is_argument
+        return is_weight and real.requires_grad and real.is_leaf and real.device == self.device
+
+    def _add_input(
+        self, real: torch.Tensor, values: torch.Tensor, geometry: Geometry, is_argument: bool
+    ) -> Input:
+        value = Pending(geometry.type, data=values)
+        storage = storage_of(self.wrap(value, geometry))
+        storage.is_excerpt = real.untyped_storage().nbytes() > real.numel() * real.element_size()
+        new = Input(real, value, storage, is_argument)
+        for other in self.inputs.values():
+            if other.storage.history:
+                self._spread(other, new)
+        self.inputs[storage] = new
+        self._add_stand_in(new, real)
+        return new
+
+    def _add_stand_in(self, found: Input, real: torch.Tensor) -> None:
+        with torch_private.inference_mode(False):
+            tensor = self.blank(found.storage.root)
+        tensor.untyped_storage().recorded = found.storage
+        tensor.requires_grad_(real.requires_grad)
+        if isinstance(real, torch.nn.Parameter):
+            torch_private.mark_as_parameter(tensor)
+        found.stand_ins.append(tensor)
+
+    def _literal(self, tensor: torch.Tensor) -> torch.Tensor:
+        """What `torch.tensor(...)` made. It is new on each call, so a write to it is not state."""
+        values = real_values(tensor)
+        if values.dim() == 0:
+            with torch_private.plain_eager():
+                number = values.item()
+            return self.call(aten.scalar_tensor.default, (number,), {"dtype": values.dtype})
+        literal = self.wrap(Pending(TensorType.of(values), data=values), Geometry.of(tensor))
+        if not tensor.untyped_storage().resizable():
+            self.borrowed[storage_of(literal)] = tensor
+        return literal
+
+    # Inputs that share memory
+
+    def memory_of(self, tensor: torch.Tensor) -> tuple[object, int]:
+        if (found := self.inputs.get(storage_of(tensor))) is None:
+            return super().memory_of(tensor)
+        return torch_private.storage_identity(found.real), int(found.real.storage_offset())
+
+    def changed(self, storage: Storage) -> None:
+        self._live[storage] = None
+        if storage in self.inputs and not self._is_spreading:
+            for other in self.inputs.values():
+                if other.storage is not storage:
+                    self._spread(self.inputs[storage], other)
+
+    def _spread(self, written: Input, other: Input) -> None:
+        """Lets `other` see what was written, where the two overlap."""
+        distance = overlap(written.real, other.real)
+        if distance is None:
+            return
+        source, target = written.storage, other.storage
+        if source.root.dtype != target.root.dtype:
+            raise ExplorerError(
+                "The model writes to a tensor that shares memory with one of another dtype. "
+                "Pass a .clone() of one of them."
+            )
+        if written.is_argument != other.is_argument:
+            self.pinned.add(written if written.is_argument else other)
+        shift = distance // source.root.dtype.itemsize
+        here = source.root._replace(offset=max(0, -shift))
+        there = target.root._replace(offset=max(0, shift))
+        memory = self.emit(aten.zeros.default, (max(here.span, there.span),), dtype=here.dtype)
+        memory = source.scattered(target.scattered(memory, there, target.value), here, source.value)
+        self._is_spreading = True
+        try:
+            target.replace(target.strided(memory, there))
+        finally:
+            self._is_spreading = False
+
+    # Values that Python needs
+
+    def compute(self, values: Sequence[Pending]) -> list[torch.Tensor]:
+        sizes = self.symbols.examples if self.symbols else {}
+        if any(
+            operand.data is not None and operand.data.is_meta
+            for operand in (*values, *(x for n in pending.nodes_behind(values) for x in n.operands))
+        ):
+            raise ExplorerError(
+                "The model reads a value that depends on a tensor on the meta device, which has "
+                f"none. Give that tensor real values.\n{self.source().excerpt()}"
+            )
+        return pending.evaluate(values, sizes, self._results if self.is_open else {})
+
+    def observe(self, tensor: torch.Tensor) -> torch.Tensor:
+        values = self.peek(tensor)
+        if self.is_open:
+            self._guard(self.value(tensor), values)
+        return values
+
+    def ask(self, op: Any, args: Arguments, kwargs: Keywords) -> Any:
+        """The answer is guarded, not the tensors behind it."""
+        if op is aten.equal.default:
+            return args[0].shape == args[1].shape and bool((args[0] == args[1]).all())
+        if op is aten.allclose.default:
+            return bool(torch.isclose(*args, **kwargs).all())
+        return super().ask(op, args, kwargs)
+
+    def _guard(self, value: Pending, values: torch.Tensor) -> None:
+        with torch_private.plain_eager():
+            is_scalar = value.type.numel == 1
+            expected = (
+                values.item() if is_scalar else Pending(TensorType.of(values), data=values.clone())
+            )
+        self.effects.append(Node(GUARD, (value, expected), {}, (), self.source(), Kind.ASSERTION))
+
+    # Ops that run as they are recorded
+
+    def call_now(self, target: Any, args: Arguments, kwargs: Keywords, kind: Kind) -> Any:
+        if kind is Kind.DATA_DEPENDENT:
+            return super().call_now(target, args, kwargs, kind)
+        given = (x for x in leaves((args, *kwargs.values())) if isinstance(x, torch.Generator))
+        generator = next(given, None)
+        stream = self.seeds.before_draw(generator)
+        if generator is not None:
+            args, kwargs = map_arguments(lambda x: stream if x is generator else x, args, kwargs)
+        results = super().call_now(target, args, kwargs, kind)
+        self.seeds.after_draw(generator, self.effects[-1])
+        return results
+
+    def run_now(self, node: Node, operands: Mapping[Pending, torch.Tensor]) -> Any:
+        if node.kind is not Kind.PYTHON:
+            return super().run_now(node, operands)
+        if self._replayed is not None:
+            return next(self._replayed)
+        self._python_results.append(super().run_now(node, operands))
+        return self._python_results[-1]
+
+    def result_geometries(self, node: Node, results: list[torch.Tensor]) -> list[Geometry]:
+        """The shapes in terms of symbols, wherever they may differ on another call."""
+        geometries = super().result_geometries(node, results)
+        if self.symbols is None and node.kind is not Kind.DATA_DEPENDENT:
+            return geometries
+        call = (node.target, *map_arguments(self._describe_operand, node.args, node.kwargs))
+        if node.kind is Kind.DRAW:
+            with_symbols = inference.infer(*call, self.symbols)
+            return [geometry for geometry in leaves(with_symbols) if geometry is not None]
+        if node.kind is Kind.PYTHON:
+            return [self._like_an_operand(node, geometry) for geometry in geometries]
+        tokens = inference.data_dependent_dims(*call, self.symbols)
+        if tokens is None:
+            return geometries
+        follows_symbols = not all(operand.type.is_static for operand in node.operands)
+        sizes: dict[Any, Any] = {}
+
+        def size(token: Any, example: int) -> Any:
+            if token is None:
+                return self.new_size(example) if follows_symbols and example > 1 else example
+            return (
+                sizes[token] if token in sizes else sizes.setdefault(token, self.new_size(example))
+            )
+
+        return [
+            Geometry.contiguous(TensorType(tuple(map(size, dims, result.shape)), result.dtype))
+            for dims, result in zip(tokens, results, strict=True)
+        ]
+
+    def _like_an_operand(self, node: Node, geometry: Geometry) -> Geometry:
+        """A Python op's size is taken to be a dynamic size of its operands, if it equals one."""
+        assert self.symbols is not None
+        examples = self.symbols.examples
+        known = {
+            (place, examples[dim]): dim
+            for operand in node.operands
+            for place, dim in enumerate(operand.type.shape)
+            if dim in examples
+        }
+        shape = tuple(known.get(pair, pair[1]) for pair in enumerate(geometry.shape))
+        return Geometry.contiguous(TensorType(shape, geometry.dtype))
+
+    def _describe_operand(self, leaf: Any) -> Any:
+        if type(leaf) is host.Stream:
+            return None
+        return leaf.geometry if type(leaf) is host.Blank else self.describe(leaf)
+
+    def new_size(self, example: int) -> Any:
+        if self.symbols is None:
+            self.symbols = Symbols(self.source)
+        return self.symbols.new_size(example)
+
+
+def real_values(tensor: torch.Tensor) -> torch.Tensor:
+    """A private, contiguous copy on the CPU. A lazy tensor's pending work stays pending."""
+    with torch_private.plain_eager():
+        if type(tensor) is LazyTensor:
+            recorder = recorder_of(tensor)
+            sizes: Mapping[Any, int] = recorder.symbols.examples if recorder.symbols else {}
+            (tensor,) = pending.evaluate([recorder.value(tensor)], sizes, {})
+        device = "meta" if tensor.is_meta else "cpu"
+        try:
+            return torch.empty(tensor.shape, dtype=tensor.dtype, device=device).copy_(tensor)
+        except RuntimeError as error:
+            explain(error, [TensorType.of(tensor)])
+            raise
