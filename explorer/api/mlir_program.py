@@ -16,10 +16,11 @@ from explorer.analysis.numerics.closeness import tolerance_for
 from explorer.analysis.numerics.verify import Verification
 from explorer.api.stage import Stage
 from explorer.api.stages import Stages, stage_names
-from explorer.compiler import signatures, upstream
+from explorer.compiler import signatures
 from explorer.compiler.phases import Compilation
 from explorer.compiler.signatures import Signature, Type
 from explorer.compiler.targets import as_optimize
+from explorer.compiler.upstream import pipeline as upstream
 from explorer.errors import DeviceError, ExplorerError, GuardError
 from explorer.graph import TensorType
 from explorer.runtime.devices import Device, open_device

@@ -16,7 +16,8 @@ from explorer.analysis.ir.stage_passes import Passes
 from explorer.analysis.ir.stage_text import Page, StageOp
 from explorer.analysis.kernels.dispatches import Dispatch
 from explorer.analysis.tables import escaped, plural
-from explorer.compiler import dumps, listing, pipelines
+from explorer.compiler import listing, pipelines
+from explorer.compiler.iree import dumps
 from explorer.compiler.listing import Listing
 from explorer.compiler.passes import Pass
 from explorer.compiler.pipelines import Module

@@ -15,8 +15,10 @@ from dataclasses import dataclass, replace
 import torch
 
 from explorer import forks
-from explorer.compiler import cache, dumps, process, targets, upstream
+from explorer.compiler import cache, process, targets
+from explorer.compiler.iree import dumps
 from explorer.compiler.targets import Target
+from explorer.compiler.upstream import pipeline as upstream
 from explorer.errors import CompileError
 from explorer.lowering.printer import HANDLE_FILE
 from explorer.recording.memory import is_exhaustion

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 from explorer import forks
-from explorer.compiler.upstream_client import ask
+from explorer.compiler.upstream.client import ask
 from explorer.lowering.printer import HANDLE_FILE
 
 ELIDED = "dense_resource<__elided__>"

@@ -9,10 +9,11 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from explorer.compiler import binaries, listing, process, upstream
+from explorer.compiler import binaries, listing, process
 from explorer.compiler.phases import Compilation
 from explorer.compiler.text_diff import Diff, unified
-from explorer.compiler.upstream_client import ask
+from explorer.compiler.upstream import pipeline as upstream
+from explorer.compiler.upstream.client import ask
 
 _PRINT_CHANGES = (
     *("--mlir-print-ir-after-all", "--mlir-print-ir-after-change", "--mlir-disable-threading"),

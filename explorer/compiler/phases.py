@@ -9,7 +9,9 @@ import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from explorer.compiler import binaries, dumps, process, upstream
+from explorer.compiler import binaries, process
+from explorer.compiler.iree import dumps
+from explorer.compiler.upstream import pipeline as upstream
 from explorer.errors import CompileError
 
 _BEFORE_MACHINE_CODE = "executable-targets"

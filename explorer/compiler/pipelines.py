@@ -7,8 +7,9 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from explorer.compiler import listing, process, upstream
-from explorer.compiler.upstream_client import ask
+from explorer.compiler import listing, process
+from explorer.compiler.upstream import pipeline as upstream
+from explorer.compiler.upstream.client import ask
 from explorer.errors import CompileError, ExplorerError
 from explorer.graph.text import printable
 

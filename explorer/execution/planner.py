@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from explorer.compiler.binaries import Binary, Rejected, compile_mlir
-from explorer.compiler.bindings import fits_bindings
+from explorer.compiler.iree.bindings import fits_bindings
 from explorer.compiler.targets import Target
 from explorer.errors import CompileError, FallbackWarning
 from explorer.execution import blame, tiers

@@ -13,8 +13,9 @@ from typing import Any
 import torch
 
 from explorer import forks
-from explorer.compiler import targets, upstream
+from explorer.compiler import targets
 from explorer.compiler.targets import Target
+from explorer.compiler.upstream import pipeline as upstream
 from explorer.errors import CompileError, DeviceError
 from explorer.graph.names import did_you_mean
 from explorer.runtime import subnormals

@@ -8,7 +8,7 @@ import numpy
 import torch
 
 from explorer.compiler.signatures import Signature
-from explorer.compiler.upstream_client import ask
+from explorer.compiler.upstream.client import ask
 from explorer.graph.types import dtype_label
 from explorer.runtime.child_module import Argument, ChildModule
 

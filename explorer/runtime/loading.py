@@ -7,8 +7,9 @@ from typing import Protocol
 
 import torch
 
-from explorer.compiler import signatures, upstream
+from explorer.compiler import signatures
 from explorer.compiler.binaries import Binary
+from explorer.compiler.upstream import pipeline as upstream
 from explorer.runtime import modules
 from explorer.runtime.buffers import Buffer
 from explorer.runtime.devices import Device

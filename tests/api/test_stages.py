@@ -11,7 +11,8 @@ from stage_models import Net, image, line_of, net_program, text_at
 
 import explorer
 from explorer import ExplorerError
-from explorer.compiler import binaries, dumps, listing
+from explorer.compiler import binaries, listing
+from explorer.compiler.iree import dumps
 from explorer.graph import Tier
 
 IREE = ["aten", "torch", "linalg", "flow", "stream", "hal", "vm"]

@@ -13,11 +13,11 @@ from explorer import forks
 from explorer.analysis.kernels import cost, fusion
 from explorer.analysis.kernels.cost import Cost
 from explorer.compiler import listing
-from explorer.compiler.dumps import SPIRV
+from explorer.compiler.iree.dumps import SPIRV
 from explorer.compiler.listing import Entry, Listing, Mark, marks_of, positions_in
 from explorer.compiler.phases import Compilation
 from explorer.compiler.signatures import type_of
-from explorer.compiler.upstream_client import ask
+from explorer.compiler.upstream.client import ask
 from explorer.execution.plan import HostSegment
 from explorer.graph import Frame, Graph, Value
 from explorer.lowering.printer import ENTRY_POINT

@@ -10,8 +10,9 @@ from explorer.analysis.ir.dataflow import short_name
 from explorer.analysis.ir.segment_ir import Build
 from explorer.analysis.kernels.dispatches import Dispatch, Dispatches
 from explorer.analysis.tables import Rows, Table, plural
-from explorer.compiler import passes, upstream
+from explorer.compiler import passes
 from explorer.compiler.passes import Pass
+from explorer.compiler.upstream import pipeline as upstream
 from explorer.errors import ExplorerError
 from explorer.lowering import printer
 

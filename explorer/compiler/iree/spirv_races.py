@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from explorer.compiler.spirv_limits import KERNEL
+from explorer.compiler.iree.spirv_limits import KERNEL
 
 _BARRIER = "spirv.ControlBarrier <Workgroup>, <Workgroup>, <AcquireRelease|WorkgroupMemory>"
 _SHARED_ACCESS = re.compile(r'spirv\.(Load|Store) "Workgroup"')

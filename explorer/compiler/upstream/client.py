@@ -8,13 +8,14 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from explorer.compiler import process, upstream_worker
+from explorer.compiler import process
+from explorer.compiler.upstream import worker
 
-_server = process.Server([sys.executable, "-P", upstream_worker.__file__])
+_server = process.Server([sys.executable, "-P", worker.__file__])
 
 
 def ask(function: str, *args: Any, alone: bool = False) -> Any:
-    """Calls a function of `upstream_worker`. Raises `process.Failed`.
+    """Calls a function of `worker`. Raises `process.Failed`.
 
     Code that may corrupt memory runs `alone`, in a process that serves nothing else.
     """

@@ -13,7 +13,7 @@ import torch
 
 from explorer.compiler import portable, process
 from explorer.compiler.targets import Target
-from explorer.compiler.upstream_client import ask
+from explorer.compiler.upstream.client import ask
 
 PHASES = ("start", "linalg", "bufferized", "loops", "llvm")
 REMEDY = (

@@ -12,14 +12,8 @@ import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from explorer.compiler import (
-    cache,
-    process,
-    spirv_limits,
-    spirv_races,
-    spirv_scalars,
-    spirv_sign_extensions,
-)
+from explorer.compiler import cache, process
+from explorer.compiler.iree import spirv_limits, spirv_races, spirv_scalars, spirv_sign_extensions
 
 # IREE's phases that we keep, in order. "start" is the text that the compiler is given.
 IREE_PHASES = (

@@ -1,0 +1,1 @@
+"""IREE: MLIR to a module for its runtime, on the CPU or on Vulkan."""
