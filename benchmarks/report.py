@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from explorer.compiler.targets import processor_name
+from explorer.target.cpu import PROCESSOR
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "performance.md"
 
@@ -23,7 +23,7 @@ def publish(name: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> 
         lines.append(f"| {' | '.join(row)} |")
         print(lines[-1], flush=True)
     iree = importlib.metadata.version("iree-base-compiler")
-    machine = f"{torch.get_num_threads()} threads ({processor_name()})"
+    machine = f"{torch.get_num_threads()} threads ({PROCESSOR})"
     lines += ["", f"On {machine}, with torch {torch.__version__} and IREE {iree}."]
     table = "\n".join([f"<!-- {name} -->", *lines, f"<!-- /{name} -->"])
     pattern = f"(?s)<!-- {name} -->.*<!-- /{name} -->"

@@ -19,12 +19,11 @@ from explorer.api.stages import Stages, stage_names
 from explorer.compiler import signatures
 from explorer.compiler.phases import Compilation
 from explorer.compiler.signatures import Signature, Type
-from explorer.compiler.targets import as_optimize
-from explorer.compiler.upstream import pipeline as upstream
 from explorer.errors import DeviceError, ExplorerError, GuardError
 from explorer.graph import TensorType
 from explorer.runtime.devices import Device, open_device
 from explorer.runtime.isolated import IsolatedModule
+from explorer.target import as_optimize
 
 _EXAMPLE_SIZE = 8
 
@@ -98,7 +97,7 @@ class MlirProgram:
         if opened is not self._stage:
             original = MlirProgram(opened, self.device, optimize=self._optimize)
             return self._compared(original, "the MLIR as it was opened", args)
-        other = "cpu" if self.device.target is upstream.TARGET else "mlir-jit"
+        other = "cpu" if self.device.target.toolchain == "upstream" else "mlir-jit"
         try:
             reference = MlirProgram(opened, other)
         except ExplorerError as error:

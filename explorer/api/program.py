@@ -22,7 +22,6 @@ from explorer.analysis.tables import plural
 from explorer.api.computation import Computation, debug_string
 from explorer.api.inspection import Inspection
 from explorer.api.stages import Stages
-from explorer.compiler.targets import as_optimize
 from explorer.errors import DeviceError, ExplorerError, GuardError
 from explorer.execution.plan import Options, Plan
 from explorer.execution.planner import make_plan, warn_of_fallbacks
@@ -36,6 +35,7 @@ from explorer.recording.tracing.call import active_tracer
 from explorer.recording.tracing.tracer import real_values
 from explorer.runtime.buffers import Buffer, as_buffers
 from explorer.runtime.devices import Device, open_device
+from explorer.target import as_optimize
 
 if TYPE_CHECKING:
     from explorer.drawing import Figure
@@ -54,7 +54,7 @@ def compile_program(
     kernels: Mapping[Any, Any] | None,
 ) -> Program:
     device = open_device(wanted)
-    options = Options(as_optimize(optimize), strict, Kernels(kernels, device.target.device))
+    options = Options(as_optimize(optimize), strict, Kernels(kernels, device.target.name))
     recording = computation._recording
     plan = make_plan(recording.graph, device, options, recording.examples)
     warn_of_fallbacks(plan, recording.graph, set())

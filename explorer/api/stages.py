@@ -14,11 +14,7 @@ from explorer.errors import ExplorerError
 from explorer.runtime.devices import Device
 
 _IREE = ("linalg", "flow", "stream", "hal", "vm")
-_AFTER_TORCH = {
-    "cpu": (*_IREE, "llvm", "asm"),
-    "vulkan": (*_IREE, "spirv"),
-    "mlir-jit": ("linalg", "bufferized", "loops", "llvm"),
-}
+_AFTER_TORCH = {"iree": _IREE, "upstream": ("linalg", "bufferized", "loops", "llvm")}
 
 
 class NoSuchStage(ExplorerError, KeyError):
@@ -27,7 +23,7 @@ class NoSuchStage(ExplorerError, KeyError):
 
 
 def stage_names(device: Device) -> tuple[str, ...]:
-    return ("aten", "torch", *_AFTER_TORCH.get(device.target.device, _IREE))
+    return ("aten", "torch", *_AFTER_TORCH[device.target.toolchain], *device.target.code_stages)
 
 
 class Stages(Tabular, Mapping[str, Stage]):

@@ -1,1 +1,1 @@
-"""MLIR to binaries: targets, the compiler process and the cache."""
+"""MLIR to binaries: the compiler process and the cache."""

@@ -15,13 +15,13 @@ from dataclasses import dataclass, replace
 import torch
 
 from explorer import forks
-from explorer.compiler import cache, process, targets
+from explorer.compiler import cache, process
 from explorer.compiler.iree import dumps
-from explorer.compiler.targets import Target
 from explorer.compiler.upstream import pipeline as upstream
 from explorer.errors import CompileError
 from explorer.lowering.printer import HANDLE_FILE
 from explorer.recording.memory import is_exhaustion
+from explorer.target import Target, cpu
 
 RESUME = dumps.RESUME
 _KEPT_IN_MEMORY = 256
@@ -79,7 +79,7 @@ def compile_mlir(mlir: str, target: Target, optimize: bool) -> Binary:
 
 
 def key_for(mlir: str, flags: Sequence[str]) -> str:
-    hardware = targets.cpu().hardware if any(flag.endswith("=host") for flag in flags) else ""
+    hardware = cpu.TARGET.host if any(flag.endswith("=host") for flag in flags) else ""
     route = upstream.identity(flags) if upstream.is_chosen(flags) else ()
     return cache.key_for(_compiler_version(), hardware, *flags, *route, mlir)
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from explorer.compiler.binaries import Rejected, compile_mlir
-from explorer.compiler.targets import Target
 from explorer.execution.partition import symbols_of
 from explorer.graph import Graph, Op, TensorType, Value, signature
 from explorer.lowering import printer
+from explorer.target import Target
 
 
 def guilty_ops(graph: Graph, rejection: Rejected, target: Target) -> dict[Any, str]:

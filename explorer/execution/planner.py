@@ -10,7 +10,6 @@ from typing import Any
 
 from explorer.compiler.binaries import Binary, Rejected, compile_mlir
 from explorer.compiler.iree.bindings import fits_bindings
-from explorer.compiler.targets import Target
 from explorer.errors import CompileError, FallbackWarning
 from explorer.execution import blame, tiers
 from explorer.execution.partition import partition
@@ -25,6 +24,7 @@ from explorer.recording import memory, torch_private
 from explorer.recording.shapes.symbols import Symbols
 from explorer.runtime import loading
 from explorer.runtime.devices import Device
+from explorer.target import Target
 
 # The compiler's complaint about each op signature that it has refused, for each target.
 _rejected: dict[Target, dict[Any, str]] = collections.defaultdict(dict)
@@ -129,7 +129,7 @@ def _symbols(graph: Graph, examples: Sizes) -> Symbols:
 def _segment(
     graph: Graph, device: Device, options: Options, refused: dict[int, str], known: Set[Any]
 ) -> CompiledSegment:
-    graph = with_workarounds(graph, device.target.device)
+    graph = with_workarounds(graph, device.target.name)
     try:
         binary = _compile(graph, device.target, options.optimize, refused, known)
         for most in _FAN_INS:

@@ -10,7 +10,6 @@ import torch
 
 from explorer import forks
 from explorer.api.computation import Computation, require_name
-from explorer.compiler.targets import as_optimize
 from explorer.errors import ExplorerError
 from explorer.execution.plan import Options
 from explorer.lazy.executor import Executor
@@ -20,6 +19,7 @@ from explorer.lazy.registration import Registration
 from explorer.lazy.reporting import Metrics, report
 from explorer.lowering.kernels import Kernels
 from explorer.runtime.devices import Device, open_device
+from explorer.target import as_optimize
 
 _MODES = ("graph", "op-by-op")
 
@@ -48,7 +48,7 @@ def initialize(
     with _lock:
         keeps_device = device is None and _registration is not None
         opened = _recorder.executor.device if keeps_device else open_device(device)
-        options = Options(as_optimize(optimize), strict, Kernels(kernels, opened.target.device))
+        options = Options(as_optimize(optimize), strict, Kernels(kernels, opened.target.name))
         settings = (opened, mode, optimize, strict, dict(kernels or {}))
         is_bare_repeat = keeps_device and settings[1:] == ("graph", True, False, {})
         if _registration is None:

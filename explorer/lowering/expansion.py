@@ -7,17 +7,17 @@ import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
 from explorer.graph import Graph, Kind, Op, TensorType, Value, leaves, map_arguments
-from explorer.lowering.tiled_product import Registers
 from explorer.recording import host, torch_private
 from explorer.recording.geometry import Geometry, plain_number
 from explorer.recording.ops.pending import Extraction, Pending, nodes_behind
 from explorer.recording.ops.recorder import Arguments, Capturing, Keywords, Recorder
 from explorer.recording.shapes.symbols import Symbols
+from explorer.target import Registers, Target
 
 aten: Any = torch.ops.aten
 
@@ -40,21 +40,10 @@ class Check:
             raise self.error(self.message)
 
 
-class Hardware(Protocol):
-    """What a rule may know of the compiler's target."""
-
-    @property
-    def device(self) -> str: ...
-    @property
-    def dtypes(self) -> frozenset[torch.dtype]: ...
-    @property
-    def registers(self) -> Registers | None: ...
-
-
 class _Expander(Recorder):
     is_users = False
 
-    def __init__(self, op: Op, hardware: Hardware, symbols: Symbols | None) -> None:
+    def __init__(self, op: Op, hardware: Target, symbols: Symbols | None) -> None:
         super().__init__()
         self.op, self.hardware, self.symbols = op, hardware, symbols
         self.capturing = Capturing(self)
@@ -94,7 +83,7 @@ _thread = _Thread()
 def expand(
     op: Op,
     function: Callable[..., Any],
-    hardware: Hardware,
+    hardware: Target,
     symbols: Symbols | None,
     extra: Sequence[Value] = (),
 ) -> Graph | None:
@@ -147,7 +136,7 @@ def result_types() -> list[TensorType]:
 
 
 def on_vulkan() -> bool:
-    return _thread.expander.hardware.device == "vulkan"
+    return _thread.expander.hardware.gpu is not None
 
 
 def device_has(dtype: torch.dtype) -> bool:

@@ -13,10 +13,11 @@ from typing import Any
 
 from explorer.graph import Graph, Kind, Op, Value, dtype_name, is_symbolic, leaves, signature
 from explorer.lowering import dtypes, printer, rules
-from explorer.lowering.expansion import CannotLower, Hardware, expand
+from explorer.lowering.expansion import CannotLower, expand
 from explorer.lowering.operands import is_printable_size
 from explorer.recording import torch_private
 from explorer.recording.shapes.symbols import Symbols, fixed_symbol
+from explorer.target import Target
 
 _DEEPEST_EXPANSION = 40
 _LARGEST_EXPANSION = 3000
@@ -32,7 +33,7 @@ class Missing:
 class Lowering:
     def __init__(
         self,
-        hardware: Hardware,
+        hardware: Target,
         rejected: Mapping[Any, str],
         symbols: Symbols | None = None,
     ) -> None:

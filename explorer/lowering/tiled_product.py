@@ -19,16 +19,12 @@ from typing import NamedTuple
 from explorer.graph import Op
 from explorer.lowering import syntax
 from explorer.lowering.operands import Operands
+from explorer.target import Registers
 
 _CACHED_FLOATS = 48 * 1024  # of data that a workgroup goes through for each tile of rows
 _WORKGROUPS = 32  # enough to share out evenly, where there is that much work
 _LEAST_WORK = 200_000  # multiply-adds that are worth a workgroup
 _BUSY_ACCUMULATORS = 10  # fewer leave the multipliers waiting for their own results
-
-
-class Registers(NamedTuple):
-    number: int
-    lanes: int  # of f32
 
 
 class Tile(NamedTuple):

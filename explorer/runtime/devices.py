@@ -13,8 +13,6 @@ from typing import Any
 import torch
 
 from explorer import forks
-from explorer.compiler import targets
-from explorer.compiler.targets import Target
 from explorer.compiler.upstream import pipeline as upstream
 from explorer.errors import CompileError, DeviceError
 from explorer.graph.names import did_you_mean
@@ -22,12 +20,8 @@ from explorer.runtime import subnormals
 from explorer.runtime.remote import RemoteSession
 from explorer.runtime.session import Session
 from explorer.runtime.vulkan.discovery import Discovery
+from explorer.target import Target, cpu, mlir_jit, registry, vmvx, vulkan
 
-# Names that IREE has used for its drivers and target backends.
-_ALIASES = {
-    **dict.fromkeys(("dylib", "dylib-llvm-aot", "llvm-cpu", "local-task", "local-sync"), "cpu"),
-    "vulkan-spirv": "vulkan",
-}
 _VULKAN_REMEDY = "Install a Vulkan driver; with no GPU, conda-forge's mesa-lavapipe is one."
 
 
@@ -89,7 +83,7 @@ def open_device(wanted: str | Device | None = None) -> Device:
     if wanted is None:
         return _default_device()
     kind, _, index = str(wanted).strip().lower().partition(":")
-    kind = _ALIASES.get(kind, kind)
+    kind = target.name if (target := registry.named(kind)) else kind
     if (
         kind not in _OPENERS
         or not (index or "0").isdigit()
@@ -158,12 +152,12 @@ def _open_cpu(name: str, index: int) -> Device:
         iree.runtime.flags.parse_flags(f"--task_topology_group_count={threads}")
     session = _on_workers() if threads > 1 else None
     uri, session = ("local-task", session) if session else ("local-sync", _on_callers_thread())
-    return Device(name, targets.processor_name(), targets.cpu(), uri, session, _on_callers_thread)
+    return Device(name, cpu.PROCESSOR, cpu.TARGET, uri, session, _on_callers_thread)
 
 
 def _open_vmvx(name: str, index: int) -> Device:
-    description, session = "IREE's reference interpreter, on the CPU", _on_callers_thread()
-    return Device(name, description, targets.vmvx(), "local-sync", session, _on_callers_thread)
+    description, session = vmvx.TARGET.description, _on_callers_thread()
+    return Device(name, description, vmvx.TARGET, "local-sync", session, _on_callers_thread)
 
 
 _vulkan = functools.cache(Discovery)
@@ -173,13 +167,13 @@ def _open_vulkan(name: str, index: int) -> Device:
     found = _vulkan().usable(index)
     gpu, uri = found.gpu, f"vulkan://{found.gpu.path}"
     kind = ", a software driver on the CPU" if gpu.kind == "cpu" else f" ({gpu.driver})"
-    return Device(name, gpu.name + kind, targets.vulkan(gpu), uri, found.session, found.connect)
+    return Device(name, gpu.name + kind, vulkan.target_for(gpu), uri, found.session, found.connect)
 
 
 def _open_mlir_jit(name: str, index: int) -> Device:
     if not upstream.version():
         raise DeviceError(f"The {name} device cannot be opened. {upstream.REMEDY}")
-    return Device(name, "Upstream MLIR's JIT, on one core of the CPU", upstream.TARGET)
+    return Device(name, mlir_jit.TARGET.description, mlir_jit.TARGET)
 
 
 _OPENERS: dict[str, Callable[[str, int], Device]] = {

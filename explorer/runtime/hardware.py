@@ -44,7 +44,7 @@ _LACKS = "which this one lacks"
 
 def _misfit(backend: str, format: str, settings: bytes, device: Device) -> str | None:
     suited = _DEVICES.get(backend, (backend,))
-    if device.target.device not in suited:
+    if device.target.name not in suited:
         return f"was compiled for the {suited[0]} device, not for {device.name}"
     if backend != "llvm-cpu":
         return None

@@ -46,7 +46,7 @@ def kernel_events(
     vmfb: bytes, device: Device, name: str, arguments: Sequence[Argument], calls: int
 ) -> list[tuple[str, float]]:
     """The kernel and the seconds of each launch in so many calls, in the order of submission."""
-    mode = "dispatch-events" if device.target.device == "vulkan" else "host-execution"
+    mode = "dispatch-events" if device.target.gpu else "host-execution"
     openmp.rest_idle_threads()
     with tempfile.TemporaryDirectory(prefix="explorer-") as folder:
         capture = str(Path(folder, "capture"))
@@ -76,7 +76,7 @@ def _command(
         (first := Path(folder, "subnormals.vmfb")).write_bytes(subnormals.module())
         command.insert(1, f"--module={first}")
     # The tools do not look in a conda environment for Vulkan's loader.
-    if device.target.device == "vulkan" and any(Path(sys.prefix, "lib").glob("libvulkan.*")):
+    if device.target.gpu and any(Path(sys.prefix, "lib").glob("libvulkan.*")):
         command.append(f"--vulkan_libvulkan_search_path={Path(sys.prefix, 'lib')}")
     for index, argument in enumerate(arguments):
         if isinstance(argument, torch.Tensor):

@@ -101,7 +101,7 @@ class _Replay:
         label = f"Module {event['module']} ({event['name']})"
         vmfb = self._data(event["vmfb"])
         is_elsewhere = device.name != event["device"]
-        is_other_gpu = device.target.device == "vulkan" and device.description != event["hardware"]
+        is_other_gpu = device.target.gpu and device.description != event["hardware"]
         if event["mlir"] and (is_elsewhere or is_other_gpu or hardware.misfit(vmfb, device)):
             mlir = self._data(event["mlir"]).decode()
             try:

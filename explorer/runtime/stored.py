@@ -30,7 +30,7 @@ def require_format(header: Any, format: str, version: int, path: Path) -> None:
 
 def compile_again(mlir: str, device: Device, optimize: bool) -> Binary:
     """Plainly, if the compiler rejects it with optimizations, as a first compile would."""
-    if device.target.device != "cpu":
+    if not device.target.registers:
         mlir = without_cpu_kernels(mlir)
     if optimize:
         with contextlib.suppress(Rejected):

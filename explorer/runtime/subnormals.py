@@ -12,9 +12,9 @@ import zlib
 from dataclasses import replace
 from pathlib import Path
 
-from explorer.compiler import targets
 from explorer.compiler.binaries import compile_mlir
 from explorer.runtime.session import Session
+from explorer.target import cpu
 
 _RESET_X86 = """%one = llvm.mlir.constant(1 : i32) : i32
         %defaults = llvm.mlir.constant(0x1F80 : i32) : i32
@@ -91,9 +91,8 @@ def module() -> bytes:
     source, path = _source_and_path()
     if path.is_file():
         return path.read_bytes()
-    cpu = targets.cpu()
-    generic = replace(cpu, flags=tuple(flag.replace("=host", "=generic") for flag in cpu.flags))
-    return compile_mlir(source, generic, optimize=False).vmfb
+    generic = tuple(flag.replace("=host", "=generic") for flag in cpu.TARGET.flags)
+    return compile_mlir(source, replace(cpu.TARGET, flags=generic), optimize=False).vmfb
 
 
 def _source_and_path() -> tuple[str, Path]:

@@ -15,7 +15,8 @@ import torch
 from oracle import assert_like_eager
 
 from explorer import lazy
-from explorer.compiler import binaries, cache, targets
+from explorer.compiler import binaries, cache
+from explorer.target import find_target
 
 
 @pytest.fixture
@@ -64,10 +65,10 @@ def test_no_room_for_the_dumps_does_not_blame_an_op(compiler):
 
 
 def test_the_key_covers_flags_processor_and_compiler_version(monkeypatch):
-    cpu = targets.cpu()
+    cpu = find_target("cpu")
     keys = {binaries.key_for(text, cpu.flags_for(fast)) for text in "ab" for fast in (True, False)}
-    keys.add(binaries.key_for("a", targets.vmvx().flags_for(True)))
-    monkeypatch.setattr(targets, "cpu", lambda: replace(cpu, hardware="another processor"))
+    keys.add(binaries.key_for("a", find_target("vmvx").flags_for(True)))
+    monkeypatch.setattr("explorer.target.cpu.TARGET", replace(cpu, host="another processor"))
     keys.add(binaries.key_for("a", cpu.flags_for(True)))
     monkeypatch.setattr(binaries, "_compiler_version", lambda: "another version")
     keys.add(binaries.key_for("a", cpu.flags_for(True)))

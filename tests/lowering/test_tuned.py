@@ -11,8 +11,8 @@ from torch.nn import functional
 
 import explorer
 from explorer.lowering.rules import tuned
-from explorer.lowering.tiled_product import Registers
 from explorer.runtime.devices import open_device
+from explorer.target import Registers
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 

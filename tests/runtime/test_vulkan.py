@@ -17,12 +17,13 @@ import torch.nn.functional as F
 from oracle import assert_close, assert_like_eager
 
 import explorer
-from explorer.compiler import gpus, process, targets
+from explorer.compiler import process
 from explorer.errors import DeviceError, FallbackWarning
 from explorer.runtime import devices
 from explorer.runtime.buffers import Buffer
 from explorer.runtime.remote import RemoteSession
 from explorer.runtime.vulkan import discovery
+from explorer.target import gpus, vulkan
 
 ROUNDING = {"rtol": 1e-4, "atol": 1e-4}
 DRIVERS = {
@@ -59,7 +60,7 @@ def opened(monkeypatch):
 
 
 def with_gpu(device, **changes):
-    return replace(device, target=targets.vulkan(replace(device.target.gpu, **changes)))
+    return replace(device, target=vulkan.target_for(replace(device.target.gpu, **changes)))
 
 
 def sample(x, mask, image, table, ids):

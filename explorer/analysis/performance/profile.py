@@ -127,8 +127,8 @@ class Profile(Tabular):
             )
         if any(roof is not None and not roof > 0 for roof in (peak_flops, bandwidth)):
             raise ExplorerError("peak_flops= and bandwidth= are positive numbers, such as 2e11.")
-        is_cpu = self.device.target.device != "vulkan" or "software" in self.device.description
-        flops, bytes = _host_roofs() if is_cpu else (0, 0)
+        gpu = self.device.target.gpu
+        flops, bytes = _host_roofs() if not gpu or gpu.kind == "cpu" else (0, 0)
         return charts.roofline(
             f"Roofline on {self.device.name}",
             points,

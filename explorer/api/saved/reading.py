@@ -158,7 +158,7 @@ class _Reader:
 
     def _misfit(self, vmfb: bytes) -> str | None:
         saved, target = self._saved.manifest["device"], self._device.target
-        if saved.partition(":")[0] != target.device:
+        if saved.partition(":")[0] != target.name:
             return f"was compiled for the {saved} device, not for {self._device.name}"
         return hardware.misfit(vmfb, self._device)
 

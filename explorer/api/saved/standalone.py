@@ -26,8 +26,6 @@ from explorer.lowering.printer import ENTRY_POINT
 if TYPE_CHECKING:
     from explorer.api.program import Program
 
-# The workers of local-task would flush subnormal numbers to zero.
-_DRIVERS = {"cpu": "local-sync", "vmvx": "local-sync", "vulkan": "vulkan"}
 # IREE's tools do not look for the Vulkan loader in the environment that they came from.
 _FIND_VULKAN = '--vulkan_libvulkan_search_path="${tool%/*}/../lib"'
 # IREE cuts a module's path at an @ and trims its spaces, so it is given only the files' names.
@@ -146,8 +144,8 @@ def _script(
     device, names = program.device, program._graph.names
     comments = ["Runs the program with IREE alone: sh run.sh [FILE ...]", ""]
     flags = [
-        f"--device={_DRIVERS[device.target.device]}",
-        *([_FIND_VULKAN] if device.target.device == "vulkan" else []),
+        # The workers of local-task would flush subnormal numbers to zero.
+        *(["--device=vulkan", _FIND_VULKAN] if device.target.gpu else ["--device=local-sync"]),
         f"--parameters=model={WEIGHTS}",
         "--module=segment0.vmfb",
         "--module=main.vmfb",

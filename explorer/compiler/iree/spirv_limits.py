@@ -10,7 +10,7 @@ import math
 import re
 from collections.abc import Iterator
 
-from explorer.compiler.gpus import LOOP_LIMIT
+from explorer.target.gpus import LOOP_LIMIT
 
 KERNEL = re.compile(r"^( *)spirv\.func @(\S+?)\(.*\n((?:\1.*\n)*?)\1\}", re.M)
 _LAUNCH = re.compile(

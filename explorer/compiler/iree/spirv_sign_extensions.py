@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 
-from explorer.compiler.gpus import HIDDEN_SIGN_EXTENSIONS
+from explorer.target.gpus import HIDDEN_SIGN_EXTENSIONS
 
 _CONVERSION = re.compile(
     r"^( *)(%\w+) = spirv\.SConvert (%\w+) : (\S*i(\d+)>?) to (\S*i(\d+)>?)", re.M

@@ -9,10 +9,7 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
-
 from explorer.compiler import portable, process
-from explorer.compiler.targets import Target
 from explorer.compiler.upstream.client import ask
 
 PHASES = ("start", "linalg", "bufferized", "loops", "llvm")
@@ -22,15 +19,6 @@ REMEDY = (
 )
 _REVISION = "3"  # of what `lower` does besides its passes, for the cache
 _ROUTE, _FUSE = "--upstream-mlir", "--fuse"
-TARGET = Target(
-    "mlir-jit",
-    (_ROUTE,),
-    (_FUSE,),
-    frozenset(
-        (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
-        + (torch.float32, torch.float64)
-    ),
-)
 
 # Upstream has no torch dialect, so IREE's copy of torch-mlir takes this first step.
 _FROM_TORCH = (

@@ -14,7 +14,8 @@ from explorer.lowering.expansion import native, opaque, vector_registers
 from explorer.lowering.primitives import PATCHES
 from explorer.lowering.rules.registry import Tensor, aten, fence
 from explorer.lowering.rules.windows import Ints
-from explorer.lowering.tiled_product import Registers, TiledProduct, best_tile
+from explorer.lowering.tiled_product import TiledProduct, best_tile
+from explorer.target import Registers
 
 # In multiply-adds. Of IREE's own code, only the plain matmul comes near the processor's peak.
 LARGE_CONVOLUTION = 2**21

@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from explorer.children import Child
-from explorer.compiler.gpus import Gpu
 from explorer.errors import DeviceError
 from explorer.runtime.remote import RemoteSession
 from explorer.runtime.vulkan import report, self_test
+from explorer.target.gpus import Gpu
 
 _PREFERRED = ("discrete", "integrated", "virtual", "other", "cpu")
 _LISTING_SECONDS = 60

@@ -9,7 +9,7 @@ import re
 import struct
 from typing import Any
 
-from explorer.compiler.gpus import HIDDEN_SIGN_EXTENSIONS, LOOP_LIMIT, Gpu
+from explorer.target.gpus import HIDDEN_SIGN_EXTENSIONS, LOOP_LIMIT, Gpu
 
 # SPIR-V's header, and the OpCapability instructions that follow it.
 _CAPABILITIES = re.compile(rb"\x03\x02\x23\x07\0[\0-\x06]\x01\0.{12}((?:\x11\0\x02\0.{4})+)", re.S)

@@ -17,11 +17,12 @@ from typing import Any
 import iree.runtime as iree
 import numpy
 
-from explorer.compiler import cache, gpus, targets
+from explorer.compiler import cache
 from explorer.compiler.binaries import Rejected, compile_mlir
-from explorer.compiler.gpus import Gpu
 from explorer.errors import DeviceError
 from explorer.runtime.remote import RemoteSession
+from explorer.target import gpus, vulkan
+from explorer.target.gpus import Gpu
 
 Connect = Callable[[], RemoteSession]
 
@@ -145,7 +146,7 @@ def _results(checks: Sequence[_Check], gpu: Gpu, connect: Connect) -> list[numpy
     with closing(connect()) as session:
         try:
             mlir = "".join(check.function() for check in checks)
-            vmfb = compile_mlir(mlir, targets.vulkan(gpu), optimize=False).vmfb
+            vmfb = compile_mlir(mlir, vulkan.target_for(gpu), optimize=False).vmfb
             module = session.register(context := session.new_context(), vmfb)
             results: list[numpy.ndarray | None] = []
             for check in checks:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
@@ -38,21 +38,24 @@ _FEWEST_THREADS = 64  # in a workgroup; subgroups of every size up to this fill 
 
 @dataclass(frozen=True)
 class Gpu:
-    """As the device reports itself, less what its driver has been seen to get wrong."""
+    """As the device reports itself, less what its driver has been seen to get wrong.
+
+    The defaults are only 8-bit and 32-bit types, and the least limits that Vulkan allows.
+    """
 
     name: str
-    path: str
-    kind: str  # discrete, integrated, virtual, cpu or other
-    driver: str
-    driver_version: int
-    api: tuple[int, int]
-    features: frozenset[str]  # by Vulkan's names
-    subgroup_size: int
-    max_workgroup_counts: tuple[int, ...]
-    max_workgroup_sizes: tuple[int, ...]
-    max_threads: int
-    max_shared_bytes: int
-    max_buffer_bytes: int
+    path: str = ""
+    kind: str = "other"  # or discrete, integrated, virtual or cpu
+    driver: str = ""
+    driver_version: int = 0
+    api: tuple[int, int] = (1, 3)
+    subgroup_size: int = 1
+    features: frozenset[str] = BYTES  # by Vulkan's names
+    max_workgroup_counts: tuple[int, ...] = (65535, 65535, 65535)
+    max_workgroup_sizes: tuple[int, ...] = (128, 128, 64)
+    max_threads: int = 128
+    max_shared_bytes: int = 16384
+    max_buffer_bytes: int = 2**27
     max_loop_turns: int | None = None  # of all the loops of one thread together
     miscompares_sign_extensions: bool = False
 
@@ -67,15 +70,9 @@ class Gpu:
         return (2**31 - 1,) * 3 if self.max_loop_turns else self.max_workgroup_counts
 
     def portable(self) -> Gpu:
-        """With only 8-bit and 32-bit types, and the least limits that Vulkan allows."""
-        return replace(
-            self,
-            features=self.features & BYTES,
-            max_workgroup_counts=(65535, 65535, 65535),
-            max_workgroup_sizes=(128, 128, 64),
-            max_threads=128,
-            max_shared_bytes=16384,
-        )
+        """The same device, held to the default types and limits."""
+        identity = self.name, self.path, self.kind, self.driver, self.driver_version, self.api
+        return Gpu(*identity, self.subgroup_size, self.features & BYTES)
 
     def attribute(self) -> str:
         """It offers no subgroup ops. IREE never tells the driver which subgroup size its code

@@ -1,0 +1,44 @@
+"""What compilers and drivers get wrong. A workaround is registered for the fault that it avoids.
+
+Each fault has a reproducer among the tests, which fails once the fault is gone.
+"""
+
+from __future__ import annotations
+
+import enum
+
+
+class Culprit(enum.Enum):
+    IREE = "IREE 3.14 and the torch-mlir inside it"
+    SPIRV = "IREE 3.14's SPIR-V backend"
+    VULKAN = "Vulkan drivers, such as Mesa 26.1's lavapipe"
+    MESA_22 = "Mesa 22.3's lavapipe"
+
+    @property
+    def faults(self) -> frozenset[Fault]:
+        return frozenset(fault for fault in Fault if fault.culprit is self)
+
+
+IREE, SPIRV, VULKAN, MESA_22 = Culprit
+
+
+@enum.unique
+class Fault(enum.Enum):
+    def __init__(self, culprit: Culprit, symptom: str) -> None:
+        self.culprit, self.symptom = culprit, symptom
+
+    CONSTANT_REDUCTION = IREE, "The vectorizer adds a constant once, where a sum has it n times."
+    MERGED_FILLS = IREE, "Fills of adjacent slices are merged, which fails if the later lies first."
+    CROSSED_READS = IREE, "Of a reduction read along two axes, only the diagonal is written."
+    STRIDED_SLICE_FUSION = IREE, "A cheap op fused into a strided slice is computed only in part."
+    IN_PLACE_WRITES = IREE, "A write goes in place, into an argument or a value still to be read."
+    OVERLAPPING_RESULTS = IREE, "One kernel writes a tensor and a slice of it, in any order."
+    MERGED_CONCATENATIONS = IREE, "Concatenations of one size that begin alike share one buffer."
+
+    BROADCAST_REDUCTION = SPIRV, "A reduction fused with a broadcast is wrong at some sizes."
+    WIDENED_OPERANDS = SPIRV, "A widening fused into a matmul, convolution or pool is wrong."
+
+    NAN_FOLDING = VULKAN, "x * 0, x - x and x / x are folded, which loses a NaN."
+
+    LOOP_LIMIT = MESA_22, "A thread's loops are ended after a fixed number of turns."
+    SIGN_EXTENSION = MESA_22, "A widened integer is compared as a narrow one, and 0 >= 1 holds."

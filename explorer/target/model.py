@@ -1,0 +1,64 @@
+"""The description of a target. Code asks it what it can do, and never compares its name."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from explorer.errors import ExplorerError
+from explorer.target.faults import Culprit, Fault
+from explorer.target.gpus import Gpu
+
+ALL_DTYPES = frozenset(
+    (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+    + (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+)
+_COMMON_FLAGS = (
+    "--iree-input-type=torch",
+    "--iree-input-demote-f64-to-f32=false",  # by default IREE swaps the type without a word
+    "--iree-opt-const-eval=false",  # weights are arguments, so it would only cost time
+    "--iree-opt-const-expr-hoisting=false",  # it gives even a scalar a kernel of its own
+    "--iree-opt-strip-assertions",
+)
+
+
+class Registers(NamedTuple):
+    number: int
+    lanes: int  # of f32
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    description: str
+    flags: tuple[str, ...]
+    tuning: tuple[str, ...] = ()  # flags that optimize=True adds
+    toolchain: str = "iree"
+    code_stages: tuple[str, ...] = ()  # the stages of machine code that it ends in
+    aliases: tuple[str, ...] = ()
+    dtypes: frozenset[torch.dtype] = ALL_DTYPES
+    faults: frozenset[Fault] = Culprit.IREE.faults
+    # What one kernel may be given. The defaults are the limits of IREE's runtime.
+    max_buffers: int = 32
+    max_constants: int = 64
+    registers: Registers | None = None  # if our own kernels can be written for it
+    gpu: Gpu | None = None
+    host: str = ""  # the processor that "host" in the flags stands for
+
+    def flags_for(self, optimize: bool) -> tuple[str, ...]:
+        return (*_COMMON_FLAGS, *self.flags, *(self.tuning if optimize else ()))
+
+
+def local_flags(backend: str) -> tuple[str, ...]:
+    """For a backend whose code IREE's runtime runs in its own process."""
+    return "--iree-hal-target-device=local", f"--iree-hal-local-target-device-backends={backend}"
+
+
+def as_optimize(optimize: object) -> bool:
+    if optimize not in (True, False):
+        raise ExplorerError(
+            f"optimize= is True (fast code) or False (IR that is easy to read), not {optimize!r}."
+        )
+    return bool(optimize)

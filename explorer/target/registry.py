@@ -1,0 +1,34 @@
+"""The targets that can be named. None of them needs its hardware or a driver."""
+
+import importlib
+
+from explorer.errors import DeviceError
+from explorer.graph.names import did_you_mean
+from explorer.target.model import Target
+
+# Each of these defines a TARGET.
+MODULES = [
+    "explorer.target.cpu",
+    "explorer.target.vulkan",
+    "explorer.target.vmvx",
+    "explorer.target.mlir_jit",
+]
+
+
+def targets() -> list[Target]:
+    """All that a computation can be lowered for. Each has a `name` and a `description`."""
+    return [importlib.import_module(module).TARGET for module in MODULES]
+
+
+def named(name: object) -> Target | None:
+    """By its name or an alias, in any letter case."""
+    plain = str(name).strip().lower()
+    return next((x for x in targets() if plain in (x.name, *x.aliases)), None)
+
+
+def find_target(wanted: str | Target) -> Target:
+    if target := wanted if isinstance(wanted, Target) else named(wanted):
+        return target
+    names = [target.name for target in targets()]
+    guess = did_you_mean(str(wanted).lower(), names)
+    raise DeviceError(f"There is no target {wanted!r}. Choose from {', '.join(names)}.{guess}")
