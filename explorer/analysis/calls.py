@@ -72,7 +72,7 @@ class Call:
     def same_draws(self) -> Iterator[None]:
         """Puts back every generator that a draw may use, and the state of Python ops."""
         constants = (x for op in self.graph.ops for x in leaves((op.args, *op.kwargs.values())))
-        streams = [x.find() for x in constants if isinstance(x, host.Stream)]
+        streams = [x.find() for x in constants if isinstance(x, host.GeneratorRef)]
         states = [(x, x.get_state()) for x in (torch.default_generator, *streams) if x is not None]
         calls = [op.target for op in self.graph.ops if isinstance(op.target, PythonCall)]
         reached = [[x.function, *(part for _, part in by_path(x.structure, ""))] for x in calls]
@@ -99,7 +99,7 @@ def _caller(op: Op) -> Callable[[dict[Value, Any], dict[Any, int]], Sequence[Any
 
     nested = leaves([*(x for x in op.args if type(x) is not Value), *op.kwargs.values()])
     is_plain = not any(
-        isinstance(x, Value | host.Blank | host.Stream) or is_symbolic(x) for x in nested
+        isinstance(x, Value | host.Blank | host.GeneratorRef) or is_symbolic(x) for x in nested
     )
     is_static = all(result.type.is_static for result in op.results)
     return directly if is_plain and is_static and not op.absent else in_general

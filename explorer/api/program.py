@@ -71,7 +71,7 @@ class Program:
         is_stateful = any(target >= first_weight for target in self._recording.writes.values())
         self._lock = threading.Lock() if is_stateful else contextlib.nullcontext()
         forks.refuse_if_held(self, "_lock", "this program")
-        self._draws = any(op.kind is Kind.DRAW for op in plan.graph.ops)
+        self._draws = any(op.kind is Kind.RANDOM for op in plan.graph.ops)
         self._is_meta = any(getattr(x, "is_meta", False) for x in self._recording.state.values())
         self._was_called = False
         self._inspection = Inspection(computation, plan)

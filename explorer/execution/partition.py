@@ -45,12 +45,12 @@ def _rounds(inputs: Sequence[Value], ops: Sequence[Op]) -> list[list[Op]]:
     last_draw = last_assertion = 0
     for op in ops:
         earliest = max((ready[x] for x in (*op.operands, *symbols_of(op)) if x in ready), default=0)
-        if op.kind in (Kind.DRAW, Kind.PYTHON):
+        if op.kind in (Kind.RANDOM, Kind.PYTHON):
             earliest = max(earliest, last_draw)
         if op.kind in (Kind.ASSERTION, Kind.PYTHON):
             earliest = max(earliest, last_assertion)
         number = earliest + (earliest % 2 == (op.tier is Tier.HOST))
-        if op.kind in (Kind.DRAW, Kind.PYTHON):
+        if op.kind in (Kind.RANDOM, Kind.PYTHON):
             last_draw = number
         if op.kind is Kind.ASSERTION:
             last_assertion = number

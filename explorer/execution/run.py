@@ -206,7 +206,7 @@ class EagerRun(Run):
         return [self._buffers[value] for value in self.graph.outputs]
 
 
-_NOT_REPEATABLE = (Kind.DRAW, Kind.PYTHON, Kind.DATA_DEPENDENT)
+_NOT_REPEATABLE = (Kind.RANDOM, Kind.PYTHON, Kind.DATA_DEPENDENT)
 
 
 def bind_sizes(op: Op, results: Sequence[torch.Tensor], sizes: dict[Any, int]) -> None:

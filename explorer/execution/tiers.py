@@ -72,7 +72,7 @@ def assign(
                 raise CannotLower("its kernel is a Python function")
             if op.kind is Kind.DATA_DEPENDENT:
                 raise CannotLower("the shape of its result depends on the data")
-            if op.kind in (Kind.DRAW, Kind.PYTHON) or isinstance(op.target, Builtin):
+            if op.kind in (Kind.RANDOM, Kind.PYTHON) or isinstance(op.target, Builtin):
                 raise CannotLower()
             if op.handle in refused:
                 raise CannotLower(refused[op.handle])

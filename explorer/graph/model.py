@@ -22,7 +22,7 @@ class Kind(enum.Enum):
     """What an op needs from whoever runs it."""
 
     PURE = "pure"  # a function of its operands, which a compiler may take
-    DRAW = "draw"  # takes numbers from torch's generator, in graph order
+    RANDOM = "draw"  # advances a generator, in graph order; saved programs store this value
     DATA_DEPENDENT = "data-dependent"  # its result's shape depends on its operands' values
     PYTHON = "python"  # calls the user's function, in graph order
     ASSERTION = "assertion"  # a guard or a check: has no result, and may raise

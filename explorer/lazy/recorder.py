@@ -19,6 +19,7 @@ from explorer.lazy.reporting import Metrics
 from explorer.lazy.step import Step
 from explorer.recording import torch_private
 from explorer.recording.geometry import Geometry
+from explorer.recording.ops.dispatch import record_op
 from explorer.recording.ops.pending import Node, Pending, evaluate, nodes_behind
 from explorer.recording.ops.recorder import Arguments, Keywords, Recorder, without_placement
 from explorer.recording.ops.storage import Storage
@@ -74,7 +75,7 @@ class DeviceRecorder(Recorder):
             if op is _TO_COPY and not self.owns(args[0]):  # an upload is data at once
                 with torch_private.plain_eager():
                     return self.adopt(op(args[0], **without_placement(kwargs)))
-            results = self.apply(op, args, kwargs)
+            results = record_op(self, op, args, kwargs)
         if self._waiting > self._most_waiting and not self._thread.depth:
             self._bound_waiting_work()
         return results
@@ -82,7 +83,7 @@ class DeviceRecorder(Recorder):
     def recorded(self, node: Node, tensors: Any) -> None:
         self._waiting += 1
         node.is_counted = True
-        if node.kind is Kind.DRAW:
+        if node.kind is Kind.RANDOM:
             self.metrics.draws += 1
         if self._op_by_op:
             values = [self.value(x) for x in leaves(tensors) if x is not None]

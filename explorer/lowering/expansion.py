@@ -14,6 +14,7 @@ import torch
 from explorer.graph import Graph, Kind, Op, TensorType, Value, leaves, map_arguments
 from explorer.recording import host, torch_private
 from explorer.recording.geometry import Geometry, plain_number
+from explorer.recording.ops.dispatch import record_op
 from explorer.recording.ops.pending import Extraction, Pending, nodes_behind
 from explorer.recording.ops.recorder import Arguments, Capturing, Keywords, Recorder
 from explorer.recording.shapes.symbols import Symbols
@@ -54,7 +55,8 @@ class _Expander(Recorder):
                 return torch_private.run_primitive(op, *args, **kwargs)
         if op is aten.lift_fresh.default:
             return self.own(args[0])
-        return super().dispatch(op, args, kwargs)
+        with self.recording():
+            return record_op(self, op, args, kwargs)
 
     def adopt(self, tensor: torch.Tensor) -> torch.Tensor:
         """A small constant that a decomposition made with `torch.tensor`."""

@@ -24,7 +24,7 @@ class Blank:
         return f"blank {self.geometry.type}"
 
 
-class Stream:
+class GeneratorRef:
     """A generator that a graph draws from. It is held weakly until `keep` is called."""
 
     def __init__(self, generator: torch.Generator) -> None:
@@ -61,7 +61,7 @@ def call(op: Any, fetch: Callable[[Any], Any], sizes: Sizes) -> Any:
         if type(leaf) is Blank:
             layout = leaf.geometry.map(lambda dim: resolve(dim, sizes))
             return torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype)
-        if type(leaf) is Stream:
+        if type(leaf) is GeneratorRef:
             return leaf.find()
         return resolve(fetch(leaf), sizes)
 

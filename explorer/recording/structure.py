@@ -14,7 +14,7 @@ import torch
 
 from explorer.graph import exact
 from explorer.recording import torch_private
-from explorer.recording.state.holders import ATOMS, attributes_of, write_attributes
+from explorer.recording.state.accessors import ATOMS, attributes_of, write_attributes
 from explorer.recording.state.scope import is_data
 
 _OPAQUE = (

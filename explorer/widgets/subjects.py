@@ -25,7 +25,7 @@ from explorer.graph import Frame, Graph, Op, Tier, Value
 from explorer.graph.text import graph_text
 from explorer.lowering import printer
 from explorer.recording import provenance
-from explorer.recording.state import Snapshot, holders, private_copy
+from explorer.recording.state import Snapshot, private_copy
 from explorer.recording.tracing.arguments import as_tensor
 from explorer.recording.tracing.trace import Recording, record
 from explorer.runtime.devices import open_device
@@ -290,7 +290,7 @@ class Model(Traced):
         paths = [
             change.path
             for change in (self._copied.changes() if self._copied else ())
-            if change.place.holder is not holders.RANDOM and change.path not in origin.volatile
+            if not change.is_of_rng and change.path not in origin.volatile
             if not change.path.endswith(ignored)
         ]
         return [*dict.fromkeys((*paths, *verification.stale))]

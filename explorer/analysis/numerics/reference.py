@@ -15,7 +15,7 @@ from explorer.analysis.numerics.closeness import gap, tolerance_for
 from explorer.graph import Value
 from explorer.recording import torch_private
 from explorer.recording.ops.tensor import LazyTensor
-from explorer.recording.state import Change, Snapshot, holders
+from explorer.recording.state import Snapshot, StateChange, accessors
 from explorer.recording.state.copies import Copier
 from explorer.recording.structure import (
     Container,
@@ -80,20 +80,18 @@ def reference(recording: Recording, call: Call, given: Mapping[str, Any]) -> Ref
         )
 
 
-def _following(tensors: Mapping[Value, torch.Tensor], changes: list[Change]) -> dict[Value, Any]:
+def _following(
+    tensors: Mapping[Value, torch.Tensor], changes: list[StateChange]
+) -> dict[Value, Any]:
     """The tensors that now stand in the places of these."""
     successors = {id(change.old): change.new for change in changes if change.is_of_tensors}
     return {value: successors.get(id(tensor), tensor) for value, tensor in tensors.items()}
 
 
 def _differences(
-    origin: Origin, changes: list[Change], weights: list[str]
+    origin: Origin, changes: list[StateChange], weights: list[str]
 ) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    paths = [
-        change.path
-        for change in changes
-        if change.place.holder is not holders.RANDOM and not change.is_of_tensors
-    ]
+    paths = [change.path for change in changes if not change.is_of_rng and not change.is_of_tensors]
     own = {path for path in paths if path in origin.volatile or path.endswith(".grad")}
     return (*sorted(set(paths) - own, key=lambda x: (len(x), x)), *weights), tuple(sorted(own))
 
@@ -133,7 +131,7 @@ def _other_constants(result: Any, found: Mapping[str, Any]) -> Iterator[tuple[st
             keys = getattr(take_apart(theirs, torch.is_tensor, [], lambda _: True), "keys", ())
             if type(theirs) is not part.type or keys != part.keys:
                 yield path, (_outline(part.type, part.keys), _outline(type(theirs), keys))
-        elif type(part) in holders.ATOMS and repr(part) != repr(theirs):
+        elif type(part) in accessors.ATOMS and repr(part) != repr(theirs):
             yield path, (repr(part)[:40], repr(theirs)[:40])
 
 

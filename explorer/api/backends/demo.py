@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from explorer.api.backends.nodes import MethodGraph, Node
+from explorer.api.backends.nodes import MethodGraph, MethodNode
 from explorer.graph.types import dtype_label
 
 _OPS = {"aten::add": torch.add, "aten::sub": torch.sub}
@@ -22,12 +22,13 @@ _OPERAND_MAKERS = ("prim::ListConstruct", "aten::size", "aten::empty_strided")
 
 
 def preprocess(
-    graphs: Mapping[str, MethodGraph], generate_debug_handles: Callable[..., Mapping[Node, int]]
+    graphs: Mapping[str, MethodGraph],
+    generate_debug_handles: Callable[..., Mapping[MethodNode, int]],
 ) -> dict[str, str]:
     return {name: _compile(graph, generate_debug_handles(graph)) for name, graph in graphs.items()}
 
 
-def _compile(graph: MethodGraph, handles: Mapping[Node, int]) -> str:
+def _compile(graph: MethodGraph, handles: Mapping[MethodNode, int]) -> str:
     if refused := [node for node in graph if node.kind not in (*_OPS, "prim::Constant")]:
         culprit = min(refused, key=lambda node: node.kind in _OPERAND_MAKERS)
         raise NotImplementedError(culprit, "only constants, add and sub are supported")

@@ -6,7 +6,7 @@ import contextlib
 import re
 from collections.abc import Iterator, Sequence
 
-from explorer.api.backends.nodes import Node
+from explorer.api.backends.nodes import MethodNode
 from explorer.errors import ExplorerError
 
 HANDLE_MARK = re.compile(r"<debug_handle>(\d+)")
@@ -15,14 +15,16 @@ HANDLE_MARK = re.compile(r"<debug_handle>(\d+)")
 class BackendError(ExplorerError):
     """A backend refused a graph, or failed while running it."""
 
-    def __init__(self, message: str, node: Node | None = None, handle: int | None = None) -> None:
+    def __init__(
+        self, message: str, node: MethodNode | None = None, handle: int | None = None
+    ) -> None:
         super().__init__(message)
         self.source = node.source if node else None
         self.debug_handle = handle
 
 
 @contextlib.contextmanager
-def reported(failure: str, nodes: Sequence[Node]) -> Iterator[None]:
+def reported(failure: str, nodes: Sequence[MethodNode]) -> Iterator[None]:
     """`nodes` are listed by debug handle.
 
     An exception blames a node by having it among its arguments, by its attribute `debug_handle`,
@@ -32,7 +34,7 @@ def reported(failure: str, nodes: Sequence[Node]) -> Iterator[None]:
         yield
     except Exception as error:
         node, handle = _blamed(error, nodes)
-        said = [str(x) for x in error.args if not isinstance(x, Node)]
+        said = [str(x) for x in error.args if not isinstance(x, MethodNode)]
         message = " ".join(said) if len(said) < len(error.args) else str(error)
         reason = ": ".join(filter(None, (type(error).__name__, message)))
         if node is None:
@@ -42,9 +44,9 @@ def reported(failure: str, nodes: Sequence[Node]) -> Iterator[None]:
         ) from error
 
 
-def _blamed(error: Exception, nodes: Sequence[Node]) -> tuple[Node | None, int | None]:
+def _blamed(error: Exception, nodes: Sequence[MethodNode]) -> tuple[MethodNode | None, int | None]:
     for node in error.args:
-        if isinstance(node, Node):
+        if isinstance(node, MethodNode):
             return node, nodes.index(node) if node in nodes else None
     marked = HANDLE_MARK.search("\n".join([str(error), *getattr(error, "__notes__", ())]))
     handle = getattr(error, "debug_handle", int(marked[1]) if marked else None)

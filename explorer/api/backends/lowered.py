@@ -12,7 +12,7 @@ import torch
 
 from explorer.api.backends.failures import HANDLE_MARK, reported
 from explorer.api.backends.method import Method
-from explorer.api.backends.nodes import MethodGraph, Node
+from explorer.api.backends.nodes import MethodGraph, MethodNode
 from explorer.api.computation import Computation
 from explorer.errors import ExplorerError
 from explorer.graph import Source
@@ -32,7 +32,7 @@ class LoweredModule(torch.nn.Module):
         execute: Callable[..., Any],
         methods: Mapping[str, Method],
         blobs: Mapping[str, Blob],
-        nodes: Sequence[Node],
+        nodes: Sequence[MethodNode],
     ) -> None:
         super().__init__()
         self._backend, self._execute, self._nodes = backend, execute, tuple(nodes)

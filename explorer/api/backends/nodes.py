@@ -12,7 +12,7 @@ import torch
 from explorer.errors import ExplorerError
 from explorer.graph import Op, Source, TensorType, Value, is_symbolic, leaves
 from explorer.recording import torch_private
-from explorer.recording.host import Blank, Stream
+from explorer.recording.host import Blank, GeneratorRef
 from explorer.recording.shapes import schemas
 from explorer.recording.tracing.trace import Recording
 
@@ -30,11 +30,11 @@ _SIZE_ARITHMETIC = {
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Node:
+class MethodNode:
     """One operation, which stands for its own result."""
 
     kind: str  # "aten::add", "prim::Constant"; an input of the graph is a "prim::Param"
-    inputs: tuple[Node, ...] = ()  # for an ATen op, one for each parameter of its schema
+    inputs: tuple[MethodNode, ...] = ()  # for an ATen op, one for each parameter of its schema
     value: Any = None  # of a constant
     source: Source = field(default_factory=Source)
     type: TensorType | None = None  # if the result is one tensor
@@ -48,12 +48,12 @@ class Node:
 class MethodGraph:
     """Iterating gives the nodes, each after its inputs."""
 
-    inputs: tuple[Node, ...]
-    nodes: tuple[Node, ...]
-    outputs: tuple[Node, ...]
+    inputs: tuple[MethodNode, ...]
+    nodes: tuple[MethodNode, ...]
+    outputs: tuple[MethodNode, ...]
     options: Mapping[str, Any]
 
-    def __iter__(self) -> Iterator[Node]:
+    def __iter__(self) -> Iterator[MethodNode]:
         return iter(self.nodes)
 
     def __repr__(self) -> str:
@@ -73,10 +73,10 @@ class DebugHandles:
     """Numbers the nodes of each graph that it is called on, going on from the graph before."""
 
     def __init__(self) -> None:
-        self.nodes: list[Node] = []  # by handle
-        self._given: dict[MethodGraph, Mapping[Node, int]] = {}
+        self.nodes: list[MethodNode] = []  # by handle
+        self._given: dict[MethodGraph, Mapping[MethodNode, int]] = {}
 
-    def __call__(self, graph: MethodGraph) -> Mapping[Node, int]:
+    def __call__(self, graph: MethodGraph) -> Mapping[MethodNode, int]:
         if not isinstance(graph, MethodGraph):
             raise ExplorerError(
                 f"Debug handles are made for one method's graph, not for a {type(graph).__name__}."
@@ -93,11 +93,11 @@ class Flattening:
 
     def __init__(self, recording: Recording) -> None:
         self._recording, graph = recording, recording.graph
-        self._nodes: list[Node] = []
+        self._nodes: list[MethodNode] = []
         self._op: Op | None = None
-        self.origins: dict[Node, int] = {}
-        self._known: dict[Value, Node] = {
-            value: Node("prim::Param", (), None, self._source, value.type, graph.names[value])
+        self.origins: dict[MethodNode, int] = {}
+        self._known: dict[Value, MethodNode] = {
+            value: MethodNode("prim::Param", (), None, self._source, value.type, graph.names[value])
             for value in graph.inputs
             if value not in recording.state
         }
@@ -117,8 +117,8 @@ class Flattening:
     def _source(self) -> Source:
         return self._op.source if self._op else self._recording.signature.source
 
-    def _add(self, kind: str, *inputs: Node, **facts: Any) -> Node:
-        self._nodes.append(node := Node(kind, inputs, source=self._source, **facts))
+    def _add(self, kind: str, *inputs: MethodNode, **facts: Any) -> MethodNode:
+        self._nodes.append(node := MethodNode(kind, inputs, source=self._source, **facts))
         if self._op:
             self.origins[node] = self._op.handle
         return node
@@ -140,7 +140,7 @@ class Flattening:
                 index = self._node_for(place)
                 self._known[result] = self._add("prim::TupleIndex", node, index, type=result.type)
 
-    def _node_for(self, argument: Any) -> Node:
+    def _node_for(self, argument: Any) -> MethodNode:
         if type(argument) is Value:
             if argument not in self._known:
                 self._known[argument] = self._weight(argument)
@@ -159,14 +159,14 @@ class Flattening:
         if is_symbolic(argument):
             return self._size(argument)
         return self._add(
-            "prim::Constant", value=argument.find() if type(argument) is Stream else argument
+            "prim::Constant", value=argument.find() if type(argument) is GeneratorRef else argument
         )
 
-    def _weight(self, value: Value) -> Node:
+    def _weight(self, value: Value) -> MethodNode:
         weight, name = self._recording.state[value], self._recording.graph.names[value]
         return self._add("prim::Constant", value=weight.clone(), type=value.type, name=name)
 
-    def _size(self, size: Any) -> Node:
+    def _size(self, size: Any) -> MethodNode:
         if size.is_Integer:
             return self._node_for(int(size))
         if size.is_Symbol:

@@ -22,10 +22,10 @@ from explorer.graph.types import dtype_label
 from explorer.lowering.expansion import Check
 from explorer.recording import torch_private
 from explorer.recording.geometry import Geometry
-from explorer.recording.host import Blank, Stream
+from explorer.recording.host import Blank, GeneratorRef
 from explorer.recording.ops.guards import GUARD
 from explorer.recording.shapes.schemas import OnCopies
-from explorer.recording.tracing.seeds import GET_STATE, SET_STATE
+from explorer.recording.tracing.rng_state import GET_STATE, SET_STATE
 from explorer.runtime.stored import dtype_named
 
 _BUILTINS = {builtin.name: builtin for builtin in (GUARD, GET_STATE, SET_STATE)}
@@ -78,7 +78,7 @@ class OpWriter:
         if type(argument) is Blank:
             layout = argument.geometry
             return {"blank": constants.encode((layout.shape, layout.strides, layout.dtype))}
-        if type(argument) is Stream:
+        if type(argument) is GeneratorRef:
             return {"generator": self.generators.setdefault(argument.find(), len(self.generators))}
         return constants.encode(argument)
 
@@ -170,9 +170,9 @@ def _target(data: dict[str, Any]) -> Any:
     return OnCopies(op) if data.get("on_copies") else op
 
 
-def _stream(state: torch.Tensor) -> Stream:
+def _stream(state: torch.Tensor) -> GeneratorRef:
     generator = torch.Generator()
     generator.set_state(state)
-    stream = Stream(generator)
+    stream = GeneratorRef(generator)
     stream.keep(generator)
     return stream

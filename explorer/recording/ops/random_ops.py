@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -12,27 +11,23 @@ from explorer.recording import torch_private
 from explorer.recording.geometry import Geometry
 from explorer.recording.host import Blank
 from explorer.recording.ops import views, writes
+from explorer.recording.ops.recorder import Arguments, Keywords, Recorder
 from explorer.recording.shapes import schemas
-
-if TYPE_CHECKING:
-    from explorer.recording.ops.recorder import Recorder
 
 aten: Any = torch.ops.aten
 
 
-def record_draw(
-    recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]
-) -> Any:
+def record_random(recorder: Recorder, op: Any, args: Arguments, kwargs: Keywords) -> Any:
     arguments = schemas.bind(op, args, kwargs)
     written = schemas.written_arguments(op)
     if schemas.out_arguments(op) and schemas.functional_twin(op):
         return writes.record_write(recorder, op, args, kwargs)
     if written == ("self",):  # normal_ and its like overwrite the tensor without reading it
         blank = Blank(Geometry.of(args[0]))
-        values = recorder.call_now(op, (blank, *args[1:]), kwargs, Kind.DRAW)
+        values = recorder.call_now(op, (blank, *args[1:]), kwargs, Kind.RANDOM)
         return writes.assign(recorder, args[0], values)
     if written:
-        results, *values = recorder.call_now(schemas.OnCopies(op), args, kwargs, Kind.DRAW)
+        results, *values = recorder.call_now(schemas.OnCopies(op), args, kwargs, Kind.RANDOM)
         for name, value in zip(written, values, strict=True):
             target = arguments[name]
             torch_private.become(target, views.resized(recorder, target, value.shape))
@@ -40,4 +35,4 @@ def record_draw(
         return writes.returned(op, arguments, results)
     if op is aten.bernoulli.p or "_like" in op.name():
         args = (Blank(Geometry.of(args[0])), *args[1:])
-    return recorder.call_now(op, args, kwargs, Kind.DRAW)
+    return recorder.call_now(op, args, kwargs, Kind.RANDOM)

@@ -12,20 +12,19 @@ from explorer.graph import Kind, Source, TensorType, leaves, map_arguments
 from explorer.recording import host, torch_private
 from explorer.recording.geometry import SYMBOLIC_NUMBERS, Geometry, plain_number
 from explorer.recording.memo import Memo
-from explorer.recording.ops import dispatch_table
 from explorer.recording.ops.pending import Node, Pending
 from explorer.recording.ops.storage import Storage
 from explorer.recording.ops.tensor import LazyTensor, storage_of
 from explorer.recording.shapes import inference, schemas
 from explorer.recording.shapes.dense import require_dense, require_dense_layout
-from explorer.recording.shapes.rehearsal import range_of
+from explorer.recording.shapes.eager_probe import range_of
 from explorer.recording.shapes.symbols import Symbols
 
 Arguments = tuple[Any, ...]
 Keywords = Mapping[str, Any]
 
 _PLACEMENT = ("device", "layout", "pin_memory", "non_blocking")
-_PLAIN = {int, float, bool, type(None), torch.dtype}
+PLAIN_CONSTANTS = {int, float, bool, type(None), torch.dtype}
 
 
 class _Thread(threading.local):
@@ -92,6 +91,10 @@ class Recorder:
 
     # What subclasses decide
 
+    def dispatch(self, op: Any, args: Arguments, kwargs: Keywords) -> Any:
+        """Takes an op from PyTorch. Most are passed on to `dispatch.record_op`."""
+        raise NotImplementedError
+
     def adopt(self, tensor: torch.Tensor) -> torch.Tensor:
         """One of our tensors that stands for somebody else's."""
         raise NotImplementedError
@@ -131,19 +134,6 @@ class Recorder:
         return [Geometry.of(result)._replace(offset=0) for result in results]
 
     # Recording
-
-    def dispatch(self, op: Any, args: Arguments, kwargs: Keywords) -> Any:
-        with self.recording():
-            return self.apply(op, args, kwargs)
-
-    def apply(self, op: Any, args: Arguments, kwargs: Keywords) -> Any:
-        """`dispatch`, from inside a recording."""
-        record = dispatch_table.way_to_record(op)
-        if record is not dispatch_table.unfold and (
-            self._has_foreign(args) or (kwargs and self._has_foreign(kwargs.values()))
-        ):
-            args, kwargs = map_arguments(self.own, args, kwargs)
-        return record(self, op, args, kwargs)
 
     def recording(self) -> _Recording:
         """All that is recorded inside has one source, which is found once."""
@@ -297,7 +287,7 @@ class Recorder:
                 operands.append(
                     storage.value if geometry is storage.root else storage.read(geometry)
                 )
-            elif kind in _PLAIN:
+            elif kind in PLAIN_CONSTANTS:
                 kinds += (kind, x)
                 operands.append(x)
             elif kind is list and x and type(x[0]) is int and self.symbols is None:
@@ -311,19 +301,6 @@ class Recorder:
                 kinds += (kind, x.type if kind is Pending else x)
                 operands.append(x)
         return tuple(operands)
-
-    def _has_foreign(self, arguments: Iterable[Any]) -> bool:
-        for x in arguments:
-            kind = type(x)
-            if kind is LazyTensor:
-                if x.untyped_storage().recorded.recorder is not self:
-                    return True
-            elif kind is list or kind is tuple:
-                if x and type(x[0]) is not int and self._has_foreign(x):
-                    return True
-            elif kind not in _PLAIN and isinstance(x, torch.Tensor):
-                return True
-        return False
 
     def own(self, leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor) and not self.owns(leaf):

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from explorer.recording import torch_private
 from explorer.recording.geometry import Geometry
-from explorer.recording.ops import resizing, writes
+from explorer.recording.ops import interpolate, writes
+from explorer.recording.ops.recorder import Recorder
 from explorer.recording.ops.tensor import storage_of
 from explorer.recording.shapes import schemas
-
-if TYPE_CHECKING:
-    from explorer.recording.ops.recorder import Recorder
 
 aten: Any = torch.ops.aten
 
@@ -107,8 +105,12 @@ def _batch_norm(
     return tuple(results)
 
 
-REWRITES.update({op: functools.partial(resizing.record_nearest, op) for op in resizing.NEAREST})
-REWRITES.update({op: functools.partial(resizing.record_gradient, op) for op in resizing.GRADIENTS})
+REWRITES.update(
+    {op: functools.partial(interpolate.record_nearest, op) for op in interpolate.NEAREST}
+)
+REWRITES.update(
+    {op: functools.partial(interpolate.record_gradient, op) for op in interpolate.GRADIENTS}
+)
 
 
 def _max_pool_backward(rank: int, recorder: Recorder, gradient: Any, x: Any, *args: Any) -> Any:

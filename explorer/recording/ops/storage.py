@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 
@@ -13,14 +13,21 @@ from explorer.recording.geometry import Geometry
 from explorer.recording.ops.pending import Label, Pending
 from explorer.recording.shapes.schemas import bind
 
-if TYPE_CHECKING:
-    from explorer.recording.ops.recorder import Recorder
-
 aten: Any = torch.ops.aten
 
 
+class StorageOwner(Protocol):
+    """What a storage needs of its recorder."""
+
+    epoch: int  # views that were replayed in an earlier one are replayed again
+
+    def record(self, op: Any, args: tuple[Any, ...], type: TensorType) -> Pending: ...
+    def emit(self, op: Any, *args: Any, **kwargs: Any) -> Pending: ...
+    def changed(self, storage: Storage) -> None: ...
+
+
 @dataclass(frozen=True)
-class View:
+class ViewMeta:
     """How a geometry was made from another. With no parent, it is cut from the flat storage."""
 
     parent: Geometry | None
@@ -39,18 +46,18 @@ class Storage:
         *("_views", "_reads", "_epoch", "__weakref__"),
     )
 
-    def __init__(self, recorder: Recorder, root: Geometry, value: Pending) -> None:
+    def __init__(self, recorder: StorageOwner, root: Geometry, value: Pending) -> None:
         self.recorder = recorder
         self.root = root
         self.value = value
         self.history: list[Pending] = []  # earlier values, back to the last one that was computed
         self.label = Label()
         self.is_excerpt = False  # the real storage has elements that this one lacks
-        self._views: dict[Geometry, View] = {}
+        self._views: dict[Geometry, ViewMeta] = {}
         self._reads: dict[Geometry, Pending] = {}
         self._epoch = recorder.epoch
 
-    def add_view(self, geometry: Geometry, view: View) -> None:
+    def add_view(self, geometry: Geometry, view: ViewMeta) -> None:
         if geometry != self.root:
             self._views.setdefault(geometry, view)
 
@@ -132,7 +139,7 @@ class Storage:
             geometry = view.parent
         return not self.root.overlaps_itself
 
-    def _invert(self, view: View, value: Pending) -> Pending:
+    def _invert(self, view: ViewMeta, value: Pending) -> Pending:
         assert view.parent is not None
         op, args, type = view.op, view.args, view.parent.type
         if op in _RESHAPES:

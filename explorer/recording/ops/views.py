@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import sympy
 import torch
@@ -13,13 +13,11 @@ from explorer.graph import Kind, is_symbolic, map_arguments, map_leaves, resolve
 from explorer.recording import torch_private
 from explorer.recording.geometry import Geometry, plain_number
 from explorer.recording.memo import Memo
-from explorer.recording.ops.storage import View
+from explorer.recording.ops.recorder import Arguments, Keywords, Recorder
+from explorer.recording.ops.storage import ViewMeta
 from explorer.recording.ops.tensor import storage_of
 from explorer.recording.shapes import inference, schemas
 from explorer.recording.shapes.symbols import Symbols
-
-if TYPE_CHECKING:
-    from explorer.recording.ops.recorder import Recorder
 
 aten: Any = torch.ops.aten
 
@@ -27,19 +25,17 @@ _SAME_VIEW = {aten.detach.default, aten.alias.default, aten.lift_fresh.default}
 _SQUEEZES = {aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims}
 
 # What each view of a fixed geometry gave, since a repeated step takes the same ones.
-_known: Memo[tuple[Geometry, View]] = Memo()
+_known: Memo[tuple[Geometry, ViewMeta]] = Memo()
 
 
-def record_view(
-    recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]
-) -> Any:
+def record_view(recorder: Recorder, op: Any, args: Arguments, kwargs: Keywords) -> Any:
     base, rest = args[0], args[1:] and map_leaves(plain_number, args[1:])
     parent = storage_of(base).geometry_of(base)
     key = None if kwargs or recorder.symbols else (op, parent, rest)
     if known := _known.get(key):
         return _alias(recorder, base, *known)
     if op in _SAME_VIEW:
-        return _alias(recorder, base, parent, View(parent))
+        return _alias(recorder, base, parent, ViewMeta(parent))
     if op is aten.as_strided.default:
         return _strided_view(recorder, base, *rest)
     if op is aten._reshape_alias.default:
@@ -63,7 +59,7 @@ def record_view(
         return geometry._replace(offset=offset + geometry.offset)
 
     if type(found) is Geometry:
-        known = placed(found), View(parent, op, rest)
+        known = placed(found), ViewMeta(parent, op, rest)
         if key is not None:
             _known.keep(key, known)
         return _alias(recorder, base, *known)
@@ -73,9 +69,7 @@ def record_view(
     return [_alias(recorder, base, placed(geometry), view) for geometry, view in pieces]
 
 
-def record_view_in_place(
-    recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]
-) -> Any:
+def record_view_in_place(recorder: Recorder, op: Any, args: Arguments, kwargs: Keywords) -> Any:
     tensor = args[0]
     if op is aten.set_.source_Tensor:
         model = args[1]
@@ -110,7 +104,7 @@ def resized(recorder: Recorder, tensor: Any, shape: Any, memory_format: Any = No
     return fresh
 
 
-def _alias(recorder: Recorder, base: Any, geometry: Geometry, view: View) -> Any:
+def _alias(recorder: Recorder, base: Any, geometry: Geometry, view: ViewMeta) -> Any:
     storage = storage_of(base)
     storage.add_view(geometry, view)
     storage.read(geometry)  # now, so that the op belongs to the line that took the view
@@ -138,7 +132,7 @@ def _strided_view(
         with torch_private.plain_eager():  # for eager's error
             torch.empty(0, device="cpu").as_strided(sized.shape, sized.strides, sized.offset)
     if _essential(geometry) == _essential(parent):
-        return _alias(recorder, base, geometry, View(parent, aten.view.default, (shape,)))
+        return _alias(recorder, base, geometry, ViewMeta(parent, aten.view.default, (shape,)))
     is_outside = 0 not in shape and sized.span > resolve(storage.root.span, examples)
     if is_outside and not storage.is_excerpt:
         raise RuntimeError(f"as_strided: {geometry.type} is out of bounds for its storage")
@@ -149,7 +143,7 @@ def _strided_view(
             "as_strided was applied to an input that is a slice of a larger tensor, whose other "
             "elements are not recorded. Pass the whole tensor, or a .clone() of the slice."
         )
-    return _alias(recorder, base, geometry, View(None))
+    return _alias(recorder, base, geometry, ViewMeta(None))
 
 
 def _essential(geometry: Geometry) -> tuple[Any, ...]:
@@ -159,14 +153,14 @@ def _essential(geometry: Geometry) -> tuple[Any, ...]:
 
 def _piece_views(
     op: Any, parent: Geometry, pieces: list[Geometry], arguments: Mapping[str, Any]
-) -> list[View]:
+) -> list[ViewMeta]:
     """`split` and `unbind` are recorded piece by piece, since each piece is written alone."""
     dim = arguments["dim"] % len(parent.shape)
     if op is aten.unbind.int:
-        return [View(parent, aten.select.int, (dim, index)) for index in range(len(pieces))]
+        return [ViewMeta(parent, aten.select.int, (dim, index)) for index in range(len(pieces))]
     views, start = [], 0
     for piece in pieces:
-        views.append(View(parent, aten.slice.Tensor, (dim, start, start + piece.shape[dim])))
+        views.append(ViewMeta(parent, aten.slice.Tensor, (dim, start, start + piece.shape[dim])))
         start += piece.shape[dim]
     return views
 

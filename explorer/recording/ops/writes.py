@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -12,18 +12,16 @@ from explorer.graph import leaves, map_arguments
 from explorer.recording import torch_private
 from explorer.recording.geometry import Geometry
 from explorer.recording.ops import views
+from explorer.recording.ops.recorder import Arguments, Keywords, Recorder
 from explorer.recording.ops.tensor import LazyTensor, storage_of
 from explorer.recording.shapes import inference, schemas
-from explorer.recording.shapes.rehearsal import Shared
-
-if TYPE_CHECKING:
-    from explorer.recording.ops.recorder import Recorder
+from explorer.recording.shapes.eager_probe import Shared
 
 aten: Any = torch.ops.aten
 
 
 def record_in_place(
-    twin: Any, recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    twin: Any, recorder: Recorder, op: Any, args: Arguments, kwargs: Keywords
 ) -> Any:
     """The common case by the short way: `op` writes what the pure op `twin` returns."""
     _check_overlap(recorder, op, args, kwargs, args[:1])
@@ -34,9 +32,7 @@ def record_in_place(
     return args[0]
 
 
-def record_write(
-    recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]
-) -> Any:
+def record_write(recorder: Recorder, op: Any, args: Arguments, kwargs: Keywords) -> Any:
     arguments = schemas.bind(op, args, kwargs)
     written = [arguments[name] for name in schemas.written_arguments(op)]
     targets = [tensor for tensor in leaves(written) if tensor is not None]
@@ -109,8 +105,8 @@ def assign(recorder: Recorder, target: Any, source: Any) -> Any:
 def _check_overlap(
     recorder: Recorder,
     op: Any,
-    args: tuple[Any, ...],
-    kwargs: Mapping[str, Any],
+    args: Arguments,
+    kwargs: Keywords,
     targets: Sequence[Any],
 ) -> None:
     """Most of eager's kernels refuse to read memory that they are writing."""

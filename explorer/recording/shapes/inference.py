@@ -16,8 +16,8 @@ from explorer.recording import torch_private
 from explorer.recording.geometry import Geometry
 from explorer.recording.host import as_nested
 from explorer.recording.memo import Memo
-from explorer.recording.shapes import argument_checks, rehearsal, schemas
-from explorer.recording.shapes.rehearsal import Call, Shared
+from explorer.recording.shapes import argument_checks, eager_probe, schemas
+from explorer.recording.shapes.eager_probe import Probe, Shared
 from explorer.recording.shapes.symbols import Symbols
 
 # They compare sizes with thresholds only to pick the library that eager would call.
@@ -69,20 +69,20 @@ def confirm_write(
     """Raises if eager would compute the `results`, but not write them where `op` does."""
     call = _call(op, args, kwargs, symbols)
     if error := _refusal(call, results, symbols):
-        twin = Call(schemas.functional_twin(op), call.args, schemas.without_outs(op, call.kwargs))
+        twin = Probe(schemas.functional_twin(op), call.args, schemas.without_outs(op, call.kwargs))
         if not _refusal(twin, results, symbols):
             raise error
 
 
 def confirm_overlap(op: Any, args: Any, kwargs: Mapping[str, Any], symbols: Symbols | None) -> None:
     """Raises if eager refuses the way in which the `Shared` arguments lie in their storage."""
-    if error := rehearsal.overlap_error(_call(op, args, kwargs, symbols)):
+    if error := eager_probe.overlap_error(_call(op, args, kwargs, symbols)):
         raise error
 
 
-def _refusal(call: Call, results: Any, symbols: Symbols | None) -> Exception | None:
+def _refusal(call: Probe, results: Any, symbols: Symbols | None) -> Exception | None:
     sized = map_leaves(lambda x: _at_examples(x, symbols.examples), results) if symbols else results
-    return rehearsal.refusal(call, sized, _has_shapes)
+    return eager_probe.refusal(call, sized, _has_shapes)
 
 
 def promised(function: Any, args: tuple[Any, ...], symbols: Symbols | None) -> Any:
@@ -126,10 +126,10 @@ def _infer(
         return results
     # Either the call is wrong, and eager has the error that users know, or inference is.
     call = _call(target, args, kwargs, symbols)
-    _settle(call, rehearsal.error_of(call))
+    _settle(call, eager_probe.error_of(call))
 
 
-def _settle(call: Call, error: Exception | None) -> NoReturn:
+def _settle(call: Probe, error: Exception | None) -> NoReturn:
     """Made-up indices or counts could fail for a reason of their own, so real ones are tried."""
     has_counts = any(not x.dtype.is_floating_point for x in call.tensors)
     if error is None or (has_counts and not isinstance(error, NotImplementedError)):
@@ -137,13 +137,13 @@ def _settle(call: Call, error: Exception | None) -> NoReturn:
     raise error
 
 
-def _call(target: Any, args: Any, kwargs: Mapping[str, Any], symbols: Symbols | None) -> Call:
-    call = Call(target.op if type(target) is schemas.OnCopies else target, args, kwargs)
+def _call(target: Any, args: Any, kwargs: Mapping[str, Any], symbols: Symbols | None) -> Probe:
+    call = Probe(target.op if type(target) is schemas.OnCopies else target, args, kwargs)
     examples = symbols.examples if symbols else {}
     return call.map(lambda x: None if isinstance(x, torch.Generator) else _at_examples(x, examples))
 
 
-def _has_shapes(call: Call) -> bool:
+def _has_shapes(call: Probe) -> bool:
     try:
         with _lock:
             _run_fake(_static_mode(), *call)

@@ -42,7 +42,7 @@ def role(op: OpOverload) -> Role:
     return Role.PURE
 
 
-def may_draw(op: OpOverload) -> bool:
+def may_use_rng(op: OpOverload) -> bool:
     return torch.Tag.nondeterministic_seeded in op.tags
 
 
@@ -133,7 +133,7 @@ def view_twin(op: OpOverload) -> OpOverload | None:
 
 
 def is_random(op: OpOverload, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
-    if not may_draw(op):
+    if not may_use_rng(op):
         return False
     arguments = bind(op, args, kwargs)
     return bool(arguments.get("dropout_p", True)) and bool(arguments.get("training", True))

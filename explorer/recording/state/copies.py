@@ -15,8 +15,8 @@ import numpy
 import torch
 
 from explorer.recording import torch_private
-from explorer.recording.state import holders
-from explorer.recording.state.holders import ATOMS, Contents, Holder
+from explorer.recording.state import accessors
+from explorer.recording.state.accessors import ATOMS, Accessor, Contents
 from explorer.recording.state.snapshot import Snapshot
 
 T = TypeVar("T")
@@ -61,28 +61,28 @@ class Copier:
             self._copies[id(thing)] = thing if is_shared else self._made(thing, found)
         return self._copies[id(thing)]
 
-    def _made(self, thing: Any, found: dict[Holder, Contents]) -> Any:
+    def _made(self, thing: Any, found: dict[Accessor, Contents]) -> Any:
         """Whole if it is immutable, and otherwise blank, since it may hold itself."""
-        if holders.TUPLE in found:
+        if accessors.TUPLE in found:
             parts = [self.of(part) for part in thing]
             if all(new is old for new, old in zip(parts, thing, strict=True)):
                 return thing
             is_named = hasattr(thing, "_fields")
             return tuple.__new__(type(thing), parts) if is_named else type(thing)(parts)
-        if holders.METHOD in found:
-            owner, function = map(self.of, found[holders.METHOD])
+        if accessors.METHOD in found:
+            owner, function = map(self.of, found[accessors.METHOD])
             if function is not None:
                 return types.MethodType(function, owner)
             return thing if owner is thing.__self__ else getattr(owner, thing.__name__)
-        if holders.REFERENCE in found:
+        if accessors.REFERENCE in found:
             target = self.of(thing())
             return (
                 thing if type(thing) is not weakref.ref or target is None else weakref.ref(target)
             )
-        if holders.RANDOM in found:
+        if accessors.RANDOM in found:
             is_global = thing is random.random.__self__ or thing is numpy.random.rand.__self__  # type: ignore[attr-defined]
             return thing if is_global else copy.deepcopy(thing)
-        if found.keys() & {holders.ARRAY, holders.INDEX}:
+        if found.keys() & {accessors.ARRAY, accessors.INDEX}:
             return copy.copy(thing)
         blank = self._blank(thing)
         if blank is not thing:
@@ -100,14 +100,14 @@ class Copier:
                 self._copies.setdefault(id(x), types.CellType()) for x in thing.__closure__ or ()
             ]
             namespace = thing.__globals__
-            if holders.READ_GLOBALS in self._state.contents(thing):
+            if accessors.READ_GLOBALS in self._state.contents(thing):
                 if id(namespace) not in self._copies:
                     self._copies[id(namespace)] = dict(namespace)
                 namespace = self._copies[id(namespace)]
             return types.FunctionType(thing.__code__, namespace, thing.__name__, None, tuple(cells))
         # Any other class that is written in C has state that we cannot see.
         base = next(base for base in _BLANK_BASES if issubclass(kind, base))
-        if hasattr(kind, "__del__") or holders.POSITION in self._state.contents(thing):
+        if hasattr(kind, "__del__") or accessors.POSITION in self._state.contents(thing):
             return thing
         try:
             blank = base.__new__(kind)  # type: ignore[call-overload]
@@ -133,26 +133,26 @@ class Copier:
         while self._unfilled:
             thing = self._unfilled.pop()
             blank = self._copies[id(thing)]
-            for holder, saved in self._state.contents(thing).items():
+            for accessor, saved in self._state.contents(thing).items():
                 if type(saved) is dict:
                     contents: Any = [(self.of(k), self.of(x)) for k, x in saved.items()]
                 else:
                     contents = [self.of(x) for x in saved]
-                if holder is holders.ITEMS or isinstance(thing, set):
-                    hashed.append((blank, holder, type(saved), contents))
+                if accessor is accessors.ITEMS or isinstance(thing, set):
+                    hashed.append((blank, accessor, type(saved), contents))
                 else:
-                    _write(blank, holder, type(saved)(contents))
+                    _write(blank, accessor, type(saved)(contents))
             if type(thing) is types.FunctionType:
                 blank.__defaults__ = self.of(thing.__defaults__)
                 blank.__kwdefaults__ = self.of(thing.__kwdefaults__)
-        for blank, holder, kind, contents in hashed:
-            _write(blank, holder, kind(contents))
+        for blank, accessor, kind, contents in hashed:
+            _write(blank, accessor, kind(contents))
 
 
-def _write(blank: Any, holder: Holder, contents: Contents) -> None:
-    if holder is holders.READ_GLOBALS:
+def _write(blank: Any, accessor: Accessor, contents: Contents) -> None:
+    if accessor is accessors.READ_GLOBALS:
         blank.__globals__.update(contents)
-    elif holder is holders.PARTIAL:
+    elif accessor is accessors.PARTIAL:
         blank.__setstate__((*contents, None))
-    elif holder.write and holder is not holders.TYPE:
-        holder.write(blank, contents)
+    elif accessor.write and accessor is not accessors.TYPE:
+        accessor.write(blank, contents)

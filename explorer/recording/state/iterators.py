@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from explorer.recording.state import holders
+from explorer.recording.state import accessors
 from explorer.recording.state.snapshot import Snapshot, assign
 
 
@@ -28,7 +28,7 @@ class _Tape:
 
 class Tapes:
     def __init__(self, state: Snapshot) -> None:
-        found = (x for x in state.objects() if holders.POSITION in state.contents(x))
+        found = (x for x in state.objects() if accessors.POSITION in state.contents(x))
         self._state, self._tapes = state, {id(iterator): _Tape(iterator) for iterator in found}
 
     def inserted(self) -> contextlib.AbstractContextManager[None]:

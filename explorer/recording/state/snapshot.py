@@ -11,22 +11,22 @@ from typing import Any, NamedTuple
 import torch
 
 from explorer.graph import exact
-from explorer.recording.state import holders
-from explorer.recording.state.holders import ATOMS, Contents, Holder, entries, values
+from explorer.recording.state import accessors
+from explorer.recording.state.accessors import ATOMS, Accessor, Contents, entries, values
 
 MISSING: Any = type("Missing", (), {"__repr__": lambda _: "nothing"})()
 _MODULE_TABLES = re.compile(r"\._(?:modules|parameters|buffers)\['(.*?)'\]")
-_WHOLE = (holders.ARRAY, *holders.STREAMS)
-_CONTAINERS = (holders.ITEMS, holders.ELEMENTS, holders.TUPLE)
+_WHOLE = (accessors.ARRAY, *accessors.STREAMS)
+_CONTAINERS = (accessors.ITEMS, accessors.ELEMENTS, accessors.TUPLE)
 
 
 class Place(NamedTuple):
     owner: Any
-    holder: Holder
+    accessor: Accessor
     key: Any
 
 
-class Change(NamedTuple):
+class StateChange(NamedTuple):
     """`old` has given way to `new`, at a `place` that is the last on the path that can be assigned
     to. If that has no key, it is a change as a whole: a list has grown, say."""
 
@@ -40,6 +40,10 @@ class Change(NamedTuple):
     def is_of_tensors(self) -> bool:
         return all(issubclass(type(x), torch.Tensor) for x in (self.old, self.new))
 
+    @property
+    def is_of_rng(self) -> bool:
+        return self.place.accessor is accessors.RANDOM
+
 
 class Snapshot:
     def __init__(
@@ -50,11 +54,11 @@ class Snapshot:
     ) -> None:
         """The walk is breadth first, so each object is known by its shortest path. It does not
         look into what it `skips`, and does look into `data_types`, wherever they are from."""
-        self.saved: dict[int, tuple[Any, dict[Holder, Contents]]] = {}
+        self.saved: dict[int, tuple[Any, dict[Accessor, Contents]]] = {}
         self._origins: dict[int, str | Place] = {}
         self._aliased: set[int] = set()
-        self._by_type: dict[type, tuple[Holder, ...]] = dict.fromkeys(
-            data_types, (holders.ATTRIBUTES,)
+        self._by_type: dict[type, tuple[Accessor, ...]] = dict.fromkeys(
+            data_types, (accessors.ATTRIBUTES,)
         )
         self._skips, self._roots = skips, dict(roots)
         self.add(roots)
@@ -73,23 +77,26 @@ class Snapshot:
             is_skipped = self._skips and self._skips(thing)
             found = {} if is_skipped else self._read(thing)
             self.saved[id(thing)] = thing, found
-            for holder, contents in found.items():
+            for accessor, contents in found.items():
                 for key, part in entries(contents):
                     if type(part) in ATOMS:
                         continue
                     if id(part) in origins:
                         self._aliased.add(id(part))
                     else:
-                        origins[id(part)] = Place(thing, holder, key)
+                        origins[id(part)] = Place(thing, accessor, key)
                         queue.append(part)
 
-    def _read(self, thing: Any) -> dict[Holder, Contents]:
-        return {holder: holder.read(thing) for holder in holders.holders_of(thing, self._by_type)}
+    def _read(self, thing: Any) -> dict[Accessor, Contents]:
+        return {
+            accessor: accessor.read(thing)
+            for accessor in accessors.accessors_of(thing, self._by_type)
+        }
 
     def __contains__(self, thing: object) -> bool:
         return id(thing) in self.saved
 
-    def contents(self, thing: object) -> dict[Holder, Contents]:
+    def contents(self, thing: object) -> dict[Accessor, Contents]:
         return self.saved[id(thing)][1] if thing in self else {}
 
     def objects(self, kind: Any = object) -> list[Any]:
@@ -101,26 +108,28 @@ class Snapshot:
         while isinstance(origin := self._origins[id(thing)], Place):
             places.append(origin)
             thing = origin.owner
-        for owner, holder, key in reversed(places):
-            origin = _step(origin, owner, holder, key)
+        for owner, accessor, key in reversed(places):
+            origin = _step(origin, owner, accessor, key)
         return origin
 
-    def change_of(self, thing: object) -> Change:
+    def change_of(self, thing: object) -> StateChange:
         """For an object that has changed in a way that only the caller can see."""
-        return Change(self.path(thing), thing, thing, Place(thing, holders.GRADIENT, MISSING))
+        return StateChange(
+            self.path(thing), thing, thing, Place(thing, accessors.GRADIENT, MISSING)
+        )
 
-    def changed(self) -> Iterator[tuple[Any, Holder, Contents]]:
+    def changed(self) -> Iterator[tuple[Any, Accessor, Contents]]:
         """Each object whose own contents are no longer the saved ones, with those of now."""
         for thing, found in self.saved.values():
-            for holder, before in found.items():
-                now = holder.read(thing)
+            for accessor, before in found.items():
+                now = accessor.read(thing)
                 if (before or now) and not _same_contents(before, now):
-                    yield thing, holder, now
+                    yield thing, accessor, now
 
     def restore(self) -> None:
-        for thing, holder, _ in list(self.changed()):
-            if holder.write:
-                holder.write(thing, self.contents(thing)[holder])
+        for thing, accessor, _ in list(self.changed()):
+            if accessor.write:
+                accessor.write(thing, self.contents(thing)[accessor])
 
     @contextlib.contextmanager
     def restoring(self) -> Iterator[None]:
@@ -129,15 +138,15 @@ class Snapshot:
         finally:
             self.restore()
 
-    def changes(self) -> list[Change]:
+    def changes(self) -> list[StateChange]:
         """A container that was rebuilt is looked into: only what differs inside it counts."""
         found, paired = [], set()
         queue = [
-            (Change(self.path(x), x, x, Place(x, holder, MISSING)), holder, now)
-            for x, holder, now in self.changed()
+            (StateChange(self.path(x), x, x, Place(x, accessor, MISSING)), accessor, now)
+            for x, accessor, now in self.changed()
         ]
-        for outer, holder, now in queue:
-            for change in self._changes_within(outer, holder, now):
+        for outer, accessor, now in queue:
+            for change in self._changes_within(outer, accessor, now):
                 pair = id(change.old), id(change.new)
                 if change.place.key is MISSING or not self._are_alike(change.old, change.new):
                     found.append(change)
@@ -146,39 +155,43 @@ class Snapshot:
                     queue += [(change, x, x.read(change.new)) for x in self.contents(change.old)]
         return sorted(found, key=lambda change: change.path)
 
-    def _changes_within(self, outer: Change, holder: Holder, now: Contents) -> Iterator[Change]:
-        olds, news = dict(entries(self.contents(outer.old)[holder])), dict(entries(now))
-        whole = outer._replace(place=Place(outer.new, holder, MISSING))
-        if holder in _WHOLE:
+    def _changes_within(
+        self, outer: StateChange, accessor: Accessor, now: Contents
+    ) -> Iterator[StateChange]:
+        olds, news = dict(entries(self.contents(outer.old)[accessor])), dict(entries(now))
+        whole = outer._replace(place=Place(outer.new, accessor, MISSING))
+        if accessor in _WHOLE:
             yield from [] if _same_contents(olds, news) else [whole]
             return
-        if holder in _CONTAINERS and not _same_contents(list(olds), list(news)):
+        if accessor in _CONTAINERS and not _same_contents(list(olds), list(news)):
             yield whole
-        for key in olds.keys() & news.keys() if holder in _CONTAINERS else olds | news:
+        for key in olds.keys() & news.keys() if accessor in _CONTAINERS else olds | news:
             old, new = olds.get(key, MISSING), news.get(key, MISSING)
             if not _same(old, new):
-                is_inner = holder.write or outer.place.key is MISSING
-                place = Place(outer.new, holder, key) if is_inner else outer.place
-                path = _step(outer.path, outer.old, holder, key)
-                yield Change(path, old, new, place, outer.is_aliased or id(old) in self._aliased)
+                is_inner = accessor.write or outer.place.key is MISSING
+                place = Place(outer.new, accessor, key) if is_inner else outer.place
+                path = _step(outer.path, outer.old, accessor, key)
+                yield StateChange(
+                    path, old, new, place, outer.is_aliased or id(old) in self._aliased
+                )
 
     def _are_alike(self, old: Any, new: Any) -> bool:
         """Whether the two can differ only in what they hold."""
         ways = self.contents(old).keys()
         if not ways or type(old) is not type(new):
             return False
-        if holders.CLOSURE in ways:
+        if accessors.CLOSURE in ways:
             return old.__code__ is new.__code__
-        if holders.ARRAY in ways:
+        if accessors.ARRAY in ways:
             return (old.shape, old.dtype) == (new.shape, new.dtype)
         return ways <= _PLAIN
 
     def references(self, identities: Collection[int]) -> list[tuple[Place, Any]]:
         """Each place that held one of the objects with these ids, and that object."""
         return [
-            (Place(thing, holder, key), part)
+            (Place(thing, accessor, key), part)
             for thing, found in (self.saved.values() if identities else ())
-            for holder, contents in found.items()
+            for accessor, contents in found.items()
             for key, part in entries(contents)
             if id(part) in identities
         ]
@@ -197,24 +210,24 @@ class Snapshot:
 
 
 _PLAIN = {
-    *(holders.ITEMS, holders.ELEMENTS, holders.TUPLE, holders.ATTRIBUTES, holders.TYPE),
-    *(holders.METHOD, holders.PARTIAL, holders.REFERENCE),
+    *(accessors.ITEMS, accessors.ELEMENTS, accessors.TUPLE, accessors.ATTRIBUTES, accessors.TYPE),
+    *(accessors.METHOD, accessors.PARTIAL, accessors.REFERENCE),
 }
 
 
 def assign(place: Place, value: Any) -> None:
-    owner, holder, key = place
-    if holder is holders.READ_GLOBALS:
+    owner, accessor, key = place
+    if accessor is accessors.READ_GLOBALS:
         owner.__globals__[key] = value
-    elif holder.write and holder is not holders.GRADIENT:
-        contents = holder.read(owner)
+    elif accessor.write and accessor is not accessors.GRADIENT:
+        contents = accessor.read(owner)
         contents[key] = value
-        holder.write(owner, contents)
+        accessor.write(owner, contents)
 
 
-def _step(path: str, owner: Any, holder: Holder, key: Any) -> str:
-    outer = owner.__name__ if holder is holders.MEMBERS else path
-    return _MODULE_TABLES.sub(r".\1", holder.path(outer, key))
+def _step(path: str, owner: Any, accessor: Accessor, key: Any) -> str:
+    outer = owner.__name__ if accessor is accessors.MEMBERS else path
+    return _MODULE_TABLES.sub(r".\1", accessor.path(outer, key))
 
 
 def _same(a: Any, b: Any) -> bool:

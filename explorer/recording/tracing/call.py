@@ -14,11 +14,11 @@ from explorer.recording.geometry import SYMBOLIC_NUMBERS, plain_number
 from explorer.recording.ops.pending import Node, Pending
 from explorer.recording.ops.recorder import Capturing
 from explorer.recording.ops.tensor import storage_of
-from explorer.recording.state import Change, Snapshot
+from explorer.recording.state import Snapshot, StateChange
 from explorer.recording.structure import is_plain_data, take_apart
 from explorer.recording.tracing.interception import Interception
 from explorer.recording.tracing.stand_ins import StandIns
-from explorer.recording.tracing.tracer import Input, Tracer
+from explorer.recording.tracing.tracer import TracedInput, Tracer
 from explorer.recording.tracing.updates import Updates, argument_objects
 
 
@@ -54,16 +54,18 @@ def tracing(tracer: Tracer) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TracedCall:
     result: Any  # a structure whose slots index `returned`
     returned: list[Any]  # values, and expressions in symbolic sizes
     updates: Updates | None
     effects: list[Node]
-    changes: list[Change]  # to the model's Python state
-    written: dict[Input, Pending]  # the final value of each input that was written to in place
+    changes: list[StateChange]  # to the model's Python state
+    written: dict[
+        TracedInput, Pending
+    ]  # the final value of each input that was written to in place
 
     @classmethod
-    def of(cls, tracer: Tracer, stand_ins: StandIns, state: Snapshot, result: Any) -> Outcome:
+    def of(cls, tracer: Tracer, stand_ins: StandIns, state: Snapshot, result: Any) -> TracedCall:
         stand_ins.take_gradients()
         writes, changes = stand_ins.writes(), state.changes()
         changed = {id(x[0]) for x in writes} | {id(change.place.owner) for change in changes}
@@ -106,7 +108,7 @@ def _updates(
     )
 
 
-def _final_value(tracer: Tracer, found: Input) -> Pending:
+def _final_value(tracer: Tracer, found: TracedInput) -> Pending:
     """Assignment to `.data` gives a tensor another storage."""
     moved = [x for x in found.stand_ins if storage_of(x) is not found.storage]
     return tracer.value(moved[-1]) if moved else found.storage.value

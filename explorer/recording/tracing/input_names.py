@@ -13,7 +13,7 @@ from explorer.graph import Value
 from explorer.graph.names import dotted, join_path, unique
 from explorer.recording import torch_private
 from explorer.recording.ops.pending import Extraction
-from explorer.recording.state import Change
+from explorer.recording.state import StateChange
 from explorer.recording.tracing.stand_ins import StandIns
 from explorer.recording.tracing.tracer import Tracer
 
@@ -22,7 +22,7 @@ def input_names(
     tracer: Tracer,
     model: Any,
     stand_ins: StandIns,
-    changes: Sequence[Change],
+    changes: Sequence[StateChange],
     extraction: Extraction,
 ) -> dict[Value, str]:
     known = dict(reversed(list(_named_tensors(tracer, model))))

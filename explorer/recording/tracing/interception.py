@@ -10,7 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode, redispatch_function
 
 from explorer.recording import torch_private
-from explorer.recording.ops import resizing, rewrites
+from explorer.recording.ops import interpolate, rewrites
 from explorer.recording.ops.tensor import LazyTensor
 from explorer.recording.tracing.tracer import Tracer
 
@@ -50,7 +50,7 @@ class Interception(TorchFunctionMode):
             with self:  # so that the op which it chooses comes here too
                 return redispatch_function(function, types, args, kwargs)
         elif self._tracer.symbols and not kwargs:
-            function = resizing.for_dynamic_sizes(name, args) or function
+            function = interpolate.for_dynamic_sizes(name, args) or function
         if name in _RUN_USER_CODE:
             return function(*args, **kwargs)
         try:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from explorer.recording.state import Snapshot, holders
+from explorer.recording.state import Snapshot, accessors
 from explorer.recording.structure import (
     Container,
     Slot,
@@ -19,7 +19,7 @@ from explorer.recording.structure import (
 )
 from explorer.recording.tracing import arguments
 from explorer.recording.tracing.arguments import Dynamic, Signature
-from explorer.recording.tracing.tracer import Input, Tracer
+from explorer.recording.tracing.tracer import TracedInput, Tracer
 from explorer.recording.tracing.updates import argument_objects
 
 
@@ -28,7 +28,7 @@ class StandIns:
 
     def __init__(self, tracer: Tracer, given: Mapping[str, Any]) -> None:
         self._tracer, self.given = tracer, given
-        self.inputs: list[Input] = []
+        self.inputs: list[TracedInput] = []
         self.paths: list[str] = []  # of the inputs
         self.by_name: dict[str, Any] = {}
         self._parts: dict[str, Any] = {}  # slots index `inputs`
@@ -72,7 +72,7 @@ class StandIns:
         self.paths.append(path)
         return len(self.inputs) - 1
 
-    def _add_gradient(self, found: Input) -> Input | None:
+    def _add_gradient(self, found: TracedInput) -> TracedInput | None:
         if found.real.grad is None or not found.value.type.is_static:
             return None
         gradient = self._tracer.argument(found.real.grad, ())
@@ -95,11 +95,11 @@ class StandIns:
     def writes(self) -> list[tuple[Any, str, Any]]:
         """Each object that the call has changed, with its new contents and their kind."""
         found = []
-        for thing, holder, now in self.snapshot.changed():
-            if holder is holders.GRADIENT:
-                before = self.snapshot.contents(thing)[holder]
+        for thing, accessor, now in self.snapshot.changed():
+            if accessor is accessors.GRADIENT:
+                before = self.snapshot.contents(thing)[accessor]
                 now = {key: x for key, x in now.items() if x is not before[key]}
-            found.append((thing, holder.name, now))
+            found.append((thing, accessor.name, now))
         return found
 
     def shared(self, changed: list[str], model_state: Snapshot) -> str | None:

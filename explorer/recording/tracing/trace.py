@@ -14,7 +14,6 @@ import numpy
 from explorer import recursion
 from explorer.errors import ExplorerError
 from explorer.graph import Graph, Sizes, Value, resolve
-from explorer.recording.later import LaterCalls, Verdict, judge
 from explorer.recording.ops.pending import Extraction, Pending, nodes_behind
 from explorer.recording.provenance import Provenance
 from explorer.recording.shapes.symbols import fixed_symbol
@@ -23,11 +22,12 @@ from explorer.recording.state.iterators import Tapes
 from explorer.recording.structure import Slot, by_path, put_together
 from explorer.recording.tracing import arguments
 from explorer.recording.tracing.arguments import Signature
-from explorer.recording.tracing.call import Outcome, active_tracer, split, tracing
+from explorer.recording.tracing.call import TracedCall, active_tracer, split, tracing
 from explorer.recording.tracing.input_names import input_names
 from explorer.recording.tracing.origin import Origin
+from explorer.recording.tracing.retracing import Retracer, Verdict, judge
 from explorer.recording.tracing.stand_ins import StandIns
-from explorer.recording.tracing.tracer import Input, Tracer
+from explorer.recording.tracing.tracer import TracedInput, Tracer
 from explorer.recording.tracing.updates import Updates
 
 
@@ -133,7 +133,7 @@ class _Trace:
 
     def recording(self, result: Any) -> Recording:
         tracer, stand_ins, signature = self._tracer, self.stand_ins, self._signature
-        outcome = self._outcome = Outcome.of(tracer, stand_ins, tracer.snapshot, result)
+        outcome = self._outcome = TracedCall.of(tracer, stand_ins, tracer.snapshot, result)
         writes = self._writes = self._final_values(outcome)
         tensors = [x for x in outcome.returned if isinstance(x, Pending)]
         outputs = [*tensors, *writes.values()]
@@ -179,7 +179,7 @@ class _Trace:
             ),
         )
 
-    def _final_values(self, outcome: Outcome) -> dict[Input, Pending]:
+    def _final_values(self, outcome: TracedCall) -> dict[TracedInput, Pending]:
         """Of each input that was written to, or whose place another tensor has taken."""
         tracer, final = self._tracer, dict(outcome.written)
         rebound = {id(x.old): x for x in outcome.changes if x.is_of_tensors}
@@ -200,7 +200,7 @@ class _Trace:
         if recording.refusal:
             return recording
         carried = {x: value for x, value in self._writes.items() if not x.is_argument}
-        calls = LaterCalls(self._tracer, self._call, self.stand_ins, self._outcome, carried)
+        calls = Retracer(self._tracer, self._call, self.stand_ins, self._outcome, carried)
         verdict = judge(calls, self.tapes.paths_read())
         for found, value in self._outcome.written.items():
             if value.type != found.value.type and not verdict.refusal:

@@ -20,6 +20,7 @@ from explorer.recording import host, torch_private
 from explorer.recording.geometry import Geometry
 from explorer.recording.memory import explain
 from explorer.recording.ops import pending
+from explorer.recording.ops.dispatch import record_op
 from explorer.recording.ops.guards import GUARD
 from explorer.recording.ops.pending import Node, Pending
 from explorer.recording.ops.recorder import Arguments, Keywords, Recorder
@@ -30,14 +31,14 @@ from explorer.recording.shapes import inference
 from explorer.recording.shapes.symbols import Symbols
 from explorer.recording.state import Snapshot
 from explorer.recording.tracing.arguments import overlap
-from explorer.recording.tracing.seeds import Seeds
+from explorer.recording.tracing.rng_state import Seeds
 from explorer.settings import limit
 
 aten: Any = torch.ops.aten
 
 
 @dataclass(eq=False)
-class Input:
+class TracedInput:
     """A real tensor that the traced code was given, or that it reached by itself."""
 
     real: torch.Tensor
@@ -53,14 +54,14 @@ class Tracer(Recorder):
         self.provenance = provenance
         self.snapshot = Snapshot({})  # of the model's Python state, before the call
         self.seeds = Seeds(self)
-        self.inputs: dict[Storage, Input] = {}
-        self.pinned: set[Input] = set()  # arguments that the model also reaches by itself
+        self.inputs: dict[Storage, TracedInput] = {}
+        self.pinned: set[TracedInput] = set()  # arguments that the model also reaches by itself
         self.borrowed: dict[Storage, torch.Tensor] = {}  # tensors over the memory of NumPy arrays
         self.gradient_uses: dict[int, tuple[torch.Tensor, str, Any]] = {}  # the first, by id
         self._python_results: list[Any] = []
         self._replayed: Iterator[Any] | None = None
-        self._stand_ins: dict[int, tuple[torch.Tensor, torch.Tensor, Input]] = {}
-        self._by_memory: dict[tuple[int, Geometry], Input] = {}
+        self._stand_ins: dict[int, tuple[torch.Tensor, torch.Tensor, TracedInput]] = {}
+        self._by_memory: dict[tuple[int, Geometry], TracedInput] = {}
         self._results: dict[Node, Any] = {}
         self._is_spreading = False
         self._count, self._most_ops = itertools.count(1), limit("EXPLORER_GRAPH_OPS")
@@ -103,14 +104,14 @@ class Tracer(Recorder):
                     lambda x: self.peek(x) if self.owns(x) else x, args, kwargs
                 )
             return op(*args, **kwargs)
-        if op is aten.lift_fresh.default and not self.owns(args[0]):
-            with self.recording():
+        with self.recording():
+            if op is aten.lift_fresh.default and not self.owns(args[0]):
                 return self._literal(args[0])
-        return super().dispatch(op, args, kwargs)
+            return record_op(self, op, args, kwargs)
 
     # Inputs
 
-    def argument(self, real: torch.Tensor, dynamic_dims: Sequence[int]) -> Input:
+    def argument(self, real: torch.Tensor, dynamic_dims: Sequence[int]) -> TracedInput:
         values = real_values(real)
         geometry = Geometry.of(real)
         if dynamic_dims:
@@ -143,7 +144,7 @@ class Tracer(Recorder):
             self.pinned.add(found)
         return stand_in
 
-    def input_for(self, real: torch.Tensor) -> Input | None:
+    def input_for(self, real: torch.Tensor) -> TracedInput | None:
         return self._stand_ins[id(real)][2] if id(real) in self._stand_ins else None
 
     def stand_in_for(self, tensor: torch.Tensor) -> torch.Tensor | None:
@@ -160,11 +161,11 @@ class Tracer(Recorder):
 
     def _add_input(
         self, real: torch.Tensor, values: torch.Tensor, geometry: Geometry, is_argument: bool
-    ) -> Input:
+    ) -> TracedInput:
         value = Pending(geometry.type, data=values)
         storage = storage_of(self.wrap(value, geometry))
         storage.is_excerpt = real.untyped_storage().nbytes() > real.numel() * real.element_size()
-        new = Input(real, value, storage, is_argument)
+        new = TracedInput(real, value, storage, is_argument)
         for other in self.inputs.values():
             if other.storage.history:
                 self._spread(other, new)
@@ -172,7 +173,7 @@ class Tracer(Recorder):
         self._add_stand_in(new, real)
         return new
 
-    def _add_stand_in(self, found: Input, real: torch.Tensor) -> None:
+    def _add_stand_in(self, found: TracedInput, real: torch.Tensor) -> None:
         with torch_private.inference_mode(False):
             tensor = self.blank(found.storage.root)
         tensor.untyped_storage().recorded = found.storage
@@ -207,7 +208,7 @@ class Tracer(Recorder):
                 if other.storage is not storage:
                     self._spread(self.inputs[storage], other)
 
-    def _spread(self, written: Input, other: Input) -> None:
+    def _spread(self, written: TracedInput, other: TracedInput) -> None:
         """Lets `other` see what was written, where the two overlap."""
         distance = overlap(written.real, other.real)
         if distance is None:
@@ -295,7 +296,7 @@ class Tracer(Recorder):
         if self.symbols is None and node.kind is not Kind.DATA_DEPENDENT:
             return geometries
         call = (node.target, *map_arguments(self._describe_operand, node.args, node.kwargs))
-        if node.kind is Kind.DRAW:
+        if node.kind is Kind.RANDOM:
             with_symbols = inference.infer(*call, self.symbols)
             return [geometry for geometry in leaves(with_symbols) if geometry is not None]
         if node.kind is Kind.PYTHON:
@@ -332,7 +333,7 @@ class Tracer(Recorder):
         return Geometry.contiguous(TensorType(shape, geometry.dtype))
 
     def _describe_operand(self, leaf: Any) -> Any:
-        if type(leaf) is host.Stream:
+        if type(leaf) is host.GeneratorRef:
             return None
         return leaf.geometry if type(leaf) is host.Blank else self.describe(leaf)
 

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 
 from explorer.errors import GuardError
-from explorer.recording.state import holders
+from explorer.recording.state import accessors
 from explorer.recording.structure import objects_by_path, put_together
 
 WRITERS = {
-    holder.name: holder.write
-    for holder in (holders.ATTRIBUTES, holders.ITEMS, holders.ELEMENTS, holders.GRADIENT)
-    if holder.write
+    accessor.name: accessor.write
+    for accessor in (accessors.ATTRIBUTES, accessors.ITEMS, accessors.ELEMENTS, accessors.GRADIENT)
+    if accessor.write
 }
 
 
@@ -49,7 +49,7 @@ class Updates:
         leaves = [targets[x] if isinstance(x, str) else returned[x] for x in self.leaves]
         result, writes = put_together(self.structure, leaves)
         for target, kind, contents in writes:
-            if kind != holders.GRADIENT.name or isinstance(target, torch.Tensor):
+            if kind != accessors.GRADIENT.name or isinstance(target, torch.Tensor):
                 WRITERS[kind](target, contents)
         return result
 

@@ -5,18 +5,15 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import torch
 
 from explorer import forks
 from explorer.graph import Kind, TensorType
 from explorer.recording import torch_private
-from explorer.recording.host import Builtin, Stream
+from explorer.recording.host import Builtin, GeneratorRef
 from explorer.recording.ops.pending import Node, Pending
-
-if TYPE_CHECKING:
-    from explorer.recording.ops.recorder import Recorder
+from explorer.recording.ops.recorder import Recorder
 
 
 def _set_state(generator: torch.Generator | None, state: torch.Tensor) -> None:
@@ -64,7 +61,7 @@ class _SeedMark:
 class _Watched:
     """One generator, and the place in the recording at which it had each state seen so far."""
 
-    def __init__(self, generator: torch.Generator, stream: Stream | None) -> None:
+    def __init__(self, generator: torch.Generator, stream: GeneratorRef | None) -> None:
         self.stream = stream
         self.first = generator.get_state()
         self.last = self.first.numpy().tobytes()
@@ -87,7 +84,7 @@ class Seeds:
                 for watched in self._watched[1:]:
                     self._release(watched)
 
-    def before_draw(self, generator: torch.Generator | None) -> Stream | None:
+    def before_draw(self, generator: torch.Generator | None) -> GeneratorRef | None:
         with torch_private.plain_eager():
             watched = self.find(generator)
             state = (generator or torch.default_generator).get_state()
@@ -115,7 +112,7 @@ class Seeds:
             if known is not None and torch_private.same_generator(generator, known):
                 return watched
         with torch_private.plain_eager():
-            self._watched.append(_Watched(generator, Stream(generator)))
+            self._watched.append(_Watched(generator, GeneratorRef(generator)))
         return self._watched[-1]
 
     def _release(self, watched: _Watched) -> None:
@@ -133,6 +130,6 @@ class Seeds:
     def _node(
         self, op: Builtin, watched: _Watched, args: tuple[Pending, ...], *types: TensorType
     ) -> Node:
-        node = Node(op, (watched.stream, *args), {}, types, self._recorder.source(), Kind.DRAW)
+        node = Node(op, (watched.stream, *args), {}, types, self._recorder.source(), Kind.RANDOM)
         self._recorder.effects.append(node)
         return node

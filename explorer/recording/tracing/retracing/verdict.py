@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from explorer.graph.names import few
-from explorer.recording.later import entropy
-from explorer.recording.later.calls import Differs, LaterCalls
-from explorer.recording.state import holders
+from explorer.recording.state import accessors
+from explorer.recording.tracing.retracing import python_rng
+from explorer.recording.tracing.retracing.retracer import Differs, Retracer
 
 _CALLS_TO_SETTLE = 3
 _WRITTEN_ARRAY = (
@@ -27,26 +27,28 @@ class Verdict(NamedTuple):
     refusal: str = ""
 
 
-def judge(calls: LaterCalls, iterators_read: Sequence[str]) -> Verdict:
+def judge(calls: Retracer, iterators_read: Sequence[str]) -> Verdict:
     changes, arguments = calls.first.changes, set(map(id, calls.stand_ins.models.values()))
     streams = [
         change.path
         for change in changes
-        if change.place.holder in holders.STREAMS
-        and (change.place.holder is not holders.RANDOM or id(change.old) in arguments)
+        if change.place.accessor in accessors.STREAMS
+        and (change.place.accessor is not accessors.RANDOM or id(change.old) in arguments)
     ]
     for path in (*iterators_read, *streams):
         return Verdict(refusal=_why_streamed(path))
     for path in calls.arrays_behind_tensors():
         return Verdict(refusal=_WRITTEN_ARRAY.format(path=path))
-    draws = [change for change in changes if change.place.holder is holders.RANDOM]
-    names = entropy.names_in_code(calls.state) & (entropy.FRESH_GENERATORS | entropy.CLOCKS)
+    draws = [change for change in changes if change.place.accessor is accessors.RANDOM]
+    names = python_rng.names_in_code(calls.state) & (
+        python_rng.FRESH_GENERATORS | python_rng.CLOCKS
+    )
     if not (draws or names or calls.may_differ()):
         return Verdict()
-    is_random = draws or names & entropy.FRESH_GENERATORS
+    is_random = draws or names & python_rng.FRESH_GENERATORS
     try:
         with _muted():
-            _settle(calls, entropy.extremes([x.old for x in draws]) if is_random else iter(()))
+            _settle(calls, python_rng.extremes([x.old for x in draws]) if is_random else iter(()))
     except Differs as difference:
         if draws or (names and not difference.paths):
             sources = [change.path for change in draws] or sorted(names)
@@ -55,7 +57,7 @@ def judge(calls: LaterCalls, iterators_read: Sequence[str]) -> Verdict:
     return Verdict()
 
 
-def _settle(calls: LaterCalls, other_draws: Iterator[None]) -> None:
+def _settle(calls: Retracer, other_draws: Iterator[None]) -> None:
     """Makes calls until the next is sure to meet the same kind of state as the last one did."""
     calls.start()
     for _ in range(_CALLS_TO_SETTLE):

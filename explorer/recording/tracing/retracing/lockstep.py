@@ -6,24 +6,28 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from explorer.graph import Kind
-from explorer.recording.later.numbering import Numbering
 from explorer.recording.ops.pending import Node, Pending
 from explorer.recording.structure import Container, by_path, description
-from explorer.recording.tracing.call import Outcome
+from explorer.recording.tracing.call import TracedCall
+from explorer.recording.tracing.retracing.value_numbering import Numbering
 from explorer.recording.tracing.stand_ins import StandIns
-from explorer.recording.tracing.tracer import Input, Tracer
+from explorer.recording.tracing.tracer import TracedInput, Tracer
 
 
 class Lockstep:
     """The program repeats the `first` call, and gives its state the values in `writes`."""
 
     def __init__(
-        self, tracer: Tracer, stand_ins: StandIns, first: Outcome, writes: Mapping[Input, Pending]
+        self,
+        tracer: Tracer,
+        stand_ins: StandIns,
+        first: TracedCall,
+        writes: Mapping[TracedInput, Pending],
     ) -> None:
         self._tracer, self._stand_ins, self._first, self._writes = tracer, stand_ins, first, writes
         self._table: dict[Any, int] = {}
         self._model, self._calls = Numbering(self._table), 0
-        self._state: dict[Input, int] = {}  # the program's
+        self._state: dict[TracedInput, int] = {}  # the program's
         self._steps: set[tuple[int | None, int]] = set()  # that its last call took
         self._first_symbols = self._symbols()
         self._known_symbols = 0
@@ -31,7 +35,7 @@ class Lockstep:
     def _symbols(self) -> list[Any]:
         return list(self._tracer.symbols.examples) if self._tracer.symbols else []
 
-    def follow(self, stand_ins: StandIns, outcome: Outcome) -> list[Node] | None:
+    def follow(self, stand_ins: StandIns, outcome: TracedCall) -> list[Node] | None:
         """Takes both one call on. If the model's `outcome` is not the program's, says where."""
         self._calls += 1
         model, program, first = self._model, Numbering(self._table), self._first
@@ -79,12 +83,12 @@ def values_among(things: Iterable[Any]) -> list[Pending]:
     return [x for x in things if type(x) is Pending]
 
 
-def _results(outcome: Outcome, stand_ins: StandIns) -> list[Any]:
+def _results(outcome: TracedCall, stand_ins: StandIns) -> list[Any]:
     """All that the caller gets to see."""
     return [*outcome.returned, *(outcome.written.get(x) for x in stand_ins.inputs)]
 
 
-def _form(outcome: Outcome) -> Any:
+def _form(outcome: TracedCall) -> Any:
     structure = outcome.updates.structure if outcome.updates else outcome.result
     parts = [
         (path, (part.type, part.keys) if isinstance(part, Container) else description(part))

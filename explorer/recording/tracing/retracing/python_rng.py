@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy
 
-from explorer.recording.state import Snapshot, holders
+from explorer.recording.state import Snapshot, accessors
 
 _DRAWS_VARIED = 4
 _DRAWS_SEARCHED = 2**16
@@ -22,8 +22,8 @@ def names_in_code(state: Snapshot) -> set[str]:
     return {
         name
         for function in state.objects(types.FunctionType)
-        if holders.READ_GLOBALS in state.contents(function) and function.__name__ != "__init__"
-        for code in holders.code_within(function.__code__)
+        if accessors.READ_GLOBALS in state.contents(function) and function.__name__ != "__init__"
+        for code in accessors.code_within(function.__code__)
         for name in code.co_names
     }
 

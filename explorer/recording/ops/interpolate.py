@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from explorer.graph import Kind, TensorType
 from explorer.recording import torch_private
 from explorer.recording.geometry import Geometry, plain_number
-
-if TYPE_CHECKING:
-    from explorer.recording.ops.recorder import Recorder
+from explorer.recording.ops.recorder import Recorder
 
 aten: Any = torch.ops.aten
 

@@ -10,16 +10,16 @@ import numpy
 import torch
 
 from explorer.recording.geometry import Geometry
-from explorer.recording.later.lockstep import Lockstep, values_among
-from explorer.recording.later.unknown import Observed, Unknown
 from explorer.recording.ops.guards import GUARD
 from explorer.recording.ops.pending import Node, Pending
 from explorer.recording.ops.tensor import LazyTensor, storage_of
-from explorer.recording.state import Change, Snapshot, holders
+from explorer.recording.state import Snapshot, StateChange, accessors
 from explorer.recording.state.snapshot import MISSING, assign
-from explorer.recording.tracing.call import Outcome, tracing
+from explorer.recording.tracing.call import TracedCall, tracing
+from explorer.recording.tracing.retracing.lockstep import Lockstep, values_among
+from explorer.recording.tracing.retracing.unknown import Observed, Unknown
 from explorer.recording.tracing.stand_ins import StandIns
-from explorer.recording.tracing.tracer import Input, Tracer
+from explorer.recording.tracing.tracer import TracedInput, Tracer
 
 
 class Differs(Exception):
@@ -29,21 +29,23 @@ class Differs(Exception):
         self.paths = list(dict.fromkeys(paths))
 
 
-class LaterCalls:
+class Retracer:
     def __init__(
         self,
         tracer: Tracer,
         call: Callable[[StandIns], Any],
         stand_ins: StandIns,
-        first: Outcome,
-        writes: Mapping[Input, Pending],
+        first: TracedCall,
+        writes: Mapping[TracedInput, Pending],
     ) -> None:
         """`writes` has the new value that the graph gives each of the model's tensors."""
         self._tracer, self._call, self._writes = tracer, call, writes
         self.state, self.stand_ins, self.first = tracer.snapshot, stand_ins, first
         self._lockstep = Lockstep(tracer, stand_ins, first, writes)
         self._history = _without_draws(first.changes)
-        self.unsettled: list[Change] = []  # what the last call changed that the next may notice
+        self.unsettled: list[
+            StateChange
+        ] = []  # what the last call changed that the next may notice
 
     def may_differ(self) -> bool:
         """A call that only puts tensors in the place of their like meets the same state again."""
@@ -85,7 +87,7 @@ class LaterCalls:
             with stand_ins.snapshot.restoring():
                 with tracing(tracer):
                     result = self._call(stand_ins)
-                outcome = Outcome.of(tracer, stand_ins, state, result)
+                outcome = TracedCall.of(tracer, stand_ins, state, result)
                 differing = self._lockstep.follow(stand_ins, outcome)
         except Observed as observed:
             raise Differs(observed.args) from None
@@ -105,15 +107,15 @@ class LaterCalls:
             id(x.new): Unknown(x.path, x.new) for x in self.unsettled if x.place.key is MISSING
         }
         for change in self.unsettled:
-            owner, holder, key = change.place
+            owner, accessor, key = change.place
             if key is not MISSING and change.new is not MISSING:
-                assign(change.place, Unknown(change.path, holder.read(owner)[key]))
+                assign(change.place, Unknown(change.path, accessor.read(owner)[key]))
         with self.state.again().replacing(whole):
             yield
 
     def _not_followed(
-        self, state: Snapshot, before: Mapping[int, tuple[Pending, Pending]], outcome: Outcome
-    ) -> list[Change]:
+        self, state: Snapshot, before: Mapping[int, tuple[Pending, Pending]], outcome: TracedCall
+    ) -> list[StateChange]:
         """The changes to tensors that a later result depends on, and that the graph does not make.
 
         `before` has each tensor's value before the call, and that of its storage.
@@ -147,7 +149,7 @@ class LaterCalls:
             return self._paths(read)
         used = _ancestors(_operands(differing))
 
-        def matters(change: Change) -> bool:
+        def matters(change: StateChange) -> bool:
             own = torch.is_tensor(change.new) and self._tracer.stand_in_for(change.new)
             if not torch.is_tensor(own):
                 return True
@@ -157,25 +159,25 @@ class LaterCalls:
         found = sorted(filter(matters, lost), key=lambda change: not torch.is_tensor(change.new))
         return [change.path for change in found or lost] or self._paths(self._writes)
 
-    def _paths(self, inputs: Iterable[Input]) -> list[str]:
+    def _paths(self, inputs: Iterable[TracedInput]) -> list[str]:
         return [self.state.path(found.real) for found in inputs if found.real in self.state]
 
-    def _is_carried(self, change: Change) -> bool:
+    def _is_carried(self, change: StateChange) -> bool:
         found = change.is_of_tensors and self._tracer.input_for(change.old)
         return found in self._writes and _keeps_its_type(change) and not change.is_aliased
 
-    def _read_by_python(self, effects: list[Node]) -> list[Input]:
+    def _read_by_python(self, effects: list[Node]) -> list[TracedInput]:
         """The tensors that a call both changes and takes a guarded value from."""
         guards = [node for node in effects if node.target is GUARD]
         read = _ancestors(_operands(guards)) if self._writes else set()
         return [found for found in self._writes if found.value in read]
 
 
-def _without_draws(changes: list[Change]) -> list[Change]:
-    return [change for change in changes if change.place.holder is not holders.RANDOM]
+def _without_draws(changes: list[StateChange]) -> list[StateChange]:
+    return [change for change in changes if change.place.accessor is not accessors.RANDOM]
 
 
-def _keeps_its_type(change: Change) -> bool:
+def _keeps_its_type(change: StateChange) -> bool:
     old, new = change.old, change.new
     return change.is_of_tensors and Geometry.of(old).type == Geometry.of(new).type
 

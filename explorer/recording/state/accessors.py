@@ -31,7 +31,7 @@ ATOMS = frozenset(
 
 
 @dataclass(frozen=True, eq=False)
-class Holder:
+class Accessor:
     name: str
     read: Callable[[Any], Contents]
     write: Callable[[Any, Contents], None] | None  # None if it cannot be changed, or put back
@@ -82,9 +82,9 @@ def _write_elements(container: Any, elements: list[Any]) -> None:
 
 
 _COLLECTIONS = (list, collections.deque, set, bytearray)
-ITEMS = Holder("items", lambda x: dict(_dict_type(x).items(x)), _write_items, "{path}[{shown}]")
-ELEMENTS = Holder("elements", list, _write_elements, "{path}[{key}]")
-TUPLE = Holder("tuple", list, None, "{path}[{key}]")
+ITEMS = Accessor("items", lambda x: dict(_dict_type(x).items(x)), _write_items, "{path}[{shown}]")
+ELEMENTS = Accessor("elements", list, _write_elements, "{path}[{key}]")
+TUPLE = Accessor("tuple", list, None, "{path}[{key}]")
 
 # Objects
 
@@ -141,10 +141,10 @@ def _write_type(thing: Any, kinds: list[type]) -> None:
     object.__setattr__(thing, "__class__", kinds[0])
 
 
-ATTRIBUTES = Holder("attributes", attributes_of, write_attributes, "{path}.{key}")
-TYPE = Holder("type", lambda thing: [type(thing)], _write_type, "type({path})")
-MEMBERS = Holder("members", _read_class, _write_class, "{path}.{key}")
-BASES = Holder("bases", lambda kind: list(kind.__bases__), None)
+ATTRIBUTES = Accessor("attributes", attributes_of, write_attributes, "{path}.{key}")
+TYPE = Accessor("type", lambda thing: [type(thing)], _write_type, "type({path})")
+MEMBERS = Accessor("members", _read_class, _write_class, "{path}.{key}")
+BASES = Accessor("bases", lambda kind: list(kind.__bases__), None)
 
 # Functions
 
@@ -193,16 +193,16 @@ def _read_parts(*names: str) -> Callable[[Any], Contents]:
     return lambda thing: [getattr(thing, name, None) for name in names]
 
 
-ASSIGNED_GLOBALS = Holder("globals", functools.partial(_read_globals, 0), _write_globals, "{key}")
-READ_GLOBALS = Holder("globals", functools.partial(_read_globals, 1), None, "{key}")
-CLOSURE = Holder("closure", _read_closure, _write_closure, "{key}")
-DEFAULTS = Holder(
+ASSIGNED_GLOBALS = Accessor("globals", functools.partial(_read_globals, 0), _write_globals, "{key}")
+READ_GLOBALS = Accessor("globals", functools.partial(_read_globals, 1), None, "{key}")
+CLOSURE = Accessor("closure", _read_closure, _write_closure, "{key}")
+DEFAULTS = Accessor(
     "defaults", _read_parts("__defaults__", "__kwdefaults__"), None, "{path}.defaults"
 )
-METHOD = Holder("method", _read_parts("__self__", "__func__"), None)
-PARTIAL = Holder("partial", _read_parts("func", "args", "keywords"), None)
-DESCRIPTOR = Holder("descriptor", _read_parts("__func__", "func", "fget", "fset"), None)
-REFERENCE = Holder("reference", lambda reference: [reference()], None)
+METHOD = Accessor("method", _read_parts("__self__", "__func__"), None)
+PARTIAL = Accessor("partial", _read_parts("func", "args", "keywords"), None)
+DESCRIPTOR = Accessor("descriptor", _read_parts("__func__", "func", "fget", "fset"), None)
+REFERENCE = Accessor("reference", lambda reference: [reference()], None)
 
 # Numbers
 
@@ -240,9 +240,9 @@ def _write_generator(generator: Any, data: list[bytes]) -> None:
         generator.set_state(state)
 
 
-GRADIENT = Holder("gradient", _read_gradient, _write_gradient, "{path}.{key}")
-ARRAY = Holder("array", lambda array: [array.tobytes()], _write_array)
-RANDOM = Holder("random", _read_generator, _write_generator)
+GRADIENT = Accessor("gradient", _read_gradient, _write_gradient, "{path}.{key}")
+ARRAY = Accessor("array", lambda array: [array.tobytes()], _write_array)
+RANDOM = Accessor("random", _read_generator, _write_generator)
 
 # Iterators
 
@@ -260,11 +260,11 @@ def _write_index(iterator: Any, state: list[Any]) -> None:
         iterator.__setstate__(state[0])
 
 
-POSITION = Holder("position", _read_position, None)
-INDEX = Holder("position", lambda iterator: list(iterator.__reduce__()[2:]), _write_index)
+POSITION = Accessor("position", _read_position, None)
+INDEX = Accessor("position", lambda iterator: list(iterator.__reduce__()[2:]), _write_index)
 STREAMS = (RANDOM, POSITION, INDEX)
 
-_BY_BASE: dict[Any, tuple[Holder, ...]] = {
+_BY_BASE: dict[Any, tuple[Accessor, ...]] = {
     torch.Tensor: (GRADIENT, ATTRIBUTES),
     (types.MethodType, types.BuiltinMethodType): (METHOD,),
     functools.partial: (PARTIAL, ATTRIBUTES),
@@ -274,10 +274,10 @@ _BY_BASE: dict[Any, tuple[Holder, ...]] = {
     (random.Random, numpy.random.RandomState, numpy.random.Generator): (RANDOM,),
     (type(iter([])), type(iter(()))): (INDEX,),
 }
-_CONTAINERS: dict[Any, Holder] = {dict: ITEMS, _COLLECTIONS: ELEMENTS, (tuple, frozenset): TUPLE}
+_CONTAINERS: dict[Any, Accessor] = {dict: ITEMS, _COLLECTIONS: ELEMENTS, (tuple, frozenset): TUPLE}
 
 
-def holders_of(thing: Any, by_type: dict[type, tuple[Holder, ...]]) -> tuple[Holder, ...]:
+def accessors_of(thing: Any, by_type: dict[type, tuple[Accessor, ...]]) -> tuple[Accessor, ...]:
     """`by_type` remembers the answers that hold for a whole type."""
     kind = type(thing)
     if (known := by_type.get(kind)) is not None:
@@ -295,14 +295,14 @@ def holders_of(thing: Any, by_type: dict[type, tuple[Holder, ...]]) -> tuple[Hol
         return (ATTRIBUTES,) if is_users_module(thing.__name__) else ()
     if kind is numpy.ndarray:
         return (ARRAY,) if thing.flags.writeable and not thing.dtype.hasobject else ()
-    return by_type.setdefault(kind, _holders_of_instances(kind))
+    return by_type.setdefault(kind, _accessors_of_instances(kind))
 
 
-def _holders_of_instances(kind: type) -> tuple[Holder, ...]:
-    for base, holders in _BY_BASE.items():
+def _accessors_of_instances(kind: type) -> tuple[Accessor, ...]:
+    for base, accessors in _BY_BASE.items():
         if issubclass(kind, base):
-            return holders
+            return accessors
     if issubclass(kind, Iterator) and not is_users_module(kind.__module__):
         return () if issubclass(kind, io.IOBase) else (POSITION,)
-    found = [holder for base, holder in _CONTAINERS.items() if issubclass(kind, base)]
+    found = [accessor for base, accessor in _CONTAINERS.items() if issubclass(kind, base)]
     return (*found, ATTRIBUTES, TYPE) if is_data(kind) else tuple(found)

@@ -5,7 +5,7 @@ must compute what the graph would, until the state has settled. What never settl
 counter, is replaced by an `Unknown`, to see whether anything depends on it.
 """
 
-from explorer.recording.later.calls import LaterCalls
-from explorer.recording.later.verdict import Verdict, judge
+from explorer.recording.tracing.retracing.retracer import Retracer
+from explorer.recording.tracing.retracing.verdict import Verdict, judge
 
-__all__ = ["LaterCalls", "Verdict", "judge"]
+__all__ = ["Retracer", "Verdict", "judge"]

@@ -42,7 +42,7 @@ class Shared(NamedTuple):
     geometry: Geometry
 
 
-class Call(NamedTuple):
+class Probe(NamedTuple):
     """With a geometry of fixed sizes for each tensor."""
 
     op: Any
@@ -57,8 +57,8 @@ class Call(NamedTuple):
     def shared(self) -> list[Geometry]:
         return [x.geometry for x in leaves((self.args, *self.kwargs.values())) if type(x) is Shared]
 
-    def map(self, convert: Callable[[Any], Any]) -> Call:
-        return Call(self.op, *map_arguments(convert, self.args, self.kwargs))
+    def map(self, convert: Callable[[Any], Any]) -> Probe:
+        return Probe(self.op, *map_arguments(convert, self.args, self.kwargs))
 
 
 def range_of(number: float) -> int:
@@ -66,7 +66,7 @@ def range_of(number: float) -> int:
     return bisect.bisect_left(_BOUNDS, number) if number == number else -1
 
 
-def refusal(call: Call, results: Any, has_shapes: Callable[[Call], bool]) -> Exception | None:
+def refusal(call: Probe, results: Any, has_shapes: Callable[[Probe], bool]) -> Exception | None:
     """Eager's error for a call whose `results` have been inferred, if it has one.
 
     `has_shapes` says whether PyTorch's shape functions take another call.
@@ -92,7 +92,7 @@ def refusal(call: Call, results: Any, has_shapes: Callable[[Call], bool]) -> Exc
     return error
 
 
-def overlap_error(call: Call) -> Exception | None:
+def overlap_error(call: Probe) -> Exception | None:
     """Eager looks for overlap only between tensors that have no gaps, once `out=` is resized."""
     dense = [x for x in call.shared if x._replace(offset=0).memory_order() is not None]
     meet = any(a.offset < b.span and b.offset < a.span for a, b in itertools.combinations(dense, 2))
@@ -104,7 +104,7 @@ def overlap_error(call: Call) -> Exception | None:
     return error if "memory location" in str(error) else None
 
 
-def error_of(call: Call) -> Exception | None:
+def error_of(call: Probe) -> Exception | None:
     """What eager raises whatever the values are."""
     args, kwargs = map_arguments(exact, call.args, call.kwargs)
     key = call.op, args, tuple(kwargs.items()), torch.get_default_dtype()
@@ -127,18 +127,18 @@ def error_of(call: Call) -> Exception | None:
     return None
 
 
-def _values_to_try(call: Call) -> tuple[int, ...]:
+def _values_to_try(call: Probe) -> tuple[int, ...]:
     """Zero is an index into anything, and takes no memory. One is a divisor, and a pivot."""
     if str(call.op).startswith(("aten.linalg", "aten._linalg", "aten.lu_")):
         return (1,)
     return (0, 1) if _elements(call.tensors) <= _AFFORDABLE else (0,)
 
 
-def _keeping_the_seed(call: Call) -> Any:
-    return torch.random.fork_rng(devices=()) if schemas.may_draw(call.op) else nullcontext()
+def _keeping_the_seed(call: Probe) -> Any:
+    return torch.random.fork_rng(devices=()) if schemas.may_use_rng(call.op) else nullcontext()
 
 
-def _run(call: Call, value: int) -> None:
+def _run(call: Probe, value: int) -> None:
     shared = call.shared
     memory = {x.dtype: _filled(max(y.span for y in shared), value, x.dtype) for x in shared}
 
@@ -161,7 +161,7 @@ def _filled(count: int, value: int, dtype: torch.dtype) -> torch.Tensor:
     return (torch.ones if value else torch.zeros)(count, dtype=dtype, device="cpu")
 
 
-def _miniature(call: Call) -> Call | None:
+def _miniature(call: Probe) -> Probe | None:
     """The call with small sizes, which are equal and in order as its own are."""
     if any(part in call.op.name() for part in _TRUSTING) and not schemas.is_pointwise(call.op):
         return None
@@ -191,7 +191,7 @@ def _miniature(call: Call) -> Call | None:
 
     small = {name: shrink(name, argument) for name, argument in given.items()}
     kwargs = {name: small.pop(name) for name in call.kwargs}
-    return Call(call.op, tuple(small.values()), kwargs)
+    return Probe(call.op, tuple(small.values()), kwargs)
 
 
 def _geometries(nest: Any) -> list[Geometry]:

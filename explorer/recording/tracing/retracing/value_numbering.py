@@ -37,7 +37,7 @@ class Numbering:
 
     def run(self, call: int, values: Iterable[Pending], effects: list[Node]) -> None:
         """A draw or a Python op gives other values each time, so its place is part of it."""
-        ordered = [node for node in effects if node.kind in (Kind.DRAW, Kind.PYTHON)]
+        ordered = [node for node in effects if node.kind in (Kind.RANDOM, Kind.PYTHON)]
         places = {node: (call, place) for place, node in enumerate(ordered)}
         for node in nodes_behind(values, effects):
             if node not in self._nodes:
@@ -79,7 +79,7 @@ class Numbering:
             return constant.xreplace(self.renamed)
         if type(constant) is host.Blank:
             return self._type(constant.geometry.type)
-        return "generator" if type(constant) is host.Stream else exact(constant)
+        return "generator" if type(constant) is host.GeneratorRef else exact(constant)
 
 
 def _passed_through(node: Node) -> Pending | None:
