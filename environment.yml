@@ -12,6 +12,7 @@ dependencies:
   - mlir-python-bindings=19
   - graphviz
   - pygraphviz
+  - matplotlib-base
   # Lavapipe is a Vulkan driver that runs on the CPU, so Vulkan works with no GPU.
   - mesa-lavapipe
   - libvulkan-loader

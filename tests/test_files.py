@@ -24,7 +24,7 @@ def writers():
 
     return {
         "figure": view.computation.draw().save,
-        "plot": Plot("A plot", f"<svg>{'<g/>' * 100}</svg>").save,
+        "plot": Plot(f"<svg>{'<g/>' * 100}</svg>", 9, 9, "A plot").save,
         "handout": view.save_html,
         "command": command,
     }

@@ -96,14 +96,14 @@ class Computation:
         self, graph: Graph, dispatches: Callable[[], Iterable[Any]] | None = None, /, **options: Any
     ) -> Figure:
         """`graph` is this computation's, perhaps with a program's tiers."""
-        from explorer.drawing import Subject, draw
+        from explorer.drawing import AnnotatedGraph, draw
 
         recording = self._recording
         renamed = frozenset(
             x for x, name in self._names.items() if name != recording.graph.names[x]
         )
         names = {} if self._plan else _output_names(recording)  # a step returns no structure
-        subject = Subject(graph, names, recording.writes, renamed)
+        subject = AnnotatedGraph(graph, names, recording.writes, renamed)
         return draw(subject, dispatches, **options)
 
     def compile(

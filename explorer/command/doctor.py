@@ -159,7 +159,7 @@ def _device(name: str) -> str:
 
 def _figure(*formats: str) -> str:
     figure = _example()[0].draw()
-    return ", ".join(f"{len(figure._to_bytes(x)):,} bytes of {x.upper()}" for x in formats)
+    return ", ".join(f"{len(figure.to_bytes(x)):,} bytes of {x.upper()}" for x in formats)
 
 
 def _widget() -> str:

@@ -44,16 +44,16 @@ def _page(text: str) -> str | tuple[float, float]:
 
 
 def run(options: argparse.Namespace) -> int:
-    from explorer.drawing.figure import format_of
-    from explorer.drawing.options import Options
+    from explorer.drawing import Figure
+    from explorer.drawing.options import DrawOptions
 
     settings = {
         name: getattr(options, name) for name in (*_PASSED_ON, "plumbing", "theme", "title")
     }
     settings |= {"fold": not options.no_fold, "wrap": not options.no_wrap}
-    Options.of(settings)  # a slip should not cost a trace and a compile
+    DrawOptions.of(settings)  # a slip should not cost a trace and a compile
     for path in options.output:
-        format_of(path)
+        Figure.format_of(path)
     target = load(options)
     if options.stage:
         subject = target.stage(options.stage)
@@ -65,7 +65,7 @@ def run(options: argparse.Namespace) -> int:
     for path in options.output:
         figure.save(path, dpi=options.dpi)
     if not options.output:
-        sys.stdout.buffer.write(figure._to_bytes("svg"))
+        sys.stdout.buffer.write(figure.to_bytes("svg"))
     return 0
 
 

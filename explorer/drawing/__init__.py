@@ -1,14 +1,11 @@
-"""Graph to figure.
-
-`steps` hides the plumbing, `outline` nests and folds, `detail` opens modules, `sketch` words the
-nodes, `ribbon` lays them out with Graphviz, `fit` wraps and scales, and `svg` draws.
-"""
+"""Graph to figure: `structure/` decides what is shown, `overlay/` paints measurements on it,
+`layout/` decides where it goes, and `formats/` writes it."""
 
 from explorer.drawing.compose import FitWarning, draw
 from explorer.drawing.figure import Figure
 from explorer.drawing.overlay.measurements import OVERLAYS
 from explorer.drawing.overlay.painting import Overlay
-from explorer.drawing.structure.steps import Subject
+from explorer.drawing.structure.vertices import AnnotatedGraph
 from explorer.drawing.themes import THEMES
 
-__all__ = ["OVERLAYS", "THEMES", "Figure", "FitWarning", "Overlay", "Subject", "draw"]
+__all__ = ["OVERLAYS", "THEMES", "AnnotatedGraph", "Figure", "FitWarning", "Overlay", "draw"]

@@ -9,23 +9,23 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from explorer import recursion
+from explorer.drawing import font_metrics
 from explorer.drawing.figure import Figure
 from explorer.drawing.formats.dot import to_dot
 from explorer.drawing.formats.svg import Picture
-from explorer.drawing.layout import font_metrics
 from explorer.drawing.layout.fit import Fitter, advice
 from explorer.drawing.layout.graphviz import Graphviz
-from explorer.drawing.options import NoSuchModule, Options
+from explorer.drawing.options import DrawOptions, NoSuchModule
 from explorer.drawing.overlay.fusion import Fusion
 from explorer.drawing.overlay.measurements import as_overlay
 from explorer.drawing.overlay.painting import Painter, handles_of
 from explorer.drawing.structure.detail import Chooser
 from explorer.drawing.structure.diagram import Diagram, Node
-from explorer.drawing.structure.folding import Folder
+from explorer.drawing.structure.folding import RepeatFolder
 from explorer.drawing.structure.outline import nest
 from explorer.drawing.structure.parts import find_parts
 from explorer.drawing.structure.sketch import Detail, Sketcher
-from explorer.drawing.structure.steps import Step, Subject, find_steps, focused
+from explorer.drawing.structure.vertices import AnnotatedGraph, Vertex, find_vertices, focused
 from explorer.drawing.themes import THEMES
 from explorer.errors import ExplorerError
 from explorer.graph import Graph
@@ -39,40 +39,42 @@ class FitWarning(UserWarning):
 
 
 @recursion.with_room
-def draw(subject: Graph | Subject, dispatches: Dispatches | None = None, /, **given: Any) -> Figure:
-    """The options are the fields of `Options`. `dispatches` serves `overlay="fusion"`."""
-    options = Options.of(given)
-    subject = Subject(subject) if isinstance(subject, Graph) else subject
-    drafts = _Drafts(subject, options, dispatches)
+def draw(
+    annotated: Graph | AnnotatedGraph, dispatches: Dispatches | None = None, /, **given: Any
+) -> Figure:
+    """The options are the fields of `DrawOptions`. `dispatches` serves `overlay="fusion"`."""
+    options = DrawOptions.of(given)
+    annotated = AnnotatedGraph(annotated) if isinstance(annotated, Graph) else annotated
+    drafts = _Drafts(annotated, options, dispatches)
     with Graphviz() as graphviz:
         fitter = Fitter(options, graphviz)
 
         @functools.cache
-        def blemish(detail: Detail) -> float:
+        def penalty(detail: Detail) -> float:
             diagram = drafts.diagram(detail)
             if fitter.page:
-                return fitter.blemish(diagram, detail.is_terse)
+                return fitter.penalty(diagram, detail.is_terse)
             is_small = options.depth is not None or len(diagram.nodes) <= _MOST_NODES_UNASKED
             return 0 if is_small else math.inf
 
-        detail = drafts.chooser.choose(blemish, keeps_to_page=bool(fitter.page))
+        detail = drafts.chooser.choose(penalty, keeps_to_page=bool(fitter.page))
         diagram = drafts.diagram(detail)
         layout = fitter.best(diagram, detail.is_terse)
     font, theme, page = font_metrics.SMALL * layout.scale, THEMES[options.theme], fitter.page
     remedy = advice(diagram, page, font) if page and font < page.least_font - 1e-6 else ""
     if remedy:
         warnings.warn(FitWarning(remedy), stacklevel=5)
-    parts = find_parts(subject, diagram)
+    parts = find_parts(annotated, diagram)
     scene = fitter.scene(layout)
     picture = Picture(diagram, scene, parts, theme, layout.scale, page, options.title)
     return Figure(
+        picture.text,
         picture.width,
         picture.height,
         round(font, 2),
         [picture.parts[node] for node in diagram.nodes],
         [picture.parts[cluster] for cluster in diagram.clusters],
-        picture.text,
-        to_dot(layout.measures.ribbon, parts, theme, options.title),
+        to_dot(layout.measures.layered, parts, theme, options.title),
         remedy,
     )
 
@@ -80,48 +82,52 @@ def draw(subject: Graph | Subject, dispatches: Dispatches | None = None, /, **gi
 class _Drafts:
     """Does once all the work that grows with the graph, so that trying a detail is cheap."""
 
-    def __init__(self, subject: Subject, options: Options, dispatches: Dispatches | None) -> None:
-        graph = subject.graph
-        steps = _steps(subject, options)
+    def __init__(
+        self, annotated: AnnotatedGraph, options: DrawOptions, dispatches: Dispatches | None
+    ) -> None:
+        graph = annotated.graph
+        vertices = _vertices(annotated, options)
         self._painter = _painter(graph, options, dispatches)
         blamed = self._painter.marked if isinstance(self._painter, Painter) else ()
-        self._marked = _marked(graph, steps, (*options.highlight, *blamed))
-        root = nest(subject, steps)
+        self._marked = _marked(graph, vertices, (*options.highlight, *blamed))
+        root = nest(annotated, vertices)
         keys = {group.key for group in root.descendants()}
         if options.fold:
-            Folder(options.expand, self._distinction).fold(root)
-        self._marked = {x for x in root.steps if not self._marked.isdisjoint((x, *x.twins))}
-        self._sketcher = Sketcher(subject, root, options.plumbing)
+            RepeatFolder(options.expand, self._distinction).fold(root)
+        self._marked = {x for x in root.vertices if not self._marked.isdisjoint((x, *x.twins))}
+        self._sketcher = Sketcher(annotated, root, options.plumbing)
         self.chooser = Chooser(self._sketcher, options, keys | {x.key for x in root.descendants()})
         self.diagram = functools.cache(self._diagram)
 
-    def _distinction(self, step: Step) -> object:
-        painted = self._painter.distinction(step) if isinstance(self._painter, Painter) else None
-        return painted, step in self._marked
+    def _distinction(self, vertex: Vertex) -> object:
+        painted = self._painter.distinction(vertex) if isinstance(self._painter, Painter) else None
+        return painted, vertex in self._marked
 
     def _diagram(self, detail: Detail) -> Diagram:
         diagram = self._sketcher.sketch(detail)
         if not diagram.nodes:
-            diagram.nodes.append(Node("no ops", [Step("op")], (), "end", "end"))
+            diagram.nodes.append(Node("no ops", [Vertex("op")], (), "end", "end"))
         if self._painter:
             self._painter.paint(diagram)
         for node in diagram.nodes:
-            node.is_marked = not self._marked.isdisjoint(node.steps)
+            node.is_marked = not self._marked.isdisjoint(node.vertices)
         return diagram
 
 
-def _steps(subject: Subject, options: Options) -> list[Step]:
-    steps = find_steps(subject, options.plumbing)
+def _vertices(annotated: AnnotatedGraph, options: DrawOptions) -> list[Vertex]:
+    vertices = find_vertices(annotated, options.plumbing)
     if not options.focus:
-        return steps
-    paths = subject.graph.module_paths() - {""}
+        return vertices
+    paths = annotated.graph.module_paths() - {""}
     if not any(f"{path}.".startswith(f"{options.focus}.") for path in paths):
         raise NoSuchModule("focus", options.focus, paths)
-    return focused(steps, options.focus) or focused(find_steps(subject, True), options.focus)
+    return focused(vertices, options.focus) or focused(
+        find_vertices(annotated, True), options.focus
+    )
 
 
 def _painter(
-    graph: Graph, options: Options, dispatches: Dispatches | None
+    graph: Graph, options: DrawOptions, dispatches: Dispatches | None
 ) -> Painter | Fusion | None:
     if options.overlay is None:
         return None
@@ -134,7 +140,7 @@ def _painter(
     return Fusion(dispatches(), graph)
 
 
-def _marked(graph: Graph, steps: list[Step], highlight: tuple[int | str, ...]) -> set[Step]:
+def _marked(graph: Graph, vertices: list[Vertex], highlight: tuple[int | str, ...]) -> set[Vertex]:
     if not highlight:
         return set()
     wanted = set(highlight)
@@ -143,8 +149,8 @@ def _marked(graph: Graph, steps: list[Step], highlight: tuple[int | str, ...]) -
         if isinstance(path, str) and path not in known:
             raise NoSuchModule("highlight", path, known)
     return {
-        step
-        for step in steps
-        if any(scope.path in wanted for scope in step.origin.scopes)
-        or any(not wanted.isdisjoint(handles_of(graph.ops[position])) for position in step.ops)
+        vertex
+        for vertex in vertices
+        if any(scope.path in wanted for scope in vertex.origin.scopes)
+        or any(not wanted.isdisjoint(handles_of(graph.ops[position])) for position in vertex.ops)
     }

@@ -1,105 +1,34 @@
-"""A finished picture: it shows itself in a notebook, and saves itself."""
+"""A finished picture of a graph."""
 
 from __future__ import annotations
 
-import base64
-import math
-import os
-import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from numbers import Real
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass
 
-from explorer.drawing.structure.parts import Part
-from explorer.errors import ExplorerError
-from explorer.files import write_whole
-
-FORMATS = ("svg", "pdf", "png", "dot")
-_MOST_PIXELS = 150e6
-_NOTEBOOK_PIXELS = 4e6
-_NOTEBOOK_WIDTH = 820  # pixels
-_SIZE = re.compile(r'width="[\d.]+pt" height="[\d.]+pt"')
+from explorer.drawing.structure.parts import FigurePart
+from explorer.pictures import SvgPicture
 
 
-@dataclass(frozen=True, eq=False)
-class Figure:
-    """Sizes are in points."""
+@dataclass(frozen=True, eq=False, repr=False)
+class Figure(SvgPicture):
+    """A picture of a graph. It shows itself in a notebook, and `save(path)` exports it."""
 
-    width: float
-    height: float
-    min_font: float
-    nodes: Sequence[Part]
-    clusters: Sequence[Part]
-    _svg: str = field(repr=False)
-    _dot: str = field(repr=False)
+    FORMATS = (*SvgPicture.FORMATS, "dot")
+
+    min_font: float  # in points
+    nodes: Sequence[FigurePart]
+    clusters: Sequence[FigurePart]
+    dot: str
     advice: str = ""  # what to fold, if the text is smaller than the page asks for
 
-    def to_svg(self) -> str:
-        return self._svg
-
     def to_dot(self) -> str:
-        return self._dot
+        return self.dot
 
-    def to_pdf(self) -> bytes:
-        """One page of the figure's size, with its text as text and its fonts embedded."""
-        import vl_convert
-
-        return vl_convert.svg_to_pdf(self._unitless())
-
-    def to_png(self, dpi: float = 200) -> bytes:
-        if not isinstance(dpi, Real) or not 1 <= dpi < math.inf:
-            raise ExplorerError(f"dpi= must be a number, 1 or more, and is {dpi!r}.")
-        if dpi > (most := self._dpi_for(_MOST_PIXELS)):
-            raise ExplorerError(
-                f"At {dpi:g} dpi the figure has over {_MOST_PIXELS / 1e6:g} million pixels. "
-                f"Use at most {int(most)} dpi, or save it as SVG or PDF."
-            )
-        import vl_convert
-
-        return vl_convert.svg_to_png(self._unitless(), ppi=float(dpi))
-
-    def _to_bytes(self, format: str, dpi: float = 200) -> bytes:
-        if format not in FORMATS:
-            raise ExplorerError(f"The format {format!r} is unknown. Use {', '.join(FORMATS)}.")
-        if format in ("svg", "dot"):
-            return (self._svg if format == "svg" else self._dot).encode()
-        return self.to_pdf() if format == "pdf" else self.to_png(dpi)
-
-    def save(self, path: str | os.PathLike[str], dpi: float = 200) -> Path:
-        """The suffix picks the format. If saving fails, a file already there stays as it was."""
-        write_whole(path, self._to_bytes(format_of(path), dpi))
-        return Path(path)
-
-    def _dpi_for(self, pixels: float) -> float:
-        return 72 * math.sqrt(pixels / (self.width * self.height))
-
-    def _unitless(self) -> str:
-        """The converter counts 72 pixels to the inch, but reads a point as 4/3 of a pixel."""
-        return self._svg.replace('pt"', '"', 2)
-
-    def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, str], dict[str, Any]]:
-        """With a PNG, because a notebook that is not trusted ignores SVG."""
-        png = self.to_png(max(1, min(144, self._dpi_for(_NOTEBOOK_PIXELS))))
-        scale = min(4 / 3, _NOTEBOOK_WIDTH / self.width)  # JupyterLab would cut a wider SVG off
-        width, height = round(self.width * scale), round(self.height * scale)
-        svg = _SIZE.sub(f'width="{width}" height="{height}"', self._svg, count=1)
-        data = {"image/svg+xml": svg, "image/png": base64.b64encode(png).decode()}
-        return {**data, "text/plain": repr(self)}, {"image/png": {"width": width}}
+    def to_bytes(self, format: str, dpi: float = 200) -> bytes:
+        return self.dot.encode() if format == "dot" else super().to_bytes(format, dpi)
 
     def __repr__(self) -> str:
         return (
             f"<Figure: {len(self.nodes)} nodes, {self.width:.0f}×{self.height:.0f} pt, "
             f"text of {self.min_font:.3g} pt or more>"
         )
-
-
-def format_of(path: str | os.PathLike[str]) -> str:
-    if not isinstance(path, str | os.PathLike):
-        raise ExplorerError(f"A figure is saved to a path, not to {path!r}. See to_png().")
-    suffix = Path(path).suffix.lower()[1:]
-    if suffix not in (*FORMATS, "gv"):
-        known = ", ".join(f".{name}" for name in FORMATS)
-        raise ExplorerError(f"{Path(path).name!r} has no known suffix. Use one of {known}.")
-    return "dot" if suffix == "gv" else suffix

@@ -35,7 +35,7 @@ PAGES = {
 
 
 @dataclass(frozen=True)
-class Options:
+class DrawOptions:
     fit: Any = None
     min_font: float | None = None
     direction: str | None = None
@@ -52,7 +52,7 @@ class Options:
     title: str = ""
 
     @classmethod
-    def of(cls, given: Mapping[str, Any]) -> Options:
+    def of(cls, given: Mapping[str, Any]) -> DrawOptions:
         known = [field.name for field in fields(cls)]
         for name in given:
             if name not in known:

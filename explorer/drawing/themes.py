@@ -132,9 +132,9 @@ THEMES = {
 
 def luminance(colour: str) -> float:
     """WCAG's relative luminance."""
-    channels = (int(colour[i : i + 2], 16) / 255 for i in (1, 3, 5))
+    components = (int(colour[i : i + 2], 16) / 255 for i in (1, 3, 5))
     red, green, blue = (
-        c / 12.92 if c <= 0.04045 else ((c + 0.055) / 1.055) ** 2.4 for c in channels
+        c / 12.92 if c <= 0.04045 else ((c + 0.055) / 1.055) ** 2.4 for c in components
     )
     return 0.2126 * red + 0.7152 * green + 0.0722 * blue
 

@@ -318,7 +318,7 @@ class Explorer(Surface):
 
     def _do_export(self, format: str, *view: Any) -> bytes:
         figure = pictures.figure(self._bench, *view)
-        return figure._to_bytes(format)
+        return figure.to_bytes(format)
 
     def _do_recipe(self, *view: Any) -> str:
         return pictures.recipe(self, self._bench, *view)

@@ -2,9 +2,11 @@ from xml.etree import ElementTree
 
 import pytest
 import torch
+from PIL import Image
 from stage_models import image, line_of, net_program
 
 import explorer
+from explorer.analysis.performance import charts
 
 
 def test_every_dispatch_is_timed_and_roll_ups_lose_no_time(device):
@@ -47,3 +49,14 @@ def test_a_check_of_indices_is_not_passed_off_as_work_on_the_host():
     program = explorer.trace(lambda x, rows: x.index_select(0, rows), *inputs).compile("cpu")
     on_host = [row for row in program.profile(*inputs).rows if not row.dispatch]
     assert [(row.name, row.bytes) for row in on_host] == [("check: aten.index_select", 0)]
+
+
+def test_a_chart_is_saved_in_each_picture_format_and_its_labels_stay_text(tmp_path):
+    label = "$a$ <b> 重み"
+    plot = charts.roofline("$roof$", [charts.Point(label, 10**6, 10**4, 1e-4, True)], 1e11, 1e10)
+    texts = {x.text.strip() for x in ElementTree.fromstring(plot.svg).iterfind(".//{*}text")}
+    assert {label, "$roof$"} <= texts
+    assert plot.save(tmp_path / "roof.PDF").read_bytes().startswith(b"%PDF")
+    assert Image.open(plot.save(tmp_path / "roof.png", dpi=144)).size == (1080, 630)
+    with pytest.raises(explorer.ExplorerError, match=r"\.svg, \.pdf, \.png\.$"):
+        plot.save(tmp_path / "roof.dot")

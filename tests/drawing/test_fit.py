@@ -54,7 +54,7 @@ def test_the_check_for_overlaps_notices_a_spoiled_figure(pattern, change, fault)
     figure = traced("resnet18").draw(fit="slide")
     spoiled = re.sub(pattern, change, figure.to_svg(), flags=re.DOTALL)
     assert any(
-        fault in found for found in Picture(dataclasses.replace(figure, _svg=spoiled)).faults()
+        fault in found for found in Picture(dataclasses.replace(figure, svg=spoiled)).faults()
     )
 
 

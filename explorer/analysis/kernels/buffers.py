@@ -109,4 +109,4 @@ class Buffers(Rows[Lifetime]):
             for x in self
             if x.bytes
         ]
-        return super()._repr_html_() + (charts.lifetimes(bars)._repr_svg_() if bars else "")
+        return super()._repr_html_() + (charts.lifetimes(bars).svg if bars else "")

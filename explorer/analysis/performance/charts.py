@@ -1,41 +1,40 @@
-"""Two charts as SVG: a roofline, and the lifetimes of buffers."""
+"""Two charts, drawn by Matplotlib: a roofline, and the lifetimes of buffers."""
 
 from __future__ import annotations
 
+import contextlib
 import html
-import math
-import os
-from collections.abc import Callable, Sequence
+import io
+import re
+import textwrap
+import warnings
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from explorer.analysis.tables import amount
-from explorer.errors import ExplorerError
-from explorer.files import write_whole
 from explorer.graph.text import printable
+from explorer.pictures import SvgPicture
 
-_WIDTH, _HEIGHT = 720, 420
-_LEFT, _RIGHT, _TOP, _BOTTOM = 78, 700, 44, 364
-_INK, _GRID, _BLUE, _ORANGE = "#1f2328", "#e3e6ea", "#0072b2", "#d55e00"
-_FONT_SIZE, _LETTER, _LINE = 13, 7, 17
-_LABELLED = 6
+_SIZE = (540, 315)  # in points
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")  # Okabe and Ito's
+_STYLE = {
+    "svg.fonttype": "none",  # text stays text
+    "svg.hashsalt": "explorer",  # the same chart has the same bytes
+    "text.parse_math": False,
+    "font.sans-serif": ["Helvetica", "Arial", "Liberation Sans", "DejaVu Sans"],
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.titlelocation": "left",
+    "grid.color": "#e3e6ea",
+}
 
 
-@dataclass(frozen=True, repr=False)
-class Plot:
+@dataclass(frozen=True, eq=False, repr=False)
+class Plot(SvgPicture):
+    """A chart. It shows itself in a notebook, and `save(path)` exports it."""
+
     title: str
-    svg: str
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        if not isinstance(path, str | os.PathLike) or Path(path).suffix.lower() != ".svg":
-            raise ExplorerError(
-                f"A plot is saved as SVG. Give a path that ends in .svg, not {path}."
-            )
-        write_whole(path, self.svg.encode())
-
-    def _repr_svg_(self) -> str:
-        return self.svg
 
     def __repr__(self) -> str:
         return f"<Plot: {self.title}>"
@@ -50,51 +49,32 @@ class Point(NamedTuple):
 
 
 def roofline(title: str, points: Sequence[Point], peak: float, bandwidth: float) -> Plot:
-    """`peak` is in FLOP/s and `bandwidth` in bytes a second."""
-    ridge = peak / bandwidth
-    xs, x = _log_axis([ridge / 4, ridge * 4, *(p.flops / p.bytes for p in points)], _LEFT, _RIGHT)
-    ys, y = _log_axis([peak * 1.6, peak / 9, *(p.flops / p.seconds for p in points)], _BOTTOM, _TOP)
-    start = max(xs[0], ys[0] / bandwidth)
-    roof = [(x(start), y(start * bandwidth)), (x(ridge), y(peak)), (_RIGHT, y(peak))]
-    slope = math.degrees(math.atan2(roof[1][1] - roof[0][1], roof[1][0] - roof[0][0]))
-    parts = [
-        *_grid([(x(v), f"{v:g}") for v in xs], [(y(v), amount(v)) for v in ys]),
-        f'<polyline points="{" ".join(f"{a:.1f},{b:.1f}" for a, b in roof)}" fill="none" '
-        f'stroke="{_INK}" stroke-width="2"/>',
-        _text(_RIGHT - 4, y(peak) - 14, amount(peak, "FLOP/s"), "end"),
-        _text(*roof[0], amount(bandwidth, "B/s"), "start", slope, 'dx="14" dy="-6"'),
-    ]
-    slowest = sorted(points, key=lambda point: -point.seconds)
-    # Stretches of x, each at one y, that a label must keep clear of: first, the roof and its label.
-    steps = (start * (ridge / start) ** (n / 40) for n in range(40))
-    labels = [(x(v), x(v), y(v * bandwidth)) for v in steps]
-    labels += [(x(ridge), _RIGHT, y(peak)), (_RIGHT - 100, _RIGHT, y(peak) - 18)]
-    for point in slowest:
-        a, b = x(point.flops / point.bytes), y(point.flops / point.seconds)
-        radius = 3 + 8 * math.sqrt(point.seconds / slowest[0].seconds)
-        hint = f"{point.label}: {amount(point.seconds, 's')}"
-        parts.append(_marker(a, b, radius, point.is_matmul, hint))
-    places = [(x(p.flops / p.bytes), y(p.flops / p.seconds)) for p in slowest]
-    for point, (a, b) in zip(slowest[:_LABELLED], places, strict=False):
-        label = point.label if len(point.label) <= 32 else f"…{point.label[-31:]}"
-        width = _LETTER * len(label)
-        below = min(max(a - width / 2, _LEFT + 1), _RIGHT - width - 1)
-        beside = ((a + 14, b), (below, b + 22), (a - 14 - width, b), (below, b - 22))
-        for left, middle in (*beside, (a + 14, b + 16)):  # the last clears a sloping roof
-            taken = [*labels, *((c - 8, c + 8, d) for c, d in places)]
-            is_free = all(
-                left > end or left + width < begin or abs(middle - d) > 14
-                for begin, end, d in taken
+    """`peak` is in FLOP/s and `bandwidth` in bytes a second. The slowest points are named."""
+    slowest, ridge = sorted(points, key=lambda point: -point.seconds), peak / bandwidth
+    intensities = [ridge / 4, ridge * 4, *(point.flops / point.bytes for point in points)]
+    low, high = min(intensities) / 2, max(intensities) * 2
+    with _axes() as axes:
+        roofs = f"{amount(bandwidth, 'B/s')}, {amount(peak, 'FLOP/s')}"
+        axes.loglog([low, ridge, high], [low * bandwidth, peak, peak], "k", label=roofs)
+        for index, point in enumerate(slowest):
+            label = textwrap.fill(printable(point.label), 24, break_long_words=False)
+            axes.scatter(
+                point.flops / point.bytes,
+                point.flops / point.seconds,
+                s=20 + 160 * point.seconds / slowest[0].seconds,
+                marker="o" if point.is_matmul else "s",
+                color=_COLOURS[index] if index < len(_COLOURS) else "grey",
+                alpha=0.7,
+                label=label.lstrip("_") if index < len(_COLOURS) else None,
+                gid=f"mark{index}",
             )
-            if is_free and _LEFT < left < _RIGHT - width:
-                labels.append((left, left + width, middle))
-                parts.append(_text(left + width / 2, middle + 4, label))
-                break
-    for row, label in enumerate(("matmul or convolution", "other")):
-        parts.append(_marker(_RIGHT - 168, _BOTTOM - 36 + 20 * row, 5, row == 0, label))
-        parts.append(_text(_RIGHT - 156, _BOTTOM - 32 + 20 * row, label, "start"))
-    parts.append(_text(_RIGHT - 174, _BOTTOM - 52, "Size shows time", "start"))
-    return _plot(title, "Arithmetic intensity (FLOPs per byte)", "FLOP/s", parts)
+        axes.set(xlim=(low, high), xlabel="Arithmetic intensity (FLOPs per byte)", ylabel="FLOP/s")
+        for axis, text in ((axes.xaxis, "{x:g}"), (axes.yaxis, lambda value, _: amount(value))):
+            axis.set_major_formatter(text)
+            axis.set_minor_formatter("")
+        key = "Size shows time. Circles are\nproducts and convolutions."
+        axes.legend(title=key, loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=9)
+        return _plot(axes, title, [f"{x.label}: {amount(x.seconds, 's')}" for x in slowest])
 
 
 def lifetimes(bars: Sequence[tuple[int, int, int, Sequence[str]]]) -> Plot:
@@ -106,71 +86,38 @@ def lifetimes(bars: Sequence[tuple[int, int, int, Sequence[str]]]) -> Plot:
             offset = max(offset, high) if offset + size > low else offset
         placed.append((first, last, offset, offset + size, label))
     count, top = max(p[1] for p in placed) + 1, max(p[3] for p in placed)
-    across, up = (_RIGHT - _LEFT) / count, (_BOTTOM - _TOP) / top
-    parts = _grid(
-        [(_LEFT + (n + 0.5) * across, str(n)) for n in range(0, count, math.ceil(count / 14))],
-        [(_BOTTOM - top * up * n / 4, amount(top * n / 4, "B")) for n in range(5)],
+    with _axes() as axes:
+        for index, (first, last, low, high, label) in enumerate(placed):
+            look = {"facecolor": "#b3d5e8", "edgecolor": _COLOURS[0], "gid": f"mark{index}"}
+            axes.fill_between([first - 0.5, last + 0.5], low, high, **look)
+            letters, rows = 75 * (last - first + 1) / count, int(18 * (high - low) / top)
+            lines = "\n".join([printable(line) for line in label if len(line) < letters][:rows])
+            axes.text((first + last) / 2, (low + high) / 2, lines, ha="center", va="center")
+        axes.set(xlim=(-0.5, count - 0.5), ylim=(0, top), xlabel="Dispatch")
+        axes.locator_params("x", integer=True)
+        axes.yaxis.set_major_formatter(lambda value, _: amount(value, "B"))
+        hints = [", ".join(bar[-1]) for bar in placed]
+        return _plot(axes, "Temporary buffers, packed largest first", hints)
+
+
+@contextlib.contextmanager
+def _axes() -> Iterator[Any]:
+    """Without pyplot, and whatever style the user's own plots have."""
+    from matplotlib import figure, style
+
+    # The viewer's fonts draw the text, so a glyph that Matplotlib's font lacks is no loss.
+    with style.context(["default", _STYLE]), warnings.catch_warnings(action="ignore"):
+        yield figure.Figure((_SIZE[0] / 72, _SIZE[1] / 72), layout="constrained").subplots()
+
+
+def _plot(axes: Any, title: str, hints: Sequence[str]) -> Plot:
+    """Each mark shows its hint under the pointer."""
+    axes.set_title(printable(title), fontweight="bold")
+    file = io.StringIO()
+    axes.figure.savefig(file, format="svg", metadata=dict.fromkeys(("Date", "Creator")))
+    svg = re.sub(
+        r'<g id="mark(\d+)">',
+        lambda mark: f"<g><title>{html.escape(printable(hints[int(mark[1])]))}</title>",
+        file.getvalue(),
     )
-    for first, last, low, high, label in placed:
-        left, upper = _LEFT + first * across, _BOTTOM - high * up
-        width, height = (last - first + 1) * across, max((high - low) * up, 1)
-        parts.append(
-            f'<rect x="{left:.1f}" y="{upper:.1f}" width="{width:.1f}" height="{height:.1f}" '
-            f'fill="{_BLUE}" fill-opacity=".3" stroke="{_BLUE}">'
-            f"<title>{_escaped(', '.join(label))}</title></rect>"
-        )
-        lines = [line for line in label if _LETTER * len(line) < width][: int(height // _LINE)]
-        middle = upper + (height - _LINE * len(lines)) / 2 + _FONT_SIZE
-        parts += [_text(left + width / 2, middle + _LINE * n, x) for n, x in enumerate(lines)]
-    return _plot("Temporary buffers, packed largest first", "Dispatch", "", parts)
-
-
-def _log_axis(
-    values: Sequence[float], start: float, end: float
-) -> tuple[list[float], Callable[[float], float]]:
-    low, high = math.floor(math.log10(min(values))), math.ceil(math.log10(max(values)))
-    ticks = [10.0**power for power in range(low, high + 1)]
-    return ticks, lambda value: start + (end - start) * (math.log10(value) - low) / (high - low)
-
-
-def _grid(across: Sequence[tuple[float, str]], up: Sequence[tuple[float, str]]) -> list[str]:
-    lines = [f"M{x:.1f} {_TOP}V{_BOTTOM}" for x, _ in across]
-    lines += [f"M{_LEFT} {y:.1f}H{_RIGHT}" for y, _ in up]
-    return [
-        f'<path d="{"".join(lines)}" stroke="{_GRID}" fill="none"/>',
-        *(_text(x, _BOTTOM + 19, label) for x, label in across),
-        *(_text(_LEFT - 8, y + 4, label, "end") for y, label in up),
-    ]
-
-
-def _marker(x: float, y: float, radius: float, is_round: bool, hint: str) -> str:
-    colour, side = _BLUE if is_round else _ORANGE, radius * 1.7
-    return (
-        f'<rect x="{x - side / 2:.1f}" y="{y - side / 2:.1f}" width="{side:.1f}" '
-        f'height="{side:.1f}" rx="{side / 2 * is_round:.1f}" fill="{colour}" fill-opacity=".5" '
-        f'stroke="{colour}"><title>{_escaped(hint)}</title></rect>'
-    )
-
-
-def _text(
-    x: float, y: float, text: str, anchor: str = "middle", angle: float = 0, more: str = ""
-) -> str:
-    place = f'transform="translate({x:.1f} {y:.1f}) rotate({angle:.1f})"'
-    return f'<text {place} text-anchor="{anchor}" {more}>{_escaped(text)}</text>'
-
-
-def _escaped(text: str) -> str:
-    return html.escape(printable(text))
-
-
-def _plot(title: str, across: str, up: str, parts: Sequence[str]) -> Plot:
-    frame = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{_HEIGHT}" '
-        f'viewBox="0 0 {_WIDTH} {_HEIGHT}" font-family="Helvetica, Arial, sans-serif" '
-        f'font-size="{_FONT_SIZE}" fill="{_INK}">',
-        f'<rect width="{_WIDTH}" height="{_HEIGHT}" fill="white"/>',
-        _text(_LEFT, 26, title, "start", more='font-size="15" font-weight="bold"'),
-        _text((_LEFT + _RIGHT) / 2, _HEIGHT - 14, across),
-        _text(20, (_TOP + _BOTTOM) / 2, up, angle=-90),
-    ]
-    return Plot(title, "\n".join([*frame, *parts, "</svg>"]))
+    return Plot(svg[svg.index("<svg") :], *_SIZE, title)

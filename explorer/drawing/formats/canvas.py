@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 from xml.sax.saxutils import escape
 
-from explorer.drawing.layout import font_metrics
+from explorer.drawing import font_metrics
 from explorer.drawing.layout.node_text import Line
 from explorer.drawing.layout.scene import Point
 from explorer.drawing.structure.diagram import Box

@@ -5,20 +5,23 @@ from __future__ import annotations
 import html
 from collections.abc import Mapping, Sequence
 
-from explorer.drawing.layout import font_metrics, node_text
-from explorer.drawing.layout.layered import Ribbon
+from explorer.drawing import font_metrics
+from explorer.drawing.layout import node_text
+from explorer.drawing.layout.layered import LayeredGraph
 from explorer.drawing.layout.ranks import arriving_stubs, stub_names
 from explorer.drawing.structure.diagram import Cluster, Diagram, Node
-from explorer.drawing.structure.parts import Part
+from explorer.drawing.structure.parts import FigurePart
 from explorer.drawing.themes import Theme, ink_on
 
 
-def to_dot(ribbon: Ribbon, parts: Mapping[Node | Cluster, Part], theme: Theme, title: str) -> str:
-    diagram, ranking = ribbon.diagram, ribbon.ranking
+def to_dot(
+    layered: LayeredGraph, parts: Mapping[Node | Cluster, FigurePart], theme: Theme, title: str
+) -> str:
+    diagram, ranking = layered.diagram, layered.ranking
     font = f'fontname="Helvetica", fontcolor="{theme.ink}", color="{theme.line}"'
     lines = [
         "digraph explorer {",
-        f'  graph [{font}, rankdir={"TB" if ribbon.is_down else "LR"}, bgcolor="{theme.paper}", '
+        f'  graph [{font}, rankdir={"TB" if layered.is_down else "LR"}, bgcolor="{theme.paper}", '
         f"ranksep=0.3, newrank=true, labelloc=t, label={_quoted(title)}]",
         f'  node [{font}, shape=box, style="rounded,filled", '
         f'fillcolor="{theme.paper}", height=0.3]',
@@ -46,19 +49,19 @@ def _quoted(*lines: str) -> str:
 
 
 def _members(
-    nodes: Sequence[Node], level: int, parts: Mapping[Node | Cluster, Part], theme: Theme
+    nodes: Sequence[Node], level: int, parts: Mapping[Node | Cluster, FigurePart], theme: Theme
 ) -> list[str]:
     lines = []
-    for unit in {node.clusters[level] if node.clusters[level:] else node: None for node in nodes}:
-        if isinstance(unit, Node):
-            lines.append(f"{parts[unit].id} [{_look(unit, theme)}]")
+    for member in {node.clusters[level] if node.clusters[level:] else node: None for node in nodes}:
+        if isinstance(member, Node):
+            lines.append(f"{parts[member].id} [{_look(member, theme)}]")
             continue
-        style = "rounded,filled" + ",dashed" * (unit.style == "kernel")
+        style = "rounded,filled,dashed" if member.style == "kernel" else "rounded,filled"
         lines += [
-            f"subgraph cluster_{parts[unit].id} {{",
-            f"  graph [label={_quoted(f'{unit.label}  {unit.detail}'.strip())}, labeljust=l, "
+            f"subgraph cluster_{parts[member].id} {{",
+            f"  graph [label={_quoted(f'{member.label}  {member.detail}'.strip())}, labeljust=l, "
             f'style="{style}", fillcolor="{theme.frames[level % 2]}"]',
-            *_members([x for x in nodes if unit in x.clusters], level + 1, parts, theme),
+            *_members([x for x in nodes if member in x.clusters], level + 1, parts, theme),
             "}",
         ]
     return [f"  {line}" for line in lines]
@@ -68,8 +71,9 @@ def _look(node: Node, theme: Theme) -> str:
     if node.form == "sign":
         return f"label={_quoted(node.sequel)}, shape=circle, fixedsize=true, width=0.3"
     fill = node.fill or theme.roles[node.role]
-    label = _quoted(*(line.text for line in node_text.node_face(node).lines))
-    extras = ", peripheries=2" * (node.form == "stack") + ", penwidth=3" * node.is_marked
+    label = _quoted(*(line.text for line in node_text.node_block(node).lines))
+    extras = ", peripheries=2" if node.form == "stack" else ""
+    extras += ", penwidth=3" if node.is_marked else ""
     return f'label={label}, fillcolor="{fill}", fontcolor="{ink_on(fill)}"{extras}'
 
 

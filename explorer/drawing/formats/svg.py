@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from explorer.drawing import font_metrics
 from explorer.drawing.formats.canvas import Canvas, attributes, number
-from explorer.drawing.layout import font_metrics, node_text
+from explorer.drawing.layout import node_text
 from explorer.drawing.layout.margins import EDGE, SWATCH, Margins
 from explorer.drawing.layout.node_text import Line
-from explorer.drawing.layout.scene import Frame, Scene
+from explorer.drawing.layout.scene import ClusterBox, Scene
 from explorer.drawing.options import Page
 from explorer.drawing.structure.diagram import Box, Cluster, Diagram, Node
-from explorer.drawing.structure.parts import Part
+from explorer.drawing.structure.parts import FigurePart
 from explorer.drawing.themes import Theme, ink_on
 
 _LEAST_LEGEND = 420.0
@@ -25,7 +26,7 @@ class Picture:
         self,
         diagram: Diagram,
         scene: Scene,
-        parts: Mapping[Node | Cluster, Part],
+        parts: Mapping[Node | Cluster, FigurePart],
         theme: Theme,
         scale: float,
         page: Page | None,
@@ -80,7 +81,7 @@ class Picture:
                 canvas.arrow(stub.arrow, theme.line, theme.stroke)
                 pen = canvas.pen(theme.frame_line, theme.stroke)
                 canvas.rectangle(stub.box, 10, fill=theme.paper, **pen)
-                self._write_inside(stub.face.lines, stub.box)
+                self._write_inside(stub.block.lines, stub.box)
         for node, box in scene.boxes.items():
             with canvas.group(**self._identity("node", node, box)):
                 self._draw_node(node, box)
@@ -90,7 +91,7 @@ class Picture:
         data = {f"data_{key}": getattr(part, key) for key in ("id", "kind", "key", "module")}
         return {"tip": part.description, "class_": name, **data}
 
-    def _draw_cluster(self, cluster: Cluster, frames: Sequence[Frame]) -> None:
+    def _draw_cluster(self, cluster: Cluster, frames: Sequence[ClusterBox]) -> None:
         canvas, theme = self._canvas, self._theme
         is_kernel = cluster.style == "kernel"
         fill = theme.frames[self._scene.depths[cluster] % 2]
@@ -107,7 +108,7 @@ class Picture:
         for words in self._scene.titles[cluster]:
             self._write(words.lines, words.x, words.y, theme.accent if is_kernel else "")
 
-    def _draw_cut_frame(self, frame: Frame, fill: str, pen: Mapping[str, object]) -> None:
+    def _draw_cut_frame(self, frame: ClusterBox, fill: str, pen: Mapping[str, object]) -> None:
         canvas, box = self._canvas, frame.box
         a, c = (box.x, box.y), (box.right, box.bottom)
         b, d = (box.right, box.y), (box.x, box.bottom)
@@ -143,7 +144,7 @@ class Picture:
             canvas.add("path", d=ring, fill="none", **canvas.pen(theme.ink, theme.stroke + 1))
         ink = ink_on(fill) if node.fill else ""
         if node.form != "sign":
-            self._write_inside(node_text.node_face(node).lines, box, ink)
+            self._write_inside(node_text.node_block(node).lines, box, ink)
             return
         x, y = box.x + box.width / 2, box.y + box.height / 2
         arms = ((6, 0), (0, 6)) if node.sequel == "+" else ((4.5, 4.5), (4.5, -4.5))

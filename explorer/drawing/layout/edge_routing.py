@@ -5,36 +5,44 @@ from __future__ import annotations
 import collections
 from dataclasses import dataclass
 
-from explorer.drawing.layout import font_metrics
-from explorer.drawing.layout.layered import BESIDE, PAD, PORT, SIDE_DOOR, Link, Ribbon, Slot
+from explorer.drawing import font_metrics
+from explorer.drawing.layout.layered import (
+    BESIDE,
+    PAD,
+    PORT,
+    SIDE_DOOR,
+    LayeredGraph,
+    Link,
+    RankSlot,
+)
 
 TRACK = 7.0  # between parallel lines
 ARROW = 14.0  # the straight end of an edge, with its head
 
 
 @dataclass(frozen=True)
-class Channel:
+class RankGap:
     """What lies between a rank and the next. Offsets count from the end of the first."""
 
     arrivals: dict[Link, float]  # the x at which each link reaches the next rank
     sideways: frozenset[Link]  # those that go on to enter a sign from its side
-    tracks: dict[Slot, float]  # the offset at which each source's links turn
+    tracks: dict[RankSlot, float]  # the offset at which each source's links turn
     closing: float  # taken by the frames that end here
     head: float  # taken by those frames and by shapes
     length: float
 
     @property
-    def sources(self) -> list[Slot]:
+    def sources(self) -> list[RankSlot]:
         return sorted({source: None for source, _ in self.arrivals}, key=lambda slot: slot.x)
 
 
-def channel(ribbon: Ribbon, rank: int) -> Channel:
-    row, links = ribbon.rows[rank], ribbon.links[rank]
-    following = ribbon.rows[rank + 1] if ribbon.rows[rank + 1 :] else []
+def route_gap(layered: LayeredGraph, rank: int) -> RankGap:
+    row, links = layered.rows[rank], layered.links[rank]
+    following = layered.rows[rank + 1] if layered.rows[rank + 1 :] else []
     arrivals, sideways = _arrivals(links, following)
-    closing = PAD * max(sum(ribbon.last_ranks[x] == rank for x in slot.clusters) for slot in row)
-    shapes = max(ribbon.shape_room(slot)[1] for slot in row)
-    head = closing + (shapes + (3 if ribbon.is_down else 2 * BESIDE) if shapes else 0)
+    closing = PAD * max(sum(layered.last_ranks[x] == rank for x in slot.clusters) for slot in row)
+    shapes = max(layered.shape_room(slot)[1] for slot in row)
+    head = closing + (shapes + (3 if layered.is_down else 2 * BESIDE) if shapes else 0)
     numbers = _track_numbers(arrivals)
     first = head + (2 if shapes else TRACK if closing or any(x.node for x in row) else 3)
     tracks = {source: first + TRACK * number for source, number in numbers.items()}
@@ -45,10 +53,10 @@ def channel(ribbon: Ribbon, rank: int) -> Channel:
         length = max(head + 3, closing + (font_metrics.LINE if is_entered and links else PAD + 2))
     else:
         length = head + (7 if is_entered else 3)
-    return Channel(arrivals, sideways, tracks, closing, head, length if following else head)
+    return RankGap(arrivals, sideways, tracks, closing, head, length if following else head)
 
 
-def _arrivals(links: list[Link], row: list[Slot]) -> tuple[dict[Link, float], frozenset[Link]]:
+def _arrivals(links: list[Link], row: list[RankSlot]) -> tuple[dict[Link, float], frozenset[Link]]:
     entering = collections.defaultdict(list)
     for source, target in links:
         entering[target].append(source)
@@ -77,7 +85,7 @@ def _arrivals(links: list[Link], row: list[Slot]) -> tuple[dict[Link, float], fr
     return arrivals, frozenset(sideways)
 
 
-def _is_open(x: float, side: int, sign: Slot, row: list[Slot]) -> bool:
+def _is_open(x: float, side: int, sign: RankSlot, row: list[RankSlot]) -> bool:
     """Whether a line can come down at `x` and reach the sign from the side."""
     if side * (x - sign.x) < sign.breadth / 2 + ARROW:
         return False
@@ -89,7 +97,7 @@ def _is_open(x: float, side: int, sign: Slot, row: list[Slot]) -> bool:
     )
 
 
-def _ports(target: Slot, sources: list[Slot], nearest: Slot) -> list[float]:
+def _ports(target: RankSlot, sources: list[RankSlot], nearest: RankSlot) -> list[float]:
     """Points on the node's top, in the order of its sources and right below them if possible."""
     reach = max(0, target.breadth / 2 - PORT)
     if len(sources) == 1:
@@ -107,21 +115,21 @@ def _ports(target: Slot, sources: list[Slot], nearest: Slot) -> list[float]:
     return places
 
 
-def _track_numbers(arrivals: dict[Link, float]) -> dict[Slot, int]:
+def _track_numbers(arrivals: dict[Link, float]) -> dict[RankSlot, int]:
     """Sources whose sideways runs would touch get different tracks, ordered to cross least."""
-    ends: dict[Slot, list[float]] = {}
+    ends: dict[RankSlot, list[float]] = {}
     for (source, _), x in arrivals.items():
         if x != source.x:
             ends.setdefault(source, []).append(x)
     waiting = sorted(ends, key=lambda slot: -slot.x if max(ends[slot]) > slot.x else slot.x - 1e6)
     spans = {slot: (min(slot.x, *xs), max(slot.x, *xs)) for slot, xs in ends.items()}
 
-    def is_free(slot: Slot) -> bool:
+    def is_free(slot: RankSlot) -> bool:
         """A line must turn away before another comes down in its place."""
         others = (other for other in waiting if other is not slot)
         return all(abs(other.x - x) > 4 for other in others for x in ends[slot])
 
-    numbers: dict[Slot, int] = {}
+    numbers: dict[RankSlot, int] = {}
     while waiting:
         slot = next(filter(is_free, waiting), waiting[0])
         waiting.remove(slot)

@@ -7,13 +7,14 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from explorer.drawing.layout import font_metrics, margins
+from explorer.drawing import font_metrics
+from explorer.drawing.layout import margins
 from explorer.drawing.layout.graphviz import Graphviz
 from explorer.drawing.layout.layered import lay_out
 from explorer.drawing.layout.ranks import rank
 from explorer.drawing.layout.scene import Placer, Scene
 from explorer.drawing.layout.wrapping import Measures, Wrap
-from explorer.drawing.options import Options, Page
+from explorer.drawing.options import DrawOptions, Page
 from explorer.drawing.structure.diagram import Diagram
 
 _NATURAL_FONT = 10.5  # 14 px, a notebook's own text
@@ -31,10 +32,10 @@ class Layout:
 
 
 class Fitter:
-    def __init__(self, options: Options, graphviz: Graphviz) -> None:
+    def __init__(self, options: DrawOptions, graphviz: Graphviz) -> None:
         self._options, self._graphviz, self.page = options, graphviz, options.page
 
-    def blemish(self, diagram: Diagram, is_terse: bool) -> float:
+    def penalty(self, diagram: Diagram, is_terse: bool) -> float:
         """How much the page's edges cut through the diagram: infinite if it does not fit."""
         page = self.page
         assert page
@@ -44,7 +45,7 @@ class Fitter:
         least = math.inf
         for measures in self._variants(diagram, is_terse):
             if layout := self._at(measures, page, scale):
-                least = min(least, layout.wrap.blemish - len(layout.wrap.strips) + 1)
+                least = min(least, layout.wrap.penalty - len(layout.wrap.strips) + 1)
             if least == 0:
                 break
         return least
@@ -67,7 +68,7 @@ class Fitter:
         rankings = [rank(diagram, False)]
         if self._options.wrap:
             tight = rank(diagram, True)
-            rankings += [tight] * (tight.stubs != rankings[0].stubs)
+            rankings += [tight] if tight.stubs != rankings[0].stubs else []
         asked = self._options.direction
         for direction in [asked] if asked else ["down", "right"] if self.page else ["down"]:
             for ranking in rankings:
@@ -83,8 +84,8 @@ class Fitter:
         return width, page.height / scale - 2 * margins.EDGE - taken.top - taken.bottom
 
     def _at(self, measures: Measures, page: Page, scale: float) -> Layout | None:
-        ribbon = measures.ribbon
-        breadth, length = ribbon.turned(*self._room(ribbon.diagram, page, scale))
+        layered = measures.layered
+        breadth, length = layered.turned(*self._room(layered.diagram, page, scale))
         wraps = [measures.whole()]
         if self._options.wrap and wraps[0].length > length:
             wraps = [x for thrift in (0.3, 3, 50) if (x := measures.wrap(length, thrift))]
@@ -92,10 +93,10 @@ class Fitter:
         if wrap is None:
             return None
         across, along = wrap.breadth / breadth, wrap.length / length
-        filled = min(across, along) if page.is_exact else ribbon.turned(across, along)[0] / 4
-        suits_page = ribbon.is_down == (page.width < 2 * page.height)
-        merit = math.log(scale) + 0.35 * filled - 0.06 * wrap.blemish + 0.15 * suits_page
-        return Layout(measures, wrap, scale, merit - 0.05 * len(ribbon.ranking.stubs))
+        filled = min(across, along) if page.is_exact else layered.turned(across, along)[0] / 4
+        suits_page = layered.is_down == (page.width < 2 * page.height)
+        merit = math.log(scale) + 0.35 * filled - 0.06 * wrap.penalty + 0.15 * suits_page
+        return Layout(measures, wrap, scale, merit - 0.05 * len(layered.ranking.stubs))
 
     def _natural(self, variants: Iterator[Measures]) -> Layout:
         """With no page, a long strip is wrapped if that brings it nearer the shape of a screen."""
@@ -109,18 +110,18 @@ class Fitter:
                 longest = max(700, math.sqrt(wraps[0].length * wraps[0].breadth * 0.7))
                 wraps += [x for more in (1, 1.2, 1.5) if (x := measures.wrap(longest * more))]
             for wrap in wraps:
-                width, height = measures.ribbon.turned(wrap.breadth, wrap.length)
+                width, height = measures.layered.turned(wrap.breadth, wrap.length)
                 merit = -math.log(max(width / 1000, height / 750, 1))
-                merit -= 0.1 * wrap.blemish / len(wrap.strips)
-                merit -= 0.02 * len(measures.ribbon.ranking.stubs)
+                merit -= 0.1 * wrap.penalty / len(wrap.strips)
+                merit -= 0.02 * len(measures.layered.ranking.stubs)
                 layouts.append(Layout(measures, wrap, font / font_metrics.SMALL, merit))
         return max(layouts, key=lambda layout: layout.merit)
 
     def scene(self, layout: Layout) -> Scene:
         gutters, spare = len(layout.wrap.strips) - 1, 0.0
         if self.page and gutters:
-            ribbon = layout.measures.ribbon
-            breadth = ribbon.turned(*self._room(ribbon.diagram, self.page, layout.scale))[0]
+            layered = layout.measures.layered
+            breadth = layered.turned(*self._room(layered.diagram, self.page, layout.scale))[0]
             spare = min(_WIDEST_GUTTER, (breadth - layout.wrap.breadth) / (gutters + 2))
         return Placer(layout.measures, layout.wrap, spare).place()
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from explorer.drawing.layout import font_metrics
+from explorer.drawing import font_metrics
 from explorer.drawing.layout.node_text import Line
 from explorer.drawing.structure.diagram import Legend
 
@@ -16,7 +16,7 @@ _APART = 14.0
 
 
 @dataclass(frozen=True)
-class Entry:
+class LegendEntry:
     line: Line
     swatch: str | None
     x: float
@@ -36,7 +36,7 @@ class Margins:
         lines = font_metrics.wrapped(title, width, _TITLE, True) if title else []
         self.title = [Line(line, _TITLE, True) for line in lines]
         self.top = len(lines) * _TITLE * 1.2 + 10 * bool(lines)
-        self.entries: list[Entry] = []
+        self.entries: list[LegendEntry] = []
         self._must_break = False  # the title has a row to itself unless all fits on one
         if legend:
             for part in font_metrics.wrapped(legend.title, width, bold=True):
@@ -51,10 +51,10 @@ class Margins:
         self.width = max([self.legend_width, *(line.width for line in self.title)])
 
     def _add(self, line: Line, swatch: str | None, width: float) -> None:
-        entry = Entry(line, swatch, 0, 0)
+        entry = LegendEntry(line, swatch, 0, 0)
         if self.entries:
             last = self.entries[-1]
             x = last.x + last.width + _APART
             fits, self._must_break = x + entry.width <= width and not self._must_break, False
-            entry = Entry(line, swatch, x if fits else 0, last.row + (not fits))
+            entry = LegendEntry(line, swatch, x if fits else 0, last.row + (not fits))
         self.entries.append(entry)

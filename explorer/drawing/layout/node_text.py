@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from explorer.drawing.layout import font_metrics
-from explorer.drawing.layout.font_metrics import SMALL
+from explorer.drawing import font_metrics
+from explorer.drawing.font_metrics import SMALL
 from explorer.drawing.structure.diagram import Cluster, Node
 
 SIGN = 22.0
@@ -30,15 +30,15 @@ class Line(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Face:
+class TextBlock:
     lines: tuple[Line, ...]
     width: float
     height: float
 
 
-def _face(lines: Sequence[Line], margin_x: float, margin_y: float) -> Face:
+def _block(lines: Sequence[Line], margin_x: float, margin_y: float) -> TextBlock:
     width = max((line.width for line in lines), default=0) + 2 * margin_x
-    return Face(tuple(lines), width, len(lines) * font_metrics.LINE + 2 * margin_y)
+    return TextBlock(tuple(lines), width, len(lines) * font_metrics.LINE + 2 * margin_y)
 
 
 def _lines(words: str, limit: float, style: Line) -> list[Line]:
@@ -46,10 +46,10 @@ def _lines(words: str, limit: float, style: Line) -> list[Line]:
     return [style._replace(text=part) for part in parts]
 
 
-def node_face(node: Node) -> Face:
+def node_block(node: Node) -> TextBlock:
     if node.form == "sign":
-        return Face((), SIGN, SIGN)
-    limit = {"input": _NAME_WIDTH, "output": _OUTPUT_WIDTH}.get(node.steps[0].kind, _LABEL_WIDTH)
+        return TextBlock((), SIGN, SIGN)
+    limit = {"input": _NAME_WIDTH, "output": _OUTPUT_WIDTH}.get(node.vertices[0].kind, _LABEL_WIDTH)
     lines = _lines(node.label, limit, Line("", font_metrics.LARGE, node.role == "block"))
     lines += _lines(node.sequel, _LABEL_WIDTH, Line(""))
     for caption in node.captions:
@@ -57,22 +57,22 @@ def node_face(node: Node) -> Face:
         lines += _lines(caption, _LABEL_WIDTH if is_path else _NAME_WIDTH, Line("", is_muted=True))
     lines += _lines(node.note, _LABEL_WIDTH, Line("", bold=True))
     extra = STACK / 2 if node.form == "stack" else 0
-    return _face(lines, (13 if node.form == "end" else 9) + extra, 4 + extra)
+    return _block(lines, (13 if node.form == "end" else 9) + extra, 4 + extra)
 
 
-def stub_face(names: Sequence[str]) -> Face:
+def stub_block(names: Sequence[str]) -> TextBlock:
     limit = max(60, *map(font_metrics.width, names)) + 5
     lines = [names[0]]
     for name in names[1:]:
         longer = f"{lines[-1]}, {name}"
         lines[-1:] = [longer] if font_metrics.width(longer) <= limit else [lines[-1], name]
-    return _face([Line(line) for line in lines], 6, 1.5)
+    return _block([Line(line) for line in lines], 6, 1.5)
 
 
-def title_faces(cluster: Cluster, on_one_line: bool) -> tuple[Face, Face]:
+def title_blocks(cluster: Cluster, on_one_line: bool) -> tuple[TextBlock, TextBlock]:
     """The label and the detail. In a column they stand on either side of the edge that enters."""
     limit = 10_000 if on_one_line else _TITLE_WIDTH
     label = _lines(cluster.label.replace(" ×", "\xa0×"), limit, Line("", bold=True))
     label = [line._replace(text=line.text.replace("\xa0×", " ×")) for line in label]
     detail = _lines(cluster.detail, limit, Line("", is_muted=True))
-    return _face(label, 0, 0), _face(detail, 0, 0)
+    return _block(label, 0, 0), _block(detail, 0, 0)

@@ -9,10 +9,10 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from explorer.drawing.layout import font_metrics
+from explorer.drawing import font_metrics
 from explorer.drawing.structure.diagram import Cluster, Diagram, Edge, Node
 
-Unit = Node | Cluster
+Member = Node | Cluster
 _LONG = 4  # ranks of nodes that a long edge spans
 _VERY_LONG = 32
 _MOST_ABREAST = 6
@@ -23,7 +23,7 @@ _NAME_WIDTH = 110
 class Ranking:
     """A cluster has a rank of its own, above its nodes, for its title."""
 
-    ranks: dict[Unit, int]
+    ranks: dict[Member, int]
     drawn: list[Edge]
     stubs: list[Edge]
 
@@ -45,7 +45,7 @@ def rank(diagram: Diagram, stubs_for_all_long_edges: bool) -> Ranking:
     shares = collections.Counter(edge.source for edge in long)
     stubs: dict[Edge, None] = {}
     for edge in diagram.edges:
-        phases = [node.steps[0].origin.phase for node in (edge.source, edge.target)]
+        phases = [node.vertices[0].origin.phase for node in (edge.source, edge.target)]
         if phases[0] != phases[1]:
             # The gradient's way back from the loss is the one edge that joins two phases.
             is_stub = phases[1] == "optimizer" and len(edge.target.clusters) > 0
@@ -64,68 +64,72 @@ def rank(diagram: Diagram, stubs_for_all_long_edges: bool) -> Ranking:
 
 def _ranks(
     nodes: Sequence[Node], edges: Sequence[Edge], lone: set[Node], fed: set[Node], level: int
-) -> dict[Unit, int]:
+) -> dict[Member, int]:
     """Ranks inside one cluster. An inner cluster is ranked whole, so none straddles another.
 
     `fed` are the nodes with an edge from outside the cluster, and `lone` those with only stubs.
     """
-    units = {node: node.clusters[level] if node.clusters[level:] else node for node in nodes}
-    members: dict[Unit, list[Node]] = {}
-    for node, unit in units.items():
-        members.setdefault(unit, []).append(node)
-    before: dict[Unit, dict[Unit, None]] = {unit: {} for unit in members}
-    inside: dict[Unit, list[Edge]] = {unit: [] for unit in members}
+    owners = {node: node.clusters[level] if node.clusters[level:] else node for node in nodes}
+    members: dict[Member, list[Node]] = {}
+    for node, member in owners.items():
+        members.setdefault(member, []).append(node)
+    before: dict[Member, dict[Member, None]] = {member: {} for member in members}
+    inside: dict[Member, list[Edge]] = {member: [] for member in members}
     for edge in edges:
-        source, target = units[edge.source], units[edge.target]
+        source, target = owners[edge.source], owners[edge.target]
         if source is target:
             inside[source].append(edge)
         else:
             before[target][source] = None
-    for first, second in itertools.pairwise(unit for unit in members if unit in lone):
+    for first, second in itertools.pairwise(member for member in members if member in lone):
         before[second][first] = None  # nodes with only stubs would otherwise make one wide row
-    entered = fed | {edge.target for edge in edges if units[edge.source] is not units[edge.target]}
-    inner = {
-        unit: _ranks(members[unit], inside[unit], lone, entered, level + 1)
-        for unit in members
-        if isinstance(unit, Cluster)
+    entered = fed | {
+        edge.target for edge in edges if owners[edge.source] is not owners[edge.target]
     }
-    heights = {unit: 2 + max(inner[unit].values()) if unit in inner else 1 for unit in members}
-    ranks = _schedule(before, heights, {units[node] for node in nodes if node in fed})
+    inner = {
+        member: _ranks(members[member], inside[member], lone, entered, level + 1)
+        for member in members
+        if isinstance(member, Cluster)
+    }
+    heights = {
+        member: 2 + max(inner[member].values()) if member in inner else 1 for member in members
+    }
+    ranks = _schedule(before, heights, {owners[node] for node in nodes if node in fed})
     for cluster, offsets in inner.items():
-        ranks |= {unit: ranks[cluster] + 1 + offset for unit, offset in offsets.items()}
+        ranks |= {member: ranks[cluster] + 1 + offset for member, offset in offsets.items()}
     return ranks
 
 
 def _schedule(
-    before: dict[Unit, dict[Unit, None]], heights: dict[Unit, int], fed: set[Unit]
-) -> dict[Unit, int]:
+    before: dict[Member, dict[Member, None]], heights: dict[Member, int], fed: set[Member]
+) -> dict[Member, int]:
     """As early as can be, except that a chain which hangs from nothing sinks to its reader."""
     order = list(graphlib.TopologicalSorter(before).static_order())
-    after: dict[Unit, list[Unit]] = {unit: [] for unit in order}
-    ranks: dict[Unit, int] = {}
+    after: dict[Member, list[Member]] = {member: [] for member in order}
+    ranks: dict[Member, int] = {}
     abreast: collections.Counter[int] = collections.Counter()
-    for unit in order:
-        ranks[unit] = max((ranks[x] + heights[x] for x in before[unit]), default=0)
-        while (before[unit] or unit in fed) and abreast[ranks[unit]] >= _MOST_ABREAST:
-            ranks[unit] += 1
-        abreast[ranks[unit]] += bool(before[unit] or unit in fed)
-        for source in before[unit]:
-            after[source].append(unit)
-    loose: set[Unit] = set()
-    for unit in order:
-        if unit not in fed and all(x in loose and len(after[x]) == 1 for x in before[unit]):
-            loose.add(unit)
-    for unit in reversed(order):
-        if unit in loose and after[unit]:
-            ranks[unit] = min(ranks[x] for x in after[unit]) - heights[unit]
-    for unit in order:
-        if isinstance(unit, Node) and unit.form == "end" and unit in loose and after[unit]:
-            _clear_of_clusters(unit, ranks, heights)
-    used = sorted({ranks[unit] + i for unit in order for i in range(heights[unit])})
-    return {unit: bisect.bisect_left(used, ranks[unit]) for unit in order}
+    for member in order:
+        ranks[member] = max((ranks[x] + heights[x] for x in before[member]), default=0)
+        while (before[member] or member in fed) and abreast[ranks[member]] >= _MOST_ABREAST:
+            ranks[member] += 1
+        abreast[ranks[member]] += bool(before[member] or member in fed)
+        for source in before[member]:
+            after[source].append(member)
+    loose: set[Member] = set()
+    for member in order:
+        if member not in fed and all(x in loose and len(after[x]) == 1 for x in before[member]):
+            loose.add(member)
+    for member in reversed(order):
+        if member in loose and after[member]:
+            ranks[member] = min(ranks[x] for x in after[member]) - heights[member]
+    for member in order:
+        if isinstance(member, Node) and member.form == "end" and member in loose and after[member]:
+            _clear_of_clusters(member, ranks, heights)
+    used = sorted({ranks[member] + i for member in order for i in range(heights[member])})
+    return {member: bisect.bisect_left(used, ranks[member]) for member in order}
 
 
-def _clear_of_clusters(input: Node, ranks: dict[Unit, int], heights: dict[Unit, int]) -> None:
+def _clear_of_clusters(input: Node, ranks: dict[Member, int], heights: dict[Member, int]) -> None:
     """An input beside the end of a cluster, such as a decoder's, gets a rank of its own below."""
     below = ranks[input] + 1
     ends = {x: ranks[x] + heights[x] for x in ranks if isinstance(x, Cluster) and ranks[x] < below}

@@ -1,14 +1,15 @@
-"""Gives every part of a wrapped ribbon its place on the page."""
+"""Gives every part of a wrapped layered graph its place on the page."""
 
 from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass, field
 
-from explorer.drawing.layout import font_metrics, node_text
+from explorer.drawing import font_metrics
+from explorer.drawing.layout import node_text
 from explorer.drawing.layout.edge_routing import ARROW, TRACK
-from explorer.drawing.layout.layered import BESIDE, PAD, STUB, Link, Slot
-from explorer.drawing.layout.node_text import Face, Line
+from explorer.drawing.layout.layered import BESIDE, PAD, STUB, Link, RankSlot
+from explorer.drawing.layout.node_text import Line, TextBlock
 from explorer.drawing.layout.wrapping import GUTTER, Measures, Wrap
 from explorer.drawing.structure.diagram import Box, Cluster, Edge, Node
 
@@ -28,13 +29,13 @@ class Words:
 class Stub:
     node: Node
     is_leaving: bool
-    face: Face
+    block: TextBlock
     box: Box
     arrow: tuple[Point, Point]
 
 
 @dataclass(frozen=True)
-class Frame:
+class ClusterBox:
     """A cluster's part of one strip. It is open where the cluster goes on in another."""
 
     box: Box
@@ -48,7 +49,7 @@ class Scene:
     height: float
     is_down: bool
     boxes: dict[Node, Box] = field(default_factory=dict)
-    frames: dict[Cluster, list[Frame]] = field(default_factory=dict)
+    frames: dict[Cluster, list[ClusterBox]] = field(default_factory=dict)
     depths: dict[Cluster, int] = field(default_factory=dict)
     titles: dict[Cluster, list[Words]] = field(default_factory=dict)
     routes: dict[Edge, list[Point]] = field(default_factory=dict)
@@ -59,8 +60,8 @@ class Scene:
 class Placer:
     def __init__(self, measures: Measures, wrap: Wrap, spare: float = 0) -> None:
         """`spare` is added to each gutter."""
-        self.measures, self.ribbon, self.strips = measures, measures.ribbon, wrap.strips
-        self.shifts: list[float] = []  # for each rank, from the ribbon's x to the page's
+        self.measures, self.layered, self.strips = measures, measures.layered, wrap.strips
+        self.shifts: list[float] = []  # for each rank, from the layered graph's x to the page's
         self.tops: list[float] = []
         self.gutters: dict[int, float] = {}  # where the one after a strip's last rank starts
         self.ends: dict[int, float] = {}
@@ -73,58 +74,58 @@ class Placer:
             self.gutters[strip[-1]] = x + high - low + GUTTER + spare / 2
             self.ends[strip[-1]] = measures.end(strip)
             x += high - low + measures.gutter(strip[-1]) + spare
-        self.scene = Scene(*self.ribbon.turned(x - spare, wrap.length), self.ribbon.is_down)
+        self.scene = Scene(*self.layered.turned(x - spare, wrap.length), self.layered.is_down)
 
     def place(self) -> Scene:
-        for node in self.ribbon.diagram.nodes:
-            self._node(node, self.ribbon.slots[node])
-        for cluster in self.ribbon.diagram.clusters:
-            self._cluster(cluster, self.ribbon.slots[cluster])
-        for edge, path in self.ribbon.paths.items():
+        for node in self.layered.diagram.nodes:
+            self._node(node, self.layered.slots[node])
+        for cluster in self.layered.diagram.clusters:
+            self._cluster(cluster, self.layered.slots[cluster])
+        for edge, path in self.layered.paths.items():
             points = [(self._x(path[0]), self._middle(path[0]) + path[0].length / 2)]
             for link in itertools.pairwise(path):
                 points += self._turns(link)
             points += self._ending((path[-2], path[-1]))
-            self.scene.routes[edge] = [self.ribbon.turned(*point) for point in points]
+            self.scene.routes[edge] = [self.layered.turned(*point) for point in points]
         return self.scene
 
-    def _x(self, slot: Slot) -> float:
+    def _x(self, slot: RankSlot) -> float:
         return slot.x + self.shifts[slot.rank]
 
-    def _middle(self, slot: Slot) -> float:
+    def _middle(self, slot: RankSlot) -> float:
         return self.tops[slot.rank] + self.measures.lengths[slot.rank] / 2
 
     def _bottom(self, rank: int) -> float:
         return self.tops[rank] + self.measures.lengths[rank]
 
     def _box(self, x: float, y: float, breadth: float, length: float) -> Box:
-        return Box(*self.ribbon.turned(x, y), *self.ribbon.turned(breadth, length))
+        return Box(*self.layered.turned(x, y), *self.layered.turned(breadth, length))
 
-    def _node(self, node: Node, slot: Slot) -> None:
-        x, y, turned = self._x(slot), self._middle(slot), self.ribbon.turned
+    def _node(self, node: Node, slot: RankSlot) -> None:
+        x, y, turned = self._x(slot), self._middle(slot), self.layered.turned
         half = slot.breadth / 2
         self.scene.boxes[node] = self._box(x - half, y - slot.length / 2, slot.breadth, slot.length)
-        for face, side in ((slot.stub_in, -1), (slot.stub_out, 1)):
-            if face:
-                breadth, length = turned(face.width, face.height)
+        for block, side in ((slot.stub_in, -1), (slot.stub_out, 1)):
+            if block:
+                breadth, length = turned(block.width, block.height)
                 near, far = x + side * half, x + side * (half + STUB)
                 box = self._box(far - breadth * (side < 0), y - length / 2, breadth, length)
                 start, end = sorted((near, far))
                 self.scene.stubs.append(
-                    Stub(node, side > 0, face, box, (turned(start, y), turned(end, y)))
+                    Stub(node, side > 0, block, box, (turned(start, y), turned(end, y)))
                 )
         if slot.shape:
-            along = self._bottom(slot.rank) + self.measures.channels[slot.rank].closing
+            along = self._bottom(slot.rank) + self.measures.gaps[slot.rank].closing
             corner = turned(x + BESIDE, along + 2) if self.scene.is_down else (along + 4, x + 2)
             self.scene.shapes.append(Words((Line(slot.shape, is_muted=True),), *corner))
 
-    def _cluster(self, cluster: Cluster, title: Slot) -> None:
-        ribbon, level = self.ribbon, len(title.clusters) - 1
-        last = ribbon.last_ranks[cluster]
+    def _cluster(self, cluster: Cluster, title: RankSlot) -> None:
+        layered, level = self.layered, len(title.clusters) - 1
+        last = layered.last_ranks[cluster]
         self.scene.depths[cluster], frames = level, []
         for strip in self.strips:
             ranks = range(max(strip[0], title.rank), min(strip[-1], last) + 1)
-            slots = [x for rank in ranks for x in ribbon.rows[rank] if cluster in x.clusters]
+            slots = [x for rank in ranks for x in layered.rows[rank] if cluster in x.clusters]
             if not slots:
                 continue
             reaches = [self._reach(slot, cluster, level) for slot in slots]
@@ -132,25 +133,25 @@ class Placer:
             is_continued, goes_on = ranks[0] > title.rank, ranks[-1] < last
             top = self.tops[ranks[0]] - (ARROW - 2) * is_continued
             closed = max(
-                sum(ribbon.last_ranks[x] == last for x in slot.clusters[level:]) for slot in slots
+                sum(layered.last_ranks[x] == last for x in slot.clusters[level:]) for slot in slots
             )
             bottom = self.ends[strip[-1]] + 6 if goes_on else self._bottom(last) + PAD * closed
             box = self._box(low + self.shifts[ranks[0]], top, high - low, bottom - top)
-            frames.append(Frame(box, is_continued, goes_on))
+            frames.append(ClusterBox(box, is_continued, goes_on))
         self.scene.frames[cluster] = frames
         self.scene.titles[cluster] = self._title(cluster, title, frames[0].box)
 
-    def _reach(self, slot: Slot, cluster: Cluster, level: int) -> tuple[float, float]:
-        if level == 0 and self.ribbon.last_ranks[cluster] == slot.rank:  # its shape is outside
+    def _reach(self, slot: RankSlot, cluster: Cluster, level: int) -> tuple[float, float]:
+        if level == 0 and self.layered.last_ranks[cluster] == slot.rank:  # its shape is outside
             margin = PAD * len(slot.clusters)
             return self.measures.reach(slot, 0)[0], slot.x + slot.right + margin
         return self.measures.reach(slot, level)
 
-    def _title(self, cluster: Cluster, slot: Slot, frame: Box) -> list[Words]:
-        label, detail = node_text.title_faces(cluster, not self.scene.is_down)
+    def _title(self, cluster: Cluster, slot: RankSlot, frame: Box) -> list[Words]:
+        label, detail = node_text.title_blocks(cluster, not self.scene.is_down)
         left, right = frame.x + PAD, frame.right - PAD
         if self.scene.is_down:
-            for other in self.ribbon.rows[slot.rank]:
+            for other in self.layered.rows[slot.rank]:
                 if other.x < slot.x:
                     left = max(left, self._x(other) + BESIDE)
                 elif other.x > slot.x:
@@ -162,11 +163,11 @@ class Placer:
 
     def _turns(self, link: Link) -> list[Point]:
         source, target = link
-        channel = self.measures.channels[source.rank]
-        start, end = self._x(source), channel.arrivals[link] + self.shifts[target.rank]
+        gap = self.measures.gaps[source.rank]
+        start, end = self._x(source), gap.arrivals[link] + self.shifts[target.rank]
         if source.rank in self.gutters:
             # The lines nest like brackets, so that none crosses another on the way round.
-            sources = channel.sources
+            sources = gap.sources
             ring = TRACK * (len(sources) - 1 - sources.index(source))
             below, beside = (
                 self.ends[source.rank] + 6 + TRACK + ring,
@@ -175,14 +176,14 @@ class Placer:
             return [(start, below), (beside, below), (beside, ring), (end, ring)]
         if start == end:
             return []
-        y = self._bottom(source.rank) + channel.tracks[source]
+        y = self._bottom(source.rank) + gap.tracks[source]
         return [(start, y), (end, y)]
 
     def _ending(self, link: Link) -> list[Point]:
         source, target = link
-        channel = self.measures.channels[source.rank]
-        x, y = channel.arrivals[link] + self.shifts[target.rank], self._middle(target)
-        if link not in channel.sideways:
+        gap = self.measures.gaps[source.rank]
+        x, y = gap.arrivals[link] + self.shifts[target.rank], self._middle(target)
+        if link not in gap.sideways:
             return [(x, y - target.length / 2)]
         side = 1 if x > self._x(target) else -1
         return [(x, y), (self._x(target) + side * target.breadth / 2, y)]

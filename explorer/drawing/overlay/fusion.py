@@ -12,7 +12,7 @@ from explorer.drawing.overlay.painting import handles_of
 from explorer.drawing.structure.diagram import Cluster, Diagram, Legend, Node
 from explorer.graph import Graph
 
-Unit = Node | Cluster
+Member = Node | Cluster
 
 
 class Fusion:
@@ -35,18 +35,18 @@ class Fusion:
         diagram.legend = Legend("Fusion", (("", meaning),))
 
     def _of(self, node: Node) -> list[int]:
-        ops = [step.op for step in node.steps if step.op]
+        ops = [vertex.op for vertex in node.vertices if vertex.op]
         return sorted({x for op in ops for h in handles_of(op) for x in self._kernels.get(h, ())})
 
     def _frame(self, nodes: Sequence[Node], sources: dict[Node, list[Node]]) -> None:
         """A kernel gets a second frame where joining its first would make the frames a cycle."""
         frames: dict[int, Cluster] = {}
-        units: dict[Node, Unit] = {}
-        above: dict[Unit, set[Unit]] = collections.defaultdict(set)
+        owners: dict[Node, Member] = {}
+        above: dict[Member, set[Member]] = collections.defaultdict(set)
         for node in nodes:
             kernels = self._of(node)
-            feeders = {units[source] for source in sources[node] if source in units}
-            unit: Unit = node
+            feeders = {owners[source] for source in sources[node] if source in owners}
+            member: Member = node
             if len(kernels) > 1 and node.form in ("block", "stack"):
                 node.note = f"{len(kernels)} kernels{' each' * (node.form == 'stack')}"
             elif kernels:
@@ -54,16 +54,16 @@ class Fusion:
                 frame = frames.get(last)
                 if frame is None or _depends(feeders - {frame}, frame, above):
                     frame = frames[last] = Cluster(f"kernel {last}", style="kernel")
-                unit, node.clusters = frame, (*node.clusters, frame)
+                member, node.clusters = frame, (*node.clusters, frame)
                 if earlier and node.form != "sign":
                     node.note = f"+{plural(len(earlier), 'kernel')}"
-            units[node] = unit
-            above[unit] |= feeders - {unit}
+            owners[node] = member
+            above[member] |= feeders - {member}
 
 
-def _depends(units: set[Unit], frame: Cluster, above: dict[Unit, set[Unit]]) -> bool:
-    seen, queue = set(units), list(units)
-    for unit in queue:
-        queue += above[unit] - seen
-        seen |= above[unit]
+def _depends(owners: set[Member], frame: Cluster, above: dict[Member, set[Member]]) -> bool:
+    seen, queue = set(owners), list(owners)
+    for member in queue:
+        queue += above[member] - seen
+        seen |= above[member]
     return frame in seen

@@ -13,7 +13,7 @@ from typing import Any
 from explorer.analysis.tables import amount
 from explorer.drawing.options import NoSuchModule
 from explorer.drawing.structure.diagram import Cluster, Diagram, Legend, Node
-from explorer.drawing.structure.steps import Step
+from explorer.drawing.structure.vertices import Vertex
 from explorer.drawing.themes import Theme
 from explorer.errors import ExplorerError
 from explorer.graph import Graph
@@ -51,27 +51,27 @@ class Painter:
             raise NoSuchModule("overlay", self._paths[0], known - {""})
         if self._values and not self._paths and handles.isdisjoint(self._values):
             raise ExplorerError("The overlay has no value for any op here. Is it another graph's?")
-        self._keys: dict[Step, dict[Key, None]] = {}
+        self._keys: dict[Vertex, dict[Key, None]] = {}
         self.marked = overlay.marked
 
-    def distinction(self, step: Step) -> object:
+    def distinction(self, vertex: Vertex) -> object:
         """Blocks that differ in this are not folded together."""
-        return tuple(self._values[key] for key in self._own_keys(step)) if self._words else None
+        return tuple(self._values[key] for key in self._own_keys(vertex)) if self._words else None
 
-    def _own_keys(self, step: Step) -> list[Key]:
-        own, *plumbing = [handles_of(self._graph.ops[position]) for position in step.ops] or [()]
+    def _own_keys(self, vertex: Vertex) -> list[Key]:
+        own, *plumbing = [handles_of(self._graph.ops[position]) for position in vertex.ops] or [()]
         keys: list[Key] = list(own)
         if not self._words:  # a mask's unknown cost would put "≥" on whichever op reads the mask
             keys += [x for handles in plumbing for x in handles if self._values.get(x) is not None]
-        paths = [scope.path for scope in step.origin.scopes if scope.path in self._values]
+        paths = [scope.path for scope in vertex.origin.scopes if scope.path in self._values]
         return [key for key in keys if key in self._values] + paths[-1:]
 
     def _node_keys(self, node: Node) -> list[Key]:
-        for step in node.steps:
-            if step not in self._keys:
-                found = (key for twin in (step, *step.twins) for key in self._own_keys(twin))
-                self._keys[step] = dict.fromkeys(found)
-        return list({key: None for step in node.steps for key in self._keys[step]})
+        for vertex in node.vertices:
+            if vertex not in self._keys:
+                found = (key for twin in (vertex, *vertex.twins) for key in self._own_keys(twin))
+                self._keys[vertex] = dict.fromkeys(found)
+        return list({key: None for vertex in node.vertices for key in self._keys[vertex]})
 
     def paint(self, diagram: Diagram) -> None:
         keys = {node: self._node_keys(node) for node in diagram.nodes}
@@ -112,7 +112,9 @@ class Painter:
             return None, "unknown"
         is_nan = any(map(math.isnan, known))  # max() would drop it
         total = math.nan if is_nan else self._overlay.combine(known)
-        return total, "≥ " * (len(known) < len(found)) + quantity(total, self._overlay.unit)
+        return total, ("≥ " if len(known) < len(found) else "") + quantity(
+            total, self._overlay.unit
+        )
 
     def _paint_words(self, values: Mapping[Node, list[Any]]) -> list[tuple[str, str]]:
         palette = self._theme.categories

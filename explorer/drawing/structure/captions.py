@@ -7,10 +7,10 @@ import os
 import re
 from collections.abc import Sequence
 
-from explorer.drawing.layout import font_metrics
+from explorer.drawing import font_metrics
 from explorer.drawing.structure import labels
 from explorer.drawing.structure.outline import PHASE, REPEAT, UPDATE, Group
-from explorer.drawing.structure.steps import Step
+from explorer.drawing.structure.vertices import Vertex
 
 _CAPTION_WIDTH = 170
 
@@ -25,12 +25,12 @@ def kind_label(group: Group) -> str:
     if group.kind == UPDATE:
         return "Update"
     if group.is_layer:
-        return labels.layer_label(group.kind, group.steps)
+        return labels.layer_label(group.kind, group.vertices)
     kind = "Block" if group.kind == REPEAT or group.is_container else group.kind.lstrip("_")
-    around = group.steps[0].origin.scopes[-1:]
+    around = group.vertices[0].origin.scopes[-1:]
     if group.kind == REPEAT and any(scope.kind in labels.RECURRENT for scope in around):
         kind = "Step"
-    return f"∂ {kind}" if group.steps[0].origin.phase == "backward" else kind
+    return f"∂ {kind}" if group.vertices[0].origin.phase == "backward" else kind
 
 
 def closed_label(group: Group) -> tuple[str, str]:
@@ -38,7 +38,9 @@ def closed_label(group: Group) -> tuple[str, str]:
     if group.kind != REPEAT and not group.is_container:
         return kind_label(group) + times(group.copies), ""
     parts = [
-        (kind_label(part), part.copies) if isinstance(part, Group) else (labels.step_label(part), 1)
+        (kind_label(part), part.copies)
+        if isinstance(part, Group)
+        else (labels.vertex_label(part), 1)
         for part in _contents(group)
     ]
     counts: collections.Counter[str] = collections.Counter()
@@ -54,12 +56,12 @@ def closed_label(group: Group) -> tuple[str, str]:
         weighty = sorted(counts, key=lambda x: labels.role_of(x) in ("norm", "activation", "op"))
         main = [name for name in counts if name in weighty[:2]]
         first, second = (name + times(counts[name]) for name in main)
-        lines = first, f"+ {second}{', …' * (len(counts) > 2)}"
+        lines = first, f"+ {second}{', …' if len(counts) > 2 else ''}"
     return (kind_label(group) + times(group.copies), " ".join(lines)) if group.copies > 1 else lines
 
 
-def _contents(group: Group) -> list[Group | Step]:
-    found: list[Group | Step] = []
+def _contents(group: Group) -> list[Group | Vertex]:
+    found: list[Group | Vertex] = []
     for child in group.children:
         if isinstance(child, Group) and (child.kind == REPEAT or child.is_container):
             found += _contents(child) * child.copies

@@ -7,11 +7,11 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from explorer.drawing.options import NoSuchModule, Options
+from explorer.drawing.options import DrawOptions, NoSuchModule
 from explorer.drawing.structure.diagram import Diagram
 from explorer.drawing.structure.outline import PHASE, Group, matches
 from explorer.drawing.structure.sketch import Detail, Sketcher, is_intricate
-from explorer.drawing.structure.steps import Step
+from explorer.drawing.structure.vertices import Vertex
 
 _ENOUGH = 16  # nodes, beyond which only the showcase is opened further
 _FEW = 12
@@ -19,14 +19,14 @@ _SMALL = 30  # ops, in a graph that is opened as far as it fits
 _MOST_REFUSALS = 5
 _MOST_FRAMES = 10  # one inside another, unless they are asked for
 
-_OPENING = 8  # the blemish that it is worth to open a part of a residual block
+_OPENING = 8  # the penalty that it is worth to open a part of a residual block
 _ECONOMIES = {"merges": 2.5, "fuses": 4, "is_terse": 20}  # and to do without each of these
 
-Blemish = Callable[[Detail], float]  # infinite for a detail that does not fit
+Penalty = Callable[[Detail], float]  # infinite for a detail that does not fit
 
 
 class Chooser:
-    def __init__(self, sketcher: Sketcher, options: Options, keys: set[str]) -> None:
+    def __init__(self, sketcher: Sketcher, options: DrawOptions, keys: set[str]) -> None:
         """`keys` are those of all the groups, folded or not."""
         self._sketcher, self._options, self._root = sketcher, options, sketcher.root
         self._groups = list(sketcher.root.descendants())
@@ -58,35 +58,35 @@ class Chooser:
         outer = [x for x in group.ancestors() if x.path and x.path != self._options.focus]
         return len(outer) + bool(group.path)
 
-    def choose(self, blemish: Blemish, keeps_to_page: bool) -> Detail:
+    def choose(self, penalty: Penalty, keeps_to_page: bool) -> Detail:
         """The most telling detail that fits, or if none does, the least that may be drawn."""
         least = self.asked()
         if self._options.depth is None and not keeps_to_page and self._is_adjusted:
             # With no page to keep to, opening one module leaves the others as they were.
             plain = replace(self._options, expand=(), collapse=())
-            usual = Chooser(self._sketcher, plain, set()).choose(blemish, False)
+            usual = Chooser(self._sketcher, plain, set()).choose(penalty, False)
             opened = (usual.opened - self._shut) | least.opened
             named = {x for x in opened if matches(x.key, self._options.expand)}
             frameless = (usual.frameless | (least.frameless - usual.opened)) - named
             return replace(usual, opened=opened, frameless=frameless)
         if self._options.depth is not None:
-            return _tidiest(least, blemish) or least
+            return _tidiest(least, penalty) or least
         overview = self._opening(least, self._wrappers())
         starts = [(self._opening(overview, x), x[0]) for x in self._showcases() if x]
         for start, showcase in [*starts, (overview, None), (least, None)]:
-            if detail := _tidiest(start, blemish):
-                return self._enriched(detail, showcase, blemish)
+            if detail := _tidiest(start, penalty):
+                return self._enriched(detail, showcase, penalty)
         return replace(least, merges=True, fuses=True)
 
-    def _enriched(self, detail: Detail, showcase: Group | None, blemish: Blemish) -> Detail:
-        is_residual = showcase and any(x in self._sketcher.residuals for x in showcase.steps)
+    def _enriched(self, detail: Detail, showcase: Group | None, penalty: Penalty) -> Detail:
+        is_residual = showcase and any(x in self._sketcher.residuals for x in showcase.vertices)
         refused: set[Group] = set()
         while len(refused) < _MOST_REFUSALS and (group := self._next(detail, showcase, refused)):
             more = self._opening(detail, [group])
             is_sparse = len(self._sketcher.sketch(detail).nodes) < _FEW
-            if is_sparse and (thrifty := _tidiest(more, blemish)):
+            if is_sparse and (thrifty := _tidiest(more, penalty)):
                 detail = thrifty
-            elif blemish(more) <= blemish(detail) + _OPENING * bool(
+            elif penalty(more) <= penalty(detail) + _OPENING * bool(
                 is_residual and showcase in group.ancestors()
             ):
                 detail = more
@@ -134,7 +134,7 @@ class Chooser:
             group
             for group in self._groups
             if not (group.is_layer or group.is_compound or group in self._shut)
-            if group.kind != PHASE and group.steps[0].origin.phase == "forward"
+            if group.kind != PHASE and group.vertices[0].origin.phase == "forward"
         ]
         direct = [x for x in blocks if any(child in residuals for child in x.children)]
         holders = {x for block in direct for x in (block, *block.ancestors())}
@@ -182,13 +182,13 @@ class Chooser:
         return self._groups[min(ranked)[-1]] if ranked else None
 
 
-def _tidiest(detail: Detail, blemish: Blemish) -> Detail | None:
+def _tidiest(detail: Detail, penalty: Penalty) -> Detail | None:
     """The detail with no more economies than pay for themselves, if it fits at all."""
-    best, least = detail, blemish(detail)
+    best, least = detail, penalty(detail)
     for economy, price in _ECONOMIES.items():
         detail = replace(detail, **{economy: True})  # type: ignore[arg-type]
-        if price < least and price + blemish(detail) < least:
-            best, least = detail, price + blemish(detail)
+        if price < least and price + penalty(detail) < least:
+            best, least = detail, price + penalty(detail)
     return best if least < math.inf else None
 
 
@@ -199,7 +199,7 @@ def _typical(blocks: list[Group]) -> list[Group]:
         block
         for block in blocks
         if counts[block.kind] > 1 and not block.is_container
-        if any(isinstance(part, Step) and len(part.sources) > 1 for part in block.children)
+        if any(isinstance(part, Vertex) and len(part.sources) > 1 for part in block.children)
     ]
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from explorer.drawing.structure.steps import Step
+from explorer.drawing.structure.vertices import Vertex
 
 
 class Box(NamedTuple):
@@ -37,7 +37,7 @@ class Cluster:
 @dataclass(eq=False)
 class Node:
     label: str
-    steps: list[Step]
+    vertices: list[Vertex]
     clusters: tuple[Cluster, ...]  # outermost first
     role: str = "op"
     form: str = "box"  # or "sign", "end" (an input or an output), "block", "stack"

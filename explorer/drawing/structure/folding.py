@@ -6,41 +6,41 @@ from collections.abc import Callable, Sequence
 
 from explorer.drawing.structure import labels
 from explorer.drawing.structure.outline import REPEAT, Group
-from explorer.drawing.structure.steps import Step
+from explorer.drawing.structure.vertices import Vertex
 
 _LONGEST_PERIOD = 96
 
 
-class Folder:
-    """Keeps the first of each run of equal blocks. Their other steps become its steps' twins."""
+class RepeatFolder:
+    """Keeps the first of each run of equal blocks. The others become its twins."""
 
-    def __init__(self, expand: Sequence[str], distinction: Callable[[Step], object]) -> None:
+    def __init__(self, expand: Sequence[str], distinction: Callable[[Vertex], object]) -> None:
         """Steps that differ in their `distinction` are not equal."""
         self._expand, self._distinction = expand, distinction
         self._numbers: dict[object, int] = {}
-        self._signatures: dict[Group | Step, int] = {}
-        self._first: dict[Step, Step] = {}
+        self._signatures: dict[Group | Vertex, int] = {}
+        self._first: dict[Vertex, Vertex] = {}
 
     def fold(self, root: Group) -> None:
         self._fold_children(root)
         for group in (root, *root.descendants()):
-            group.steps = [step for step in group.steps if step not in self._first]
-        for step in root.steps:
-            step.sources = {self._kept(source): view for source, view in step.sources.items()}
-            step.carried = {self._kept(source): None for source in step.carried}
+            group.vertices = [vertex for vertex in group.vertices if vertex not in self._first]
+        for vertex in root.vertices:
+            vertex.sources = {self._kept(source): view for source, view in vertex.sources.items()}
+            vertex.carried = {self._kept(source): None for source in vertex.carried}
 
-    def _kept(self, step: Step) -> Step:
-        while step in self._first:
-            step = self._first[step]
-        return step
+    def _kept(self, vertex: Vertex) -> Vertex:
+        while vertex in self._first:
+            vertex = self._first[vertex]
+        return vertex
 
-    def _signature(self, part: Group | Step) -> int:
+    def _signature(self, part: Group | Vertex) -> int:
         if part not in self._signatures:
             key: object
             if isinstance(part, Group):
                 key = (part.kind, *map(self._signature, part.children))
             elif part.op:
-                label = labels.step_label(part), part.op.kwargs.get("label"), part.op.tier
+                label = labels.vertex_label(part), part.op.kwargs.get("label"), part.op.tier
                 key = (label, part.type, len(part.inputs), self._distinction(part))
             else:
                 key = part
@@ -60,10 +60,10 @@ class Folder:
                 self._fold_children(child)
 
     def _repeat_at(
-        self, children: list[Group | Step], signatures: list[int], start: int
-    ) -> list[list[Group | Step]]:
+        self, children: list[Group | Vertex], signatures: list[int], start: int
+    ) -> list[list[Group | Vertex]]:
         """The copies of the repeat that starts here and covers the most, if there is one."""
-        best: list[list[Group | Step]] = []
+        best: list[list[Group | Vertex]] = []
         for period in range(1, min(_LONGEST_PERIOD, (len(children) - start) // 2) + 1):
             end = start + period
             if signatures[end] != signatures[start] or (best and period % len(best[0]) == 0):
@@ -82,24 +82,24 @@ class Folder:
         follows_its_like = start > 0 and signatures[start - 1] == signatures[start]
         return [] if best and follows_its_like and self._is_singled_out(best[0]) else best
 
-    def _is_singled_out(self, copy: Sequence[Group | Step]) -> bool:
+    def _is_singled_out(self, copy: Sequence[Group | Vertex]) -> bool:
         """Whether `expand=` names this very copy, or something in it."""
         keys = [part.key for part in copy if isinstance(part, Group)]
         return any(f"{p}.".startswith(f"{key}.") for key in keys for p in self._expand)
 
-    def _merge(self, parent: Group, copies: list[list[Group | Step]], start: int) -> Group:
-        first, *others = [_steps(copy) for copy in copies]
+    def _merge(self, parent: Group, copies: list[list[Group | Vertex]], start: int) -> Group:
+        first, *others = [_vertices(copy) for copy in copies]
         is_parallel = True
-        counts = {step: len(step.sources) for step in first}
-        for steps in others:
-            for kept, twin in zip(first, steps, strict=True):
+        counts = {vertex: len(vertex.sources) for vertex in first}
+        for vertices in others:
+            for kept, twin in zip(first, vertices, strict=True):
                 self._first[twin] = kept
                 kept.twins += [twin, *twin.twins]
                 carries = len(twin.sources) > counts[kept]  # where the first copy has a constant
                 for source, view in twin.sources.items():
                     if source.index < first[0].index:
                         kept.sources.setdefault(source, view)
-                    elif source.index < steps[0].index:
+                    elif source.index < vertices[0].index:
                         is_parallel = False
                         if carries:
                             kept.carried[source] = None
@@ -115,25 +115,29 @@ class Folder:
         return group
 
 
-def _steps(parts: Sequence[Group | Step]) -> list[Step]:
-    return [step for part in parts for step in (part.steps if isinstance(part, Group) else [part])]
-
-
-def _wiring(parts: Sequence[Group | Step]) -> list[tuple[int, int]]:
-    steps = _steps(parts)
-    first = steps[0].index
+def _vertices(parts: Sequence[Group | Vertex]) -> list[Vertex]:
     return [
-        (source.index - first, step.index - first)
-        for step in steps
-        for source in step.sources
+        vertex
+        for part in parts
+        for vertex in (part.vertices if isinstance(part, Group) else [part])
+    ]
+
+
+def _wiring(parts: Sequence[Group | Vertex]) -> list[tuple[int, int]]:
+    vertices = _vertices(parts)
+    first = vertices[0].index
+    return [
+        (source.index - first, vertex.index - first)
+        for vertex in vertices
+        for source in vertex.sources
         if source.index >= first
     ]
 
 
-def _least_copies(copies: list[list[Group | Step]]) -> int:
+def _least_copies(copies: list[list[Group | Vertex]]) -> int:
     """Two blocks of a list are worth folding; q, k and v, or two layers of an MLP, are not."""
     parts = copies[0]
-    if all(isinstance(part, Step) or part.is_layer for part in parts):
+    if all(isinstance(part, Vertex) or part.is_layer for part in parts):
         return 4 if len(parts) < 3 else 3 if len(parts) < 6 else 2
     if all(isinstance(part, Group) and part.is_compound for part in parts):
         return 3

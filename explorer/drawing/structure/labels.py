@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from explorer.drawing.structure.plumbing import base_name
-from explorer.drawing.structure.steps import Step
+from explorer.drawing.structure.vertices import Vertex
 from explorer.graph import Op, Value, is_symbolic
 
 SIGNS = {"add": "+", "mul": "×", "sub": "−", "div": "÷"}
@@ -73,15 +73,15 @@ def plain_label(op: Op) -> str:
     return op.name.removeprefix("aten.").removesuffix(".default") if is_recorded(op) else op.name
 
 
-def step_label(step: Step) -> str:
-    op = step.op
+def vertex_label(vertex: Vertex) -> str:
+    op = vertex.op
     if op is None or not is_recorded(op):
-        return step.name
+        return vertex.name
     name = base_name(op.name)
-    if step.origin.phase == "backward":
+    if vertex.origin.phase == "backward":
         forward = re.sub("(_dense)?_backward(_data)?$", "", name)
         return f"∂ {_word(forward)}" if forward != name else _word(name)
-    if sized := _sized_label(step, op, name):
+    if sized := _sized_label(vertex, op, name):
         return sized
     if name == "mul" and op.args[1:] and op.args[0] is op.args[1]:
         return "Square"
@@ -92,18 +92,18 @@ def step_label(step: Step) -> str:
     return _word(name)
 
 
-def layer_label(kind: str, steps: Sequence[Step]) -> str:
+def layer_label(kind: str, vertices: Sequence[Vertex]) -> str:
     """What the layer computes, if that is one product or window; otherwise its class."""
     name = re.sub(r"(?<=.)([123]d|Activation)$", "", kind).removeprefix("NonDynamicallyQuantizable")
     name = re.sub(r".+(?=(RMSNorm|LayerNorm|RotaryEmbedding)$)", "", name)
-    if steps[0].origin.phase == "backward":
+    if vertices[0].origin.phase == "backward":
         return f"∂ {name}"
-    settings = next((x.settings for x in steps[0].origin.scopes if x.kind == kind), "")
+    settings = next((x.settings for x in vertices[0].origin.scopes if x.kind == kind), "")
     if kind in RECURRENT and (sizes := re.match(r"\d+, (\d+)(?:.*num_layers=(\d+))?", settings)):
         return f"{kind} {sizes[1]}" + (f", {sizes[2]} layers" if sizes[2] else "")
-    sized = [_sized_label(s, s.op, base_name(s.name)) for s in steps if s.op]
+    sized = [_sized_label(s, s.op, base_name(s.name)) for s in vertices if s.op]
     found = [label for label in sized if label]
-    return found[0] if len(found) == 1 and len(steps) <= 2 else name
+    return found[0] if len(found) == 1 and len(vertices) <= 2 else name
 
 
 @functools.cache
@@ -115,13 +115,13 @@ def _word(name: str) -> str:
     return family or _WORDS.get(name) or "".join(x[:1].upper() + x[1:] for x in name.split("_"))
 
 
-def _sized_label(step: Step, op: Op, name: str) -> str:
+def _sized_label(vertex: Vertex, op: Op, name: str) -> str:
     shape = getattr(op.results[0].type, "shape", ()) if op.results else ()
     if not shape:
         return ""
     if name == "convolution" and len(op.args) == 9:
         return _convolution(op, shape[1])
-    if name in _PRODUCTS and step.inputs and len(step.sources) <= 1:
+    if name in _PRODUCTS and vertex.inputs and len(vertex.sources) <= 1:
         return f"Linear {shape[-1]}"
     if name == "mean" and op.args[1:] and _are_image_axes(op.args[0], op.args[1]):
         return "Global AvgPool"
@@ -139,13 +139,13 @@ def _are_image_axes(tensor: Any, axes: Any) -> bool:
     return is_batch_of_images and sorted(axis % 4 for axis in axes or ()) == [2, 3]
 
 
-def _convolution(op: Op, channels: Any) -> str:
+def _convolution(op: Op, gaps: Any) -> str:
     _, weight, _, stride, _, dilation, transposed, _, groups = op.args
     assert isinstance(weight, Value)
     _, per_group, *window = weight.type.shape
     is_depthwise = groups > 1 and per_group == 1
     name = "UpConv" if transposed else "DWConv" if is_depthwise else "Conv"
-    label = f"{name} {_window(window)}, {channels}{_stride(stride, '×' if transposed else '/')}"
+    label = f"{name} {_window(window)}, {gaps}{_stride(stride, '×' if transposed else '/')}"
     return label + _stride(dilation, "d") + _stride([1 if is_depthwise else groups], "g")
 
 

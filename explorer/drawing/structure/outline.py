@@ -1,4 +1,4 @@
-"""Nests steps in their modules, their phases of training and their helper functions."""
+"""Nests vertices in their modules, their phases of training and their helper functions."""
 
 from __future__ import annotations
 
@@ -12,28 +12,30 @@ from dataclasses import dataclass, field, replace
 
 from explorer.drawing.structure import labels
 from explorer.drawing.structure.plumbing import base_name, is_layer
-from explorer.drawing.structure.steps import Step, Subject
+from explorer.drawing.structure.vertices import AnnotatedGraph, Vertex
 from explorer.graph import Frame, Scope
 
 # The kinds of groups that are not modules.
 PHASE, UPDATE, REPEAT, FUSED = "<phase>", "<update>", "<repeat>", "<fused>"
 _CONTAINER = re.compile(r"Sequential|Module(List|Dict)?")
-_LEAST_STEPS_IN_A_FUNCTION = 3
+_LEAST_VERTICES_IN_A_FUNCTION = 3
 
 
 @dataclass(eq=False)
 class Group:
-    """One unbroken run of steps inside a module. With `paths`, it stands for several such runs."""
+    """One unbroken run of vertices in a module. With `paths`, it stands for several such runs."""
 
     key: str  # what `expand=` calls it
     path: str
     kind: str
-    children: list[Group | Step] = field(default_factory=list)
-    steps: list[Step] = field(default_factory=list)  # after folding, only those of the first copy
+    children: list[Group | Vertex] = field(default_factory=list)
+    vertices: list[Vertex] = field(
+        default_factory=list
+    )  # after folding, only those of the first copy
     parent: Group | None = None
     paths: tuple[str, ...] = ()  # of every copy, if it repeats
     is_parallel: bool = False  # no copy reads another
-    weight: int = 0  # the number of steps, in all copies
+    weight: int = 0  # the number of vertices, in all copies
     is_leaf: bool = True
 
     @property
@@ -47,18 +49,19 @@ class Group:
     @property
     def is_lowered(self) -> bool:
         """Whether its ops are those of a compiler's stage."""
-        return any(step.op and not labels.is_recorded(step.op) for step in self.steps[:8])
+        return any(vertex.op and not labels.is_recorded(vertex.op) for vertex in self.vertices[:8])
 
     @property
     def is_compound(self) -> bool:
         """Whether it is a layer with its norm and activation, which papers draw as one box."""
-        layers = [x for x in self.children if isinstance(x, Step) or x.is_layer]
+        layers = [x for x in self.children if isinstance(x, Vertex) or x.is_layer]
         if not 1 < len(layers) == len(self.children) <= 3 or self.kind == REPEAT or self.is_lowered:
             return False
         first, *rest = (
-            labels.role_of(labels.step_label(x) if isinstance(x, Step) else x.kind) for x in layers
+            labels.role_of(labels.vertex_label(x) if isinstance(x, Vertex) else x.kind)
+            for x in layers
         )
-        is_chain = all(len(step.sources) <= 1 for step in self.steps)
+        is_chain = all(len(vertex.sources) <= 1 for vertex in self.vertices)
         return is_chain and first == "weights" and set(rest) <= {"norm", "activation"}
 
     @property
@@ -81,23 +84,23 @@ def matches(key: str, patterns: Sequence[str]) -> bool:
     return any(key == pattern or fnmatch.fnmatchcase(key, pattern) for pattern in patterns)
 
 
-def nest(subject: Subject, steps: Sequence[Step]) -> Group:
-    phases = {step.origin.phase for step in steps if step.op}
+def nest(annotated: AnnotatedGraph, vertices: Sequence[Vertex]) -> Group:
+    phases = {vertex.origin.phase for vertex in vertices if vertex.op}
     if "optimizer" in phases:
-        _scope_updates(subject, steps)
-    if not all(labels.is_recorded(step.op) for step in steps if step.op):
-        steps = _in_source_order(steps)
+        _scope_updates(annotated, vertices)
+    if not all(labels.is_recorded(vertex.op) for vertex in vertices if vertex.op):
+        vertices = _in_source_order(vertices)
     if len(phases) > 1:
-        steps = _with_outputs_in_their_phases(steps)
+        vertices = _with_outputs_in_their_phases(vertices)
     root = Group("", "", "")
     stack = [root]
     previous: tuple[Scope, ...] = ()
     phase = ""
-    for index, step in enumerate(steps):
-        step.index = index
-        scopes = tuple(scope for scope in step.scopes if scope.path)
+    for index, vertex in enumerate(vertices):
+        vertex.index = index
+        scopes = tuple(scope for scope in vertex.scopes if scope.path)
         if len(phases) > 1:
-            phase = step.origin.phase
+            phase = vertex.origin.phase
             scopes = (Scope(phase, PHASE), *scopes)
         if scopes != previous:
             shared = 0
@@ -116,27 +119,31 @@ def nest(subject: Subject, steps: Sequence[Step]) -> Group:
                 stack[-1].is_leaf = False
                 stack.append(group)
             previous = scopes
-        stack[-1].children.append(step)
+        stack[-1].children.append(vertex)
         for group in stack:
-            group.steps.append(step)
+            group.vertices.append(vertex)
     for group in (root, *root.descendants()):
-        group.weight = len(group.steps)
-        own_steps = sum(isinstance(child, Step) for child in group.children)
-        if own_steps >= _LEAST_STEPS_IN_A_FUNCTION and not group.is_layer and group.kind != UPDATE:
+        group.weight = len(group.vertices)
+        own_vertices = sum(isinstance(child, Vertex) for child in group.children)
+        if (
+            own_vertices >= _LEAST_VERTICES_IN_A_FUNCTION
+            and not group.is_layer
+            and group.kind != UPDATE
+        ):
             _gather_functions(group)
     return root
 
 
-def _in_source_order(steps: Sequence[Step]) -> list[Step]:
+def _in_source_order(vertices: Sequence[Vertex]) -> list[Vertex]:
     """A compiler interleaves the ops of different modules. This puts them together again."""
 
-    def place(step: Step) -> float:
-        if step.op:
-            return step.op.handle if step.op.handle >= 0 else sys.maxsize
-        return -1 if step.kind == "input" else math.inf
+    def place(vertex: Vertex) -> float:
+        if vertex.op:
+            return vertex.op.handle if vertex.op.handle >= 0 else sys.maxsize
+        return -1 if vertex.kind == "input" else math.inf
 
-    ordered: dict[Step, None] = {}
-    stack = sorted(steps, key=place)[::-1]
+    ordered: dict[Vertex, None] = {}
+    stack = sorted(vertices, key=place)[::-1]
     while stack:
         if waiting := [source for source in stack[-1].sources if source not in ordered]:
             stack += sorted(waiting, key=place)[::-1]
@@ -145,10 +152,10 @@ def _in_source_order(steps: Sequence[Step]) -> list[Step]:
     return list(ordered)
 
 
-def _with_outputs_in_their_phases(steps: Sequence[Step]) -> list[Step]:
+def _with_outputs_in_their_phases(vertices: Sequence[Vertex]) -> list[Vertex]:
     """The loss belongs at the end of the forward pass, not after the optimizer."""
-    ordered = [step for step in steps if step.kind != "output"]
-    for output in (step for step in steps if step.kind == "output"):
+    ordered = [vertex for vertex in vertices if vertex.kind != "output"]
+    for output in (vertex for vertex in vertices if vertex.kind == "output"):
         last = max(map(ordered.index, output.sources), default=len(ordered) - 1)
         phase = ordered[last].origin.phase
         output.origin = replace(output.origin, phase=phase)
@@ -157,8 +164,8 @@ def _with_outputs_in_their_phases(steps: Sequence[Step]) -> list[Step]:
     return ordered
 
 
-def _call(part: Group | Step) -> tuple[Frame, str] | None:
-    """The line of `forward` that called a helper function for this step, and the helper."""
+def _call(part: Group | Vertex) -> tuple[Frame, str] | None:
+    """The line of `forward` that called a helper function for this vertex, and the helper."""
     if isinstance(part, Group) or part.origin.phase == "optimizer":
         return None
     stack = part.origin.stack
@@ -172,58 +179,58 @@ def _call(part: Group | Step) -> tuple[Frame, str] | None:
 
 
 def _gather_functions(group: Group) -> None:
-    children: list[Group | Step] = []
-    whole = sum(step.op is not None for step in group.steps)
+    children: list[Group | Vertex] = []
+    whole = sum(vertex.op is not None for vertex in group.vertices)
     for call, run in itertools.groupby(group.children, _call):
         parts = list(run)
-        steps = [part for part in parts if isinstance(part, Step)]
-        if call and _LEAST_STEPS_IN_A_FUNCTION <= len(steps) < whole:
+        vertices = [part for part in parts if isinstance(part, Vertex)]
+        if call and _LEAST_VERTICES_IN_A_FUNCTION <= len(vertices) < whole:
             kind = f"{call[1]}()"
             key = f"{group.key}.{kind}" if group.path else kind
-            parts = [Group(key, "", kind, parts, steps, group, weight=len(steps))]
+            parts = [Group(key, "", kind, parts, vertices, group, weight=len(vertices))]
         children += parts
     group.children = children
 
 
-def _scope_updates(subject: Subject, steps: Sequence[Step]) -> None:
+def _scope_updates(annotated: AnnotatedGraph, vertices: Sequence[Vertex]) -> None:
     """An optimizer runs outside any module, so its ops are grouped by the layer they update."""
     layers = {
-        subject.name(position): step.origin.module or subject.name(position)
-        for step in reversed(steps)
-        if step.op and step.origin.phase == "forward"
-        for position in step.inputs
+        annotated.name(position): vertex.origin.module or annotated.name(position)
+        for vertex in reversed(vertices)
+        if vertex.op and vertex.origin.phase == "forward"
+        for position in vertex.inputs
     }
-    updates = [step for step in steps if step.op and step.origin.phase == "optimizer"]
-    found: dict[Step, str] = {}
-    for step in updates:
-        names = [subject.name(position) for position in step.inputs]
+    updates = [vertex for vertex in vertices if vertex.op and vertex.origin.phase == "optimizer"]
+    found: dict[Vertex, str] = {}
+    for vertex in updates:
+        names = [annotated.name(position) for position in vertex.inputs]
         known = [layers.get(name) or layers.get(name.rpartition(".")[0]) for name in names]
-        known += [found.get(source) for source in step.sources]
+        known += [found.get(source) for source in vertex.sources]
         if len(paths := {path for path in known if path}) == 1:
-            found[step] = paths.pop()
-    for step in reversed(updates):
-        if step in found:
-            step.scopes = (Scope(found[step], UPDATE),)
-            for source in step.sources:
+            found[vertex] = paths.pop()
+    for vertex in reversed(updates):
+        if vertex in found:
+            vertex.scopes = (Scope(found[vertex], UPDATE),)
+            for source in vertex.sources:
                 if not source.inputs and not source.sources:
-                    found.setdefault(source, found[step])
+                    found.setdefault(source, found[vertex])
 
 
-def is_sum(step: Step) -> bool:
-    if not step.op or len(step.sources) < 2:
+def is_sum(vertex: Vertex) -> bool:
+    if not vertex.op or len(vertex.sources) < 2:
         return False
-    return base_name(step.name) == "add" or step.op.kwargs.get("label") == "addf"
+    return base_name(vertex.name) == "add" or vertex.op.kwargs.get("label") == "addf"
 
 
-def residual_span(step: Step) -> Step | None:
-    """The step at which a residual connection starts, if `step` is the sum that ends it."""
-    if not is_sum(step):
+def residual_span(vertex: Vertex) -> Vertex | None:
+    """The vertex at which a residual connection starts, if `vertex` is the sum that ends it."""
+    if not is_sum(vertex):
         return None
-    late, *others = sorted(step.sources, key=lambda source: -source.index)
+    late, *others = sorted(vertex.sources, key=lambda source: -source.index)
     seen, queue = {late}, [late]
     for found in itertools.islice(queue, 400):
         if found in others:
-            return found if step.origin.phase == "forward" else None
+            return found if vertex.origin.phase == "forward" else None
         fresh = [x for x in found.sources if x not in seen and x.index >= others[-1].index]
         seen.update(fresh)
         queue += fresh

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from explorer.drawing.overlay.painting import handles_of
 from explorer.drawing.structure.diagram import Box, Cluster, Diagram, Node
-from explorer.drawing.structure.steps import Step, Subject
+from explorer.drawing.structure.vertices import AnnotatedGraph, Vertex
 from explorer.graph import Graph
 
 _MOST_LISTED = 12
@@ -18,7 +18,7 @@ _UNPLACED = Box(0, 0, 0, 0)
 
 
 @dataclass(frozen=True)
-class Part:
+class FigurePart:
     id: str
     kind: str  # "input", "output", "op", "module" or "repeat"; a cluster may also be a "kernel"
     label: str
@@ -32,8 +32,8 @@ class Part:
     box: Box = _UNPLACED
 
 
-class _Contents(NamedTuple):
-    """Of one step with its folded copies. Found once, since each cluster around it asks again."""
+class _Covered(NamedTuple):
+    """Of one vertex with its folded copies. Found once, since each cluster around it asks again."""
 
     ops: list[int]
     handles: list[int]
@@ -41,8 +41,8 @@ class _Contents(NamedTuple):
     modules: list[str]
 
     @classmethod
-    def of(cls, step: Step, graph: Graph) -> _Contents:
-        copies = (step, *step.twins)
+    def of(cls, vertex: Vertex, graph: Graph) -> _Covered:
+        copies = (vertex, *vertex.twins)
         ops = [position for copy in copies for position in copy.ops]
         return cls(
             ops,
@@ -52,46 +52,54 @@ class _Contents(NamedTuple):
         )
 
 
-def find_parts(subject: Subject, diagram: Diagram) -> dict[Node | Cluster, Part]:
-    parts: dict[Node | Cluster, Part] = {}
-    inside: dict[Cluster, dict[Step, _Contents]] = collections.defaultdict(dict)
+def find_parts(annotated: AnnotatedGraph, diagram: Diagram) -> dict[Node | Cluster, FigurePart]:
+    parts: dict[Node | Cluster, FigurePart] = {}
+    inside: dict[Cluster, dict[Vertex, _Covered]] = collections.defaultdict(dict)
     for number, node in enumerate(diagram.nodes):
-        kind = "repeat" if node.form == "stack" else "module" if node.key else node.steps[0].kind
-        contents = {step: _Contents.of(step, subject.graph) for step in node.steps}
-        parts[node] = _part(subject, f"n{number}", kind, node, contents)
+        kind = "repeat" if node.form == "stack" else "module" if node.key else node.vertices[0].kind
+        contents = {vertex: _Covered.of(vertex, annotated.graph) for vertex in node.vertices}
+        parts[node] = _part(annotated, f"n{number}", kind, node, contents)
         for cluster in node.clusters:
             inside[cluster] |= contents
     for number, (cluster, contents) in enumerate(inside.items()):
-        parts[cluster] = _part(subject, f"c{number}", cluster.style, cluster, contents)
+        parts[cluster] = _part(annotated, f"c{number}", cluster.style, cluster, contents)
     return parts
 
 
 def _part(
-    subject: Subject, id: str, kind: str, item: Node | Cluster, contents: dict[Step, _Contents]
-) -> Part:
+    annotated: AnnotatedGraph,
+    id: str,
+    kind: str,
+    item: Node | Cluster,
+    contents: dict[Vertex, _Covered],
+) -> FigurePart:
     shown, columns = list(contents), zip(*contents.values(), strict=True)
     *positions, modules = (dict.fromkeys(itertools.chain(*column)) for column in columns)
     ops, handles, inputs = (tuple(sorted(found)) for found in positions)
     depth = item.module.count(".") + 1
     paths = {".".join(x.split(".", depth)[:depth]): None for x in modules if item.module}
-    names = list(dict.fromkeys(step.name for step in shown if step.op))
+    names = list(dict.fromkeys(vertex.name for vertex in shown if vertex.op))
     lines = [
         item.label,
         _some(list(paths)),
         _some(names),
-        _some([subject.name(position) for position in inputs[: _MOST_LISTED + 1]]) if names else "",
+        _some([annotated.name(position) for position in inputs[: _MOST_LISTED + 1]])
+        if names
+        else "",
         _place(shown[0]) if len(shown) == 1 else "",
     ]
     description = "\n".join(dict.fromkeys(filter(None, lines)))
     numbers = ops, handles, inputs
-    return Part(id, kind, item.label, item.key, item.module, tuple(paths), *numbers, description)
+    return FigurePart(
+        id, kind, item.label, item.key, item.module, tuple(paths), *numbers, description
+    )
 
 
-def _place(step: Step) -> str:
+def _place(vertex: Vertex) -> str:
     """Not in a cell, whose number changes with each run, and the figure's bytes with it."""
-    stack = step.origin.stack
+    stack = vertex.origin.stack
     return stack[-1].place if stack and not stack[-1].cell else ""
 
 
 def _some(names: Sequence[str]) -> str:
-    return ", ".join([*names[:_MOST_LISTED], *["…"] * (len(names) > _MOST_LISTED)])
+    return ", ".join(names[:_MOST_LISTED]) + (", …" if len(names) > _MOST_LISTED else "")

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from explorer.analysis.tables import plural
-from explorer.drawing.layout import font_metrics
+from explorer.drawing import font_metrics
 from explorer.drawing.structure import captions, labels
 from explorer.drawing.structure.diagram import Cluster, Diagram, Edge, Node
 from explorer.drawing.structure.outline import (
@@ -22,7 +22,7 @@ from explorer.drawing.structure.outline import (
     residual_span,
 )
 from explorer.drawing.structure.plumbing import base_name
-from explorer.drawing.structure.steps import Step, Subject, View, chosen_names
+from explorer.drawing.structure.vertices import AnnotatedGraph, Vertex, ViewChain, chosen_names
 from explorer.graph import Tier
 
 _PURPOSE_WIDTH = 180
@@ -41,35 +41,37 @@ class Detail:
 
 
 class Sketcher:
-    def __init__(self, subject: Subject, root: Group, plain_names: bool) -> None:
-        self.subject, self.root, self._plain_names = subject, root, plain_names
-        self.residuals = {step: start for step in root.steps if (start := residual_span(step))}
-        self._readers = collections.Counter(x for step in root.steps for x in step.sources)
-        chosen = chosen_names(subject)
+    def __init__(self, annotated: AnnotatedGraph, root: Group, plain_names: bool) -> None:
+        self.annotated, self.root, self._plain_names = annotated, root, plain_names
+        self.residuals = {
+            vertex: start for vertex in root.vertices if (start := residual_span(vertex))
+        }
+        self._readers = collections.Counter(x for vertex in root.vertices for x in vertex.sources)
+        chosen = chosen_names(annotated)
         # Found once, because there are as many twins as the model has ops.
         self._chosen = {
-            step: [x for twin in (step, *step.twins) for x in twin.inputs if x in chosen]
-            for step in root.steps
+            vertex: [x for twin in (vertex, *vertex.twins) for x in twin.inputs if x in chosen]
+            for vertex in root.vertices
         }
 
     def sketch(self, detail: Detail) -> Diagram:
         nodes = _join_outputs(list(self._nodes(self.root, detail, (), "")))
         for node in nodes:
             _mark_tiers(node)
-        homes = {step: node for node in nodes for step in node.steps}
+        homes = {vertex: node for node in nodes for vertex in node.vertices}
         edges: dict[tuple[Node, Node], Edge] = {}
-        for step, node in homes.items():
-            for source, view in step.sources.items():
+        for vertex, node in homes.items():
+            for source, view in vertex.sources.items():
                 if homes[source] is not node:
-                    type = _type_leaving(homes[source], source, view, step.kind == "output")
+                    type = _type_leaving(homes[source], source, view, vertex.kind == "output")
                     edge = Edge(homes[source], node, labels.shape_text(type))
                     edge = edges.setdefault((edge.source, node), edge)
-                    is_branch = self.residuals.get(step) is source or self._readers[source] == 1
-                    edge.is_residual |= not node.key and is_sum(step) and is_branch
+                    is_branch = self.residuals.get(vertex) is source or self._readers[source] == 1
+                    edge.is_residual |= not node.key and is_sum(vertex) and is_branch
         carries = {
             (homes[source], node): None
-            for step, node in homes.items()
-            for source in step.carried
+            for vertex, node in homes.items()
+            for source in vertex.carried
             if any(cluster.style == "repeat" for cluster in node.clusters)
         }
         return Diagram(nodes, list(edges.values()), [Edge(*pair, "") for pair in carries])
@@ -78,8 +80,8 @@ class Sketcher:
         self, group: Group, detail: Detail, clusters: tuple[Cluster, ...], within: str
     ) -> Iterator[Node]:
         for first, *others in _runs(self._fused(group, detail), detail):
-            if isinstance(first, Step):
-                yield self._step_node(first, group, detail, clusters, within)
+            if isinstance(first, Vertex):
+                yield self._vertex_node(first, group, detail, clusters, within)
             elif first not in detail.opened:
                 run_of = [first, *(other for other in others if isinstance(other, Group))]
                 yield self._closed_node(run_of, detail, clusters, within)
@@ -89,20 +91,21 @@ class Sketcher:
             else:
                 inner = (*clusters, self._cluster(first, within))
                 nodes = list(self._nodes(first, detail, inner, first.path or within))
-                if first.path and first.steps[0].origin.phase == "forward":
+                if first.path and first.vertices[0].origin.phase == "forward":
                     nodes[-1].name = captions.shortened(first.path, within)
                 yield from nodes
 
-    def _fused(self, group: Group, detail: Detail) -> list[Group | Step]:
-        parts: list[Group | Step] = []
+    def _fused(self, group: Group, detail: Detail) -> list[Group | Vertex]:
+        parts: list[Group | Vertex] = []
         for part in group.children:
             last = parts[-1] if parts else None
             if detail.fuses and isinstance(last, Group) and not {last, part} & detail.opened:
                 layers = last.children if last.kind == FUSED else [last]
-                steps = part.steps if isinstance(part, Group) else [part]
-                both = Group("", last.path, FUSED, [*layers, part], last.steps + steps, group)
+                vertices = part.vertices if isinstance(part, Group) else [part]
+                both = Group("", last.path, FUSED, [*layers, part], last.vertices + vertices, group)
                 is_only_reader = (
-                    self._readers[last.steps[-1]] == 1 and last.steps[-1] in steps[0].sources
+                    self._readers[last.vertices[-1]] == 1
+                    and last.vertices[-1] in vertices[0].sources
                 )
                 if (
                     is_only_reader
@@ -124,24 +127,29 @@ class Sketcher:
         style = "repeat" if group.copies > 1 else "module"
         return Cluster(label, path, group.key, group.path, style)
 
-    def _step_node(
-        self, step: Step, group: Group, detail: Detail, clusters: tuple[Cluster, ...], within: str
+    def _vertex_node(
+        self,
+        vertex: Vertex,
+        group: Group,
+        detail: Detail,
+        clusters: tuple[Cluster, ...],
+        within: str,
     ) -> Node:
-        if step.op is None:
-            node = Node(step.name, [step], clusters, "end", "end", name=step.name)
-            if step.kind == "output":
-                node.captions = self._weights([step], detail, within)
+        if vertex.op is None:
+            node = Node(vertex.name, [vertex], clusters, "end", "end", name=vertex.name)
+            if vertex.kind == "output":
+                node.captions = self._weights([vertex], detail, within)
             return node
         is_plain = self._plain_names or (
             group.parent is not None and group.is_layer and not is_intricate(group)
         )
-        label = labels.plain_label(step.op) if is_plain else labels.step_label(step)
-        node = Node(label, [step], clusters, labels.role_of(label), module=step.origin.module)
-        node.captions = _purpose(step) + self._weights([step], detail, within)
-        sign = labels.SIGNS.get(base_name(step.name)) if labels.is_recorded(step.op) else None
+        label = labels.plain_label(vertex.op) if is_plain else labels.vertex_label(vertex)
+        node = Node(label, [vertex], clusters, labels.role_of(label), module=vertex.origin.module)
+        node.captions = _purpose(vertex) + self._weights([vertex], detail, within)
+        sign = labels.SIGNS.get(base_name(vertex.name)) if labels.is_recorded(vertex.op) else None
         if (
             sign in ("+", "×")
-            and len(step.sources) + len(step.carried) > 1
+            and len(vertex.sources) + len(vertex.carried) > 1
             and not is_plain
             and not node.captions
         ):
@@ -151,8 +159,8 @@ class Sketcher:
     def _closed_node(
         self, run: list[Group], detail: Detail, clusters: tuple[Cluster, ...], within: str
     ) -> Node:
-        group, steps = run[0], [step for group in run for step in group.steps]
-        if group.is_lowered and (group.is_layer or len(steps) == 1) and group.copies == 1:
+        group, vertices = run[0], [vertex for group in run for vertex in group.vertices]
+        if group.is_lowered and (group.is_layer or len(vertices) == 1) and group.copies == 1:
             return self._lowered_layer(group, detail, clusters, within)
         label, sequel = captions.closed_label(group)
         copies = sum(group.copies for group in run)
@@ -160,17 +168,17 @@ class Sketcher:
             label, sequel = captions.kind_label(group) + captions.times(copies), ""
         paths = [path for group in run for path in group.paths or [group.path]]
         path = captions.path_range(paths, within)
-        node = Node(label, steps, clusters, sequel=sequel, key=group.key, module=group.path)
-        node.name = ("∂ " if steps[0].origin.phase == "backward" else "") + path
+        node = Node(label, vertices, clusters, sequel=sequel, key=group.key, module=group.path)
+        node.name = ("∂ " if vertices[0].origin.phase == "backward" else "") + path
         is_fused = group.is_compound or (group.is_container and group.weight == 1)
         node.role = labels.role_of(label) if group.is_layer or is_fused else "block"
         node.form = "stack" if copies > 1 else "box" if group.is_layer else "block"
-        shows_weights = group.is_layer and copies == 1 and steps[0].origin.phase != "backward"
+        shows_weights = group.is_layer and copies == 1 and vertices[0].origin.phase != "backward"
         if (shows_weights and group.kind != UPDATE) or group.kind == FUSED:
-            node.captions = self._weights(steps, detail, within)
+            node.captions = self._weights(vertices, detail, within)
         else:
             is_shown = path and not detail.is_terse and group.kind not in (PHASE, REPEAT)
-            node.captions = [path] * bool(is_shown) + self._chosen_names(steps)
+            node.captions = ([path] if is_shown else []) + self._chosen_names(vertices)
         return node
 
     def _lowered_layer(
@@ -178,51 +186,51 @@ class Sketcher:
     ) -> Node:
         """In a stage it is the ops that matter, so a layer is named after its main one."""
 
-        def weight(step: Step) -> tuple[bool, bool]:
-            assert step.op
-            what = step.op.kwargs.get("label") or step.name
-            return bool(re.search("conv|mm$|matmul|pooling", str(what))), bool(step.inputs)
+        def weight(vertex: Vertex) -> tuple[bool, bool]:
+            assert vertex.op
+            what = vertex.op.kwargs.get("label") or vertex.name
+            return bool(re.search("conv|mm$|matmul|pooling", str(what))), bool(vertex.inputs)
 
-        main = max(group.steps, key=weight)
-        node = self._step_node(main, group, detail, clusters, within)
+        main = max(group.vertices, key=weight)
+        node = self._vertex_node(main, group, detail, clusters, within)
         node.name = captions.shortened(group.path, within)
-        if others := len(group.steps) - 1:
-            node.steps, node.key, node.module = group.steps, group.key, group.path
+        if others := len(group.vertices) - 1:
+            node.vertices, node.key, node.module = group.vertices, group.key, group.path
             node.role = labels.role_of(group.kind)
             node.captions = [*_purpose(main), f"+{plural(others, 'op')} in {node.name}"]
-            node.captions += self._chosen_names(group.steps)
+            node.captions += self._chosen_names(group.vertices)
         elif not main.inputs and node.name:
             node.captions.append(node.name)
         return node
 
-    def _chosen_names(self, steps: list[Step]) -> list[str]:
-        subject = self.subject
-        chosen = dict.fromkeys(position for step in steps for position in self._chosen[step])
-        renamed = [x for x in chosen if subject.graph.inputs[x] in subject.renamed]
-        if steps[0].origin.phase != "forward":  # they are on the forward op already
+    def _chosen_names(self, vertices: list[Vertex]) -> list[str]:
+        annotated = self.annotated
+        chosen = dict.fromkeys(position for vertex in vertices for position in self._chosen[vertex])
+        renamed = [x for x in chosen if annotated.graph.inputs[x] in annotated.renamed]
+        if vertices[0].origin.phase != "forward":  # they are on the forward op already
             return []
         others = [x for x in chosen if x not in renamed]
         more = len(others) - _MOST_CHOSEN_NAMES
-        names = [subject.name(x) for x in renamed + others[:_MOST_CHOSEN_NAMES]]
-        return names + [f"+{more} more"] * (more > 0)
+        names = [annotated.name(x) for x in renamed + others[:_MOST_CHOSEN_NAMES]]
+        return [*names, f"+{more} more"] if more > 0 else names
 
-    def _weights(self, steps: list[Step], detail: Detail, within: str) -> list[str]:
-        chosen = self._chosen_names(steps)
-        names = dict.fromkeys(self.subject.name(x) for step in steps for x in step.inputs)
+    def _weights(self, vertices: list[Vertex], detail: Detail, within: str) -> list[str]:
+        chosen = self._chosen_names(vertices)
+        names = dict.fromkeys(self.annotated.name(x) for vertex in vertices for x in vertex.inputs)
         usual = [] if detail.is_terse else [name for name in names if name not in chosen]
         return chosen + captions.weight_lines(usual, within)
 
 
-def _purpose(step: Step) -> list[str]:
+def _purpose(vertex: Vertex) -> list[str]:
     """A kernel's name, or what a generic op computes."""
-    is_lowered = step.op and not labels.is_recorded(step.op)
-    label = step.op.kwargs.get("label") if step.op and is_lowered else None
+    is_lowered = vertex.op and not labels.is_recorded(vertex.op)
+    label = vertex.op.kwargs.get("label") if vertex.op and is_lowered else None
     return font_metrics.wrapped(label, _PURPOSE_WIDTH) if isinstance(label, str) else []
 
 
 def _mark_tiers(node: Node) -> None:
     """What the device did not run is marked in every picture."""
-    tiers = collections.Counter(step.op.tier for step in node.steps if step.op)
+    tiers = collections.Counter(vertex.op.tier for vertex in node.vertices if vertex.op)
     for tier, words in ((Tier.HOST, "on the host"), (Tier.KERNEL, "by a custom kernel")):
         if count := tiers[tier]:
             is_whole = count == tiers.total()
@@ -232,18 +240,18 @@ def _mark_tiers(node: Node) -> None:
                 node.form, node.sequel = "box", ""
 
 
-def _type_leaving(node: Node, step: Step, view: View | None, is_returned: bool) -> Any:
-    """Of a step's result as it leaves its node, after the plumbing inside and before the rest."""
+def _type_leaving(node: Node, vertex: Vertex, view: ViewChain | None, is_returned: bool) -> Any:
+    """Of a vertex's result as it leaves its node, after the plumbing inside and before the rest."""
     views = []
     while view:
         views.append(view)
         view = view.earlier
     if not views or is_returned:
-        return views[0].type if views else step.type
-    made, paths = views[-1], [scope.path for scope in step.origin.scopes]
+        return views[0].type if views else vertex.type
+    made, paths = views[-1], [scope.path for scope in vertex.origin.scopes]
     level = paths.index(node.module) + 1 if node.module in paths else 0
 
-    def is_inside(view: View) -> bool:
+    def is_inside(view: ViewChain) -> bool:
         if node.label.endswith("()"):
             return any(node.label.endswith(f"{x.function}()") for x in view.source.stack)
         if level and node.key:
@@ -260,16 +268,16 @@ def is_intricate(layer: Group) -> bool:
     return layer.kind in (*labels.RECURRENT, "MultiheadAttention") or "Transformer" in layer.kind
 
 
-def _runs(parts: list[Group | Step], detail: Detail) -> Iterator[list[Group | Step]]:
+def _runs(parts: list[Group | Vertex], detail: Detail) -> Iterator[list[Group | Vertex]]:
     """The children, with those together that may share a node: closed, of one class, in a chain."""
 
-    def follows(part: Group | Step, last: Group | Step) -> bool:
-        if isinstance(part, Step) or isinstance(last, Step) or part.kind != last.kind:
+    def follows(part: Group | Vertex, last: Group | Vertex) -> bool:
+        if isinstance(part, Vertex) or isinstance(last, Vertex) or part.kind != last.kind:
             return False
         if any(x in detail.opened or x.is_layer or x.is_compound for x in (part, last)):
             return False
-        inside = set(last.steps)
-        return part.kind != PHASE and any(not inside.isdisjoint(x.sources) for x in part.steps)
+        inside = set(last.vertices)
+        return part.kind != PHASE and any(not inside.isdisjoint(x.sources) for x in part.vertices)
 
     run = parts[:1]
     for part in parts[1:]:
@@ -283,17 +291,17 @@ def _runs(parts: list[Group | Step], detail: Detail) -> Iterator[list[Group | St
 
 def _join_outputs(nodes: list[Node]) -> list[Node]:
     """Many outputs of one node, such as a key-value cache, are drawn as one."""
-    homes = {step: node for node in nodes for step in node.steps}
+    homes = {vertex: node for node in nodes for vertex in node.vertices}
     alike: dict[object, list[Node]] = {}
     for node in nodes:
-        step = node.steps[0]
-        is_output = step.kind == "output" and step.sources and not node.captions
-        key = frozenset(map(homes.get, step.sources)) if is_output else node
+        vertex = node.vertices[0]
+        is_output = vertex.kind == "output" and vertex.sources and not node.captions
+        key = frozenset(map(homes.get, vertex.sources)) if is_output else node
         alike.setdefault(key, []).append(node)
     joined = []
     for first, *others in alike.values():
         if len(others) > 1 or any(other.label == first.label for other in others):
-            first.steps += [other.steps[0] for other in others]
+            first.vertices += [other.vertices[0] for other in others]
             first.captions, others = [f"+{len(others)} more"], []
         joined += [first, *others]
     return joined

@@ -1,0 +1,89 @@
+"""What figures and charts share: an SVG that shows itself in a notebook, and is exported."""
+
+from __future__ import annotations
+
+import base64
+import math
+import os
+import re
+from dataclasses import dataclass
+from numbers import Real
+from pathlib import Path
+from typing import Any, ClassVar
+
+from explorer.errors import ExplorerError
+from explorer.files import write_whole
+
+_MOST_PIXELS = 150e6
+_NOTEBOOK_PIXELS = 4e6
+_NOTEBOOK_WIDTH = 820  # pixels
+_SIZE = re.compile(r'width="[\d.]+pt" height="[\d.]+pt"')
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class SvgPicture:
+    FORMATS: ClassVar[tuple[str, ...]] = ("svg", "pdf", "png")
+
+    svg: str
+    width: float  # in points
+    height: float
+
+    def to_svg(self) -> str:
+        return self.svg
+
+    def to_pdf(self) -> bytes:
+        """One page of the picture's size, with its text as text and its fonts embedded."""
+        import vl_convert
+
+        return vl_convert.svg_to_pdf(self._unitless())
+
+    def to_png(self, dpi: float = 200) -> bytes:
+        if not isinstance(dpi, Real) or not 1 <= dpi < math.inf:
+            raise ExplorerError(f"dpi= must be a number, 1 or more, and is {dpi!r}.")
+        if dpi > (most := self._dpi_for(_MOST_PIXELS)):
+            raise ExplorerError(
+                f"At {dpi:g} dpi the picture has over {_MOST_PIXELS / 1e6:g} million pixels. "
+                f"Use at most {int(most)} dpi, or save it as SVG or PDF."
+            )
+        import vl_convert
+
+        return vl_convert.svg_to_png(self._unitless(), ppi=float(dpi))
+
+    def to_bytes(self, format: str, dpi: float = 200) -> bytes:
+        if format not in self.FORMATS:
+            raise ExplorerError(f"The format {format!r} is unknown. Use {', '.join(self.FORMATS)}.")
+        if format == "svg":
+            return self.svg.encode()
+        return self.to_pdf() if format == "pdf" else self.to_png(dpi)
+
+    def save(self, path: str | os.PathLike[str], dpi: float = 200) -> Path:
+        """The suffix picks the format. If saving fails, a file already there stays as it was."""
+        write_whole(path, self.to_bytes(self.format_of(path), dpi))
+        return Path(path)
+
+    @classmethod
+    def format_of(cls, path: str | os.PathLike[str]) -> str:
+        if not isinstance(path, str | os.PathLike):
+            raise ExplorerError(f"A picture is saved to a path, not to {path!r}. See to_png().")
+        suffix = Path(path).suffix.lower()[1:]
+        format = "dot" if suffix == "gv" else suffix
+        if format not in cls.FORMATS:
+            known = ", ".join(f".{name}" for name in cls.FORMATS)
+            raise ExplorerError(f"{Path(path).name!r} has no known suffix. Use one of {known}.")
+        return format
+
+    def _dpi_for(self, pixels: float) -> float:
+        return 72 * math.sqrt(pixels / (self.width * self.height))
+
+    def _unitless(self) -> str:
+        """The converter counts 72 pixels to the inch, but reads a point as 4/3 of a pixel."""
+        return self.svg.replace('pt"', '"', 2)
+
+    def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, str], dict[str, Any]]:
+        """With a PNG, because a notebook that is not trusted ignores SVG."""
+        png = self.to_png(max(1, min(144, self._dpi_for(_NOTEBOOK_PIXELS))))
+        scale = min(4 / 3, _NOTEBOOK_WIDTH / self.width)  # JupyterLab would cut a wider SVG off
+        width, height = round(self.width * scale), round(self.height * scale)
+        svg = _SIZE.sub(f'width="{width}" height="{height}"', self.svg, count=1)
+        data = {"image/svg+xml": svg, "image/png": base64.b64encode(png).decode()}
+        return {**data, "text/plain": repr(self)}, {"image/png": {"width": width}}
