@@ -29,5 +29,9 @@ class InvalidValueError(ExplorerError, RuntimeError):
     """An op met a value that eager refuses too, such as an integer divisor of zero."""
 
 
+class Cancelled(ExplorerError):
+    """The work was stopped at the user's request."""
+
+
 class FallbackWarning(UserWarning):
     """An op runs in eager PyTorch on the host, not on the chosen device."""

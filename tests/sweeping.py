@@ -17,14 +17,13 @@ import multiprocessing.connection
 import os
 import sqlite3
 import sys
+import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 import torch
-
-from explorer.children import end_with_parent
 
 ROOT = Path(__file__).parent.parent
 _PACKAGES = ("torch", "iree-base-compiler", "iree-base-runtime")
@@ -190,8 +189,14 @@ class _Worker:
         return []
 
 
+def _end_with_parent():
+    """No cap holds once the sweep itself has been killed."""
+    multiprocessing.parent_process().join()
+    os._exit(1)
+
+
 def _serve(pipe, check, threads):
-    end_with_parent()  # no cap holds once the sweep itself has been killed
+    threading.Thread(target=_end_with_parent, daemon=True).start()
     torch.set_num_threads(threads)
     with contextlib.suppress(KeyboardInterrupt):
         while True:

@@ -68,7 +68,7 @@ def test_an_interrupt_ends_the_wait_for_a_run_which_finishes_in_the_background(d
     x = torch.randn(4)
     program = explorer.trace(torch.neg, x).compile(device)
     context = program._plan.compiled[0].module.context
-    program._plan.compiled[0].module._patience._quick = None
+    program._plan.compiled[0].module.calls._quick = None
 
     def runs():
         return [thread for thread in threading.enumerate() if thread.name == "explorer run"]
@@ -108,12 +108,12 @@ def test_a_hung_compiler_runs_out_of_time(compiler, tmp_path, monkeypatch):
 
 KILLED_WHILE_BUSY = """
 import os, sys, threading, time, torch, explorer
-from explorer.compiler import binaries, process
+from explorer.compiler import binaries
 from explorer.drawing.layout.graphviz import Graphviz
+from explorer.processes import Worker
 
 binaries.command = lambda flags: sys.argv[1:]
-server = process.Server(["sh", "-c", "sleep 600"])
-threading.Thread(target=server.ask, args=[""]).start()
+threading.Thread(target=Worker(os.__file__).call, args=["system", "sleep 600"]).start()
 threading.Thread(target=explorer.trace(torch.neg, torch.ones(41)).compile).start()
 with Graphviz():
     input()

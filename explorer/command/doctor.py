@@ -4,28 +4,24 @@ from __future__ import annotations
 
 import argparse
 import functools
-import multiprocessing
 import os
 import re
 import shlex
 import tempfile
-import warnings
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import explorer
 from explorer import versions
-from explorer.children import end_with_parent
 from explorer.errors import ExplorerError
+from explorer.processes import ChildFailed, Worker
 
 _WORKS, _BROKEN = 0, 1
 _EXTENSIONS = ("@jupyter-widgets/jupyterlab-manager", "anywidget")
 
 
-class Check(NamedTuple):
+class Diagnostic(NamedTuple):
     name: str
     attempt: Callable[[], str]  # says what it found, or raises
     remedy: str
@@ -52,7 +48,7 @@ def run(options: argparse.Namespace) -> int:
     return status
 
 
-def _checks() -> list[Check]:
+def _checks() -> list[Diagnostic]:
     def reinstall(*packages: str) -> str:
         return f"pip install --force-reinstall --no-deps {shlex.join(packages)}"
 
@@ -63,48 +59,52 @@ def _checks() -> list[Check]:
         return functools.partial(_device, name)
 
     return [
-        *(Check(x, functools.partial(_version, x), versions.remedy(x)) for x in versions.SUPPORTED),
-        Check("compile cache", _cache, "export EXPLORER_CACHE=FOLDER, one that you can write to"),
-        Check("tracing", _tracing, versions.remedy("torch")),
-        Check("cpu", device("cpu"), pinned("iree-base-compiler", "iree-base-runtime")),
-        Check(
+        *(
+            Diagnostic(x, functools.partial(_version, x), versions.remedy(x))
+            for x in versions.SUPPORTED
+        ),
+        Diagnostic(
+            "compile cache", _cache, "export EXPLORER_CACHE=FOLDER, one that you can write to"
+        ),
+        Diagnostic("tracing", _tracing, versions.remedy("torch")),
+        Diagnostic("cpu", device("cpu"), pinned("iree-base-compiler", "iree-base-runtime")),
+        Diagnostic(
             "vulkan",
             device("vulkan"),
             "install your GPU's driver, or with no GPU: sudo apt install libvulkan1 "
             "mesa-vulkan-drivers, or conda install -c conda-forge mesa-lavapipe libvulkan-loader",
             is_optional=True,
         ),
-        Check(
+        Diagnostic(
             "mlir-jit",
             device("mlir-jit"),
             "conda install -c conda-forge mlir-python-bindings=19",
             is_optional=True,
         ),
-        Check("SVG figures", functools.partial(_figure, "svg"), reinstall("pygraphviz>=2")),
-        Check(
+        Diagnostic("SVG figures", functools.partial(_figure, "svg"), reinstall("pygraphviz>=2")),
+        Diagnostic(
             "PNG, PDF",
             functools.partial(_figure, "png", "pdf"),
             reinstall("pygraphviz>=2", "vl-convert-python"),
         ),
-        Check("widget", _widget, reinstall("anywidget", "ipywidgets", "jupyterlab_widgets")),
-        Check("JupyterLab", _lab, "pip install jupyterlab"),
+        Diagnostic("widget", _widget, reinstall("anywidget", "ipywidgets", "jupyterlab_widgets")),
+        Diagnostic("JupyterLab", _lab, "pip install jupyterlab"),
     ]
 
 
-def _outcomes(checks: Sequence[Check]) -> Iterator[tuple[bool, str]]:
+def _outcomes(checks: Sequence[Diagnostic]) -> Iterator[tuple[bool, str]]:
     """One child serves the checks until one of them, such as a graphics driver, crashes it."""
     pending = list(checks)
     while pending:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("fork"), end_with_parent) as child:
+        with Worker(__file__, os.environ | {"PYTHONWARNINGS": "ignore"}, stderr=None) as worker:
             try:
                 while pending:
-                    yield child.submit(_outcome, pending.pop(0).attempt).result()
-            except BrokenProcessPool:
+                    yield worker.call("outcome", pending.pop(0).attempt)
+            except ChildFailed:
                 yield False, "It crashed the process"
 
 
-def _outcome(attempt: Callable[[], str]) -> tuple[bool, str]:
-    warnings.simplefilter("ignore")
+def outcome(attempt: Callable[[], str]) -> tuple[bool, str]:
     try:
         return True, attempt()
     except ExplorerError as error:  # only its cause, without a place in IREE's source

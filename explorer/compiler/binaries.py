@@ -6,7 +6,6 @@ import collections
 import functools
 import importlib.metadata
 import re
-import signal
 import threading
 import time
 from collections.abc import Sequence
@@ -26,14 +25,7 @@ from explorer.target import Target, cpu
 RESUME = dumps.RESUME
 _KEPT_IN_MEMORY = 256
 _REJECTION = b"rejected\n"
-_CRASHES = {
-    -signal.SIGSEGV,
-    -signal.SIGABRT,
-    -signal.SIGILL,
-    -signal.SIGFPE,
-    -signal.SIGBUS,
-    -signal.SIGTRAP,
-}
+_CRASHES = {"SIGSEGV", "SIGABRT", "SIGILL", "SIGFPE", "SIGBUS", "SIGTRAP"}
 
 _recent: collections.OrderedDict[str, Binary] = collections.OrderedDict()
 _lock = forks.released_in_child(threading.Lock())
@@ -120,20 +112,17 @@ def _run_compiler(mlir: str, flags: Sequence[str]) -> bytes:
             return upstream.lower(mlir, flags, first_phase(flags)).get("llvm", mlir).encode()
         return dumps.compile_and_keep(command(flags), mlir, key_for(mlir, flags))
     except process.Failed as failure:
-        outcome = failure.outcome
-    if is_exhaustion(outcome.diagnostics) and outcome.status < 0:  # no fault of an op's
-        raise CompileError("The compiler ran out of memory. Free some, or try a smaller model.")
-    if outcome.status < 0 and outcome.status not in _CRASHES:
-        raise CompileError(
-            f"The compiler was killed ({signal.Signals(-outcome.status).name}), perhaps for want "
-            "of memory. Try again, or try a smaller model."
-        )
-    crash = (
-        f"the compiler crashed ({signal.Signals(-outcome.status).name})\n"
-        if outcome.status < 0
-        else ""
-    )
-    return _REJECTION + (crash + outcome.diagnostics[:20_000]).encode()
+        if failure.crash and is_exhaustion(failure.diagnostics):  # no fault of an op's
+            raise CompileError(
+                "The compiler ran out of memory. Free some, or try a smaller model."
+            ) from None
+        if failure.crash and failure.crash not in _CRASHES:
+            raise CompileError(
+                f"The compiler was killed ({failure.crash}), perhaps for want of memory. Try "
+                "again, or try a smaller model."
+            ) from None
+        crash = f"the compiler crashed ({failure.crash})\n" if failure.crash else ""
+        return _REJECTION + (crash + failure.diagnostics[:20_000]).encode()
 
 
 def _compiler_works(flags: Sequence[str]) -> bool:

@@ -125,10 +125,10 @@ def _upstream_passes(compilation: Compilation, first: str, last: str) -> list[Pa
 
 
 def _log(command: Sequence[str], text: str) -> str:
-    outcome = process.run([*command, *_PRINT_CHANGES, "-o", os.devnull], text)
-    if outcome.status:
-        raise binaries.Rejected(outcome.diagnostics[-20_000:])
-    return outcome.diagnostics
+    try:
+        return process.run([*command, *_PRINT_CHANGES, "-o", os.devnull], text)[1]
+    except process.Failed as failure:
+        raise binaries.Rejected(failure.diagnostics[-20_000:]) from None
 
 
 def _local_text(text: str) -> str:

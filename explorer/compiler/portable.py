@@ -24,7 +24,7 @@ def to_upstream(text: str) -> str:
                 _make_callable(operation)
             elif operation.name.startswith(_NOT_UPSTREAM) and not operation.name.endswith(".yield"):
                 complaint = f"{operation.location}: error: upstream MLIR has no {operation.name}"
-                raise process.Failed(process.Outcome(1, b"", complaint))
+                raise process.Failed(complaint)
         return module.operation.get_asm(enable_debug_info=True)
 
 

@@ -6,15 +6,16 @@ import math
 import threading
 import time
 from collections.abc import Callable, Hashable
-from concurrent.futures import Future
 from typing import TypeVar
+
+from explorer.processes import in_thread, wait
 
 Result = TypeVar("Result")
 
 _QUICK_SECONDS = 0.1
 
 
-class Patience:
+class InterruptibleCalls:
     """Python handles an interrupt only between its own instructions, so a long call runs in
     another thread and is left to finish there. A call like the last quick one is just made."""
 
@@ -28,27 +29,9 @@ class Patience:
         if is_quick or threading.current_thread() is not threading.main_thread():
             result = function()  # no interrupt comes to another thread
         else:
-            result = _in_another_thread(function)
+            # Not a daemon: Python would be torn down under the running call.
+            result = wait(in_thread(function, "explorer run", daemon=False))
         self.last_seconds = time.perf_counter() - started
         if self.last_seconds < _QUICK_SECONDS:
             self._quick = kind
         return result
-
-
-def _in_another_thread(function: Callable[[], Result]) -> Result:
-    future: Future[Result] = Future()
-
-    def work() -> None:
-        try:
-            future.set_result(function())
-        except BaseException as error:
-            future.set_exception(error)
-
-    # Not a daemon: Python would be torn down under the running call.
-    threading.Thread(target=work, name="explorer run").start()
-    while True:
-        try:
-            return future.result(_QUICK_SECONDS)  # a timed wait, as signals need on Windows
-        except TimeoutError:
-            if future.done():
-                return future.result()

@@ -19,7 +19,7 @@ from explorer.errors import DeviceError, ExplorerError
 from explorer.runtime import call_log, hardware, openmp
 from explorer.runtime.buffers import Buffer
 from explorer.runtime.devices import Device
-from explorer.runtime.interrupts import Patience
+from explorer.runtime.interrupts import InterruptibleCalls
 from explorer.runtime.session import Session, vm_instance
 
 _WORTH_ALL_CORES_SECONDS = 0.002  # winning them takes up to a tenth of that
@@ -144,7 +144,7 @@ class LoadedModule:
         self.vmfb, self.device, self.context = vmfb, device, context or Context(device)
         self.image = self.context.add(vmfb, binary, label)
         self._is_static = binary is not None and "?" not in binary.mlir
-        self._patience = Patience()
+        self.calls = InterruptibleCalls()
         call_log.note_modules(self.context)
 
     def call(
@@ -158,11 +158,11 @@ class LoadedModule:
         """Buffers and numbers. A tensor whose dtype is not given has the one that IREE reports."""
         sizes = () if self._is_static else [getattr(x, "type", x) for x in inputs]
         invoke = functools.partial(self._invoke, name, inputs, dtypes)
-        if self._patience.last_seconds > _WORTH_ALL_CORES_SECONDS:
+        if self.calls.last_seconds > _WORTH_ALL_CORES_SECONDS:
             openmp.rest_idle_threads()
         with self.context.lock:
             return call_log.logged(
-                self, name, inputs, lambda: self._patience.call((name, *sizes), invoke)
+                self, name, inputs, lambda: self.calls.call((name, *sizes), invoke)
             )
 
     def _invoke(

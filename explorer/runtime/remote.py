@@ -8,30 +8,26 @@ from __future__ import annotations
 
 import collections
 import os
-import pickle
 import queue
 import signal
-import socket
-import sys
-import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partialmethod
 from typing import Any
 
-import numpy
-
-from explorer.children import Child
 from explorer.errors import DeviceError
+from explorer.processes.child import ChildFailed
+from explorer.processes.worker import Request, Worker
 from explorer.runtime import session
 
 _IDLE_SECONDS = 0.05
-_TIDY_SECONDS = 1.0
+_TIDY_SECONDS = 1.0  # between looks, while idle, for objects to free and for a driver that died
 
 
 @dataclass(eq=False)
-class Remote:
+class Proxy:
     """Stands for one of IREE's objects in the child. Only a buffer view has a shape and a type."""
 
     number: int
@@ -39,122 +35,80 @@ class Remote:
     element_type: int = 0
 
 
-class RemoteSession:
-    """It has the methods of `Session`.
-
-    One thread does all the talking, so an interrupt never cuts a message in two.
-    """
+class RemoteSession(Worker):
+    """It has the methods of `Session`."""
 
     def __init__(
         self, address: Sequence[str], environment: Mapping[str, str], spins: bool = False
     ) -> None:
         """A driver that `spins` while it waits, as lavapipe does, is stopped between uses."""
-        self._process, self._spins = os.getpid(), spins
-        self._ending = ""  # how the child ended
-        self._requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._spins = spins
         self._released: collections.deque[int] = collections.deque()
-        threading.Thread(
-            target=self._attend, args=(environment,), name="explorer device", daemon=True
-        ).start()
+        try:
+            super().__init__(session.__file__, environment, stderr=None)
+        except OSError as error:
+            raise DeviceError(f"The Vulkan driver could not be started: {error}.") from None
         try:
             self.hal = self._ask("open", *address)
         except BaseException:
             self.close()
             raise
 
-    @property
-    def is_alive(self) -> bool:
-        return not self._ending and self._process == os.getpid()
-
-    def close(self) -> None:
-        self._ending = self._ending or "was closed"
-        self._requests.put((Future(), "", ()))
-
-    def new_context(self) -> Remote:
-        return self._ask("new_context")
-
-    def register(self, context: Remote, module: bytes) -> Remote:
-        return self._ask("register", context, module)
-
-    def lookup(self, module: Remote, name: str) -> Remote:
-        return self._ask("lookup", module, name)
-
-    def invoke(self, context: Remote, function: Remote, inputs: Sequence[Any]) -> list[Any]:
-        return self._ask("invoke", context, function, inputs)
-
-    def upload(self, data: numpy.ndarray, shape: Sequence[int], element: int) -> Remote:
-        return self._ask("upload", data, shape, element)
-
-    def download(self, view: Remote, dtype: numpy.dtype) -> numpy.ndarray:
-        return self._ask("download", view, dtype)
-
     def _ask(self, method: str, *arguments: Any) -> Any:
-        if self._process != os.getpid():
+        if self._parent != os.getpid():
             raise DeviceError(
                 "This tensor is on a Vulkan device of the process that this one was forked from. "
                 'Read it before the fork, or start workers with multiprocessing_context="spawn".'
             )
-        reply: Future[Any] = Future()
-        self._requests.put((reply, method, arguments))
-        while not self._ending:
-            try:
-                return reply.result(_IDLE_SECONDS)
-            except TimeoutError:
-                continue
-        raise DeviceError(
-            f"The Vulkan driver {self._ending}, and the tensors that only it held are lost. "
-            "The next call starts it afresh; if that fails too, choose another device."
-        )
-
-    def _attend(self, environment: Mapping[str, str]) -> None:
-        ours, theirs = socket.socketpair()
         try:
-            with theirs:
-                command = [sys.executable, "-P", session.__file__]
-                child = Child(command, stdin=theirs.fileno(), env=environment)
-        except OSError as error:
-            self._ending = f"could not be started ({error})"
-            return
-        self.pid = child.pid
-        with ours, child:
-            try:
-                self._converse(child, session.Channel(ours, _number_of, self._stand_in))
-            except (EOFError, OSError, pickle.UnpicklingError):
-                status = child.wait()
-                self._ending = f"crashed ({signal.Signals(-status).name if status < 0 else status})"
-            finally:
-                self._ending = self._ending or "could not be reached"
+            return self.call(method, *arguments)
+        except ChildFailed as failure:
+            raise DeviceError(
+                f"The Vulkan driver crashed ({failure.crash or failure.status}), and the tensors "
+                "that only it held are lost. The next call starts it afresh; if that fails too, "
+                "choose another device."
+            ) from None
 
-    def _converse(self, child: Child, channel: session.Channel) -> None:
+    new_context = partialmethod(_ask, "new_context")
+    register = partialmethod(_ask, "register")
+    lookup = partialmethod(_ask, "lookup")
+    invoke = partialmethod(_ask, "invoke")
+    upload = partialmethod(_ask, "upload")
+    download = partialmethod(_ask, "download")
+
+    def _next_request(self) -> Request | None:
         is_idle = False
-        while not self._ending:
-            try:
-                request = self._requests.get(timeout=_TIDY_SECONDS if is_idle else _IDLE_SECONDS)
-            except queue.Empty:
-                request = (Future(), "", ()) if self._released or child.poll() else None
-            if self._spins and is_idle != (request is None):
-                child.send_signal(signal.SIGCONT if is_idle else signal.SIGSTOP)
-            is_idle = request is None
-            if request:
-                self._exchange(channel, *request)
-            del request  # which would keep its buffers alive
+        try:
+            while True:
+                try:
+                    return self._requests.get(True, _TIDY_SECONDS if is_idle else _IDLE_SECONDS)
+                except queue.Empty:
+                    if self._released or self.process.poll() is not None:
+                        return Future(), "", ()
+                if self._spins and not is_idle:
+                    self.process.send_signal(signal.SIGSTOP)
+                is_idle = True
+        finally:
+            if self._spins and is_idle:
+                self.process.send_signal(signal.SIGCONT)
 
-    def _exchange(
-        self, channel: session.Channel, reply: Future[Any], method: str, arguments: Sequence[Any]
-    ) -> None:
+    def _exchange(self, function: str, arguments: Sequence[Any]) -> Any:
+        """Proxies are made on this thread, so even the results of an interrupted call are freed."""
         released = [self._released.popleft() for _ in range(len(self._released))]
-        channel.send((method, arguments, released))
-        result, error = channel.receive()
-        if error:
-            reply.set_exception(RuntimeError(error))
-        else:
-            reply.set_result(result)
+        message = function, _by_number(arguments), released
+        return self._with_proxies(super()._exchange("serve", message))
 
-    def _stand_in(self, description: tuple[Any, ...]) -> Remote:
-        remote = Remote(*description)
-        weakref.finalize(remote, self._released.append, remote.number)
-        return remote
+    def _with_proxies(self, result: Any) -> Any:
+        if type(result) is list:
+            return list(map(self._with_proxies, result))
+        if type(result) is not dict:
+            return result
+        proxy = Proxy(**result)
+        weakref.finalize(proxy, self._released.append, proxy.number)
+        return proxy
 
 
-def _number_of(thing: Any) -> int | None:
-    return thing.number if type(thing) is Remote else None
+def _by_number(argument: Any) -> Any:
+    if type(argument) in (list, tuple):
+        return list(map(_by_number, argument))
+    return {"number": argument.number} if type(argument) is Proxy else argument

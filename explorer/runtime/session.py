@@ -1,21 +1,15 @@
 """A device as IREE has opened it in one process, and all that is asked of it.
 
-Run as a script, it serves a session to the process that started it: see `remote.py`. So it
-imports nothing of explorer or PyTorch, which would take seconds.
+A `Worker` runs this file to serve a `RemoteSession`. So it imports nothing of explorer or PyTorch,
+which would take seconds.
 """
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 import itertools
-import os
-import pickle
-import socket
-import sys
-from collections.abc import Callable, Sequence
-from types import SimpleNamespace
+from collections.abc import Sequence
 from typing import Any
 
 import iree.runtime as iree
@@ -114,61 +108,35 @@ def _unwrapped(result: Any) -> Any:
     return repr(result) if view is None else view
 
 
-class Channel:
-    """Pickles over a socket. An object that `to_id` gives an id for is sent as that id."""
-
-    def __init__(
-        self, end: socket.socket, to_id: Callable[[Any], Any], from_id: Callable[[Any], Any]
-    ) -> None:
-        # Nothing waits in a buffer, from which a forked copy of this process might send it again.
-        self._reader, self._writer = end.makefile("rb"), SimpleNamespace(write=end.sendall)
-        self._pickler = type("Pickler", (pickle.Pickler,), {"persistent_id": staticmethod(to_id)})
-        self._unpickler = type(
-            "Unpickler", (pickle.Unpickler,), {"persistent_load": staticmethod(from_id)}
-        )
-
-    def send(self, message: object) -> None:
-        self._pickler(self._writer, pickle.HIGHEST_PROTOCOL).dump(message)
-
-    def receive(self) -> Any:
-        return self._unpickler(self._reader).load()
+# In a child process, IREE's objects stay here, and the parent has dicts with their numbers.
+_objects: dict[int, Any] = {}
+_numbers = itertools.count()
+_served: Session
 
 
-class _Server:
-    """IREE's objects stay here, and the other process has their numbers."""
-
-    def __init__(self, end: socket.socket) -> None:
-        self._objects: dict[int, Any] = {}
-        self._numbers = itertools.count()
-        self._channel = Channel(end, self._kept, self._objects.__getitem__)
-
-    def serve(self) -> None:
-        while True:
-            self._answer(*self._channel.receive())
-
-    def _answer(self, method: str, arguments: Sequence[Any], released: Sequence[int]) -> None:
-        for number in released:
-            del self._objects[number]
-        result = error = None
-        try:
-            if method == "open":
-                self._session = Session(*arguments)
-                result = self._session.hal
-            elif method:
-                result = getattr(self._session, method)(*arguments)
-        except Exception as raised:
-            error = str(raised) or repr(raised)
-        self._channel.send((result, error))
-
-    def _kept(self, thing: Any) -> tuple[Any, ...] | None:
-        if not type(thing).__module__.startswith("iree."):
-            return None
-        self._objects[number := next(self._numbers)] = thing
-        is_view = isinstance(thing, iree.HalBufferView)
-        return (number, thing.shape, int(thing.element_type)) if is_view else (number,)
+def serve(method: str, arguments: list[Any], released: Sequence[int]) -> Any:
+    """Frees some objects, and then calls a method of the session, if one is named."""
+    global _served
+    for number in released:
+        del _objects[number]
+    if method == "open":
+        _served = Session(*arguments)
+        return _kept(_served.hal)
+    return _kept(getattr(_served, method)(*_looked_up(arguments))) if method else None
 
 
-if __name__ == "__main__":
-    with contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):
-        (server := _Server(socket.socket(fileno=sys.stdin.fileno()))).serve()
-    os._exit(0)
+def _looked_up(argument: Any) -> Any:
+    if type(argument) is list:
+        return list(map(_looked_up, argument))
+    return _objects[argument["number"]] if type(argument) is dict else argument
+
+
+def _kept(result: Any) -> Any:
+    if type(result) is list:
+        return list(map(_kept, result))
+    if not type(result).__module__.startswith("iree."):
+        return result
+    _objects[number := next(_numbers)] = result
+    if isinstance(result, iree.HalBufferView):
+        return {"number": number, "shape": result.shape, "element_type": int(result.element_type)}
+    return {"number": number}

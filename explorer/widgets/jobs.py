@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from explorer.compiler import process
+from explorer.processes import cancellable, check_cancelled
 from explorer.widgets import cells
 
 # Most of these only wait for one compile, and a quick job must not have to wait behind them.
@@ -30,14 +30,14 @@ class Jobs:
         cancellation = self._cancellation
 
         def work() -> None:
-            self._thread.cancellation = cancellation
-            with process.cancellable(cancellation):
+            self._thread.is_job = True
+            with cancellable(cancellation):
                 job()
 
         self._pool.submit(work)
 
     def cancel(self) -> None:
-        """Stops the jobs started so far: a compiler at once, other work at its next task."""
+        """Stops the jobs started so far: a child process at once, other work at its next task."""
         cancellation, self._cancellation = self._cancellation, threading.Event()
         cancellation.set()
 
@@ -45,21 +45,16 @@ class Jobs:
     def between_cells(self, description: str) -> Iterator[None]:
         """A task that runs the model. A job waits its turn; a call from Python has it already."""
         with contextlib.ExitStack() as stack:
-            if hasattr(self._thread, "cancellation"):
+            if hasattr(self._thread, "is_job"):
                 waiting = "Waiting for the running cell" if cells.is_one_running() else description
                 with self.task(waiting):
-                    stack.enter_context(cells.between(self._stop_if_cancelled))
+                    stack.enter_context(cells.between(check_cancelled))
             with self.task(description):
                 yield
 
-    def _stop_if_cancelled(self) -> None:
-        cancellation = getattr(self._thread, "cancellation", None)
-        if cancellation and cancellation.is_set():
-            raise process.Cancelled("The work was cancelled.")
-
     @contextlib.contextmanager
     def task(self, description: str) -> Iterator[None]:
-        self._stop_if_cancelled()
+        check_cancelled()
         with self._lock:
             self._tasks.append(description)
             self._announce(description)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from explorer.api.program import Program
-from explorer.compiler.process import Cancelled
+from explorer.errors import Cancelled
 from explorer.graph import TensorType
 from explorer.graph.names import few
 from explorer.recording.structure import named_tensors

@@ -9,8 +9,7 @@ from typing import Any
 
 import traitlets
 
-from explorer.compiler.process import Cancelled
-from explorer.errors import ExplorerError
+from explorer.errors import Cancelled, ExplorerError
 from explorer.widgets import bundle
 from explorer.widgets.lifetime import Transient
 

@@ -112,10 +112,9 @@ def test_doctor_tries_each_part_and_gives_a_remedy_for_those_that_fail(tmp_path)
     assert result.returncode == 1 and "--no-deps 'pygraphviz>=2'" in result.stdout
 
 
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_doctor_goes_on_after_a_part_that_crashes():
     end = functools.partial(os._exit, 1)
-    checks = [doctor.Check("", attempt, "") for attempt in (sys.getdefaultencoding, end)]
+    checks = [doctor.Diagnostic("", attempt, "") for attempt in (sys.getdefaultencoding, end)]
     works, crashes = (True, "utf-8"), (False, "It crashed the process")
     assert list(doctor._outcomes(checks + checks)) == [works, crashes] * 2
 

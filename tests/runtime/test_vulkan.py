@@ -207,7 +207,7 @@ def test_a_crash_of_the_driver_is_an_error_and_the_next_call_works(opened):
     model = torch.nn.Linear(3, 2).requires_grad_(False)
     program = assert_like_eager(model, x, device=device)
     held = Buffer.on_device(device, Buffer(x).on(device), x.dtype)
-    os.kill(device.session.pid, signal.SIGKILL)
+    os.kill(device.session.process.pid, signal.SIGKILL)
     with pytest.raises(DeviceError, match=r"driver crashed \(SIGKILL\)"):
         held.copy()
     assert_close(program(x), model(x))
@@ -246,7 +246,7 @@ def test_an_idle_driver_sleeps_and_wakes_for_a_call():
     program = explorer.trace(torch.neg, x).compile("vulkan")
     for _ in range(3):
         assert torch.equal(program(x), -x)
-        assert soon(lambda: state_of(program.device.session.pid) == "T")
+        assert soon(lambda: state_of(program.device.session.process.pid) == "T")
 
 
 BESIDE_MLIR = """
@@ -261,7 +261,7 @@ for step in sys.argv[1:]:
         x = x[1:]  # a kernel that the driver has not seen
         program = explorer.trace(torch.tanh, x).compile(step)
         torch.testing.assert_close(program(x), x.tanh())
-print(program.device.session.pid, flush=True)
+print(program.device.session.process.pid, flush=True)
 sys.stdin.read()
 """
 

@@ -18,9 +18,8 @@ import torch
 from explorer.analysis.ir import links
 from explorer.analysis.ir.stage_text import Page
 from explorer.compiler import listing
-from explorer.compiler.process import Cancelled
 from explorer.compiler.text_diff import aligned, hunks, matched
-from explorer.errors import ExplorerError
+from explorer.errors import Cancelled, ExplorerError
 from explorer.execution.plan import Plan
 
 Outputs = Sequence[torch.Tensor]

@@ -78,7 +78,7 @@ def _is_for_vulkan(command: Sequence[str]) -> bool:
 
 def _mended(kernels: str) -> str:
     if complaint := spirv_limits.overlong_loop(kernels):
-        raise process.Failed(process.Outcome(1, b"", f"error: {complaint}"))
+        raise process.Failed(f"error: {complaint}")
     kernels = spirv_races.with_barriers(spirv_races.without_twin_threads(kernels))
     kernels = spirv_sign_extensions.hidden(kernels)
     return spirv_limits.within_workgroup_limit(kernels)

@@ -5,13 +5,20 @@ Its passes and its JIT can crash.
 
 from __future__ import annotations
 
-import sys
+import contextlib
+import threading
+from collections.abc import Iterator
 from typing import Any
 
+from explorer import forks
 from explorer.compiler import process
 from explorer.compiler.upstream import worker
+from explorer.processes import Worker
 
-_server = process.Server([sys.executable, "-P", worker.__file__])
+_MOST_CALLS = 1000  # after which a new process frees what the old one has kept in memory
+
+_shared: Worker | None = None
+_lock = forks.released_in_child(threading.Lock())
 
 
 def ask(function: str, *args: Any, alone: bool = False) -> Any:
@@ -19,8 +26,24 @@ def ask(function: str, *args: Any, alone: bool = False) -> Any:
 
     Code that may corrupt memory runs `alone`, in a process that serves nothing else.
     """
-    server = process.Server(_server.command, most_requests=1) if alone else _server
-    result, error = server.ask((function, args))
-    if error:
-        raise process.Failed(process.Outcome(1, b"", error))
-    return result
+    with process.time_limit() as seconds, _new_worker() if alone else _shared_worker() as child:
+        try:
+            return child.call(function, *args, timeout=seconds)
+        except RuntimeError as error:
+            raise process.Failed(str(error)) from None
+
+
+def _new_worker() -> Worker:
+    return Worker(worker.__file__, process.environment())
+
+
+@contextlib.contextmanager
+def _shared_worker() -> Iterator[Worker]:
+    """For one caller at a time, since a call that is cancelled ends it."""
+    global _shared
+    with _lock:
+        if _shared and (_shared.calls >= _MOST_CALLS or _shared.process.poll() is not None):
+            _shared.close()
+        if not (_shared and _shared.is_alive):
+            _shared = _new_worker()
+        yield _shared

@@ -1,6 +1,6 @@
 """All that we do with upstream MLIR's Python bindings: print, run passes, and run code in its JIT.
 
-This file is a script, which serves requests in a child process: passes and JIT code can crash.
+A `Worker` runs this file in a child process: passes and JIT code can crash.
 It must import nothing from explorer, or it would wait for PyTorch to load.
 """
 
@@ -9,8 +9,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
-import os
-import pickle
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -140,21 +138,3 @@ def lower_and_link(text: str, pipelines: Sequence[str]) -> list[str]:
 def call(text: str, name: str, arguments: Sequence[Any], results: Sequence[Slot]) -> list[Any]:
     """A function that returns nothing gives its arguments as it left them."""
     return _engine(text).call(name, arguments, results) or list(arguments)
-
-
-def serve() -> None:
-    replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # what the code prints must not be taken for a reply
-    requests = os.fdopen(0, "rb")
-    while requests.peek(1):
-        function, args = pickle.load(requests)
-        try:
-            reply = globals()[function](*args), ""
-        except Exception as error:
-            reply = None, str(error) or repr(error)
-        pickle.dump(reply, replies)
-        replies.flush()
-
-
-if __name__ == "__main__":
-    serve()

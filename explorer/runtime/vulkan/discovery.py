@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import functools
-import json
 import os
-import subprocess
-import sys
 import warnings
 from dataclasses import dataclass
-from typing import Any
 
-from explorer.children import Child
 from explorer.errors import DeviceError
+from explorer.processes import ChildFailed, Worker
 from explorer.runtime.remote import RemoteSession
 from explorer.runtime.vulkan import report, self_test
 from explorer.target.gpus import Gpu
@@ -68,19 +64,12 @@ def _listed() -> list[Gpu]:
     chosen = os.environ.get("EXPLORER_VULKAN_TARGET", "").strip().lower()
     if chosen not in ("", "portable"):
         raise DeviceError(f"EXPLORER_VULKAN_TARGET is 'portable' or empty, not {chosen!r}.")
-    command = [sys.executable, "-I", report.__file__]
-    pipe = subprocess.PIPE
-    with Child(command, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, text=True) as child:
-        try:
-            listing, complaints = child.communicate(timeout=_LISTING_SECONDS)
-        except subprocess.TimeoutExpired:
-            raise RuntimeError("a driver hangs when it is asked for its devices") from None
-    if child.returncode:
-        said = complaints.strip().rpartition("\n")[2]
-        raise RuntimeError(said if child.returncode > 0 else "a driver crashes as it is loaded")
-    gpus = []
-    for found in json.loads(listing.splitlines()[-1]):
-        fields: Any = {name: tuple(x) if type(x) is list else x for name, x in found.items()}
-        gpu = Gpu(**fields | {"features": frozenset(found["features"])})
-        gpus.append(gpu.portable() if chosen else gpu)
+    try:
+        with Worker(report.__file__) as worker:
+            reports = worker.call("reports", timeout=_LISTING_SECONDS)
+    except TimeoutError:
+        raise RuntimeError("a driver hangs when it is asked for its devices") from None
+    except ChildFailed:
+        raise RuntimeError("a driver crashes as it is loaded") from None
+    gpus = [Gpu(**fields).portable() if chosen else Gpu(**fields) for fields in reports]
     return sorted(dict.fromkeys(gpus), key=lambda gpu: _PREFERRED.index(gpu.kind))

@@ -1,13 +1,12 @@
-"""Prints, as JSON, what each Vulkan device reports of itself. IREE tells only a part of it.
+"""What each Vulkan device reports of itself. IREE tells only a part of it.
 
-It is run as a script, since no driver is loaded in the user's process. The structures are those
+A `Worker` runs this file, since no driver is loaded in the user's process. The structures are those
 of `vulkan_core.h`, with padding in place of the members that we do not read.
 """
 
 from __future__ import annotations
 
 import ctypes
-import json
 import sys
 from ctypes import Structure, byref, c_char, c_uint8, c_uint32, c_uint64, c_void_p
 from typing import Any
@@ -62,17 +61,17 @@ def _report(vulkan: Any, device: c_void_p) -> dict[str, Any]:
         "driver": (driver.name + b" " + driver.info).decode(errors="replace").strip(),
         "driver_version": of_1_0.driver_version,
         "api": (of_1_0.api >> 22 & 127, of_1_0.api >> 12 & 1023),
-        "features": _features(vulkan, device),
+        "features": frozenset(_features(vulkan, device)),
         "subgroup_size": of_1_1.subgroup_size,
-        "max_workgroup_counts": list(of_1_0.counts),
-        "max_workgroup_sizes": list(of_1_0.sizes),
+        "max_workgroup_counts": tuple(of_1_0.counts),
+        "max_workgroup_sizes": tuple(of_1_0.sizes),
         "max_threads": of_1_0.threads,
         "max_shared_bytes": of_1_0.shared_bytes,
         "max_buffer_bytes": of_1_0.buffer_bytes,
     }
 
 
-def _reports() -> list[dict[str, Any]]:
+def reports() -> list[dict[str, Any]]:
     vulkan = ctypes.CDLL("vulkan-1.dll" if sys.platform == "win32" else "libvulkan.so.1")
     application = _structure(0, name=c_void_p, _0=c_uint32, _1=c_void_p, _2=c_uint32, api=c_uint32)
     application.api = _VERSION_1_3
@@ -84,10 +83,3 @@ def _reports() -> list[dict[str, Any]]:
     if vulkan.vkEnumeratePhysicalDevices(instance, byref(count), devices) < 0:
         return []
     return [_report(vulkan, c_void_p(device)) for device in devices[: count.value]]
-
-
-if __name__ == "__main__":
-    try:
-        print("\n" + json.dumps(_reports()))  # on a line of its own, since a driver may print too
-    except OSError as error:
-        sys.exit(str(error))

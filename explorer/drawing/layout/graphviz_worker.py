@@ -1,0 +1,11 @@
+"""What a `Worker` runs. pygraphviz's wheel holds Graphviz itself, so no `dot` program is needed."""
+
+import contextlib
+
+import pygraphviz
+
+
+def positions(source: str) -> dict[str, float]:
+    with contextlib.closing(pygraphviz.AGraph(string=source)) as graph:
+        graph.layout("dot")
+        return {str(node): float(node.attr["pos"].split(",")[0]) for node in graph}

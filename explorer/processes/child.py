@@ -1,0 +1,99 @@
+"""A child process that ends with this one, however that ends."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import subprocess
+import weakref
+from collections.abc import Sequence
+from subprocess import DEVNULL, PIPE
+from typing import Any
+
+from explorer import forks
+from explorer.errors import ExplorerError
+from explorer.processes.waiting import in_thread, wait
+
+# Its input closes when we die, even of SIGKILL. Linux's own signal for that would miss a child's
+# children, such as a linker, and is sent as soon as the starting thread ends.
+_WATCH = ("/bin/sh", "-c", "read nothing; kill -KILL 0")
+
+_ours: weakref.WeakSet[Any] = weakref.WeakSet()  # the processes that this one started
+
+
+class ChildFailed(ExplorerError):
+    """A child reported an error, or crashed. `status` is negative if a signal ended it."""
+
+    def __init__(self, diagnostics: str, status: int = 1) -> None:
+        self.diagnostics, self.status = diagnostics, status
+        self.crash = signal.Signals(-status).name if status < 0 else ""
+        ending = f"it crashed ({self.crash})" if self.crash else f"it ended with status {status}"
+        super().__init__(diagnostics.strip()[:2000] or ending)
+
+
+class Child:
+    """A process with a pipe each way. It shares a process group with all that it starts, and with
+    a watcher that ends the group. Leaving its `with` block kills whatever is left."""
+
+    def __init__(self, command: Sequence[str], **options: Any) -> None:
+        self._watcher = subprocess.Popen(
+            _WATCH, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, process_group=0
+        )
+        _ours.add(self._watcher)
+        try:
+            self.process: Any = subprocess.Popen(
+                command, stdin=PIPE, stdout=PIPE, process_group=self._watcher.pid, **options
+            )
+        except BaseException:
+            self._watcher.communicate()
+            raise
+        _ours.add(self.process)
+
+    def __enter__(self) -> Child:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.kill()
+        _ours.discard(self._watcher)
+        with contextlib.suppress(BrokenPipeError), self._watcher, self.process:
+            pass  # each closes its pipes, and is waited for
+
+    def kill(self) -> None:
+        if self._watcher in _ours:  # until it is waited for, its number is no one else's
+            with contextlib.suppress(OSError):
+                os.killpg(self._watcher.pid, signal.SIGKILL)
+
+
+def run(command: Sequence[str], input: bytes, timeout: float, **options: Any) -> tuple[bytes, str]:
+    """The standard output and the diagnostics. Raises `ChildFailed`, `TimeoutError` or `Cancelled`.
+
+    Whatever happens, no process is left behind.
+    """
+    child = Child(command, stderr=PIPE, **options)
+
+    def communicate() -> tuple[bytes, bytes]:
+        with child:
+            return child.process.communicate(input)
+
+    ended = in_thread(communicate, "explorer child", daemon=True)
+    try:
+        wait(ended, timeout)
+    finally:
+        child.kill()
+        output, errors = ended.result()
+    diagnostics = errors.decode(errors="replace")
+    if child.process.returncode:
+        raise ChildFailed(diagnostics, child.process.returncode)
+    return output, diagnostics
+
+
+def _disown_all() -> None:
+    """A forked process must neither keep its parent's children alive, nor kill them, nor send them
+    what was waiting in a buffer."""
+    for process in list(_ours):
+        process.stdin.raw.close()
+    _ours.clear()
+
+
+forks.in_child(_disown_all)
