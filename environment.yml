@@ -7,6 +7,7 @@ dependencies:
   - pytorch-cpu=2.13
   - numpy
   - safetensors
+  - webencodings
   # Upstream MLIR, for the pass playground and the mlir-jit device. PyPI's package of
   # this name is an empty placeholder.
   - mlir-python-bindings=19

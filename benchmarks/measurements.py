@@ -82,12 +82,13 @@ def first_use(model: Any, inputs: Inputs) -> Seconds:
 
 def cold_start(model: Any, inputs: Inputs) -> Seconds:
     """A first use, and at once the bare compiler on the same MLIR."""
-    from explorer.compiler.binaries import command
+    from explorer.compiler.iree.driver import command
 
     ours = first_use(model, inputs)
-    binary = explorer.trace(model, inputs()).compile("cpu")._plan.compiled[0].binary
+    binary = explorer.trace(model, inputs()).compile("cpu").plan.compiled[0].binary
+    job = binary.compilation.job
     options = {"input": binary.mlir.encode(), "capture_output": True, "check": True}
-    return ours | {"peer": timed(lambda: subprocess.run(command(binary.flags), **options))[0]}
+    return ours | {"peer": timed(lambda: subprocess.run(command(job), **options))[0]}
 
 
 def torch_compile(model: Any, inputs: Inputs) -> Seconds:
@@ -111,9 +112,9 @@ def against_bare_runtime(model: Any, inputs: Inputs, device: str = "cpu") -> Sec
     # The peer's lavapipe spins from the moment it is opened, so ours is timed before that.
     ours = warm(inputs, ours=program) if device == "vulkan" else None
     session = Session("vulkan") if device == "vulkan" else program.device.session
-    (segment,), config = program._plan.compiled, iree.Config(device=session.hal)
+    (segment,), config = program.plan.compiled, iree.Config(device=session.hal)
     module = iree.VmModule.copy_buffer(config.vm_instance, segment.binary.vmfb)
-    function, state = iree.load_vm_module(module, config).graph, program._recording.state
+    function, state = iree.load_vm_module(module, config).graph, program.recording.state
     weights = [iree.asdevicearray(config.device, state[x]) for x in segment.graph.inputs[1:]]
     place = [x.type.dtype for x in segment.graph.outputs].index(torch.float32)  # not a check's flag
 

@@ -3,30 +3,44 @@
 import importlib
 from typing import Any
 
-from explorer.errors import ExplorerError, GuardError
 from explorer.versions import warn_if_unsupported as _warn_if_unsupported
 
 _warn_if_unsupported()
 
 # Each name is imported when first used, so `import explorer` is quick and changes nothing in torch.
-_HOMES = {
-    "Computation": "api.computation",
-    "Program": "api.program",
-    "devices": "runtime.devices",
-    "diff": "api.diff",
-    "dynamic": "recording.tracing.arguments",
-    "explore": "widgets.explore",
-    "load": "api.saved",
-    "load_vmfb": "runtime.vmfb",
-    "open_mlir": "api.playground",
-    "python_op": "recording.tracing.python_op",
-    "record_calls": "runtime.call_log",
-    "register_backend": "api.backends",
-    "to_backend": "api.backends",
-    "trace": "api.computation",
+_NAMES = {
+    "analysis.ir.stage_passes": "Passes",
+    "analysis.kernels.dispatches": "Dispatch Dispatches",
+    "analysis.numerics.verify": "Verification",
+    "analysis.performance.profile": "Profile",
+    "api.backends": "BackendError LoweredModule register_backend to_backend",
+    "api.computation": "Computation trace",
+    "api.diff": "Difference diff",
+    "api.lowered": "Lowered",
+    "api.mlir_program": "MlirProgram",
+    "api.opening": "open_mlir",
+    "api.program": "Program",
+    "api.saved.reading": "load",
+    "api.stage": "Stage",
+    "api.stages": "Stages",
+    "compiler.passes": "Pass",
+    "drawing": "Figure FitWarning Overlay",
+    "errors": "Cancelled CompileError DeviceError ExplorerError FallbackWarning GuardError "
+    "InvalidValueError Mismatch MlirError OutOfMemoryError OutOfRangeError",
+    "graph": "Op Source",
+    "recording.tracing.arguments": "dynamic",
+    "recording.tracing.python_op": "python_op",
+    "runtime.call_log": "record_calls",
+    "runtime.devices": "Device devices",
+    "runtime.vmfb": "load_vmfb",
+    "target": "Target targets",
+    "widgets.explore": "explore",
+    "widgets.selection": "Selection",
+    "widgets.widget": "Explorer",
 }
+_HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
 
-__all__ = ["ExplorerError", "GuardError", "lazy"]
+__all__ = ["lazy"]
 __all__ += _HOMES
 
 

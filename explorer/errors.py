@@ -1,16 +1,45 @@
-"""Every error and warning that explorer raises on purpose."""
+"""The errors and warnings that users catch. Narrower kinds are beside the code that raises them."""
+
+from collections.abc import Iterable
+from typing import Any, Literal, NamedTuple
 
 
 class ExplorerError(Exception):
     """Base of every error that explorer raises on purpose."""
 
 
+class Mismatch(NamedTuple):
+    """One way in which a call differs from the traced one."""
+
+    kind: Literal["type", "constant", "structure", "aliasing", "size", "value", "state"]
+    path: str  # of an argument, such as "batch['ids']"; empty if it is about none
+    expected: Any
+    actual: Any
+
+
 class GuardError(ExplorerError):
-    """A call differs from the traced one in a way that the program cannot serve."""
+    """A call differs from the traced one in a way that the program cannot serve.
+
+    `mismatches` says how, and `source` is the line that the guard stands for, if there is one.
+    """
+
+    def __init__(
+        self, message: str, mismatches: Iterable[Mismatch] = (), source: Any = None
+    ) -> None:
+        super().__init__(message)
+        self.mismatches, self.source = tuple(mismatches), source
 
 
 class CompileError(ExplorerError):
     """The compiler rejected a graph, crashed or ran out of time."""
+
+
+class MlirError(CompileError):
+    """MLIR that does not parse or verify. `line` and `column` count from 1; 0 is unknown."""
+
+    def __init__(self, message: str, line: int = 0, column: int = 0) -> None:
+        super().__init__(message)
+        self.line, self.column = line, column
 
 
 class DeviceError(ExplorerError):

@@ -5,7 +5,8 @@ import torch
 from oracle import watch_inputs
 
 from explorer import lazy
-from explorer.compiler import binaries, process
+from explorer.compiler import process
+from explorer.compiler.iree import driver
 from explorer.lazy.recorder import DeviceRecorder
 
 watch_inputs()
@@ -46,7 +47,9 @@ def compiler(monkeypatch, tmp_path):
         real = process.tool("iree-compile")
         wrapper.write_text(f'#!/bin/sh\ninput=$(cat)\n{script}\nprintf %s "$input" | {real} "$@"\n')
         wrapper.chmod(0o755)
-        monkeypatch.setattr(binaries, "command", lambda flags: [str(wrapper), "-", *flags])
+        monkeypatch.setattr(
+            driver, "command", lambda job: [str(wrapper), "-", *driver.flags_of(job)]
+        )
         monkeypatch.setenv("EXPLORER_CACHE", str(tmp_path / "cache"))
 
     return install

@@ -22,7 +22,7 @@ def watch_inputs():
     run_compiled = Run._run_compiled
 
     def watched(run, segment):
-        is_watched = run.plan.device.shares_memory
+        is_watched = run.executable.device.shares_memory
         inputs = [run.buffer(x) for x in segment.graph.inputs if is_watched]
         before = [_checksum(x) for x in inputs]
         run_compiled(run, segment)

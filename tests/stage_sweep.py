@@ -28,7 +28,7 @@ def counted_by_pytorch(model, x):
 
 def check_links(program, model, x):
     """Asserts what must hold of any model, and returns the figures."""
-    graph, dispatches = program._graph, program.dispatches
+    graph, dispatches = program.graph, program.dispatches
     compute = [op for op in program.stages["linalg"].ops if op.name.startswith("linalg.")]
     compute = [op for op in compute if op.name not in ("linalg.yield", "linalg.index")]
     linked_ops, linked = (sum(bool(x.sources) for x in some) for some in (compute, dispatches))

@@ -67,8 +67,8 @@ def test_an_interrupted_compile_leaves_no_child_and_loses_no_tensor(compiler, tm
 def test_an_interrupt_ends_the_wait_for_a_run_which_finishes_in_the_background(device):
     x = torch.randn(4)
     program = explorer.trace(torch.neg, x).compile(device)
-    context = program._plan.compiled[0].module.context
-    program._plan.compiled[0].module.calls._quick = None
+    context = program.executable.modules[program.plan.compiled[0]].context
+    program.executable.modules[program.plan.compiled[0]].calls._quick = None
 
     def runs():
         return [thread for thread in threading.enumerate() if thread.name == "explorer run"]
@@ -86,7 +86,7 @@ def test_an_interrupt_inside_a_walk_of_the_ir_stays_an_interrupt():
         if event == "call" and frame.f_code.co_qualname == "children.<locals>.visit":
             raise KeyboardInterrupt
 
-    module = listing.parse("func.func @f() { return }").operation
+    module = listing.IREE.parse("func.func @f() { return }").operation
     sys.setprofile(interrupt_a_visit)
     try:
         with pytest.raises(KeyboardInterrupt):
@@ -108,11 +108,11 @@ def test_a_hung_compiler_runs_out_of_time(compiler, tmp_path, monkeypatch):
 
 KILLED_WHILE_BUSY = """
 import os, sys, threading, time, torch, explorer
-from explorer.compiler import binaries
+from explorer.compiler.iree import driver
 from explorer.drawing.layout.graphviz import Graphviz
 from explorer.processes import Worker
 
-binaries.command = lambda flags: sys.argv[1:]
+driver.command = lambda job: sys.argv[1:]
 threading.Thread(target=Worker(os.__file__).call, args=["system", "sleep 600"]).start()
 threading.Thread(target=explorer.trace(torch.neg, torch.ones(41)).compile).start()
 with Graphviz():
@@ -167,7 +167,7 @@ def test_python_goes_on_during_a_run(device):
     """The thread that runs is seen at the very call into IREE, which a held GIL would hide."""
     x = torch.ones(200, 200)
     program = explorer.trace(torch.mm, x, x).compile(device, optimize=False)
-    busy, seen = program._plan.compiled[0].module.context.busy, False
+    busy, seen = program.executable.modules[program.plan.compiled[0]].context.busy, False
     interval = sys.getswitchinterval()
     sys.setswitchinterval(100)  # so a thread gives way only where it lets go of the GIL
     try:

@@ -3,8 +3,12 @@
 import explorer
 from explorer import lazy
 
-PUBLIC = """Computation ExplorerError GuardError Program devices diff dynamic explore lazy load
-    load_vmfb open_mlir python_op record_calls register_backend to_backend trace"""
+PUBLIC = """BackendError Cancelled CompileError Computation Device DeviceError Difference Dispatch
+    Dispatches Explorer ExplorerError FallbackWarning Figure FitWarning GuardError InvalidValueError
+    Lowered LoweredModule Mismatch MlirError MlirProgram Op OutOfMemoryError OutOfRangeError Overlay
+    Pass Passes Profile Program Selection Source Stage Stages Target Verification devices diff
+    dynamic explore lazy load load_vmfb open_mlir python_op record_calls register_backend targets
+    to_backend trace"""
 LAZY = "get_latest_computation history initialize mark_step metrics set_parameter_name shutdown"
 
 

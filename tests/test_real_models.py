@@ -14,7 +14,7 @@ WITHIN = {"atol": 1e-4, "rtol": 0}
 
 def one_graph(model, device, **kwargs):
     program = explorer.trace(model, **kwargs).compile(device, strict=True)
-    assert len(program._plan.compiled) == 1 and not program.fallbacks
+    assert len(program.plan.compiled) == 1 and not program.fallbacks
     return program
 
 

@@ -35,8 +35,9 @@ class Table:
             f"{'>' if x[:1] == '>' else '<'}{n}" for x, n in zip(self.columns, widths, strict=False)
         ]
         lines = ["  ".join(map(format, row, formats)).rstrip() for row in cells]
-        more = [f"... and {len(self.rows) - _ROWS_IN_TEXT} more"] * (len(self.rows) > _ROWS_IN_TEXT)
-        return "\n".join([self.title, *lines, *more, *self.notes])
+        if len(self.rows) > _ROWS_IN_TEXT:
+            lines.append(f"... and {len(self.rows) - _ROWS_IN_TEXT} more")
+        return "\n".join([self.title, *lines, *self.notes])
 
     def html(self) -> str:
         def row(tag: str, cells: Iterable[object]) -> str:
@@ -55,7 +56,8 @@ class Table:
             f'table-layout:auto"><thead>{head}</thead><tbody>{body}</tbody></table></div>'
         )
         notes = "".join(
-            f'<div style="{CODE_STYLE * x.startswith(" ")}">{escaped(x)}</div>' for x in self.notes
+            f'<div style="{CODE_STYLE if x[:1] == " " else ""}">{escaped(x)}</div>'
+            for x in self.notes
         )
         return f"<div><b>{escaped(self.title)}</b>{table if self.rows else ''}{notes}</div>"
 
@@ -66,14 +68,14 @@ def escaped(text: object) -> str:
 
 
 class Tabular:
-    def _table(self) -> Table:
+    def table(self) -> Table:
         raise NotImplementedError
 
     def __repr__(self) -> str:
-        return self._table().text()
+        return self.table().text()
 
     def _repr_html_(self) -> str:
-        return self._table().html()
+        return self.table().html()
 
 
 class Rows(Tabular, Sequence[T], Generic[T]):

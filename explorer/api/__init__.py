@@ -1,1 +1,1 @@
-"""The objects that users hold: Computation and Program."""
+"""What users hold: a Computation is lowered for a target, and a Lowered is loaded as a Program."""

@@ -39,7 +39,7 @@ class Difference(Tabular):
     def seconds(self) -> tuple[float | None, ...]:
         return tuple(None if x is None else x.warm for x in self.profiles)
 
-    def _table(self) -> Table:
+    def table(self) -> Table:
         rows = [
             *(("added", op.name, op.source, "") for op in self.added),
             *(("removed", op.name, op.source, "") for op in self.removed),
@@ -56,7 +56,7 @@ class Difference(Tabular):
         if not (isinstance(a, Program) and isinstance(b, Program)):
             return []
         notes = [f"Device: {a.device.name} → {b.device.name}"]
-        flags = [{flag for x in side._plan.compiled for flag in x.binary.flags} for side in (a, b)]
+        flags = [{flag for x in side.plan.compiled for flag in x.binary.flags} for side in (a, b)]
         if a.device is b.device and flags[0] != flags[1]:
             notes += [f"Flag dropped: {flag}" for flag in sorted(flags[0] - flags[1])]
             notes += [f"Flag added: {flag}" for flag in sorted(flags[1] - flags[0])]
@@ -89,12 +89,12 @@ def diff(
                 "Only programs can be timed. Compile both, or leave out the inputs."
             )
     profiles = tuple(
-        (x.profile(*args, **kwargs) if args or kwargs else x._profile)
+        (x.profile(*args, **kwargs) if args or kwargs else x.latest_profile)
         if isinstance(x, Program)
         else None
         for x in (a, b)
     )
-    ops = diff_graphs(a._graph, b._graph)
+    ops = diff_graphs(a.graph, b.graph)
     return Difference(a, b, ops.added, ops.removed, ops.changed, profiles)
 
 

@@ -6,15 +6,13 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from explorer.analysis.ir.segment_ir import Build
+from explorer.analysis.ir.program_ir import ProgramIr
+from explorer.analysis.ir.stage_ir import StageIr
 from explorer.analysis.kernels.dispatches import Dispatches
 from explorer.analysis.tables import Table, Tabular
-from explorer.api.stage import Compile, Stage
+from explorer.api.stage import Stage, commands
+from explorer.compiler.toolchain import ATEN, StageSpec
 from explorer.errors import ExplorerError
-from explorer.runtime.devices import Device
-
-_IREE = ("linalg", "flow", "stream", "hal", "vm")
-_AFTER_TORCH = {"iree": _IREE, "upstream": ("linalg", "bufferized", "loops", "llvm")}
 
 
 class NoSuchStage(ExplorerError, KeyError):
@@ -22,23 +20,24 @@ class NoSuchStage(ExplorerError, KeyError):
         return str(self.args[0])
 
 
-def stage_names(device: Device) -> tuple[str, ...]:
-    return ("aten", "torch", *_AFTER_TORCH[device.target.toolchain], *device.target.code_stages)
-
-
 class Stages(Tabular, Mapping[str, Stage]):
     """Nothing is compiled or read until a stage's contents are asked for."""
 
     def __init__(
         self,
-        build: Build,
-        names: Sequence[str],
-        compile: Compile,
+        program: ProgramIr,
+        specs: Sequence[StageSpec],
+        compile: Callable[..., Any],
         draw: Callable[..., Any] | None = None,
     ) -> None:
-        """`draw` draws the recorded graph."""
-        self._build, self._draw = build, draw
-        self._stages = {name: Stage(name, build, compile, self) for name in names}
+        """`compile` makes a program from a stage, and `draw` draws the recorded graph."""
+        self._program = program
+        self._stages: dict[str, Stage] = {}
+        for spec in specs:
+            # Opened MLIR takes the place of the torch stage.
+            parent = self._stages.get(spec.parent) or next(iter(self._stages.values()), None)
+            own_draw = draw if spec is ATEN else None
+            self._stages[spec.name] = Stage(StageIr(spec, program), compile, parent, own_draw)
 
     def __getitem__(self, name: str) -> Stage:
         if name not in self._stages:
@@ -54,16 +53,15 @@ class Stages(Tabular, Mapping[str, Stage]):
     @property
     def command(self) -> str:
         """The commands that compile the program, one for each compiled segment."""
-        return list(self.values())[-1]._commands(None)
+        return commands(self._program, None)
 
     def lines(self, **query: Any) -> dict[str, list[int]]:
         """`Stage.lines` at every stage."""
         return {name: stage.lines(**query) for name, stage in self.items()}
 
     @functools.cached_property
-    def _dispatches(self) -> Dispatches:
-        stage = self["flow" if "flow" in self else "bufferized"]
-        return Dispatches(self._build, lambda: (stage.graph, stage._page, stage._listings))
+    def dispatches(self) -> Dispatches:
+        return Dispatches(self._program)
 
-    def _table(self) -> Table:
+    def table(self) -> Table:
         return Table("Stages", ("stage", "purpose"), [(x.name, x.purpose) for x in self.values()])

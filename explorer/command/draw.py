@@ -7,7 +7,7 @@ import re
 import sys
 from typing import Any
 
-from explorer.command.targets import Target, add_target, load
+from explorer.command.subjects import Loaded, add_subject, load
 
 _OVERLAYS = ("fusion", "time", "flops", "memory", "error", "tier", "phase")
 _PASSED_ON = ("fit", "min_font", "direction", "depth", "expand", "collapse", "focus", "highlight")
@@ -15,7 +15,7 @@ _PASSED_ON = ("fit", "min_font", "direction", "depth", "expand", "collapse", "fo
 
 def add_to(subparsers: Any) -> None:
     parser = subparsers.add_parser("draw", help="save a picture of a model's graph")
-    add_target(parser)
+    add_subject(parser)
     add = parser.add_argument
     several: dict[str, Any] = {"action": "append", "default": []}
     add("-o", "--output", **several, help=".svg, .pdf, .png or .dot (default: SVG, printed)")
@@ -54,14 +54,14 @@ def run(options: argparse.Namespace) -> int:
     DrawOptions.of(settings)  # a slip should not cost a trace and a compile
     for path in options.output:
         Figure.format_of(path)
-    target = load(options)
+    loaded = load(options)
     if options.stage:
-        subject = target.stage(options.stage)
+        subject = loaded.stage(options.stage)
     elif options.overlay in ("fusion", "time", "error", "tier"):
-        subject = target.program
+        subject = loaded.program
     else:
-        subject = target.subject
-    figure = subject.draw(overlay=_overlay(options.overlay, target), **settings)
+        subject = loaded.subject
+    figure = subject.draw(overlay=_overlay(options.overlay, loaded), **settings)
     for path in options.output:
         figure.save(path, dpi=options.dpi)
     if not options.output:
@@ -69,8 +69,8 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _overlay(name: str | None, target: Target) -> Any:
+def _overlay(name: str | None, loaded: Loaded) -> Any:
     if name not in ("time", "error"):
         return name
-    measure = target.program.profile if name == "time" else target.program.verify
-    return measure(*target.inputs, **target.kwargs)
+    measure = loaded.program.profile if name == "time" else loaded.program.verify
+    return measure(*loaded.inputs, **loaded.kwargs)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-from explorer.command.targets import add_target, load
+from explorer.command.subjects import add_subject, load
 
 _MATCHES, _DIFFERS = 0, 1
 
@@ -17,7 +17,7 @@ def add_to(subparsers: Any) -> None:
         description="The exit status is 0 if the results match, 1 if they differ, and 2 if the "
         "model cannot be run.",
     )
-    add_target(parser)
+    add_subject(parser)
     parser.add_argument("--profile", action="store_true", help="also time each kernel")
     parser.add_argument("--no-verify", action="store_true", help="only run it")
     parser.set_defaults(run=run)
@@ -27,8 +27,8 @@ def run(options: argparse.Namespace) -> int:
     from explorer.graph import TensorType
     from explorer.recording.structure import named_tensors
 
-    target = load(options)
-    program, args, kwargs = target.program, target.inputs, target.kwargs
+    loaded = load(options)
+    program, args, kwargs = loaded.program, loaded.inputs, loaded.kwargs
     print(program)
     # The call comes last, since it may change its arguments, or be the only one that is served.
     verification = None if options.no_verify else program.verify(*args, **kwargs)

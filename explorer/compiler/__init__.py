@@ -1,1 +1,1 @@
-"""MLIR to binaries: the compiler process and the cache."""
+"""MLIR to stages and binaries: one folder for each toolchain, and the cache that they share."""

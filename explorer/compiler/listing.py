@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 from explorer import forks
-from explorer.compiler.upstream.client import ask
+from explorer.compiler.mlir_tools import IREE, MlirModule, bindings
 from explorer.lowering.printer import HANDLE_FILE
 
 ELIDED = "dense_resource<__elided__>"
@@ -101,14 +101,13 @@ def _line_of(printed: Any) -> int:
 
 
 class Listing:
-    """A module as MLIR prints it without locations. `upstream` text is read by upstream MLIR."""
+    """A module as MLIR prints it without locations."""
 
-    def __init__(self, located_text: str, upstream: bool = False) -> None:
-        self.located_text, self.upstream = located_text, upstream
-        module = parse(located_text, upstream).operation
-        text = plain_text(located_text, upstream) if upstream else module.get_asm()
+    def __init__(self, module: MlirModule) -> None:
+        self.module, located = module, module.parse().operation
+        text = located.get_asm() if module.tools is IREE else module.printed()
         self.lines: list[str] = text.rstrip("\n").split("\n")
-        self.root = Entry(module, parse(text, upstream).operation, self.lines, None)
+        self.root = Entry(located, module.tools.parse(text).operation, self.lines, None)
 
     @functools.cached_property
     def entries(self) -> list[Entry]:
@@ -152,36 +151,6 @@ def elided(line: str) -> str:
     return BIG_CONSTANT.sub(ELIDED, line) if len(line) > 160 else line
 
 
-def bindings() -> Any:
-    from iree.compiler import ir
-
-    return ir
-
-
-def parse(text: str, upstream: bool = False) -> Any:
-    """In a context of its own, so that any thread can use the module.
-
-    Upstream's ops differ from IREE's of the same name, so they are read with no dialect loaded.
-    """
-    ir = bindings()
-    context = ir.Context.__base__() if upstream else ir.Context(load_on_create_dialects=[])
-    context.allow_unregistered_dialects = upstream
-    context.enable_multithreading(False)
-    return ir.Module.parse(generic_text(text, upstream) if upstream else text, context)
-
-
-def plain_text(text: str, upstream: bool) -> str:
-    """Without locations."""
-    return ask("printed", text, False) if upstream else parse(text).operation.get_asm()
-
-
-def generic_text(text: str, upstream: bool) -> str:
-    """With locations, in the syntax that changes least from one release of MLIR to the next."""
-    if upstream:
-        return ask("printed", text, True)
-    return parse(text).operation.get_asm(print_generic_op_form=True, enable_debug_info=True)
-
-
 def children(operation: Any) -> list[Any]:
     """By a walk, since listing a block imports each dialect's Python classes, which is slow."""
     ir = bindings()
@@ -193,8 +162,8 @@ def children(operation: Any) -> list[Any]:
 
     try:
         operation.walk(visit, ir.WalkOrder.PRE_ORDER)
-    except RuntimeError as error:  # the bindings wrap whatever is raised in `visit`
-        if "KeyboardInterrupt" in str(error):
+    except RuntimeError as error:  # the bindings wrap whatever is raised in `visit`, with its type
+        if KeyboardInterrupt.__name__ in str(error):
             raise KeyboardInterrupt from None
         raise
     return found[1:]

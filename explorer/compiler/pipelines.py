@@ -2,64 +2,44 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from explorer.compiler import listing, process
-from explorer.compiler.upstream import pipeline as upstream
-from explorer.compiler.upstream.client import ask
-from explorer.errors import CompileError, ExplorerError
+from explorer.compiler.mlir_tools import IREE, MlirModule, MlirTools
+from explorer.compiler.upstream import client
+from explorer.errors import CompileError, ExplorerError, MlirError
 from explorer.graph.text import printable
 
-_UNKNOWN_PASS = "does not refer to a registered pass"
-_WRONG_ANCHOR = re.compile(r"restricted to '([\w.]+)'|unable to schedule pass")
+# What a pass is tried on, to learn which ops it runs on.
+_TRIVIAL = "func.func @f() { return }"
 
 
-class MlirError(CompileError):
-    """MLIR that does not parse or verify. `line` and `column` count from 1; 0 is unknown."""
-
-    def __init__(self, label: str, text: str, failure: process.Failed) -> None:
-        found = re.search(r'(?:<stdin>|"-"):(\d+):(\d+)\)?: (?:error: )?(.*)', str(failure))
-        self.line, self.column = (int(found[1]), int(found[2])) if found else (0, 0)
-        if not found:
-            super().__init__(f"{label} is not valid MLIR: {_complaint(failure)}")
-            return
-        shown = "".join(text.split("\n")[self.line - 1 : self.line]).encode()
-        # Columns count bytes, and a long line is shown only near the place.
-        left, right = (
-            x.decode(errors="ignore") for x in (shown[: self.column - 1], shown[self.column - 1 :])
-        )
-        left, right = (printable(x.replace("\t", " ")) for x in (left[-60:], right[:60]))
-        super().__init__(
-            f"{label}, line {self.line}: {found[3]}\n    {left}{right}\n    {' ' * len(left)}^"
-        )
-
-
-class Module(NamedTuple):
-    text: str  # valid, and with locations
-    upstream: bool  # in the syntax of upstream's MLIR, which is older than IREE's
-
-
-def checked(text: str, label: str, prefer_upstream: bool = False) -> Module:
+def checked(text: str, label: str, preferred: MlirTools = IREE) -> MlirModule:
     """The text as the first MLIR that can read it prints it."""
     errors = []
-    for use_upstream in _tools(prefer_upstream):
+    for tools in _installed(preferred):
         try:
-            return Module(_run(text, "", use_upstream), use_upstream)
+            return MlirModule(tools.run(text), tools)
         except process.Failed as failure:
-            errors.append(MlirError(label, text, failure))
+            errors.append(_located(label, text, failure))
     raise max(errors, key=lambda error: error.line)  # whichever understood more
 
 
-def restated(module: Module, for_upstream: bool) -> Module:
-    """The module in the syntax of one MLIR, or as it is if that one cannot take it."""
-    if module.upstream != for_upstream:
-        for text in (module.text, listing.generic_text(*module)):
-            with contextlib.suppress(process.Failed):
-                return Module(_run(text, "", for_upstream), for_upstream)
-    return module
+def restated(module: MlirModule, tools: MlirTools) -> MlirModule:
+    """In another MLIR's syntax. Some ops have kept their own form since, and some the generic."""
+    if module.tools is tools:
+        return module
+    complaints = []
+    for text in (module.text, module.printed(generic=True)):
+        try:
+            return MlirModule(tools.run(text), tools)
+        except process.Failed as failure:
+            complaints.append(_complaint(failure))
+    raise CompileError(
+        f"This IR is in the syntax of {module.tools.owner}'s MLIR, and {tools.owner}'s cannot read "
+        f"it: {'; nor in its generic form: '.join(dict.fromkeys(complaints))}."
+    )
 
 
 def split(pipeline: str | Sequence[str]) -> list[str]:
@@ -93,53 +73,63 @@ def split(pipeline: str | Sequence[str]) -> list[str]:
     return found
 
 
-def apply(module: Module, step: str) -> Module:
+def apply(module: MlirModule, step: str) -> MlirModule:
     """Runs one step, by the module's own MLIR if that has the pass and by the other if not."""
     if "util.func" in module.text and "func.func" not in module.text:
         step = step.replace("func.func(", "util.func(")  # or it would match nothing, in silence
-    for use_upstream in _tools(module.upstream):
-        try:
-            text = restated(module, use_upstream).text
-            return Module(_run_anchored(text, step, use_upstream), use_upstream)
-        except process.Failed as failure:
-            if _UNKNOWN_PASS in str(failure):
-                continue
-            if failure.crash:
-                raise CompileError(
-                    f"{step} crashed ({failure.crash}) in a child process. Nothing was changed."
-                ) from None
-            other = "upstream's" if use_upstream else "IREE's"
-            note = f" Only {other} MLIR has it." if use_upstream != module.upstream else ""
-            raise CompileError(f"{step} failed: {_complaint(failure)}.{note}") from None
-    remedy = "`iree-opt --help` and `mlir-opt --help` list them."
-    raise ExplorerError(
-        f"There is no pass {step!r}. {remedy if upstream.version() else upstream.REMEDY}"
-    )
-
-
-def _run_anchored(text: str, step: str, use_upstream: bool) -> str:
-    """A pass for functions is nested under them, as `mlir-opt` does it for a flag."""
+    bare = re.sub(r"\{.*?\}", "", step)
+    names = re.findall(r"[\w-]+(?![\w.(-])", bare)
+    having = (x for x in _installed(module.tools) if all(x.accepts("", f"any({n})") for n in names))
+    if (tools := next(having, None)) is None:
+        remedy = "`iree-opt --help` and `mlir-opt --help` list them."
+        raise ExplorerError(
+            f"There is no pass {step!r}. {remedy if client.version() else client.REMEDY}"
+        )
+    note = "" if tools is module.tools else f" Only {tools.owner}'s MLIR has it."
     try:
-        return _run(text, step, use_upstream)
+        module = restated(module, tools)
+        return MlirModule(tools.run(module.text, _anchored(step, bare, module)), tools)
     except process.Failed as failure:
-        if "(" in step.partition("{")[0] or not (wanted := _WRONG_ANCHOR.search(str(failure))):
-            raise
-        if wanted[1] and wanted[1] not in text:
+        if failure.crash:
             raise CompileError(
-                f"{step} runs on {wanted[1]} ops, and this IR has none. The stages of the "
-                "mlir-jit device use only upstream's dialects."
+                f"{step} crashed ({failure.crash}) in a child process. Nothing was changed."
             ) from None
-        return _run(text, f"{wanted[1] or 'any'}({step})", use_upstream)
+        raise CompileError(f"{step} failed: {_complaint(failure)}.{note}") from None
+    except CompileError as error:
+        raise CompileError(f"{step} failed. {error}{note}") from None
 
 
-def _run(text: str, pipeline: str, use_upstream: bool) -> str:
-    if use_upstream:
-        return ask("run_passes", text, [pipeline])[0]
-    return upstream.iree_opt(text, pipeline)
+def _anchored(step: str, name: str, module: MlirModule) -> str:
+    """A pass for functions is nested under them, as `mlir-opt` does it for a flag."""
+    tools = module.tools
+    if "(" in name or tools.accepts(_TRIVIAL, name):
+        return step
+    kinds = {op.name for op in listing.children(module.parse().operation) if op.regions}
+    if any(tools.accepts(_TRIVIAL, f"{kind}({name})") for kind in kinds):
+        return f"any({step})"
+    if tools.accepts(_TRIVIAL, f"func.func({name})"):
+        raise CompileError(
+            "It runs on func.func ops, and this IR has none. The stages of the mlir-jit device "
+            "use only upstream's dialects."
+        )
+    return step
 
 
-def _tools(prefer_upstream: bool) -> list[bool]:
-    return [prefer_upstream, not prefer_upstream] if upstream.version() else [False]
+def _installed(preferred: MlirTools) -> list[MlirTools]:
+    return list(dict.fromkeys([preferred, IREE, client.UPSTREAM])) if client.version() else [IREE]
+
+
+def _located(label: str, text: str, failure: process.Failed) -> MlirError:
+    found = re.search(r'(?:<stdin>|"-"):(\d+):(\d+)\)?: (?:error: )?(.*)', str(failure))
+    if not found:
+        return MlirError(f"{label} is not valid MLIR: {_complaint(failure)}")
+    line, column = int(found[1]), int(found[2])
+    shown = "".join(text.split("\n")[line - 1 : line]).encode()
+    # Columns count bytes, and a long line is shown only near the place.
+    left, right = (x.decode(errors="ignore") for x in (shown[: column - 1], shown[column - 1 :]))
+    left, right = (printable(x.replace("\t", " ")) for x in (left[-60:], right[:60]))
+    message = f"{label}, line {line}: {found[3]}\n    {left}{right}\n    {' ' * len(left)}^"
+    return MlirError(message, line, column)
 
 
 def _complaint(failure: process.Failed) -> str:

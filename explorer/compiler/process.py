@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib.metadata
 import os
 from collections.abc import Iterator, Sequence
 
@@ -22,6 +23,11 @@ def tool(name: str) -> str:
     from iree.compiler.tools import binaries
 
     return binaries.find_tool(name)
+
+
+@functools.cache
+def iree_version() -> str:
+    return importlib.metadata.version("iree-base-compiler")
 
 
 def run(command: Sequence[str], text: str = "") -> tuple[bytes, str]:

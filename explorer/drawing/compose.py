@@ -18,7 +18,7 @@ from explorer.drawing.layout.graphviz import Graphviz
 from explorer.drawing.options import DrawOptions, NoSuchModule
 from explorer.drawing.overlay.fusion import Fusion
 from explorer.drawing.overlay.measurements import as_overlay
-from explorer.drawing.overlay.painting import Painter, handles_of
+from explorer.drawing.overlay.painting import Painter
 from explorer.drawing.structure.detail import Chooser
 from explorer.drawing.structure.diagram import Diagram, Node
 from explorer.drawing.structure.folding import RepeatFolder
@@ -152,5 +152,5 @@ def _marked(graph: Graph, vertices: list[Vertex], highlight: tuple[int | str, ..
         vertex
         for vertex in vertices
         if any(scope.path in wanted for scope in vertex.origin.scopes)
-        or any(not wanted.isdisjoint(handles_of(graph.ops[position])) for position in vertex.ops)
+        or any(not wanted.isdisjoint(graph.ops[position].handles) for position in vertex.ops)
     }

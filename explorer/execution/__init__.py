@@ -1,1 +1,1 @@
-"""A graph to segments, and segments to results: tiers, guards and host ops."""
+"""A graph to a plan of segments, a plan to an executable on a device, and that to results."""

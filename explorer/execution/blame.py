@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 
-from explorer.compiler.binaries import Rejected, compile_mlir
+from explorer.compiler.compilation import Rejected, compile_mlir
 from explorer.execution.partition import symbols_of
 from explorer.graph import Graph, Op, TensorType, Value, signature
 from explorer.lowering import printer
@@ -37,7 +36,7 @@ def _bisect(ops: Sequence[Op], target: Target) -> dict[Any, str]:
         return {}
     apart = _apart(ops)
     try:
-        compile_mlir(printer.for_compiler(apart).text, target, optimize=False)
+        compile_mlir(printer.for_compiler(apart), target, optimize=False)
     except Rejected as rejection:
         if len(ops) == 1:
             return {signature(ops[0]): rejection.summary}
@@ -49,7 +48,7 @@ def _bisect(ops: Sequence[Op], target: Target) -> dict[Any, str]:
 
 def _apart(ops: Sequence[Op]) -> Graph:
     """The ops side by side, each with inputs of its own, so that none is fused with another."""
-    alone = [replace(op.with_operands(lambda value: Value(value.type)), handle=0) for op in ops]
+    alone = [op.with_operands(lambda value: Value(value.type), handles=(0,)) for op in ops]
     symbols = dict.fromkeys(symbol for op in ops for symbol in symbols_of(op))
     sizes = [Value(TensorType((symbol,), torch.float32)) for symbol in symbols]
     inputs = (*sizes, *(operand for op in alone for operand in op.operands))

@@ -9,6 +9,13 @@ from explorer.execution.plan import HostSegment
 from explorer.graph import Graph, Kind, Op, Tier, Value, is_symbolic, leaves
 
 
+def split_off_load(ops: Sequence[Op], wanted: Collection[Value]) -> tuple[list[Op], list[Op]]:
+    """The ops that compute the `wanted` values, and the others."""
+    early = Graph((), tuple(ops), ()).ancestors(wanted)
+    chosen = set(early)
+    return early, [op for op in ops if op not in chosen]
+
+
 def partition(
     inputs: Sequence[Value], ops: Sequence[Op], kept: Collection[Value]
 ) -> Iterator[Graph | HostSegment]:
@@ -37,21 +44,21 @@ def partition(
 def _rounds(inputs: Sequence[Value], ops: Sequence[Op]) -> list[list[Op]]:
     """Each op runs as early as it can: the host's in even rounds, the device's in odd ones.
 
-    Draws keep their order, so a seed means what it does in eager. Checks and guards keep theirs,
-    and come before any later Python op, which must not see what they would refuse.
+    Random ops keep their order, so a seed means what it does in eager. Checks and guards keep
+    theirs, and come before any later Python op, which must not see what they would refuse.
     """
     ready: dict[object, int] = defaultdict(int)
     rounds: dict[int, list[Op]] = defaultdict(list)
-    last_draw = last_assertion = 0
+    last_random = last_assertion = 0
     for op in ops:
         earliest = max((ready[x] for x in (*op.operands, *symbols_of(op)) if x in ready), default=0)
         if op.kind in (Kind.RANDOM, Kind.PYTHON):
-            earliest = max(earliest, last_draw)
+            earliest = max(earliest, last_random)
         if op.kind in (Kind.ASSERTION, Kind.PYTHON):
             earliest = max(earliest, last_assertion)
         number = earliest + (earliest % 2 == (op.tier is Tier.HOST))
         if op.kind in (Kind.RANDOM, Kind.PYTHON):
-            last_draw = number
+            last_random = number
         if op.kind is Kind.ASSERTION:
             last_assertion = number
         rounds[number].append(op)

@@ -1,16 +1,19 @@
-"""A graph made ready for one device: an ordered list of segments."""
+"""A graph compiled for one target: an ordered list of segments. No device is involved."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
-from explorer.compiler.binaries import Binary
-from explorer.graph import Condition, Dim, Graph, Op, Tier, Value, is_symbolic
+from explorer.compiler.compilation import Binary
+from explorer.errors import ExplorerError
+from explorer.graph import Condition, Dim, Graph, Kind, Op, Tier, Value, is_symbolic
 from explorer.lowering.kernels import Kernels
-from explorer.runtime.devices import Device
-from explorer.runtime.loading import Runnable
+from explorer.lowering.lifting import LiftedNumbers
+from explorer.lowering.passes.pipeline import Rewrite
+from explorer.target import Target
 
 
 @dataclass(frozen=True)
@@ -19,24 +22,38 @@ class Options:
     strict: bool = False
     kernels: Kernels = field(default_factory=Kernels)
 
+    @classmethod
+    def checked(
+        cls, target: Target, optimize: object = True, strict: bool = False, kernels: Any = None
+    ) -> Options:
+        if optimize not in (True, False):
+            raise ExplorerError(
+                "optimize= is True (fast code) or False (IR that is easy to read), not "
+                f"{optimize!r}."
+            )
+        return cls(bool(optimize), bool(strict), Kernels(kernels, target.name))
+
 
 @dataclass(frozen=True, eq=False)
 class CompiledSegment:
-    graph: Graph  # of lowered ops, each with the handle and sources of its recorded op
+    graph: Graph  # of lowered ops
     binary: Binary
-    module: Runnable
+    at_load: bool = False  # it runs once, on constants alone
+    rewrites: tuple[Rewrite, ...] = ()  # that led to the graph
 
     @functools.cached_property
     def dynamic_dims(self) -> set[Dim]:
-        values = (*self.graph.inputs, *(result for op in self.graph.ops for result in op.results))
-        return {dim for value in values for dim in value.type.shape if is_symbolic(dim)}
+        return {
+            dim for value in self.graph.values() for dim in value.type.shape if is_symbolic(dim)
+        }
 
 
 @dataclass(frozen=True, eq=False)
 class HostSegment:
-    """Draws, guards and checks, Python ops, and ops that eager PyTorch runs."""
+    """Random ops, guards and checks, Python ops, and ops that eager PyTorch runs."""
 
     ops: tuple[Op, ...]
+    at_load: bool = False
 
 
 Segment = CompiledSegment | HostSegment
@@ -44,19 +61,39 @@ Segment = CompiledSegment | HostSegment
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    device: Device
+    target: Target
     options: Options
     graph: Graph  # as recorded
-    inputs: tuple[Value, ...]  # the graph's, then a vector for each dtype of lifted numbers
     segments: tuple[Segment, ...]
-    values: Mapping[Value, Value]  # what each recorded value became
-    tiers: Mapping[int, Tier]  # by handle
-    fallbacks: Mapping[int, str]  # the ops whose arithmetic the host does, by handle, and why
-    conditions: tuple[Condition, ...]
+    values: Mapping[Value, Value] = field(default_factory=dict)  # what recorded ones became
+    tiers: Mapping[int, Tier] = field(default_factory=dict)  # by handle
+    fallbacks: Mapping[int, str] = field(default_factory=dict)  # why the host does an op's work
+    conditions: tuple[Condition, ...] = ()
+    lifted: LiftedNumbers = field(default_factory=LiftedNumbers)
+    rewrites: tuple[Rewrite, ...] = ()  # of the recorded graph, before it was lowered
+    unfit_kernels: Mapping[int, str] = field(default_factory=dict)  # why none took an op
+
+    @functools.cached_property
+    def inputs(self) -> tuple[Value, ...]:
+        return (*self.graph.inputs, *self.lifted.vectors.values())
 
     @property
     def compiled(self) -> list[CompiledSegment]:
         return [segment for segment in self.segments if isinstance(segment, CompiledSegment)]
+
+    @property
+    def host_ops(self) -> list[Op]:
+        return [op for x in self.segments if isinstance(x, HostSegment) for op in x.ops]
+
+    @functools.cached_property
+    def dead_after(self) -> dict[Op, list[Value]]:
+        """The results of the host's pure ops that nothing needs after each of its ops."""
+        kept = {x for segment in self.compiled for x in segment.graph.inputs}
+        kept.update(self.values[output] for output in self.graph.outputs)
+        ops = self.host_ops
+        made = {x for op in ops if op.kind is Kind.PURE for x in op.results} - kept
+        last_uses = Graph((), tuple(ops), ()).last_uses()
+        return {op: [x for x in dying if x in made] for op, dying in last_uses.items()}
 
     def with_tiers(self, graph: Graph) -> Graph:
         """The recorded graph, or one like it, with each op's tier filled in."""

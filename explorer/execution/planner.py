@@ -1,33 +1,28 @@
-"""Plans a graph for a device, moving whatever the compiler rejects down a tier."""
+"""Plans a graph for a target, moving whatever the compiler rejects down a tier."""
 
 from __future__ import annotations
 
-import collections
 import warnings
-from collections.abc import Mapping, Set
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from explorer.compiler.binaries import Binary, Rejected, compile_mlir
-from explorer.compiler.iree.bindings import fits_bindings
+from explorer.compiler.compilation import CompilerOutOfMemory, Rejected, compile_mlir
 from explorer.errors import CompileError, FallbackWarning
 from explorer.execution import blame, tiers
-from explorer.execution.partition import partition
-from explorer.execution.plan import CompiledSegment, HostSegment, Options, Plan
-from explorer.execution.tiers import Assignment, LiftedNumbers
-from explorer.graph import Graph, Kind, Op, Sizes, Tier, signature
+from explorer.execution.partition import partition, split_off_load
+from explorer.execution.plan import CompiledSegment, HostSegment, Options, Plan, Segment
+from explorer.graph import Graph, Kind, Op, Sizes, Tier, Value, signature
 from explorer.lowering import printer
-from explorer.lowering.fan_in import with_fan_in_of
+from explorer.lowering.lifting import LiftedNumbers
 from explorer.lowering.lower import Lowering
-from explorer.lowering.workarounds import with_workarounds
+from explorer.lowering.passes import pipeline
+from explorer.lowering.passes.fusion_limits import limit_fan_in, unfuse
+from explorer.lowering.passes.pipeline import GraphPass
 from explorer.recording import memory, torch_private
 from explorer.recording.shapes.symbols import Symbols
-from explorer.runtime import loading
-from explorer.runtime.devices import Device
 from explorer.target import Target
 
-# The compiler's complaint about each op signature that it has refused, for each target.
-_rejected: dict[Target, dict[Any, str]] = collections.defaultdict(dict)
 # How many tensors may be fused, tried in turn while a kernel has more than the runtime can bind.
 _FAN_INS = (12, 4, 1)
 
@@ -38,81 +33,89 @@ class _Replan(Exception):
 
 def make_plan(
     graph: Graph,
-    device: Device,
+    target: Target,
     options: Options,
     examples: Sizes | None = None,
     lifted: LiftedNumbers | None = None,
+    exposes_values: bool = False,
 ) -> Plan:
-    """`examples` has a size for each of the graph's symbols."""
-    lifted = lifted or LiftedNumbers()
-    inputs = (*graph.inputs, *lifted.vectors.values())
-    hardware = device.target if options.optimize else replace(device.target, registers=None)
-    refused: dict[int, str] = {}
+    """One that `exposes_values` returns each recorded value that the graph passes leave."""
+    lifted, passes = lifted or LiftedNumbers(), pipeline.passes_for(target, options.optimize)
+    compiler = _SegmentCompiler(target, options.optimize, [x for x in passes if x.on_segments])
+    for_rules = target if options.optimize else replace(target, registers=None)
     with torch_private.plain_eager():
+        settled = tiers.with_settled_tiers(graph, options.kernels, lifted)
+        optimized, rewrites = pipeline.run(
+            (x for x in passes if not x.on_segments), settled, target
+        )
+        if exposes_values:
+            left = optimized.used_values().difference(graph.inputs)
+            graph = replace(graph, outputs=tuple(x for x in graph.values() if x in left))
+            optimized = replace(optimized, outputs=graph.outputs)
         while True:
             symbols = _symbols(graph, examples) if examples else None
-            known = dict(_rejected[device.target])  # a copy, since other threads add to it
-            lowering = Lowering(hardware, known, symbols)
-            assigned = tiers.assign(graph, lowering, options.kernels, lifted, refused)
-            if options.strict:
-                _refuse_fallbacks(graph, assigned, device)
-            kept = {assigned.values[output] for output in graph.outputs}
-            try:
-                segments = [
-                    part
-                    if isinstance(part, HostSegment)
-                    else _segment(part, device, options, refused, known.keys())
-                    for part in partition(inputs, assigned.ops, kept)
-                ]
-            except _Replan:
-                continue
-            conditions = (*graph.conditions, *(symbols.conditions.values() if symbols else ()))
-            return Plan(
-                device,
+            lowering = Lowering(for_rules, compiler.rejected, symbols)
+            assigned = tiers.assign(optimized, lowering, options.kernels, lifted, compiler.refused)
+            outputs = [assigned.values[output] for output in optimized.outputs]
+            plan = Plan(
+                target,
                 options,
                 graph,
-                inputs,
-                tuple(segments),
-                assigned.values,
+                (),
+                assigned.values | dict(zip(graph.outputs, outputs, strict=True)),
                 assigned.tiers,
                 assigned.fallbacks,
-                conditions,
+                (*graph.conditions, *(symbols.conditions.values() if symbols else ())),
+                lifted,
+                tuple(rewrites),
+                assigned.unfit_kernels,
             )
+            if options.strict:
+                _refuse_fallbacks(plan)
+            early = [assigned.values[x] for x in optimized.at_load if x in assigned.values]
+            try:
+                segments = tuple(compiler.segments(plan.inputs, assigned.ops, outputs, early))
+            except _Replan:
+                continue
+            return replace(plan, segments=segments)
 
 
-def host_plan(graph: Graph, device: Device, options: Options, why: str) -> Plan:
-    """Nothing is compiled. Draws and checks were the host's anyway, so they are no fallbacks."""
+def host_plan(graph: Graph, target: Target, options: Options, why: str) -> Plan:
+    """Nothing is compiled. Random ops and checks were the host's anyway, so are no fallbacks."""
     tier_of = {op.handle: Tier.HOST for op in graph.ops}
     fallbacks = {op.handle: why for op in graph.ops if op.kind is Kind.PURE}
-    values = {x: x for x in (*graph.inputs, *(r for op in graph.ops for r in op.results))}
-    segments = (HostSegment(graph.ops),)
-    return Plan(device, options, graph, graph.inputs, segments, values, tier_of, fallbacks, ())
+    values = {x: x for x in graph.outputs}
+    return Plan(target, options, graph, (HostSegment(graph.ops),), values, tier_of, fallbacks)
 
 
 def warn_of_fallbacks(plan: Plan, graph: Graph, warned: set[Any]) -> None:
     """Once for each op and line. `warned` remembers which."""
-    for op in _unasked_fallbacks(graph, plan.fallbacks, plan.tiers):
-        if (op.name, op.source.file, op.source.line) not in warned:
-            warned.add((op.name, op.source.file, op.source.line))
-            message = (
-                f"{op.name} at {op.source} runs in eager PyTorch on the host, not on "
-                f"{plan.device.name}: {plan.fallbacks[op.handle]}."
-            )
-            warnings.warn_explicit(message, FallbackWarning, op.source.file, op.source.line)
+
+    def warn(op: Op, message: str, category: type[Warning]) -> None:
+        if (key := (op.name, op.source.file, op.source.line, category)) not in warned:
+            warned.add(key)
+            warnings.warn_explicit(message, category, op.source.file, op.source.line)
+
+    for handle, reasons in plan.unfit_kernels.items():
+        op = graph.ops[handle]
+        message = f"No given kernel fits {op.name} at {op.source}, so it is compiled as usual"
+        warn(op, f"{message} ({reasons}).", UserWarning)
+    for op in _unasked_fallbacks(plan, graph):
+        message = f"{op.name} at {op.source} runs in eager PyTorch on the host"
+        why = plan.fallbacks[op.handle]
+        warn(op, f"{message}, not on {plan.target.name}: {why}.", FallbackWarning)
 
 
-def _unasked_fallbacks(
-    graph: Graph, fallbacks: Mapping[int, str], tier_of: Mapping[int, Tier]
-) -> list[Op]:
+def _unasked_fallbacks(plan: Plan, graph: Graph) -> list[Op]:
     """Python ops and Python kernels are on the host by the user's own choice."""
-    ops = (graph.ops[handle] for handle in fallbacks if tier_of[handle] is Tier.HOST)
+    ops = (graph.ops[handle] for handle in plan.fallbacks if plan.tiers[handle] is Tier.HOST)
     return [op for op in ops if op.kind is not Kind.PYTHON]
 
 
-def _refuse_fallbacks(graph: Graph, assigned: Assignment, device: Device) -> None:
-    for op in _unasked_fallbacks(graph, assigned.fallbacks, assigned.tiers):
+def _refuse_fallbacks(plan: Plan) -> None:
+    for op in _unasked_fallbacks(plan, plan.graph):
         raise CompileError(
-            f"{op.name} cannot be compiled for {device.name}: {assigned.fallbacks[op.handle]}.\n"
+            f"{op.name} cannot be compiled for {plan.target.name}: {plan.fallbacks[op.handle]}.\n"
             f"{op.source.excerpt()}\n"
             "Give it a kernel with kernels=, or leave out strict=True to run it on the host."
         )
@@ -126,23 +129,80 @@ def _symbols(graph: Graph, examples: Sizes) -> Symbols:
     return symbols
 
 
-def _segment(
-    graph: Graph, device: Device, options: Options, refused: dict[int, str], known: Set[Any]
-) -> CompiledSegment:
-    graph = with_workarounds(graph, device.target.name)
-    try:
-        binary = _compile(graph, device.target, options.optimize, refused, known)
-        for most in _FAN_INS:
-            if fits_bindings(binary, device.target):
-                break
-            graph = with_fan_in_of(graph, most)
-            binary = _compile(graph, device.target, options.optimize, refused, known)
-    except CompileError as error:
+class _SegmentCompiler:
+    """It learns, over the attempts at one plan, what the compiler will not take."""
+
+    def __init__(self, target: Target, optimize: bool, passes: Sequence[GraphPass]) -> None:
+        self._target, self._optimize, self._passes = target, optimize, passes
+        self.rejected: dict[Any, str] = {}  # its complaint, by the signature of a lowered op
+        self.refused: dict[int, str] = {}  # why a recorded op goes to the host, by handle
+
+    def segments(
+        self,
+        inputs: Sequence[Value],
+        ops: Sequence[Op],
+        outputs: Sequence[Value],
+        at_load: Sequence[Value],
+    ) -> Iterator[Segment]:
+        early, late = split_off_load(ops, at_load)
+        kept = {*outputs, *(x for op in late for x in op.operands)}
+        for group, needed in ((early, kept), (late, set(outputs))):
+            for part in partition(inputs, group, needed):
+                segment = part if isinstance(part, HostSegment) else self._segment(part)
+                yield replace(segment, at_load=group is early)
+
+    def _segment(self, graph: Graph) -> CompiledSegment:
+        passes = list(self._passes)
+        try:
+            segment = self._compiled(graph, passes)
+            for most in _FAN_INS:
+                if segment.binary.compilation.fits_bindings():
+                    break
+                passes.append(limit_fan_in(most))
+                segment = self._compiled(graph, passes)
+        except CompileError as error:
+            size = _size_of(graph) if isinstance(error, CompilerOutOfMemory) else ""
+            origin = graph.ops[0].source.excerpt()
+            raise CompileError(f"{error}\nIt was compiling the ops from:\n{origin}{size}") from None
+        return segment
+
+    def _compiled(self, lowered: Graph, passes: Sequence[GraphPass]) -> CompiledSegment:
+        graph, rewrites = pipeline.run(passes, lowered, self._target)
+        text = printer.for_compiler(graph)
+        for level in dict.fromkeys((self._optimize, False)):
+            try:
+                binary = compile_mlir(text, self._target, level)
+                return CompiledSegment(graph, binary, rewrites=tuple(rewrites))
+            except Rejected as error:
+                rejection = error
+        if guilty := blame.guilty_ops(graph, rejection, self._target):
+            self._learn(graph, guilty)
+            raise _Replan
+        # Each op compiles alone, so forbid fusion: where the compiler complains, then anywhere.
+        named = {op.handle for op in blame.named_ops(graph, rejection)}
+        feeding = {value for op in graph.ops if op.handle in named for value in op.operands}
+        near = named | {op.handle for op in graph.ops if not feeding.isdisjoint(op.results)}
+        for handles in (near, {op.handle for op in graph.ops}):
+            unfused, more = pipeline.run([unfuse(handles)], graph, self._target)
+            try:
+                binary = compile_mlir(printer.for_compiler(unfused), self._target, optimize=False)
+                return CompiledSegment(unfused, binary, rewrites=(*rewrites, *more))
+            except Rejected as error:
+                rejection = error
+        for op in blame.named_ops(unfused, rejection):
+            self.refused[op.handle] = f"the compiler rejects it ({rejection})"
+            raise _Replan
         raise CompileError(
-            f"{error}\nIt was compiling the ops from:\n{graph.ops[0].source.excerpt()}"
-            f"{_size_of(graph) if 'memory' in str(error) else ''}"
-        ) from None
-    return CompiledSegment(graph, binary, loading.load(binary, device))
+            f"The compiler rejects this graph, though no single op in it: {rejection}"
+        )
+
+    def _learn(self, graph: Graph, guilty: Mapping[Any, str]) -> None:
+        """The lowering avoids what it knows to be rejected. If a pass brings that back, its op
+        goes to the host, or planning would never end."""
+        for op in graph.ops:
+            if (key := signature(op)) in guilty and key in self.rejected:
+                self.refused[op.handle] = f"the compiler rejects it ({guilty[key]})"
+        self.rejected.update(guilty)
 
 
 def _size_of(graph: Graph) -> str:
@@ -152,38 +212,3 @@ def _size_of(graph: Graph) -> str:
         return f"{count}."
     type, op = memory.largest_result(fixed, {})
     return f"{count}, and their largest tensor is {memory.described(type)}:\n{op.source.excerpt()}"
-
-
-def _compile(
-    graph: Graph, target: Target, optimize: bool, refused: dict[int, str], known: Set[Any]
-) -> Binary:
-    """`known` are the rejected signatures that the lowering avoided. If a workaround brings one
-    back, its op goes to the host, or planning would never end."""
-    text = printer.for_compiler(graph).text
-    for level in dict.fromkeys((optimize, False)):
-        try:
-            return compile_mlir(text, target, level)
-        except Rejected as error:
-            rejection = error
-    if guilty := blame.guilty_ops(graph, rejection, target):
-        _rejected[target].update(guilty)
-        for op in graph.ops:
-            if (key := signature(op)) in guilty and key in known:
-                refused[op.handle] = f"the compiler rejects it ({guilty[key]})"
-        raise _Replan
-    # Each op compiles alone, so forbid fusion: first where the compiler complains, then anywhere.
-    named = {op.handle for op in blame.named_ops(graph, rejection)}
-    feeding = {value for op in graph.ops if op.handle in named for value in op.operands}
-    near = named | {op.handle for op in graph.ops if not feeding.isdisjoint(op.results)}
-    for fenced in (near, {op.handle for op in graph.ops}):
-        try:
-            return compile_mlir(printer.for_compiler(graph, fenced).text, target, optimize=False)
-        except Rejected as error:
-            rejection = error
-    suspects = blame.named_ops(graph, rejection)
-    if not suspects:
-        raise CompileError(
-            f"The compiler rejects this graph, though no single op in it: {rejection}"
-        )
-    refused[suspects[0].handle] = f"the compiler rejects it ({rejection})"
-    raise _Replan

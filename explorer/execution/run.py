@@ -1,9 +1,13 @@
-"""Runs a plan. Nothing outside is changed here: callers apply the writes once all has gone well."""
+"""Loads a plan on a device, and runs it.
+
+Nothing outside is changed here: callers apply the writes once all has gone well.
+"""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -13,20 +17,45 @@ from explorer.errors import (
     ExplorerError,
     FallbackWarning,
     GuardError,
+    Mismatch,
     OutOfMemoryError,
 )
+from explorer.execution.interpreter import bind_sizes, evaluate, located, require_conditions
 from explorer.execution.plan import CompiledSegment, Plan
-from explorer.graph import Graph, Kind, Op, Sizes, TensorType, Tier, Value, is_symbolic, resolve
+from explorer.graph import Graph, Kind, Op, Sizes, TensorType, Tier, Value, resolve
 from explorer.lowering.expansion import Check
 from explorer.lowering.printer import ENTRY_POINT
 from explorer.recording import host, memory, torch_private
 from explorer.recording.ops.guards import GUARD
-from explorer.recording.tracing.python_op import PythonCall
+from explorer.runtime import loading
 from explorer.runtime.buffers import Buffer
+from explorer.runtime.devices import Device
+
+_NOT_REPEATABLE = (Kind.RANDOM, Kind.PYTHON, Kind.DATA_DEPENDENT)
 
 
 class _EmptyTensor(Exception):
     pass
+
+
+@dataclass(frozen=True, eq=False)
+class Executable:
+    plan: Plan
+    device: Device
+    modules: Mapping[CompiledSegment, Any]
+    is_isolated: bool = False  # in a child process, since IR that was edited may crash
+    preloaded: Mapping[Value, Buffer] = field(default_factory=dict)  # made by segments at load
+
+    @classmethod
+    def load(cls, plan: Plan, device: Device, isolated: bool = False) -> Executable:
+        load = loading.load_isolated if isolated else loading.load
+        return cls(plan, device, {x: load(x.binary, device) for x in plan.compiled}, isolated)
+
+    def with_constants(self, constants: Mapping[Value, Buffer]) -> Executable:
+        """After the segments that run once. They must, before the first call."""
+        run = Run(self, [constants.get(x) for x in self.plan.inputs])
+        with torch_private.plain_eager():
+            return replace(self, preloaded=run.preload())
 
 
 class Run:
@@ -34,47 +63,62 @@ class Run:
 
     def __init__(
         self,
-        plan: Plan,
-        inputs: Sequence[Buffer],
+        executable: Executable,
+        inputs: Iterable[Any],
         sizes: Sizes | None = None,
         graph: Graph | None = None,
         known: Mapping[int, Sequence[torch.Tensor]] | None = None,
     ) -> None:
         """`graph` may be another than the planned one, if only its sources and lifted numbers
         differ. `known` has the results of the ops that have run already, by handle."""
-        self.plan, self.graph = plan, graph or plan.graph
-        self.sizes = dict(sizes or {})
+        self.executable, self.plan = executable, executable.plan
+        self.graph, self.sizes = graph or self.plan.graph, dict(sizes or {})
         self.failed: int | None = None
-        self._buffers = dict(zip(plan.inputs, inputs, strict=True))
+        self._buffers = dict(zip(self.plan.inputs, inputs, strict=True))
+        self._buffers.update(executable.preloaded)
         self._known = known or {}
-        self.host_results: dict[int, Sequence[torch.Tensor]] = {}  # of ops that must not run twice
-        self._conditions = list(plan.conditions)
+        self.host_results: dict[int, Any] = {}  # of ops that must not run twice
 
     def execute(self) -> list[Buffer]:
         """The graph's outputs. It is called inside `torch_private.plain_eager`."""
-        self._check_sizes()
+        require_conditions(self.plan.conditions, self.sizes)
         try:
-            for segment in self.plan.segments:
-                if isinstance(segment, CompiledSegment):
-                    self._run_compiled(segment)
-                else:
-                    self._run_all_on_host(segment.ops)
+            self._run_segments(at_load=False)
         except _EmptyTensor:
             return self._finish_in_eager()
         return [self.buffer(self.plan.values[value]) for value in self.plan.graph.outputs]
+
+    def preload(self) -> dict[Value, Buffer]:
+        self._run_segments(at_load=True)
+        inputs = set(self.plan.inputs)
+        return {value: data for value, data in self._buffers.items() if value not in inputs}
+
+    def _run_segments(self, at_load: bool) -> None:
+        for segment in self.plan.segments:
+            if segment.at_load != at_load:
+                continue
+            if isinstance(segment, CompiledSegment):
+                self._run_compiled(segment)
+            else:
+                self._run_all_on_host(segment.ops)
 
     def _run_all_on_host(self, ops: Sequence[Op]) -> None:
         for op in ops:
             self.failed = op.handle
             self._run_on_host(op)
+            for value in self.plan.dead_after.get(op, ()):
+                self._buffers.pop(value, None)
         self.failed = None
 
     def _finish_in_eager(self) -> list[Buffer]:
         """Compiled code assumes that no dynamic size is 0, so such a call goes down a tier."""
-        name = self.plan.device.name
+        name = self.executable.device.name
         message = f"A dynamic size is 0 in this call, so eager PyTorch runs it, not {name}."
         if self.plan.options.strict:
-            raise GuardError(f"{message} Leave out strict=True to allow that.")
+            empty = Mismatch(
+                "size", "", "sizes from 1 up", {str(s): n for s, n in self.sizes.items()}
+            )
+            raise GuardError(f"{message} Leave out strict=True to allow that.", [empty])
         warnings.warn(message, FallbackWarning, stacklevel=5)
         self._run_all_on_host(
             [op for op in self.plan.graph.ops if op.handle not in self.host_results]
@@ -95,14 +139,13 @@ class Run:
         inputs = [self._buffers[value] for value in graph.inputs]
         dtypes = [value.type.dtype for value in graph.outputs]
         try:
-            results = segment.module.call(ENTRY_POINT, inputs, dtypes)
+            results = self.executable.modules[segment].call(ENTRY_POINT, inputs, dtypes)
         except (DeviceError, MemoryError) as error:
             if memory.is_exhaustion(error):
                 type, op = memory.largest_result(graph.ops, self.sizes)
                 self.failed, source = op.handle, self.graph.ops[op.handle].source
-                memory.explain(
-                    error, [type, *(x.type for x in inputs)], source, self.plan.device.name
-                )
+                types = [type, *(x.type for x in inputs)]
+                memory.explain(error, types, source, self.executable.device.name)
             raise
         self._buffers.update(zip(graph.outputs, results, strict=True))
 
@@ -114,11 +157,13 @@ class Run:
         except OutOfMemoryError:
             raise  # it has the line
         except Exception as error:
-            excerpt = self.graph.ops[op.handle].source.excerpt()
+            recorded = self.graph.ops[op.handle]
             if isinstance(op.target, Check) or op.target is GUARD:
-                name = "" if op.target is GUARD else f"{self.graph.ops[op.handle].name}: "
-                raise type(error)(f"{name}{error}\n{excerpt}") from None
-            error.add_note(f"Raised by {op.name}, which was recorded at:\n{excerpt}")
+                name = "" if op.target is GUARD else f"{recorded.name}: "
+                raise located(error, recorded, name) from None
+            error.add_note(
+                f"Raised by {op.name}, which was recorded at:\n{recorded.source.excerpt()}"
+            )
             raise
         self._accept(op, results)
         if op.kind in _NOT_REPEATABLE:
@@ -133,11 +178,10 @@ class Run:
             return []
 
     def _current(self, op: Op) -> Op:
-        """The op with the constants of the graph that is being run."""
+        """The op with the numbers of the graph that is being run."""
         now = self.graph.ops[op.handle]
-        if self.graph is self.plan.graph or now.target is not op.target:
-            return op
-        return now.taking(op.operands)
+        is_lifted = op.handle in self.plan.lifted.offsets and now.target is op.target
+        return now.taking(op.operands) if is_lifted else op
 
     def _fetch(self, leaf: Any) -> Any:
         return self.buffer(leaf).to_host() if type(leaf) is Value else leaf
@@ -164,63 +208,18 @@ class Run:
         expected = [value.type.resolved(self.sizes) for value in op.results]
         actual = [TensorType.of(result) for result in results]
         if actual != expected:
-            is_users = isinstance(op.target, PythonCall) or op.handle in self._python_kernels()
+            is_users = op.kind is Kind.PYTHON or self.plan.tiers.get(op.handle) is Tier.KERNEL
             if is_users or op.kind is not Kind.PURE:
                 got, wanted = (", ".join(map(str, x)) or "nothing" for x in (actual, expected))
-                raise (ExplorerError if is_users else GuardError)(
+                message = (
                     f"{op.name} returned {got}, where the graph expects {wanted}.\n"
                     f"{source.excerpt()}\n"
                     "Make it return the same shapes and dtypes each time, or trace again."
                 )
+                mismatch = Mismatch("type", "", expected, actual)
+                raise (
+                    ExplorerError(message) if is_users else GuardError(message, [mismatch], source)
+                )
         self._buffers.update(zip(op.results, map(Buffer, results), strict=False))
         if op.kind is Kind.DATA_DEPENDENT:
-            self._check_sizes()
-
-    def _python_kernels(self) -> list[int]:
-        return [handle for handle, tier in self.plan.tiers.items() if tier is Tier.KERNEL]
-
-    def _check_sizes(self) -> None:
-        for condition in list(self._conditions):
-            if condition.holds.free_symbols <= self.sizes.keys():
-                self._conditions.remove(condition)
-                if not resolve(condition.holds, self.sizes):
-                    sizes = ", ".join(
-                        f"{s} = {self.sizes[s]}" for s in condition.holds.free_symbols
-                    )
-                    raise GuardError(
-                        f"The program was traced for sizes with {condition.holds}, and this call "
-                        f"has {sizes}:\n{condition.source.excerpt()}\n"
-                        "Trace again with these inputs."
-                    )
-
-
-class EagerRun(Run):
-    """Of a whole graph on the host, which lets go of each value after its last use."""
-
-    def execute(self) -> list[Buffer]:
-        kept = set(self.graph.outputs)
-        for op, dying in self.graph.last_uses().items():
-            self._run_all_on_host([op])
-            for value in set(dying) - kept:
-                del self._buffers[value]
-        return [self._buffers[value] for value in self.graph.outputs]
-
-
-_NOT_REPEATABLE = (Kind.RANDOM, Kind.PYTHON, Kind.DATA_DEPENDENT)
-
-
-def bind_sizes(op: Op, results: Sequence[torch.Tensor], sizes: dict[Any, int]) -> None:
-    if op.kind is Kind.DATA_DEPENDENT:
-        for value, result in zip(op.results, results, strict=False):
-            for dim, size in zip(value.type.shape, result.shape, strict=False):
-                if is_symbolic(dim):
-                    sizes.setdefault(dim, size)
-
-
-def evaluate(ops: Sequence[Op], tensors: dict[Value, torch.Tensor], sizes: dict[Any, int]) -> None:
-    """Runs recorded ops in eager PyTorch, adding their results to `tensors`."""
-    with torch_private.plain_eager():
-        for op in ops:
-            results = host.run(op, lambda x: tensors[x] if type(x) is Value else x, sizes)
-            bind_sizes(op, results, sizes)
-            tensors.update(zip(op.results, results, strict=False))
+            require_conditions(self.plan.conditions, self.sizes)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -14,6 +13,7 @@ from explorer.lowering import kernel_function, lifting
 from explorer.lowering.expansion import CannotLower, opaque, torch_shape
 from explorer.lowering.kernel_function import KernelFunction
 from explorer.lowering.kernels import Kernels
+from explorer.lowering.lifting import LiftedNumbers
 from explorer.lowering.lower import Lowering
 from explorer.recording import host
 from explorer.recording.host import Builtin
@@ -28,30 +28,18 @@ class Assignment:
     tiers: dict[int, Tier] = field(default_factory=dict)
     fallbacks: dict[int, str] = field(default_factory=dict)
 
+    unfit_kernels: dict[int, str] = field(default_factory=dict)
 
-@dataclass(frozen=True)
-class LiftedNumbers:
-    """The ops whose numbers are passed in, and where each op's numbers are."""
 
-    vectors: Mapping[torch.dtype, Value] = field(default_factory=dict)
-    offsets: Mapping[int, int] = field(default_factory=dict)  # by handle
+def with_settled_tiers(graph: Graph, given: Kernels, lifted: LiftedNumbers) -> Graph:
+    """So that no pass rewrites an op that has a kernel, or whose numbers change between calls."""
 
-    @classmethod
-    def of(cls, graph: Graph, handles: Collection[int]) -> LiftedNumbers:
-        lengths: dict[torch.dtype, int] = {}
-        offsets = {}
-        for handle in sorted(handles):
-            dtype = lifting.number_dtype(graph.ops[handle])
-            offsets[handle] = lengths.get(dtype, 0)
-            lengths[dtype] = offsets[handle] + len(lifting.numbers(graph.ops[handle]))
-        return cls({dtype: Value(TensorType((n,), dtype)) for dtype, n in lengths.items()}, offsets)
+    def settled(op: Op) -> Op:
+        if op.handle in lifted.offsets:
+            return replace(op, tier=Tier.COMPILED)
+        return op if given.for_op(op) is None else replace(op, tier=Tier.KERNEL)
 
-    def gather(self, graph: Graph) -> list[torch.Tensor]:
-        """The vectors for a graph that differs from the planned one only in these numbers."""
-        numbers: dict[torch.dtype, list[Any]] = {dtype: [] for dtype in self.vectors}
-        for handle in self.offsets:
-            numbers[lifting.number_dtype(graph.ops[handle])] += lifting.numbers(graph.ops[handle])
-        return [torch.tensor(listed, dtype=dtype) for dtype, listed in numbers.items()]
+    return replace(graph, ops=tuple(map(settled, graph.ops)))
 
 
 def assign(
@@ -62,11 +50,11 @@ def assign(
     refused: Mapping[int, str],
 ) -> Assignment:
     """`refused` has the ops that the compiler cannot take in this graph, by handle."""
-    needed = {*graph.outputs, *(operand for op in graph.ops for operand in op.operands)}
+    needed = graph.used_values()
     done = Assignment(values={value: value for value in graph.inputs})
     for recorded in graph.ops:
         op = recorded.with_operands(done.values.__getitem__)
-        kernel = given.for_op(op)
+        kernel = given.for_op(op) if op.tier is Tier.KERNEL else None
         try:
             if callable(kernel):
                 raise CannotLower("its kernel is a Python function")
@@ -76,7 +64,7 @@ def assign(
                 raise CannotLower()
             if op.handle in refused:
                 raise CannotLower(refused[op.handle])
-            tier, parts, became = _lowered(op, needed, lowering, kernel, lifted)
+            tier, parts, became = _lowered(op, needed, lowering, kernel, lifted, done)
         except CannotLower as refusal:
             tier = Tier.KERNEL if callable(kernel) else Tier.HOST
             target = _on_copies(kernel) if callable(kernel) else op.target
@@ -85,7 +73,7 @@ def assign(
                 done.fallbacks[op.handle] = str(refusal)
         done.ops += [p if p.kind is Kind.PURE else replace(p, tier=Tier.HOST) for p in parts]
         done.values.update(became)
-        done.tiers[op.handle] = tier
+        done.tiers.update(dict.fromkeys(op.handles, tier))
     return done
 
 
@@ -95,12 +83,13 @@ def _lowered(
     lowering: Lowering,
     kernel: tuple[KernelFunction, ...] | None,
     lifted: LiftedNumbers,
+    done: Assignment,
 ) -> tuple[Tier, list[Op], dict[Value, Value]]:
     if op.handle in lifted.offsets:
         form = lifting.lifted_form(op, lifted.offsets[op.handle])
         vector = lifted.vectors[lifting.number_dtype(op)]
         return Tier.COMPILED, *lowering.lower(op, needed, form, [vector])
-    misfits = []
+    reasons = []
     for function in kernel or ():
         fit = kernel_function.fit(function, op)
         if any(result in needed for result in op.results[len(function.results) :]):
@@ -110,10 +99,9 @@ def _lowered(
                 return Tier.KERNEL, *lowering.lower(op, needed, _calling(function, op, *fit))
             except CannotLower as refusal:
                 fit = str(refusal)
-        misfits.append(f"{function.name}: {fit}")
-    if misfits:
-        message = f"No given kernel fits {op.name} at {op.source}, so it is compiled as usual"
-        warnings.warn(f"{message} ({'; '.join(misfits)}).", stacklevel=2)
+        reasons.append(f"{function.name}: {fit}")
+    if reasons:
+        done.unfit_kernels[op.handle] = "; ".join(reasons)
     return Tier.COMPILED, *lowering.lower(op, needed)
 
 

@@ -1,5 +1,6 @@
 """The data model that every other folder shares: ops, values, debug handles and sources."""
 
+from explorer.graph.linked_text import LinkedText
 from explorer.graph.model import (
     Condition,
     Graph,
@@ -23,6 +24,7 @@ __all__ = [
     "Frame",
     "Graph",
     "Kind",
+    "LinkedText",
     "Op",
     "Phase",
     "Scope",

@@ -40,7 +40,8 @@ class Tier(enum.StrEnum):
 class Op:
     """One operation. `args` and `kwargs` hold values, constants and tuples of either.
 
-    `handle` is the debug handle: the position of the recorded op that this one is, or came from.
+    A debug handle is the position of an op in the recorded graph, which is the table of sources.
+    An op has those of all the recorded ops that it stands for.
     """
 
     name: str  # "aten.add.Tensor"
@@ -49,11 +50,20 @@ class Op:
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     target: Any = None  # computes the op eagerly
     kind: Kind = Kind.PURE
-    handle: int = -1
+    handles: tuple[int, ...] = ()
     sources: tuple[Source, ...] = ()
     absent: tuple[int, ...] = ()  # positions at which the target returns None, not a result
-    tier: Tier | None = None  # known once a device is chosen
-    line: int = 0  # in the text of the stage that holds the op, from 1
+    tier: Tier | None = None  # known once a target is chosen
+    regions: tuple[Graph, ...] = ()  # each sees only its own inputs, which the op provides
+
+    @property
+    def handle(self) -> int:
+        return self.handles[0] if self.handles else -1
+
+    @property
+    def is_rewritable(self) -> bool:
+        """Effects keep their order, and an op whose tier is settled keeps its form."""
+        return self.kind is Kind.PURE and self.tier is None
 
     @property
     def operands(self) -> tuple[Value, ...]:
@@ -106,6 +116,14 @@ class Graph:
     names: Mapping[Value, str] = field(default_factory=dict)
     weights: frozenset[Value] = frozenset()  # the inputs that are a model's state, not its data
     conditions: tuple[Condition, ...] = ()
+    constants: frozenset[Value] = frozenset()  # the inputs that are the same in every call
+    at_load: frozenset[Value] = frozenset()  # results that are computed from those, once
+
+    def values(self) -> list[Value]:
+        return [*self.inputs, *(result for op in self.ops for result in op.results)]
+
+    def used_values(self) -> set[Value]:
+        return {*self.outputs, *(operand for op in self.ops for operand in op.operands)}
 
     def producers(self) -> dict[Value, Op]:
         return {result: op for op in self.ops for result in op.results}
@@ -166,7 +184,8 @@ def signature(op: Op) -> tuple[Any, ...]:
     args, kwargs = map_arguments(
         lambda leaf: leaf.type if type(leaf) is Value else exact(leaf), op.args, op.kwargs
     )
-    return (op.target, args, tuple(kwargs.items()), tuple(value.type for value in op.results))
+    types = tuple(value.type for value in op.results)
+    return op.target, args, tuple(kwargs.items()), types, *map(fingerprint, op.regions)
 
 
 def fingerprint(graph: Graph) -> tuple[Any, ...]:

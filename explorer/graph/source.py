@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import linecache
 import os
+import sys
 from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Literal
@@ -19,6 +21,14 @@ class Frame:
     function: str = ""
     code: str = ""
     cell: str = ""  # "In[3]" for a notebook cell, whose file name is meaningless
+
+    @classmethod
+    def at(cls, file: str, line: int, function: str = "", code: str | None = None) -> Frame:
+        """The way in for a line that Python's stack, an FX node or an MLIR location names."""
+        shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+        cell = shell.compile.format_code_name(file) if shell else None
+        code = linecache.getline(file, line) if code is None else code
+        return cls(file, line, function, code.strip(), cell[1] if cell else "")
 
     @property
     def is_in_library(self) -> bool:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from explorer.graph.linked_text import LinkedText
 from explorer.graph.model import Graph, Kind, Op, Tier, Value
 
 
@@ -13,27 +14,35 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def graph_text(graph: Graph) -> tuple[str, dict[Op, int]]:
-    """The text, and the line of each op in it."""
+def graph_text(graph: Graph) -> LinkedText:
     ids = {value: f"%p{index}" for index, value in enumerate(graph.inputs)}
-    lines = ["graph("]
+    text = LinkedText()
+
+    def defined(values: Sequence[Value]) -> str:
+        for value in values:
+            ids[value] = f"%{len(ids) - len(graph.inputs)}"
+        return ", ".join(f"{ids[value]} : {value.type}" for value in values)
+
+    def add_body(body: Graph, indent: str) -> None:
+        for op in body.ops:
+            arguments = [_argument(argument, ids) for argument in op.args]
+            arguments += [f"{key}={_argument(value, ids)}" for key, value in op.kwargs.items()]
+            call = f"{op.name.replace('.', '::', 1)}({', '.join(arguments)})"
+            call = f"{defined(op.results)} = {call}" if op.results else call
+            text.add(printable(f"{indent}{call}  # {_remarks(op)}"), handles=op.handles)
+            for region in op.regions:
+                text.add(f"{indent}  block({defined(region.inputs)}):", handles=op.handles)
+                add_body(region, indent + "    ")
+        text.add(f"{indent}return ({', '.join(ids[value] for value in body.outputs)})")
+
+    text.add("graph(")
     for value in graph.inputs:
         name = graph.names.get(value, ids[value][1:])
         comment = "" if name == ids[value][1:] else f"  # {printable(name)}"
-        lines.append(f"    {ids[value]} : {value.type},{comment}")
-    lines.append("):")
-    places = {}
-    for op in graph.ops:
-        for result in op.results:
-            ids[result] = f"%{len(ids) - len(graph.inputs)}"
-        results = ", ".join(f"{ids[result]} : {result.type}" for result in op.results)
-        arguments = [_argument(argument, ids) for argument in op.args]
-        arguments += [f"{key}={_argument(value, ids)}" for key, value in op.kwargs.items()]
-        call = f"{op.name.replace('.', '::', 1)}({', '.join(arguments)})"
-        lines.append(printable(f"  {results}{' = ' * bool(results)}{call}  # {_remarks(op)}"))
-        places[op] = len(lines)
-    lines.append(f"  return ({', '.join(ids[value] for value in graph.outputs)})")
-    return "\n".join(lines), places
+        text.add(f"    {ids[value]} : {value.type},{comment}", parameter=name)
+    text.add("):")
+    add_body(graph, "  ")
+    return text
 
 
 def _argument(argument: Any, ids: Mapping[Value, str]) -> str:

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from explorer import forks
-from explorer.api.computation import Computation, require_name
+from explorer.api.computation import Computation
+from explorer.api.recorded import require_name
 from explorer.errors import ExplorerError
 from explorer.execution.plan import Options
 from explorer.lazy.executor import Executor
@@ -17,9 +18,7 @@ from explorer.lazy.log import History
 from explorer.lazy.recorder import DeviceRecorder
 from explorer.lazy.registration import Registration
 from explorer.lazy.reporting import Metrics, report
-from explorer.lowering.kernels import Kernels
 from explorer.runtime.devices import Device, open_device
-from explorer.target import as_optimize
 
 _MODES = ("graph", "op-by-op")
 
@@ -48,9 +47,9 @@ def initialize(
     with _lock:
         keeps_device = device is None and _registration is not None
         opened = _recorder.executor.device if keeps_device else open_device(device)
-        options = Options(as_optimize(optimize), strict, Kernels(kernels, opened.target.name))
-        settings = (opened, mode, optimize, strict, dict(kernels or {}))
-        is_bare_repeat = keeps_device and settings[1:] == ("graph", True, False, {})
+        options = Options.checked(opened.target, optimize, strict, kernels)
+        settings = (opened, mode, options)
+        is_bare_repeat = keeps_device and (mode, options) == ("graph", Options())
         if _registration is None:
             _registration = Registration(_recorder)
             _recorder.reset()

@@ -12,9 +12,9 @@ import torch
 
 from explorer.errors import ExplorerError, FallbackWarning
 from explorer.execution.plan import Options, Plan
-from explorer.execution.planner import host_plan, make_plan, warn_of_fallbacks
-from explorer.execution.run import EagerRun, Run
-from explorer.execution.tiers import LiftedNumbers
+from explorer.execution.plan_cache import plan_for
+from explorer.execution.planner import host_plan, warn_of_fallbacks
+from explorer.execution.run import Executable, Run
 from explorer.graph import Graph, Op, Sizes, Tier, exact, fingerprint, map_leaves
 from explorer.lazy.generalize import generalized
 from explorer.lazy.reporting import Metrics
@@ -28,7 +28,7 @@ _GRAPHS_KEPT = 512
 HostResults = Mapping[int, Any]
 
 
-class Failure(Exception):
+class StepFailed(Exception):
     """The op with this handle raised `error`. With no handle, no op is to blame."""
 
     def __init__(self, error: Exception, handle: int | None, host_results: HostResults) -> None:
@@ -44,8 +44,7 @@ class _Family:
 
     numbers: dict[int, Any]
     lifted: set[int]
-    plan: Plan | None = None
-    vectors: LiftedNumbers = field(default_factory=LiftedNumbers)
+    executable: Executable | None = None
     sizes: Sizes = field(default_factory=dict)
 
 
@@ -60,22 +59,24 @@ class Executor:
 
     def execute(
         self, graph: Graph, inputs: Sequence[Any], known: HostResults
-    ) -> tuple[Plan, list[Buffer], HostResults]:
+    ) -> tuple[Run, list[Buffer]]:
         family = self._family_of(graph)
-        is_new = family.plan is None
-        plan = family.plan = family.plan or self._plan(graph, family)
+        if is_new := family.executable is None:
+            family.executable = self._load(self._plan(graph, family))
+        assert family.executable
+        plan = family.executable.plan
         warn_of_fallbacks(plan, graph, self._warned)
         lengths = [
             torch.zeros(x.type.resolved(family.sizes).shape, dtype=x.type.dtype, device="cpu")
             for x in plan.graph.inputs[len(inputs) :]
         ]
-        buffers = as_buffers((*inputs, *lengths, *self._vectors(family, graph)))
+        buffers = as_buffers((*inputs, *lengths, *plan.lifted.gather(graph)))
         compiled = is_new and any(segment.binary.seconds for segment in plan.compiled)
-        return self._run(Run(plan, buffers, family.sizes, graph, known), compiled)
+        return self._run(Run(family.executable, buffers, family.sizes, graph, known), compiled)
 
     def execute_in_eager(
         self, graph: Graph, inputs: Sequence[Any], known: HostResults
-    ) -> tuple[Plan, list[Buffer], HostResults]:
+    ) -> tuple[Run, list[Buffer]]:
         """For a graph that has grown too large to compile while the user waits."""
         message = (
             f"{len(graph.ops):,} ops are waiting for a step, the last from:\n"
@@ -88,17 +89,21 @@ class Executor:
             self._has_overflowed = True
             message += " Until then, eager PyTorch runs them on the host, to bound memory."
             warnings.warn(message, FallbackWarning, stacklevel=2)
-        plan = host_plan(graph, self.device, self._options, "no step was marked")
-        return self._run(EagerRun(plan, as_buffers(inputs), known=known), compiled=False)
+        plan = host_plan(graph, self.device.target, self._options, "no step was marked")
+        return self._run(Run(self._load(plan), as_buffers(inputs), known=known), compiled=False)
 
-    def _run(self, run: Run, compiled: bool) -> tuple[Plan, list[Buffer], HostResults]:
+    def _load(self, plan: Plan) -> Executable:
+        """A step reads the live weights, so none of its inputs is a constant."""
+        return Executable.load(plan, self.device).with_constants({})
+
+    def _run(self, run: Run, compiled: bool) -> tuple[Run, list[Buffer]]:
         try:
             with torch_private.plain_eager():
                 outputs = run.execute()
         except Exception as error:
-            raise Failure(error, run.failed, run.host_results) from None
+            raise StepFailed(error, run.failed, run.host_results) from None
         self._count(run.plan, run.graph, compiled)
-        return run.plan, outputs, run.host_results
+        return run, outputs
 
     def _family_of(self, graph: Graph) -> _Family:
         ops = [op for op in graph.ops if self._options.kernels.for_op(op) is None]
@@ -126,17 +131,14 @@ class Executor:
         return self.generalizes and op.source.phase == "backward" and op.name.startswith("aten.div")
 
     def _plan(self, graph: Graph, family: _Family) -> Plan:
-        family.vectors = LiftedNumbers.of(graph, family.lifted)
+        target = self.device.target
         if self.generalizes and (general := generalized(graph)):
             lenient = replace(self._options, strict=False)
-            plan = make_plan(general[0], self.device, lenient, general[1], family.vectors)
+            plan = plan_for(general[0], target, lenient, general[1], family.lifted)
             if not plan.fallbacks:
                 family.sizes = general[1]
                 return plan
-        return make_plan(graph, self.device, self._options, lifted=family.vectors)
-
-    def _vectors(self, family: _Family, graph: Graph) -> list[torch.Tensor]:
-        return family.vectors.gather(graph) if family.lifted else []
+        return plan_for(graph, target, self._options, lifted=family.lifted)
 
     def _count(self, plan: Plan, graph: Graph, compiled: bool) -> None:
         metrics = self._metrics

@@ -44,7 +44,7 @@ class StepRecord:
 
 
 class History(Rows[StepRecord]):
-    def _table(self) -> Table:
+    def table(self) -> Table:
         runs: list[list[StepRecord]] = []
         for step in self:  # a stretch of cache hits is one row
             is_quiet = step.outcome != "compiled" and not step.changes
@@ -84,7 +84,7 @@ class Log:
         seconds: float,
     ) -> None:
         """A graph is compared with the last that its line cut, since a loop may cut several."""
-        graph, place = computation._recording.graph, (source.file, source.line)
+        graph, place = computation.recording.graph, (source.file, source.line)
         earlier = self._graphs.pop(place, None) or next(reversed(self._graphs.values()), None)
         self._graphs[place] = graph
         if len(self._graphs) > _PLACES_KEPT:

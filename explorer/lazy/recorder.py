@@ -13,7 +13,7 @@ import torch
 from explorer import forks
 from explorer.api.computation import Computation
 from explorer.graph import Kind, Source, TensorType, leaves, map_arguments
-from explorer.lazy.executor import Executor, Failure
+from explorer.lazy.executor import Executor, StepFailed
 from explorer.lazy.log import Log
 from explorer.lazy.reporting import Metrics
 from explorer.lazy.step import Step
@@ -202,14 +202,14 @@ class DeviceRecorder(Recorder):
         execute = self.executor.execute_in_eager if cut == _OVERFLOW else self.executor.execute
         compiles, started = self.metrics.compiles, time.perf_counter()
         try:
-            plan, buffers, host_results = execute(step.graph, step.inputs, known)
-        except Failure as failure:
+            run, buffers = execute(step.graph, step.inputs, known)
+        except StepFailed as failure:
             for handle, results in failure.host_results.items():
                 nodes[handle].known = results
             if failure.handle is not None:
                 self._contain(nodes[failure.handle], failure.error)
             raise failure.error from failure.error.__cause__
-        for handle, results in host_results.items():
+        for handle, results in run.host_results.items():
             nodes[handle].known = results  # a Python op is not called again for a later graph
         for output, buffer in zip(outputs, buffers, strict=True):
             output.settle(buffer)
@@ -220,10 +220,10 @@ class DeviceRecorder(Recorder):
         self.epoch += 1
         if cut == _OVERFLOW:
             return  # such a graph is too large to keep or to show
-        self.latest = step.computation(plan, in_mark_step=cut == "mark_step")
+        self.latest = step.computation(run.executable, in_mark_step=cut == "mark_step")
         compiled, seconds = self.metrics.compiles > compiles, time.perf_counter() - started
         source = nodes[-1].source if cut == "op-by-op" else self.locate()
-        self.log.add(self.latest, plan, compiled, cut, source, seconds)
+        self.log.add(self.latest, run.plan, compiled, cut, source, seconds)
 
     def _contain(self, failed: Node, error: Exception) -> None:
         """After an op has raised: undoes the writes that depend on it, as eager would never have

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from explorer.api.computation import Computation
-from explorer.execution.plan import Plan
+from explorer.execution.run import Executable
 from explorer.graph import Value
 from explorer.graph.names import unique
 from explorer.graph.text import printable
@@ -46,11 +46,11 @@ class Step:
                 f"executing {len(graph.ops)} ops on {device.name}, with inputs:{listed or ' none'}"
             )
 
-    def computation(self, plan: Plan, in_mark_step: bool) -> Computation:
+    def computation(self, ran_as: Executable, in_mark_step: bool) -> Computation:
         graph, labels = self.graph, self._labels
 
-        def rename(value: Value, name: str) -> None:
-            labels[value].name, labels[value].is_chosen = name, True
+        def rename(value: Value, old: str, new: str) -> None:
+            labels[value].name, labels[value].is_chosen = new, True
 
         recording = Recording(
             graph,
@@ -59,7 +59,9 @@ class Step:
             returned=graph.outputs,
             writes=dict(sorted(self._writes.items())),
         )
-        return Computation(recording, plan, in_mark_step, rename)
+        computation = Computation(recording, ran_as, in_mark_step)
+        computation.on_rename.append(rename)
+        return computation
 
     def _names(self) -> dict[Value, str]:
         """Where two inputs have one name, the one that the user chose keeps it."""

@@ -17,8 +17,9 @@ from explorer.recording.geometry import Geometry, plain_number
 from explorer.recording.ops.dispatch import record_op
 from explorer.recording.ops.pending import Extraction, Pending, nodes_behind
 from explorer.recording.ops.recorder import Arguments, Capturing, Keywords, Recorder
+from explorer.recording.ops.tensor import recorder_of
 from explorer.recording.shapes.symbols import Symbols
-from explorer.target import Registers, Target
+from explorer.target import Target
 
 aten: Any = torch.ops.aten
 
@@ -44,9 +45,9 @@ class Check:
 class _Expander(Recorder):
     is_users = False
 
-    def __init__(self, op: Op, hardware: Target, symbols: Symbols | None) -> None:
+    def __init__(self, op: Op, target: Target, symbols: Symbols | None) -> None:
         super().__init__()
-        self.op, self.hardware, self.symbols = op, hardware, symbols
+        self.op, self.target, self.symbols = op, target, symbols
         self.capturing = Capturing(self)
 
     def dispatch(self, op: Any, args: Arguments, kwargs: Keywords) -> Any:
@@ -75,17 +76,17 @@ class _Expander(Recorder):
         raise CannotLower("its decomposition needs the values of its operands")
 
 
-class _Thread(threading.local):
+class _Expanding(threading.local):
     expander: _Expander
 
 
-_thread = _Thread()
+_thread = _Expanding()
 
 
 def expand(
     op: Op,
     function: Callable[..., Any],
-    hardware: Target,
+    target: Target,
     symbols: Symbols | None,
     extra: Sequence[Value] = (),
 ) -> Graph | None:
@@ -93,7 +94,7 @@ def expand(
 
     The function is called as the op was, after a tensor for each `extra` input.
     """
-    expander = _thread.expander = _Expander(op, hardware, symbols)
+    expander = _thread.expander = _Expander(op, target, symbols)
     inputs: list[Pending] = []
 
     def tensor_for(leaf: Any) -> Any:
@@ -137,17 +138,12 @@ def result_types() -> list[TensorType]:
     return [result.type for result in _thread.expander.op.results]
 
 
-def on_vulkan() -> bool:
-    return _thread.expander.hardware.gpu is not None
+def target_of(operand: torch.Tensor) -> Target:
+    return recorder_of(operand).target
 
 
-def device_has(dtype: torch.dtype) -> bool:
-    return dtype in _thread.expander.hardware.dtypes
-
-
-def vector_registers() -> Registers | None:
-    """Known only where our own kernels are to be used."""
-    return _thread.expander.hardware.registers
+def has_f64(operand: torch.Tensor) -> bool:
+    return torch.float64 in target_of(operand).dtypes
 
 
 def torch_shape(type: TensorType) -> list[Any]:

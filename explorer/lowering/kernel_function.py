@@ -14,6 +14,7 @@ from explorer.errors import CompileError, ExplorerError
 from explorer.graph import Op, TensorType, Value
 from explorer.lowering import syntax
 from explorer.lowering.operands import Operands
+from explorer.lowering.syntax import MlirType
 from explorer.recording.shapes import schemas
 
 _NEW_TENSORS = ("tensor.empty", "linalg.fill")
@@ -24,33 +25,15 @@ _WRITE_NOTHING = (
 
 
 @dataclass(frozen=True)
-class Parameter:
-    """A parameter or result of a kernel. A size of None is dynamic; no shape means a scalar."""
-
-    type: str
-    element: str
-    shape: tuple[int | None, ...] | None
-    argument: str = ""  # the op's argument that it takes, if not simply the next tensor
-
-    def accepts(self, type: TensorType) -> bool:
-        return (
-            self.shape is not None
-            and len(self.shape) == len(type.shape)
-            and type.dtype in syntax.ELEMENT_TYPES
-            and self.element == syntax.signless(type.dtype)
-            and all(size in (None, dim) for size, dim in zip(self.shape, type.shape, strict=True))
-        )
-
-
-@dataclass(frozen=True)
 class KernelFunction:
     """One function of an MLIR kernel, as the target of a lowered op."""
 
     name: str
     symbol: str
     definition: str  # with the functions that it calls
-    parameters: tuple[Parameter, ...]
-    results: tuple[Parameter, ...]
+    parameters: tuple[MlirType, ...]
+    results: tuple[MlirType, ...]
+    arguments: tuple[str, ...]  # the op's argument that each takes, if not simply the next tensor
     requires: tuple[tuple[str, Any], ...]  # values that the op's other arguments must have
     flattens: bool  # leading dimensions that it has no room for are merged into one
     may_overwrite: bool  # whether the compiler might put a result in an argument's memory
@@ -67,16 +50,16 @@ class KernelFunction:
         for argument, parameter in zip(op.args, self.parameters, strict=True):
             if type(argument) is Value:
                 id = operands.to_builtin(operands.ids[argument], argument.type)
-                ids.append(cast(id, syntax.builtin_type(argument.type), parameter.type))
+                ids.append(cast(id, syntax.builtin_type(argument.type), parameter.text))
             else:
                 is_float = parameter.element.startswith("f")
                 number = syntax.float_literal(float(argument)) if is_float else int(argument)
-                ids.append(operands.constant("c", f"arith.constant {number} : {parameter.type}"))
-        takes, gives = (", ".join(p.type for p in side) for side in (self.parameters, self.results))
+                ids.append(operands.constant("c", f"arith.constant {number} : {parameter.text}"))
+        takes, gives = (", ".join(p.text for p in side) for side in (self.parameters, self.results))
         call = f"func.call @{self.symbol}({', '.join(ids)}) : ({takes}) -> ({gives})"
         return [
             operands.from_builtin(
-                cast(id, result.type, syntax.builtin_type(value.type)), value.type
+                cast(id, result.text, syntax.builtin_type(value.type)), value.type
             )
             for id, result, value in zip(
                 operands.define(call, len(self.results)), self.results, op.results, strict=True
@@ -149,58 +132,56 @@ def _describe(
         f"kernel.{name}",
         f"{syntax.identifier(name)}_{suffix}",
         definition,
-        tuple(map(_parameter, function.type.inputs, arguments)),
-        tuple(map(_parameter, function.type.results)),
+        tuple(map(_builtin, function.type.inputs)),
+        tuple(map(_builtin, function.type.results)),
+        tuple(arguments),
         tuple((each.name, each.attr.value) for each in requires),
         "explorer.flatten" in attributes,
         may_overwrite,
     )
 
 
-def _parameter(type: Any, argument: str = "") -> Parameter:
+def _builtin(type: Any) -> MlirType:
     if str(type).startswith("!torch"):
         raise ExplorerError(f"A kernel takes builtin types such as tensor<?xf32>, not {type}.")
-    if not hasattr(type, "shape"):
-        return Parameter(str(type), str(type), None, argument)
-    shape = tuple(None if type.is_dynamic_dim(d) else size for d, size in enumerate(type.shape))
-    return Parameter(str(type), str(type.element_type), shape, argument)
+    return MlirType.parse(str(type))
+
+
+def _accepts(parameter: MlirType, type: TensorType) -> bool:
+    element = syntax.signless(type.dtype) if type.dtype in syntax.ELEMENT_TYPES else None
+    return parameter.element == element and parameter.admits(type.shape)
 
 
 def fit(function: KernelFunction, op: Op) -> tuple[list[Any], list[TensorType]] | str:
     """The kernel's arguments and result types for this op, or why it cannot take the op."""
     bound = schemas.bind(op.target, op.args, op.kwargs)
-    tensors = [value for value in op.operands]
+    tensors = list(op.operands)
     for name, wanted in function.requires:
-        rank = len(tensors[0].type.shape) if tensors else 0
-        if bound.get(name) not in (
-            wanted,
-            *([wanted + rank] if name == "dim" and wanted < 0 else []),
-        ):
+        rank = len(tensors[0].type.shape) if tensors and name == "dim" and wanted < 0 else 0
+        if bound.get(name) != wanted and (not rank or bound.get(name) != wanted + rank):
             return f"it needs {name}={wanted}"
     arguments: list[Any] = []
-    for parameter in function.parameters:
-        argument = bound.get(parameter.argument) if parameter.argument else tensors and tensors[0]
-        if type(argument) is Value and parameter.accepts(
-            merged(argument.type, parameter, function)
+    for parameter, name in zip(function.parameters, function.arguments, strict=True):
+        argument = bound.get(name) if name else tensors and tensors[0]
+        if type(argument) is Value and _accepts(
+            parameter, merged(argument.type, parameter, function)
         ):
             tensors.remove(argument)
         elif parameter.shape is not None or not isinstance(argument, int | float):
             given = argument.type if type(argument) is Value else "nothing"
-            return f"it takes {parameter.type} where the op has {given}"
+            return f"it takes {parameter.text} where the op has {given}"
         arguments.append(argument)
     if tensors:
         return f"it has no parameter for an operand of {tensors[0].type}"
     types = [
         merged(v.type, r, function) for v, r in zip(op.results, function.results, strict=False)
     ]
-    if len(types) < len(function.results) or not all(
-        map(Parameter.accepts, function.results, types)
-    ):
+    if len(types) < len(function.results) or not all(map(_accepts, function.results, types)):
         return f"its results are not those of the op, {', '.join(str(v.type) for v in op.results)}"
     return arguments, types
 
 
-def merged(type: TensorType, parameter: Parameter, function: KernelFunction) -> TensorType:
+def merged(type: TensorType, parameter: MlirType, function: KernelFunction) -> TensorType:
     if not function.flattens or parameter.shape is None or len(parameter.shape) < 2:
         return type
     split = max(0, len(type.shape) - len(parameter.shape) + 1)

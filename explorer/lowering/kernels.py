@@ -17,21 +17,26 @@ Kernel = tuple[KernelFunction, ...] | Callable[..., Any]
 
 
 class Kernels:
-    """The kernels given for one device, by op."""
+    """The kernels given for one target, by op."""
 
-    def __init__(self, given: Mapping[Any, Any] | None = None, device: str = "") -> None:
+    def __init__(self, given: Mapping[Any, Any] | None = None, target: str = "") -> None:
         if not isinstance(given, Mapping | None):
             raise ExplorerError('kernels= takes a dict, such as {"aten.mm": "matmul.mlir"}.')
         self.given = dict(given or {})  # for every device
         self._by_op: dict[Any, Kernel] = {}
-        for key, kernel in sorted(
-            (given or {}).items(), key=lambda item: isinstance(item[0], tuple)
-        ):
-            op, only_on = key if isinstance(key, tuple) else (key, device)
-            targets = list(_ops_named(op))
-            if only_on == device:
+        for key, kernel in sorted(self.given.items(), key=lambda item: isinstance(item[0], tuple)):
+            op, only_on = key if isinstance(key, tuple) else (key, target)
+            ops = list(_ops_named(op))
+            if only_on == target:
                 loaded = kernel if callable(kernel) else functions_in(*_text_of(kernel))
-                self._by_op.update(dict.fromkeys(targets, loaded))
+                self._by_op.update(dict.fromkeys(ops, loaded))
+        self._key = frozenset((op, id(x) if callable(x) else x) for op, x in self._by_op.items())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Kernels) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
 
     def for_op(self, op: Op) -> Kernel | None:
         return self._by_op.get(op.target)

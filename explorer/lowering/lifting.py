@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
-from explorer.graph import Op
+from explorer.graph import Graph, Op, TensorType, Value
 from explorer.lowering.dtypes import widened
 from explorer.lowering.expansion import result_types
 from explorer.recording.shapes import schemas
@@ -110,3 +110,28 @@ def lifted_form(op: Op, offset: int) -> Callable[..., Any]:
         return _FORMS[op.target][1](*arguments.values())
 
     return form
+
+
+@dataclass(frozen=True)
+class LiftedNumbers:
+    """The ops whose numbers are passed in, and where each op's numbers are."""
+
+    vectors: Mapping[torch.dtype, Value] = field(default_factory=dict)
+    offsets: Mapping[int, int] = field(default_factory=dict)  # by handle
+
+    @classmethod
+    def of(cls, graph: Graph, handles: Collection[int]) -> LiftedNumbers:
+        lengths: dict[torch.dtype, int] = {}
+        offsets = {}
+        for handle in sorted(handles):
+            dtype = number_dtype(graph.ops[handle])
+            offsets[handle] = lengths.get(dtype, 0)
+            lengths[dtype] = offsets[handle] + len(numbers(graph.ops[handle]))
+        return cls({dtype: Value(TensorType((n,), dtype)) for dtype, n in lengths.items()}, offsets)
+
+    def gather(self, graph: Graph) -> list[torch.Tensor]:
+        """The vectors for a graph that differs from the planned one only in these numbers."""
+        found: dict[torch.dtype, list[Any]] = {dtype: [] for dtype in self.vectors}
+        for handle in self.offsets:
+            found[number_dtype(graph.ops[handle])] += numbers(graph.ops[handle])
+        return [torch.tensor(listed, dtype=dtype) for dtype, listed in found.items()]

@@ -32,13 +32,10 @@ class Missing:
 
 class Lowering:
     def __init__(
-        self,
-        hardware: Target,
-        rejected: Mapping[Any, str],
-        symbols: Symbols | None = None,
+        self, target: Target, rejected: Mapping[Any, str], symbols: Symbols | None = None
     ) -> None:
         """`rejected` holds the compiler's complaint for each op signature that it refused."""
-        self._hardware, self._rejected, self._symbols = hardware, rejected, symbols
+        self._target, self._rejected, self._symbols = target, rejected, symbols
         self._lowered: dict[Any, Graph] = {}
 
     def lower(
@@ -55,7 +52,7 @@ class Lowering:
         if function is None:
             graph = self._graph_for(op, ())
         else:
-            expansion = expand(op, function, self._hardware, self._symbols, extra)
+            expansion = expand(op, function, self._target, self._symbols, extra)
             assert expansion is not None
             graph = self._lower_all(expansion, ())
         ops, results = _inlined(graph, (*extra, *op.operands), op)
@@ -91,7 +88,8 @@ class Lowering:
     def _first_that_works(self, op: Op, tried: tuple[Any, ...]) -> Graph:
         is_own_part = bool(tried) and tried[-1] == (op.target, "rule", tried[-1][2])
         ours = [("empty", rules.for_empty_operands(op)), ("dtypes", dtypes.normalizer(op))]
-        for step, function in ours if is_own_part else [*ours, ("rule", rules.rule_for(op))]:
+        ours += [] if is_own_part else [("rule", rules.rule_for(op, self._target))]
+        for step, function in ours:
             if function and (graph := self._expanded(op, step, function, tried)):
                 return graph
         try:
@@ -120,7 +118,7 @@ class Lowering:
             raise CannotLower(_NO_LOWERING)
         conditions = dict(self._symbols.conditions) if self._symbols else {}
         try:
-            expansion = expand(op, function, self._hardware, self._symbols)
+            expansion = expand(op, function, self._target, self._symbols)
             new = self._symbols.conditions.items() - conditions.items() if self._symbols else ()
             if any(fixed_symbol(condition) is not None for _, condition in new):
                 raise CannotLower("it can be compiled only for a fixed size")
@@ -155,12 +153,12 @@ class Lowering:
         if not isinstance(op.target, printer.SelfPrinting):
             if not rules.is_trusted(op) or not printer.is_in_dialect(op):
                 raise CannotLower(_NO_LOWERING)
-            rules.require_precise(op)
+            rules.require_precise(op, self._target)
         return _alone(op)
 
     def _require_supported(self, op: Op) -> None:
         for value in (*op.operands, *op.results):
-            if value.type.dtype not in self._hardware.dtypes:
+            if value.type.dtype not in self._target.dtypes:
                 raise CannotLower(f"the device has no {dtype_name(value.type.dtype)}")
         if any(isinstance(constant, complex) for constant in _constants(op)):
             raise CannotLower("the device has no complex numbers")
@@ -190,7 +188,8 @@ def _inlined(graph: Graph, operands: Sequence[Value], origin: Op) -> tuple[list[
         op.with_operands(
             renamed,
             results=tuple(map(renamed, op.results)),
-            handle=origin.handle,
+            handles=origin.handles,
+            tier=None,
             sources=origin.sources,
         )
         for op in graph.ops

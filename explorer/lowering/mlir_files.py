@@ -6,6 +6,8 @@ import math
 import os
 from pathlib import Path
 
+import webencodings
+
 from explorer.errors import ExplorerError
 from explorer.settings import limit
 
@@ -43,6 +45,4 @@ def _text_in(path: Path) -> str:
             f"{path.name} has {math.ceil(size / 2**20):,} MB, and the limit is {most:g}. Pass "
             "weights as arguments, not as constants in the text, or raise EXPLORER_FILE_MEGABYTES."
         )
-    raw = path.read_bytes()
-    encoding = "utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    return plain(raw.decode(encoding, errors="replace"))
+    return plain(webencodings.decode(path.read_bytes(), webencodings.UTF8)[0])

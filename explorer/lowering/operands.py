@@ -56,7 +56,7 @@ class Operands:
 
     def define(self, operation: str, count: int = 1) -> list[str]:
         ids = [f"%{next(self._numbers)}" for _ in range(count)]
-        self.body.append(f"{', '.join(ids)}{' = ' * bool(ids)}{operation}{self.location}")
+        self.body.append((f"{', '.join(ids)} = " if ids else "") + operation + self.location)
         return ids
 
     def of(self, argument: Any, formal: str = "") -> Operand:

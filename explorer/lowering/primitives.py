@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from explorer.graph import Op, TensorType, Value
+from explorer.graph import Op, TensorType
 from explorer.lowering import syntax
 from explorer.lowering.operands import Operands
 
@@ -37,11 +37,11 @@ def _reshape(op: Op, operands: Operands) -> list[str]:
     return [operands.from_builtin(operands.define(f"flow.tensor.reshape {id} : {types}")[0], type)]
 
 
-def fenced(value: Value, operands: Operands) -> str:
+def _fence(op: Op, operands: Operands) -> list[str]:
     """A copy, which no fusion crosses, and which IREE leaves out where that is safe."""
-    id = operands.to_builtin(operands.ids[value], value.type)
-    (id,) = operands.define(f"flow.tensor.clone {id} : {_sized(value.type, operands)}")
-    return operands.from_builtin(id, value.type)
+    ((id, _),), type = _tensors(op, operands), op.results[0].type
+    (id,) = operands.define(f"flow.tensor.clone {id} : {_sized(type, operands)}")
+    return [operands.from_builtin(id, type)]
 
 
 def _hidden(op: Op, operands: Operands) -> list[str]:
@@ -302,7 +302,7 @@ POWER = _elementwise("math.powf")
 SHIFT_LEFT = _elementwise("arith.shli")
 SHIFT_RIGHT = _elementwise("arith.shrsi")
 BITCAST = Primitive("arith.bitcast", _bitcast)
-FENCE = Primitive("flow.tensor.clone", lambda op, operands: [fenced(op.args[0], operands)])
+FENCE = Primitive("flow.tensor.clone", _fence)
 HIDDEN = Primitive("util.optimization_barrier", _hidden)
 REDUCE = Primitive("explorer.reduce", _reduce)
 SCAN = Primitive("iree_linalg_ext.scan", _scan)

@@ -7,19 +7,18 @@ or take a graph without FakeTensors, and because importing took longer than trac
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from explorer.graph import Graph, Op, Value, is_symbolic
+from explorer.graph import Graph, LinkedText, Op, Value, is_symbolic
 from explorer.graph.names import unique
 from explorer.graph.text import printable
 from explorer.lowering import syntax
 from explorer.lowering.kernel_function import KernelFunction
 from explorer.lowering.operands import Operand, Operands
-from explorer.lowering.primitives import Primitive, fenced
+from explorer.lowering.primitives import Primitive
 from explorer.lowering.tiled_product import TiledProduct
 from explorer.recording.shapes import schemas
 from explorer.recording.torch_private import OpOverload
@@ -31,23 +30,14 @@ HANDLE_FILE = "handle"
 SelfPrinting = KernelFunction | Primitive | TiledProduct
 
 
-@dataclass(frozen=True)
-class Listing:
-    text: str
-    lines: dict[Op, int]
-
-
-def for_reading(graph: Graph) -> Listing:
+def for_reading(graph: Graph) -> LinkedText:
     """With the inputs' names, and a comment wherever the source line changes."""
-    return _Function(graph, for_compiler=False).listing()
+    return _Function(graph, for_compiler=False).text()
 
 
-def for_compiler(graph: Graph, fenced: Collection[int] = ()) -> Listing:
-    """With debug handles as locations, and nothing that depends on a name or a file.
-
-    No op is fused with the results of the ops whose handles are `fenced`.
-    """
-    return _Function(graph, for_compiler=True, fenced=fenced).listing()
+def for_compiler(graph: Graph) -> str:
+    """With debug handles as locations, and nothing that depends on a name or a file."""
+    return str(_Function(graph, for_compiler=True).text())
 
 
 def is_in_dialect(op: Op) -> bool:
@@ -58,33 +48,33 @@ def is_in_dialect(op: Op) -> bool:
 
 
 class _Function:
-    def __init__(self, graph: Graph, for_compiler: bool, fenced: Collection[int] = ()) -> None:
-        self._graph, self._for_compiler, self._fenced = graph, for_compiler, fenced
+    def __init__(self, graph: Graph, for_compiler: bool) -> None:
+        self._graph, self._for_compiler = graph, for_compiler
         self._kernels: dict[str, None] = {}
         self._operands = Operands(graph.inputs, self._input_ids())
 
-    def listing(self) -> Listing:
+    def text(self) -> LinkedText:
         graph, operands = self._graph, self._operands
-        places, comment = {}, None
+        handles, comment = {}, None
         for position, op in enumerate(graph.ops):
             if self._for_compiler:
                 operands.location = f' loc("{HANDLE_FILE}":{op.handle}:{position})'
             elif comment != (comment := _comment(op)):
                 operands.body.append(comment)
             self._print(op)
-            places[op] = len(operands.body)
-        returned = [operands.of(value) for value in graph.outputs]
-        types = ", ".join(type for _, type in returned)
-        ids = ", ".join(id for id, _ in returned)
-        head = [
-            f"func.func @{ENTRY_POINT}(",
-            *",\n".join(f"    {self._parameter(value)}" for value in graph.inputs).splitlines(),
-            f") -> ({types}) {{",
-            *(f"  {line}" for line in operands.constants),
-        ]
-        tail = [f"  return {ids} : {types}" if ids else "  return", "}", *self._kernels, ""]
-        text = "\n".join([*head, *(f"  {line}" for line in operands.body), *tail])
-        return Listing(text, {op: len(head) + line for op, line in places.items()})
+            handles[len(operands.body)] = op.handles
+        ids, types = map(", ".join, _columns([operands.of(value) for value in graph.outputs]))
+        text = LinkedText()
+        text.add(f"func.func @{ENTRY_POINT}(")
+        for value in graph.inputs:
+            comma = "" if value is graph.inputs[-1] else ","
+            text.add(f"    {self._parameter(value)}{comma}", parameter=graph.names.get(value))
+        text.add(f") -> ({types}) {{", *(f"  {line}" for line in operands.constants))
+        for number, line in enumerate(operands.body, 1):
+            text.add(f"  {line}", handles=handles.get(number, ()))
+        kernels = (line for kernel in self._kernels for line in kernel.split("\n"))
+        text.add(f"  return {ids} : {types}" if ids else "  return", "}", *kernels, "")
+        return text
 
     def call(self, op: Op) -> str:
         """The right-hand side of the op's line."""
@@ -110,10 +100,7 @@ class _Function:
         else:
             defined = operands.define(self.call(op), len(op.results) + len(op.absent))
             ids = [id for position, id in enumerate(defined) if position not in op.absent]
-        for result, id in zip(op.results, ids, strict=True):
-            operands.ids[result] = id
-            if op.handle in self._fenced:
-                operands.ids[result] = fenced(result, operands)
+        operands.ids.update(zip(op.results, ids, strict=True))
 
     def _arguments(self, op: Op) -> list[Operand]:
         if not isinstance(op.target, OpOverload):
@@ -153,7 +140,7 @@ def _columns(operands: Sequence[Operand]) -> tuple[tuple[str, ...], tuple[str, .
 
 
 def _dialect_form(name: str, ids: str, types: str, results: Sequence[str]) -> str:
-    return f"{name} {ids} : {types}{' -> ' * bool(results)}{', '.join(results)}"
+    return f"{name} {ids} : {types}" + (f" -> {', '.join(results)}" if results else "")
 
 
 @functools.lru_cache(maxsize=16384)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 import struct
 import threading
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -47,6 +49,46 @@ ENUM_CODES: dict[Any, int] = {
     torch.channels_last: 2,
     torch.channels_last_3d: 3,
 }
+
+
+_SHAPED = re.compile(
+    r"(?:tensor|memref)<((?:[\d?]+x)*)(\w+(?:<\w+>)?)|!torch\.vtensor<\[(.*?)\],(\w+(?:<\w+>)?)"
+)
+
+
+class MlirType(NamedTuple):
+    """A type in PyTorch's terms. A scalar has no shape, and a dynamic size is None."""
+
+    text: str
+    element: str
+    shape: tuple[int | None, ...] | None
+
+    @staticmethod
+    @functools.lru_cache(maxsize=4096)
+    def parse(text: str) -> MlirType:
+        if not (found := _SHAPED.match(text)):
+            return MlirType(text, text, None)
+        sizes = re.findall(r"[\d?]+", found[1] or found[3] or "")
+        shape = tuple(None if size == "?" else int(size) for size in sizes)
+        return MlirType(text, found[2] or found[4], shape)
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        return DTYPES.get(self.element)
+
+    @property
+    def numel(self) -> int | None:
+        sizes = [size for size in self.shape or () if size is not None]
+        return math.prod(sizes) if len(sizes) == len(self.shape or ()) else None
+
+    @property
+    def bytes(self) -> int | None:
+        return None if self.numel is None or not self.dtype else self.numel * self.dtype.itemsize
+
+    def admits(self, shape: Sequence[Any]) -> bool:
+        if self.shape is None or len(self.shape) != len(shape):
+            return False
+        return all(size in (None, n) for size, n in zip(self.shape, shape, strict=True))
 
 
 def torch_type(type: TensorType) -> str:

@@ -1,13 +1,16 @@
-"""Finds the line and the modules that are running, by looking at the Python stack."""
+"""The source of the op that is being recorded, from wherever that is known: Python's stack, the FX
+node that a GraphModule is running, or an interpreter that says so."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
-import linecache
 import os
+import re
 import sys
 import weakref
+from collections.abc import Iterator
 from dataclasses import replace
 from types import CodeType, FrameType
 from typing import Any
@@ -26,6 +29,7 @@ _STACK_DEPTH = 12
 _FORWARD_OPS_KEPT = 20_000
 _MODULE_CALL_CODE = torch_private.MODULE_CALL
 _NOTE = "<explorer call>"
+_TRACEBACK_LINE = re.compile(r'File "(.*)", line (\d+), in (.*)(?:\n {4}(.*))?')
 _call_numbers = itertools.count()
 
 
@@ -68,6 +72,7 @@ class Provenance:
         """Frames above `entry` are left out, except the nearest, which made the call."""
         self.roots: dict[torch.nn.Module, str] = {}
         self._entry = entry
+        self._given: Source | None = None
         self._scopes: dict[tuple[Any, ...], Scope] = {}
         self._paths: dict[torch.nn.Module, dict[torch.nn.Module, str]] = {}
         self._forward_ops: dict[int, Source] = {}
@@ -76,11 +81,20 @@ class Provenance:
         if isinstance(model, torch.nn.Module):
             self.roots[model] = ""
 
+    @contextlib.contextmanager
+    def at(self, source: Source) -> Iterator[None]:
+        """For an interpreter, whose own stack says nothing of the program that it runs."""
+        outer, self._given = self._given, source
+        try:
+            yield
+        finally:
+            self._given = outer
+
     def locate(self) -> Source:
         node = torch_private.running_autograd_node()
         if node is not None:
             return replace(self._forward_ops.get(node) or self._from_stack(), phase="backward")
-        source = self._from_stack()
+        source = self._given or self._from_stack()
         if torch.is_grad_enabled():
             if len(self._forward_ops) > 2 * _FORWARD_OPS_KEPT:
                 self._forward_ops = dict(list(self._forward_ops.items())[-_FORWARD_OPS_KEPT:])
@@ -129,18 +143,23 @@ class Provenance:
         stack: list[Frame] = []
         calls: list[tuple[torch.nn.Module, FrameType]] = []
         phase: Phase = "forward"
-        outside = False
+        outside, innermost_node = False, None
         frame: FrameType | None = sys._getframe()
         while frame is not None:
             code = frame.f_code
             outside = outside or frame is self._entry
+            node = None if outside else torch_private.running_fx_node(frame)
+            if node and not calls:
+                innermost_node = node
             if not outside and (code is _MODULE_CALL_CODE or code.co_name == "forward"):
                 module = frame.f_locals.get("self")
                 if isinstance(module, torch.nn.Module):
                     if calls and calls[-1][0] is module:
                         calls.pop()
                     calls.append((module, frame))
-            if not code.co_filename.startswith((_TORCH, _OURS, "<frozen")):
+            if node and (frames := user_frames(node.stack_trace or "")):
+                stack += frames[::-1]
+            elif not code.co_filename.startswith((_TORCH, _OURS, "<frozen")):
                 found = frame_at(code.co_filename, code, frame.f_lineno)
                 if len(stack) < _STACK_DEPTH:
                     stack.append(found)
@@ -151,7 +170,10 @@ class Provenance:
             elif not calls and code.co_filename.startswith(_OPTIMIZERS):
                 phase = "optimizer"
             frame = frame.f_back
-        return Source(tuple(reversed(stack)), self._nest(calls[::-1]), phase)
+        scopes = self._nest(calls[::-1])
+        if innermost_node:
+            scopes = _with_modules_of(innermost_node, scopes)
+        return Source(tuple(reversed(stack)), scopes, phase)
 
     def _nest(self, calls: list[tuple[torch.nn.Module, FrameType]]) -> tuple[Scope, ...]:
         scopes = []
@@ -179,6 +201,21 @@ class Provenance:
             path = unique(join_path(parent, _variable_name(module, frame)), self.roots.values())
         self.roots[module] = path
         return path
+
+
+def user_frames(traceback: str) -> list[Frame]:
+    found = (x for x in _TRACEBACK_LINE.findall(traceback) if not x[0].startswith(_TORCH))
+    return [Frame.at(file, int(line), name, code or None) for file, line, name, code in found]
+
+
+def _with_modules_of(node: torch.fx.Node, scopes: tuple[Scope, ...]) -> tuple[Scope, ...]:
+    """The last of the scopes is the GraphModule, which stands for the module that was exported."""
+    *outer, own = scopes
+    inner = [
+        Scope(join_path(own.path, path), getattr(kind, "__name__", None) or kind.split(".")[-1])
+        for path, kind in node.meta.get("nn_module_stack", {}).values()
+    ]
+    return (*outer, *{scope.path: scope for scope in (own, *inner)}.values())
 
 
 def _up_to_a_module_call(frame: FrameType | None) -> tuple[tuple[Any, ...], FrameType | None]:
@@ -221,10 +258,5 @@ def _settings(module: torch.nn.Module) -> str:
 
 @functools.lru_cache(maxsize=8192)
 def frame_at(file: str, code: CodeType, line: int) -> Frame:
-    return Frame(file, line, code.co_name, linecache.getline(file, line).strip(), cell_name(file))
-
-
-def cell_name(file: str) -> str:
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    named = shell.compile.format_code_name(file) if shell else None
-    return named[1] if named else ""
+    """Kept by its code, since a cell that is run again has the same file name and other text."""
+    return Frame.at(file, line, code.co_name)

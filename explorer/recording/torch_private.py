@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -300,6 +301,16 @@ def rebuild_container(children: Sequence[Any], context: Any) -> Any:
 def move_module() -> tuple[type, str]:
     """The method behind `Module.to`, as an owner and an attribute."""
     return torch.nn.Module, "_apply"
+
+
+def running_fx_node(frame: Any) -> torch.fx.Node | None:
+    """If the frame is that of a GraphModule's generated `forward`."""
+    code = frame.f_code
+    module = frame.f_locals.get("self") if code.co_name == "forward" else None
+    if not isinstance(module, torch.fx.GraphModule):
+        return None
+    index = module._lineno_map.get(frame.f_lineno - code.co_firstlineno)
+    return None if index is None else next(itertools.islice(module.graph.nodes, index, None), None)
 
 
 def writes_to(tensor: torch.Tensor) -> int:

@@ -13,7 +13,7 @@ import torch
 
 from explorer.errors import ExplorerError
 from explorer.graph import TensorType
-from explorer.lowering.syntax import DTYPES, ELEMENT_TYPES
+from explorer.lowering.syntax import DTYPES, ELEMENT_TYPES, MlirType
 from explorer.recording.tracing.arguments import as_tensor, is_array
 from explorer.recording.tracing.tracer import real_values
 from explorer.runtime.buffers import Buffer
@@ -21,7 +21,6 @@ from explorer.runtime.buffers import Buffer
 # The letters of the VM's calling convention. A reference is most often a tensor.
 _REGISTERS = {"i": "i32", "I": "i64", "f": "f32", "F": "f64", "r": "tensor"}
 _DECLARED = re.compile(r"%([^\s:]+): ((?:[^\s,<)]+)(?:<(?:[^<>]|<[^<>]*>)*>)?)")
-_TENSOR = re.compile(r"tensor<((?:(?:\d+|\?)x)*)([^,]+?)(?:,.*)?>")
 
 
 class Overflow(ExplorerError, OverflowError):
@@ -30,21 +29,27 @@ class Overflow(ExplorerError, OverflowError):
 
 @dataclass(frozen=True)
 class Port:
-    """A parameter or a result. What the module does not declare is None."""
+    """A parameter or a result."""
 
     name: str
-    type: str  # as MLIR spells it
+    declared: MlirType
     register: str
-    element: str | None
-    shape: tuple[int | None, ...] | None = None
 
     @property
     def is_tensor(self) -> bool:
         return self.register == "r"
 
     @property
+    def type(self) -> str:
+        return self.declared.text
+
+    @property
+    def element(self) -> str | None:
+        return None if self.type in ("tensor", "!hal.buffer_view") else self.declared.element
+
+    @property
     def dtype(self) -> torch.dtype | None:
-        return DTYPES.get(self.element or "")
+        return self.declared.dtype
 
     def to_vm(self, value: Any) -> Buffer | int | float:
         if self.is_tensor:
@@ -89,10 +94,9 @@ class Port:
         element = ELEMENT_TYPES.get(tensor.dtype)
         if element is None or element.startswith(("f8", "complex<f16")):
             raise self._mismatch(str(TensorType.of(tensor)))
-        if self.shape is not None and not (
-            (tensor.dtype == self.dtype or element == f"u{self.element}")
-            and tensor.dim() == len(self.shape)
-            and all(want in (None, n) for want, n in zip(self.shape, tensor.shape, strict=True))
+        is_alike = tensor.dtype == self.dtype or element == f"u{self.element}"
+        if self.declared.shape is not None and not (
+            is_alike and self.declared.admits(tensor.shape)
         ):
             raise self._mismatch(str(TensorType.of(tensor)))
         return tensor if self.dtype is None else tensor.view(self.dtype)
@@ -145,11 +149,5 @@ def _ports(registers: str, declaration: str, prefix: str) -> list[Port]:
     declared = _DECLARED.findall(declaration)
     if len(declared) != len(registers):
         declared = [(f"{prefix}{i}", _REGISTERS[r]) for i, r in enumerate(registers)]
-    return [_port(name, type, r) for (name, type), r in zip(declared, registers, strict=True)]
-
-
-def _port(name: str, type: str, register: str) -> Port:
-    if tensor := _TENSOR.fullmatch(type):
-        shape = tuple(None if dim == "?" else int(dim) for dim in tensor[1].split("x")[:-1])
-        return Port(name, type, register, tensor[2], shape)
-    return Port(name, type, register, None if type in ("tensor", "!hal.buffer_view") else type)
+    pairs = zip(declared, registers, strict=True)
+    return [Port(name, MlirType.parse(type), register) for (name, type), register in pairs]

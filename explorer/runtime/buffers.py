@@ -5,6 +5,7 @@ A device that runs on the host's processor shares the memory, through DLPack.
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -36,8 +37,11 @@ _DLPACK_CPU = 1
 _ANY_ACCESS = 7  # read, write and discard: other people's modules may write to their arguments
 
 
+_weights: weakref.WeakValueDictionary[tuple[int, Device], Buffer] = weakref.WeakValueDictionary()
+
+
 class Buffer:
-    __slots__ = ("_device", "_host", "_session", "_view", "dtype")
+    __slots__ = ("__weakref__", "_device", "_host", "_session", "_view", "dtype")
 
     def __init__(self, host: torch.Tensor) -> None:
         """`host` is contiguous, and nobody writes to it while the buffer is in use."""
@@ -51,10 +55,10 @@ class Buffer:
     def on_device(
         cls, device: Device, view: Any, dtype: torch.dtype, session: Any = None
     ) -> Buffer:
-        buffer = cls.__new__(cls)
-        buffer.dtype, buffer._host, buffer._device, buffer._view = dtype, None, device, view
-        buffer._session = session or device.session
-        return buffer
+        self = cls.__new__(cls)
+        self.dtype, self._host, self._device, self._view = dtype, None, device, view
+        self._session = session or device.session
+        return self
 
     @property
     def type(self) -> TensorType:
@@ -113,6 +117,13 @@ class Buffer:
         if self.dtype == torch.bool:
             target &= 1  # only the lowest bit of an i1 is defined
         return tensor
+
+
+def shared_buffer(weight: Buffer | torch.Tensor, device: Device) -> Buffer:
+    """Programs that have the same tensor for a weight have one copy of it on the device."""
+    if isinstance(weight, Buffer):
+        return weight
+    return _weights.setdefault((id(weight), device), Buffer(weight))
 
 
 def as_buffers(data: Iterable[Buffer | torch.Tensor]) -> list[Buffer]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from explorer.compiler import process
-from explorer.compiler.signatures import Signature
+from explorer.compiler.signatures import Functions
 from explorer.errors import DeviceError
 from explorer.runtime.buffers import Buffer
 from explorer.runtime.devices import Device
@@ -18,7 +18,7 @@ Argument = torch.Tensor | int | float
 
 
 class ChildModule:
-    def __init__(self, code: bytes, device: Device, functions: dict[str, Signature]) -> None:
+    def __init__(self, code: bytes, device: Device, functions: Functions) -> None:
         self.vmfb, self.device, self.functions = code, device, functions
 
     def call(self, name: str, inputs: Sequence[Any], dtypes: Sequence[Any] = ()) -> list[Buffer]:

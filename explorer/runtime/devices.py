@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from explorer import forks
-from explorer.compiler.upstream import pipeline as upstream
+from explorer.compiler.upstream import client as upstream
 from explorer.errors import CompileError, DeviceError
 from explorer.graph.names import did_you_mean
 from explorer.runtime import subnormals
@@ -27,6 +27,8 @@ _VULKAN_REMEDY = "Install a Vulkan driver; with no GPU, conda-forge's mesa-lavap
 
 @dataclass(eq=False)
 class Device:
+    """Something on this machine that runs compiled code."""
+
     name: str
     description: str
     target: Target = field(repr=False)

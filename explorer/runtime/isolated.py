@@ -14,7 +14,7 @@ import torch
 
 from explorer.compiler import process
 from explorer.lowering import syntax
-from explorer.runtime import jit, openmp, subnormals
+from explorer.runtime import openmp, subnormals
 from explorer.runtime.child_module import Argument, ChildModule, failures_of
 from explorer.runtime.devices import Device
 
@@ -24,8 +24,6 @@ class IsolatedModule(ChildModule):
 
     def _run(self, name: str, arguments: Sequence[Argument]) -> list[torch.Tensor]:
         signature = self.functions[name]
-        if not self.device.hal:
-            return jit.call_in_engine(self.vmfb, name, signature, arguments, alone=True)
         with tempfile.TemporaryDirectory(prefix="explorer-") as folder:
             command = _command("iree-run-module", self.vmfb, self.device, name, arguments, folder)
             # NumPy's format has the shape, and no bfloat16.

@@ -2,31 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Protocol
-
-import torch
-
-from explorer.compiler import signatures
-from explorer.compiler.binaries import Binary
-from explorer.compiler.upstream import pipeline as upstream
+from explorer.compiler.compilation import Binary
+from explorer.compiler.signatures import Functions, public_functions
+from explorer.compiler.toolchain import START
 from explorer.runtime import modules
-from explorer.runtime.buffers import Buffer
+from explorer.runtime.child_module import ChildModule
 from explorer.runtime.devices import Device
+from explorer.runtime.isolated import IsolatedModule
 from explorer.runtime.jit import JitModule
 from explorer.runtime.modules import LoadedModule
 
 
-class Runnable(Protocol):
-    """A binary that can be called, in this process or in a child."""
-
-    def call(
-        self, name: str, inputs: Sequence[Buffer], dtypes: Sequence[torch.dtype]
-    ) -> list[Buffer]: ...
-
-
-def load(binary: Binary, device: Device, fresh: bool = False) -> Runnable:
+def load(binary: Binary, device: Device, fresh: bool = False) -> LoadedModule | ChildModule:
     """A `fresh` module is shared with no other program, so its first call is a true first."""
-    if upstream.is_chosen(binary.flags):
-        return JitModule(binary.vmfb, device, signatures.public_functions(binary.mlir))
+    if device.hal is None:
+        return JitModule(binary.vmfb, device, _functions_of(binary))
     return (LoadedModule if fresh else modules.load)(binary.vmfb, device, binary)
+
+
+def load_isolated(
+    binary: Binary, device: Device, functions: Functions | None = None
+) -> ChildModule:
+    functions = functions or _functions_of(binary)
+    if device.hal is None:
+        return JitModule(binary.vmfb, device, functions, alone=True)
+    return IsolatedModule(binary.vmfb, device, functions)
+
+
+def _functions_of(binary: Binary) -> Functions:
+    return public_functions(binary.compilation.module(START))

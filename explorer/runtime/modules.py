@@ -14,7 +14,7 @@ import iree.runtime as iree
 import torch
 
 from explorer import forks
-from explorer.compiler.binaries import Binary
+from explorer.compiler.compilation import Binary
 from explorer.errors import DeviceError, ExplorerError
 from explorer.runtime import call_log, hardware, openmp
 from explorer.runtime.buffers import Buffer
@@ -109,7 +109,7 @@ class Context:
                 f"{label} is truncated, or is not a module that this version of IREE reads "
                 f"({_reason(error)}). Compile it again."
             ) from None
-        if reason := hardware.misfit(vmfb, self.device):
+        if reason := hardware.obstacle(vmfb, self.device):
             raise DeviceError(f"{label} {reason}. Choose another device, or compile it again.")
         name = image.vm_module.name
         with self.lock:

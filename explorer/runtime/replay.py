@@ -102,7 +102,7 @@ class _Replay:
         vmfb = self._data(event["vmfb"])
         is_elsewhere = device.name != event["device"]
         is_other_gpu = device.target.gpu and device.description != event["hardware"]
-        if event["mlir"] and (is_elsewhere or is_other_gpu or hardware.misfit(vmfb, device)):
+        if event["mlir"] and (is_elsewhere or is_other_gpu or hardware.obstacle(vmfb, device)):
             mlir = self._data(event["mlir"]).decode()
             try:
                 vmfb = stored.compile_again(mlir, device, event["optimize"]).vmfb
@@ -112,7 +112,7 @@ class _Replay:
                 ) from None
             if not is_elsewhere:
                 self._report.notes.append(f"{label} is compiled again, for this hardware.")
-        elif reason := hardware.misfit(vmfb, device):
+        elif reason := hardware.obstacle(vmfb, device):
             raise DeviceError(
                 f"{label} {reason}, and the log has no MLIR for a module from load_vmfb(). "
                 f"Replay it where it was recorded, on {event['device']}."

@@ -11,8 +11,8 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from explorer.compiler.binaries import Binary, Rejected, compile_mlir
-from explorer.compiler.portable_product import without_cpu_kernels
+from explorer.compiler.compilation import Binary, Rejected, compile_mlir
+from explorer.compiler.iree.without_cpu_kernels import without_cpu_kernels
 from explorer.errors import ExplorerError
 from explorer.runtime.devices import Device
 

@@ -12,7 +12,7 @@ import zlib
 from dataclasses import replace
 from pathlib import Path
 
-from explorer.compiler.binaries import compile_mlir
+from explorer.compiler.compilation import compile_mlir
 from explorer.runtime.session import Session
 from explorer.target import cpu
 

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import torch
 
-from explorer.errors import ExplorerError
 from explorer.target.faults import Culprit, Fault
 from explorer.target.gpus import Gpu
 
@@ -31,6 +30,8 @@ class Registers(NamedTuple):
 
 @dataclass(frozen=True)
 class Target:
+    """What code is compiled for. It need not be on this machine."""
+
     name: str
     description: str
     flags: tuple[str, ...]
@@ -54,11 +55,3 @@ class Target:
 def local_flags(backend: str) -> tuple[str, ...]:
     """For a backend whose code IREE's runtime runs in its own process."""
     return "--iree-hal-target-device=local", f"--iree-hal-local-target-device-backends={backend}"
-
-
-def as_optimize(optimize: object) -> bool:
-    if optimize not in (True, False):
-        raise ExplorerError(
-            f"optimize= is True (fast code) or False (IR that is easy to read), not {optimize!r}."
-        )
-    return bool(optimize)

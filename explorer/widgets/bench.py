@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from explorer.api.stage import Stage
 from explorer.errors import ExplorerError
 from explorer.graph.names import few
-from explorer.widgets.calls import Call
+from explorer.widgets.inputs import Inputs
 from explorer.widgets.jobs import Jobs
-from explorer.widgets.subjects import STALE, Subject
+from explorer.widgets.protocol import Draft
+from explorer.widgets.subjects import STALE, Setup, Subject
+from explorer.widgets.views import Has
 
 
 @dataclass(frozen=True)
@@ -24,10 +26,26 @@ class Bench:
     optimize: bool
     jobs: Jobs
     watch: Callable[[], None]  # from now on, for changes to the model and the inputs
-    drafts: Sequence[Mapping[str, Any]] = ()  # what the Edit view holds, the latest last
+    drafts: Sequence[Draft] = ()  # what the Edit view holds, the latest last
+
+    @property
+    def setup(self) -> Setup:
+        return self.subject.setup(self.device, self.optimize)
 
     def program(self) -> Any:
-        return self.subject.program(self.device, self.optimize, self.jobs)
+        subject = self.subject
+        if Has.PROGRAM not in subject.has:
+            raise ExplorerError(subject.excuse)
+        if self.setup not in subject.programs:
+            with self.jobs.task(f"Compiling for {self.device}"), subject.compiling:
+                if self.setup not in subject.programs:
+                    subject.programs[self.setup] = subject.compile(self.setup)
+        return subject.programs[self.setup]
+
+    def _opened(self, name: str) -> Stage | None:
+        """The stage of this name, if it can be edited with no program."""
+        stage = self.subject.stage
+        return stage if stage and stage.name == name else None
 
     @contextlib.contextmanager
     def reading(self, description: str) -> Iterator[None]:
@@ -39,26 +57,26 @@ class Bench:
         with self.reading("Finding the kernels"):
             return list(program.dispatches)
 
-    def stage(self, name: str) -> Any:
+    def stage(self, name: str) -> Stage:
         known = self.subject.stages(self.device)
         if name not in known:
             raise ExplorerError(
                 f"On {self.device} the stages are {', '.join(known)}, not {name!r}."
             )
-        opened = self.subject.opened_stage(name)
-        program = None if opened else self.program()
+        opened = self._opened(name)
+        program: Any = None if opened else self.program()
         with self.reading(f"Reading {name}"):
-            stage = program.stages[name] if program else opened
+            stage = opened or program.stages[name]
             stage.to_string()  # the first look at a stage runs the compiler
         return stage
 
     def basis(self, stage: str) -> str:
         """Names the text of a stage. A draft holds only while this stays the same."""
-        target = "" if self.subject.opened_stage(stage) else f" {self.device} {self.optimize}"
+        target = "" if self._opened(stage) else f" {self.device} {self.optimize}"
         return f"{self.subject.serial_number} {stage}{target}"
 
     @property
-    def draft(self) -> Mapping[str, Any] | None:
+    def draft(self) -> Draft | None:
         """The one that Run honours."""
         return next((x for x in self.drafts[::-1] if x["basis"] == self.basis(x["stage"])), None)
 
@@ -75,17 +93,19 @@ class Bench:
             return self.program()
         return self.compile_edit(self.changed(draft["stage"], draft["text"], draft["pipeline"]))
 
-    def compile_edit(self, stage: Any) -> Any:
+    def compile_edit(self, stage: Stage) -> Any:
         with self.jobs.task(f"Compiling the edit for {self.device}"):
-            return self.subject.compile_edit(stage, self.device, self.optimize)
+            if stage.ir.program.file and self._opened(stage.name):
+                return stage.compile(self.device, optimize=self.optimize)
+            return stage.compile()
 
-    def call(self, program: Any) -> Call:
+    def call(self, program: Any) -> Inputs:
         """The inputs, for a verdict that must not outlive them."""
         self.watch()
         return self.subject.call_for(program)
 
     def profile(self) -> Any:
-        profiles, key = self.subject.profiles, (self.device, self.optimize)
+        profiles, key = self.subject.profiles, self.setup
         if key not in profiles:
             self.dispatches()  # read apart, so that stages can still be read during the timing
             profiles[key] = self.measure(self.program())
@@ -98,13 +118,13 @@ class Bench:
 
     def verification(self) -> Any:
         program = self.program()
-        verifications, key = self.subject.verifications, (self.device, self.optimize)
+        verifications, key = self.subject.verifications, self.setup
         if key not in verifications:
             call = self.call(program)
             with self.jobs.between_cells("Comparing each op with eager"):
                 verification = program.verify(*call.args, **call.kwargs)
                 if stale := self.subject.stale(verification):
                     raise ExplorerError(f"{STALE} It differs in {few(stale)}. Trace it again.")
-                verification._by_handle()
+                verification.by_handle()
             verifications[key] = verification
         return verifications[key]

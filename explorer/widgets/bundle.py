@@ -10,6 +10,8 @@ import json
 import re
 from pathlib import Path
 
+from explorer.widgets.views import VIEWS
+
 _STATIC = Path(__file__).with_name("static")
 _IMPORT = re.compile(r'^import \{[^}]*\} from "(.+)";\n', re.M)
 
@@ -20,7 +22,13 @@ def script() -> str:
     styles = "".join(sheet.read_text("utf-8") for sheet in sorted(_STATIC.glob("*.css")))
     modules: dict[Path, str] = {}
     _add(_STATIC / "app.js", modules)
-    return "\n".join([f"const STYLE_SHEET = {json.dumps(styles)};", *modules.values()])
+    entries = []
+    for view in VIEWS:
+        file, class_name = view.script.split()
+        _add(_STATIC / "views" / file, modules)
+        entries.append(f"{json.dumps(view.name)}: [{json.dumps(view.title)}, {class_name}]")
+    constants = f"const STYLE_SHEET = {json.dumps(styles)}, VIEWS = {{{', '.join(entries)}}};"
+    return "\n".join([*modules.values(), constants])
 
 
 def _add(path: Path, modules: dict[Path, str]) -> None:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from explorer.analysis.ir.links import users
 from explorer.analysis.tables import plural
 from explorer.compiler import text_diff
 from explorer.errors import ExplorerError
@@ -15,33 +16,32 @@ from explorer.runtime.buffers import Buffer
 from explorer.runtime.devices import devices
 from explorer.widgets import runs
 from explorer.widgets.bench import Bench
-from explorer.widgets.calls import DTYPES
+from explorer.widgets.inputs import DTYPES
 from explorer.widgets.pictures import graph_document, overlays
-from explorer.widgets.selection import users
+from explorer.widgets.protocol import Document, DocumentKey, Link, TextDocument, TryEdit
 from explorer.widgets.source_text import source_document
-from explorer.widgets.subjects import Text, text_of
+from explorer.widgets.subjects import Described, described
+from explorer.widgets.views import Has
 
-Document = dict[str, Any]
 
-
-def make(bench: Bench, kind: str, *values: Any) -> Document:
-    return _MAKERS[kind](bench, *values)
+def make(bench: Bench, key: DocumentKey) -> Document:
+    return _MAKERS[key[0]](bench, *key[1:])
 
 
 def overview(bench: Bench) -> Document:
     """All that the browser needs to name and link a selection."""
     subject, graph = bench.subject, bench.subject.graph
-    is_module = isinstance(subject.model, torch.nn.Module)
+    used_by, is_module = users(graph), isinstance(subject.model, torch.nn.Module)
     hint = " Click a node or a line to follow it through every view." if graph.ops else ""
     return {
         "trace": subject.serial_number,
         "title": subject.title,
         "summary": f"{subject.title}: {plural(len(graph.ops), 'op')}.{hint}",
-        "views": list(subject.views),
+        "views": subject.views,
         "excuse": subject.excuse,
         "stages": subject.stages(bench.device),
         "bases": [bench.basis(stage) for stage in subject.stages(bench.device)],
-        "firstStages": subject.first_stages(),
+        "firstStages": subject.first_stages,
         "overlays": overlays(subject),
         "canRun": subject.can_run,
         "refusal": subject.refusal,
@@ -50,21 +50,21 @@ def overview(bench: Bench) -> Document:
         "ops": [_op(op) for op in graph.ops],
         "parameters": [
             {
-                "name": graph.names.get(value, ""),
+                "name": graph.names[value],
                 "type": str(value.type),
                 "size": value.type.numel
                 if value in graph.weights and subject.computation
                 else None,
                 "isWeight": value in graph.weights,
-                "handles": handles,
+                "handles": used_by[graph.names[value]],
             }
-            for value, handles in zip(graph.inputs, users(graph), strict=True)
+            for value in graph.inputs
         ],
         "inputs": subject.call.describe(subject.model)
         if subject.model is not None and subject.call
         else [],
         "dtypes": DTYPES,
-        "mode": subject.mode if is_module else None,
+        "mode": subject.trace.mode if subject.trace and is_module else None,
     }
 
 
@@ -79,80 +79,60 @@ def _op(op: Op) -> Document:
     }
 
 
-def _source(bench: Bench) -> Document:
-    return source_document(bench.subject)
-
-
-def _ir(bench: Bench, stage: str, lowered: bool = False) -> Document:
+def _ir(bench: Bench, stage: str, lowered: bool = False) -> TextDocument:
     """The torch stage as recorded needs no compile; `lowered` is what the compiler is given."""
     subject = bench.subject
-    is_first = stage in subject.first_stages() and not lowered
-    document = _linked(subject.first_text(stage) if is_first else text_of(bench.stage(stage)))
-    return {**document, "canLower": stage == "torch" and "kernels" in subject.views}
+    is_first = stage in subject.first_stages and not lowered
+    text = subject.first_text(stage) if is_first else described(bench.stage(stage))
+    return {**_linked(bench, text), "canLower": stage == "torch" and Has.PROGRAM in subject.has}
 
 
-def _linked(text: Text) -> Document:
-    lines = text.text.rstrip("\n").split("\n")
-    links: dict[int, Document] = {
-        index: {"handles": list(handles)} for index, handles in enumerate(text.handles) if handles
-    }
-    links |= {index: {"inputs": [position]} for index, position in text.declarations.items()}
-    return {
-        "lines": lines,
-        "links": links,
-        "language": text.language,
-        "purpose": text.purpose,
-        "command": text.command,
-    }
+def _debug(bench: Bench) -> TextDocument:
+    computation = bench.subject.computation
+    assert computation
+    graph = bench.subject.programs.get(bench.setup, computation).graph
+    return _linked(bench, Described(computation.debug_text(graph), "aten"))
 
 
-def _debug(bench: Bench) -> Document:
-    """The string quotes the first two stages, and then lists the names."""
-    subject = bench.subject
-    assert subject.computation
-    graph = subject.graph
-    program = subject.programs.get((bench.device, bench.optimize))
-    whole = (program or subject.computation).debug_string()
-    lines = whole.split("\n")
-    handles: list[Sequence[int]] = [()] * len(lines)
-    declarations: dict[int, int] = {}
-    for stage, heading in (("aten", "JIT Graph:"), ("torch", "MLIR:")):
-        text, start = subject.first_text(stage), lines.index(heading) + 1
-        handles[start : start + len(text.handles)] = text.handles
-        declarations |= {start + index: position for index, position in text.declarations.items()}
-    start = lines.index("Parameter names:") + 1
-    declarations |= {start + position: position for position in range(len(graph.inputs))}
-    return _linked(Text(whole, handles, "aten", declarations=declarations))
+def _linked(bench: Bench, described: Described) -> TextDocument:
+    (text, language, purpose, command), graph = described, bench.subject.graph
+    positions = {graph.names[value]: position for position, value in enumerate(graph.inputs)}
+    links = {index: Link(handles=list(own)) for index, own in enumerate(text.handles) if own}
+    for index, names in text.parameters.items():
+        links.setdefault(index, {})["inputs"] = [positions[x] for x in names if x in positions]
+    lines = str(text).rstrip("\n").split("\n")
+    return TextDocument(
+        lines=lines, links=links, language=language, purpose=purpose, command=command
+    )
 
 
 def _editable(bench: Bench, stage: str) -> Document:
     found = bench.stage(stage)
     if found.language != "mlir":
         raise ExplorerError(f"The {stage} stage is not MLIR. Choose another stage to edit.")
-    return {"text": bench.subject.editable_text(found), "basis": bench.basis(stage)}
+    # Printing would lose the user's own names and comments.
+    as_written = found is bench.subject.stage and not found.revision and bench.subject.source_text
+    return {"text": as_written or found.to_string(elide=False), "basis": bench.basis(stage)}
 
 
-def experiment(bench: Bench, stage: str, edited: str | None, pipeline: str, run: bool) -> Document:
-    before, after = bench.stage(stage), bench.changed(stage, edited, pipeline)
+def tried_edit(bench: Bench, edit: TryEdit) -> Document:
+    before, after = bench.stage(edit.stage), bench.changed(edit.stage, edit.text, edit.pipeline)
     counts = {
         name: after.op_counts.get(name, 0) - before.op_counts.get(name, 0)
         for name in {**before.op_counts, **after.op_counts}
     }
-    tried = {
+    return {
         "text": after.to_string(),
         "diff": text_diff.unified(before.to_string(), after.to_string()),
         "counts": {name: change for name, change in counts.items() if change},
+        "run": runs.run_card(bench.compile_edit(after), bench) if edit.runs else None,
     }
-    if run:
-        program = bench.compile_edit(after)
-        tried["run"] = runs.run_card(program, bench)
-    return tried
 
 
 def _passes(bench: Bench, stage: str, kernel: str) -> Document:
     found = bench.stage(stage)
-    has_kernels = stage in ("hal", "llvm", "asm", "spirv") and "kernels" in bench.subject.views
-    dispatches = bench.dispatches() if has_kernels and bench.device != "mlir-jit" else []
+    has_kernels = found.ir.spec.pass_languages and Has.PROGRAM in bench.subject.has
+    dispatches = bench.dispatches() if has_kernels else []
     with bench.jobs.task(f"Replaying the passes that lead to {stage}"):
         passes = found.passes(kernel or None)
         listed = [
@@ -168,7 +148,7 @@ def _kernels(bench: Bench) -> Document:
         {key: getattr(x, key) for key in ("index", "name", "handles", "flops", "bytes")}
         for x in bench.dispatches()
     ]
-    fallbacks = list(getattr(bench.program(), "fallbacks", ()))
+    fallbacks = list(bench.program().fallbacks)
     return {"kernels": kernels, "device": bench.device, "fallbacks": fallbacks}
 
 
@@ -183,7 +163,7 @@ def _statistics(bench: Bench) -> Document:
     subject = bench.subject
     assert subject.computation
     if subject.statistics is None:
-        recording, call = subject.computation._recording, subject.call
+        recording, call = subject.computation.recording, subject.call
         given: list[Any] = [None] * len(recording.signature.types)
         if call and not call.is_made_up:
             given, _ = recording.signature.match(call.args, call.kwargs)
@@ -209,7 +189,7 @@ def _devices(bench: Bench) -> Document:
 
 
 _MAKERS: dict[str, Callable[..., Document]] = {
-    "source": _source,
+    "source": lambda bench: source_document(bench.subject),
     "graph": graph_document,
     "ir": _ir,
     "debug": _debug,

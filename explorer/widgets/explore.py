@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import os
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 import explorer.lazy
 from explorer.api.backends import LoweredModule
 from explorer.api.computation import Computation
-from explorer.api.mlir_program import MlirProgram
-from explorer.api.playground import open_mlir
+from explorer.api.lowered import Lowered
+from explorer.api.mlir_program import MlirProgram, default_device
+from explorer.api.opening import open_mlir
 from explorer.api.program import Program
 from explorer.api.stage import Stage
+from explorer.compiler.toolchain import OPENED
 from explorer.errors import ExplorerError
 from explorer.widgets import subjects
-from explorer.widgets.calls import Call
-from explorer.widgets.other_subjects import Lowered, Mlir, OneStage
+from explorer.widgets.inputs import Inputs
+from explorer.widgets.traced_model import TracedModel
 from explorer.widgets.widget import Explorer
 
 
@@ -27,31 +29,34 @@ def explore(subject: Any, /, *args: Any, **kwargs: Any) -> Explorer:
     In place of a model it takes a computation, a program, a stage, MLIR as text or as a file, or
     `explorer.lazy` itself, to follow the steps of a loop as they run.
     """
-    call = Call(args, kwargs)
+    call = Inputs(args, kwargs)
     given = call if args or kwargs else None
     if subject is explorer.lazy:
-        return Explorer._following_the_lazy_device()
+        return Explorer.following_the_lazy_device()
     text = subject if isinstance(subject, str) else ""
     if isinstance(subject, str | os.PathLike):
         subject = open_mlir(subject)
     if isinstance(subject, LoweredModule):
-        return Explorer(Lowered(subject))
+        return Explorer(subjects.of_backend(subject))
     if isinstance(subject, Computation):
-        return Explorer(subjects.Traced(subject, given))
+        return Explorer(subjects.of_computation(subject, given))
+    if isinstance(subject, Lowered):
+        subject = subject.load()
     if isinstance(subject, Program):
-        traced = subjects.Traced(subject._computation, given)
+        traced = subjects.of_computation(cast(Computation, subject.computation), given)
         traced.add_program(subject)
         return Explorer(traced)
     if isinstance(subject, MlirProgram):
-        widget = explore(subject._stage, *args)
-        widget.device, widget.optimize = subject.device.name, subject._optimize
+        widget = explore(subject.stage, *args)
+        widget.device, widget.optimize = subject.device.name, subject.plan.options.optimize
         return widget
-    if isinstance(subject, Stage) and subject.name == "mlir":
-        return Explorer(Mlir(subject, given, text), panes=("edit", "graph"))
+    if isinstance(subject, Stage) and subject.ir.spec is OPENED:
+        device = default_device(*subject.ir.modules)
+        return Explorer(subjects.of_mlir(subject, given, text), device, panes=("edit", "graph"))
     if isinstance(subject, Stage):
-        return Explorer(OneStage(subject, given))
+        return Explorer(subjects.of_stage(subject, given))
     if callable(subject):
-        return Explorer(subjects.Model(subject, call))
+        return Explorer(subjects.of_model(TracedModel(subject, call)))
     hint = " Write explore(model, x), not explore(model(x))." if torch.is_tensor(subject) else ""
     if subject is None:
         hint = " get_latest_computation() is None until a step has run."

@@ -18,9 +18,11 @@ from explorer.errors import ExplorerError
 from explorer.files import write_whole
 from explorer.widgets import bundle, documents
 from explorer.widgets.bench import Bench
+from explorer.widgets.protocol import Agreement, Document, DocumentKey, Results, RunCard
 from explorer.widgets.published_source import PublishedSource
 from explorer.widgets.source_text import source_document
 from explorer.widgets.subjects import Subject
+from explorer.widgets.views import VIEWS, Has
 
 FORMAT_VERSION = 1
 _PUBLIC_TRAITS = (
@@ -57,7 +59,7 @@ def save(
     path: str | os.PathLike[str],
     bench: Bench,
     state: dict[str, Any],
-    passes: Sequence[tuple[Any, documents.Document]],
+    passes: Sequence[tuple[DocumentKey, Document]],
 ) -> str:
     """Says what went in. `passes` are those that have been looked at: replaying all of them would
     take too long."""
@@ -65,13 +67,17 @@ def save(
         raise ExplorerError(f"save_html() needs a file in a folder that exists, not {path!r}.")
     subject = bench.subject
     source = PublishedSource(subject)
-    included = [(("source",), source_document(subject, source.excerpt))]
-    included += [*_documents(bench), *passes]
-    dropped = {"edit", "inputs", *(() if passes else ["passes"])}
+    included = [
+        (("source",), source_document(subject, source.excerpt)),
+        *_documents(bench),
+        *passes,
+    ]
+    dropped = {view.name for view in VIEWS if view.needs_kernel}
+    dropped.update(() if passes else ["passes"])
     dropped.update(() if state["_runs"] else ["results"])
     views = [view for view in state["_subject"]["views"] if view not in dropped]
     spare = iter(view for view in ("ir", "graph", "source") if view not in state["panes"])
-    overview = documents.overview(bench) | {"views": views, "revision": 1, "documents": included}
+    overview = {**documents.overview(bench), "views": views, "revision": 1, "documents": included}
     overview["refusal"] = ""
     overview["failure"] = subject.failure and subject.failure.describe_in_public()
     steps = [{**row, "code": ""} for row in state["_history"].get("rows", ())]
@@ -113,42 +119,43 @@ def _contents(state: dict[str, Any], source: Sequence[str]) -> str:
     return f"{listed}It has no other code, and no weights, output values or local folders."
 
 
-def _public_results(results: dict[str, Any], subject: Subject) -> dict[str, Any]:
+def _public_results(results: Results, subject: Subject) -> Results:
     """A mismatch or an error quotes values and lines of code."""
 
-    def verdict(agreement: dict[str, Any] | None) -> dict[str, Any] | None:
+    def verdict(agreement: Agreement | None) -> Agreement | None:
         if not agreement or agreement["ok"]:
             return agreement
         ops = (subject.graph.ops[handle] for handle in agreement["handles"])
         return {**agreement, "detail": "".join(f"See {op.name} at {op.source}." for op in ops)}
 
-    runs = [
+    runs: list[RunCard] = [
         {
             **run,
             "outputs": [{**output, "values": ""} for output in run["outputs"]],
             "failures": dict.fromkeys(run["failures"], ""),
-            "agreement": verdict(run.get("agreement")),
+            "agreement": verdict(run["agreement"]),
         }
         for run in results.get("runs", ())
     ]
     return {"runs": runs, "comparison": verdict(results.get("comparison"))}
 
 
-def _documents(bench: Bench) -> Iterator[tuple[Any, documents.Document]]:
+def _documents(bench: Bench) -> Iterator[tuple[DocumentKey, Document]]:
     subject = bench.subject
-    stages = subject.stages(bench.device)
-    requests: list[tuple[Any, ...]] = [("debug",)] * ("debug" in subject.views)
-    requests += [("ir", stage) for stage in stages]
-    requests += [("ir", "torch", True)] * ("torch" in stages and "kernels" in subject.views)
-    requests += [("kernels",)] * ("kernels" in subject.views)
-    requests += [("profile",)] * ((bench.device, bench.optimize) in subject.profiles)
-    for request in requests:
-        yield request, documents.make(bench, *request)
+    stages, has_program = subject.stages(bench.device), Has.PROGRAM in subject.has
+    wanted: dict[tuple[Any, ...], bool] = {
+        ("debug",): Has.TRACE in subject.has,
+        **{("ir", stage): True for stage in stages},
+        ("ir", "torch", True): has_program and "torch" in stages,
+        ("kernels",): has_program,
+        ("profile",): bench.setup in subject.profiles,
+    }
+    yield from ((key, documents.make(bench, key)) for key in wanted if wanted[key])
     for stage, theme in itertools.product(stages, ("light", "dark")):
-        for options in _DETAIL_LEVELS if stage in subject.first_stages() else [{}]:
+        for options in _DETAIL_LEVELS if stage in subject.first_stages else [{}]:
             request = ("graph", stage, theme, options)
             try:
-                yield request, documents.make(bench, *request)
+                yield request, documents.make(bench, request)
             except ExplorerError as error:  # one graph that cannot be drawn spoils no other
                 yield request, {"refusal": str(error)}
 

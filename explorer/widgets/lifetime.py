@@ -41,6 +41,9 @@ class Transient(anywidget.AnyWidget):
             self.open()
         return self.comm.comm_id
 
+    def is_replaced_by(self, cell: str | None, execution: int) -> bool:
+        return self._cell == cell and self._execution < execution and not self._view_count
+
     def open(self) -> None:
         if self._is_wanted:
             super().open()
@@ -71,8 +74,7 @@ def _running_cell() -> tuple[str | None, int]:
 
 def _close_replaced(cell: str | None, execution: int) -> None:
     for widget in list(_widgets):
-        is_replaced = widget._cell == cell and widget._execution < execution
-        if is_replaced and not widget._view_count:
+        if widget.is_replaced_by(cell, execution):
             widget.close()
             _forget_as_a_result(widget)
 

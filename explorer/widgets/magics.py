@@ -25,13 +25,13 @@ def register(shell: Any) -> None:
         """Runs the cell, and shows each step that it took on the lazy device."""
         options = _parse(explore_cell, line)
         lazy.initialize(options.device)
-        widget = shell.user_ns[options.name] = Explorer._following_the_lazy_device()
+        widget = shell.user_ns[options.name] = Explorer.following_the_lazy_device()
         display(widget)
         try:
             result = _execute(shell, f"# %%explore {line}\n{cell}")  # keeps the line numbers
             lazy.mark_step()
         finally:
-            widget._stop_following()
+            widget.stop_following()
         return result
 
     @magic_arguments("%mlir")

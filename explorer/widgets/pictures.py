@@ -11,7 +11,9 @@ from typing import Any
 from explorer.drawing import Figure, FitWarning
 from explorer.drawing.options import NoSuchModule
 from explorer.widgets.bench import Bench
+from explorer.widgets.protocol import FigureSettings, GraphDocument
 from explorer.widgets.subjects import Subject
+from explorer.widgets.views import Has
 
 _RECORDED_OVERLAYS = {"flops": "FLOPs", "memory": "Memory", "phase": "Phase"}
 _COMPILED_OVERLAYS = {"fusion": "Fusion", "tier": "Tier"}
@@ -28,7 +30,7 @@ warnings.filterwarnings("ignore", category=FitWarning, module=__name__)  # the p
 def overlays(subject: Subject) -> list[tuple[str, str]]:
     if not subject.computation:
         return []
-    compiled = _COMPILED_OVERLAYS if "kernels" in subject.views else {}
+    compiled = _COMPILED_OVERLAYS if Has.PROGRAM in subject.has else {}
     measured = _MEASURED_OVERLAYS if subject.can_profile else {}
     return list({**compiled, **measured, **_RECORDED_OVERLAYS}.items())
 
@@ -38,7 +40,7 @@ def figure(bench: Bench, stage: str, theme: str, options: Mapping[str, Any]) -> 
     options = {**_with_layout(options), "theme": theme}
     if overlay in _MEASUREMENTS:
         options["overlay"] = bench.profile() if overlay == "time" else bench.verification()
-    if not (subject.computation and stage in subject.first_stages()):
+    if not (subject.computation and stage in subject.first_stages):
         found = bench.stage(stage)
         with bench.reading(f"Drawing {stage}"):
             return found.draw(**options)
@@ -50,7 +52,7 @@ def figure(bench: Bench, stage: str, theme: str, options: Mapping[str, Any]) -> 
 
 def still(bench: Bench) -> Figure:
     """For readers with no kernel, who cannot pan: no higher than the widget, if that is legible."""
-    stage = bench.subject.first_stages()[-1]
+    stage = bench.subject.first_stages[-1]
     natural = figure(bench, stage, "light", {"wrap": True})
     if natural.height <= _STILL[1]:
         return natural
@@ -63,33 +65,33 @@ def _with_layout(options: Mapping[str, Any]) -> dict[str, Any]:
     return dict(options) if "fit" in options else {"wrap": False, **options}
 
 
-def graph_document(bench: Bench, stage: str, theme: str, options: dict[str, Any]) -> dict[str, Any]:
+def graph_document(bench: Bench, stage: str, theme: str, options: FigureSettings) -> GraphDocument:
     """With a `compact` form too, if a strip too long for the pane fits it when cut into columns."""
     try:
         strip = figure(bench, stage, theme, options)
     except NoSuchModule as error:  # it was opened in another stage, or in an earlier trace
         others = [path for path in options[error.option] if path != error.path]
         return graph_document(bench, stage, theme, {**options, error.option: others})
-    document = {**_linked(bench, stage, strip), "options": options}
+    document = _linked(bench, stage, strip, options)
     is_too_long = strip.height / strip.min_font * _PANE["min_font"] > _PANE["fit"][1] + 30
     if is_too_long and len(strip.nodes) <= _MOST_NODES_IN_A_PANE and set(options) <= {"overlay"}:
-        compact = figure(bench, stage, theme, options | _PANE)
+        compact = figure(bench, stage, theme, narrow := {**options, **_PANE})
         if not compact.advice and [x.key for x in compact.nodes] == [x.key for x in strip.nodes]:
-            document["compact"] = {**_linked(bench, stage, compact), "options": options | _PANE}
+            document["compact"] = _linked(bench, stage, compact, narrow)
     return document
 
 
-def _linked(bench: Bench, stage: str, drawn: Figure) -> dict[str, Any]:
+def _linked(bench: Bench, stage: str, drawn: Figure, options: FigureSettings) -> GraphDocument:
     subject = bench.subject
-    is_recorded = subject.computation and stage in subject.first_stages()
+    is_recorded = subject.computation and stage in subject.first_stages
     recorded = subject.graph
     graph = recorded if is_recorded else bench.stage(stage).graph
     positions = {recorded.names.get(value): index for index, value in enumerate(recorded.inputs)}
 
-    def part(record: Any, is_cluster: bool) -> dict[str, Any]:
+    def part(record: Any, is_cluster: bool) -> Mapping[str, object]:
         # Layers of one shape share a fill of zeros, which would link each of them to the others.
         ops = [graph.ops[x] for x in record.ops if graph.ops[x].name != "linalg.fill"]
-        handles = {handle for op in ops for handle in getattr(op, "handles", [op.handle])}
+        handles = {handle for op in ops for handle in op.handles}
         names = [graph.names.get(graph.inputs[position]) for position in record.inputs]
         return {
             "id": record.id,
@@ -107,6 +109,7 @@ def _linked(bench: Bench, stage: str, drawn: Figure) -> dict[str, Any]:
         "name": file_stem(subject),
         "smallestFont": drawn.min_font,
         "advice": drawn.advice,
+        "options": options,
         "parts": [part(x, False) for x in drawn.nodes] + [part(x, True) for x in drawn.clusters],
     }
 
@@ -127,12 +130,12 @@ def recipe(widget: Any, bench: Bench, stage: str, theme: str, options: Mapping[s
         named += [(f"{key}=", x) for key, x in subject.call.kwargs.items()]
         if all(_spelled(x) for _, x in named):
             inputs = ", ".join(f"{prefix}{_spelled(x)}" for prefix, x in named)
-            if (model := _variable(subject.model)) and subject.is_as_given:
+            if (model := _variable(subject.model)) and subject.trace and subject.trace.is_as_given:
                 computation = f"explorer.trace({', '.join(filter(None, [model, inputs]))})"
                 plain = "" if bench.optimize else ", optimize=False"
                 program = f"{computation}.compile({bench.device!r}{plain})"
     overlay = options.get("overlay")
-    if not (subject.computation and stage in subject.first_stages()):
+    if not (subject.computation and stage in subject.first_stages):
         drawn = f"{program}.stages[{stage!r}]"
     else:
         drawn = program if overlay in _COMPILED_OVERLAYS else computation

@@ -16,43 +16,45 @@ from explorer.graph import TensorType
 from explorer.graph.names import few
 from explorer.recording.structure import named_tensors
 from explorer.widgets.bench import Bench
-from explorer.widgets.calls import Call
+from explorer.widgets.inputs import Inputs
+from explorer.widgets.protocol import Agreement, Results, RunCard
 from explorer.widgets.subjects import STALE
 
 _OUTPUTS_SHOWN = 12
 _EDGE = 3  # values shown at each end of a dimension
 
 
-def side_by_side(benches: Sequence[Bench]) -> Iterator[dict[str, Any]]:
+def side_by_side(benches: Sequence[Bench]) -> Iterator[Results]:
     """What the results view shows, each time that there is more of it."""
-    cards: list[dict[str, Any]] = []
-    results: dict[str, Any] = {"runs": cards}
+    cards: list[RunCard] = []
+    results = Results(runs=cards)
     programs = []
     for bench in benches:
         programs.append(program := bench.program_to_run())
-        labels = {"isPlain": not bench.optimize, "edited": bench.draft and bench.draft["stage"]}
-        cards.append(run_card(program, bench, **labels))
+        cards.append(run_card(program, bench))
+        cards[-1]["isPlain"] = not bench.optimize
+        cards[-1]["edited"] = bench.draft["stage"] if bench.draft else None
         yield copy.deepcopy(results)
         if bench.subject.can_profile:
             add_times(cards[-1], bench, program)
             yield copy.deepcopy(results)
     if len(benches) == 2:
-        first, second = (f"{'edited ' * bool(x.draft)}{x.device}" for x in benches)
+        first, second = (f"edited {x.device}" if x.draft else x.device for x in benches)
         call = benches[0].call(programs[0])
         with benches[0].jobs.between_cells(f"Comparing {first} with {second}"):
             compared = programs[1].compare(programs[0], *call.args, **call.kwargs)
         yield {**results, "comparison": agreement(compared, first, second)}
 
 
-def run_card(program: Any, bench: Bench, **labels: Any) -> dict[str, Any]:
+def run_card(program: Any, bench: Bench) -> RunCard:
     """The outputs and their error against eager."""
     device, call, jobs = program.device, bench.call(program), bench.jobs
     with jobs.between_cells(f"Running on {device.name}"):
         started = time.perf_counter()
-        result = _call_without_writes(program, call)
+        result = program.rehearse(*call.args, **call.kwargs)
         seconds = time.perf_counter() - started
     outputs = list(named_tensors(result))
-    card = {
+    card: RunCard = {
         "device": device.name,
         "description": device.description,
         "times": {"This call": seconds},
@@ -62,20 +64,21 @@ def run_card(program: Any, bench: Bench, **labels: Any) -> dict[str, Any]:
         ],
         "notes": _notes(program, call, len(outputs)),
         "failures": {},
-        **labels,
+        "isPlain": False,
+        "edited": None,
+        "agreement": None,
     }
     with noting_failure(card, "Not checked"):
         with jobs.between_cells(f"Checking the result of {device.name}"):
             verification = program.verify(*call.args, **call.kwargs)
             stale = bench.subject.stale(verification)
-        reference = verification._labels[1] if isinstance(program, Program) else "the reference"
-        card["agreement"] = agreement(verification, reference)
-        if stale:
-            card["agreement"] = _outdated(card["agreement"], stale)
+        reference = verification.labels[1] if isinstance(program, Program) else "the reference"
+        verdict = agreement(verification, reference)
+        card["agreement"] = _outdated(verdict, stale) if stale else verdict
     return card
 
 
-def add_times(card: dict[str, Any], bench: Bench, program: Any) -> None:
+def add_times(card: RunCard, bench: Bench, program: Any) -> None:
     with noting_failure(card, "Not profiled"):
         if bench.draft:  # it runs in a child process, so only its kernels can be timed
             card["times"] = {"Kernels alone": bench.measure(program).warm}
@@ -89,25 +92,25 @@ def add_times(card: dict[str, Any], bench: Bench, program: Any) -> None:
         }
 
 
-def agreement(verification: Any, reference: str, checked: str = "") -> dict[str, Any]:
+def agreement(verification: Any, reference: str, checked: str = "") -> Agreement:
     if verification.ok:
         verb = f"{checked} matches" if checked else "Matches"
         detail = f"Largest error: {verification.error:.2g}"
-        return {"ok": True, "summary": f"{verb} {reference}.", "detail": detail}
+        return {"ok": True, "summary": f"{verb} {reference}.", "detail": detail, "handles": []}
     summary, _, detail = str(verification).partition("\n")
     handles = [verification.op.handle] if verification.op else []
     return {"ok": False, "summary": summary, "detail": detail, "handles": handles}
 
 
-def _outdated(agreement: dict[str, Any], stale: Sequence[str]) -> dict[str, Any]:
+def _outdated(agreement: Agreement, stale: Sequence[str]) -> Agreement:
     """Even outputs that match say nothing of the model as it is now."""
-    blamed = agreement.get("handles", [])
+    blamed = agreement["handles"]
     detail = f"It differs in {few(stale)}." + (f"\n{agreement['detail']}" if blamed else "")
     return {"ok": False, "isStale": True, "summary": STALE, "detail": detail, "handles": blamed}
 
 
 @contextlib.contextmanager
-def noting_failure(card: dict[str, Any], heading: str) -> Iterator[None]:
+def noting_failure(card: RunCard, heading: str) -> Iterator[None]:
     """The outputs are worth showing even if what comes after them fails."""
     try:
         yield
@@ -136,24 +139,16 @@ def preview(tensor: torch.Tensor) -> str:
     rows = [[cell(r, c) for c in shown(matrix.shape[1])] for r in shown(matrix.shape[0])]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
-    return "\n".join([f"[{'0, ' * leading}:, :]"] * bool(leading) + lines)
+    return "\n".join([f"[{'0, ' * leading}:, :]", *lines] if leading else lines)
 
 
-def _call_without_writes(program: Any, call: Call) -> Any:
-    if not isinstance(program, Program):
-        return program(*call.args, **call.kwargs)
-    _, run = program._prepare(call.args, call.kwargs)
-    with torch.random.fork_rng(devices=[], enabled=program._draws):
-        return program._finish(run)[1]
-
-
-def _notes(program: Any, call: Call, outputs: int) -> list[str]:
+def _notes(program: Any, call: Inputs, outputs: int) -> list[str]:
     notes = []
     if call.is_made_up:
         notes.append("The inputs are made up. Give your own to explore().")
-    if isinstance(program, Program) and (reason := program._recording.single_use):
+    if isinstance(program, Program) and (reason := program.recording.single_use):
         notes.append(f"The program stands for one call only, because {reason}.".partition("\n")[0])
-    if fallbacks := getattr(program, "fallbacks", None):
+    if fallbacks := program.fallbacks:
         listed = ", ".join(f"{name} ×{count}" for name, count in fallbacks.items())
         notes.append(f"Eager PyTorch ran these on the host: {listed}.")
     if outputs > _OUTPUTS_SHOWN:

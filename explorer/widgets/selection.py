@@ -11,6 +11,7 @@ from explorer.analysis.ir import links
 from explorer.errors import ExplorerError
 from explorer.graph import Graph, Op, Source
 from explorer.graph.names import closest
+from explorer.widgets.protocol import Link
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Selection:
         return list(dict.fromkeys(source for op in self.ops for source in op.sources))
 
 
-def from_browser(state: dict[str, Any] | None, graph: Graph) -> Selection | None:
+def from_browser(state: Link | None, graph: Graph) -> Selection | None:
     """Positions that the graph lacks are dropped: a click can cross a new trace on its way."""
     if not state:
         return None
@@ -37,25 +38,11 @@ def from_browser(state: dict[str, Any] | None, graph: Graph) -> Selection | None
     return Selection(state["label"], tuple(handles), tuple(names), ops)
 
 
-def for_browser(selection: Selection | None, graph: Graph) -> dict[str, Any] | None:
+def for_browser(selection: Selection | None, graph: Graph) -> Link | None:
     if selection is None:
         return None
     inputs = [i for i, x in enumerate(graph.inputs) if graph.names[x] in selection.parameters]
     return {"label": selection.label, "handles": list(selection.handles), "inputs": inputs}
-
-
-def users(graph: Graph) -> list[list[int]]:
-    """For each input, the ops that use it. A weight is followed through its own views and casts,
-    so that a Linear's weight reaches the matrix product and not just the transpose."""
-    carried = {value: index for index, value in enumerate(graph.inputs)}
-    found: list[list[int]] = [[] for _ in graph.inputs]
-    for handle, op in enumerate(graph.ops):
-        operands = op.operands
-        for index in {carried[value] for value in operands if value in carried}:
-            found[index].append(handle)
-            if len(operands) == 1 and graph.inputs[index] in graph.weights:
-                carried.update(dict.fromkeys(op.results, index))
-    return found
 
 
 def of_line(graph: Graph, line: int, file: str | None) -> Selection:
@@ -79,10 +66,7 @@ def of_module(graph: Graph, path: str) -> Selection:
 
 
 def of_parameter(graph: Graph, name: str) -> Selection:
-    names = [graph.names[value] for value in graph.inputs]
-    if name not in names:
-        raise ExplorerError(f"No parameter is named {name!r}. {closest(name, names)}")
-    return _selection(graph, name, users(graph)[names.index(name)], (name,))
+    return _selection(graph, name, links.select(graph, parameter=name), (name,))
 
 
 def of_op(graph: Graph, op: Any) -> Selection:

@@ -7,9 +7,9 @@ import collections
 import linecache
 import re
 from collections.abc import Callable, Collection
-from typing import Any
 
 from explorer.graph import Frame
+from explorer.widgets.protocol import Link, TextDocument
 from explorer.widgets.subjects import Subject
 
 _CONTEXT = 2
@@ -18,16 +18,16 @@ _LINE_MAGIC = re.compile(r"get_ipython\(\)\.run_line_magic\('(\w+)', '([^\\]*)'\
 
 def source_document(
     subject: Subject, excerpt: Callable[[str, Collection[Frame]], dict[int, str]] | None = None
-) -> dict[str, Any]:
+) -> TextDocument:
     """`excerpt` chooses a file's lines, given its frames. The lines that asked for the trace are
     left out where the model has lines of its own."""
     graph, callers = subject.graph, subject.callers
     frames: dict[str, dict[Frame, None]] = collections.defaultdict(dict)
-    links: dict[tuple[str, int], dict[str, Any]] = {}
+    links: dict[tuple[str, int], Link] = {}
 
-    def link_of(frame: Frame) -> dict[str, Any]:
+    def link_of(frame: Frame) -> Link:
         frames[frame.file][frame] = None
-        empty = {"place": frame.place, "handles": [], "own": []}
+        empty: Link = {"place": frame.place, "handles": [], "own": []}
         return links.setdefault((frame.file, frame.line), empty)
 
     for handle, op in enumerate(graph.ops):
@@ -37,9 +37,12 @@ def source_document(
             link_of(stack[-1])["own"].append(handle)
     failures = [link_of(frame) for frame in (subject.failure.stack if subject.failure else ())]
 
-    document: dict[str, Any] = {"lines": [], "numbers": [], "kinds": {}, "links": {}}
+    opened = subject.stage.ir.program.file if subject.stage else ""
+    document = TextDocument(
+        lines=[], numbers=[], kinds={}, links={}, language="mlir" if opened else "python"
+    )
 
-    def add(text: str, number: int = 0, link: dict[str, Any] | None = None) -> None:
+    def add(text: str, number: int = 0, link: Link | None = None) -> None:
         index = len(document["lines"])
         document["lines"].append(_LINE_MAGIC.sub(r"%\1 \2", text).expandtabs(4))
         document["numbers"].append(number)
@@ -52,7 +55,7 @@ def source_document(
     for file, its_frames in frames.items():
         add(next(iter(its_frames)).place.rpartition(":")[0])
         previous = None
-        lines = whole or (excerpt or _excerpt)(file, its_frames)
+        lines = (file == opened and whole) or (excerpt or _excerpt)(file, its_frames)
         for number, text in lines.items():
             if previous not in (None, number - 1):
                 add("⋯")
@@ -61,7 +64,7 @@ def source_document(
     if not frames:
         add("No Python line is known for these ops")
     starts = [i for i, link in document["links"].items() if failures and link is failures[-1]]
-    return {**document, "language": subject.language, "start": [*starts, *document["links"], 0][0]}
+    return {**document, "start": [*starts, *document["links"], 0][0]}
 
 
 def _excerpt(file: str, its_frames: Collection[Frame]) -> dict[int, str]:

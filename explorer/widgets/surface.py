@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import traceback
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import traitlets
@@ -12,11 +12,8 @@ import traitlets
 from explorer.errors import Cancelled, ExplorerError
 from explorer.widgets import bundle
 from explorer.widgets.lifetime import Transient
-
-VIEWS = (
-    *("source", "graph", "ir", "debug", "passes", "edit"),
-    *("kernels", "parameters", "inputs", "results", "steps"),
-)
+from explorer.widgets.protocol import ACTIONS, Problem, Request
+from explorer.widgets.views import VIEWS
 
 _LONGEST_MESSAGE = 1000
 
@@ -37,8 +34,8 @@ class Surface(Transient):
     _subject = traitlets.Dict().tag(sync=True)
     _selection: Any = traitlets.Dict(default_value=None, allow_none=True).tag(sync=True)
     _activity = traitlets.Unicode().tag(sync=True)
-    _problem = traitlets.Dict(default_value=None, allow_none=True).tag(sync=True)
-    _runs = traitlets.Dict().tag(sync=True)
+    _problem: Any = traitlets.Dict(default_value=None, allow_none=True).tag(sync=True)
+    _runs: Any = traitlets.Dict().tag(sync=True)
     _drafts = traitlets.Any(()).tag(sync=True, echo_update=False)  # an echo would undo typing
     _changes = traitlets.Int().tag(sync=True)  # how often the model or its inputs have changed
     _history = traitlets.Dict().tag(sync=True)
@@ -56,13 +53,14 @@ class Surface(Transient):
         panes = proposal["value"]
         panes = [panes] if isinstance(panes, str) else panes
         is_short_list = isinstance(panes, list | tuple) and len(panes) in (1, 2)
-        if not is_short_list or any(str(pane).partition(":")[0] not in VIEWS for pane in panes):
+        names = [view.name for view in VIEWS]
+        if not is_short_list or any(str(pane).partition(":")[0] not in names for pane in panes):
             raise ExplorerError(
-                f"panes holds one or two of {', '.join(VIEWS)}, not {proposal['value']!r}."
+                f"panes holds one or two of {', '.join(names)}, not {proposal['value']!r}."
             )
         return tuple(panes)
 
-    def _serve(self, action: str, values: Sequence[Any], reply: Reply) -> None:
+    def serve(self, request: Request, reply: Reply) -> None:
         raise NotImplementedError
 
     def _on_request(self, _: Any, request: dict[str, Any], buffers: Any) -> None:
@@ -76,7 +74,7 @@ class Surface(Transient):
             except Exception as error:
                 self.send({"id": request["id"], "error": describe_error(error)})
 
-        self._serve(request["action"], request["values"], reply)
+        self.serve(ACTIONS[request["action"]](*request["values"]), reply)
 
     def set_state(self, sync_data: dict[str, Any]) -> None:
         """ipywidgets would send an observer's exception to the log, which nobody sees."""
@@ -98,9 +96,9 @@ class Part(Surface):
         self.layout.flex, self.layout.height = "1 1 400px", "400px"
         self._links = [traitlets.link((whole, name), (self, name)) for name in shared]
 
-    def _serve(self, action: str, values: Sequence[Any], reply: Reply) -> None:
+    def serve(self, request: Request, reply: Reply) -> None:
         if self._links:
-            self._links[0].source[0]._serve(action, values, reply)
+            self._links[0].source[0].serve(request, reply)
         else:
             reply(_refuse_as_closed)
 
@@ -119,7 +117,7 @@ def _refuse_as_closed() -> None:
     raise ExplorerError("This part was closed. Make another with part().")
 
 
-def describe_error(error: BaseException) -> dict[str, Any]:
+def describe_error(error: BaseException) -> Problem:
     """An error of ours explains itself. Any other comes with its type and its traceback."""
     if isinstance(error, ExplorerError):
         line = getattr(error, "line", None)

@@ -9,21 +9,32 @@ import os
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, assert_never
 
 import traitlets
 from IPython.display import display
 
 from explorer.api.computation import Computation
 from explorer.errors import ExplorerError
+from explorer.execution.plan import Options
 from explorer.runtime.devices import open_device
-from explorer.widgets import cells, documents, handout, pictures, runs, selection, subjects
+from explorer.widgets import (
+    cells,
+    documents,
+    handout,
+    pictures,
+    protocol,
+    runs,
+    selection,
+    subjects,
+)
 from explorer.widgets.bench import Bench
-from explorer.widgets.history import History
 from explorer.widgets.jobs import Jobs
 from explorer.widgets.selection import Selection
+from explorer.widgets.steps import StepFollower
 from explorer.widgets.subjects import Subject
 from explorer.widgets.surface import Part, Reply, Surface, describe_error
+from explorer.widgets.views import Has
 from explorer.widgets.watch import Watch
 
 _STILL_PIXELS = 1400  # the longer side of the picture for readers with no kernel
@@ -36,30 +47,29 @@ class Explorer(Surface):
 
     selection = traitlets.Instance(Selection, allow_none=True)
 
-    def __init__(self, subject: Subject, history: History | None = None, **traits: Any) -> None:
-        self._shown, self._steps = subject, history
+    def __init__(self, subject: Subject, device: str | None = None, **traits: Any) -> None:
+        self._shown = subject
+        self._steps = StepFollower(self._show_step) if Has.STEPS in subject.has else None
         self._jobs = Jobs(lambda text: setattr(self, "_activity", text))
         self._publishing = threading.RLock()
-        self._seen: list[tuple[Any, documents.Document]] = []
-        self._new_names: dict[str, str] = {}
+        self._seen: list[tuple[protocol.DocumentKey, protocol.Document]] = []
         self._is_ready = False
         self._watch: Watch | None = None
         self._watched: tuple[Any, ...] = ()
         self._epoch = 0  # a result is shown only in the epoch in which its run began
-        device, optimize = next(reversed(subject.programs), (subject.preferred_device, True))
+        device, options = next(reversed(subject.programs), (device, Options()))
         if subject.failure:
             traits["panes"] = ("source", "graph")
-        super().__init__(device=open_device(device).name, optimize=optimize, **traits)
+        super().__init__(device=open_device(device).name, optimize=options.optimize, **traits)
         self._is_ready = True
         self._show(subject)
+        if self._steps:
+            self._show_step()
+            self._steps.start()
 
     @classmethod
-    def _following_the_lazy_device(cls) -> Explorer:
-        history = History(lambda: widget._show_step())
-        widget = cls(Subject(), history, panes=("steps", "graph"))
-        widget._show_step()
-        history.start()
-        return widget
+    def following_the_lazy_device(cls) -> Explorer:
+        return cls(Subject(), panes=("steps", "graph"))
 
     # For Python
 
@@ -240,8 +250,7 @@ class Explorer(Surface):
         """Makes every view ask again. The first documents go along, to need no kernel."""
         with self._publishing, self.hold_sync():
             bench, self._seen = self._bench, []
-            overview = documents.overview(bench)
-            first, stages = bench.subject.first_stages(), overview["stages"]
+            first, stages = bench.subject.first_stages, bench.subject.stages(self.device)
             if stages and self.stage not in stages:
                 self.stage = stages[-1] if self.stage else first[-1]
             included = []
@@ -251,15 +260,16 @@ class Explorer(Surface):
                 requests += [("graph", self.stage, x, {}) for x in themes if self._is_quick]
                 for request in requests:
                     with contextlib.suppress(ExplorerError):  # the pane will ask, and be told
-                        included.append((request, documents.make(bench, *request)))
-            overview["views"] += ["steps"] if self._steps else []
+                        included.append((request, documents.make(bench, request)))
             revision = self._subject.get("revision", 0) + 1
-            self._subject = {**overview, "revision": revision, "documents": included}
+            self._subject = {
+                **documents.overview(bench),
+                "revision": revision,
+                "documents": included,
+            }
 
     def _on_rename(self, subject: Subject, old: str, new: str) -> None:
         if subject is self._shown:
-            original = next((key for key, name in self._new_names.items() if name == old), old)
-            self._new_names[original] = new
             self._publish()
             if self._selection and self._selection["label"] == old:
                 self._selection = {**self._selection, "label": new}
@@ -270,14 +280,16 @@ class Explorer(Surface):
             with self._publishing:
                 computation, self._history = self._steps.current()
                 shown = self.computation
-                if computation and (not shown or computation._plan is not shown._plan):
-                    subject = subjects.Traced(computation, None, "lazy step")
-                    self.device, self.optimize = next(iter(subject.programs))
+                if computation and (not shown or computation.ran_as is not shown.ran_as):
+                    subject = subjects.of_computation(computation, None, "lazy step")
+                    subject.has |= Has.STEPS
+                    self.device, options = next(iter(subject.programs))
+                    self.optimize = options.optimize
                     self._show(subject)
         except Exception as error:  # this may be a timer's thread, whose errors nobody would see
             self._problem = describe_error(error)
 
-    def _stop_following(self) -> None:
+    def stop_following(self) -> None:
         """Stays on the largest graph of those that ran."""
         assert self._steps
         self._steps.stop()
@@ -298,62 +310,57 @@ class Explorer(Surface):
 
     # For the browser
 
-    def _serve(self, action: str, values: Sequence[Any], reply: Reply) -> None:
+    def serve(self, request: protocol.Request, reply: Reply) -> None:
         """What changes the subject is done at once and in order; the rest in the background."""
-        work = getattr(self, f"_do_{action}")
-        if action in ("cancel", "rename", "choose", "open_step"):
-            reply(lambda: work(*values))
-        elif action == "retrace" and not cells.is_one_running():
+        if isinstance(request, protocol.Immediate):
+            reply(lambda: self._answer(request))
+        elif isinstance(request, protocol.Retrace) and not cells.is_one_running():
             with cells.between(lambda: None):
-                reply(lambda: work(*values))
+                reply(lambda: self._answer(request))
         else:
-            self._jobs.start(lambda: reply(lambda: work(*values)))
+            self._jobs.start(lambda: reply(lambda: self._answer(request)))
 
-    def _do_document(self, *request: Any) -> documents.Document:
-        seen = self._seen
-        document = documents.make(self._bench, *request)
-        if request[0] == "passes":
-            seen.append((request, document))
-        return document
+    def _answer(self, request: protocol.Request) -> object:
+        bench, seen = self._bench, self._seen
+        match request:
+            case protocol.GetDocument(key):
+                document = documents.make(bench, key)
+                seen += [(key, document)] if key[0] == "passes" else []
+                return document
+            case protocol.Export(format, stage, theme, options):
+                return pictures.figure(bench, stage, theme, options).to_bytes(format)
+            case protocol.GetRecipe():
+                return pictures.recipe(self, bench, *request)
+            case protocol.TryEdit():
+                return documents.tried_edit(bench, request)
+            case protocol.DrawEdit(theme, stage, text, pipeline):
+                return {"svg": bench.changed(stage, text, pipeline).draw(theme=theme).to_svg()}
+            case protocol.Choose():
+                self.device, self.optimize, self._drafts = request
+            case protocol.RunOn(devices):
+                self._run(devices)
+            case protocol.Cancel():
+                self._jobs.cancel()
+            case protocol.Rename(position, name):
+                assert self.computation
+                old = self.computation.parameters[position].name
+                self.computation.set_parameter_name(old, name)
+            case protocol.Retrace():
+                self._retrace(request)
+            case protocol.OpenStep(number):
+                assert self._steps
+                self._steps.choose(number)
+                self._show_step()
+            case _:
+                assert_never(request)
+        return None
 
-    def _do_export(self, format: str, *view: Any) -> bytes:
-        figure = pictures.figure(self._bench, *view)
-        return figure.to_bytes(format)
-
-    def _do_recipe(self, *view: Any) -> str:
-        return pictures.recipe(self, self._bench, *view)
-
-    def _do_experiment(self, *change: Any) -> documents.Document:
-        return documents.experiment(self._bench, *change)
-
-    def _do_draw_experiment(self, theme: str, *change: Any) -> documents.Document:
-        return {"svg": self._bench.changed(*change).draw(theme=theme).to_svg()}
-
-    def _do_choose(self, device: str, optimize: bool, drafts: list[Any]) -> None:
-        """Comes before a run, since a browser holds traits back while the kernel is busy."""
-        self.device, self.optimize, self._drafts = device, optimize, drafts
-
-    def _do_run(self, devices: Sequence[str]) -> None:
-        self._run(devices)
-
-    def _do_cancel(self) -> None:
-        self._jobs.cancel()
-
-    def _do_rename(self, position: int, name: str) -> None:
-        assert self.computation
-        self.computation.set_parameter_name(self.computation.parameters[position].name, name)
-
-    def _do_retrace(self, wanted: Sequence[Sequence[str]], mode: str) -> None:
-        assert isinstance(self._shown, subjects.Model)
+    def _retrace(self, request: protocol.Retrace) -> None:
+        assert self._shown.trace
         with self._jobs.between_cells("Tracing"):
-            subject = self._shown.traced_again(wanted, mode, self._new_names)
+            subject = subjects.of_model(self._shown.trace.again(*request))
         self._jobs.cancel()
         self._show(subject)
         if subject.failure:  # a view with nothing to show gives way to the line that failed
             views = subject.views
             self.panes = tuple(x if x.partition(":")[0] in views else "source" for x in self.panes)
-
-    def _do_open_step(self, number: int | None) -> None:
-        assert self._steps
-        self._steps.choose(number)
-        self._show_step()

@@ -30,7 +30,7 @@ def test_geometry_flops_and_bytes(device):
     expected = counted_by_pytorch(Net(), image())
     assert sum(d.matmul_flops for d in program.dispatches) == expected
     assert (
-        sum(cost.flops(op) for op in program._graph.ops if op.name.startswith(MATMULS)) == expected
+        sum(cost.flops(op) for op in program.graph.ops if op.name.startswith(MATMULS)) == expected
     )
 
 
@@ -103,6 +103,6 @@ def test_attention_and_pooling_have_flops_as_recorded():
     def model(q):
         return nn.functional.max_pool2d(nn.functional.scaled_dot_product_attention(q, q, q), 2)
 
-    attention, pooling = explorer.trace(model, torch.randn(2, 3, 8, 4))._graph.ops
+    attention, pooling = explorer.trace(model, torch.randn(2, 3, 8, 4)).graph.ops
     assert cost.flops(attention) == 2 * (2 * 2 * 3 * 8 * 8 * 4)
     assert cost.flops(pooling) == 2 * 3 * 8 * 4

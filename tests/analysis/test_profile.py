@@ -18,7 +18,7 @@ def test_every_dispatch_is_timed_and_roll_ups_lose_no_time(device):
     whole = pytest.approx(sum(row.seconds for row in profile.rows))
     for rows in (profile.by_module(), profile.by_module(depth=1), profile.by_line()):
         assert sum(row.seconds for row in rows) == whole
-    assert sum(profile._by_handle().values()) == whole
+    assert sum(profile.by_handle().values()) == whole
     assert {"conv", "first", "twins.0", "twins.1"} <= {row.name for row in profile.by_module()}
     assert "twins" in {row.name for row in profile.by_module(depth=1)}
     assert f"stage_models.py:{line_of('first')}" in {row.name for row in profile.by_line()}

@@ -25,7 +25,7 @@ def test_a_wrong_kernel_in_the_middle_is_found(device):
     assert verification.op.name == "aten.tanh"
     assert verification.source.line == line_of("twins[0]") and verification.op_error > 1e-4
     assert f"stage_models.py:{line_of('twins[0]')}" in repr(verification)
-    errors = verification._by_handle()
+    errors = verification.by_handle()
     assert errors[verification.op.handle - 1] < 1e-5 < errors[verification.op.handle]
 
 

@@ -5,9 +5,8 @@ import torch
 from stage_models import elementwise_kernel, image, line_of, net_program, text_at
 
 import explorer
-from explorer import ExplorerError
+from explorer import ExplorerError, MlirError
 from explorer.compiler import pipelines
-from explorer.compiler.pipelines import MlirError
 
 SQUARE = elementwise_kernel("%y = arith.mulf %x, %x : f32")
 
@@ -87,7 +86,7 @@ def test_a_harmless_edit_is_not_blamed_for_a_wrong_kernel():
 def test_the_compile_resumes_from_the_shown_text_of_each_stage(program, name):
     stage = program.stages[name]
     same = stage.edit("\ufeff" + stage.to_string().replace("\n", "\r\n"))
-    assert not same.diff and same._line_handles == stage._line_handles
+    assert not same.diff and same.ir.text.handles == stage.ir.text.handles
     resumed = same.compile()
     assert resumed.verify(image()).ok
     assert [d.modules for d in resumed.dispatches if d.matmul_flops] == [

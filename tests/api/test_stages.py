@@ -11,8 +11,8 @@ from stage_models import Net, image, line_of, net_program, text_at
 
 import explorer
 from explorer import ExplorerError
-from explorer.compiler import binaries, listing
-from explorer.compiler.iree import dumps
+from explorer.compiler import listing
+from explorer.compiler.iree import driver
 from explorer.graph import Tier
 
 IREE = ["aten", "torch", "linalg", "flow", "stream", "hal", "vm"]
@@ -48,15 +48,14 @@ def test_stages_come_in_order_and_each_has_text_ops_a_graph_and_a_purpose(progra
 @pytest.mark.parametrize("device", ["cpu", "vulkan"])
 def test_machine_code_is_that_of_the_binary_that_runs(device):
     program = net_program(device)
-    (unit,), (segment,) = program.stages._build.units, program._plan.compiled
+    (segment,) = program.plan.compiled
+    compilation = segment.binary.compilation
     phase = "start" if device == "cpu" else "executable-targets"  # after our edits to SPIR-V
-    flags = segment.binary.flags if device == "cpu" else unit.compilation.flags_from(phase)
-    mlir = unit.compilation.text(phase)
-    vmfb, files = dumps.compile_and_dump(binaries.command(flags), mlir, dumps.MACHINE_CODE)
-    suffix = dumps.ASSEMBLY if device == "cpu" else dumps.SPIRV
-    expected = sorted(text.decode() for name, text in files.items() if name.endswith(suffix))
-    assert vmfb == segment.binary.vmfb
-    assert sorted(unit.compilation.machine_code(suffix)) == expected != []
+    vmfb, files = driver.run(compilation.job_after(phase), driver.MACHINE_CODE)
+    suffix = list(program.stages.values())[-1].ir.spec.suffix
+    expected = "\n".join(text.decode() for name, text in files.items() if name.endswith(suffix))
+    assert vmfb == segment.binary.vmfb and expected
+    assert sorted(compilation.machine_code(suffix).split("\n")) == sorted(expected.split("\n"))
 
 
 def test_an_op_is_on_the_line_that_it_names(program):
@@ -148,7 +147,7 @@ def test_locations_are_python_lines_and_leave_the_text_valid(on_cpu):
     located = stage.to_string(locations=True)
     assert f'loc("stage_models.py":{line_of("relu")}:0)' in located
     assert located.count("\n") == stage.to_string().count("\n")
-    listing.parse(located)
+    listing.IREE.parse(located)
 
 
 def test_big_constants_are_elided_unless_asked_for(on_cpu):

@@ -15,7 +15,9 @@ import torch
 from oracle import assert_like_eager
 
 from explorer import lazy
-from explorer.compiler import binaries, cache
+from explorer.compiler import cache, compilation, process
+from explorer.compiler.mlir_tools import MlirModule
+from explorer.compiler.toolchain import Job
 from explorer.target import find_target
 
 
@@ -30,8 +32,9 @@ def after_a_restart(monkeypatch):
     """Whether the compiler had to run for a program, with nothing in memory."""
 
     def compiles():
-        monkeypatch.setattr(binaries, "_recent", collections.OrderedDict())
-        (segment,) = assert_like_eager(torch.neg, torch.randn(5))._plan.compiled
+        monkeypatch.setattr(compilation, "_recent", collections.OrderedDict())
+        monkeypatch.setattr("explorer.execution.plan_cache._plans", {})
+        (segment,) = assert_like_eager(torch.neg, torch.randn(5)).plan.compiled
         return segment.binary.seconds > 0
 
     return compiles
@@ -65,14 +68,16 @@ def test_no_room_for_the_dumps_does_not_blame_an_op(compiler):
 
 
 def test_the_key_covers_flags_processor_and_compiler_version(monkeypatch):
-    cpu = find_target("cpu")
-    keys = {binaries.key_for(text, cpu.flags_for(fast)) for text in "ab" for fast in (True, False)}
-    keys.add(binaries.key_for("a", find_target("vmvx").flags_for(True)))
-    monkeypatch.setattr("explorer.target.cpu.TARGET", replace(cpu, host="another processor"))
-    keys.add(binaries.key_for("a", cpu.flags_for(True)))
-    monkeypatch.setattr(binaries, "_compiler_version", lambda: "another version")
-    keys.add(binaries.key_for("a", cpu.flags_for(True)))
-    assert len(keys) == 7
+    def key(text, target, optimize=True):
+        job = Job(MlirModule(text), target, target.flags_for(optimize))
+        return compilation.Compilation(job).key
+
+    cpu, vulkan = find_target("cpu"), find_target("vulkan")
+    keys = {key(text, cpu, fast) for text in "ab" for fast in (True, False)}
+    keys |= {key("a", find_target("vmvx")), key("a", replace(cpu, host="another processor"))}
+    keys |= {key("a", vulkan), key("a", replace(vulkan, faults=cpu.faults))}
+    monkeypatch.setattr(process, "iree_version", lambda: "another version")
+    assert len(keys | {key("a", cpu)}) == 9
 
 
 def test_it_is_private_and_ignores_what_another_user_put_there(folder, monkeypatch):

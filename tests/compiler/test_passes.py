@@ -2,8 +2,8 @@ import pytest
 from stage_models import net_program
 
 from explorer import ExplorerError
-from explorer.compiler import listing
 from explorer.compiler.text_diff import unified
+from explorer.compiler.upstream.client import UPSTREAM
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +57,7 @@ def test_mlir_jit_has_the_textbook_passes():
     assert "memref.alloc" in stages["bufferized"].passes()["one-shot-bufferize"].diff
     loops = stages["loops"].passes()["convert-linalg-to-loops"]
     assert loops.op_change > 0 and "scf.for" in loops.diff
-    listing.parse(loops.after, upstream=True)
+    UPSTREAM.parse(loops.after)
 
 
 BEFORE = """#map = affine_map<(d0) -> (d0)>

@@ -91,13 +91,13 @@ def _serves(entry, call, size, resized):
     """Whether the op can be traced with the size free, under guards that the new size passes."""
     try:
         traced = explorer.trace(Samples(entry), [awkward.marked_dynamic(fresh(call), size)])
-        _, sizes = traced._recording.signature.match([[resized]], {})
+        _, sizes = traced.recording.signature.match([[resized]], {})
     except explorer.ExplorerError:
         return False
     except Exception:
         return True  # the check itself reports it
-    guards = [condition.holds for condition in traced._recording.graph.conditions]
-    reads = any(op.name == "explorer.guard" for op in traced._recording.graph.ops)
+    guards = [condition.holds for condition in traced.recording.graph.conditions]
+    reads = any(op.name == "explorer.guard" for op in traced.recording.graph.ops)
     return not reads and all(g.free_symbols <= sizes.keys() and resolve(g, sizes) for g in guards)
 
 
@@ -174,8 +174,8 @@ def _check_together(entry, examples, calls, device):
     expected = model(fresh(calls))
     outcomes = {}
     for label in calls:
-        ops = [op for op in program._graph.ops if op.source.module == label]
-        reasons = {op.name: why for op in ops if (why := _host_work(op, program._plan))}
+        ops = [op for op in program.graph.ops if op.source.module == label]
+        reasons = {op.name: why for op in ops if (why := _host_work(op, program.plan))}
         on_host = "; ".join(f"{name}: {why}" for name, why in reasons.items())
         is_resized = label.removeprefix("as_") in RESIZED
         if why := difference(entry.full_name, actual[label], expected[label], is_resized):

@@ -54,7 +54,7 @@ def test_time_and_error_come_from_measurements(program, x):
     )
     verification = program.verify(x)
     shown = float(drawn(program, overlay=verification).node("Linear 8")[-1])
-    assert shown == pytest.approx(verification._by_handle()[4], rel=0.01)
+    assert shown == pytest.approx(verification.by_handle()[4], rel=0.01)
 
 
 def test_rounding_stays_pale_and_the_op_that_diverges_is_outlined(x):

@@ -38,7 +38,9 @@ def random_graph(seed):
             args[1], names[weights[-1]] = weights[-1], f"w{handle}.weight"
         values.append(value())
         source = Source(scopes=tuple(scopes))
-        ops.append(Op(f"aten.{name}", tuple(args), (values[-1],), handle=handle, sources=(source,)))
+        ops.append(
+            Op(f"aten.{name}", tuple(args), (values[-1],), handles=(handle,), sources=(source,))
+        )
     used = {x for op in ops for x in op.operands}
     outputs = tuple(op.results[0] for op in ops if op.results[0] not in used)
     return Graph(tuple(names), tuple(ops), outputs, names, frozenset(weights))

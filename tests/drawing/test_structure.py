@@ -34,10 +34,10 @@ def test_repeats_fold_with_one_copy_open_which_stands_for_all():
     assert block.label == "GPT2Block ×12"
     assert block.modules == tuple(f"transformer.h.{i}" for i in range(12))
     [attention] = [node for node in figure.nodes if node.label == "Attention"]
-    names = [computation._graph.ops[handle].name for handle in attention.handles]
+    names = [computation.graph.ops[handle].name for handle in attention.handles]
     assert sum("attention" in name for name in names) == 12
     assert sorted(x for node in figure.nodes for x in node.ops) == list(
-        range(len(computation._graph.ops))
+        range(len(computation.graph.ops))
     )
     assert labels(figure)[-1] == "logits"
 
@@ -103,7 +103,7 @@ def test_plumbing_is_hidden_and_its_dependencies_stay():
         ("n2", "n3"),
         ("n3", "n4"),
     }
-    assert len(computation.draw(plumbing=True).nodes) == len(computation._graph.ops) + 3
+    assert len(computation.draw(plumbing=True).nodes) == len(computation.graph.ops) + 3
 
 
 @pytest.mark.parametrize(

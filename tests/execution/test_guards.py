@@ -17,7 +17,7 @@ def branching(x, count):
 def test_a_read_is_guarded_by_its_answer_and_fails_before_any_write(device):
     count = torch.zeros(())
     program = explorer.trace(branching, torch.ones(3), count).compile(device)
-    assert len(program._plan.compiled) == 1
+    assert len(program.plan.compiled) == 1
     assert program(torch.full((3,), 4.0), count).tolist() == [8, 8, 8]
     with pytest.raises(GuardError, match=r"(?s)read the value True.*if x.sum\(\) > 0"):
         program(-torch.ones(3), count)

@@ -1,5 +1,3 @@
-import collections
-
 import pytest
 import torch
 from oracle import assert_close, assert_like_eager
@@ -8,7 +6,6 @@ from torch import nn
 import explorer
 from explorer import lazy
 from explorer.errors import CompileError, FallbackWarning
-from explorer.execution import planner
 
 DOUBLE = """
 func.func @double(%x: tensor<?xf32>) -> tensor<?xf32> {
@@ -29,7 +26,7 @@ def test_an_op_with_no_lowering_runs_on_the_host_between_segments(device):
         FallbackWarning, match=r"aten.special_bessel_j0 at test_tiers.py:\d+"
     ) as caught:
         program = computation.compile(device)
-    assert len(caught) == 1 and len(program._plan.compiled) == 2
+    assert len(caught) == 1 and len(program.plan.compiled) == 2
     assert_close(program(x), with_an_unlowerable_op(x))
     (marked,) = [line for line in program.debug_string().splitlines() if "tier: host" in line]
     assert "bessel_j0" in marked
@@ -40,20 +37,25 @@ def test_an_op_with_no_lowering_runs_on_the_host_between_segments(device):
 def test_only_the_op_that_crashes_the_compiler_moves_down_and_it_is_remembered(compiler, tmp_path):
     compiler(f'echo >> {tmp_path}/runs; case "$input" in *aten.atan*) kill -SEGV $$;; esac')
     x = torch.randn(3, 13)
+
+    def model(x):
+        return (x.exp().atan() + 1).sqrt()
+
     with pytest.warns(FallbackWarning, match="aten.atan .* crashed"):
-        program = assert_like_eager(lambda x: (x.exp().atan() + 1).sqrt(), x, strict=False)
+        program = assert_like_eager(model, x, strict=False)
     assert program.fallbacks == {"aten.atan": 1}
     runs = (tmp_path / "runs").read_text()
+    with pytest.raises(CompileError, match=r"(?s)crashed.*x.exp\(\).atan\(\)"):
+        explorer.trace(model, x).compile(strict=True)
+    assert (tmp_path / "runs").read_text() == runs
     with pytest.raises(CompileError, match=r"(?s)crashed.*x.neg\(\).atan\(\)"):
         explorer.trace(lambda x: x.neg().atan(), x).compile(strict=True)
-    assert (tmp_path / "runs").read_text() == runs
 
 
-def test_a_rejected_op_that_only_a_workaround_adds_ends_in_a_fallback(compiler, monkeypatch):
+def test_a_rejected_op_that_only_a_workaround_adds_ends_in_a_fallback(compiler):
     def shift(x):
         x[1:] = x[:-1].clone()
 
-    monkeypatch.setattr(planner, "_rejected", collections.defaultdict(dict))
     compiler('case "$input" in *optimization_barrier*) echo "error: barrier" >&2; exit 1;; esac')
     with pytest.warns(FallbackWarning, match="rejects it"):
         assert_like_eager(shift, torch.randn(37), strict=False)

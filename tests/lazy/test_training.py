@@ -55,7 +55,7 @@ def test_training_follows_eager_and_stops_compiling(name, on, lazy_cpu):
     assert expected[-1] < expected[0]
     assert counts[-1].compiles == counts[1].compiles <= 2
     assert (counts[-1].executions, counts[-1].fallbacks) == (20, {})
-    ops = lazy.get_latest_computation()._graph.ops
+    ops = lazy.get_latest_computation().graph.ops
     assert {op.source.phase for op in ops} == {"forward", "backward", "optimizer"}
 
 
@@ -89,7 +89,7 @@ def test_a_traced_step_trains_its_own_weights_and_ties_backward_to_forward(devic
         return loss.detach()
 
     computation = explorer.trace(step, x)
-    sources = {op.name: op.source for op in computation._graph.ops}
+    sources = {op.name: op.source for op in computation.graph.ops}
     backward = sources["aten.convolution_backward"]
     assert (backward.phase, backward.module, backward.code) == (
         "backward",

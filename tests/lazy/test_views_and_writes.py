@@ -8,7 +8,7 @@ from oracle import assert_close, assert_like_eager
 
 import explorer
 from explorer import lazy
-from explorer.execution.run import evaluate
+from explorer.execution.interpreter import evaluate
 
 VIEWS = [
     lambda x, n: x.transpose(0, -1),
@@ -81,7 +81,7 @@ def start():
 @hypothesis.given(scripts)
 def test_the_recorded_graph_means_what_eager_does(script):
     expected, script = play(script, start())
-    recording = explorer.trace(lambda x: play(script, x)[0], start())._recording
+    recording = explorer.trace(lambda x: play(script, x)[0], start()).recording
     tensors = {recording.graph.inputs[0]: start(), **recording.state}
     evaluate(recording.graph.ops, tensors, {})
     assert_close([tensors[value] for value in recording.returned], expected)

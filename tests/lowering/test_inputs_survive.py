@@ -4,11 +4,10 @@ import itertools
 
 import pytest
 import torch
-from oracle import OverwrittenInput, assert_close
+from oracle import assert_close
 
 import explorer
 from explorer import lazy
-from explorer.lowering import workarounds
 
 # What the compiler simplifies to the input itself.
 DISGUISES = [
@@ -82,12 +81,3 @@ def test_a_kernel_gets_copies_only_if_it_may_write_into_them(kernel, meaning, co
     program = computation.compile(device, strict=True, kernels={"aten.atan2": kernel})
     assert_close([program(a), program(a)], [meaning(a, weight)] * 2)
     assert program.stages["torch"].to_string().count("aten.where") == copies
-
-
-def test_the_tests_would_see_an_overwritten_input(monkeypatch):
-    """When this fails, IREE is mended and the workaround can go."""
-    monkeypatch.setattr(workarounds, "_shared_destinations", lambda graph: ())
-    inputs = torch.zeros(4), torch.tensor([1])
-    program = explorer.trace(lambda x, i: x.scatter(0, i, 7.0), *inputs).compile("cpu")
-    with pytest.raises(OverwrittenInput):
-        program(*inputs)

@@ -30,7 +30,7 @@ def cpu_with(registers):
 
 
 def tiled(program):
-    return sum(op.name == "explorer.tiled_product" for op in program._plan.compiled[0].graph.ops)
+    return sum(op.name == "explorer.tiled_product" for op in program.plan.compiled[0].graph.ops)
 
 
 def random_convolution(draw):

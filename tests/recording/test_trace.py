@@ -54,7 +54,7 @@ def test_weights_and_inputs_are_named():
 
 
 def test_each_op_knows_its_line_and_module():
-    graph = explorer.trace(Block().eval(), torch.ones(4, 3), shift={"by": [1]})._graph
+    graph = explorer.trace(Block().eval(), torch.ones(4, 3), shift={"by": [1]}).graph
     sources = {op.name: (op.source.file, op.source.line, op.source.module) for op in graph.ops}
     assert sources["aten.addmm"] == (__file__, line_of(Block.forward, "self.layers"), "layers.0")
     assert sources["aten.mul.Tensor"] == (__file__, line_of(Block.forward, "return"), "")
@@ -122,7 +122,7 @@ def test_weights_are_a_snapshot_and_tracing_again_hits_the_cache():
     model.weight.data.mul_(2)
     again = explorer.trace(model, x).compile()
     assert_close((program(x), again(x)), (before, model(x)))
-    assert again._plan.compiled[0].binary.seconds == 0
+    assert again.plan.compiled[0].binary.seconds == 0
     assert program(x).grad_fn is None
 
 
@@ -292,7 +292,7 @@ def test_a_module_that_is_called_from_several_places_is_located_at_each():
                 x = layer(x)
             return self.a(x).neg()
 
-    ops = explorer.trace(Twice(), torch.ones(2))._graph.ops
+    ops = explorer.trace(Twice(), torch.ones(2)).graph.ops
     assert [(op.source.module, op.source.code) for op in ops] == [
         *((path, "x = layer(x)") for path in ("a.0", "b.0", "a.0")),
         *((path, "return self.a(x).neg()") for path in ("a.0", "")),

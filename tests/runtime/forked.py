@@ -11,7 +11,7 @@ from vmfb_sources import compiled
 
 import explorer
 from explorer import lazy
-from explorer.compiler import binaries
+from explorer.compiler import compilation
 from explorer.lazy import backend
 from explorer.recording.shapes import inference
 from explorer.runtime import devices
@@ -83,9 +83,9 @@ for device in ("cpu", "vulkan", "vmvx", "mlir-jit"):
     found[device] = outcome(lambda program=program: is_right(program))
     found[f"{device} in the parent"] = "right" if is_right(program) else "wrong"
 
-context = programs["cpu"]._plan.compiled[0].module.context
+context = next(iter(programs["cpu"].executable.modules.values())).context
 found["compile, with locks held"] = while_held(
-    [context.lock, context.busy, binaries._lock, devices._lock, inference._lock],
+    [context.lock, context.busy, compilation._lock, devices._lock, inference._lock],
     lambda: (
         is_right(programs["cpu"])
         and torch.equal(explorer.trace(torch.neg, x).compile("vulkan")(x), -x)

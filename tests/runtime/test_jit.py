@@ -7,7 +7,7 @@ from torch import nn
 
 import explorer
 from explorer import lazy
-from explorer.compiler.upstream import pipeline as upstream
+from explorer.compiler.upstream import client as upstream
 from explorer.runtime import devices
 
 

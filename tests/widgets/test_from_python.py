@@ -14,6 +14,7 @@ from torch import nn
 
 import explorer
 from explorer.widgets import widget as widget_module
+from explorer.widgets.protocol import GetDocument, Retrace
 
 MLIR = """func.func @f(%x: tensor<4xf32>) -> tensor<4xf32> {
   %0 = arith.addf %x, %x : tensor<4xf32>
@@ -104,7 +105,7 @@ def test_a_run_leaves_the_random_state_and_the_model_alone():
 
 def test_new_names_outlive_a_new_trace(view):
     view.computation.set_parameter_name("x", "pixels")
-    view._do_retrace([["5, 8", "float32"]], "")
+    view._answer(Retrace([["5, 8", "float32"]], ""))
     assert view.computation.parameters[0].name == "pixels" and view.args[0].shape == (5, 8)
 
 
@@ -112,11 +113,11 @@ def test_an_input_that_is_changed_and_changed_back_is_the_users_own():
     x = torch.randn(32, 64)
     view = explorer.explore(torch.neg, x)
     for change in (["1, 64", "float32"], ["32, 64", "int64"], ["?2, 3, 5", "bool"]):
-        view._do_retrace([change], "")
-        view._do_retrace([["32x64", "float32"]], "")
+        view._answer(Retrace([change], ""))
+        view._answer(Retrace([["32x64", "float32"]], ""))
         assert view.args[0] is x
-    view._do_retrace([["1, 64", "int8"]], "")
-    view._do_retrace([["16, 64", "float64"]], "")
+    view._answer(Retrace([["1, 64", "int8"]], ""))
+    view._answer(Retrace([["16, 64", "float64"]], ""))
     assert torch.equal(view.args[0], x[:16].double())
 
 
@@ -161,7 +162,7 @@ def test_a_result_that_arrives_after_a_change_is_not_shown(view):
 
 def test_run_honours_an_edit_of_opened_mlir_on_each_device():
     view = explorer.explore(MLIR, torch.ones(4))
-    basis = view._do_document("editable", "mlir")["basis"]
+    basis = view._answer(GetDocument(["editable", "mlir"]))["basis"]
     edit = {"stage": "mlir", "text": MLIR.replace("addf", "subf"), "pipeline": ""}
     view._drafts = [{"basis": basis, **edit}]
     view.run("cpu", "vmvx")
@@ -169,13 +170,13 @@ def test_run_honours_an_edit_of_opened_mlir_on_each_device():
 
 
 def test_a_module_that_this_graph_lacks_is_dropped_from_those_to_open(view):
-    document = view._do_document("graph", "torch", "light", {"expand": ["gone", "head"]})
+    document = view._answer(GetDocument(["graph", "torch", "light", {"expand": ["gone", "head"]}]))
     assert document["options"] == {"expand": ["head"]} and ">addmm<" in document["svg"]
 
 
 @pytest.mark.filterwarnings("ignore::explorer.drawing.FitWarning")
 def test_a_view_that_cannot_fit_its_page_says_what_to_fold(view):
-    document = view._do_document("graph", "torch", "light", {"fit": (60, 60)})
+    document = view._answer(GetDocument(["graph", "torch", "light", {"fit": (60, 60)}]))
     assert "choose a larger fit=" in document["advice"]
 
 
@@ -209,7 +210,7 @@ def test_the_weights_of_widgets_that_were_never_shown_do_not_pile_up():
     gc.disable()
     try:
         for _ in range(5):
-            state = explorer.explore(Net(), torch.randn(2, 8)).computation._recording.state
+            state = explorer.explore(Net(), torch.randn(2, 8)).computation.recording.state
             copies.append(weakref.ref(next(iter(state.values()))))
     finally:
         gc.enable()

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import explorer
+from explorer.widgets.protocol import GetDocument, Retrace
 
 START = """
 import explorer, torch
@@ -22,7 +23,7 @@ view.run()
 
 
 def is_green(view):
-    return any(run.get("agreement", {}).get("ok") for run in view._runs.get("runs", ()))
+    return any((run["agreement"] or {}).get("ok") for run in view._runs.get("runs", ()))
 
 
 @pytest.mark.parametrize(
@@ -83,9 +84,9 @@ def test_a_click_never_touches_the_users_objects(mode):
     view.device, own = "vmvx", [*model.parameters(), *model.buffers()]
     values = [x.clone() for x in own]
     with contextlib.redirect_stdout(Observer()):
-        view._do_retrace([["5, 3", "float32"]], mode)
+        view._answer(Retrace([["5, 3", "float32"]], mode))
         view.run()
-    assert is_green(view) and bool(view.computation._recording.writes) == (mode != "eval")
+    assert is_green(view) and bool(view.computation.recording.writes) == (mode != "eval")
     assert seen and all(map(torch.equal, own, values))
     for is_training, calls, tensors in seen:
         assert is_training and calls == 0 and all(map(operator.is_, tensors, own))
@@ -95,7 +96,7 @@ def test_a_module_among_the_arguments_is_traced_again_and_run():
     net, x = nn.Linear(3, 2), torch.ones(2, 3)
     view = explorer.explore(lambda net, x: net(x), net, x)
     view.device = "vmvx"
-    view._do_retrace([["2, 3", "float32"]], "")
+    view._answer(Retrace([["2, 3", "float32"]], ""))
     view.run()
     assert is_green(view) and view.args[1] is x
 
@@ -111,7 +112,7 @@ def test_a_run_names_what_has_changed_since_the_trace(mode):
         return "" if is_green(view) else view._runs["runs"][0]["agreement"]["detail"]
 
     def trace_again():
-        view._do_retrace([["2, 3", "float32"]], mode or "")
+        view._answer(Retrace([["2, 3", "float32"]], mode or ""))
 
     if mode is not None:
         trace_again()
@@ -122,7 +123,7 @@ def test_a_run_names_what_has_changed_since_the_trace(mode):
     nn.init.ones_(model[0].bias)
     assert differences() == "It differs in 0.bias."
     with pytest.raises(explorer.ExplorerError, match="no longer the one"):
-        view._do_document("graph", "torch", "light", {"overlay": "error"})
+        view._answer(GetDocument(["graph", "torch", "light", {"overlay": "error"}]))
     trace_again()
     assert not differences()
 
@@ -145,12 +146,12 @@ def click(action, *values):
     request = {"id": action, "action": action, "values": values}
     threading.Thread(target=view._on_request, args=(None, request, [])).start()
 
-click("run", ["vmvx"])
+click("RunOn", ["vmvx"])
 assert waiting.wait(300)
-click("cancel")
+click("Cancel")
 assert answered.acquire(timeout=300) and answered.acquire(timeout=300)
 waiting.clear()
-click("retrace", [["5, 3", "float32"]], "train")
+click("Retrace", [["5, 3", "float32"]], "train")
 assert waiting.wait(300) and view.args[0] is x
 """
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from explorer.analysis.ir.segment_ir import Build, Unit
-from explorer.analysis.ir.stage_text import Page, StageOp, started_by
+from explorer.analysis.ir.program_ir import ProgramIr, SegmentIr
+from explorer.analysis.ir.stage_text import StageOp, StageText, started_by
 from explorer.compiler import listing
 from explorer.compiler.listing import Entry, Listing
 from explorer.compiler.signatures import type_of
@@ -18,6 +18,7 @@ _CONVERSIONS = (
     *("hal.tensor.", "torch_c.", "tensor.cast", "memref.cast", "util.optimization_barrier"),
     *("torch.prim.ListConstruct", "flow.tensor.tie_shape"),
 )
+_CONTROL_FLOW = ("scf.if", "scf.for", "scf.while")
 _VIEWS = ("memref.subview", "memref.expand_shape", "memref.collapse_shape", "memref.re")
 _UNSHOWN = (
     *("tensor.empty", "tensor.dim", "memref.dim", "memref.alloc", "memref.dealloc"),
@@ -25,30 +26,30 @@ _UNSHOWN = (
 )
 
 
-def graph_of(build: Build, listings: Sequence[Listing], page: Page) -> Graph:
-    """`listings` has one for each unit, and `page` is made from them."""
-    flow = _Dataflow(build)
+def graph_of(program: ProgramIr, listings: Sequence[Listing], linked: StageText) -> Graph:
+    """`listings` has one for each segment, and `linked` is made from them."""
+    flow = _Dataflow(program)
     texts = iter(listings)
-    for part in build.parts:
-        if isinstance(part, Unit):
-            flow.add_unit(part, next(texts), page)
+    for part in program.parts:
+        if isinstance(part, SegmentIr):
+            flow.add_segment(part, next(texts), linked)
             continue
         for op in part.ops:
             operands = tuple(map(flow.current, op.operands))
-            flow.ops.append(replace(page.entries[op], args=operands, results=op.results))
-    outputs = tuple(map(flow.current, build.outputs or flow.returned))
+            flow.ops.append(replace(linked.entries[op], args=operands, results=op.results))
+    outputs = tuple(map(flow.current, program.outputs or flow.returned))
     made = {result for op in flow.ops for result in op.results}
     used = [*(operand for op in flow.ops for operand in op.operands), *outputs]
-    inputs = tuple(x for x in dict.fromkeys([*build.names, *used]) if x not in made)
+    inputs = tuple(x for x in dict.fromkeys([*program.names, *used]) if x not in made)
     names = {x: flow.names.get(x, f"input{index}") for index, x in enumerate(inputs)}
-    return Graph(inputs, tuple(flow.ops), outputs, names, build.weights)
+    return Graph(inputs, tuple(flow.ops), outputs, names, program.weights)
 
 
 class _Dataflow:
-    def __init__(self, build: Build) -> None:
+    def __init__(self, program: ProgramIr) -> None:
         self.ops: list[Op] = []
-        self.names = dict(build.names)
-        self._argument_names = build.argument_names
+        self.names = dict(program.names)
+        self._argument_names = program.argument_names
         self.returned: list[Value] = []
         self._computed: dict[Value, Value] = {}  # what stands for each output of a unit
         self._held: dict[Any, tuple[Value, ...]] = {}  # by MLIR value; a buffer's changes
@@ -56,14 +57,14 @@ class _Dataflow:
     def current(self, value: Value) -> Value:
         return self._computed.get(value, value)
 
-    def add_unit(self, unit: Unit, text: Listing, page: Page) -> None:
-        function = text.function(unit.function)
+    def add_segment(self, segment: SegmentIr, text: Listing, linked: StageText) -> None:
+        function = text.function(segment.function)
         if function is None or not function.children:
             return
         self._held = {}
         for index, argument in enumerate(listing.body_of(function.operation).arguments):
-            if index < len(unit.graph.inputs):
-                self._held[argument] = (self.current(unit.graph.inputs[index]),)
+            if index < len(segment.graph.inputs):
+                self._held[argument] = (self.current(segment.graph.inputs[index]),)
             elif not str(argument.type).startswith("!hal.fence"):
                 self._held[argument] = (value := _value(argument),)
                 self.names[value] = self._argument_names.get(index, f"arg{index}")
@@ -72,14 +73,14 @@ class _Dataflow:
         )
         *body, last = function.children
         for entry in body:
-            self._add(entry, page.entries[entry], has_tensors)
+            self._add(entry, linked, has_tensors)
         returned = [self._read([operand]) for operand in last.operation.operands]
         self.returned = [values[0] for values in returned if values]
-        pairs = zip(unit.graph.outputs, returned, strict=False)
+        pairs = zip(segment.graph.outputs, returned, strict=False)
         self._computed.update((output, values[0]) for output, values in pairs if values)
 
-    def _add(self, entry: Entry, op: StageOp, has_tensors: bool) -> None:
-        operation = entry.operation
+    def _add(self, entry: Entry, linked: StageText, has_tensors: bool) -> None:
+        operation, op = entry.operation, linked.entries[entry]
         results = list(operation.results)
         if entry.name == "hal.tensor.barrier":
             self._held.update(
@@ -91,11 +92,33 @@ class _Dataflow:
             read = self._read([x for inner in entry.walk() for x in inner.operation.operands])
             written = [x for x in results if _is_shaped(x) or not has_tensors]
             written += memrefs_written(entry)
+            regions = self._regions(entry, linked, has_tensors) if results else ()
             values = tuple(map(_value, written))
             self._held.update((x, (value,)) for x, value in zip(written, values, strict=True))
             if values:
                 label = {"label": text} if (text := _label(entry, op)) else {}
-                self.ops.append(replace(op, args=read, results=values, kwargs=label))
+                self.ops.append(
+                    replace(op, args=read, results=values, kwargs=label, regions=regions)
+                )
+
+    def _regions(self, entry: Entry, linked: StageText, has_tensors: bool) -> tuple[Graph, ...]:
+        """Of control flow. A region's inputs are its arguments, then what it reads from outside."""
+        found, outer = [], self.ops
+        for region in entry.operation.regions if entry.name in _CONTROL_FLOW else ():
+            for block in region.blocks:
+                own = {x.operation for x in block.operations}
+                arguments = {x: (_value(x),) for x in block.arguments}
+                self.ops = []
+                self._held.update(arguments)
+                for inner in (x for x in entry.children if x.operation in own):
+                    self._add(inner, linked, has_tensors)
+                outputs = self._read(list(list(block.operations)[-1].operands))
+                made = {result for op in self.ops for result in op.results}
+                read = (*self._read(list(arguments)), *(x for y in self.ops for x in y.operands))
+                inputs = tuple(x for x in dict.fromkeys((*read, *outputs)) if x not in made)
+                found.append(Graph(inputs, tuple(self.ops), outputs))
+        self.ops = outer
+        return tuple(found)
 
     def _read(self, operands: Sequence[Any]) -> tuple[Value, ...]:
         held = (self._held.get(_base(operand), ()) for operand in operands)
@@ -142,7 +165,7 @@ def _label(entry: Entry, op: StageOp) -> str:
         return short_name(op.kernel)
     steps = [x.name.partition(".")[2] for x in entry.walk() if x.name.startswith(("arith", "math"))]
     distinct = list(dict.fromkeys(steps)) if entry.children else []
-    return " ".join(distinct[:4]) + " ..." * (len(distinct) > 4)
+    return " ".join(distinct if len(distinct) <= 4 else [*distinct[:4], "..."])
 
 
 def short_name(kernel: str) -> str:

@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
-from explorer.analysis.ir.stage_text import SEPARATOR, Page
-from explorer.compiler import binaries, listing, pipelines
-from explorer.compiler.binaries import Binary, Rejected
+from explorer.analysis.ir.stage_ir import StageIr
+from explorer.analysis.ir.stage_text import SEPARATOR
+from explorer.compiler import listing, pipelines
+from explorer.compiler.compilation import Binary, Compilation, Rejected
 from explorer.compiler.listing import Entry, Listing, Mark
+from explorer.compiler.mlir_tools import IREE, MlirModule
 from explorer.compiler.passes import Pass
-from explorer.compiler.phases import Compilation
-from explorer.compiler.pipelines import Module
 from explorer.compiler.text_diff import aligned, hunks
+from explorer.compiler.toolchain import START
 from explorer.errors import CompileError, ExplorerError
 from explorer.graph import Graph
 from explorer.lowering.mlir_files import plain
 from explorer.lowering.printer import HANDLE_FILE
 
 
-def applied(modules: list[Module], steps: Sequence[str]) -> tuple[list[Module], list[Pass]]:
+def applied(modules: list[MlirModule], steps: Sequence[str]) -> tuple[list[MlirModule], list[Pass]]:
     """The modules after all the steps, and those steps that changed something."""
     found = []
     texts = [_readable(module) for module in modules]
@@ -31,11 +33,12 @@ def applied(modules: list[Module], steps: Sequence[str]) -> tuple[list[Module], 
     return modules, found
 
 
-def edited(page: Page, originals: Sequence[Listing], text: str, upstream: bool) -> list[Module]:
-    """A module for each of the originals, from the text of them all."""
+def edited(stage: StageIr, text: str) -> list[MlirModule]:
+    """A module for each of the stage's own, from the text of them all."""
+    originals = stage.listings if stage.modules else []
     if not isinstance(text, str):
         raise ExplorerError(f"edit() takes the stage's new text, not a {type(text).__name__}.")
-    lines = _with_constants(plain(text).split("\n"), page.lines)
+    lines = _with_constants(plain(text).split("\n"), stage.lines)
     cuts = [n for n, line in enumerate(lines) if line.strip() == SEPARATOR]
     if len(cuts) + 1 != len(originals):
         raise ExplorerError(
@@ -45,30 +48,25 @@ def edited(page: Page, originals: Sequence[Listing], text: str, upstream: bool) 
     modules = []
     for original, start, end in zip(originals, [0, *cuts], [*cuts, len(lines)], strict=True):
         own = "\n".join([""] * start + lines[start:end])  # so that errors have the text's lines
-        module = pipelines.checked(own, "The edited text", upstream or original.upstream)
-        modules.append(Module(_relinked(Listing(*module), original), module.upstream))
+        module = pipelines.checked(own, "The edited text", original.module.tools)
+        modules.append(module._replace(text=_relinked(Listing(module), original)))
     return modules
 
 
-def resumed(
-    earlier: Compilation, phase: str, module: Module, graph: Graph
-) -> tuple[Compilation, Binary]:
+def resumed(earlier: Compilation, phase: str, module: MlirModule, graph: Graph) -> Binary:
     """Compiles a module that stands in for what the `earlier` compile had after `phase`."""
-    if earlier.is_upstream and phase == "start" and (module.upstream or "memref<" in module.text):
-        phase = "linalg"  # IREE takes the first step, which is for tensors in its own syntax
-    module = pipelines.restated(module, earlier.is_upstream and phase != "start")
-    compilation = Compilation(module.text, earlier.flags_from(phase), earlier)
+    phase = earlier.toolchain.first_phase(module, phase)
+    module = pipelines.restated(module, IREE if phase == START else earlier.toolchain.tools)
     try:
-        return compilation, binaries.compile_with(module.text, compilation.flags)
+        return Compilation(replace(earlier.job, module=module, first=phase), earlier).binary()
     except Rejected as rejection:
         handles = map(int, re.findall(rf'{HANDLE_FILE}"?:(\d+):', rejection.diagnostics))
         places = (f"\n{graph.ops[h].source.excerpt()}" for h in handles if h < len(graph.ops))
         raise CompileError(f"The compiler rejects this IR: {rejection}{next(places, '')}") from None
 
 
-def _readable(module: Module) -> str:
-    text = listing.plain_text(*module)
-    return "\n".join(map(listing.elided, text.split("\n")))
+def _readable(module: MlirModule) -> str:
+    return "\n".join(map(listing.elided, module.printed().split("\n")))
 
 
 def _with_constants(lines: list[str], originals: Sequence[str]) -> list[str]:

@@ -12,6 +12,7 @@ from explorer.analysis.tables import plural
 from explorer.compiler.code_html import code_block, code_row
 from explorer.compiler.listing import ALIAS, indentation
 from explorer.graph import Source
+from explorer.graph.names import few
 from explorer.graph.text import printable
 
 _LINES_SHOWN = 400
@@ -48,8 +49,8 @@ class Excerpt:
             yield f"{shown:{width}} {number:>{digits}}  ", line
 
     def _place(self, number: int) -> str:
-        places = list(dict.fromkeys(printable(x.place) for x in self._sources_at(number)))
-        return "".join(places[:1]) + f" +{len(places) - 1}" * (len(places) > 1)
+        places = (printable(x.place) for x in self._sources_at(number))
+        return few(places, 1)
 
 
 def excerpt_of(

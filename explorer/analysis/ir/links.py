@@ -5,19 +5,22 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any
 
-from explorer.analysis.ir.stage_text import Page
-from explorer.analysis.kernels.fusion import users
+from explorer.analysis.kernels.cost import is_view
 from explorer.errors import ExplorerError
-from explorer.graph import Frame, Graph, Op, Source
+from explorer.graph import Frame, Graph, Source
 from explorer.graph.names import closest
 
 
-def line_handles(page: Page) -> list[tuple[int, ...]]:
-    """For each line, the handles of the innermost op around it that has any."""
-    found: list[tuple[int, ...]] = [()] * len(page.lines)
-    for op in page.ops:
-        if op.handles:
-            found[op.line - 1 : op.end_line] = [op.handles] * (op.end_line - op.line + 1)
+def users(graph: Graph) -> dict[str, list[int]]:
+    """For each input, by name, the ops that use it. It is followed through views and casts, so
+    that a Linear's weight reaches the matrix product and not just the transpose."""
+    carried = dict(graph.names)
+    found: dict[str, list[int]] = {name: [] for name in carried.values()}
+    for op in graph.ops:
+        for name in {carried[value] for value in op.operands if value in carried}:
+            found[name].append(op.handle)
+            if is_view(op) or op.name == "aten._to_copy":
+                carried.update(dict.fromkeys(op.results, name))
     return found
 
 
@@ -40,20 +43,12 @@ def select(
         chosen.append({handle for handle, around in paths.items() if module in around})
     if parameter is not None:
         _require("parameter", parameter, graph.names.values())
-        chosen.append(users(graph, [x for x, name in graph.names.items() if name == parameter]))
+        chosen.append(set(users(graph)[parameter]))
     if op is not None:
         chosen.append(_handles_of(graph, op))
     if not chosen:
         raise ExplorerError("lines() needs one of line=, file=, module=, parameter= and op=.")
     return set.intersection(*chosen)
-
-
-def lines_taking(page: Page, graph: Graph, parameter: str) -> set[int]:
-    """Those that declare the parameter or take it in."""
-    lines = {op.line for op in page.ops if parameter in op.parameters}
-    if page.lines[:1] == ["graph("]:
-        lines.add(2 + [graph.names.get(value) for value in graph.inputs].index(parameter))
-    return lines
 
 
 def _modules_around(source: Source) -> set[str]:
@@ -76,11 +71,10 @@ def _handles_of(graph: Graph, op: Any) -> set[int]:
         return {handle for handle, own in names.items() if op.replace("::", ".") in own}
     if hasattr(op, "handles"):
         return set(op.handles)
-    if isinstance(op, Op | int):
-        handle = op.handle if isinstance(op, Op) else op
-        if not 0 <= handle < len(graph.ops):
+    if isinstance(op, int):
+        if not 0 <= op < len(graph.ops):
             raise ExplorerError(f"The graph has ops 0 to {len(graph.ops) - 1}, and no op {op!r}.")
-        return {handle}
+        return {op}
     raise ExplorerError(f"op= takes an op, a dispatch or an op's name, not a {type(op).__name__}.")
 
 

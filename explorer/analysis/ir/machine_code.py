@@ -8,8 +8,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from explorer.analysis.ir.segment_ir import Build, Unit
-from explorer.analysis.ir.stage_text import Page, stage_op
+from explorer.analysis.ir.program_ir import ProgramIr, SegmentIr
+from explorer.analysis.ir.stage_text import StageText
 
 Line = tuple[str, str, tuple[int, int] | None]  # text, the instruction's name, line and column
 
@@ -22,11 +22,13 @@ _ASM_FUNCTION = re.compile(r'^"?([^\s".][^\s"]*)"?:\n.*?^\.Lfunc_end', re.M | re
 _ASM_NOISE = re.compile(r"\s*\.(?:loc|file|cfi_\w+)\b|\.L(?:tmp|func_)")
 
 
-def add_machine_code(page: Page, build: Build, unit: Unit, text: str, language: str) -> None:
+def add_machine_code(
+    linked: StageText, program: ProgramIr, segment: SegmentIr, text: str, language: str
+) -> None:
     """The kernels, then any functions that they call. IREE links in many that none does."""
     pattern = _LLVM_FUNCTION if language == "llvm" else _ASM_FUNCTION
     functions = {found[1]: found[0] for found in pattern.finditer(text)}
-    kernels = {launch.kernel for launch in unit.launches}
+    kernels = {launch.kernel for launch in segment.launches}
     shown = [name for name in functions if name in kernels]
     for name in shown:  # grows as callees are found
         mentioned = set(re.findall(r"[A-Za-z_][\w.$]*", functions[name]))
@@ -37,27 +39,25 @@ def add_machine_code(page: Page, build: Build, unit: Unit, text: str, language: 
     for name in shown:
         body = functions[name].split("\n")
         lines = list(_llvm_lines(body, places) if language == "llvm" else _asm_lines(body))
-        first = len(page.lines) + 1
-        kernel = build.prefix_of(unit) + name if name in kernels else ""
+        first = len(linked.lines) + 1
+        kernel = program.prefix_of(segment) + name if name in kernels else ""
+        linked.add(*(line for line, _, _ in lines), "")
         if kernel:
-            page.kernels[kernel] = (first, first + len(lines) - 1)
-            everything = unit.handles(unit.in_kernel(name, ()))
-            page.ops.append(
-                stage_op(build.graph, "function", *page.kernels[kernel], everything, kernel=kernel)
+            linked.kernels[kernel] = (first, first + len(lines) - 1)
+            everything = segment.handles(segment.in_kernel(name, ()))
+            linked.add_op(
+                program.graph, "function", *linked.kernels[kernel], everything, kernel=kernel
             )
         by_place: dict[tuple[int, int] | None, tuple[int, ...]] = {}
-        for number, (line, instruction, place) in enumerate(lines, first):
-            page.lines.append(line)
+        for number, (_, instruction, place) in enumerate(lines, first):
             if instruction:
                 if place not in by_place:
-                    is_ours = place and unit.handles(place[1:]) == place[:1]
-                    named = place[1:] if place and is_ours else ()
-                    by_place[place] = unit.handles(unit.in_kernel(name, named)) if kernel else ()
-                op = stage_op(
-                    build.graph, instruction, number, number, by_place[place], kernel=kernel
+                    is_ours = place and segment.handles(place[1:])[:1] == place[:1]
+                    named = segment.in_kernel(name, place[1:] if place and is_ours else ())
+                    by_place[place] = segment.handles(named) if kernel else ()
+                linked.add_op(
+                    program.graph, instruction, number, number, by_place[place], kernel=kernel
                 )
-                page.ops.append(op)
-        page.lines.append("")
 
 
 def _llvm_lines(body: list[str], places: dict[str, tuple[int, int]]) -> Iterator[Line]:

@@ -1,31 +1,25 @@
-"""Which of the compiler's passes belong to which stage."""
+"""The passes that lead to a stage: our own on the graph, and then the compiler's."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from explorer.analysis.ir.dataflow import short_name
-from explorer.analysis.ir.segment_ir import Build
+from explorer.analysis.ir.program_ir import ProgramIr, SegmentIr
+from explorer.analysis.ir.stage_ir import StageIr
 from explorer.analysis.kernels.dispatches import Dispatch, Dispatches
 from explorer.analysis.tables import Rows, Table, plural
-from explorer.compiler import passes
+from explorer.compiler.compilation import Compilation
+from explorer.compiler.listing import Listing
+from explorer.compiler.mlir_tools import MlirModule
 from explorer.compiler.passes import Pass
-from explorer.compiler.upstream import pipeline as upstream
+from explorer.compiler.toolchain import TORCH, StageSpec
 from explorer.errors import ExplorerError
+from explorer.graph import Graph
 from explorer.lowering import printer
-
-# The kernels' code is generated between hal's two spans, and is shown one dispatch at a time.
-_SPANS = {
-    "linalg": [("start", "input")],
-    "flow": [("input", "flow")],
-    "stream": [("flow", "stream")],
-    "hal": [("stream", "executable-sources"), ("executable-targets", "hal")],
-    "vm": [("hal", "vm")],
-}
-_LANGUAGES = {"llvm": ("mlir", "llvm"), "asm": ("machine",)}
-_in_kernel = functools.lru_cache(maxsize=8)(passes.in_kernel)
 
 
 class Passes(Rows[Pass]):
@@ -45,42 +39,69 @@ class Passes(Rows[Pass]):
             f"No pass named {key!r} changed anything here. Print the list to see those that did."
         )
 
-    def _table(self) -> Table:
+    def table(self) -> Table:
         rows = [(i, x.name, x.ops_before, f"{x.op_change:+}") for i, x in enumerate(self)]
         title = f"{self.title}: {plural(len(self), 'pass')} changed something"
         return Table(title, (">#", "pass", ">ops that it ran on", ">change"), rows)
 
 
-def phase_of(stage: str, is_upstream: bool) -> str:
-    if stage in ("torch", "mlir"):
-        return "start"
-    return "input" if stage == "linalg" and not is_upstream else stage
+def of_stage(stage: StageIr, parent: StageSpec) -> Passes:
+    spec, program = stage.spec, stage.program
+    spans = (x.compilation.passes(parent.phase, spec.phase) for x in program.segments)
+    found = _graph_passes(program) if spec is TORCH else (x for span in spans for x in span)
+    return Passes(f"On the way to {spec.name}", found)
 
 
-def of_stage(build: Build, stage: str, text: Callable[[], str]) -> Passes:
-    found = []
-    if stage == "torch":
-        found.append(Pass("explorer-lower", [(printer.for_reading(build.graph).text, text())]))
-    for compilation in (unit.compilation for unit in build.units):
-        spans = _SPANS.get(stage, [])
-        if compilation.is_upstream and stage in upstream.PHASES:
-            spans = [(upstream.PHASES[upstream.PHASES.index(stage) - 1], stage)]
-        for first, last in spans:
-            found += passes.between(compilation.that_ran(last), first, last)
-    return Passes(f"On the way to {stage}", found)
-
-
-def of_dispatch(build: Build, dispatches: Dispatches, wanted: Any, stage: str) -> Passes:
+def of_dispatch(stage: StageIr, wanted: Any) -> Passes:
     """With none `wanted`, the dispatch with most FLOPs."""
-    if any(unit.compilation.is_upstream for unit in build.units):
-        raise ExplorerError("mlir-jit compiles no dispatch by itself. Call passes() without one.")
-    if wanted is None and not dispatches:
+    program = stage.program
+    for segment in program.segments:
+        if not segment.compilation.toolchain.codegen:
+            name = segment.compilation.job.target.name
+            raise ExplorerError(
+                f"{name} compiles no dispatch by itself. Call passes() without one."
+            )
+    if not (dispatches := Dispatches(program)) and wanted is None:
         return Passes("No kernel was compiled", [])
     kernel = _find(dispatches, wanted).kernel
-    unit = next(x for x in build.units if kernel.startswith(build.prefix_of(x)))
-    found = _in_kernel(unit.compilation.that_ran("hal"), kernel.removeprefix(build.prefix_of(unit)))
-    languages = _LANGUAGES.get(stage, ("mlir",))
+    segment = next(x for x in program.segments if kernel.startswith(program.prefix_of(x)))
+    found = _in_kernel(segment.compilation, kernel.removeprefix(program.prefix_of(segment)))
+    languages = stage.spec.pass_languages or ("mlir",)
     return Passes(f"On {short_name(kernel)}", (x for each in languages for x in found[each]))
+
+
+def _graph_passes(program: ProgramIr) -> Iterator[Pass]:
+    def recorded(graph: Graph) -> str:
+        return str(
+            printer.for_reading(replace(graph, names={**program.names, **program.graph.names}))
+        )
+
+    def listing(graph: Graph) -> Listing:
+        return Listing(MlirModule(printer.for_compiler(graph)))
+
+    def text(parts: Any, listings: list[Listing]) -> str:
+        return "\n".join(StageIr(TORCH, replace(program, parts=parts), listings).lines)
+
+    def as_lowered(segment: SegmentIr) -> Listing:
+        earlier = (listing(rewrite.before) for rewrite in segment.rewrites)
+        return next(earlier, None) or segment.compilation.listing(TORCH.phase)
+
+    graph = program.graph
+    for name, before, graph in program.rewrites:
+        yield Pass(name, [(recorded(before), recorded(graph))])
+    lowered = text(program.parts, list(map(as_lowered, program.segments)))
+    yield Pass("explorer-lower", [(recorded(graph), lowered)])
+    for segment in program.segments:
+        for name, *graphs in segment.rewrites:
+            old, new = (text([segment], [listing(each)]) for each in graphs)
+            yield Pass(name, [(old, new)])
+
+
+@functools.lru_cache(maxsize=8)
+def _in_kernel(compilation: Compilation, kernel: str) -> Mapping[str, list[Pass]]:
+    assert compilation.toolchain.codegen
+    job = compilation.job_after(compilation.toolchain.codegen[0])
+    return compilation.toolchain.kernel_passes(job, kernel)
 
 
 def _find(dispatches: Dispatches, wanted: Any) -> Dispatch:
@@ -88,12 +109,8 @@ def _find(dispatches: Dispatches, wanted: Any) -> Dispatch:
         return max(dispatches, key=lambda dispatch: dispatch.flops or 0)
     key = wanted.name if isinstance(wanted, Dispatch) else wanted
     for dispatch in dispatches:
-        if key in (
-            dispatch.name,
-            short_name(dispatch.name),
-            dispatch.index,
-            dispatch.index - len(dispatches),
-        ):
+        places = dispatch.index, dispatch.index - len(dispatches)
+        if key in (dispatch.name, short_name(dispatch.name), *places):
             return dispatch
     raise ExplorerError(
         f"There is no dispatch {wanted!r}. Give one of program.dispatches, its name, or its index "

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from explorer.analysis.ir.segment_ir import Build, Unit
+from explorer.analysis.ir.program_ir import ProgramIr, SegmentIr
 from explorer.compiler import listing
 from explorer.compiler.listing import Entry, Listing, positions_in
 from explorer.execution.plan import HostSegment
-from explorer.graph import Graph, Op, Tier
-from explorer.graph.names import unique
+from explorer.graph import Graph, LinkedText, Op, Tier
+from explorer.graph.names import few, unique
 from explorer.graph.text import graph_text, printable
 from explorer.lowering import syntax
 
@@ -28,121 +28,118 @@ _BOOKKEEPING = ("stream.", "hal.", "vm.", "util.", "builtin.", "func.", "llvm.fu
 class StageOp(Op):
     """An op of a stage. It may stand for several recorded ops, or for none."""
 
+    line: int = 0  # from 1
     end_line: int = 0
-    handles: tuple[int, ...] = ()
     kernel: str = ""  # that it is part of, or launches
     parameters: tuple[str, ...] = ()  # the inputs that it takes directly
 
     def __repr__(self) -> str:
-        origins = ", ".join(map(str, self.sources[:3])) + ", ..." * (len(self.sources) > 3)
-        return f"<Op {self.name} on line {self.line}{' from ' * bool(origins)}{origins}>"
-
-
-def stage_op(
-    graph: Graph, name: str, line: int, end_line: int, handles: Sequence[int], **more: Any
-) -> StageOp:
-    ops = [graph.ops[handle] for handle in handles]
-    tiers = {op.tier for op in ops}
-    return StageOp(
-        name,
-        more.pop("args", ()),
-        more.pop("results", ()),
-        handle=handles[0] if handles else -1,
-        sources=tuple(dict.fromkeys(source for op in ops for source in op.sources)),
-        tier=more.pop("tier", Tier.KERNEL if Tier.KERNEL in tiers else Tier.COMPILED),
-        line=line,
-        end_line=end_line,
-        handles=tuple(handles),
-        **more,
-    )
+        origins = f" from {few(map(str, self.sources), 3)}" if self.sources else ""
+        return f"<Op {self.name} on line {self.line}{origins}>"
 
 
 @dataclass
-class Page:
-    lines: list[str] = field(default_factory=list)
+class StageText(LinkedText):
     ops: list[StageOp] = field(default_factory=list)  # an op comes before those inside it
     kernels: dict[str, tuple[int, int]] = field(default_factory=dict)
     entries: dict[Entry | Op, StageOp] = field(default_factory=dict)  # by MLIR op, or host op
 
+    def add_op(
+        self, graph: Graph, name: str, first: int, last: int, handles: Sequence[int], **more: Any
+    ) -> StageOp:
+        """Its lines are there already. Each is linked to the innermost op that has handles."""
+        ops = [graph.ops[handle] for handle in handles]
+        more.setdefault(
+            "tier", Tier.KERNEL if Tier.KERNEL in (x.tier for x in ops) else Tier.COMPILED
+        )
+        sources = tuple(dict.fromkeys(source for op in ops for source in op.sources))
+        op = StageOp(
+            name, (), (), handles=tuple(handles), sources=sources, line=first, end_line=last, **more
+        )
+        self.ops.append(op)
+        if handles:
+            self.handles[first - 1 : last] = [op.handles] * (last - first + 1)
+        if op.parameters:
+            self.parameters[first - 1] = op.parameters
+        return op
 
-def of_graph(graph: Graph) -> Page:
-    text, lines = graph_text(graph)
+
+def of_graph(graph: Graph) -> StageText:
+    text = graph_text(graph)
+    lines = {own: index + 1 for index, own in reversed(list(enumerate(text.handles)))}
     ops = [
         StageOp(
-            **{name: getattr(op, name) for name in Op.__dataclass_fields__ if name != "line"},
-            line=lines[op],
-            end_line=lines[op],
-            handles=(op.handle,),
+            **{name: getattr(op, name) for name in Op.__dataclass_fields__},
+            line=lines[op.handles],
+            end_line=lines[op.handles],
             parameters=tuple(graph.names[x] for x in op.operands if x in graph.names),
         )
         for op in graph.ops
     ]
-    return Page(text.split("\n"), ops)
+    return StageText(text.lines, text.handles, text.parameters, ops)
 
 
-def add_host_ops(page: Page, build: Build, segment: HostSegment, comment: str) -> None:
+def add_host_ops(linked: StageText, program: ProgramIr, segment: HostSegment, comment: str) -> None:
     for op in segment.ops:
-        page.lines.append(f"{comment} on the host: {printable(op.name)}")
-        line = len(page.lines)
-        page.ops.append(stage_op(build.graph, op.name, line, line, [op.handle], tier=Tier.HOST))
-        page.entries[op] = page.ops[-1]
+        linked.add(f"{comment} on the host: {printable(op.name)}")
+        line = len(linked.lines)
+        linked.entries[op] = linked.add_op(
+            program.graph, op.name, line, line, op.handles, tier=Tier.HOST
+        )
 
 
-def add_text(page: Page, build: Build, unit: Unit, text: Listing) -> None:
-    names = [build.names.get(value, "") for value in unit.graph.inputs]
-    page.lines += _with_names(text, text.function(unit.function), names)
+def add_text(linked: StageText, program: ProgramIr, segment: SegmentIr, text: Listing) -> None:
+    names = [program.names.get(value, "") for value in segment.graph.inputs]
+    linked.add(*_with_names(text, text.function(segment.function), names))
 
 
-def add_mlir(page: Page, build: Build, unit: Unit, text: Listing) -> None:
+def add_mlir(linked: StageText, program: ProgramIr, segment: SegmentIr, text: Listing) -> None:
     """The text, and its ops."""
-    offset, function, prefix = len(page.lines), text.function(unit.function), build.prefix_of(unit)
-    add_text(page, build, unit, text)
-    arguments = dict(zip(_arguments(function), unit.graph.inputs, strict=False))
-    for entry, kernel, positions in _attributed(unit, text):
-        taken = [unit.parameter_marks.get(mark) for mark in entry.marks]
+    offset, function, prefix = (
+        len(linked.lines),
+        text.function(segment.function),
+        program.prefix_of(segment),
+    )
+    add_text(linked, program, segment, text)
+    arguments = dict(zip(_arguments(function), segment.graph.inputs, strict=False))
+    for entry, kernel, positions in _attributed(segment, text):
+        taken = [segment.parameter_marks.get(mark) for mark in entry.marks]
         if entry is function:
             taken = list(arguments.values())
         elif function and entry.parent is function:
             taken += [arguments.get(operand) for operand in entry.operation.operands]
         first, last = entry.line + offset, entry.end_line + offset
-        op = stage_op(
-            build.graph,
-            entry.name,
-            first,
-            last,
-            unit.handles(positions),
-            kernel=kernel and prefix + kernel,
-            parameters=tuple(
-                dict.fromkeys(build.names[x] for x in taken if x and x in build.names)
-            ),
+        names = tuple(dict.fromkeys(program.names[x] for x in taken if x and x in program.names))
+        handles, kernel = segment.handles(positions), kernel and prefix + kernel
+        op = linked.entries[entry] = linked.add_op(
+            program.graph, entry.name, first, last, handles, kernel=kernel, parameters=names
         )
-        page.ops.append(page.entries.setdefault(entry, op))
         if entry.name in _EXECUTABLES:
-            page.kernels[op.kernel] = (first, last)
+            linked.kernels[op.kernel] = (first, last)
 
 
-def repointed(ops: Sequence[Op], page: Page) -> tuple[Op, ...]:
-    """An earlier stage's ops, each with the lines that stand for it on this page."""
+def repointed(ops: Sequence[Op], linked: StageText) -> tuple[Op, ...]:
+    """An earlier stage's ops, each with the lines that stand for it on this linked."""
     places: dict[Any, tuple[int, int]] = {}
-    for own in reversed(page.ops):
+    for own in reversed(linked.ops):
         for key in (*own.handles, (own.kernel, own.handles)):
             places[key] = (own.line, own.end_line)
 
     def moved(op: Any) -> Op:
         launch = places.get((op.kernel, op.handles))
-        line, end_line = launch or page.kernels.get(op.kernel) or places.get(op.handle, (0, 0))
+        line, end_line = launch or linked.kernels.get(op.kernel) or places.get(op.handle, (0, 0))
         return replace(op, line=line, end_line=end_line)
 
     return tuple(map(moved, ops))
 
 
-def _attributed(unit: Unit, text: Listing) -> Iterator[tuple[Entry, str, set[int]]]:
+def _attributed(segment: SegmentIr, text: Listing) -> Iterator[tuple[Entry, str, set[int]]]:
     """Each op, its kernel, and the positions of the lowered ops behind it."""
-    launches = unit.launches_in(text)
+    launches = segment.launches_in(text)
     present = positions_in([mark for entry in text.entries for mark in entry.marks])
 
     def with_dropped_twins(positions: set[int]) -> set[int]:
-        known = (unit.duplicates[x] for x in positions if x < len(unit.duplicates))
+        known = (segment.duplicates[x] for x in positions if x < len(segment.duplicates))
         return positions.union(*(twins - present for twins in known))
 
     for top in text.root.children:
@@ -153,7 +150,7 @@ def _attributed(unit: Unit, text: Listing) -> Iterator[tuple[Entry, str, set[int
                 named = _named_by(entry)
                 if not named and entry.parent and entry.parent.name.startswith("linalg."):
                     named = _named_by(entry.parent)  # a named op's body is made with no location
-                yield entry, kernel, unit.in_kernel(kernel, named)
+                yield entry, kernel, segment.in_kernel(kernel, named)
             elif entry in launches:
                 yield entry, launches[entry].kernel, set(launches[entry].positions)
             elif _is_set_up(entry):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from explorer.analysis.ir import dataflow
-from explorer.analysis.ir.stage_text import Page, StageOp
+from explorer.analysis.ir.stage_text import StageOp, StageText
 from explorer.analysis.kernels import cost
 from explorer.analysis.performance import charts
 from explorer.analysis.tables import Rows, Table, amount, plural, where
@@ -30,16 +30,16 @@ class Lifetime:
     sources: tuple[Source, ...]
 
 
-def lifetimes(graph: Graph, page: Page, launched: Mapping[Entry, int]) -> Iterator[Lifetime]:
+def lifetimes(graph: Graph, linked: StageText, launched: Mapping[Entry, int]) -> Iterator[Lifetime]:
     """Of a stage whose launches pass tensors or memrefs. `launched` numbers the launches."""
-    entries = {op.line: entry for entry, op in page.entries.items() if isinstance(entry, Entry)}
+    entries = {op.line: entry for entry, op in linked.entries.items() if isinstance(entry, Entry)}
     last_reader = {operand: op for op in graph.ops for operand in op.operands}
     splats = {op.results[0] for op in graph.ops if op.name == "flow.tensor.splat"}
     homes: dict[Value, Any] = {}  # a memref, or the tensor that began the buffer
     touched: dict[Any, list[int]] = collections.defaultdict(list)
     first: dict[Any, tuple[Op, Value]] = {}
     for op in graph.ops:
-        if (entry := entries.get(op.line)) is None:
+        if not isinstance(op, StageOp) or (entry := entries.get(op.line)) is None:
             continue
         read = [homes.get(operand, operand) for operand in op.operands]
         targets = dataflow.memrefs_written(entry) or _overwritten(entry, op)
@@ -57,7 +57,7 @@ def lifetimes(graph: Graph, page: Page, launched: Mapping[Entry, int]) -> Iterat
             touched[home] += [launched[entry]] if entry in launched else ready[-1:]
     kept = {homes.get(value, value) for value in (*graph.inputs, *graph.outputs)}
     for home, (op, value) in first.items():
-        if home not in kept and (times := touched[home]) and isinstance(op, StageOp):
+        if home not in kept and (times := touched[home]):
             type = value.type
             is_known = isinstance(type, TensorType) and type.is_static
             size = type.numel * type.dtype.itemsize if is_known else None
@@ -92,7 +92,7 @@ class Buffers(Rows[Lifetime]):
         moments = range(self._dispatches)
         return [cost.total(x.bytes for x in self if x.first <= now <= x.last) for now in moments]
 
-    def _table(self) -> Table:
+    def table(self) -> Table:
         return Table(
             plural(len(self), "temporary buffer"),
             ("type", ">bytes", ">first dispatch", ">last", "written by"),

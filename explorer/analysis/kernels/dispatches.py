@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from explorer.analysis.ir.dataflow import short_name
-from explorer.analysis.ir.segment_ir import Build, Launch, Size3
-from explorer.analysis.ir.stage_text import Page
-from explorer.analysis.kernels import cost
+from explorer.analysis.ir.program_ir import ProgramIr
+from explorer.analysis.ir.stage_ir import StageIr
+from explorer.analysis.kernels import cost, launches
 from explorer.analysis.kernels.buffers import Buffers, lifetimes
+from explorer.analysis.kernels.launches import Launch, Size3
 from explorer.analysis.tables import UNKNOWN, Rows, Table, amount, op_names, plural, where
-from explorer.compiler.listing import Listing
+from explorer.compiler.toolchain import TORCH
 from explorer.graph import Graph, Op, Source
 from explorer.graph.names import few, unique
 
@@ -52,51 +52,60 @@ class Dispatch(MadeOfOps):
 
 
 class Dispatches(Rows[Dispatch]):
-    def __init__(
-        self, build: Build, stage: Callable[[], tuple[Graph, Page, list[Listing]]]
-    ) -> None:
-        """`stage` gives the stage in which launches are joined by the tensors that they pass."""
-        self._build, self._stage = build, stage
+    """A program's kernel launches, in the order in which they run."""
+
+    def __init__(self, program: ProgramIr) -> None:
+        self._program = program
         self._launches: dict[Launch, Dispatch] = {}
         names: dict[str, None] = {}
-        for unit in build.units:
-            for launch in unit.launches:
-                kernel = build.prefix_of(unit) + launch.kernel
+        for segment in program.segments:
+            geometries = launches.geometries(segment.compilation)
+            for launch in segment.launches:
+                kernel = program.prefix_of(segment) + launch.kernel
                 names[name := unique(kernel, names)] = None
                 self._launches[launch] = Dispatch(
                     len(self._launches),
                     name,
                     kernel,
-                    tuple(build.graph.ops[handle] for handle in unit.handles(launch.positions)),
-                    *unit.geometries.get(launch.kernel, (None, None)),
+                    tuple(
+                        program.graph.ops[handle] for handle in segment.handles(launch.positions)
+                    ),
+                    *geometries.get(launch.kernel, (None, None)),
                     *launch.cost,
                 )
         super().__init__(self._launches.values())
 
     @property
-    def _by_segment(self) -> list[list[Dispatch]]:
-        return [[self._launches[x] for x in unit.launches] for unit in self._build.units]
+    def by_segment(self) -> list[list[Dispatch]]:
+        return [[self._launches[x] for x in segment.launches] for segment in self._program.segments]
 
     @property
     def graph(self) -> Graph:
-        return self._stage()[0]
+        return self._stage.graph
 
-    @property
+    @functools.cached_property
+    def _stage(self) -> StageIr:
+        """The one in which launches are joined by the tensors that they pass."""
+        toolchains = (x.compilation.toolchain for x in self._program.segments)
+        specs = (x for each in toolchains for x in each.stages if x.name == each.launch_stage)
+        return StageIr(next(specs, TORCH), self._program)
+
+    @functools.cached_property
     def peak_bytes(self) -> int | None:
         """The most temporary memory that the compiler allocates at once, in any segment."""
-        return cost.most(unit.peak_bytes for unit in self._build.units)
+        return cost.most(launches.peak_bytes(x.compilation) for x in self._program.segments)
 
     @functools.cached_property
     def buffers(self) -> Buffers:
-        graph, page, listings = self._stage()
+        stage = self._stage
         launched = {
             entry: self._launches[launch].index
-            for unit, text in zip(self._build.units, listings, strict=True)
-            for entry, launch in unit.launches_in(text).items()
+            for segment, text in zip(self._program.segments, stage.listings, strict=True)
+            for entry, launch in segment.launches_in(text).items()
         }
-        return Buffers(lifetimes(graph, page, launched), len(self), self.peak_bytes)
+        return Buffers(lifetimes(stage.graph, stage.text, launched), len(self), self.peak_bytes)
 
-    def _table(self) -> Table:
+    def table(self) -> Table:
         def geometry(sizes: Size3 | None) -> str:
             return "×".join(map(str, sizes)) if sizes else UNKNOWN
 

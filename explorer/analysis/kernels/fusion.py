@@ -64,16 +64,6 @@ def duplicates(graph: Graph) -> list[set[int]]:
     return found
 
 
-def users(graph: Graph, values: Collection[Value]) -> set[int]:
-    """The positions of the ops that take the values, or views of them."""
-    aliases, found = set(values), set()
-    for position, op in enumerate(graph.ops):
-        if not aliases.isdisjoint(op.operands):
-            found.add(position)
-            aliases.update(op.results if is_view(op) else ())
-    return found
-
-
 def members(graph: Graph, regions: Sequence[Region], elsewhere: Collection[int]) -> list[set[int]]:
     """The positions of the ops in each region. Those `elsewhere` are known to be outside any."""
     named: dict[int, set[int]] = collections.defaultdict(set)

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from explorer import recursion
-from explorer.analysis.calls import Call
 from explorer.analysis.numerics.closeness import gap, tolerance_for
+from explorer.analysis.trials import Trial
 from explorer.graph import Value
 from explorer.recording import torch_private
 from explorer.recording.ops.tensor import LazyTensor
@@ -42,7 +42,7 @@ class Reference:
 
 
 @recursion.with_room
-def reference(recording: Recording, call: Call, given: Mapping[str, Any]) -> Reference:
+def reference(recording: Recording, call: Trial, given: Mapping[str, Any]) -> Reference:
     """State that the program has moved on is given to the copy, if the model's has not moved."""
     origin, inputs = recording.origin, recording.graph.inputs
     assert origin is not None
@@ -59,7 +59,7 @@ def reference(recording: Recording, call: Call, given: Mapping[str, Any]) -> Ref
     tensors |= _argument_tensors(recording, named)
     state = Snapshot({"model": model, "arguments": named})
     positional, keywords = split(named, origin.positional)
-    with call.same_draws(), state.restoring(), _kept([present[x] for x in written if x in present]):
+    with call.same_rng(), state.restoring(), _kept([present[x] for x in written if x in present]):
         for value in set(written) & present.keys() - set(moved):
             tensors[value].detach().copy_(ours[value])
         try:

@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 import math
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 
-from explorer.analysis.calls import Call
-from explorer.analysis.numerics.changes import History, Outputs
 from explorer.analysis.numerics.closeness import Gap, Tolerance, gap, tolerance_for
+from explorer.analysis.numerics.edit_bisection import EditHistory, Outputs
 from explorer.analysis.numerics.reference import Reference
 from explorer.analysis.tables import Table, Tabular
+from explorer.analysis.trials import Trial
 from explorer.errors import ExplorerError
+from explorer.execution.interpreter import evaluate
 from explorer.execution.planner import make_plan
-from explorer.execution.run import evaluate
 from explorer.graph import Graph, Kind, Op, Source, Tier, Value, fingerprint
 from explorer.graph.names import few
 from explorer.recording import torch_private
@@ -35,10 +35,12 @@ class Finding(NamedTuple):
 class Side:
     """One of the two things compared. It runs only when it is asked for values."""
 
-    def __init__(self, call: Call, is_eager: bool = False, history: History | None = None) -> None:
+    def __init__(
+        self, call: Trial, is_eager: bool = False, history: EditHistory | None = None
+    ) -> None:
         """`history` has what the playground changed in the program's IR."""
         self.call, self.graph, self.is_eager, self.history = call, call.graph, is_eager, history
-        self.name = "its recorded ops in eager PyTorch" if is_eager else call.plan.device.name
+        self.name = "its recorded ops in eager PyTorch" if is_eager else call.executable.device.name
 
     def outputs(self) -> list[torch.Tensor]:
         if self.is_eager:
@@ -47,39 +49,60 @@ class Side:
 
     @functools.cached_property
     def values(self) -> Tensors:
-        """Every value that is used. A device gives them by a build that returns them all."""
+        """Every value that is used. A device gives those that graph passes have not fused away."""
         if self.is_eager:
             return self._eager[0]
-        call, graph = self.call, self.graph
-        used = {*graph.outputs, *(operand for op in graph.ops for operand in op.operands)}
-        wanted = tuple(result for op in graph.ops for result in op.results if result in used)
-        options = replace(call.plan.options, strict=False)
-        sizes = self._eager[1] if any(not x.type.is_static for x in wanted) else None
+        return self.call.given() | self._computed(self.graph, exposes_values=True)
+
+    def _computed(self, graph: Graph, exposes_values: bool = False) -> dict[Value, Any]:
+        """The outputs of a part of the graph, compiled as the whole was."""
+        own = self.call.executable.plan
+        sizes = self._eager[1] if any(not x.type.is_static for x in graph.values()) else None
         examples = sizes and {symbol: max(size, 2) for symbol, size in sizes.items()}
-        with warnings.catch_warnings(action="ignore"):  # the program's own compile gave them
-            probe = make_plan(replace(graph, outputs=wanted), call.plan.device, options, examples)
-        return call.given() | dict(zip(wanted, call.on_device(probe), strict=True))
+        options = replace(own.options, strict=False)
+        plan = make_plan(graph, own.target, options, examples, exposes_values=exposes_values)
+        outputs = self.call.on_device(self.call.loaded(plan))
+        return dict(zip(plan.graph.outputs, outputs, strict=True))
+
+    def end_of_wrong_fusion(self, allowed: Mapping[Value, Tolerance]) -> Op:
+        """The op after which a program that is cut short there goes wrong. Only the values that
+        cross the cut are returned, so the compiler fuses what comes before it as it did."""
+        ops = self.graph.ops
+
+        def is_wrong(last: int) -> bool:
+            needed = Graph((), ops[last + 1 :], self.graph.outputs).used_values()
+            live = tuple(x for op in ops[: last + 1] for x in op.results if x in needed)
+            found = self._computed(replace(self.graph, ops=ops[: last + 1], outputs=live))
+            compared = (x for x in live if x in self.values)
+            return not all(gap("", found[x], self.values[x], allowed[x]).ok for x in compared)
+
+        return ops[bisect.bisect_left(range(len(ops) - 1), True, key=is_wrong)]
 
     @functools.cached_property
     def _eager(self) -> tuple[Tensors, dict[Any, int]]:
         return self.call.in_eager()
 
     def own_errors(self, tolerance: Tolerance | None) -> Iterator[tuple[Op, Gap]]:
-        """Each op against eager's result for the same operands, so no op bears another's error."""
+        """Each op against eager's result for the same operands, so no op bears another's error.
+
+        Ops that a graph pass has fused are judged together, by the result of the last.
+        """
+        known = dict(() if self.is_eager else self.values)
         for op in () if self.is_eager else self.graph.ops:
-            if op.kind is Kind.PURE and all(x in self.values for x in op.operands):
-                tensors = {operand: self.values[operand] for operand in op.operands}
+            if op.kind is Kind.PURE and all(x in known for x in op.operands):
+                tensors = {operand: known[operand] for operand in op.operands}
                 evaluate([op], tensors, dict(self._eager[1]))
                 allowed = tolerance or tolerance_for(x.type.dtype for x in tensors)
-                for result in filter(self.values.__contains__, op.results):
-                    yield op, gap(op.name, self.values[result], tensors[result], allowed)
+                for result in op.results:
+                    if known.setdefault(result, tensors[result]) is not tensors[result]:
+                        yield op, gap(op.name, known[result], tensors[result], allowed)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Verification(Tabular):
     """True if every output agrees. Writes to buffers and inputs count as outputs."""
 
-    _labels: tuple[str, str]
+    labels: tuple[str, str]
     _outputs: Sequence[tuple[str, torch.Tensor, torch.Tensor, Tolerance]]
     _sides: tuple[Side, Side] | None = None  # if both run one graph
     _tolerance: Tolerance | None = None
@@ -146,7 +169,7 @@ class Verification(Tabular):
             raise ExplorerError(f"Tolerances are numbers from 0 up, not {rtol!r} and {atol!r}.")
         return replace(self, _tolerance=(rtol, atol))
 
-    def _by_handle(self) -> dict[int, float]:
+    def by_handle(self) -> dict[int, float]:
         """The relative error of each op's results, with all that earlier ops added to it."""
         errors: dict[int, float] = {}
         with torch_private.plain_eager():
@@ -183,6 +206,8 @@ class Verification(Tabular):
             for op, found in side.own_errors(self._tolerance):
                 if not found.ok and op.handle in suspects:
                     by = " by the kernel given for it" if op.tier is Tier.KERNEL else ""
+                    if not all(x in side.values for x in op.operands):
+                        by = " with the ops that a graph pass fused into it"
                     sentence = (
                         f"is the first op that diverges. Run on {side.name}{by}, its result "
                         f"{found.detail} as in eager (largest error {found.error:.3g})."
@@ -200,9 +225,12 @@ class Verification(Tabular):
                 )
                 return Finding(op, found.error, sentence)
         sentence = (
-            "gives the wrong output, yet every op is right when all results are kept. The fault "
-            "is in how the compiler fuses ops; try optimize=False."
+            "is the first op that diverges, yet it is right when all results are kept. The fault "
+            "is in how the compiler fuses it with the ops before it; try optimize=False."
         )
+        usual = tolerances(ours.graph)
+        allowed = dict.fromkeys(usual, self._tolerance) if self._tolerance else usual
+        return Finding(ours.end_of_wrong_fusion(allowed), self.error, sentence)
         return Finding(
             ours.graph.producers().get(wrong[0]) or ours.graph.ops[0], self.error, sentence
         )
@@ -247,9 +275,9 @@ class Verification(Tabular):
                 )
         return None
 
-    def _table(self) -> Table:
+    def table(self) -> Table:
         verdict = "matches" if self.ok else "differs from"
-        title = f"{self._labels[0]} {verdict} {self._labels[1]} (largest error {self.error:.3g})"
+        title = f"{self.labels[0]} {verdict} {self.labels[1]} (largest error {self.error:.3g})"
         rows = [
             (x.name, f"{x.error:.3g}", f"{x.relative_error:.3g}", "ok" if x.ok else x.detail)
             for x in sorted(self.outputs, key=lambda x: x.ok)

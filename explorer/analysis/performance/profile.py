@@ -50,7 +50,7 @@ class Times(Rows[Row]):
         super().__init__(rows)
         self._kind = kind
 
-    def _table(self) -> Table:
+    def table(self) -> Table:
         whole = sum(row.seconds for row in self) or 1
         columns = (self._kind, ">time", ">share", ">FLOP/s", ">bytes/s", "ops", "mainly from")
         rows = [
@@ -98,7 +98,7 @@ class Profile(Tabular):
     def by_line(self) -> Times:
         return self._rolled_up("line", lambda source: source.place)
 
-    def _by_handle(self) -> dict[int, float]:
+    def by_handle(self) -> dict[int, float]:
         seconds: dict[int, float] = collections.defaultdict(float)
         for row in self.rows:
             if op := row.main_op:
@@ -152,7 +152,7 @@ class Profile(Tabular):
         ]
         return Times(sorted(rows, key=lambda row: -row.seconds), kind)
 
-    def _table(self) -> Table:
+    def table(self) -> Table:
         weights = f", weights {amount(self.upload, 's')} once" if self.upload else ""
         apart = (
             f"Not included: compile {amount(self.compile, 's') if self.compile else 'cached'}, "
@@ -165,7 +165,7 @@ class Profile(Tabular):
         )
         rest = f"Launching, copying and waiting take the other {amount(self.overhead, 's')}."
         notes = [rest, apart] if self.overhead else [apart]
-        return replace(self.rows._table(), title=title, notes=notes)
+        return replace(self.rows.table(), title=title, notes=notes)
 
 
 def seconds_for(work: Callable[[], object]) -> float:

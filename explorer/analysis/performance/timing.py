@@ -10,49 +10,45 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from explorer.analysis.calls import Call
 from explorer.analysis.kernels import cost
 from explorer.analysis.kernels.dispatches import Dispatch
 from explorer.analysis.performance.profile import Profile, Row, Times, seconds_for
-from explorer.execution.plan import CompiledSegment, Plan
-from explorer.execution.run import Run
+from explorer.analysis.trials import Trial
+from explorer.execution.plan import CompiledSegment
+from explorer.execution.run import Executable, Run
 from explorer.graph import Op
 from explorer.lowering.expansion import Check
 from explorer.recording import torch_private
 from explorer.runtime import isolated, loading
 from explorer.runtime.buffers import Buffer
-from explorer.runtime.devices import Device
-from explorer.runtime.isolated import IsolatedModule
 
 _BUDGET_SECONDS = 0.4  # for the repeats of one measurement
 _MOST_REPEATS = 50
 _SLOW_SECONDS = 2
 
 
-def measure(call: Call, dispatches: Sequence[Sequence[Dispatch]], arguments: int) -> Profile:
+def measure(call: Trial, dispatches: Sequence[Sequence[Dispatch]], arguments: int) -> Profile:
     """`dispatches` has a list for each compiled segment. So many inputs are `arguments`."""
-    device, segments = call.plan.device, call.plan.compiled
-    is_isolated = any(isinstance(segment.module, IsolatedModule) for segment in segments)
-    with call.same_draws(), torch_private.plain_eager():
+    executable = call.executable
+    device, segments, is_isolated = (
+        executable.device,
+        executable.plan.compiled,
+        executable.is_isolated,
+    )
+    with call.same_rng(), torch_private.plain_eager():
         inputs = [Buffer(data.to_host()) for data in call.inputs]
         taken = {value for segment in segments for value in segment.graph.inputs}
         sent = [
             seconds_for(functools.partial(data.on, device)) if device.hal and value in taken else 0
-            for value, data in zip(call.plan.inputs, inputs, strict=True)
+            for value, data in zip(executable.plan.inputs, inputs, strict=True)
         ]
         started = time.perf_counter()
-        spies = {segment: _Spy(segment, device) for segment in segments}
-        plan = replace(
-            call.plan,
-            segments=tuple(
-                replace(x, module=spies[x]) if isinstance(x, CompiledSegment) else x
-                for x in call.plan.segments
-            ),
-        )
+        spies = {segment: _Spy(segment, executable) for segment in segments}
+        watched = replace(executable, modules=spies)
         on_host: dict[Op, list[float]] = collections.defaultdict(list)
 
         def run() -> list[Buffer]:
-            return _TimedRun(plan, inputs, call.sizes, on_host).execute()
+            return _TimedRun(watched, inputs, call.sizes, on_host).execute()
 
         outputs = run()
         first_call = time.perf_counter() - started
@@ -84,13 +80,11 @@ def measure(call: Call, dispatches: Sequence[Sequence[Dispatch]], arguments: int
 class _Spy:
     """A segment's module, loaded afresh, that keeps the arguments of its last call."""
 
-    def __init__(self, segment: CompiledSegment, device: Device) -> None:
-        self.vmfb, self.device = segment.binary.vmfb, device
-        self._module = (
-            loading.load(segment.binary, device, fresh=True)
-            if not isinstance(segment.module, IsolatedModule)
-            else segment.module
-        )
+    def __init__(self, segment: CompiledSegment, executable: Executable) -> None:
+        self.vmfb, self.device = segment.binary.vmfb, executable.device
+        self._module = executable.modules[segment]
+        if not executable.is_isolated:
+            self._module = loading.load(segment.binary, self.device, fresh=True)
         self.last_call: tuple[str, Sequence[Buffer]] | None = None
 
     def call(self, name: str, inputs: Any, dtypes: Any = ()) -> list[Any]:
@@ -99,8 +93,10 @@ class _Spy:
 
 
 class _TimedRun(Run):
-    def __init__(self, plan: Plan, inputs: Any, sizes: Any, seconds: dict[Op, list[float]]) -> None:
-        super().__init__(plan, inputs, sizes)
+    def __init__(
+        self, code: Executable, inputs: Any, sizes: Any, seconds: dict[Op, list[float]]
+    ) -> None:
+        super().__init__(code, inputs, sizes)
         self._seconds = seconds
 
     def _run_on_host(self, op: Op) -> None:

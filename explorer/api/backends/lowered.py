@@ -15,7 +15,7 @@ from explorer.api.backends.method import Method
 from explorer.api.backends.nodes import MethodGraph, MethodNode
 from explorer.api.computation import Computation
 from explorer.errors import ExplorerError
-from explorer.graph import Source
+from explorer.graph import LinkedText, Source
 from explorer.graph.text import printable
 from explorer.recording.tracing.python_op import python_op
 
@@ -93,17 +93,19 @@ class LoweredModule(torch.nn.Module):
         with torch.no_grad():
             return method.finish(tensors, python_op(run)(*tensors), sizes, targets)
 
-    def _listing(self, name: str) -> list[tuple[str, int | None]]:
-        """The blob's lines for display, each with the handle of the recorded op behind it."""
-        blob, origins = self._blobs[name], self._methods[name].origins
+    def blob_text(self, name: str) -> LinkedText:
+        blob, origins, linked = self._blobs[name], self._methods[name].origins, LinkedText()
         text = blob if isinstance(blob, str) else blob.decode(errors="replace")
         if isinstance(blob, bytes) and (
             "\ufffd" in text or not "".join(text.split()).isprintable()
         ):
             starts = range(0, len(blob), _BYTES_PER_LINE)
-            return [(f"{i:06x}  {blob[i : i + _BYTES_PER_LINE].hex(' ')}", None) for i in starts]
-        by_mark = {str(h): origins.get(node) for h, node in enumerate(self._nodes)}
+            linked.add(*(f"{i:06x}  {blob[i : i + _BYTES_PER_LINE].hex(' ')}" for i in starts))
+            return linked
+        by_mark = {str(h): origins[node] for h, node in enumerate(self._nodes) if node in origins}
         if "\n" not in text.strip():
             text = re.sub(rf"({HANDLE_MARK.pattern}[,;])", r"\1\n", text)
-        marked = ((line, HANDLE_MARK.search(line)) for line in text.splitlines())
-        return [(printable(line), by_mark.get(mark[1]) if mark else None) for line, mark in marked]
+        for line in text.splitlines():
+            marks = HANDLE_MARK.findall(line)[:1]
+            linked.add(printable(line), handles=(by_mark[x] for x in marks if x in by_mark))
+        return linked

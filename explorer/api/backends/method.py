@@ -9,9 +9,9 @@ import torch
 
 from explorer.api.backends.failures import BackendError
 from explorer.api.backends.nodes import Flattening
-from explorer.errors import ExplorerError, GuardError
-from explorer.execution.run import evaluate
-from explorer.graph import Kind, TensorType, resolve
+from explorer.errors import ExplorerError, GuardError, Mismatch
+from explorer.execution.interpreter import evaluate, located, require_conditions
+from explorer.graph import Kind, TensorType
 from explorer.recording.tracing.trace import Recording
 
 
@@ -45,11 +45,11 @@ class Method:
 
     def sizes_of(self, tensors: Sequence[torch.Tensor]) -> dict[Any, int]:
         sizes: dict[Any, int] = {}
-        for tensor, type in zip(tensors, self.recording.signature.types, strict=True):
+        signature = self.recording.signature
+        for tensor, type, path in zip(tensors, signature.types, signature.paths, strict=True):
             if not type.admits(tensor, sizes):
-                raise GuardError(
-                    f"{self.name} was lowered for {type}, not {TensorType.of(tensor)}."
-                )
+                mismatch = Mismatch("type", path, type, actual := TensorType.of(tensor))
+                raise GuardError(f"{self.name} was lowered for {type}, not {actual}.", [mismatch])
         return sizes
 
     def outputs(
@@ -60,16 +60,16 @@ class Method:
     ) -> list[torch.Tensor]:
         """The recorded graph's outputs, once every guard has passed. `sizes` is completed."""
         graph = self.recording.graph
-        self._check_sizes(sizes)
+        require_conditions(graph.conditions, sizes)
         results = self._fitting(execute([tensor.clone() for tensor in tensors]), sizes)
-        self._check_sizes(sizes)
+        require_conditions(graph.conditions, sizes)
         known = dict(zip(graph.inputs, (*tensors, *self.recording.state.values()), strict=True))
         known.update(zip(self._outputs, results, strict=True))
         for guard in self._guards:
             try:
                 evaluate([guard], known, sizes)
             except (GuardError, RuntimeError) as error:
-                raise type(error)(f"{error}\n{guard.source.excerpt()}") from None
+                raise located(error, guard) from None
         return results[: len(graph.outputs)]
 
     def finish(
@@ -85,15 +85,6 @@ class Method:
             for output, target in recording.writes.items():
                 tensors[target].copy_(outputs[output])
         return recording.result_from(outputs, sizes, targets=targets)
-
-    def _check_sizes(self, sizes: Mapping[Any, int]) -> None:
-        for condition in self.recording.graph.conditions:
-            if condition.holds.free_symbols <= sizes.keys() and not resolve(condition.holds, sizes):
-                raise GuardError(
-                    f"{self.name} was traced for sizes with {condition.holds}, and this call has "
-                    f"{dict(sizes)}:\n{condition.source.excerpt()}\n"
-                    "Lower it again with these inputs."
-                )
 
     def _fitting(self, returned: Any, sizes: dict[Any, int]) -> list[torch.Tensor]:
         given = [] if returned is None else returned

@@ -7,7 +7,6 @@ flow are walked here: every other node is still run by TorchScript.
 from __future__ import annotations
 
 import inspect
-import linecache
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -20,7 +19,7 @@ from explorer.errors import ExplorerError
 from explorer.graph import Frame, Scope, Source
 from explorer.graph.names import join_path
 from explorer.recording import torch_private
-from explorer.recording.provenance import cell_name
+from explorer.recording.provenance import Provenance
 from explorer.recording.tracing.call import active_tracer
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -62,8 +61,7 @@ class _Traceable:
         bound.apply_defaults()
         tracer = active_tracer()
         assert tracer is not None
-        walker = _Walker(tracer.locate())
-        tracer.provenance.locate = lambda: walker.source  # type: ignore[method-assign]
+        walker = _Walker(tracer.provenance)
         owner = [] if self.__self__ is None else [torch_private.script_object(self.__self__)]
         with torch.jit.optimized_execution(False):  # a fused kernel would bypass the trace
             return walker.call(self._graph, self._name, [*owner, *bound.args], "")
@@ -76,20 +74,19 @@ def _parameter(argument: Any) -> inspect.Parameter:
 
 
 class _Walker:
-    def __init__(self, source: Source) -> None:
-        self.source = source
+    def __init__(self, provenance: Provenance) -> None:
+        self._provenance = provenance
         self._paths: dict[int, tuple[Any, str]] = {}  # of submodules, by identity
 
     def call(self, graph: Any, name: str, arguments: Sequence[Any], path: str | None) -> Any:
         """`path` is that of the module whose method this is."""
-        caller = self.source
+        source = self._provenance.locate()
         if path is not None and arguments and torch_private.is_script_module(arguments[0]):
             self._paths[id(arguments[0])] = (arguments[0], path)
-            if not caller.scopes or caller.module != path:
+            if not source.scopes or source.module != path:
                 scope = Scope(path, torch_private.script_class_name(arguments[0]))
-                self.source = replace(caller, scopes=(*caller.scopes, scope))
-        (result,) = self._block(graph, arguments, {}, self.source, name)
-        self.source = caller
+                source = replace(source, scopes=(*source.scopes, scope))
+        (result,) = self._block(graph, arguments, {}, source, name)
         return result
 
     def _block(
@@ -97,8 +94,8 @@ class _Walker:
     ) -> list[Any]:
         known.update(zip((x.unique() for x in block.inputs()), arguments, strict=True))
         for node in block.nodes():
-            self.source = replace(outer, stack=(*outer.stack, *_frames(node, name)))
-            results = self._node(node, known, outer, name)
+            with self._provenance.at(replace(outer, stack=(*outer.stack, *_frames(node, name)))):
+                results = self._node(node, known, outer, name)
             known.update(zip((x.unique() for x in node.outputs()), results, strict=True))
         return [known[value.unique()] for value in block.outputs()]
 
@@ -117,7 +114,8 @@ class _Walker:
             case "prim::SetAttr":
                 raise ExplorerError(
                     f"The method assigns to self.{node.s('name')}, but a backend gets a module's "
-                    f"state as constants.\n{self.source.excerpt()}\nReturn the value instead."
+                    f"state as constants.\n{self._provenance.locate().excerpt()}\n"
+                    "Return the value instead."
                 )
             case "prim::CallMethod" if torch_private.is_script_module(operands[0]):
                 method = torch_private.script_method(operands[0], node.s("name"))
@@ -125,7 +123,8 @@ class _Walker:
                 return [self.call(method.graph, node.s("name"), operands, path)]
             case "prim::CallMethod" | "prim::CreateObject":
                 raise ExplorerError(
-                    f"An object of a TorchScript class cannot be traced.\n{self.source.excerpt()}\n"
+                    "An object of a TorchScript class cannot be traced.\n"
+                    f"{self._provenance.locate().excerpt()}\n"
                     "Lower the module itself, without scripting it."
                 )
             case "prim::CallFunction":
@@ -185,11 +184,7 @@ def _frames(node: Any, function: str) -> list[Frame]:
     text = node.sourceRange().partition("\nSerialized")[0]
     if place := _SCRIPTED_PLACE.search(text):
         code = _MARKED_CODE.search(text)
-        frames = [Frame(place[1], int(place[2]), function, code[1].strip() if code else "")]
+        frames = [Frame.at(place[1], int(place[2]), function, code[1] if code else "")]
     else:
-        frames = [
-            Frame(file, int(line), name, linecache.getline(file, int(line)).strip())
-            for file, line, name in _TRACED_PLACE.findall(text)
-        ]
-    own = [frame for frame in frames if not frame.file.startswith(_TORCH)]
-    return [replace(frame, cell=cell_name(frame.file)) for frame in own[:1]]
+        frames = [Frame.at(file, int(n), name) for file, n, name in _TRACED_PLACE.findall(text)]
+    return [frame for frame in frames if not frame.file.startswith(_TORCH)][:1]

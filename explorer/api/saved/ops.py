@@ -68,7 +68,8 @@ class OpWriter:
         return {**self._common(op), "operands": self.numbers(op.operands)}
 
     def _common(self, op: Op) -> dict[str, Any]:
-        return {"name": op.name, "handle": op.handle, "results": self.numbers(op.results)}
+        fused = {"handles": op.handles} if len(op.handles) > 1 else {}
+        return {"name": op.name, "handle": op.handle, "results": self.numbers(op.results), **fused}
 
     def argument(self, argument: Any) -> Any:
         if type(argument) is tuple:
@@ -85,6 +86,8 @@ class OpWriter:
 
 def _target_fields(op: Op) -> dict[str, Any]:
     target = op.target
+    if op.regions:
+        raise Unsavable("a nested graph")
     if isinstance(target, Check):
         return {"error": target.error.__name__, "message": target.message}
     if isinstance(target, OnCopies):
@@ -123,10 +126,12 @@ class OpReader:
         return self._op(data, self.values(data["operands"]))
 
     def _op(self, data: dict[str, Any], args: tuple[Any, ...], **rest: Any) -> Op:
-        handle, results = data["handle"], self.values(data["results"])
-        return Op(
-            data["name"], args, results, handle=handle, sources=(self._sources[handle],), **rest
+        handles, results = (
+            tuple(data.get("handles", [data["handle"]])),
+            self.values(data["results"]),
         )
+        sources = tuple(dict.fromkeys(self._sources[handle] for handle in handles))
+        return Op(data["name"], args, results, handles=handles, sources=sources, **rest)
 
     def argument(self, data: Any) -> Any:
         match data:

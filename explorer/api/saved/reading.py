@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import safetensors
@@ -13,14 +14,17 @@ from explorer.api.computation import Computation
 from explorer.api.program import Program
 from explorer.api.saved import constants, folder, signatures, source_map, structures
 from explorer.api.saved.ops import OpReader, Unregistered
-from explorer.compiler.binaries import Binary, key_for
+from explorer.compiler.compilation import Binary, Compilation
+from explorer.compiler.mlir_tools import MlirModule
+from explorer.compiler.toolchain import Job
 from explorer.errors import CompileError, DeviceError, ExplorerError
 from explorer.execution.plan import CompiledSegment, HostSegment, Options, Plan, Segment
+from explorer.execution.run import Executable
 from explorer.graph import Condition, Graph, Tier
 from explorer.recording import torch_private
 from explorer.recording.tracing.trace import Recording
 from explorer.recording.tracing.updates import Updates
-from explorer.runtime import hardware, loading, stored
+from explorer.runtime import hardware, stored
 from explorer.runtime.devices import Device, open_device
 
 _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, safetensors.SafetensorError)
@@ -77,9 +81,9 @@ class _Reader:
     def program(self) -> Program:
         graph = self._graph(self._data["graph"])
         recording = self._recording(graph, self._data["call"])
-        program = Program(Computation(recording), self._plan(graph, self._data["plan"]))
-        program._was_called = self._data["call"]["was_called"]
-        return program
+        executable = Executable.load(self._plan(graph, self._data["plan"]), self._device)
+        was_called = self._data["call"]["was_called"]
+        return Program(Computation(recording), executable, was_called=was_called)
 
     def _graph(self, data: Mapping[str, Any]) -> Graph:
         inputs = self._ops.values(data["inputs"])
@@ -116,12 +120,14 @@ class _Reader:
         )
 
     def _plan(self, graph: Graph, data: Mapping[str, Any]) -> Plan:
+        segments = [self._segment(segment, data["optimize"]) for segment in data["segments"]]
+        for number in data.get("at_load", ()):  # version 1 has none
+            segments[number] = replace(segments[number], at_load=True)
         return Plan(
-            self._device,
+            self._device.target,
             Options(data["optimize"], data["strict"]),
             graph,
-            graph.inputs,
-            tuple(self._segment(segment, data["optimize"]) for segment in data["segments"]),
+            tuple(segments),
             {old: new for old, new in map(self._ops.values, data["became"])},
             {handle: Tier(tier) for handle, tier in data["tiers"]},
             dict(data["fallbacks"]),
@@ -142,11 +148,11 @@ class _Reader:
         )
         mlir = self._files[f"{data['compiled']}.mlir"].decode()
         binary = self._compiled(mlir, optimize) if self._recompile else self._binary(mlir, data)
-        return CompiledSegment(graph, binary, loading.load(binary, self._device))
+        return CompiledSegment(graph, binary)
 
     def _binary(self, mlir: str, data: Mapping[str, Any]) -> Binary:
         vmfb, target = self._files[f"{data['compiled']}.vmfb"], self._device.target
-        if reason := self._misfit(vmfb):
+        if reason := self._obstacle(vmfb):
             raise DeviceError(
                 f"The program in {self._saved.path} {reason} (it was saved on "
                 f"{self._saved.manifest['hardware']}). To compile its MLIR here, use "
@@ -154,13 +160,13 @@ class _Reader:
             )
         # The stages run the compiler with these flags, so a file must not choose them freely.
         flags = target.flags_for(optimize=not set(target.tuning).isdisjoint(data["flags"]))
-        return Binary(key_for(mlir, flags), vmfb, mlir, flags)
+        return Binary(Compilation(Job(MlirModule(mlir), target, flags)), vmfb)
 
-    def _misfit(self, vmfb: bytes) -> str | None:
+    def _obstacle(self, vmfb: bytes) -> str | None:
         saved, target = self._saved.manifest["device"], self._device.target
         if saved.partition(":")[0] != target.name:
             return f"was compiled for the {saved} device, not for {self._device.name}"
-        return hardware.misfit(vmfb, self._device)
+        return hardware.obstacle(vmfb, self._device)
 
     def _compiled(self, mlir: str, optimize: bool) -> Binary:
         try:

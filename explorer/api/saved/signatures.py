@@ -18,7 +18,7 @@ from explorer.recording.tracing.arguments import Signature
 
 
 class _SavedSignature(Signature):
-    def _compare(self, path: str, part: Any, *rest: Any) -> str | None:  # type: ignore[override]
+    def _compare(self, path: str, part: Any, *rest: Any) -> Any:  # type: ignore[override]
         expected = self.expected[path]
         with contextlib.suppress(Unsavable):
             if not isinstance(expected, Slot) and _text(expected) == _text(part):

@@ -9,22 +9,19 @@ from __future__ import annotations
 import json
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import torch
 
+from explorer.api.recorded import Recorded
 from explorer.api.saved.folder import SCRIPT, WEIGHTS
-from explorer.compiler.binaries import compile_mlir
+from explorer.compiler.compilation import compile_mlir
 from explorer.errors import CompileError
-from explorer.execution.plan import HostSegment
+from explorer.execution.run import Executable
 from explorer.graph import Graph, Kind, TensorType, Value
 from explorer.graph.text import printable
 from explorer.lowering import syntax
 from explorer.lowering.expansion import Check
 from explorer.lowering.printer import ENTRY_POINT
-
-if TYPE_CHECKING:
-    from explorer.api.program import Program
 
 # IREE's tools do not look for the Vulkan loader in the environment that they came from.
 _FIND_VULKAN = '--vulkan_libvulkan_search_path="${tool%/*}/../lib"'
@@ -44,18 +41,14 @@ shift
 cd "${script%/*}/" || exit"""
 
 
-def files(program: Program, keys: Mapping[Value, str]) -> dict[str, bytes]:
+def files(computation: Recorded, code: Executable, keys: Mapping[Value, str]) -> dict[str, bytes]:
     """`keys` names each saved weight. There are no files unless one segment does all the work."""
-    plan, graph = program._plan, program._graph
-    on_host = [op for s in plan.segments if isinstance(s, HostSegment) for op in s.ops]
-    if (
-        len(plan.compiled) != 1
-        or plan.device.hal is None
-        or any(op.kind is not Kind.ASSERTION for op in on_host)
-    ):
+    plan, graph, on_host = code.plan, computation.graph, code.plan.host_ops
+    only_checks = all(op.kind is Kind.ASSERTION for op in on_host)
+    if len(plan.compiled) != 1 or code.device.hal is None or not only_checks:
         return {}
     segment = plan.compiled[0].graph
-    outputs = _outputs(program)
+    outputs = [(plan.values[x], meaning) for x, meaning in _outputs(computation)]
     notes = [f"The sizes must satisfy {condition.holds}." for condition in plan.conditions]
     for op in on_host:
         if isinstance(op.target, Check):
@@ -65,30 +58,29 @@ def files(program: Program, keys: Mapping[Value, str]) -> dict[str, bytes]:
     outputs = [(x, meaning) for x, meaning in outputs if x in segment.outputs or x in graph.inputs]
     arguments = [value for value in graph.inputs if value not in keys]
     used = [*arguments, *segment.inputs, *(value for value, _ in outputs)]
-    if any(value.type.dtype not in plan.device.target.dtypes for value in used):
+    if any(value.type.dtype not in plan.target.dtypes for value in used):
         return {}
     mlir = _main(segment, arguments, keys, [value for value, _ in outputs])
     try:
-        main = compile_mlir(mlir, plan.device.target, optimize=False)
+        main = compile_mlir(mlir, plan.target, optimize=False)
     except CompileError as error:
         warnings.warn(f"The program is saved without its run.sh: {error}", stacklevel=5)
         return {}
     return {
         "main.mlir": mlir.encode(),
         "main.vmfb": main.vmfb,
-        SCRIPT: _script(program, arguments, outputs, notes).encode(),
+        SCRIPT: _script(computation, code, arguments, outputs, notes).encode(),
     }
 
 
-def _outputs(program: Program) -> list[tuple[Value, str]]:
-    recording, graph = program._recording, program._graph
+def _outputs(computation: Recorded) -> list[tuple[Value, str]]:
+    recording, graph = computation.recording, computation.graph
     returned = [(recording.returned[i], path) for i, path in recording.paths("result").items()]
     written = [
         (graph.outputs[output], f"the new value of {graph.names[graph.inputs[target]]}")
         for output, target in recording.writes.items()
     ]
-    became = program._plan.values
-    return [(became[x], meaning) for x, meaning in returned + written if type(x) is Value]
+    return [(x, meaning) for x, meaning in returned + written if type(x) is Value]
 
 
 def _main(
@@ -136,12 +128,13 @@ def _as_in_header(key: str) -> str:
 
 
 def _script(
-    program: Program,
+    computation: Recorded,
+    code: Executable,
     arguments: Sequence[Value],
     outputs: Sequence[tuple[Value, str]],
     notes: Sequence[str],
 ) -> str:
-    device, names = program.device, program._graph.names
+    device, names = code.device, computation.names
     comments = ["Runs the program with IREE alone: sh run.sh [FILE ...]", ""]
     flags = [
         # The workers of local-task would flush subnormal numbers to zero.
@@ -152,7 +145,7 @@ def _script(
         "--function=main",
     ]
     for number, value in enumerate(arguments, 1):
-        type = value.type.resolved(program._recording.examples)
+        type = value.type.resolved(computation.recording.examples)
         spelled = syntax.builtin_type(type).removeprefix("tensor<").removesuffix(">")
         zeros = spelled if type.shape else f"{spelled}=0"
         prefix = f"{spelled}=" if _suffix(type) == ".bin" else ""

@@ -2,72 +2,78 @@
 
 from __future__ import annotations
 
-import importlib.metadata
 import json
 import os
 import warnings
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
+from explorer.api.recorded import Recorded
 from explorer.api.saved import constants, folder, signatures, source_map, standalone, structures
 from explorer.api.saved.constants import Unsavable
 from explorer.api.saved.ops import OpWriter
+from explorer.compiler.process import iree_version
 from explorer.errors import ExplorerError
-from explorer.execution.plan import CompiledSegment, HostSegment, Plan
+from explorer.execution.plan import CompiledSegment, Plan
+from explorer.execution.run import Executable
 from explorer.graph import Graph
 from explorer.graph.names import unique
 from explorer.recording import torch_private
 from explorer.recording.tracing.trace import Recording
 from explorer.runtime import stored
-from explorer.runtime.isolated import IsolatedModule
+from explorer.runtime.buffers import Buffer
 
-if TYPE_CHECKING:
-    from explorer.api.program import Program
-
-_COMPILER = "iree-base-compiler"
 _OWN_NAMESPACES = ("aten.", "prims.", "explorer.")
 
 
-def save(program: Program, path: str | os.PathLike[str]) -> None:
+def save(
+    path: str | os.PathLike[str],
+    computation: Recorded,
+    executable: Executable,
+    state: Sequence[Buffer],
+    was_called: bool,
+) -> None:
     target = folder.as_path(path)
-    program._recording.require_runnable("saved")
-    if program._is_meta:
+    computation.recording.require_runnable("saved")
+    if computation.recording.is_meta:
         raise ExplorerError(
             "The program cannot be saved: its weights are on the meta device, and have no values. "
             "Trace a model that has real weights."
         )
-    if any(isinstance(segment.module, IsolatedModule) for segment in program._plan.compiled):
+    if executable.is_isolated:
         raise ExplorerError(
             "The program cannot be saved: its IR was edited, so it is not safe to run outside a "
             "child process. Save the original program, and the edited stage's to_string()."
         )
     with torch_private.plain_eager():
-        files = _Contents(program).files
-    device = program.device
+        files = _Contents(computation, executable, state, was_called).files
+    device = executable.device
     facts = {
         "device": device.name,
         "hardware": device.description,
-        "made_with": {"torch": torch.__version__, "iree": importlib.metadata.version(_COMPILER)},
+        "made_with": {"torch": torch.__version__, "iree": iree_version()},
     }
     folder.write(target, facts, files)
-    _warn_of_libraries(program._plan)
+    _warn_of_libraries(executable.plan)
 
 
 class _Contents:
-    def __init__(self, program: Program) -> None:
-        recording, plan, graph = program._recording, program._plan, program._graph
+    def __init__(
+        self, computation: Recorded, code: Executable, state: Sequence[Buffer], was_called: bool
+    ) -> None:
+        recording, plan, graph = computation.recording, code.plan, computation.graph
         self.files: dict[str, bytes] = {}
         self._ops = OpWriter()
         self._tensors: dict[str, torch.Tensor] = {}
         described: dict[str, Any] = {
             "graph": self._graph(graph),
-            "call": self._call(recording) | {"was_called": program._was_called},
+            "call": self._call(recording) | {"was_called": was_called},
             "plan": self._plan(plan),
         }
-        with program._lock:
-            state = dict(zip(recording.state, program._state, strict=True))
-        keys = {value: self._keep(graph.names[value], x.to_host()) for value, x in state.items()}
+        weights = zip(recording.state, state, strict=True)
+        keys = {value: self._keep(graph.names[value], x.to_host()) for value, x in weights}
         described |= {
             "state": {key: self._ops.numbers([value])[0] for value, key in keys.items()},
             "generators": [self._keep("generator", g.get_state()) for g in self._ops.generators],
@@ -83,8 +89,8 @@ class _Contents:
             folder.PROGRAM: json.dumps(described).encode(),
             folder.SOURCE_MAP: json.dumps(sources).encode(),
             folder.WEIGHTS: stored.tensors_to_bytes(self._tensors),
-            "graph.mlir": program._computation.to_string().encode(errors="replace"),
-            **standalone.files(program, keys),
+            "graph.mlir": computation.to_string().encode(errors="replace"),
+            **standalone.files(computation, code, keys),
         }
 
     def _keep(self, name: str, tensor: torch.Tensor) -> str:
@@ -139,6 +145,7 @@ class _Contents:
                 else {"host": [self._ops.runnable(op) for op in segment.ops]}
                 for segment in plan.segments
             ],
+            "at_load": [n for n, segment in enumerate(plan.segments) if segment.at_load],
             "became": [self._ops.numbers(pair) for pair in plan.values.items()],
             "tiers": list(plan.tiers.items()),
             "fallbacks": list(plan.fallbacks.items()),
@@ -158,8 +165,9 @@ class _Contents:
 
 
 def _warn_of_libraries(plan: Plan) -> None:
-    on_host = (op for s in plan.segments if isinstance(s, HostSegment) for op in s.ops)
-    if names := sorted({op.name for op in on_host if not op.name.startswith(_OWN_NAMESPACES)}):
+    if names := sorted(
+        {op.name for op in plan.host_ops if not op.name.startswith(_OWN_NAMESPACES)}
+    ):
         warnings.warn(
             f"The saved program runs {', '.join(names)} in PyTorch, so a process must import the "
             "library that defines it before it loads the program.",

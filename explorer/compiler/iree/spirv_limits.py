@@ -10,6 +10,7 @@ import math
 import re
 from collections.abc import Iterator
 
+from explorer.compiler import process
 from explorer.target.gpus import LOOP_LIMIT
 
 KERNEL = re.compile(r"^( *)spirv\.func @(\S+?)\(.*\n((?:\1.*\n)*?)\1\}", re.M)
@@ -71,19 +72,18 @@ spirv.mlir.selection {{
     return lines.replace("\n", "\n" + 12 * " ")
 
 
-def overlong_loop(mlir: str) -> str | None:
-    """A complaint, if a kernel's loops may turn more often than the driver lets them."""
-    if not (limit := re.search(rf"{re.escape(LOOP_LIMIT)} = (\d+)", mlir)):
-        return None
+def within_loop_limit(mlir: str) -> str:
+    """Refuses a kernel whose loops may turn more often than the driver lets them."""
+    limit = re.search(rf"{re.escape(LOOP_LIMIT)} = (\d+)", mlir)
     for kernel in KERNEL.finditer(mlir):
         turns, _ = _Loops().turns(iter(kernel[3].splitlines()))
-        if turns >= int(limit[1]):
+        if limit and turns >= int(limit[1]):
             needed = "a dynamic number" if turns == math.inf else f"{turns:,.0f}"
-            return (
-                f"this driver ends a kernel's loops after {int(limit[1]):,} turns, and it may need "
-                f"{needed}; a newer Mesa has no such limit"
+            raise process.Failed(
+                f"error: this driver ends a kernel's loops after {int(limit[1]):,} turns, and it "
+                f"may need {needed}; a newer Mesa has no such limit"
             )
-    return None
+    return mlir
 
 
 class _Loops:

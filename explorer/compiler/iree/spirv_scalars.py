@@ -11,10 +11,6 @@ _VECTORIZED = re.compile(r"^(#translation\w*) = (.*)BaseVectorize(.*)$", re.M)
 _REDUCES = re.compile(r'"reduction"|linalg\.(?!generic|index|yield|fill)')
 
 
-def would_help(diagnostics: str) -> bool:
-    return bool(re.search(r"failed to legalize.*vector<\w+xi64>", diagnostics))
-
-
 def unvectorized(mlir: str) -> str:
     """Only elementwise kernels change: their tiles mean the same to either pipeline."""
     aliases = {

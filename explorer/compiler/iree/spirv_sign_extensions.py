@@ -7,16 +7,13 @@ from __future__ import annotations
 
 import re
 
-from explorer.target.gpus import HIDDEN_SIGN_EXTENSIONS
-
 _CONVERSION = re.compile(
     r"^( *)(%\w+) = spirv\.SConvert (%\w+) : (\S*i(\d+)>?) to (\S*i(\d+)>?)", re.M
 )
 
 
 def hidden(mlir: str) -> str:
-    """The IR of `executable-targets`, with each one spelled out if its target asks for that."""
-    return _CONVERSION.sub(_spelled_out, mlir) if HIDDEN_SIGN_EXTENSIONS in mlir else mlir
+    return _CONVERSION.sub(_spelled_out, mlir)
 
 
 def _spelled_out(found: re.Match[str]) -> str:

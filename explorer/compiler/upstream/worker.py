@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -83,7 +82,7 @@ class Engine:
         ]
         lent = {x.ctypes.data for x in arguments if isinstance(x, numpy.ndarray)}
         owned = {x.allocated for x in values if isinstance(x, ctypes.Structure)}
-        for address in owned - lent - {None, _GLOBAL}:
+        for address in owned - lent - {0, _GLOBAL}:
             ctypes.CDLL(None).free(ctypes.c_void_p(address))
         return arrays
 
@@ -91,35 +90,35 @@ class Engine:
 def _c_type(dtype: Any, rank: int | None) -> Any:
     """A scalar, or the descriptor of a memref."""
     import numpy
+    from mlir import runtime
 
+    element = numpy.ctypeslib.as_ctypes_type(numpy.dtype(dtype))
     if rank is None:
-        return numpy.ctypeslib.as_ctypes_type(numpy.dtype(dtype))
-    pointer, index = ctypes.c_void_p, ctypes.c_int64
-    fields = [("allocated", pointer), ("aligned", pointer), ("offset", index)]
-    sizes = [("shape", index * rank), ("strides", index * rank)]
-    return type("Memref", (ctypes.Structure,), {"_fields_": [*fields, *sizes]})
+        return element
+    if rank == 0:
+        return runtime.make_zero_d_memref_descriptor(element)
+    return runtime.make_nd_memref_descriptor(rank, element)
 
 
 def _argument(array: Any) -> Any:
     import numpy
+    from mlir import runtime
 
     if not isinstance(array, numpy.ndarray):
         return ctypes.pointer(_c_type(array.dtype, None)(array.item()))
-    strides = tuple(math.prod(array.shape[d + 1 :]) for d in range(array.ndim))
-    address = array.ctypes.data
-    memref = _c_type(array.dtype, array.ndim)(address, address, 0, array.shape, strides)
-    return ctypes.pointer(ctypes.pointer(memref))
+    return ctypes.pointer(ctypes.pointer(runtime.get_ranked_memref_descriptor(array)))
 
 
 def _copied(memref: Any, dtype: str) -> Any:
     import numpy
+    from mlir import runtime
 
-    shape, strides, size = tuple(memref.shape), tuple(memref.strides), numpy.dtype(dtype).itemsize
-    if 0 in shape:
-        return numpy.empty(shape, dtype)
-    length = 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
-    memory = (ctypes.c_char * (length * size)).from_address(memref.aligned + memref.offset * size)
-    array = numpy.ndarray(shape, dtype, memory, strides=[size * step for step in strides]).copy()
+    if not hasattr(memref, "shape"):
+        array = numpy.array(memref.aligned[memref.offset], dtype)
+    elif 0 in memref.shape:
+        array = numpy.empty(tuple(memref.shape), dtype)
+    else:
+        array = runtime.ranked_memref_to_numpy(ctypes.pointer(memref)).copy()
     return numpy.asarray(array.view("u1") & 1, bool) if dtype == "bool" else array
 
 

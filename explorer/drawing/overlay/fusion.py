@@ -8,7 +8,6 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from explorer.analysis.tables import plural
-from explorer.drawing.overlay.painting import handles_of
 from explorer.drawing.structure.diagram import Cluster, Diagram, Legend, Node
 from explorer.graph import Graph
 
@@ -36,7 +35,7 @@ class Fusion:
 
     def _of(self, node: Node) -> list[int]:
         ops = [vertex.op for vertex in node.vertices if vertex.op]
-        return sorted({x for op in ops for h in handles_of(op) for x in self._kernels.get(h, ())})
+        return sorted({x for op in ops for h in op.handles for x in self._kernels.get(h, ())})
 
     def _frame(self, nodes: Sequence[Node], sources: dict[Node, list[Node]]) -> None:
         """A kernel gets a second frame where joining its first would make the frames a cycle."""

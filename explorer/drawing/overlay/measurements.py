@@ -35,7 +35,7 @@ def as_overlay(wanted: Any, graph: Graph) -> Overlay:
     if isinstance(wanted, str) and wanted in _MEASURED:
         raise ExplorerError(f"That overlay must be measured: write overlay={_MEASURED[wanted]}.")
     if isinstance(wanted, Profile):
-        return Overlay("Measured time", wanted._by_handle(), "s")
+        return Overlay("Measured time", wanted.by_handle(), "s")
     if isinstance(wanted, Verification):
         return _error(wanted)
     if hasattr(wanted, "removed"):  # a diff is defined above this layer
@@ -68,7 +68,7 @@ def _error(verification: Verification) -> Overlay:
     blamed = () if verification.ok or not verification.op else (verification.op.handle,)
     remark = "the first op to diverge is outlined" if blamed else ""
     decades = (1e-5, 1e-4, 1e-3, 1e-2, math.inf)
-    return Overlay("Relative error", verification._by_handle(), "", max, remark, decades, blamed)
+    return Overlay("Relative error", verification.by_handle(), "", max, remark, decades, blamed)
 
 
 def _tier(graph: Graph) -> Overlay:
@@ -86,8 +86,8 @@ def _phase(graph: Graph) -> Overlay:
 
 def _difference(difference: Any, graph: Graph) -> Overlay:
     """On the new graph it marks what was added, and on the old one what was removed."""
-    is_new = graph.inputs == difference.b._graph.inputs
-    if not is_new and graph.inputs != difference.a._graph.inputs:
+    is_new = graph.inputs == difference.b.graph.inputs
+    if not is_new and graph.inputs != difference.a.graph.inputs:
         raise ExplorerError("A diff is drawn on one of its two sides: write b.draw(overlay=diff).")
     sides = [("removed", difference.removed), ("added", difference.added)]
     (absent, elsewhere), (present, here) = sides if is_new else sides[::-1]

@@ -46,7 +46,7 @@ class Painter:
             raise ExplorerError("An overlay's values must be all numbers or all words, not both.")
         self._paths = [key for key in self._values if isinstance(key, str)]
         known = graph.module_paths()
-        handles = {handle for op in graph.ops for handle in handles_of(op)}
+        handles = {handle for op in graph.ops for handle in op.handles}
         if self._paths and known.isdisjoint(self._paths):
             raise NoSuchModule("overlay", self._paths[0], known - {""})
         if self._values and not self._paths and handles.isdisjoint(self._values):
@@ -59,7 +59,7 @@ class Painter:
         return tuple(self._values[key] for key in self._own_keys(vertex)) if self._words else None
 
     def _own_keys(self, vertex: Vertex) -> list[Key]:
-        own, *plumbing = [handles_of(self._graph.ops[position]) for position in vertex.ops] or [()]
+        own, *plumbing = [self._graph.ops[position].handles for position in vertex.ops] or [()]
         keys: list[Key] = list(own)
         if not self._words:  # a mask's unknown cost would put "≥" on whichever op reads the mask
             keys += [x for handles in plumbing for x in handles if self._values.get(x) is not None]
@@ -156,11 +156,6 @@ def _mark_shares(keys: Mapping[Node, list[Key]]) -> None:
     for node, found in keys.items():
         if node.note != "unknown" and any(counts[key] > 1 for key in found):
             node.note = f"part of {node.note}"
-
-
-def handles_of(op: Any) -> Sequence[int]:
-    """A stage's op may come from several recorded ops, or from none."""
-    return getattr(op, "handles", None) or ((op.handle,) if op.handle >= 0 else ())
 
 
 def _bounds(values: Sequence[float], count: int) -> list[float]:

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from explorer.drawing.overlay.painting import handles_of
 from explorer.drawing.structure.diagram import Box, Cluster, Diagram, Node
 from explorer.drawing.structure.vertices import AnnotatedGraph, Vertex
 from explorer.graph import Graph
@@ -46,7 +45,7 @@ class _Covered(NamedTuple):
         ops = [position for copy in copies for position in copy.ops]
         return cls(
             ops,
-            [handle for position in ops for handle in handles_of(graph.ops[position])],
+            [handle for position in ops for handle in graph.ops[position].handles],
             [position for copy in copies for position in copy.inputs],
             [copy.origin.module for copy in copies],
         )

@@ -9,7 +9,7 @@ import torch
 
 from explorer.graph import Op
 from explorer.lowering.expansion import CannotLower, result_types, torch_shape
-from explorer.lowering.rules import (
+from explorer.lowering.rules import (  # noqa: F401 (each registers its rules)
     arithmetic,
     convolution,
     elementary,
@@ -21,33 +21,27 @@ from explorer.lowering.rules import (
     resizing,
     sampling,
 )
-from explorer.lowering.rules.registry import RULES, aten
+from explorer.lowering.rules.registry import RULES, WORKAROUNDS, aten
 from explorer.recording import host, torch_private
 from explorer.recording.shapes import schemas
+from explorer.target import Fault, Target
 
-__all__ = [
-    "arithmetic",
-    "convolution",
-    "elementary",
-    "indexing",
-    "layers",
-    "movement",
-    "pooling",
-    "reductions",
-    "resizing",
-    "sampling",
-]
-
-# IREE has no f64 routines for these: it either fails to link or rounds through f32.
+# We have no f64 form of these to put in the place of the compiler's.
 _ONLY_F32 = {aten.asin, aten.acos, aten.atan, aten.erf, aten.gelu}
 # Besides core ATen, only these are known to mean in the torch dialect what they mean in eager.
 _ALSO_TRUSTED = {aten.to.dtype, aten.broadcast_to.default, aten.max_pool2d.default}
 
 
-def rule_for(op: Op) -> Callable[..., Any] | None:
-    if op.target in RULES:
-        return RULES[op.target]
-    return schemas.view_twin(op.target) if "_copy" in op.name else None
+def rule_for(op: Op, target: Target) -> Callable[..., Any] | None:
+    rules = [x for fault, x in WORKAROUNDS.get(op.target, {}).items() if fault in target.faults]
+    if general := RULES.get(op.target) or ("_copy" in op.name and schemas.view_twin(op.target)):
+        rules.append(general)
+
+    def first_to_accept(*args: Any, **kwargs: Any) -> Any:
+        results = (each(*args, **kwargs) for each in rules)
+        return next((x for x in results if x is not NotImplemented), NotImplemented)
+
+    return first_to_accept if rules else None
 
 
 def is_trusted(op: Op) -> bool:
@@ -55,9 +49,9 @@ def is_trusted(op: Op) -> bool:
     return is_core or op.target in _ALSO_TRUSTED
 
 
-def require_precise(op: Op) -> None:
-    packet = op.target.overloadpacket
-    if packet in _ONLY_F32 and op.results[0].type.dtype == torch.float64:
+def require_precise(op: Op, target: Target) -> None:
+    packet, lacks_f64 = op.target.overloadpacket, Fault.F64_FUNCTIONS in target.faults
+    if lacks_f64 and packet in _ONLY_F32 and op.results[0].type.dtype == torch.float64:
         raise CannotLower(f"the compiler has no f64 {packet.__name__}")
 
 

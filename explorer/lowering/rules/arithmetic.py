@@ -8,14 +8,7 @@ from typing import Any
 import torch
 
 from explorer.errors import InvalidValueError
-from explorer.lowering.expansion import (
-    CannotLower,
-    check,
-    device_has,
-    native,
-    on_vulkan,
-    result_types,
-)
+from explorer.lowering.expansion import CannotLower, check, has_f64, native, result_types
 from explorer.lowering.primitives import (
     FLOAT_REMAINDER,
     INTEGER_DIVISION,
@@ -27,6 +20,7 @@ from explorer.lowering.primitives import (
 from explorer.lowering.rules import chunks, tuned
 from explorer.lowering.rules.registry import RULES, Tensor, aten, prefer_decomposition, rule
 from explorer.recording import torch_private
+from explorer.target import Fault
 
 
 def _tensor(x: Any, like: Tensor) -> Tensor:
@@ -42,23 +36,8 @@ def _with_tensor_operand(op: Any) -> Any:
 
 
 # One form of each binary op is enough to get right.
-for _name in [
-    "add",
-    "sub",
-    "mul",
-    "div",
-    "remainder",
-    "fmod",
-    "eq",
-    "ne",
-    "lt",
-    "le",
-    "gt",
-    "ge",
-    "bitwise_and",
-    "bitwise_or",
-    "bitwise_xor",
-]:
+_BINARY = "add sub mul div remainder fmod eq ne lt le gt ge bitwise_and bitwise_or bitwise_xor"
+for _name in _BINARY.split():
     _packet = getattr(aten, _name)
     for _overload in {"Scalar", "Scalar_Tensor"} & set(_packet.overloads()):
         RULES[getattr(_packet, _overload)] = _with_tensor_operand(_packet.Tensor)
@@ -90,7 +69,6 @@ def _elementwise(primitive: Any, a: Tensor, b: Tensor, dtype: torch.dtype | None
 
 
 def _comparison(predicate: str) -> Any:
-    """The torch dialect folds `x == x` to true, which it is not for NaN."""
     primitive = float_comparison(predicate)
     return lambda a, b: (
         _elementwise(primitive, a, b, torch.bool) if a.is_floating_point() else NotImplemented
@@ -98,7 +76,7 @@ def _comparison(predicate: str) -> Any:
 
 
 for _name, _predicate in {"eq": "oeq", "ne": "une", "le": "ole", "ge": "oge"}.items():
-    RULES[getattr(aten, _name).Tensor] = _comparison(_predicate)
+    rule(getattr(aten, _name).Tensor, fault=Fault.SELF_COMPARISON)(_comparison(_predicate))
 
 
 @rule(aten.masked_fill.Scalar, aten.masked_fill.Tensor)
@@ -170,9 +148,8 @@ def _isinf(x: Tensor) -> Tensor:
     return x.abs() == math.inf if x.is_floating_point() else torch.zeros_like(x, dtype=torch.bool)
 
 
-@rule(aten.neg.default)
+@rule(aten.neg.default, fault=Fault.INTEGER_NEGATION)
 def _neg(x: Tensor) -> Tensor:
-    """The dialect negates integers by way of floats."""
     return NotImplemented if x.is_floating_point() else torch.sub(_tensor(0, x), x)
 
 
@@ -210,7 +187,7 @@ def _copysign(a: Tensor, b: Any) -> Tensor:
 
 @rule(aten.reciprocal.default)
 def _reciprocal(x: Tensor) -> Tensor:
-    return torch.div(_tensor(1, x), x)  # the dialect's own asserts that x is not zero
+    return torch.div(_tensor(1, x), x)
 
 
 # Division
@@ -228,11 +205,16 @@ def _rounds_the_other_way(rest: Tensor, divisor: Tensor) -> Tensor:
 
 @rule(aten.fmod.Tensor)
 def _fmod(a: Tensor, b: Tensor) -> Tensor:
-    if not a.is_floating_point():
-        return a - _truncated_quotient(a, b) * b
-    if not on_vulkan():
+    if a.is_floating_point():
         return _elementwise(FLOAT_REMAINDER, a, b)
-    # Vulkan's remainder is a - b * trunc(a / b). That is exact only in f64, 28 bits at a time.
+    return a - _truncated_quotient(a, b) * b
+
+
+@rule(aten.fmod.Tensor, fault=Fault.INEXACT_REMAINDER)
+def _fmod_in_steps(a: Tensor, b: Tensor) -> Tensor:
+    """The formula is exact in f64, 28 bits at a time."""
+    if not a.is_floating_point():
+        return NotImplemented
     if a.dtype == torch.float64:
         raise CannotLower("Vulkan has no exact f64 remainder")
     rest = a.double()
@@ -304,10 +286,14 @@ def _power_of(x: Tensor, exponent: Any) -> Tensor:
 
 @rule(aten.pow.Tensor_Tensor)
 def _power(base: Tensor, exponent: Tensor) -> Tensor:
+    return NotImplemented if base.is_floating_point() else _integer_power(base, exponent)
+
+
+@rule(aten.pow.Tensor_Tensor, fault=Fault.POWER_SPECIAL_CASES)
+def _power_by_cases(base: Tensor, exponent: Tensor) -> Tensor:
     if not base.is_floating_point():
-        return _integer_power(base, exponent)
-    # The compiler's pow is exp(y log x), which knows neither negative bases nor the special cases.
-    if base.dtype == torch.float32 and device_has(torch.float64):
+        return NotImplemented
+    if base.dtype == torch.float32 and has_f64(base):
         size = (base.abs().double().log() * exponent.double()).exp().float()  # 2 ** 10 is 1024
     elif base.dtype == torch.float64:
         raise CannotLower("the compiler has no f64 pow")

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
-from explorer.lowering.expansion import native, on_vulkan, result_types, torch_shape
+from explorer.lowering.expansion import native, result_types, target_of, torch_shape
 from explorer.lowering.primitives import DEPTHWISE
 from explorer.lowering.rules import chunks, tuned
 from explorer.lowering.rules.registry import Tensor, aten, positions, rule
 from explorer.lowering.rules.windows import Ints, pad, patches_of, per_axis
+from explorer.target import Fault
 
 
 def _dilated(x: Tensor, strides: Ints) -> Tensor:
@@ -59,10 +60,11 @@ def _plain(x: Tensor, weight: Tensor, stride: Ints, dilation: Ints, groups: int)
     ):
         return y
     if is_direct and x.is_floating_point() and groups in (1, x.shape[1]):
+        faults = target_of(x).faults
         for d in range(rank):
-            if type(counts[d]) is int and counts[d] == 1:  # IREE fails on rows that no window reads
+            if type(counts[d]) is int and counts[d] == 1 and Fault.UNREAD_ROWS in faults:
                 x = x.narrow(2 + d, 0, dilation[d] * (kernel[d] - 1) + 1)
-        if groups != 1 and on_vulkan():
+        if groups != 1 and Fault.DEPTHWISE_RACE in faults:
             filters = weight.reshape(groups, -1, *kernel)
             grouped = [x.shape[0], *filters.shape[:2], *counts]
             y = native(DEPTHWISE, x, filters, stride, dilation, shape=grouped, dtype=x.dtype)

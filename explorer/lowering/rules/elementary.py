@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any
 
 import torch
 
-from explorer.lowering.expansion import CannotLower, device_has, on_vulkan
-from explorer.lowering.rules.registry import Tensor, aten, rule
+from explorer.lowering.expansion import CannotLower, has_f64
+from explorer.lowering.rules.registry import Rule, Tensor, aten, rule
+from explorer.target import Fault
 
 _F64 = torch.float64
 _LOG_2 = math.log(2)
@@ -32,17 +33,24 @@ def _f32_only(x: Tensor, name: str) -> None:
         raise CannotLower(f"the compiler has no f64 {name}")
 
 
-# Exponentials and logarithms. IREE has none for f64: it fails to link, or rounds through f32.
+def _for_f64(op: Any) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        of_f64 = rule(op, fault=Fault.F64_FUNCTIONS)
+        of_f64(lambda x: function(x) if x.dtype == _F64 else NotImplemented)
+        return function
+
+    return register
+
+
+# Exponentials and logarithms
 
 
 def _expm1_near_zero(x: Tensor) -> Tensor:
     return x * _polynomial(x, [1 / math.factorial(n) for n in range(1, 15)])
 
 
-@rule(aten.exp.default)
+@_for_f64(aten.exp.default)
 def _exp(x: Tensor) -> Tensor:
-    if x.dtype != _F64:
-        return NotImplemented
     bounded = x.clamp(-760, 720)
     twos = (bounded / _LOG_2 + 0.5).floor()
     result = 1 + _expm1_near_zero(bounded - twos * _LOG_2_HIGH - twos * _LOG_2_LOW)
@@ -52,10 +60,8 @@ def _exp(x: Tensor) -> Tensor:
     return torch.where(x.isnan(), x, result)
 
 
-@rule(aten.expm1.default)
+@_for_f64(aten.expm1.default)
 def _expm1(x: Tensor) -> Tensor:
-    if x.dtype != _F64:
-        return NotImplemented
     return torch.where(x.abs() < 0.35, _expm1_near_zero(x), x.exp() - 1)
 
 
@@ -70,10 +76,8 @@ def _log1p_near_zero(x: Tensor) -> Tensor:
     return 2 * ratio * _polynomial(ratio * ratio, [1 / (2 * n + 1) for n in range(terms)])
 
 
-@rule(aten.log.default)
+@_for_f64(aten.log.default)
 def _log(x: Tensor) -> Tensor:
-    if x.dtype != _F64:
-        return NotImplemented
     is_tiny = x < 2.0**-1000
     bits = torch.where(is_tiny, x * 2.0**100, x).view(torch.int64)
     twos = (bits - 0x3FE6A09E667F3BCD) >> 52  # counted from the square root of a half
@@ -83,34 +87,32 @@ def _log(x: Tensor) -> Tensor:
     return torch.where((x > 0) & (x < math.inf), result, special)
 
 
-@rule(aten.log1p.default)
+@_for_f64(aten.log1p.default)
+@rule(aten.log1p.default, fault=Fault.CANCELLATION_NEAR_ZERO)
 def _log1p(x: Tensor) -> Tensor:
-    if x.dtype != _F64 and not on_vulkan():
-        return NotImplemented
     return torch.where(x.abs() < 0.3, _log1p_near_zero(x), (1 + x).log())
 
 
 def _logarithm(base: int) -> Any:
     """Through f64, so that a power of the base gives a whole number."""
-    return lambda x: (x.to(_F64) if device_has(_F64) else x).log() / math.log(base)
+    return lambda x: (x.to(_F64) if has_f64(x) else x).log() / math.log(base)
 
 
 rule(aten.log2.default)(_logarithm(2))
 rule(aten.log10.default)(_logarithm(10))
 
 
-@rule(aten.sigmoid.default)
+@_for_f64(aten.sigmoid.default)
 def _sigmoid(x: Tensor) -> Tensor:
-    return 1 / (1 + (-x).exp()) if x.dtype == _F64 else NotImplemented
+    return 1 / (1 + (-x).exp())
 
 
 # Hyperbolic functions. The textbook formulas cancel near zero and overflow early.
 
 
-@rule(aten.tanh.default)
+@_for_f64(aten.tanh.default)
+@rule(aten.tanh.default, fault=Fault.CANCELLATION_NEAR_ZERO)
 def _tanh(x: Tensor) -> Tensor:
-    if x.dtype != _F64 and not on_vulkan():
-        return NotImplemented
     shrunk = (-2 * x.abs()).expm1()
     return (shrunk / (shrunk + 2)).copysign(x)
 
@@ -162,12 +164,12 @@ def _atanh(x: Tensor) -> Tensor:
 
 
 def _within_one_turn(x: Tensor) -> Tensor:
-    """The angle less whole turns. The compiler's own reduction is off by 1e-4 at 10,000.
+    """The angle less whole turns.
 
     An f32 times a 29-bit piece of 1 / 2 pi is exact in f64, and so is its fractional part.
     """
     _f32_only(x, "sine or cosine")
-    if not device_has(_F64):
+    if not has_f64(x):
         turns = (x / math.tau).round()
         return x - turns * 6.28125 - turns * (math.tau - 6.28125)
     wide, rest, turns = x.to(_F64), 1 / (2 * _PI), 0
@@ -182,17 +184,17 @@ def _less_nearest_whole(x: Tensor) -> Tensor:
     return torch.where(x.abs() < 2.0**52, x - (x + 0.5).floor(), x - x.floor())
 
 
-@rule(aten.sin.default)
+@rule(aten.sin.default, fault=Fault.RANGE_REDUCTION)
 def _sin(x: Tensor) -> Tensor:
     angle = _within_one_turn(x)
     return torch.where(angle.abs() < 0.01, angle - angle * angle * angle / 6, angle.sin())
 
 
-rule(aten.cos.default)(lambda x: _within_one_turn(x).cos())
+rule(aten.cos.default, fault=Fault.RANGE_REDUCTION)(lambda x: _within_one_turn(x).cos())
 rule(aten.tan.default)(lambda x: x.sin() / x.cos())
 
 
-@rule(aten.acos.default)
+@rule(aten.acos.default, fault=Fault.ACOS_DOMAIN)
 def _acos(x: Tensor) -> Tensor:
     return torch.where(x.abs() > 1, math.nan, x.acos())
 

@@ -13,15 +13,17 @@ import torch
 
 from explorer.errors import OutOfRangeError
 from explorer.lowering.dtypes import widened
-from explorer.lowering.expansion import CannotLower, check, native, result_types, torch_shape
-from explorer.lowering.primitives import GATHER_ROWS, SCATTER_ROWS, SEARCH
-from explorer.lowering.rules.registry import (
-    Tensor,
-    aten,
-    fence,
-    positions,
-    rule,
+from explorer.lowering.expansion import (
+    CannotLower,
+    check,
+    native,
+    result_types,
+    target_of,
+    torch_shape,
 )
+from explorer.lowering.primitives import GATHER_ROWS, SCATTER_ROWS, SEARCH
+from explorer.lowering.rules.registry import Tensor, aten, fence, positions, rule
+from explorer.target import Fault
 
 
 def in_range(index: Tensor, size: Any, wraps: bool = False) -> Tensor:
@@ -81,15 +83,11 @@ def scatter_rows(x: Tensor, indices: list[Tensor], values: Tensor, combine: str)
     values = values.reshape(values.shape[max(0, values.dim() - len(shape)) :])
     updates = values.to(x.dtype).expand(shape).movedim(*view.from_front[::-1])
     updates = updates.reshape(view.rows.shape[0], view.matrix.shape[1])
-    written = native(
-        SCATTER_ROWS,
-        view.matrix,
-        fence(view.rows),  # IREE fails when it folds a reshape into a scatter
-        fence(updates),
-        combine,
-        shape=view.matrix.shape,
-        dtype=x.dtype,
-    )
+    operands = view.rows, updates
+    if Fault.RESHAPED_SCATTER in target_of(x).faults:
+        operands = fence(view.rows), fence(updates)
+    shape = view.matrix.shape
+    written = native(SCATTER_ROWS, view.matrix, *operands, combine, shape=shape, dtype=x.dtype)
     return written.view(view.moved.shape).permute([view.order.index(d) for d in range(x.dim())])
 
 

@@ -9,12 +9,15 @@ from typing import Any
 import torch
 
 from explorer.lowering.dtypes import widened
-from explorer.lowering.expansion import CannotLower, native, on_vulkan, result_types, torch_shape
+from explorer.lowering.expansion import CannotLower, native, result_types, target_of, torch_shape
 from explorer.lowering.primitives import BITCAST, RESHAPE, SIZE_AS_TENSOR
 from explorer.lowering.rules.indexing import scatter_rows
 from explorer.lowering.rules.registry import Tensor, aten, positions, prefer_decomposition, rule
 from explorer.recording import torch_private
 from explorer.recording.geometry import SYMBOLIC_NUMBERS, Geometry
+from explorer.target import Fault
+
+_ROUND_TRIPS = {torch.bfloat16: Fault.BF16_ROUND_TRIP, torch.float16: Fault.F16_ROUND_TRIP}
 
 
 def _filled(value: Any) -> Tensor:
@@ -103,7 +106,7 @@ def _cast(x: Tensor, *, dtype: torch.dtype | None = None, memory_format: Any = N
         x = _cast(x, dtype=torch.int32)  # then it wraps around, as in eager
     if {x.dtype, dtype} & {torch.float16, torch.bfloat16} and torch.float32 not in (x.dtype, dtype):
         x = _cast(x, dtype=torch.float32)
-    if dtype == torch.bfloat16 or (dtype == torch.float16 and on_vulkan()):
+    if _ROUND_TRIPS.get(dtype) in target_of(x).faults:
         x = _rounded(x, torch.finfo(dtype))
     return native(aten.to.dtype, x, dtype, False, False, None, shape=x.shape, dtype=dtype)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from explorer.lowering.expansion import CannotLower, device_has, native, on_vulkan, result_types
+from explorer.lowering.expansion import CannotLower, has_f64, native, result_types, target_of
 from explorer.lowering.primitives import REDUCE, SCAN
 from explorer.lowering.rules.chunks import in_chunks
 from explorer.lowering.rules.registry import Tensor, aten, fence, positions, rule
@@ -52,7 +52,7 @@ def _sum_in_stages(x: Tensor, dims: list[int]) -> Tensor:
 
 def _of_any_length(how: str, x: Tensor, dims: list[int]) -> Tensor:
     """An accumulator in f64 needs no more kernels, which a short sum would pay for too."""
-    if device_has(torch.float64):
+    if has_f64(x):
         return _in_one_pass(how, x.double(), dims).to(x.dtype)
     x = _flattened(x, dims)
     for _ in range(2):
@@ -175,16 +175,20 @@ def _scan_in_order(how: str, x: Tensor, dim: int) -> Tensor:
     return scanned.view(moved.shape).movedim(-1, dim)
 
 
+def _scans_in_parallel(x: Tensor, dim: int) -> bool:
+    """A GPU would give all of a row to one thread."""
+    return bool(target_of(x).gpu) and (x.dim() == 0 or isinstance(x.shape[dim], int))
+
+
 def _as_eager_accumulates(x: Tensor) -> Tensor:
     x = x.to(result_types()[0].dtype)
-    return x.double() if x.is_floating_point() and device_has(torch.float64) else x
+    return x.double() if x.is_floating_point() and has_f64(x) else x
 
 
 @rule(aten.cumsum.default)
 def _cumsum(x: Tensor, dim: int) -> Tensor:
     x = _as_eager_accumulates(x)
-    is_fixed = x.dim() == 0 or isinstance(x.shape[dim], int)
-    if x.dtype == torch.float32 or (on_vulkan() and is_fixed):
+    if x.dtype == torch.float32 or _scans_in_parallel(x, dim):
         return _scan(torch.add, x, dim)
     return _scan_in_order("sum", x, dim)
 
@@ -204,7 +208,7 @@ def _logcumsumexp(x: Tensor, dim: int) -> Tensor:
 
 
 def _running_extreme(how: str, x: Tensor, dim: int) -> Tensor:
-    if on_vulkan() and isinstance(x.shape[dim], int):
+    if _scans_in_parallel(x, dim):
         return _scan(torch.maximum if how == "amax" else torch.minimum, x, dim)
     return _scan_in_order(how, x, dim)
 

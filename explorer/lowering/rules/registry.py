@@ -5,6 +5,7 @@ Where a rule calls its own op, that call goes to the compiler as it is.
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Callable
 from typing import Any
 
@@ -13,16 +14,25 @@ import torch
 from explorer.lowering.expansion import native
 from explorer.lowering.primitives import FENCE
 from explorer.recording import torch_private
+from explorer.target import Fault
 
 aten: Any = torch.ops.aten
 Tensor = Any
+Rule = Callable[..., Any]
 
 RULES: dict[Any, Callable[..., Any]] = {}
+WORKAROUNDS: dict[Any, dict[Fault, Callable[..., Any]]] = collections.defaultdict(dict)
 
 
-def rule(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    def register(function: Callable[..., Any]) -> Callable[..., Any]:
-        RULES.update(dict.fromkeys(ops, function))
+def rule(*ops: Any, fault: Fault | None = None) -> Callable[[Rule], Rule]:
+    """One for a `fault` is used where the target has it, and is tried before the general one."""
+
+    def register(function: Rule) -> Rule:
+        for op in ops:
+            if fault:
+                WORKAROUNDS[op][fault] = function
+            else:
+                RULES[op] = function
         return function
 
     return register

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from explorer.lowering.dtypes import widened
-from explorer.lowering.expansion import CannotLower, device_has
+from explorer.lowering.expansion import CannotLower, has_f64
 from explorer.lowering.rules.indexing import scatter_rows
 from explorer.lowering.rules.movement import take_along
 from explorer.lowering.rules.registry import RULES, Tensor, aten, fence
@@ -39,11 +39,6 @@ def _choose(condition: Any, a: Any, b: Any) -> Any:
     return (a if condition else b) if isinstance(condition, bool) else torch.where(condition, a, b)
 
 
-def _exact() -> torch.dtype:
-    """Holds a product of two f32 without rounding it, if the device can."""
-    return torch.float64 if device_has(torch.float64) else torch.float32
-
-
 def _rounded_down(places: Tensor) -> Tensor:
     """By way of f32, as in eager. Without the fence, Mesa would skip that step."""
     return (places if places.dtype == torch.float32 else fence(places.float())).floor().long()
@@ -55,7 +50,8 @@ class _Axis:
     source: Any
     result: Any
     factor: float | None
-    align_corners: bool = False
+    align_corners: bool
+    has_f64: bool
 
     @property
     def keeps_size(self) -> Any:
@@ -71,13 +67,14 @@ class _Axis:
         if not (torch.is_tensor(source) or torch.is_tensor(result)):
             with torch_private.plain_eager():
                 return torch.tensor(source / result, dtype=dtype).item()
-        if not device_has(torch.float64):
+        if not self.has_f64:
             raise CannotLower("the device cannot divide its dynamic sizes exactly")
         source, result = (n.double() if torch.is_tensor(n) else n for n in (source, result))
         return fence(torch.true_divide(source, result).to(dtype)).double()
 
     def scaled(self, shift: float, dtype: torch.dtype) -> Tensor:
-        return (torch.arange(self.result).to(_exact()) + shift) * self.step(dtype)
+        exact = torch.float64 if self.has_f64 else torch.float32  # for a product of two f32
+        return (torch.arange(self.result).to(exact) + shift) * self.step(dtype)
 
     def centres(self, dtype: torch.dtype) -> Tensor:
         """Where in the source each place of the result lies."""
@@ -140,13 +137,15 @@ def _cubic(axis: _Axis, dtype: torch.dtype, is_small: Any) -> list[_Tap]:
 _Mode = Callable[[_Axis, torch.dtype, Any], list[_Tap]]
 
 
-def _axes(sources: Sequence[Any], results: Sequence[Any], options: Sequence[Any]) -> list[_Axis]:
+def _axes(
+    x: Tensor, sources: Sequence[Any], results: Sequence[Any], options: Sequence[Any]
+) -> list[_Axis]:
     """The innermost first. `options` are `align_corners`, if the mode has that, and the factors."""
     align_corners = any(option is True for option in options)
     factors = [option for option in options if not isinstance(option, bool)]
     factors += [None] * (len(results) - len(factors))
     sizes = zip(sources, results, factors, strict=True)
-    return [_Axis(dim, *each, align_corners) for dim, each in enumerate(sizes, 2)][::-1]
+    return [_Axis(dim, *each, align_corners, has_f64(x)) for dim, each in enumerate(sizes, 2)][::-1]
 
 
 def _along(weights: Tensor, axis: _Axis, x: Tensor) -> Tensor:
@@ -166,7 +165,7 @@ def _blend_bytes(x: Tensor, axis: _Axis, mode: _Mode) -> Tensor:
 
     Taps that fall on one pixel, at an edge, are added up before they are rounded.
     """
-    if not device_has(torch.float64):
+    if not axis.has_f64:
         raise CannotLower("eager works out its weights in f64, which the device lacks")
     if axis.keeps_size is True:
         return x
@@ -193,7 +192,7 @@ def _resize(mode: _Mode, x: Tensor, size: Sequence[Any], *options: Any) -> Tenso
     precision = torch.float64 if x.dtype == torch.float64 else torch.float32
     is_bytes = x.dtype == torch.uint8 and mode in (_linear, _cubic)
     y = x.to(widened(x.dtype))
-    for axis in _axes(x.shape[2:], size, options):
+    for axis in _axes(x, x.shape[2:], size, options):
         if is_bytes:
             y = _blend_bytes(y, axis, mode)
         else:
@@ -205,7 +204,7 @@ def _gradient(
     mode: _Mode, gradient: Tensor, size: Sequence[Any], shape: Sequence[Any], *options: Any
 ) -> Tensor:
     """Eager's is like its kernel for small images. The bicubic one copies if no size changes."""
-    axes = _axes(shape[2:], size, options)
+    axes = _axes(gradient, shape[2:], size, options)
     for axis in axes:
         taps = mode(axis, gradient.dtype, True)
         if mode is _cubic:

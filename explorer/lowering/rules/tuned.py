@@ -10,7 +10,7 @@ import math
 import torch
 
 from explorer.graph import TensorType
-from explorer.lowering.expansion import native, opaque, vector_registers
+from explorer.lowering.expansion import native, opaque, target_of
 from explorer.lowering.primitives import PATCHES
 from explorer.lowering.rules.registry import Tensor, aten, fence
 from explorer.lowering.rules.windows import Ints
@@ -28,7 +28,7 @@ _FEWEST_ROWS = 4
 def _registers_for(*tensors: Tensor) -> Registers | None:
     sizes = (size for x in tensors for size in x.shape)
     suits = tensors[0].dtype == torch.float32 and all(type(size) is int for size in sizes)
-    return vector_registers() if suits else None
+    return target_of(tensors[0]).registers if suits else None
 
 
 def _run(product: TiledProduct, weights: Tensor, data: Tensor) -> Tensor:

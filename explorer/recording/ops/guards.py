@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from explorer.errors import GuardError
+from explorer.errors import GuardError, Mismatch
 from explorer.recording.host import Builtin
 
 
@@ -19,7 +19,8 @@ def _guard(actual: torch.Tensor, expected: Any) -> None:
             f"Python read the value {_brief(wanted)} when the model was traced, and this call "
             f"gives {_brief(actual)}, so the model might now do something else. Trace it again "
             "with these inputs, or, in code of your own, keep the value in a tensor (torch.where "
-            "in place of `if`)."
+            "in place of `if`).",
+            [Mismatch("value", "", wanted.tolist(), actual.tolist())],
         )
 
 
@@ -29,7 +30,7 @@ def _same(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 def _brief(values: torch.Tensor) -> str:
     shown = values.flatten()[:6].tolist()
-    return str(shown[0]) if values.dim() == 0 else f"{shown}{'...' * (values.numel() > 6)}"
+    return str(shown[0]) if values.dim() == 0 else f"{shown}{'...' if values.numel() > 6 else ''}"
 
 
 GUARD = Builtin("explorer.guard", _guard)

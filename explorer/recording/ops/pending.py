@@ -107,7 +107,7 @@ class Extraction:
                 kwargs,
                 target,
                 node.kind,
-                handle,
+                (handle,),
                 (node.source,),
                 node.absent,
             )

@@ -5,14 +5,14 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy
 import torch
 
-from explorer.errors import ExplorerError, GuardError
+from explorer.errors import ExplorerError, GuardError, Mismatch
 from explorer.graph import Source, TensorType, exact
 from explorer.recording import torch_private
 from explorer.recording.geometry import Geometry
@@ -29,6 +29,8 @@ from explorer.recording.structure import (
 )
 
 _PRIMITIVES = (bool, int, float, complex, str, bytes, type(None))
+
+_Problem = tuple[Mismatch, str]  # and the same in words
 
 
 @dataclass(frozen=True, eq=False)
@@ -152,6 +154,21 @@ class Signature:
         if by_value:
             self._by_value.add(path)
 
+    @functools.cached_property
+    def key(self) -> Hashable:
+        """Signatures with equal keys admit the same calls."""
+
+        def key_of(part: Any) -> Hashable:
+            if isinstance(part, Slot):
+                return part.index, self.types[part.index]
+            if isinstance(part, Container):
+                return part.type, part.keys
+            return type(part), exact(part) if isinstance(part, _PRIMITIVES) else id(part)
+
+        parts = tuple((path, key_of(part)) for path, part in self.expected.items())
+        pinned = tuple((index, id(tensor)) for index, tensor in self.pinned.items())
+        return self.positional, parts, pinned, repr((self._attributes, self.sharing))
+
     def match(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[list[torch.Tensor], dict[Any, int]]:
@@ -169,23 +186,28 @@ class Signature:
                 given[path] = take_apart(gradient, is_array, arrays)
         tensors: dict[int, torch.Tensor] = {}
         sizes: dict[Any, int] = {}
-        problems: dict[str, str] = {}
+        problems: list[_Problem] = []
         for path in self.expected | given:
-            if any(path.startswith((f"{outer}[", f"{outer}.")) for outer in problems):
+            if any(path.startswith((f"{x.path}[", f"{x.path}.")) for x, _ in problems):
                 continue
             if path not in given:
-                problems[path] = f"expected {self._describe(self.expected[path])}, got nothing"
+                wanted = self._describe(self.expected[path])
+                missing = Mismatch("structure", path, wanted, None)
+                problems.append((missing, f"expected {_shown(wanted)}, got nothing"))
             elif path not in self.expected:
-                problems[path] = "was not passed when the model was traced"
+                extra = Mismatch("structure", path, None, self._describe(given[path], arrays))
+                problems.append((extra, "was not passed when the model was traced"))
             elif problem := self._compare(path, given[path], arrays, tensors, sizes):
-                problems[path] = problem
+                problems.append(problem)
         ordered = [tensors[i] for i in range(len(self.types))] if not problems else []
-        if problems := problems or self._compare_memory(ordered):
-            listed = "\n".join(f"  {path}: {problem}" for path, problem in problems.items())
+        if problems := problems or list(self._compare_memory(ordered)):
+            listed = "\n".join(f"  {mismatch.path}: {words}" for mismatch, words in problems)
             raise GuardError(
                 f"This call differs from the one traced at {self.source.place}:\n{listed}\n"
                 "Trace again with these arguments. To leave a size free, pass "
-                "explorer.dynamic(x, dim) to trace."
+                "explorer.dynamic(x, dim) to trace.",
+                (mismatch for mismatch, _ in problems),
+                self.source,
             )
         return ordered, sizes
 
@@ -210,7 +232,7 @@ class Signature:
         arrays: Sequence[Any],
         tensors: dict[int, torch.Tensor],
         sizes: dict[Any, int],
-    ) -> str | None:
+    ) -> _Problem | None:
         expected = self.expected[path]
         tensor = as_tensor(arrays[part.index]) if isinstance(part, Slot) else None
         if isinstance(expected, Slot):
@@ -219,30 +241,55 @@ class Signature:
             if tensor is not None and wanted.admits(tensor, sizes):
                 if same_view(tensors.setdefault(expected.index, tensor), tensor):
                     return None
-                return f"was the same tensor as {self.paths[expected.index]}, and now is not"
+                twin = self.paths[expected.index]
+                words = f"was the same tensor as {twin}, and now is not"
+                return Mismatch("aliasing", path, twin, None), words
         elif _same_part(expected, part) or (
             path in self._by_value and type(part) is type(expected)
         ):
             before, now = self._attributes[path], _settings(part)
-            changed = [key for key in before | now if before.get(key) != now.get(key)]
-            return f"its attributes have changed, such as {path}{changed[-1]}" if changed else None
-        got = self._describe(part) if tensor is None else TensorType.of(tensor)
-        return f"expected {self._describe(expected)}, got {got}"
+            for key in reversed(before | now):
+                if before.get(key) != now.get(key):
+                    words = f"its attributes have changed, such as {path}{key}"
+                    return Mismatch(
+                        "constant", path, {key: before.get(key)}, {key: now.get(key)}
+                    ), words
+            return None
+        pair = self._describe(expected), self._describe(part, arrays)
+        kinds = {type(x) for x in (expected, part)}
+        kind: Any = "structure" if Container in kinds else "type" if Slot in kinds else "constant"
+        return Mismatch(kind, path, *pair), "expected {}, got {}".format(*map(_shown, pair))
 
-    def _compare_memory(self, tensors: Sequence[torch.Tensor]) -> dict[str, str]:
-        now = sharing(tensors, list(self.sharing))
-        changed = "is written to, and its strides or its overlap with other arguments have changed"
-        replaced = "is also reached by the model directly, so it must be the same tensor"
-        return {self.paths[i]: changed for i in now if now[i] != self.sharing[i]} | {
-            self.paths[i]: replaced for i, t in self.pinned.items() if not same_view(t, tensors[i])
-        }
+    def _compare_memory(self, tensors: Sequence[torch.Tensor]) -> Iterator[_Problem]:
+        for i, now in sharing(tensors, list(self.sharing)).items():
+            if now != self.sharing[i]:
+                words = "is written to, and its strides or its overlap with other arguments"
+                yield (
+                    Mismatch("aliasing", self.paths[i], self.sharing[i], now),
+                    f"{words} have changed",
+                )
+        for i, tensor in self.pinned.items():
+            if not same_view(tensor, tensors[i]):
+                words = "is also reached by the model directly, so it must be the same tensor"
+                yield Mismatch("aliasing", self.paths[i], tensor, tensors[i]), words
 
-    def _describe(self, part: Any) -> str:
+    def _describe(self, part: Any, arrays: Sequence[Any] | None = None) -> Any:
+        """A part of the traced call, or of one that has these arrays."""
         if isinstance(part, Slot):
-            return str(self.types[part.index])
+            return (
+                TensorType.of(as_tensor(arrays[part.index])) if arrays else self.types[part.index]
+            )
         if isinstance(part, Container):
-            return f"a {part.type.__name__} with {', '.join(part.keys) or 'no items'}"
-        return repr(part)[:80]
+            return _Outline(f"a {part.type.__name__} with {', '.join(part.keys) or 'no items'}")
+        return part
+
+
+class _Outline(str):
+    """A container in words, as opposed to an argument that is a string."""
+
+
+def _shown(part: Any) -> str:
+    return str(part) if isinstance(part, TensorType | _Outline) else repr(part)[:80]
 
 
 def _scalar_as(number: Any, type: TensorType) -> torch.Tensor | None:

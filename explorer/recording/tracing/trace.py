@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import random
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -46,6 +47,10 @@ class Recording:
     updates: Updates | None = None  # of the caller's containers
     refusal: str = ""  # why even a first call would differ from eager's
     origin: Origin | None = None
+
+    @functools.cached_property
+    def is_meta(self) -> bool:
+        return any(getattr(x, "is_meta", False) for x in self.state.values())
 
     def require_runnable(self, verb: str = "run") -> None:
         if self.refusal:

@@ -36,6 +36,9 @@ from explorer.settings import limit
 
 aten: Any = torch.ops.aten
 
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_copies: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()  # by id
+
 
 @dataclass(eq=False)
 class TracedInput:
@@ -134,7 +137,9 @@ class Tracer(Recorder):
             if key in self._by_memory:
                 self._add_stand_in(self._by_memory[key], tensor)
             else:
-                self._by_memory[key] = self._add_input(tensor, real_values(tensor), geometry, False)
+                self._by_memory[key] = self._add_input(
+                    tensor, _shared_copy(tensor), geometry, False
+                )
             found = self._by_memory[key]
             self._stand_ins[id(tensor)] = (tensor, found.stand_ins[-1], found)
             if self.keeps_own_gradient(tensor):
@@ -341,6 +346,18 @@ class Tracer(Recorder):
         if self.symbols is None:
             self.symbols = Symbols(self.source)
         return self.symbols.new_size(example)
+
+
+def _shared_copy(weight: torch.Tensor) -> torch.Tensor:
+    """Nothing writes to a copy, so an earlier trace's serves while it has the very same bits."""
+    copy, bits = _copies.get(id(weight)), _BITS.get(weight.dtype.itemsize)
+    is_plain = type(weight) in (torch.Tensor, torch.nn.Parameter) and weight.is_cpu
+    if copy is not None and bits and is_plain and copy.is_cpu and copy.dtype == weight.dtype:
+        with torch_private.plain_eager():
+            if torch.equal(copy.view(bits), weight.resolve_conj().resolve_neg().view(bits)):
+                return copy
+    copy = _copies[id(weight)] = real_values(weight)
+    return copy
 
 
 def real_values(tensor: torch.Tensor) -> torch.Tensor:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from explorer.errors import GuardError
+from explorer.errors import GuardError, Mismatch
 from explorer.recording.state import accessors
 from explorer.recording.structure import objects_by_path, put_together
 
@@ -40,7 +40,8 @@ class Updates:
             if counts[id(objects[path])] > 1 and not isinstance(objects[path], torch.Tensor):
                 raise GuardError(
                     f"The model changes {path}, and this call passes that object twice, which the "
-                    "traced call did not. Pass a copy in one of the places."
+                    "traced call did not. Pass a copy in one of the places.",
+                    [Mismatch("aliasing", path, 1, counts[id(objects[path])])],
                 )
         return objects
 

@@ -27,7 +27,7 @@ _FEATURES = {
 }
 
 
-def misfit(vmfb: Any, searched_bytes: int, gpu: Gpu) -> str | None:
+def obstacle(vmfb: Any, searched_bytes: int, gpu: Gpu) -> str | None:
     """As words to follow "it"."""
 
     def noted(pattern: str) -> str | None:

@@ -18,7 +18,7 @@ import iree.runtime as iree
 import numpy
 
 from explorer.compiler import cache
-from explorer.compiler.binaries import Rejected, compile_mlir
+from explorer.compiler.compilation import Rejected, compile_mlir
 from explorer.errors import DeviceError
 from explorer.runtime.remote import RemoteSession
 from explorer.target import gpus, vulkan

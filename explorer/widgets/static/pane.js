@@ -1,29 +1,6 @@
 // One half of the widget: a choice of view, that view's tools, and the view.
 
 import { button, fill, h, menu, offer, press } from "./dom.js";
-import { GraphView } from "./views/graph.js";
-import { HistoryView } from "./views/history.js";
-import { InputsView } from "./views/inputs.js";
-import { KernelsView } from "./views/kernels.js";
-import { ParametersView } from "./views/parameters.js";
-import { PassesView } from "./views/passes.js";
-import { PlaygroundView } from "./views/playground.js";
-import { ResultsView } from "./views/results.js";
-import { DebugView, IrView, SourceView } from "./views/text.js";
-
-const VIEWS = {
-  source: ["Python", SourceView],
-  graph: ["Graph", GraphView],
-  ir: ["IR", IrView],
-  debug: ["Debug string", DebugView],
-  passes: ["Passes", PassesView],
-  edit: ["Edit", PlaygroundView],
-  kernels: ["Kernels", KernelsView],
-  parameters: ["Parameters", ParametersView],
-  inputs: ["Inputs", InputsView],
-  results: ["Results", ResultsView],
-  steps: ["Steps", HistoryView],
-};
 
 export class Pane {
   /** The trait `panes` has a view's name for each pane; "ir:linalg" pins it to a stage. */
@@ -68,10 +45,10 @@ export class Pane {
     const offered = Object.keys(VIEWS).filter((each) => each === name || subject.views.includes(each));
     offer(this.chooser, offered.map((each) => [each, VIEWS[each][0]]), name);
     if (name !== this.name) this.open(name);
-    const { isStaged } = this.view.constructor;
+    const { isStaged, isThemed } = this.view.constructor;
     press(this.pin, pinned).hidden = !isStaged || subject.stages.length < 2;
     this.pin.textContent = pinned ? `Pinned: ${pinned}` : "Pin";
-    const state = `${name} ${subject.revision} ${isStaged && this.stage} ${name === "graph" && this.theme}`;
+    const state = `${name} ${subject.revision} ${isStaged && this.stage} ${isThemed && this.theme}`;
     if (state !== this.state) this.refresh();
     this.state = state;
   }

@@ -15,7 +15,7 @@ export function statusBar(store) {
   const selection = h("span.selection.grow", { "aria-live": "polite" });
   const clear = button("Clear", () => store.select());
   const [task, clock] = [h("span.task", { role: "status" }), h("span.quiet")];
-  const activity = h("span.row.activity", {}, h("progress"), task, clock, button("Cancel", () => store.act("cancel")));
+  const activity = h("span.row.activity", {}, h("progress"), task, clock, button("Cancel", () => store.act("Cancel")));
   let started, timer;
 
   function showSelection() {

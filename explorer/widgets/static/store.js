@@ -99,7 +99,7 @@ export class Store {
 
   async document(request) {
     const [key, documents] = [JSON.stringify(request), this.documents];
-    if (!documents.has(key)) documents.set(key, this.ask("document", ...request));
+    if (!documents.has(key)) documents.set(key, this.ask("GetDocument", request));
     try {
       const content = await documents.get(key);
       documents.set(key, content);

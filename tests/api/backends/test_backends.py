@@ -309,13 +309,14 @@ def test_the_manuals_backend_fits_in_one_cell_and_works():
 
 def test_the_listing_links_instructions_to_recorded_ops(inputs):
     lowered = explorer.to_backend(DEMO, Nested(), spec(*inputs))
-    listing, ops = lowered._listing("forward"), lowered.computations["forward"]._graph.ops
-    assert "".join(line for line, _ in listing) == lowered.blobs["forward"]
-    assert [ops[handle].source.module for _, handle in listing] == [
+    text, ops = lowered.blob_text("forward"), lowered.computations["forward"].graph.ops
+    assert "".join(text.lines) == lowered.blobs["forward"]
+    assert [ops[handle].source.module for (handle,) in text.handles] == [
         *["add"] * 2, *["tail.0"] * 3, *[""] * 2
     ]  # fmt: skip
     lowered._blobs["forward"] = b"\0\xff"
-    assert lowered._listing("forward") == [("000000  00 ff", None)]
+    text = lowered.blob_text("forward")
+    assert (text.lines, text.handles) == (["000000  00 ff"], [()])
 
 
 def with_handle(handle):

@@ -93,7 +93,7 @@ def test_a_loaded_program_has_the_same_stages_and_sources(tmp_path):
     program.save(tmp_path)
     loaded = explorer.load(tmp_path)
     assert loaded.debug_string() == program.debug_string()
-    assert [op.sources for op in loaded._graph.ops] == [op.sources for op in program._graph.ops]
+    assert [op.sources for op in loaded.graph.ops] == [op.sources for op in program.graph.ops]
     for name in ("aten", "torch", "linalg", "asm"):
         assert loaded.stages[name].to_string() == program.stages[name].to_string()
     assert [d.sources for d in loaded.dispatches] == [d.sources for d in program.dispatches]
@@ -261,15 +261,16 @@ SAVED_FIELDS = {
     Recording: "graph state signature result returned writes examples single_use updates "
     "refusal origin",
     Signature: "positional expected types paths sharing pinned source _attributes _by_value",
-    Graph: "inputs ops outputs names weights conditions",
-    Op: "name args results kwargs target kind handle sources absent tier line",
+    Graph: "inputs ops outputs names weights conditions constants at_load",
+    Op: "name args results kwargs target kind handles sources absent tier regions",
     Source: "stack scopes phase",
     Frame: "file line function code cell",
     Scope: "path kind settings",
-    Plan: "device options graph inputs segments values tiers fallbacks conditions",
+    Plan: "target options graph segments values tiers fallbacks conditions lifted rewrites "
+    "unfit_kernels",
     Options: "optimize strict kernels",
-    CompiledSegment: "graph binary module",
-    HostSegment: "ops",
+    CompiledSegment: "graph binary at_load rewrites",
+    HostSegment: "ops at_load",
 }
 
 

@@ -25,8 +25,8 @@ class Lockstep:
         writes: Mapping[TracedInput, Pending],
     ) -> None:
         self._tracer, self._stand_ins, self._first, self._writes = tracer, stand_ins, first, writes
-        self._table: dict[Any, int] = {}
-        self._model, self._calls = Numbering(self._table), 0
+        self.table: dict[Any, int] = {}
+        self._model, self._calls = Numbering(self.table), 0
         self._state: dict[TracedInput, int] = {}  # the program's
         self._steps: set[tuple[int | None, int]] = set()  # that its last call took
         self._first_symbols = self._symbols()
@@ -38,7 +38,7 @@ class Lockstep:
     def follow(self, stand_ins: StandIns, outcome: TracedCall) -> list[Node] | None:
         """Takes both one call on. If the model's `outcome` is not the program's, says where."""
         self._calls += 1
-        model, program, first = self._model, Numbering(self._table), self._first
+        model, program, first = self._model, Numbering(self.table), self._first
         new_symbols = self._symbols()[self._known_symbols :]  # each call makes its own, in order
         model.renamed.update(zip(new_symbols, self._first_symbols, strict=False))
         self._known_symbols += len(new_symbols)

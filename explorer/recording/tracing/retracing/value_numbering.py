@@ -27,13 +27,13 @@ class Numbering:
     """One run of calls, one after another. Those that share a `table` can be compared."""
 
     def __init__(self, table: dict[Any, int]) -> None:
-        self._table = table
+        self.table = table
         self.given: dict[Pending, int] = {}  # any other data is known by its contents
         self.renamed: dict[Any, Any] = {}  # symbolic sizes
         self._nodes: dict[Node, int] = {}
 
     def name(self, *key: Any) -> int:
-        return self._table.setdefault(key, len(self._table))
+        return self.table.setdefault(key, len(self.table))
 
     def run(self, call: int, values: Iterable[Pending], effects: list[Node]) -> None:
         """A draw or a Python op gives other values each time, so its place is part of it."""

@@ -12,6 +12,7 @@ const PAGES = [["", "Any size"], ["slide", "Slide"], ["column", "Column"], ["pag
 
 export class GraphView extends View {
   static isStaged = true;
+  static isThemed = true;
 
   constructor(store, pane) {
     super(store, pane);
@@ -262,13 +263,13 @@ export class GraphView extends View {
 
   async showRecipe() {
     if (this.exports.hidden || !this.store.isLive || !this.content) return;
-    const asked = (this.lastRecipe = this.store.act("recipe", ...this.drawn));
+    const asked = (this.lastRecipe = this.store.act("GetRecipe", ...this.drawn));
     const code = await asked;
     if (asked === this.lastRecipe) fill(this.recipe, code);
   }
 
   async save(format) {
-    const saved = format === "svg" ? { bytes: this.content.svg } : await this.store.act("export", format, ...this.drawn);
+    const saved = format === "svg" ? { bytes: this.content.svg } : await this.store.act("Export", format, ...this.drawn);
     if (saved) download(`${this.content.name}.${format}`, saved.bytes, FILE_TYPES[format]);
   }
 

@@ -44,7 +44,7 @@ export class InputsView extends View {
     event.preventDefault();
     fill(this.note, "Tracing…");
     try {
-      await this.store.ask("retrace", this.fields.map(({ shape, dtype }) => [shape.value, dtype.value]), this.mode.value);
+      await this.store.ask("Retrace", this.fields.map(({ shape, dtype }) => [shape.value, dtype.value]), this.mode.value);
     } catch (error) {
       fill(this.note, h("span.error", { role: "alert" }, error.message));
     }

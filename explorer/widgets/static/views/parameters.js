@@ -74,7 +74,7 @@ export class ParametersView extends View {
 
   async rename(parameter, input) {
     try {
-      await this.store.ask("rename", parameter.index, input.value);
+      await this.store.ask("Rename", parameter.index, input.value);
     } catch (error) {
       input.value = parameter.name;
       fill(this.note, h("span.error", { role: "alert" }, error.message));

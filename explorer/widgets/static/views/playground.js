@@ -118,7 +118,7 @@ export class PlaygroundView extends View {
 
   async draw(tried) {
     fill(this.picture, "Working…");
-    const content = await this.store.ask("draw_experiment", this.pane.theme, ...tried.change).then(
+    const content = await this.store.ask("DrawEdit", this.pane.theme, ...tried.change).then(
       ({ svg }) => h("img", { alt: "The graph after the change", src: `data:image/svg+xml,${encodeURIComponent(svg)}` }),
       (error) => h("pre.error", { role: "alert" }, error.message),
     );
@@ -132,7 +132,7 @@ export class PlaygroundView extends View {
     const attempt = ++this.attempts;
     fill(this.note, "Working…");
     try {
-      const tried = { change, ...(await this.store.ask("experiment", ...change, runs)) };
+      const tried = { change, ...(await this.store.ask("TryEdit", ...change, runs)) };
       if (attempt !== this.attempts) return;
       this.tried = tried;
       fill(this.card, tried.run && runCard(tried.run, this));

@@ -11,7 +11,7 @@ function verdict(agreement, view) {
   const locate = handles?.length > 0 && button("Select that op", () => view.store.select("first mismatch", agreement, view));
   const { store } = view;
   const { inputs, mode, views } = store.subject;
-  const retrace = () => store.act("retrace", inputs.map(({ shape, dtype }) => [shape, dtype]), mode ?? "");
+  const retrace = () => store.act("Retrace", inputs.map(({ shape, dtype }) => [shape, dtype]), mode ?? "");
   const again = isStale && views.includes("inputs") && button("Trace it again", retrace);
   return h("div.verdict", {}, h(`strong.${ok ? "good" : "error"}`, {}, ok ? "✓ " : "✗ ", summary), h("p", {}, detail), again, locate);
 }
@@ -78,6 +78,6 @@ export class ResultsView extends View {
 
 export function run(store) {
   store.set("_problem", null);
-  store.act("choose", store.get("device"), store.get("optimize"), store.get("_drafts"));
-  return store.act("run", [store.get("device"), store.rival].filter(Boolean));
+  store.act("Choose", store.get("device"), store.get("optimize"), store.get("_drafts"));
+  return store.act("RunOn", [store.get("device"), store.rival].filter(Boolean));
 }

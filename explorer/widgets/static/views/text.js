@@ -34,7 +34,7 @@ class TextView extends View {
 
   pick(index) {
     const link = this.content.links[index];
-    if (link?.inputs) this.store.selectInputs(link.inputs, this);
+    if (link?.inputs && !link.handles) this.store.selectInputs(link.inputs, this);
     else this.store.select(this.nameOf(index), link, this);
   }
 

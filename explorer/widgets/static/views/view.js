@@ -5,6 +5,8 @@ export class View {
   static follows = "";
   /** Whether it shows the stage that is chosen in the strip. */
   static isStaged = false;
+  /** Whether its document depends on the theme. */
+  static isThemed = false;
 
   tools = [];
   body = null;

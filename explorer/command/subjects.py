@@ -56,7 +56,7 @@ def _input(text: str) -> Input:
     return Input(found[1], tuple(map(int, re.findall(r"\d+", found[2]))), found[3] or "float32")
 
 
-def add_target(parser: argparse.ArgumentParser) -> None:
+def add_subject(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "target",
@@ -79,7 +79,7 @@ def add_target(parser: argparse.ArgumentParser) -> None:
 
 
 @dataclass(frozen=True)
-class Target:
+class Loaded:
     subject: Any  # a Computation, or a Stage of MLIR
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -99,7 +99,7 @@ class Target:
         return self.program.stages[name]
 
 
-def load(options: argparse.Namespace) -> Target:
+def load(options: argparse.Namespace) -> Loaded:
     is_mlir = options.target.lower().endswith(".mlir")
     place, _, name = options.target.rpartition(":")
     if not is_mlir and not (place and name):
@@ -119,14 +119,14 @@ def load(options: argparse.Namespace) -> Target:
             kwargs = {x.keyword: x.tensor() for x in options.input if x.keyword}
         args = args if options.input else tuple(given)
         if is_mlir:
-            return Target(explorer.open_mlir(Path(options.target)), args, kwargs, options)
+            return Loaded(explorer.open_mlir(Path(options.target)), args, kwargs, options)
         if isinstance(model, torch.nn.Module):
             model.train(options.train)
         hint = (
             "Check --input." if options.input else "Give its inputs, such as --input 1x3x224x224."
         )
         with _users_code("The model", hint):
-            return Target(explorer.trace(model, *args, **kwargs), args, kwargs, options)
+            return Loaded(explorer.trace(model, *args, **kwargs), args, kwargs, options)
 
 
 @contextlib.contextmanager

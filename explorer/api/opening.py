@@ -7,16 +7,19 @@ import re
 from pathlib import Path
 from typing import Any
 
-from explorer.analysis.ir.segment_ir import Build, Unit
-from explorer.api.mlir_program import MlirProgram
+from explorer.analysis.ir.program_ir import ProgramIr, SegmentIr
+from explorer.analysis.ir.stage_ir import StageIr
+from explorer.api.mlir_program import MlirProgram, default_device, job_for
 from explorer.api.stage import Stage
 from explorer.compiler import pipelines, signatures
+from explorer.compiler.compilation import Compilation
 from explorer.compiler.listing import OWN_TEXT, Entry, Listing, Mark, body_of, marks_of
-from explorer.compiler.phases import Compilation
+from explorer.compiler.toolchain import OPENED
 from explorer.errors import ExplorerError
 from explorer.graph import Frame, Graph, Op, Source
 from explorer.lowering.mlir_files import plain, read_mlir
 from explorer.lowering.printer import HANDLE_FILE
+from explorer.target import find_target
 
 
 def open_mlir(text_or_path: str | os.PathLike[str], /) -> Stage:
@@ -25,27 +28,29 @@ def open_mlir(text_or_path: str | os.PathLike[str], /) -> Stage:
     if not text.strip():
         raise ExplorerError("open_mlir was given no text. Give it a func.func, or a file with one.")
     module = pipelines.checked(text, Path(file).name)
-    read, lines = Listing(*module), text.split("\n")
+    read, lines = Listing(module), text.split("\n")
     ops: list[Op] = []
 
+    def source_at(mark: Mark) -> Source:
+        """The text of a file that a location names is not read: it may be anybody's."""
+        if mark.file != OWN_TEXT:
+            return Source((Frame.at(mark.file, mark.line, code=""),))
+        return Source((Frame.at(file, mark.line, code=lines[mark.line - 1]),))
+
     def mark_for(entry: Entry) -> list[Mark]:
-        own = (mark.line for mark in entry.marks if mark.file == OWN_TEXT)
-        line = min(own, default=0)
-        sources = (
-            (Source((Frame(file, line, code=lines[line - 1].strip()),)),)
-            if 0 < line <= len(lines)
-            else ()
-        )
-        ops.append(Op(entry.name, (), (), handle=len(ops), sources=sources))
+        named = sorted(x for x in entry.marks if x.line and x.file != HANDLE_FILE)
+        sources = tuple(dict.fromkeys(map(source_at, named)))
+        ops.append(Op(entry.name, (), (), handles=(len(ops),), sources=sources))
         return [Mark(HANDLE_FILE, len(ops) - 1, len(ops) - 1)] if sources else []
 
-    located = read.with_locations(mark_for)
+    module = module._replace(text=read.with_locations(mark_for))
     graph = Graph((), tuple(ops), ())
-    function = next(iter(signatures.public_functions(*module)), "")
-    unit = Unit(Compilation(located, ()), graph, function)
-    unit.adopt("start", Listing(located, module.upstream))
+    function = next(iter(signatures.public_functions(module)), "")
+    job = job_for(module, find_target(default_device(module) or "cpu"), optimize=False)
+    segment = SegmentIr(Compilation(job), graph, function=function)
     names = _argument_names(read.function(function), lines)
-    return Stage("mlir", Build(graph, [unit], argument_names=names), MlirProgram)
+    program = ProgramIr(graph, [segment], file=file, argument_names=names)
+    return Stage(StageIr(OPENED, program), MlirProgram.of)
 
 
 def _argument_names(function: Entry | None, lines: list[str]) -> dict[int, str]:

@@ -22,7 +22,7 @@ _MOST_ELEMENTS = 2**28  # a slip of the finger should not use up the kernel's me
 
 
 @dataclass(frozen=True)
-class Call:
+class Inputs:
     args: tuple[Any, ...] = ()
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     is_made_up: bool = False
@@ -38,21 +38,21 @@ class Call:
             if isinstance(part, Slot)
         ]
 
-    def with_arrays(self, arrays: Sequence[Any]) -> Call:
+    def with_arrays(self, arrays: Sequence[Any]) -> Inputs:
         structure = take_apart((self.args, dict(self.kwargs)), arguments.is_array, [])
         args, kwargs = put_together(structure, arrays)
-        return Call(args, kwargs, self.is_made_up)
+        return Inputs(args, kwargs, self.is_made_up)
 
     def describe(self, model: Any) -> list[dict[str, str]]:
         return [{"name": path, **_spelling(array)} for path, array in self.arrays(model)]
 
-    def changed(self, model: Any, wanted: Sequence[Sequence[str]]) -> Call:
+    def changed(self, model: Any, wanted: Sequence[Sequence[str]]) -> Inputs:
         """`wanted` has a shape and a dtype for each tensor, as the user typed them."""
         pairs = zip(self.arrays(model), wanted, strict=True)
         return self.with_arrays([_changed(path, array, *new) for (path, array), new in pairs])
 
 
-def made_up_call(recording: Recording) -> Call | None:
+def made_up_inputs(recording: Recording) -> Inputs | None:
     """Random floats and zero indices, for a computation that came without its inputs."""
     signature = recording.signature
     if any(isinstance(part, Container) for part in signature.expected.values()):
@@ -70,14 +70,16 @@ def made_up_call(recording: Recording) -> Call | None:
         name: tensors[part.index] if isinstance(part, Slot) else part
         for name, part in signature.expected.items()
     }
-    return Call((), kwargs, is_made_up=bool(tensors))
+    return Inputs((), kwargs, is_made_up=bool(tensors))
 
 
 def _spelling(array: Any) -> dict[str, str]:
     tensor = arguments.as_tensor(array)
     free = array.dims if isinstance(array, Dynamic) else ()
     return {
-        "shape": ", ".join(f"{'?' * (dim in free)}{n}" for dim, n in enumerate(tensor.shape)),
+        "shape": ", ".join(
+            f"?{n}" if dim in free else str(n) for dim, n in enumerate(tensor.shape)
+        ),
         "dtype": dtype_label(tensor.dtype),
     }
 

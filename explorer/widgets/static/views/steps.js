@@ -7,14 +7,14 @@ import { View } from "./view.js";
 
 const OUTCOMES = { compiled: "● Compiled", "cache hit": "○ Cache hit", host: "◇ Ran on the host" };
 
-export class HistoryView extends View {
+export class StepsView extends View {
   static follows = "_history";
 
   constructor(store, pane) {
     super(store, pane);
-    this.table = new Table("Steps", (entry) => store.act("open_step", entry.first));
+    this.table = new Table("Steps", (entry) => store.act("OpenStep", entry.first));
     this.note = h("div.note", { "aria-live": "off" });
-    this.latest = button("Follow the latest", () => store.act("open_step", null));
+    this.latest = button("Follow the latest", () => store.act("OpenStep", null));
     this.tools = [store.isLive && this.latest];
     this.body = h("div.column", {}, this.table.element, this.note);
   }

@@ -1,19 +1,22 @@
-"""Changes to a whole lowered graph that keep IREE, or a driver, from compiling it wrongly."""
+"""Passes that keep IREE, or a driver, from compiling a segment wrongly. Each finds the operands
+that one fault would spoil, and puts a barrier before them."""
 
 from __future__ import annotations
 
 import collections
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
-from explorer.graph import Graph, Op, TensorType, Value
-from explorer.lowering.crossed_reads import crossed_reads
+from explorer.graph import Graph, Op, Value
 from explorer.lowering.kernel_function import KernelFunction
-from explorer.lowering.primitives import DEPTHWISE, FENCE, HIDDEN, REDUCE, SCATTER_ROWS
+from explorer.lowering.passes.barriers import Barrier, Use, copy, fence, inserted, plus_hidden_zero
+from explorer.lowering.passes.crossed_reads import crossed_reads
+from explorer.lowering.passes.pipeline import GraphPass
+from explorer.lowering.primitives import DEPTHWISE, FENCE, REDUCE, SCATTER_ROWS
 from explorer.recording.shapes import schemas
+from explorer.target import Fault
 
 aten: Any = torch.ops.aten
 
@@ -27,28 +30,8 @@ _TILED = {
 _REDUCING = {*_TILED, REDUCE, aten.cumsum.default, aten.argmax.default, aten.argmin.default}
 _CANCELLING = {aten.sub.Tensor, aten.div.Tensor}
 
-Use = tuple[Op, int]  # an op, and the place of one of its operands
-# The ops that compute a stand-in for a value, on behalf of the op that takes it.
-Disguise = Callable[[Value, Op], list[Op]]
-
-
-def with_workarounds(graph: Graph, device: str) -> Graph:
-    graph = _disguised(graph, _constant_terms(graph), _plus_hidden_zero)
-    graph = _disguised(graph, _constant_slices(graph), _copied)
-    graph = _disguised(graph, crossed_reads(graph, _REDUCING), _fenced)
-    graph = _disguised(graph, _strided_slices(graph), _fenced)
-    graph = _disguised(graph, _shared_destinations(graph), _copied)
-    graph = _disguised(graph, _copies_beside_sources(graph), _fenced)
-    graph = _disguised(graph, _shared_beginnings(graph), _copied)
-    if device == "vulkan":
-        graph = _disguised(graph, _cancelling_operands(graph), _plus_hidden_zero)
-        graph = _disguised(graph, _broadcast_reductions(graph), _fenced)
-        graph = _disguised(graph, _widened_operands(graph), _fenced)
-    return graph
-
 
 def _constant_terms(graph: Graph) -> Iterator[Use]:
-    """MLIR's vectorizer adds a constant once where a reduction should add it n times."""
     varying = _varying(graph)
     for op in graph.ops:
         if op.target is REDUCE and op.args[1] in ("sum", "prod") and op.args[0] not in varying:
@@ -56,7 +39,6 @@ def _constant_terms(graph: Graph) -> Iterator[Use]:
 
 
 def _constant_slices(graph: Graph) -> Iterator[Use]:
-    """IREE merges the fills of two neighbouring slices, and fails if the later one lies first."""
     varying, producers = _varying(graph), graph.producers()
     for op in graph.ops:
         if op.target is aten.slice_scatter.default and op.args[1] not in varying:
@@ -139,8 +121,8 @@ def _copies_beside_sources(graph: Graph) -> Iterator[Use]:
     producers = graph.producers()
     for op in graph.ops:
         if op.target is aten.slice_scatter.default:
-            made_by = producers[op.args[0]]
-            if made_by.target is aten.where.self:
+            made_by = producers.get(op.args[0])
+            if made_by and made_by.target is aten.where.self:
                 yield made_by, 1
 
 
@@ -156,7 +138,6 @@ def _shared_beginnings(graph: Graph) -> Iterator[Use]:
 
 
 def _cancelling_operands(graph: Graph) -> Iterator[Use]:
-    """Vulkan drivers fold `x * 0`, `x - x` and `x / x`, which loses a NaN."""
     zeros: set[Value] = set()
     for op in graph.ops:
         if op.target is aten.mul.Tensor and op.results[0].type.dtype.is_floating_point:
@@ -169,10 +150,7 @@ def _cancelling_operands(graph: Graph) -> Iterator[Use]:
 
 
 def _broadcast_reductions(graph: Graph) -> Iterator[Use]:
-    """For SPIR-V, a reduction fused with a consumer that broadcasts it is wrong at some sizes.
-
-    So is one that reads a broadcast tensor of a narrow type.
-    """
+    """Those that a consumer broadcasts, and those that read a broadcast of a narrow type."""
     reduced: set[Value] = set()
     for op in graph.ops:
         if op.target in _REDUCING or _widens(op):
@@ -191,8 +169,7 @@ def _widens(op: Op) -> bool:
 
 
 def _widened_operands(graph: Graph) -> Iterator[Use]:
-    """IREE fuses what widens a tensor into a matmul, a convolution or a pool, as in
-    `ints.float() @ w`. For SPIR-V the result is wrong at some sizes."""
+    """As in `ints.float() @ w`."""
     read = {value: _bits(value) for value in graph.inputs}  # the widest tensor that it is made of
     for op in graph.ops:
         if op.target in _TILED:
@@ -215,52 +192,20 @@ def _is_spread(operand: Value, result: Value, op: Op) -> bool:
     return is_elementwise and operand.type.numel != result.type.numel
 
 
-def _disguised(graph: Graph, uses: Iterable[Use], disguise: Disguise) -> Graph:
-    places: dict[Op, list[int]] = collections.defaultdict(list)
-    for op, place in uses:
-        places[op].append(place)
-    ops: list[Op] = []
-    for op in graph.ops:
-        operands = list(op.operands) if op in places else []
-        for place in sorted(places.get(op, ())):
-            ops += disguise(operands[place], op)
-            (operands[place],) = ops[-1].results
-        ops.append(op.taking(operands) if operands else op)
-    return replace(graph, ops=tuple(ops))
+def _avoiding(fault: Fault, find: Callable[[Graph], Iterable[Use]], barrier: Barrier) -> GraphPass:
+    name = f"avoid-{fault.name.lower().replace('_', '-')}"
+    return GraphPass(name, lambda graph, _: inserted(graph, find(graph), barrier), fault, True)
 
 
-def _part(origin: Op, name: str, target: Any, args: tuple[Any, ...], type: TensorType) -> Op:
-    results = (Value(type),)
-    return replace(origin, name=name, target=target, args=args, kwargs={}, results=results)
-
-
-def _fenced(value: Value, origin: Op) -> list[Op]:
-    return [_part(origin, FENCE.name, FENCE, (value,), value.type)]
-
-
-def _hidden_zero(dtype: torch.dtype, origin: Op) -> list[Op]:
-    scalar = TensorType((), dtype)
-    if dtype == torch.uint8:  # the torch dialect would fold it to a signed literal, and refuse that
-        wide = _hidden_zero(torch.int32, origin)
-        arguments = (*wide[-1].results, dtype, False, False, None)
-        return [*wide, _part(origin, "aten.to.dtype", aten.to.dtype, arguments, scalar)]
-    zero = _part(origin, "aten.scalar_tensor", aten.scalar_tensor.default, (0,), scalar)
-    return [zero, _part(origin, HIDDEN.name, HIDDEN, zero.results, scalar)]
-
-
-def _plus_hidden_zero(value: Value, origin: Op) -> list[Op]:
-    """The compiler cannot see the zero, so the sum is not a constant to it."""
-    zero = _hidden_zero(value.type.dtype, origin)
-    terms = (value, *zero[-1].results)
-    return [*zero, _part(origin, "aten.add.Tensor", aten.add.Tensor, terms, value.type)]
-
-
-def _copied(value: Value, origin: Op) -> list[Op]:
-    """A choice that always falls on the value: a copy that the compiler cannot leave out."""
-    zero, hidden = _hidden_zero(torch.int32, origin)
-    truth = TensorType((), torch.bool)
-    holds = _part(origin, "aten.eq.Tensor", aten.eq.Tensor, zero.results + hidden.results, truth)
-    other = _hidden_zero(value.type.dtype, origin)
-    choices = (*holds.results, value, *other[-1].results)
-    choice = _part(origin, "aten.where.self", aten.where.self, choices, value.type)
-    return [zero, hidden, holds, *other, choice]
+PASSES = [
+    _avoiding(Fault.CONSTANT_REDUCTION, _constant_terms, plus_hidden_zero),
+    _avoiding(Fault.MERGED_FILLS, _constant_slices, copy),
+    _avoiding(Fault.CROSSED_READS, lambda graph: crossed_reads(graph, _REDUCING), fence),
+    _avoiding(Fault.STRIDED_SLICE_FUSION, _strided_slices, fence),
+    _avoiding(Fault.IN_PLACE_WRITES, _shared_destinations, copy),
+    _avoiding(Fault.OVERLAPPING_RESULTS, _copies_beside_sources, fence),
+    _avoiding(Fault.MERGED_CONCATENATIONS, _shared_beginnings, copy),
+    _avoiding(Fault.NAN_FOLDING, _cancelling_operands, plus_hidden_zero),
+    _avoiding(Fault.BROADCAST_REDUCTION, _broadcast_reductions, fence),
+    _avoiding(Fault.WIDENED_OPERANDS, _widened_operands, fence),
+]

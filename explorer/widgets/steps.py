@@ -43,7 +43,7 @@ class _Row:
         }
 
 
-class History:
+class StepFollower:
     def __init__(self, on_change: Callable[[], None]) -> None:
         """`on_change` is called from another thread, so that drawing does not hold up the loop."""
         self._on_change = on_change
@@ -67,7 +67,7 @@ class History:
 
     def add(self, step: log.StepRecord) -> None:
         computation = step.computation
-        graph = id(computation._plan) if computation else 0
+        graph = id(computation.ran_as) if computation else 0
         with self._lock:
             is_new = step.outcome == "compiled" or bool(step.changes)
             if is_new:

@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from explorer.compiler import listing
+from explorer.compiler.mlir_tools import IREE, bindings
 
 _GEOMETRY = "explorer.product"
 
@@ -13,7 +14,7 @@ _GEOMETRY = "explorer.product"
 def without_cpu_kernels(text: str) -> str:
     if _GEOMETRY not in text:
         return text
-    ir, module = listing.bindings(), listing.parse(text)
+    ir, module = bindings(), IREE.parse(text)
     geometries = {}
     with module.context:
         for top in listing.children(module.operation):

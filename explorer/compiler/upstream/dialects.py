@@ -6,13 +6,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from explorer.compiler import listing, process
+from explorer.compiler.mlir_tools import IREE, bindings
 
 _NOT_UPSTREAM = ("torch", "tm_tensor.", "iree_", "flow.", "util.", "hal.")
 
 
 def to_upstream(text: str) -> str:
-    ir = listing.bindings()
-    module = listing.parse(text)
+    ir = bindings()
+    module = IREE.parse(text)
     with module.context:
         for operation in reversed(list(listing.descendants(module.operation))):
             if restate := _RESTATEMENTS.get(operation.name):
@@ -30,7 +31,7 @@ def to_upstream(text: str) -> str:
 
 def _make_callable(function: Any) -> None:
     """Whatever passes follow, Python can call it, and bufferization leaves the weights alone."""
-    ir = listing.bindings()
+    ir = bindings()
     if "sym_visibility" not in function.attributes:
         function.attributes["llvm.emit_c_interface"] = ir.UnitAttr.get()
         read_only = {"bufferization.writable": ir.BoolAttr.get(False)}
@@ -43,17 +44,17 @@ def _make_callable(function: Any) -> None:
 
 
 def _make(name: str, type: Any, *operands: Any, **attributes: Any) -> Any:
-    return listing.bindings().Operation.create(name, [type], operands, attributes).result
+    return bindings().Operation.create(name, [type], operands, attributes).result
 
 
 def _index(number: int) -> Any:
-    ir = listing.bindings()
+    ir = bindings()
     index = ir.IndexType.get()
     return _make("arith.constant", index, value=ir.IntegerAttr.get(index, number))
 
 
 def _reshape(operation: Any) -> list[Any]:
-    ir = listing.bindings()
+    ir = bindings()
     source, *sizes = operation.operands
     type = operation.result.type
     dynamic = iter(sizes[sum(map(source.type.is_dynamic_dim, range(source.type.rank))) :])
@@ -74,7 +75,7 @@ def _reshape(operation: Any) -> list[Any]:
 
 
 def _loop(size: Any, carried: Any, step: Callable[[Any, Any], Any], start: int = 0) -> Any:
-    ir = listing.bindings()
+    ir = bindings()
     bounds = [_index(start), size, _index(1)]
     loop = ir.Operation.create("scf.for", [carried.type], [*bounds, carried], regions=1)
     body = loop.regions[0].blocks.append(size.type, carried.type)
@@ -95,7 +96,7 @@ def _combined(operation: Any, *elements: Any) -> Any:
 def _scan(operation: Any) -> list[Any]:
     """Lowering scans only along the rows of a matrix, and leaves the totals unused."""
     source, _, totals = operation.operands
-    index, element = listing.bindings().IndexType.get(), source.type.element_type
+    index, element = bindings().IndexType.get(), source.type.element_type
     height, width = (_make("tensor.dim", index, source, _index(d)) for d in (0, 1))
 
     def scan_row(i: Any, matrix: Any) -> Any:
@@ -111,7 +112,7 @@ def _scan(operation: Any) -> list[Any]:
 
 def _scatter(operation: Any) -> list[Any]:
     """Lowering scatters only whole rows of a matrix, one after another."""
-    ir = listing.bindings()
+    ir = bindings()
     updates, rows, original = operation.operands
     index, element = ir.IndexType.get(), original.type.element_type
     height, width = (_make("tensor.dim", index, updates, _index(d)) for d in (0, 1))

@@ -1,14 +1,17 @@
-"""Fences that keep IREE from fusing more tensors into one kernel than a kernel may be given."""
+"""Passes that limit fusion, for a segment whose first compile has not worked."""
 
 from __future__ import annotations
 
 import collections
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from explorer.graph import Graph, Op, Value
+from explorer.lowering.passes import barriers
+from explorer.lowering.passes.pipeline import GraphPass
 from explorer.lowering.primitives import FENCE, REDUCE
 
 aten: Any = torch.ops.aten
@@ -17,7 +20,23 @@ _COPIED = (FENCE, aten.cat.default)  # each of their operands has a kernel of it
 _STORED = (*_COPIED, REDUCE, aten.mm.default, aten.bmm.default, aten.convolution.default)
 
 
-def with_fan_in_of(graph: Graph, most: int) -> Graph:
+def limit_fan_in(most: int) -> GraphPass:
+    name = f"limit-fan-in{{most={most}}}"
+    return GraphPass(name, lambda graph, _: _with_fan_in_of(graph, most), on_segments=True)
+
+
+def unfuse(handles: Collection[int]) -> GraphPass:
+    """Nothing is fused with the results of the ops that have these handles."""
+
+    def apply(graph: Graph, _: object) -> Graph:
+        chosen = {x for op in graph.ops if op.handle in handles for x in op.results}
+        uses = ((op, n) for op in graph.ops for n, x in enumerate(op.operands) if x in chosen)
+        return barriers.inserted(graph, uses, barriers.fence)
+
+    return GraphPass("unfuse", apply, on_segments=True)
+
+
+def _with_fan_in_of(graph: Graph, most: int) -> Graph:
     """A graph in which at most about `most` tensors lie behind each op, up to the nearest fences.
 
     It takes every op to be fused with all that it can reach, so IREE's kernels have no more.
@@ -33,9 +52,9 @@ def with_fan_in_of(graph: Graph, most: int) -> Graph:
 
     def fence(value: Value, origin: Op) -> None:
         if value not in fenced:
-            fenced[value] = copy = Value(value.type)
-            behind[copy] = frozenset({copy})
-            ops.append(_fence(value, copy, origin))
+            ops.extend(barriers.fence(value, origin))
+            (fenced[value],) = ops[-1].results
+            behind[fenced[value]] = frozenset(ops[-1].results)
 
     scalar_operands = 0  # IREE also joins ops on single numbers that merely follow each other
     for op in graph.ops:
@@ -53,11 +72,7 @@ def with_fan_in_of(graph: Graph, most: int) -> Graph:
                 scalar_operands += len(op.operands) + 1
                 if scalar_operands > most and len(op.results) == 1:
                     inner, scalar_operands = Value(result.type), 0
-                    ops[-1:] = replace(ops[-1], results=(inner,)), _fence(inner, result, op)
+                    fenced_result = replace(barriers.fence(inner, op)[0], results=(result,))
+                    ops[-1:] = replace(ops[-1], results=(inner,)), fenced_result
                     behind[result] = frozenset({result})
     return replace(graph, ops=tuple(ops))
-
-
-def _fence(value: Value, copy: Value, origin: Op) -> Op:
-    fence = replace(origin, name=FENCE.name, target=FENCE, args=(value,), kwargs={})
-    return replace(fence, results=(copy,), absent=())

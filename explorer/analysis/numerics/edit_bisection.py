@@ -15,44 +15,43 @@ from typing import NamedTuple
 
 import torch
 
-from explorer.analysis.ir import links
-from explorer.analysis.ir.stage_text import Page
+from explorer.analysis.ir.stage_text import StageText
 from explorer.compiler import listing
 from explorer.compiler.text_diff import aligned, hunks, matched
 from explorer.errors import Cancelled, ExplorerError
-from explorer.execution.plan import Plan
+from explorer.execution.run import Executable
 
 Outputs = Sequence[torch.Tensor]
 
 
 @dataclass(frozen=True)
-class Step:
+class EditStep:
     """A program on the way from the original to the edited one."""
 
     handles: frozenset[int]  # of the ops whose text differs from the step before
-    compile: Callable[[], Plan]
+    compile: Callable[[], Executable]
     is_by_hand: bool
 
 
-class Culprit(NamedTuple):
+class GuiltyEdit(NamedTuple):
     handles: frozenset[int]
     is_by_hand: bool
 
 
 @dataclass(frozen=True)
-class History:
+class EditHistory:
     """Each edit is a list of steps, of which the last is the whole edit. A pipeline is one step."""
 
-    original: Plan
-    changes: tuple[Callable[[], Sequence[Step]], ...] = ()
+    original: Executable
+    changes: tuple[Callable[[], Sequence[EditStep]], ...] = ()
 
     def culprits(
-        self, run: Callable[[Plan], Outputs], differ: Callable[[Outputs, Outputs], bool]
-    ) -> list[Culprit]:
+        self, run: Callable[[Executable], Outputs], differ: Callable[[Outputs, Outputs], bool]
+    ) -> list[GuiltyEdit]:
         """Of each change that moves the outputs, the first ops that do."""
         if not self.changes:
             return []
-        found: list[Culprit] = []
+        found: list[GuiltyEdit] = []
         original = before = run(self.original)
         for change in self.changes:
             trials = _Trials(change(), run)
@@ -68,7 +67,7 @@ class History:
 
 
 class _Trials:
-    def __init__(self, steps: Sequence[Step], run: Callable[[Plan], Outputs]) -> None:
+    def __init__(self, steps: Sequence[EditStep], run: Callable[[Executable], Outputs]) -> None:
         self.steps, self._run = steps, run
         self.outputs = functools.cache(self._outputs)
 
@@ -83,7 +82,7 @@ class _Trials:
 
     def first_to_differ(
         self, before: Outputs, start: int, differ: Callable[[Outputs, Outputs], bool]
-    ) -> tuple[Culprit, int, Outputs]:
+    ) -> tuple[GuiltyEdit, int, Outputs]:
         """Also the index of the step after it, and its outputs. The last step must differ."""
 
         def next_to_run(index: int) -> tuple[int, Outputs]:
@@ -96,21 +95,23 @@ class _Trials:
         )
         last, outputs = next_to_run(first)
         handles = frozenset().union(*(step.handles for step in self.steps[first : last + 1]))
-        return Culprit(handles, self.steps[last].is_by_hand), last + 1, outputs
+        return GuiltyEdit(handles, self.steps[last].is_by_hand), last + 1, outputs
 
 
-def changed_handles(before: Page, after: Page) -> frozenset[int]:
-    old, new = links.line_handles(before), links.line_handles(after)
+def changed_handles(before: StageText, after: StageText) -> frozenset[int]:
+    old, new = before.handles, after.handles
     pairs = aligned(before.lines, after.lines)
     removed = (handle for i, j in pairs if j is None and i is not None for handle in old[i])
     added = (handle for i, j in pairs if i is None and j is not None for handle in new[j])
     return frozenset((*removed, *added))
 
 
-def partial_edits(page: Page, text: str) -> Iterator[tuple[frozenset[int], Callable[[], str]]]:
-    """For each op that `text` changes, its handles, and the page with the changes up to that op."""
-    old, new = list(map(listing.elided, page.lines)), text.split("\n")
-    handles = links.line_handles(page)
+def partial_edits(
+    linked: StageText, text: str
+) -> Iterator[tuple[frozenset[int], Callable[[], str]]]:
+    """For each op that `text` changes, its handles, and the stage with the changes up to it."""
+    old, new = list(map(listing.elided, linked.lines)), text.split("\n")
+    handles = linked.handles
     pairs = aligned(old, list(map(listing.elided, new)))
     changed = {i for i, j in pairs if j is None}  # more than renumbered
 
@@ -129,11 +130,12 @@ def partial_edits(page: Page, text: str) -> Iterator[tuple[frozenset[int], Calla
         is_line_for_line = len(left) == len(right)
         for i, j in zip(left, right, strict=True) if is_line_for_line else ():
             own = frozenset() if old[i] == listing.elided(new[j]) else owners(i)
-            pieces.append((own, [page.lines[i]], [new[j]]))
-            edited.update([own] * (i in changed))
+            pieces.append((own, [linked.lines[i]], [new[j]]))
+            if i in changed:
+                edited.add(own)
         if not is_line_for_line:
             own = frozenset().union(*map(owners, left or [min(position, len(old) - 1)]))
-            pieces.append((own, [page.lines[i] for i in left], [new[j] for j in right]))
+            pieces.append((own, [linked.lines[i] for i in left], [new[j] for j in right]))
             edited.add(own)
         position += len(left)
 

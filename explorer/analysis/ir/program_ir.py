@@ -1,0 +1,113 @@
+"""A program's compiled segments, opened up: which recorded ops are behind each piece of IR."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import threading
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from explorer import forks
+from explorer.analysis.kernels import fusion, launches
+from explorer.analysis.kernels.launches import Launch
+from explorer.compiler import listing
+from explorer.compiler.compilation import Compilation
+from explorer.compiler.listing import Entry, Listing, Mark, marks_of
+from explorer.compiler.toolchain import START
+from explorer.execution.plan import HostSegment
+from explorer.graph import Frame, Graph, Value
+from explorer.lowering.passes.pipeline import Rewrite
+from explorer.lowering.printer import ENTRY_POINT
+
+
+@dataclass(frozen=True, eq=False)
+class ProgramIr:
+    """All the parts of a program, in order, and the recorded graph that handles index."""
+
+    graph: Graph
+    parts: Sequence[SegmentIr | HostSegment]
+    names: Mapping[Value, str] = field(default_factory=dict)  # of the values that parts take
+    weights: frozenset[Value] = frozenset()
+    outputs: tuple[Value, ...] = ()
+    rewrites: Sequence[Rewrite] = ()  # of the recorded graph
+    file: str = ""  # of MLIR that was opened
+    argument_names: Mapping[int, str] = field(default_factory=dict)  # in that MLIR
+    callers: tuple[Frame, ...] = ()  # the line that asked for the trace
+
+    @property
+    def segments(self) -> list[SegmentIr]:
+        return [part for part in self.parts if isinstance(part, SegmentIr)]
+
+    def prefix_of(self, segment: SegmentIr) -> str:
+        """Each segment numbers its kernels from 0."""
+        return f"segment{self.segments.index(segment)}/" if len(self.segments) > 1 else ""
+
+
+@dataclass(eq=False)
+class SegmentIr:
+    """It knows ops only by handle, so it outlives renames and serves every graph of its plan."""
+
+    compilation: Compilation
+    graph: Graph
+    rewrites: Sequence[Rewrite] = ()  # that led to the graph
+    function: str = ENTRY_POINT
+
+    def __post_init__(self) -> None:
+        self._launches: list[Launch] | None = None
+        self._lock = forks.released_in_child(threading.Lock())
+
+    def handles(self, positions: Collection[int]) -> tuple[int, ...]:
+        ops = self.graph.ops
+        return tuple(sorted({h for n in positions if n < len(ops) for h in ops[n].handles}))
+
+    @functools.cached_property
+    def duplicates(self) -> list[set[int]]:
+        return fusion.duplicates(self.graph)
+
+    @functools.cached_property
+    def parameter_marks(self) -> dict[Mark, Value]:
+        """An op that only takes in an argument has the argument's place as its location."""
+        function = self.graph.inputs and self.compilation.listing(START).function(self.function)
+        arguments = listing.body_of(function.operation).arguments if function else ()
+        pairs = zip(arguments, self.graph.inputs, strict=False)
+        return {mark: value for argument, value in pairs for mark in marks_of(argument.location)}
+
+    @property
+    def launches(self) -> list[Launch]:
+        with self._lock:
+            if self._launches is None:
+                self._launches = launches.launches(self.compilation, self.graph)
+            return self._launches
+
+    def launches_in(self, text: Listing) -> dict[Entry, Launch]:
+        """The ops of a stage that launch a kernel."""
+        if not (calls := launches.calls_in(text)):
+            return {}
+        found = fusion.pair(launches.keys(calls), [(x.marks, x.kernel) for x in self.launches])
+        pairs = zip(calls, found, strict=True)
+        return {entry: self.launches[index] for (entry, _), index in pairs if index is not None}
+
+    def in_kernel(self, kernel: str, named: Collection[int]) -> set[int]:
+        """The ops behind a piece of a kernel's code whose location names these positions.
+
+        Code that several launches share has the first one's locations. A piece that names none
+        of the kernel's own ops serves them all.
+        """
+        owned, twins = self._kernels.get(kernel, (set(named), {}))
+        stood_for = set(named).union(*(twins.get(position, ()) for position in named))
+        known = (position for position in stood_for if position < len(self.duplicates))
+        return owned & set().union(*(self.duplicates[position] for position in known)) or owned
+
+    @functools.cached_property
+    def _kernels(self) -> dict[str, tuple[set[int], dict[int, set[int]]]]:
+        found: dict[str, tuple[set[int], dict[int, set[int]]]] = {}
+        first: dict[str, Launch] = {}
+        for launch in self.launches:
+            owned, twins = found.setdefault(launch.kernel, (set(), collections.defaultdict(set)))
+            owned |= launch.positions
+            original = first.setdefault(launch.kernel, launch)
+            for theirs, ours in zip(original.steps, launch.steps, strict=False):
+                for position in theirs:
+                    twins[position] |= ours
+        return found

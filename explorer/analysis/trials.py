@@ -1,0 +1,73 @@
+"""One call of a program that can be repeated, on its device or in eager, leaving no trace."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy
+import torch
+
+from explorer.execution.interpreter import evaluate, interpreter
+from explorer.execution.plan import Plan
+from explorer.execution.run import Executable, Run
+from explorer.graph import Graph, Sizes, Value, leaves
+from explorer.recording import host, torch_private
+from explorer.recording.state import Snapshot
+from explorer.recording.structure import by_path
+from explorer.recording.tracing.python_op import PythonCall
+from explorer.runtime.buffers import Buffer
+
+
+@dataclass(frozen=True)
+class Trial:
+    executable: Executable
+    graph: Graph  # as recorded, with today's names
+    inputs: Sequence[Buffer]  # the call's tensors, then the program's state
+    sizes: Sizes
+
+    def on_device(self, executable: Executable | None = None) -> list[torch.Tensor]:
+        """The outputs of the program's executable, or of another for the same inputs."""
+        with self.same_rng(), torch_private.plain_eager():
+            outputs = Run(executable or self.executable, self.inputs, self.sizes).execute()
+            return [output.to_host() for output in outputs]
+
+    def loaded(self, plan: Plan) -> Executable:
+        constants = dict(zip(plan.inputs, self.inputs, strict=True))
+        return Executable.load(plan, self.executable.device).with_constants(constants)
+
+    def given(self) -> dict[Value, torch.Tensor]:
+        with torch_private.plain_eager():
+            return {
+                x: data.to_host() for x, data in zip(self.graph.inputs, self.inputs, strict=True)
+            }
+
+    def in_eager(self) -> tuple[dict[Value, torch.Tensor], dict[Any, int]]:
+        """Every value, and the size that each symbol had."""
+        tensors, sizes = self.given(), dict(self.sizes)
+        with self.same_rng():
+            evaluate(self.graph.ops, tensors, sizes)
+        return tensors, sizes
+
+    def eager_replay(self) -> Callable[[], None]:
+        """The recorded ops at eager's own speed: views stay views, and values are freed early."""
+        run, given = interpreter(self.graph.ops, kept=(), keeps_views=True), self.given()
+        return lambda: run(dict(given), dict(self.sizes))
+
+    @contextlib.contextmanager
+    def same_rng(self) -> Iterator[None]:
+        """Puts back every generator that an op may use, and the state of Python ops."""
+        constants = (x for op in self.graph.ops for x in leaves((op.args, *op.kwargs.values())))
+        streams = [x.find() for x in constants if isinstance(x, host.GeneratorRef)]
+        states = [(x, x.get_state()) for x in (torch.default_generator, *streams) if x is not None]
+        calls = [op.target for op in self.graph.ops if isinstance(op.target, PythonCall)]
+        reached = [[x.function, *(part for _, part in by_path(x.structure, ""))] for x in calls]
+        try:
+            with Snapshot({"": [random, numpy.random, reached]}).restoring():
+                yield
+        finally:
+            for generator, state in states:
+                generator.set_state(state)

@@ -1,0 +1,116 @@
+"""What can be read of a compile, whether of a traced model or of opened MLIR."""
+
+from __future__ import annotations
+
+import abc
+import collections
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from explorer.analysis.ir import edits
+from explorer.analysis.ir.program_ir import ProgramIr, SegmentIr
+from explorer.analysis.kernels.dispatches import Dispatches
+from explorer.analysis.tables import plural
+from explorer.api.recorded import Recorded
+from explorer.api.stage import Stage
+from explorer.api.stages import Stages
+from explorer.compiler.toolchain import ATEN, TORCH, stages_for
+from explorer.execution.plan import CompiledSegment, Plan
+from explorer.graph import Graph
+from explorer.target import Target
+
+if TYPE_CHECKING:
+    from explorer.drawing import Figure
+
+
+class Compiled(abc.ABC):
+    plan: Plan
+
+    @property
+    @abc.abstractmethod
+    def stages(self) -> Stages:
+        """The program at each stage of its compile, down to machine code."""
+
+    @abc.abstractmethod
+    def resumed(self, stage: Stage, *args: Any, **options: Any) -> Any:
+        """The program that takes up the compile from one of the stages, perhaps revised."""
+
+    @property
+    def target(self) -> Target:
+        return self.plan.target
+
+    @property
+    def dispatches(self) -> Dispatches:
+        """The launches of fused kernels, in order."""
+        return self.stages.dispatches
+
+    @property
+    def fallbacks(self) -> dict[str, int]:
+        """The ops whose arithmetic the host does in place of the device, and how many of each."""
+        return dict(collections.Counter(self.plan.graph.ops[h].name for h in self.plan.fallbacks))
+
+
+def resumed_plan(plan: Plan, stage: Stage) -> Plan:
+    """With the binaries that the stage's modules compile to."""
+    modules, phase, graph = iter(stage.ir.modules), stage.ir.spec.phase, stage.ir.program.graph
+    segments = (
+        replace(x, binary=edits.resumed(x.binary.compilation, phase, next(modules), graph))
+        if isinstance(x, CompiledSegment)
+        else x
+        for x in plan.segments
+    )
+    return replace(plan, segments=tuple(segments))
+
+
+class CompiledGraph(Compiled):
+    """Of a computation."""
+
+    def __init__(self, computation: Recorded, plan: Plan) -> None:
+        self.computation, self.recording, self.plan = computation, computation.recording, plan
+        self._parts = [
+            SegmentIr(x.binary.compilation, x.graph, x.rewrites)
+            if isinstance(x, CompiledSegment)
+            else x
+            for x in plan.segments
+        ]
+        self._stages: tuple[list[str], Stages] | None = None
+
+    @property
+    def graph(self) -> Graph:
+        """The recorded graph, with today's names and each op's tier."""
+        graph = self.plan.with_tiers(self.computation.graph)
+        return replace(graph, constants=self.plan.graph.constants)
+
+    @property
+    def stages(self) -> Stages:
+        """Made anew after a rename. What was compiled and parsed is in the parts, and stays."""
+        names = [parameter.name for parameter in self.computation.parameters]
+        if self._stages is None or self._stages[0] != names:
+            plan, graph = self.plan, self.graph
+            inputs = dict(zip(graph.inputs, plan.graph.inputs, strict=True))
+            program = ProgramIr(
+                graph,
+                self._parts,
+                dict(zip(plan.graph.inputs, names, strict=True)),
+                frozenset(inputs[weight] for weight in graph.weights),
+                tuple(plan.values[output] for output in plan.graph.outputs),
+                plan.rewrites,
+                callers=self.recording.signature.source.stack,
+            )
+            specs = [ATEN, TORCH, *stages_for(self.target)]
+            self._stages = names, Stages(program, specs, self.resumed, self.draw)
+        return self._stages[1]
+
+    def debug_string(self) -> str:
+        """The computation's debug string, with the tier of each op that is not compiled."""
+        return str(self.computation.debug_text(self.graph))
+
+    def draw(self, **options: Any) -> Figure:
+        """As `Computation.draw`, with tiers marked. `overlay="fusion"` shows the dispatches."""
+        return self.computation.draw_graph(self.graph, lambda: self.dispatches, **options)
+
+    @property
+    def _summary(self) -> str:
+        fallbacks = len(self.plan.fallbacks)
+        on_host = f", {plural(fallbacks, 'op')} on the host" if fallbacks else ""
+        return plural(len(self.plan.compiled), "compiled segment") + on_host

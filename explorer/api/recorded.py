@@ -1,0 +1,139 @@
+"""A recorded graph under today's names, as text and as a figure."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from explorer.errors import ExplorerError
+from explorer.graph import Dim, Graph, LinkedText, Value
+from explorer.graph.names import closest, dotted
+from explorer.graph.text import graph_text, printable
+from explorer.lowering import printer
+from explorer.recording.tracing.trace import Recording
+
+if TYPE_CHECKING:
+    from explorer.drawing import Figure
+    from explorer.execution.run import Executable
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """An input of the graph: an argument, a weight, a buffer or a constant."""
+
+    name: str
+    shape: tuple[Dim, ...]
+    dtype: torch.dtype
+
+
+class Recorded:
+    """The part of a Computation that all that is compiled from it shares."""
+
+    def __init__(
+        self, recording: Recording, ran_as: Executable | None = None, in_mark_step: bool = False
+    ) -> None:
+        """A step of the lazy device has the executable that it `ran_as`."""
+        self.recording, self.ran_as, self._in_mark_step = recording, ran_as, in_mark_step
+        self.names = dict(recording.graph.names)
+        self.on_rename: list[Callable[[Value, str, str], None]] = []  # the old name, then the new
+
+    @property
+    def graph(self) -> Graph:
+        """With today's names, and with tiers if a device has run it."""
+        graph = replace(self.recording.graph, names=dict(self.names))
+        return self.ran_as.plan.with_tiers(graph) if self.ran_as else graph
+
+    @property
+    def parameters(self) -> list[Parameter]:
+        return [Parameter(self.names[x], *x.type) for x in self.recording.graph.inputs]
+
+    def set_parameter_name(self, old: str, new: str) -> None:
+        """Renames an input in every view. Names are for display, so nothing is recompiled."""
+        by_name = {name: value for value, name in self.names.items()}
+        if old not in by_name:
+            raise ExplorerError(f"No parameter is named {old!r}. {closest(old, by_name)}")
+        require_name(new)
+        if new != old and new in by_name:
+            raise ExplorerError(f"Another parameter is already named {new!r}. Choose another name.")
+        self.names[by_name[old]] = new
+        for listener in self.on_rename:
+            listener(by_name[old], old, new)
+
+    def to_string(self) -> str:
+        """The ops as recorded, in MLIR's torch dialect."""
+        return str(printer.for_reading(self.graph))
+
+    def debug_string(self) -> str:
+        return str(self.debug_text(self.graph))
+
+    def debug_text(self, graph: Graph) -> LinkedText:
+        """The five sections of torch-mlir's reference lazy backend."""
+        text = LinkedText()
+        text.add("JIT Graph:")
+        text.extend(graph_text(graph))
+        text.add("", "MLIR:")
+        text.extend(printer.for_reading(graph))
+        text.add("Parameter names:")
+        for name in map(graph.names.__getitem__, graph.inputs):
+            text.add(f"    {printable(name)}", parameter=name)
+        aliases = (f"Output: {i} -> Input param: {j}" for i, j in self.recording.writes.items())
+        text.add("", "Input/Output Alias Mapping:", *aliases)
+        text.add("", f"In Mark Step: {str(self._in_mark_step).lower()}", "")
+        return text
+
+    def output_names(self) -> list[str]:
+        """Such as "output.logits" and "write to x"."""
+        recording, graph = self.recording, self.recording.graph
+        paths = {
+            recording.returned[index]: re.sub(r"\['(\w+)'\]", r".\1", path)
+            for index, path in recording.paths("output").items()
+        }
+        return [
+            f"write to {self.names[graph.inputs[recording.writes[index]]]}"
+            if index in recording.writes
+            else paths.get(output, f"output {index}")
+            for index, output in enumerate(graph.outputs)
+        ]
+
+    def draw(self, **options: Any) -> Figure:
+        """A picture of the graph, which shows itself in a notebook and has `save(path)`.
+
+        fit: "slide", "column", "page" or (width, height) in points, with `min_font`
+        depth, expand, collapse, focus, fold, plumbing: how much is shown
+        overlay: "flops", "memory", "phase", a diff, or values by module path; a Program
+            also takes "fusion", "tier", a profile or a verification
+        theme: "light", "dark", "print" or "projector"
+        direction ("down" or "right"), wrap, highlight, title
+        """
+        return self.draw_graph(self.graph, **options)
+
+    def draw_graph(
+        self, graph: Graph, dispatches: Callable[[], Iterable[Any]] | None = None, /, **options: Any
+    ) -> Figure:
+        """`graph` is this computation's, perhaps with a program's tiers."""
+        from explorer.drawing import AnnotatedGraph, draw
+
+        recording = self.recording
+        renamed = frozenset(x for x, name in self.names.items() if name != recording.graph.names[x])
+        labels = {} if self.ran_as else _output_labels(recording)  # a step returns no structure
+        return draw(AnnotatedGraph(graph, labels, recording.writes, renamed), dispatches, **options)
+
+
+def _output_labels(recording: Recording) -> dict[int, str]:
+    """By position: "logits" for a field of the result, "output 1" for an item of a tuple."""
+    tensors = [index for index, x in enumerate(recording.returned) if type(x) is Value]
+    paths = recording.paths("")
+    names = {}
+    for position, index in enumerate(tensors):
+        name = dotted(paths.get(index, "")).removeprefix(".")
+        names[position] = f"output {name}" if name[:1].isdigit() else name
+    return names
+
+
+def require_name(name: object) -> None:
+    if not isinstance(name, str) or not name.strip():
+        raise ExplorerError(f"A parameter's name is a string that is not blank, not {name!r}.")

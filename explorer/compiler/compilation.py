@@ -1,0 +1,197 @@
+"""A compile, through a cache in memory and one on disk, and all that it makes on its way."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import io
+import re
+import threading
+import time
+import zipfile
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from explorer import forks
+from explorer.compiler import cache, process
+from explorer.compiler.listing import Listing
+from explorer.compiler.mlir_tools import MlirModule
+from explorer.compiler.passes import Pass
+from explorer.compiler.toolchain import START, Dumps, Job, toolchain_of
+from explorer.errors import CompileError
+from explorer.lowering.printer import HANDLE_FILE
+from explorer.recording.memory import is_exhaustion
+from explorer.target import Target
+
+_KEPT_IN_MEMORY = 256
+_REJECTION = b"rejected\n"
+_CRASHES = {"SIGSEGV", "SIGABRT", "SIGILL", "SIGFPE", "SIGBUS", "SIGTRAP"}
+_EMPTY = MlirModule("func.func @empty() { return }")
+
+_recent: collections.OrderedDict[str, bytes] = collections.OrderedDict()
+_lock = forks.released_in_child(threading.Lock())
+
+
+class Rejected(CompileError):
+    """The compiler refused this input or crashed on it, and would do so again."""
+
+    def __init__(self, diagnostics: str) -> None:
+        errors = re.findall(r"error: (.*)", diagnostics)
+        self.summary = (errors[0] if errors else diagnostics.strip().partition("\n")[0])[:200]
+        first_error = re.search(r"^.*error: .*$", diagnostics, re.M)
+        where = rf"{HANDLE_FILE}\"?:\d+:(\d+)"
+        located = re.findall(where, first_error[0] if first_error else "") or re.findall(
+            where, diagnostics
+        )
+        self.positions = [int(position) for position in dict.fromkeys(located)]  # of blamed ops
+        self.diagnostics = diagnostics
+        super().__init__(self.summary)
+
+
+class CompilerOutOfMemory(CompileError):
+    """No op is to blame, and the same compile may work later."""
+
+
+@dataclass(frozen=True, eq=False)
+class Binary:
+    compilation: Compilation
+    vmfb: bytes  # for mlir-jit, the text of the module in the LLVM dialect
+    seconds: float = 0.0  # spent compiling it just now; 0 if it came from a cache
+
+    @property
+    def mlir(self) -> str:
+        return self.compilation.job.module.text
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        return self.compilation.job.flags
+
+
+def compile_mlir(mlir: str, target: Target, optimize: bool) -> Binary:
+    return Compilation(Job(MlirModule(mlir), target, target.flags_for(optimize))).binary()
+
+
+class Compilation:
+    """It is run again if the cache no longer has its dumps. One that resumes from edited IR has
+    the `earlier` one's phases before that."""
+
+    def __init__(self, job: Job, earlier: Compilation | None = None) -> None:
+        self.job, self.toolchain, self._earlier = job, toolchain_of(job.target), earlier
+        self._phases = " ".join(self.toolchain.phases)
+        self._listings: dict[str, Listing] = {}
+        self._archives: dict[str, zipfile.ZipFile] = {}
+
+    @functools.cached_property
+    def key(self) -> str:
+        return cache.key_for(*self.toolchain.identity(self.job), self.job.module.text)
+
+    def binary(self) -> Binary:
+        with _lock:
+            payload = _recent.pop(self.key, None)
+        seconds, started = 0.0, time.perf_counter()
+        if payload is None and (payload := cache.read(self.key)) is None:
+            payload, seconds = self._compile(), time.perf_counter() - started
+            cache.write(self.key, payload)
+        if payload.startswith(_REJECTION):
+            raise Rejected(payload.removeprefix(_REJECTION).decode())
+        with _lock:
+            _recent[self.key] = payload
+            if len(_recent) > _KEPT_IN_MEMORY:
+                _recent.popitem(last=False)
+        return Binary(self, payload, seconds)
+
+    def module(self, phase: str) -> MlirModule:
+        if phase == self.job.first:
+            return self.job.module
+        if self._earlier and self._came_before(phase):
+            return self._earlier.module(phase)
+        dumps = self._dumps(self._phases, lambda: self.toolchain.compile(self.job)[1])
+        return MlirModule(dumps.read(phase).decode(), self.toolchain.tools)
+
+    def listing(self, phase: str, suffix: str = "") -> Listing:
+        """Of a phase, or of the machine code that has this suffix."""
+        if (key := suffix or phase) not in self._listings:
+            module = MlirModule(self.machine_code(suffix)) if suffix else self.module(phase)
+            self._listings.setdefault(key, Listing(module))  # threads agree on one
+        return self._listings[key]
+
+    def machine_code(self, suffix: str) -> str:
+        """The files of one kind, in the order of their dispatches.
+
+        Only the last of the compile is run again for them, and it gives the same binary.
+        """
+        assert self.toolchain.codegen
+        job = self.job_after(self.toolchain.codegen[1])
+        files = self._dumps("machine code", lambda: self.toolchain.machine_code(job))
+        names = [name for name in files.namelist() if name.endswith(suffix)]
+        names.sort(key=lambda name: [int(number) for number in re.findall(r"\d+", name)])
+        return "\n".join(files.read(name).decode(errors="replace") for name in names)
+
+    def passes(self, first: str, last: str) -> list[Pass]:
+        """Those between two phases. The code generation of kernels is left out."""
+        if self._earlier and (last == self.job.first or self._came_before(last)):
+            return self._earlier.passes(first, last)
+        spans, place = [(first, last)], self.toolchain.phases.index
+        if (gap := self.toolchain.codegen) and place(first) < place(gap[0]) < place(last):
+            spans = [(first, gap[0]), (gap[1], last)]
+        return [x for a, b in spans for x in self.toolchain.passes(self.job_after(a), b)]
+
+    def fits_bindings(self) -> bool:
+        return self.toolchain.fits_bindings(self.job, self.module)
+
+    def job_after(self, phase: str) -> Job:
+        return replace(self.job, module=self.module(phase), first=phase)
+
+    def _came_before(self, phase: str) -> bool:
+        return self.toolchain.phases.index(phase) < self.toolchain.phases.index(self.job.first)
+
+    def _compile(self) -> bytes:
+        try:
+            binary, dumps = self.toolchain.compile(self.job)
+        except process.Failed as failure:
+            return _REJECTION + self._complaint(failure).encode()
+        if dumps is not None:
+            self._keep(self._phases, dumps)
+        return binary
+
+    def _complaint(self, failure: process.Failed) -> str:
+        """Raises if the input is not at fault, since a rejection is remembered."""
+        if failure.crash and is_exhaustion(failure.diagnostics):
+            raise CompilerOutOfMemory(
+                "The compiler ran out of memory. Free some, or try a smaller model."
+            ) from None
+        if failure.crash and failure.crash not in _CRASHES:
+            raise CompilerOutOfMemory(
+                f"The compiler was killed ({failure.crash}), perhaps for want of memory. Try "
+                "again, or try a smaller model."
+            ) from None
+        crash = f"the compiler crashed ({failure.crash})\n" if failure.crash else ""
+        complaint = crash + failure.diagnostics[:20_000]
+        try:
+            self.toolchain.compile(replace(self.job, module=_EMPTY, first=START))
+        except process.Failed:
+            raise CompileError(
+                f"The compiler fails even on an empty program: {Rejected(complaint)}. "
+                f"Reinstall {self.toolchain.package}."
+            ) from None
+        return complaint
+
+    def _dumps(self, kind: str, make: Callable[[], Dumps | None]) -> zipfile.ZipFile:
+        if kind not in self._archives:
+            if (archive := cache.read(cache.key_for(kind, self.key))) is None:
+                if (dumps := make()) is None:
+                    raise CompileError(
+                        "The compiler could not write its stages to a temporary folder. Check "
+                        "that the disk has room."
+                    )
+                archive = self._keep(kind, dumps)
+            self._archives[kind] = zipfile.ZipFile(io.BytesIO(archive))
+        return self._archives[kind]
+
+    def _keep(self, kind: str, dumps: Dumps) -> bytes:
+        packed = io.BytesIO()
+        with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+            for name, text in dumps.items():
+                archive.writestr(name, text)
+        cache.write(cache.key_for(kind, self.key), packed.getvalue())
+        return packed.getvalue()

@@ -1,0 +1,48 @@
+"""Runs `iree-compile`, and collects what it dumps. Dumps do not change the binary."""
+
+from __future__ import annotations
+
+import errno
+import os
+import tempfile
+from pathlib import Path
+
+import torch
+
+from explorer.compiler import process
+from explorer.compiler.toolchain import START, Dumps, Job
+
+PHASES = "--dump-compilation-phases-to="
+MACHINE_CODE = "--iree-hal-dump-executable-intermediates-to="
+_OPTIONS = (
+    *("--mlir-print-debuginfo", "--mlir-print-op-on-diagnostic=false"),
+    "--mlir-print-assume-verified",  # each pass has verified its own result
+)
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
+
+
+def flags_of(job: Job) -> tuple[str, ...]:
+    return job.flags if job.first == START else (*job.flags, f"--compile-from={job.first}")
+
+
+def command(job: Job) -> list[str]:
+    threads = ["--mlir-disable-threading"] if torch.get_num_threads() == 1 else []
+    return [process.tool("iree-compile"), "-", *flags_of(job), *threads]
+
+
+def run(job: Job, dump: str, last: str = "") -> tuple[bytes, Dumps | None]:
+    """The binary, or the IR after the phase `last`; and the files that the flag `dump` asks for.
+
+    They are None if the disk has no room for them.
+    """
+    whole = [*command(job), *_OPTIONS, *([f"--compile-to={last}"] if last else [])]
+    try:
+        with tempfile.TemporaryDirectory(prefix="explorer-") as folder:
+            output = process.output_of([*whole, dump + folder], job.module.text)
+            return output, {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+    except process.Failed as failure:
+        if not any(os.strerror(code) in failure.diagnostics for code in _DISK_ERRORS):
+            raise
+    except OSError:
+        pass
+    return process.output_of(whole, job.module.text), None

@@ -1,0 +1,122 @@
+"""IREE's stages, and its compile."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from explorer.compiler import process
+from explorer.compiler.iree import driver, pass_dumps, spirv_repairs
+from explorer.compiler.mlir_tools import MlirModule
+from explorer.compiler.passes import Pass
+from explorer.compiler.toolchain import LINALG_PURPOSE, START, Dumps, Job, StageSpec, Toolchain
+from explorer.errors import CompileError
+
+_LAYOUT = re.compile(r"#hal\.pipeline\.layout<(?:constants = (\d+), )?bindings = \[([^\]]*)\]")
+_ALL_PHASES = (
+    *(START, "input", "abi", "preprocessing", "global-optimization", "dispatch-creation", "flow"),
+    *("stream", "executable-sources", "executable-configurations", "executable-targets"),
+    *("hal", "vm"),
+)
+
+
+class Iree(Toolchain):
+    package = "iree-base-compiler"
+    launch_stage, buffer_phase = "flow", "stream"
+    codegen = ("executable-sources", "executable-targets")
+    stages = (
+        StageSpec("linalg", "torch", "input", LINALG_PURPOSE),
+        StageSpec(
+            "flow", "linalg", "flow",
+            "Ops fused into kernels, and the host code that passes tensors between them.",
+        ),
+        StageSpec(
+            "stream", "flow", "stream",
+            "Kernel launches scheduled into waves, with a place in a buffer for each tensor.",
+            has_dataflow=False,
+        ),
+        StageSpec(
+            "hal", "stream", "hal",
+            "Kernels compiled to binaries, and the command buffers that launch them on the device.",
+            has_dataflow=False, pass_languages=("mlir",),
+        ),
+        StageSpec(
+            "vm", "hal", "vm", "The host code as instructions for IREE's virtual machine.",
+            has_dataflow=False,
+        ),
+        StageSpec(
+            "llvm", "stream", "hal",
+            "The kernels as LLVM's instructions, from which machine code is made.",
+            "llvm", has_dataflow=False, suffix=".optimized.ll", pass_languages=("mlir", "llvm"),
+        ),
+        StageSpec(
+            "asm", "llvm", "hal", "The machine code that the processor runs.",
+            "asm", has_dataflow=False, suffix=".s", pass_languages=("machine",),
+        ),
+        StageSpec(
+            "spirv", "stream", "hal",
+            "The kernels as SPIR-V, which the Vulkan driver turns into the device's own code.",
+            has_dataflow=False, suffix=".spirv.mlir", pass_languages=("mlir",),
+        ),
+    )  # fmt: skip
+
+    def __init__(self) -> None:
+        kept = {START, "dispatch-creation", *self.codegen, *(x.phase for x in self.stages)}
+        self.phases = [phase for phase in _ALL_PHASES if phase in kept]
+
+    def identity(self, job: Job) -> Sequence[str]:
+        faults = [x.name + spirv_repairs.REVISION for x in spirv_repairs.faults_of(job.target)]
+        return process.iree_version(), job.target.host, *driver.flags_of(job), *faults
+
+    def compile(self, job: Job) -> tuple[bytes, Dumps | None]:
+        """Dumps of the phases cost little, so every compile makes them."""
+        if not (spirv_repairs.faults_of(job.target) and spirv_repairs.PHASE in self._after(job)):
+            binary, files = driver.run(job, driver.PHASES)
+            return binary, files and self._by_phase(job, files)
+        rest, files = spirv_repairs.repaired(job)
+        binary, later = self.compile(rest)
+        kernels = {rest.first: rest.module.text.encode()}
+        return binary, files and later and {**self._by_phase(job, files), **kernels, **later}
+
+    def machine_code(self, job: Job) -> Dumps | None:
+        """To dump assembly IREE generates the code twice, so this waits until it is asked for."""
+        suffixes = tuple(stage.suffix for stage in self.stages if stage.suffix)
+        files = driver.run(job, driver.MACHINE_CODE)[1]
+        return files and {name: files[name] for name in files if name.endswith(suffixes)}
+
+    def fits_bindings(self, job: Job, ir_after: Callable[[str], MlirModule]) -> bool:
+        """IREE's compiler does not check this, and its runtime would crash."""
+        try:
+            kernels = ir_after(self.codegen[0]).text
+        except CompileError:  # the disk has no room for dumps, but a compile can do without them
+            kernels = driver.run(job, driver.PHASES, self.codegen[0])[0].decode()
+        return all(
+            buffers.count("#hal.pipeline.binding") <= job.target.max_buffers
+            and int(constants or 0) <= job.target.max_constants
+            for constants, buffers in _LAYOUT.findall(kernels)
+        )
+
+    def passes(self, job: Job, last: str) -> list[Pass]:
+        return pass_dumps.in_module([*driver.command(job), f"--compile-to={last}"], job.module.text)
+
+    def kernel_passes(self, job: Job, kernel: str) -> Mapping[str, list[Pass]]:
+        return pass_dumps.in_kernel(driver.command(job), job.module.text, kernel)
+
+    def command(self, job: Job, file: str, stage: StageSpec | None) -> str:
+        ending = ["-o", f"{Path(file).stem}.vmfb"]
+        if stage:
+            code = [f"{driver.MACHINE_CODE}.", *ending]
+            ending = code if stage.suffix else [f"--compile-to={stage.phase}"]
+        return shlex.join(["iree-compile", file, *driver.flags_of(job), *ending])
+
+    def _after(self, job: Job) -> Sequence[str]:
+        return self.phases[self.phases.index(job.first) + 1 :]
+
+    def _by_phase(self, job: Job, files: Dumps) -> dict[str, bytes]:
+        found = {Path(name).stem.rpartition(".")[2]: text for name, text in files.items()}
+        return {phase: found[phase] for phase in self._after(job) if phase in found}
+
+
+TOOLCHAIN = Iree()

@@ -1,0 +1,96 @@
+"""Runs a graph's ops in eager PyTorch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from explorer.errors import GuardError, Mismatch
+from explorer.graph import Condition, Graph, Kind, Op, Value, is_symbolic, leaves, resolve
+from explorer.recording import host, torch_private
+
+Tensors = dict[Value, torch.Tensor]
+Sizes = dict[Any, int]
+
+
+def interpreter(
+    ops: Sequence[Op], kept: Collection[Value] | None = None, keeps_views: bool = False
+) -> Callable[[Tensors, Sizes], None]:
+    """A function that adds the ops' results to its tensors, and their new sizes to its sizes.
+
+    Given the values to be `kept`, it frees the others. One that `keeps_views` has eager's own
+    speed, but is only for timing: in a graph, a view of a view is taken of packed data.
+    """
+    dying = Graph((), tuple(ops), ()).last_uses() if kept is not None else {}
+    steps = [
+        (op, keeps_views and _is_plain(op), [x for x in dying.get(op, ()) if x not in (kept or ())])
+        for op in ops
+    ]
+
+    def run(tensors: Tensors, sizes: Sizes) -> None:
+        def fetch(leaf: Any) -> Any:
+            return host.packed(tensors[leaf]) if type(leaf) is Value else leaf
+
+        with torch_private.plain_eager():
+            for op, is_direct, dead in steps:
+                if not (results := is_direct and _directly(op, tensors)):
+                    bind_sizes(op, results := host.run(op, fetch, sizes), sizes)
+                tensors.update(zip(op.results, results, strict=False))
+                for value in dead:
+                    del tensors[value]
+
+    return run
+
+
+def evaluate(ops: Sequence[Op], tensors: Tensors, sizes: Sizes) -> None:
+    interpreter(ops)(tensors, sizes)
+
+
+def bind_sizes(op: Op, results: Sequence[torch.Tensor], sizes: Sizes) -> None:
+    if op.kind is Kind.DATA_DEPENDENT:
+        for value, result in zip(op.results, results, strict=False):
+            for dim, size in zip(value.type.shape, result.shape, strict=False):
+                if is_symbolic(dim):
+                    sizes.setdefault(dim, size)
+
+
+def require_conditions(conditions: Iterable[Condition], sizes: Sizes) -> None:
+    """Those whose sizes are all known."""
+    for condition in conditions:
+        symbols = condition.holds.free_symbols
+        if symbols <= sizes.keys() and not resolve(condition.holds, sizes):
+            actual = {str(symbol): sizes[symbol] for symbol in symbols}
+            raise GuardError(
+                f"The program was traced for sizes with {condition.holds}, and this call has "
+                f"{', '.join(f'{name} = {size}' for name, size in actual.items())}:\n"
+                f"{condition.source.excerpt()}\nTrace again with these inputs.",
+                [Mismatch("size", "", condition.holds, actual)],
+                condition.source,
+            )
+
+
+def located(error: Exception, op: Op, prefix: str = "") -> Exception:
+    """An error of a guard or a check, with the line that it stands for."""
+    message = f"{prefix}{error}\n{op.source.excerpt()}"
+    if isinstance(error, GuardError):
+        return GuardError(message, error.mismatches, op.source)
+    return type(error)(message)
+
+
+def _is_plain(op: Op) -> bool:
+    nested = leaves([*(x for x in op.args if type(x) is not Value), *op.kwargs.values()])
+    special = Value | host.Blank | host.GeneratorRef
+    is_static = all(result.type.is_static for result in op.results)
+    is_simple = op.kind is Kind.PURE and is_static and not op.absent
+    return is_simple and not any(isinstance(x, special) or is_symbolic(x) for x in nested)
+
+
+def _directly(op: Op, tensors: Tensors) -> Any:
+    """None for a view that needs its operand packed."""
+    try:
+        result = op.target(*[tensors[x] if type(x) is Value else x for x in op.args], **op.kwargs)
+    except RuntimeError:
+        return None
+    return result if isinstance(result, tuple | list) else (result,)

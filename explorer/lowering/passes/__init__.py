@@ -1,0 +1,1 @@
+"""Graph passes: each makes a new graph, whose ops carry the handles of those that they replace."""

@@ -1,0 +1,72 @@
+"""Ops that hand a value on unchanged, and that the compiler cannot see through."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from explorer.graph import Graph, Op, TensorType, Value
+from explorer.lowering.primitives import FENCE, HIDDEN
+
+aten: Any = torch.ops.aten
+
+Use = tuple[Op, int]  # an op, and the place of one of its operands
+# The ops that compute a stand-in for a value, on behalf of the op that takes it.
+Barrier = Callable[[Value, Op], list[Op]]
+
+
+def inserted(graph: Graph, uses: Iterable[Use], barrier: Barrier) -> Graph:
+    places: dict[Op, list[int]] = collections.defaultdict(list)
+    for op, place in uses:
+        places[op].append(place)
+    ops: list[Op] = []
+    for op in graph.ops:
+        operands = list(op.operands) if op in places else []
+        for place in sorted(places.get(op, ())):
+            ops += barrier(operands[place], op)
+            (operands[place],) = ops[-1].results
+        ops.append(op.taking(operands) if operands else op)
+    return replace(graph, ops=tuple(ops)) if places else graph
+
+
+def fence(value: Value, origin: Op) -> list[Op]:
+    """No fusion crosses it."""
+    return [_part(origin, FENCE.name, FENCE, (value,), value.type)]
+
+
+def plus_hidden_zero(value: Value, origin: Op) -> list[Op]:
+    """The compiler cannot see the zero, so the sum is not a constant to it."""
+    zero = _hidden_zero(value.type.dtype, origin)
+    terms = (value, *zero[-1].results)
+    return [*zero, _part(origin, "aten.add.Tensor", aten.add.Tensor, terms, value.type)]
+
+
+def copy(value: Value, origin: Op) -> list[Op]:
+    """A choice that always falls on the value: a copy that the compiler cannot leave out."""
+    zero, hidden = _hidden_zero(torch.int32, origin)
+    truth = TensorType((), torch.bool)
+    holds = _part(origin, "aten.eq.Tensor", aten.eq.Tensor, zero.results + hidden.results, truth)
+    other = _hidden_zero(value.type.dtype, origin)
+    choices = (*holds.results, value, *other[-1].results)
+    choice = _part(origin, "aten.where.self", aten.where.self, choices, value.type)
+    return [zero, hidden, holds, *other, choice]
+
+
+def _hidden_zero(dtype: torch.dtype, origin: Op) -> list[Op]:
+    scalar = TensorType((), dtype)
+    if dtype == torch.uint8:  # the torch dialect would fold it to a signed literal, and refuse that
+        wide = _hidden_zero(torch.int32, origin)
+        arguments = (*wide[-1].results, dtype, False, False, None)
+        return [*wide, _part(origin, "aten.to.dtype", aten.to.dtype, arguments, scalar)]
+    zero = _part(origin, "aten.scalar_tensor", aten.scalar_tensor.default, (0,), scalar)
+    return [zero, _part(origin, HIDDEN.name, HIDDEN, zero.results, scalar)]
+
+
+def _part(origin: Op, name: str, target: Any, args: tuple[Any, ...], type: TensorType) -> Op:
+    return Op(
+        name, args, (Value(type),), {}, target, handles=origin.handles, sources=origin.sources
+    )

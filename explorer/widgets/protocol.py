@@ -1,0 +1,155 @@
+"""What the browser and the kernel say to each other."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, NotRequired, TypedDict
+
+FigureSettings = Mapping[str, Any]  # as `draw()` takes them
+DocumentKey = Sequence[Any]  # the kind of a document, then its arguments
+
+
+class Draft(TypedDict):
+    basis: str
+    stage: str
+    text: str | None
+    pipeline: str
+
+
+# Requests. One arrives as its action and a list of its fields.
+
+
+class GetDocument(NamedTuple):
+    key: DocumentKey
+
+
+class Export(NamedTuple):
+    format: str
+    stage: str
+    theme: str
+    options: FigureSettings
+
+
+class GetRecipe(NamedTuple):
+    stage: str
+    theme: str
+    options: FigureSettings
+
+
+class TryEdit(NamedTuple):
+    stage: str
+    text: str | None
+    pipeline: str
+    runs: bool
+
+
+class DrawEdit(NamedTuple):
+    theme: str
+    stage: str
+    text: str | None
+    pipeline: str
+
+
+class Choose(NamedTuple):
+    """Comes before a run, since a browser holds traits back while the kernel is busy."""
+
+    device: str
+    optimize: bool
+    drafts: Sequence[Draft]
+
+
+class RunOn(NamedTuple):
+    devices: Sequence[str]
+
+
+class Cancel(NamedTuple):
+    pass
+
+
+class Rename(NamedTuple):
+    position: int
+    name: str
+
+
+class Retrace(NamedTuple):
+    inputs: Sequence[Sequence[str]]  # a shape and a dtype for each tensor, as they were typed
+    mode: str
+
+
+class OpenStep(NamedTuple):
+    number: int | None
+
+
+Immediate = Choose | Cancel | Rename | OpenStep  # these are served at once, and in order
+Request = Immediate | GetDocument | Export | GetRecipe | TryEdit | DrawEdit | RunOn | Retrace
+ACTIONS = {kind.__name__: kind for kind in Request.__args__}  # type: ignore[attr-defined]
+
+
+# Replies and traits
+
+
+class Problem(TypedDict):
+    message: str
+    details: NotRequired[str]
+    line: NotRequired[int | None]
+    isCancellation: NotRequired[bool]
+
+
+class Link(TypedDict, total=False):
+    """What a line, a node or a row stands for. A selection is one too."""
+
+    label: str
+    handles: list[int]
+    inputs: list[int]  # by position
+    place: str
+    own: list[int]  # the handles of ops that a source line makes itself
+
+
+class TextDocument(TypedDict):
+    lines: list[str]
+    links: dict[int, Link]  # by the index of a line
+    language: str
+    purpose: NotRequired[str]
+    command: NotRequired[str]
+    canLower: NotRequired[bool]
+    numbers: NotRequired[list[int]]
+    kinds: NotRequired[dict[int, str]]
+    start: NotRequired[int]
+
+
+class GraphDocument(TypedDict):
+    svg: str
+    name: str
+    smallestFont: float
+    advice: str
+    parts: list[Mapping[str, object]]
+    options: FigureSettings
+    compact: NotRequired[GraphDocument]
+
+
+class Agreement(TypedDict):
+    ok: bool
+    summary: str
+    detail: str
+    handles: list[int]
+    isStale: NotRequired[bool]
+
+
+class RunCard(TypedDict):
+    device: str
+    description: str
+    isPlain: bool
+    edited: str | None  # the stage
+    times: dict[str, float | None]
+    outputs: list[dict[str, str]]
+    notes: list[str]
+    failures: dict[str, str]
+    agreement: Agreement | None
+
+
+class Results(TypedDict, total=False):
+    runs: list[RunCard]
+    comparison: Agreement | None
+
+
+Document = Mapping[str, object]  # any of these, or a table whose only reader is one view
