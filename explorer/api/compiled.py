@@ -90,6 +90,7 @@ class CompiledGraph(Compiled):
             inputs = dict(zip(graph.inputs, plan.graph.inputs, strict=True))
             program = ProgramIr(
                 graph,
+                self.target,
                 self._parts,
                 dict(zip(plan.graph.inputs, names, strict=True)),
                 frozenset(inputs[weight] for weight in graph.weights),

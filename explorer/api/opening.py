@@ -49,7 +49,7 @@ def open_mlir(text_or_path: str | os.PathLike[str], /) -> Stage:
     job = job_for(module, find_target(default_device(module) or "cpu"), optimize=False)
     segment = SegmentIr(Compilation(job), graph, function=function)
     names = _argument_names(read.function(function), lines)
-    program = ProgramIr(graph, [segment], file=file, argument_names=names)
+    program = ProgramIr(graph, job.target, [segment], file=file, argument_names=names)
     return Stage(StageIr(OPENED, program), MlirProgram.of)
 
 

@@ -19,6 +19,7 @@ from explorer.execution.plan import HostSegment
 from explorer.graph import Frame, Graph, Value
 from explorer.lowering.passes.pipeline import Rewrite
 from explorer.lowering.printer import ENTRY_POINT
+from explorer.target import Target
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +27,7 @@ class ProgramIr:
     """All the parts of a program, in order, and the recorded graph that handles index."""
 
     graph: Graph
+    target: Target
     parts: Sequence[SegmentIr | HostSegment]
     names: Mapping[Value, str] = field(default_factory=dict)  # of the values that parts take
     weights: frozenset[Value] = frozenset()
