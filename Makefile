@@ -7,9 +7,11 @@ lab: $(ENVIRONMENT)
 	$(BIN)/jupyter lab notebooks/01-first-look.ipynb $(LAB_FLAGS)
 
 test: lint
+	PATH="$(CURDIR)/$(BIN):$$PATH" npm test
 	$(BIN)/pytest -n 2 --dist loadgroup
 
-lint: $(ENVIRONMENT)
+lint: $(ENVIRONMENT) node_modules
+	PATH="$(CURDIR)/$(BIN):$$PATH" npm run lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -39,6 +41,10 @@ screenshots: $(ENVIRONMENT)
 
 course: $(ENVIRONMENT)
 	$(BIN)/python scripts/render_course.py
+
+node_modules: package-lock.json | $(ENVIRONMENT)
+	PATH="$(CURDIR)/$(BIN):$$PATH" npm ci --no-audit --no-fund
+	touch $@
 
 $(ENVIRONMENT): environment.yml pyproject.toml
 	scripts/build-environment

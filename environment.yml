@@ -31,6 +31,7 @@ dependencies:
   - psutil
   - ruff
   - mypy
+  - nodejs # checks the widget's JavaScript
   - pip
   - pip:
       - iree-base-compiler==3.14.*

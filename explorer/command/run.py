@@ -35,7 +35,7 @@ def run(options: argparse.Namespace) -> int:
     profile = program.profile(*args, **kwargs) if options.profile else None
     for path, tensor in named_tensors(program(*args, **kwargs)):
         first = (format(x, ".4g") for x in tensor.flatten()[:4].tolist())
-        values = ", ".join([*first, *["..."] * (tensor.numel() > 4)])
+        values = ", ".join(first) + (", ..." if tensor.numel() > 4 else "")
         print(f"{path}: {TensorType.of(tensor)} = {values}")
     if verification is not None:
         print(verification)

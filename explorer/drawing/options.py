@@ -104,12 +104,8 @@ def listed(names: Iterable[str]) -> str:
 
 
 def require_one_of(option: str, value: object, known: Collection[str]) -> None:
-    _require(
-        option,
-        value or repr(value),
-        isinstance(value, str) and value in known,
-        f"one of {listed(known)}",
-    )
+    is_known = isinstance(value, str) and value in known
+    _require(option, value or repr(value), is_known, f"one of {listed(known)}")
 
 
 class NoSuchModule(ExplorerError):

@@ -21,19 +21,9 @@ class Theme:
     stroke: float = 1.1
 
 
-def _roles(*fills: str) -> dict[str, str]:
-    names = (
-        "weights",
-        "norm",
-        "activation",
-        "attention",
-        "pool",
-        "embedding",
-        "block",
-        "op",
-        "end",
-    )
-    return dict(zip(names, fills, strict=True))
+def _roles(fills: str) -> dict[str, str]:
+    names = "weights norm activation attention pool embedding block op end"
+    return dict(zip(names.split(), fills.split(), strict=True))
 
 
 # The hues are tints and shades of Okabe and Ito's palette for colour-blind readers.
@@ -45,17 +35,7 @@ _LIGHT = Theme(
     accent="#b04a00",
     frames=("#f4f5f7", "#ffffff"),
     frame_line="#959da8",
-    roles=_roles(
-        "#cbe4f6",
-        "#faf4c4",
-        "#cdece0",
-        "#fbddb0",
-        "#f2dbe8",
-        "#f8d6c6",
-        "#dedff3",
-        "#eceef1",
-        "#ffffff",
-    ),
+    roles=_roles("#cbe4f6 #faf4c4 #cdece0 #fbddb0 #f2dbe8 #f8d6c6 #dedff3 #eceef1 #ffffff"),
     ramp=("#fff7e3", "#fde3a7", "#fbc267", "#e88532", "#9c3d05"),
     categories=("#b7dcf5", "#f9cf8a", "#a5dfcb", "#ebc3d9", "#f7f0a0", "#d5d8dd"),
 )
@@ -70,17 +50,7 @@ THEMES = {
         accent="#ffb454",
         frames=("#1f242b", "#14171c"),
         frame_line="#6f7986",
-        roles=_roles(
-            "#17466a",
-            "#4d4818",
-            "#12503f",
-            "#664310",
-            "#5a2f49",
-            "#68341a",
-            "#383b66",
-            "#303640",
-            "#14171c",
-        ),
+        roles=_roles("#17466a #4d4818 #12503f #664310 #5a2f49 #68341a #383b66 #303640 #14171c"),
         ramp=("#2b2620", "#54391a", "#854f12", "#e0902b", "#ffd98a"),
         categories=("#145183", "#7a4d08", "#0d5a44", "#6d3356", "#56510f", "#444b56"),
     ),
@@ -92,17 +62,7 @@ THEMES = {
         accent="#000000",
         frames=("#f7f7f7", "#ffffff"),
         frame_line="#666666",
-        roles=_roles(
-            "#d9d9d9",
-            "#ffffff",
-            "#ffffff",
-            "#c4c4c4",
-            "#ededed",
-            "#d9d9d9",
-            "#e6e6e6",
-            "#ffffff",
-            "#ffffff",
-        ),
+        roles=_roles("#d9d9d9 #ffffff #ffffff #c4c4c4 #ededed #d9d9d9 #e6e6e6 #ffffff #ffffff"),
         ramp=("#ffffff", "#e0e0e0", "#b8b8b8", "#6b6b6b", "#303030"),
         categories=("#ffffff", "#d4d4d4", "#a8a8a8", "#595959", "#ebebeb", "#262626"),
     ),
@@ -114,17 +74,7 @@ THEMES = {
         line="#000000",
         frames=("#ebedf0", "#ffffff"),
         frame_line="#3d444d",
-        roles=_roles(
-            "#93cdf3",
-            "#f6ec72",
-            "#8adbbf",
-            "#f7c162",
-            "#e9b0cf",
-            "#f5ab85",
-            "#bfc1ee",
-            "#dcdfe4",
-            "#ffffff",
-        ),
+        roles=_roles("#93cdf3 #f6ec72 #8adbbf #f7c162 #e9b0cf #f5ab85 #bfc1ee #dcdfe4 #ffffff"),
         stroke=1.9,
     ),
 }

@@ -117,7 +117,7 @@ def _calling(
             else x
             for x, parameter in zip(arguments, function.parameters, strict=True)
         )
-        return opaque(function, operands, {}, types) + [None] * (len(op.results) - len(types))
+        return opaque(function, operands, types) + [None] * (len(op.results) - len(types))
 
     return call
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from explorer.graph.nests import exact, leaves, map_arguments
 from explorer.graph.source import Source
 from explorer.graph.types import TensorType
 
@@ -147,36 +148,6 @@ class Graph:
                 found.append(op)
                 needed.update(value for value in op.operands if value not in given)
         return found[::-1]
-
-
-def leaves(nest: Any) -> Iterator[Any]:
-    """Everything inside nested plain tuples and lists."""
-    if type(nest) in (tuple, list):
-        for item in nest:
-            if type(item) in (tuple, list):
-                yield from leaves(item)
-            else:
-                yield item
-    else:
-        yield nest
-
-
-def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
-    """`nest` with each leaf replaced, and with tuples for lists so that it can be hashed."""
-    if type(nest) in (tuple, list):
-        return tuple([map_leaves(function, item) for item in nest])
-    return function(nest)
-
-
-def map_arguments(
-    function: Callable[[Any], Any], args: Any, kwargs: Mapping[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    return map_leaves(function, args), {k: map_leaves(function, v) for k, v in kwargs.items()}
-
-
-def exact(constant: Any) -> Any:
-    """A key that tells apart the constants that Python calls equal: 1, 1.0, True; 0.0, -0.0."""
-    return (repr(constant), None) if type(constant) in (float, bool, complex) else constant
 
 
 def signature(op: Op) -> tuple[Any, ...]:

@@ -20,7 +20,7 @@ from explorer.lazy.step import Step
 from explorer.recording import torch_private
 from explorer.recording.geometry import Geometry
 from explorer.recording.ops.dispatch import record_op
-from explorer.recording.ops.pending import Node, Pending, evaluate, nodes_behind
+from explorer.recording.ops.pending import IrNode, Pending, evaluate, nodes_behind
 from explorer.recording.ops.recorder import Arguments, Keywords, Recorder, without_placement
 from explorer.recording.ops.storage import Storage
 from explorer.recording.ops.tensor import storage_of
@@ -80,7 +80,7 @@ class DeviceRecorder(Recorder):
             self._bound_waiting_work()
         return results
 
-    def recorded(self, node: Node, tensors: Any) -> None:
+    def recorded(self, node: IrNode, tensors: Any) -> None:
         self._waiting += 1
         node.is_counted = True
         if node.kind is Kind.RANDOM:
@@ -178,7 +178,7 @@ class DeviceRecorder(Recorder):
             self._execute([_behind_views(value) for value in values], [], "read")
             return evaluate(values, {}, {})
 
-    def _execute(self, wanted: Sequence[Pending], effects: Sequence[Node], cut: str) -> None:
+    def _execute(self, wanted: Sequence[Pending], effects: Sequence[IrNode], cut: str) -> None:
         """`cut` says what made the graph end here."""
         nodes = nodes_behind(wanted, effects)
         if not nodes:
@@ -225,7 +225,7 @@ class DeviceRecorder(Recorder):
         source = nodes[-1].source if cut == "op-by-op" else self.locate()
         self.log.add(self.latest, run.plan, compiled, cut, source, seconds)
 
-    def _contain(self, failed: Node, error: Exception) -> None:
+    def _contain(self, failed: IrNode, error: Exception) -> None:
         """After an op has raised: undoes the writes that depend on it, as eager would never have
         made them, and leaves all other work pending. Reading its results raises again."""
         tainted = {failed}

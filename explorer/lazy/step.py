@@ -11,7 +11,7 @@ from explorer.graph import Value
 from explorer.graph.names import unique
 from explorer.graph.text import printable
 from explorer.lazy.reporting import is_verbose, report
-from explorer.recording.ops.pending import Extraction, Label, Node, Pending
+from explorer.recording.ops.pending import Extraction, IrNode, Label, Pending
 from explorer.recording.ops.storage import Storage
 from explorer.recording.structure import take_apart
 from explorer.recording.tracing.trace import Recording
@@ -20,7 +20,7 @@ from explorer.runtime.devices import Device
 
 class Step:
     def __init__(
-        self, nodes: Sequence[Node], outputs: Sequence[Pending], storages: Sequence[Storage]
+        self, nodes: Sequence[IrNode], outputs: Sequence[Pending], storages: Sequence[Storage]
     ) -> None:
         extraction = Extraction(nodes)
         graph = extraction.graph(outputs)

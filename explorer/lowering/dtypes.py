@@ -39,13 +39,7 @@ _KEEP_NARROW = {
     *(aten.nextafter, aten.masked_fill, aten.isin, aten.searchsorted, aten.bucketize),
     *(aten.upsample_bilinear2d, aten.upsample_bicubic2d),
 }
-_CLOSED_ON_BOOL = {
-    aten.where,
-    aten.bitwise_and,
-    aten.bitwise_or,
-    aten.bitwise_xor,
-    aten.bitwise_not,
-}
+_BITWISE = {aten.bitwise_and, aten.bitwise_or, aten.bitwise_xor, aten.bitwise_not}
 
 
 def widened(dtype: torch.dtype) -> torch.dtype:
@@ -79,7 +73,7 @@ def _pointwise(op: Any, *args: Any, **kwargs: Any) -> Any:
     common = torch_private.promoted_dtype(list(operands.values()))
     if result != torch.bool and (result.is_floating_point or not common.is_floating_point):
         common = result
-    stays_bool = common == torch.bool and op.overloadpacket in _CLOSED_ON_BOOL
+    stays_bool = common == torch.bool and op.overloadpacket in {aten.where, *_BITWISE}
     wide = common if stays_bool else widened(common)
 
     def converted(name: str, x: Any) -> Any:
@@ -88,11 +82,8 @@ def _pointwise(op: Any, *args: Any, **kwargs: Any) -> Any:
             return x.to(wide) if is_scalar else x.to(common).to(wide)
         if result == torch.bool and common != wide and not isinstance(x, SYMBOLIC_NUMBERS):
             with torch_private.plain_eager():  # a comparison is made in the narrow type
-                x = (
-                    torch.tensor(x, dtype=torch.float64 if isinstance(x, float) else None)
-                    .to(common)
-                    .item()
-                )
+                exact = torch.tensor(x, dtype=torch.float64 if isinstance(x, float) else None)
+                x = exact.to(common).item()
         if "Tensor" in formal[name]:
             return torch.scalar_tensor(x, dtype=wide)
         if isinstance(x, SYMBOLIC_NUMBERS) or stays_bool:

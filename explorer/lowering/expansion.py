@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import threading
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -151,20 +151,17 @@ def torch_shape(type: TensorType) -> list[Any]:
     return [symbols.to_torch(dim) if symbols else dim for dim in type.shape]
 
 
-def native(op: Any, *args: Any, shape: Sequence[Any], dtype: torch.dtype) -> Any:
-    """Hands an op of the torch dialect to the compiler whole, even if PyTorch would unfold it."""
-    return opaque(op, args, {}, [TensorType(tuple(map(plain_number, shape)), dtype)])[0]
+def native(op: Any, *args: Any, shape: Sequence[Any] | None = None, dtype: Any = None) -> Any:
+    """Hands an op to the compiler whole, even if PyTorch would unfold it. By default its result
+    has the shape and the dtype of its first operand."""
+    sizes = map(plain_number, args[0].shape if shape is None else shape)
+    return opaque(op, args, [TensorType(tuple(sizes), dtype or args[0].dtype)])[0]
 
 
-def opaque(
-    target: Any, args: Arguments, kwargs: Mapping[str, Any], types: Sequence[TensorType]
-) -> list[Any]:
-    expander = _thread.expander
+def opaque(target: Any, args: Arguments, types: Sequence[TensorType]) -> list[Any]:
+    expander, geometries = _thread.expander, [Geometry.contiguous(type) for type in types]
     with torch_private.without_dispatch_modes():
-        node = expander.node(target, args, kwargs, Kind.PURE)
-        return expander.finish(
-            node, list(range(len(types))), [Geometry.contiguous(t) for t in types]
-        )
+        return expander.finish(expander.node(target, args, {}, Kind.PURE), geometries, geometries)
 
 
 def check(failed: torch.Tensor, error: type[Exception], message: str) -> None:

@@ -40,11 +40,8 @@ class KernelFunction:
 
     def print_call(self, op: Op, operands: Operands) -> list[str]:
         def cast(id: str, source: str, target: str) -> str:
-            return (
-                id
-                if source == target
-                else operands.define(f"tensor.cast {id} : {source} to {target}")[0]
-            )
+            operation = f"tensor.cast {id} : {source} to {target}"
+            return id if source == target else operands.define(operation)[0]
 
         ids = []
         for argument, parameter in zip(op.args, self.parameters, strict=True):
@@ -57,13 +54,10 @@ class KernelFunction:
                 ids.append(operands.constant("c", f"arith.constant {number} : {parameter.text}"))
         takes, gives = (", ".join(p.text for p in side) for side in (self.parameters, self.results))
         call = f"func.call @{self.symbol}({', '.join(ids)}) : ({takes}) -> ({gives})"
+        ids = operands.define(call, len(self.results))
         return [
-            operands.from_builtin(
-                cast(id, result.text, syntax.builtin_type(value.type)), value.type
-            )
-            for id, result, value in zip(
-                operands.define(call, len(self.results)), self.results, op.results, strict=True
-            )
+            operands.from_builtin(cast(id, given.text, syntax.builtin_type(x.type)), x.type)
+            for id, given, x in zip(ids, self.results, op.results, strict=True)
         ]
 
 
@@ -83,10 +77,8 @@ def functions_in(text: str, label: str) -> tuple[KernelFunction, ...]:
     with module.context:
         for function in module.body.operations:
             name = ir.SymbolTable.get_symbol_name(function).value
-            if (
-                function.operation.name == "func.func"
-                and "sym_visibility" not in function.attributes
-            ):
+            is_public = "sym_visibility" not in function.attributes
+            if function.operation.name == "func.func" and is_public:
                 public[name] = function
             symbol = f"{syntax.identifier(name)}_{suffix}"
             ir.SymbolTable.replace_all_symbol_uses(name, symbol, module.operation)

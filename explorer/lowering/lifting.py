@@ -26,6 +26,14 @@ def _select(x: Any, dim: int, index: Any) -> Any:
     return x.index_select(dim, (index % x.shape[dim]).view(1)).squeeze(dim)
 
 
+def _add(a: Any, b: Any, alpha: Any) -> Any:
+    return a + _times(b, alpha)
+
+
+def _subtract(a: Any, b: Any, alpha: Any) -> Any:
+    return a - _times(b, alpha)
+
+
 def _filled(size: Any, value: Any, *options: Any) -> Any:
     return value.expand(size)
 
@@ -34,17 +42,9 @@ def _filled(size: Any, value: Any, *options: Any) -> Any:
 _FORMS: dict[Any, tuple[tuple[str, ...], Any]] = {
     op: (names, form)
     for ops, names, form in [
-        (
-            (aten.add.Tensor, aten.add.Scalar),
-            ("other", "alpha"),
-            lambda a, b, alpha: a + _times(b, alpha),
-        ),
-        (
-            (aten.sub.Tensor, aten.sub.Scalar),
-            ("other", "alpha"),
-            lambda a, b, alpha: a - _times(b, alpha),
-        ),
-        ((aten.rsub.Scalar,), ("other", "alpha"), lambda a, b, alpha: b - _times(a, alpha)),
+        ((aten.add.Tensor, aten.add.Scalar), ("other", "alpha"), _add),
+        ((aten.sub.Tensor, aten.sub.Scalar), ("other", "alpha"), _subtract),
+        ((aten.rsub.Scalar,), ("other", "alpha"), lambda a, b, alpha: _subtract(b, a, alpha)),
         ((aten.mul.Tensor, aten.mul.Scalar), ("other",), lambda a, b: a * b),
         ((aten.div.Tensor, aten.div.Scalar), ("other",), lambda a, b: a / b),
         ((aten.addcmul.default,), ("value",), lambda a, b, c, value: a + value * b * c),

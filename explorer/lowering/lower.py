@@ -101,7 +101,7 @@ class Lowering:
                 raise (other if str(refusal) == _NO_LOWERING else refusal) from None
 
     def _decomposed(self, op: Op, tried: tuple[Any, ...]) -> Graph:
-        function = torch_private.decomposition(op.target)
+        function = torch_private.DECOMPOSITIONS.get(op.target)
         graph = function and self._expanded(op, "decomposition", function, tried)
         if not graph:
             raise CannotLower(_NO_LOWERING)
@@ -181,20 +181,12 @@ def _inlined(graph: Graph, operands: Sequence[Value], origin: Op) -> tuple[list[
     values = dict(zip(graph.inputs, operands, strict=True))
 
     @functools.cache
-    def renamed(value: Value) -> Value:
+    def named(value: Value) -> Value:
         return values.get(value) or Value(value.type)
 
-    ops = [
-        op.with_operands(
-            renamed,
-            results=tuple(map(renamed, op.results)),
-            handles=origin.handles,
-            tier=None,
-            sources=origin.sources,
-        )
-        for op in graph.ops
-    ]
-    return ops, [renamed(output) for output in graph.outputs]
+    own = {"handles": origin.handles, "sources": origin.sources, "tier": None}
+    ops = [x.with_operands(named, results=tuple(map(named, x.results)), **own) for x in graph.ops]
+    return ops, [named(output) for output in graph.outputs]
 
 
 def _pruned(ops: Sequence[Op], outputs: Collection[Value]) -> list[Op]:

@@ -16,7 +16,7 @@ from explorer.recording.host import Blank
 
 Operand = tuple[str, str]  # an SSA value and its type
 
-_INTEGER_ARITHMETIC = {
+INTEGER_ARITHMETIC = {
     "Add": "aten.add.int",
     "Mul": "aten.mul.int",
     "FloorDiv": "aten.floordiv.int",
@@ -33,12 +33,11 @@ def is_printable_size(expression: Any) -> bool:
     if expression.is_Symbol or expression.is_Integer:
         return True
     if expression.is_Pow:
-        return (
-            expression.exp.is_Integer and expression.exp > 0 and is_printable_size(expression.base)
-        )
+        base, exponent = expression.args
+        return exponent.is_Integer and exponent > 0 and is_printable_size(base)
     if scaled := scaled_sizes.size_and_factor(expression):
         return is_printable_size(scaled[0])
-    known = type(expression).__name__ in _INTEGER_ARITHMETIC
+    known = type(expression).__name__ in INTEGER_ARITHMETIC
     return known and all(map(is_printable_size, expression.args))
 
 
@@ -75,9 +74,8 @@ class Operands:
             return self._number(argument, formal)
         if isinstance(argument, torch.dtype | torch.layout | torch.memory_format):
             return self._number(syntax.ENUM_CODES.get(argument, -1), "")
-        return self.constant(
-            "str", f"torch.constant.str {syntax.quoted(str(argument))}"
-        ), "!torch.str"
+        spelled = syntax.quoted(str(argument))
+        return self.constant("str", f"torch.constant.str {spelled}"), "!torch.str"
 
     def constant(self, hint: str, operation: str) -> str:
         if operation not in self._defined:
@@ -110,10 +108,8 @@ class Operands:
             widest = {bool: torch.bool, int: torch.int64}.get(type(number), torch.float64)
             return self.literal(number, widest)
         if isinstance(number, float) or "float" in formal or not -(2**63) <= number < 2**63:
-            spelled = syntax.float_literal(float(number))
-            return self.constant(
-                f"float{number}", f"torch.constant.float {spelled}"
-            ), "!torch.float"
+            operation = f"torch.constant.float {syntax.float_literal(float(number))}"
+            return self.constant(f"float{number}", operation), "!torch.float"
         if isinstance(number, bool) and "number" not in formal:
             spelled = str(number).lower()
             return self.constant(spelled, f"torch.constant.bool {spelled}"), "!torch.bool"
@@ -141,10 +137,8 @@ class Operands:
         if expression.is_Symbol:
             for value in self.ids:
                 if expression in value.type.shape:
-                    (tensor, type), (dim, _) = (
-                        self.of(value),
-                        self.of(value.type.shape.index(expression)),
-                    )
+                    tensor, type = self.of(value)
+                    dim, _ = self.of(value.type.shape.index(expression))
                     size = f"torch.aten.size.int {tensor}, {dim} : {type}, !torch.int -> !torch.int"
                     return self._once(size), "!torch.int"
         if expression.is_Symbol or not is_printable_size(expression):
@@ -158,7 +152,7 @@ class Operands:
         if expression.is_Pow:
             name, parts = "aten.mul.int", [expression.base] * int(expression.exp)
         else:
-            name, parts = _INTEGER_ARITHMETIC[expression.func.__name__], expression.args
+            name, parts = INTEGER_ARITHMETIC[expression.func.__name__], expression.args
 
         def combine(a: str, b: str) -> str:
             return self._once(f"torch.{name} {a}, {b} : !torch.int, !torch.int -> !torch.int")

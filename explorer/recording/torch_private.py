@@ -98,8 +98,7 @@ def promoted_dtype(operands: Sequence[Any]) -> torch.dtype:
     return _prims_common.elementwise_dtypes(*operands, type_promotion_kind=kind)[1]
 
 
-def decomposition(op: OpOverload) -> Callable[..., Any] | None:
-    return decomposition_table.get(op)
+DECOMPOSITIONS: Mapping[Any, Callable[..., Any]] = decomposition_table
 
 
 def lstm_decomposition() -> Callable[..., Any]:

@@ -86,11 +86,8 @@ def open_device(wanted: str | Device | None = None) -> Device:
         return _default_device()
     kind, _, index = str(wanted).strip().lower().partition(":")
     kind = target.name if (target := registry.named(kind)) else kind
-    if (
-        kind not in _OPENERS
-        or not (index or "0").isdigit()
-        or (int(index or 0) and kind != "vulkan")
-    ):
+    is_index = not index or (index.isdigit() and (kind == "vulkan" or not int(index)))
+    if kind not in _OPENERS or not is_index:
         guess = did_you_mean(kind, _OPENERS)
         raise DeviceError(
             f"There is no device {wanted!r}. Choose from {', '.join(_OPENERS)}.{guess}"

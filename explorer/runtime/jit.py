@@ -28,12 +28,7 @@ class JitModule(ChildModule):
             x.numpy() if isinstance(x, torch.Tensor) else torch.tensor(x, dtype=t.dtype).numpy()[()]
             for x, t in zip(arguments, parameters, strict=True)
         ]
-        slots = [
-            (
-                type.dtype and dtype_label(type.dtype),
-                None if type.shape is None else len(type.shape),
-            )
-            for type in results
-        ]
+        ranks = (None if type.shape is None else len(type.shape) for type in results)
+        slots = [(x.dtype and dtype_label(x.dtype), n) for x, n in zip(results, ranks, strict=True)]
         found = ask("call", self.vmfb.decode(), name, arrays, slots, alone=self._alone)
         return [torch.from_numpy(x) for x in found if isinstance(x, numpy.ndarray)]

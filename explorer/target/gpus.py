@@ -55,7 +55,6 @@ class Gpu:
     max_workgroup_sizes: tuple[int, ...] = (128, 128, 64)
     max_threads: int = 128
     max_shared_bytes: int = 16384
-    max_buffer_bytes: int = 2**27
     max_loop_turns: int | None = None  # of all the loops of one thread together
     miscompares_sign_extensions: bool = False
 

@@ -53,7 +53,7 @@ def test_composite_foreach_and_primitive_ops_unfold():
 
 def test_decompositions_and_promotion_match_eager():
     x, lstm = torch.randn(3, 1, 2), torch.nn.LSTM(2, 2)
-    torch.testing.assert_close(private.decomposition(aten.silu.default)(x), aten.silu(x))
+    torch.testing.assert_close(private.DECOMPOSITIONS[aten.silu.default](x), aten.silu(x))
     arguments = (x, (x[:1], x[:1]), list(lstm.parameters()), True, 1, 0.0, False, False, False)
     torch.testing.assert_close(private.lstm_decomposition()(*arguments), torch.lstm(*arguments))
     assert private.promoted_dtype([x.half(), x.double().sum(), 1]) == torch.float16

@@ -11,22 +11,13 @@ import torch
 
 from explorer.errors import ExplorerError
 from explorer.graph import Op, Source, TensorType, Value, is_symbolic, leaves
+from explorer.lowering.operands import INTEGER_ARITHMETIC
 from explorer.recording import torch_private
 from explorer.recording.host import Blank, GeneratorRef
 from explorer.recording.shapes import schemas
 from explorer.recording.tracing.trace import Recording
 
-_SIZE_ARITHMETIC = {
-    "Add": "aten::add",
-    "Mul": "aten::mul",
-    "Pow": "aten::pow",
-    "FloorDiv": "aten::floordiv",
-    "CleanDiv": "aten::floordiv",
-    "Mod": "aten::remainder",
-    "PythonMod": "aten::remainder",
-    "Max": "prim::max",
-    "Min": "prim::min",
-}
+_SIZE_ARITHMETIC = {**INTEGER_ARITHMETIC, "Pow": "aten.pow.int"}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -150,12 +141,8 @@ class Flattening:
         if type(argument) is Blank:
             layout = argument.geometry
             parts = (layout.shape, layout.strides, layout.dtype, None, None, None)
-            return self._add(
-                "aten::empty_strided",
-                *map(self._node_for, parts),
-                type=layout.type,
-                name="aten.empty_strided",
-            )
+            inputs, name = map(self._node_for, parts), "aten.empty_strided"
+            return self._add("aten::empty_strided", *inputs, type=layout.type, name=name)
         if is_symbolic(argument):
             return self._size(argument)
         return self._add(
@@ -180,8 +167,8 @@ class Flattening:
             )
         node, *others = map(self._size, size.args)
         for other in others:
-            kind = _SIZE_ARITHMETIC[type(size).__name__]
-            node = self._add(kind, node, other, name=f"{kind.replace('::', '.')}.int")
+            name = _SIZE_ARITHMETIC[type(size).__name__]
+            node = self._add("::".join(name.split(".")[:2]), node, other, name=name)
         return node
 
 

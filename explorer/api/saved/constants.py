@@ -21,12 +21,7 @@ from explorer.recording import torch_private
 from explorer.runtime.stored import dtype_named
 
 _DEEPEST = 40
-_COLLECTIONS: dict[str, Any] = {
-    "list": list,
-    "set": set,
-    "frozenset": frozenset,
-    "size": torch.Size,
-}
+_COLLECTIONS: dict[str, Any] = {x.__name__.lower(): x for x in (list, set, frozenset, torch.Size)}
 _COLLECTION_TAGS = {kind: tag for tag, kind in _COLLECTIONS.items()}
 
 

@@ -126,10 +126,8 @@ class OpReader:
         return self._op(data, self.values(data["operands"]))
 
     def _op(self, data: dict[str, Any], args: tuple[Any, ...], **rest: Any) -> Op:
-        handles, results = (
-            tuple(data.get("handles", [data["handle"]])),
-            self.values(data["results"]),
-        )
+        handles = tuple(data.get("handles", [data["handle"]]))
+        results = self.values(data["results"])
         sources = tuple(dict.fromkeys(self._sources[handle] for handle in handles))
         return Op(data["name"], args, results, handles=handles, sources=sources, **rest)
 

@@ -53,9 +53,7 @@ class LayeredGraph:
     is_down: bool
     rows: list[list[RankSlot]] = field(default_factory=list)
     slots: dict[Node | Cluster, RankSlot] = field(default_factory=dict)
-    paths: dict[Edge, list[RankSlot]] = field(
-        default_factory=dict
-    )  # one slot in each rank on the way
+    paths: dict[Edge, list[RankSlot]] = field(default_factory=dict)  # a slot in each rank
     links: list[list[Link]] = field(default_factory=list)  # those that leave each rank
     last_ranks: dict[Cluster, int] = field(default_factory=dict)
 
@@ -110,7 +108,7 @@ def _add_nodes(layered: LayeredGraph) -> None:
         if node.form not in ("sign", "end"):
             width = max(width, 56, common[node.clusters[:1]] if counts[ranks[node]] == 1 else 0)
         breadth, length = layered.turned(width, block.height)
-        reach = breadth / 2 + SIDE_DOOR * (node.form == "sign" and entering[node] > 1)
+        reach = breadth / 2 + (SIDE_DOOR if entering[node] > 1 else 0)
         if node.form != "sign":
             breadth = max(breadth, PORT * (entering[node] + 1))
             reach = breadth / 2
@@ -258,9 +256,8 @@ def _dot(layered: LayeredGraph, names: dict[RankSlot, str]) -> str:
     ]
     inside: dict[tuple[Cluster, ...], list[str]] = collections.defaultdict(list)
     for slot, name in names.items():
-        reach = max(
-            slot.left, slot.right, layered.shape_room(slot)[0] + BESIDE * bool(slot.shape), 1
-        )
+        shape = layered.shape_room(slot)[0] + BESIDE if slot.shape else 0
+        reach = max(slot.left, slot.right, shape, 1)
         inside[slot.clusters].append(f"{name} [width={reach / 36:.3f}]")
     for number, clusters in sorted(enumerate(inside), key=lambda item: -len(item[1])):
         if clusters:

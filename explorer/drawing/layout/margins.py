@@ -35,7 +35,7 @@ class Margins:
     def __init__(self, title: str, legend: Legend | None, width: float) -> None:
         lines = font_metrics.wrapped(title, width, _TITLE, True) if title else []
         self.title = [Line(line, _TITLE, True) for line in lines]
-        self.top = len(lines) * _TITLE * 1.2 + 10 * bool(lines)
+        self.top = len(lines) * _TITLE * 1.2 + 10 if lines else 0
         self.entries: list[LegendEntry] = []
         self._must_break = False  # the title has a row to itself unless all fits on one
         if legend:

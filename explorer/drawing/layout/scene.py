@@ -109,7 +109,7 @@ class Placer:
             if block:
                 breadth, length = turned(block.width, block.height)
                 near, far = x + side * half, x + side * (half + STUB)
-                box = self._box(far - breadth * (side < 0), y - length / 2, breadth, length)
+                box = self._box(far - breadth if side < 0 else far, y - length / 2, breadth, length)
                 start, end = sorted((near, far))
                 self.scene.stubs.append(
                     Stub(node, side > 0, block, box, (turned(start, y), turned(end, y)))
@@ -131,7 +131,7 @@ class Placer:
             reaches = [self._reach(slot, cluster, level) for slot in slots]
             low, high = min(low for low, _ in reaches), max(high for _, high in reaches)
             is_continued, goes_on = ranks[0] > title.rank, ranks[-1] < last
-            top = self.tops[ranks[0]] - (ARROW - 2) * is_continued
+            top = self.tops[ranks[0]] - (ARROW - 2 if is_continued else 0)
             closed = max(
                 sum(layered.last_ranks[x] == last for x in slot.clusters[level:]) for slot in slots
             )
@@ -169,10 +169,8 @@ class Placer:
             # The lines nest like brackets, so that none crosses another on the way round.
             sources = gap.sources
             ring = TRACK * (len(sources) - 1 - sources.index(source))
-            below, beside = (
-                self.ends[source.rank] + 6 + TRACK + ring,
-                self.gutters[source.rank] + ring,
-            )
+            below = self.ends[source.rank] + 6 + TRACK + ring
+            beside = self.gutters[source.rank] + ring
             return [(start, below), (beside, below), (beside, ring), (end, ring)]
         if start == end:
             return []

@@ -47,7 +47,7 @@ class Fusion:
             feeders = {owners[source] for source in sources[node] if source in owners}
             member: Member = node
             if len(kernels) > 1 and node.form in ("block", "stack"):
-                node.note = f"{len(kernels)} kernels{' each' * (node.form == 'stack')}"
+                node.note = f"{len(kernels)} kernels" + (" each" if node.form == "stack" else "")
             elif kernels:
                 *earlier, last = kernels
                 frame = frames.get(last)

@@ -84,11 +84,10 @@ class Chooser:
         while len(refused) < _MOST_REFUSALS and (group := self._next(detail, showcase, refused)):
             more = self._opening(detail, [group])
             is_sparse = len(self._sketcher.sketch(detail).nodes) < _FEW
+            is_worth_more = is_residual and showcase in group.ancestors()
             if is_sparse and (thrifty := _tidiest(more, penalty)):
                 detail = thrifty
-            elif penalty(more) <= penalty(detail) + _OPENING * bool(
-                is_residual and showcase in group.ancestors()
-            ):
+            elif penalty(more) <= penalty(detail) + (_OPENING if is_worth_more else 0):
                 detail = more
             else:
                 refused.add(group)
@@ -155,15 +154,10 @@ class Chooser:
         count = len(diagram.nodes)
         seen = {group.kind for group in detail.opened if not group.is_container}
         is_small = self._root.weight <= _SMALL
-        ranked = []
+        ranked, settled = [], detail.opened | refused | self._shut
         for number, group in enumerate(self._groups):
             is_reachable = group.parent is self._root or group.parent in detail.opened
-            if (
-                group in detail.opened
-                or group in refused
-                or group in self._shut
-                or not is_reachable
-            ):
+            if group in settled or not is_reachable:
                 continue
             if len(set(group.ancestors()) - detail.frameless) >= _MOST_FRAMES:
                 continue

@@ -29,9 +29,7 @@ class Group:
     path: str
     kind: str
     children: list[Group | Vertex] = field(default_factory=list)
-    vertices: list[Vertex] = field(
-        default_factory=list
-    )  # after folding, only those of the first copy
+    vertices: list[Vertex] = field(default_factory=list)  # after folding, the first copy's
     parent: Group | None = None
     paths: tuple[str, ...] = ()  # of every copy, if it repeats
     is_parallel: bool = False  # no copy reads another
@@ -124,12 +122,8 @@ def nest(annotated: AnnotatedGraph, vertices: Sequence[Vertex]) -> Group:
             group.vertices.append(vertex)
     for group in (root, *root.descendants()):
         group.weight = len(group.vertices)
-        own_vertices = sum(isinstance(child, Vertex) for child in group.children)
-        if (
-            own_vertices >= _LEAST_VERTICES_IN_A_FUNCTION
-            and not group.is_layer
-            and group.kind != UPDATE
-        ):
+        own = sum(isinstance(child, Vertex) for child in group.children)
+        if own >= _LEAST_VERTICES_IN_A_FUNCTION and not group.is_layer and group.kind != UPDATE:
             _gather_functions(group)
     return root
 

@@ -103,15 +103,9 @@ class Sketcher:
                 layers = last.children if last.kind == FUSED else [last]
                 vertices = part.vertices if isinstance(part, Group) else [part]
                 both = Group("", last.path, FUSED, [*layers, part], last.vertices + vertices, group)
-                is_only_reader = (
-                    self._readers[last.vertices[-1]] == 1
-                    and last.vertices[-1] in vertices[0].sources
-                )
-                if (
-                    is_only_reader
-                    and both.is_compound
-                    and last.copies == getattr(part, "copies", 1) == 1
-                ):
+                end, is_single = last.vertices[-1], last.copies == getattr(part, "copies", 1) == 1
+                is_only_reader = self._readers[end] == 1 and end in vertices[0].sources
+                if is_only_reader and both.is_compound and is_single:
                     parts[-1] = both
                     continue
             parts.append(part)
@@ -147,12 +141,8 @@ class Sketcher:
         node = Node(label, [vertex], clusters, labels.role_of(label), module=vertex.origin.module)
         node.captions = _purpose(vertex) + self._weights([vertex], detail, within)
         sign = labels.SIGNS.get(base_name(vertex.name)) if labels.is_recorded(vertex.op) else None
-        if (
-            sign in ("+", "×")
-            and len(vertex.sources) + len(vertex.carried) > 1
-            and not is_plain
-            and not node.captions
-        ):
+        joins = len(vertex.sources) + len(vertex.carried) > 1
+        if sign in ("+", "×") and joins and not is_plain and not node.captions:
             node.form, node.sequel = "sign", sign
         return node
 

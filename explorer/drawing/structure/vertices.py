@@ -44,9 +44,7 @@ class Vertex:
     op: Op | None = None
     name: str = ""
     type: Any = None  # of its first result
-    sources: dict[Vertex, ViewChain | None] = field(
-        default_factory=dict
-    )  # and what it gets of each
+    sources: dict[Vertex, ViewChain | None] = field(default_factory=dict)  # with what it gets
     inputs: list[int] = field(default_factory=list)  # the input that it is, or its weights
     ops: list[int] = field(default_factory=list)  # its op, then the plumbing that it stands for
     origin: Source = field(default_factory=Source)

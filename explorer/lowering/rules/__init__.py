@@ -32,6 +32,15 @@ _ONLY_F32 = {aten.asin, aten.acos, aten.atan, aten.erf, aten.gelu}
 _ALSO_TRUSTED = {aten.to.dtype, aten.broadcast_to.default, aten.max_pool2d.default}
 
 
+# Core ops that the torch dialect gets wrong, or fails on, where PyTorch's recipe works.
+_DECOMPOSED = """elu leaky_relu _log_softmax _native_batch_norm_legit.no_stats col2im
+    native_layer_norm native_layer_norm_backward native_group_norm native_group_norm_backward
+    reflection_pad1d reflection_pad2d reflection_pad3d replication_pad2d replication_pad3d"""
+for _name in _DECOMPOSED.split():
+    _op: Any = torch_private.find_op(f"aten.{_name}")
+    RULES[_op] = torch_private.DECOMPOSITIONS[_op]
+
+
 def rule_for(op: Op, target: Target) -> Callable[..., Any] | None:
     rules = [x for fault, x in WORKAROUNDS.get(op.target, {}).items() if fault in target.faults]
     if general := RULES.get(op.target) or ("_copy" in op.name and schemas.view_twin(op.target)):
@@ -63,9 +72,8 @@ def for_empty_operands(op: Op) -> Callable[..., Any] | None:
 
     def constant(*args: Any, **kwargs: Any) -> Any:
         def empty(leaf: Any) -> Any:
-            return (
-                torch.empty(leaf.type.shape, dtype=leaf.type.dtype) if leaf in op.operands else leaf
-            )
+            is_tensor = leaf in op.operands
+            return torch.empty(leaf.type.shape, dtype=leaf.type.dtype) if is_tensor else leaf
 
         with torch_private.plain_eager():
             results = [result.flatten() for result in host.run(op, empty, {})]

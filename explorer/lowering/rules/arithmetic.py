@@ -18,8 +18,8 @@ from explorer.lowering.primitives import (
     float_comparison,
 )
 from explorer.lowering.rules import chunks, tuned
-from explorer.lowering.rules.registry import RULES, Tensor, aten, prefer_decomposition, rule
-from explorer.recording import torch_private
+from explorer.lowering.rules.registry import RULES, Tensor, aten, rule
+from explorer.recording.torch_private import overloads
 from explorer.target import Fault
 
 
@@ -45,27 +45,20 @@ RULES[aten.div.Scalar_mode] = _with_tensor_operand(aten.div.Tensor_mode)
 RULES[aten.pow.Scalar] = _with_tensor_operand(aten.pow.Tensor_Tensor)
 
 
-def _on_bools(op: Any, logical: Any) -> None:
-    RULES[op] = lambda *xs: logical(*xs) if xs[0].dtype == torch.bool else NotImplemented
+def _logic(bitwise: Any, logical: Any) -> None:
+    RULES[bitwise] = lambda *xs: logical(*xs) if xs[0].dtype == torch.bool else NotImplemented
+    RULES[logical] = lambda *xs: logical(*(x.bool() for x in xs))
 
 
-_on_bools(aten.bitwise_and.Tensor, torch.logical_and)
-_on_bools(aten.bitwise_or.Tensor, torch.logical_or)
-_on_bools(aten.bitwise_xor.Tensor, torch.logical_xor)
-_on_bools(aten.bitwise_not.default, torch.logical_not)
-
-
-def _logical(op: Any) -> None:
-    RULES[op] = lambda *xs: op(*(x.bool() for x in xs))
-
-
-for _op in (aten.logical_and, aten.logical_or, aten.logical_xor, aten.logical_not):
-    _logical(_op.default)
+_logic(aten.bitwise_and.Tensor, aten.logical_and.default)
+_logic(aten.bitwise_or.Tensor, aten.logical_or.default)
+_logic(aten.bitwise_xor.Tensor, aten.logical_xor.default)
+_logic(aten.bitwise_not.default, aten.logical_not.default)
 
 
 def _elementwise(primitive: Any, a: Tensor, b: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     a, b = torch.broadcast_tensors(a, b)
-    return native(primitive, a, b, shape=a.shape, dtype=dtype or a.dtype)
+    return native(primitive, a, b, dtype=dtype)
 
 
 def _comparison(predicate: str) -> Any:
@@ -95,11 +88,8 @@ def _check_range(value: Tensor, dtype: torch.dtype) -> None:
     message = f"value cannot be converted to type {dtype} without overflow"
     if given.min < lowest or given.max > wanted.max:
         fits = (value >= max(lowest, given.min)) & (value <= min(wanted.max, given.max))
-        check(
-            ~fits & value.isfinite() if dtype.is_floating_point else ~fits,
-            InvalidValueError,
-            message,
-        )
+        overflows = ~fits & value.isfinite() if dtype.is_floating_point else ~fits
+        check(overflows, InvalidValueError, message)
 
 
 @rule(aten.clamp.default, aten.clamp.Tensor, aten.clamp_min.default, aten.clamp_min.Tensor)
@@ -316,11 +306,8 @@ def _integer_power(base: Tensor, exponent: Tensor) -> Tensor:
         square = square * square
     # Only bases of 0, 1 and -1 have larger or negative powers that fit in 64 bits.
     unit = torch.where(exponent & 1 != 0, base, 1)
-    check(
-        (exponent > 127) & (base & 1 != 0) & (base.abs() != 1),
-        InvalidValueError,
-        "integer power overflows",
-    )
+    overflows = (exponent > 127) & (base & 1 != 0) & (base.abs() != 1)
+    check(overflows, InvalidValueError, "integer power overflows")
     return torch.where(
         base.abs() == 1, unit, torch.where((exponent < 0) | (exponent > 127), 0, result)
     )
@@ -340,15 +327,10 @@ def _shift(op: Any, overflowed: Any) -> Any:
     return shift
 
 
-for _packets, _function in (
-    ((aten.bitwise_left_shift, aten.__lshift__), _shift(SHIFT_LEFT, lambda a: 0)),
-    (
-        (aten.bitwise_right_shift, aten.__rshift__),
-        _shift(SHIFT_RIGHT, lambda a: -(a < 0).to(a.dtype)),
-    ),
-):
-    for _packet in _packets:
-        RULES.update(dict.fromkeys(torch_private.overloads("aten", _packet.__name__), _function))
+for _name in ("bitwise_left_shift", "__lshift__"):
+    rule(*overloads("aten", _name))(_shift(SHIFT_LEFT, lambda a: 0))
+for _name in ("bitwise_right_shift", "__rshift__"):
+    rule(*overloads("aten", _name))(_shift(SHIFT_RIGHT, lambda a: -(a < 0).to(a.dtype)))
 
 
 # Matrix products
@@ -381,6 +363,3 @@ def _add_products(bias: Tensor, a: Tensor, b: Tensor, **scales: Any) -> Tensor:
 @rule(aten.linalg_cross.default)
 def _cross(a: Tensor, b: Tensor, *, dim: int = -1) -> Tensor:
     return a.roll(-1, dim) * b.roll(1, dim) - a.roll(1, dim) * b.roll(-1, dim)
-
-
-prefer_decomposition(aten.elu.default, aten.leaky_relu.default)

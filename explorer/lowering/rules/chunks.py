@@ -25,9 +25,9 @@ def in_chunks(x: Tensor, dim: int, longest: int, fill: Any = 0) -> Tensor:
     padding = [0, 0] * (x.dim() - 1 - dim) + [0, chunks * length - size]
     before, after = x.shape[:dim], x.shape[dim + 1 :]
     shape = [*before, chunks * length, *after]
-    x = native(aten.constant_pad_nd.default, x, padding, fill, shape=shape, dtype=x.dtype)
+    x = native(aten.constant_pad_nd.default, x, padding, fill, shape=shape)
     shape = [*before, chunks, length, *after]
-    return native(aten.view.default, x, shape, shape=shape, dtype=x.dtype)
+    return native(aten.view.default, x, shape, shape=shape)
 
 
 def is_deep(depth: Any, dtype: torch.dtype) -> bool:

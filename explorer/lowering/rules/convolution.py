@@ -21,9 +21,8 @@ def _dilated(x: Tensor, strides: Ints) -> Tensor:
     for dim, stride in enumerate(strides, x.dim() - len(strides)):
         if stride > 1:
             spaced = x.unsqueeze(dim + 1)
-            x = torch.where(positions(stride, dim + 1, spaced.dim()) == 0, spaced, 0).flatten(
-                dim, dim + 1
-            )
+            is_own = positions(stride, dim + 1, spaced.dim()) == 0
+            x = torch.where(is_own, spaced, 0).flatten(dim, dim + 1)
     return x
 
 
@@ -46,18 +45,15 @@ def _plain(x: Tensor, weight: Tensor, stride: Ints, dilation: Ints, groups: int)
     """With no padding and no bias."""
     rank, kernel = len(stride), weight.shape[2:]
     if rank == 1:
-        return _plain(
-            x.unsqueeze(2), weight.unsqueeze(2), [1, *stride], [1, *dilation], groups
-        ).squeeze(2)
+        x, weight = x.unsqueeze(2), weight.unsqueeze(2)
+        return _plain(x, weight, [1, *stride], [1, *dilation], groups).squeeze(2)
     counts = [
         (x.shape[2 + d] - dilation[d] * (kernel[d] - 1) - 1) // stride[d] + 1 for d in range(rank)
     ]
     shape = [x.shape[0], weight.shape[0], *counts]
     is_direct = rank == 2 and not chunks.is_deep(math.prod(weight.shape[1:]), x.dtype)
-    if (
-        is_direct
-        and (y := tuned.convolution(x, weight, stride, dilation, groups, counts)) is not None
-    ):
+    y = tuned.convolution(x, weight, stride, dilation, groups, counts) if is_direct else None
+    if y is not None:
         return y
     if is_direct and x.is_floating_point() and groups in (1, x.shape[1]):
         faults = target_of(x).faults
@@ -67,12 +63,10 @@ def _plain(x: Tensor, weight: Tensor, stride: Ints, dilation: Ints, groups: int)
         if groups != 1 and Fault.DEPTHWISE_RACE in faults:
             filters = weight.reshape(groups, -1, *kernel)
             grouped = [x.shape[0], *filters.shape[:2], *counts]
-            y = native(DEPTHWISE, x, filters, stride, dilation, shape=grouped, dtype=x.dtype)
+            y = native(DEPTHWISE, x, filters, stride, dilation, shape=grouped)
             return y.flatten(1, 2)
         options = (stride, [0, 0], dilation, False, [0, 0], groups)
-        return native(
-            aten.convolution.default, x, weight, None, *options, shape=shape, dtype=x.dtype
-        )
+        return native(aten.convolution.default, x, weight, None, *options, shape=shape)
     columns = _columns(x, kernel, stride, dilation, counts, groups)
     product = columns @ weight.unflatten(0, (groups, -1)).flatten(2).mT
     return product.unflatten(1, (x.shape[0], -1)).permute(1, 0, 3, 2).reshape(shape)
@@ -104,16 +98,9 @@ def _transposed(
 
 
 def _weight_gradient(
-    x: Tensor,
-    gradient: Tensor,
-    shape: Ints,
-    stride: Ints,
-    padding: Ints,
-    dilation: Ints,
-    groups: int,
+    x: Tensor, gradient: Tensor, shape: Ints, stride: Ints, dilation: Ints, groups: int
 ) -> Tensor:
-    """One matrix product of the gradient with the input's patches."""
-    x = pad(x, padding, padding)
+    """One matrix product of the gradient with the input's patches, once it is padded."""
     if len(stride) == 2 and groups == 1:
         found = tuned.weight_gradient(x, gradient, shape, stride, dilation)
         if found is not None:
@@ -134,6 +121,7 @@ def _convolution_backward(
         for_x = for_x[(..., *(slice(size) for size in x.shape[2:]))]
     else:
         for_x = _transposed(gradient, weight, stride, padding, dilation, groups, x.shape[2:])
-    pair = (gradient, x) if transposed else (x, gradient)
-    for_weight = _weight_gradient(*pair, weight.shape, stride, padding, dilation, groups)
+    wide, narrow = (gradient, x) if transposed else (x, gradient)
+    wide = pad(wide, padding, padding)
+    for_weight = _weight_gradient(wide, narrow, weight.shape, stride, dilation, groups)
     return for_x, for_weight, gradient.sum([0, *range(2, 2 + rank)])

@@ -21,8 +21,8 @@ from explorer.lowering.expansion import (
     target_of,
     torch_shape,
 )
-from explorer.lowering.primitives import GATHER_ROWS, SCATTER_ROWS, SEARCH
-from explorer.lowering.rules.registry import Tensor, aten, fence, positions, rule
+from explorer.lowering.primitives import GATHER_ROWS, SCATTER_ROWS, SEARCH, neutral_element
+from explorer.lowering.rules.registry import Tensor, along, aten, fence, positions, rule
 from explorer.target import Fault
 
 
@@ -71,7 +71,7 @@ class _Rows:
 def _gather(x: Tensor, indices: list[Tensor]) -> Tensor:
     view = _Rows(x, indices)
     shape = (view.rows.shape[0], view.matrix.shape[1])
-    picked = native(GATHER_ROWS, view.matrix, view.rows, shape=shape, dtype=x.dtype)
+    picked = native(GATHER_ROWS, view.matrix, view.rows, shape=shape)
     return picked.reshape(view.picked_shape).movedim(*view.from_front)
 
 
@@ -86,8 +86,7 @@ def scatter_rows(x: Tensor, indices: list[Tensor], values: Tensor, combine: str)
     operands = view.rows, updates
     if Fault.RESHAPED_SCATTER in target_of(x).faults:
         operands = fence(view.rows), fence(updates)
-    shape = view.matrix.shape
-    written = native(SCATTER_ROWS, view.matrix, *operands, combine, shape=shape, dtype=x.dtype)
+    written = native(SCATTER_ROWS, view.matrix, *operands, combine)
     return written.view(view.moved.shape).permute([view.order.index(d) for d in range(x.dim())])
 
 
@@ -121,12 +120,15 @@ def _embedding(table: Tensor, ids: Tensor, *options: Any) -> Tensor:
     return aten._unsafe_index(table, [in_range(ids, table.shape[0])])
 
 
+def _slices(x: Tensor, dim: int, index: Tensor) -> list[Tensor]:
+    """The full indices that `index_select` and `index_add` mean by one."""
+    return [None] * (dim % x.dim()) + [in_range(index.reshape(-1), x.shape[dim])]
+
+
 @rule(aten.index_select.default)
 def _index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
     x = torch.atleast_1d(x)
-    return aten._unsafe_index(
-        x, [None] * (dim % x.dim()) + [in_range(index.reshape(-1), x.shape[dim])]
-    )
+    return aten._unsafe_index(x, _slices(x, dim, index))
 
 
 @rule(aten.take.default)
@@ -180,40 +182,27 @@ def _scatter_reduce(
     x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
 ) -> Tensor:
     if not include_self:
-        limits = (
-            (-math.inf, math.inf)
-            if x.is_floating_point()
-            else (torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max)
-        )
-        neutral = {"sum": 0, "mean": 0, "prod": 1, "amax": limits[0], "amin": limits[1]}[reduce]
+        neutral = neutral_element("sum" if reduce == "mean" else reduce, x.dtype)
         x = _scatter_along(x, dim, index, neutral, "replace")
     if reduce != "mean":
         return _scatter_along(x, dim, index, source, reduce)
-    counts = _scatter_along(torch.full_like(x, int(include_self)), dim, index, 1, "sum").clamp_min(
-        1
-    )
-    total = _scatter_along(x, dim, index, source, "sum")
+    counts = _scatter_along(torch.full_like(x, int(include_self)), dim, index, 1, "sum")
+    counts, total = counts.clamp_min(1), _scatter_along(x, dim, index, source, "sum")
     return total / counts if x.is_floating_point() else total // counts
-
-
-def _spread(index: Tensor, dim: int, source: Tensor) -> Tensor:
-    source = torch.atleast_1d(source)
-    return index.reshape(
-        [-1 if d == dim % source.dim() else 1 for d in range(source.dim())]
-    ).expand(source.shape)
 
 
 @rule(aten.index_reduce.default)
 def _index_reduce(
     x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, **options: Any
 ) -> Tensor:
-    return _scatter_reduce(x, dim, _spread(index, dim, source), source, reduce, **options)
+    source = torch.atleast_1d(source)
+    spread = along(index, dim, source.dim()).expand(source.shape)
+    return _scatter_reduce(x, dim, spread, source, reduce, **options)
 
 
 def _write_slices(x: Tensor, dim: int, index: Tensor, source: Tensor, combine: str) -> Tensor:
     x = torch.atleast_1d(x)
-    indices = [None] * (dim % x.dim()) + [in_range(index.reshape(-1), x.shape[dim])]
-    return scatter_rows(x, indices, source, combine)
+    return scatter_rows(x, _slices(x, dim, index), source, combine)
 
 
 @rule(aten.index_add.default)
@@ -252,13 +241,7 @@ def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
 
 @rule(aten.searchsorted.Tensor, aten.searchsorted.Scalar)
 def _searchsorted(
-    sequence: Tensor,
-    x: Any,
-    *,
-    out_int32: bool = False,
-    right: bool = False,
-    side: str = "",
-    sorter: Tensor = None,
+    sequence: Tensor, x: Any, *, right: bool = False, sorter: Tensor = None, **options: Any
 ) -> Tensor:
     """Eager's very search, so that a NaN or a sequence out of order misleads it alike."""
     if sequence.numel() == 0:
@@ -271,7 +254,7 @@ def _searchsorted(
     columns = x.shape[-1] if sequence.dim() > 1 else x.numel()
     sequence = sequence.to(dtype).to(widened(dtype)).reshape(rows, sequence.shape[-1])
     x = x.to(dtype).to(widened(dtype)).reshape(rows, columns)
-    is_right = right or side == "right"
+    is_right = right or options.get("side") == "right"
     return native(SEARCH, fence(sequence), x, is_right, shape=x.shape, dtype=torch.int32)
 
 

@@ -9,14 +9,7 @@ import torch
 
 from explorer.errors import InvalidValueError
 from explorer.lowering.expansion import check
-from explorer.lowering.rules.registry import (
-    RULES,
-    Tensor,
-    aten,
-    positions,
-    prefer_decomposition,
-    rule,
-)
+from explorer.lowering.rules.registry import RULES, Tensor, aten, positions, rule
 from explorer.recording import torch_private
 
 
@@ -68,15 +61,9 @@ def _for_each_head(query: Tensor, shared: Tensor) -> Tensor:
 
 @rule(aten._scaled_dot_product_flash_attention_for_cpu.default)
 def _attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    attn_mask: Tensor = None,
-    scale: float | None = None,
-) -> Tensor:
+    query: Tensor, key: Tensor, value: Tensor, dropout_p: float = 0.0, is_causal: bool = False,
+    *, attn_mask: Tensor = None, scale: float | None = None,
+) -> Tensor:  # fmt: skip
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     scores = _scores(query, _for_each_head(query, key), is_causal, attn_mask, scale)
     weights, log_total = _masked_softmax(scores, -1)
@@ -85,18 +72,9 @@ def _attention(
 
 @rule(aten._scaled_dot_product_flash_attention_for_cpu_backward.default)
 def _attention_backward(
-    gradient: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    output: Tensor,
-    log_total: Tensor,
-    dropout_p: float,
-    is_causal: bool,
-    *,
-    attn_mask: Tensor = None,
-    scale: float | None = None,
-) -> Tensor:
+    gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, log_total: Tensor,
+    dropout_p: float, is_causal: bool, *, attn_mask: Tensor = None, scale: float | None = None,
+) -> Tensor:  # fmt: skip
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     keys, values = _for_each_head(query, key), _for_each_head(query, value)
     weights = (_scores(query, keys, is_causal, attn_mask, scale) - log_total.unsqueeze(-1)).exp()
@@ -156,7 +134,7 @@ def _binary_cross_entropy(x: Tensor, target: Tensor, *options: Any) -> Tensor:
     for name, values in (("input", x), ("target", target)):
         message = f"all elements of {name} should be between 0 and 1"
         check(~((values >= 0) & (values <= 1)), InvalidValueError, message)
-    return torch_private.decomposition(aten.binary_cross_entropy.default)(x, target, *options)  # type: ignore[misc]
+    return torch_private.DECOMPOSITIONS[aten.binary_cross_entropy.default](x, target, *options)
 
 
 @rule(aten._assert_async.default, aten._assert_async.msg)
@@ -165,12 +143,3 @@ def _assert(condition: Tensor, message: str = "Expected Tensor with single nonze
 
 
 RULES[aten._assert_tensor_metadata.default] = lambda *args, **kwargs: None  # checked when recorded
-
-prefer_decomposition(
-    aten._log_softmax.default,
-    aten._native_batch_norm_legit.no_stats,
-    aten.native_layer_norm.default,
-    aten.native_layer_norm_backward.default,
-    aten.native_group_norm.default,
-    aten.native_group_norm_backward.default,
-)

@@ -12,7 +12,7 @@ from explorer.lowering.dtypes import widened
 from explorer.lowering.expansion import CannotLower, native, result_types, target_of, torch_shape
 from explorer.lowering.primitives import BITCAST, RESHAPE, SIZE_AS_TENSOR
 from explorer.lowering.rules.indexing import scatter_rows
-from explorer.lowering.rules.registry import Tensor, aten, positions, prefer_decomposition, rule
+from explorer.lowering.rules.registry import Tensor, aten, positions, rule, take_along
 from explorer.recording import torch_private
 from explorer.recording.geometry import SYMBOLIC_NUMBERS, Geometry
 from explorer.target import Fault
@@ -28,15 +28,11 @@ def _filled(value: Any) -> Tensor:
 @rule(aten.scalar_tensor.default)
 def _scalar(value: Any, *, dtype: torch.dtype) -> Tensor:
     if isinstance(value, SYMBOLIC_NUMBERS):
-        return _from_size(value).to(dtype)
+        return native(SIZE_AS_TENSOR, value, shape=(), dtype=torch.int64).to(dtype)
     with torch_private.plain_eager():
         value = torch.scalar_tensor(value, dtype=dtype).item()
     wide = widened(dtype) if dtype != torch.bool else dtype
     return torch.scalar_tensor(value, dtype=wide).to(dtype)
-
-
-def _from_size(size: Any) -> Tensor:
-    return native(SIZE_AS_TENSOR, size, shape=(), dtype=torch.int64)
 
 
 @rule(aten.empty.memory_format, aten.empty_strided.default, aten.empty_like.default)
@@ -108,7 +104,7 @@ def _cast(x: Tensor, *, dtype: torch.dtype | None = None, memory_format: Any = N
         x = _cast(x, dtype=torch.float32)
     if _ROUND_TRIPS.get(dtype) in target_of(x).faults:
         x = _rounded(x, torch.finfo(dtype))
-    return native(aten.to.dtype, x, dtype, False, False, None, shape=x.shape, dtype=dtype)
+    return native(aten.to.dtype, x, dtype, False, False, None, dtype=dtype)
 
 
 def _rounded(x: Tensor, narrow: torch.finfo) -> Tensor:
@@ -142,18 +138,16 @@ def _reshape(x: Tensor, *how: Any) -> Tensor:
     if Geometry.of(x).shape == type.shape:
         return x
     if type.is_static:
-        return native(aten.view.default, x, type.shape, shape=type.shape, dtype=x.dtype)
+        return native(aten.view.default, x, type.shape, shape=type.shape)
     shape = torch_shape(type)
-    return native(
-        RESHAPE, x, *(n for n in shape if not isinstance(n, int)), shape=shape, dtype=x.dtype
-    )
+    return native(RESHAPE, x, *(n for n in shape if not isinstance(n, int)), shape=shape)
 
 
 @rule(aten.view.dtype)
 def _reinterpret(x: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype.itemsize != x.dtype.itemsize or torch.bool in (dtype, x.dtype):
         raise CannotLower("it reinterprets memory at another width")
-    return native(BITCAST, x, shape=x.shape, dtype=dtype)
+    return native(BITCAST, x, dtype=dtype)
 
 
 @rule(aten.expand.default)
@@ -162,7 +156,7 @@ def _expand(x: Tensor, size: Any, implicit: bool = False) -> Tensor:
     kept = Geometry.of(x).shape[::-1]
     wanted = result_types()[0].shape[::-1]
     sizes = [-1 if d < len(kept) and kept[d] == wanted[d] else n for d, n in enumerate(shape[::-1])]
-    return native(aten.broadcast_to.default, x, sizes[::-1], shape=shape, dtype=x.dtype)
+    return native(aten.broadcast_to.default, x, sizes[::-1], shape=shape)
 
 
 @rule(aten.t.default)
@@ -202,11 +196,6 @@ def _slice_scatter(
     return torch.where(inside.view([-1] + [1] * (x.dim() - 1 - dim % x.dim())), spread, x)
 
 
-def take_along(x: Tensor, dim: int, places: Tensor) -> Tensor:
-    """`index_select` for places that are known to be in range."""
-    return aten._unsafe_index(x, [None] * (dim % x.dim()) + [places])
-
-
 @rule(aten.cat.default)
 def _cat(tensors: list[Tensor], dim: int = 0) -> Tensor:
     dtype = result_types()[0].dtype
@@ -241,7 +230,7 @@ def _pad(x: Tensor, pad: list[Any], value: Any = 0) -> Tensor:
     if all(isinstance(n, int) and n == 0 for n in grow):
         return x
     shape = torch_shape(result_types()[0])
-    return native(aten.constant_pad_nd.default, x, grow, value, shape=shape, dtype=x.dtype)
+    return native(aten.constant_pad_nd.default, x, grow, value, shape=shape)
 
 
 def _places(size: Any, stride: Any, offset: Any) -> Tensor:
@@ -290,21 +279,6 @@ def _diagonal_scatter(
     return merged.movedim((-2, -1), (dim1, dim2))
 
 
-@rule(aten.unsafe_split.Tensor)
-def _unsafe_split(x: Tensor, size: int, dim: int = 0) -> Tensor:
-    return x.split(size, dim)
-
-
-@rule(aten.unsafe_split_with_sizes.default)
-def _unsafe_split_with_sizes(x: Tensor, sizes: list[int], dim: int = 0) -> Tensor:
+@rule(aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
+def _unsafe_split(x: Tensor, sizes: Any, dim: int = 0) -> Tensor:
     return x.split(sizes, dim)
-
-
-prefer_decomposition(
-    aten.reflection_pad1d.default,
-    aten.reflection_pad2d.default,
-    aten.reflection_pad3d.default,
-    aten.replication_pad2d.default,
-    aten.replication_pad3d.default,
-    aten.col2im.default,
-)

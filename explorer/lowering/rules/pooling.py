@@ -12,6 +12,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from explorer.lowering.expansion import native, result_types, torch_shape
+from explorer.lowering.primitives import neutral_element
 from explorer.lowering.rules.registry import RULES, Tensor, aten, fence, positions, rule
 from explorer.lowering.rules.windows import Ints, pad, patches_of, per_axis
 
@@ -45,15 +46,9 @@ class _Windows:
     @property
     def tile_the_input(self) -> bool:
         """Whether they lie edge to edge, but for what is left over."""
-        fits = all(
-            n * k <= size for n, k, size in zip(self.counts, self.kernel, self.sizes, strict=True)
-        )
-        return (
-            self.kernel == self.stride
-            and not any(self.padding)
-            and max(self.dilation) == 1
-            and fits
-        )
+        axes = zip(self.counts, self.kernel, self.sizes, strict=True)
+        touch = self.kernel == self.stride and not any(self.padding) and max(self.dilation) == 1
+        return all(n * k <= size for n, k, size in axes) and touch
 
     def padded(self, x: Tensor, fill: Any) -> Tensor:
         after = [
@@ -71,21 +66,16 @@ class _Windows:
         """Several times over: a window that may hold each position, and whether it does."""
         options = [list(self._covering(d)) for d in range(self.rank)]
         for choice in itertools.product(*options):
-            yield (
-                [window for window, _ in choice],
-                functools.reduce(torch.logical_and, (holds for _, holds in choice)),
-            )
+            windows, holds = zip(*choice, strict=True)
+            yield list(windows), functools.reduce(torch.logical_and, holds)
 
     def _covering(self, d: int) -> Iterator[tuple[Tensor, Tensor]]:
         place = positions(self.sizes[d], d, self.rank) + self.padding[d]
         reach = (self.kernel[d] - 1) * self.dilation[d] + 1
         for back in range(-(-reach // self.stride[d])):
             window = place // self.stride[d] - back
-            holds = (
-                (window >= 0)
-                & (window < self.counts[d])
-                & (place - window * self.stride[d] < reach)
-            )
+            exists = (window >= 0) & (window < self.counts[d])
+            holds = exists & (place - window * self.stride[d] < reach)
             yield window.clamp(0, self.counts[d] - 1), holds
 
     def at(self, pooled: Tensor, window: list[Tensor]) -> Tensor:
@@ -93,30 +83,20 @@ class _Windows:
 
 
 def _lowest(x: Tensor) -> Any:
-    return -math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min
+    return neutral_element("amax", x.dtype)
 
 
 def _max_pool(
-    rank: int,
-    x: Tensor,
-    kernel: Any,
-    stride: Any = (),
-    padding: Any = 0,
-    dilation: Any = 1,
+    rank: int, x: Tensor, kernel: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1,
     ceil_mode: bool = False,
-) -> Tensor:
+) -> Tensor:  # fmt: skip
     shape = torch_shape(result_types()[0])
     windows = _Windows(x, shape[-rank:], kernel, stride, padding, dilation)
     patches = windows.patches(x, _lowest(x))
     if rank == 2 and x.dim() == 4 and x.is_floating_point():
         options = (windows.kernel, windows.stride, [0, 0], windows.dilation, False)
-        values = native(
-            aten.max_pool2d.default,
-            windows.padded(x, _lowest(x)),
-            *options,
-            shape=shape,
-            dtype=x.dtype,
-        )
+        padded = windows.padded(x, _lowest(x))
+        values = native(aten.max_pool2d.default, padded, *options, shape=shape)
     else:
         values = patches.amax(windows.dims)
     if math.prod(windows.kernel) <= _FEW_TAPS and result_types()[0].is_static:
@@ -178,13 +158,10 @@ def _divisors(windows: _Windows, count_include_pad: bool, divisor: int | None) -
         return divisor
     total = 1
     for d, size in enumerate(windows.sizes):
-        start = (
-            positions(windows.counts[d], d, windows.rank) * windows.stride[d] - windows.padding[d]
-        )
-        margin = windows.padding[d] if count_include_pad else 0
-        total = total * (
-            (start + windows.kernel[d]).clamp_max(size + margin) - start.clamp_min(-margin)
-        )
+        padding, margin = windows.padding[d], windows.padding[d] if count_include_pad else 0
+        start = positions(windows.counts[d], d, windows.rank) * windows.stride[d] - padding
+        end = (start + windows.kernel[d]).clamp_max(size + margin)
+        total = total * (end - start.clamp_min(-margin))
     return total
 
 

@@ -10,7 +10,7 @@ import torch
 from explorer.lowering.expansion import CannotLower, has_f64, native, result_types, target_of
 from explorer.lowering.primitives import REDUCE, SCAN
 from explorer.lowering.rules.chunks import in_chunks
-from explorer.lowering.rules.registry import Tensor, aten, fence, positions, rule
+from explorer.lowering.rules.registry import Tensor, aten, fence, positions, rule, take_along
 
 _LONGEST_SUM, _STAGE = 8192, 512
 _PRODUCT_IN_ORDER = 32  # eager multiplies fewer factors one after another
@@ -37,7 +37,7 @@ def _reduce(how: str, x: Tensor, dim: Any) -> Tensor:
 
 def _in_one_pass(how: str, x: Tensor, dims: list[int]) -> Tensor:
     shape = [size for d, size in enumerate(x.shape) if d not in dims]
-    return native(REDUCE, x, how, dims, shape=shape, dtype=x.dtype) if dims else x
+    return native(REDUCE, x, how, dims, shape=shape) if dims else x
 
 
 def _sum_in_stages(x: Tensor, dims: list[int]) -> Tensor:
@@ -159,9 +159,7 @@ def _scan(combine: Any, x: Tensor, dim: int) -> Tensor:
     steps = torch.arange(size)
     longest = size if isinstance(size, int) else _LONGEST_DYNAMIC_SCAN
     for bit in range((longest - 1).bit_length()):
-        earlier = aten._unsafe_index(
-            x, [None] * (dim % x.dim()) + [(steps - (1 << bit)).clamp_min(0)]
-        )
+        earlier = take_along(x, dim, (steps - (1 << bit)).clamp_min(0))
         x = fence(torch.where(positions(size, dim, x.dim()) >= 1 << bit, combine(earlier, x), x))
     return x
 
@@ -171,7 +169,7 @@ def _scan_in_order(how: str, x: Tensor, dim: int) -> Tensor:
         return x
     moved = x.movedim(dim, -1)
     rows = fence(moved.reshape(math.prod(moved.shape[:-1]), moved.shape[-1]))
-    scanned = fence(native(SCAN, rows, how, shape=rows.shape, dtype=x.dtype))
+    scanned = fence(native(SCAN, rows, how))
     return scanned.view(moved.shape).movedim(-1, dim)
 
 

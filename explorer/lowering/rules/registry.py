@@ -13,7 +13,6 @@ import torch
 
 from explorer.lowering.expansion import native
 from explorer.lowering.primitives import FENCE
-from explorer.recording import torch_private
 from explorer.target import Fault
 
 aten: Any = torch.ops.aten
@@ -38,19 +37,20 @@ def rule(*ops: Any, fault: Fault | None = None) -> Callable[[Rule], Rule]:
     return register
 
 
-def prefer_decomposition(*ops: Any) -> None:
-    """For core ops that the torch dialect gets wrong, or fails on, where PyTorch's recipe works."""
-    for op in ops:
-        function = torch_private.decomposition(op)
-        assert function is not None, op
-        RULES[op] = function
-
-
 def fence(x: Tensor) -> Tensor:
     """Keeps the compiler from fusing `x` into its uses, or computing it anew at each."""
-    return native(FENCE, x, shape=x.shape, dtype=x.dtype)
+    return native(FENCE, x)
+
+
+def along(vector: Tensor, dim: int, rank: int) -> Tensor:
+    """Ready to broadcast over the other dimensions."""
+    return vector.reshape([-1 if d == dim % rank else 1 for d in range(rank)])
 
 
 def positions(size: Any, dim: int, rank: int) -> Tensor:
-    """0, 1, 2, ... along one dimension, ready to broadcast."""
-    return torch.arange(size).view([-1 if d == dim % rank else 1 for d in range(rank)])
+    return along(torch.arange(size), dim, rank)
+
+
+def take_along(x: Tensor, dim: int, places: Tensor) -> Tensor:
+    """`index_select` for places that are known to be in range."""
+    return aten._unsafe_index(x, [None] * (dim % x.dim()) + [places])

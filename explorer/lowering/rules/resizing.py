@@ -15,8 +15,7 @@ import torch
 from explorer.lowering.dtypes import widened
 from explorer.lowering.expansion import CannotLower, has_f64
 from explorer.lowering.rules.indexing import scatter_rows
-from explorer.lowering.rules.movement import take_along
-from explorer.lowering.rules.registry import RULES, Tensor, aten, fence
+from explorer.lowering.rules.registry import RULES, Tensor, aten, fence, take_along
 from explorer.recording import torch_private
 
 _SMALL_IMAGE = 128  # up to this height plus width of the result, eager takes another kernel

@@ -9,8 +9,7 @@ import math
 
 import torch
 
-from explorer.graph import TensorType
-from explorer.lowering.expansion import native, opaque, target_of
+from explorer.lowering.expansion import native, target_of
 from explorer.lowering.primitives import PATCHES
 from explorer.lowering.rules.registry import Tensor, aten, fence
 from explorer.lowering.rules.windows import Ints
@@ -33,7 +32,7 @@ def _registers_for(*tensors: Tensor) -> Registers | None:
 
 def _run(product: TiledProduct, weights: Tensor, data: Tensor) -> Tensor:
     shape = (product.images, product.panels, product.rows, product.stride)
-    return opaque(product, (weights, data), {}, [TensorType(shape, torch.float32)])[0]
+    return native(product, weights, data, shape=shape)
 
 
 def convolution(
@@ -97,7 +96,7 @@ def weight_gradient(
     if not _registers_for(x, gradient) or gradient.numel() * math.prod(shape[1:]) < LARGE_PRODUCT:
         return None
     options = tuple(stride), tuple(dilation)
-    patches = native(PATCHES, fence(x), *options, shape=[*shape[1:], batch, *counts], dtype=x.dtype)
+    patches = native(PATCHES, fence(x), *options, shape=[*shape[1:], batch, *counts])
     columns = fence(patches).view(math.prod(shape[1:]), -1).mT
     return (gradient.transpose(0, 1).reshape(filters, -1) @ columns).reshape(shape)
 

@@ -17,7 +17,7 @@ _clock = itertools.count()
 
 
 @dataclass(eq=False, slots=True)
-class Node:
+class IrNode:
     """A recorded call. It refers only to its operands, so unused work is freed by itself."""
 
     target: Any
@@ -54,7 +54,7 @@ class Pending:
     """An immutable value: either a node's result, or `data` that exists."""
 
     type: TensorType
-    node: Node | None = None
+    node: IrNode | None = None
     index: int = 0
     data: Any = None
     label: Label | None = None
@@ -63,7 +63,7 @@ class Pending:
         self.data, self.node = data, None
 
 
-def nodes_behind(values: Iterable[Pending], effects: Iterable[Node] = ()) -> list[Node]:
+def nodes_behind(values: Iterable[Pending], effects: Iterable[IrNode] = ()) -> list[IrNode]:
     """The effects and every node that they or the values need, in the order of recording."""
     stack = [value.node for value in values if value.node] + list(effects)
     seen = set(stack)
@@ -75,7 +75,7 @@ def nodes_behind(values: Iterable[Pending], effects: Iterable[Node] = ()) -> lis
     return sorted(seen, key=lambda node: node.order)
 
 
-def evaluate(values: Sequence[Pending], sizes: Sizes, results: dict[Node, Any]) -> list[Tensor]:
+def evaluate(values: Sequence[Pending], sizes: Sizes, results: dict[IrNode, Any]) -> list[Tensor]:
     """The values as eager PyTorch computes them. `results` remembers the nodes that have run."""
 
     def fetch(leaf: Any) -> Any:
@@ -94,23 +94,15 @@ def evaluate(values: Sequence[Pending], sizes: Sizes, results: dict[Node, Any]) 
 class Extraction:
     """A graph of recorded nodes. It holds no data, and later recording cannot change it."""
 
-    def __init__(self, nodes: Sequence[Node], inputs: Iterable[Pending] = ()) -> None:
+    def __init__(self, nodes: Sequence[IrNode], inputs: Iterable[Pending] = ()) -> None:
         self.inputs: dict[Pending, Value] = {pending: Value(pending.type) for pending in inputs}
-        self.ops: dict[Node, Op] = {}
+        self.ops: dict[IrNode, Op] = {}
         for handle, node in enumerate(nodes):
             args, kwargs = map_arguments(self._convert, node.args, node.kwargs)
-            target = node.target
-            self.ops[node] = Op(
-                op_name(target) if isinstance(target, OpOverload) else target.name,
-                args,
-                tuple(Value(type) for type in node.types),
-                kwargs,
-                target,
-                node.kind,
-                (handle,),
-                (node.source,),
-                node.absent,
-            )
+            target, results = node.target, tuple(map(Value, node.types))
+            name = op_name(target) if isinstance(target, OpOverload) else target.name
+            facts = target, node.kind, (handle,), (node.source,), node.absent
+            self.ops[node] = Op(name, args, results, kwargs, *facts)
 
     def value(self, pending: Pending) -> Value:
         if pending.node:

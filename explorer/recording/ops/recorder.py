@@ -12,7 +12,7 @@ from explorer.graph import Kind, Source, TensorType, leaves, map_arguments
 from explorer.recording import host, torch_private
 from explorer.recording.geometry import SYMBOLIC_NUMBERS, Geometry, plain_number
 from explorer.recording.memo import Memo
-from explorer.recording.ops.pending import Node, Pending
+from explorer.recording.ops.pending import IrNode, Pending
 from explorer.recording.ops.storage import Storage
 from explorer.recording.ops.tensor import LazyTensor, storage_of
 from explorer.recording.shapes import inference, schemas
@@ -27,7 +27,7 @@ _PLACEMENT = ("device", "layout", "pin_memory", "non_blocking")
 PLAIN_CONSTANTS = {int, float, bool, type(None), torch.dtype}
 
 
-class _Thread(threading.local):
+class _Nesting(threading.local):
     depth = 0
     source: Source | None = None
 
@@ -37,7 +37,7 @@ class _Recording:
 
     __slots__ = ("_lock", "_plain", "_thread")
 
-    def __init__(self, thread: _Thread, lock: Any) -> None:
+    def __init__(self, thread: _Nesting, lock: Any) -> None:
         self._thread, self._lock, self._plain = thread, lock, torch_private.without_torch_function()
 
     def __enter__(self) -> None:
@@ -83,11 +83,15 @@ class Recorder:
     is_users = True  # the calls are a user's, so what eager refuses is refused
 
     def __init__(self) -> None:
-        self.effects: list[Node] = []  # nodes that must run even if nothing uses them
+        self.effects: list[IrNode] = []  # nodes that must run even if nothing uses them
         self.symbols: Symbols | None = None
         self.epoch = 0
         self.lock = threading.RLock()
-        self._thread = _Thread()
+        self._thread = _Nesting()
+
+    @property
+    def examples(self) -> Mapping[Any, int]:
+        return self.symbols.examples if self.symbols else {}
 
     # What subclasses decide
 
@@ -112,7 +116,7 @@ class Recorder:
     def changed(self, storage: Storage) -> None:
         """The storage is new, or has a new value."""
 
-    def recorded(self, node: Node, tensors: Any) -> None:
+    def recorded(self, node: IrNode, tensors: Any) -> None:
         """The node has just been given tensors for its results."""
 
     def observe(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -125,12 +129,12 @@ class Recorder:
         with torch_private.plain_eager():
             return op(*args, **kwargs)
 
-    def run_now(self, node: Node, operands: Mapping[Pending, torch.Tensor]) -> Any:
-        sizes = self.symbols.examples if self.symbols else {}
+    def run_now(self, node: IrNode, operands: Mapping[Pending, torch.Tensor]) -> Any:
+        sizes = self.examples
         with torch_private.plain_eager():
             return host.call(node, lambda x: operands[x] if type(x) is Pending else x, sizes)
 
-    def result_geometries(self, node: Node, results: list[torch.Tensor]) -> list[Geometry]:
+    def result_geometries(self, node: IrNode, results: list[torch.Tensor]) -> list[Geometry]:
         return [Geometry.of(result)._replace(offset=0) for result in results]
 
     # Recording
@@ -170,7 +174,7 @@ class Recorder:
         if is_factory:
             options.setdefault("dtype", types[0].dtype)  # the default may change before it runs
         kind = Kind.PURE if types else Kind.ASSERTION
-        node = Node(target, operands, options, types, self.source(), kind, absent)
+        node = IrNode(target, operands, options, types, self.source(), kind, absent)
         if not types and not isinstance(results, list):
             self.effects.append(node)
         if writer and (storage := storage_of(args[0])).is_replaced_by(args[0], types[0]):
@@ -200,17 +204,17 @@ class Recorder:
             self.effects.append(node)
         return self.finish(node, results, self.result_geometries(node, tensors))
 
-    def node(self, target: Any, args: Arguments, kwargs: Keywords, kind: Kind) -> Node:
+    def node(self, target: Any, args: Arguments, kwargs: Keywords, kind: Kind) -> IrNode:
         options = dict(zip(kwargs, self._operands(kwargs.values(), []), strict=True))
-        return Node(target, self._operands(args, []), options, (), self.source(), kind)
+        return IrNode(target, self._operands(args, []), options, (), self.source(), kind)
 
-    def finish(self, node: Node, results: Any, geometries: Sequence[Geometry]) -> Any:
+    def finish(self, node: IrNode, results: Any, geometries: Sequence[Geometry]) -> Any:
         """Gives a node its results, and returns tensors for them in the structure of `results`."""
         node.types = tuple(geometry.type for geometry in geometries)
         node.absent = _absent(results)
         return self._tensors(node, results, geometries)
 
-    def _tensors(self, node: Node, results: Any, geometries: Sequence[Geometry]) -> Any:
+    def _tensors(self, node: IrNode, results: Any, geometries: Sequence[Geometry]) -> Any:
         if type(results) is Geometry:
             tensors = self.wrap(Pending(node.types[0], node), geometries[0])
         elif type(results) is tuple and results == geometries:
@@ -223,7 +227,7 @@ class Recorder:
 
     def record(self, op: Any, args: Arguments, type: TensorType, **kwargs: Any) -> Pending:
         """Records an op on values, whose one result has a known type."""
-        return Pending(type, Node(op, args, kwargs, (type,), self.source()))
+        return Pending(type, IrNode(op, args, kwargs, (type,), self.source()))
 
     def emit(self, op: Any, *args: Any, **kwargs: Any) -> Pending:
         """Records an op on values that has one result."""

@@ -65,25 +65,19 @@ def _bernoulli(recorder: Recorder, p: Any, **options: Any) -> Any:
 
 @_rewrites(aten.normal.Tensor_Tensor, aten.normal.Tensor_float, aten.normal.float_Tensor)
 def _normal(recorder: Recorder, mean: Any, std: Any = 1.0, **options: Any) -> Any:
-    if not torch.is_tensor(std):
-        return (
-            torch.empty_like(mean, memory_format=torch.contiguous_format).normal_(0, std, **options)
-            + mean
-        )
-    aten._assert_async((std >= 0).all(), "normal expects all elements of std >= 0.0")
     like = mean if torch.is_tensor(mean) else std
-    return (
-        like.new_empty(torch.broadcast_shapes(like.shape, std.shape)).normal_(**options) * std
-        + mean
-    )
+    if not torch.is_tensor(std):
+        return like.new_empty(like.shape).normal_(0, std, **options) + mean
+    aten._assert_async((std >= 0).all(), "normal expects all elements of std >= 0.0")
+    shape = torch.broadcast_shapes(like.shape, std.shape)
+    return like.new_empty(shape).normal_(**options) * std + mean
 
 
 @_rewrites(aten._batch_norm_with_update.default)
 def _batch_norm_with_update(recorder: Recorder, x: Any, *args: Any) -> Any:
     *tensors, momentum, eps = args
-    return *_batch_norm(recorder, x, *tensors, True, momentum, eps), x.new_empty(
-        0, dtype=torch.uint8
-    )
+    results = _batch_norm(recorder, x, *tensors, True, momentum, eps)
+    return *results, x.new_empty(0, dtype=torch.uint8)
 
 
 @_rewrites(aten.native_batch_norm.default, aten._native_batch_norm_legit.default)
@@ -105,12 +99,8 @@ def _batch_norm(
     return tuple(results)
 
 
-REWRITES.update(
-    {op: functools.partial(interpolate.record_nearest, op) for op in interpolate.NEAREST}
-)
-REWRITES.update(
-    {op: functools.partial(interpolate.record_gradient, op) for op in interpolate.GRADIENTS}
-)
+REWRITES |= {x: functools.partial(interpolate.record_nearest, x) for x in interpolate.NEAREST}
+REWRITES |= {x: functools.partial(interpolate.record_gradient, x) for x in interpolate.GRADIENTS}
 
 
 def _max_pool_backward(rank: int, recorder: Recorder, gradient: Any, x: Any, *args: Any) -> Any:

@@ -162,13 +162,8 @@ class Storage:
         return self.recorder.record(aten.view.default, (value, shape), type)
 
 
-_RESHAPES = {
-    aten.view.default,
-    aten.unsqueeze.default,
-    aten.squeeze.default,
-    aten.squeeze.dim,
-    aten.squeeze.dims,
-}
+SQUEEZES = {aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims}
+_RESHAPES = {aten.view.default, aten.unsqueeze.default, *SQUEEZES}
 _SCATTERS = {
     aten.slice.Tensor: aten.slice_scatter.default,
     aten.select.int: aten.select_scatter.default,
@@ -177,15 +172,7 @@ _SCATTERS = {
 _OPPOSITES = {
     aten.view_as_real.default: aten.view_as_complex.default,
     aten.view_as_complex.default: aten.view_as_real.default,
-} | {
-    op: op
-    for op in (
-        aten.t.default,
-        aten.transpose.int,
-        aten.permute.default,
-        aten.view.dtype,
-        aten._conj.default,
-        aten._neg_view.default,
-    )
+    **{op: op for op in (aten.t.default, aten.transpose.int, aten.permute.default)},
+    **{op: op for op in (aten.view.dtype, aten._conj.default, aten._neg_view.default)},
 }
 _INVERTIBLE = _RESHAPES | _SCATTERS.keys() | _OPPOSITES.keys()

@@ -14,7 +14,7 @@ from explorer.recording import torch_private
 from explorer.recording.geometry import Geometry, plain_number
 from explorer.recording.memo import Memo
 from explorer.recording.ops.recorder import Arguments, Keywords, Recorder
-from explorer.recording.ops.storage import ViewMeta
+from explorer.recording.ops.storage import SQUEEZES, ViewMeta
 from explorer.recording.ops.tensor import storage_of
 from explorer.recording.shapes import inference, schemas
 from explorer.recording.shapes.symbols import Symbols
@@ -22,7 +22,6 @@ from explorer.recording.shapes.symbols import Symbols
 aten: Any = torch.ops.aten
 
 _SAME_VIEW = {aten.detach.default, aten.alias.default, aten.lift_fresh.default}
-_SQUEEZES = {aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims}
 
 # What each view of a fixed geometry gave, since a repeated step takes the same ones.
 _known: Memo[tuple[Geometry, ViewMeta]] = Memo()
@@ -40,7 +39,7 @@ def record_view(recorder: Recorder, op: Any, args: Arguments, kwargs: Keywords) 
         return _strided_view(recorder, base, *rest)
     if op is aten._reshape_alias.default:
         op, rest = aten.view.default, rest[:1]
-    if op in _SQUEEZES:
+    if op in SQUEEZES:
         _require_same_rank_at_every_size(recorder, parent, *rest)
     if recorder.symbols and op in (aten.slice.Tensor, aten.select.int):
         _require_room(recorder.symbols, parent, schemas.bind(op, (base, *rest), kwargs))
@@ -167,11 +166,8 @@ def _piece_views(
 
 def _require_room(symbols: Symbols, base: Geometry, arguments: Mapping[str, Any]) -> None:
     """`x[:2]` is shorter for a size of 1, which PyTorch's own question about it does not show."""
-    size = (
-        base.shape[arguments["dim"]]
-        if -len(base.shape) <= arguments["dim"] < len(base.shape)
-        else 0
-    )
+    dim, rank = arguments["dim"], len(base.shape)
+    size = base.shape[dim] if -rank <= dim < rank else 0
     bounds = (arguments.get("start"), arguments.get("end"))
     if is_symbolic(size) and ({2, -2} & set(bounds) or arguments.get("index") in (1, -2)):
         symbols.require(size >= 2 if resolve(size, symbols.examples) >= 2 else size < 2)

@@ -1,4 +1,4 @@
-"""The ways in which one object holds others, each with a way to read and to write its contents."""
+"""Accessors read and write what one object holds: its items, attributes, closure and so on."""
 
 from __future__ import annotations
 

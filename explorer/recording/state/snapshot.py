@@ -57,9 +57,7 @@ class Snapshot:
         self.saved: dict[int, tuple[Any, dict[Accessor, Contents]]] = {}
         self._origins: dict[int, str | Place] = {}
         self._aliased: set[int] = set()
-        self._by_type: dict[type, tuple[Accessor, ...]] = dict.fromkeys(
-            data_types, (accessors.ATTRIBUTES,)
-        )
+        self._by_type: dict[type, Any] = dict.fromkeys(data_types, (accessors.ATTRIBUTES,))
         self._skips, self._roots = skips, dict(roots)
         self.add(roots)
 
@@ -88,10 +86,7 @@ class Snapshot:
                         queue.append(part)
 
     def _read(self, thing: Any) -> dict[Accessor, Contents]:
-        return {
-            accessor: accessor.read(thing)
-            for accessor in accessors.accessors_of(thing, self._by_type)
-        }
+        return {x: x.read(thing) for x in accessors.accessors_of(thing, self._by_type)}
 
     def __contains__(self, thing: object) -> bool:
         return id(thing) in self.saved
@@ -177,14 +172,14 @@ class Snapshot:
 
     def _are_alike(self, old: Any, new: Any) -> bool:
         """Whether the two can differ only in what they hold."""
-        ways = self.contents(old).keys()
-        if not ways or type(old) is not type(new):
+        used = self.contents(old).keys()
+        if not used or type(old) is not type(new):
             return False
-        if accessors.CLOSURE in ways:
+        if accessors.CLOSURE in used:
             return old.__code__ is new.__code__
-        if accessors.ARRAY in ways:
+        if accessors.ARRAY in used:
             return (old.shape, old.dtype) == (new.shape, new.dtype)
-        return ways <= _PLAIN
+        return used <= _PLAIN
 
     def references(self, identities: Collection[int]) -> list[tuple[Place, Any]]:
         """Each place that held one of the objects with these ids, and that object."""

@@ -77,16 +77,12 @@ def as_tensor(array: Any) -> torch.Tensor:
 
 
 def positional_names(model: Any) -> tuple[str, ...]:
+    function = model.forward if isinstance(model, torch.nn.Module) else model
     try:
-        signature = inspect.signature(
-            model.forward if isinstance(model, torch.nn.Module) else model
-        )
+        parameters = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):
         return ()
-    parameters = signature.parameters.values()
-    return tuple(
-        p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
-    )
+    return tuple(p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD)
 
 
 def named(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -251,9 +247,8 @@ class Signature:
             for key in reversed(before | now):
                 if before.get(key) != now.get(key):
                     words = f"its attributes have changed, such as {path}{key}"
-                    return Mismatch(
-                        "constant", path, {key: before.get(key)}, {key: now.get(key)}
-                    ), words
+                    old, new = {key: before.get(key)}, {key: now.get(key)}
+                    return Mismatch("constant", path, old, new), words
             return None
         pair = self._describe(expected), self._describe(part, arrays)
         kinds = {type(x) for x in (expected, part)}
@@ -264,10 +259,8 @@ class Signature:
         for i, now in sharing(tensors, list(self.sharing)).items():
             if now != self.sharing[i]:
                 words = "is written to, and its strides or its overlap with other arguments"
-                yield (
-                    Mismatch("aliasing", self.paths[i], self.sharing[i], now),
-                    f"{words} have changed",
-                )
+                mismatch = Mismatch("aliasing", self.paths[i], self.sharing[i], now)
+                yield mismatch, f"{words} have changed"
         for i, tensor in self.pinned.items():
             if not same_view(tensor, tensors[i]):
                 words = "is also reached by the model directly, so it must be the same tensor"

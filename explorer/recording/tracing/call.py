@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from explorer.recording.geometry import SYMBOLIC_NUMBERS, plain_number
-from explorer.recording.ops.pending import Node, Pending
+from explorer.recording.ops.pending import IrNode, Pending
 from explorer.recording.ops.recorder import Capturing
 from explorer.recording.ops.tensor import storage_of
 from explorer.recording.state import Snapshot, StateChange
@@ -22,11 +22,11 @@ from explorer.recording.tracing.tracer import TracedInput, Tracer
 from explorer.recording.tracing.updates import Updates, argument_objects
 
 
-class _Thread(threading.local):
+class _Active(threading.local):
     tracer: Tracer | None = None
 
 
-_thread = _Thread()
+_thread = _Active()
 
 
 def active_tracer() -> Tracer | None:
@@ -58,11 +58,9 @@ class TracedCall:
     result: Any  # a structure whose slots index `returned`
     returned: list[Any]  # values, and expressions in symbolic sizes
     updates: Updates | None
-    effects: list[Node]
+    effects: list[IrNode]
     changes: list[StateChange]  # to the model's Python state
-    written: dict[
-        TracedInput, Pending
-    ]  # the final value of each input that was written to in place
+    written: dict[TracedInput, Pending]  # the final value of each input that was written in place
 
     @classmethod
     def of(cls, tracer: Tracer, stand_ins: StandIns, state: Snapshot, result: Any) -> TracedCall:

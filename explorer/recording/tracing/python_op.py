@@ -61,12 +61,12 @@ class PythonOp:
         functools.update_wrapper(self, function)
         self._function, self._returns = function, returns
         self._name = f"python.{getattr(function, '__name__', type(function).__name__)}"
-        self._backward: PythonOp | None = None
+        self.gradient: PythonOp | None = None
 
     def backward(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Sets the gradient: `function(*output_gradients, *args, **kwargs)` returns one
         gradient, or None, for each tensor among the arguments."""
-        self._backward = PythonOp(function, None)
+        self.gradient = PythonOp(function, None)
         return function
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
@@ -78,9 +78,9 @@ class PythonOp:
         call = PythonCall(self._function, structure, self._name)
         if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in operands):
             return _Differentiable.apply(self, call, *operands)
-        return self._run(call, operands)
+        return self.run(call, operands)
 
-    def _run(self, call: PythonCall, operands: Any) -> Any:
+    def run(self, call: PythonCall, operands: Any) -> Any:
         lazy = (recorder_of(x) for x in operands if type(x) is LazyTensor)
         recorder = active_tracer() or next((r for r in lazy if r.is_open), None)
         if recorder is None:
@@ -110,12 +110,12 @@ class _Differentiable(torch.autograd.Function):
         ctx.op, ctx.call = op, call
         ctx.numbers = [None if isinstance(x, torch.Tensor) else x for x in operands]
         ctx.save_for_backward(*(x for x in operands if isinstance(x, torch.Tensor)))
-        results = op._run(call, operands)
+        results = op.run(call, operands)
         return tuple(results) if isinstance(results, list) else results
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
-        if ctx.op._backward is None:
+        if ctx.op.gradient is None:
             raise ExplorerError(
                 f"{ctx.call.name} has no backward. Give it one with @function.backward, or call "
                 "it on detached tensors."
@@ -123,7 +123,7 @@ class _Differentiable(torch.autograd.Function):
         saved = iter(ctx.saved_tensors)
         operands = [next(saved) if number is None else number for number in ctx.numbers]
         args, kwargs = put_together(ctx.call.structure, operands)
-        found = ctx.op._backward(*gradients, *args, **kwargs)
+        found = ctx.op.gradient(*gradients, *args, **kwargs)
         each = iter(found if isinstance(found, tuple | list) else [found])
         return None, None, *(next(each, None) if number is None else None for number in ctx.numbers)
 

@@ -12,7 +12,7 @@ from explorer import forks
 from explorer.graph import Kind, TensorType
 from explorer.recording import torch_private
 from explorer.recording.host import Builtin, GeneratorRef
-from explorer.recording.ops.pending import Node, Pending
+from explorer.recording.ops.pending import IrNode, Pending
 from explorer.recording.ops.recorder import Recorder
 
 
@@ -97,7 +97,7 @@ class Seeds:
             watched.places[now] = self._reset(watched, state).order
         return watched.stream
 
-    def after_draw(self, generator: torch.Generator | None, draw: Node) -> None:
+    def after_draw(self, generator: torch.Generator | None, draw: IrNode) -> None:
         with torch_private.plain_eager():
             watched = self.find(generator)
             watched.last = (generator or torch.default_generator).get_state().numpy().tobytes()
@@ -124,12 +124,12 @@ class Seeds:
         generator.set_state(watched.first)
         watched.stream.keep(generator)
 
-    def _reset(self, watched: _Watched, state: torch.Tensor) -> Node:
+    def _reset(self, watched: _Watched, state: torch.Tensor) -> IrNode:
         return self._node(SET_STATE, watched, (Pending(TensorType.of(state), data=state),))
 
     def _node(
         self, op: Builtin, watched: _Watched, args: tuple[Pending, ...], *types: TensorType
-    ) -> Node:
-        node = Node(op, (watched.stream, *args), {}, types, self._recorder.source(), Kind.RANDOM)
+    ) -> IrNode:
+        node = IrNode(op, (watched.stream, *args), {}, types, self._recorder.source(), Kind.RANDOM)
         self._recorder.effects.append(node)
         return node

@@ -22,7 +22,7 @@ from explorer.recording.memory import explain
 from explorer.recording.ops import pending
 from explorer.recording.ops.dispatch import record_op
 from explorer.recording.ops.guards import GUARD
-from explorer.recording.ops.pending import Node, Pending
+from explorer.recording.ops.pending import IrNode, Pending
 from explorer.recording.ops.recorder import Arguments, Keywords, Recorder
 from explorer.recording.ops.storage import Storage
 from explorer.recording.ops.tensor import LazyTensor, recorder_of, storage_of
@@ -65,7 +65,7 @@ class Tracer(Recorder):
         self._replayed: Iterator[Any] | None = None
         self._stand_ins: dict[int, tuple[torch.Tensor, torch.Tensor, TracedInput]] = {}
         self._by_memory: dict[tuple[int, Geometry], TracedInput] = {}
-        self._results: dict[Node, Any] = {}
+        self._results: dict[IrNode, Any] = {}
         self._is_spreading = False
         self._count, self._most_ops = itertools.count(1), limit("EXPLORER_GRAPH_OPS")
         self._live: weakref.WeakKeyDictionary[Storage, None] = weakref.WeakKeyDictionary()
@@ -74,7 +74,7 @@ class Tracer(Recorder):
         """The computed tensors that something still refers to."""
         return [self.wrap(storage.value) for storage in list(self._live) if storage.value.node]
 
-    def recorded(self, node: Node, tensors: Any) -> None:
+    def recorded(self, node: IrNode, tensors: Any) -> None:
         if next(self._count) > self._most_ops:
             raise ExplorerError(
                 f"The trace has passed {self._most_ops:,.0f} ops:\n{node.source.excerpt()}\n"
@@ -240,7 +240,6 @@ class Tracer(Recorder):
     # Values that Python needs
 
     def compute(self, values: Sequence[Pending]) -> list[torch.Tensor]:
-        sizes = self.symbols.examples if self.symbols else {}
         if any(
             operand.data is not None and operand.data.is_meta
             for operand in (*values, *(x for n in pending.nodes_behind(values) for x in n.operands))
@@ -249,7 +248,7 @@ class Tracer(Recorder):
                 "The model reads a value that depends on a tensor on the meta device, which has "
                 f"none. Give that tensor real values.\n{self.source().excerpt()}"
             )
-        return pending.evaluate(values, sizes, self._results if self.is_open else {})
+        return pending.evaluate(values, self.examples, self._results if self.is_open else {})
 
     def observe(self, tensor: torch.Tensor) -> torch.Tensor:
         values = self.peek(tensor)
@@ -271,7 +270,7 @@ class Tracer(Recorder):
             expected = (
                 values.item() if is_scalar else Pending(TensorType.of(values), data=values.clone())
             )
-        self.effects.append(Node(GUARD, (value, expected), {}, (), self.source(), Kind.ASSERTION))
+        self.effects.append(IrNode(GUARD, (value, expected), {}, (), self.source(), Kind.ASSERTION))
 
     # Ops that run as they are recorded
 
@@ -287,7 +286,7 @@ class Tracer(Recorder):
         self.seeds.after_draw(generator, self.effects[-1])
         return results
 
-    def run_now(self, node: Node, operands: Mapping[Pending, torch.Tensor]) -> Any:
+    def run_now(self, node: IrNode, operands: Mapping[Pending, torch.Tensor]) -> Any:
         if node.kind is not Kind.PYTHON:
             return super().run_now(node, operands)
         if self._replayed is not None:
@@ -295,7 +294,7 @@ class Tracer(Recorder):
         self._python_results.append(super().run_now(node, operands))
         return self._python_results[-1]
 
-    def result_geometries(self, node: Node, results: list[torch.Tensor]) -> list[Geometry]:
+    def result_geometries(self, node: IrNode, results: list[torch.Tensor]) -> list[Geometry]:
         """The shapes in terms of symbols, wherever they may differ on another call."""
         geometries = super().result_geometries(node, results)
         if self.symbols is None and node.kind is not Kind.DATA_DEPENDENT:
@@ -315,16 +314,16 @@ class Tracer(Recorder):
         def size(token: Any, example: int) -> Any:
             if token is None:
                 return self.new_size(example) if follows_symbols and example > 1 else example
-            return (
-                sizes[token] if token in sizes else sizes.setdefault(token, self.new_size(example))
-            )
+            if token not in sizes:
+                sizes[token] = self.new_size(example)
+            return sizes[token]
 
         return [
             Geometry.contiguous(TensorType(tuple(map(size, dims, result.shape)), result.dtype))
             for dims, result in zip(tokens, results, strict=True)
         ]
 
-    def _like_an_operand(self, node: Node, geometry: Geometry) -> Geometry:
+    def _like_an_operand(self, node: IrNode, geometry: Geometry) -> Geometry:
         """A Python op's size is taken to be a dynamic size of its operands, if it equals one."""
         assert self.symbols is not None
         examples = self.symbols.examples
@@ -365,8 +364,7 @@ def real_values(tensor: torch.Tensor) -> torch.Tensor:
     with torch_private.plain_eager():
         if type(tensor) is LazyTensor:
             recorder = recorder_of(tensor)
-            sizes: Mapping[Any, int] = recorder.symbols.examples if recorder.symbols else {}
-            (tensor,) = pending.evaluate([recorder.value(tensor)], sizes, {})
+            (tensor,) = pending.evaluate([recorder.value(tensor)], recorder.examples, {})
         device = "meta" if tensor.is_meta else "cpu"
         try:
             return torch.empty(tensor.shape, dtype=tensor.dtype, device=device).copy_(tensor)

@@ -50,7 +50,7 @@ def _report(vulkan: Any, device: c_void_p) -> dict[str, Any]:
     of_1_1 = _structure(50, driver, uuid=c_uint8 * 16, _0=_words(8), subgroup_size=c_uint32)
     of_1_0 = _structure(
         1000059001, of_1_1, api=c_uint32, driver_version=c_uint32, _0=_words(2), kind=c_uint32,
-        name=c_char * 256, _1=_words(5), _2=_words(7), buffer_bytes=c_uint32, _3=_words(46),
+        name=c_char * 256, _1=_words(5), _2=_words(54),
         shared_bytes=c_uint32, counts=_words(3), threads=c_uint32, sizes=_words(3),
     )  # fmt: skip
     vulkan.vkGetPhysicalDeviceProperties2(device, byref(of_1_0))
@@ -67,7 +67,6 @@ def _report(vulkan: Any, device: c_void_p) -> dict[str, Any]:
         "max_workgroup_sizes": tuple(of_1_0.sizes),
         "max_threads": of_1_0.threads,
         "max_shared_bytes": of_1_0.shared_bytes,
-        "max_buffer_bytes": of_1_0.buffer_bytes,
     }
 
 

@@ -91,6 +91,7 @@ const OPS = {
   "spirv.AccessChain": "The address of one element inside a buffer.",
 };
 
+/** @type {[RegExp, string][]} */
 const INSTRUCTIONS = [
   [/^getelementptr/, "Computes an address. It reads no memory."],
   [/^phi$/, "Takes the value that belongs to the block from which control came."],

@@ -6,12 +6,15 @@ import { aroundChange, briefly, coloured, cropped, difference, occurrences, widt
 const SPARE_LINES = 8;
 
 export class Listing {
-  /** `onPick(index, valueName)` is called when a line is clicked, or reached by keyboard. */
-  constructor(label, onPick = () => {}) {
-    Object.assign(this, { onPick, wraps: true, lines: [], texts: [], brief: [], tops: [0], cursor: -1, query: "", matches: [] });
-    this.rows = new Map();
-    this.marks = new Map();
-    this.spelledOut = new Set();
+  lines = []; brief = []; texts = []; // whole, shortened, and as they are shown
+  language; numbers; kinds; twins; // as `show` takes them
+  wraps = true; tops = [0]; lineHeight;
+  cursor = -1; query = ""; matches = [];
+  rows = new Map(); marks = new Map(); spelledOut = new Set();
+
+  /** `onPick` is called when a line is clicked, or reached by keyboard. */
+  constructor(label, onPick = (_index, _valueName) => {}) {
+    this.onPick = onPick;
     this.probe = h("span.probe", { "aria-hidden": "true" }, "0".repeat(50));
     this.sheet = h("div.sheet", { onclick: (event) => this.click(event) });
     this.ruler = h("div.ruler", { "aria-hidden": "true" });
@@ -46,7 +49,7 @@ export class Listing {
 
   /** `numbers` replaces 1, 2, 3, ... and `kinds` gives a line a class, such as "added".
    * `twins` pairs each line of a diff with the one that it replaces, or that replaces it. */
-  show({ lines, language, numbers, kinds = {}, twins = {} }) {
+  show({ lines, language, numbers = null, kinds = {}, twins = {} }) {
     if (lines.length !== this.lines.length) {
       this.scroller.scrollTo(0, 0);
       this.cursor = -1;
@@ -134,7 +137,7 @@ export class Listing {
     const first = Math.max(0, this.lineAt(scrollTop) - SPARE_LINES);
     const last = Math.min(this.lines.length - 1, this.lineAt(scrollTop + clientHeight) + SPARE_LINES);
     for (const [index, row] of this.rows) {
-      if (index < first || index > last) this.rows.delete(index) && row.remove();
+      if ((index < first || index > last) && this.rows.delete(index)) row.remove();
     }
     for (let index = last; index >= first; index--) {
       if (!this.rows.has(index)) {

@@ -3,9 +3,12 @@
 import { button, fill, h, menu, offer, press } from "./dom.js";
 
 export class Pane {
+  store; position; getTheme;
+  name; view; viewEndings; turn = 0;
+
   /** The trait `panes` has a view's name for each pane; "ir:linalg" pins it to a stage. */
   constructor(store, position, getTheme) {
-    Object.assign(this, { store, position, getTheme, turn: 0 });
+    Object.assign(this, { store, position, getTheme });
     this.endings = new AbortController();
     this.chooser = menu(`View in pane ${position + 1}`, (name) => this.choose(name));
     this.chooser.classList.add("chooser");

@@ -28,7 +28,8 @@ export function statusBar(store) {
     started = text ? (started ?? Date.now()) : null;
     const tick = () => (clock.textContent = `${Math.floor((Date.now() - started) / 1000)} s`);
     clearInterval(timer);
-    if (text) (tick(), (timer = setInterval(tick, 500)));
+    timer = text && setInterval(tick, 500);
+    tick();
     task.textContent = text;
     activity.hidden = !text;
   }

@@ -151,7 +151,7 @@ export function offlineModel(state) {
     set(name, value) {
       if (JSON.stringify(state[name]) === JSON.stringify(value)) return;
       state[name] = value;
-      for (const handler of [...of(`change:${name}`)]) handler();
+      for (const handler of new Set(of(`change:${name}`))) handler();
     },
     on: (event, handler) => of(event).add(handler),
     off: (event, handler) => of(event).delete(handler),

@@ -6,9 +6,11 @@ const MARGIN = 10;
 const DRAG_THRESHOLD = 4;
 
 export class Viewport {
+  x = 0; y = 0; scale = 1; width; height; isUntouched = true;
+
   /** `smallestScale()` is the least zoom at which a picture is first shown or a node revealed. */
   constructor(attributes, smallestScale, onResize) {
-    Object.assign(this, { smallestScale, x: 0, y: 0, scale: 1, isUntouched: true });
+    this.smallestScale = smallestScale;
     this.canvas = h("div.canvas");
     this.element = h("div.viewport", attributes, this.canvas);
     this.element.addEventListener("pointerdown", (event) => this.drag(event));

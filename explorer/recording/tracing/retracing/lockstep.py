@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from explorer.graph import Kind
-from explorer.recording.ops.pending import Node, Pending
+from explorer.recording.ops.pending import IrNode, Pending
 from explorer.recording.structure import Container, by_path, description
 from explorer.recording.tracing.call import TracedCall
 from explorer.recording.tracing.retracing.value_numbering import Numbering
@@ -35,7 +35,7 @@ class Lockstep:
     def _symbols(self) -> list[Any]:
         return list(self._tracer.symbols.examples) if self._tracer.symbols else []
 
-    def follow(self, stand_ins: StandIns, outcome: TracedCall) -> list[Node] | None:
+    def follow(self, stand_ins: StandIns, outcome: TracedCall) -> list[IrNode] | None:
         """Takes both one call on. If the model's `outcome` is not the program's, says where."""
         self._calls += 1
         model, program, first = self._model, Numbering(self.table), self._first
@@ -97,5 +97,5 @@ def _form(outcome: TracedCall) -> Any:
     return parts, outcome.updates and outcome.updates.leaves
 
 
-def _count_ordered(effects: list[Node]) -> int:
+def _count_ordered(effects: list[IrNode]) -> int:
     return sum(node.kind is not Kind.ASSERTION for node in effects)

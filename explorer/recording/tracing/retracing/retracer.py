@@ -11,9 +11,9 @@ import torch
 
 from explorer.recording.geometry import Geometry
 from explorer.recording.ops.guards import GUARD
-from explorer.recording.ops.pending import Node, Pending
+from explorer.recording.ops.pending import IrNode, Pending
 from explorer.recording.ops.tensor import LazyTensor, storage_of
-from explorer.recording.state import Snapshot, StateChange, accessors
+from explorer.recording.state import Snapshot, StateChange
 from explorer.recording.state.snapshot import MISSING, assign
 from explorer.recording.tracing.call import TracedCall, tracing
 from explorer.recording.tracing.retracing.lockstep import Lockstep, values_among
@@ -42,10 +42,8 @@ class Retracer:
         self._tracer, self._call, self._writes = tracer, call, writes
         self.state, self.stand_ins, self.first = tracer.snapshot, stand_ins, first
         self._lockstep = Lockstep(tracer, stand_ins, first, writes)
-        self._history = _without_draws(first.changes)
-        self.unsettled: list[
-            StateChange
-        ] = []  # what the last call changed that the next may notice
+        self._history = [x for x in first.changes if not x.is_of_rng]
+        self.unsettled: list[StateChange] = []  # by the last call, which the next may notice
 
     def may_differ(self) -> bool:
         """A call that only puts tensors in the place of their like meets the same state again."""
@@ -60,9 +58,7 @@ class Retracer:
     def arrays_behind_tensors(self) -> Iterator[str]:
         """The paths of the arrays that are written to, and are also the memory of a tensor."""
         tracer, changed = self._tracer, {id(change.old) for change in self._history}
-        tensors = {
-            storage: found.real for storage, found in tracer.inputs.items()
-        } | tracer.borrowed
+        tensors = {storage: x.real for storage, x in tracer.inputs.items()} | tracer.borrowed
         for array in self.state.objects(numpy.ndarray):
             start, end = numpy.lib.array_utils.byte_bounds(array)
             for storage, real in tensors.items():
@@ -95,7 +91,7 @@ class Retracer:
             raise Differs([x.path for x in self.unsettled] or self._suspects([])) from None
         if differing is not None:
             raise Differs(self._suspects(differing))
-        changes = _without_draws(outcome.changes)
+        changes = [x for x in outcome.changes if not x.is_of_rng]
         self._history += changes
         self.unsettled = [
             x for x in changes if type(x.old) is not Unknown and not _keeps_its_type(x)
@@ -143,7 +139,7 @@ class Retracer:
             lost += [x for _, x, start, end in needed if not self._lockstep.is_followed(start, end)]
         return lost
 
-    def _suspects(self, differing: list[Node]) -> list[str]:
+    def _suspects(self, differing: list[IrNode]) -> list[str]:
         """What the calls so far have changed. A tensor counts only if the difference uses it."""
         if len(differing) == 1 and (read := self._read_by_python(differing)):
             return self._paths(read)
@@ -166,15 +162,11 @@ class Retracer:
         found = change.is_of_tensors and self._tracer.input_for(change.old)
         return found in self._writes and _keeps_its_type(change) and not change.is_aliased
 
-    def _read_by_python(self, effects: list[Node]) -> list[TracedInput]:
+    def _read_by_python(self, effects: list[IrNode]) -> list[TracedInput]:
         """The tensors that a call both changes and takes a guarded value from."""
         guards = [node for node in effects if node.target is GUARD]
         read = _ancestors(_operands(guards)) if self._writes else set()
         return [found for found in self._writes if found.value in read]
-
-
-def _without_draws(changes: list[StateChange]) -> list[StateChange]:
-    return [change for change in changes if change.place.accessor is not accessors.RANDOM]
 
 
 def _keeps_its_type(change: StateChange) -> bool:
@@ -182,7 +174,7 @@ def _keeps_its_type(change: StateChange) -> bool:
     return change.is_of_tensors and Geometry.of(old).type == Geometry.of(new).type
 
 
-def _operands(nodes: Iterable[Node]) -> list[Pending]:
+def _operands(nodes: Iterable[IrNode]) -> list[Pending]:
     return [operand for node in nodes for operand in node.operands]
 
 

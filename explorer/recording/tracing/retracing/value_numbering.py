@@ -10,7 +10,7 @@ import torch
 
 from explorer.graph import Kind, TensorType, exact, is_symbolic, map_arguments, map_leaves
 from explorer.recording import host, torch_private
-from explorer.recording.ops.pending import Node, Pending, nodes_behind
+from explorer.recording.ops.pending import IrNode, Pending, nodes_behind
 from explorer.recording.structure import by_path, description
 
 aten: Any = torch.ops.aten
@@ -30,12 +30,12 @@ class Numbering:
         self.table = table
         self.given: dict[Pending, int] = {}  # any other data is known by its contents
         self.renamed: dict[Any, Any] = {}  # symbolic sizes
-        self._nodes: dict[Node, int] = {}
+        self._nodes: dict[IrNode, int] = {}
 
     def name(self, *key: Any) -> int:
         return self.table.setdefault(key, len(self.table))
 
-    def run(self, call: int, values: Iterable[Pending], effects: list[Node]) -> None:
+    def run(self, call: int, values: Iterable[Pending], effects: list[IrNode]) -> None:
         """A draw or a Python op gives other values each time, so its place is part of it."""
         ordered = [node for node in effects if node.kind in (Kind.RANDOM, Kind.PYTHON)]
         places = {node: (call, place) for place, node in enumerate(ordered)}
@@ -44,7 +44,7 @@ class Numbering:
                 self._nodes[node] = self._number(node, places.get(node))
 
     def of(self, thing: Any) -> Any:
-        if type(thing) is Node:
+        if type(thing) is IrNode:
             return self._nodes[thing]
         if type(thing) is not Pending:
             return self._constant(thing)
@@ -61,7 +61,7 @@ class Numbering:
             return self._constant(thing)
         return self.of(thing), self._type(thing.type)
 
-    def _number(self, node: Node, place: Any) -> int:
+    def _number(self, node: IrNode, place: Any) -> int:
         if operand := _passed_through(node):
             return self.of(operand)
         args, kwargs = map_arguments(self.typed, node.args, node.kwargs)
@@ -82,7 +82,7 @@ class Numbering:
         return "generator" if type(constant) is host.GeneratorRef else exact(constant)
 
 
-def _passed_through(node: Node) -> Pending | None:
+def _passed_through(node: IrNode) -> Pending | None:
     """The operand that has the very elements of the result, if there is one."""
     if getattr(node.target, "overloadpacket", None) in _RESHAPES:
         before, after = node.args[0].type, node.types[0]

@@ -30,28 +30,27 @@ class Verdict(NamedTuple):
 def judge(calls: Retracer, iterators_read: Sequence[str]) -> Verdict:
     changes, arguments = calls.first.changes, set(map(id, calls.stand_ins.models.values()))
     streams = [
-        change.path
-        for change in changes
-        if change.place.accessor in accessors.STREAMS
-        and (change.place.accessor is not accessors.RANDOM or id(change.old) in arguments)
+        x.path
+        for x in changes
+        if x.place.accessor in accessors.STREAMS and (not x.is_of_rng or id(x.old) in arguments)
     ]
     for path in (*iterators_read, *streams):
         return Verdict(refusal=_why_streamed(path))
     for path in calls.arrays_behind_tensors():
         return Verdict(refusal=_WRITTEN_ARRAY.format(path=path))
-    draws = [change for change in changes if change.place.accessor is accessors.RANDOM]
-    names = python_rng.names_in_code(calls.state) & (
-        python_rng.FRESH_GENERATORS | python_rng.CLOCKS
-    )
-    if not (draws or names or calls.may_differ()):
+    generators = [change for change in changes if change.is_of_rng]
+    names = python_rng.names_in_code(calls.state)
+    names &= python_rng.FRESH_GENERATORS | python_rng.CLOCKS
+    if not (generators or names or calls.may_differ()):
         return Verdict()
-    is_random = draws or names & python_rng.FRESH_GENERATORS
+    is_random = generators or names & python_rng.FRESH_GENERATORS
+    extremes = python_rng.extremes([x.old for x in generators]) if is_random else iter(())
     try:
         with _muted():
-            _settle(calls, python_rng.extremes([x.old for x in draws]) if is_random else iter(()))
+            _settle(calls, extremes)
     except Differs as difference:
-        if draws or (names and not difference.paths):
-            sources = [change.path for change in draws] or sorted(names)
+        if generators or (names and not difference.paths):
+            sources = [change.path for change in generators] or sorted(names)
             return Verdict(refusal=_why_random(sources, difference.paths))
         return Verdict(single_use=_why_stateful(difference.paths))
     return Verdict()

@@ -21,7 +21,8 @@ export class KernelsView extends View {
 
   /** The kernels show at once, and their times when they have been measured. */
   async show(content) {
-    Object.assign(this, { content, profile: this.store.peek(["profile"]) });
+    this.content = content;
+    this.profile = this.store.peek(["profile"]);
     this.sort(this.isSorted);
     const summary = `${plural(content.kernels.length, "kernel")} on ${content.device}.`;
     const onHost = content.fallbacks.length > 0 && ` On the host: ${few(content.fallbacks)}.`;

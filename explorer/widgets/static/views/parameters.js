@@ -34,7 +34,8 @@ export class ParametersView extends View {
         item.name = parameters[item.index].name;
       }
     } else {
-      Object.assign(this, { trace, statistics: content?.statistics });
+      this.trace = trace;
+      this.statistics = content?.statistics;
       this.list();
     }
     const weights = parameters.filter(({ isWeight }) => isWeight);

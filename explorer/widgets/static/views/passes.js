@@ -28,9 +28,10 @@ export function diffContent(diff) {
 export class PassesView extends View {
   static isStaged = true;
 
+  index = 0; kernel = ""; passes = []; title;
+
   constructor(store, pane) {
     super(store, pane);
-    Object.assign(this, { index: 0, kernel: "", passes: [] });
     this.listing = new Listing("Diff of the pass. Left and right arrows step through the passes.");
     this.chooser = menu("Pass", (index) => this.goTo(Number(index)));
     this.chooser.classList.add("grow");

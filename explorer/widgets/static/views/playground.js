@@ -17,6 +17,8 @@ function describeCounts(counts) {
 export class PlaygroundView extends View {
   static isStaged = true;
 
+  original; basis; stage; // the text as it was given, and what it is the text of
+
   constructor(store, pane) {
     super(store, pane);
     const onkeydown = (event) => {

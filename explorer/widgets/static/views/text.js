@@ -32,14 +32,19 @@ class TextView extends View {
     fill(this.note);
   }
 
-  pick(index) {
+  nameOf(index) {
+    return `line ${index + 1}`;
+  }
+
+  pick(index, _valueName) {
     const link = this.content.links[index];
     if (link?.inputs && !link.handles) this.store.selectInputs(link.inputs, this);
     else this.store.select(this.nameOf(index), link, this);
   }
 
+  /** @returns {"selected" | "related" | false} */
   strengthOf(link) {
-    return this.store.touches(link) && "selected";
+    return this.store.touches(link) ? "selected" : false;
   }
 
   mark(reveal) {

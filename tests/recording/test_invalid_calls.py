@@ -11,7 +11,7 @@ import explorer
 from explorer.errors import GuardError
 
 # Each takes a 4x4 matrix and two indices.
-MISFITS = {
+INVALID_CALLS = {
     "row out of range": lambda x, i: x.select_scatter(x[0], 0, 7),
     "row too long": lambda x, i: x.select_scatter(x.flatten(), 0, 1),
     "slice too short": lambda x, i: x.slice_scatter(x[:1], 0, 0, 2),
@@ -65,9 +65,9 @@ WRONG_DTYPES = {
 
 
 @pytest.mark.filterwarnings("ignore:index_reduce")
-@pytest.mark.parametrize("name", MISFITS)
-def test_a_misfit_gets_the_error_of_eager(name, lazy_cpu):
-    assert_refused_like_eager(MISFITS[name], torch.rand(4, 4), torch.tensor([0, 1]))
+@pytest.mark.parametrize("name", INVALID_CALLS)
+def test_a_invalid_call_gets_the_error_of_eager(name, lazy_cpu):
+    assert_refused_like_eager(INVALID_CALLS[name], torch.rand(4, 4), torch.tensor([0, 1]))
 
 
 @pytest.mark.parametrize("size", [3, 300])

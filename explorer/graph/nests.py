@@ -1,0 +1,34 @@
+"""An op's arguments: values and constants, in nested tuples and lists."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+
+def leaves(nest: Any) -> Iterator[Any]:
+    """Everything inside nested plain tuples and lists."""
+    if type(nest) in (tuple, list):
+        for item in nest:
+            if type(item) in (tuple, list):
+                yield from leaves(item)
+            else:
+                yield item
+    else:
+        yield nest
+
+
+def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
+    """`nest` with each leaf replaced, and with tuples for lists so that it can be hashed."""
+    if type(nest) in (tuple, list):
+        return tuple([map_leaves(function, item) for item in nest])
+    return function(nest)
+
+
+def map_arguments(
+    function: Callable[[Any], Any], args: Any, kwargs: Mapping[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    return map_leaves(function, args), {k: map_leaves(function, v) for k, v in kwargs.items()}
+
+
+def exact(constant: Any) -> Any:
+    """A key that tells apart the constants that Python calls equal: 1, 1.0, True; 0.0, -0.0."""
+    return (repr(constant), None) if type(constant) in (float, bool, complex) else constant
