@@ -1,7 +1,7 @@
 """How well a model's stages are linked and counted. The tests ask this of small models.
 
 `python tests/stage_sweep.py [DEVICE ...]` asks it of ResNet-18 and MiniLM at full size, times
-their passes, and prints the table of docs/stages.md. It fails if a figure misses its bound.
+their passes, and prints the table of docs/performance.md. It fails if a figure misses its bound.
 """
 
 import os

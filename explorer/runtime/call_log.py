@@ -16,16 +16,14 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from explorer import files, forks
 from explorer.errors import ExplorerError
 from explorer.graph.types import dtype_label
 from explorer.runtime import stored
 from explorer.runtime.buffers import Buffer
-
-if TYPE_CHECKING:
-    from explorer.runtime.modules import Context, LoadedModule
+from explorer.runtime.context import Context, Image
 
 FORMAT, VERSION = "explorer call log", 1
 LOG_FILES = "calls-*.jsonl"
@@ -67,7 +65,7 @@ def note_modules(context: Context) -> None:
 
 
 def logged(
-    module: LoadedModule, function: str, inputs: Sequence[Any], invoke: Callable[[], list[Any]]
+    context: Context, image: Image, function: str, inputs: Sequence[Any], invoke: Callable[[], Any]
 ) -> list[Any]:
     """The call is logged before it is made, since it may be the one that ends the process."""
     if not (logs := _active()):
@@ -75,7 +73,7 @@ def logged(
     calls = {}
     for log in logs:
         with log.writing():
-            calls[log] = log.note_call(module, function, inputs)
+            calls[log] = log.note_call(context, image, function, inputs)
     try:
         results = invoke()
     except ExplorerError as error:
@@ -165,13 +163,13 @@ class _Log:
                 optimize=binary and set(target.tuning) <= set(binary.flags),
             )
 
-    def note_call(self, module: LoadedModule, function: str, inputs: Sequence[Any]) -> int:
-        self.note_modules(module.context)
+    def note_call(self, context: Context, image: Image, function: str, inputs: Any) -> int:
+        self.note_modules(context)
         call = next(self._calls)
         self.write(
             event="call",
             call=call,
-            module=self._numbers[module.image],
+            module=self._numbers[image],
             function=function,
             arguments=self.values(inputs),
         )

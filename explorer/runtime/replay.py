@@ -14,8 +14,9 @@ from explorer.errors import DeviceError, ExplorerError
 from explorer.graph import TensorType
 from explorer.runtime import call_log, hardware, stored
 from explorer.runtime.buffers import Buffer
+from explorer.runtime.context import Context
 from explorer.runtime.devices import Device, open_device
-from explorer.runtime.modules import Context, LoadedModule
+from explorer.runtime.modules import LoadedModule
 
 # Relative and absolute. Devices sum in different orders, so floats agree only so far.
 _TOLERANCES = {

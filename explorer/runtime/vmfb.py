@@ -15,8 +15,9 @@ import torch
 from explorer.errors import DeviceError, ExplorerError
 from explorer.recording import torch_private
 from explorer.runtime import abi
+from explorer.runtime.context import Context
 from explorer.runtime.devices import Device, open_device
-from explorer.runtime.modules import Context, LoadedModule
+from explorer.runtime.modules import LoadedModule
 
 _mapped: weakref.WeakKeyDictionary[Context, list[_MappedFile]] = weakref.WeakKeyDictionary()
 

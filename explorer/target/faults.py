@@ -1,6 +1,7 @@
 """What compilers and drivers get wrong. A workaround is registered for the fault that it avoids.
 
-Each fault has a reproducer among the tests, which fails once the fault is gone.
+Each has a reproducer among the tests, which fails once the fault is gone. Those of one old driver
+are looked for by the Vulkan self-test instead.
 """
 
 from __future__ import annotations
@@ -39,13 +40,10 @@ class Fault(enum.Enum):
     F64_FUNCTIONS = IREE, "exp, log and their kin fail to link for f64, or round through f32."
     RANGE_REDUCTION = IREE, "The sine of 10,000 is off by 1e-4."
     POWER_SPECIAL_CASES = IREE, "pow is exp(y log x), with no negative bases and no exact results."
-    ACOS_DOMAIN = IREE, "The arc cosine of a number past 1 is not a NaN."
     UNREAD_ROWS = IREE, "A convolution with one window fails on rows that the window does not read."
-    RESHAPED_SCATTER = IREE, "A reshape is folded into a scatter, which then fails."
     BF16_ROUND_TRIP = IREE, "A cast to bf16 and back is folded, so nothing is rounded."
 
-    BROADCAST_REDUCTION = SPIRV, "A reduction fused with a broadcast is wrong at some sizes."
-    WIDENED_OPERANDS = SPIRV, "A widening fused into a matmul, convolution or pool is wrong."
+    WIDENED_OPERANDS = SPIRV, "A widening fused into a matmul is unrolled, and is slow to compile."
     DEPTHWISE_RACE = SPIRV, "In a depthwise convolution, one thread zeroes what another adds to."
     MISSING_BARRIERS = SPIRV, "A thread reads workgroup memory that another has yet to write."
     TWIN_THREADS = SPIRV, "Threads along an axis that the kernel never reads all add to one sum."
@@ -55,6 +53,7 @@ class Fault(enum.Enum):
     NAN_FOLDING = VULKAN, "x * 0, x - x and x / x are folded, which loses a NaN."
     INEXACT_REMAINDER = VULKAN, "The remainder is a - b * trunc(a / b), which rounds."
     CANCELLATION_NEAR_ZERO = VULKAN, "log1p and tanh lose the digits of a small argument."
+    ACOS_DOMAIN = VULKAN, "The arc cosine of a number past 1 is not a NaN."
     F16_ROUND_TRIP = VULKAN, "A cast to f16 and back is folded, so nothing is rounded."
 
     LOOP_LIMIT = MESA_22, "A thread's loops are ended after a fixed number of turns."

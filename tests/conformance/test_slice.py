@@ -33,5 +33,5 @@ def test_a_slice_of_opinfo_is_refused_as_eager_refuses_it(lazy_cpu):
 def test_a_wrong_result_and_a_fallback_are_told_apart(monkeypatch):
     float32 = {"float32": torch.float32}
     assert opinfo.check("special.bessel_j0", "cpu", float32)["float32"][0] == "fallback"
-    monkeypatch.setitem(RULES, torch.ops.aten.sin.default, torch.cos)
-    assert opinfo.check("sin", "cpu", float32)["float32"][0] == "wrong"
+    monkeypatch.setitem(RULES, torch.ops.aten.tan.default, torch.cos)
+    assert opinfo.check("tan", "cpu", float32)["float32"][0] == "wrong"

@@ -4,8 +4,6 @@ import sys
 
 import pytest
 
-from explorer.runtime import openmp
-
 AFTER_A_FIRST_CALL = """
 import os, pathlib, time, torch, explorer
 
@@ -20,6 +18,7 @@ def spins():
     states = [time.sleep(0.01) or (worker / "stat").read_text().rpartition(") ")[2] for _ in "abc"]
     return all(state[0] == "R" for state in states)
 
+print(any(large.zero_() is large and spins() for _ in range(20)))
 program = explorer.trace(torch.neg, torch.ones(1)).compile("cpu")
 large.zero_()
 program(torch.ones(1))
@@ -34,5 +33,6 @@ def test_a_call_rests_eagers_threads_until_its_next_op(setting, is_left_spinning
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("OMP_", "KMP_"))}
     command = [sys.executable, "-c", AFTER_A_FIRST_CALL]
     printed = subprocess.check_output(command, env=environment | setting, text=True)
-    expected = [is_left_spinning, True] if openmp._SPINS else [False, False]  # GNU's never spins
-    assert printed.split() == list(map(str, expected))
+    spins_by_itself, *after_the_call = (word == "True" for word in printed.split())
+    # GNU's OpenMP never spins for long, so there is nothing to rest.
+    assert after_the_call == ([is_left_spinning, True] if spins_by_itself else [False, False])

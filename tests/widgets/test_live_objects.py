@@ -161,5 +161,5 @@ def test_a_click_waits_for_the_running_cell_and_can_be_cancelled(shell):
         shell.run_cell(cell).raise_error()
     assert shell.user_ns["answered"].acquire(timeout=300)
     replies = {reply["id"]: reply for reply in shell.user_ns["replies"]}
-    assert replies["run"]["error"]["isCancellation"] and "error" not in replies["retrace"]
+    assert replies["RunOn"]["error"]["isCancellation"] and "error" not in replies["Retrace"]
     assert shell.user_ns["view"].args[0].shape == (5, 3) and not shell.user_ns["net"].training

@@ -60,6 +60,9 @@ class Side:
         sizes = self._eager[1] if any(not x.type.is_static for x in graph.values()) else None
         examples = sizes and {symbol: max(size, 2) for symbol, size in sizes.items()}
         options = replace(own.options, strict=False)
+        # As the passes met it at first, so that they fuse and hoist the same ops.
+        unsettled = tuple(replace(op, tier=None) for op in graph.ops)
+        graph = replace(graph, ops=unsettled, constants=own.graph.constants & set(graph.inputs))
         plan = make_plan(graph, own.target, options, examples, exposes_values=exposes_values)
         outputs = self.call.on_device(self.call.loaded(plan))
         return dict(zip(plan.graph.outputs, outputs, strict=True))
@@ -231,9 +234,6 @@ class Verification(Tabular):
         usual = tolerances(ours.graph)
         allowed = dict.fromkeys(usual, self._tolerance) if self._tolerance else usual
         return Finding(ours.end_of_wrong_fusion(allowed), self.error, sentence)
-        return Finding(
-            ours.graph.producers().get(wrong[0]) or ours.graph.ops[0], self.error, sentence
-        )
 
     def _changed_ops(self, side: Side, suspects: Mapping[int, Op]) -> Iterator[Finding]:
         """Those to which the playground gave another value."""

@@ -149,25 +149,6 @@ def _cancelling_operands(graph: Graph) -> Iterator[Use]:
             zeros.update(op.results)
 
 
-def _broadcast_reductions(graph: Graph) -> Iterator[Use]:
-    """Those that a consumer broadcasts, and those that read a broadcast of a narrow type."""
-    reduced: set[Value] = set()
-    for op in graph.ops:
-        if op.target in _REDUCING or _widens(op):
-            reduced.update(op.results)
-        elif op.target is not FENCE:
-            for place, x in enumerate(op.operands):
-                if x in reduced and all(y.type.numel == x.type.numel for y in op.results):
-                    reduced.update(op.results)
-                elif x in reduced:
-                    yield op, place
-
-
-def _widens(op: Op) -> bool:
-    is_cast = op.target is aten.to.dtype
-    return is_cast and op.args[0].type.dtype.itemsize < 4 <= op.results[0].type.dtype.itemsize
-
-
 def _widened_operands(graph: Graph) -> Iterator[Use]:
     """As in `ints.float() @ w`."""
     read = {value: _bits(value) for value in graph.inputs}  # the widest tensor that it is made of
@@ -206,6 +187,5 @@ PASSES = [
     _avoiding(Fault.OVERLAPPING_RESULTS, _copies_beside_sources, fence),
     _avoiding(Fault.MERGED_CONCATENATIONS, _shared_beginnings, copy),
     _avoiding(Fault.NAN_FOLDING, _cancelling_operands, plus_hidden_zero),
-    _avoiding(Fault.BROADCAST_REDUCTION, _broadcast_reductions, fence),
     _avoiding(Fault.WIDENED_OPERANDS, _widened_operands, fence),
 ]

@@ -18,12 +18,10 @@ from explorer.lowering.expansion import (
     check,
     native,
     result_types,
-    target_of,
     torch_shape,
 )
 from explorer.lowering.primitives import GATHER_ROWS, SCATTER_ROWS, SEARCH, neutral_element
 from explorer.lowering.rules.registry import Tensor, along, aten, fence, positions, rule
-from explorer.target import Fault
 
 
 def in_range(index: Tensor, size: Any, wraps: bool = False) -> Tensor:
@@ -83,10 +81,7 @@ def scatter_rows(x: Tensor, indices: list[Tensor], values: Tensor, combine: str)
     values = values.reshape(values.shape[max(0, values.dim() - len(shape)) :])
     updates = values.to(x.dtype).expand(shape).movedim(*view.from_front[::-1])
     updates = updates.reshape(view.rows.shape[0], view.matrix.shape[1])
-    operands = view.rows, updates
-    if Fault.RESHAPED_SCATTER in target_of(x).faults:
-        operands = fence(view.rows), fence(updates)
-    written = native(SCATTER_ROWS, view.matrix, *operands, combine)
+    written = native(SCATTER_ROWS, view.matrix, view.rows, updates, combine)
     return written.view(view.moved.shape).permute([view.order.index(d) for d in range(x.dim())])
 
 

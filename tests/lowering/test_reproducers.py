@@ -1,0 +1,164 @@
+"""For each known fault, a program that is right with its workaround and wrong without it.
+
+When one of these fails after an upgrade, the fault is gone: delete it, and its workaround.
+"""
+
+import math
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from oracle import OverwrittenInput, assert_close, copies
+
+import explorer
+from explorer.runtime.devices import open_device
+from explorer.target import Fault, vulkan
+from explorer.target.faults import Culprit
+
+NOT_FINITE = torch.tensor([math.nan, math.inf, 0.0, -2.0])
+
+
+def whole(high, *shape, dtype=torch.float32):
+    return torch.randint(high, shape).to(dtype)
+
+
+def backwards_fills(x):
+    y = x + 1
+    y[3], y[2] = 2.0, 2.0
+    return y @ x
+
+
+def slice_of_its_destination(x, y, z):
+    t = (x - x.amin(1, keepdim=True)).select_scatter(x.amin(1), 0, 1)
+    return torch.stack([t + 1, t * y, t - z]).amax(0)
+
+
+def equal_beginnings(a, b, w):
+    s = (a * b).tanh()
+    return [torch.cat([s + 1, end]).view(2, 4) @ w for end in (s * a, s * b)]
+
+
+# Each gives a function, then its arguments.
+REPRODUCERS = {
+    Fault.CONSTANT_REDUCTION: lambda: (lambda x: x.long().median(1).values, torch.randn(6, 5) * 99),
+    Fault.MERGED_FILLS: lambda: (backwards_fills, torch.rand(4, 4)),
+    Fault.CROSSED_READS: lambda: (lambda x: (s := x.sum(1))[:, None] - s, torch.rand(4, 6)),
+    Fault.STRIDED_SLICE_FUSION: lambda: (
+        lambda x: (x.long() + 1)[::2].abs(),
+        torch.arange(1, 12).int(),
+    ),
+    Fault.IN_PLACE_WRITES: lambda: (
+        lambda x, i: x.scatter(0, i, 7.0),
+        torch.rand(8),
+        torch.tensor([2]),
+    ),
+    Fault.OVERLAPPING_RESULTS: lambda: (slice_of_its_destination, *torch.randn(3, 4, 4)),
+    Fault.MERGED_CONCATENATIONS: lambda: (equal_beginnings, *torch.randn(2, 4), torch.randn(4, 4)),
+    Fault.SELF_COMPARISON: lambda: (lambda x: (x == x, x != x), NOT_FINITE),
+    Fault.INTEGER_NEGATION: lambda: (torch.neg, torch.tensor([2**62 + 1, 3])),
+    Fault.F64_FUNCTIONS: lambda: (lambda x: x.tanh() * 1e9, torch.rand(5).double()),
+    Fault.RANGE_REDUCTION: lambda: (torch.sin, torch.tensor([12345.678, 1e6])),
+    Fault.POWER_SPECIAL_CASES: lambda: (
+        lambda a, b: (a**b, (a**b).long()),
+        torch.tensor([-2.0, 2, 0, -1]),
+        torch.tensor([3.0, 10, 0, math.inf]),
+    ),
+    Fault.ACOS_DOMAIN: lambda: (torch.acos, torch.tensor([1.001, 2.5, -7, 1e10, math.inf])),
+    Fault.UNREAD_ROWS: lambda: (
+        lambda x, w: F.conv2d(x, w, stride=3),
+        whole(4, 2, 3, 4, 4),
+        whole(4, 5, 3, 2, 2),
+    ),
+    Fault.BF16_ROUND_TRIP: lambda: (lambda x: (x + 2048) - 2048, torch.randn(8).bfloat16()),
+    Fault.DEPTHWISE_RACE: lambda: (
+        lambda x, w: F.conv2d(x, w, groups=12),
+        whole(4, 1, 12, 9, 9),
+        whole(4, 12, 1, 3, 3),
+    ),
+    Fault.MISSING_BARRIERS: lambda: (lambda x: x.softmax(0), torch.rand(3, 100)),
+    Fault.I64_VECTORS: lambda: (lambda x: x.float() * 2, whole(9, 8, 16, dtype=torch.int64)),
+    Fault.NAN_FOLDING: lambda: (lambda x: (x * 0, x - x, x / x), NOT_FINITE),
+    Fault.INEXACT_REMAINDER: lambda: (
+        torch.fmod,
+        torch.tensor([100.0, 1e6]),
+        torch.tensor([0.1, 0.3]),
+    ),
+    Fault.CANCELLATION_NEAR_ZERO: lambda: (
+        lambda x: x.log1p() / x,
+        torch.tensor([1e-20, -1e-9, 1e-5]),
+    ),
+    Fault.F16_ROUND_TRIP: lambda: (lambda x: (x + 2048) - 2048, torch.randn(8).half()),
+}
+
+
+def is_right(computation, target, device, function, args):
+    """A compile that has to be tried again with less fusion has failed too."""
+    try:
+        lowered = computation.lower(target, strict=True)
+        assert_close(lowered.load(device)(*copies(args)), function(*copies(args)))
+    except (AssertionError, OverwrittenInput, explorer.CompileError):
+        return False
+    return not any(x.name == "unfuse" for each in lowered.plan.compiled for x in each.rewrites)
+
+
+def without(fault, target):
+    return replace(target, faults=target.faults - {fault})
+
+
+def portable():
+    return vulkan.target_for(open_device("vulkan").target.gpu.portable())
+
+
+@pytest.mark.parametrize("fault", REPRODUCERS, ids=lambda fault: fault.name)
+def test_the_workaround_is_still_needed(fault):
+    device = open_device("cpu" if fault.culprit is Culprit.IREE else "vulkan")
+    target = portable() if fault is Fault.I64_VECTORS else device.target
+    function, *args = REPRODUCERS[fault]()
+    computation = explorer.trace(function, *args)
+    assert is_right(computation, target, device, function, args)
+    is_gone = is_right(computation, without(fault, target), device, function, args)
+    assert not is_gone, f"This is no longer so: {fault.symptom}"
+
+
+def workgroups(lowered):
+    return max(lowered.dispatches[0].workgroups)
+
+
+def threads(lowered):
+    sizes = re.search(r'"LocalSize", (\d+), (\d+), (\d+)', lowered.stages["spirv"].to_string())
+    return math.prod(map(int, sizes.groups()))
+
+
+def code_size(lowered):
+    return len(lowered.plan.compiled[0].binary.vmfb)
+
+
+# Lavapipe gets these right by luck, so they show only in the code: in what is measured first.
+MEASURED = {
+    Fault.WORKGROUP_LIMIT: lambda: (workgroups, torch.neg, torch.ones(64 * 70_000 + 1)),
+    Fault.TWIN_THREADS: lambda: (
+        threads,
+        lambda x, w: F.conv1d(x, w, dilation=2),
+        torch.rand(13, 1, 41),
+        torch.rand(3, 1, 5),
+    ),
+    Fault.WIDENED_OPERANDS: lambda: (
+        code_size,
+        lambda a, b: a.float() @ b.float(),
+        *whole(3, 2, 32, 32, dtype=torch.int8),
+    ),
+}
+
+
+@pytest.mark.parametrize("fault", MEASURED, ids=lambda fault: fault.name)
+def test_the_workaround_still_mends_the_code(fault):
+    measure, function, *args = MEASURED[fault]()
+    computation, target = explorer.trace(function, *args), portable()
+    mended, plain = (measure(computation.lower(x)) for x in (target, without(fault, target)))
+    assert plain > 1.5 * mended, f"This is no longer so: {fault.symptom}"
+
+
+def test_each_fault_has_a_reproducer_here_or_in_the_drivers_self_test():
+    assert {*REPRODUCERS, *MEASURED, *Culprit.MESA_22.faults} == set(Fault)
