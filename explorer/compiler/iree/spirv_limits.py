@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from explorer.compiler import process
 from explorer.target.gpus import LOOP_LIMIT
 
-KERNEL = re.compile(r"^( *)spirv\.func @(\S+?)\(.*\n((?:\1.*\n)*?)\1\}", re.M)
+KERNEL = re.compile(r"^( *)spirv\.func @(\S+?)\(.*\n((?:.*\n)*?)\1\}", re.M)
 _LAUNCH = re.compile(
     r"(hal\.executable\.export public @(\S+) .*\n(?:.*arith\.constant.*\n)* *)"
     r"hal\.return %c(\d+), %c1, %c1 "
@@ -43,10 +43,14 @@ def within_workgroup_limit(mlir: str) -> str:
     def kernel(found: re.Match[str]) -> str:
         if found[2] not in folded:
             return found[0]
-        return _WORKGROUP.sub(lambda x: _unfolded(x[1], x[2], *folded[found[2]]), found[0])
+        sizes = folded.pop(found[2])
+        return _WORKGROUP.sub(lambda x: _unfolded(x[1], x[2], *sizes), found[0])
 
     mlir = _LAUNCH.sub(launch, mlir)
-    return KERNEL.sub(kernel, mlir) if folded else mlir
+    mlir = KERNEL.sub(kernel, mlir) if folded else mlir
+    if folded:  # it would compute only its first row
+        raise process.Failed(f"error: {min(folded)} has more workgroups than the device allows")
+    return mlir
 
 
 def _unfolded(id: str, load: str, count: int, columns: int) -> str:
