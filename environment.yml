@@ -37,6 +37,7 @@ dependencies:
       - iree-base-compiler==3.14.*
       - iree-base-runtime==3.14.*
       - vl-convert-python>=1.9
+      - python-pptx>=1
       - import-linter
       - playwright
       - expecttest

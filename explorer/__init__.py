@@ -25,6 +25,7 @@ _NAMES = {
     "api.stages": "Stages",
     "compiler.passes": "Pass",
     "drawing": "Figure FitWarning Overlay",
+    "drawing.side_by_side": "side_by_side",
     "errors": "Cancelled CompileError DeviceError ExplorerError FallbackWarning GuardError "
     "InvalidValueError Mismatch MlirError OutOfMemoryError OutOfRangeError",
     "graph": "Op Source",

@@ -90,9 +90,37 @@ def language(name: str, **settings: object) -> tuple:
         return model.eval(), torch.zeros(1, 128, dtype=torch.long)
 
 
+def mixtral() -> tuple:
+    model, ids = language("MixtralForCausalLM")
+    return model.bfloat16(), ids
+
+
 def t5() -> tuple:
     model, ids = language("T5ForConditionalGeneration")
     return model, ids, None, ids[:, :32]
+
+
+def clip() -> tuple:
+    import transformers
+
+    with torch.device("meta"):
+        model = transformers.CLIPModel(transformers.CLIPConfig()).eval()
+        return model, torch.zeros(8, 77, dtype=torch.long), torch.empty(8, 3, 224, 224)
+
+
+def decode_step() -> tuple:
+    """One token of GPT-2, after 127 that are in its cache."""
+    import transformers
+
+    model, ids = language("GPT2LMHeadModel")
+    cache = transformers.DynamicCache()
+    for layer in range(12):
+        cache.update(*torch.empty(2, 1, 12, 127, 64, device="meta"), layer)
+
+    def step(token: torch.Tensor, cache: transformers.Cache) -> dict[str, torch.Tensor]:
+        return {"logits": model(token, past_key_values=cache, use_cache=True).logits}
+
+    return step, ids[:, :1], cache
 
 
 def unet() -> tuple:
@@ -120,6 +148,10 @@ def training_step() -> tuple:
 
 MODELS = {
     "resnet18": lambda: vision("resnet18"),
+    "resnet50": lambda: vision("resnet50"),
+    "mixtral": mixtral,
+    "clip": clip,
+    "decode": decode_step,
     "gpt2": lambda: language("GPT2LMHeadModel"),
     "unet": unet,
     "training": training_step,

@@ -120,7 +120,8 @@ class Recorded:
         recording = self.recording
         renamed = frozenset(x for x, name in self.names.items() if name != recording.graph.names[x])
         labels = {} if self.ran_as else _output_labels(recording)  # a step returns no structure
-        return draw(AnnotatedGraph(graph, labels, recording.writes, renamed), dispatches, **options)
+        facts = labels, recording.writes, renamed, recording.module_arguments
+        return draw(AnnotatedGraph(graph, *facts), dispatches, **options)
 
 
 def _output_labels(recording: Recording) -> dict[int, str]:

@@ -6,36 +6,41 @@ import functools
 import math
 import warnings
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 from explorer import recursion
 from explorer.drawing import font_metrics
-from explorer.drawing.figure import Figure
+from explorer.drawing.figure import Figure, FigureEdge, FitWarning
+from explorer.drawing.formats.display_list import DisplayList, Shape
 from explorer.drawing.formats.dot import to_dot
-from explorer.drawing.formats.svg import Picture
+from explorer.drawing.formats.rendering import render
+from explorer.drawing.formats.svg import to_svg
 from explorer.drawing.layout.fit import Fitter, advice
 from explorer.drawing.layout.graphviz import Graphviz
 from explorer.drawing.options import DrawOptions, NoSuchModule
 from explorer.drawing.overlay.fusion import Fusion
 from explorer.drawing.overlay.measurements import as_overlay
 from explorer.drawing.overlay.painting import Painter
+from explorer.drawing.structure import paper
+from explorer.drawing.structure.attention import mark_attention
+from explorer.drawing.structure.authoring import Authoring
 from explorer.drawing.structure.detail import Chooser
-from explorer.drawing.structure.diagram import Diagram, Node
+from explorer.drawing.structure.diagram import Box, Diagram, Node
+from explorer.drawing.structure.focus import focused
 from explorer.drawing.structure.folding import RepeatFolder
+from explorer.drawing.structure.likeness import Comparer
 from explorer.drawing.structure.outline import nest
 from explorer.drawing.structure.parts import find_parts
 from explorer.drawing.structure.sketch import Detail, Sketcher
-from explorer.drawing.structure.vertices import AnnotatedGraph, Vertex, find_vertices, focused
+from explorer.drawing.structure.vertices import AnnotatedGraph, Vertex, find_vertices
 from explorer.drawing.themes import THEMES
 from explorer.errors import ExplorerError
 from explorer.graph import Graph
 
 Dispatches = Callable[[], Iterable[Any]]
+
 _MOST_NODES_UNASKED = 48
-
-
-class FitWarning(UserWarning):
-    """A figure has smaller text than its page asks for."""
 
 
 @recursion.with_room
@@ -60,23 +65,40 @@ def draw(
         detail = drafts.chooser.choose(penalty, keeps_to_page=bool(fitter.page))
         diagram = drafts.diagram(detail)
         layout = fitter.best(diagram, detail.is_terse)
-    font, theme, page = font_metrics.SMALL * layout.scale, THEMES[options.theme], fitter.page
+    font, page = font_metrics.SMALL * layout.scale, fitter.page
     remedy = advice(diagram, page, font) if page and font < page.least_font - 1e-6 else ""
     if remedy:
         warnings.warn(FitWarning(remedy), stacklevel=5)
     parts = find_parts(annotated, diagram)
-    scene = fitter.scene(layout)
-    picture = Picture(diagram, scene, parts, theme, layout.scale, page, options.title)
+    drawn = render(layout.arrangement.scene(), diagram.legends, parts, options, layout.scale)
+    boxes = _boxes(drawn)
+    placed = {item: replace(part, box=boxes[part.id]) for item, part in parts.items()}
+    edges = (*diagram.edges, *diagram.carries)
     return Figure(
-        picture.text,
-        picture.width,
-        picture.height,
+        to_svg(drawn),
+        drawn.width,
+        drawn.height,
         round(font, 2),
-        [picture.parts[node] for node in diagram.nodes],
-        [picture.parts[cluster] for cluster in diagram.clusters],
-        to_dot(layout.measures.layered, parts, theme, options.title),
+        [placed[node] for node in diagram.nodes],
+        [placed[cluster] for cluster in diagram.clusters],
+        [FigureEdge(parts[x.source].id, parts[x.target].id, x.shape) for x in edges],
+        to_dot(diagram, parts, options, layout.direction),
+        drawn,
+        lambda **changes: draw(annotated, dispatches, **given | changes),
         remedy,
     )
+
+
+def _boxes(drawn: DisplayList) -> dict[str, Box]:
+    """By name. That of a frame which is cut is its first piece's."""
+    boxes = {}
+    for mark in reversed(drawn.marks):
+        if isinstance(mark, Shape):
+            boxes[mark.name] = mark.box
+        elif mark.name:
+            xs, ys = zip(*mark.points, strict=True)
+            boxes[mark.name] = Box(min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys))
+    return boxes
 
 
 class _Drafts:
@@ -86,53 +108,70 @@ class _Drafts:
         self, annotated: AnnotatedGraph, options: DrawOptions, dispatches: Dispatches | None
     ) -> None:
         graph = annotated.graph
-        vertices = _vertices(annotated, options)
-        self._painter = _painter(graph, options, dispatches)
-        blamed = self._painter.marked if isinstance(self._painter, Painter) else ()
+        ends = {*graph.names.values(), *annotated.output_names.values(), "output"}
+        self._authoring = authoring = Authoring(options, graph.module_paths() - {""}, ends)
+        vertices = _vertices(annotated, options, authoring)
+        attention = mark_attention(graph, vertices)
+        self._painters = _painters(graph, options, dispatches)
+        self._fusion = _fusion(graph, dispatches) if options.shows_fusion else None
+        blamed = (handle for painter in self._painters for handle in painter.marked)
         self._marked = _marked(graph, vertices, (*options.highlight, *blamed))
-        root = nest(annotated, vertices)
+        authoring.group(vertices)
+        root, comparer = nest(annotated, vertices), Comparer(graph)
         keys = {group.key for group in root.descendants()}
         if options.fold:
-            RepeatFolder(options.expand, self._distinction).fold(root)
+            RepeatFolder(comparer, options.expand, self._distinction).fold(root)
         self._marked = {x for x in root.vertices if not self._marked.isdisjoint((x, *x.twins))}
-        self._sketcher = Sketcher(annotated, root, options.plumbing)
-        self.chooser = Chooser(self._sketcher, options, keys | {x.key for x in root.descendants()})
+        self._sketcher = Sketcher(annotated, root, comparer, options)
+        if options.style == "paper":
+            paper.name_groups(root, attention, self._sketcher.residuals)
+        authoring.name(root)
+        keys |= {group.key for group in root.descendants()}
+        shown = [group for group in root.descendants() if authoring.is_about(group)]
+        self.chooser = Chooser(self._sketcher, options, keys, shown)
         self.diagram = functools.cache(self._diagram)
 
     def _distinction(self, vertex: Vertex) -> object:
-        painted = self._painter.distinction(vertex) if isinstance(self._painter, Painter) else None
-        return painted, vertex in self._marked
+        painted = tuple(painter.distinction(vertex) for painter in self._painters)
+        return painted, vertex in self._marked, self._authoring.distinction(vertex)
 
     def _diagram(self, detail: Detail) -> Diagram:
         diagram = self._sketcher.sketch(detail)
         if not diagram.nodes:
             diagram.nodes.append(Node("no ops", [Vertex("op")], (), "end", "end"))
-        if self._painter:
-            self._painter.paint(diagram)
-        for node in diagram.nodes:
+        for painter in self._painters:
+            painter.paint(diagram, has_colours=painter is self._painters[0])
+        if self._fusion:
+            self._fusion.paint(diagram)
+        for node in [*diagram.nodes, *(x.closed for x in diagram.clusters if x.closed)]:
             node.is_marked = not self._marked.isdisjoint(node.vertices)
+            if len(colours := set(map(self._authoring.colour, node.vertices))) == 1:
+                node.fill = colours.pop() or node.fill
+        for cluster in diagram.clusters if self._painters else ():
+            if cluster.closed:  # its numbers are in its callout
+                cluster.closed.fill = cluster.closed.fill or self._painters[0].blank
         return diagram
 
 
-def _vertices(annotated: AnnotatedGraph, options: DrawOptions) -> list[Vertex]:
-    vertices = find_vertices(annotated, options.plumbing)
+def _vertices(annotated: AnnotatedGraph, options: DrawOptions, author: Authoring) -> list[Vertex]:
+    vertices = find_vertices(annotated, options.plumbing, author.hides)
     if not options.focus:
         return vertices
     paths = annotated.graph.module_paths() - {""}
     if not any(f"{path}.".startswith(f"{options.focus}.") for path in paths):
         raise NoSuchModule("focus", options.focus, paths)
-    return focused(vertices, options.focus) or focused(
-        find_vertices(annotated, True), options.focus
+    module = options.focus, annotated.module_arguments.get(options.focus, {})
+    return focused(vertices, *module) or focused(
+        find_vertices(annotated, True, author.hides), *module
     )
 
 
-def _painter(
-    graph: Graph, options: DrawOptions, dispatches: Dispatches | None
-) -> Painter | Fusion | None:
-    if options.overlay is None:
-        return None
-    if not options.shows_fusion:
-        return Painter(as_overlay(options.overlay, graph), graph, THEMES[options.theme])
+def _painters(graph: Graph, options: DrawOptions, dispatches: Dispatches | None) -> list[Painter]:
+    wanted = (x for x in options.overlays if not (isinstance(x, str) and x == "fusion"))
+    return [Painter(as_overlay(x, graph, dispatches), graph, THEMES[options.theme]) for x in wanted]
+
+
+def _fusion(graph: Graph, dispatches: Dispatches | None) -> Fusion:
     if dispatches is None:
         raise ExplorerError(
             "Fusion is decided by the compiler: write computation.compile().draw(overlay='fusion')."

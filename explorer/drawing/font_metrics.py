@@ -51,7 +51,8 @@ _ADVANCES = [
 ]
 # Controls, line breaks, direction overrides, and what XML cannot hold.
 _UNSAFE = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
-_BREAK = re.compile(r"(?<=[ ._])|(?<=[a-z])(?=[A-Z][a-z])")
+_BREAK = re.compile(r"(?<=[ .])(?!\d+\b(?!\.))|(?<=[\u2e80-\ud7ff])")  # CJK text has no spaces
+_LONGEST_WORD = 48  # characters, past which a word is data, such as a kernel's name or a hash
 
 
 def clean(text: str) -> str:
@@ -78,11 +79,16 @@ def _guess(char: str) -> float:
 
 
 def wrapped(text: str, limit: float, size: float = SMALL, bold: bool = False) -> list[str]:
-    """Lines no wider than `limit`, broken between words where the text has any."""
+    """Lines no wider than `limit`, unless a single word is."""
     lines = [""]
     for word in _BREAK.split(text):
-        for piece in [word] if width(word, size, bold) <= limit else word:
+        for piece in [word] if len(word) <= _LONGEST_WORD else _pieces(word, limit, size, bold):
             if lines[-1] and width((lines[-1] + piece).rstrip(), size, bold) > limit:
                 lines.append("")
             lines[-1] += piece
     return [line.rstrip() for line in lines]
+
+
+def _pieces(word: str, limit: float, size: float, bold: bool) -> list[str]:
+    parts = re.split("(?<=_)", word)
+    return [x for part in parts for x in ([part] if width(part, size, bold) <= limit else part)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import math
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any
 
@@ -28,7 +28,7 @@ class Page:
 
 
 PAGES = {
-    "slide": Page(960, 540, 14, 19, True, "a slide"),
+    "slide": Page(960, 540, 16, 20, True, "a slide"),
     "column": Page(234, 648, 7, 8.5, False, "a column"),
     "page": Page(468, 648, 8, 10, False, "a page"),
 }
@@ -50,24 +50,33 @@ class DrawOptions:
     highlight: Any = ()
     theme: str = "light"
     title: str = ""
+    style: str = "code"
+    labels: Mapping[str, str] = field(default_factory=dict)
+    colors: Mapping[str, str] = field(default_factory=dict)
+    hide: Any = ()
+    groups: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> DrawOptions:
-        known = [field.name for field in fields(cls)]
+        known = [x.name for x in fields(cls)]
         for name in given:
             if name not in known:
                 raise ExplorerError(
                     f"draw() has no option {name!r}. Its options are {listed(known)}."
                 )
-        patterns = {
-            x: _several(x, given.get(x), str, "a module's path") for x in ("expand", "collapse")
-        }
+        plain: dict[str, Any] = {x: _paths(x, given.get(x)) for x in ("expand", "collapse", "hide")}
         marks = _several("highlight", given.get("highlight"), (str, Integral), "a path or a handle")
-        return cls(**{**given, **patterns, "highlight": marks})
+        for option, convert in (("labels", _text), ("colors", _colour), ("groups", _paths)):
+            chosen = given.get(option) or {}
+            is_dict = isinstance(chosen, Mapping) and all(isinstance(x, str) for x in chosen)
+            _require(option, chosen, is_dict, "a dict whose keys are strings")
+            plain[option] = {key: convert(option, value) for key, value in chosen.items()}
+        return cls(**{**given, **plain, "highlight": marks})
 
     def __post_init__(self) -> None:
         require_one_of("theme", self.theme, THEMES)
-        require_one_of("direction", self.direction or "down", ("down", "right"))
+        require_one_of("direction", self.direction or "down", ("down", "right", "up"))
+        require_one_of("style", self.style, ("code", "paper"))
         _require("depth", self.depth, _is_count(self.depth), "a whole number, 0 or more")
         _require("min_font", self.min_font, _is_size(self.min_font), "a size in points")
         _require("focus", self.focus, isinstance(self.focus, str), "one module's path")
@@ -81,8 +90,13 @@ class DrawOptions:
             raise ExplorerError(f"fit={self.fit!r} is too small. It is in points, 72 to the inch.")
 
     @property
+    def overlays(self) -> list[Any]:
+        several = self.overlay if isinstance(self.overlay, list | tuple) else [self.overlay]
+        return [overlay for overlay in several if overlay is not None]
+
+    @property
     def shows_fusion(self) -> bool:
-        return isinstance(self.overlay, str) and self.overlay == "fusion"
+        return any(isinstance(x, str) and x == "fusion" for x in self.overlays)
 
     @property
     def page(self) -> Page | None:
@@ -92,7 +106,7 @@ class DrawOptions:
             page = PAGES[self.fit]
         else:
             width, height = map(float, self.fit)
-            least = min(14, max(7, min(width / 68, height / 38)))  # as on a slide of that size
+            least = min(16, max(7, min(width / 60, height / 34)))  # as on a slide of that size
             page = Page(width, height, round(least), least * 1.45, True, f"{width:g}×{height:g} pt")
         least = self.min_font or page.least_font
         greatest = max(least, page.greatest_font)
@@ -127,6 +141,27 @@ def _is_count(value: Any) -> bool:
 
 def _is_size(value: Any) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool) and 0 < float(value) < math.inf
+
+
+def _paths(option: str, value: Any) -> tuple[str, ...]:
+    return _several(option, value, str, "a module's path")
+
+
+def _text(option: str, value: Any) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise ExplorerError(f"Each of {option}= must be some text, and one is {value!r}.")
+    return value
+
+
+def _colour(option: str, value: Any) -> str:
+    from matplotlib import colors
+
+    try:
+        return colors.to_hex(value.strip().lower() if isinstance(value, str) else value)
+    except (ValueError, TypeError):
+        raise ExplorerError(
+            f'{option}= has {value!r}, which is no colour. Write one as "#cde" or "lightblue".'
+        ) from None
 
 
 def _several(option: str, value: Any, types: Any, wanted: str) -> tuple[Any, ...]:

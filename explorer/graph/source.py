@@ -7,7 +7,7 @@ import os
 import sys
 from dataclasses import dataclass
 from pathlib import PurePath
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 Phase = Literal["forward", "backward", "optimizer"]
 
@@ -52,6 +52,7 @@ class Scope:
     path: str  # "layer1.0.conv1"; empty for the model itself
     kind: str  # "Conv2d"
     settings: str = ""  # the module's extra_repr()
+    call: int = 0  # differs between two calls of the module that follow each other
 
 
 @dataclass(frozen=True)
@@ -100,3 +101,10 @@ class Source:
         if self.module:
             lines.append(f"  in module {self.module} ({self.scopes[-1].kind})")
         return "\n".join(lines)
+
+
+class Argument(NamedTuple):
+    """A tensor as a module was passed it."""
+
+    name: str
+    type: Any

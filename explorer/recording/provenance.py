@@ -3,6 +3,7 @@ node that a GraphModule is running, or an interpreter that says so."""
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import itertools
@@ -10,7 +11,7 @@ import os
 import re
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from types import CodeType, FrameType
 from typing import Any
@@ -29,6 +30,7 @@ _STACK_DEPTH = 12
 _FORWARD_OPS_KEPT = 20_000
 _MODULE_CALL_CODE = torch_private.MODULE_CALL
 _NOTE = "<explorer call>"
+_CALLS_TOLD_APART = 16  # of one module; more would keep a long loop from meeting known sources
 _TRACEBACK_LINE = re.compile(r'File "(.*)", line (\d+), in (.*)(?:\n {4}(.*))?')
 _call_numbers = itertools.count()
 
@@ -37,7 +39,7 @@ _call_numbers = itertools.count()
 _HIDDEN = 1  # nothing
 _LINE = 2
 _TOP = 3  # its line, and that no frame above it matters
-_FORWARD = 4  # its line, and perhaps a module
+_METHOD = 4  # its line, and perhaps a module
 _MODULE_CALL = 5
 
 # By id, since code objects are slow to hash. An entry goes when its code does.
@@ -49,9 +51,11 @@ def _role_of(code: CodeType) -> int:
     if code is _MODULE_CALL_CODE:
         role = _MODULE_CALL
     elif code.co_name == "forward":
-        role = _FORWARD
+        role = _METHOD
     elif code.co_filename.startswith((_TORCH, _OURS, "<frozen")):
         role = _LINE if code.co_filename.startswith(_OPTIMIZERS) else _HIDDEN
+    elif code.co_varnames[:1] == ("self",) and not code.co_name.startswith("__"):
+        role = _METHOD
     else:
         role = _TOP if code.co_name == "<module>" else _LINE
     weakref.finalize(code, _forget, id(code)).atexit = False  # type: ignore[misc]
@@ -77,6 +81,9 @@ class Provenance:
         self._paths: dict[torch.nn.Module, dict[torch.nn.Module, str]] = {}
         self._forward_ops: dict[int, Source] = {}
         self._calls: Memo[int] = Memo()
+        self._call_counts: collections.Counter[int] = collections.Counter()  # by a module's id
+        # Is given a module and its arguments, as the first op of its first call is recorded.
+        self.on_first_call: Callable[[torch.nn.Module, Any, Any], None] = lambda *call: None
         self._sources: Memo[Source] = Memo()
         if isinstance(model, torch.nn.Module):
             self.roots[model] = ""
@@ -103,8 +110,11 @@ class Provenance:
 
     def forget_modules(self) -> None:
         """Lets go of the modules seen so far, which may be changed or deleted from here on."""
-        for cache in (self.roots, self._scopes, self._paths):
+        for cache in (self.roots, self._scopes, self._paths, self._call_counts):
             cache.clear()
+
+    def module_paths(self) -> dict[torch.nn.Module, str]:
+        return {chain[-1]: scope.path for chain, scope in self._scopes.items()}
 
     def _from_stack(self) -> Source:
         """A repeated step passes the same places, which are quicker to know than to describe."""
@@ -128,15 +138,19 @@ class Provenance:
         while call is not None:  # a loop, since modules may be nested as deep as Python allows
             variables = call.f_locals
             if _NOTE in variables:
-                number = variables[_NOTE]
+                number, _ = variables[_NOTE]
                 break
             places, call = _up_to_a_module_call(call.f_back)
             unnumbered.append((variables, places))
         for variables, places in reversed(unnumbered):
-            key = (weakref.ref(variables["self"]), places, number)
+            module = variables["self"]
+            if not (earlier := self._call_counts[id(module)]):
+                self.on_first_call(module, variables["args"], variables["kwargs"])
+            self._call_counts[id(module)] += 1
+            key = (weakref.ref(module), earlier % _CALLS_TOLD_APART, places, number)
             if (known := self._calls.get(key)) is None:
                 known = self._calls.keep(key, next(_call_numbers))
-            number = variables[_NOTE] = known
+            number, variables[_NOTE] = known, (known, key[1])
         return number
 
     def _describe_stack(self) -> Source:
@@ -151,7 +165,7 @@ class Provenance:
             node = None if outside else torch_private.running_fx_node(frame)
             if node and not calls:
                 innermost_node = node
-            if not outside and (code is _MODULE_CALL_CODE or code.co_name == "forward"):
+            if not outside and (_roles.get(id(code)) or _role_of(code)) in (_METHOD, _MODULE_CALL):
                 module = frame.f_locals.get("self")
                 if isinstance(module, torch.nn.Module):
                     if calls and calls[-1][0] is module:
@@ -183,7 +197,8 @@ class Provenance:
             if chain not in self._scopes:
                 path = self._path(chain, frame)
                 self._scopes[chain] = Scope(path, type(module).__name__, _settings(module))
-            scopes.append(self._scopes[chain])
+            _, call = frame.f_locals.get(_NOTE, (0, 0))
+            scopes.append(replace(self._scopes[chain], call=call) if call else self._scopes[chain])
         return tuple(scopes)
 
     def _path(self, chain: tuple[torch.nn.Module, ...], frame: FrameType) -> str:
@@ -233,7 +248,7 @@ def _up_to_a_module_call(frame: FrameType | None) -> tuple[tuple[Any, ...], Fram
         if role == _TOP:
             break
         caller = frame.f_back
-        if role == _FORWARD and (caller is None or caller.f_code is not _MODULE_CALL_CODE):
+        if role == _METHOD and (caller is None or caller.f_code is not _MODULE_CALL_CODE):
             module = frame.f_locals.get("self")
             places.append(isinstance(module, torch.nn.Module) and weakref.ref(module))
         frame = caller

@@ -88,6 +88,21 @@ def flops(op: Op) -> int | None:
     return None
 
 
+def is_product(op: Op) -> bool:
+    """Whether it is a matmul, a convolution or attention: one that `FlopCounterMode` counts."""
+    packet = getattr(op.target, "overloadpacket", None)
+    return packet in flop_registry or "scaled_dot_product" in op.name
+
+
+def main_op(ops: Sequence[Op], has_product: bool) -> Op | None:
+    """Of the ops that a kernel computes or finishes, the one with most work.
+
+    A kernel with no product of its own holds at most a product's bias.
+    """
+    own = [op for op in ops if is_product(op) == has_product]
+    return max(reversed(own or ops), key=lambda op: flops(op) or 0, default=None)
+
+
 def _attention_flops(op: Op, is_backward: bool) -> int:
     """Of its two matmuls, or the five of its gradient, as PyTorch counts them on a GPU."""
     query, key, value = (x.type.shape for x in op.operands[is_backward:][:3])

@@ -44,6 +44,11 @@ class Dispatch(MadeOfOps):
     bytes: int | None
 
     @property
+    def main_op(self) -> Op | None:
+        """A fused kernel's time and traffic cannot be split, so roll-ups give them to this op."""
+        return cost.main_op(self.ops, bool(self.matmul_flops))
+
+    @property
     def modules(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(source.module for source in self.sources))
 

@@ -32,13 +32,9 @@ class Row(MadeOfOps):
 
     @property
     def main_op(self) -> Op | None:
-        """A fused kernel's time cannot be split, so roll-ups give it to the op with most work.
-
-        An op with more work than the whole kernel has only a part here, such as its bias.
-        """
-        work = {op: cost.flops(op) or 0 for op in self.ops}
-        whole = [op for op in self.ops if 0 < work[op] <= (self.flops or 0)]
-        return max(whole or self.ops, key=work.__getitem__, default=None)
+        if self.dispatch:
+            return self.dispatch.main_op
+        return cost.main_op(self.ops, any(map(cost.is_product, self.ops)))
 
     @property
     def source(self) -> Source:

@@ -8,7 +8,7 @@ from typing import Any
 from explorer.graph import Frame, Scope, Source
 
 _FRAME_FIELDS = ("file", "line", "function", "code", "cell")
-_SCOPE_FIELDS = ("path", "kind", "settings")
+_SCOPE_FIELDS = ("path", "kind", "settings", "call")
 
 
 def encode(**groups: Sequence[Source]) -> dict[str, Any]:

@@ -7,21 +7,25 @@ from collections.abc import Mapping, Sequence
 
 from explorer.drawing import font_metrics
 from explorer.drawing.layout import node_text
-from explorer.drawing.layout.layered import LayeredGraph
-from explorer.drawing.layout.ranks import arriving_stubs, stub_names
+from explorer.drawing.layout.ranks import arriving_stubs, rank, stub_names
+from explorer.drawing.options import DrawOptions
 from explorer.drawing.structure.diagram import Cluster, Diagram, Node
 from explorer.drawing.structure.parts import FigurePart
-from explorer.drawing.themes import Theme, ink_on
+from explorer.drawing.themes import THEMES, Theme, ink_on
 
 
 def to_dot(
-    layered: LayeredGraph, parts: Mapping[Node | Cluster, FigurePart], theme: Theme, title: str
+    diagram: Diagram,
+    parts: Mapping[Node | Cluster, FigurePart],
+    options: DrawOptions,
+    direction: str,
 ) -> str:
-    diagram, ranking = layered.diagram, layered.ranking
+    ranking, theme, title = rank(diagram, False), THEMES[options.theme], options.title
+    flow = {"down": "TB", "right": "LR", "up": "BT"}[direction]
     font = f'fontname="Helvetica", fontcolor="{theme.ink}", color="{theme.line}"'
     lines = [
         "digraph explorer {",
-        f'  graph [{font}, rankdir={"TB" if layered.is_down else "LR"}, bgcolor="{theme.paper}", '
+        f'  graph [{font}, rankdir={flow}, bgcolor="{theme.paper}", '
         f"ranksep=0.3, newrank=true, labelloc=t, label={_quoted(title)}]",
         f'  node [{font}, shape=box, style="rounded,filled", '
         f'fillcolor="{theme.paper}", height=0.3]',
@@ -82,9 +86,9 @@ def _stub(id: str, name: str, edge: str) -> list[str]:
 
 
 def _legend(diagram: Diagram, theme: Theme) -> list[str]:
-    if not diagram.legend:
+    if not diagram.legends:
         return []
-    rows = [(theme.paper, diagram.legend.title), *diagram.legend.entries]
+    rows = [row for x in diagram.legends for row in [(theme.paper, x.title), *x.entries]]
     cells = "".join(
         f'<tr><td width="20" bgcolor="{colour or theme.paper}"></td><td align="left">'
         + html.escape(font_metrics.clean(words)).replace("\\", "\\\\")

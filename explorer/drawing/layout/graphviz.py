@@ -17,13 +17,16 @@ class Graphviz(Worker):
 
     def __init__(self) -> None:
         self._seconds, self._started = limit("EXPLORER_LAYOUT_SECONDS"), time.monotonic()
+        self._known: dict[str, dict[str, float]] = {}
         super().__init__(Path(__file__).with_name("graphviz_worker.py"))
 
     def positions(self, source: str, nodes: int) -> dict[str, float]:
         """The x of each node of a DOT graph, which shows `nodes` nodes to the reader."""
         left = self._started + self._seconds - time.monotonic()
         try:
-            return self.call("positions", source, timeout=left)
+            if source not in self._known:
+                self._known[source] = self.call("positions", source, timeout=left)
+            return self._known[source]
         except TimeoutError:
             raise ExplorerError(
                 f"The layout of {nodes} nodes did not finish in {self._seconds:g} s. {_REMEDY}; "

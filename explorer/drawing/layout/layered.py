@@ -23,6 +23,7 @@ PORT = 11.0  # between the edges that enter one node
 SIDE_DOOR = 16.0  # beside a sign, for an edge that enters from the side
 _APART = 14.0
 _COMMON_WIDTH = 175.0
+_SMALL_FORMS = ("sign", "end", "port")
 
 
 @dataclass(eq=False)
@@ -98,18 +99,18 @@ def _add_nodes(layered: LayeredGraph) -> None:
     counts = collections.Counter(ranks[node] for node in nodes)
     entering = collections.Counter(edge.target for edge in layered.ranking.drawn)
     # Boxes that follow one another look best at one width.
-    chained = [n for n in nodes if n.form not in ("sign", "end") and counts[ranks[n]] == 1]
+    chained = [n for n in nodes if n.form not in _SMALL_FORMS and counts[ranks[n]] == 1]
     common: dict[tuple[Cluster, ...], float] = collections.defaultdict(float)
     for node in chained if layered.is_down else ():
         if sized[node].width <= _COMMON_WIDTH:
             common[node.clusters[:1]] = max(common[node.clusters[:1]], sized[node].width)
     for node, block in sized.items():
         width = block.width
-        if node.form not in ("sign", "end"):
+        if node.form not in _SMALL_FORMS:
             width = max(width, 56, common[node.clusters[:1]] if counts[ranks[node]] == 1 else 0)
         breadth, length = layered.turned(width, block.height)
         reach = breadth / 2 + (SIDE_DOOR if entering[node] > 1 else 0)
-        if node.form != "sign":
+        if node.form not in ("sign", "port"):
             breadth = max(breadth, PORT * (entering[node] + 1))
             reach = breadth / 2
         slot = RankSlot(ranks[node], node.clusters, node, None, breadth, length, reach, reach)
@@ -147,7 +148,7 @@ def _add_shapes(layered: LayeredGraph) -> None:
         taken[edge.target].add(edge.shape)
         given[edge.source][edge.shape] = None
     for node, shapes in given.items():
-        if taken[node] != set(shapes) and len(shapes) <= 2:
+        if taken[node] != set(shapes) and len(shapes) <= 3 and node.form != "port":
             layered.slots[node].shape = ", ".join(filter(None, shapes))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from explorer.drawing import font_metrics
@@ -32,13 +33,13 @@ class LegendEntry:
 
 
 class Margins:
-    def __init__(self, title: str, legend: Legend | None, width: float) -> None:
+    def __init__(self, title: str, legends: Sequence[Legend], width: float) -> None:
         lines = font_metrics.wrapped(title, width, _TITLE, True) if title else []
         self.title = [Line(line, _TITLE, True) for line in lines]
         self.top = len(lines) * _TITLE * 1.2 + 10 if lines else 0
         self.entries: list[LegendEntry] = []
         self._must_break = False  # the title has a row to itself unless all fits on one
-        if legend:
+        for legend in legends:
             for part in font_metrics.wrapped(legend.title, width, bold=True):
                 self._add(Line(part, bold=True), None, width)
             needed = sum(font_metrics.width(x) + SWATCH + 5 + _APART for _, x in legend.entries)

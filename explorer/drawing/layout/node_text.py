@@ -11,6 +11,7 @@ from explorer.drawing.font_metrics import SMALL
 from explorer.drawing.structure.diagram import Cluster, Node
 
 SIGN = 22.0
+PORT_DOT = 6.0
 STACK = 4.0  # by which the card behind a repeated block sticks out
 _LABEL_WIDTH = 210
 _NAME_WIDTH = 300
@@ -49,13 +50,16 @@ def _lines(words: str, limit: float, style: Line) -> list[Line]:
 def node_block(node: Node) -> TextBlock:
     if node.form == "sign":
         return TextBlock((), SIGN, SIGN)
+    if node.form == "port":
+        return TextBlock((), PORT_DOT, PORT_DOT)
     limit = {"input": _NAME_WIDTH, "output": _OUTPUT_WIDTH}.get(node.vertices[0].kind, _LABEL_WIDTH)
     lines = _lines(node.label, limit, Line("", font_metrics.LARGE, node.role == "block"))
     lines += _lines(node.sequel, _LABEL_WIDTH, Line(""))
     for caption in node.captions:
         is_path = caption.isascii() and "." in caption
         lines += _lines(caption, _LABEL_WIDTH if is_path else _NAME_WIDTH, Line("", is_muted=True))
-    lines += _lines(node.note, _LABEL_WIDTH, Line("", bold=True))
+    for note in node.notes:
+        lines += _lines(note, _LABEL_WIDTH, Line("", bold=True))
     extra = STACK / 2 if node.form == "stack" else 0
     return _block(lines, (13 if node.form == "end" else 9) + extra, 4 + extra)
 

@@ -58,7 +58,7 @@ def rank(diagram: Diagram, stubs_for_all_long_edges: bool) -> Ranking:
             stubs[edge] = None
     drawn = [edge for edge in diagram.edges if edge not in stubs]
     joined = {node for edge in drawn for node in (edge.source, edge.target)}
-    lone = {node for node in diagram.nodes if node not in joined and node.form != "end"}
+    lone = {node for node in diagram.nodes if node not in joined and node.role != "end"}
     return Ranking(_ranks(diagram.nodes, diagram.edges, lone, set(), 0), drawn, list(stubs))
 
 

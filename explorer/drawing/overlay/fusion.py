@@ -7,7 +7,6 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from explorer.analysis.tables import plural
 from explorer.drawing.structure.diagram import Cluster, Diagram, Legend, Node
 from explorer.graph import Graph
 
@@ -18,9 +17,12 @@ class Fusion:
     def __init__(self, dispatches: Iterable[Any], graph: Graph) -> None:
         self._graph = graph
         self._kernels: dict[int, list[int]] = collections.defaultdict(list)
+        self._products: dict[int, int] = {}  # the kernel that multiplies for each matmul
         for dispatch in dispatches:
             for handle in dispatch.handles:
                 self._kernels[handle].append(dispatch.index)
+            if dispatch.matmul_flops and (op := dispatch.main_op):
+                self._products[op.handle] = dispatch.index
 
     def paint(self, diagram: Diagram) -> None:
         sources = collections.defaultdict(list)
@@ -31,7 +33,7 @@ class Fusion:
         meaning = "ops fused into one kernel"
         if any(cluster.style == "repeat" for cluster in diagram.clusters):
             meaning += ", in a block's first copy"
-        diagram.legend = Legend("Fusion", (("", meaning),))
+        diagram.legends.append(Legend("Fusion", (("", meaning),)))
 
     def _of(self, node: Node) -> list[int]:
         ops = [vertex.op for vertex in node.vertices if vertex.op]
@@ -47,15 +49,20 @@ class Fusion:
             feeders = {owners[source] for source in sources[node] if source in owners}
             member: Member = node
             if len(kernels) > 1 and node.form in ("block", "stack"):
-                node.note = f"{len(kernels)} kernels" + (" each" if node.form == "stack" else "")
+                each = " each" if node.form == "stack" else ""
+                node.notes.append(f"{len(kernels)} kernels{each}")
             elif kernels:
-                *earlier, last = kernels
-                frame = frames.get(last)
+                handles = (h for vertex in node.vertices if vertex.op for h in vertex.op.handles)
+                main = next((self._products[h] for h in handles if h in self._products), None)
+                main = kernels[-1] if main is None else main
+                frame = frames.get(main)
                 if frame is None or _depends(feeders - {frame}, frame, above):
-                    frame = frames[last] = Cluster(f"kernel {last}", style="kernel")
+                    frame = frames[main] = Cluster(f"kernel {main}", style="kernel")
                 member, node.clusters = frame, (*node.clusters, frame)
-                if earlier and node.form != "sign":
-                    node.note = f"+{plural(len(earlier), 'kernel')}"
+                others = [str(kernel) for kernel in kernels if kernel != main]
+                if others and node.form != "sign":
+                    few = f"also kernel{'s' if others[1:] else ''} {', '.join(others)}"
+                    node.notes.append(f"+{len(others)} kernels" if others[2:] else few)
             owners[node] = member
             above[member] |= feeders - {member}
 

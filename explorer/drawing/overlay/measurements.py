@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from explorer.analysis.kernels import cost
@@ -25,7 +25,9 @@ _MEASURED = {
 }
 
 
-def as_overlay(wanted: Any, graph: Graph) -> Overlay:
+def as_overlay(wanted: Any, graph: Graph, dispatches: Callable[[], Any] | None) -> Overlay:
+    if isinstance(wanted, str) and wanted == "memory" and dispatches:
+        return _traffic(graph, dispatches())
     if isinstance(wanted, Overlay):
         return wanted
     if isinstance(wanted, Mapping):
@@ -43,7 +45,7 @@ def as_overlay(wanted: Any, graph: Graph) -> Overlay:
     raise ExplorerError(
         f"overlay= must be one of {listed(OVERLAYS)}; "
         f"the result of {', '.join(_MEASURED.values())}; "
-        f"or a dict from module paths to values. It is {wanted!r}."
+        f"a dict from module paths to values; or a list of these. It is {wanted!r}."
     )
 
 
@@ -56,11 +58,24 @@ def _by_op(graph: Graph, name: str, value: Callable[[Op], Any]) -> dict[int | st
 
 
 def _flops(graph: Graph) -> Overlay:
-    return Overlay("FLOPs", _by_op(graph, "flops", cost.flops), "FLOP")
+    counts = _by_op(graph, "flops", lambda op: cost.flops(op) if cost.is_product(op) else 0)
+    products = {handle: count for handle, count in counts.items() if count != 0}
+    return Overlay("FLOPs of matmuls and convolutions", products, "FLOP")
 
 
 def _memory(graph: Graph) -> Overlay:
-    return Overlay("Memory read and written", _by_op(graph, "memory", cost.bytes_moved), "B")
+    title = "Memory that eager PyTorch reads and writes"
+    return Overlay(title, _by_op(graph, "memory", cost.bytes_moved), "B")
+
+
+def _traffic(graph: Graph, dispatches: Iterable[Any]) -> Overlay:
+    """Of the kernels that run, each at its main op, and of what the host runs between them."""
+    moved = {op.handle: [cost.bytes_moved(op)] for op in graph.ops if op.tier is Tier.HOST}
+    for dispatch in dispatches:
+        if op := dispatch.main_op:
+            moved.setdefault(op.handle, []).append(dispatch.bytes)
+    totals = {handle: cost.total(each) for handle, each in moved.items()}
+    return Overlay("Memory that the kernels read and write", totals, "B")
 
 
 def _error(verification: Verification) -> Overlay:

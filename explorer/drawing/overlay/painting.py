@@ -11,7 +11,7 @@ from numbers import Integral
 from typing import Any
 
 from explorer.analysis.tables import amount
-from explorer.drawing.options import NoSuchModule
+from explorer.drawing.structure.authoring import is_named, require_matches
 from explorer.drawing.structure.diagram import Cluster, Diagram, Legend, Node
 from explorer.drawing.structure.vertices import Vertex
 from explorer.drawing.themes import Theme
@@ -19,6 +19,7 @@ from explorer.errors import ExplorerError
 from explorer.graph import Graph
 
 Key = int | str
+_Painted = tuple[dict[Node, tuple[str, str]], list[tuple[str, str]]]  # notes and fills; the legend
 
 
 @dataclass(frozen=True)
@@ -40,19 +41,23 @@ class Overlay:
 class Painter:
     def __init__(self, overlay: Overlay, graph: Graph, theme: Theme) -> None:
         self._overlay, self._graph, self._theme = overlay, graph, theme
-        self._values = {key: _checked(key, value) for key, value in overlay.values.items()}
+        self._values: dict[Any, Any] = {key: _checked(key, x) for key, x in overlay.values.items()}
         self._words = list(dict.fromkeys(x for x in self._values.values() if isinstance(x, str)))
         if self._words and any(isinstance(x, float) for x in self._values.values()):
             raise ExplorerError("An overlay's values must be all numbers or all words, not both.")
         self._paths = [key for key in self._values if isinstance(key, str)]
         known = graph.module_paths()
         handles = {handle for op in graph.ops for handle in op.handles}
-        if self._paths and known.isdisjoint(self._paths):
-            raise NoSuchModule("overlay", self._paths[0], known - {""})
+        for pattern in [path for path in self._paths if path not in known]:
+            require_matches("overlay", [pattern], known - {""})
+            value, matched = self._values.pop(pattern), sorted(known)
+            named = [x for x in matched if is_named(x, [pattern])]
+            outermost = [x for x in named if x.rpartition(".")[0] not in named]
+            self._values = dict.fromkeys(outermost, value) | self._values
         if self._values and not self._paths and handles.isdisjoint(self._values):
             raise ExplorerError("The overlay has no value for any op here. Is it another graph's?")
         self._keys: dict[Vertex, dict[Key, None]] = {}
-        self.marked = overlay.marked
+        self.marked, self.blank = overlay.marked, theme.paper
 
     def distinction(self, vertex: Vertex) -> object:
         """Blocks that differ in this are not folded together."""
@@ -73,24 +78,28 @@ class Painter:
                 self._keys[vertex] = dict.fromkeys(found)
         return list({key: None for vertex in node.vertices for key in self._keys[vertex]})
 
-    def paint(self, diagram: Diagram) -> None:
+    def paint(self, diagram: Diagram, has_colours: bool) -> None:
+        """Of several overlays, only one can have the colours. The others are written out."""
         keys = {node: self._node_keys(node) for node in diagram.nodes}
         if not self._words:
             self._move_to_titles(keys)
         values = {node: [self._values[key] for key in found] for node, found in keys.items()}
-        for node in diagram.nodes:
-            node.fill = self._theme.paper
         paint = self._paint_words if self._words else self._paint_numbers
-        entries = paint({node: found for node, found in values.items() if found})
-        if not self._words and self._overlay.combine is sum:
-            _mark_shares(keys)
+        painted, entries = paint({node: found for node, found in values.items() if found})
+        shares = _shares(keys) if not self._words and self._overlay.combine is sum else ()
         for node in diagram.nodes:
-            if node.note and node.form == "sign":
-                node.form, node.sequel = "box", ""
+            note, fill = painted.get(node, ("", ""))
+            node.fill = (fill or self._theme.paper) if has_colours else node.fill
+            if note:
+                node.notes.append(f"part of {note}" if node in shares and fill else note)
+                node.form, node.sequel = (
+                    ("box", "") if node.form == "sign" else (node.form, node.sequel)
+                )
         title, remark = self._overlay.title, self._overlay.remark
         if not self._words and any(x.style == "repeat" for x in diagram.clusters):
             remark = remark or "all copies"
-        diagram.legend = Legend(f"{title} ({remark})" if remark else title, tuple(entries))
+        title = f"{title} ({remark})" if remark else title
+        diagram.legends.append(Legend(title, tuple(entries if has_colours else ())))
 
     def _move_to_titles(self, keys: dict[Node, list[Key]]) -> None:
         """The number of an open module is the whole module's, and so goes on its frame."""
@@ -112,26 +121,28 @@ class Painter:
             return None, "unknown"
         is_nan = any(map(math.isnan, known))  # max() would drop it
         total = math.nan if is_nan else self._overlay.combine(known)
-        return total, ("≥ " if len(known) < len(found) else "") + quantity(
-            total, self._overlay.unit
-        )
+        bound = "≥ " if len(known) < len(found) else ""
+        return total, bound + quantity(total, self._overlay.unit)
 
-    def _paint_words(self, values: Mapping[Node, list[Any]]) -> list[tuple[str, str]]:
+    def _paint_words(self, values: Mapping[Node, list[Any]]) -> _Painted:
         palette = self._theme.categories
         colours = {word: palette[i % len(palette)] for i, word in enumerate(self._words)}
-        shown = set()
+        shown, painted = set(), {}
         for node, found in values.items():
             if words := [word for word in self._words if word in found]:
                 shown.update(words)
-                node.fill = colours[words[-1]]
-                if [x.label.lower() for x in node.clusters[:1]] != words:  # a phase's frame says it
-                    node.note = ", ".join(words)
-        return [(colour, word) for word, colour in colours.items() if word in shown]
+                is_said = [
+                    x.label.lower() for x in node.clusters[:1]
+                ] == words  # by a phase's frame
+                painted[node] = "" if is_said else ", ".join(words), colours[words[-1]]
+        return painted, [(colour, word) for word, colour in colours.items() if word in shown]
 
-    def _paint_numbers(self, values: Mapping[Node, list[Any]]) -> list[tuple[str, str]]:
+    def _paint_numbers(self, values: Mapping[Node, list[Any]]) -> _Painted:
+        painted = {}
         ramp, unit, totals = self._theme.ramp, self._overlay.unit, {}
         for node, found in values.items():
-            total, node.note = self._total(found)
+            total, note = self._total(found)
+            painted[node] = note, ""
             if total is not None:
                 totals[node] = total
         finite = [x for x in totals.values() if math.isfinite(x)]
@@ -145,17 +156,15 @@ class Painter:
                 meaning = f"> {quantity(bounds[level - 1], unit)}"
             else:
                 meaning = f"≤ {quantity(bounds[level], unit)}"
-            node.fill = ramp[min(level, len(ramp) - 1)]
-            entries[level] = node.fill, meaning
-        return [entries[level] for level in sorted(entries)]
+            painted[node] = painted[node][0], (fill := ramp[min(level, len(ramp) - 1)])
+            entries[level] = fill, meaning
+        return painted, [entries[level] for level in sorted(entries)]
 
 
-def _mark_shares(keys: Mapping[Node, list[Key]]) -> None:
+def _shares(keys: Mapping[Node, list[Key]]) -> set[Node]:
     """In a stage, several nodes come from one op, and none of them accounts for all its number."""
     counts = collections.Counter(key for found in keys.values() for key in found)
-    for node, found in keys.items():
-        if node.note != "unknown" and any(counts[key] > 1 for key in found):
-            node.note = f"part of {node.note}"
+    return {node for node, found in keys.items() if any(counts[key] > 1 for key in found)}
 
 
 def _bounds(values: Sequence[float], count: int) -> list[float]:

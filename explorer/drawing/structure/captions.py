@@ -7,12 +7,14 @@ import os
 import re
 from collections.abc import Sequence
 
+from explorer.analysis.tables import plural
 from explorer.drawing import font_metrics
 from explorer.drawing.structure import labels
 from explorer.drawing.structure.outline import PHASE, REPEAT, UPDATE, Group
 from explorer.drawing.structure.vertices import Vertex
 
 _CAPTION_WIDTH = 170
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")  # which are not learnt
 
 
 def times(count: int) -> str:
@@ -20,6 +22,8 @@ def times(count: int) -> str:
 
 
 def kind_label(group: Group) -> str:
+    if group.title:
+        return group.title
     if group.kind == PHASE:
         return group.key.title()
     if group.kind == UPDATE:
@@ -33,38 +37,44 @@ def kind_label(group: Group) -> str:
     return f"∂ {kind}" if group.vertices[0].origin.phase == "backward" else kind
 
 
-def closed_label(group: Group) -> tuple[str, str]:
-    """One or two lines. A container is described by what it holds."""
+def counted(name: str, count: int, are_alike: bool) -> str:
+    """Only copies of one thing get a multiplication sign."""
+    return name + times(count) if are_alike or count == 1 else plural(count, name)
+
+
+def closed_label(group: Group, are_alike: bool) -> tuple[str, str]:
+    """One or two lines. A container is described by its `contents`, which may all be alike."""
     if group.kind != REPEAT and not group.is_container:
         return kind_label(group) + times(group.copies), ""
     parts = [
         (kind_label(part), part.copies)
         if isinstance(part, Group)
         else (labels.vertex_label(part), 1)
-        for part in _contents(group)
+        for part in contents(group)
     ]
     counts: collections.Counter[str] = collections.Counter()
     for label, copies in parts:
         counts[_family(label)] += copies
     if len(counts) == 1:
         name = parts[0][0] if len({label for label, _ in parts}) == 1 else next(iter(counts))
-        return name + times(counts.total() * group.copies), ""
+        return counted(name, counts.total() * group.copies, are_alike), ""
     if len(parts) == counts.total() <= 3:
         lines = parts[0][0], " ".join(f"+ {_family(label)}" for label, _ in parts[1:])
         lines = lines[0], lines[1].replace("BatchNorm", "BN")
     else:
         weighty = sorted(counts, key=lambda x: labels.role_of(x) in ("norm", "activation", "op"))
         main = [name for name in counts if name in weighty[:2]]
-        first, second = (name + times(counts[name]) for name in main)
-        lines = first, f"+ {second}{', …' if len(counts) > 2 else ''}"
+        first, second = (counted(name, counts[name], False) for name in main)
+        others = counts.total() - sum(counts[name] for name in main)
+        lines = first, f"+ {second}" + (f" + {others} more" if others else "")
     return (kind_label(group) + times(group.copies), " ".join(lines)) if group.copies > 1 else lines
 
 
-def _contents(group: Group) -> list[Group | Vertex]:
+def contents(group: Group) -> list[Group | Vertex]:
     found: list[Group | Vertex] = []
     for child in group.children:
         if isinstance(child, Group) and (child.kind == REPEAT or child.is_container):
-            found += _contents(child) * child.copies
+            found += contents(child) * child.copies
         else:
             found.append(child)
     return found
@@ -99,6 +109,7 @@ def shortened(path: str, within: str) -> str:
 
 def weight_lines(names: Sequence[str], within: str) -> list[str]:
     """Such as "fc.weight, bias": one line for each module's weights, and two lines at most."""
+    names = [name for name in names if not name.endswith(_STATISTICS)]
     by_module: dict[str, list[str]] = {}
     for name in sorted(names, key=lambda name: "weight" not in name.rpartition(".")[2]):
         by_module.setdefault(name.rpartition(".")[0], []).append(name)
@@ -117,13 +128,4 @@ def weight_lines(names: Sequence[str], within: str) -> list[str]:
         lines.append(line)
     if left:
         lines[-1] += f" +{left}"
-    return [_elided(line) for line in lines]
-
-
-def _elided(line: str) -> str:
-    """Without as many of its first words as it takes to fit a box."""
-    while font_metrics.width(line) > _CAPTION_WIDTH + 25 and (
-        rest := re.match(r".+?[._](.+[._].+)", line)
-    ):
-        line = f"…{rest[1]}"
-    return line
+    return lines

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from explorer.drawing.options import DrawOptions, NoSuchModule
 from explorer.drawing.structure.diagram import Diagram
-from explorer.drawing.structure.outline import PHASE, Group, matches
+from explorer.drawing.structure.outline import CHOSEN, PHASE, Group, matches
 from explorer.drawing.structure.sketch import Detail, Sketcher, is_intricate
 from explorer.drawing.structure.vertices import Vertex
 
@@ -26,8 +26,11 @@ Penalty = Callable[[Detail], float]  # infinite for a detail that does not fit
 
 
 class Chooser:
-    def __init__(self, sketcher: Sketcher, options: DrawOptions, keys: set[str]) -> None:
-        """`keys` are those of all the groups, folded or not."""
+    def __init__(
+        self, sketcher: Sketcher, options: DrawOptions, keys: set[str], shown: Sequence[Group]
+    ) -> None:
+        """`keys` are those of all the groups, folded or not. The `shown` ones must be in view."""
+        self._shown = shown
         self._sketcher, self._options, self._root = sketcher, options, sketcher.root
         self._groups = list(sketcher.root.descendants())
         for option in ("expand", "collapse"):
@@ -48,11 +51,14 @@ class Chooser:
             group
             for group in self._groups
             if _is_named(group, patterns)
+            or group.kind == CHOSEN
             or (depth is not None and self._level(group) < depth and not group.is_layer)
         ]
         if self._options.focus:
             wanted += [group for group in self._groups if group.path == self._options.focus]
-        return self._opening(Detail(), wanted, is_asked=True)
+        detail = self._opening(Detail(), wanted, is_asked=True)
+        around = (x for group in self._shown for x in group.ancestors())
+        return self._opening(replace(detail, in_place=detail.opened), around)
 
     def _level(self, group: Group) -> int:
         outer = [x for x in group.ancestors() if x.path and x.path != self._options.focus]
@@ -64,11 +70,11 @@ class Chooser:
         if self._options.depth is None and not keeps_to_page and self._is_adjusted:
             # With no page to keep to, opening one module leaves the others as they were.
             plain = replace(self._options, expand=(), collapse=())
-            usual = Chooser(self._sketcher, plain, set()).choose(penalty, False)
+            usual = Chooser(self._sketcher, plain, set(), self._shown).choose(penalty, False)
             opened = (usual.opened - self._shut) | least.opened
             named = {x for x in opened if matches(x.key, self._options.expand)}
             frameless = (usual.frameless | (least.frameless - usual.opened)) - named
-            return replace(usual, opened=opened, frameless=frameless)
+            return replace(usual, opened=opened, frameless=frameless, in_place=least.in_place)
         if self._options.depth is not None:
             return _tidiest(least, penalty) or least
         overview = self._opening(least, self._wrappers())
@@ -103,6 +109,8 @@ class Chooser:
     def _needs_no_frame(self, group: Group, is_asked: bool) -> bool:
         if matches(group.key, self._options.expand) or group.path == self._options.focus:
             return False
+        if group.kind == CHOSEN or group in self._shown:
+            return False
         if self._options.shows_fusion:  # kernels cross the borders of modules
             return group.kind != PHASE
         if group.is_container and (_only_child(group) or not is_asked):
@@ -133,7 +141,7 @@ class Chooser:
             group
             for group in self._groups
             if not (group.is_layer or group.is_compound or group in self._shut)
-            if group.kind != PHASE and group.vertices[0].origin.phase == "forward"
+            if group.kind not in (PHASE, CHOSEN) and group.vertices[0].origin.phase == "forward"
         ]
         direct = [x for x in blocks if any(child in residuals for child in x.children)]
         holders = {x for block in direct for x in (block, *block.ancestors())}

@@ -22,6 +22,10 @@ class Box(NamedTuple):
     def bottom(self) -> float:
         return self.y + self.height
 
+    @property
+    def centre(self) -> tuple[float, float]:
+        return self.x + self.width / 2, self.y + self.height / 2
+
 
 @dataclass(eq=False)
 class Cluster:
@@ -32,6 +36,7 @@ class Cluster:
     key: str = ""
     module: str = ""
     style: str = "module"  # or "repeat", "kernel"
+    closed: Node | None = None  # what stands for it on the main path, if it may be a callout
 
 
 @dataclass(eq=False)
@@ -40,14 +45,15 @@ class Node:
     vertices: list[Vertex]
     clusters: tuple[Cluster, ...]  # outermost first
     role: str = "op"
-    form: str = "box"  # or "sign", "end" (an input or an output), "block", "stack"
+    form: str = "box"  # or "sign", "end" (an input or an output), "block", "stack", "port"
     sequel: str = ""  # a second line of the label
     captions: list[str] = field(default_factory=list)
     name: str = ""  # short, for the stubs of its edges
     key: str = ""
     module: str = ""
-    note: str = ""  # what the overlay says of it
-    fill: str = ""  # the overlay's colour
+    notes: list[str] = field(default_factory=list)  # what the overlays say of it
+    fill: str = ""  # the overlay's colour, or the author's
+    origin: Node | Cluster | None = None  # in the whole diagram, if this stands for it in a panel
     is_marked: bool = False
     is_elsewhere: bool = False  # the compiler did not make all of its code
 
@@ -58,6 +64,7 @@ class Edge:
     target: Node
     shape: str  # of the tensor that it carries
     is_residual: bool = False
+    tensor: object = None  # equal for the edges that carry the same one
 
 
 @dataclass(frozen=True)
@@ -71,7 +78,7 @@ class Diagram:
     nodes: list[Node]  # each after its sources
     edges: list[Edge]
     carries: list[Edge] = field(default_factory=list)  # from one copy of a block to the next
-    legend: Legend | None = None
+    legends: list[Legend] = field(default_factory=list)
 
     @property
     def clusters(self) -> list[Cluster]:

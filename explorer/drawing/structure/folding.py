@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 
-from explorer.drawing.structure import labels
-from explorer.drawing.structure.outline import REPEAT, Group
+from explorer.drawing.structure.likeness import Comparer, Likeness
+from explorer.drawing.structure.outline import REPEAT, Group, vertices_of
 from explorer.drawing.structure.vertices import Vertex
 
 _LONGEST_PERIOD = 96
+_MANY = 8  # parallel branches, which fold even if their constants differ
 
 
 class RepeatFolder:
     """Keeps the first of each run of equal blocks. The others become its twins."""
 
-    def __init__(self, expand: Sequence[str], distinction: Callable[[Vertex], object]) -> None:
+    def __init__(
+        self, comparer: Comparer, expand: Sequence[str], distinction: Callable[[Vertex], object]
+    ) -> None:
         """Steps that differ in their `distinction` are not equal."""
-        self._expand, self._distinction = expand, distinction
+        self._comparer, self._expand, self._distinction = comparer, expand, distinction
         self._numbers: dict[object, int] = {}
         self._signatures: dict[Group | Vertex, int] = {}
         self._first: dict[Vertex, Vertex] = {}
@@ -26,7 +30,7 @@ class RepeatFolder:
         for group in (root, *root.descendants()):
             group.vertices = [vertex for vertex in group.vertices if vertex not in self._first]
         for vertex in root.vertices:
-            vertex.sources = {self._kept(source): view for source, view in vertex.sources.items()}
+            vertex.sources = {self._kept(x): views for x, views in vertex.sources.items()}
             vertex.carried = {self._kept(source): None for source in vertex.carried}
 
     def _kept(self, vertex: Vertex) -> Vertex:
@@ -40,8 +44,7 @@ class RepeatFolder:
             if isinstance(part, Group):
                 key = (part.kind, *map(self._signature, part.children))
             elif part.op:
-                label = labels.vertex_label(part), part.op.kwargs.get("label"), part.op.tier
-                key = (label, part.type, len(part.inputs), self._distinction(part))
+                key = (part.name, part.type, len(part.inputs), self._distinction(part))
             else:
                 key = part
             self._signatures[part] = self._numbers.setdefault(key, len(self._numbers))
@@ -69,18 +72,34 @@ class RepeatFolder:
             if signatures[end] != signatures[start] or (best and period % len(best[0]) == 0):
                 continue
             copies = [children[start:end]]
-            wiring = _wiring(copies[0])
             while signatures[end : end + period] == signatures[start : start + period]:
-                copy = children[end : end + period]
-                if self._is_singled_out(copy) or _wiring(copy) != wiring:
+                if self._is_singled_out(copy := children[end : end + period]):
+                    break
+                if not self._follows(copies, copy):
                     break
                 copies.append(copy)
                 end += period
+            if len(copies) < _MANY or not _is_parallel(copies):
+                copies = self._equal_ones(copies)
             is_better = len(copies) * period > sum(map(len, best))
             if is_better and len(copies) >= _least_copies(copies):
                 best = copies
         follows_its_like = start > 0 and signatures[start - 1] == signatures[start]
         return [] if best and follows_its_like and self._is_singled_out(best[0]) else best
+
+    def _follows(self, copies: list[list[Group | Vertex]], copy: list[Group | Vertex]) -> bool:
+        """Whether it is like the others, and takes from them as each took from those before."""
+        first, key = vertices_of(copies[0])[0], self._comparer.key
+        if key(copy, Likeness.CONSTANTS) != key(copies[0], Likeness.CONSTANTS):
+            return False
+        taken, size = _taken(copy, first), len(vertices_of(copy))
+        return (
+            taken == _taken(copies[-1], first) if copies[1:] else all(n <= size for *_, n in taken)
+        )
+
+    def _equal_ones(self, copies: list[list[Group | Vertex]]) -> list[list[Group | Vertex]]:
+        keys = (self._comparer.key(copy, Likeness.EXACT) for copy in copies)
+        return copies[: len(list(next(itertools.groupby(keys))[1]))] if copies[1:] else copies
 
     def _is_singled_out(self, copy: Sequence[Group | Vertex]) -> bool:
         """Whether `expand=` names this very copy, or something in it."""
@@ -88,21 +107,19 @@ class RepeatFolder:
         return any(f"{p}.".startswith(f"{key}.") for key in keys for p in self._expand)
 
     def _merge(self, parent: Group, copies: list[list[Group | Vertex]], start: int) -> Group:
-        first, *others = [_vertices(copy) for copy in copies]
-        is_parallel = True
+        first, *others = [vertices_of(copy) for copy in copies]
+        is_parallel, likeness = _is_parallel(copies), self._comparer.likeness(copies)
         counts = {vertex: len(vertex.sources) for vertex in first}
         for vertices in others:
             for kept, twin in zip(first, vertices, strict=True):
                 self._first[twin] = kept
                 kept.twins += [twin, *twin.twins]
                 carries = len(twin.sources) > counts[kept]  # where the first copy has a constant
-                for source, view in twin.sources.items():
+                for source, views in twin.sources.items():
                     if source.index < first[0].index:
-                        kept.sources.setdefault(source, view)
-                    elif source.index < vertices[0].index:
-                        is_parallel = False
-                        if carries:
-                            kept.carried[source] = None
+                        kept.sources.setdefault(source, views)
+                    elif carries and source.index < vertices[0].index:
+                        kept.carried[source] = None
         group = copies[0][0]
         if len(copies[0]) > 1 or not isinstance(group, Group):
             group = Group(f"{parent.key}#{start}", "", REPEAT, copies[0], first, parent)
@@ -112,31 +129,32 @@ class RepeatFolder:
                     child.parent = group
         group.paths = tuple(getattr(copy[0], "path", "") if group.path else "" for copy in copies)
         group.is_parallel, group.weight = is_parallel, len(first) * len(copies)
+        group.difference = likeness.value if likeness else ""
         return group
 
 
-def _vertices(parts: Sequence[Group | Vertex]) -> list[Vertex]:
+def _taken(copy: Sequence[Group | Vertex], first: Vertex) -> list[tuple[int, int, int]]:
+    """For each edge from an earlier copy: the vertex, its operand, and how far back that lies."""
+    vertices = vertices_of(copy)
+    start = vertices[0].index
     return [
-        vertex
-        for part in parts
-        for vertex in (part.vertices if isinstance(part, Group) else [part])
-    ]
-
-
-def _wiring(parts: Sequence[Group | Vertex]) -> list[tuple[int, int]]:
-    vertices = _vertices(parts)
-    first = vertices[0].index
-    return [
-        (source.index - first, vertex.index - first)
+        (vertex.index - start, operand, start - source.index)
         for vertex in vertices
-        for source in vertex.sources
-        if source.index >= first
+        for operand, source in enumerate(vertex.sources)
+        if first.index <= source.index < start
     ]
+
+
+def _is_parallel(copies: list[list[Group | Vertex]]) -> bool:
+    first = vertices_of(copies[0])[0]
+    return not any(_taken(copy, first) for copy in copies[1:])
 
 
 def _least_copies(copies: list[list[Group | Vertex]]) -> int:
     """Two blocks of a list are worth folding; q, k and v, or two layers of an MLP, are not."""
     parts = copies[0]
+    if len({getattr(copy[0], "path", "") for copy in copies}) == 1 and len(parts) == 1:
+        return 2 if getattr(parts[0], "path", "") else 4  # the calls of one module
     if all(isinstance(part, Vertex) or part.is_layer for part in parts):
         return 4 if len(parts) < 3 else 3 if len(parts) < 6 else 2
     if all(isinstance(part, Group) and part.is_compound for part in parts):

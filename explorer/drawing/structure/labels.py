@@ -17,6 +17,8 @@ _PRODUCTS = ("addmm", "mm", "bmm", "matmul", "linear", "baddbmm", "mv", "addmv")
 _POOL = re.compile(r"(max|avg)_pool(\d)d")
 _WORDS = {
     "cat": "Concat",
+    "topk": "Top-k",
+    "grouped_mm": "Grouped MatMul",
     "constant_pad_nd": "Pad",
     "elu": "ELU",
     "gelu": "GELU",
@@ -69,6 +71,10 @@ def shape_text(type: Any) -> str:
     return ""
 
 
+def is_product(vertex: Vertex) -> bool:
+    return vertex.op is not None and base_name(vertex.name) in _PRODUCTS
+
+
 def plain_label(op: Op) -> str:
     return op.name.removeprefix("aten.").removesuffix(".default") if is_recorded(op) else op.name
 
@@ -76,7 +82,7 @@ def plain_label(op: Op) -> str:
 def vertex_label(vertex: Vertex) -> str:
     op = vertex.op
     if op is None or not is_recorded(op):
-        return vertex.name
+        return vertex.title or vertex.name
     name = base_name(op.name)
     if vertex.origin.phase == "backward":
         forward = re.sub("(_dense)?_backward(_data)?$", "", name)

@@ -16,14 +16,14 @@ from explorer.drawing.structure.vertices import AnnotatedGraph, Vertex
 from explorer.graph import Frame, Scope
 
 # The kinds of groups that are not modules.
-PHASE, UPDATE, REPEAT, FUSED = "<phase>", "<update>", "<repeat>", "<fused>"
+PHASE, UPDATE, REPEAT, FUSED, CHOSEN = "<phase>", "<update>", "<repeat>", "<fused>", "<chosen>"
 _CONTAINER = re.compile(r"Sequential|Module(List|Dict)?")
 _LEAST_VERTICES_IN_A_FUNCTION = 3
 
 
 @dataclass(eq=False)
 class Group:
-    """One unbroken run of vertices in a module. With `paths`, it stands for several such runs."""
+    """One unbroken run of vertices in a call of a module. With `paths`, it stands for several."""
 
     key: str  # what `expand=` calls it
     path: str
@@ -35,6 +35,10 @@ class Group:
     is_parallel: bool = False  # no copy reads another
     weight: int = 0  # the number of vertices, in all copies
     is_leaf: bool = True
+    scope: Scope | None = None
+    difference: str = ""  # between its copies, in words
+    title: str = ""  # in place of its class
+    remark: str = ""
 
     @property
     def copies(self) -> int:
@@ -53,7 +57,9 @@ class Group:
     def is_compound(self) -> bool:
         """Whether it is a layer with its norm and activation, which papers draw as one box."""
         layers = [x for x in self.children if isinstance(x, Vertex) or x.is_layer]
-        if not 1 < len(layers) == len(self.children) <= 3 or self.kind == REPEAT or self.is_lowered:
+        if not 1 < len(layers) == len(self.children) <= 3 or self.kind in (REPEAT, CHOSEN):
+            return False
+        if self.is_lowered or self.title:
             return False
         first, *rest = (
             labels.role_of(labels.vertex_label(x) if isinstance(x, Vertex) else x.kind)
@@ -65,7 +71,7 @@ class Group:
     @property
     def is_container(self) -> bool:
         """Whether what it holds says more than its class does."""
-        return bool(_CONTAINER.fullmatch(self.kind)) or self.is_compound
+        return (bool(_CONTAINER.fullmatch(self.kind)) and not self.title) or self.is_compound
 
     def ancestors(self) -> list[Group]:
         """Outermost first, without the root."""
@@ -76,6 +82,10 @@ class Group:
             if isinstance(child, Group):
                 yield child
                 yield from child.descendants()
+
+
+def vertices_of(parts: Sequence[Group | Vertex]) -> list[Vertex]:
+    return [x for part in parts for x in (part.vertices if isinstance(part, Group) else [part])]
 
 
 def matches(key: str, patterns: Sequence[str]) -> bool:
@@ -113,6 +123,7 @@ def nest(annotated: AnnotatedGraph, vertices: Sequence[Vertex]) -> Group:
                     scope.path if is_phase or phase in ("", "forward") else f"{phase}:{scope.path}"
                 )
                 group = Group(key, "" if is_phase else scope.path, scope.kind, parent=stack[-1])
+                group.scope = None if scope.kind in (UPDATE, CHOSEN) else scope
                 stack[-1].children.append(group)
                 stack[-1].is_leaf = False
                 stack.append(group)

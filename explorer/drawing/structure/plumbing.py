@@ -31,6 +31,9 @@ _takes_only_a_shape = _names_like(r"(ones|zeros|empty|full)_like|new_(ones|zeros
 _is_always_shown = _names_like(r"dispatch|execute|call|embedding|.*mm|.*matmul|conv.*")
 _INTEGER_TYPE = re.compile(r"\b(?:\S*x)?(?:s?i(?:1|32|64)|index)>?$")
 _LAYER_LIKE = re.compile(r"Norm(\dd)?$|Activation$|ELU|Conv1D$|Embedding$|Linear$|Depth$|DropPath")
+_is_arithmetic = _names_like(r"add|r?sub|mul|div")
+_makes_a_choice = _names_like(r"arg(max|min|sort)")
+_LARGE = 30  # ops, from which a graph's arithmetic with numbers is beside the point
 _CONSTANT = re.compile(r"constant(_\d+)?")
 
 
@@ -60,6 +63,7 @@ def _holds_indices(type: Any) -> bool:
 
 def find_plumbing(graph: Graph, operands: Sequence[tuple[Value, ...]]) -> list[bool]:
     """For each op, whether it is a view, a cast, a check, a constant or part of building a mask.
+    In a large graph, so is arithmetic with a Python number, and the working out of indices.
 
     A mask is whatever is computed from constants and integer inputs alone, unless it is returned.
     """
@@ -70,6 +74,8 @@ def find_plumbing(graph: Graph, operands: Sequence[tuple[Value, ...]]) -> list[b
         builds.append(_builds_mask(op, masks.issuperset(used)))
         if builds[-1]:
             masks.update(op.results)
+    if sum(not (move or build) for move, build in zip(moves, builds, strict=True)) > _LARGE:
+        moves = [move or _is_minor(op) for move, op in zip(moves, graph.ops, strict=True)]
     returned = set(graph.outputs)
     for position in reversed(range(len(graph.ops))):
         is_hidden = moves[position] or builds[position]
@@ -78,6 +84,13 @@ def find_plumbing(graph: Graph, operands: Sequence[tuple[Value, ...]]) -> list[b
             returned.update(operands[position])
     hidden = [move or build for move, build in zip(moves, builds, strict=True)]
     return [False] * len(hidden) if all(hidden) else hidden
+
+
+def _is_minor(op: Op) -> bool:
+    if op.target is None or op.source.phase == "optimizer" or _makes_a_choice(op.name):
+        return False
+    is_scaling = _is_arithmetic(op.name) and len(op.operands) == 1
+    return is_scaling or (bool(op.results) and all(_holds_indices(x.type) for x in op.results))
 
 
 def _builds_mask(op: Op, has_only_masks: bool) -> bool:

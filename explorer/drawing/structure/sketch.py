@@ -5,14 +5,18 @@ from __future__ import annotations
 import collections
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import cast
 
 from explorer.analysis.tables import plural
 from explorer.drawing import font_metrics
+from explorer.drawing.options import DrawOptions
 from explorer.drawing.structure import captions, labels
 from explorer.drawing.structure.diagram import Cluster, Diagram, Edge, Node
+from explorer.drawing.structure.edges import edges_between
+from explorer.drawing.structure.likeness import Comparer, Likeness
 from explorer.drawing.structure.outline import (
+    CHOSEN,
     FUSED,
     PHASE,
     REPEAT,
@@ -22,7 +26,7 @@ from explorer.drawing.structure.outline import (
     residual_span,
 )
 from explorer.drawing.structure.plumbing import base_name
-from explorer.drawing.structure.vertices import AnnotatedGraph, Vertex, ViewChain, chosen_names
+from explorer.drawing.structure.vertices import AnnotatedGraph, Vertex, chosen_names
 from explorer.graph import Tier
 
 _PURPOSE_WIDTH = 180
@@ -35,14 +39,18 @@ class Detail:
 
     opened: frozenset[Group] = frozenset()
     frameless: frozenset[Group] = frozenset()
+    in_place: frozenset[Group] = frozenset()  # open where they are, and never in a callout
     merges: bool = False  # closed neighbours of one class share a node, though their sizes differ
     fuses: bool = False  # a layer shares a node with the norm and the activation after it
     is_terse: bool = False  # leaves out the weights and paths that nobody chose
 
 
 class Sketcher:
-    def __init__(self, annotated: AnnotatedGraph, root: Group, plain_names: bool) -> None:
-        self.annotated, self.root, self._plain_names = annotated, root, plain_names
+    def __init__(
+        self, annotated: AnnotatedGraph, root: Group, comparer: Comparer, options: DrawOptions
+    ) -> None:
+        self.annotated, self.root, self._comparer = annotated, root, comparer
+        self._plain_names, self._is_for_paper = options.plumbing, options.style == "paper"
         self.residuals = {
             vertex: start for vertex in root.vertices if (start := residual_span(vertex))
         }
@@ -55,26 +63,23 @@ class Sketcher:
         }
 
     def sketch(self, detail: Detail) -> Diagram:
-        nodes = _join_outputs(list(self._nodes(self.root, detail, (), "")))
+        detail = replace(detail, is_terse=detail.is_terse or self._is_for_paper)
+        nodes = _join_ends(list(self._nodes(self.root, detail, (), "")))
         for node in nodes:
             _mark_tiers(node)
         homes = {vertex: node for node in nodes for vertex in node.vertices}
-        edges: dict[tuple[Node, Node], Edge] = {}
-        for vertex, node in homes.items():
-            for source, view in vertex.sources.items():
-                if homes[source] is not node:
-                    type = _type_leaving(homes[source], source, view, vertex.kind == "output")
-                    edge = Edge(homes[source], node, labels.shape_text(type))
-                    edge = edges.setdefault((edge.source, node), edge)
-                    is_branch = self.residuals.get(vertex) is source or self._readers[source] == 1
-                    edge.is_residual |= not node.key and is_sum(vertex) and is_branch
         carries = {
             (homes[source], node): None
             for vertex, node in homes.items()
             for source in vertex.carried
             if any(cluster.style == "repeat" for cluster in node.clusters)
         }
-        return Diagram(nodes, list(edges.values()), [Edge(*pair, "") for pair in carries])
+        edges = edges_between(nodes, self._is_residual, self.annotated.module_arguments)
+        return Diagram(nodes, edges, [Edge(*pair, "") for pair in carries])
+
+    def _is_residual(self, source: Vertex, vertex: Vertex) -> bool:
+        is_branch = self.residuals.get(vertex) is source or self._readers[source] == 1
+        return is_branch and is_sum(vertex)
 
     def _nodes(
         self, group: Group, detail: Detail, clusters: tuple[Cluster, ...], within: str
@@ -90,6 +95,8 @@ class Sketcher:
                 yield from self._nodes(first, detail, clusters, within if is_named else first.path)
             else:
                 inner = (*clusters, self._cluster(first, within))
+                if first not in detail.in_place and first.kind != PHASE:
+                    inner[-1].closed = self._closed_node([first], detail, clusters, within)
                 nodes = list(self._nodes(first, detail, inner, first.path or within))
                 if first.path and first.vertices[0].origin.phase == "forward":
                     nodes[-1].name = captions.shortened(first.path, within)
@@ -116,8 +123,8 @@ class Sketcher:
         path = captions.path_range(group.paths or [group.path], within)
         if group.is_container and group.copies == 1:
             label, path = path, ""
-        if group.is_parallel:
-            path = f"{path} in parallel".strip()
+        path = "" if self._is_for_paper or group.kind == CHOSEN else path
+        path = ", ".join(filter(None, (path, *_about_copies(group))))
         style = "repeat" if group.copies > 1 else "module"
         return Cluster(label, path, group.key, group.path, style)
 
@@ -130,7 +137,8 @@ class Sketcher:
         within: str,
     ) -> Node:
         if vertex.op is None:
-            node = Node(vertex.name, [vertex], clusters, "end", "end", name=vertex.name)
+            name = vertex.title or vertex.name
+            node = Node(name, [vertex], clusters, "end", "end", name=name)
             if vertex.kind == "output":
                 node.captions = self._weights([vertex], detail, within)
             return node
@@ -140,6 +148,7 @@ class Sketcher:
         label = labels.plain_label(vertex.op) if is_plain else labels.vertex_label(vertex)
         node = Node(label, [vertex], clusters, labels.role_of(label), module=vertex.origin.module)
         node.captions = _purpose(vertex) + self._weights([vertex], detail, within)
+        _add_remark(node, [vertex])
         sign = labels.SIGNS.get(base_name(vertex.name)) if labels.is_recorded(vertex.op) else None
         joins = len(vertex.sources) + len(vertex.carried) > 1
         if sign in ("+", "×") and joins and not is_plain and not node.captions:
@@ -152,24 +161,41 @@ class Sketcher:
         group, vertices = run[0], [vertex for group in run for vertex in group.vertices]
         if group.is_lowered and (group.is_layer or len(vertices) == 1) and group.copies == 1:
             return self._lowered_layer(group, detail, clusters, within)
-        label, sequel = captions.closed_label(group)
-        copies = sum(group.copies for group in run)
+        copies, likeness = sum(group.copies for group in run), self._likeness(run)
+        label, sequel = captions.closed_label(group, likeness is not None)
         if len(run) > 1:
-            label, sequel = captions.kind_label(group) + captions.times(copies), ""
+            name = captions.kind_label(group)
+            label, sequel = captions.counted(name, copies, likeness is not None), ""
         paths = [path for group in run for path in group.paths or [group.path]]
         path = captions.path_range(paths, within)
         node = Node(label, vertices, clusters, sequel=sequel, key=group.key, module=group.path)
         node.name = ("∂ " if vertices[0].origin.phase == "backward" else "") + path
         is_fused = group.is_compound or (group.is_container and group.weight == 1)
         node.role = labels.role_of(label) if group.is_layer or is_fused else "block"
-        node.form = "stack" if copies > 1 else "box" if group.is_layer else "block"
+        if group.title and node.role == "block" and "block" not in group.title:
+            node.role = labels.role_of(group.title).replace("op", "block")
+        is_stack = copies > 1 and (likeness or len(run) == 1)
+        node.form = "stack" if is_stack else "box" if group.is_layer else "block"
         shows_weights = group.is_layer and copies == 1 and vertices[0].origin.phase != "backward"
         if (shows_weights and group.kind != UPDATE) or group.kind == FUSED:
             node.captions = self._weights(vertices, detail, within)
         else:
-            is_shown = path and not detail.is_terse and group.kind not in (PHASE, REPEAT)
+            is_shown = path and not detail.is_terse and group.kind not in (PHASE, REPEAT, CHOSEN)
             node.captions = ([path] if is_shown else []) + self._chosen_names(vertices)
+        node.captions += _about_copies(group) if len(run) == 1 else []
+        node.captions += [likeness.value] if likeness and likeness.value and "×" in label else []
+        if copies == 1 and not any(x in self.residuals for x in vertices[:-1]):
+            _add_remark(node, vertices)
         return node
+
+    def _likeness(self, run: list[Group]) -> Likeness | None:
+        """Of the things that a closed node counts."""
+        group = run[0]
+        is_counted = len(run) == 1 and (group.is_container or group.kind == REPEAT)
+        parts = dict.fromkeys(captions.contents(group) if is_counted else run)
+        if len(parts) == 1:
+            return Likeness.EXACT
+        return self._comparer.likeness([[part] for part in parts])
 
     def _lowered_layer(
         self, group: Group, detail: Detail, clusters: tuple[Cluster, ...], within: str
@@ -199,7 +225,7 @@ class Sketcher:
         renamed = [x for x in chosen if annotated.graph.inputs[x] in annotated.renamed]
         if vertices[0].origin.phase != "forward":  # they are on the forward op already
             return []
-        others = [x for x in chosen if x not in renamed]
+        others = [x for x in chosen if x not in renamed and not self._is_for_paper]
         more = len(others) - _MOST_CHOSEN_NAMES
         names = [annotated.name(x) for x in renamed + others[:_MOST_CHOSEN_NAMES]]
         return [*names, f"+{more} more"] if more > 0 else names
@@ -230,27 +256,20 @@ def _mark_tiers(node: Node) -> None:
                 node.form, node.sequel = "box", ""
 
 
-def _type_leaving(node: Node, vertex: Vertex, view: ViewChain | None, is_returned: bool) -> Any:
-    """Of a vertex's result as it leaves its node, after the plumbing inside and before the rest."""
-    views = []
-    while view:
-        views.append(view)
-        view = view.earlier
-    if not views or is_returned:
-        return views[0].type if views else vertex.type
-    made, paths = views[-1], [scope.path for scope in vertex.origin.scopes]
-    level = paths.index(node.module) + 1 if node.module in paths else 0
+def _about_copies(group: Group) -> list[str]:
+    is_one_module = group.copies > 1 and group.path and len(set(group.paths)) == 1
+    facts = {"one module": is_one_module, "in parallel": group.is_parallel, group.difference: True}
+    return [words for words, holds in facts.items() if words and holds]
 
-    def is_inside(view: ViewChain) -> bool:
-        if node.label.endswith("()"):
-            return any(node.label.endswith(f"{x.function}()") for x in view.source.stack)
-        if level and node.key:
-            return view.source.scopes[:level] == made.source.scopes[:level]
-        # A product is taken of matrices, and a view on the same line restores the batch.
-        old, new = (getattr(x.type, "shape", ()) for x in (made, view))
-        return view.source == made.source and len(new) > len(old) > 1 and new[-1:] == old[-1:]
 
-    return next(filter(is_inside, views), made).type
+def _add_remark(node: Node, vertices: list[Vertex]) -> None:
+    """Attention's heads and mask, or the letters of the projection that the node is."""
+    remarks = [vertex.remark for vertex in vertices if vertex.remark]
+    of_attention = [x for x in remarks if not x.isupper()]
+    if len(of_attention) == 1:
+        node.captions.insert(0, of_attention[0])
+    elif len(remarks) == 1:
+        node.label = f"{remarks[0]}: {node.label}"
 
 
 def is_intricate(layer: Group) -> bool:
@@ -262,7 +281,9 @@ def _runs(parts: list[Group | Vertex], detail: Detail) -> Iterator[list[Group | 
     """The children, with those together that may share a node: closed, of one class, in a chain."""
 
     def follows(part: Group | Vertex, last: Group | Vertex) -> bool:
-        if isinstance(part, Vertex) or isinstance(last, Vertex) or part.kind != last.kind:
+        if isinstance(part, Vertex) or isinstance(last, Vertex):
+            return False
+        if (part.kind, part.title) != (last.kind, last.title):
             return False
         if any(x in detail.opened or x.is_layer or x.is_compound for x in (part, last)):
             return False
@@ -279,19 +300,29 @@ def _runs(parts: list[Group | Vertex], detail: Detail) -> Iterator[list[Group | 
         yield run
 
 
-def _join_outputs(nodes: list[Node]) -> list[Node]:
-    """Many outputs of one node, such as a key-value cache, are drawn as one."""
+def _join_ends(nodes: list[Node]) -> list[Node]:
+    """Many outputs of one node are drawn as one, and so are the many tensors of one argument,
+    such as a key-value cache."""
     homes = {vertex: node for node in nodes for vertex in node.vertices}
-    alike: dict[object, list[Node]] = {}
+    alike: dict[tuple[str, object], list[Node]] = {}
     for node in nodes:
-        vertex = node.vertices[0]
-        is_output = vertex.kind == "output" and vertex.sources and not node.captions
-        key = frozenset(map(homes.get, vertex.sources)) if is_output else node
-        alike.setdefault(key, []).append(node)
-    joined = []
-    for first, *others in alike.values():
-        if len(others) > 1 or any(other.label == first.label for other in others):
-            first.vertices += [other.vertices[0] for other in others]
-            first.captions, others = [f"+{len(others)} more"], []
-        joined += [first, *others]
-    return joined
+        vertex, key = node.vertices[0], cast(object, node)
+        if vertex.kind == "output" and vertex.sources and not node.captions:
+            key = _stem(node) if "." in node.label else frozenset(map(homes.get, vertex.sources))
+        elif vertex.kind == "input" and "." in node.label:
+            key = _stem(node)
+        alike.setdefault((vertex.kind, key), []).append(node)
+    dropped = set()
+    for (kind, _), (first, *others) in alike.items():
+        is_tree = len({_stem(x) for x in (first, *others)}) == 1
+        if len(others) > 2 or (not is_tree and len(others) > 1):
+            kept = others[-1] if kind == "output" else first  # so that it follows its sources
+            kept.vertices = [node.vertices[0] for node in (first, *others)]
+            kept.label = kept.name = _stem(first) if is_tree else first.label
+            kept.captions = [f"{len(others) + 1} tensors" if is_tree else f"+{len(others)} more"]
+            dropped |= {first, *others} - {kept}
+    return [node for node in nodes if node not in dropped]
+
+
+def _stem(node: Node) -> str:
+    return re.split(r"[.\[]", node.label)[0]

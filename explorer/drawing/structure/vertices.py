@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from explorer.drawing.structure.plumbing import find_plumbing, is_constant, is_layer
-from explorer.graph import Graph, Op, Scope, Source, Value
+from explorer.graph import Argument, Graph, Op, Scope, Source, Value
 
+ModuleArguments = Mapping[str, Mapping[Value, Argument]]  # by the module's path
 _UNNAMED = re.compile(r"(p|%?arg)\d+|constant(_\d+)?")
 
 
@@ -22,6 +23,7 @@ class AnnotatedGraph:
     output_names: Mapping[int, str] = field(default_factory=dict)
     writes: Mapping[int, int] = field(default_factory=dict)  # output position -> input position
     renamed: frozenset[Value] = frozenset()
+    module_arguments: ModuleArguments = field(default_factory=dict)
 
     def name(self, position: int) -> str:
         return self.graph.names.get(self.graph.inputs[position], f"arg{position}")
@@ -31,9 +33,16 @@ class AnnotatedGraph:
 class ViewChain:
     """A tensor on its way through plumbing. The first view is the result of a vertex."""
 
-    type: Any
+    value: Value
     source: Source
     earlier: ViewChain | None = None
+
+    def __iter__(self) -> Iterator[ViewChain]:
+        """The latest first."""
+        view: ViewChain | None = self
+        while view:
+            yield view
+            view = view.earlier
 
 
 @dataclass(eq=False, slots=True)
@@ -44,7 +53,7 @@ class Vertex:
     op: Op | None = None
     name: str = ""
     type: Any = None  # of its first result
-    sources: dict[Vertex, ViewChain | None] = field(default_factory=dict)  # with what it gets
+    sources: dict[Vertex, list[ViewChain]] = field(default_factory=dict)  # with what it gets
     inputs: list[int] = field(default_factory=list)  # the input that it is, or its weights
     ops: list[int] = field(default_factory=list)  # its op, then the plumbing that it stands for
     origin: Source = field(default_factory=Source)
@@ -52,13 +61,18 @@ class Vertex:
     index: int = 0
     carried: dict[Vertex, None] = field(default_factory=dict)  # its sources in the previous copy
     twins: list[Vertex] = field(default_factory=list)  # the same vertex in the folded copies
+    title: str = ""  # in place of the usual label
+    remark: str = ""  # such as "12 heads, causal"
 
 
-def find_vertices(annotated: AnnotatedGraph, plumbing: bool) -> list[Vertex]:
+def find_vertices(
+    annotated: AnnotatedGraph, plumbing: bool, is_hidden_by_user: Callable[[Source], bool]
+) -> list[Vertex]:
     """In an order in which each vertex follows its sources."""
     graph = annotated.graph
     operands = [op.operands for op in graph.ops]
     hidden = [False] * len(operands) if plumbing else find_plumbing(graph, operands)
+    hidden = [x or is_hidden_by_user(op.source) for x, op in zip(hidden, graph.ops, strict=True)]
     vertices: list[Vertex] = []
     behind: dict[Value, tuple[Vertex | int, ...]] = {}  # an int is a weight's position
     views: dict[Value, ViewChain] = {}
@@ -67,7 +81,8 @@ def find_vertices(annotated: AnnotatedGraph, plumbing: bool) -> list[Vertex]:
         for value in used:
             for found in behind.get(value, ()):
                 if isinstance(found, Vertex):
-                    vertex.sources.setdefault(found, views.get(value))
+                    taken = vertex.sources.setdefault(found, [])
+                    taken += [views[value]] if value in views else []
                 elif found not in vertex.inputs:
                     vertex.inputs.append(found)
         vertices.append(vertex)
@@ -80,7 +95,7 @@ def find_vertices(annotated: AnnotatedGraph, plumbing: bool) -> list[Vertex]:
             behind[value] = (position,)
         else:
             vertex = Vertex("input", None, annotated.name(position), value.type, inputs=[position])
-            behind[value] = (add(vertex, ()),)
+            behind[value], views[value] = (add(vertex, ()),), ViewChain(value, Source())
     owners: list[Vertex | None] = []
     for op, used, is_hidden in zip(graph.ops, operands, hidden, strict=True):
         source = op.source
@@ -98,9 +113,9 @@ def find_vertices(annotated: AnnotatedGraph, plumbing: bool) -> list[Vertex]:
         for result in op.results:
             behind[result] = found
             if not is_hidden:
-                views[result] = ViewChain(result.type, source)
+                views[result] = ViewChain(result, source)
             elif used and used[0] in views and found == behind[used[0]]:
-                views[result] = ViewChain(result.type, source, views[used[0]])
+                views[result] = ViewChain(result, source, views[used[0]])
     for position, name in _shown_outputs(annotated, views).items():
         value = graph.outputs[position]
         add(Vertex("output", None, name, value.type), [value])
@@ -138,19 +153,33 @@ def _share_out(
     hidden: Sequence[bool],
     owners: list[Vertex | None],
 ) -> None:
-    """Gives each hidden op to a vertex, so that its cost and its handle are in the picture."""
+    """Gives each hidden op to a vertex, so that its cost and its handle are in the picture. That
+    is the one that reads it, unless a neighbour ran in more of the same modules."""
+    previous: list[Vertex | None] = []
+    for owner in owners:
+        previous.append(owner or (previous[-1] if previous else None))
     readers: dict[Value, Vertex] = {}
-    for position in reversed(range(len(owners))):
-        for result in graph.ops[position].results:
-            owners[position] = owners[position] or readers.get(result)
+    following = None
+    for position, op in reversed(list(enumerate(graph.ops))):
+        if not hidden[position]:
+            following = owners[position]
+        elif not owners[position]:
+            near = [*map(readers.get, op.results), previous[position], following]
+            depth = functools.partial(_shared_depth, op.source.scopes)
+            owners[position] = max(filter(None, near), key=depth, default=None)
         if owner := owners[position]:
-            for value in operands[position]:
-                readers[value] = owner
-    nearest = next((owner for owner in owners if owner), None)
+            readers.update(dict.fromkeys(operands[position], owner))
     for position, owner in enumerate(owners):
-        nearest = owner or nearest
-        if hidden[position] and nearest:
-            nearest.ops.append(position)
+        if hidden[position] and owner:
+            owner.ops.append(position)
+
+
+def _shared_depth(scopes: Sequence[Scope], vertex: Vertex) -> int:
+    own = vertex.origin.scopes
+    if own is scopes:
+        return len(own)
+    pairs = enumerate(zip(scopes, own, strict=False))
+    return next((n for n, (a, b) in pairs if a is not b and a != b), min(len(scopes), len(own)))
 
 
 def _with_unshown_weights(annotated: AnnotatedGraph, vertices: list[Vertex]) -> list[Vertex]:
@@ -186,39 +215,3 @@ def chosen_names(annotated: AnnotatedGraph) -> set[int]:
         if value in graph.weights
         if value in annotated.renamed or not is_plain(annotated.name(position))
     }
-
-
-def _type_in(vertex: Vertex, source: Vertex) -> Any:
-    """Of the tensor from `source`, as it enters the outermost module of `vertex`."""
-    view = vertex.sources[source]
-    while view and view.earlier and vertex.scopes[0] in view.source.scopes:
-        view = view.earlier
-    return view.type if view and vertex.scopes[0] not in view.source.scopes else source.type
-
-
-def focused(vertices: Sequence[Vertex], path: str) -> list[Vertex]:
-    """The vertices inside a module, with an input or an output for each edge that leaves it."""
-    inside: dict[Vertex, None] = {}
-    for vertex in vertices:
-        for level, scope in enumerate(vertex.scopes):
-            if scope.path == path or scope.path.startswith(path + "."):
-                inside[vertex], vertex.scopes = None, vertex.scopes[level:]
-                break
-    inputs: dict[Vertex, Vertex] = {}
-    for vertex in inside:
-        for source in vertex.sources:
-            if source not in inside and source not in inputs:
-                name = source.name if source.kind == "input" else ""
-                given = source.inputs if source.kind == "input" else []
-                inputs[source] = Vertex("input", None, name, _type_in(vertex, source), inputs=given)
-    outside = (vertex for vertex in vertices if vertex not in inside)
-    read = {x: view for vertex in outside for x, view in vertex.sources.items() if x in inside}
-    outputs = [Vertex("output", None, "", x.type, {x: view}) for x, view in read.items()]
-    for vertex in inside:
-        vertex.sources = {
-            inputs.get(x, x): None if x in inputs else v for x, v in vertex.sources.items()
-        }
-    for ends in (list(inputs.values()), outputs):
-        for number, end in enumerate(ends):
-            end.name = end.name or (end.kind if len(ends) == 1 else f"{end.kind} {number}")
-    return [*inputs.values(), *inside, *outputs]

@@ -14,7 +14,7 @@ import numpy
 
 from explorer import recursion
 from explorer.errors import ExplorerError
-from explorer.graph import Graph, Sizes, Value, resolve
+from explorer.graph import Argument, Graph, Sizes, Value, resolve
 from explorer.recording.ops.pending import Extraction, Pending, nodes_behind
 from explorer.recording.provenance import Provenance
 from explorer.recording.shapes.symbols import fixed_symbol
@@ -25,6 +25,7 @@ from explorer.recording.tracing import arguments
 from explorer.recording.tracing.arguments import Signature
 from explorer.recording.tracing.call import TracedCall, active_tracer, split, tracing
 from explorer.recording.tracing.input_names import input_names
+from explorer.recording.tracing.module_arguments import ModuleArguments
 from explorer.recording.tracing.origin import Origin
 from explorer.recording.tracing.retracing import Retracer, Verdict, judge
 from explorer.recording.tracing.stand_ins import StandIns
@@ -47,6 +48,7 @@ class Recording:
     updates: Updates | None = None  # of the caller's containers
     refusal: str = ""  # why even a first call would differ from eager's
     origin: Origin | None = None
+    module_arguments: Mapping[str, Mapping[Value, Argument]] = field(default_factory=dict)
 
     @functools.cached_property
     def is_meta(self) -> bool:
@@ -126,7 +128,7 @@ class _Trace:
             **{"random": random, "numpy.random": numpy.random},
         }
         tracer.snapshot = Snapshot(roots)
-        self.tapes = Tapes(tracer.snapshot)
+        self.tapes, self._module_arguments = Tapes(tracer.snapshot), ModuleArguments(tracer)
 
     @contextlib.contextmanager
     def leaving_no_change(self) -> Iterator[None]:
@@ -174,6 +176,7 @@ class _Trace:
             dict(symbols.examples) if symbols else {},
             updates=outcome.updates,
             refusal=_SHARED.format(path=shared) if shared else "",
+            module_arguments=self._module_arguments.by_path(extraction),
             origin=Origin(
                 self._model,
                 tuple(stand_ins.given),

@@ -1,0 +1,119 @@
+"""The ways to lay a diagram out within a length: as a strip, a U or two towers, with callouts."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+
+from explorer.drawing.layout import spread
+from explorer.drawing.layout.graphviz import Graphviz
+from explorer.drawing.layout.layered import lay_out
+from explorer.drawing.layout.placing import Placer
+from explorer.drawing.layout.ranks import rank
+from explorer.drawing.layout.scene import Arrangement, Scene
+from explorer.drawing.layout.u_shape import nested_skips, u_shapes
+from explorer.drawing.layout.wrapping import Measures, Wrap
+from explorer.drawing.structure.diagram import Cluster, Diagram
+from explorer.drawing.structure.panels import Panel, towers, with_callouts
+
+_STUB_FOR_A_SKIP = 30.0  # the penalty
+_STRIP_FOR_A_SHAPE = 12.0  # for a U or two towers that are drawn as one strip
+_FURTHER_CALLOUT = 1.0
+
+
+class Arranger:
+    def __init__(self, diagram: Diagram, is_terse: bool, wraps: bool, graphviz: Graphviz) -> None:
+        self._is_terse, self._wraps, self._graphviz = is_terse, wraps, graphviz
+        self._measures = functools.cache(self._measure)
+        self._towers = functools.cache(towers)
+        choices = (_only_repeats, _outermost, _all) if wraps else (lambda *_: False,)
+        panels = {_outline(x): x for x in (with_callouts(diagram, c) for c in choices)}
+        self._panels = [x for x in panels.values() if _can_be_spread(x)] or [Panel(diagram)]
+
+    def within(self, length: float, direction: str) -> Iterator[Arrangement]:
+        """Those that keep to a length along the flow."""
+        for further, panel in enumerate(self._panels):
+            for found in self._spread(panel, length, direction, "right"):
+                penalty = found.penalty + further * _FURTHER_CALLOUT
+                yield Arrangement(found.width, found.height, penalty, found.scene)
+
+    def _spread(self, panel: Panel, length: float, direction: str, side: str) -> list[Arrangement]:
+        """The panel with its callouts, each of which leads away to `side`."""
+        inner = length - (spread.FRAME[direction != "right"] if panel.cluster else 0)
+        found = list(self._alone(panel.diagram, inner, direction))
+        found = [spread.framed(x, panel.cluster) for x in found] if panel.cluster else found
+        sides = ["left", side][-len(panel.callouts) :]
+        for callout, own in zip(panel.callouts, sides, strict=False):
+            assert callout.anchor and callout.cluster
+            if direction == "right" and len(panel.callouts) > 1:
+                return []
+            place = callout.anchor, callout.cluster, "below" if direction == "right" else own
+            pairs = itertools.product(found, self._spread(callout, length, direction, own))
+            found = [spread.with_callout(main, opened, *place) for main, opened in pairs]
+        return found
+
+    def _alone(self, diagram: Diagram, length: float, direction: str) -> Iterator[Arrangement]:
+        is_down, is_flipped, has_shape = direction != "right", direction == "up", False
+        if self._wraps and nested_skips(diagram):
+            has_shape = True
+            yield from (x for x in u_shapes(diagram, is_flipped) if is_down and x.height <= length)
+        elif self._wraps and (parted := self._towers(diagram)):
+            has_shape, (*sides, across) = True, parted
+            pair = [self._measures(side, False, True) for side in sides] if is_down else []
+            strips = [_strip(x, x.whole(), is_flipped, 0) for x in pair if x]
+            both = spread.abreast(strips[0], strips[1], across, is_flipped) if strips else None
+            yield from [both] if both and both.height <= length else []
+        for is_tight in (False, True) if self._wraps else (False,):
+            if measures := self._measures(diagram, is_tight, is_down):
+                more = (_STRIP_FOR_A_SHAPE if has_shape else 0) + (
+                    _STUB_FOR_A_SKIP if is_tight else 0
+                )
+                wraps = self._cuts(measures, length)
+                yield from (_strip(measures, x, is_flipped, more) for x in wraps)
+
+    def _measure(self, diagram: Diagram, is_tight: bool, is_down: bool) -> Measures | None:
+        """A tight layout has stubs for all its long edges. There is none if it has no such edge."""
+        ranking = rank(diagram, is_tight)
+        if is_tight and ranking.stubs == rank(diagram, False).stubs:
+            return None
+        return Measures(lay_out(diagram, ranking, is_down, self._is_terse, self._graphviz))
+
+    def _cuts(self, measures: Measures, length: float) -> list[Wrap]:
+        whole = measures.whole()
+        if whole.length <= length:
+            return [whole]
+        wraps = (measures.wrap(length, thrift) for thrift in (0.3, 3, 50) if self._wraps)
+        return list(dict.fromkeys(x for x in wraps if x and x.penalty < math.inf))
+
+
+def _strip(measures: Measures, wrap: Wrap, is_flipped: bool, penalty: float) -> Arrangement:
+    def scene() -> Scene:
+        placed = Placer(measures, wrap).place()
+        turned = Scene(placed.width, placed.height, placed.is_down)
+        turned.take(placed, 0, 0, is_flipped)
+        return turned
+
+    size = measures.layered.turned(wrap.breadth, wrap.length)
+    return Arrangement(*size, wrap.penalty + penalty, scene)
+
+
+def _only_repeats(cluster: Cluster, depth: int) -> bool:
+    return cluster.style == "repeat" and not depth
+
+
+def _outermost(cluster: Cluster, depth: int) -> bool:
+    return not depth
+
+
+def _all(cluster: Cluster, depth: int) -> bool:
+    return depth < 2
+
+
+def _outline(panel: Panel) -> tuple[object, ...]:
+    return panel.cluster, *map(_outline, panel.callouts)
+
+
+def _can_be_spread(panel: Panel) -> bool:
+    """The main path has a callout on either side at most, and a callout has one further out."""
+    most = 1 if panel.cluster else 2
+    return len(panel.callouts) <= most and all(map(_can_be_spread, panel.callouts))

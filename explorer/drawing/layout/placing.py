@@ -1,0 +1,168 @@
+"""Gives every part of a wrapped layered graph its place on the page."""
+
+from __future__ import annotations
+
+import itertools
+
+from explorer.drawing import font_metrics
+from explorer.drawing.layout import node_text
+from explorer.drawing.layout.edge_routing import ARROW, TRACK
+from explorer.drawing.layout.layered import BESIDE, PAD, STUB, Link, RankSlot
+from explorer.drawing.layout.node_text import Line
+from explorer.drawing.layout.scene import ClusterBox, Point, Scene, Stub, Words
+from explorer.drawing.layout.wrapping import GUTTER, Measures, Wrap
+from explorer.drawing.structure.diagram import Box, Cluster, Edge, Node
+
+
+class Placer:
+    def __init__(self, measures: Measures, wrap: Wrap) -> None:
+        self.measures, self.layered, self.strips = measures, measures.layered, wrap.strips
+        self.shifts: list[float] = []  # for each rank, from the layered graph's x to the page's
+        self.tops: list[float] = []
+        self.gutters: dict[int, float] = {}  # where the one after a strip's last rank starts
+        self.ends: dict[int, float] = {}
+        x = 0.0
+        for strip in wrap.strips:
+            low, high = min(measures.lows[r] for r in strip), max(measures.highs[r] for r in strip)
+            self.shifts += [x - low] * len(strip)
+            start = measures.lead(strip[0]) - measures.starts[strip[0]]
+            self.tops += [start + measures.starts[rank] for rank in strip]
+            self.gutters[strip[-1]] = x + high - low + GUTTER
+            self.ends[strip[-1]] = measures.end(strip)
+            x += high - low + measures.gutter(strip[-1])
+        self.scene = Scene(*self.layered.turned(x, wrap.length), self.layered.is_down)
+
+    def place(self) -> Scene:
+        for node in self.layered.diagram.nodes:
+            self._node(node, self.layered.slots[node])
+        for cluster in self.layered.diagram.clusters:
+            self._cluster(cluster, self.layered.slots[cluster])
+        abreast: dict[tuple[Node, Node], list[Edge]] = {}
+        for edge in self.layered.paths:
+            abreast.setdefault((edge.source, edge.target), []).append(edge)
+        for edge, path in self.layered.paths.items():
+            points = [(self._x(path[0]), self._middle(path[0]) + path[0].length / 2)]
+            for link in itertools.pairwise(path):
+                points += self._turns(link)
+            points += self._ending((path[-2], path[-1]))
+            twins = abreast[edge.source, edge.target]
+            points = _moved_aside(points, TRACK * (twins.index(edge) - (len(twins) - 1) / 2))
+            self.scene.routes[edge] = [self.layered.turned(*point) for point in points]
+        return self.scene
+
+    def _x(self, slot: RankSlot) -> float:
+        return slot.x + self.shifts[slot.rank]
+
+    def _middle(self, slot: RankSlot) -> float:
+        return self.tops[slot.rank] + self.measures.lengths[slot.rank] / 2
+
+    def _bottom(self, rank: int) -> float:
+        return self.tops[rank] + self.measures.lengths[rank]
+
+    def _box(self, x: float, y: float, breadth: float, length: float) -> Box:
+        return Box(*self.layered.turned(x, y), *self.layered.turned(breadth, length))
+
+    def _node(self, node: Node, slot: RankSlot) -> None:
+        x, y, turned = self._x(slot), self._middle(slot), self.layered.turned
+        half = slot.breadth / 2
+        self.scene.boxes[node] = self._box(x - half, y - slot.length / 2, slot.breadth, slot.length)
+        for block, side in ((slot.stub_in, -1), (slot.stub_out, 1)):
+            if block:
+                breadth, length = turned(block.width, block.height)
+                near, far = x + side * half, x + side * (half + STUB)
+                box = self._box(far - breadth if side < 0 else far, y - length / 2, breadth, length)
+                start, end = sorted((near, far))
+                self.scene.stubs.append(
+                    Stub(node, side > 0, block, box, (turned(start, y), turned(end, y)))
+                )
+        if slot.shape:
+            along = self._bottom(slot.rank) + self.measures.gaps[slot.rank].closing
+            leaving = [edge.target for edge in self.layered.paths if edge.source is node]
+            x += TRACK * (max(map(leaving.count, leaving), default=1) - 1) / 2
+            corner = turned(x + BESIDE, along + 2) if self.scene.is_down else (along + 4, x + 2)
+            self.scene.shapes.append(Words((Line(slot.shape, is_muted=True),), *corner))
+
+    def _cluster(self, cluster: Cluster, title: RankSlot) -> None:
+        layered, level = self.layered, len(title.clusters) - 1
+        last = layered.last_ranks[cluster]
+        self.scene.depths[cluster], frames = level, []
+        for strip in self.strips:
+            ranks = range(max(strip[0], title.rank), min(strip[-1], last) + 1)
+            slots = [x for rank in ranks for x in layered.rows[rank] if cluster in x.clusters]
+            if not slots:
+                continue
+            reaches = [self._reach(slot, cluster, level) for slot in slots]
+            low, high = min(low for low, _ in reaches), max(high for _, high in reaches)
+            is_continued, goes_on = ranks[0] > title.rank, ranks[-1] < last
+            top = self.tops[ranks[0]] - (ARROW - 2 if is_continued else 0)
+            closed = max(
+                sum(layered.last_ranks[x] == last for x in slot.clusters[level:]) for slot in slots
+            )
+            bottom = self.ends[strip[-1]] + 6 if goes_on else self._bottom(last) + PAD * closed
+            box = self._box(low + self.shifts[ranks[0]], top, high - low, bottom - top)
+            frames.append(ClusterBox(box, is_continued, goes_on))
+        self.scene.frames[cluster] = frames
+        self.scene.titles[cluster] = self._title(cluster, title, frames[0].box)
+
+    def _reach(self, slot: RankSlot, cluster: Cluster, level: int) -> tuple[float, float]:
+        if level == 0 and self.layered.last_ranks[cluster] == slot.rank:  # its shape is outside
+            margin = PAD * len(slot.clusters)
+            return self.measures.reach(slot, 0)[0], slot.x + slot.right + margin
+        return self.measures.reach(slot, level)
+
+    def _title(self, cluster: Cluster, slot: RankSlot, frame: Box) -> list[Words]:
+        label, detail = node_text.title_blocks(cluster, not self.scene.is_down)
+        left, right = frame.x + PAD, frame.right - PAD
+        if self.scene.is_down:
+            for other in self.layered.rows[slot.rank]:
+                if other.x < slot.x:
+                    left = max(left, self._x(other) + BESIDE)
+                elif other.x > slot.x:
+                    right = min(right, self._x(other) - BESIDE)
+        is_together = left + label.width + PAD + detail.width + BESIDE <= self._x(slot)
+        after = left + label.width + PAD if is_together or not self.scene.is_down else None
+        y = frame.y + (4 if self.scene.is_down else (PAD + font_metrics.LINE) / 2 - 9)
+        return [Words(label.lines, left, y), Words(detail.lines, after or right - detail.width, y)]
+
+    def _turns(self, link: Link) -> list[Point]:
+        source, target = link
+        gap = self.measures.gaps[source.rank]
+        start, end = self._x(source), gap.arrivals[link] + self.shifts[target.rank]
+        if source.rank in self.gutters:
+            # The lines nest like brackets, so that none crosses another on the way round.
+            sources = gap.sources
+            ring = TRACK * (len(sources) - 1 - sources.index(source))
+            below = self.ends[source.rank] + 6 + TRACK + ring
+            beside = self.gutters[source.rank] + ring
+            return [(start, below), (beside, below), (beside, ring), (end, ring)]
+        if start == end:
+            return []
+        y = self._bottom(source.rank) + gap.tracks[source]
+        return [(start, y), (end, y)]
+
+    def _ending(self, link: Link) -> list[Point]:
+        source, target = link
+        gap = self.measures.gaps[source.rank]
+        x, y = gap.arrivals[link] + self.shifts[target.rank], self._middle(target)
+        if link not in gap.sideways:
+            return [(x, y - target.length / 2)]
+        side = 1 if x > self._x(target) else -1
+        return [(x, y), (self._x(target) + side * target.breadth / 2, y)]
+
+
+def _moved_aside(route: list[Point], distance: float) -> list[Point]:
+    """The route as a parallel line, for each of several tensors between two nodes."""
+    if not distance:
+        return route
+    route = [point for point, _ in itertools.groupby(route)]
+    steps = [(_sign(b[0] - a[0]), _sign(b[1] - a[1])) for a, b in itertools.pairwise(route)]
+    moved = []
+    for (x, y), before, after in zip(route, steps[:1] + steps, steps + steps[-1:], strict=True):
+        moved.append(
+            (x + distance * (before[1] or after[1]), y - distance * (before[0] or after[0]))
+        )
+    return moved
+
+
+def _sign(number: float) -> int:
+    return (number > 0) - (number < 0)

@@ -1,0 +1,97 @@
+"""Sets panels next to each other: a callout beside the node that it opens, and towers abreast."""
+
+from collections.abc import Sequence
+
+from explorer.drawing import font_metrics
+from explorer.drawing.layout import node_text
+from explorer.drawing.layout.scene import Arrangement, ClusterBox, Point, Scene, Words
+from explorer.drawing.structure.diagram import Box, Cluster, Edge, Node
+
+_BEAM = 26.0  # the gap that a callout's beam crosses
+_TOWERS_APART = 40.0
+_PAD = 9.0
+_TITLE = font_metrics.LINE + 2
+FRAME = (2 * _PAD, 2 * _PAD + _TITLE - 4)  # what a callout's frame adds to its width and height
+
+
+def framed(inner: Arrangement, cluster: Cluster) -> Arrangement:
+    label, detail = node_text.title_blocks(cluster, True)
+    title = label.width + (_PAD + detail.width if detail.lines else 0)
+    is_stacked = title > max(inner.width, label.width) + 30  # the detail gets a line of its own
+    more = font_metrics.LINE if is_stacked else 0
+    width = max(inner.width, *((label.width, detail.width) if is_stacked else [title])) + FRAME[0]
+    height = inner.height + FRAME[1] + more
+
+    def scene() -> Scene:
+        placed = inner.scene()
+        whole = Scene(width, height, placed.is_down)
+        whole.frames[cluster] = [ClusterBox(Box(0, 0, width, height), False, False)]
+        after = _PAD if is_stacked else 2 * _PAD + label.width
+        whole.titles[cluster] = [Words(label.lines, _PAD, 5), Words(detail.lines, after, 5 + more)]
+        whole.take(placed, (width - inner.width) / 2, height - inner.height - _PAD)
+        whole.depths = {cluster: 0} | {x: depth + 1 for x, depth in whole.depths.items()}
+        return whole
+
+    return Arrangement(width, height, inner.penalty, scene)
+
+
+def with_callout(
+    main: Arrangement, callout: Arrangement, anchor: Node, cluster: Cluster, side: str
+) -> Arrangement:
+    """`side` is "left", "right" or "below". Along it, the two are as near as their sizes allow."""
+    is_beside = side != "below"
+
+    def turned(x: float, y: float) -> Point:
+        return (x, y) if is_beside else (y, x)
+
+    (near, length), (far, own_length) = (turned(x.width, x.height) for x in (main, callout))
+    size = turned(near + _BEAM + far, max(length, own_length))
+
+    def scene() -> Scene:
+        first, second = main.scene(), callout.scene()
+        whole = Scene(*size, first.is_down)
+        middle = turned(*first.boxes[anchor].centre)[1]
+        centre = turned(*second.frames[cluster][0].box.centre)[1]
+        spare = length - own_length
+        shift = min(max(middle - centre, min(0, spare)), max(0, spare))
+        starts = (far + _BEAM, 0.0) if side == "left" else (0.0, near + _BEAM)
+        whole.take(first, *turned(starts[0], max(0, -shift)))
+        whole.take(second, *turned(starts[1], max(0, shift)))
+        ends = (_edge(x, side) for x in (whole.boxes[anchor], whole.frames[cluster][0].box))
+        (inner, _, low, high), (_, outer, start, end) = ends
+        bend = outer + (_BEAM if side == "left" else -_BEAM)
+        half = [(inner, low), (bend, low), (outer, start + 7), (outer, end - 7), (bend, high)]
+        whole.beams[cluster] = [turned(*point) for point in [*half, (inner, high)]]
+        return whole
+
+    return Arrangement(*size, main.penalty + callout.penalty, scene)
+
+
+def _edge(box: Box, side: str) -> tuple[float, float, float, float]:
+    """The box's middle and its edge that faces away from `side`, then its span along that side."""
+    if side == "below":
+        return box.centre[1], box.y, box.x, box.right
+    return box.centre[0], box.right if side == "left" else box.x, box.y, box.bottom
+
+
+def abreast(
+    first: Arrangement, second: Arrangement, across: Sequence[Edge], is_flipped: bool
+) -> Arrangement | None:
+    """Two towers that start level. None if an edge between them would have to cross a node."""
+    width, height = first.width + _TOWERS_APART + second.width, max(first.height, second.height)
+    whole = Scene(width, height, True)
+    for tower, x in ((first, 0), (second, first.width + _TOWERS_APART)):
+        whole.take(tower.scene(), x, height - tower.height if is_flipped else 0)
+    lane = first.width + _TOWERS_APART * 0.4
+    for edge in across:
+        source, target = whole.boxes[edge.source], whole.boxes[edge.target]
+        start, end = source.centre[1], target.centre[1]
+        if _is_blocked(whole, source.right, lane, start) or _is_blocked(whole, lane, target.x, end):
+            return None
+        whole.routes[edge] = [(source.right, start), (lane, start), (lane, end), (target.x, end)]
+    return Arrangement(width, height, first.penalty + second.penalty, lambda: whole)
+
+
+def _is_blocked(scene: Scene, left: float, right: float, y: float) -> bool:
+    boxes = [*scene.boxes.values(), *(stub.box for stub in scene.stubs)]
+    return any(x.y - 2 < y < x.bottom + 2 and x.right > left + 1 and x.x < right - 1 for x in boxes)

@@ -1,0 +1,117 @@
+"""Parts a diagram into panels that are laid out alone: a main path, its callouts, two towers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+from explorer.drawing.structure.diagram import Cluster, Diagram, Edge, Node
+from explorer.drawing.structure.edges import distinct
+from explorer.drawing.structure.vertices import Vertex
+
+_LEAST_TOWER = 3  # nodes
+
+
+@dataclass(eq=False)
+class Panel:
+    diagram: Diagram
+    cluster: Cluster | None = None  # that it opens, if it is a callout
+    anchor: Node | None = None  # that cluster, closed, in another panel
+    callouts: list["Panel"] = field(default_factory=list)
+
+
+def with_callouts(diagram: Diagram, is_called_out: Callable[[Cluster, int], bool]) -> Panel:
+    """`is_called_out` is also told how many callouts a cluster lies in."""
+    return _called_out(Panel(diagram), is_called_out, 0)
+
+
+def _called_out(panel: Panel, is_called_out: Callable[[Cluster, int], bool], depth: int) -> Panel:
+    diagram = panel.diagram
+    homes: dict[Node, Node] = {}
+    members: dict[Cluster, list[Node]] = {}
+    anchors: dict[Cluster, Node] = {}
+    for node in diagram.nodes:
+        cluster = next((x for x in node.clusters if x.closed and is_called_out(x, depth)), None)
+        if cluster and cluster.closed and cluster not in anchors:
+            around = node.clusters[: node.clusters.index(cluster)]
+            anchors[cluster] = replace(cluster.closed, clusters=around, origin=cluster)
+        homes[node] = anchors[cluster] if cluster else node
+        if cluster:
+            members.setdefault(cluster, []).append(node)
+    if not anchors:
+        return panel
+
+    def outer(edges: Sequence[Edge]) -> list[Edge]:
+        moved = (replace(x, source=homes[x.source], target=homes[x.target]) for x in edges)
+        between = [x for x in moved if x.source is not x.target]
+        return [replace(x, is_residual=x.is_residual and not x.target.key) for x in between]
+
+    nodes = list(dict.fromkeys(homes.values()))
+    callouts = [
+        _called_out(Panel(_inside(diagram, x, members[x]), x, anchor), is_called_out, depth + 1)
+        for x, anchor in anchors.items()
+    ]
+    main = Diagram(nodes, distinct(outer(diagram.edges)), outer(diagram.carries))
+    return replace(panel, diagram=main, callouts=callouts)
+
+
+def _inside(diagram: Diagram, cluster: Cluster, members: Sequence[Node]) -> Diagram:
+    """With a port for each tensor that enters or leaves, named if there are several."""
+    level = members[0].clusters.index(cluster) + 1
+    own = {x: replace(x, clusters=x.clusters[level:], origin=x.origin or x) for x in members}
+    entries: dict[Node, Node] = {}
+    exits: dict[Node, Node] = {}
+    edges = []
+    for edge in diagram.edges:
+        source, target = own.get(edge.source), own.get(edge.target)
+        if target and not source:
+            source = entries.setdefault(edge.source, _port("input"))
+        elif source and not target and (edge.source is members[-1] or not _is_aside(edge)):
+            target = exits.setdefault(edge.source, _port("output"))
+        if source and target:
+            edges.append(replace(edge, source=source, target=target))
+    for outside, port in list(entries.items())[1:]:
+        port.form, port.label = "end", outside.name or outside.label
+        port.name = port.label
+    carries = [
+        replace(x, source=own[x.source], target=own[x.target])
+        for x in diagram.carries
+        if x.source in own and x.target in own
+    ]
+    return Diagram([*entries.values(), *own.values(), *exits.values()], distinct(edges), carries)
+
+
+def _is_aside(edge: Edge) -> bool:
+    """What autograd saves is not a part of the block's own story."""
+    return edge.source.vertices[0].origin.phase != edge.target.vertices[0].origin.phase
+
+
+def _port(kind: str) -> Node:
+    return Node("", [Vertex("input" if kind == "input" else "output")], (), "end", "port")
+
+
+def towers(diagram: Diagram) -> tuple[Diagram, Diagram, list[Edge]] | None:
+    """An encoder, a decoder with an input of its own, and the edges from one's end to the other."""
+    roots: dict[Node, frozenset[Node]] = {}
+    for node in diagram.nodes:
+        sources = (roots[x.source] for x in diagram.edges if x.target is node)
+        roots[node] = frozenset().union(*sources) or frozenset([node])
+    for end in reversed(diagram.nodes):
+        first = [x for x in diagram.nodes if roots[x] <= roots[end]]
+        second = [x for x in diagram.nodes if x not in first]
+        across = [x for x in diagram.edges if x.source in first and x.target in second]
+        joined = [x for x in second if roots[x] & roots[end] and x.form != "end"]
+        own = [x for x in second if not roots[x] & roots[end]]
+        is_parted = {c for x in first for c in x.clusters}.isdisjoint(
+            c for x in second for c in x.clusters
+        )
+        sizes = min(len(first), len(joined), len(own) + 1)
+        if is_parted and sizes >= _LEAST_TOWER and {x.source for x in across} == {end}:
+            return _part(diagram, first), _part(diagram, second), across
+    return None
+
+
+def _part(diagram: Diagram, nodes: list[Node]) -> Diagram:
+    edges, carries = (
+        [x for x in side if x.source in nodes and x.target in nodes]
+        for side in (diagram.edges, diagram.carries)
+    )
+    return Diagram(nodes, edges, carries)
