@@ -1,7 +1,7 @@
 BIN := .venv/bin
 ENVIRONMENT := .venv/.built
 
-.PHONY: lab test lint install-check conformance refusals fuzz bench gallery screenshots course
+.PHONY: lab test lint install-check conformance refusals fuzz bench gallery export-check screenshots course
 
 lab: $(ENVIRONMENT)
 	$(BIN)/jupyter lab notebooks/01-first-look.ipynb $(LAB_FLAGS)
@@ -32,9 +32,13 @@ fuzz: $(ENVIRONMENT)
 bench: $(ENVIRONMENT)
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/growth.py
+	$(BIN)/python benchmarks/figures.py
 
 gallery: $(ENVIRONMENT)
 	$(BIN)/python docs/gallery/make.py
+
+export-check: $(ENVIRONMENT)
+	$(BIN)/python scripts/check_exports.py
 
 screenshots: $(ENVIRONMENT)
 	$(BIN)/python docs/images/make.py

@@ -1,5 +1,6 @@
 """Draws every picture of the gallery, and writes its page: python docs/gallery/make.py"""
 
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,24 +12,28 @@ import explorer
 
 HERE = Path(__file__).parent
 TITLES = {
-    "resnet18": "ResNet-18",
-    "gpt2": "GPT-2",
-    "unet": "U-Net",
-    "training": "A training step of an MLP",
+    "resnet50": "ResNet-50",
     "vit": "ViT-B/16",
-    "bert": "BERT",
+    "gpt2": "GPT-2",
     "llama": "Llama 7B",
+    "block": "One block of Llama",
     "t5": "T5",
-    "densenet": "DenseNet-121",
-    "mobilenet": "MobileNetV2",
-    "inception": "Inception v3",
-    "lstm": "An LSTM tagger",
+    "unet": "U-Net",
+    "mixtral": "Mixtral 8×7B",
+    "clip": "CLIP",
+    "decode": "A decode step of GPT-2",
+    "training": "A training step of an MLP",
+    "fusion": "A residual block, before and after fusion",
 }
 INTRODUCTION = """# Gallery
 
 `python docs/gallery/make.py` draws these pictures and writes this page. Each picture is the result
 of the call above it, unedited. The models are in [models.py](models.py), and the options are in
 [Figures](../figures.md).
+
+`old` is ResNet-18, `program` is that compiled for the CPU, and `plain` is the same with
+`optimize=False`. `new` has a GELU in its stem and ten classes. The times are those of the machine
+that drew the page.
 """
 
 
@@ -37,20 +42,21 @@ def picture(name: str, call: str, **variables: object) -> str:
     figure = eval(call, {"explorer": explorer, **variables})
     figure.save(HERE / f"{name}.svg")
     print(name, figure)
-    facts = f"{len(figure.nodes)} nodes, smallest text {figure.min_font:.1f} pt"
-    return f"`{call}`: {facts}.\n\n![{name}]({name}.svg)\n"
+    return f"`{call}`\n\n![{name}]({name}.svg)\n"
+
+
+def call_for(name: str, fit: str, style: str) -> str:
+    styled = ', style="paper"' if style == "paper" else ""
+    if name == "fusion":
+        shown = f'focus="layer1.0", depth=1{styled}'
+        sides = f'old.draw({shown}), plain.draw({shown}, overlay="fusion")'
+        return f'explorer.side_by_side({sides}, fit="{fit}")'
+    start = 'llama.draw(focus="model.layers.0", ' if name == "block" else f"{name}.draw("
+    return f'{start}fit="{fit}"{styled})'
 
 
 def sections() -> Iterator[str]:
     traced = {name: explorer.trace(*make()) for name, make in MODELS.items()}
-    yield "## On a slide\n"
-    for name, title in TITLES.items():
-        yield f"### {title}\n"
-        yield picture(f"{name}-slide", f'{name}.draw(fit="slide")', **traced)
-    yield "## In a paper's column\n"
-    for name in ("resnet18", "gpt2", "unet", "training"):
-        yield picture(f"{name}-column", f'{name}.draw(fit="column")', **traced)
-
     torch.manual_seed(0)
     model, x = torchvision.models.resnet18().eval(), torch.randn(1, 3, 224, 224)
     old = explorer.trace(model, x)
@@ -64,7 +70,16 @@ def sections() -> Iterator[str]:
         "program": old.compile(),
         "plain": old.compile(optimize=False),
     }
+    for name, title in TITLES.items():
+        yield f"## {title}\n"
+        for fit, style in itertools.product(("slide", "column"), ("code", "paper")):
+            file = f"{name}-{fit}" + "-paper" * (style == "paper")
+            yield picture(file, call_for(name, fit, style), **variables)
     calls = {
+        "More models": {
+            f"{name}-slide": f'{name}.draw(fit="slide")'
+            for name in ("resnet18", "bert", "densenet", "mobilenet", "inception")
+        },
         "Overlays": {
             "fusion": 'plain.draw(fit="slide", overlay="fusion")',
             "time": 'program.draw(fit="slide", overlay=program.profile(x))',
@@ -85,12 +100,6 @@ def sections() -> Iterator[str]:
     }
     for heading, named in calls.items():
         yield f"## {heading}\n"
-        if heading == "Overlays":
-            yield (
-                "`program` is ResNet-18 compiled for the CPU, and `plain` is the same with "
-                "`optimize=False`. `new` is that model with a GELU in its stem and ten classes. "
-                "The times are those of the machine that drew the page.\n"
-            )
         for name, call in named.items():
             yield picture(name, call, **variables)
 

@@ -18,16 +18,21 @@ def add_to(subparsers: Any) -> None:
     add_subject(parser)
     add = parser.add_argument
     several: dict[str, Any] = {"action": "append", "default": []}
-    add("-o", "--output", **several, help=".svg, .pdf, .png or .dot (default: SVG, printed)")
+    add("-o", "--output", **several, help=".svg, .pdf, .png, .tex, .pptx or .dot (default: SVG)")
     add("--stage", help="draw a stage of the compiler, such as linalg or flow")
     add("--fit", type=_page, help="slide, column, page, or a size in points such as 400x300")
     add("--min-font", type=float, metavar="POINTS", help="the smallest text to allow")
-    add("--direction", choices=("down", "right"))
+    add("--direction", choices=("down", "right", "up"))
     add("--depth", type=int, help="open this many levels of modules")
     add("--expand", **several, metavar="PATH", help="open a module")
     add("--collapse", **several, metavar="PATH", help="close a module")
     add("--focus", metavar="PATH", help="draw one module only")
     add("--highlight", **several, metavar="PATH", help="mark a module")
+    add("--style", default="code", help="code, or paper for the names that readers know")
+    add("--label", **several, type=_pair, metavar="PATH=TEXT", help="name a module")
+    add("--color", **several, type=_pair, metavar="PATH=COLOR", help="fill a module")
+    add("--group", **several, type=_pair, metavar="NAME=PATH", help="put a module in a frame")
+    add("--hide", **several, metavar="PATH", help="leave a module out")
     add("--no-fold", action="store_true", help="draw every copy of a repeated block")
     add("--no-wrap", action="store_true", help="draw one long strip")
     add("--plumbing", action="store_true", help="show views, casts, constants and masks")
@@ -43,13 +48,21 @@ def _page(text: str) -> str | tuple[float, float]:
     return (float(size[1]), float(size[2])) if size else text
 
 
+def _pair(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} has no '='")
+    return key.strip(), value.strip()
+
+
 def run(options: argparse.Namespace) -> int:
     from explorer.drawing import Figure
     from explorer.drawing.options import DrawOptions
 
-    settings = {
-        name: getattr(options, name) for name in (*_PASSED_ON, "plumbing", "theme", "title")
-    }
+    names = (*_PASSED_ON, "plumbing", "theme", "title", "style", "hide")
+    settings = {name: getattr(options, name) for name in names}
+    groups = {name: [path for x, path in options.group if x == name] for name, _ in options.group}
+    settings |= {"labels": dict(options.label), "colors": dict(options.color), "groups": groups}
     settings |= {"fold": not options.no_fold, "wrap": not options.no_wrap}
     DrawOptions.of(settings)  # a slip should not cost a trace and a compile
     for path in options.output:

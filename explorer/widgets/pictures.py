@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import fnmatch
 import re
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from explorer.drawing import Figure, FitWarning
@@ -36,18 +37,27 @@ def overlays(subject: Subject) -> list[tuple[str, str]]:
 
 
 def figure(bench: Bench, stage: str, theme: str, options: Mapping[str, Any]) -> Figure:
-    subject, overlay = bench.subject, options.get("overlay")
-    options = {**_with_layout(options), "theme": theme}
-    if overlay in _MEASUREMENTS:
-        options["overlay"] = bench.profile() if overlay == "time" else bench.verification()
+    subject, names = bench.subject, _overlay_names(options)
+    measures = {"time": bench.profile, "error": bench.verification}
+    chosen = [measures[name]() if name in measures else name for name in names]
+    options = {**_with_layout(options), "theme": theme, "overlay": chosen}
     if not (subject.computation and stage in subject.first_stages):
         found = bench.stage(stage)
         with bench.reading(f"Drawing {stage}"):
             return found.draw(**options)
-    if overlay in _COMPILED_OVERLAYS:
+    if _needs_program(names):
         bench.dispatches()
         return bench.program().draw(**options)
     return subject.computation.draw(**options)
+
+
+def _overlay_names(options: Mapping[str, Any]) -> list[str]:
+    names = options.get("overlay") or []
+    return [names] if isinstance(names, str) else names
+
+
+def _needs_program(overlays: list[str]) -> bool:
+    return any(name in _COMPILED_OVERLAYS for name in overlays)
 
 
 def still(bench: Bench) -> Figure:
@@ -70,7 +80,7 @@ def graph_document(bench: Bench, stage: str, theme: str, options: FigureSettings
     try:
         strip = figure(bench, stage, theme, options)
     except NoSuchModule as error:  # it was opened in another stage, or in an earlier trace
-        others = [path for path in options[error.option] if path != error.path]
+        others = _without(options[error.option], error.path)
         return graph_document(bench, stage, theme, {**options, error.option: others})
     document = _linked(bench, stage, strip, options)
     is_too_long = strip.height / strip.min_font * _PANE["min_font"] > _PANE["fit"][1] + 30
@@ -81,12 +91,29 @@ def graph_document(bench: Bench, stage: str, theme: str, options: FigureSettings
     return document
 
 
+def _without(chosen: Any, path: str) -> Any:
+    """A list of paths, a dict by path, or a dict of such lists."""
+    if not isinstance(chosen, Mapping):
+        return [x for x in chosen if x != path]
+    kept = {key: x if isinstance(x, str) else _without(x, path) for key, x in chosen.items()}
+    return {key: x for key, x in kept.items() if x and key != path}
+
+
+def _patterns(paths: Sequence[str], known: Collection[str]) -> list[str]:
+    """One with wildcards, if it names just these modules."""
+    columns = zip(*(path.split(".") for path in paths), strict=False)
+    pattern = ".".join(x[0] if len(set(x)) == 1 else "*" for x in columns)
+    named = {x for x in fnmatch.filter(known, pattern) if x.count(".") == pattern.count(".")}
+    return [pattern] if named == set(paths) else list(paths)
+
+
 def _linked(bench: Bench, stage: str, drawn: Figure, options: FigureSettings) -> GraphDocument:
     subject = bench.subject
     is_recorded = subject.computation and stage in subject.first_stages
     recorded = subject.graph
     graph = recorded if is_recorded else bench.stage(stage).graph
     positions = {recorded.names.get(value): index for index, value in enumerate(recorded.inputs)}
+    modules = graph.module_paths()
 
     def part(record: Any, is_cluster: bool) -> Mapping[str, object]:
         # Layers of one shape share a fill of zeros, which would link each of them to the others.
@@ -98,6 +125,7 @@ def _linked(bench: Bench, stage: str, drawn: Figure, options: FigureSettings) ->
             "label": record.label,
             "key": record.key,
             "module": record.module,
+            "paths": _patterns(record.modules, modules) if record.key and record.module else [],
             "isCluster": is_cluster,
             "ops": list(record.ops),
             "handles": sorted(handles) or record.handles,
@@ -134,14 +162,15 @@ def recipe(widget: Any, bench: Bench, stage: str, theme: str, options: Mapping[s
                 computation = f"explorer.trace({', '.join(filter(None, [model, inputs]))})"
                 plain = "" if bench.optimize else ", optimize=False"
                 program = f"{computation}.compile({bench.device!r}{plain})"
-    overlay = options.get("overlay")
+    names = _overlay_names(options)
     if not (subject.computation and stage in subject.first_stages):
         drawn = f"{program}.stages[{stage!r}]"
     else:
-        drawn = program if overlay in _COMPILED_OVERLAYS else computation
+        drawn = program if _needs_program(names) else computation
     spelled = {key: repr(value) for key, value in _with_layout(options).items()}
-    if overlay in _MEASUREMENTS:
-        spelled["overlay"] = f"{program}.{_MEASUREMENTS[overlay]}({inputs})"
+    measured = {name: f"{program}.{method}({inputs})" for name, method in _MEASUREMENTS.items()}
+    if listed := ", ".join(measured.get(name, repr(name)) for name in names):
+        spelled["overlay"] = f"[{listed}]" if names[1:] else listed
     if theme != "light":
         spelled["theme"] = repr(theme)
     keywords = ", ".join(f"{key}={value}" for key, value in spelled.items())

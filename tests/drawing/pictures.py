@@ -18,13 +18,14 @@ import explorer
 
 SVG = "{http://www.w3.org/2000/svg}"
 GALLERY = Path(__file__).parents[2] / "docs" / "gallery"
+MODELS = runpy.run_path(str(GALLERY / "models.py"))["MODELS"]
 _SLACK = 0.3
 
 
 @functools.cache
 def traced(name):
     """One of the gallery's models."""
-    return explorer.trace(*runpy.run_path(str(GALLERY / "models.py"))["MODELS"][name]())
+    return explorer.trace(*MODELS[name]())
 
 
 class Area(NamedTuple):
@@ -108,12 +109,34 @@ class Picture:
         flow.add_nodes_from(node.id for node in self.figure.nodes)
         sources = {node.label: node.id for node in self.figure.nodes if node.kind == "input"}
         stubs = list(zip(self.groups("stub"), self.lines("stub"), strict=True))
-        sources |= {words[0]: x.get("data-from") for x, words in stubs if x.get("data-from")}
+        leaving = [(words[0], x.get("data-from")) for x, words in stubs if x.get("data-from")]
+        sources = [*sources.items(), *leaving]  # each callout has letters of its own
         for stub, words in stubs:
             for name in ", ".join(words).split(", ") if stub.get("data-to") else ():
-                if not name.startswith("last "):
-                    flow.add_edge(sources[name], stub.get("data-to"))
+                found = [id for known, id in sources if known == name.removeprefix("last ")]
+                flow.add_edges_from((id, stub.get("data-to")) for id in found or ["port"])
         return flow
+
+    def _is_apart(self, node):
+        """Whether the node is in a callout, which stands outside the frames around its anchor."""
+        ids = {anchor.get("data-id") for anchor in self.groups("anchor")}
+        [ops] = [set(x.ops) for x in self.figure.nodes if x.id == node.get("data-id")]
+        return any(ops <= set(x.ops) for x in self.figure.clusters if x.id in ids)
+
+    def missing_edges(self):
+        """Those of the figure that are not drawn, either whole or by way of a callout's port."""
+        flow = self.flow()
+
+        def is_port(name):
+            return name.startswith("p")
+
+        return [
+            edge
+            for edge in self.figure.edges
+            if not flow.has_edge(edge.source, edge.target)
+            if not any(map(is_port, flow.successors(edge.source)))
+            or not any(map(is_port, flow.predecessors(edge.target)))
+        ]
 
     def _text_area(self, text):
         family = text.get("font-family", self.root.get("font-family"))
@@ -126,9 +149,8 @@ class Picture:
         """Whatever overlaps or is clipped."""
         page = Area(*map(float, self.root.get("viewBox").split()))
         texts = {text: self._text_area(text) for text in self.root.iter(SVG + "text")}
-        boxes = {
-            x: _area(x.findall(SVG + "rect")[-1]) for x in self.groups("node") + self.groups("stub")
-        }
+        solid = (x for name in ("node", "anchor", "port", "stub") for x in self.groups(name))
+        boxes = {x: _area(x.findall(SVG + "rect")[-1]) for x in solid}
         frames = {
             x: [_area(y) for y in x if y.get("class") == "shape"] for x in self.groups("cluster")
         }
@@ -160,7 +182,8 @@ class Picture:
             for node in self.groups("node"):
                 ops = held[node.get("data-id")]
                 is_member = ops <= held[cluster.get("data-id")]
-                if ops and is_member != any(area.holds(boxes[node]) for area in areas):
+                is_inside = any(area.holds(boxes[node]) for area in areas)
+                if ops and is_member != is_inside and not (is_member and self._is_apart(node)):
                     yield f"{node.get('data-id')} is on the wrong side of {cluster.get('data-id')}"
         for (first, a), (second, b) in itertools.combinations(strokes, 2):
             shared = max(min(a[i + 2], b[i + 2]) - max(a[i], b[i]) for i in (0, 1))

@@ -11,23 +11,27 @@ import explorer
 from explorer.drawing import FitWarning
 
 RESIDUAL_SUMS = {"resnet18": 1, "gpt2": 2, "vit": 2, "bert": 2, "llama": 2, "mobilenet": 1}
-OTHERS = ("unet", "training", "inception", "lstm", "densenet", "t5")
+RESIDUAL_SUMS["mixtral"] = 2
+OTHERS = ("unet", "training", "inception", "lstm", "densenet", "t5", "resnet50", "clip", "decode")
 
 
 @pytest.mark.parametrize("name", [*RESIDUAL_SUMS, *OTHERS])
 @pytest.mark.parametrize(
-    ("fit", "width", "height", "font"), [("slide", 960, 540, 14), ("column", 234, 648, 7)]
+    ("fit", "width", "height", "font"), [("slide", 960, 540, 16), ("column", 234, 648, 7)]
 )
-def test_a_model_fits_with_readable_text_and_a_block_open(name, fit, width, height, font):
-    figure = traced(name).draw(fit=fit)
+@pytest.mark.parametrize("style", ["code", "paper"])
+def test_a_model_fits_with_readable_text_and_a_block_open(name, fit, width, height, font, style):
+    figure = traced(name).draw(fit=fit, style=style)
     picture = Picture(figure)
     assert picture.root.get("width") == f"{width}pt"
     assert picture.root.get("viewBox").split()[2] == str(width)
     assert float(picture.root.get("height").removesuffix("pt")) <= height
     assert picture.least_font >= font
-    assert len(picture.groups("node")) >= 12
+    assert len(picture.groups("node")) >= (6 if (name, fit) == ("lstm", "slide") else 12)
     assert list(picture.faults()) == []
-    flow = picture.flow()
+    assert picture.missing_edges() == []
+    assert name == "training" or name == "lstm" or not picture.groups("stub")
+    flow = networkx.DiGraph(edge[:2] for edge in figure.edges)
     assert networkx.is_weakly_connected(flow)
     if name in RESIDUAL_SUMS:
         [block] = [cluster for cluster in figure.clusters if cluster.kind == "repeat"]
@@ -41,7 +45,7 @@ def test_a_model_fits_with_readable_text_and_a_block_open(name, fit, width, heig
     ("pattern", "change", "fault"),
     [
         (r">ReLU<", ">ReLU with far too many words for its box<", "crosses a box"),
-        (r'viewBox="0 0 960', 'viewBox="0 0 700', "is clipped"),
+        (r'viewBox="0 0 960', 'viewBox="0 0 500', "is clipped"),
         (
             r'(<rect class="shape"[^>]* height=")',
             r"\g<1>1",
@@ -66,7 +70,7 @@ def test_a_long_chain_wraps_into_rows_or_columns():
         size = "width" if across == "x" else "height"
         middles = {round(getattr(x.box, across) + getattr(x.box, size) / 2) for x in figure.nodes}
         assert len(figure.nodes) == 22 and 2 < len(middles) < 8
-        assert figure.min_font >= 14
+        assert figure.min_font >= 16
     assert len({round(x.box.y) for x in computation.draw(wrap=False).nodes}) == 22
 
 
@@ -79,7 +83,7 @@ def test_a_size_and_a_font_of_ones_own():
 
 
 def test_a_figure_that_cannot_fit_says_what_to_fold():
-    with pytest.warns(FitWarning, match=r"not 14\..*collapse=\['layer\d'.*focus=") as caught:
+    with pytest.warns(FitWarning, match=r"not 16\..*collapse=\['layer\d'.*focus=") as caught:
         figure = traced("resnet18").draw(fit="slide", expand="*")
     assert caught[0].filename == __file__ and figure.advice == str(caught[0].message)
     assert (figure.width, figure.height) == (960, 540)

@@ -2,11 +2,13 @@ import itertools
 
 import pytest
 import torch
-from drawing.pictures import SVG, Picture, traced
+from drawing.pictures import MODELS, SVG, Picture, traced
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import explorer
 from explorer.drawing import THEMES, Overlay
+from explorer.drawing.overlay.measurements import as_overlay
 from explorer.drawing.themes import ink_on, luminance
 
 
@@ -44,7 +46,39 @@ def test_fusion_frames_the_ops_of_each_kernel(program):
 
 def test_flops_and_memory_are_spelled_out(program):
     assert drawn(program, overlay="flops").node("Linear 32")[-1] == "4.1 kFLOP"  # 2 × 4 × 16 × 32
-    assert drawn(program, overlay="memory").node("ReLU")[-1] == "1.02 kB"  # 2 × 4 × 32 × 4
+    eager = drawn(program.computation, overlay="memory")
+    assert eager.node("ReLU")[-1] == "1.02 kB"  # 2 × 4 × 32 × 4
+
+
+def test_a_programs_memory_is_that_of_its_kernels(program):
+    picture = drawn(program, overlay="memory")
+    assert picture.node("ReLU") == ["ReLU"]  # fused, so its operand never reaches memory
+    assert picture.node("Linear 32")[-1] == "2.94 kB"  # 4 × (4 × 16 + 16 × 32 + 32 + 4 × 32)
+
+
+@pytest.mark.parametrize("name", ["resnet18", "vit", "unet", "training"])
+def test_flops_are_those_that_pytorch_counts(name):
+    function, *inputs = MODELS[name]()
+    with FlopCounterMode(display=False) as counter:
+        function(*inputs)
+    values = as_overlay("flops", traced(name).graph, None).values
+    assert sum(values.values()) == counter.get_total_flops()
+
+
+def test_a_kernel_is_framed_around_the_product_that_it_computes(x):
+    program = explorer.trace(mlp(nn.GELU), x).compile("cpu")
+    figure = program.draw(overlay="fusion")
+    for frame in figure.clusters:
+        kernel = program.dispatches[int(frame.label.removeprefix("kernel "))]
+        inside = [node for node in figure.nodes if node.ops and set(node.ops) <= set(frame.ops)]
+        assert all(set(node.handles) & set(kernel.handles) for node in inside)
+        assert bool(kernel.matmul_flops) == any("Linear" in node.label for node in inside)
+
+
+def test_overlays_combine(program):
+    picture = drawn(program, overlay=["fusion", "flops", {"0": "ours"}])
+    assert picture.node("Linear 32")[-2:] == ["4.1 kFLOP", "ours"]
+    assert [x.kind for x in picture.figure.clusters] == ["kernel", "kernel"]
 
 
 def test_time_and_error_come_from_measurements(program, x):
@@ -137,8 +171,8 @@ def test_the_unknown_cost_of_a_mask_does_not_blur_the_op_that_reads_it():
     def masked(x):
         return x * torch.arange(4).cumsum(0)
 
-    picture = drawn(explorer.trace(masked, torch.ones(4)), overlay="flops")
-    assert picture.node("Mul")[-1] == "4 FLOP"
+    picture = drawn(explorer.trace(masked, torch.ones(4)), overlay={0: None, 1: None, 2: 4})
+    assert picture.node("Mul")[-1] == "4"
 
 
 def test_every_stage_can_be_drawn(program):

@@ -49,7 +49,7 @@ def random_graph(seed):
 def random_options(seed):
     chance = random.Random(seed)
     return {
-        "direction": chance.choice(["down", "right"]),
+        "direction": chance.choice(["down", "right", "up"]),
         "fit": chance.choice([None, "slide", "page"]),
         "depth": chance.choice([None, 1, 9]),
     }
@@ -74,7 +74,8 @@ def test_a_random_graph_is_drawn_cleanly_and_whole(seed):
                 operand = producers[operand].operands[0]
             if operand in homes and homes[operand] != homes[op.results[0]]:
                 expected.add((homes[operand], homes[op.results[0]]))
-    flow = picture.flow()
+    assert picture.missing_edges() == []
+    flow = networkx.DiGraph(edge[:2] for edge in picture.figure.edges)
     outputs = {node.id for node in nodes if node.kind == "output"}
     assert {edge for edge in flow.edges if edge[1] not in outputs} == expected
     assert networkx.is_directed_acyclic_graph(flow)

@@ -22,7 +22,7 @@ def test_labels_say_what_a_layer_is_and_weights_and_shapes_show():
     picture = Picture(traced("resnet18").draw())
     assert picture.node("Conv 7×7, 64, /2") == ["Conv 7×7, 64, /2", "conv1.weight"]
     assert picture.node("Linear 1000") == ["Linear 1000", "fc.weight, bias"]
-    assert picture.node("layer3") == ["BasicBlock ×2", "layer3"]
+    assert picture.node("layer3") == ["2 BasicBlocks", "layer3"]  # only the first has a projection
     assert {"MaxPool 3×3, /2", "1×3×224×224", "1×64×112×112", "1×1000"} <= set(picture.texts)
     assert not any("Sequential" in text for text in picture.texts)
 
@@ -204,7 +204,7 @@ def test_a_mean_over_an_image_is_called_pooling():
 
 
 def test_a_dense_layer_is_open_inside_its_block():
-    assert keys(traced("densenet").draw(fit="slide"))[-1].endswith("denseblock1.denselayer2")
+    assert keys(traced("densenet").draw(fit="page"))[-1].endswith("denseblock1.denselayer2")
 
 
 def test_a_decoders_input_comes_below_the_encoder():
@@ -242,7 +242,16 @@ def test_a_graph_of_mlir_ops_with_types_as_text():
         ({"fit": (5, 5)}, "too small"),
         ({"depth": -1}, "whole number"),
         ({"theme": "neon"}, "'light', 'dark', 'print', 'projector'"),
-        ({"direction": "up"}, "'down', 'right'"),
+        ({"direction": "left"}, "'down', 'right', 'up'"),
+        ({"style": "plain"}, "'code', 'paper'"),
+        ({"labels": {"fcc": "Head"}}, "labels= names 'fcc'.*closest paths are 'fc'"),
+        ({"labels": {"fc": ""}}, "must be some text"),
+        ({"colors": {"layer9.*": "red"}}, "colors= names"),
+        ({"colors": {"fc": "rouge"}}, "no colour"),
+        ({"hide": "*.dropout"}, "hide= names"),
+        ({"groups": {"Stem": ["conv", "bn1"]}}, "closest paths are 'conv1'"),
+        ({"groups": ["conv1"]}, "a dict"),
+        ({"overlay": {"fc": 1, "layr1": 2}}, "closest paths are 'layer1'"),
         ({"colour": "red"}, "no option 'colour'"),
     ],
 )

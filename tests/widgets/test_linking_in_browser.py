@@ -127,7 +127,7 @@ def test_modules_close_and_open_and_the_view_is_exported(lab):
     graph.locator(".node[data-module='0.1']").click()
     widget.button("Close 0").click()
     expect(graph.locator(".node[data-module='0.1']")).to_have_count(0)
-    graph.get_by_label("Overlay").select_option("flops")
+    graph.get_by_label("Overlay", exact=True).select_option("flops")
     expect(graph.locator(".legend")).to_be_attached()
 
     widget.button("Export").click()
@@ -146,6 +146,45 @@ def test_modules_close_and_open_and_the_view_is_exported(lab):
 
     graph.locator(".node[data-module='0']").dblclick()
     expect(graph.locator(".node[data-module='0.1']")).to_have_count(1)
+
+
+def test_a_figure_is_edited_by_hand_and_its_python_line_draws_the_same(lab):
+    widget = lab.explore(
+        "edited = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 2), nn.Sigmoid())\n"
+        "explorer.explore(edited, x)"
+    )
+    graph = widget.pane(0)
+    widget.button("Export").click()
+    first = graph.locator(".node[data-module='0']")
+    first.click()
+    graph.get_by_label("Label").fill("Encoder <1>")
+    graph.get_by_label("Label").press("Enter")
+    expect(first).to_contain_text("Encoder <1>")
+    graph.get_by_label("Colour").fill("#ffd700")
+    expect(first.locator(".shape")).to_have_attribute("fill", "#ffd700")
+    graph.get_by_label("Group").fill("Stem")
+    graph.get_by_label("Group").press("Enter")
+    expect(graph.locator(".cluster")).to_contain_text("Stem")
+    graph.locator(".node[data-module='1']").click()
+    widget.button("Hide").click()
+    expect(graph.locator(".node[data-module='1']")).to_have_count(0)
+    graph.get_by_label("Overlay", exact=True).select_option("flops")
+    graph.get_by_label("Second overlay").select_option("memory")
+    graph.locator("select[aria-label='Flow']").select_option("up")
+    expect(graph.locator(".recipe")).to_contain_text("direction='up'")
+    expect(graph.locator(".recipe")).to_contain_text("overlay=['flops', 'memory']")
+
+    saved = {}
+    for format in ("SVG", "TEX", "PPTX"):
+        with lab.page.expect_download() as download:
+            widget.button(format).click()
+        saved[format] = download.value.path().read_bytes()
+    assert b"tikzpicture" in saved["TEX"] and saved["PPTX"].startswith(b"PK")
+    widget.root.screenshot(path="/tmp/w.png")
+    lab.run(graph.locator(".recipe").text_content())
+    assert (lab.folder / "Sequential.svg").read_bytes() == saved["SVG"]
+    widget.button("Undo edits").click()
+    expect(first).to_contain_text("Linear 8")
 
 
 def test_a_value_shows_its_definition_and_uses(lab):

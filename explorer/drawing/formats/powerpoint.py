@@ -1,6 +1,7 @@
 """A display list as one slide of native shapes and text, with connectors attached to them."""
 
 import io
+import itertools
 from typing import Any
 
 from pptx import Presentation
@@ -18,8 +19,6 @@ from explorer.errors import ExplorerError
 
 _SIDES = (72, 4032)  # the least and the greatest that a slide may have, in points
 _BLANK_LAYOUT = 6
-_MOST_POINTS = 6  # of PowerPoint's most bent connector
-_HAIR = 0.5  # a connector's box cannot be flat, since its bends are given as parts of it
 
 
 def to_pptx(drawn: DisplayList) -> bytes:
@@ -98,11 +97,12 @@ def _outline(shapes: Any, stroke: Stroke) -> None:
 
 
 def _connector(shapes: Any, stroke: Stroke, ends: list[Any]) -> None:
-    """A route with more bends than a connector can have is a chain of them."""
+    """A route with several bends is a chain of straight ones. LibreOffice would take a bent one
+    by a way of its own, through the nodes."""
     points = stroke.corners
-    for start in range(0, len(points) - 1, _MOST_POINTS - 1):
-        piece = points[start : start + _MOST_POINTS]
-        is_last = start + _MOST_POINTS >= len(points)
+    pieces = [points] if len(points) == 3 else list(map(list, itertools.pairwise(points)))
+    for piece in pieces:
+        is_last = piece is pieces[-1]
         kind = MSO_CONNECTOR.ELBOW if len(piece) > 2 else MSO_CONNECTOR.STRAIGHT
         made = shapes.add_connector(kind, *map(Pt, (*piece[0], *piece[-1])))
         _line(made, stroke.pen)
@@ -110,7 +110,7 @@ def _connector(shapes: Any, stroke: Stroke, ends: list[Any]) -> None:
             _bend(made, piece)
         joints = made.element.find(f".//{qn('p:cNvCxnSpPr')}")
         attached = (
-            ("stCxn", ends[0], piece[:2], not start),
+            ("stCxn", ends[0], piece[:2], piece is pieces[0]),
             ("endCxn", ends[1], piece[:-3:-1], is_last),
         )
         for tag, shape, way, is_end in attached:
@@ -130,19 +130,13 @@ def _bend(connector: Any, points: list[Point]) -> None:
     """A bent connector sets out to the right. One that sets out up or down is turned a quarter."""
     (x, y), (to_x, to_y) = points[0], points[-1]
     is_turned = abs(points[1][1] - y) > abs(points[1][0] - x)
-    own = [(b - y, x - a) if is_turned else (a - x, b - y) for a, b in points]
-    size = [side if abs(side) > _HAIR else _HAIR for side in own[-1]]
+    size = (to_y - y, x - to_x) if is_turned else (to_x - x, to_y - y)
     connector.width, connector.height = (Pt(abs(side)) for side in size)
     connector.left = Pt((x + to_x - abs(size[0])) / 2)
     connector.top = Pt((y + to_y - abs(size[1])) / 2)
     frame = connector.element.spPr.xfrm
     frame.rot, frame.flipH, frame.flipV = 90 if is_turned else 0, size[0] < 0, size[1] < 0
-    geometry = connector.element.spPr.find(qn("a:prstGeom"))
-    geometry.set("prst", f"bentConnector{len(points) - 1}")
-    for index, point in enumerate(own[1:-2]):
-        share = round(100_000 * point[index % 2] / size[index % 2])
-        guide = _element("gd", f'name="adj{index + 1}" fmla="val {share}"')
-        geometry.find(qn("a:avLst")).append(guide)
+    connector.element.spPr.find(qn("a:prstGeom")).set("prst", "bentConnector2")
 
 
 def _element(tag: str, attributes: str) -> Any:

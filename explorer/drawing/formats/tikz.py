@@ -41,6 +41,8 @@ class _Picture:
         lines = [
             r"% \input this in a document that has \usepackage{tikz}.",
             r"\begingroup",
+            r"% A title is narrowed if the document's bold type would run into what follows it.",
+            r"\def\atmost#1#2{\sbox0{#2}\ifdim\wd0>#1\resizebox{#1}{\height}{#2}\else#2\fi}%",
             *(
                 f"\\definecolor{{{x}}}{{HTML}}{{{rgb[1:].upper()}}}"
                 for rgb, x in self._colours.items()
@@ -64,7 +66,7 @@ class _Picture:
 
     def _style(self, hint: str, options: list[str]) -> str:
         if (said := ", ".join(options)) not in self._styles:
-            self._styles[said] = unique(f"{hint} style", self._styles.values()).replace("_", " ")
+            self._styles[said] = unique(f"{hint} style", self._styles.values())
         return self._styles[said]
 
     def _look(self, hint: str, fill: str, pen: Pen | None, radius: float) -> list[str]:
@@ -100,6 +102,8 @@ class _Picture:
         style = self._style(hint, options)
         text = r" \\ ".join(self._run(run, shape.runs[0]) for run in shape.runs)
         if not shape.pen:
+            if len(shape.runs) == 1 and shape.runs[0].is_bold:
+                text = f"\\atmost{{{number(box.width)}bp}}{{{text}}}"
             return f"\\node[{style}] at {_at((box.x, box.centre[1]))} {{{text}}};"
         name = ""
         if shape.name:

@@ -17,8 +17,10 @@ from explorer.drawing.structure.diagram import Cluster, Diagram
 from explorer.drawing.structure.panels import Panel, towers, with_callouts
 
 _STUB_FOR_A_SKIP = 30.0  # the penalty
-_STRIP_FOR_A_SHAPE = 12.0  # for a U or two towers that are drawn as one strip
+_STRIP_FOR_A_SHAPE = 24.0  # for a U or two towers that are drawn as one strip
 _FURTHER_CALLOUT = 1.0
+_CUT_BESIDE_A_CALLOUT = 3.0
+_CUT_IN_A_CALLOUT = 5.0
 
 
 class Arranger:
@@ -26,50 +28,64 @@ class Arranger:
         self._is_terse, self._wraps, self._graphviz = is_terse, wraps, graphviz
         self._measures = functools.cache(self._measure)
         self._towers = functools.cache(towers)
-        choices = (_only_repeats, _outermost, _all) if wraps else (lambda *_: False,)
+        choices = (_only_repeats, _outermost, _all, _none) if wraps else (_none,)
         panels = {_outline(x): x for x in (with_callouts(diagram, c) for c in choices)}
-        self._panels = [x for x in panels.values() if _can_be_spread(x)] or [Panel(diagram)]
+        self._panels = [x for x in panels.values() if _can_be_spread(x)]
+        mains = [x.diagram for x in panels.values()] if wraps else []
+        self._has_shape = any(nested_skips(x) or self._towers(x) for x in mains)
 
     def within(self, length: float, direction: str) -> Iterator[Arrangement]:
         """Those that keep to a length along the flow."""
         for further, panel in enumerate(self._panels):
-            for found in self._spread(panel, length, direction, "right"):
+            for found in self._spread(panel, length, direction, ("right", "left")):
                 penalty = found.penalty + further * _FURTHER_CALLOUT
                 yield Arrangement(found.width, found.height, penalty, found.scene)
 
-    def _spread(self, panel: Panel, length: float, direction: str, side: str) -> list[Arrangement]:
-        """The panel with its callouts, each of which leads away to `side`."""
+    def _spread(
+        self, panel: Panel, length: float, direction: str, sides: tuple[str, ...]
+    ) -> list[Arrangement]:
+        """The panel with its callouts, which lead away to one of the `sides`."""
         inner = length - (spread.FRAME[direction != "right"] if panel.cluster else 0)
-        found = list(self._alone(panel.diagram, inner, direction))
+        cut = _CUT_BESIDE_A_CALLOUT if panel.callouts else _CUT_IN_A_CALLOUT if panel.cluster else 0
+        loss = _STRIP_FOR_A_SHAPE if self._has_shape and not panel.cluster else 0
+        found = [] if direction == "right" else list(self._shapes(panel.diagram, inner, direction))
+        found += self._strips(panel.diagram, inner, direction, loss, cut)
         found = [spread.framed(x, panel.cluster) for x in found] if panel.cluster else found
-        sides = ["left", side][-len(panel.callouts) :]
-        for callout, own in zip(panel.callouts, sides, strict=False):
+        if direction == "right" and len(panel.callouts) > 1:
+            return []
+        choices = [("left",), ("right",)] if len(panel.callouts) > 1 else [sides]
+        for callout, own in zip(panel.callouts, choices, strict=False):
             assert callout.anchor and callout.cluster
-            if direction == "right" and len(panel.callouts) > 1:
-                return []
-            place = callout.anchor, callout.cluster, "below" if direction == "right" else own
-            pairs = itertools.product(found, self._spread(callout, length, direction, own))
-            found = [spread.with_callout(main, opened, *place) for main, opened in pairs]
+            own = ("below",) if direction == "right" else own
+            by_side = [self._spread(callout, length, direction, (side,)) for side in own]
+            forms = [dict(zip(own, x, strict=True)) for x in zip(*by_side, strict=True)]
+            found = [
+                spread.with_callout(main, form, callout.anchor, callout.cluster)
+                for main, form in itertools.product(found, forms)
+            ]
         return found
 
-    def _alone(self, diagram: Diagram, length: float, direction: str) -> Iterator[Arrangement]:
-        is_down, is_flipped, has_shape = direction != "right", direction == "up", False
+    def _shapes(self, diagram: Diagram, length: float, direction: str) -> Iterator[Arrangement]:
+        is_flipped = direction == "up"
         if self._wraps and nested_skips(diagram):
-            has_shape = True
-            yield from (x for x in u_shapes(diagram, is_flipped) if is_down and x.height <= length)
+            yield from (x for x in u_shapes(diagram, is_flipped) if x.height <= length)
         elif self._wraps and (parted := self._towers(diagram)):
-            has_shape, (*sides, across) = True, parted
-            pair = [self._measures(side, False, True) for side in sides] if is_down else []
-            strips = [_strip(x, x.whole(), is_flipped, 0) for x in pair if x]
-            both = spread.abreast(strips[0], strips[1], across, is_flipped) if strips else None
+            *sides, across = parted
+            pair = (self._measures(side, False, True) for side in sides)
+            first, second = (_strip(x, x.whole(), is_flipped, 0) for x in pair if x)
+            both = spread.abreast(first, second, across, is_flipped)
             yield from [both] if both and both.height <= length else []
+
+    def _strips(
+        self, diagram: Diagram, length: float, direction: str, penalty: float, cut: float
+    ) -> Iterator[Arrangement]:
+        """`cut` is a further penalty for each strip after the first."""
+        is_down, is_flipped = direction != "right", direction == "up"
         for is_tight in (False, True) if self._wraps else (False,):
             if measures := self._measures(diagram, is_tight, is_down):
-                more = (_STRIP_FOR_A_SHAPE if has_shape else 0) + (
-                    _STUB_FOR_A_SKIP if is_tight else 0
-                )
-                wraps = self._cuts(measures, length)
-                yield from (_strip(measures, x, is_flipped, more) for x in wraps)
+                more = penalty + _STUB_FOR_A_SKIP * is_tight
+                for wrap in self._cuts(measures, length):
+                    yield _strip(measures, wrap, is_flipped, more + cut * (len(wrap.strips) - 1))
 
     def _measure(self, diagram: Diagram, is_tight: bool, is_down: bool) -> Measures | None:
         """A tight layout has stubs for all its long edges. There is none if it has no such edge."""
@@ -107,6 +123,10 @@ def _outermost(cluster: Cluster, depth: int) -> bool:
 
 def _all(cluster: Cluster, depth: int) -> bool:
     return depth < 2
+
+
+def _none(cluster: Cluster, depth: int) -> bool:
+    return False
 
 
 def _outline(panel: Panel) -> tuple[object, ...]:

@@ -11,12 +11,12 @@ from explorer.drawing.layout.layered import (
     PAD,
     PORT,
     SIDE_DOOR,
+    TRACK,
     LayeredGraph,
     Link,
     RankSlot,
 )
 
-TRACK = 7.0  # between parallel lines
 ARROW = 14.0  # the straight end of an edge, with its head
 
 
@@ -45,10 +45,11 @@ def route_gap(layered: LayeredGraph, rank: int) -> RankGap:
     head = closing + (shapes + (3 if layered.is_down else 2 * BESIDE) if shapes else 0)
     numbers = _track_numbers(arrivals)
     first = head + (2 if shapes else TRACK if closing or any(x.node for x in row) else 3)
-    tracks = {source: first + TRACK * number for source, number in numbers.items()}
+    spread = max(slot.spread for slot in row)
+    tracks = {x: first + spread + (TRACK + 2 * spread) * number for x, number in numbers.items()}
     is_entered = any(slot.node for slot in following)
     if tracks:
-        length = max(tracks.values()) + (ARROW if is_entered else PAD)
+        length = max(tracks.values()) + spread + (ARROW if is_entered else PAD)
     elif any(slot.node for slot in row):
         length = max(head + 3, closing + (font_metrics.LINE if is_entered and links else PAD + 2))
     else:

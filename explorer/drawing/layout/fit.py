@@ -64,8 +64,8 @@ class Fitter:
         width = page.width / scale - 2 * margins.EDGE
         taken = margins.Margins(self._options.title, diagram.legends, width)
         height = page.height / scale - 2 * margins.EDGE - taken.top - taken.bottom
-        asked = self._options.direction
-        for direction in () if taken.width > width else [asked] if asked else ["down", "right"]:
+        asked, usual = self._options.direction, ["down", "right"][: 1 + (page.width > page.height)]
+        for direction in () if taken.width > width else [asked] if asked else usual:
             length = width if direction == "right" else height
             for found in self._arranger(diagram, is_terse).within(length, direction):
                 across, along = found.width / width, found.height / height

@@ -19,6 +19,7 @@ from explorer.drawing.structure.diagram import Cluster, Diagram, Edge, Node
 PAD = 8.0  # between a cluster's frame and what it holds
 STUB = 15.0  # the length of a stub's arrow
 BESIDE = 6.0  # between a line and the text beside it
+TRACK = 7.0  # between parallel lines
 PORT = 11.0  # between the edges that enter one node
 SIDE_DOOR = 16.0  # beside a sign, for an edge that enters from the side
 _APART = 14.0
@@ -41,6 +42,7 @@ class RankSlot:
     shape: str = ""  # written beside the edge that leaves it
     stub_in: TextBlock | None = None
     stub_out: TextBlock | None = None
+    spread: float = 0  # to each side, of the lines of several tensors that leave it as one link
     x: float = 0
 
 
@@ -63,9 +65,10 @@ class LayeredGraph:
         return (width, height) if self.is_down else (height, width)
 
     def shape_room(self, slot: RankSlot) -> tuple[float, float]:
-        return (
-            self.turned(font_metrics.width(slot.shape), font_metrics.LINE) if slot.shape else (0, 0)
-        )
+        if not slot.shape:
+            return 0, 0
+        across, along = self.turned(font_metrics.width(slot.shape), font_metrics.LINE)
+        return across + slot.spread, along
 
     @property
     def title_side(self) -> float:
@@ -135,6 +138,10 @@ def _add_paths(layered: LayeredGraph) -> None:
                 layered.rows[rank].append(lanes[key])
             path.append(lanes[key])
         layered.paths[edge] = [*path, layered.slots[edge.target]]
+    abreast = collections.Counter((edge.source, edge.target) for edge in layered.paths)
+    for edge, path in layered.paths.items():
+        for slot in path[:-1]:
+            slot.spread = max(slot.spread, TRACK * (abreast[edge.source, edge.target] - 1) / 2)
     layered.links = [[] for _ in layered.rows]
     for link in {x: None for path in layered.paths.values() for x in itertools.pairwise(path)}:
         layered.links[link[0].rank].append(link)
@@ -148,7 +155,8 @@ def _add_shapes(layered: LayeredGraph) -> None:
         taken[edge.target].add(edge.shape)
         given[edge.source][edge.shape] = None
     for node, shapes in given.items():
-        if taken[node] != set(shapes) and len(shapes) <= 3 and node.form != "port":
+        is_said = node.form == "port" or not shapes.keys().isdisjoint(node.captions)
+        if taken[node] != set(shapes) and len(shapes) <= 3 and not is_said:
             layered.slots[node].shape = ", ".join(filter(None, shapes))
 
 
@@ -194,6 +202,8 @@ def _add_titles(layered: LayeredGraph) -> None:
 def _reading_order(layered: LayeredGraph) -> dict[RankSlot, int]:
     """For each slot, the number of the first node that its lane leads to."""
     numbers = {node: number for number, node in enumerate(layered.diagram.nodes)}
+    if any(edge.is_residual for edge in layered.paths):  # which take the right, so outputs go left
+        numbers |= {node: -1 for node in numbers if node.vertices[0].kind == "output"}
     paths = sorted(layered.paths.items(), key=lambda item: -numbers[item[0].target])
     return {slot: numbers[edge.target] for edge, path in paths for slot in path[1:]}
 
@@ -221,6 +231,14 @@ def _spine(layered: LayeredGraph) -> set[Link]:
         spine.add((middle, slot))
         slot = middle
     return spine
+
+
+def _residual_lanes(layered: LayeredGraph, spine: set[Link]) -> list[Link]:
+    """Each slot of the spine with a residual's lane that passes it, and must lie to its right."""
+    middles = {slot.rank: slot for link in spine for slot in link}
+    lanes = (x for edge, path in layered.paths.items() if edge.is_residual for x in path[1:-1])
+    pairs = ((middles.get(lane.rank, lane), lane) for lane in dict.fromkeys(lanes))
+    return [(a, b) for a, b in pairs if a is not b and a.clusters == b.clusters]
 
 
 def _ties(layered: LayeredGraph) -> list[tuple[RankSlot, RankSlot]]:
@@ -251,14 +269,14 @@ def _ties(layered: LayeredGraph) -> list[tuple[RankSlot, RankSlot]]:
 
 def _dot(layered: LayeredGraph, names: dict[RankSlot, str]) -> str:
     lines = [
-        "digraph { newrank=true; ordering=out; splines=none; nslimit=20",
+        "digraph { newrank=true; ordering=out; remincross=false; splines=none; nslimit=20",
         f"nodesep={_APART / 72:.3f}",
         'node [shape=box, fixedsize=true, label="", height=0.1]',
     ]
     inside: dict[tuple[Cluster, ...], list[str]] = collections.defaultdict(list)
     for slot, name in names.items():
         shape = layered.shape_room(slot)[0] + BESIDE if slot.shape else 0
-        reach = max(slot.left, slot.right, shape, 1)
+        reach = max(slot.left, slot.right, shape, slot.spread + 1)
         inside[slot.clusters].append(f"{name} [width={reach / 36:.3f}]")
     for number, clusters in sorted(enumerate(inside), key=lambda item: -len(item[1])):
         if clusters:
@@ -275,5 +293,7 @@ def _dot(layered: LayeredGraph, names: dict[RankSlot, str]) -> str:
         # Graphviz narrows each cluster with a weight of 128, which must not bend a chain.
         weight = 2000 if (source, target) in spine else 1000 if is_chain else 2
         lines.append(f"{names[source]} -> {names[target]} [weight={weight}]")
+    for node, lane in _residual_lanes(layered, spine):
+        lines.append(f"{names[node]} -> {names[lane]} [minlen=0]")
     lines += [f"{names[upper]} -> {names[lower]} [weight=4]" for upper, lower in _ties(layered)]
     return "\n".join([*lines, "}"])

@@ -6,8 +6,8 @@ import itertools
 
 from explorer.drawing import font_metrics
 from explorer.drawing.layout import node_text
-from explorer.drawing.layout.edge_routing import ARROW, TRACK
-from explorer.drawing.layout.layered import BESIDE, PAD, STUB, Link, RankSlot
+from explorer.drawing.layout.edge_routing import ARROW
+from explorer.drawing.layout.layered import BESIDE, PAD, STUB, TRACK, Link, RankSlot
 from explorer.drawing.layout.node_text import Line
 from explorer.drawing.layout.scene import ClusterBox, Point, Scene, Stub, Words
 from explorer.drawing.layout.wrapping import GUTTER, Measures, Wrap
@@ -77,8 +77,7 @@ class Placer:
                 )
         if slot.shape:
             along = self._bottom(slot.rank) + self.measures.gaps[slot.rank].closing
-            leaving = [edge.target for edge in self.layered.paths if edge.source is node]
-            x += TRACK * (max(map(leaving.count, leaving), default=1) - 1) / 2
+            x += slot.spread
             corner = turned(x + BESIDE, along + 2) if self.scene.is_down else (along + 4, x + 2)
             self.scene.shapes.append(Words((Line(slot.shape, is_muted=True),), *corner))
 

@@ -161,4 +161,4 @@ def arriving_stubs(
     diagram: Diagram, stubs: Sequence[Edge], names: dict[Node, str]
 ) -> list[tuple[Node, str]]:
     carried = [(edge.target, f"last {names[edge.source]}") for edge in diagram.carries]
-    return [(edge.target, names[edge.source]) for edge in stubs] + carried
+    return [*dict.fromkeys((edge.target, names[edge.source]) for edge in stubs), *carried]

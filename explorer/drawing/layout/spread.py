@@ -1,6 +1,7 @@
 """Sets panels next to each other: a callout beside the node that it opens, and towers abreast."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Mapping, Sequence
 
 from explorer.drawing import font_metrics
 from explorer.drawing.layout import node_text
@@ -36,10 +37,11 @@ def framed(inner: Arrangement, cluster: Cluster) -> Arrangement:
 
 
 def with_callout(
-    main: Arrangement, callout: Arrangement, anchor: Node, cluster: Cluster, side: str
+    main: Arrangement, forms: Mapping[str, Arrangement], anchor: Node, cluster: Cluster
 ) -> Arrangement:
-    """`side` is "left", "right" or "below". Along it, the two are as near as their sizes allow."""
-    is_beside = side != "below"
+    """`forms` has the callout for "below", or for "left" and "right", of which it takes the side
+    with fewer nodes in the way. Along that side, the two are as near as their sizes allow."""
+    is_beside, callout = "below" not in forms, next(iter(forms.values()))
 
     def turned(x: float, y: float) -> Point:
         return (x, y) if is_beside else (y, x)
@@ -48,7 +50,9 @@ def with_callout(
     size = turned(near + _BEAM + far, max(length, own_length))
 
     def scene() -> Scene:
-        first, second = main.scene(), callout.scene()
+        first = main.scene()
+        side = min(forms, key=functools.partial(_in_the_way, first, first.boxes[anchor]))
+        second = forms[side].scene()
         whole = Scene(*size, first.is_down)
         middle = turned(*first.boxes[anchor].centre)[1]
         centre = turned(*second.frames[cluster][0].box.centre)[1]
@@ -65,6 +69,11 @@ def with_callout(
         return whole
 
     return Arrangement(*size, main.penalty + callout.penalty, scene)
+
+
+def _in_the_way(scene: Scene, anchor: Box, side: str) -> int:
+    level = (x for x in scene.boxes.values() if x.y < anchor.bottom and x.bottom > anchor.y)
+    return sum(x.right < anchor.x if side == "left" else x.x > anchor.right for x in level)
 
 
 def _edge(box: Box, side: str) -> tuple[float, float, float, float]:

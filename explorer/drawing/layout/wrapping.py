@@ -6,8 +6,8 @@ import itertools
 import math
 from dataclasses import dataclass
 
-from explorer.drawing.layout.edge_routing import ARROW, TRACK, route_gap
-from explorer.drawing.layout.layered import BESIDE, PAD, LayeredGraph, RankSlot, title_length
+from explorer.drawing.layout.edge_routing import ARROW, route_gap
+from explorer.drawing.layout.layered import BESIDE, PAD, TRACK, LayeredGraph, RankSlot, title_length
 
 GUTTER = 12.0  # on each side of the lines that lead from one strip to the next
 
@@ -66,7 +66,7 @@ class Measures:
             if is_empty or (not layered.is_down and length < title_length(cluster)):
                 return math.inf
         is_alone = rank in (0, len(layered.rows) - 2)
-        return 1 + 2.5 * max(0, self.lines[rank] - 1) ** 1.5 + 12 * len(cut) + 6 * is_alone
+        return 1 + 7 * max(0, self.lines[rank] - 1) ** 1.5 + 12 * len(cut) + 6 * is_alone
 
     def lead(self, first: int) -> float:
         """The room above a strip's first rank, for the lines that arrive."""

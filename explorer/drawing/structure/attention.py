@@ -20,7 +20,8 @@ class Attention(NamedTuple):
 
 
 def mark_attention(graph: Graph, vertices: Sequence[Vertex]) -> list[Attention]:
-    """Gives each one's core its heads and mask, and its projections their letters."""
+    """Gives each one's core its heads and mask, and its projections their letters. A product
+    that stands for a mixture's experts gets their number."""
     readers: dict[Vertex, list[Vertex]] = {}
     for vertex in vertices:
         for source in vertex.sources:
@@ -33,6 +34,8 @@ def mark_attention(graph: Graph, vertices: Sequence[Vertex]) -> list[Attention]:
                 found.append(_fused(vertex))
             elif name.endswith("softmax") and (spelled := _spelled_out(vertex, readers, graph)):
                 found.append(spelled)
+            elif labels.is_grouped_product(vertex):
+                vertex.remark = f"{vertex.op.operands[1].type.shape[0]} experts"
     return found
 
 

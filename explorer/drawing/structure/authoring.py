@@ -1,6 +1,7 @@
 """The author's own labels, colours and groups, and the modules to hide, by module path."""
 
 import functools
+import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from explorer.drawing.options import DrawOptions, NoSuchModule
@@ -72,10 +73,13 @@ def require_matches(option: str, patterns: Iterable[str], paths: Collection[str]
 
 
 def _chosen(choices: Mapping[str, str], path: str) -> str:
-    """A later key overrules an earlier one."""
+    """A later key overrules an earlier one. "blocks.*" is for the blocks, not for their parts."""
+    outer = list(itertools.accumulate(path.split("."), "{}.{}".format))[:-1]
 
     def fits(pattern: str) -> bool:
         parent, _, last = path.rpartition(".")
+        if any(matches(x, [pattern]) for x in outer) and pattern.endswith("*"):
+            return False
         return matches(path, [pattern]) or (last.isdigit() and parent == pattern)
 
     return next((choices[x] for x in reversed(list(choices)) if path and fits(x)), "")

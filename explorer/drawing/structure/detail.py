@@ -20,7 +20,10 @@ _MOST_REFUSALS = 5
 _MOST_FRAMES = 10  # one inside another, unless they are asked for
 
 _OPENING = 8  # the penalty that it is worth to open a part of a residual block
-_ECONOMIES = {"merges": 2.5, "fuses": 4, "is_terse": 20}  # and to do without each of these
+_SPARSE = 20  # and to open anything in a sparse figure
+# And what it is worth to do without each of these.
+_ECONOMIES = {"drops_taps": 1, "merges": 2.5, "fuses": 4, "is_terse": 6}
+_LESS_TELLING = 14  # and to do with the next plainer start
 
 Penalty = Callable[[Detail], float]  # infinite for a detail that does not fit
 
@@ -39,6 +42,7 @@ class Chooser:
                     raise NoSuchModule(option, pattern, keys)
         closed = {group for group in self._groups if _is_named(group, options.collapse)}
         self._shut = closed | {x for group in closed for x in group.descendants()}
+        self._towers = _towers(self._root)
 
     @property
     def _is_adjusted(self) -> bool:
@@ -76,13 +80,28 @@ class Chooser:
             frameless = (usual.frameless | (least.frameless - usual.opened)) - named
             return replace(usual, opened=opened, frameless=frameless, in_place=least.in_place)
         if self._options.depth is not None:
-            return _tidiest(least, penalty) or least
-        overview = self._opening(least, self._wrappers())
-        starts = [(self._opening(overview, x), x[0]) for x in self._showcases() if x]
-        for start, showcase in [*starts, (overview, None), (least, None)]:
-            if detail := _tidiest(start, penalty):
-                return self._enriched(detail, showcase, penalty)
-        return replace(least, merges=True, fuses=True)
+            return _tidiest(least, penalty)[0]
+        best, lowest, showcase = None, math.inf, None
+        for rank, (start, block) in enumerate(self._starts(least)):
+            if (handicap := rank * _LESS_TELLING) >= lowest:
+                break
+            detail, cost = _tidiest(start, penalty)
+            if handicap + cost < lowest:
+                best, lowest, showcase = detail, handicap + cost, block
+        if best is None:
+            return replace(least, drops_taps=True, merges=True, fuses=True)
+        return self._enriched(best, showcase, penalty)
+
+    def _starts(self, least: Detail) -> Iterator[tuple[Detail, Group | None]]:
+        """From the most telling to the least, each with the block that it shows open."""
+        overview = self._opening(least, [*self._wrappers(), *self._towers])
+        overview = replace(overview, in_place=overview.in_place.union(self._towers))
+        yield from ((self._opening(overview, x), x[0]) for x in self._showcases() if x)
+        yield overview, None
+        for tower in self._towers[-1:]:
+            inside = [x for x in self._wrappers() if tower in x.ancestors()]
+            yield self._opening(least, [tower, *inside]), None
+        yield least, None
 
     def _enriched(self, detail: Detail, showcase: Group | None, penalty: Penalty) -> Detail:
         is_residual = showcase and any(x in self._sketcher.residuals for x in showcase.vertices)
@@ -91,10 +110,12 @@ class Chooser:
             more = self._opening(detail, [group])
             is_sparse = len(self._sketcher.sketch(detail).nodes) < _FEW
             is_worth_more = is_residual and showcase in group.ancestors()
-            if is_sparse and (thrifty := _tidiest(more, penalty)):
-                detail = thrifty
+            if is_sparse and (thrifty := _tidiest(more, penalty))[1] < penalty(detail) + _SPARSE:
+                detail = thrifty[0]
             elif penalty(more) <= penalty(detail) + (_OPENING if is_worth_more else 0):
                 detail = more
+            elif is_worth_more and penalty(terse := replace(more, is_terse=True)) <= _OPENING:
+                detail = terse
             else:
                 refused.add(group)
         return detail
@@ -107,13 +128,17 @@ class Chooser:
         return replace(detail, opened=detail.opened | fresh, frameless=detail.frameless | frameless)
 
     def _needs_no_frame(self, group: Group, is_asked: bool) -> bool:
-        if matches(group.key, self._options.expand) or group.path == self._options.focus:
+        if matches(group.key, self._options.expand):
             return False
-        if group.kind == CHOSEN or group in self._shown:
+        if group.path == self._options.focus and not group.is_layer:
+            return True
+        if group.kind == CHOSEN or group in self._shown or group in self._towers:
             return False
         if self._options.shows_fusion:  # kernels cross the borders of modules
             return group.kind != PHASE
         if group.is_container and (_only_child(group) or not is_asked):
+            return True
+        if group.title and any(getattr(x, "title", "") == group.title for x in group.children):
             return True
         is_inner = any(x.copies > 1 for x in group.ancestors())
         only_nests = all(isinstance(x, Group) and not x.is_layer for x in group.children)
@@ -125,8 +150,8 @@ class Chooser:
 
     def _is_wrapper(self, group: Group) -> bool:
         """Whether the group is most of the model, so that a frame around it would say nothing."""
-        phases = [x for x in group.ancestors() if x.kind == PHASE]
-        whole = phases[0] if phases else self._root
+        around = [x for x in group.ancestors() if x.kind == PHASE or x in self._towers]
+        whole = around[-1] if around else self._root
         is_alone = group.copies == 1 and all(x.copies == 1 for x in group.ancestors())
         has_blocks = any(x.copies > 1 or not x.is_layer for x in group.descendants())
         return is_alone and has_blocks and not group.is_layer and group.weight > 0.6 * whole.weight
@@ -142,6 +167,7 @@ class Chooser:
             for group in self._groups
             if not (group.is_layer or group.is_compound or group in self._shut)
             if group.kind not in (PHASE, CHOSEN) and group.vertices[0].origin.phase == "forward"
+            if set(self._towers[-1:]) <= set(group.ancestors())
         ]
         direct = [x for x in blocks if any(child in residuals for child in x.children)]
         holders = {x for block in direct for x in (block, *block.ancestors())}
@@ -151,11 +177,13 @@ class Chooser:
             inside = [x for x in block.descendants() if x in direct]
             if len(inside) <= 4:  # more would be a stage of several blocks, and one is enough
                 yield [block, *inside]
-            yield [block] if block in direct else inside[:1]
+            if inside:
+                yield [block] if block in direct or len(inside) <= 4 else inside[:1]
         for block in ([x for x in direct if not self._is_wrapper(x)] or _typical(blocks))[:1]:
             if inner := [x for x in _typical(blocks) if block in x.ancestors()]:
                 yield [block, inner[0]]  # DenseNet's layer, in its block
-            yield [block]
+            if not repeats:
+                yield [block]
 
     def _next(self, detail: Detail, showcase: Group | None, refused: set[Group]) -> Group | None:
         diagram: Diagram = self._sketcher.sketch(detail)
@@ -177,6 +205,9 @@ class Chooser:
             is_one_op = group.weight == 1 and (group.is_container or group.is_lowered)
             if is_one_op or (group.is_compound and count >= _FEW):
                 continue
+            is_arithmetic = not (group.is_lowered or any(x.inputs for x in group.vertices))
+            if is_arithmetic and count >= _FEW and not is_small:
+                continue
             is_new = group.kind not in seen
             if in_showcase or count < (_ENOUGH if is_new else _FEW) or is_small:
                 level = len(group.ancestors())
@@ -184,14 +215,32 @@ class Chooser:
         return self._groups[min(ranked)[-1]] if ranked else None
 
 
-def _tidiest(detail: Detail, penalty: Penalty) -> Detail | None:
-    """The detail with no more economies than pay for themselves, if it fits at all."""
+def _tidiest(detail: Detail, penalty: Penalty) -> tuple[Detail, float]:
+    """The detail with no more economies than pay for themselves, and its penalty with theirs."""
     best, least = detail, penalty(detail)
     for economy, price in _ECONOMIES.items():
         detail = replace(detail, **{economy: True})  # type: ignore[arg-type]
         if price < least and price + penalty(detail) < least:
             best, least = detail, price + penalty(detail)
-    return best if least < math.inf else None
+    return best, least
+
+
+def _towers(group: Group) -> list[Group]:
+    """Modules beside each other, each with an input of its own and a stack of blocks."""
+    parts = [x for x in group.children if isinstance(x, Group)]
+    towers = [
+        part
+        for part in parts
+        if part.copies == 1 and part.kind != PHASE
+        if any(source.kind == "input" for vertex in part.vertices for source in vertex.sources)
+        if any(x.copies > 1 and not x.is_layer for x in part.descendants())
+    ]
+    inputs = [
+        {x for v in tower.vertices for x in v.sources if x.kind == "input"} for tower in towers
+    ]
+    if len(towers) == 1:
+        return _towers(towers[0])
+    return towers if len(towers) == 2 and inputs[0] - inputs[1] and inputs[1] - inputs[0] else []
 
 
 def _typical(blocks: list[Group]) -> list[Group]:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from explorer.drawing.structure.vertices import Vertex
+from explorer.drawing.structure.vertices import Vertex, ViewChain
+from explorer.graph import Value
 
 
 class Box(NamedTuple):
@@ -37,6 +39,7 @@ class Cluster:
     module: str = ""
     style: str = "module"  # or "repeat", "kernel"
     closed: Node | None = None  # what stands for it on the main path, if it may be a callout
+    arguments: Mapping[Value, str] = field(default_factory=dict)  # what its module calls them
 
 
 @dataclass(eq=False)
@@ -65,6 +68,7 @@ class Edge:
     shape: str  # of the tensor that it carries
     is_residual: bool = False
     tensor: object = None  # equal for the edges that carry the same one
+    views: Iterable[ViewChain] = ()  # of that tensor, the latest first
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ def edges_between(
                 leaving = _leaving(home, source, chain)
                 type = _passed(home, node, vertex, chain, passed) or leaving.value.type
                 tensor = source, None if source.twins or not home.key else leaving
-                found.append(Edge(home, node, labels.shape_text(type), skips, tensor))
+                found.append(Edge(home, node, labels.shape_text(type), skips, tensor, chain))
     return distinct(found)
 
 
@@ -42,7 +42,8 @@ def distinct(edges: Iterable[Edge]) -> list[Edge]:
         kept.is_residual |= edge.is_residual
     found: list[Edge] = []
     for ends, alike in by_ends.items():
-        many = Edge(*ends, f"{len(alike)} tensors", tensor=tuple(alike))
+        first, *_ = alike.values()
+        many = Edge(*ends, f"{len(alike)} tensors", False, tuple(alike), first.views)
         found += alike.values() if len(alike) <= _MOST_ABREAST else [many]
     return found
 

@@ -154,10 +154,13 @@ def _least_copies(copies: list[list[Group | Vertex]]) -> int:
     """Two blocks of a list are worth folding; q, k and v, or two layers of an MLP, are not."""
     parts = copies[0]
     if len({getattr(copy[0], "path", "") for copy in copies}) == 1 and len(parts) == 1:
-        return 2 if getattr(parts[0], "path", "") else 4  # the calls of one module
+        if not getattr(parts[0], "path", ""):
+            return 4
+        return 3 if _is_parallel(copies) else 2  # the calls of one module
     if all(isinstance(part, Vertex) or part.is_layer for part in parts):
         return 4 if len(parts) < 3 else 3 if len(parts) < 6 else 2
     if all(isinstance(part, Group) and part.is_compound for part in parts):
         return 3
     paths = [part.path for copy in copies[:2] for part in copy if isinstance(part, Group)]
-    return 2 if len(parts) > 1 or all(path[-1:].isdigit() for path in paths) else 3
+    is_listed = bool(paths) and all(path[-1:].isdigit() for path in paths)
+    return 2 if is_listed or (len(parts) > 1 and not _is_parallel(copies)) else 3

@@ -75,6 +75,11 @@ def is_product(vertex: Vertex) -> bool:
     return vertex.op is not None and base_name(vertex.name) in _PRODUCTS
 
 
+def is_grouped_product(vertex: Vertex) -> bool:
+    """Whether it multiplies each row by the weights of that row's expert."""
+    return bool(vertex.op and vertex.inputs) and base_name(vertex.name) == "grouped_mm"
+
+
 def plain_label(op: Op) -> str:
     return op.name.removeprefix("aten.").removesuffix(".default") if is_recorded(op) else op.name
 

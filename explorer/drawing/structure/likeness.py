@@ -2,12 +2,13 @@
 
 import enum
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from explorer.drawing.structure import labels
 from explorer.drawing.structure.outline import Group, vertices_of
-from explorer.drawing.structure.plumbing import base_name
+from explorer.drawing.structure.plumbing import base_name, moves
 from explorer.drawing.structure.vertices import Vertex
 from explorer.graph import Graph, Op, Value, exact, map_leaves
 from explorer.recording.host import Blank, GeneratorRef
@@ -15,6 +16,9 @@ from explorer.recording.host import Blank, GeneratorRef
 # The turns of a loop take one piece after another, so only the axis counts.
 _PIECES = ("select", "slice", "select_scatter", "slice_scatter")
 _TAKE_SIZES = ("view", "expand", "conv", "pool", "norm", "upsample", "pad", "zeros", "empty")
+
+
+_ZEROS = -1  # the number of a loop's first state, which stands where later turns take a tensor
 
 
 class Likeness(enum.Enum):
@@ -43,18 +47,64 @@ class Comparer:
         return self._known[asked]
 
     def _key(self, parts: Sequence[Group | Vertex], likeness: Likeness) -> int:
-        places: dict[Value, Any] = {}
-        ops = []
-        for position in self._positions(parts):
-            op = self._graph.ops[position]
-            for x in op.operands:
-                if x not in places:
-                    is_mask = likeness is not Likeness.SIZES and x in self._masks
-                    places[x] = ("mask", self._masks[x]) if is_mask else ("taken", len(places))
-            ops.append((self._form(position, likeness), *(places[x] for x in op.operands)))
-            for x in op.results:
-                places[x] = len(places)
-        return self._number(*ops)
+        ops, positions = self._graph.ops, self._positions(parts)
+        own, kinds = set(positions), {x.kind for x in parts if isinstance(x, Group)}
+        places: dict[Value, int] = {}
+        count = itertools.count()
+
+        def place(value: Value) -> int:
+            """A view is told by what it views, since equal views are recorded only once."""
+            views = []
+            while value not in places and (view := self._views.get(value)) is not None:
+                if value in self._masks or not (view in own or self._is_shared(view, kinds)):
+                    break
+                views += [] if _is_reshape(ops[view]) else [(value, view)]
+                value = ops[view].operands[0]
+            if value not in places:
+                is_mask = (
+                    likeness is not Likeness.SIZES and self._masks.get(value, _ZEROS) != _ZEROS
+                )
+                origin = ("mask", self._masks[value]) if is_mask else ("taken", next(count))
+                places[value] = self._number(*origin)
+            number = places[value]
+            for result, view in reversed(views):
+                number = places[result] = self._number(self._form(view, likeness), number)
+            return number
+
+        read, found = {x for position in positions for x in ops[position].operands}, []
+        for position in positions:
+            op = ops[position]
+            if not op.results or op.results[0] not in self._views:
+                found.append((self._form(position, likeness), *map(place, op.operands)))
+                places |= {x: self._number("made", next(count)) for x in op.results}
+            elif op.results[0] not in read and not _is_reshape(op):
+                found.append((place(op.results[0]),))
+        return self._number(*found)
+
+    @functools.cached_property
+    def _views(self) -> dict[Value, int]:
+        """The position of the op that makes each."""
+        return {
+            op.results[0]: position
+            for position, op in enumerate(self._graph.ops)
+            if labels.is_recorded(op) and moves(op.name)
+            if len(op.results) == len(op.operands) == 1
+        }
+
+    @functools.cached_property
+    def _producers(self) -> Mapping[Value, Op]:
+        return self._graph.producers()
+
+    def _is_shared(self, view: int, kinds: set[str]) -> bool:
+        """Whether it is of a weight, or another such block took it of what it was passed."""
+        op = self._graph.ops[view]
+        blocks = {x for x in op.source.scopes if x.kind in kinds}
+        value = op.operands[0]
+        while value in self._views:
+            value = self._producers[value].operands[0]
+        root = self._producers.get(value)
+        is_passed = bool(blocks) and not (root and blocks <= set(root.source.scopes))
+        return is_passed or value in self._graph.weights
 
     def _positions(self, parts: Sequence[Group | Vertex]) -> list[int]:
         """Plumbing that merely leads up to a module is not that module's."""
@@ -81,7 +131,9 @@ class Comparer:
             operands = op.operands
             if op.target is not None and op.kind.name == "PURE" and masks.keys() >= set(operands):
                 key = self._form(position, Likeness.EXACT), *map(masks.get, operands)
-                masks.update((x, self._number(key, i)) for i, x in enumerate(op.results))
+                is_zero = "zeros" in op.name or (moves(op.name) and set(key[1:]) == {_ZEROS})
+                for index, result in enumerate(op.results):
+                    masks[result] = _ZEROS if is_zero else self._number(key, index)
         return masks
 
     def _form(self, position: int, likeness: Likeness) -> int:
@@ -94,6 +146,11 @@ class Comparer:
 
     def _number(self, *key: Any) -> int:
         return self._numbers.setdefault(key, len(self._numbers))
+
+
+def _is_reshape(op: Op) -> bool:
+    """It says nothing that its reader's types do not."""
+    return base_name(op.name) in ("view", "unsafe_view", "squeeze", "unsqueeze", "clone")
 
 
 def _constants(op: Op, likeness: Likeness) -> Any:

@@ -178,7 +178,7 @@ def _call(part: Group | Vertex) -> tuple[Frame, str] | None:
     # Without a module, the stack starts with the caller of `trace`, then the traced function.
     start = max((i for i, name in enumerate(names) if name == "forward"), default=1)
     for caller, name in zip(stack[start:], names[start + 1 :], strict=False):
-        if name[:1].isalpha() and not re.search("forward|wrap|inner|decorat", name):
+        if re.match(r"_?[^\W_]", name) and not re.search("forward|wrap|inner|decorat", name):
             return caller, name
     return None
 
@@ -190,7 +190,7 @@ def _gather_functions(group: Group) -> None:
         parts = list(run)
         vertices = [part for part in parts if isinstance(part, Vertex)]
         if call and _LEAST_VERTICES_IN_A_FUNCTION <= len(vertices) < whole:
-            kind = f"{call[1]}()"
+            kind = f"{call[1].lstrip('_')}()"
             key = f"{group.key}.{kind}" if group.path else kind
             parts = [Group(key, "", kind, parts, vertices, group, weight=len(vertices))]
         children += parts

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from explorer.drawing.structure.diagram import Cluster, Diagram, Edge, Node
 from explorer.drawing.structure.edges import distinct
+from explorer.drawing.structure.labels import shape_text
 from explorer.drawing.structure.vertices import Vertex
 
 _LEAST_TOWER = 3  # nodes
+_MOST_IN_TOWERS = 80
 
 
 @dataclass(eq=False)
@@ -40,7 +43,7 @@ def _called_out(panel: Panel, is_called_out: Callable[[Cluster, int], bool], dep
         return panel
 
     def outer(edges: Sequence[Edge]) -> list[Edge]:
-        moved = (replace(x, source=homes[x.source], target=homes[x.target]) for x in edges)
+        moved = (_rejoined(x, homes[x.source], homes[x.target]) for x in edges)
         between = [x for x in moved if x.source is not x.target]
         return [replace(x, is_residual=x.is_residual and not x.target.key) for x in between]
 
@@ -53,24 +56,37 @@ def _called_out(panel: Panel, is_called_out: Callable[[Cluster, int], bool], dep
     return replace(panel, diagram=main, callouts=callouts)
 
 
+def _rejoined(edge: Edge, source: Node, target: Node) -> Edge:
+    """From a module that is called out, it has the shape in which the module returns it."""
+    own = (x for x in edge.views if any(source.module == s.path for s in x.source.scopes))
+    is_returned = source is not edge.source and source.module and "tensors" not in edge.shape
+    view = next(own, None) if is_returned else None
+    shape = shape_text(view.value.type) if view else edge.shape
+    return replace(edge, source=source, target=target, shape=shape)
+
+
 def _inside(diagram: Diagram, cluster: Cluster, members: Sequence[Node]) -> Diagram:
     """With a port for each tensor that enters or leaves, named if there are several."""
     level = members[0].clusters.index(cluster) + 1
     own = {x: replace(x, clusters=x.clusters[level:], origin=x.origin or x) for x in members}
-    entries: dict[Node, Node] = {}
+    entries: dict[tuple[Node, str], Node] = {}  # by the node outside, and the argument
     exits: dict[Node, Node] = {}
     edges = []
     for edge in diagram.edges:
         source, target = own.get(edge.source), own.get(edge.target)
         if target and not source:
-            source = entries.setdefault(edge.source, _port("input"))
+            known = (cluster.arguments.get(view.value) for view in edge.views)
+            name = next(filter(None, known), edge.source.name or edge.source.label)
+            source = entries.setdefault((edge.source, name), _port("input", name))
         elif source and not target and (edge.source is members[-1] or not _is_aside(edge)):
-            target = exits.setdefault(edge.source, _port("output"))
+            target = exits.setdefault(edge.source, _port("output", edge.target.label))
+            if edge.target.form == "end" and edge.source is not members[-1]:
+                target.form = "end"
         if source and target:
-            edges.append(replace(edge, source=source, target=target))
-    for outside, port in list(entries.items())[1:]:
-        port.form, port.label = "end", outside.name or outside.label
-        port.name = port.label
+            shape = "" if edge.shape.endswith("tensors") else edge.shape  # those of all copies
+            edges.append(replace(edge, source=source, target=target, shape=shape))
+    for port in list(entries.values())[1:]:
+        port.form = "end"
     carries = [
         replace(x, source=own[x.source], target=own[x.target])
         for x in diagram.carries
@@ -84,12 +100,15 @@ def _is_aside(edge: Edge) -> bool:
     return edge.source.vertices[0].origin.phase != edge.target.vertices[0].origin.phase
 
 
-def _port(kind: str) -> Node:
-    return Node("", [Vertex("input" if kind == "input" else "output")], (), "end", "port")
+def _port(kind: Literal["input", "output"], name: str) -> Node:
+    """A dot, whose name does not show unless it is given another form."""
+    return Node(name, [Vertex(kind)], (), "end", "port", name=name)
 
 
 def towers(diagram: Diagram) -> tuple[Diagram, Diagram, list[Edge]] | None:
     """An encoder, a decoder with an input of its own, and the edges from one's end to the other."""
+    if len(diagram.nodes) > _MOST_IN_TOWERS:
+        return None
     roots: dict[Node, frozenset[Node]] = {}
     for node in diagram.nodes:
         sources = (roots[x.source] for x in diagram.edges if x.target is node)
@@ -103,8 +122,9 @@ def towers(diagram: Diagram) -> tuple[Diagram, Diagram, list[Edge]] | None:
         is_parted = {c for x in first for c in x.clusters}.isdisjoint(
             c for x in second for c in x.clusters
         )
-        sizes = min(len(first), len(joined), len(own) + 1)
-        if is_parted and sizes >= _LEAST_TOWER and {x.source for x in across} == {end}:
+        attends = all(x.target.role in ("block", "attention", "weights") for x in across)
+        is_high = min(len(first), len(joined), len(own) + 1) >= _LEAST_TOWER
+        if is_parted and is_high and attends and {x.source for x in across} == {end}:
             return _part(diagram, first), _part(diagram, second), across
     return None
 

@@ -16,7 +16,7 @@ def _names_like(pattern: str) -> Callable[[str], bool]:
     return functools.cache(lambda name: bool(re.fullmatch(pattern, base_name(name), re.VERBOSE)))
 
 
-_moves = _names_like(
+moves = _names_like(
     r"""
     (unsafe_)?(view|reshape|split|chunk)(_as|_with_sizes|_as_real|_as_complex|_alias)?(_copy)?
     | (t|transpose|permute|movedim|expand|(un)?squeeze|(un)?flatten|alias|detach)(_copy)?
@@ -68,21 +68,21 @@ def find_plumbing(graph: Graph, operands: Sequence[tuple[Value, ...]]) -> list[b
     A mask is whatever is computed from constants and integer inputs alone, unless it is returned.
     """
     masks = {x for x in graph.inputs if is_constant(graph, x) or _holds_indices(x.type)}
-    moves, builds = [], []
+    carries, builds = [], []
     for op, used in zip(graph.ops, operands, strict=True):
-        moves.append(op.kind is Kind.ASSERTION or _moves(op.name))
+        carries.append(op.kind is Kind.ASSERTION or moves(op.name))
         builds.append(_builds_mask(op, masks.issuperset(used)))
         if builds[-1]:
             masks.update(op.results)
-    if sum(not (move or build) for move, build in zip(moves, builds, strict=True)) > _LARGE:
-        moves = [move or _is_minor(op) for move, op in zip(moves, graph.ops, strict=True)]
+    if sum(not (move or build) for move, build in zip(carries, builds, strict=True)) > _LARGE:
+        carries = [move or _is_minor(op) for move, op in zip(carries, graph.ops, strict=True)]
     returned = set(graph.outputs)
     for position in reversed(range(len(graph.ops))):
-        is_hidden = moves[position] or builds[position]
+        is_hidden = carries[position] or builds[position]
         if is_hidden and not returned.isdisjoint(graph.ops[position].results):
             builds[position] = False
             returned.update(operands[position])
-    hidden = [move or build for move, build in zip(moves, builds, strict=True)]
+    hidden = [move or build for move, build in zip(carries, builds, strict=True)]
     return [False] * len(hidden) if all(hidden) else hidden
 
 

@@ -40,6 +40,7 @@ class Detail:
     opened: frozenset[Group] = frozenset()
     frameless: frozenset[Group] = frozenset()
     in_place: frozenset[Group] = frozenset()  # open where they are, and never in a callout
+    drops_taps: bool = False  # leaves out the outputs that only hand out an intermediate result
     merges: bool = False  # closed neighbours of one class share a node, though their sizes differ
     fuses: bool = False  # a layer shares a node with the norm and the activation after it
     is_terse: bool = False  # leaves out the weights and paths that nobody chose
@@ -51,6 +52,7 @@ class Sketcher:
     ) -> None:
         self.annotated, self.root, self._comparer = annotated, root, comparer
         self._plain_names, self._is_for_paper = options.plumbing, options.style == "paper"
+        self._focus = options.focus or ""
         self.residuals = {
             vertex: start for vertex in root.vertices if (start := residual_span(vertex))
         }
@@ -64,7 +66,7 @@ class Sketcher:
 
     def sketch(self, detail: Detail) -> Diagram:
         detail = replace(detail, is_terse=detail.is_terse or self._is_for_paper)
-        nodes = _join_ends(list(self._nodes(self.root, detail, (), "")))
+        nodes = _join_ends(list(self._nodes(self.root, detail, (), self._focus)))
         for node in nodes:
             _mark_tiers(node)
         homes = {vertex: node for node in nodes for vertex in node.vertices}
@@ -75,6 +77,9 @@ class Sketcher:
             if any(cluster.style == "repeat" for cluster in node.clusters)
         }
         edges = edges_between(nodes, self._is_residual, self.annotated.module_arguments)
+        if detail.drops_taps and (taps := _taps(nodes, edges)):
+            nodes = [node for node in nodes if node not in taps]
+            edges = [edge for edge in edges if edge.target not in taps]
         return Diagram(nodes, edges, [Edge(*pair, "") for pair in carries])
 
     def _is_residual(self, source: Vertex, vertex: Vertex) -> bool:
@@ -126,7 +131,12 @@ class Sketcher:
         path = "" if self._is_for_paper or group.kind == CHOSEN else path
         path = ", ".join(filter(None, (path, *_about_copies(group))))
         style = "repeat" if group.copies > 1 else "module"
-        return Cluster(label, path, group.key, group.path, style)
+        passed = self.annotated.module_arguments.get(group.path, {}).items()
+        arguments = {value: self._in_words(x.name.partition("[")[0]) for value, x in passed}
+        return Cluster(label, path, group.key, group.path, style, None, arguments)
+
+    def _in_words(self, name: str) -> str:
+        return name.rpartition(".")[2].replace("_", " ") if self._is_for_paper else name
 
     def _vertex_node(
         self,
@@ -148,6 +158,8 @@ class Sketcher:
         label = labels.plain_label(vertex.op) if is_plain else labels.vertex_label(vertex)
         node = Node(label, [vertex], clusters, labels.role_of(label), module=vertex.origin.module)
         node.captions = _purpose(vertex) + self._weights([vertex], detail, within)
+        if self._is_for_paper and node.role == "op" and not node.captions:  # such as a class token
+            node.captions = [self._in_words(self.annotated.name(x)) for x in vertex.inputs[:1]]
         _add_remark(node, [vertex])
         sign = labels.SIGNS.get(base_name(vertex.name)) if labels.is_recorded(vertex.op) else None
         joins = len(vertex.sources) + len(vertex.carried) > 1
@@ -186,6 +198,8 @@ class Sketcher:
         node.captions += [likeness.value] if likeness and likeness.value and "×" in label else []
         if copies == 1 and not any(x in self.residuals for x in vertices[:-1]):
             _add_remark(node, vertices)
+            if labels.is_grouped_product(next((x for x in vertices if x.inputs), vertices[0])):
+                node.form = "stack"
         return node
 
     def _likeness(self, run: list[Group]) -> Likeness | None:
@@ -263,11 +277,11 @@ def _about_copies(group: Group) -> list[str]:
 
 
 def _add_remark(node: Node, vertices: list[Vertex]) -> None:
-    """Attention's heads and mask, or the letters of the projection that the node is."""
+    """Attention's heads and mask, the number of experts, or the letters of a projection."""
     remarks = [vertex.remark for vertex in vertices if vertex.remark]
-    of_attention = [x for x in remarks if not x.isupper()]
-    if len(of_attention) == 1:
-        node.captions.insert(0, of_attention[0])
+    in_words = [*dict.fromkeys(x for x in remarks if not x.isupper())]
+    if len(in_words) == 1:
+        node.captions.insert(0, in_words[0])
     elif len(remarks) == 1:
         node.label = f"{remarks[0]}: {node.label}"
 
@@ -285,12 +299,14 @@ def _runs(parts: list[Group | Vertex], detail: Detail) -> Iterator[list[Group | 
             return False
         if (part.kind, part.title) != (last.kind, last.title):
             return False
-        if any(x in detail.opened or x.is_layer or x.is_compound for x in (part, last)):
+        if any(x in detail.opened or x.is_layer or x.is_container for x in (part, last)):
+            return False
+        if not skipping.isdisjoint((part, last)):
             return False
         inside = set(last.vertices)
         return part.kind != PHASE and any(not inside.isdisjoint(x.sources) for x in part.vertices)
 
-    run = parts[:1]
+    run, skipping = parts[:1], _ends_of_skips(parts) if detail.merges else set()
     for part in parts[1:]:
         if not (detail.merges and follows(part, run[-1])):
             yield run
@@ -298,6 +314,32 @@ def _runs(parts: list[Group | Vertex], detail: Detail) -> Iterator[list[Group | 
         run.append(part)
     if run:
         yield run
+
+
+def _ends_of_skips(parts: list[Group | Vertex]) -> set[Group]:
+    """The groups whose result one far group of another class takes, and those far ones."""
+    groups = [part for part in parts if isinstance(part, Group)]
+    places = {vertex: place for place, group in enumerate(groups) for vertex in group.vertices}
+    far: dict[Group, set[Group]] = collections.defaultdict(set)
+    for vertex, place in places.items():
+        for earlier in (places.get(source, place) for source in vertex.sources):
+            if place - earlier > 1 and groups[place].kind != groups[earlier].kind:
+                far[groups[earlier]].add(groups[place])
+    return {x for source, ends in far.items() if len(ends) == 1 for x in (source, *ends)}
+
+
+def _taps(nodes: list[Node], edges: list[Edge]) -> set[Node]:
+    """The outputs of nodes from which the pass goes on, but for a state that came as an input."""
+    states = {node.label for node in nodes if node.vertices[0].kind == "input"}
+    outputs = {x for x in nodes if x.vertices[0].kind == "output"}
+    going_on = {
+        edge.source
+        for edge in edges
+        if edge.target not in outputs and edge.target.vertices[0].origin.phase == "forward"
+    }
+    final = {edge.target for edge in edges if edge.source not in going_on} & outputs
+    taps = {edge.target for edge in edges if edge.target.label not in states} & outputs
+    return taps - final if final else set()
 
 
 def _join_ends(nodes: list[Node]) -> list[Node]:
@@ -309,13 +351,14 @@ def _join_ends(nodes: list[Node]) -> list[Node]:
         vertex, key = node.vertices[0], cast(object, node)
         if vertex.kind == "output" and vertex.sources and not node.captions:
             key = _stem(node) if "." in node.label else frozenset(map(homes.get, vertex.sources))
-        elif vertex.kind == "input" and "." in node.label:
+        elif vertex.kind == "input" and _stem(node) != node.label:
             key = _stem(node)
         alike.setdefault((vertex.kind, key), []).append(node)
     dropped = set()
     for (kind, _), (first, *others) in alike.items():
         is_tree = len({_stem(x) for x in (first, *others)}) == 1
-        if len(others) > 2 or (not is_tree and len(others) > 1):
+        is_one = first.label.endswith("]") or len({x.label for x in (first, *others)}) == 1
+        if len(others) > (0 if is_one else 2 if is_tree else 1):
             kept = others[-1] if kind == "output" else first  # so that it follows its sources
             kept.vertices = [node.vertices[0] for node in (first, *others)]
             kept.label = kept.name = _stem(first) if is_tree else first.label

@@ -24,3 +24,16 @@ export const shortKernelName = (name) => name.replace(/\w+\$async_/, "");
 
 /** "batch_norm" for "aten._native_batch_norm_legit_no_training.default". */
 export const shortOpName = (name) => (name.split(".")[1] ?? name).replace(/^_?native_|^_|_legit.*/g, "");
+
+/** The entries, with `value` for each of the keys, or without those keys if it is empty. */
+export function withEntries(entries, keys, value) {
+  const others = Object.entries(entries).filter(([key]) => !keys.includes(key));
+  return Object.fromEntries([...others, ...(value ? keys.map((key) => [key, value]) : [])]);
+}
+
+/** The groups, with the paths in the one that is named and in no other. */
+export function withGroup(groups, paths, name) {
+  const others = new Map(Object.entries(groups).map(([key, all]) => [key, all.filter((x) => !paths.includes(x))]));
+  if (name) others.set(name, [...(others.get(name) ?? []), ...paths]);
+  return Object.fromEntries([...others].filter(([, members]) => members.length));
+}

@@ -1,7 +1,7 @@
 import assert from "node:assert/strict";
 import { test } from "node:test";
 
-import { amount, byteSize, duration, few, shortOpName } from "../../../explorer/widgets/static/format.js";
+import { amount, byteSize, duration, few, shortOpName, withEntries, withGroup } from "../../../explorer/widgets/static/format.js";
 import { explain } from "../../../explorer/widgets/static/glossary.js";
 import { briefly, difference, occurrences, widthOf, wrapped } from "../../../explorer/widgets/static/line.js";
 import { tokenize } from "../../../explorer/widgets/static/syntax.js";
@@ -73,4 +73,10 @@ test("an op is explained by its own entry, then by its dialect's", () => {
   assert.equal(explain("torch.aten.mm", "mlir"), "A matrix product.");
   assert.match(explain("math.cbrt", "mlir"), /^math has/);
   assert.equal(explain("constructor.name", "mlir"), "");
+});
+
+test("an edit replaces or removes its entries, and a module is in one group at most", () => {
+  assert.deepEqual(withEntries({ a: "x", b: "y" }, ["a", "c"], "z"), { b: "y", a: "z", c: "z" });
+  assert.deepEqual(withEntries({ a: "x", b: "y" }, ["a"], ""), { b: "y" });
+  assert.deepEqual(withGroup({ Stem: ["a"], Head: ["b"] }, ["a"], "Head"), { Head: ["b", "a"] });
 });

@@ -3,10 +3,17 @@
 import { button, copyButton, download, facts, field, fill, h, keys, menu, offer, press, searchBox } from "../dom.js";
 import { few } from "../format.js";
 import { Viewport } from "../viewport.js";
+import { FigureEditor, UNEDITED } from "./figure_editor.js";
 import { View } from "./view.js";
 
 const PAN_STEP = 60;
-const FILE_TYPES = { svg: "image/svg+xml", png: "image/png", pdf: "application/pdf" };
+const FILE_TYPES = {
+  svg: "image/svg+xml",
+  png: "image/png",
+  pdf: "application/pdf",
+  tex: "application/x-tex",
+  pptx: "application/vnd.openxmlformats-officedocument.presentationml.presentation",
+};
 const DEPTHS = [[0, "Auto"], [1, "Depth 1"], [2, "Depth 2"], [3, "Depth 3"]];
 const PAGES = [["", "Any size"], ["slide", "Slide"], ["column", "Column"], ["page", "Page"]];
 
@@ -16,7 +23,10 @@ export class GraphView extends View {
 
   constructor(store, pane) {
     super(store, pane);
-    this.options = store.kept(`graph ${pane.position}`, { depth: 0, overlay: "", fit: "", expand: [], collapse: [] });
+    const plain = { depth: 0, overlay: "", secondOverlay: "", fit: "", style: "", direction: "", expand: [], collapse: [] };
+    this.options = store.kept(`graph ${pane.position}`, { ...plain, ...UNEDITED });
+    this.editor = new FigureEditor(this.options, (options) => this.edit(options));
+    this.secondOverlays = menu("Second overlay", (secondOverlay) => this.change({ secondOverlay }));
     Object.assign(this, { parts: [], query: "" });
     const attributes = {
       tabindex: 0,
@@ -65,13 +75,21 @@ export class GraphView extends View {
   }
 
   request() {
-    const chosen = Object.entries(this.options).filter(([, value]) => value.length ?? value);
+    const { secondOverlay, ...options } = this.options;
+    if (options.overlay && secondOverlay) options.overlay = [options.overlay, secondOverlay];
+    const chosen = Object.entries(options).filter(([, value]) => (typeof value === "object" ? Object.keys(value).length : value));
     return ["graph", this.pane.stage, this.pane.theme, Object.fromEntries(chosen)];
   }
 
   change(options) {
     Object.assign(this.options, options);
     this.pane.refresh();
+  }
+
+  /** The module stays in hand, so that it can be given a colour after its label. */
+  edit(options) {
+    this.toggled = this.current?.key;
+    this.change(options);
   }
 
   legibleScale() {
@@ -86,6 +104,9 @@ export class GraphView extends View {
     this.depths.hidden = !this.store.subject.firstStages.includes(this.pane.stage);
     if (this.depths.hidden) this.depths.value = this.options.depth = 0;
     offer(this.overlays, [["", "Overlay"], ...overlays], this.options.overlay).hidden = !overlays.length;
+    const others = this.options.overlay ? overlays.filter(([name]) => name !== this.options.overlay) : [];
+    if (!others.some(([name]) => name === this.options.secondOverlay)) this.options.secondOverlay = "";
+    offer(this.secondOverlays, [["", "Second overlay"], ...others], this.options.secondOverlay).hidden = !others.length;
   }
 
   /** The strip cut into columns, if there is such a form and the pane is wide enough for it. */
@@ -178,6 +199,7 @@ export class GraphView extends View {
   setCurrent(part) {
     this.current?.element.classList.remove("cursor");
     this.current = part;
+    this.editor.show(part);
     if (!part) return fill(this.details);
     part.element.classList.add("cursor");
     const ops = this.store.opsOf(part.handles);
@@ -254,11 +276,14 @@ export class GraphView extends View {
     const formats = this.store.isLive ? Object.keys(FILE_TYPES) : ["svg"];
     const python = [
       field("Fit to", offer(menu("Fit to", (fit) => this.change({ fit })), PAGES, this.options.fit)),
-      h("span.grow"),
-      copyButton(() => this.recipe.textContent, "Copy Python"),
+      ...this.editor.choices,
+      this.secondOverlays,
     ];
+    const copy = [h("span.grow"), copyButton(() => this.recipe.textContent, "Copy Python")];
     const buttons = formats.map((format) => button(format.toUpperCase(), () => this.save(format)));
-    return h("div.note.exports", { hidden: true }, h("div.row", {}, buttons, this.store.isLive && python), this.advice, this.recipe);
+    const editing = this.store.isLive && [h("div.row", {}, python), this.editor.element];
+    const saving = h("div.row", {}, buttons, this.store.isLive && copy);
+    return h("div.note.exports", { hidden: true }, editing, saving, this.advice, this.recipe);
   }
 
   async showRecipe() {
