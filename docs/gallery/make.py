@@ -23,17 +23,18 @@ TITLES = {
     "clip": "CLIP",
     "decode": "A decode step of GPT-2",
     "training": "A training step of an MLP",
-    "fusion": "A residual block, before and after fusion",
+    "fusion": "An MLP, before and after fusion",
 }
+OTHERS = ("resnet18", "bert", "densenet", "mobilenet", "inception")
 INTRODUCTION = """# Gallery
 
 `python docs/gallery/make.py` draws these pictures and writes this page. Each picture is the result
 of the call above it, unedited. The models are in [models.py](models.py), and the options are in
 [Figures](../figures.md).
 
-`old` is ResNet-18, `program` is that compiled for the CPU, and `plain` is the same with
-`optimize=False`. `new` has a GELU in its stem and ten classes. The times are those of the machine
-that drew the page.
+`old` is ResNet-18, and `program` is that compiled for the CPU. `plain` and `fused` are ResNet-18
+and `mlp` compiled with `optimize=False`. `new` has a GELU in its stem and ten classes. The times
+are those of the machine that drew the page.
 """
 
 
@@ -48,8 +49,7 @@ def picture(name: str, call: str, **variables: object) -> str:
 def call_for(name: str, fit: str, style: str) -> str:
     styled = ', style="paper"' if style == "paper" else ""
     if name == "fusion":
-        shown = f'focus="layer1.0", depth=1{styled}'
-        sides = f'old.draw({shown}), plain.draw({shown}, overlay="fusion")'
+        sides = f'mlp.draw({styled[2:]}), fused.draw(overlay="fusion"{styled})'
         return f'explorer.side_by_side({sides}, fit="{fit}")'
     start = 'llama.draw(focus="model.layers.0", ' if name == "block" else f"{name}.draw("
     return f'{start}fit="{fit}"{styled})'
@@ -65,6 +65,7 @@ def sections() -> Iterator[str]:
     variables = {
         **traced,
         "x": x,
+        "fused": traced["mlp"].compile(optimize=False),
         "old": old,
         "new": explorer.trace(model, x),
         "program": old.compile(),
@@ -77,8 +78,8 @@ def sections() -> Iterator[str]:
             yield picture(file, call_for(name, fit, style), **variables)
     calls = {
         "More models": {
-            f"{name}-slide": f'{name}.draw(fit="slide")'
-            for name in ("resnet18", "bert", "densenet", "mobilenet", "inception")
+            "attention": 'llama.draw(focus="model.layers.0.self_attn", fit="slide")',
+            **{f"{name}-slide": f'{name}.draw(fit="slide")' for name in OTHERS},
         },
         "Overlays": {
             "fusion": 'plain.draw(fit="slide", overlay="fusion")',

@@ -163,4 +163,8 @@ MODELS = {
     "mobilenet": lambda: vision("mobilenet_v2"),
     "inception": lambda: vision("inception_v3", 299, init_weights=False),
     "lstm": lstm,
+    "mlp": lambda: (
+        nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 64), nn.Tanh()),
+        torch.randn(8, 64),
+    ),
 }

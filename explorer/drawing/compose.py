@@ -148,7 +148,7 @@ class _Drafts:
             if len(colours := set(map(self._authoring.colour, node.vertices))) == 1:
                 node.fill = colours.pop() or node.fill
         for cluster in diagram.clusters if self._painters else ():
-            if cluster.closed:  # its numbers are in its callout
+            if cluster.closed:  # the colours are for the nodes in its callout
                 cluster.closed.fill = cluster.closed.fill or self._painters[0].blank
         return diagram
 

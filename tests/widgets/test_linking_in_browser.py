@@ -180,7 +180,6 @@ def test_a_figure_is_edited_by_hand_and_its_python_line_draws_the_same(lab):
             widget.button(format).click()
         saved[format] = download.value.path().read_bytes()
     assert b"tikzpicture" in saved["TEX"] and saved["PPTX"].startswith(b"PK")
-    widget.root.screenshot(path="/tmp/w.png")
     lab.run(graph.locator(".recipe").text_content())
     assert (lab.folder / "Sequential.svg").read_bytes() == saved["SVG"]
     widget.button("Undo edits").click()

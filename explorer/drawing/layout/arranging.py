@@ -19,6 +19,7 @@ from explorer.drawing.structure.panels import Panel, towers, with_callouts
 _STUB_FOR_A_SKIP = 30.0  # the penalty
 _STRIP_FOR_A_SHAPE = 24.0  # for a U or two towers that are drawn as one strip
 _FURTHER_CALLOUT = 1.0
+_REPEAT_IN_PLACE = 7.0
 _CUT_BESIDE_A_CALLOUT = 3.0
 _CUT_IN_A_CALLOUT = 5.0
 
@@ -38,7 +39,9 @@ class Arranger:
         """Those that keep to a length along the flow."""
         for further, panel in enumerate(self._panels):
             for found in self._spread(panel, length, direction, ("right", "left")):
+                is_in_place = any(x.closed and x.style == "repeat" for x in panel.diagram.clusters)
                 penalty = found.penalty + further * _FURTHER_CALLOUT
+                penalty += _REPEAT_IN_PLACE if is_in_place and self._wraps else 0
                 yield Arrangement(found.width, found.height, penalty, found.scene)
 
     def _spread(
@@ -79,13 +82,14 @@ class Arranger:
     def _strips(
         self, diagram: Diagram, length: float, direction: str, penalty: float, cut: float
     ) -> Iterator[Arrangement]:
-        """`cut` is a further penalty for each strip after the first."""
+        """`cut` is a further penalty for a second strip. More strips, and rows, cost more."""
         is_down, is_flipped = direction != "right", direction == "up"
         for is_tight in (False, True) if self._wraps else (False,):
             if measures := self._measures(diagram, is_tight, is_down):
                 more = penalty + _STUB_FOR_A_SKIP * is_tight
                 for wrap in self._cuts(measures, length):
-                    yield _strip(measures, wrap, is_flipped, more + cut * (len(wrap.strips) - 1))
+                    cuts = (len(wrap.strips) - 1) ** 2 * (1 if is_down else 3)
+                    yield _strip(measures, wrap, is_flipped, more + cut * cuts)
 
     def _measure(self, diagram: Diagram, is_tight: bool, is_down: bool) -> Measures | None:
         """A tight layout has stubs for all its long edges. There is none if it has no such edge."""

@@ -95,6 +95,9 @@ class Painter:
                 node.form, node.sequel = (
                     ("box", "") if node.form == "sign" else (node.form, node.sequel)
                 )
+        for closed in (x.closed for x in diagram.clusters if x.closed and not self._words):
+            if found := [self._values[key] for key in self._node_keys(closed)]:
+                closed.notes.append(self._total(found)[1])
         title, remark = self._overlay.title, self._overlay.remark
         if not self._words and any(x.style == "repeat" for x in diagram.clusters):
             remark = remark or "all copies"

@@ -140,6 +140,9 @@ class Chooser:
             return True
         if group.title and any(getattr(x, "title", "") == group.title for x in group.children):
             return True
+        is_unnamed = self._options.style == "paper" and not group.title and not group.is_layer
+        if is_unnamed and not is_asked and group.kind != PHASE:
+            return True
         is_inner = any(x.copies > 1 for x in group.ancestors())
         only_nests = all(isinstance(x, Group) and not x.is_layer for x in group.children)
         return (
@@ -189,6 +192,7 @@ class Chooser:
         diagram: Diagram = self._sketcher.sketch(detail)
         count = len(diagram.nodes)
         seen = {group.kind for group in detail.opened if not group.is_container}
+        repeated = {x.kind for x in self._groups if x.copies > 1 and not x.is_container}
         is_small = self._root.weight <= _SMALL
         ranked, settled = [], detail.opened | refused | self._shut
         for number, group in enumerate(self._groups):
@@ -208,7 +212,7 @@ class Chooser:
             is_arithmetic = not (group.is_lowered or any(x.inputs for x in group.vertices))
             if is_arithmetic and count >= _FEW and not is_small:
                 continue
-            is_new = group.kind not in seen
+            is_new = group.kind not in seen and (group.copies > 1 or group.kind not in repeated)
             if in_showcase or count < (_ENOUGH if is_new else _FEW) or is_small:
                 level = len(group.ancestors())
                 ranked.append((group.is_layer, not in_showcase, not is_new, level, number))

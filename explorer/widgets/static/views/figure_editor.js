@@ -16,7 +16,7 @@ export class FigureEditor {
     const choice = (label, name, values) =>
       field(label, offer(menu(label, (value) => change({ [name]: value })), values, options[name]));
     this.choices = [choice("Style", "style", STYLES), choice("Flow", "direction", DIRECTIONS)];
-    this.element = h("div.row.editor");
+    this.element = h("div.row.authoring");
     this.show(null);
   }
 
@@ -27,8 +27,10 @@ export class FigureEditor {
     const paths = part?.paths ?? [];
     if (!paths.length) return fill(this.element, h("span.grow", {}, "Click a module to label, colour, group or hide it."), undo);
     const [path] = paths;
+    // JupyterLab cancels the Enter that would commit a field.
+    const onkeydown = (event) => event.key === "Enter" && !event.isComposing && event.target.blur();
     const input = (label, type, value, edited) =>
-      field(label, h("input", { type, value, onchange: (event) => change(edited(event.target.value.trim())) }));
+      field(label, h("input", { type, value, onkeydown, onchange: (event) => change(edited(event.target.value.trim())) }));
     const group = Object.keys(options.groups).find((name) => options.groups[name].includes(path));
     fill(
       this.element,
