@@ -1,7 +1,9 @@
+import collections
 from xml.etree import ElementTree
 
 import pytest
 import torch
+import transformers
 from PIL import Image
 from stage_models import image, line_of, net_program
 
@@ -60,3 +62,21 @@ def test_a_chart_is_saved_in_each_picture_format_and_its_labels_stay_text(tmp_pa
     assert Image.open(plot.save(tmp_path / "roof.png", dpi=144)).size == (1080, 630)
     with pytest.raises(explorer.ExplorerError, match=r"\.svg, \.pdf, \.png\.$"):
         plot.save(tmp_path / "roof.dot")
+
+
+@pytest.mark.parametrize("optimize", [True, False])
+def test_each_kernel_of_a_transformer_is_given_to_its_own_module(optimize):
+    sizes = {"n_layer": 2, "n_embd": 64, "n_head": 4, "vocab_size": 99, "use_cache": False}
+    model = transformers.GPT2Model(transformers.GPT2Config(**sizes)).eval()
+    ids = torch.zeros(1, 16, dtype=torch.long)
+    program = explorer.trace(model, ids).compile("cpu", optimize=optimize)
+    profile = program.profile(ids)
+    products = collections.Counter()
+    for row in (x for x in profile.rows if x.dispatch):
+        products[row.source.module] += row.dispatch.matmul_flops or 0
+        if any("scaled_dot_product" in op.name for op in row.ops):
+            assert len(set(row.dispatch.modules)) == 1, row.dispatch
+    for block in ("h.0", "h.1"):
+        assert products[f"{block}.mlp.c_fc"] == products[f"{block}.mlp.c_proj"] == 2 * 16 * 64 * 256
+        assert products[f"{block}.attn"] == 2 * 2 * 16 * 16 * 64
+    assert all(row.source.module == row.name for row in profile.by_module() if "." in row.name)

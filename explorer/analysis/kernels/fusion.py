@@ -8,7 +8,7 @@ And a pattern that is raised to one op, such as a softmax, keeps only its last o
 from __future__ import annotations
 
 import collections
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,12 +70,19 @@ def members(graph: Graph, regions: Sequence[Region], elsewhere: Collection[int])
     for index, region in enumerate(regions):
         for position in region.positions:
             named[position].add(index)
+    constant, givers = _constant_ops(graph), _givers(graph, named)
+    of_constants = {index for index, x in enumerate(regions) if x.positions <= constant}
     found: list[set[int]] = [set() for _ in regions]
     wanted_by: dict[Value, set[int]] = collections.defaultdict(set)
     for position, alike in reversed(list(enumerate(duplicates(graph)))):
         op = graph.ops[position]
         takers = set().union(*(wanted_by[result] for result in op.results))
         if holders := set().union(*(named[twin] for twin in alike)):
+            if position in constant:  # its location is also on the equal numbers of other ops
+                holders &= takers | of_constants
+            elif len(holders) > 1:  # as is that of whichever op first used a number
+                own = {x for x in holders if regions[x].positions <= alike | constant}
+                holders = holders & (takers | givers[position] | own) or holders
             owners = counted = holders if len(alike) == 1 else (holders & takers or holders)
         else:
             owners = set() if position in elsewhere and not is_view(op) else takers
@@ -84,6 +91,27 @@ def members(graph: Graph, regions: Sequence[Region], elsewhere: Collection[int])
             found[index].add(position)
         for operand in op.operands:
             wanted_by[operand] |= owners
+    return found
+
+
+def _givers(graph: Graph, named: Mapping[int, set[int]]) -> list[set[int]]:
+    """For each op, the regions that make its operands."""
+    made_by: dict[Value, set[int]] = collections.defaultdict(set)
+    found: list[set[int]] = []
+    for position, op in enumerate(graph.ops):
+        found.append(set().union(*(made_by[x] for x in op.operands)))
+        made_by.update(dict.fromkeys(op.results, named.get(position) or found[-1]))
+    return found
+
+
+def _constant_ops(graph: Graph) -> set[int]:
+    """The positions of those that depend on no input, and are not returned."""
+    varying, found = {*graph.inputs, *graph.outputs}, set()
+    for position, op in enumerate(graph.ops):
+        if varying.isdisjoint((*op.operands, *op.results)):
+            found.add(position)
+        else:
+            varying.update(op.results)
     return found
 
 

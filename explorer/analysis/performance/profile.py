@@ -29,11 +29,14 @@ class Row(MadeOfOps):
     flops: int | None
     bytes: int | None
     dispatch: Dispatch | None = None
+    parts: tuple[Row, ...] = ()  # that it sums
 
     @property
     def main_op(self) -> Op | None:
         if self.dispatch:
             return self.dispatch.main_op
+        if self.parts:
+            return max(self.parts, key=lambda row: row.seconds).main_op
         return cost.main_op(self.ops, any(map(cost.is_product, self.ops)))
 
     @property
@@ -143,6 +146,7 @@ class Profile(Tabular):
                 tuple(dict.fromkeys(op for row in group for op in row.ops)),
                 cost.total(row.flops for row in group),
                 cost.total(row.bytes for row in group),
+                parts=tuple(group),
             )
             for name, group in groups.items()
         ]
