@@ -147,9 +147,6 @@ class _Drafts:
             node.is_marked = not self._marked.isdisjoint(node.vertices)
             if len(colours := set(map(self._authoring.colour, node.vertices))) == 1:
                 node.fill = colours.pop() or node.fill
-        for cluster in diagram.clusters if self._painters else ():
-            if cluster.closed:  # the colours are for the nodes in its callout
-                cluster.closed.fill = cluster.closed.fill or self._painters[0].blank
         return diagram
 
 

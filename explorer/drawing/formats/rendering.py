@@ -66,13 +66,15 @@ class _Renderer:
 
     def layers(self) -> list[Layer]:
         scene, theme = self._scene, self.theme
-        layers = [self._cluster(*item) for item in scene.frames.items()]
+        frames = [self._cluster(*item) for item in scene.frames.items()]
+        layers = [x for x in frames if x.facts["kind"] != "kernel"]
         for cluster, outline in scene.beams.items():
             beam = Stroke(tuple(outline), None, theme.frames[scene.depths[cluster] % 2])
             halves = (
                 Stroke(tuple(x), self._frame_pen(0.7, (2, 2))) for x in (outline[:3], outline[3:])
             )
             layers.append(Layer("beam", [beam, *halves]))
+        layers += (x for x in frames if x.facts["kind"] == "kernel")
         for edge, route in scene.routes.items():
             ends = self._names[edge.source], self._names[edge.target]
             arrow = Stroke(tuple(route), Pen(theme.line, theme.stroke * 1.1), "", _BEND, True, ends)

@@ -42,7 +42,7 @@ def rank(diagram: Diagram, stubs_for_all_long_edges: bool) -> Ranking:
         nearest.setdefault(edge.source, edge)
         latest.setdefault(edge.target, edge)
     long = {edge for edge in diagram.edges if span(edge) >= _LONG and not edge.is_residual}
-    shares = collections.Counter(edge.source for edge in long)
+    shares = collections.Counter(source for source, _ in {(x.source, x.target) for x in long})
     stubs: dict[Edge, None] = {}
     for edge in diagram.edges:
         phases = [node.vertices[0].origin.phase for node in (edge.source, edge.target)]

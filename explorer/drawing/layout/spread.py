@@ -72,7 +72,8 @@ def with_callout(
 
 
 def _in_the_way(scene: Scene, anchor: Box, side: str) -> int:
-    level = (x for x in scene.boxes.values() if x.y < anchor.bottom and x.bottom > anchor.y)
+    boxes = [*scene.boxes.values(), *(x.box for cut in scene.frames.values() for x in cut)]
+    level = (x for x in boxes if x.y < anchor.bottom and x.bottom > anchor.y)
     return sum(x.right < anchor.x if side == "left" else x.x > anchor.right for x in level)
 
 

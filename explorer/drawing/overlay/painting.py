@@ -57,7 +57,7 @@ class Painter:
         if self._values and not self._paths and handles.isdisjoint(self._values):
             raise ExplorerError("The overlay has no value for any op here. Is it another graph's?")
         self._keys: dict[Vertex, dict[Key, None]] = {}
-        self.marked, self.blank = overlay.marked, theme.paper
+        self.marked = overlay.marked
 
     def distinction(self, vertex: Vertex) -> object:
         """Blocks that differ in this are not folded together."""
@@ -83,11 +83,15 @@ class Painter:
         keys = {node: self._node_keys(node) for node in diagram.nodes}
         if not self._words:
             self._move_to_titles(keys)
-        values = {node: [self._values[key] for key in found] for node, found in keys.items()}
-        paint = self._paint_words if self._words else self._paint_numbers
-        painted, entries = paint({node: found for node, found in values.items() if found})
         shares = _shares(keys) if not self._words and self._overlay.combine is sum else ()
-        for node in diagram.nodes:
+        anchors = [x.closed for x in diagram.clusters if x.closed]
+        keys |= {node: self._node_keys(node) for node in anchors}
+        values = {node: [self._values[x] for x in found] for node, found in keys.items() if found}
+        if self._words:
+            painted, entries = self._paint_words(values)
+        else:
+            painted, entries = self._paint_numbers(values, anchors)
+        for node in keys:
             note, fill = painted.get(node, ("", ""))
             node.fill = (fill or self._theme.paper) if has_colours else node.fill
             if note:
@@ -95,9 +99,6 @@ class Painter:
                 node.form, node.sequel = (
                     ("box", "") if node.form == "sign" else (node.form, node.sequel)
                 )
-        for closed in (x.closed for x in diagram.clusters if x.closed and not self._words):
-            if found := [self._values[key] for key in self._node_keys(closed)]:
-                closed.notes.append(self._total(found)[1])
         title, remark = self._overlay.title, self._overlay.remark
         if not self._words and any(x.style == "repeat" for x in diagram.clusters):
             remark = remark or "all copies"
@@ -140,7 +141,8 @@ class Painter:
                 painted[node] = "" if is_said else ", ".join(words), colours[words[-1]]
         return painted, [(colour, word) for word, colour in colours.items() if word in shown]
 
-    def _paint_numbers(self, values: Mapping[Node, list[Any]]) -> _Painted:
+    def _paint_numbers(self, values: Mapping[Node, list[Any]], anchors: list[Node]) -> _Painted:
+        """The `anchors` are sums of other nodes, and so do not stretch the scale."""
         painted = {}
         ramp, unit, totals = self._theme.ramp, self._overlay.unit, {}
         for node, found in values.items():
@@ -148,8 +150,10 @@ class Painter:
             painted[node] = note, ""
             if total is not None:
                 totals[node] = total
-        finite = [x for x in totals.values() if math.isfinite(x)]
-        bounds = self._overlay.bounds[: len(ramp)] or _bounds(finite, len(ramp))
+        finite = {node: x for node, x in totals.items() if math.isfinite(x)}
+        parts = [x for node, x in finite.items() if node not in anchors]
+        scale = parts if len(set(parts)) > 1 else list(finite.values())
+        bounds = self._overlay.bounds[: len(ramp)] or _bounds(scale, len(ramp))
         entries = {}
         for node, total in totals.items():
             level = sum(total > bound for bound in bounds[:-1])
@@ -160,7 +164,8 @@ class Painter:
             else:
                 meaning = f"≤ {quantity(bounds[level], unit)}"
             painted[node] = painted[node][0], (fill := ramp[min(level, len(ramp) - 1)])
-            entries[level] = fill, meaning
+            if level not in entries or meaning.startswith(">"):
+                entries[level] = fill, meaning
         return painted, [entries[level] for level in sorted(entries)]
 
 

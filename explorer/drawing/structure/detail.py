@@ -23,7 +23,7 @@ _OPENING = 8  # the penalty that it is worth to open a part of a residual block
 _SPARSE = 20  # and to open anything in a sparse figure
 # And what it is worth to do without each of these.
 _ECONOMIES = {"drops_taps": 1, "merges": 2.5, "fuses": 4, "is_terse": 6}
-_LESS_TELLING = 14  # and to do with the next plainer start
+_LESS_TELLING = 18  # and to do with the next plainer start
 
 Penalty = Callable[[Detail], float]  # infinite for a detail that does not fit
 
