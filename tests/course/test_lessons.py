@@ -236,7 +236,8 @@ def test_10_pretrained_transformer(attend):
     assert lesson.text("compile").startswith(f"torch.Size([{batch}, {length}, 384])\ncpu matches")
     assert "Python read the value" in lesson.text("guard") and "mask" in lesson.text("guard")
     assert lesson.value("len(program.stages['aten'].ops)") >= 200
-    assert {"BertLayer ×6", "Attention"} <= {x.strip() for x in lesson.labels("slide")}
+    labels = {x.strip() for x in lesson.labels("slide")}
+    assert {"BertLayer ×6", "BertSelfAttention", "12 heads, masked"} <= labels
     exports = lesson.folder / "exports"
     assert (exports / "minilm.pdf").read_bytes().startswith(b"%PDF")
     weights = (exports / "minilm" / "weights.safetensors").stat().st_size

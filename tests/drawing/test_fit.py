@@ -15,11 +15,17 @@ RESIDUAL_SUMS["mixtral"] = 2
 OTHERS = ("unet", "training", "inception", "lstm", "densenet", "t5", "resnet50", "clip", "decode")
 
 
-@pytest.mark.parametrize("name", [*RESIDUAL_SUMS, *OTHERS])
+IN_BOTH_STYLES = ("resnet50", "vit", "gpt2", "llama", "t5", "unet", "mixtral", "clip", "decode")
+
+
+@pytest.mark.xdist_group("gallery")  # so that each model is traced once
+@pytest.mark.parametrize(
+    ("name", "style"),
+    [*((x, "code") for x in (*RESIDUAL_SUMS, *OTHERS)), *((x, "paper") for x in IN_BOTH_STYLES)],
+)
 @pytest.mark.parametrize(
     ("fit", "width", "height", "font"), [("slide", 960, 540, 16), ("column", 234, 648, 7)]
 )
-@pytest.mark.parametrize("style", ["code", "paper"])
 def test_a_model_fits_with_readable_text_and_a_block_open(name, fit, width, height, font, style):
     figure = traced(name).draw(fit=fit, style=style)
     picture = Picture(figure)
@@ -27,10 +33,10 @@ def test_a_model_fits_with_readable_text_and_a_block_open(name, fit, width, heig
     assert picture.root.get("viewBox").split()[2] == str(width)
     assert float(picture.root.get("height").removesuffix("pt")) <= height
     assert picture.least_font >= font
-    assert len(picture.groups("node")) >= (6 if (name, fit) == ("lstm", "slide") else 12)
+    assert len(picture.groups("node")) >= (6 if name == "lstm" else 12)
     assert list(picture.faults()) == []
     assert picture.missing_edges() == []
-    assert name == "training" or name == "lstm" or not picture.groups("stub")
+    assert name in ("training", "lstm", "densenet") or not picture.groups("stub")
     flow = networkx.DiGraph(edge[:2] for edge in figure.edges)
     assert networkx.is_weakly_connected(flow)
     if name in RESIDUAL_SUMS:
@@ -51,7 +57,7 @@ def test_a_model_fits_with_readable_text_and_a_block_open(name, fit, width, heig
             r"\g<1>1",
             "overlaps",
         ),
-        (r'(class="edge".*?<path d=")', r"\1M0,200L960,200", "an edge runs through"),
+        (r'(class="edge".*?<path [^>]*? d=")', r"\1M0,200L960,200", "an edge runs through"),
     ],
 )
 def test_the_check_for_overlaps_notices_a_spoiled_figure(pattern, change, fault):

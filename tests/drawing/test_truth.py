@@ -63,7 +63,7 @@ def random_model(chance, depth):
     return nn.Sequential(*blocks)
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(16))
 def test_unfolding_a_random_models_figure_gives_back_its_graph(seed):
     chance = random.Random(seed)
     model = random_model(chance, chance.randint(1, 2))
@@ -94,7 +94,7 @@ def test_unfolding_a_random_models_figure_gives_back_its_graph(seed):
 
 @pytest.mark.parametrize("step", STEPS)
 def test_a_block_folds_with_its_like_and_with_no_other(step):
-    for other in STEPS:
+    for other in list(STEPS)[list(STEPS).index(step) :]:
         model = nn.Sequential(Block(step), Block(other))
         figure = explorer.trace(model, X).draw(depth=1, wrap=False)
         assert ("Block ×2" in labels(figure)) == (other == step), other

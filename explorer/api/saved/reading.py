@@ -20,7 +20,7 @@ from explorer.compiler.toolchain import Job
 from explorer.errors import CompileError, DeviceError, ExplorerError
 from explorer.execution.plan import CompiledSegment, HostSegment, Options, Plan, Segment
 from explorer.execution.run import Executable
-from explorer.graph import Condition, Graph, Tier
+from explorer.graph import Argument, Condition, Graph, TensorType, Tier, Value
 from explorer.recording import torch_private
 from explorer.recording.tracing.trace import Recording
 from explorer.recording.tracing.updates import Updates
@@ -106,6 +106,11 @@ class _Reader:
             value: stored.restored(self._tensors[key], value.type.dtype)
             for key, value in zip(keys, self._ops.values(keys.values()), strict=True)
         }
+        passed: dict[str, dict[Value, Argument]] = {}
+        for path, number, name, shape in data.get("module_arguments", ()):  # none in version 1
+            (value,) = self._ops.values([number])
+            type = TensorType(constants.decode(shape), value.type.dtype)
+            passed.setdefault(path, {})[value] = Argument(name, type)
         (source,) = source_map.decode(self._sources, "call")
         return Recording(
             graph,
@@ -117,6 +122,7 @@ class _Reader:
             constants.decode(data["example_sizes"]),
             data["single_use"],
             _updates(data["updates"]) if data.get("updates") else None,  # version 1 has none
+            module_arguments=passed,
         )
 
     def _plan(self, graph: Graph, data: Mapping[str, Any]) -> Plan:

@@ -133,6 +133,11 @@ class _Contents:
             "example_sizes": constants.encode(dict(recording.examples)),
             "single_use": recording.single_use,
             "updates": updates,
+            "module_arguments": [
+                [path, *self._ops.numbers([value]), name, constants.encode(type.shape)]
+                for path, passed in recording.module_arguments.items()
+                for value, (name, type) in passed.items()
+            ],
         }
 
     def _plan(self, plan: Plan) -> dict[str, Any]:

@@ -15,7 +15,7 @@ class Pen(NamedTuple):
     dashes: tuple[float, ...] = ()
 
 
-class Run(NamedTuple):
+class TextRun(NamedTuple):
     """One line of text."""
 
     text: str
@@ -30,7 +30,7 @@ class Shape:
     """A rounded rectangle with text in its middle. With no fill and no pen, it is only text."""
 
     box: Box
-    runs: tuple[Run, ...] = ()
+    runs: tuple[TextRun, ...] = ()
     fill: str = ""
     pen: Pen | None = None
     radius: float = 0

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from explorer.drawing import font_metrics
-from explorer.drawing.formats.display_list import DisplayList, Layer, Pen, Run, Shape, Stroke
+from explorer.drawing.formats.display_list import DisplayList, Layer, Pen, Shape, Stroke, TextRun
 from explorer.drawing.layout import node_text
 from explorer.drawing.layout.margins import EDGE, SWATCH, Margins
 from explorer.drawing.layout.node_text import Line
@@ -174,12 +174,12 @@ class _Renderer:
             Layer(kind, marks) for kind, marks in (("title", title), ("legend", legend)) if marks
         ]
 
-    def _runs(self, lines: Sequence[Line], ink: str = "") -> tuple[Run, ...]:
+    def _runs(self, lines: Sequence[Line], ink: str = "") -> tuple[TextRun, ...]:
         def colour(line: Line) -> str:
             return ink or (self.theme.muted if line.is_muted else self.theme.ink)
 
         return tuple(
-            Run(font_metrics.clean(x.text), x.size, x.bold, colour(x), x.width) for x in lines
+            TextRun(font_metrics.clean(x.text), x.size, x.bold, colour(x), x.width) for x in lines
         )
 
     def _text(self, lines: Sequence[Line], x: float, y: float, ink: str = "") -> Shape:

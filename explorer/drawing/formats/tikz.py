@@ -3,7 +3,7 @@
 import itertools
 import re
 
-from explorer.drawing.formats.display_list import DisplayList, Pen, Run, Shape, Stroke
+from explorer.drawing.formats.display_list import DisplayList, Pen, Shape, Stroke, TextRun
 from explorer.drawing.formats.svg import number
 from explorer.drawing.layout.scene import Point
 from explorer.graph.names import unique
@@ -80,7 +80,7 @@ class _Picture:
             options.append("dash pattern=on {}bp off {}bp".format(*map(number, pen.dashes)))
         return options + ([f"rounded corners={number(radius)}bp"] if radius else [])
 
-    def _run(self, run: Run, first: Run) -> str:
+    def _run(self, run: TextRun, first: TextRun) -> str:
         """As it differs from the first line, whose look is the node's."""
         changes = self._font(run) if run[1:3] != first[1:3] else ""
         changes += (
@@ -89,7 +89,7 @@ class _Picture:
         text = run.text.translate(_ESCAPES)
         return f"{{{changes} {text}}}" if changes else text
 
-    def _font(self, run: Run) -> str:
+    def _font(self, run: TextRun) -> str:
         size = f"\\fontsize{{{number(run.size)}bp}}{{{number(self._drawn.leading)}bp}}"
         return size + (r"\bfseries" if run.is_bold else r"\mdseries")
 

@@ -76,7 +76,9 @@ def stub_block(names: Sequence[str]) -> TextBlock:
 def title_blocks(cluster: Cluster, on_one_line: bool) -> tuple[TextBlock, TextBlock]:
     """The label and the detail. In a column they stand on either side of the edge that enters."""
     limit = 10_000 if on_one_line else _TITLE_WIDTH
-    label = _lines(cluster.label.replace(" ×", "\xa0×"), limit, Line("", bold=True))
+    is_phrase = cluster.label.count(" ") > 1  # whose count stays with its last word
+    words = cluster.label.replace(" ×", "\xa0×") if is_phrase else cluster.label
+    label = _lines(words, limit, Line("", bold=True))
     label = [line._replace(text=line.text.replace("\xa0×", " ×")) for line in label]
     detail = _lines(cluster.detail, limit, Line("", is_muted=True))
     return _block(label, 0, 0), _block(detail, 0, 0)

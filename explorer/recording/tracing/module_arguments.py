@@ -19,7 +19,8 @@ class ModuleArguments:
         tracer.provenance.on_first_call = self._note
 
     def _note(self, module: torch.nn.Module, args: Any, kwargs: Mapping[str, Any]) -> None:
-        named = [*zip(_parameters(type(module).forward), args, strict=False), *kwargs.items()]
+        kind: type = type(module)
+        named = [*zip(_parameters(kind), args, strict=False), *kwargs.items()]
         for name, argument in list(named):
             if type(argument) in (tuple, list):
                 named += ((f"{name}[{i}]", item) for i, item in enumerate(argument[:8]))
@@ -50,6 +51,7 @@ def _in_graph(pending: Pending, extraction: Extraction) -> Value | None:
 
 
 @functools.lru_cache(maxsize=512)
-def _parameters(forward: Any) -> tuple[str, ...]:
+def _parameters(kind: type) -> tuple[str, ...]:
+    forward = inspect.getattr_static(kind, "forward")  # a scripted module's is a descriptor
     code = getattr(inspect.unwrap(forward), "__code__", None)
     return code.co_varnames[1 : code.co_argcount] if code else ()

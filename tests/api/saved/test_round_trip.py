@@ -257,15 +257,23 @@ def test_a_single_use_program_stays_so(reloaded):
         loaded(torch.ones(2))
 
 
+def test_a_loaded_program_draws_the_same_calls_and_arguments(reloaded):
+    layer = nn.Linear(2, 2)
+    loaded = reloaded(nn.Sequential(nn.Tanh(), layer, layer), torch.ones(2))
+    assert "Linear 2 ×2" in [node.label for node in loaded.draw().nodes]
+    assert loaded.draw(focus="1").nodes[0].label == "input"
+    assert [x.name for x in loaded.recording.module_arguments["1"].values()] == ["input"]
+
+
 SAVED_FIELDS = {
     Recording: "graph state signature result returned writes examples single_use updates "
-    "refusal origin",
+    "refusal origin module_arguments",
     Signature: "positional expected types paths sharing pinned source _attributes _by_value",
     Graph: "inputs ops outputs names weights conditions constants at_load",
     Op: "name args results kwargs target kind handles sources absent tier regions",
     Source: "stack scopes phase",
     Frame: "file line function code cell",
-    Scope: "path kind settings",
+    Scope: "path kind settings call",
     Plan: "target options graph segments values tiers fallbacks conditions lifted rewrites "
     "unfit_kernels",
     Options: "optimize strict kernels",
