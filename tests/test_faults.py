@@ -53,6 +53,20 @@ def test_an_interrupted_trace_leaves_the_model_and_pytorch_alone():
     assert_like_eager(torch.neg, x)
 
 
+def test_no_python_runs_as_a_recorded_tensor_dies(lazy_cpu):
+    """An interrupt that came then would be lost."""
+
+    def calls_while_dropping(x):
+        calls, y = [], x + 1
+        sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code))
+        del y
+        sys.setprofile(None)
+        assert calls == []
+
+    explorer.trace(calls_while_dropping, torch.ones(2))
+    calls_while_dropping(torch.ones(2).to("lazy"))
+
+
 def test_an_interrupted_compile_leaves_no_child_and_loses_no_tensor(compiler, tmp_path, lazy_cpu):
     pids = hang_once(compiler, tmp_path)
     x = torch.arange(19.0).to("lazy").mul_(3)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import time
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,7 +21,7 @@ from explorer.recording.geometry import Geometry
 from explorer.recording.ops.dispatch import record_op
 from explorer.recording.ops.pending import IrNode, Pending, evaluate, nodes_behind
 from explorer.recording.ops.recorder import Arguments, Keywords, Recorder, without_placement
-from explorer.recording.ops.storage import Storage
+from explorer.recording.ops.storage import LiveStorages, Storage
 from explorer.recording.ops.tensor import storage_of
 from explorer.recording.provenance import Provenance
 from explorer.recording.shapes import schemas
@@ -47,7 +46,7 @@ class DeviceRecorder(Recorder):
         self.metrics, self.log = Metrics(), Log()
         self.latest: Computation | None = None
         self._provenance = Provenance()
-        self._pending: weakref.WeakKeyDictionary[Storage, None] = weakref.WeakKeyDictionary()
+        self._pending = LiveStorages()
         self._op_by_op = False
         self._waiting = 0  # a rough count of the ops that wait for a step, views aside
         self._counts = 0  # since the last step
@@ -103,7 +102,7 @@ class DeviceRecorder(Recorder):
     def changed(self, storage: Storage) -> None:
         value = storage.value
         if value.node:
-            self._pending[storage] = None
+            self._pending.add(storage)
         else:
             storage.history.clear()
             if value.label is None or not value.label.name:
@@ -214,7 +213,7 @@ class DeviceRecorder(Recorder):
         for output, buffer in zip(outputs, buffers, strict=True):
             output.settle(buffer)
         for storage in storages:
-            del self._pending[storage]
+            self._pending.remove(storage)
             self.changed(storage)
         self.effects = [node for node in self.effects if node not in included]
         self.epoch += 1
@@ -237,11 +236,11 @@ class DeviceRecorder(Recorder):
                 tainted.add(node)
                 node.error = error
         self.effects = [node for node in self.effects if node not in tainted]
-        for storage in list(self._pending):
+        for storage in self._pending:
             while storage.value.node in tainted and storage.history:
                 storage.value = storage.history.pop()
             if storage.value.node in tainted:
-                del self._pending[storage]
+                self._pending.remove(storage)
         self.epoch += 1
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -160,6 +162,25 @@ class Storage:
             return value
         type = TensorType(shape, value.type.dtype)
         return self.recorder.record(aten.view.default, (value, shape), type)
+
+
+class LiveStorages:
+    """An ordered weak set that runs no Python code when a member dies.
+
+    Python drops what a weak reference's callback raises, and that may be the user's interrupt.
+    """
+
+    def __init__(self) -> None:
+        self._members: dict[weakref.ref[Storage], None] = {}
+
+    def add(self, storage: Storage) -> None:
+        self._members[weakref.ref(storage, self._members.pop)] = None
+
+    def remove(self, storage: Storage) -> None:
+        del self._members[weakref.ref(storage)]
+
+    def __iter__(self) -> Iterator[Storage]:
+        return iter([storage for member in list(self._members) if (storage := member())])
 
 
 SQUEEZES = {aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims}

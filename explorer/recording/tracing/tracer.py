@@ -24,7 +24,7 @@ from explorer.recording.ops.dispatch import record_op
 from explorer.recording.ops.guards import GUARD
 from explorer.recording.ops.pending import IrNode, Pending
 from explorer.recording.ops.recorder import Arguments, Keywords, Recorder
-from explorer.recording.ops.storage import Storage
+from explorer.recording.ops.storage import LiveStorages, Storage
 from explorer.recording.ops.tensor import LazyTensor, recorder_of, storage_of
 from explorer.recording.provenance import Provenance
 from explorer.recording.shapes import inference
@@ -68,11 +68,11 @@ class Tracer(Recorder):
         self._results: dict[IrNode, Any] = {}
         self._is_spreading = False
         self._count, self._most_ops = itertools.count(1), limit("EXPLORER_GRAPH_OPS")
-        self._live: weakref.WeakKeyDictionary[Storage, None] = weakref.WeakKeyDictionary()
+        self._live = LiveStorages()
 
     def live_tensors(self) -> list[torch.Tensor]:
         """The computed tensors that something still refers to."""
-        return [self.wrap(storage.value) for storage in list(self._live) if storage.value.node]
+        return [self.wrap(storage.value) for storage in self._live if storage.value.node]
 
     def recorded(self, node: IrNode, tensors: Any) -> None:
         if next(self._count) > self._most_ops:
@@ -207,7 +207,7 @@ class Tracer(Recorder):
         return torch_private.storage_identity(found.real), int(found.real.storage_offset())
 
     def changed(self, storage: Storage) -> None:
-        self._live[storage] = None
+        self._live.add(storage)
         if storage in self.inputs and not self._is_spreading:
             for other in self.inputs.values():
                 if other.storage is not storage:
