@@ -38,3 +38,13 @@ def test_a_slice_is_written_after_its_destination(device):
 @pytest.mark.parametrize("seed", [1, 7])
 def test_programs_that_share_much(seed):
     check_sharing(seed, "cpu")
+
+
+def test_a_sum_that_each_thread_keeps_to_itself_needs_no_barrier():
+    def convolution(x, w):
+        return torch.conv2d(x, w).relu()
+
+    x, w = torch.randn(1, 8, 10, 10), torch.randn(8, 8, 3, 3)
+    program = assert_like_eager(convolution, x, w, device="vulkan", atol=1e-4, rtol=1e-4)
+    code = program.stages["spirv"].to_string()
+    assert 'Store "Workgroup"' in code and "ControlBarrier" not in code

@@ -15,6 +15,7 @@ _BARRIER = "spirv.ControlBarrier <Workgroup>, <Workgroup>, <AcquireRelease|Workg
 _SHARED_ACCESS = re.compile(r'spirv\.(Load|Store) "Workgroup"')
 _OWN_TO_A_THREAD = re.compile(r'InvocationId|spirv\.Load "Function"')
 _VALUE = re.compile(r"%\w+")
+_DEFINITION = re.compile(r"(%\w+) = spirv\.(\w+) (.*)")
 _READS_MEMORY = re.compile(r'Load "(?!Input|PushConstant)|Atomic|Variable')
 _PLAIN_SELECTION = re.compile(
     r"spirv\.mlir\.selection \{ spirv\.BranchConditional %\w+, \^bb1, \^bb2 .*\^bb1:.* "
@@ -26,7 +27,7 @@ def with_barriers(mlir: str) -> str:
     """Takes the IR of the phase `executable-targets`, with one op on each line."""
 
     def kernel(found: re.Match[str]) -> str:
-        if "ControlBarrier" in found[0] or not _SHARED_ACCESS.search(found[0]):
+        if "ControlBarrier" in found[0] or not _shares_cells(found[3]):
             return found[0]
         lines = list(_guarded(found[3].splitlines(), set()))
         if lines.count(_BARRIER) < 2:  # the first has nothing to wait for
@@ -34,6 +35,31 @@ def with_barriers(mlir: str) -> str:
         return found[0].replace(found[3], "\n".join([*lines, ""]))
 
     return KERNEL.sub(kernel, mlir) if _SHARED_ACCESS.search(mlir) else mlir
+
+
+def _shares_cells(body: str) -> bool:
+    """Not so if each array in workgroup memory is reached through one pointer, which counts through
+    all the threads. A convolution keeps its sum in that way, and barriers would slow it tenfold."""
+    made = {x[1]: (x[2], _VALUE.findall(x[3])) for x in _DEFINITION.finditer(body)}
+    threads = {id for id, (_, operands) in made.items() if "LocalInvocationId" in str(operands)}
+    axes = {id for id, (_, operands) in made.items() if threads.intersection(operands)}
+
+    def terms(value: str) -> list[str]:
+        """The values that it is a weighted sum of."""
+        op, operands = made.get(value, ("Constant", []))
+        is_sum = op == "IAdd" or (op == "IMul" and any(x.startswith("%cst") for x in operands))
+        found = [term for x in operands for term in terms(x)] if is_sum else [value]
+        return [term for term in found if not term.startswith("%cst")]
+
+    arrays = set()
+    for pointer in set(re.findall(r'"Workgroup" (%\w+)', body)):
+        op, operands = made.get(pointer, ("", []))
+        if op != "AccessChain" or sorted(terms(operands[-1])) != sorted(axes):
+            return True
+        if (array := operands[0].partition("_addr")[0]) in arrays:
+            return True
+        arrays.add(array)
+    return False
 
 
 def without_twin_threads(mlir: str) -> str:
