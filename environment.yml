@@ -38,6 +38,11 @@ dependencies:
       - iree-base-runtime==3.14.*
       - vl-convert-python>=1.9
       - python-pptx>=1
+      - onnx
+      - onnxruntime
+      # Tests
+      - onnxscript
+      - torchao
       - import-linter
       - playwright
       - expecttest

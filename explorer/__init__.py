@@ -41,13 +41,13 @@ _NAMES = {
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
 
-__all__ = ["lazy"]
+__all__ = ["dynamo", "lazy"]
 __all__ += _HOMES
 
 
 def __getattr__(name: str) -> Any:
-    if name == "lazy":
-        return importlib.import_module("explorer.lazy")
+    if name in ("dynamo", "lazy"):
+        return importlib.import_module(f"explorer.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'explorer' has no attribute {name!r}")
     return getattr(importlib.import_module(f"explorer.{_HOMES[name]}"), name)

@@ -7,6 +7,7 @@ import errno
 import os
 import secrets
 import shutil
+import zipfile
 from pathlib import Path
 
 from explorer.errors import ExplorerError
@@ -60,3 +61,38 @@ def _copy_permissions(source: Path, target: Path) -> None:
     with contextlib.suppress(PermissionError):  # a file system that has no modes
         shutil.copystat(source, target)  # with access control lists
     os.utime(target)
+
+
+_BEGINNINGS = {
+    b"ML\xefR": "MLIR bytecode",
+    b"\x89PNG": "a picture",
+    b"%PDF": "a PDF",
+    b"GGUF": "a GGUF checkpoint",
+    b"\x89HDF": "an HDF5 file",
+    b"\x80\x02": "a pickle",
+    b"\x80\x04": "a pickle",
+    b"\x80\x05": "a pickle",
+    b"version https://git-lfs": "a Git LFS pointer",
+    b"\x08": "an ONNX model",  # its first field, the version of the format
+}
+_MEMBERS = {
+    "archive_format": "a .pt2 archive",
+    "serialized_exported_program.json": "a .pt2 archive",
+    "constants.pkl": "a TorchScript archive",
+    "data.pkl": "a checkpoint from torch.save",
+    "module.fb": "an IREE module",
+}
+
+
+def kind_of_file(path: Path) -> str | None:
+    """In words, if its contents tell."""
+    with path.open("rb") as file:
+        start = file.read(64)
+    if start.startswith(b"PK") and zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            names = {name.rpartition("/")[2] for name in archive.namelist()}
+        return next((kind for name, kind in _MEMBERS.items() if name in names), "a zip archive")
+    if start[4:10] == b'\0\0\0\0{"':
+        return "a safetensors checkpoint"
+    known = (kind for first, kind in _BEGINNINGS.items() if start.startswith(first))
+    return next(known, None if start else "an empty file")

@@ -23,7 +23,8 @@ def watch_inputs():
 
     def watched(run, segment):
         is_watched = run.executable.device.shares_memory
-        inputs = [run.buffer(x) for x in segment.graph.inputs if is_watched]
+        graph = segment.graph
+        inputs = [run.buffer(x) for x in graph.inputs if is_watched and x not in graph.donated]
         before = [_checksum(x) for x in inputs]
         run_compiled(run, segment)
         if before != [_checksum(x) for x in inputs]:

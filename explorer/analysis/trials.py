@@ -32,7 +32,8 @@ class Trial:
     def on_device(self, executable: Executable | None = None) -> list[torch.Tensor]:
         """The outputs of the program's executable, or of another for the same inputs."""
         with self.same_rng(), torch_private.plain_eager():
-            outputs = Run(executable or self.executable, self.inputs, self.sizes).execute()
+            run = Run(executable or self.executable, self.inputs, self.sizes, self.graph)
+            outputs = run.execute()
             return [output.to_host() for output in outputs]
 
     def loaded(self, plan: Plan) -> Executable:

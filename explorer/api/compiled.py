@@ -87,12 +87,12 @@ class CompiledGraph(Compiled):
         names = [parameter.name for parameter in self.computation.parameters]
         if self._stages is None or self._stages[0] != names:
             plan, graph = self.plan, self.graph
-            inputs = dict(zip(graph.inputs, plan.graph.inputs, strict=True))
+            inputs = dict(zip(graph.inputs, plan.graph.inputs, strict=False))
             program = ProgramIr(
                 graph,
                 self.target,
                 self._parts,
-                dict(zip(plan.graph.inputs, names, strict=True)),
+                dict(zip(plan.graph.inputs, names, strict=False)),
                 frozenset(inputs[weight] for weight in graph.weights),
                 tuple(plan.values[output] for output in plan.graph.outputs),
                 plan.rewrites,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -12,13 +12,19 @@ from explorer.api.recorded import Recorded
 from explorer.execution.plan import Options
 from explorer.execution.plan_cache import plan_for
 from explorer.execution.planner import warn_of_fallbacks
+from explorer.recording import exported
 from explorer.recording.tracing.trace import record
 from explorer.runtime.devices import Device, open_device
 from explorer.target import Target, find_target
 
 
-def trace(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Computation:
-    """Records `model(*args, **kwargs)`, leaving it, the inputs and the random state as they are."""
+def trace(model: Any, /, *args: Any, **kwargs: Any) -> Computation:
+    """Records `model(*args, **kwargs)`, leaving it, the inputs and the random state as they are.
+
+    It also takes an `ExportedProgram` or a .pt2 file, whose own examples are the default inputs.
+    """
+    if exported.is_exported(model):
+        model, args, kwargs = exported.as_call(model, args, kwargs)
     return Computation(record(model, args, kwargs))
 
 
@@ -40,8 +46,11 @@ class Computation(Recorded):
         """
         target, recording = find_target(target), self.recording
         options = Options.checked(target, optimize, strict, kernels)
-        written = {recording.graph.inputs[position] for position in recording.writes.values()}
-        graph = replace(recording.graph, constants=frozenset(recording.state.keys() - written))
+        graph = recording.graph
+        written = {graph.inputs[i]: graph.outputs[o] for o, i in recording.writes.items()}
+        graph = replace(
+            graph, constants=frozenset(recording.state.keys() - written), donated=written
+        )
         plan = plan_for(graph, target, options, recording.examples)
         warn_of_fallbacks(plan, graph, set())
         return Lowered(self, plan)

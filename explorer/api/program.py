@@ -24,7 +24,7 @@ from explorer.api.recorded import Recorded
 from explorer.api.saved import writing
 from explorer.api.stage import Stage
 from explorer.errors import DeviceError, ExplorerError, GuardError, Mismatch
-from explorer.execution.run import Executable, Run
+from explorer.execution.run import Executable, Run, write_back
 from explorer.graph import Kind, TensorType
 from explorer.lowering.mlir_files import plain
 from explorer.recording import host, memory, torch_private
@@ -64,16 +64,26 @@ class Program(CompiledGraph):
         self.executable, self.history = executable, history or EditHistory(executable)
         self.latest_profile: Profile | None = None
         self._was_called = was_called
-        is_stateful = any(x >= len(recording.signature.types) for x in recording.writes.values())
+        count, inputs = len(recording.signature.types), self.plan.graph.inputs
+        is_stateful = any(x >= count for x in recording.writes.values())
         self._lock = threading.Lock() if is_stateful else contextlib.nullcontext()
+        # Arguments that are written where they lie. State could go on pointing into one.
+        self._in_place = [x in self.plan.donated and not is_stateful for x in inputs[:count]]
+        self._own_state: set[Buffer] = set()  # that nothing else holds, so a call may overwrite it
+        sizes = (size for value in inputs[count:] for size in value.type.shape)
+        self._state_sizes = {x: recording.examples[x] for x in sizes if x in recording.examples}
         forks.refuse_if_held(self, "_lock", "this program")
         self._is_random = any(op.kind is Kind.RANDOM for op in self.plan.graph.ops)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes all that `explorer.load` needs to run the program without the model's code."""
         with self._lock:
-            state = list(self.state)
+            state = self._shared_state()
         writing.save(folder, self.computation, self.executable, state, self._was_called)
+
+    def _shared_state(self) -> list[Buffer]:
+        self._own_state = set()
+        return list(self.state)
 
     def resumed(self, stage: Stage, device: str | Device | None = None, **options: Any) -> Program:
         if options or (device is not None and open_device(device) is not self.device):
@@ -84,12 +94,12 @@ class Program(CompiledGraph):
         executable = Executable.load(resumed_plan(self.plan, stage), self.device, isolated=True)
         made = (functools.partial(_steps_to, revised) for revised in stage.revisions())
         history = EditHistory(self.history.original, (*self.history.changes, *made))
-        return Program(self.computation, executable, self.state, history)
+        return Program(self.computation, executable, self._shared_state(), history)
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Times each dispatch on these inputs. No state changes, the generators' included."""
         call, count = self._trial(args, kwargs), len(self.recording.signature.types)
-        self.latest_profile = measure(call, self.dispatches.by_segment, count)
+        self.latest_profile = measure(call, self.dispatches, count)
         return self.latest_profile
 
     def verify(self, /, *args: Any, **kwargs: Any) -> Verification:
@@ -105,14 +115,15 @@ class Program(CompiledGraph):
         return compared(ours, eager, names, model, recording.single_use)
 
     def compare(self, other: Program, /, *args: Any, **kwargs: Any) -> Verification:
-        """Compares with another program, such as one for another device."""
+        """Compares with another program, such as one for another device or in another dtype."""
         if not isinstance(other, Program):
             raise ExplorerError(
                 f"compare() takes a program and then the inputs, not a {type(other).__name__}. "
                 'Write program.compare(computation.compile("vulkan"), x).'
             )
-        sides = self.side(args, kwargs), other.side(args, kwargs)
-        return compared(*sides, self.computation.output_names())
+        sides = (x.side(*x.recording.signature.in_own_dtypes(args, kwargs)) for x in (self, other))
+        ours, theirs = sides
+        return compared(ours, theirs, self.computation.output_names())
 
     def rehearse(self, /, *args: Any, **kwargs: Any) -> Any:
         """What the next call would return. No state changes, and no argument is written to."""
@@ -127,14 +138,14 @@ class Program(CompiledGraph):
         with self._lock:
             tensors, run = self._prepare(args, kwargs)
             inputs = [Buffer(_values_of(tensor, private=True)) for tensor in tensors]
-            return Trial(self.executable, self.graph, inputs + self.state, run.sizes)
+            return Trial(self.executable, self.graph, inputs + self._shared_state(), run.sizes)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if active_tracer():
             raise ExplorerError("A Program cannot be traced. Trace the model that it came from.")
         self._require_another_call()
         with self._lock:
-            tensors, run = self._prepare(args, kwargs)
+            tensors, run = self._prepare(args, kwargs, is_final=True)
             targets = self.recording.targets(args, kwargs)
             random_state = torch.get_rng_state() if self._is_random else None
             try:
@@ -153,24 +164,39 @@ class Program(CompiledGraph):
             raise GuardError(message, [Mismatch("state", "", "a first call", "a later call")])
 
     def _prepare(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], is_final: bool = False
     ) -> tuple[list[torch.Tensor], Run]:
-        """The call's tensors, and a run on them and on the present state."""
+        """The call's tensors, and a run on them and on the present state. A run that `is_final`
+        may write into both."""
         self.recording.require_runnable()
         tensors, sizes = self.recording.signature.match(args, kwargs)
         if self.recording.is_meta:
             raise ExplorerError(_NO_VALUES)
         may_outlive_call = bool(self.recording.writes)
-        inputs = [Buffer(_values_of(tensor, may_outlive_call)) for tensor in tensors]
-        return tensors, Run(self.executable, inputs + self.state, sizes)
+        inputs = [
+            Buffer(_values_of(tensor, may_outlive_call and not in_place))
+            for tensor, in_place in zip(tensors, self._in_place, strict=True)
+        ]
+        given_up = {*inputs, *self._own_state} if is_final and may_outlive_call else ()
+        sizes, graph = self._state_sizes | sizes, self.recording.graph
+        return tensors, Run(self.executable, inputs + self.state, sizes, graph, given_up=given_up)
 
     def _write(self, tensors: Sequence[torch.Tensor], outputs: Sequence[Buffer]) -> None:
         for output, target in self.recording.writes.items():
             if target < len(tensors):
-                with torch.inference_mode(tensors[target].is_inference()), torch.no_grad():
-                    tensors[target].copy_(outputs[output].to_host())
+                write_back(tensors[target], outputs[output].to_host())
             else:
                 self.state[target - len(tensors)] = outputs[output]
+        self._own_state = {outputs[n] for n in self._successors}
+
+    @functools.cached_property
+    def _successors(self) -> list[int]:
+        """The outputs that lie in a donated input's memory, and that no other state may view."""
+        graph, writes = self.plan.graph, self.recording.writes
+        in_place = [n for n in writes if graph.inputs[writes[n]] in self.plan.donated]
+        others = [graph.outputs[n] for n in writes if n not in in_place]
+        viewed = {x for op in graph.ancestors(others) for x in op.results} if in_place else ()
+        return [n for n in in_place if graph.outputs[n] not in viewed]
 
     def _finish(
         self, run: Run, targets: Mapping[str, Any] | None = None

@@ -130,7 +130,7 @@ class Stage:
 
     def sources_at(self, line: int) -> tuple[Source, ...]:
         """Where a line of this stage came from."""
-        handles, ops = self.ir.text.handles, self.ir.program.graph.ops
+        handles, ops = self.ir.text.handles, self.ir.program.graph.all_ops
         if not isinstance(line, int) or not 1 <= line <= len(handles):
             raise ExplorerError(f"{self.name} has lines 1 to {len(handles)}, not {line!r}.")
         return tuple(dict.fromkeys(x for h in handles[line - 1] for x in ops[h].sources))

@@ -32,6 +32,7 @@ from explorer.drawing.structure.folding import RepeatFolder
 from explorer.drawing.structure.likeness import Comparer
 from explorer.drawing.structure.outline import nest
 from explorer.drawing.structure.parts import find_parts
+from explorer.drawing.structure.regions import with_regions_opened
 from explorer.drawing.structure.sketch import Detail, Sketcher
 from explorer.drawing.structure.vertices import AnnotatedGraph, Vertex, find_vertices
 from explorer.drawing.themes import THEMES
@@ -50,6 +51,7 @@ def draw(
     """The options are the fields of `DrawOptions`. `dispatches` serves `overlay="fusion"`."""
     options = DrawOptions.of(given)
     annotated = AnnotatedGraph(annotated) if isinstance(annotated, Graph) else annotated
+    annotated = replace(annotated, graph=with_regions_opened(annotated.graph))
     drafts = _Drafts(annotated, options, dispatches)
     with Graphviz() as graphviz:
         fitter = Fitter(options, graphviz)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from explorer.execution.plan import HostSegment
 from explorer.graph import Graph, Kind, Op, Tier, Value, is_symbolic, leaves
@@ -17,10 +18,17 @@ def split_off_load(ops: Sequence[Op], wanted: Collection[Value]) -> tuple[list[O
 
 
 def partition(
-    inputs: Sequence[Value], ops: Sequence[Op], kept: Collection[Value]
+    inputs: Sequence[Value], ops: Sequence[Op], kept: Collection[Value], in_place: Collection[Op]
 ) -> Iterator[Graph | HostSegment]:
-    """A graph for each segment to compile. The `kept` values are still there at the end."""
-    rounds = _rounds(inputs, ops)
+    """A graph for each segment to compile. The `kept` values are still there at the end.
+
+    The ops that overwrite an input `in_place` wait until nothing is left that could raise.
+    """
+    numbers = _round_numbers(ops, {})
+    if in_place:
+        last = max((n for op, n in numbers.items() if op.tier is Tier.HOST), default=0)
+        numbers = _round_numbers(ops, dict.fromkeys(in_place, last))
+    rounds = [[*x] for _, x in itertools.groupby(sorted(ops, key=numbers.__getitem__), numbers.get)]
     last_use = {
         operand: n for n, group in enumerate(rounds) for op in group for operand in op.operands
     }
@@ -38,20 +46,22 @@ def partition(
             tuple(sorted(taken, key=lambda value: order.get(value, len(order)))),
             tuple(group),
             tuple(x for x in results if x in kept or last_use.get(x, -1) > number),
+            donated={op.args[0]: op.results[0] for op in group if op in in_place},
         )
 
 
-def _rounds(inputs: Sequence[Value], ops: Sequence[Op]) -> list[list[Op]]:
+def _round_numbers(ops: Sequence[Op], not_before: Mapping[Op, int]) -> dict[Op, int]:
     """Each op runs as early as it can: the host's in even rounds, the device's in odd ones.
 
     Random ops keep their order, so a seed means what it does in eager. Checks and guards keep
     theirs, and come before any later Python op, which must not see what they would refuse.
     """
     ready: dict[object, int] = defaultdict(int)
-    rounds: dict[int, list[Op]] = defaultdict(list)
+    numbers = {}
     last_random = last_assertion = 0
     for op in ops:
-        earliest = max((ready[x] for x in (*op.operands, *symbols_of(op)) if x in ready), default=0)
+        awaited = (ready[x] for x in (*op.operands, *symbols_of(op)) if x in ready)
+        earliest = max([not_before.get(op, 0), *awaited])
         if op.kind in (Kind.RANDOM, Kind.PYTHON):
             earliest = max(earliest, last_random)
         if op.kind in (Kind.ASSERTION, Kind.PYTHON):
@@ -61,21 +71,20 @@ def _rounds(inputs: Sequence[Value], ops: Sequence[Op]) -> list[list[Op]]:
             last_random = number
         if op.kind is Kind.ASSERTION:
             last_assertion = number
-        rounds[number].append(op)
+        numbers[op] = number
         for result in op.results:
             ready[result] = number
             if op.kind is Kind.DATA_DEPENDENT:
                 ready.update((d, number) for d in result.type.shape if is_symbolic(d))
-    return [rounds[number] for number in sorted(rounds)]
+    return numbers
 
 
 def symbols_of(op: Op) -> list[object]:
     shapes = [value.type.shape for value in (*op.operands, *op.results)]
     blanks = [x.geometry.shape for x in op.args if hasattr(x, "geometry")]
     mentioned = filter(is_symbolic, leaves((shapes, blanks, op.args, *op.kwargs.values())))
-    return sorted(
-        {symbol for expression in mentioned for symbol in expression.free_symbols}, key=str
-    )
+    inner = (x for region in op.regions for part in region.ops for x in symbols_of(part))
+    return sorted({*inner, *(x for size in mentioned for x in size.free_symbols)}, key=str)
 
 
 def _size_carriers(inputs: Sequence[Value], ops: Sequence[Op]) -> dict[object, Value]:

@@ -7,9 +7,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
+
 from explorer.compiler.compilation import Binary
 from explorer.errors import ExplorerError
-from explorer.graph import Condition, Dim, Graph, Kind, Op, Tier, Value, is_symbolic
+from explorer.graph import Condition, Dim, Graph, Kind, Op, Sizes, Tier, Value, is_symbolic
 from explorer.lowering.kernels import Kernels
 from explorer.lowering.lifting import LiftedNumbers
 from explorer.lowering.passes.pipeline import Rewrite
@@ -77,9 +79,20 @@ class Plan:
     def inputs(self) -> tuple[Value, ...]:
         return (*self.graph.inputs, *self.lifted.vectors.values())
 
+    def further_inputs(self, given: int, graph: Graph, sizes: Sizes) -> list[torch.Tensor]:
+        """After so many that a step has: those whose length is a size, and the lifted numbers."""
+        types = (x.type.resolved(sizes) for x in self.graph.inputs[given:])
+        lengths = [torch.zeros(x.shape, dtype=x.dtype, device="cpu") for x in types]
+        return [*lengths, *self.lifted.gather(graph)]
+
     @property
     def compiled(self) -> list[CompiledSegment]:
         return [segment for segment in self.segments if isinstance(segment, CompiledSegment)]
+
+    @functools.cached_property
+    def donated(self) -> set[Value]:
+        """What the compiled code overwrites."""
+        return {value for segment in self.compiled for value in segment.graph.donated}
 
     @property
     def host_ops(self) -> list[Op]:

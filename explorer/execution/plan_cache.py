@@ -25,7 +25,7 @@ def plan_for(
     lifted: Collection[int] = (),
 ) -> Plan:
     """`examples` has a size for each symbol, and `lifted` the ops whose numbers are passed in."""
-    constants = tuple(x in graph.constants for x in graph.inputs)
+    constants = tuple((x in graph.constants, x in graph.donated) for x in graph.inputs)
     settings = target, options, passes_for(target, options.optimize), frozenset(lifted)
     key = fingerprint(graph), constants, frozenset((examples or {}).items()), settings
     if (plan := _plans.get(key)) is None:
@@ -44,12 +44,14 @@ def _rebound(plan: Plan, recorded: Graph) -> Plan:
         return twins.get(x, x)
 
     def op(old: Op) -> Op:
-        sources = tuple(dict.fromkeys(x for h in old.handles for x in recorded.ops[h].sources))
-        return old.with_operands(value, results=tuple(map(value, old.results)), sources=sources)
+        sources = tuple(dict.fromkeys(x for h in old.handles for x in recorded.all_ops[h].sources))
+        results, regions = tuple(map(value, old.results)), tuple(map(graph, old.regions))
+        return old.with_operands(value, results=results, sources=sources, regions=regions)
 
     def graph(old: Graph) -> Graph:
         inputs, outputs = (tuple(map(value, side)) for side in (old.inputs, old.outputs))
-        return Graph(inputs, tuple(map(op, old.ops)), outputs)
+        donated = {value(x): value(y) for x, y in old.donated.items()}
+        return Graph(inputs, tuple(map(op, old.ops)), outputs, donated=donated)
 
     def rewrites(old: tuple[Rewrite, ...]) -> tuple[Rewrite, ...]:
         return tuple(Rewrite(name, graph(before), graph(after)) for name, before, after in old)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from explorer.compiler.compilation import CompilerOutOfMemory, Rejected, compile_mlir
 from explorer.errors import CompileError, FallbackWarning
 from explorer.execution import blame, tiers
+from explorer.execution.donation import in_place_ops
 from explorer.execution.partition import partition, split_off_load
 from explorer.execution.plan import CompiledSegment, HostSegment, Options, Plan, Segment
 from explorer.graph import Graph, Kind, Op, Sizes, Tier, Value, signature
@@ -73,17 +74,20 @@ def make_plan(
             if options.strict:
                 _refuse_fallbacks(plan)
             early = [assigned.values[x] for x in optimized.at_load if x in assigned.values]
+            donated = {x: plan.values[y] for x, y in graph.donated.items() if y in plan.values}
+            in_place = in_place_ops(assigned.ops, outputs, donated)
             try:
-                segments = tuple(compiler.segments(plan.inputs, assigned.ops, outputs, early))
+                parts = compiler.segments(plan.inputs, assigned.ops, outputs, early, in_place)
+                segments = tuple(parts)
             except _Replan:
                 continue
             return replace(plan, segments=segments)
 
 
-def host_plan(graph: Graph, target: Target, options: Options, why: str) -> Plan:
-    """Nothing is compiled. Random ops and checks were the host's anyway, so are no fallbacks."""
+def host_plan(graph: Graph, target: Target, options: Options, why: str = "") -> Plan:
+    """Nothing is compiled. Given a reason, the ops that a device could run are fallbacks."""
     tier_of = {op.handle: Tier.HOST for op in graph.ops}
-    fallbacks = {op.handle: why for op in graph.ops if op.kind is Kind.PURE}
+    fallbacks = {op.handle: why for op in graph.ops if why and op.kind is Kind.PURE}
     values = {x: x for x in graph.outputs}
     return Plan(target, options, graph, (HostSegment(graph.ops),), values, tier_of, fallbacks)
 
@@ -143,11 +147,12 @@ class _SegmentCompiler:
         ops: Sequence[Op],
         outputs: Sequence[Value],
         at_load: Sequence[Value],
+        in_place: Collection[Op],
     ) -> Iterator[Segment]:
         early, late = split_off_load(ops, at_load)
         kept = {*outputs, *(x for op in late for x in op.operands)}
         for group, needed in ((early, kept), (late, set(outputs))):
-            for part in partition(inputs, group, needed):
+            for part in partition(inputs, group, needed, in_place):
                 segment = part if isinstance(part, HostSegment) else self._segment(part)
                 yield replace(segment, at_load=group is early)
 

@@ -1,12 +1,12 @@
 """Loads a plan on a device, and runs it.
 
-Nothing outside is changed here: callers apply the writes once all has gone well.
+Callers apply the writes once all has gone well. Only what they give up is changed here.
 """
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -58,23 +58,38 @@ class Executable:
             return replace(self, preloaded=run.preload())
 
 
+def write_back(target: torch.Tensor, values: torch.Tensor) -> None:
+    """Gives a caller's tensor its new values, which it has already if it was given up."""
+    with torch.inference_mode(target.is_inference()), torch.no_grad():
+        is_plain = type(target) in (torch.Tensor, torch.nn.Parameter) and target.is_contiguous()
+        if not (is_plain and target.data_ptr() == values.data_ptr()):
+            target.copy_(values)
+        elif not target.is_inference():
+            torch.autograd.graph.increment_version(target)
+
+
 class Run:
     """One execution. After an exception, `failed` is the handle of the op that raised it."""
 
     def __init__(
         self,
         executable: Executable,
-        inputs: Iterable[Any],
+        inputs: Sequence[Any],
         sizes: Sizes | None = None,
         graph: Graph | None = None,
         known: Mapping[int, Sequence[torch.Tensor]] | None = None,
+        given_up: Container[Buffer] = (),
     ) -> None:
         """`graph` may be another than the planned one, if only its sources and lifted numbers
-        differ. `known` has the results of the ops that have run already, by handle."""
+        differ. `known` has the results of the ops that have run already, by handle. The inputs
+        that are `given_up` may be overwritten, once nothing can fail."""
         self.executable, self.plan = executable, executable.plan
         self.graph, self.sizes = graph or self.plan.graph, dict(sizes or {})
         self.failed: int | None = None
-        self._buffers = dict(zip(self.plan.inputs, inputs, strict=True))
+        if len(inputs) < len(self.plan.inputs):
+            further = self.plan.further_inputs(len(inputs), self.graph, self.sizes)
+            inputs = [*inputs, *map(Buffer, further)]
+        self._buffers, self._given_up = dict(zip(self.plan.inputs, inputs, strict=True)), given_up
         self._buffers.update(executable.preloaded)
         self._known = known or {}
         self.host_results: dict[int, Any] = {}  # of ops that must not run twice
@@ -136,6 +151,9 @@ class Run:
         graph = segment.graph
         if self.sizes and any(resolve(dim, self.sizes) <= 0 for dim in segment.dynamic_dims):
             raise _EmptyTensor
+        for value in graph.donated.keys() & self._buffers.keys():
+            if self._buffers[value] not in self._given_up:
+                self._buffers[value] = Buffer(self._buffers[value].copy())
         inputs = [self._buffers[value] for value in graph.inputs]
         dtypes = [value.type.dtype for value in graph.outputs]
         try:
@@ -143,7 +161,7 @@ class Run:
         except (DeviceError, MemoryError) as error:
             if memory.is_exhaustion(error):
                 type, op = memory.largest_result(graph.ops, self.sizes)
-                self.failed, source = op.handle, self.graph.ops[op.handle].source
+                self.failed, source = op.handle, self.graph.all_ops[op.handle].source
                 types = [type, *(x.type for x in inputs)]
                 memory.explain(error, types, source, self.executable.device.name)
             raise
@@ -157,7 +175,7 @@ class Run:
         except OutOfMemoryError:
             raise  # it has the line
         except Exception as error:
-            recorded = self.graph.ops[op.handle]
+            recorded = self.graph.all_ops[op.handle]
             if isinstance(op.target, Check) or op.target is GUARD:
                 name = "" if op.target is GUARD else f"{recorded.name}: "
                 raise located(error, recorded, name) from None
@@ -179,7 +197,7 @@ class Run:
 
     def _current(self, op: Op) -> Op:
         """The op with the numbers of the graph that is being run."""
-        now = self.graph.ops[op.handle]
+        now = self.graph.all_ops[op.handle]
         is_lifted = op.handle in self.plan.lifted.offsets and now.target is op.target
         return now.taking(op.operands) if is_lifted else op
 
@@ -203,7 +221,7 @@ class Run:
         return True
 
     def _accept(self, op: Op, results: Sequence[torch.Tensor]) -> None:
-        source = self.graph.ops[op.handle].source
+        source = self.graph.all_ops[op.handle].source
         bind_sizes(op, results, self.sizes)
         expected = [value.type.resolved(self.sizes) for value in op.results]
         actual = [TensorType.of(result) for result in results]

@@ -59,8 +59,9 @@ def assign(
             if callable(kernel):
                 raise CannotLower("its kernel is a Python function")
             if op.kind is Kind.DATA_DEPENDENT:
-                raise CannotLower("the shape of its result depends on the data")
-            if op.kind in (Kind.RANDOM, Kind.PYTHON) or isinstance(op.target, Builtin):
+                raise CannotLower(_why_it_ran_at_once(op))
+            is_hosts = isinstance(op.target, Builtin) and not op.regions
+            if op.kind in (Kind.RANDOM, Kind.PYTHON) or is_hosts:
                 raise CannotLower()
             if op.handle in refused:
                 raise CannotLower(refused[op.handle])
@@ -75,6 +76,13 @@ def assign(
         done.values.update(became)
         done.tiers.update(dict.fromkeys(op.handles, tier))
     return done
+
+
+def _why_it_ran_at_once(op: Op) -> str:
+    tags = getattr(op.target, "tags", ())
+    if torch.Tag.dynamic_output_shape in tags or not all(x.type.is_static for x in op.results):
+        return "the shape of its result depends on the data"
+    return "PyTorch cannot tell the shape of its result without running it"
 
 
 def _lowered(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -41,8 +42,8 @@ class Tier(enum.StrEnum):
 class Op:
     """One operation. `args` and `kwargs` hold values, constants and tuples of either.
 
-    A debug handle is the position of an op in the recorded graph, which is the table of sources.
-    An op has those of all the recorded ops that it stands for.
+    A debug handle is the position of an op among `all_ops` of the recorded graph, which is the
+    table of sources. An op has those of all the recorded ops that it stands for.
     """
 
     name: str  # "aten.add.Tensor"
@@ -55,7 +56,7 @@ class Op:
     sources: tuple[Source, ...] = ()
     absent: tuple[int, ...] = ()  # positions at which the target returns None, not a result
     tier: Tier | None = None  # known once a target is chosen
-    regions: tuple[Graph, ...] = ()  # each sees only its own inputs, which the op provides
+    regions: tuple[Graph, ...] = ()  # each sees only its own inputs: the op's last operands
 
     @property
     def handle(self) -> int:
@@ -119,6 +120,13 @@ class Graph:
     conditions: tuple[Condition, ...] = ()
     constants: frozenset[Value] = frozenset()  # the inputs that are the same in every call
     at_load: frozenset[Value] = frozenset()  # results that are computed from those, once
+    # Inputs whose memory may be overwritten, each with the value that is to take its place.
+    donated: Mapping[Value, Value] = field(default_factory=dict)
+
+    @functools.cached_property
+    def all_ops(self) -> tuple[Op, ...]:
+        """The ops, and then those in their regions."""
+        return (*self.ops, *(x for op in self.ops for body in op.regions for x in body.all_ops))
 
     def values(self) -> list[Value]:
         return [*self.inputs, *(result for op in self.ops for result in op.results)]
@@ -131,7 +139,7 @@ class Graph:
 
     def module_paths(self) -> set[str]:
         """Of the modules that ops ran in. That of the model itself is empty."""
-        return {scope.path for op in self.ops for scope in op.source.scopes}
+        return {scope.path for op in self.all_ops for scope in op.source.scopes}
 
     def last_uses(self) -> dict[Op, list[Value]]:
         """For each op, the values that no later op needs."""

@@ -40,7 +40,7 @@ def rewrite_violations(before: Graph, after: Graph) -> Iterator[str]:
 
 
 def _handles(graph: Graph) -> set[int]:
-    return {handle for op in graph.ops for handle in op.handles}
+    return {handle for op in graph.all_ops for handle in op.handles}
 
 
 def _settled(graph: Graph) -> Iterator[Op]:

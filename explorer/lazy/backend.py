@@ -14,11 +14,11 @@ from explorer.api.recorded import require_name
 from explorer.errors import ExplorerError
 from explorer.execution.plan import Options
 from explorer.lazy.executor import Executor
-from explorer.lazy.log import History
 from explorer.lazy.recorder import DeviceRecorder
 from explorer.lazy.registration import Registration
-from explorer.lazy.reporting import Metrics, report
 from explorer.runtime.devices import Device, open_device
+from explorer.steps.log import History
+from explorer.steps.reporting import Metrics, report
 
 _MODES = ("graph", "op-by-op")
 
@@ -99,4 +99,4 @@ def metrics() -> Metrics:
 
 def history() -> History:
     """The last 200 executions: the line that cut each graph, and what made a graph new."""
-    return History(_recorder.log.records)
+    return _recorder.log.history()

@@ -15,15 +15,18 @@ from explorer.execution.plan import Options, Plan
 from explorer.execution.plan_cache import plan_for
 from explorer.execution.planner import host_plan, warn_of_fallbacks
 from explorer.execution.run import Executable, Run
-from explorer.graph import Graph, Op, Sizes, Tier, exact, fingerprint, map_leaves
+from explorer.graph import Graph, Op, Sizes, exact, fingerprint, map_leaves
+from explorer.lazy import dynamic_sizes
 from explorer.lazy.generalize import generalized
-from explorer.lazy.reporting import Metrics
 from explorer.lowering import lifting
 from explorer.recording import torch_private
 from explorer.runtime.buffers import Buffer, as_buffers
 from explorer.runtime.devices import Device
+from explorer.steps.reporting import Metrics
 
 _GRAPHS_KEPT = 512
+_SAMPLES_KEPT = 4
+_MOST_ATTEMPTS = 4  # at dynamic sizes, for one outline
 
 HostResults = Mapping[int, Any]
 
@@ -48,6 +51,15 @@ class _Family:
     sizes: Sizes = field(default_factory=dict)
 
 
+@dataclass
+class _Kin:
+    """The graphs that differ only in sizes and other numbers."""
+
+    samples: list[dynamic_sizes.Numbers] = field(default_factory=list)
+    dynamic: list[tuple[dynamic_sizes.General, Executable]] = field(default_factory=list)
+    attempts: int = 0
+
+
 class Executor:
     def __init__(self, device: Device, options: Options, metrics: Metrics) -> None:
         self.device, self._options, self._metrics = device, options, metrics
@@ -55,24 +67,32 @@ class Executor:
         self.generalizes = False
         self._has_overflowed = False
         self._families: collections.OrderedDict[Any, _Family] = collections.OrderedDict()
+        self._kin: dict[Any, _Kin] = {}  # by outline, least recent first
         self._warned: set[Any] = set()
 
     def execute(
         self, graph: Graph, inputs: Sequence[Any], known: HostResults
     ) -> tuple[Run, list[Buffer]]:
         family = self._family_of(graph)
-        if is_new := family.executable is None:
-            family.executable = self._load(self._plan(graph, family))
+        is_new = family.executable is None and self._provide(graph, family)
         assert family.executable
         plan = family.executable.plan
         warn_of_fallbacks(plan, graph, self._warned)
-        lengths = [
-            torch.zeros(x.type.resolved(family.sizes).shape, dtype=x.type.dtype, device="cpu")
-            for x in plan.graph.inputs[len(inputs) :]
-        ]
-        buffers = as_buffers((*inputs, *lengths, *plan.lifted.gather(graph)))
+        buffers = as_buffers(inputs)
         compiled = is_new and any(segment.binary.seconds for segment in plan.compiled)
         return self._run(Run(family.executable, buffers, family.sizes, graph, known), compiled)
+
+    def read(
+        self, graph: Graph, inputs: Sequence[Any], known: HostResults
+    ) -> tuple[Run, list[Buffer]]:
+        """A question about single integers, such as whether a token is the last, is Python's own
+        logic, and the host answers it exactly."""
+        types = (value.type for value in graph.values())
+        is_logic = all(x.numel == 1 and x.dtype in (torch.bool, torch.int64) for x in types)
+        if not is_logic or self._options.strict or self._options.kernels.given:
+            return self.execute(graph, inputs, known)
+        plan = host_plan(graph, self.device.target, self._options)
+        return self._run(Run(self._load(plan), as_buffers(inputs), known=known), compiled=False)
 
     def execute_in_eager(
         self, graph: Graph, inputs: Sequence[Any], known: HostResults
@@ -102,7 +122,7 @@ class Executor:
                 outputs = run.execute()
         except Exception as error:
             raise StepFailed(error, run.failed, run.host_results) from None
-        self._count(run.plan, run.graph, compiled)
+        self._metrics.count(run.plan, compiled)
         return run, outputs
 
     def _family_of(self, graph: Graph) -> _Family:
@@ -130,6 +150,46 @@ class Executor:
             return any(type(number) is float for number in lifting.numbers(op))
         return self.generalizes and op.source.phase == "backward" and op.name.startswith("aten.div")
 
+    def _provide(self, graph: Graph, family: _Family) -> bool:
+        """Gives the family an executable, and says whether that is a new one."""
+        if self.generalizes:
+            family.executable = self._load(self._plan(graph, family))
+            return True
+        outline, numbers = dynamic_sizes.outline(graph, self._is_liftable)
+        kin = self._kin[outline] = self._kin.pop(outline, _Kin())
+        if len(self._kin) > _GRAPHS_KEPT:
+            del self._kin[next(iter(self._kin))]
+        for general, executable in kin.dynamic:
+            if sizes := general.sizes_for(numbers, executable.plan.conditions):
+                family.executable, family.sizes = executable, sizes
+                family.lifted = set(general.lifted)
+                return False
+        kin.samples = [*kin.samples[1 - _SAMPLES_KEPT :], numbers]
+        family.executable = self._dynamic(graph, family, kin) or self._load(
+            self._plan(graph, family)
+        )
+        return True
+
+    def _dynamic(self, graph: Graph, family: _Family, kin: _Kin) -> Executable | None:
+        """For a graph that differs from earlier ones in its sizes, unless that costs a fallback."""
+        if kin.attempts == _MOST_ATTEMPTS or not dynamic_sizes.differ_in_size(kin.samples):
+            return None
+        kin.attempts += 1
+        if not (general := dynamic_sizes.fit(graph, kin.samples, family.lifted)):
+            return None
+        lenient = replace(self._options, strict=False)
+        plan = plan_for(
+            general.graph, self.device.target, lenient, general.examples, general.lifted
+        )
+        if plan.fallbacks and plan.fallbacks.keys() - self._plan(graph, family).fallbacks.keys():
+            return None
+        kin.dynamic.append((general, executable := self._load(plan)))
+        family.sizes, family.lifted = general.examples, set(general.lifted)
+        return executable
+
+    def _is_liftable(self, op: Op) -> bool:
+        return self._options.kernels.for_op(op) is None and bool(lifting.numbers(op))
+
     def _plan(self, graph: Graph, family: _Family) -> Plan:
         target = self.device.target
         if self.generalizes and (general := generalized(graph)):
@@ -139,14 +199,3 @@ class Executor:
                 family.sizes = general[1]
                 return plan
         return plan_for(graph, target, self._options, lifted=family.lifted)
-
-    def _count(self, plan: Plan, graph: Graph, compiled: bool) -> None:
-        metrics = self._metrics
-        metrics.executions += 1
-        metrics.compiles += compiled
-        metrics.cache_hits += bool(plan.compiled) and not compiled
-        for handle in plan.fallbacks:
-            metrics.fallbacks[graph.ops[handle].name] += 1
-        for handle, tier in plan.tiers.items():
-            if tier is Tier.KERNEL:
-                metrics.kernels[graph.ops[handle].name] += 1

@@ -13,8 +13,7 @@ from explorer import forks
 from explorer.api.computation import Computation
 from explorer.graph import Kind, Source, TensorType, leaves, map_arguments
 from explorer.lazy.executor import Executor, StepFailed
-from explorer.lazy.log import Log
-from explorer.lazy.reporting import Metrics
+from explorer.lazy.novelty import Novelty
 from explorer.lazy.step import Step
 from explorer.recording import torch_private
 from explorer.recording.geometry import Geometry
@@ -28,6 +27,8 @@ from explorer.recording.shapes import schemas
 from explorer.recording.tracing.tracer import real_values
 from explorer.runtime.buffers import Buffer
 from explorer.settings import limit
+from explorer.steps.log import Cut, Log
+from explorer.steps.reporting import Metrics
 
 _OVERFLOW = "overflow"
 # Counting is slow, so work that hovers just under the limit is then counted at every tenth of it.
@@ -43,7 +44,7 @@ class DeviceRecorder(Recorder):
     def __init__(self) -> None:
         super().__init__()
         forks.refuse_if_held(self, "lock", "the lazy device")
-        self.metrics, self.log = Metrics(), Log()
+        self.metrics, self.log, self._novelty = Metrics(), Log(), Novelty()
         self.latest: Computation | None = None
         self._provenance = Provenance()
         self._pending = LiveStorages()
@@ -55,7 +56,7 @@ class DeviceRecorder(Recorder):
             self._no_bytes = Buffer(torch.empty(0, dtype=torch.uint8, device="cpu"))
 
     def reset(self) -> None:
-        self.metrics, self.log, self.latest = Metrics(), Log(), None
+        self.metrics, self.log, self._novelty, self.latest = Metrics(), Log(), Novelty(), None
 
     def configure(self, executor: Executor, op_by_op: bool) -> None:
         self.executor, self._op_by_op = executor, op_by_op
@@ -189,16 +190,19 @@ class DeviceRecorder(Recorder):
         if any(node.kind is Kind.PYTHON and node.known is None for node in nodes):
             last = nodes[-1].order  # Python ops are called in order, so earlier ones come along
             nodes = nodes_behind(wanted, [node for node in self.effects if node.order <= last])
-        # Live tensors that are computed on the way are kept, so that no step computes them again.
+        # What is computed on the way and is still needed is kept, so no step computes it again.
         included = set(nodes)
         storages = [storage for storage in self._pending if storage.value.node in included]
-        outputs = list(
-            dict.fromkeys([*(s.value for s in storages), *(v for v in wanted if v.node)])
-        )
+        done = {node for node in nodes if not _is_view(node.target)}  # a view costs nothing
+        later = nodes_behind(self._live_values(), (), lambda node: node not in done)
+        awaited = (x for node in later for x in node.operands if x.node in done)
+        kept = [*(s.value for s in storages), *(v for v in wanted if v.node), *awaited]
+        outputs = list(dict.fromkeys(kept))
         step = Step(nodes, outputs, storages)
         step.announce(self.executor.device)
         known = {handle: node.known for handle, node in enumerate(nodes) if node.known is not None}
-        execute = self.executor.execute_in_eager if cut == _OVERFLOW else self.executor.execute
+        ways = {_OVERFLOW: self.executor.execute_in_eager, "read": self.executor.read}
+        execute = ways.get(cut, self.executor.execute)
         compiles, started = self.metrics.compiles, time.perf_counter()
         try:
             run, buffers = execute(step.graph, step.inputs, known)
@@ -219,10 +223,11 @@ class DeviceRecorder(Recorder):
         self.epoch += 1
         if cut == _OVERFLOW:
             return  # such a graph is too large to keep or to show
-        self.latest = step.computation(run.executable, in_mark_step=cut == "mark_step")
+        self.latest = step.computation(run.executable, run.sizes, in_mark_step=cut == "mark_step")
         compiled, seconds = self.metrics.compiles > compiles, time.perf_counter() - started
         source = nodes[-1].source if cut == "op-by-op" else self.locate()
-        self.log.add(self.latest, run.plan, compiled, cut, source, seconds)
+        changes = self._novelty.of(step.graph, run.plan, source)
+        self.log.add(self.latest, compiled, changes, Cut(cut, source), seconds)
 
     def _contain(self, failed: IrNode, error: Exception) -> None:
         """After an op has raised: undoes the writes that depend on it, as eager would never have

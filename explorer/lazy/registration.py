@@ -18,6 +18,7 @@ from explorer.recording import torch_private
 from explorer.recording.ops import rewrites
 from explorer.recording.ops.tensor import LazyTensor, storage_of
 from explorer.recording.shapes import dense, schemas
+from explorer.recording.tracing import libraries
 
 aten: Any = torch.ops.aten
 
@@ -115,6 +116,7 @@ def _keeping_ties(move: Callable[..., Any]) -> Callable[..., Any]:
             for name, tensor in owner.items()
             if tensor is not None
         ]
+        libraries.keep_attention_masks()
         thread.is_moving = True
         try:
             result = move(module, *args, **kwargs)

@@ -7,15 +7,15 @@ from dataclasses import replace
 
 from explorer.api.computation import Computation
 from explorer.execution.run import Executable
-from explorer.graph import Value
+from explorer.graph import Sizes, Value
 from explorer.graph.names import unique
 from explorer.graph.text import printable
-from explorer.lazy.reporting import is_verbose, report
 from explorer.recording.ops.pending import Extraction, IrNode, Label, Pending
 from explorer.recording.ops.storage import Storage
 from explorer.recording.structure import take_apart
 from explorer.recording.tracing.trace import Recording
 from explorer.runtime.devices import Device
+from explorer.steps.reporting import is_verbose, report
 
 
 class Step:
@@ -46,7 +46,7 @@ class Step:
                 f"executing {len(graph.ops)} ops on {device.name}, with inputs:{listed or ' none'}"
             )
 
-    def computation(self, ran_as: Executable, in_mark_step: bool) -> Computation:
+    def computation(self, ran_as: Executable, sizes: Sizes, in_mark_step: bool) -> Computation:
         graph, labels = self.graph, self._labels
 
         def rename(value: Value, old: str, new: str) -> None:
@@ -58,6 +58,7 @@ class Step:
             result=take_apart(graph.outputs, lambda leaf: type(leaf) is Value, []),
             returned=graph.outputs,
             writes=dict(sorted(self._writes.items())),
+            examples=sizes,
         )
         computation = Computation(recording, ran_as, in_mark_step)
         computation.on_rename.append(rename)

@@ -37,7 +37,7 @@ _KEEP_NARROW = {
     *(aten.index, aten.index_select, aten.gather, aten.embedding, aten.any, aten.all),
     *(aten.logical_and, aten.logical_or, aten.logical_xor, aten.logical_not),
     *(aten.nextafter, aten.masked_fill, aten.isin, aten.searchsorted, aten.bucketize),
-    *(aten.upsample_bilinear2d, aten.upsample_bicubic2d),
+    *(aten.upsample_bilinear2d, aten.upsample_bicubic2d, aten._int_mm, aten._weight_int8pack_mm),
 }
 _BITWISE = {aten.bitwise_and, aten.bitwise_or, aten.bitwise_xor, aten.bitwise_not}
 
@@ -49,6 +49,8 @@ def widened(dtype: torch.dtype) -> torch.dtype:
 def normalizer(op: Op) -> Callable[..., Any] | None:
     target = op.target
     if target.overloadpacket in _KEEP_NARROW or schemas.role(target) is not schemas.Role.PURE:
+        return None
+    if target.namespace == "quantized_decomposed" or "fake_quant" in op.name:
         return None
     if schemas.is_factory(target) or not op.results or schemas.view_twin(target):
         return None

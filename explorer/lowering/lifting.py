@@ -64,13 +64,18 @@ def _times(x: Any, alpha: Any) -> Any:
     return x * alpha if isinstance(alpha, torch.Tensor) or alpha != 1 else x
 
 
+def is_flag(op: Op) -> bool:
+    """Whether it spreads a truth that Python worked out, such as that a loop is at its end."""
+    return op.target is aten.full.default and type(op.args[1]) is bool
+
+
 def _places(op: Op) -> Iterator[tuple[int | str, str]]:
     """The position or keyword, and the name, of each number that could be lifted."""
-    if op.target in _FORMS and op.results[0].type.dtype != torch.bool:
+    if op.target in _FORMS and (op.results[0].type.dtype != torch.bool or is_flag(op)):
         for position, (name, *_) in enumerate(schemas.parameters(op.target)):
             place = position if position < len(op.args) else name
             number = op.args[position] if position < len(op.args) else op.kwargs.get(name)
-            if name in _FORMS[op.target][0] and type(number) in (int, float):
+            if name in _FORMS[op.target][0] and (type(number) in (int, float) or is_flag(op)):
                 yield place, name
 
 

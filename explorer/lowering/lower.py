@@ -15,6 +15,7 @@ from explorer.graph import Graph, Kind, Op, Value, dtype_name, is_symbolic, leav
 from explorer.lowering import dtypes, printer, rules
 from explorer.lowering.expansion import CannotLower, expand
 from explorer.lowering.operands import is_printable_size
+from explorer.lowering.regions import lower_with_regions
 from explorer.recording import torch_private
 from explorer.recording.shapes.symbols import Symbols, fixed_symbol
 from explorer.target import Target
@@ -49,6 +50,9 @@ class Lowering:
 
         A `function` is expanded in the op's place, as `expand` does it.
         """
+        if op.regions:
+            self._require_supported(op)
+            return lower_with_regions(op, self.lower), {x: x for x in op.results}
         if function is None:
             graph = self._graph_for(op, ())
         else:

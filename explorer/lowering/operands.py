@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -49,14 +50,26 @@ class Operands:
         self.constants: list[str] = []
         self.body: list[str] = []
         self.location = ""
+        self._constants: dict[str, str] = {}
         self._defined: dict[str, str] = {}
         self._taken = set(input_ids)
         self._numbers = itertools.count()
 
     def define(self, operation: str, count: int = 1) -> list[str]:
-        ids = [f"%{next(self._numbers)}" for _ in range(count)]
+        ids = self.new_ids(count)
         self.body.append((f"{', '.join(ids)} = " if ids else "") + operation + self.location)
         return ids
+
+    @contextlib.contextmanager
+    def block(self) -> Iterator[None]:
+        """The lines added inside are indented, and what they define is known only there."""
+        start, ids, defined = len(self.body), dict(self.ids), dict(self._defined)
+        yield
+        self.body[start:] = [f"  {line}" for line in self.body[start:]]
+        self.ids, self._defined = ids, defined
+
+    def new_ids(self, count: int) -> list[str]:
+        return [f"%{next(self._numbers)}" for _ in range(count)]
 
     def of(self, argument: Any, formal: str = "") -> Operand:
         """`formal` is the type that the op's schema gives the argument."""
@@ -78,11 +91,11 @@ class Operands:
         return self.constant("str", f"torch.constant.str {spelled}"), "!torch.str"
 
     def constant(self, hint: str, operation: str) -> str:
-        if operation not in self._defined:
-            id = self._defined[operation] = unique(f"%{syntax.identifier(hint)}", self._taken)
+        if operation not in self._constants:
+            id = self._constants[operation] = unique(f"%{syntax.identifier(hint)}", self._taken)
             self._taken.add(id)
             self.constants.append(f"{id} = {operation}")
-        return self._defined[operation]
+        return self._constants[operation]
 
     def literal(self, number: Any, dtype: torch.dtype) -> Operand:
         if dtype.is_floating_point:

@@ -163,6 +163,18 @@ def _depthwise(call: _Call) -> str:
     return call.generic(ins, "n, c, m, h, w, i, j", "n, c, m, h, w", term, total, how="sum")
 
 
+def _integer_product(call: _Call) -> str:
+    """Of two matrices of i8, summed in i32."""
+    body = (
+        "%left = arith.extsi %a : i8 to i32",
+        "%right = arith.extsi %b : i8 to i32",
+        "%term = arith.muli %left, %right : i32",
+        call.combined("sum", "%old", "%term"),
+    )
+    ins = {"a": (call.tensors[0], "i, k"), "b": (call.tensors[1], "k, j")}
+    return call.generic(ins, "i, j, k", "i, j", *body, how="sum")
+
+
 def _scatter_rows(call: _Call) -> str:
     """Rows are written one after another, so a repeated index behaves as it does in eager."""
     (matrix, rows, updates), how, element = call.tensors, call.args[-1], call.element
@@ -259,6 +271,7 @@ SEARCH = Primitive("explorer.search", _search)
 GATHER_ROWS = Primitive("explorer.gather_rows", _gather_rows)
 PATCHES = Primitive("explorer.patches", _patches)
 DEPTHWISE = Primitive("explorer.depthwise", _depthwise)
+INTEGER_PRODUCT = Primitive("explorer.integer_product", _integer_product)
 SCATTER_ROWS = Primitive("iree_linalg_ext.scatter", _scatter_rows)
 RESHAPE = Primitive("flow.tensor.reshape", _reshape)
 SIZE_AS_TENSOR = Primitive("flow.tensor.splat", _size_as_tensor)

@@ -16,18 +16,20 @@ from explorer.graph import Graph, LinkedText, Op, Value, is_symbolic
 from explorer.graph.names import unique
 from explorer.graph.text import printable
 from explorer.lowering import syntax
+from explorer.lowering.control_flow import print_regions
 from explorer.lowering.kernel_function import KernelFunction
 from explorer.lowering.operands import Operand, Operands
 from explorer.lowering.primitives import Primitive
+from explorer.lowering.row_product import RowProduct
 from explorer.lowering.tiled_product import TiledProduct
 from explorer.recording.shapes import schemas
 from explorer.recording.torch_private import OpOverload
 
 ENTRY_POINT = "graph"
-# A location is HANDLE_FILE:handle:position, where position counts the printed graph's ops.
+# A location is HANDLE_FILE:handle:position, where position counts the printed graph's `all_ops`.
 HANDLE_FILE = "handle"
 
-SelfPrinting = KernelFunction | Primitive | TiledProduct
+SelfPrinting = KernelFunction | Primitive | TiledProduct | RowProduct
 
 
 def for_reading(graph: Graph) -> LinkedText:
@@ -51,18 +53,15 @@ class _Function:
     def __init__(self, graph: Graph, for_compiler: bool) -> None:
         self._graph, self._for_compiler = graph, for_compiler
         self._kernels: dict[str, None] = {}
+        self._positions = {op: position for position, op in enumerate(graph.all_ops)}
+        self._handles: dict[int, tuple[int, ...]] = {}  # by the line of the body
+        self._comment = ""
         self._operands = Operands(graph.inputs, self._input_ids())
 
     def text(self) -> LinkedText:
         graph, operands = self._graph, self._operands
-        handles, comment = {}, None
-        for position, op in enumerate(graph.ops):
-            if self._for_compiler:
-                operands.location = f' loc("{HANDLE_FILE}":{op.handle}:{position})'
-            elif comment != (comment := _comment(op)):
-                operands.body.append(comment)
+        for op in graph.ops:
             self._print(op)
-            handles[len(operands.body)] = op.handles
         ids, types = map(", ".join, _columns([operands.of(value) for value in graph.outputs]))
         text = LinkedText()
         text.add(f"func.func @{ENTRY_POINT}(")
@@ -71,7 +70,7 @@ class _Function:
             text.add(f"    {self._parameter(value)}{comma}", parameter=graph.names.get(value))
         text.add(f") -> ({types}) {{", *(f"  {line}" for line in operands.constants))
         for number, line in enumerate(operands.body, 1):
-            text.add(f"  {line}", handles=handles.get(number, ()))
+            text.add(f"  {line}", handles=self._handles.get(number, ()))
         kernels = (line for kernel in self._kernels for line in kernel.split("\n"))
         text.add(f"  return {ids} : {types}" if ids else "  return", "}", *kernels, "")
         return text
@@ -91,16 +90,24 @@ class _Function:
 
     def _print(self, op: Op) -> None:
         operands = self._operands
-        if isinstance(op.target, KernelFunction | TiledProduct):
+        if self._for_compiler:
+            operands.location = f' loc("{HANDLE_FILE}":{op.handle}:{self._positions[op]})'
+        elif (comment := _comment(op)) != self._comment:
+            operands.body.append(comment)
+            self._comment = comment
+        if isinstance(op.target, KernelFunction | TiledProduct | RowProduct):
             self._kernels[op.target.definition] = None
         if isinstance(op.target, SelfPrinting):
             ids = op.target.print_call(op, operands)
+        elif op.regions:
+            ids = print_regions(op, operands, self._print)
         elif self._for_compiler and _is_literal(op):
             ids = [operands.literal(op.args[0], op.results[0].type.dtype)[0]]
         else:
             defined = operands.define(self.call(op), len(op.results) + len(op.absent))
             ids = [id for position, id in enumerate(defined) if position not in op.absent]
         operands.ids.update(zip(op.results, ids, strict=True))
+        self._handles[len(operands.body)] = op.handles
 
     def _arguments(self, op: Op) -> list[Operand]:
         if not isinstance(op.target, OpOverload):

@@ -43,7 +43,9 @@ def best_tile(rows: int, places: int, registers: Registers) -> Tile:
     def cycles(tile: Tile) -> tuple[float, int]:
         loads = tile.rows + 2 * tile.vectors  # a vector may straddle two cache lines
         each = max(tile.rows * tile.vectors, loads, _BUSY_ACCUMULATORS)
-        return _count(rows, tile.rows) * _count(places, tile.places) * (each + loads / 8), loads
+        return steps_over(rows, tile.rows) * steps_over(places, tile.places) * (
+            each + loads / 8
+        ), loads
 
     return min(
         (
@@ -56,7 +58,7 @@ def best_tile(rows: int, places: int, registers: Registers) -> Tile:
     )
 
 
-def _count(size: int, step: int) -> int:
+def steps_over(size: int, step: int) -> int:
     return -(-size // step)
 
 
@@ -94,18 +96,18 @@ class TiledProduct:
         return self.channels * self.height * len(self.across)
 
     def print_call(self, op: Op, operands: Operands) -> list[str]:
-        ids = ", ".join(operands.to_builtin(operands.ids[x], x.type) for x in op.operands)
-        takes = ", ".join(syntax.builtin_type(x.type) for x in op.operands)
-        type = op.results[0].type
-        (id,) = operands.define(
-            f"flow.dispatch @{self.symbol}::@{self.symbol}({ids}) : "
-            f"({takes}) -> {syntax.builtin_type(type)}"
-        )
-        return [operands.from_builtin(id, type)]
+        return print_launch(self.symbol, op, operands)
 
     @property
     def definition(self) -> str:
         return _text_of(self)
+
+
+def print_launch(symbol: str, op: Op, operands: Operands) -> list[str]:
+    ids = ", ".join(operands.to_builtin(operands.ids[x], x.type) for x in op.operands)
+    takes, type = ", ".join(syntax.builtin_type(x.type) for x in op.operands), op.results[0].type
+    launch = f"flow.dispatch @{symbol}::@{symbol}({ids}) : ({takes}) -> {syntax.builtin_type(type)}"
+    return [operands.from_builtin(operands.define(launch)[0], type)]
 
 
 @functools.lru_cache(maxsize=256)
@@ -119,10 +121,10 @@ class _Kernel:
 
     def __init__(self, product: TiledProduct) -> None:
         self.product, tile = product, product.tile
-        self.row_tiles = _count(product.rows, tile.rows)
-        self.strips_in_panel = _count(product.places, tile.places)
+        self.row_tiles = steps_over(product.rows, tile.rows)
+        self.strips_in_panel = steps_over(product.places, tile.places)
         self.strips = product.panels * self.strips_in_panel
-        strip_blocks = _count(self.strips * product.channels * tile.places, _CACHED_FLOATS)
+        strip_blocks = steps_over(self.strips * product.channels * tile.places, _CACHED_FLOATS)
         wanted = min(_WORKGROUPS, product.flops // 2 // _LEAST_WORK)
         row_blocks = min(self.row_tiles, max(1, wanted // (product.images * strip_blocks)))
         self.blocks = min(strip_blocks, self.strips), row_blocks
@@ -177,12 +179,12 @@ stream.executable private @{p.symbol} {{
             ("strip", self.strips, self.blocks[0]),
             ("row", self.row_tiles, self.blocks[1]),
         ):
-            yield _index(f"{name}_start", f"(b * {count}) floordiv {blocks}", b=f"{name}_block")
-            yield _index(
+            yield index_of(f"{name}_start", f"(b * {count}) floordiv {blocks}", b=f"{name}_block")
+            yield index_of(
                 f"{name}_end", f"(b * {count} + {count}) floordiv {blocks}", b=f"{name}_block"
             )
         yield "scf.for %row_tile = %row_start to %row_end step %c1 {"
-        yield "  " + _index("row", f"t * {tile.rows}, {p.rows - tile.rows}", t="row_tile")
+        yield "  " + index_of("row", f"t * {tile.rows}, {p.rows - tile.rows}", t="row_tile")
         yield "  scf.for %strip = %strip_start to %strip_end step %c1 {"
         yield from (f"    {line}" for line in self._tile())
         yield "  }"
@@ -190,13 +192,13 @@ stream.executable private @{p.symbol} {{
 
     def _tile(self) -> Iterator[str]:
         p, tile, strips = self.product, self.product.tile, self.strips_in_panel
-        yield _index("slab", f"i * {p.panels} + s floordiv {strips}", i="image", s="strip")
-        yield _index(
+        yield index_of("slab", f"i * {p.panels} + s floordiv {strips}", i="image", s="strip")
+        yield index_of(
             "place", f"(s mod {strips}) * {tile.places}, {p.places - tile.places}", s="strip"
         )
         first_weight = f"((i mod {p.groups}) * {p.rows} + r) * {p.depth}"
-        yield _index("first_weight", first_weight, i="image", r="row")
-        yield _index("first_datum", f"s * {p.channels * p.plane} + p", s="slab", p="place")
+        yield index_of("first_weight", first_weight, i="image", r="row")
+        yield index_of("first_datum", f"s * {p.channels * p.plane} + p", s="slab", p="place")
         count, types = len(self.cells), ", ".join([self.vector] * len(self.cells))
         zeros = ", ".join(f"%so_far{n} = %zeros" for n in range(count))
         so_far = ", ".join(f"%sum{r}_{v}_0 = %so_far{n}" for n, (r, v) in enumerate(self.cells))
@@ -211,25 +213,25 @@ stream.executable private @{p.symbol} {{
         yield "}"
         for n, (r, v) in enumerate(self.cells):
             at = f"(s * {p.rows} + r + {r}) * {p.stride} + p + {v * tile.lanes}"
-            yield _index(f"to{n}", at, s="slab", r="row", p="place")
+            yield index_of(f"to{n}", at, s="slab", r="row", p="place")
             types = f"{self.memory['result']}, {self.vector}"
             yield f"vector.store %sums#{n}, %result[%to{n}] : {types}"
 
     def _filter_row(self) -> Iterator[str]:
         p, tile, vector = self.product, self.product.tile, self.vector
         here = {"c": "channel", "i": "i"}
-        yield _index("datum", f"f + c * {p.plane} + {p.down}", f="first_datum", **here)
-        yield _index(
+        yield index_of("datum", f"f + c * {p.plane} + {p.down}", f="first_datum", **here)
+        yield index_of(
             "weight", f"f + (c * {p.height} + i) * {len(p.across)}", f="first_weight", **here
         )
         for j, across in enumerate(p.across):
             for v in range(tile.vectors):
                 x = f"x{v}_{j}"
-                yield _index(f"{x}_at", f"d + {across + v * tile.lanes}", d="datum")
+                yield index_of(f"{x}_at", f"d + {across + v * tile.lanes}", d="datum")
                 yield f"%{x} = vector.load %data[%{x}_at] : {self.memory['data']}, {vector}"
             for r in range(tile.rows):
                 w = f"w{r}_{j}"
-                yield _index(f"{w}_at", f"w + {r * p.depth + j}", w="weight")
+                yield index_of(f"{w}_at", f"w + {r * p.depth + j}", w="weight")
                 yield f"%{w} = memref.load %weights[%{w}_at] : {self.memory['weights']}"
                 yield f"%{w}_all = vector.broadcast %{w} : f32 to {vector}"
                 for v in range(tile.vectors):
@@ -237,7 +239,7 @@ stream.executable private @{p.symbol} {{
                     yield f"{sum}{j + 1} = vector.fma %{w}_all, %x{v}_{j}, {sum}{j} : {vector}"
 
 
-def _index(name: str, expression: str, **values: str) -> str:
+def index_of(name: str, expression: str, **values: str) -> str:
     """Defines an index as an affine expression of others, or as the least of several."""
     op = "affine.min" if "," in expression else "affine.apply"
     ids = ", ".join(f"%{id}" for id in values.values())

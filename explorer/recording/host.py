@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from typing import Any
 
 import torch
 
-from explorer.graph import Op, Sizes, TensorType, leaves, map_arguments, resolve
+from explorer.graph import Graph, Op, Sizes, TensorType, Value, leaves, map_arguments, resolve
 from explorer.recording import memory
 from explorer.recording.geometry import Geometry
 
@@ -67,10 +68,19 @@ def call(op: Any, fetch: Callable[[Any], Any], sizes: Sizes) -> Any:
 
     try:
         args, kwargs = map_arguments(realize, op.args, op.kwargs)
-        return op.target(*args, **kwargs)
+        regions = (functools.partial(_run_region, region, sizes) for region in op.regions)
+        return op.target(*regions, *args, **kwargs)
     except (RuntimeError, MemoryError) as error:
         memory.explain(error, _result_types(op), op.source)
         raise
+
+
+def _run_region(region: Graph, sizes: Sizes, *given: torch.Tensor) -> list[torch.Tensor]:
+    tensors = dict(zip(region.inputs, given, strict=True))
+    for op in region.ops:
+        results = run(op, lambda x: tensors[x] if type(x) is Value else x, sizes)
+        tensors.update(zip(op.results, results, strict=True))
+    return [tensors[value] for value in region.outputs]
 
 
 def _result_types(op: Any) -> Sequence[TensorType]:
@@ -87,7 +97,7 @@ def as_nested(results: Any, convert: Callable[[Any], Any]) -> Any:
 
 @dataclass(frozen=True)
 class Builtin:
-    """One of our own ops, which only the host can run."""
+    """One of our own ops. If it has regions, its function takes them first, as functions."""
 
     name: str
     function: Callable[..., Any]

@@ -32,6 +32,8 @@ _MODULE_CALL_CODE = torch_private.MODULE_CALL
 _NOTE = "<explorer call>"
 _CALLS_TOLD_APART = 16  # of one module; more would keep a long loop from meeting known sources
 _TRACEBACK_LINE = re.compile(r'File "(.*)", line (\d+), in (.*)(?:\n {4}(.*))?')
+# PyTorch's own files, wherever they lay when a graph was made, and FX's generated code.
+_NOT_THE_USERS = re.compile(rf"^{re.escape(_TORCH)}|(^|-packages[/\\])torch[/\\]|^<eval_with_key>")
 _call_numbers = itertools.count()
 
 
@@ -186,7 +188,7 @@ class Provenance:
             frame = frame.f_back
         scopes = self._nest(calls[::-1])
         if innermost_node:
-            scopes = _with_modules_of(innermost_node, scopes)
+            scopes = (*scopes[:-1], *modules_of(innermost_node, scopes[-1]))
         return Source(tuple(reversed(stack)), scopes, phase)
 
     def _nest(self, calls: list[tuple[torch.nn.Module, FrameType]]) -> tuple[Scope, ...]:
@@ -218,19 +220,26 @@ class Provenance:
         return path
 
 
+def is_users_file(file: str) -> bool:
+    return not _NOT_THE_USERS.search(file)
+
+
 def user_frames(traceback: str) -> list[Frame]:
-    found = (x for x in _TRACEBACK_LINE.findall(traceback) if not x[0].startswith(_TORCH))
+    found = (x for x in _TRACEBACK_LINE.findall(traceback) if is_users_file(x[0]))
     return [Frame.at(file, int(line), name, code or None) for file, line, name, code in found]
 
 
-def _with_modules_of(node: torch.fx.Node, scopes: tuple[Scope, ...]) -> tuple[Scope, ...]:
-    """The last of the scopes is the GraphModule, which stands for the module that was exported."""
-    *outer, own = scopes
-    inner = [
-        Scope(join_path(own.path, path), getattr(kind, "__name__", None) or kind.split(".")[-1])
-        for path, kind in node.meta.get("nn_module_stack", {}).values()
-    ]
-    return (*outer, *{scope.path: scope for scope in (own, *inner)}.values())
+def modules_of(node: torch.fx.Node, own: Scope, path_of: Callable[[str], str] = str) -> list[Scope]:
+    """The scopes that an FX node names, from the model's `own` on."""
+    scopes = {own.path: own}
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
+    for key, (path, kind) in stack.items():
+        name = getattr(kind, "__name__", None) or kind.rpartition(".")[2]
+        if not name.startswith("_empty_nn_module_stack"):
+            call = int(key.partition("@")[2] or 0) % _CALLS_TOLD_APART
+            scope = Scope(join_path(own.path, path_of(path)), name, call=call)
+            scopes[scope.path] = scope
+    return list(scopes.values())
 
 
 def _up_to_a_module_call(frame: FrameType | None) -> tuple[tuple[Any, ...], FrameType | None]:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
-import itertools
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -15,7 +15,7 @@ import torch._lazy
 from torch import _prims_common
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
-from torch._ops import OpOverload
+from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses import fake_tensor
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -24,7 +24,7 @@ from torch.utils._sympy import functions as _size_functions
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 
-__all__ = ["OpOverload", "ShapeEnv"]
+__all__ = ["HigherOrderOperator", "OpOverload", "ShapeEnv"]
 
 _C: Any = torch._C
 _Key = _C.DispatchKey
@@ -135,6 +135,16 @@ def make_wrapper(cls: type, geometry: Any, device: torch.device) -> Any:
     if geometry.conjugated or geometry.negated:
         set_view_bits(tensor, geometry.conjugated, geometry.negated)
     return tensor
+
+
+def is_wrapper_class(kind: type) -> bool:
+    """Whether its tensors are made of others, as a quantized weight is of integers and scales."""
+    return hasattr(kind, "__tensor_flatten__")
+
+
+def wraps_other_tensors(tensor: torch.Tensor) -> bool:
+    """As those of a wrapper class do, and those that `torch.func`'s transforms pass."""
+    return is_wrapper_class(type(tensor)) or _C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
 def mark_as_parameter(tensor: Any) -> None:
@@ -269,9 +279,13 @@ def newest_autograd_node() -> int:
     return torch.autograd._get_sequence_nr() - 1
 
 
+def autograd_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
 def running_autograd_node() -> int | None:
     node = _C._current_autograd_node()
-    return None if node is None else node._sequence_nr()
+    return None if node is None else autograd_number(node)
 
 
 # Modules and containers
@@ -292,6 +306,10 @@ def container_parts(thing: Any) -> tuple[Sequence[Any], Sequence[str], Any] | No
     return [child for _, child in keyed], [str(key) for key, _ in keyed], (node, context)
 
 
+def map_tensors(function: Callable[[torch.Tensor], Any], nest: Any) -> Any:
+    return _pytree.tree_map_only(torch.Tensor, function, nest)
+
+
 def rebuild_container(children: Sequence[Any], context: Any) -> Any:
     node, inner = context
     return node.unflatten_fn(children, inner)
@@ -309,7 +327,13 @@ def running_fx_node(frame: Any) -> torch.fx.Node | None:
     if not isinstance(module, torch.fx.GraphModule):
         return None
     index = module._lineno_map.get(frame.f_lineno - code.co_firstlineno)
-    return None if index is None else next(itertools.islice(module.graph.nodes, index, None), None)
+    if module not in _fx_nodes or _fx_nodes[module][0] is not code:
+        _fx_nodes[module] = code, [weakref.ref(node) for node in module.graph.nodes]
+    nodes = _fx_nodes[module][1]
+    return nodes[index]() if index is not None and index < len(nodes) else None
+
+
+_fx_nodes: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 def writes_to(tensor: torch.Tensor) -> int:
@@ -317,8 +341,100 @@ def writes_to(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def awaits_first_call(lazy_layer: Any) -> bool:
+    return hasattr(lazy_layer, "_initialize_hook")
+
+
+def finish_lazy_layer(layer: Any, args: Any, kwargs: Any) -> None:
+    layer._infer_parameters(layer, args, kwargs)
+
+
 def own_tensors(module: torch.nn.Module) -> Sequence[dict[str, Any]]:
     return module._parameters, module._buffers
+
+
+# Dynamo and torch.export
+
+
+def uncompiled(model: Any) -> Any:
+    """What `torch.compile` was given, or the model itself."""
+    while isinstance(model, torch.nn.Module) and "_orig_mod" in model._modules:
+        model = model._orig_mod
+    return getattr(model, "_torchdynamo_orig_callable", model)
+
+
+class DynamoFrame(NamedTuple):
+    """What Dynamo knows of the graph that it is handing to a backend."""
+
+    inputs: list[str]  # as Python, such as "L['self']._modules['fc']._parameters['bias']"
+    model: tuple[str, type] | None  # the frame's first variable that is a module, and its class
+    stack: list[Any]  # of frame summaries, down to the line at which the graph ends
+    break_reason: str
+    failed_guards: list[str]  # one for each graph that the frame had already
+
+
+def dynamo_frame(graph: Any) -> DynamoFrame:
+    dynamo: Any = torch._dynamo
+    frame, end = (
+        dynamo.symbolic_convert.InstructionTranslator.current_tx(),
+        graph.compile_subgraph_reason,
+    )
+    modules = (x for x in frame.f_locals.items() if isinstance(x[1], torch.nn.Module))
+    failed = dynamo.utils.get_metrics_context()._metrics.get("recompile_reason")
+    return DynamoFrame(
+        [node.meta["grapharg"].source.name for node in graph.graph.find_nodes(op="placeholder")],
+        next(((name, type(module)) for name, module in modules), None),
+        list(end.user_stack),
+        end.reason if end.graph_break else "",
+        [failed] if failed else [],
+    )
+
+
+def through_aot_autograd(graph: Any, inputs: Any, forward: Any, backward: Any) -> Any:
+    """Dynamo's graph as functional ATen graphs, each given to its compiler. A compiled graph is
+    called with one list. One that needs no gradient ends in the writes to its inputs."""
+    aot: Any = importlib.import_module("torch._dynamo.backends.common").aot_autograd
+
+    def boxed(compiler: Any) -> Any:
+        def compile(graph: Any, examples: Any) -> Any:
+            compiled: Any = functools.partial(compiler(graph))
+            compiled._boxed_call = True
+            return compiled
+
+        return compile
+
+    compilers = {"fw_compiler": boxed(forward), "bw_compiler": boxed(backward)}
+    return aot(**compilers, keep_inference_input_mutations=True)(graph, inputs)
+
+
+def aot_input(node: torch.fx.Node) -> tuple[int, list[str]] | None:
+    """Which of Dynamo's inputs a placeholder is, and the attributes that lead to it from there."""
+    origin: Any = node.meta.get("desc")
+    attributes: list[str] = []
+    while hasattr(origin, "attr"):
+        origin, attributes = origin.base, [origin.attr, *attributes]
+    return (origin.idx, attributes) if type(origin).__name__ == "PlainAOTInput" else None
+
+
+def take_memory(storage: torch.UntypedStorage, other: torch.UntypedStorage) -> None:
+    """Every tensor on `storage` is from now on in the memory that `other` had."""
+    storage._swap_data_ptr_(other)  # type: ignore[attr-defined]
+
+
+@functools.cache
+def exported_codes() -> dict[str, Mapping[int, Any]]:
+    """What the numbers in a .pt2 file stand for, by the tag of the argument that has one."""
+    serde = importlib.import_module("torch._export.serde.serialize")
+    return {
+        "as_scalar_type": serde._SERIALIZE_TO_TORCH_DTYPE,
+        "as_layout": serde._SERIALIZE_TO_TORCH_LAYOUT,
+        "as_memory_format": serde._SERIALIZE_TO_TORCH_MEMORY_FORMAT,
+    }
+
+
+def container_class(serialized_name: str) -> type | None:
+    """Only if its library has been imported."""
+    return _pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE.get(serialized_name)
 
 
 # The lazy device

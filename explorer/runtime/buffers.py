@@ -32,7 +32,7 @@ _ELEMENTS = {
 }
 _STAND_INS = {torch.bool: torch.uint8, torch.bfloat16: torch.int16}
 _SHARED_DTYPES = _ELEMENTS.keys() - {torch.bool}  # a device's bools have undefined upper bits
-_SHARED_ALIGNMENT = 64  # what IREE asks for, and PyTorch's own allocations have
+SHARED_ALIGNMENT = 64  # what IREE asks for, and PyTorch's own allocations have
 _DLPACK_CPU = 1
 _ANY_ACCESS = 7  # read, write and discard: other people's modules may write to their arguments
 
@@ -78,11 +78,15 @@ class Buffer:
         values = self._shared() if self._host is None else self._host
         return self._download() if values is None else values.clone()
 
+    def settled(self) -> Buffer:
+        """With the present values, for good."""
+        return self
+
     def on(self, device: Device) -> Any:
         """The values as a buffer view of the device, where they then stay."""
         if self._session is not (session := device.session):
             host = self.to_host()
-            if self._is_shared_by(device) and host.data_ptr() % _SHARED_ALIGNMENT == 0:
+            if self._is_shared_by(device) and host.data_ptr() % SHARED_ALIGNMENT == 0:
                 self._view = session.hal.from_dlpack_capsule(
                     to_dlpack(host), memory_access=_ANY_ACCESS
                 )
@@ -122,7 +126,7 @@ class Buffer:
 def shared_buffer(weight: Buffer | torch.Tensor, device: Device) -> Buffer:
     """Programs that have the same tensor for a weight have one copy of it on the device."""
     if isinstance(weight, Buffer):
-        return weight
+        return weight.settled()
     return _weights.setdefault((id(weight), device), Buffer(weight))
 
 

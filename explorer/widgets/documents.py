@@ -47,7 +47,7 @@ def overview(bench: Bench) -> Document:
         "refusal": subject.refusal,
         "canProfile": subject.can_profile,
         "failure": subject.failure and subject.failure.describe(),
-        "ops": [_op(op) for op in graph.ops],
+        "ops": [_op(op) for op in graph.all_ops],
         "parameters": [
             {
                 "name": graph.names[value],

@@ -94,7 +94,7 @@ def save(
         "_problem": None,
     }
     contents = _contents(state, [subject.title] if subject.source_text else source.contents)
-    stacks = (source.stack for op in subject.graph.ops for source in op.sources)
+    stacks = (source.stack for op in subject.graph.all_ops for source in op.sources)
     text = _page(state, contents, {frame.file for stack in stacks for frame in stack})
     write_whole(path, text.encode(errors="replace"))
     return f"{Path(path).name} holds:\n{contents}"
@@ -125,7 +125,7 @@ def _public_results(results: Results, subject: Subject) -> Results:
     def verdict(agreement: Agreement | None) -> Agreement | None:
         if not agreement or agreement["ok"]:
             return agreement
-        ops = (subject.graph.ops[handle] for handle in agreement["handles"])
+        ops = (subject.graph.all_ops[handle] for handle in agreement["handles"])
         return {**agreement, "detail": "".join(f"See {op.name} at {op.source}." for op in ops)}
 
     runs: list[RunCard] = [

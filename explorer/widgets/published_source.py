@@ -22,7 +22,7 @@ class PublishedSource:
     def __init__(self, subject: Subject) -> None:
         self.contents: list[str] = []  # each piece that was taken, in words
         self._callers = subject.callers
-        stacks = {source.stack for op in subject.graph.ops for source in op.sources}
+        stacks = {source.stack for op in subject.graph.all_ops for source in op.sources}
         stacks.add(subject.failure.stack if subject.failure else ())
         # With no call of `trace` to go by, a stack runs up to `main`, which is no part of a model.
         self._traced = {

@@ -9,7 +9,7 @@ from typing import Any
 
 from explorer.api.computation import Computation
 from explorer.errors import ExplorerError
-from explorer.lazy import log
+from explorer.steps import log
 
 _PAUSE_SECONDS = 0.25  # a loop can make thousands of steps a second
 _ROWS_KEPT = 200

@@ -4,7 +4,7 @@ import torch
 from stage_models import line_of
 
 from explorer import lazy
-from explorer.lazy import log
+from explorer.steps import log
 
 
 def test_each_new_graph_says_what_changed_and_which_line_cut_it(lazy_cpu):

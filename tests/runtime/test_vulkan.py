@@ -134,11 +134,11 @@ def test_no_launch_is_past_the_limit_and_each_workgroup_runs_once():
     assert torch.equal(dynamic(inputs[0]), -inputs[0])
 
 
-def test_a_long_launch_is_folded_in_a_kernel_that_needs_barriers_too():
+def test_a_long_launch_is_folded_in_a_kernel_with_workgroup_memory():
     x, w = torch.randint(5, (70_001, 3)).float(), torch.randint(5, (3, 7)).float()
     program = assert_like_eager(lambda x, w: (x @ w).clamp(-2, 20), x, w, device="vulkan")
     assert program.dispatches[0].workgroups[1] > 1
-    assert "ControlBarrier" in program.stages["spirv"].to_string()
+    assert 'Store "Workgroup"' in program.stages["spirv"].to_string()
 
 
 def test_on_a_driver_that_cuts_loops_only_long_ones_go_to_the_host():

@@ -61,7 +61,9 @@ def resumed(earlier: Compilation, phase: str, module: MlirModule, graph: Graph) 
         return Compilation(replace(earlier.job, module=module, first=phase), earlier).binary()
     except Rejected as rejection:
         handles = map(int, re.findall(rf'{HANDLE_FILE}"?:(\d+):', rejection.diagnostics))
-        places = (f"\n{graph.ops[h].source.excerpt()}" for h in handles if h < len(graph.ops))
+        places = (
+            f"\n{graph.all_ops[h].source.excerpt()}" for h in handles if h < len(graph.all_ops)
+        )
         raise CompileError(f"The compiler rejects this IR: {rejection}{next(places, '')}") from None
 
 

@@ -35,10 +35,10 @@ def select(
     """The handles of the recorded ops that meet every condition that is given."""
     chosen: list[set[int]] = []
     if line is not None or file is not None:
-        stacks = ((x.handle, frame) for x in graph.ops for frame in x.source.stack)
+        stacks = ((x.handle, frame) for x in graph.all_ops for frame in x.source.stack)
         chosen.append({handle for handle, frame in stacks if _is_at(frame, line, file)})
     if module is not None:
-        paths = {x.handle: _modules_around(x.source) for x in graph.ops}
+        paths = {x.handle: _modules_around(x.source) for x in graph.all_ops}
         _require("module", module, set().union(*paths.values()))
         chosen.append({handle for handle, around in paths.items() if module in around})
     if parameter is not None:
@@ -65,15 +65,17 @@ def _handles_of(graph: Graph, op: Any) -> set[int]:
     if isinstance(op, str):
         names = {
             x.handle: {x.name, x.name.rpartition(".")[0], x.name.split(".")[:2][-1]}
-            for x in graph.ops
+            for x in graph.all_ops
         }
         _require("recorded op", op.replace("::", "."), set().union(*names.values()))
         return {handle for handle, own in names.items() if op.replace("::", ".") in own}
     if hasattr(op, "handles"):
         return set(op.handles)
     if isinstance(op, int):
-        if not 0 <= op < len(graph.ops):
-            raise ExplorerError(f"The graph has ops 0 to {len(graph.ops) - 1}, and no op {op!r}.")
+        if not 0 <= op < len(graph.all_ops):
+            raise ExplorerError(
+                f"The graph has ops 0 to {len(graph.all_ops) - 1}, and no op {op!r}."
+            )
         return {op}
     raise ExplorerError(f"op= takes an op, a dispatch or an op's name, not a {type(op).__name__}.")
 

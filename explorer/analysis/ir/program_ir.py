@@ -60,7 +60,7 @@ class SegmentIr:
         self._lock = forks.released_in_child(threading.Lock())
 
     def handles(self, positions: Collection[int]) -> tuple[int, ...]:
-        ops = self.graph.ops
+        ops = self.graph.all_ops
         return tuple(sorted({h for n in positions if n < len(ops) for h in ops[n].handles}))
 
     @functools.cached_property

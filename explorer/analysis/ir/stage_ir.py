@@ -57,7 +57,8 @@ class StageIr:
     @functools.cached_property
     def graph(self) -> Graph:
         if self.spec is ATEN:
-            return replace(self.program.graph, ops=tuple(self.text.ops))
+            graph = self.program.graph
+            return replace(graph, ops=tuple(self.text.ops[: len(graph.ops)]))
         return dataflow.graph_of(self.program, self.listings, self.text)
 
     def _written(

@@ -48,7 +48,7 @@ class StageText(LinkedText):
         self, graph: Graph, name: str, first: int, last: int, handles: Sequence[int], **more: Any
     ) -> StageOp:
         """Its lines are there already. Each is linked to the innermost op that has handles."""
-        ops = [graph.ops[handle] for handle in handles]
+        ops = [graph.all_ops[handle] for handle in handles]
         more.setdefault(
             "tier", Tier.KERNEL if Tier.KERNEL in (x.tier for x in ops) else Tier.COMPILED
         )
@@ -67,16 +67,19 @@ class StageText(LinkedText):
 def of_graph(graph: Graph) -> StageText:
     text = graph_text(graph)
     lines = {own: index + 1 for index, own in reversed(list(enumerate(text.handles)))}
-    ops = [
-        StageOp(
-            **{name: getattr(op, name) for name in Op.__dataclass_fields__},
+
+    def located(op: Op) -> StageOp:
+        fields = {name: getattr(op, name) for name in Op.__dataclass_fields__}
+        fields["regions"] = tuple(replace(x, ops=tuple(map(located, x.ops))) for x in op.regions)
+        return StageOp(
+            **fields,
             line=lines[op.handles],
             end_line=lines[op.handles],
             parameters=tuple(graph.names[x] for x in op.operands if x in graph.names),
         )
-        for op in graph.ops
-    ]
-    return StageText(text.lines, text.handles, text.parameters, ops)
+
+    ops: Any = replace(graph, ops=tuple(map(located, graph.ops))).all_ops
+    return StageText(text.lines, text.handles, text.parameters, list(ops))
 
 
 def add_host_ops(linked: StageText, program: ProgramIr, segment: HostSegment, comment: str) -> None:

@@ -138,6 +138,10 @@ def of_kernel(function: Any) -> Cost:
     work = [_work(operation) for operation in body]
     stored = [type_of(operation.operands[0]) for operation in body if operation.name == _STORE]
     loaded = [operation.result for operation in body if operation.name == _LOAD]
+    for scatter in (x for x in body if x.name == "iree_linalg_ext.scatter"):  # it works in place
+        updates, *_, destination = scatter.operands
+        stored = [type_of(updates) if x == type_of(destination) else x for x in stored]
+        loaded = [x for x in loaded if x != destination]
     written = total(type.numel for type in stored)
     traffic = [*(type.bytes for type in stored), *(_bytes_read(x, written) for x in loaded)]
     return Cost(

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from explorer.analysis.ir.dataflow import short_name
 from explorer.analysis.ir.program_ir import ProgramIr
 from explorer.analysis.ir.stage_ir import StageIr
-from explorer.analysis.kernels import cost, launches
+from explorer.analysis.kernels import cost, launches, sized_cost
 from explorer.analysis.kernels.buffers import Buffers, lifetimes
 from explorer.analysis.kernels.launches import Launch, Size3
 from explorer.analysis.tables import UNKNOWN, Rows, Table, amount, op_names, plural, where
 from explorer.compiler.toolchain import TORCH
-from explorer.graph import Graph, Op, Source
+from explorer.graph import Graph, Op, Sizes, Source
 from explorer.graph.names import few, unique
+from explorer.graph.sizes import Resizer
 
 
 class MadeOfOps:
@@ -73,16 +74,27 @@ class Dispatches(Rows[Dispatch]):
                     name,
                     kernel,
                     tuple(
-                        program.graph.ops[handle] for handle in segment.handles(launch.positions)
+                        program.graph.all_ops[handle]
+                        for handle in segment.handles(launch.positions)
                     ),
                     *geometries.get(launch.kernel, (None, None)),
                     *launch.cost,
                 )
         super().__init__(self._launches.values())
 
-    @property
-    def by_segment(self) -> list[list[Dispatch]]:
-        return [[self._launches[x] for x in segment.launches] for segment in self._program.segments]
+    def by_segment(self, sizes: Sizes) -> list[list[Dispatch]]:
+        """A cost that depends on dynamic sizes is the one at these."""
+        found = []
+        for segment in self._program.segments:
+            graph = Resizer.to(sizes).graph(segment.graph) if sizes else None
+            found.append([self._sized(launch, graph) for launch in segment.launches])
+        return found
+
+    def _sized(self, launch: Launch, graph: Graph | None) -> Dispatch:
+        dispatch = self._launches[launch]
+        if graph is None or None not in launch.cost:
+            return dispatch
+        return replace(dispatch, **sized_cost.of_ops(graph, launch.positions)._asdict())
 
     @property
     def graph(self) -> Graph:

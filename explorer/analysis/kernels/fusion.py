@@ -55,11 +55,11 @@ def duplicates(graph: Graph) -> list[set[int]]:
     first: dict[Value, Value] = {}
     classes: dict[Any, set[int]] = collections.defaultdict(set)
     found = []
-    for position, op in enumerate(graph.ops):
+    for position, op in enumerate(graph.all_ops):
         operands = tuple(first.get(x, x) for x in op.operands)
         alike = classes[(signature(op), operands) if op.target else position]
         alike.add(position)
-        first.update(zip(op.results, graph.ops[min(alike)].results, strict=True))
+        first.update(zip(op.results, graph.all_ops[min(alike)].results, strict=True))
         found.append(alike)
     return found
 
@@ -75,7 +75,7 @@ def members(graph: Graph, regions: Sequence[Region], elsewhere: Collection[int])
     found: list[set[int]] = [set() for _ in regions]
     wanted_by: dict[Value, set[int]] = collections.defaultdict(set)
     for position, alike in reversed(list(enumerate(duplicates(graph)))):
-        op = graph.ops[position]
+        op = graph.all_ops[position]
         takers = set().union(*(wanted_by[result] for result in op.results))
         if holders := set().union(*(named[twin] for twin in alike)):
             if position in constant:  # its location is also on the equal numbers of other ops
@@ -98,7 +98,7 @@ def _givers(graph: Graph, named: Mapping[int, set[int]]) -> list[set[int]]:
     """For each op, the regions that make its operands."""
     made_by: dict[Value, set[int]] = collections.defaultdict(set)
     found: list[set[int]] = []
-    for position, op in enumerate(graph.ops):
+    for position, op in enumerate(graph.all_ops):
         found.append(set().union(*(made_by[x] for x in op.operands)))
         made_by.update(dict.fromkeys(op.results, named.get(position) or found[-1]))
     return found
@@ -107,7 +107,7 @@ def _givers(graph: Graph, named: Mapping[int, set[int]]) -> list[set[int]]:
 def _constant_ops(graph: Graph) -> set[int]:
     """The positions of those that depend on no input, and are not returned."""
     varying, found = {*graph.inputs, *graph.outputs}, set()
-    for position, op in enumerate(graph.ops):
+    for position, op in enumerate(graph.all_ops):
         if varying.isdisjoint((*op.operands, *op.results)):
             found.add(position)
         else:

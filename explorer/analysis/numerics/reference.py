@@ -15,6 +15,7 @@ from explorer.analysis.trials import Trial
 from explorer.graph import Value
 from explorer.recording import torch_private
 from explorer.recording.ops.tensor import LazyTensor
+from explorer.recording.shapes.dense import is_dense
 from explorer.recording.state import Snapshot, StateChange, accessors
 from explorer.recording.state.copies import Copier
 from explorer.recording.structure import (
@@ -152,7 +153,7 @@ class _Clones:
         self._storages: dict[int, Any] = {}
 
     def __call__(self, tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+        if not is_dense(tensor) or torch_private.is_wrapper_class(type(tensor)):
             return tensor.detach().clone()
         is_plain = tensor.is_cpu and type(tensor) in (torch.Tensor, torch.nn.Parameter)
         if not is_plain or tensor.is_conj() or tensor.is_neg():

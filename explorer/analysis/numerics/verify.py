@@ -13,13 +13,14 @@ import torch
 
 from explorer.analysis.numerics.closeness import Gap, Tolerance, gap, tolerance_for
 from explorer.analysis.numerics.edit_bisection import EditHistory, Outputs
+from explorer.analysis.numerics.layers import LayerErrors, layer_errors
 from explorer.analysis.numerics.reference import Reference
 from explorer.analysis.tables import Table, Tabular
 from explorer.analysis.trials import Trial
 from explorer.errors import ExplorerError
 from explorer.execution.interpreter import evaluate
 from explorer.execution.planner import make_plan
-from explorer.graph import Graph, Kind, Op, Source, Tier, Value, fingerprint
+from explorer.graph import Graph, Kind, Op, Source, Tier, Value, dtype_name, fingerprint
 from explorer.graph.names import few
 from explorer.recording import torch_private
 
@@ -111,6 +112,7 @@ class Verification(Tabular):
     _tolerance: Tolerance | None = None
     _model: Reference | None = None  # if it is the user's callable that gave the expected outputs
     _single_use: str = ""
+    _unlike: tuple[Side, Side] | None = None  # if they run different graphs
 
     @functools.cached_property
     def outputs(self) -> list[Gap]:
@@ -171,6 +173,14 @@ class Verification(Tabular):
         if not all(isinstance(x, int | float) and x >= 0 for x in (rtol, atol)):
             raise ExplorerError(f"Tolerances are numbers from 0 up, not {rtol!r} and {atol!r}.")
         return replace(self, _tolerance=(rtol, atol))
+
+    def by_module(self) -> LayerErrors:
+        """The error after each module. The two sides may differ in their ops and their dtypes."""
+        if not (sides := self._sides or self._unlike):
+            return LayerErrors(())
+        ours, theirs = ((side.graph, side.values) for side in sides)
+        with torch_private.plain_eager():
+            return layer_errors(ours, theirs)
 
     def by_handle(self) -> dict[int, float]:
         """The relative error of each op's results, with all that earlier ops added to it."""
@@ -298,6 +308,8 @@ class Verification(Tabular):
                 "The program computes what was recorded, but the model now does something else. "
                 "It may read a file, a clock or other state that a trace cannot see."
             )
+        if self._unlike:
+            yield "The two have different ops. For the error after each module, see .by_module()."
         if self._single_use:
             yield f"The program stands for one call only, because {self._single_use}."
 
@@ -308,6 +320,18 @@ def tolerances(graph: Graph) -> dict[Value, Tolerance]:
         inherited = [found[operand] for operand in op.operands]
         found.update((x, max([tolerance_for([x.type.dtype]), *inherited])) for x in op.results)
     return found
+
+
+def _precision(graph: Graph) -> str:
+    """Such as "f32 and i8"."""
+    dtypes = {x.type.dtype for x in graph.values()}
+    held = [x for x in dtypes if x.is_floating_point or x is torch.int8]
+    return " and ".join(sorted(map(dtype_name, held)))
+
+
+def _in_one_dtype(*pair: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    dtype = torch.promote_types(*(x.dtype for x in pair))
+    return tuple(x.to(dtype) for x in pair) if all(x.is_floating_point() for x in pair) else pair
 
 
 def compared(
@@ -328,10 +352,19 @@ def compared(
     pairs = zip(graph.outputs, theirs.graph.outputs, strict=True)
     usual = [max(allowed[x], allowed[y]) for x, y in pairs]
     expected = model.outputs if model else theirs.outputs()
-    outputs = list(zip(names, ours.outputs(), expected, usual, strict=True))
+    actual = ours.outputs()
+    if not model and _precision(graph) != _precision(theirs.graph):
+        alike = list(map(_in_one_dtype, actual, expected))
+        actual, expected = [x for x, _ in alike], [y for _, y in alike]
+        is_quantized = "i8" in _precision(graph) + _precision(theirs.graph)
+        usual = [max(x, tolerance_for([torch.bfloat16])) if is_quantized else x for x in usual]
+    outputs = list(zip(names, actual, expected, usual, strict=True))
     is_one_graph = theirs.is_eager or fingerprint(graph) == fingerprint(theirs.graph)
     sides = (ours, theirs) if is_one_graph and graph.ops else None
     labels = ours.name, "eager PyTorch" if model else theirs.name
-    verification = Verification(labels, outputs, sides, None, model, single_use)
+    if not is_one_graph and (kinds := (_precision(graph), _precision(theirs.graph)))[0] != kinds[1]:
+        labels = f"{labels[0]} in {kinds[0]}", f"{labels[1]} in {kinds[1]}"
+    unlike = None if is_one_graph else (ours, theirs)
+    verification = Verification(labels, outputs, sides, None, model, single_use, unlike)
     _ = verification.op  # now, while the inputs are sure to be as they were
     return verification

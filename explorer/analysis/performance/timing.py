@@ -11,12 +11,13 @@ from dataclasses import replace
 from typing import Any
 
 from explorer.analysis.kernels import cost
-from explorer.analysis.kernels.dispatches import Dispatch
+from explorer.analysis.kernels.dispatches import Dispatch, Dispatches
 from explorer.analysis.performance.profile import Profile, Row, Times, seconds_for
 from explorer.analysis.trials import Trial
 from explorer.execution.plan import CompiledSegment
 from explorer.execution.run import Executable, Run
 from explorer.graph import Op
+from explorer.graph.sizes import Resizer
 from explorer.lowering.expansion import Check
 from explorer.recording import torch_private
 from explorer.runtime import isolated, loading
@@ -27,8 +28,8 @@ _MOST_REPEATS = 50
 _SLOW_SECONDS = 2
 
 
-def measure(call: Trial, dispatches: Sequence[Sequence[Dispatch]], arguments: int) -> Profile:
-    """`dispatches` has a list for each compiled segment. So many inputs are `arguments`."""
+def measure(call: Trial, dispatches: Dispatches, arguments: int) -> Profile:
+    """So many inputs are `arguments`."""
     executable = call.executable
     device, segments, is_isolated = (
         executable.device,
@@ -36,19 +37,26 @@ def measure(call: Trial, dispatches: Sequence[Sequence[Dispatch]], arguments: in
         executable.is_isolated,
     )
     with call.same_rng(), torch_private.plain_eager():
-        inputs = [Buffer(data.to_host()) for data in call.inputs]
+        inputs = [
+            Buffer(data.copy() if value in executable.plan.donated else data.to_host())
+            for value, data in zip(executable.plan.inputs, call.inputs, strict=False)
+        ]
         taken = {value for segment in segments for value in segment.graph.inputs}
         sent = [
             seconds_for(functools.partial(data.on, device)) if device.hal and value in taken else 0
-            for value, data in zip(executable.plan.inputs, inputs, strict=True)
+            for value, data in zip(executable.plan.inputs, inputs, strict=False)
         ]
         started = time.perf_counter()
         spies = {segment: _Spy(segment, executable) for segment in segments}
         watched = replace(executable, modules=spies)
         on_host: dict[Op, list[float]] = collections.defaultdict(list)
 
+        sizes: dict[Any, int] = {}  # with those that the data decides
+
         def run() -> list[Buffer]:
-            return _TimedRun(watched, inputs, call.sizes, on_host).execute()
+            outputs = (timed := _TimedRun(watched, inputs, call, on_host)).execute()
+            sizes.update(timed.sizes)
+            return outputs
 
         outputs = run()
         first_call = time.perf_counter() - started
@@ -61,10 +69,11 @@ def measure(call: Trial, dispatches: Sequence[Sequence[Dispatch]], arguments: in
         calls = 1 + min(max(int(_BUDGET_SECONDS / warm), fewest), _MOST_REPEATS)
         rows = [
             row
-            for spy, launched in zip(spies.values(), dispatches, strict=True)
+            for spy, launched in zip(spies.values(), dispatches.by_segment(sizes), strict=True)
             for row in _kernel_rows(spy, launched, calls)
         ]
-    rows += [_host_row(op, call.graph.ops[op.handle], times) for op, times in on_host.items()]
+    recorded, resizer = call.graph.all_ops, Resizer.to(sizes)
+    rows += [_host_row(op, resizer.op(recorded[op.handle]), x) for op, x in on_host.items()]
     return Profile(
         device,
         Times(rows, "dispatch"),
@@ -94,9 +103,9 @@ class _Spy:
 
 class _TimedRun(Run):
     def __init__(
-        self, code: Executable, inputs: Any, sizes: Any, seconds: dict[Op, list[float]]
+        self, code: Executable, inputs: Any, call: Trial, seconds: dict[Op, list[float]]
     ) -> None:
-        super().__init__(code, inputs, sizes)
+        super().__init__(code, inputs, call.sizes, call.graph, given_up=inputs)
         self._seconds = seconds
 
     def _run_on_host(self, op: Op) -> None:

@@ -7,7 +7,7 @@ ever looked at, so it keeps just its name and its edges, and the format outlives
 from __future__ import annotations
 
 import builtins
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,18 +17,19 @@ from explorer import errors
 from explorer.api.saved import constants
 from explorer.api.saved.constants import Unsavable
 from explorer.errors import ExplorerError
-from explorer.graph import Kind, Op, Source, TensorType, Tier, Value
+from explorer.graph import Graph, Kind, Op, Source, TensorType, Tier, Value
 from explorer.graph.types import dtype_label
 from explorer.lowering.expansion import Check
 from explorer.recording import torch_private
 from explorer.recording.geometry import Geometry
 from explorer.recording.host import Blank, GeneratorRef
+from explorer.recording.ops.control_flow import COND, WHILE_LOOP
 from explorer.recording.ops.guards import GUARD
 from explorer.recording.shapes.schemas import OnCopies
 from explorer.recording.tracing.rng_state import GET_STATE, SET_STATE
 from explorer.runtime.stored import dtype_named
 
-_BUILTINS = {builtin.name: builtin for builtin in (GUARD, GET_STATE, SET_STATE)}
+_BUILTINS = {builtin.name: builtin for builtin in (GUARD, GET_STATE, SET_STATE, COND, WHILE_LOOP)}
 
 
 class OpWriter:
@@ -50,7 +51,7 @@ class OpWriter:
     def runnable(self, op: Op) -> dict[str, Any]:
         try:
             return {
-                **self._common(op),
+                **self._common(op, self.runnable),
                 "kind": op.kind.value,
                 "args": self.argument(op.args),
                 "kwargs": {name: self.argument(value) for name, value in op.kwargs.items()},
@@ -65,11 +66,16 @@ class OpWriter:
             ) from None
 
     def lowered(self, op: Op) -> dict[str, Any]:
-        return {**self._common(op), "operands": self.numbers(op.operands)}
+        return {**self._common(op, self.lowered), "operands": self.numbers(op.operands)}
 
-    def _common(self, op: Op) -> dict[str, Any]:
-        fused = {"handles": op.handles} if len(op.handles) > 1 else {}
-        return {"name": op.name, "handle": op.handle, "results": self.numbers(op.results), **fused}
+    def graph(self, graph: Graph, write: Callable[[Op], Any]) -> dict[str, Any]:
+        inputs, ops = self.numbers(graph.inputs), list(map(write, graph.ops))
+        return {"inputs": inputs, "ops": ops, "outputs": self.numbers(graph.outputs)}
+
+    def _common(self, op: Op, write: Callable[[Op], Any]) -> dict[str, Any]:
+        rare: dict[str, Any] = {"handles": op.handles} if len(op.handles) > 1 else {}
+        rare |= {"regions": [self.graph(x, write) for x in op.regions]} if op.regions else {}
+        return {"name": op.name, "handle": op.handle, "results": self.numbers(op.results), **rare}
 
     def argument(self, argument: Any) -> Any:
         if type(argument) is tuple:
@@ -86,8 +92,6 @@ class OpWriter:
 
 def _target_fields(op: Op) -> dict[str, Any]:
     target = op.target
-    if op.regions:
-        raise Unsavable("a nested graph")
     if isinstance(target, Check):
         return {"error": target.error.__name__, "message": target.message}
     if isinstance(target, OnCopies):
@@ -125,10 +129,16 @@ class OpReader:
     def lowered(self, data: dict[str, Any]) -> Op:
         return self._op(data, self.values(data["operands"]))
 
+    def graph(self, data: Mapping[str, Any], read: Callable[[Any], Op]) -> Graph:
+        inputs, outputs = self.values(data["inputs"]), self.values(data["outputs"])
+        return Graph(inputs, tuple(map(read, data["ops"])), outputs)
+
     def _op(self, data: dict[str, Any], args: tuple[Any, ...], **rest: Any) -> Op:
         handles = tuple(data.get("handles", [data["handle"]]))
         results = self.values(data["results"])
         sources = tuple(dict.fromkeys(self._sources[handle] for handle in handles))
+        read = self.runnable if "args" in data else self.lowered
+        rest["regions"] = tuple(self.graph(region, read) for region in data.get("regions", ()))
         return Op(data["name"], args, results, handles=handles, sources=sources, **rest)
 
     def argument(self, data: Any) -> Any:

@@ -86,14 +86,12 @@ class _Reader:
         return Program(Computation(recording), executable, was_called=was_called)
 
     def _graph(self, data: Mapping[str, Any]) -> Graph:
-        inputs = self._ops.values(data["inputs"])
-        return Graph(
-            inputs,
-            tuple(map(self._ops.runnable, data["ops"])),
-            self._ops.values(data["outputs"]),
-            dict(zip(inputs, data["names"], strict=True)),
-            frozenset(self._ops.values(data["weights"])),
-            self._conditions(data["conditions"], "conditions"),
+        graph = self._ops.graph(data, self._ops.runnable)
+        return replace(
+            graph,
+            names=dict(zip(graph.inputs, data["names"], strict=True)),
+            weights=frozenset(self._ops.values(data["weights"])),
+            conditions=self._conditions(data["conditions"], "conditions"),
         )
 
     def _conditions(self, relations: Sequence[Any], group: str) -> tuple[Condition, ...]:
@@ -147,11 +145,8 @@ class _Reader:
                 if isinstance(op.target, Unregistered):
                     op.target()
             return HostSegment(ops)
-        graph = Graph(
-            self._ops.values(data["inputs"]),
-            tuple(map(self._ops.lowered, data["ops"])),
-            self._ops.values(data["outputs"]),
-        )
+        donated = {old: new for old, new in map(self._ops.values, data.get("donated", ()))}
+        graph = replace(self._ops.graph(data, self._ops.lowered), donated=donated)
         mlir = self._files[f"{data['compiled']}.mlir"].decode()
         binary = self._compiled(mlir, optimize) if self._recompile else self._binary(mlir, data)
         return CompiledSegment(graph, binary)

@@ -25,7 +25,7 @@ from explorer.recording.tracing.trace import Recording
 from explorer.runtime import stored
 from explorer.runtime.buffers import Buffer
 
-_OWN_NAMESPACES = ("aten.", "prims.", "explorer.")
+_OWN_NAMESPACES = ("aten.", "prims.", "higher_order.", "explorer.")
 
 
 def save(
@@ -80,7 +80,7 @@ class _Contents:
             "values": self._ops.types(),
         }
         sources = source_map.encode(
-            handles=[op.source for op in graph.ops],
+            handles=[op.source for op in graph.all_ops],
             conditions=[condition.source for condition in graph.conditions],
             plan_conditions=[condition.source for condition in plan.conditions],
             call=[recording.signature.source],
@@ -101,13 +101,10 @@ class _Contents:
         return key
 
     def _graph(self, graph: Graph) -> dict[str, Any]:
-        numbers = self._ops.numbers
         return {
-            "inputs": numbers(graph.inputs),
+            **self._ops.graph(graph, self._ops.runnable),
             "names": [graph.names[value] for value in graph.inputs],
-            "weights": sorted(numbers(graph.weights)),
-            "ops": [self._ops.runnable(op) for op in graph.ops],
-            "outputs": numbers(graph.outputs),
+            "weights": sorted(self._ops.numbers(graph.weights)),
             "conditions": [constants.encode(condition.holds) for condition in graph.conditions],
         }
 
@@ -163,9 +160,8 @@ class _Contents:
         return {
             "compiled": name,
             "flags": binary.flags,
-            "inputs": self._ops.numbers(graph.inputs),
-            "ops": [self._ops.lowered(op) for op in graph.ops],
-            "outputs": self._ops.numbers(graph.outputs),
+            **self._ops.graph(graph, self._ops.lowered),
+            "donated": [self._ops.numbers(pair) for pair in graph.donated.items()],
         }
 
 

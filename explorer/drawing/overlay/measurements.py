@@ -83,7 +83,14 @@ def _error(verification: Verification) -> Overlay:
     blamed = () if verification.ok or not verification.op else (verification.op.handle,)
     remark = "the first op to diverge is outlined" if blamed else ""
     decades = (1e-5, 1e-4, 1e-3, 1e-2, math.inf)
-    return Overlay("Relative error", verification.by_handle(), "", max, remark, decades, blamed)
+    errors: dict[Any, float] = verification.by_handle()
+    if not errors:  # the two sides have only their modules in common
+        layers = sorted(verification.by_module(), key=lambda layer: layer.relative_error)
+        errors, decades = (
+            {x.module: x.relative_error for x in layers},
+            (1e-3, 3e-3, 1e-2, 3e-2, math.inf),
+        )
+    return Overlay("Relative error", errors, "", max, remark, decades, blamed)
 
 
 def _tier(graph: Graph) -> Overlay:

@@ -35,24 +35,24 @@ def inserted(graph: Graph, uses: Iterable[Use], barrier: Barrier) -> Graph:
 
 def fence(value: Value, origin: Op) -> list[Op]:
     """No fusion crosses it."""
-    return [_part(origin, FENCE.name, FENCE, (value,), value.type)]
+    return [part_of(origin, FENCE.name, FENCE, (value,), value.type)]
 
 
 def plus_hidden_zero(value: Value, origin: Op) -> list[Op]:
     """The compiler cannot see the zero, so the sum is not a constant to it."""
     zero = _hidden_zero(value.type.dtype, origin)
     terms = (value, *zero[-1].results)
-    return [*zero, _part(origin, "aten.add.Tensor", aten.add.Tensor, terms, value.type)]
+    return [*zero, part_of(origin, "aten.add.Tensor", aten.add.Tensor, terms, value.type)]
 
 
 def copy(value: Value, origin: Op) -> list[Op]:
     """A choice that always falls on the value: a copy that the compiler cannot leave out."""
     zero, hidden = _hidden_zero(torch.int32, origin)
     truth = TensorType((), torch.bool)
-    holds = _part(origin, "aten.eq.Tensor", aten.eq.Tensor, zero.results + hidden.results, truth)
+    holds = part_of(origin, "aten.eq.Tensor", aten.eq.Tensor, zero.results + hidden.results, truth)
     other = _hidden_zero(value.type.dtype, origin)
     choices = (*holds.results, value, *other[-1].results)
-    choice = _part(origin, "aten.where.self", aten.where.self, choices, value.type)
+    choice = part_of(origin, "aten.where.self", aten.where.self, choices, value.type)
     return [zero, hidden, holds, *other, choice]
 
 
@@ -61,12 +61,12 @@ def _hidden_zero(dtype: torch.dtype, origin: Op) -> list[Op]:
     if dtype == torch.uint8:  # the torch dialect would fold it to a signed literal, and refuse that
         wide = _hidden_zero(torch.int32, origin)
         arguments = (*wide[-1].results, dtype, False, False, None)
-        return [*wide, _part(origin, "aten.to.dtype", aten.to.dtype, arguments, scalar)]
-    zero = _part(origin, "aten.scalar_tensor", aten.scalar_tensor.default, (0,), scalar)
-    return [zero, _part(origin, HIDDEN.name, HIDDEN, zero.results, scalar)]
+        return [*wide, part_of(origin, "aten.to.dtype", aten.to.dtype, arguments, scalar)]
+    zero = part_of(origin, "aten.scalar_tensor", aten.scalar_tensor.default, (0,), scalar)
+    return [zero, part_of(origin, HIDDEN.name, HIDDEN, zero.results, scalar)]
 
 
-def _part(origin: Op, name: str, target: Any, args: tuple[Any, ...], type: TensorType) -> Op:
+def part_of(origin: Op, name: str, target: Any, args: tuple[Any, ...], type: TensorType) -> Op:
     return Op(
         name, args, (Value(type),), {}, target, handles=origin.handles, sources=origin.sources
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from explorer.errors import CompileError
@@ -14,6 +14,7 @@ from explorer.target import Fault, Target
 
 # Each of these defines PASSES, which run in this order.
 MODULES = [
+    "explorer.lowering.passes.row_products",
     "explorer.lowering.passes.workarounds",
 ]
 
@@ -41,9 +42,19 @@ def run(passes: Iterable[GraphPass], graph: Graph, target: Target) -> tuple[Grap
     """The last graph, and what each pass that changed something did."""
     rewrites = []
     for each in passes:
-        if (after := each.apply(graph, target)) is not graph:
+        if (after := _applied(each, graph, target)) is not graph:
             if problem := next(rewrite_violations(graph, after), None):
                 raise CompileError(f"The graph is not valid after the pass {each.name}: {problem}.")
             rewrites.append(Rewrite(each.name, graph, after))
             graph = after
     return graph, rewrites
+
+
+def _applied(each: GraphPass, graph: Graph, target: Target) -> Graph:
+    """A segment's pass is applied to each region too."""
+    if each.on_segments and len(graph.all_ops) > len(graph.ops):
+        inner = [tuple(_applied(each, x, target) for x in op.regions) for op in graph.ops]
+        if inner != [op.regions for op in graph.ops]:
+            ops = (replace(op, regions=x) for op, x in zip(graph.ops, inner, strict=True))
+            graph = replace(graph, ops=tuple(ops))
+    return each.apply(graph, target)

@@ -14,7 +14,7 @@ from explorer.lowering.kernel_function import KernelFunction
 from explorer.lowering.passes.barriers import Barrier, Use, copy, fence, inserted, plus_hidden_zero
 from explorer.lowering.passes.crossed_reads import crossed_reads
 from explorer.lowering.passes.pipeline import GraphPass
-from explorer.lowering.primitives import DEPTHWISE, FENCE, REDUCE, SCATTER_ROWS
+from explorer.lowering.primitives import DEPTHWISE, FENCE, INTEGER_PRODUCT, REDUCE, SCATTER_ROWS
 from explorer.recording.shapes import schemas
 from explorer.target import Fault
 
@@ -26,8 +26,10 @@ _TILED = {
     aten.convolution.default,
     aten.max_pool2d.default,
     DEPTHWISE,
+    INTEGER_PRODUCT,
 }
 _REDUCING = {*_TILED, REDUCE, aten.cumsum.default, aten.argmax.default, aten.argmin.default}
+OVERWRITING = (SCATTER_ROWS, aten.slice_scatter.default)  # their first operand, in place
 _CANCELLING = {aten.sub.Tensor, aten.div.Tensor}
 
 
@@ -36,6 +38,13 @@ def _constant_terms(graph: Graph) -> Iterator[Use]:
     for op in graph.ops:
         if op.target is REDUCE and op.args[1] in ("sum", "prod") and op.args[0] not in varying:
             yield op, 0
+
+
+def _constants_for_regions(graph: Graph) -> Iterator[Use]:
+    """The passes take a region's inputs to vary."""
+    varying = _varying(graph)
+    for op in (op for op in graph.ops if op.regions):
+        yield from ((op, n) for n, x in enumerate(op.operands) if x not in varying and x.type.shape)
 
 
 def _constant_slices(graph: Graph) -> Iterator[Use]:
@@ -92,6 +101,8 @@ def _shared_destinations(graph: Graph) -> Iterator[Use]:
     for op in graph.ops:
         if isinstance(op.target, KernelFunction) and op.target.may_overwrite:
             yield from ((op, place) for place in range(len(op.operands)))
+        elif op.target in OVERWRITING and op.args[0] in graph.donated:
+            continue
         elif op.target is SCATTER_ROWS:
             yield op, 0
         elif op.target is aten.slice_scatter.default:
@@ -180,6 +191,7 @@ def _avoiding(fault: Fault, find: Callable[[Graph], Iterable[Use]], barrier: Bar
 
 PASSES = [
     _avoiding(Fault.CONSTANT_REDUCTION, _constant_terms, plus_hidden_zero),
+    _avoiding(Fault.CONSTANT_REDUCTION, _constants_for_regions, copy),
     _avoiding(Fault.MERGED_FILLS, _constant_slices, copy),
     _avoiding(Fault.CROSSED_READS, lambda graph: crossed_reads(graph, _REDUCING), fence),
     _avoiding(Fault.STRIDED_SLICE_FUSION, _strided_slices, fence),

@@ -17,6 +17,7 @@ from explorer.lowering.rules import (  # noqa: F401 (each registers its rules)
     layers,
     movement,
     pooling,
+    quantization,
     reductions,
     resizing,
     sampling,
@@ -43,7 +44,8 @@ for _name in _DECOMPOSED.split():
 
 def rule_for(op: Op, target: Target) -> Callable[..., Any] | None:
     rules = [x for fault, x in WORKAROUNDS.get(op.target, {}).items() if fault in target.faults]
-    if general := RULES.get(op.target) or ("_copy" in op.name and schemas.view_twin(op.target)):
+    own = RULES.get(op.target) or RULES.get(op.name)
+    if general := own or ("_copy" in op.name and schemas.view_twin(op.target)):
         rules.append(general)
 
     def first_to_accept(*args: Any, **kwargs: Any) -> Any:

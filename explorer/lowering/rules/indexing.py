@@ -73,8 +73,17 @@ def _gather(x: Tensor, indices: list[Tensor]) -> Tensor:
     return picked.reshape(view.picked_shape).movedim(*view.from_front)
 
 
+def _with_leading_dims(x: Tensor, indices: list[Tensor]) -> list[Tensor]:
+    """`x[:, :, i]` as `x[a, b, i]`, so that its rows are written where they lie."""
+    *leading, index = indices
+    if index is None or len(indices) == x.dim() or any(each is not None for each in leading):
+        return indices
+    rank = len(leading) + index.dim()
+    return [*(positions(x.shape[d], d, rank) for d in range(len(leading))), index]
+
+
 def scatter_rows(x: Tensor, indices: list[Tensor], values: Tensor, combine: str) -> Tensor:
-    view = _Rows(x, indices)
+    view = _Rows(x, _with_leading_dims(x, indices))
     if view.rows.numel() == 0:
         return x
     shape = torch.empty(view.picked_shape).movedim(*view.from_front).shape

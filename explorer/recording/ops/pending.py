@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
@@ -30,6 +30,7 @@ class IrNode:
     known: list[Any] | None = None  # the results, if the op had to run as it was recorded
     error: Exception | None = None  # it has failed, or depends on a node that has
     is_counted: bool = False  # towards a limit: it is a call, not a part of a view or a write
+    regions: tuple[Graph, ...] = ()
     order: float = field(default_factory=_clock.__next__)
 
     @property
@@ -63,13 +64,23 @@ class Pending:
         self.data, self.node = data, None
 
 
-def nodes_behind(values: Iterable[Pending], effects: Iterable[IrNode] = ()) -> list[IrNode]:
+def now() -> float:
+    """Nodes that are recorded from here on have a greater `order`."""
+    return next(_clock)
+
+
+def nodes_behind(
+    values: Iterable[Pending],
+    effects: Iterable[IrNode] = (),
+    is_wanted: Callable[[IrNode], bool] = bool,
+) -> list[IrNode]:
     """The effects and every node that they or the values need, in the order of recording."""
-    stack = [value.node for value in values if value.node] + list(effects)
+    stack = [value.node for value in values if value.node and is_wanted(value.node)]
+    stack += effects
     seen = set(stack)
     while stack:
         for operand in stack.pop().operands:
-            if operand.node and operand.node not in seen:
+            if operand.node and operand.node not in seen and is_wanted(operand.node):
                 seen.add(operand.node)
                 stack.append(operand.node)
     return sorted(seen, key=lambda node: node.order)
@@ -97,15 +108,17 @@ class Extraction:
     def __init__(self, nodes: Sequence[IrNode], inputs: Iterable[Pending] = ()) -> None:
         self.inputs: dict[Pending, Value] = {pending: Value(pending.type) for pending in inputs}
         self.ops: dict[IrNode, Op] = {}
+        inner_handles = itertools.count(len(nodes))
         for handle, node in enumerate(nodes):
             args, kwargs = map_arguments(self._convert, node.args, node.kwargs)
             target, results = node.target, tuple(map(Value, node.types))
             name = op_name(target) if isinstance(target, OpOverload) else target.name
             facts = target, node.kind, (handle,), (node.source,), node.absent
-            self.ops[node] = Op(name, args, results, kwargs, *facts)
+            regions = node.regions and tuple(_numbered(x, inner_handles) for x in node.regions)
+            self.ops[node] = Op(name, args, results, kwargs, *facts, regions=regions)
 
     def value(self, pending: Pending) -> Value:
-        if pending.node:
+        if pending.node and pending not in self.inputs:
             return self.ops[pending.node].results[pending.index]
         if pending not in self.inputs:
             self.inputs[pending] = Value(pending.type)
@@ -117,3 +130,10 @@ class Extraction:
 
     def _convert(self, leaf: Any) -> Any:
         return self.value(leaf) if type(leaf) is Pending else leaf
+
+
+def _numbered(region: Graph, handles: Iterator[int]) -> Graph:
+    """In the order of `Graph.all_ops`."""
+    ops = [replace(op, handles=(next(handles),)) for op in region.ops]
+    inner = (replace(op, regions=tuple(_numbered(x, handles) for x in op.regions)) for op in ops)
+    return replace(region, ops=tuple(inner))

@@ -324,6 +324,8 @@ class Capturing(torch_private.DispatchMode):
     ) -> Any:
         if op.namespace == "profiler":
             return op(*args, **kwargs or {})
+        if types and any(map(torch_private.is_wrapper_class, types)):
+            return NotImplemented  # its class restates the op, on the tensors inside it
         if torch_private.is_composite(op):
             with self:
                 return torch_private.run_composite(op, *args, **kwargs or {})

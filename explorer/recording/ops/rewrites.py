@@ -206,6 +206,20 @@ def _is_same_size(recorder: Recorder, a: Any, b: Any) -> bool:
     return bool(a.shape == b.shape)
 
 
+@_rewrites(aten._has_same_storage_numel.default)
+def _has_same_storage(recorder: Recorder, a: Any, b: Any) -> bool:
+    return bool(storage_of(a).root.span == storage_of(b).root.span)
+
+
+@_rewrites(aten._new_zeros_with_same_feature_meta.default)
+def _zeros_laid_out_alike(recorder: Recorder, x: Any, like: Any, **options: int) -> Any:
+    """Forward mode keeps a tangent in the layout of its primal, after any batch dimensions."""
+    batch, span = x.shape[: options.get("self_num_batch_dims", 0)], storage_of(like).root.span
+    zeros = like.new_zeros(*batch, recorder.symbols.to_torch(span) if recorder.symbols else span)
+    layout = (*batch, *like.shape), (*zeros.stride()[:-1], *like.stride()), like.storage_offset()
+    return zeros.as_strided(*layout)
+
+
 @_rewrites(aten.is_pinned.default)
 def _is_pinned(recorder: Recorder, *args: Any) -> bool:
     return False

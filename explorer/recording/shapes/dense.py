@@ -14,7 +14,7 @@ _MAKERS = {
     "quantized": re.compile(r"_?quantized::|aten::(quantize_per|_make_per|_empty_\w*quantized)"),
     "nested": re.compile(r"aten::_nested_(tensor|view)_from_(?!mask_left)"),
 }
-_REMEDIES = {"nested": ".to_padded_tensor(0)", "quantized": ".dequantize()"}
+_REMEDIES = {"nested": ".to_padded_tensor(0)"}
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
@@ -38,6 +38,13 @@ def kind_made_by(op: Any) -> str | None:
 
 
 def not_dense(kind: object) -> ExplorerError:
+    if kind == "quantized":
+        return ExplorerError(
+            "Only dense tensors can be recorded, and this one is quantized in PyTorch's older way, "
+            "as quantize_dynamic does it. Quantize the float model with torchao instead: "
+            "quantize_(model, Int8DynamicActivationInt8WeightConfig()). For one tensor, use "
+            ".dequantize(), or keep it inside a function marked @explorer.python_op."
+        )
     return ExplorerError(
         f"Only dense tensors can be recorded, and this one is {kind}. Convert it with "
         f"{_REMEDIES.get(str(kind), '.to_dense()')}, or keep it inside a function marked "

@@ -18,6 +18,7 @@ from explorer.recording.host import as_nested
 from explorer.recording.memo import Memo
 from explorer.recording.shapes import argument_checks, eager_probe, schemas
 from explorer.recording.shapes.eager_probe import Probe, Shared
+from explorer.recording.shapes.missing import SHAPE_FUNCTIONS
 from explorer.recording.shapes.symbols import Symbols
 
 # They compare sizes with thresholds only to pick the library that eager would call.
@@ -182,7 +183,7 @@ def _run_fake(mode: Any, target: Any, args: tuple[Any, ...], kwargs: Mapping[str
         with mode, torch_private.python_shape_functions() if mode.shape_env else nullcontext():
             if argument_checks.is_doubtful(target, args, kwargs):
                 raise ValueError(f"The arguments of {target} do not fit together.")
-            results = target(*args, **kwargs)
+            results = SHAPE_FUNCTIONS.get(target, target)(*args, **kwargs)
         return as_nested(results, _describe)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 import sympy
@@ -103,3 +103,16 @@ def fixed_symbol(condition: Condition) -> sympy.Symbol | None:
         if (relation.lhs - relation.rhs).is_polynomial(symbol):
             return symbol
     return None
+
+
+def equal_symbols(conditions: Iterable[Condition], among: Container[Any]) -> dict[Any, Any]:
+    """For each symbol that the conditions equate with an earlier one, the earliest."""
+    merged: dict[Any, Any] = {}
+    for relation in (x.holds for x in conditions if isinstance(x.holds, sympy.Eq)):
+        difference = (relation.lhs - relation.rhs).xreplace(merged)
+        pair = sorted(difference.free_symbols, key=lambda x: (len(x.name), x.name))
+        is_pair = len(pair) == 2 and all(x in among for x in pair)
+        if is_pair and difference in (pair[0] - pair[1], pair[1] - pair[0]):
+            merged = {x: y.xreplace({pair[1]: pair[0]}) for x, y in merged.items()}
+            merged[pair[1]] = pair[0]
+    return merged

@@ -121,7 +121,8 @@ class Copier:
 
     def _tensor(self, tensor: torch.Tensor) -> torch.Tensor:
         if torch.nn.parameter.is_lazy(tensor):
-            return copy.deepcopy(tensor)
+            blank: Any = type(tensor)
+            return blank(tensor.requires_grad, tensor.device, tensor.dtype)
         data = self._copy_data(tensor)
         if isinstance(tensor, torch.nn.Parameter):
             data = torch.nn.Parameter(data, requires_grad=False)

@@ -25,6 +25,7 @@ from explorer.recording.structure import (
     description,
     frozen,
     is_plain_data,
+    put_together,
     take_apart,
 )
 
@@ -39,24 +40,45 @@ class Dynamic:
 
     example: torch.Tensor
     dims: tuple[int, ...]
+    container: object = None  # equal sizes on one axis of its tensors share a symbol
 
 
-def dynamic(example: Any, *dims: int) -> Dynamic:
-    """Marks dimensions of an input to `trace` as free, so that one program serves all sizes."""
+def dynamic(example: Any, *dims: int) -> Any:
+    """Marks dimensions of an input to `trace` as free, so that one program serves all sizes.
+
+    In a container, such as a key-value cache, it marks each tensor that has those dimensions.
+    """
+    if is_array(example):
+        return _marked(example, dims, getattr(example, "container", None))
+    arrays: list[Any] = []
+    structure, container = take_apart(example, is_array, arrays), object()
+    if not arrays:
+        raise ExplorerError(
+            f"dynamic() takes a tensor or a container of them, and this {type(example).__name__} "
+            "holds none. A cache has its tensors once the model has been called with it."
+        )
+    fitting = [x for x in arrays if _has_dims(as_tensor(x), dims)] or arrays
+    marked = {id(x): _marked(x, dims, container) for x in fitting}
+    return put_together(structure, [marked.get(id(x), x) for x in arrays])
+
+
+def _has_dims(tensor: torch.Tensor, dims: Sequence[Any]) -> bool:
+    return bool(dims) and all(type(d) is int and -tensor.dim() <= d < tensor.dim() for d in dims)
+
+
+def _marked(example: Any, dims: Sequence[int], container: object) -> Dynamic:
     if isinstance(example, Dynamic):
-        return dynamic(example.example, *example.dims, *dims)
-    if not is_array(example):
-        raise ExplorerError(f"dynamic() takes a tensor, not {type(example).__name__}.")
+        return _marked(example.example, (*example.dims, *dims), container)
     tensor = as_tensor(example)
     rank = tensor.dim()
-    if not dims or not all(type(dim) is int and -rank <= dim < rank for dim in dims):
+    if not _has_dims(tensor, dims):
         raise ExplorerError(
             f"dynamic() needs dimensions of {TensorType.of(tensor)}, and was given {list(dims)}. "
             "For a free batch size, write explorer.dynamic(x, 0)."
         )
     if any(tensor.shape[dim] == 0 for dim in dims):
         raise ExplorerError("A dynamic dimension needs an example size of at least 1.")
-    return Dynamic(tensor, tuple(sorted({dim % rank for dim in dims})))
+    return Dynamic(tensor, tuple(sorted({dim % rank for dim in dims})), container)
 
 
 def is_array(thing: object) -> bool:
@@ -77,7 +99,8 @@ def as_tensor(array: Any) -> torch.Tensor:
 
 
 def positional_names(model: Any) -> tuple[str, ...]:
-    function = model.forward if isinstance(model, torch.nn.Module) else model
+    has_forward = isinstance(model, torch.nn.Module) and "__signature__" not in vars(model)
+    function = model.forward if has_forward else model
     try:
         parameters = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):
@@ -206,6 +229,25 @@ class Signature:
                 self.source,
             )
         return ordered, sizes
+
+    def in_own_dtypes(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
+        """The call, with each tensor of floats cast to the kind of float that is expected."""
+
+        def converted(name: str, argument: Any) -> Any:
+            arrays: list[Any] = []
+            structure, is_changed = take_apart(argument, is_array, arrays), False
+            for path, part in by_path(structure, name):
+                if isinstance(part, Slot) and isinstance(slot := self.expected.get(path), Slot):
+                    tensor, dtype = as_tensor(arrays[part.index]), self.types[slot.index].dtype
+                    if (
+                        tensor.dtype != dtype
+                        and tensor.is_floating_point()
+                        and dtype.is_floating_point
+                    ):
+                        arrays[part.index], is_changed = tensor.to(dtype), True
+            return put_together(structure, arrays) if is_changed else argument
+
+        return (), {k: converted(k, x) for k, x in named(self.positional, args, kwargs).items()}
 
     @functools.cached_property
     def _is_plain(self) -> bool:

@@ -16,6 +16,7 @@ from explorer.recording.ops.recorder import Capturing
 from explorer.recording.ops.tensor import storage_of
 from explorer.recording.state import Snapshot, StateChange
 from explorer.recording.structure import is_plain_data, take_apart
+from explorer.recording.tracing import libraries
 from explorer.recording.tracing.interception import Interception
 from explorer.recording.tracing.stand_ins import StandIns
 from explorer.recording.tracing.tracer import TracedInput, Tracer
@@ -40,10 +41,16 @@ def split(arguments: Mapping[str, Any], positional: int) -> tuple[list[Any], dic
 
 @contextlib.contextmanager
 def tracing(tracer: Tracer) -> Iterator[None]:
+    libraries.keep_attention_masks()
     _thread.tracer = tracer
     has_grad, dtype = torch.is_grad_enabled(), torch.get_default_dtype()
     try:
-        with tracer.seeds.watching(), Capturing(tracer), Interception(tracer):
+        with (
+            libraries.without_dynamo,
+            tracer.seeds.watching(),
+            Capturing(tracer),
+            Interception(tracer),
+        ):
             yield
     finally:
         _thread.tracer = None
@@ -69,7 +76,8 @@ class TracedCall:
         changed = {id(x[0]) for x in writes} | {id(change.place.owner) for change in changes}
         found: list[Any] = []
         structure = take_apart(result, _is_result, found, lambda thing: id(thing) in changed)
-        updates = _updates(stand_ins, state, (result, writes), found) if writes else None
+        has_updates = writes or any(map(stand_ins.is_written_argument, found))
+        updates = _updates(stand_ins, state, (result, writes), found) if has_updates else None
         with tracer.recording():
             returned = [
                 tracer.value(tracer.own(x)) if isinstance(x, torch.Tensor) else plain_number(x)

@@ -63,6 +63,8 @@ def _named_tensors(tracer: Tracer, model: Any) -> Iterator[tuple[int, str]]:
     for tensor, name in named:
         if isinstance(tensor, torch.Tensor):
             yield id(tensor), name
+            for key, inner in vars(tensor).items():  # such as a quantized weight's scales
+                yield id(inner), f"{name}.{key}"
             if tensor.is_leaf and tensor.grad is not None:
                 yield id(tensor.grad), f"{name}.grad"
             for optimizer in optimizers:

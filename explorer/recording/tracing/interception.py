@@ -12,6 +12,8 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 from explorer.recording import torch_private
 from explorer.recording.ops import interpolate, rewrites
 from explorer.recording.ops.tensor import LazyTensor
+from explorer.recording.shapes import dense
+from explorer.recording.tracing.higher_order import record_higher_order
 from explorer.recording.tracing.tracer import Tracer
 
 _DIRECT_READS = {name for name, member in vars(LazyTensor).items() if callable(member)} | {
@@ -19,6 +21,8 @@ _DIRECT_READS = {name for name, member in vars(LazyTensor).items() if callable(m
 }
 _AUTOGRAD_ACCESS = {"__get__", "__set__", "requires_grad_", "backward", "grad", "register_hook"}
 _SYMBOLS_REFUSED = ("symbolic", "SymInt", "SymFloat")
+_TRANSFORMED = "custom_function_call"  # an autograd.Function, under one of torch.func's transforms
+_OLD_QUANTIZED = ("quantized_lstm", "quantized_gru")
 _RUN_USER_CODE = {"backward", "grad"}
 
 
@@ -31,11 +35,16 @@ class Interception(TorchFunctionMode):
         self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         name = getattr(function, "__name__", "")
+        if name in _OLD_QUANTIZED or getattr(function, "__module__", "") == "torch._ops.quantized":
+            raise dense.not_dense("quantized")  # its packed weights would fail less clearly
         touches_data = name in _DIRECT_READS or getattr(function, "__self__", None) is _DATA
         for_autograd = not touches_data and (torch.is_grad_enabled() or name in _AUTOGRAD_ACCESS)
         args, kwargs = _swap(lambda x: self._stand_in(x, for_autograd), (args, kwargs or {}))
         if getattr(function, "__self__", None) is _GRADIENT:
             self._tracer.gradient_uses.setdefault(id(args[0]), (args[0], name, args[0].grad))
+        if isinstance(function, torch_private.HigherOrderOperator) and name != _TRANSFORMED:
+            with self:  # for the functions that it is given
+                return record_higher_order(self._tracer, function, *args, **kwargs)
         if name in _DIRECT_READS and args and type(args[0]) is LazyTensor:
             function = getattr(LazyTensor, name)
         if function is torch.lstm and isinstance(args[1], tuple | list):
@@ -66,6 +75,8 @@ class Interception(TorchFunctionMode):
         if isinstance(thing, torch.Generator):
             self._tracer.seeds.find(thing)
         if not isinstance(thing, torch.Tensor) or self._tracer.owns(thing):
+            return thing
+        if torch_private.wraps_other_tensors(thing):  # they reach the dispatcher one by one
             return thing
         with self._tracer.recording(), torch_private.without_dispatch_modes():
             stand_in = self._tracer.own(thing)

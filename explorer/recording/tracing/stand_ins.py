@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from explorer.recording.ops.tensor import storage_of
 from explorer.recording.state import Snapshot, accessors
 from explorer.recording.structure import (
     Container,
@@ -67,8 +68,10 @@ class StandIns:
         for index, known in enumerate(self.inputs):
             if known.real is real:
                 return index
-        dims = array.dims if isinstance(array, Dynamic) else ()
-        self.inputs.append(self._tracer.argument(real, dims))
+        dims, container = (
+            (array.dims, array.container) if isinstance(array, Dynamic) else ((), None)
+        )
+        self.inputs.append(self._tracer.argument(real, dims, container))
         self.paths.append(path)
         return len(self.inputs) - 1
 
@@ -91,6 +94,12 @@ class StandIns:
                 if gradient:
                     self.inputs.append(gradient)
                     self.paths.append(f"{path}.grad")
+
+    def is_written_argument(self, tensor: Any) -> bool:
+        """If the result holds such a one, it is the caller's own tensor that is returned."""
+        found = self._tracer.inputs.get(storage_of(tensor)) if self._tracer.owns(tensor) else None
+        is_argument = found is not None and found.is_argument and tensor is found.stand_ins[0]
+        return bool(found and is_argument and found.storage.history)
 
     def writes(self) -> list[tuple[Any, str, Any]]:
         """Each object that the call has changed, with its new contents and their kind."""

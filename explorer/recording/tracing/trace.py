@@ -15,13 +15,15 @@ import numpy
 from explorer import recursion
 from explorer.errors import ExplorerError
 from explorer.graph import Argument, Graph, Sizes, Value, resolve
+from explorer.graph.sizes import Resizer
+from explorer.recording import torch_private
 from explorer.recording.ops.pending import Extraction, Pending, nodes_behind
 from explorer.recording.provenance import Provenance
-from explorer.recording.shapes.symbols import fixed_symbol
+from explorer.recording.shapes.symbols import equal_symbols, fixed_symbol
 from explorer.recording.state import Snapshot
 from explorer.recording.state.iterators import Tapes
 from explorer.recording.structure import Slot, by_path, put_together
-from explorer.recording.tracing import arguments
+from explorer.recording.tracing import arguments, lazy_layers
 from explorer.recording.tracing.arguments import Signature
 from explorer.recording.tracing.call import TracedCall, active_tracer, split, tracing
 from explorer.recording.tracing.input_names import input_names
@@ -78,12 +80,14 @@ class Recording:
     ) -> Any:
         """What the model returns, given the graph's outputs. The `targets` are updated."""
         known = dict(zip(self.graph.outputs, outputs, strict=True))
-        returned = [
-            as_tensor(known[x]) if type(x) is Value else resolve(x, sizes) for x in self.returned
-        ]
+
+        def made(x: Any) -> Any:
+            return as_tensor(known[x]) if type(x) is Value else resolve(x, sizes)
+
         if self.updates and targets is not None:
-            return self.updates.apply(targets, returned)
-        return put_together(self.result, returned)
+            used = (x for x in self.updates.leaves if isinstance(x, int))
+            return self.updates.apply(targets, {x: made(self.returned[x]) for x in used})
+        return put_together(self.result, list(map(made, self.returned)))
 
 
 @recursion.with_room
@@ -98,6 +102,7 @@ def record(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Record
         raise ExplorerError(
             "trace() was called by code that is being traced. Call the model itself."
         )
+    model = torch_private.uncompiled(model)
     tracer = Tracer(Provenance(sys._getframe(), getattr(model, "__self__", model)))
     with contextlib.closing(tracer):
         trace = _Trace(tracer, model, args, kwargs)
@@ -112,7 +117,7 @@ def record(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Record
                 raise
             recording = trace.recording(result)
             _require_sizes_to_be_free(recording)
-            return trace.judged(recording)
+            return _with_equal_sizes_merged(trace.judged(recording))
 
 
 class _Trace:
@@ -128,6 +133,9 @@ class _Trace:
             **{"random": random, "numpy.random": numpy.random},
         }
         tracer.snapshot = Snapshot(roots)
+        if layers := lazy_layers.unfinished(tracer.snapshot):
+            lazy_layers.initialize(layers, model, args, kwargs)
+            tracer.snapshot = Snapshot(roots)
         self.tapes, self._module_arguments = Tapes(tracer.snapshot), ModuleArguments(tracer)
 
     @contextlib.contextmanager
@@ -226,6 +234,32 @@ _SHARED = (
     "a call changes {path}, which the model also reaches in another way. Pass it once, and use "
     "it only through that argument"
 )
+
+
+def _with_equal_sizes_merged(recording: Recording) -> Recording:
+    """Sizes that the model needs to be equal get one symbol."""
+    graph, signature = recording.graph, recording.signature
+    given = {size for type in signature.types for size in type.shape}
+    if not (merged := equal_symbols(graph.conditions, given)):
+        return recording
+    new = Resizer(lambda size: size.xreplace(merged))
+    relations = {new.leaf(x.holds): x for x in graph.conditions}
+    conditions = (replace(x, holds=holds) for holds, x in relations.items() if holds.free_symbols)
+    assert recording.origin
+    tensors = {new.leaf(x): tensor for x, tensor in recording.origin.tensors.items()}
+    return replace(
+        recording,
+        graph=replace(new.graph(graph), conditions=tuple(conditions)),
+        state={new.leaf(x): data for x, data in recording.state.items()},
+        signature=replace(signature, types=list(map(new.type, signature.types))),
+        returned=tuple(map(new.leaf, recording.returned)),
+        examples={x: size for x, size in recording.examples.items() if x not in merged},
+        origin=replace(recording.origin, tensors=tensors),
+        module_arguments={
+            path: {new.leaf(x): y._replace(type=new.type(y.type)) for x, y in passed.items()}
+            for path, passed in recording.module_arguments.items()
+        },
+    )
 
 
 def _require_sizes_to_be_free(recording: Recording) -> None:

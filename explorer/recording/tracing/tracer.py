@@ -51,6 +51,16 @@ class TracedInput:
     stand_ins: list[torch.Tensor] = field(default_factory=list)
 
 
+class NotARegion(ExplorerError):
+    """A function that a higher-order op is given does what a graph inside an op cannot."""
+
+    def __init__(self, tracer: Tracer, what: str) -> None:
+        super().__init__(
+            f"A function that stands for control flow {what}, or call the model through "
+            f'torch.compile(backend="explorer").\n{tracer.source().excerpt()}'
+        )
+
+
 class Tracer(Recorder):
     def __init__(self, provenance: Provenance) -> None:
         super().__init__()
@@ -61,11 +71,13 @@ class Tracer(Recorder):
         self.pinned: set[TracedInput] = set()  # arguments that the model also reaches by itself
         self.borrowed: dict[Storage, torch.Tensor] = {}  # tensors over the memory of NumPy arrays
         self.gradient_uses: dict[int, tuple[torch.Tensor, str, Any]] = {}  # the first, by id
+        self.open_regions = 0
         self._python_results: list[Any] = []
         self._replayed: Iterator[Any] | None = None
         self._stand_ins: dict[int, tuple[torch.Tensor, torch.Tensor, TracedInput]] = {}
         self._by_memory: dict[tuple[int, Geometry], TracedInput] = {}
         self._results: dict[IrNode, Any] = {}
+        self._shared_sizes: dict[tuple[object, int, int], Any] = {}
         self._is_spreading = False
         self._count, self._most_ops = itertools.count(1), limit("EXPLORER_GRAPH_OPS")
         self._live = LiveStorages()
@@ -73,6 +85,14 @@ class Tracer(Recorder):
     def live_tensors(self) -> list[torch.Tensor]:
         """The computed tensors that something still refers to."""
         return [self.wrap(storage.value) for storage in self._live if storage.value.node]
+
+    def versions(self) -> dict[Storage, Pending]:
+        return {storage: storage.value for storage in self._live}
+
+    def has_written(self, versions: Mapping[Storage, Pending]) -> bool:
+        """Whether a tensor that existed at the time of these `versions` has changed since."""
+        inputs = {storage: found.value for storage, found in self.inputs.items()}
+        return any(storage.value is not value for storage, value in {**inputs, **versions}.items())
 
     def recorded(self, node: IrNode, tensors: Any) -> None:
         if next(self._count) > self._most_ops:
@@ -97,7 +117,7 @@ class Tracer(Recorder):
     def start_another_call(self) -> None:
         """The model's tensors stay as the last call left them. Python ops are not called again."""
         self.inputs = {key: found for key, found in self.inputs.items() if not found.is_argument}
-        self.effects, self.seeds = [], Seeds(self)
+        self.effects, self.seeds, self._shared_sizes = [], Seeds(self), {}
         self._count, self._replayed = itertools.count(1), iter(self._python_results)
 
     def dispatch(self, op: Any, args: Arguments, kwargs: Keywords) -> Any:
@@ -114,21 +134,30 @@ class Tracer(Recorder):
 
     # Inputs
 
-    def argument(self, real: torch.Tensor, dynamic_dims: Sequence[int]) -> TracedInput:
+    def argument(
+        self, real: torch.Tensor, dynamic_dims: Sequence[int], container: object = None
+    ) -> TracedInput:
+        """Equal dynamic sizes on one axis of a `container`'s tensors share a symbol."""
         values = real_values(real)
         geometry = Geometry.of(real)
         if dynamic_dims:
             # PyTorch treats a size of 1 as a special case, so the example is made larger.
             repeats = [1 + (d in dynamic_dims and n == 1) for d, n in enumerate(real.shape)]
             values = values.repeat(repeats)
-            shape = [
-                self.new_size(n) if d in dynamic_dims else n for d, n in enumerate(values.shape)
-            ]
+            shape: list[Any] = list(values.shape)
+            for d in dynamic_dims:
+                if (key := (container or object(), d, real.shape[d])) not in self._shared_sizes:
+                    self._shared_sizes[key] = self.new_size(shape[d])
+                shape[d] = self._shared_sizes[key]
             geometry = Geometry.contiguous(TensorType(tuple(shape), real.dtype))
         found = self._add_input(real, values, geometry, is_argument=True)
         if real.requires_grad:  # its gradient must be one thing, however the model reaches it
             self._stand_ins[id(real)] = (real, found.stand_ins[0], found)
         return found
+
+    def placeholder(self, real: torch.Tensor, geometry: Geometry) -> TracedInput:
+        """An argument whose symbolic sizes are settled, and which is not written to meanwhile."""
+        return self._add_input(real, host.packed(real), geometry, is_argument=True)
 
     def adopt(self, tensor: torch.Tensor) -> torch.Tensor:
         if id(tensor) not in self._stand_ins:
@@ -182,7 +211,7 @@ class Tracer(Recorder):
         with torch_private.inference_mode(False):
             tensor = self.blank(found.storage.root)
         tensor.untyped_storage().recorded = found.storage
-        tensor.requires_grad_(real.requires_grad)
+        tensor.requires_grad = real.requires_grad  # torch.func's transforms forbid the method
         if isinstance(real, torch.nn.Parameter):
             torch_private.mark_as_parameter(tensor)
         found.stand_ins.append(tensor)
@@ -240,6 +269,8 @@ class Tracer(Recorder):
     # Values that Python needs
 
     def compute(self, values: Sequence[Pending]) -> list[torch.Tensor]:
+        if self.open_regions:
+            raise NotARegion(self, "reads a value or draws random numbers. Do that before it")
         if any(
             operand.data is not None and operand.data.is_meta
             for operand in (*values, *(x for n in pending.nodes_behind(values) for x in n.operands))
@@ -349,14 +380,19 @@ class Tracer(Recorder):
 
 def _shared_copy(weight: torch.Tensor) -> torch.Tensor:
     """Nothing writes to a copy, so an earlier trace's serves while it has the very same bits."""
-    copy, bits = _copies.get(id(weight)), _BITS.get(weight.dtype.itemsize)
-    is_plain = type(weight) in (torch.Tensor, torch.nn.Parameter) and weight.is_cpu
-    if copy is not None and bits and is_plain and copy.is_cpu and copy.dtype == weight.dtype:
-        with torch_private.plain_eager():
-            if torch.equal(copy.view(bits), weight.resolve_conj().resolve_neg().view(bits)):
-                return copy
-    copy = _copies[id(weight)] = real_values(weight)
+    copy = _copies.get(id(weight))
+    if copy is None or not has_same_bits(copy, weight):
+        copy = _copies[id(weight)] = real_values(weight)
     return copy
+
+
+def has_same_bits(copy: torch.Tensor, weight: torch.Tensor) -> bool:
+    bits = _BITS.get(weight.dtype.itemsize)
+    is_plain = type(weight) in (torch.Tensor, torch.nn.Parameter) and weight.is_cpu
+    if not (bits and is_plain and copy.is_cpu and copy.dtype == weight.dtype):
+        return False
+    with torch_private.plain_eager():
+        return torch.equal(copy.view(bits), weight.resolve_conj().resolve_neg().view(bits))
 
 
 def real_values(tensor: torch.Tensor) -> torch.Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,7 +45,7 @@ class Updates:
                 )
         return objects
 
-    def apply(self, targets: Mapping[str, Any], returned: Sequence[Any]) -> Any:
+    def apply(self, targets: Mapping[str, Any], returned: Mapping[int, Any]) -> Any:
         """Returns the call's result, which may hold the caller's own objects."""
         leaves = [targets[x] if isinstance(x, str) else returned[x] for x in self.leaves]
         result, writes = put_together(self.structure, leaves)

@@ -269,7 +269,7 @@ SAVED_FIELDS = {
     Recording: "graph state signature result returned writes examples single_use updates "
     "refusal origin module_arguments",
     Signature: "positional expected types paths sharing pinned source _attributes _by_value",
-    Graph: "inputs ops outputs names weights conditions constants at_load",
+    Graph: "inputs ops outputs names weights conditions constants at_load donated",
     Op: "name args results kwargs target kind handles sources absent tier regions",
     Source: "stack scopes phase",
     Frame: "file line function code cell",

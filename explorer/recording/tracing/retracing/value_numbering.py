@@ -8,7 +8,16 @@ from typing import Any
 
 import torch
 
-from explorer.graph import Kind, TensorType, exact, is_symbolic, map_arguments, map_leaves
+from explorer.graph import (
+    Kind,
+    TensorType,
+    exact,
+    fingerprint,
+    is_symbolic,
+    map_arguments,
+    map_leaves,
+)
+from explorer.graph.sizes import Resizer
 from explorer.recording import host, torch_private
 from explorer.recording.ops.pending import IrNode, Pending, nodes_behind
 from explorer.recording.structure import by_path, description
@@ -69,7 +78,8 @@ class Numbering:
         if node.kind is Kind.PYTHON:
             target = target.name, repr([description(x) for _, x in by_path(target.structure, "")])
         types = tuple(map(self._type, node.types))
-        return self.name(target, args, tuple(kwargs.items()), types, place)
+        regions = (fingerprint(Resizer(self._constant).graph(x)) for x in node.regions)
+        return self.name(target, args, tuple(kwargs.items()), types, place, *regions)
 
     def _type(self, type: TensorType) -> Any:
         return map_leaves(self._constant, type.shape), type.dtype

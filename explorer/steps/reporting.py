@@ -1,10 +1,13 @@
-"""What the lazy device tells about its work."""
+"""Counts of the work done, and what `VERBOSE=1` prints."""
 
 from __future__ import annotations
 
 import collections
 import os
 from dataclasses import dataclass, field, replace
+
+from explorer.execution.plan import Plan
+from explorer.graph import Tier
 
 
 @dataclass
@@ -16,6 +19,17 @@ class Metrics:
     kernels: dict[str, int] = field(default_factory=collections.Counter)  # by a given kernel
     draws: int = 0
     reads: int = 0
+
+    def count(self, plan: Plan, compiled: bool) -> None:
+        """One execution."""
+        self.executions += 1
+        self.compiles += compiled
+        self.cache_hits += bool(plan.compiled) and not compiled
+        for handle in plan.fallbacks:
+            self.fallbacks[plan.graph.ops[handle].name] += 1
+        for handle, tier in plan.tiers.items() if plan.options.kernels.given else ():
+            if tier is Tier.KERNEL:
+                self.kernels[plan.graph.ops[handle].name] += 1
 
     def copy(self) -> Metrics:
         return replace(self, fallbacks=dict(self.fallbacks), kernels=dict(self.kernels))

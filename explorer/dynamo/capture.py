@@ -1,0 +1,206 @@
+"""Records an FX graph of ATen ops, with Dynamo's symbolic sizes as ours."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from explorer.dynamo.frames import DynamoOrigin
+from explorer.dynamo.weights import LiveWeight
+from explorer.execution.partition import symbols_of
+from explorer.graph import Graph, Sizes, TensorType, Value, is_symbolic, resolve
+from explorer.graph.names import unique
+from explorer.recording import fx, torch_private
+from explorer.recording.geometry import Geometry, plain_number
+from explorer.recording.ops.pending import Extraction, Pending, nodes_behind
+from explorer.recording.provenance import Provenance
+from explorer.recording.structure import Slot, take_apart
+from explorer.recording.tracing.arguments import Signature
+from explorer.recording.tracing.call import tracing
+from explorer.recording.tracing.trace import Recording
+from explorer.recording.tracing.tracer import TracedInput, Tracer
+
+# A number that is no tensor's size comes in as the length of a further input, if it can be one.
+_LENGTHS = range(2, 2**16)
+
+
+@dataclass(frozen=True)
+class Result:
+    """One result of the FX graph. Autograd relies on its layout, and on whether it is a view."""
+
+    value: Any  # a position among the graph's outputs, a size, or a constant
+    geometry: Geometry | None = None
+    viewed: int | None = None  # the argument that it is a view of; the offset counts from there
+
+
+@dataclass(frozen=True)
+class Capture:
+    recording: Recording
+    inputs: tuple[Any, ...]  # for each: an argument's position, a size that it carries, or data
+    places: Mapping[Any, tuple[int, int | None]]  # each symbol's argument, and its dimension
+    pinned: Mapping[int, Any]  # the numbers that were compiled in, by argument
+    results: tuple[Result, ...]
+
+    def sizes_for(self, args: Sequence[Any]) -> Sizes | None:
+        """None if the graph is not for these arguments."""
+        sizes = {s: args[i] if d is None else args[i].shape[d] for s, (i, d) in self.places.items()}
+        are_lengths = all(args[i] in _LENGTHS for i, d in self.places.values() if d is None)
+        return sizes if are_lengths and all(args[i] == x for i, x in self.pinned.items()) else None
+
+
+def capture(module: torch.fx.GraphModule, args: Sequence[Any], origin: DynamoOrigin) -> Capture:
+    with contextlib.closing(Tracer(Provenance())) as tracer, torch_private.plain_eager():
+        return _Capturer(tracer, module, args, origin).capture()
+
+
+class _Capturer:
+    def __init__(
+        self,
+        tracer: Tracer,
+        module: torch.fx.GraphModule,
+        args: Sequence[Any],
+        origin: DynamoOrigin,
+    ) -> None:
+        self._tracer, self._module, self._args, self._origin = tracer, module, args, origin
+        self._nodes = module.graph.find_nodes(op="placeholder")
+        self._sizes: dict[Any, Any] = {}  # ours for each of Dynamo's
+        self._places: dict[Any, tuple[int, int | None]] = {}
+        self._pinned: dict[int, Any] = {}
+        self._bind_sizes()
+        self._inputs = {i: self._input(i) for i, x in enumerate(args) if torch.is_tensor(x)}
+
+    def _bind_sizes(self) -> None:
+        found: list[tuple[Any, int, int | None]] = []
+        for position, node in enumerate(self._nodes):
+            example = node.meta.get("val")
+            shape = enumerate(example.shape) if torch.is_tensor(example) else [(None, example)]
+            found += ((plain_number(size), position, dim) for dim, size in shape)
+        symbolic = (x for x in found if is_symbolic(x[0]))
+        for size, position, dim in sorted(
+            symbolic, key=lambda x: (not x[0].is_Symbol, x[2] is None)
+        ):
+            given = self._args[position] if dim is None else self._args[position].shape[dim]
+            if self._ours(size) is not None:
+                continue
+            if dim is None and not (type(given) is int and given in _LENGTHS):
+                self._sizes[size] = self._pinned[position] = given
+            else:
+                self._sizes[size] = self._tracer.new_size(given)
+                self._places[self._sizes[size]] = position, dim
+
+    def _ours(self, size: Any) -> Any:
+        """None if the arguments do not tell it."""
+        if not is_symbolic(size) or size in self._sizes:
+            return self._sizes.get(size, size)
+        if not size.free_symbols <= self._sizes.keys():
+            return None
+        size = size.xreplace(self._sizes)
+        return size if size.free_symbols else resolve(size, {})
+
+    def _geometry(self, example: torch.Tensor) -> Geometry | None:
+        geometry = Geometry.of(example).map(self._ours)
+        return None if None in (*geometry.shape, *geometry.strides, geometry.offset) else geometry
+
+    def _input(self, position: int) -> TracedInput:
+        example, real = self._nodes[position].meta["val"], self._args[position].detach()
+        type = TensorType(tuple(self._ours(plain_number(n)) for n in example.shape), real.dtype)
+        geometry = self._geometry(example) or Geometry.contiguous(type)
+        return self._tracer.placeholder(real, Geometry(*geometry[:2], 0, real.dtype))
+
+    def _stand_in(self, position: int) -> Any:
+        if position in self._inputs:
+            return self._inputs[position].stand_ins[0]
+        size = self._ours(plain_number(self._nodes[position].meta.get("val")))
+        symbols = self._tracer.symbols
+        return symbols.to_torch(size) if symbols and is_symbolic(size) else self._args[position]
+
+    def capture(self) -> Capture:
+        tracer, module = self._tracer, self._module
+        given = list(map(self._stand_in, range(len(self._args))))
+        with tracing(tracer):
+            ends = fx.interpret(
+                module.graph, fx.attributes_of(module), self._origin.source_of, *given
+            )
+        outputs: dict[Pending, int] = {}
+        nodes: Any = module.graph.output_node().args[0]
+        pairs = zip(nodes, ends, strict=True)
+        results = tuple(self._result(node, end, outputs) for node, end in pairs)
+        written = {x.value: x.storage.value for x in self._inputs.values() if x.storage.history}
+        ending = [*outputs, *written.values()]
+        extraction = Extraction(nodes_behind(ending, tracer.effects), written)
+        graph = extraction.graph(ending)
+        writes = {len(outputs) + n: extraction.inputs[x] for n, x in enumerate(written)}
+        recording, inputs = self._recording(graph, extraction.inputs, writes)
+        return Capture(recording, inputs, self._places, self._pinned, results)
+
+    def _result(self, node: Any, end: Any, outputs: dict[Pending, int]) -> Result:
+        if not torch.is_tensor(end):
+            return Result(plain_number(end))
+        example, tracer = node.meta["val"], self._tracer
+        geometry = self._geometry(example)
+        for position in self._inputs if geometry else ():
+            base = self._nodes[position].meta["val"]
+            is_shared = torch_private.storage_identity(base) == torch_private.storage_identity(
+                example
+            )
+            start = self._ours(Geometry.of(base).offset) if is_shared else None
+            if geometry and start is not None and Geometry.of(base)[3:] == geometry[3:]:
+                return Result(None, geometry._replace(offset=geometry.offset - start), position)
+        with tracer.recording():
+            place = outputs.setdefault(tracer.value(tracer.own(end)), len(outputs))
+        return Result(place, geometry or Geometry.of(end))
+
+    def _recording(
+        self, graph: Graph, values: Mapping[Pending, Value], writes: Mapping[int, Value]
+    ) -> tuple[Recording, tuple[Any, ...]]:
+        """With the inputs in a trace's order: arguments, and then weights and constants."""
+        positions = {found.value: position for position, found in self._inputs.items()}
+        inputs: dict[Value, Any] = {}
+        labels, weights, state = {}, set(), {}
+        for pending, value in sorted(values.items(), key=lambda x: positions.get(x[0], -1)):
+            inputs[value] = position = positions.get(pending, pending.data)
+            if pending not in positions:
+                labels[value], state[value] = "constant", pending.data
+                continue
+            labels[value], is_weight = self._origin.input(self._nodes[position])
+            weights |= {value} if is_weight else set()
+            if is_weight and self._origin.phase == "forward":
+                state[value] = LiveWeight(self._args[position])
+        carried = {size for value in inputs for size in value.type.shape}
+        for size in dict.fromkeys(x for op in graph.ops for x in symbols_of(op)):
+            if size in self._places and size not in carried:
+                carrier = Value(TensorType((size,), torch.float32))
+                inputs[carrier], labels[carrier] = size, str(size)
+        arguments, names = [x for x in inputs if x not in state], dict[str, Value]()
+        for value in (order := (*arguments, *state)):
+            names[unique(labels[value], names)] = value
+        symbols, returned = self._tracer.symbols, graph.outputs[: len(graph.outputs) - len(writes)]
+        paths = list(names)[: len(arguments)]
+        signature = Signature(tuple(paths), {}, [x.type for x in arguments], paths)
+        signature.source = replace(self._origin.cut.source, stack=self._origin.callers)
+        for index, path in enumerate(paths):
+            signature.expect(path, Slot(index))
+        recording = Recording(
+            replace(
+                graph,
+                inputs=order,
+                names={value: name for name, value in names.items()},
+                weights=frozenset(weights),
+                conditions=tuple(symbols.conditions.values()) if symbols else (),
+            ),
+            state,
+            signature,
+            take_apart(returned[0] if len(returned) == 1 else returned, _is_value, []),
+            returned,
+            {output: order.index(value) for output, value in writes.items()},
+            dict(self._tracer.examples),
+        )
+        return recording, tuple(inputs[value] for value in order)
+
+
+def _is_value(thing: object) -> bool:
+    return type(thing) is Value

@@ -1,0 +1,178 @@
+"""One FX graph as Dynamo calls it: recorded and compiled at its first call, and then run."""
+
+from __future__ import annotations
+
+import time
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from explorer.api.computation import Computation
+from explorer.dynamo import weights
+from explorer.dynamo.capture import Capture, Result, capture
+from explorer.dynamo.frames import DynamoOrigin
+from explorer.errors import ExplorerError, FallbackWarning, GuardError
+from explorer.execution.plan import Options
+from explorer.execution.plan_cache import plan_for
+from explorer.execution.planner import warn_of_fallbacks
+from explorer.execution.run import Executable, Run, write_back
+from explorer.graph import Kind, Sizes, is_symbolic, resolve
+from explorer.recording import host, torch_private
+from explorer.recording.geometry import Geometry
+from explorer.runtime.buffers import Buffer
+from explorer.runtime.devices import Device
+from explorer.steps.log import Log
+from explorer.steps.reporting import Metrics
+
+_MOST_VARIANTS = 8  # as many as Dynamo allows a function
+
+
+class Journal:
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        self.metrics, self.log = Metrics(), Log(keeps_new_graphs=True)
+        self.latest: Computation | None = None
+
+
+@dataclass(frozen=True)
+class _Variant:
+    """Our recording may rely on more than Dynamo guards, such as a number that is no size."""
+
+    capture: Capture
+    computation: Computation
+    executable: Executable
+    is_random: bool
+
+
+class CompiledFxGraph:
+    def __init__(
+        self,
+        origin: DynamoOrigin,
+        device: Device,
+        options: Options,
+        journal: Journal,
+        module: torch.fx.GraphModule,
+    ) -> None:
+        self._origin, self._device, self._options = origin, device, options
+        self._journal, self._module = journal, module
+        self._variants: list[_Variant] = []
+        self._refusal = ""  # why no more are made
+        self._warned: set[Any] = set()
+
+    def __call__(self, args: list[Any]) -> list[Any]:
+        started, changes = time.perf_counter(), self._origin.changes
+        for variant in self._variants:
+            changes = ("a number that was compiled in has changed",)
+            if (sizes := variant.capture.sizes_for(args)) is not None:
+                try:
+                    return self._run(variant, args, sizes, (), started)
+                except GuardError as error:
+                    changes = (str(error).partition("\n")[0].rstrip(":"),)
+        if new := self._new_variant(args):
+            return self._run(new, args, new.capture.sizes_for(args) or {}, changes, started)
+        return self._in_eager(args)
+
+    def _new_variant(self, args: Sequence[Any]) -> _Variant | None:
+        if len(self._variants) == _MOST_VARIANTS:
+            self._refusal = f"it has needed {_MOST_VARIANTS} compiles, for a value that changes"
+        if self._refusal:
+            return None
+        try:
+            captured = capture(self._module, args, self._origin)
+        except ExplorerError as error:
+            self._refusal = str(error)
+            return None
+        recording, graph = captured.recording, captured.recording.graph
+        donated = {graph.inputs[i]: graph.outputs[o] for o, i in recording.writes.items()}
+        graph = replace(graph, donated=donated)  # and no constants: it reads the live weights
+        plan = plan_for(graph, self._device.target, self._options, recording.examples)
+        warn_of_fallbacks(plan, graph, self._warned)
+        executable = Executable.load(plan, self._device).with_constants({})
+        if self._device.shares_memory:
+            pairs = zip(graph.inputs, captured.inputs, strict=True)
+            weights.align([args[position] for x, position in pairs if x in graph.weights])
+        is_random = any(op.kind is Kind.RANDOM for op in graph.ops)
+        variant = _Variant(captured, Computation(recording, executable), executable, is_random)
+        self._variants.append(variant)
+        return variant
+
+    def _run(
+        self, variant: _Variant, args: list[Any], sizes: Sizes, changes: Any, started: float
+    ) -> list[Any]:
+        captured, plan, journal = variant.capture, variant.executable.plan, self._journal
+        writes = captured.recording.writes
+        with torch_private.plain_eager():
+            inputs = [
+                self._buffer(variant, index, args, sizes) for index in range(len(plan.inputs))
+            ]
+            run = Run(
+                variant.executable, inputs, sizes, given_up={inputs[i] for i in writes.values()}
+            )
+            random_state = torch.get_rng_state() if variant.is_random else None
+            try:
+                outputs = run.execute()
+            except GuardError:
+                if random_state is not None:
+                    torch.set_rng_state(random_state)
+                raise
+            results = [_result(x, outputs, args, run.sizes) for x in captured.results]
+            # All are read before any is written, since one may lie in another's input.
+            final = {
+                captured.inputs[i]: outputs[o].to_host()
+                if plan.inputs[i] in plan.donated
+                else outputs[o].copy()
+                for o, i in writes.items()
+            }
+        for position, values in final.items():
+            write_back(args[position], values)
+        args.clear()  # autograd's saved tensors can now be freed
+        compiled = bool(changes) and any(segment.binary.seconds for segment in plan.compiled)
+        journal.metrics.count(plan, compiled)
+        journal.latest, seconds = variant.computation, time.perf_counter() - started
+        journal.log.add(variant.computation, compiled, changes, self._origin.cut, seconds)
+        return results
+
+    def _buffer(self, variant: _Variant, index: int, args: Sequence[Any], sizes: Sizes) -> Buffer:
+        origin, recording = variant.capture.inputs[index], variant.capture.recording
+        if type(origin) is not int:
+            return Buffer(
+                torch.zeros(sizes[origin], dtype=torch.float32) if is_symbolic(origin) else origin
+            )
+        is_weight = recording.graph.inputs[index] in recording.graph.weights
+        if is_weight and index not in recording.writes.values():
+            return weights.buffer_for(args[origin], self._device)
+        return Buffer(host.packed(args[origin].detach()))
+
+    def _in_eager(self, args: Sequence[Any]) -> list[Any]:
+        source = self._origin.cut.source
+        message = f"The graph that ends at {source.place} cannot run on {self._device.name}"
+        if self._options.strict:
+            raise ExplorerError(
+                f"{message}: {self._refusal}\nLeave out strict to run it on the host."
+            )
+        if self._refusal not in self._warned:
+            self._warned.add(self._refusal)
+            message += f", so eager PyTorch runs it on the host: {self._refusal}"
+            warnings.warn_explicit(message, FallbackWarning, source.file, source.line)
+        self._journal.metrics.fallbacks["a whole graph"] += 1
+        return list(self._module(*args))
+
+
+def _result(result: Result, outputs: Sequence[Buffer], args: Sequence[Any], sizes: Sizes) -> Any:
+    if result.geometry is None:
+        return resolve(result.value, sizes)
+    layout = result.geometry.map(lambda size: resolve(size, sizes))
+    if result.viewed is not None:
+        base = args[result.viewed]
+        return base.as_strided(layout.shape, layout.strides, base.storage_offset() + layout.offset)
+    if layout == Geometry.contiguous(layout.type):
+        return outputs[result.value].copy()
+    tensor = torch.empty(layout.span, dtype=layout.dtype).as_strided(*layout[:3])
+    once = tuple(slice(None if stride else 1) for stride in layout.strides)
+    tensor[once] = outputs[result.value].to_host()[once]
+    return tensor

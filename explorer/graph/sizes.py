@@ -1,0 +1,52 @@
+"""A graph with other sizes in the place of its symbols."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from explorer.graph.model import Graph, Op, Value
+from explorer.graph.nests import map_arguments
+from explorer.graph.types import Dim, Sizes, TensorType, is_symbolic, resolve
+
+
+class Resizer:
+    def __init__(self, convert: Callable[[Dim], Dim]) -> None:
+        """`convert` is given each symbolic size."""
+        self._convert = functools.cache(convert)
+        self._values: dict[Value, Value] = {}
+
+    @classmethod
+    def to(cls, sizes: Sizes) -> Resizer:
+        """A size that the data decides stays as it is, unless `sizes` has it."""
+        return cls(lambda dim: resolve(dim, sizes) if dim.free_symbols <= sizes.keys() else dim)
+
+    def leaf(self, leaf: Any) -> Any:
+        """A value, or any other argument of an op."""
+        if type(leaf) is Value:
+            if leaf not in self._values:
+                self._values[leaf] = Value(self.type(leaf.type))
+            return self._values[leaf]
+        if hasattr(leaf, "geometry"):
+            return replace(leaf, geometry=leaf.geometry.map(self.leaf))
+        return self._convert(leaf) if is_symbolic(leaf) else leaf
+
+    def type(self, type: TensorType) -> TensorType:
+        return TensorType(tuple(map(self.leaf, type.shape)), type.dtype)
+
+    def op(self, op: Op) -> Op:
+        args, kwargs = map_arguments(self.leaf, op.args, op.kwargs)
+        results, regions = tuple(map(self.leaf, op.results)), tuple(map(self.graph, op.regions))
+        return replace(op, args=args, kwargs=kwargs, results=results, regions=regions)
+
+    def graph(self, graph: Graph) -> Graph:
+        """Of a recorded graph. It has no conditions, since those are about the old sizes."""
+        return Graph(
+            tuple(map(self.leaf, graph.inputs)),
+            tuple(map(self.op, graph.ops)),
+            tuple(map(self.leaf, graph.outputs)),
+            {self.leaf(value): name for value, name in graph.names.items()},
+            frozenset(map(self.leaf, graph.weights)),
+        )

@@ -1,0 +1,68 @@
+"""Runs an FX graph node by node. Under a tracer, each op has the source that its node names."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx.node import map_arg
+
+from explorer.graph import Source
+from explorer.recording import torch_private
+from explorer.recording.tracing.call import active_tracer
+from explorer.recording.tracing.python_op import python_op
+from explorer.recording.tracing.tracer import NotARegion
+
+aten: Any = torch.ops.aten
+
+
+def interpret(
+    graph: torch.fx.Graph,
+    attributes: Callable[[str], Any],
+    source_of: Callable[[torch.fx.Node], Source],
+    *args: Any,
+) -> Any:
+    """An attribute is a tensor, or a graph for a higher-order op: a GraphModule or a function."""
+    values: dict[torch.fx.Node, Any] = {}
+    given, tracer = iter(args), active_tracer()
+    for node in graph.nodes:
+        if node.op == "placeholder":
+            values[node] = next(given)
+        elif node.op == "get_attr":
+            values[node] = attributes(node.target)
+        elif node.op == "output":
+            return map_arg(node.args[0], values.__getitem__)
+        else:
+            arguments = map_arg((node.args, node.kwargs), values.__getitem__)
+            with tracer.provenance.at(source_of(node)) if tracer else contextlib.nullcontext():
+                values[node] = _call(node.target, source_of, *arguments)
+    raise ValueError("the graph has no output")
+
+
+def attributes_of(module: torch.fx.GraphModule) -> Callable[[str], Any]:
+    return lambda path: functools.reduce(getattr, path.split("."), module)
+
+
+def _call(target: Any, source_of: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if not isinstance(target, torch_private.HigherOrderOperator):
+        return target(*args, **kwargs)
+    with_functions = (
+        functools.partial(interpret, x.graph, attributes_of(x), source_of)
+        if isinstance(x, torch.fx.GraphModule)
+        else x
+        for x in args
+    )
+    try:
+        return target(*with_functions, **kwargs)
+    except NotARegion:
+        if (tracer := active_tracer()) is None or tracer.open_regions:
+            raise
+
+    def on_host(*args: Any, **kwargs: Any) -> Any:
+        return target(*args, **kwargs)
+
+    on_host.__name__ = target.name()
+    return python_op(on_host)(*args, **kwargs)

@@ -1,0 +1,106 @@
+"""The latest executions: what cut each graph, and why a graph was new."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import weakref
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from explorer.analysis.tables import Rows, Table, amount, plural
+from explorer.api.computation import Computation
+from explorer.graph import Source
+from explorer.graph.names import few
+
+_STEPS_KEPT = 200
+
+# Each is called with every new record, on the thread that ran the step.
+observers: list[Callable[[StepRecord], None]] = []
+
+
+class Cut(NamedTuple):
+    """What made a graph end, and where."""
+
+    kind: str
+    source: Source
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class StepRecord:
+    number: int  # from 1
+    outcome: str  # "compiled", "cache hit", or "host" if no op was for the device
+    changes: tuple[str, ...]  # since the last graph; none if this one has run before
+    cut: str  # "mark_step", "read" or "op-by-op"; for Dynamo "graph break", "return" or "backward"
+    source: Source  # the line that forced the cut
+    seconds: float
+    ops: int
+    _computation: Callable[[], Computation | None] = field(repr=False, compare=False)
+    reason: str = ""  # for a graph break
+
+    @property
+    def computation(self) -> Computation | None:
+        """A lazy step's holds its weights, so it is here only while something else keeps it."""
+        return self._computation()
+
+    def __str__(self) -> str:
+        head = f"step {self.number}: {self.outcome}, cut by {self.cut} at {self.source.place}"
+        return "\n  ".join(filter(None, [head, self.reason, *self.changes]))
+
+
+class History(Rows[StepRecord]):
+    def table(self) -> Table:
+        runs: list[list[StepRecord]] = []
+        for step in self:  # a stretch of cache hits is one row
+            is_quiet = step.outcome != "compiled" and not step.changes
+            last = runs[-1][-1] if runs else None
+            if is_quiet and last and (last.outcome, last.changes) == (step.outcome, ()):
+                runs[-1].append(step)
+            else:
+                runs.append([step])
+        rows = [
+            (
+                "–".join(dict.fromkeys(str(step.number) for step in (run[0], run[-1]))),
+                run[0].outcome,
+                amount(sum(step.seconds for step in run) / len(run), "s"),
+                few((f"{step.cut} at {step.source.place}" for step in run), 2),
+                "; ".join(filter(None, [*run[0].changes, run[0].reason])),
+            )
+            for run in runs
+        ]
+        compiles = sum(step.outcome == "compiled" for step in self)
+        title = f"{plural(len(self), 'step')}, {plural(compiles, 'compile')}"
+        return Table(title, (">step", "outcome", ">each", "cut by", "what changed"), rows)
+
+
+class Log:
+    def __init__(self, keeps_new_graphs: bool = False) -> None:
+        """One that `keeps_new_graphs` forgets cache hits before it forgets those."""
+        self._latest: collections.deque[StepRecord] = collections.deque(maxlen=_STEPS_KEPT)
+        self._new = collections.deque(self._latest, maxlen=_STEPS_KEPT * keeps_new_graphs)
+        self._numbers = itertools.count(1)
+
+    def history(self) -> History:
+        steps = {step.number: step for step in (*self._new, *self._latest)}
+        return History(steps[number] for number in sorted(steps))
+
+    def add(
+        self,
+        computation: Computation,
+        compiled: bool,
+        changes: Iterable[str],
+        cut: Cut,
+        seconds: float,
+    ) -> None:
+        assert computation.ran_as
+        has_code = computation.ran_as.plan.compiled
+        outcome = "compiled" if compiled else "cache hit" if has_code else "host"
+        facts = outcome, tuple(changes), cut.kind, cut.source, seconds
+        ops, kept = len(computation.recording.graph.ops), weakref.ref(computation)
+        self._latest.append(step := StepRecord(next(self._numbers), *facts, ops, kept, cut.reason))
+        if step.changes:
+            self._new.append(step)
+        for observer in list(observers):
+            observer(step)
