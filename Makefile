@@ -1,14 +1,17 @@
 BIN := .venv/bin
 ENVIRONMENT := .venv/.built
 
-.PHONY: lab test lint install-check conformance refusals fuzz bench gallery export-check screenshots course
+.PHONY: lab test long-tests lint install-check conformance refusals fuzz bench gallery export-check screenshots course
 
 lab: $(ENVIRONMENT)
 	$(BIN)/jupyter lab notebooks/01-first-look.ipynb $(LAB_FLAGS)
 
 test: lint
 	PATH="$(CURDIR)/$(BIN):$$PATH" npm test
-	$(BIN)/pytest -n 2 --dist loadgroup
+	$(BIN)/pytest -n 2 --dist loadgroup -m "not long"
+
+long-tests: $(ENVIRONMENT)
+	$(BIN)/pytest -n 2 --dist loadgroup -m long
 
 lint: $(ENVIRONMENT) node_modules
 	PATH="$(CURDIR)/$(BIN):$$PATH" npm run lint

@@ -42,7 +42,7 @@ dependencies:
       - onnxruntime
       # Tests
       - onnxscript
-      - torchao
+      - jax
       - import-linter
       - playwright
       - expecttest

@@ -1,4 +1,7 @@
 import os
+import re
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +13,16 @@ from explorer.compiler.iree import driver
 from explorer.lazy.recorder import DeviceRecorder
 
 watch_inputs()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    lines = Path(__file__).with_name("long_tests.txt").read_text().splitlines()
+    patterns = (re.escape(x).replace(r"\*", ".*") for x in lines if x and not x.startswith("#"))
+    is_long = re.compile("|".join(patterns)).search
+    for item in items:
+        if is_long(item.nodeid):
+            item.add_marker("long")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -27,6 +40,15 @@ def seeded():
 @pytest.fixture(params=["cpu", "vulkan"])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def torchao(monkeypatch):
+    """It is installed apart, since transformers is slow to import and noisy wherever it is found."""
+    monkeypatch.syspath_prepend(Path(sys.prefix, "apart"))
+    import torchao.quantization
+
+    return torchao
 
 
 @pytest.fixture

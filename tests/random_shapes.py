@@ -187,7 +187,14 @@ def resize(draw, x):
     options = {"mode": draw.choice(["nearest", "nearest", "nearest-exact"]), **_target(draw, x)}
     if x.dim() == 4 and draw.random() < 0.25:
         options["mode"] = draw.choice(["bilinear", "bicubic"])
-        return lambda x: F.interpolate((x.byte() * 61).contiguous(), **options)
+
+        def resize_bytes(x):
+            y = F.interpolate((x.byte() * 61).contiguous(), **options)
+            if type(y) is torch.Tensor and y.shape[-1] == 1 and y.shape[1] > 4:
+                raise ValueError("eager is wrong here: see docs/limits.md")
+            return y
+
+        return resize_bytes
     return lambda x: F.interpolate(x.float().contiguous(), **options)
 
 
