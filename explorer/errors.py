@@ -41,6 +41,10 @@ class MlirError(CompileError):
         super().__init__(message)
         self.line, self.column = line, column
 
+    def _render_traceback_(self) -> list[str]:
+        """For IPython. The fault is in the MLIR, so Python's frames would only hide it."""
+        return [f"MlirError: {self}"]
+
 
 class DeviceError(ExplorerError):
     """A device is unknown, cannot be opened, or failed while running."""

@@ -44,7 +44,7 @@ def device(request):
 
 @pytest.fixture
 def torchao(monkeypatch):
-    """It is installed apart, since transformers is slow to import and noisy wherever it is found."""
+    """It is installed apart, since it makes transformers noisy and slow to import."""
     monkeypatch.syspath_prepend(Path(sys.prefix, "apart"))
     import torchao.quantization
 

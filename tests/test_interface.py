@@ -7,8 +7,8 @@ PUBLIC = """BackendError Cancelled CompileError Computation Device DeviceError D
     Dispatches Explorer ExplorerError FallbackWarning Figure FitWarning GuardError InvalidValueError
     Lowered LoweredModule Mismatch MlirError MlirProgram Op OutOfMemoryError OutOfRangeError Overlay
     Pass Passes Profile Program Selection Source Stage Stages Target Verification devices diff
-    dynamic explore lazy load load_vmfb open_mlir python_op record_calls register_backend
-    side_by_side targets to_backend trace"""
+    dynamic dynamo explore lazy load load_vmfb open_mlir open_onnx python_op record_calls
+    register_backend side_by_side targets to_backend trace"""
 LAZY = "get_latest_computation history initialize mark_step metrics set_parameter_name shutdown"
 
 

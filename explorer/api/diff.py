@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from explorer.analysis.graph_diff import Change, diff_graphs
-from explorer.analysis.ir.dataflow import short_name
+from explorer.analysis.ir.stage_text import short_name
 from explorer.analysis.performance.profile import Profile
 from explorer.analysis.tables import Table, Tabular, amount, plural
 from explorer.api.computation import Computation

@@ -6,7 +6,7 @@ import collections
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from explorer.analysis.ir import edits, links, stage_passes, stage_text
 from explorer.analysis.ir.excerpts import Excerpt, excerpt_of
@@ -55,6 +55,7 @@ class Stage:
         self.name, self.purpose, self.language = ir.spec.name, ir.spec.purpose, ir.spec.language
         self.ir, self.parent, self.revision = ir, parent, revision
         self._compile, self._draw = compile, draw
+        self._graphs: dict[str, Graph] = {}
 
     # Reading
 
@@ -101,11 +102,29 @@ class Stage:
             return graph
         return replace(graph, ops=stage_text.repointed(graph.ops, self.ir.text))
 
-    def draw(self, **options: Any) -> Figure:
-        """Takes the options of `Computation.draw`."""
-        from explorer.drawing import draw
+    @property
+    def functions(self) -> list[str]:
+        """Those that `draw` can show, such as the code of each dispatch."""
+        return self.ir.function_names
 
-        return self._draw(**options) if self._draw else draw(self.graph, **options)
+    def graph_of(self, function: Dispatch | str | None) -> Graph:
+        if not function:
+            return self.graph
+        if (name := self.ir.function_named(function)) not in self._graphs:
+            self._graphs[name] = self.ir.graph_of(name)
+        return self._graphs[name]
+
+    def draw(self, function: Dispatch | str | None = None, **options: Any) -> Figure:
+        """The whole program, or one `function`. Takes the options of `Computation.draw`."""
+        from explorer.drawing import AnnotatedGraph, draw
+
+        if self._draw and not function:
+            return self._draw(**options)
+        opened, dispatches = self.ir.program.opened, options.pop("dispatches", None)
+        graph = self.graph_of(function)
+        names = {n: graph.names[x] for n, x in enumerate(graph.outputs) if x in graph.names}
+        names |= enumerate(opened.output_names if opened and function in (None, "main") else ())
+        return draw(AnnotatedGraph(graph, names), dispatches, **options)
 
     # Links
 
@@ -153,7 +172,9 @@ class Stage:
     def edit(self, text: str) -> Stage:
         """This stage with other text. Lines that stay, or replace others, keep their sources."""
         modules = edits.edited(self.ir, text)
-        program = replace(self.ir.program, argument_names={})  # the text may have others
+        program = self.ir.program
+        if program.opened:  # the text may have other names
+            program = replace(program, opened=replace(program.opened, argument_names={}))
         edit = Pass("edit", [(self.to_string(), text)])
         return self._revised(program, modules, Revision(self, [edit], text))
 
@@ -168,10 +189,7 @@ class Stage:
         return unified(before.to_string(), self.to_string())
 
     def compile(self, *args: Any, **options: Any) -> Any:
-        """A program that takes up the compile from this stage. Its code runs in a child process.
-
-        MLIR that was opened takes `device` and `optimize`; a program's stage keeps its own.
-        """
+        """A program that takes up the compile from this stage. Its code runs in a child process."""
         return self._compile(self, *args, **options)
 
     def __str__(self) -> str:
@@ -199,9 +217,11 @@ class Stage:
             return Passes("None was applied", [])
         return stage_passes.of_stage(self.ir, self.parent.ir.spec)
 
-    def _revised(self, program: ProgramIr, modules: list[MlirModule], revision: Revision) -> Stage:
+    def _revised(
+        self, program: ProgramIr, modules: list[MlirModule], revision: Revision | None
+    ) -> Self:
         ir = StageIr(self.ir.spec, program, list(map(Listing, modules)))
-        return Stage(ir, self._compile, self.parent, None, revision)
+        return type(self)(ir, self._compile, self.parent, None, revision)
 
 
 def commands(program: ProgramIr, stage: StageSpec | None) -> str:

@@ -59,10 +59,11 @@ def run(options: argparse.Namespace) -> int:
     from explorer.drawing import Figure
     from explorer.drawing.options import DrawOptions
 
-    names = (*_PASSED_ON, "plumbing", "theme", "title", "style", "hide")
+    names = (*_PASSED_ON, "theme", "title", "style", "hide")
     settings = {name: getattr(options, name) for name in names}
     groups = {name: [path for x, path in options.group if x == name] for name, _ in options.group}
     settings |= {"labels": dict(options.label), "colors": dict(options.color), "groups": groups}
+    settings |= {"plumbing": True} if options.plumbing else {}
     settings |= {"fold": not options.no_fold, "wrap": not options.no_wrap}
     DrawOptions.of(settings)  # a slip should not cost a trace and a compile
     for path in options.output:
@@ -74,6 +75,8 @@ def run(options: argparse.Namespace) -> int:
         subject = loaded.program
     else:
         subject = loaded.subject
+    if options.function and hasattr(subject, "graph_of"):
+        settings["function"] = options.function
     figure = subject.draw(overlay=_overlay(options.overlay, loaded), **settings)
     for path in options.output:
         figure.save(path, dpi=options.dpi)

@@ -24,6 +24,7 @@ import explorer
 from explorer.errors import ExplorerError
 
 _INPUT = re.compile(r"(?:(\w+)=)?(\d+(?:[x×,]\d+)*|scalar)(?::(\w+))?")
+_SUFFIXES = (".mlir", ".mlirbc", ".pt2", ".onnx")
 _DTYPES = {"f": "float", "bf": "bfloat", "i": "int", "u": "uint"}
 
 
@@ -60,8 +61,9 @@ def add_subject(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "target",
-        help="package.module:name, file.py:name or file.mlir. The name is a module, a function of "
-        "tensors, or a factory with no arguments that returns a model or (model, *inputs)",
+        help="package.module:name, file.py:name, or a file of MLIR, .pt2 or .onnx. The name is a "
+        "module, a function of tensors, or a factory with no arguments that returns a model or "
+        "(model, *inputs)",
     )
     add(
         "-i",
@@ -74,6 +76,7 @@ def add_subject(parser: argparse.ArgumentParser) -> None:
     )
     add("--train", action="store_true", help="trace in training mode, not in eval mode")
     add("--meta", action="store_true", help="build the model without memory for its weights")
+    add("--function", help="which function of an MLIR file (default: main, or the only one)")
     add("--device", help="what to compile for; see `explorer devices` (default: cpu)")
     add("--no-optimize", action="store_true", help="compile with few optimisations")
 
@@ -87,39 +90,56 @@ class Loaded:
 
     @functools.cached_property
     def program(self) -> Any:
-        return self.subject.compile(self.options.device, optimize=not self.options.no_optimize)
+        chosen = {"function": self.options.function} if self.is_opened else {}
+        optimize = not self.options.no_optimize
+        return self.subject.compile(self.options.device, optimize=optimize, **chosen)
+
+    @property
+    def is_opened(self) -> bool:
+        return not isinstance(self.subject, explorer.Computation)
 
     @functools.cached_property
     def inputs(self) -> tuple[Any, ...]:
         """MLIR states its own types, so it needs no --input."""
-        is_mlir = not isinstance(self.subject, explorer.Computation)
-        return tuple(self.program.example_inputs()) if is_mlir and not self.args else self.args
+        has_none = self.is_opened and not (self.args or self.kwargs)
+        return tuple(self.program.example_inputs()) if has_none else self.args
 
     def stage(self, name: str) -> Any:
         return self.program.stages[name]
 
 
 def load(options: argparse.Namespace) -> Loaded:
-    is_mlir = options.target.lower().endswith(".mlir")
+    path = Path(options.target).expanduser()
+    is_file = path.suffix.lower() in _SUFFIXES or (
+        os.path.isfile(path) and path.suffix.lower() != ".py"
+    )
     place, _, name = options.target.rpartition(":")
-    if not is_mlir and not (place and name):
+    if not is_file and not (place and name):
         raise ExplorerError(
             f"{options.target!r} names no model. "
-            "Write package.module:name, file.py:name or file.mlir."
+            "Write package.module:name, file.py:name, file.mlir, file.pt2 or file.onnx."
         )
     import torch
+
+    from explorer.recording import exported
 
     torch.manual_seed(0)
     # What the user's code prints must not end up in a figure or in IR on standard output.
     with contextlib.redirect_stdout(sys.stderr):
-        found = None if is_mlir else _attribute(_module(place), name, place)
+        found = None if is_file else _attribute(_module(place), name, place)
         with torch.device("meta") if options.meta else contextlib.nullcontext():
-            model, *given = (None,) if is_mlir else _build(found, name)
+            model, *given = (path,) if is_file else _build(found, name)
             args = tuple(x.tensor() for x in options.input if not x.keyword)
             kwargs = {x.keyword: x.tensor() for x in options.input if x.keyword}
         args = args if options.input else tuple(given)
-        if is_mlir:
-            return Loaded(explorer.open_mlir(Path(options.target)), args, kwargs, options)
+        if exported.is_exported(model):
+            model, args, kwargs = exported.as_call(model, args, kwargs)
+            return Loaded(explorer.trace(model, *args, **kwargs), args, kwargs, options)
+        if is_file:
+            opener = explorer.open_onnx if path.suffix.lower() == ".onnx" else explorer.open_mlir
+            stage = opener(path)
+            sys.stderr.writelines(f"Left out: {error}\n" for error in stage.errors)
+            return Loaded(stage, args, kwargs, options)
         if isinstance(model, torch.nn.Module):
             model.train(options.train)
         hint = (
@@ -180,7 +200,7 @@ def _build(found: Any, name: str) -> tuple[Any, ...]:
         with _users_code(f"{name}()", "Name a factory that takes no arguments."):
             found = found()
     model, *inputs = found if isinstance(found, tuple) and found else (found,)
-    if not callable(model):
+    if not callable(model) and type(model).__name__ != "ExportedProgram":
         raise ExplorerError(
             f"{name} must give a module or a function, not a {type(model).__name__}."
         )

@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import re
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from explorer import forks
 from explorer.compiler.mlir_tools import IREE, MlirModule, bindings
+from explorer.graph.names import unique
 from explorer.lowering.printer import HANDLE_FILE
 
 ELIDED = "dense_resource<__elided__>"
@@ -54,13 +55,19 @@ class Entry:
     """An op that has a line of its own. Implicit terminators and regions have none."""
 
     def __init__(
-        self, operation: Any, printed: Any, lines: list[str], parent: Entry | None
+        self,
+        operation: Any,
+        printed: Any,
+        lines: list[str],
+        parent: Entry | None,
+        next_line: int = 0,
     ) -> None:
-        """`printed` is the same op, parsed from `lines`, so its location is its own line."""
+        """`printed` is the same op, parsed from `lines`, so its location is its own line.
+        `next_line` is that of the next op with the same parent."""
         self.operation, self.name, self.parent = operation, operation.name, parent
-        self._printed, self._lines = printed, lines
+        self.printed, self.lines = printed, lines
         self.line = _line_of(printed)
-        self.end_line = end_of_op(lines, self.line - 1) + 1
+        self.end_line = end_of_op(lines, self.line - 1, next_line - 1 if parent else None) + 1
         self.marks = marks_of(operation.location)
         self._children: list[Entry] | None = None if self.has_body else []
 
@@ -77,9 +84,13 @@ class Entry:
         """Read when first asked for. Entries are compared by identity, so only one thread may."""
         with _reading:
             if self._children is None:
-                pairs = zip(children(self.operation), children(self._printed), strict=False)
-                shown = (pair for pair in pairs if self._shows(pair[1]))
-                self._children = [Entry(*pair, self._lines, self) for pair in shown]
+                pairs = zip(children(self.operation), children(self.printed), strict=False)
+                shown = [pair for pair in pairs if self._shows(pair[1])]
+                ends = [*(_line_of(printed) for _, printed in shown[1:]), self.end_line]
+                self._children = [
+                    Entry(*pair, self.lines, self, end)
+                    for pair, end in zip(shown, ends, strict=False)
+                ]
             return self._children
 
     def walk(self) -> Iterator[Entry]:
@@ -90,7 +101,7 @@ class Entry:
     def _shows(self, child: Any) -> bool:
         """A terminator that is not printed has the place of its parent, or of a brace."""
         line = _line_of(child)
-        return self.line < line < self.end_line and self._lines[line - 1].lstrip()[:1] != "}"
+        return self.line < line < self.end_line and self.lines[line - 1].lstrip()[:1] != "}"
 
 
 def _line_of(printed: Any) -> int:
@@ -113,10 +124,21 @@ class Listing:
     def entries(self) -> list[Entry]:
         return list(self.root.walk())
 
+    @functools.cached_property
+    def functions(self) -> dict[str, Entry]:
+        """Those with a body, by name, the outermost first."""
+        found: dict[str, Entry] = {}
+        queue = list(self.root.children)
+        for entry in queue:
+            if "function_type" not in entry.operation.attributes:
+                queue += entry.children
+            elif entry.children:
+                found[unique(entry.symbol, found)] = entry
+        return found
+
     def function(self, name: str) -> Entry | None:
         """IREE moves a function's body to `name$async`, and leaves a wrapper under `name`."""
-        found = {entry.symbol: entry for entry in self.root.children}
-        return found.get(f"{name}$async") or found.get(name)
+        return self.functions.get(f"{name}$async") or self.functions.get(name)
 
     def with_locations(self, marks_for: Callable[[Entry], Collection[Mark]]) -> str:
         lines = list(self.lines)
@@ -125,13 +147,15 @@ class Listing:
         return "\n".join(lines)
 
 
-def end_of_op(lines: list[str], first: int) -> int:
-    """The index of an op's last line. MLIR's printer indents all that an op holds."""
+def end_of_op(lines: list[str], first: int, following: int | None = None) -> int:
+    """The index of an op's last line. MLIR's printer indents what an op holds, but an op's own
+    syntax can go on at its level, as far as the op that is `following`."""
     depth, last = indentation(lines[first]), first
-    for index in range(first + 1, len(lines)):
+    for index in range(first + 1, following or len(lines)):
         if line := lines[index]:
             own = indentation(line)
-            if own < depth or (own == depth and line[own : own + 1] not in "}^])"):
+            is_next = following is None and line[own : own + 1] not in "}^])"
+            if own < depth or (own == depth and is_next):
                 break
             last = index
     return last
@@ -178,6 +202,29 @@ def descendants(operation: Any) -> Iterator[Any]:
 def symbol_of(operation: Any) -> str:
     attributes = operation.attributes
     return attributes["sym_name"].value if "sym_name" in attributes else ""
+
+
+def is_public(function: Any) -> bool:
+    attributes = function.attributes
+    return "sym_visibility" not in attributes or attributes["sym_visibility"].value == "public"
+
+
+def blocks_of(operation: Any) -> list[Any]:
+    return [block for region in operation.regions for block in region.blocks]
+
+
+def argument_names(parsed: Any, lines: Sequence[str]) -> list[str]:
+    """Of all the blocks of an op that was parsed from `lines`. MLIR forgets names as it parses,
+    but it keeps the place of each."""
+
+    def name(argument: Any) -> str:
+        for file, line, column in marks_of(argument.location):
+            if file == OWN_TEXT and 0 < line <= len(lines):
+                found = re.match(rb"%([\w.$-]+)", lines[line - 1].encode()[column - 1 :])
+                return found[1].decode() if found else ""
+        return ""
+
+    return [name(x) for block in blocks_of(parsed) for x in block.arguments]
 
 
 def body_of(function: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Checks a user's MLIR and runs a user's passes, always in a child process."""
+"""Runs a user's passes, always in a child process."""
 
 from __future__ import annotations
 
@@ -6,40 +6,13 @@ import re
 from collections.abc import Sequence
 
 from explorer.compiler import listing, process
-from explorer.compiler.mlir_tools import IREE, MlirModule, MlirTools
+from explorer.compiler.mlir_tools import MlirModule
+from explorer.compiler.parsing import complaint, installed, restated
 from explorer.compiler.upstream import client
-from explorer.errors import CompileError, ExplorerError, MlirError
-from explorer.graph.text import printable
+from explorer.errors import CompileError, ExplorerError
 
 # What a pass is tried on, to learn which ops it runs on.
 _TRIVIAL = "func.func @f() { return }"
-
-
-def checked(text: str, label: str, preferred: MlirTools = IREE) -> MlirModule:
-    """The text as the first MLIR that can read it prints it."""
-    errors = []
-    for tools in _installed(preferred):
-        try:
-            return MlirModule(tools.run(text), tools)
-        except process.Failed as failure:
-            errors.append(_located(label, text, failure))
-    raise max(errors, key=lambda error: error.line)  # whichever understood more
-
-
-def restated(module: MlirModule, tools: MlirTools) -> MlirModule:
-    """In another MLIR's syntax. Some ops have kept their own form since, and some the generic."""
-    if module.tools is tools:
-        return module
-    complaints = []
-    for text in (module.text, module.printed(generic=True)):
-        try:
-            return MlirModule(tools.run(text), tools)
-        except process.Failed as failure:
-            complaints.append(_complaint(failure))
-    raise CompileError(
-        f"This IR is in the syntax of {module.tools.owner}'s MLIR, and {tools.owner}'s cannot read "
-        f"it: {'; nor in its generic form: '.join(dict.fromkeys(complaints))}."
-    )
 
 
 def split(pipeline: str | Sequence[str]) -> list[str]:
@@ -79,7 +52,7 @@ def apply(module: MlirModule, step: str) -> MlirModule:
         step = step.replace("func.func(", "util.func(")  # or it would match nothing, in silence
     bare = re.sub(r"\{.*?\}", "", step)
     names = re.findall(r"[\w-]+(?![\w.(-])", bare)
-    having = (x for x in _installed(module.tools) if all(x.accepts("", f"any({n})") for n in names))
+    having = (x for x in installed(module.tools) if all(x.accepts("", f"any({n})") for n in names))
     if (tools := next(having, None)) is None:
         remedy = "`iree-opt --help` and `mlir-opt --help` list them."
         raise ExplorerError(
@@ -94,7 +67,7 @@ def apply(module: MlirModule, step: str) -> MlirModule:
             raise CompileError(
                 f"{step} crashed ({failure.crash}) in a child process. Nothing was changed."
             ) from None
-        raise CompileError(f"{step} failed: {_complaint(failure)}.{note}") from None
+        raise CompileError(f"{step} failed: {complaint(failure)}.{note}") from None
     except CompileError as error:
         raise CompileError(f"{step} failed. {error}{note}") from None
 
@@ -113,25 +86,3 @@ def _anchored(step: str, name: str, module: MlirModule) -> str:
             "use only upstream's dialects."
         )
     return step
-
-
-def _installed(preferred: MlirTools) -> list[MlirTools]:
-    return list(dict.fromkeys([preferred, IREE, client.UPSTREAM])) if client.version() else [IREE]
-
-
-def _located(label: str, text: str, failure: process.Failed) -> MlirError:
-    found = re.search(r'(?:<stdin>|"-"):(\d+):(\d+)\)?: (?:error: )?(.*)', str(failure))
-    if not found:
-        return MlirError(f"{label} is not valid MLIR: {_complaint(failure)}")
-    line, column = int(found[1]), int(found[2])
-    shown = "".join(text.split("\n")[line - 1 : line]).encode()
-    # Columns count bytes, and a long line is shown only near the place.
-    left, right = (x.decode(errors="ignore") for x in (shown[: column - 1], shown[column - 1 :]))
-    left, right = (printable(x.replace("\t", " ")) for x in (left[-60:], right[:60]))
-    message = f"{label}, line {line}: {found[3]}\n    {left}{right}\n    {' ' * len(left)}^"
-    return MlirError(message, line, column)
-
-
-def _complaint(failure: process.Failed) -> str:
-    found = re.search(r'error: (?:(?:"[^"]*":\d+:\d+|unknown): )?(.*)', str(failure))
-    return (found[1] if found else str(failure).partition("\n")[0])[:400].rstrip(".")

@@ -30,13 +30,18 @@ def iree_version() -> str:
     return importlib.metadata.version("iree-base-compiler")
 
 
-def run(command: Sequence[str], text: str = "") -> tuple[bytes, str]:
+class TimedOut(CompileError):
+    """A child was stopped at the time limit."""
+
+
+def run(command: Sequence[str], text: str | bytes = "") -> tuple[bytes, str]:
     """Feeds `text` to the command, and gives its output and its diagnostics. Raises `Failed`."""
     with time_limit() as seconds:
-        return processes.run(command, text.encode(), seconds, env=environment())
+        data = text.encode() if isinstance(text, str) else text
+        return processes.run(command, data, seconds, env=environment())
 
 
-def output_of(command: Sequence[str], text: str = "") -> bytes:
+def output_of(command: Sequence[str], text: str | bytes = "") -> bytes:
     return run(command, text)[0]
 
 
@@ -53,7 +58,7 @@ def time_limit() -> Iterator[float]:
     except processes.ChildFailed as failure:
         raise Failed(failure.diagnostics, failure.status) from None
     except TimeoutError:
-        raise CompileError(
+        raise TimedOut(
             f"The compiler did not finish in {seconds:g} s. Try optimize=False or a smaller "
             "model, or raise EXPLORER_COMPILE_SECONDS."
         ) from None

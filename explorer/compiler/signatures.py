@@ -25,10 +25,7 @@ def public_functions(module: MlirModule) -> Functions:
     found, parsed = {}, module.parse()
     for function in listing.children(parsed.operation):
         attributes = function.attributes
-        is_private = (
-            "sym_visibility" in attributes and attributes["sym_visibility"].value != "public"
-        )
-        if function.name in ("func.func", "util.func") and not is_private:
+        if function.name in ("func.func", "util.func") and listing.is_public(function):
             type = attributes["function_type"].value
             sides = (tuple(MlirType.parse(str(x)) for x in s) for s in (type.inputs, type.results))
             found[listing.symbol_of(function)] = FunctionType(*sides)

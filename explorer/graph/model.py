@@ -28,6 +28,7 @@ class Kind(enum.Enum):
     DATA_DEPENDENT = "data-dependent"  # its result's shape depends on its operands' values
     PYTHON = "python"  # calls the user's function, in graph order
     ASSERTION = "assertion"  # a guard or a check: has no result, and may raise
+    EFFECT = "effect"  # in MLIR: touches memory or steers control, and may take a later op's value
 
 
 class Tier(enum.StrEnum):
@@ -156,6 +157,17 @@ class Graph:
                 found.append(op)
                 needed.update(value for value in op.operands if value not in given)
         return found[::-1]
+
+
+@dataclass(frozen=True, eq=False)
+class Block(Graph):
+    """A block of an MLIR region, or a callee. Its inputs are its arguments, and then the very
+    values that it reads from outside."""
+
+    titles: tuple[str, ...] = ()  # of the frames around it, which neighbours may share
+    entry: tuple[Op, ...] = ()  # define the arguments, from what is passed in and carried round
+    # On an op's last block: what each result is. Without this, the op joins its blocks' outputs.
+    gives: tuple[tuple[Value, ...], ...] | None = None
 
 
 def signature(op: Op) -> tuple[Any, ...]:

@@ -95,7 +95,7 @@ class Source:
         lines = []
         for frame in dict.fromkeys((*own[-1:], *self.stack[-1:])):
             where = f"Cell {frame.cell}" if frame.cell else f'File "{frame.file}"'
-            lines.append(f"  {where}, line {frame.line}, in {frame.function}")
+            lines.append(f"  {where}, line {frame.line}, in {frame.function}".removesuffix(", in "))
             if frame.code:
                 lines.append(f"    {frame.code}")
         if self.module:

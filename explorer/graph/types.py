@@ -25,6 +25,10 @@ _SHORT_NAMES = {
 }
 
 
+class EdgeLabel(str):
+    """In place of a type, for a value that stands for a branch being taken."""
+
+
 def dtype_label(dtype: torch.dtype) -> str:
     """As PyTorch and NumPy spell it: "float32"."""
     return str(dtype).removeprefix("torch.")

@@ -19,12 +19,18 @@ _SHIPPED = next(
 
 
 def read_mlir(given: str | os.PathLike[str]) -> tuple[str, Path]:
-    """The text and the path of a file. A bare name that is no file is that of a shipped kernel."""
+    """The text and the path of a file."""
+    data, path = read_bytes(given)
+    return text_of(data), path
+
+
+def read_bytes(given: str | os.PathLike[str]) -> tuple[bytes, Path]:
+    """With the file's path. A bare name that is no file is that of a shipped kernel."""
     path = Path(given).expanduser()
     if not path.is_file() and path.parent.name in ("", "kernels") and not path.is_absolute():
         path = _SHIPPED / f"{path.stem}.mlir"
     try:
-        return _text_in(path), path
+        return _bytes_in(path), path
     except OSError as error:
         shipped = ", ".join(sorted(kernel.name for kernel in _SHIPPED.glob("*.mlir")))
         raise ExplorerError(
@@ -38,11 +44,15 @@ def plain(text: str) -> str:
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _text_in(path: Path) -> str:
+def text_of(data: bytes) -> str:
+    return plain(webencodings.decode(data, webencodings.UTF8)[0])
+
+
+def _bytes_in(path: Path) -> bytes:
     most = limit("EXPLORER_FILE_MEGABYTES")
     if (size := path.stat().st_size) > most * 2**20:
         raise ExplorerError(
             f"{path.name} has {math.ceil(size / 2**20):,} MB, and the limit is {most:g}. Pass "
             "weights as arguments, not as constants in the text, or raise EXPLORER_FILE_MEGABYTES."
         )
-    return plain(webencodings.decode(path.read_bytes(), webencodings.UTF8)[0])
+    return path.read_bytes()

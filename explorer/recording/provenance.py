@@ -31,7 +31,7 @@ _FORWARD_OPS_KEPT = 20_000
 _MODULE_CALL_CODE = torch_private.MODULE_CALL
 _NOTE = "<explorer call>"
 _CALLS_TOLD_APART = 16  # of one module; more would keep a long loop from meeting known sources
-_TRACEBACK_LINE = re.compile(r'File "(.*)", line (\d+), in (.*)(?:\n {4}(.*))?')
+TRACEBACK_LINE = re.compile(r'File "(.*)", line (\d+), in (.*)(?:\n {4}(.*))?')
 # PyTorch's own files, wherever they lay when a graph was made, and FX's generated code.
 _NOT_THE_USERS = re.compile(rf"^{re.escape(_TORCH)}|(^|-packages[/\\])torch[/\\]|^<eval_with_key>")
 _call_numbers = itertools.count()
@@ -225,7 +225,7 @@ def is_users_file(file: str) -> bool:
 
 
 def user_frames(traceback: str) -> list[Frame]:
-    found = (x for x in _TRACEBACK_LINE.findall(traceback) if is_users_file(x[0]))
+    found = (x for x in TRACEBACK_LINE.findall(traceback) if is_users_file(x[0]))
     return [Frame.at(file, int(line), name, code or None) for file, line, name, code in found]
 
 

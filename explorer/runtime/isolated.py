@@ -39,6 +39,15 @@ class IsolatedModule(ChildModule):
                 for path, type in zip(paths, signature.results, strict=True)
             ]
 
+    def seconds(self, name: str, arguments: Sequence[Argument]) -> float:
+        openmp.rest_idle_threads()
+        with tempfile.TemporaryDirectory(prefix="explorer-") as folder, failures_of(self.device):
+            tool = "iree-benchmark-module"
+            command = _command(tool, self.vmfb, self.device, name, arguments, folder)
+            options = ["--benchmark_format=json", "--benchmark_min_time=0.2s", "--time_unit=ns"]
+            report = json.loads(process.output_of([*command, *options]))
+        return report["benchmarks"][0]["real_time"] / 1e9
+
 
 def kernel_events(
     vmfb: bytes, device: Device, name: str, arguments: Sequence[Argument], calls: int

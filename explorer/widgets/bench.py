@@ -27,10 +27,14 @@ class Bench:
     jobs: Jobs
     watch: Callable[[], None]  # from now on, for changes to the model and the inputs
     drafts: Sequence[Draft] = ()  # what the Edit view holds, the latest last
+    function: str = ""
 
     @property
     def setup(self) -> Setup:
-        return self.subject.setup(self.device, self.optimize)
+        return self.subject.setup(self.device, self.optimize, self.function)
+
+    def function_in(self, stage: Stage) -> str | None:
+        return self.function if self.function and self.function in stage.functions else None
 
     def program(self) -> Any:
         subject = self.subject
@@ -72,7 +76,9 @@ class Bench:
 
     def basis(self, stage: str) -> str:
         """Names the text of a stage. A draft holds only while this stays the same."""
-        target = "" if self._opened(stage) else f" {self.device} {self.optimize}"
+        target = (
+            "" if self._opened(stage) else f" {self.device} {self.optimize} {self.setup.function}"
+        )
         return f"{self.subject.serial_number} {stage}{target}"
 
     @property
@@ -95,8 +101,9 @@ class Bench:
 
     def compile_edit(self, stage: Stage) -> Any:
         with self.jobs.task(f"Compiling the edit for {self.device}"):
-            if stage.ir.program.file and self._opened(stage.name):
-                return stage.compile(self.device, optimize=self.optimize)
+            if stage.ir.program.opened and self._opened(stage.name):
+                function = self.function_in(stage)
+                return stage.compile(self.device, optimize=self.optimize, function=function)
             return stage.compile()
 
     def call(self, program: Any) -> Inputs:

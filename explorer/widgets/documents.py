@@ -8,19 +8,23 @@ from typing import Any
 import torch
 
 from explorer.analysis.ir.links import users
+from explorer.analysis.ir.stage_text import short_name
 from explorer.analysis.tables import plural
+from explorer.api.stage import Stage
 from explorer.compiler import text_diff
+from explorer.compiler.passes import Pass
 from explorer.errors import ExplorerError
 from explorer.graph import Op
 from explorer.runtime.buffers import Buffer
 from explorer.runtime.devices import devices
-from explorer.widgets import runs
+from explorer.widgets import arguments, runs
 from explorer.widgets.bench import Bench
 from explorer.widgets.inputs import DTYPES
 from explorer.widgets.pictures import graph_document, overlays
 from explorer.widgets.protocol import Document, DocumentKey, Link, TextDocument, TryEdit
 from explorer.widgets.source_text import source_document
 from explorer.widgets.subjects import Described, described
+from explorer.widgets.surface import describe_error
 from explorer.widgets.views import Has
 
 
@@ -33,10 +37,13 @@ def overview(bench: Bench) -> Document:
     subject, graph = bench.subject, bench.subject.graph
     used_by, is_module = users(graph), isinstance(subject.model, torch.nn.Module)
     hint = " Click a node or a line to follow it through every view." if graph.ops else ""
+    errors = subject.opened.errors if subject.opened else ()
+    errors = (subject.unopened.error,) if subject.unopened else errors
     return {
         "trace": subject.serial_number,
         "title": subject.title,
         "summary": f"{subject.title}: {plural(len(graph.ops), 'op')}.{hint}",
+        "errors": [describe_error(x) for x in errors],
         "views": subject.views,
         "excuse": subject.excuse,
         "stages": subject.stages(bench.device),
@@ -63,6 +70,7 @@ def overview(bench: Bench) -> Document:
         "inputs": subject.call.describe(subject.model)
         if subject.model is not None and subject.call
         else [],
+        "isOpened": bool(subject.opened),
         "dtypes": DTYPES,
         "mode": subject.trace.mode if subject.trace and is_module else None,
     }
@@ -106,12 +114,23 @@ def _linked(bench: Bench, described: Described) -> TextDocument:
     )
 
 
+def _functions(bench: Bench, stage: str) -> Document:
+    is_recorded = bench.subject.stage is None and stage in bench.subject.first_stages
+    names = [] if is_recorded else bench.stage(stage).functions
+    return {
+        "functions": [(name, short_name(name)) for name in names if f"{name}$async" not in names]
+    }
+
+
 def _editable(bench: Bench, stage: str) -> Document:
+    if bench.subject.unopened:
+        return {"text": bench.subject.unopened.text, "basis": bench.basis(stage)}
     found = bench.stage(stage)
     if found.language != "mlir":
         raise ExplorerError(f"The {stage} stage is not MLIR. Choose another stage to edit.")
     # Printing would lose the user's own names and comments.
-    as_written = found is bench.subject.stage and not found.revision and bench.subject.source_text
+    opened = bench.subject.opened if found is bench.subject.stage and not found.revision else None
+    as_written = opened and not opened.errors and opened.text
     return {"text": as_written or found.to_string(elide=False), "basis": bench.basis(stage)}
 
 
@@ -124,9 +143,18 @@ def tried_edit(bench: Bench, edit: TryEdit) -> Document:
     return {
         "text": after.to_string(),
         "diff": text_diff.unified(before.to_string(), after.to_string()),
+        "steps": [each.name for each in _passes_between(before, after)],
         "counts": {name: change for name, change in counts.items() if change},
         "run": runs.run_card(bench.compile_edit(after), bench) if edit.runs else None,
     }
+
+
+def passes_of_edit(bench: Bench, stage: str, text: str | None, pipeline: str) -> list[Pass]:
+    return _passes_between(bench.stage(stage), bench.changed(stage, text, pipeline))
+
+
+def _passes_between(before: Stage, after: Stage) -> list[Pass]:
+    return [x for each in after.revisions()[len(before.revisions()) :] for x in each.passes()]
 
 
 def _passes(bench: Bench, stage: str, kernel: str) -> Document:
@@ -194,6 +222,8 @@ _MAKERS: dict[str, Callable[..., Document]] = {
     "ir": _ir,
     "debug": _debug,
     "editable": _editable,
+    "functions": _functions,
+    "arguments": lambda bench: {"arguments": arguments.describe(bench)},
     "passes": _passes,
     "kernels": _kernels,
     "profile": _profile,

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import os
+from types import ModuleType
 from typing import Any, cast
 
 import torch
 
-import explorer.lazy
 from explorer.api.backends import LoweredModule
 from explorer.api.computation import Computation
 from explorer.api.lowered import Lowered
-from explorer.api.mlir_program import MlirProgram, default_device
-from explorer.api.opening import open_mlir
+from explorer.api.opened.lowered import LoweredMlir
+from explorer.api.opened.mlir import contents_of
+from explorer.api.opened.onnx import is_onnx, open_onnx
+from explorer.api.opened.stage import OpenedStage
 from explorer.api.program import Program
 from explorer.api.stage import Stage
-from explorer.compiler.toolchain import OPENED
 from explorer.errors import ExplorerError
+from explorer.recording import exported
 from explorer.widgets import subjects
 from explorer.widgets.inputs import Inputs
 from explorer.widgets.traced_model import TracedModel
@@ -26,16 +28,22 @@ from explorer.widgets.widget import Explorer
 def explore(subject: Any, /, *args: Any, **kwargs: Any) -> Explorer:
     """Shows a model, traced on these inputs, with its graph, IR, kernels and results linked.
 
-    In place of a model it takes a computation, a program, a stage, MLIR as text or as a file, or
-    `explorer.lazy` itself, to follow the steps of a loop as they run.
+    In place of a model it takes a computation, a program, a stage, MLIR, an exported program, a
+    .pt2 or .onnx file, or `explorer.lazy` or `explorer.dynamo`, to follow steps as they run.
     """
     call = Inputs(args, kwargs)
     given = call if args or kwargs else None
-    if subject is explorer.lazy:
-        return Explorer.following_the_lazy_device()
-    text = subject if isinstance(subject, str) else ""
-    if isinstance(subject, str | os.PathLike):
-        subject = open_mlir(subject)
+    if isinstance(subject, ModuleType) and subject.__name__ == "explorer.lazy":
+        return Explorer.following("the lazy device")
+    if isinstance(subject, ModuleType) and subject.__name__ == "explorer.dynamo":
+        return Explorer.following("torch.compile", subject.history())
+    if exported.is_exported(subject):
+        subject, *inputs = exported.as_call(subject, args, kwargs)
+        call = Inputs(*inputs)
+    elif is_onnx(subject):
+        subject = open_onnx(subject)
+    elif isinstance(subject, str | bytes | os.PathLike):
+        return Explorer(subjects.of_mlir(*contents_of(subject), given))
     if isinstance(subject, LoweredModule):
         return Explorer(subjects.of_backend(subject))
     if isinstance(subject, Computation):
@@ -46,13 +54,13 @@ def explore(subject: Any, /, *args: Any, **kwargs: Any) -> Explorer:
         traced = subjects.of_computation(cast(Computation, subject.computation), given)
         traced.add_program(subject)
         return Explorer(traced)
-    if isinstance(subject, MlirProgram):
-        widget = explore(subject.stage, *args)
-        widget.device, widget.optimize = subject.device.name, subject.plan.options.optimize
+    if isinstance(subject, LoweredMlir):
+        widget = explore(subject.stage, *args, **kwargs)
+        widget.device = getattr(subject, "device", subject.target).name
+        widget.optimize, widget.function = subject.plan.options.optimize, subject.function or ""
         return widget
-    if isinstance(subject, Stage) and subject.ir.spec is OPENED:
-        device = default_device(*subject.ir.modules)
-        return Explorer(subjects.of_mlir(subject, given, text), device, panes=("edit", "graph"))
+    if isinstance(subject, OpenedStage):
+        return Explorer(subjects.of_opened(subject, given))
     if isinstance(subject, Stage):
         return Explorer(subjects.of_stage(subject, given))
     if callable(subject):
@@ -61,6 +69,6 @@ def explore(subject: Any, /, *args: Any, **kwargs: Any) -> Explorer:
     if subject is None:
         hint = " get_latest_computation() is None until a step has run."
     raise ExplorerError(
-        "explore() takes a model with its inputs, a computation, a program, MLIR or "
+        "explore() takes a model with its inputs, a computation, a program, a file, MLIR or "
         f"explorer.lazy, and was given a {type(subject).__name__}.{hint}"
     )

@@ -26,7 +26,7 @@ from explorer.widgets.views import VIEWS, Has
 
 FORMAT_VERSION = 1
 _PUBLIC_TRAITS = (
-    *("stage", "device", "optimize", "theme", "presenting"),
+    *("stage", "device", "optimize", "function", "theme", "presenting"),
     *("_selection", "_is_part", "_still"),
 )
 
@@ -66,6 +66,8 @@ def save(
     if not isinstance(path, str | os.PathLike) or not Path(path).expanduser().parent.is_dir():
         raise ExplorerError(f"save_html() needs a file in a folder that exists, not {path!r}.")
     subject = bench.subject
+    if subject.unopened:
+        raise subject.unopened.error
     source = PublishedSource(subject)
     included = [
         (("source",), source_document(subject, source.excerpt)),
@@ -93,7 +95,7 @@ def save(
         "_activity": "",
         "_problem": None,
     }
-    contents = _contents(state, [subject.title] if subject.source_text else source.contents)
+    contents = _contents(state, [subject.title] if subject.opened else source.contents)
     stacks = (source.stack for op in subject.graph.all_ops for source in op.sources)
     text = _page(state, contents, {frame.file for stack in stacks for frame in stack})
     write_whole(path, text.encode(errors="replace"))
@@ -132,6 +134,7 @@ def _public_results(results: Results, subject: Subject) -> Results:
         {
             **run,
             "outputs": [{**output, "values": ""} for output in run["outputs"]],
+            "printed": "",
             "failures": dict.fromkeys(run["failures"], ""),
             "agreement": verdict(run["agreement"]),
         }

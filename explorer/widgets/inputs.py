@@ -49,7 +49,7 @@ class Inputs:
     def changed(self, model: Any, wanted: Sequence[Sequence[str]]) -> Inputs:
         """`wanted` has a shape and a dtype for each tensor, as the user typed them."""
         pairs = zip(self.arrays(model), wanted, strict=True)
-        return self.with_arrays([_changed(path, array, *new) for (path, array), new in pairs])
+        return self.with_arrays([changed_array(path, array, *new) for (path, array), new in pairs])
 
 
 def made_up_inputs(recording: Recording) -> Inputs | None:
@@ -84,7 +84,7 @@ def _spelling(array: Any) -> dict[str, str]:
     }
 
 
-def _changed(path: str, array: Any, shape: str, dtype: str) -> Any:
+def changed_array(path: str, array: Any, shape: str, dtype: str) -> Any:
     if _spelling(array) == {"shape": shape, "dtype": dtype}:
         return array
     words = [word for word in re.split(r"[\s,x×]+", shape.strip(" ()[]")) if word]

@@ -6,14 +6,18 @@ import ast
 from typing import Any
 
 from IPython.core.magic_arguments import argument, magic_arguments, parse_argstring
-from IPython.display import display
+from IPython.display import clear_output, display
 
 from explorer import lazy
+from explorer.api.opened.onnx import is_onnx
+from explorer.api.stage import Stage
 from explorer.errors import ExplorerError
+from explorer.recording import exported
 from explorer.widgets.explore import explore
 from explorer.widgets.widget import Explorer
 
 _name = argument("name", nargs="?", default="_view", help="the variable that gets the widget")
+_DEVICES = ("cpu", "vulkan", "vmvx", "mlir-jit")
 _device = argument("-d", "--device", help="such as cpu or vulkan")
 
 
@@ -22,17 +26,25 @@ def register(shell: Any) -> None:
     @_name
     @_device
     def explore_cell(line: str, cell: str) -> Any:
-        """Runs the cell, and shows each step that it took on the lazy device."""
+        """Runs the cell, and shows each step that it took on the lazy device or through
+        torch.compile. If it took none, it shows what its last line opened or exported."""
         options = _parse(explore_cell, line)
         lazy.initialize(options.device)
-        widget = shell.user_ns[options.name] = Explorer.following_the_lazy_device()
+        widget = shell.user_ns[options.name] = Explorer.following("the lazy device")
         display(widget)
         try:
             result = _execute(shell, f"# %%explore {line}\n{cell}")  # keeps the line numbers
             lazy.mark_step()
         finally:
             widget.stop_following()
-        return result
+        is_file = isinstance(result, Stage) or exported.is_exported(result) or is_onnx(result)
+        if widget.computation or not is_file:
+            return result
+        widget.close()
+        clear_output()
+        widget = shell.user_ns[options.name] = explore(result)
+        widget.device = options.device or widget.device
+        return widget
 
     @magic_arguments("%mlir")
     @_name
@@ -40,10 +52,12 @@ def register(shell: Any) -> None:
     def mlir_cell(line: str, cell: str) -> None:
         """Opens the cell as MLIR, to edit, apply passes to, compile and run."""
         options = _parse(mlir_cell, line)
-        text = f"{cell}\n"  # a newline tells text from a path
+        text = f"// %%mlir {line}".rstrip() + f"\n{cell}"  # keeps the line numbers
         widget = shell.user_ns[options.name] = explore(text)
         widget.device = options.device or widget.device
         display(widget)
+        if widget.error:  # so that Run All stops
+            raise widget.error
 
     shell.register_magic_function(explore_cell, "cell", "explore")
     shell.register_magic_function(mlir_cell, "cell", "mlir")
@@ -63,6 +77,8 @@ def _execute(shell: Any, cell: str) -> Any:
 
 def _parse(magic: Any, line: str) -> Any:
     options = parse_argstring(magic, line)
+    if not options.device and options.name.lower().partition(":")[0] in _DEVICES:
+        options.name, options.device = "_view", options.name
     if not options.name.isidentifier():
-        raise ExplorerError(f"{options.name!r} cannot name a variable. A device goes after -d.")
+        raise ExplorerError(f"{options.name!r} cannot name a variable.")
     return options

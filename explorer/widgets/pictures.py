@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import fnmatch
+import functools
 import re
 import sys
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from explorer.api.opened.mlir import open_mlir
+from explorer.compiler.parsing import SEPARATOR
+from explorer.compiler.passes import Pass
 from explorer.drawing import Figure, FitWarning
 from explorer.drawing.options import NoSuchModule
+from explorer.drawing.structure.regions import with_regions_opened
+from explorer.errors import ExplorerError, MlirError
 from explorer.widgets.bench import Bench
 from explorer.widgets.protocol import FigureSettings, GraphDocument
 from explorer.widgets.subjects import Subject
@@ -30,7 +36,7 @@ warnings.filterwarnings("ignore", category=FitWarning, module=__name__)  # the p
 
 def overlays(subject: Subject) -> list[tuple[str, str]]:
     if not subject.computation:
-        return []
+        return [("fusion", "Fusion"), ("time", "Time")] if subject.opened else []
     compiled = _COMPILED_OVERLAYS if Has.PROGRAM in subject.has else {}
     measured = _MEASURED_OVERLAYS if subject.can_profile else {}
     return list({**compiled, **measured, **_RECORDED_OVERLAYS}.items())
@@ -43,12 +49,33 @@ def figure(bench: Bench, stage: str, theme: str, options: Mapping[str, Any]) -> 
     options = {**_with_layout(options), "theme": theme, "overlay": chosen}
     if not (subject.computation and stage in subject.first_stages):
         found = bench.stage(stage)
+        if subject.opened and _needs_program(names):
+            options["dispatches"] = functools.partial(list, bench.dispatches())
         with bench.reading(f"Drawing {stage}"):
-            return found.draw(**options)
+            return found.draw(bench.function_in(found), **options)
     if _needs_program(names):
         bench.dispatches()
         return bench.program().draw(**options)
     return subject.computation.draw(**options)
+
+
+def before_and_after(bench: Bench, passes: Sequence[Pass], step: int, theme: str) -> dict[str, Any]:
+    """A pass's dump is read as any other MLIR is, so it can be the code of one kernel."""
+
+    def svg(texts: Sequence[str]) -> str:
+        stage = open_mlir(f"\n{SEPARATOR}\n".join(texts) + "\n")
+        return stage.draw(bench.function_in(stage), theme=theme, wrap=False).to_svg()
+
+    if not 0 <= step < len(passes):
+        raise ExplorerError("Nothing changed, so there is nothing to compare.")
+    with bench.jobs.task(f"Drawing {passes[step].name}"):
+        try:
+            return {"svgs": list(map(svg, zip(*passes[step].changes, strict=True)))}
+        except MlirError as error:
+            reason = str(error).partition("\n")[0]
+            raise ExplorerError(
+                f"What this pass works on is no MLIR by itself ({reason})."
+            ) from None
 
 
 def _overlay_names(options: Mapping[str, Any]) -> list[str]:
@@ -111,7 +138,8 @@ def _linked(bench: Bench, stage: str, drawn: Figure, options: FigureSettings) ->
     subject = bench.subject
     is_recorded = subject.computation and stage in subject.first_stages
     recorded = subject.graph
-    graph = recorded if is_recorded else bench.stage(stage).graph
+    shown = None if is_recorded else bench.stage(stage)
+    graph = with_regions_opened(shown.graph_of(bench.function_in(shown)) if shown else recorded)
     positions = {recorded.names.get(value): index for index, value in enumerate(recorded.inputs)}
     modules = graph.module_paths()
 
@@ -164,7 +192,10 @@ def recipe(widget: Any, bench: Bench, stage: str, theme: str, options: Mapping[s
                 program = f"{computation}.compile({bench.device!r}{plain})"
     names = _overlay_names(options)
     if not (subject.computation and stage in subject.first_stages):
-        drawn = f"{program}.stages[{stage!r}]"
+        is_own = subject.opened and stage in subject.first_stages and _needs_program(names)
+        drawn = program if is_own else f"{program}.stages[{stage!r}]"
+        if not is_own and (function := bench.function_in(bench.stage(stage))):
+            options = {**options, "function": function}
     else:
         drawn = program if _needs_program(names) else computation
     spelled = {key: repr(value) for key, value in _with_layout(options).items()}

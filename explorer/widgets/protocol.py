@@ -44,10 +44,20 @@ class TryEdit(NamedTuple):
 
 
 class DrawEdit(NamedTuple):
+    """The graph before and after one step of a change."""
+
     theme: str
     stage: str
     text: str | None
     pipeline: str
+    step: int
+
+
+class DrawPass(NamedTuple):
+    theme: str
+    stage: str
+    kernel: str
+    step: int
 
 
 class Choose(NamedTuple):
@@ -56,6 +66,7 @@ class Choose(NamedTuple):
     device: str
     optimize: bool
     drafts: Sequence[Draft]
+    function: str = ""
 
 
 class RunOn(NamedTuple):
@@ -76,12 +87,17 @@ class Retrace(NamedTuple):
     mode: str
 
 
+class SetInputs(NamedTuple):
+    inputs: Sequence[Sequence[str]]  # a shape and values for each argument, as they were typed
+
+
 class OpenStep(NamedTuple):
     number: int | None
 
 
 Immediate = Choose | Cancel | Rename | OpenStep  # these are served at once, and in order
-Request = Immediate | GetDocument | Export | GetRecipe | TryEdit | DrawEdit | RunOn | Retrace
+Drawing = Export | GetRecipe | DrawEdit | DrawPass
+Request = Immediate | Drawing | GetDocument | TryEdit | RunOn | Retrace | SetInputs
 ACTIONS = {kind.__name__: kind for kind in Request.__args__}  # type: ignore[attr-defined]
 
 
@@ -142,6 +158,7 @@ class RunCard(TypedDict):
     edited: str | None  # the stage
     times: dict[str, float | None]
     outputs: list[dict[str, str]]
+    printed: str
     notes: list[str]
     failures: dict[str, str]
     agreement: Agreement | None

@@ -62,18 +62,20 @@ def run_card(program: Any, bench: Bench) -> RunCard:
             {"name": name, "type": str(TensorType.of(tensor)), "values": preview(tensor)}
             for name, tensor in outputs[:_OUTPUTS_SHOWN]
         ],
+        "printed": getattr(program, "printed", ""),
         "notes": _notes(program, call, len(outputs)),
         "failures": {},
         "isPlain": False,
         "edited": None,
         "agreement": None,
     }
+    if not outputs and card["printed"]:  # there is nothing to compare
+        return card
     with noting_failure(card, "Not checked"):
         with jobs.between_cells(f"Checking the result of {device.name}"):
             verification = program.verify(*call.args, **call.kwargs)
             stale = bench.subject.stale(verification)
-        reference = verification.labels[1] if isinstance(program, Program) else "the reference"
-        verdict = agreement(verification, reference)
+        verdict = agreement(verification, verification.labels[1])
         card["agreement"] = _outdated(verdict, stale) if stale else verdict
     return card
 
@@ -81,7 +83,8 @@ def run_card(program: Any, bench: Bench) -> RunCard:
 def add_times(card: RunCard, bench: Bench, program: Any) -> None:
     with noting_failure(card, "Not profiled"):
         if bench.draft:  # it runs in a child process, so only its kernels can be timed
-            card["times"] = {"Kernels alone": bench.measure(program).warm}
+            what = "Warm call" if bench.subject.opened else "Kernels alone"
+            card["times"] = {what: bench.measure(program).warm}
             return
         profile = bench.profile()
         card["times"] = {
@@ -145,7 +148,8 @@ def preview(tensor: torch.Tensor) -> str:
 def _notes(program: Any, call: Inputs, outputs: int) -> list[str]:
     notes = []
     if call.is_made_up:
-        notes.append("The inputs are made up. Give your own to explore().")
+        remedy = "Give your own to explore()" if isinstance(program, Program) else "See Inputs"
+        notes += [f"The inputs are made up. {remedy}."] if call.args or call.kwargs else []
     if isinstance(program, Program) and (reason := program.recording.single_use):
         notes.append(f"The program stands for one call only, because {reason}.".partition("\n")[0])
     if fallbacks := program.fallbacks:

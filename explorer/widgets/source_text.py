@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection
 
 from explorer.graph import Frame
 from explorer.widgets.protocol import Link, TextDocument
+from explorer.widgets.published_source import WITHHELD
 from explorer.widgets.subjects import Subject
 
 _CONTEXT = 2
@@ -37,9 +38,12 @@ def source_document(
             link_of(stack[-1])["own"].append(handle)
     failures = [link_of(frame) for frame in (subject.failure.stack if subject.failure else ())]
 
-    opened = subject.stage.ir.program.file if subject.stage else ""
+    opened = subject.opened
+    is_mlir = opened and not any(
+        x.code for file in frames.keys() - {opened.file} for x in frames[file]
+    )
     document = TextDocument(
-        lines=[], numbers=[], kinds={}, links={}, language="mlir" if opened else "python"
+        lines=[], numbers=[], kinds={}, links={}, language="mlir" if is_mlir else "python"
     )
 
     def add(text: str, number: int = 0, link: Link | None = None) -> None:
@@ -51,12 +55,20 @@ def source_document(
         if not number or any(link is failure for failure in failures):
             document["kinds"][index] = "failed" if number else "heading"
 
-    whole = dict(enumerate(subject.source_text.splitlines(), 1))
-    for file, its_frames in frames.items():
+    def lines_of(file: str, its_frames: Collection[Frame]) -> dict[int, str]:
+        if opened and file == opened.file:
+            return dict(enumerate(opened.text.rstrip("\n").split("\n"), 1))
+        # That a location names a file is no reason to publish it, or to read one that is no code.
+        if opened and (excerpt or not file.endswith(".py") or not any(x.code for x in its_frames)):
+            return dict.fromkeys(sorted(x.line for x in its_frames), WITHHELD)
+        return (excerpt or _excerpt)(file, its_frames)
+
+    for file, its_frames in sorted(
+        frames.items(), key=lambda x: bool(opened and x[0] == opened.file)
+    ):
         add(next(iter(its_frames)).place.rpartition(":")[0])
         previous = None
-        lines = (file == opened and whole) or (excerpt or _excerpt)(file, its_frames)
-        for number, text in lines.items():
+        for number, text in lines_of(file, its_frames).items():
             if previous not in (None, number - 1):
                 add("⋯")
             add(text, number, links.get((file, number)))

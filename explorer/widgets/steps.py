@@ -1,4 +1,4 @@
-"""Follows the steps of the lazy device while a loop runs."""
+"""Follows the steps of the lazy device, or the graphs of torch.compile, while a loop runs."""
 
 from __future__ import annotations
 
@@ -14,6 +14,14 @@ from explorer.steps import log
 _PAUSE_SECONDS = 0.25  # a loop can make thousands of steps a second
 _ROWS_KEPT = 200
 _GRAPHS_KEPT = 8  # each holds one step's weights
+_CUTS = {
+    "mark_step": "Cut by mark_step",
+    "read": "Cut by reading a value",
+    "op-by-op": "Run op by op",
+    "graph break": "Cut by a graph break",
+    "return": "Ends",
+    "backward": "The backward pass of the graph that ends",
+}
 
 
 @dataclass
@@ -28,7 +36,6 @@ class _Row:
 
     def describe(self) -> dict[str, Any]:
         step = self.first
-        cuts = {"mark_step": "Cut by mark_step", "read": "Cut by reading a value"}
         place = f" at {step.source.place}" if step.source.stack else ""
         return {
             "first": step.number,
@@ -37,8 +44,8 @@ class _Row:
             "outcome": step.outcome,
             "ops": step.ops,
             "seconds": self.seconds / self.count,
-            "reason": "\n".join(step.changes),
-            "cause": cuts.get(step.cut, "Run op by op") + place,
+            "reason": "\n".join(filter(None, (*step.changes, step.reason))),
+            "cause": _CUTS[step.cut] + place,
             "code": step.source.code,
         }
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import linecache
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -12,20 +11,22 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
+from explorer.analysis.ir.program_ir import OpenedFile
 from explorer.analysis.numerics.verify import Verification
 from explorer.analysis.performance.profile import Profile
 from explorer.api.backends import LoweredModule
 from explorer.api.computation import Computation
+from explorer.api.opened.mlir import opened
+from explorer.api.opened.stage import OpenedStage
 from explorer.api.program import Program
 from explorer.api.stage import Stage
-from explorer.compiler.toolchain import ATEN, TORCH, stages_for
-from explorer.errors import ExplorerError
+from explorer.compiler.toolchain import ATEN, OPENED, TORCH, stages_for
+from explorer.errors import ExplorerError, MlirError
 from explorer.execution.plan import Options
 from explorer.graph import Frame, Graph, LinkedText, Tier, Value
 from explorer.graph.names import unique
 from explorer.graph.text import graph_text
 from explorer.lowering import printer
-from explorer.lowering.mlir_files import plain
 from explorer.recording.tracing.arguments import as_tensor
 from explorer.runtime.devices import open_device
 from explorer.widgets.inputs import Inputs, made_up_inputs
@@ -34,7 +35,8 @@ from explorer.widgets.views import VIEWS, Has
 
 STALE = "The model is no longer the one that was traced."
 _AS_RECORDED = "The recorded ops in MLIR's torch dialect. Weights are arguments."
-_COMPILES = Has.GRAPH | Has.STAGES | Has.PROGRAM
+_STAGES = Has.GRAPH | Has.STAGES | Has.TEXT
+_COMPILES = _STAGES | Has.PROGRAM
 
 
 class Setup(NamedTuple):
@@ -42,6 +44,7 @@ class Setup(NamedTuple):
 
     device: str
     options: Options
+    function: str = ""
 
 
 class Described(NamedTuple):
@@ -57,19 +60,27 @@ def described(stage: Stage) -> Described:
     return Described(elided, stage.language, stage.purpose, stage.command)
 
 
+class Unopened(NamedTuple):
+    """MLIR that does not parse."""
+
+    text: str
+    file: str
+    error: MlirError
+
+
 @dataclass(eq=False)
 class Subject:
     """As it is by default, it is that of a widget that has nothing to show yet."""
 
-    title: str = "the lazy device"
+    title: str = ""
     has: Has = Has.STEPS
-    excuse: str = "No step has run on the lazy device yet."  # for a view that it cannot fill
+    excuse: str = ""  # for a view that it cannot fill
     computation: Computation | None = None
     stage: Stage | None = None  # in place of a computation
     blob: tuple[str, Described] | None = None  # a further stage, with its name
     trace: TracedModel | None = None
     call: Inputs | None = None
-    source_text: str = ""  # of MLIR that was opened
+    unopened: Unopened | None = None
     serial_number: int = field(default_factory=itertools.count().__next__)
 
     def __post_init__(self) -> None:
@@ -92,6 +103,10 @@ class Subject:
         """The ops that handles refer to."""
         holder = self.computation or (self.stage and self.stage.ir.program)
         return holder.graph if holder else Graph((), (), ())
+
+    @property
+    def opened(self) -> OpenedFile | None:
+        return self.stage.ir.program.opened if self.stage else None
 
     @property
     def callers(self) -> tuple[Frame, ...]:
@@ -120,7 +135,7 @@ class Subject:
 
     @property
     def can_profile(self) -> bool:
-        return self.can_run and self.computation is not None
+        return self.can_run and bool(self.computation or self.opened)
 
     def call_for(self, program: Any) -> Inputs:
         if self.call is None and not self.stage:
@@ -161,7 +176,7 @@ class Subject:
     @functools.cached_property
     def first_stages(self) -> tuple[str, ...]:
         """Those that need no compile."""
-        own = (ATEN.name, TORCH.name) if self.computation else ()
+        own = (ATEN.name, TORCH.name) if self.computation else (OPENED.name,) * bool(self.unopened)
         return (self.stage.name,) if self.stage else own + (self.blob or ())[:1]
 
     def stages(self, device: str) -> tuple[str, ...]:
@@ -169,6 +184,8 @@ class Subject:
         return (*self.first_stages, *(spec.name for spec in later))
 
     def first_text(self, name: str) -> Described:
+        if self.unopened:
+            raise self.unopened.error
         if self.stage:
             return described(self.stage)
         if self.blob and name == self.blob[0]:
@@ -177,12 +194,13 @@ class Subject:
             return Described(graph_text(self.graph), ATEN.language, ATEN.purpose)
         return Described(printer.for_reading(self.graph), TORCH.language, _AS_RECORDED)
 
-    def setup(self, device: str, optimize: bool) -> Setup:
+    def setup(self, device: str, optimize: bool, function: str = "") -> Setup:
         if (device, optimize) not in self._setups:
             target, usual = open_device(device).target, self._options
             options = Options.checked(target, optimize, usual.strict, usual.kernels.given)
             self._setups[device, optimize] = Setup(device, options)
-        return self._setups[device, optimize]
+        is_chosen = self.stage and self.opened and function in self.stage.functions
+        return self._setups[device, optimize]._replace(function=function if is_chosen else "")
 
     def add_program(self, program: Program) -> None:
         device, options = program.device.name, program.plan.options
@@ -193,7 +211,7 @@ class Subject:
         )
 
     def compile(self, setup: Setup) -> Any:
-        device, options = setup
+        device, options, function = setup
         if self._is_unrepeatable:
             own = next(reversed(self.programs))
             level = "optimised" if own.options.optimize else "with plain IR"
@@ -202,11 +220,15 @@ class Subject:
                 f"{own.device}, {level}, or explore the model."
             )
         if self.stage:
-            return self.stage.compile(device, optimize=options.optimize)
+            return self.stage.compile(device, optimize=options.optimize, function=function or None)
         assert self.computation
         return self.computation.compile(
             device, optimize=options.optimize, strict=options.strict, kernels=options.kernels.given
         )
+
+
+def of_steps(runner: str) -> Subject:
+    return Subject(runner, excuse=f"No step has run through {runner} yet.")
 
 
 def of_computation(computation: Computation, call: Inputs | None, title: str = "") -> Subject:
@@ -226,7 +248,7 @@ def of_computation(computation: Computation, call: Inputs | None, title: str = "
 
 def of_model(trace: TracedModel) -> Subject:
     title = getattr(trace.model, "__name__", type(trace.model).__name__).strip("<>")
-    has = Has.TRACE | Has.MODEL | (Has.GRAPH if trace.failure else _COMPILES)
+    has = Has.TRACE | Has.INPUTS | (Has.GRAPH if trace.failure else _COMPILES)
     excuse = "The model raised, so there is no whole graph to compile."
     return Subject(title, has, excuse, trace.computation, trace=trace, call=trace.call)
 
@@ -247,13 +269,21 @@ def of_backend(module: LoweredModule) -> Subject:
 def of_stage(stage: Stage, call: Inputs | None) -> Subject:
     """A stage of a program, perhaps edited, without the others."""
     excuse = "This view needs the whole program. Give that to explore(), in place of its stage."
-    return Subject(stage.name, Has.GRAPH | Has.STAGES, excuse, stage=stage, call=call)
+    return Subject(stage.name, _STAGES, excuse, stage=stage, call=call)
 
 
-def of_mlir(stage: Stage, call: Inputs | None, text: str = "") -> Subject:
-    """MLIR that was opened from a file, or from `text`. Its own lines are its source."""
-    file = stage.ir.program.file
-    linecache.checkcache(file)
-    text = "".join(linecache.getlines(file)) or plain(text)
-    excuse = "This view is for a PyTorch model, and MLIR was opened instead."
-    return Subject(PurePath(file).name, _COMPILES, excuse, stage=stage, call=call, source_text=text)
+def of_opened(stage: OpenedStage, call: Inputs | None) -> Subject:
+    excuse = "This view is for a PyTorch model, and a file was opened instead."
+    title = PurePath(stage.facts.file).name
+    return Subject(title, _COMPILES | Has.INPUTS, excuse, stage=stage, call=call)
+
+
+def of_mlir(given: str | bytes, file: str, call: Inputs | None) -> Subject:
+    """Text that does not parse can still be mended in the editor."""
+    try:
+        return of_opened(opened(given, file), call)
+    except MlirError as error:
+        if isinstance(given, bytes):
+            raise
+        excuse, unopened = "Mend the MLIR, and press Apply.", Unopened(given, file, error)
+        return Subject(PurePath(file).name, Has.TEXT, excuse, call=call, unopened=unopened)

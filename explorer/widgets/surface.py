@@ -27,6 +27,7 @@ class Surface(Transient):
     panes = traitlets.Any(("graph", "ir")).tag(sync=True)
     stage = traitlets.Unicode().tag(sync=True)
     device = traitlets.Unicode().tag(sync=True)
+    function = traitlets.Unicode().tag(sync=True)
     optimize = traitlets.Bool(True).tag(sync=True)
     theme = traitlets.Enum(["auto", "light", "dark"], "auto").tag(sync=True)
     presenting = traitlets.Bool(False).tag(sync=True)

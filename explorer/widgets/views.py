@@ -11,9 +11,10 @@ class Has(enum.Flag):
 
     GRAPH = enum.auto()
     TRACE = enum.auto()
-    STAGES = enum.auto()  # that can be edited
+    STAGES = enum.auto()
     PROGRAM = enum.auto()
-    MODEL = enum.auto()  # that can be traced again
+    INPUTS = enum.auto()  # that can be changed
+    TEXT = enum.auto()  # that can be edited
     STEPS = enum.auto()
 
 
@@ -31,10 +32,10 @@ VIEWS = [
     View("ir", "IR", "text.js IrView", Has.GRAPH),
     View("debug", "Debug string", "text.js DebugView", Has.TRACE),
     View("passes", "Passes", "passes.js PassesView", Has.STAGES),
-    View("edit", "Edit", "playground.js PlaygroundView", Has.STAGES, needs_kernel=True),
+    View("edit", "Edit", "playground.js PlaygroundView", Has.TEXT, needs_kernel=True),
     View("kernels", "Kernels", "kernels.js KernelsView", Has.PROGRAM),
     View("parameters", "Parameters", "parameters.js ParametersView", Has.TRACE),
-    View("inputs", "Inputs", "inputs.js InputsView", Has.MODEL, needs_kernel=True),
+    View("inputs", "Inputs", "inputs.js InputsView", Has.INPUTS, needs_kernel=True),
     View("results", "Results", "results.js ResultsView", Has.PROGRAM),
     View("steps", "Steps", "steps.js StepsView", Has.STEPS),
 ]

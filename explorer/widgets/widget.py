@@ -15,10 +15,13 @@ import traitlets
 from IPython.display import display
 
 from explorer.api.computation import Computation
+from explorer.api.opened.lowered import default_device
 from explorer.errors import ExplorerError
 from explorer.execution.plan import Options
 from explorer.runtime.devices import open_device
+from explorer.steps.log import StepRecord
 from explorer.widgets import (
+    arguments,
     cells,
     documents,
     handout,
@@ -42,8 +45,8 @@ _MOST_OPS_DRAWN_AT_ONCE = 20_000
 
 
 class Explorer(Surface):
-    """Read, set or observe `selection`, `stage`, `panes`, `device`, `optimize`, `theme` and
-    `presenting`, as with any widget."""
+    """Read, set or observe `selection`, `stage`, `panes`, `device`, `optimize`, `function`,
+    `theme` and `presenting`, as with any widget."""
 
     selection = traitlets.Instance(Selection, allow_none=True)
 
@@ -57,9 +60,11 @@ class Explorer(Surface):
         self._watch: Watch | None = None
         self._watched: tuple[Any, ...] = ()
         self._epoch = 0  # a result is shown only in the epoch in which its run began
-        device, options = next(reversed(subject.programs), (device, Options()))
+        device, options, _ = next(reversed(subject.programs), (device, Options(), ""))
         if subject.failure:
             traits["panes"] = ("source", "graph")
+        elif subject.unopened or (subject.opened and not subject.opened.onnx_model):
+            traits["panes"], device = ("edit", "graph"), _device_for(subject)
         super().__init__(device=open_device(device).name, optimize=options.optimize, **traits)
         self._is_ready = True
         self._show(subject)
@@ -68,8 +73,13 @@ class Explorer(Surface):
             self._steps.start()
 
     @classmethod
-    def following_the_lazy_device(cls) -> Explorer:
-        return cls(Subject(), panes=("steps", "graph"))
+    def following(cls, runner: str, earlier: Sequence[StepRecord] = ()) -> Explorer:
+        widget = cls(subjects.of_steps(runner), panes=("steps", "graph"))
+        assert widget._steps
+        for step in earlier:
+            widget._steps.add(step)
+        widget._show_step()
+        return widget
 
     # For Python
 
@@ -81,6 +91,11 @@ class Explorer(Surface):
     def program(self) -> Any:
         """For the chosen device and level. It is compiled now if it has not been."""
         return self._bench.program()
+
+    @property
+    def error(self) -> Exception | None:
+        """Why the MLIR does not parse."""
+        return self._shown.unopened.error if self._shown.unopened else None
 
     @property
     def args(self) -> tuple[Any, ...]:
@@ -149,7 +164,7 @@ class Explorer(Surface):
         self._display_still()
 
     def _display_still(self) -> None:
-        if not self._is_quick:
+        if not self._is_quick or Has.GRAPH not in self._shown.has:
             return
         try:
             figure = pictures.still(self._bench)
@@ -175,6 +190,7 @@ class Explorer(Surface):
             self._jobs,
             self._start_watching,
             tuple(self._drafts),
+            self.function,
         )
 
     @property
@@ -192,7 +208,7 @@ class Explorer(Surface):
             raise ExplorerError(f"The stages are {', '.join(known)}, not {proposal['value']!r}.")
         return proposal["value"]
 
-    @traitlets.observe("device", "optimize")
+    @traitlets.observe("device", "optimize", "function")
     def _on_target(self, _: Any) -> None:
         if self._is_ready:
             self._drop_results()
@@ -254,7 +270,7 @@ class Explorer(Surface):
             if stages and self.stage not in stages:
                 self.stage = stages[-1] if self.stage else first[-1]
             included = []
-            if with_documents and self.stage in first:
+            if with_documents and self.stage in first and Has.GRAPH in bench.subject.has:
                 themes = ("light", "dark") if self.theme == "auto" else (self.theme,)
                 requests: list[tuple[Any, ...]] = [("source",), ("ir", self.stage)]
                 requests += [("graph", self.stage, x, {}) for x in themes if self._is_quick]
@@ -281,9 +297,9 @@ class Explorer(Surface):
                 computation, self._history = self._steps.current()
                 shown = self.computation
                 if computation and (not shown or computation.ran_as is not shown.ran_as):
-                    subject = subjects.of_computation(computation, None, "lazy step")
+                    subject = subjects.of_computation(computation, None, "step")
                     subject.has |= Has.STEPS
-                    self.device, options = next(iter(subject.programs))
+                    self.device, options, _ = next(iter(subject.programs))
                     self.optimize = options.optimize
                     self._show(subject)
         except Exception as error:  # this may be a timer's thread, whose errors nobody would see
@@ -331,12 +347,23 @@ class Explorer(Surface):
                 return pictures.figure(bench, stage, theme, options).to_bytes(format)
             case protocol.GetRecipe():
                 return pictures.recipe(self, bench, *request)
+            case protocol.TryEdit() if unopened := self._shown.unopened:
+                self._reopen(request.text or unopened.text, unopened.file)
             case protocol.TryEdit():
                 return documents.tried_edit(bench, request)
-            case protocol.DrawEdit(theme, stage, text, pipeline):
-                return {"svg": bench.changed(stage, text, pipeline).draw(theme=theme).to_svg()}
+            case protocol.DrawEdit(theme, stage, text, pipeline, step):
+                passes = documents.passes_of_edit(bench, stage, text, pipeline)
+                return pictures.before_and_after(bench, passes, step, theme)
+            case protocol.DrawPass(theme, stage, kernel, step):
+                passes = list(bench.stage(stage).passes(kernel or None))
+                return pictures.before_and_after(bench, passes, step, theme)
+            case protocol.SetInputs(typed):
+                self._shown.call = arguments.as_typed(bench, typed)
+                self._shown.profiles.clear()
+                self._on_change()
+                self._publish()
             case protocol.Choose():
-                self.device, self.optimize, self._drafts = request
+                self.device, self.optimize, self._drafts, self.function = request
             case protocol.RunOn(devices):
                 self._run(devices)
             case protocol.Cancel():
@@ -355,6 +382,13 @@ class Explorer(Surface):
                 assert_never(request)
         return None
 
+    def _reopen(self, text: str, file: str) -> None:
+        subject = subjects.of_mlir(text, file, self._shown.call)
+        if subject.unopened:
+            raise subject.unopened.error
+        self.device = _device_for(subject) or self.device
+        self._show(subject)
+
     def _retrace(self, request: protocol.Retrace) -> None:
         assert self._shown.trace
         with self._jobs.between_cells("Tracing"):
@@ -364,3 +398,7 @@ class Explorer(Surface):
         if subject.failure:  # a view with nothing to show gives way to the line that failed
             views = subject.views
             self.panes = tuple(x if x.partition(":")[0] in views else "source" for x in self.panes)
+
+
+def _device_for(subject: Subject) -> str | None:
+    return default_device(*subject.stage.ir.modules) if subject.stage else None

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from explorer.analysis.ir.stage_ir import StageIr
-from explorer.analysis.ir.stage_text import SEPARATOR
-from explorer.compiler import listing, pipelines
+from explorer.compiler import listing, parsing, pipelines
 from explorer.compiler.compilation import Binary, Compilation, Rejected
 from explorer.compiler.listing import Entry, Listing, Mark
 from explorer.compiler.mlir_tools import IREE, MlirModule
@@ -39,16 +38,15 @@ def edited(stage: StageIr, text: str) -> list[MlirModule]:
     if not isinstance(text, str):
         raise ExplorerError(f"edit() takes the stage's new text, not a {type(text).__name__}.")
     lines = _with_constants(plain(text).split("\n"), stage.lines)
-    cuts = [n for n, line in enumerate(lines) if line.strip() == SEPARATOR]
-    if len(cuts) + 1 != len(originals):
+    parts = parsing.parts_of("\n".join(lines)) or [""]
+    if len(parts) != len(originals):
         raise ExplorerError(
             f"The program has {len(originals)} compiled segments and this text has "
-            f"{len(cuts) + 1}. Keep one `{SEPARATOR}` line between each two."
+            f"{len(parts)}. Keep one `{parsing.SEPARATOR}` line between each two."
         )
     modules = []
-    for original, start, end in zip(originals, [0, *cuts], [*cuts, len(lines)], strict=True):
-        own = "\n".join([""] * start + lines[start:end])  # so that errors have the text's lines
-        module = pipelines.checked(own, "The edited text", original.module.tools)
+    for original, own in zip(originals, parts, strict=True):
+        module = parsing.checked(own, "The edited text", original.module.tools)
         modules.append(module._replace(text=_relinked(Listing(module), original)))
     return modules
 
@@ -56,10 +54,15 @@ def edited(stage: StageIr, text: str) -> list[MlirModule]:
 def resumed(earlier: Compilation, phase: str, module: MlirModule, graph: Graph) -> Binary:
     """Compiles a module that stands in for what the `earlier` compile had after `phase`."""
     phase = earlier.toolchain.first_phase(module, phase)
-    module = pipelines.restated(module, IREE if phase == START else earlier.toolchain.tools)
+    module = parsing.restated(module, IREE if phase == START else earlier.toolchain.tools)
     try:
         return Compilation(replace(earlier.job, module=module, first=phase), earlier).binary()
     except Rejected as rejection:
+        if parsing.has_unknown_dialect(module):
+            raise CompileError(
+                "This IR has ops or types of a dialect that no compiler here knows, so it can be "
+                "drawn and transformed but not run. Lower them with the dialect's own tool first."
+            ) from None
         handles = map(int, re.findall(rf'{HANDLE_FILE}"?:(\d+):', rejection.diagnostics))
         places = (
             f"\n{graph.all_ops[h].source.excerpt()}" for h in handles if h < len(graph.all_ops)

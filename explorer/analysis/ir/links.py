@@ -35,7 +35,7 @@ def select(
     """The handles of the recorded ops that meet every condition that is given."""
     chosen: list[set[int]] = []
     if line is not None or file is not None:
-        stacks = ((x.handle, frame) for x in graph.all_ops for frame in x.source.stack)
+        stacks = ((x.handle, frame) for x in graph.all_ops for y in x.sources for frame in y.stack)
         chosen.append({handle for handle, frame in stacks if _is_at(frame, line, file)})
     if module is not None:
         paths = {x.handle: _modules_around(x.source) for x in graph.all_ops}

@@ -8,6 +8,8 @@ import threading
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
+import torch
+
 from explorer import forks
 from explorer.analysis.kernels import fusion, launches
 from explorer.analysis.kernels.launches import Launch
@@ -15,11 +17,26 @@ from explorer.compiler import listing
 from explorer.compiler.compilation import Compilation
 from explorer.compiler.listing import Entry, Listing, Mark, marks_of
 from explorer.compiler.toolchain import START
+from explorer.errors import MlirError
 from explorer.execution.plan import HostSegment
 from explorer.graph import Frame, Graph, Value
 from explorer.lowering.passes.pipeline import Rewrite
 from explorer.lowering.printer import ENTRY_POINT
 from explorer.target import Target
+
+
+@dataclass(frozen=True)
+class OpenedFile:
+    """What is known of MLIR or ONNX that was opened, besides its IR."""
+
+    file: str
+    text: str = ""  # whose lines are the ops' own: as it was written, or else as it is printed
+    errors: tuple[MlirError, ...] = ()  # of the parts that did not open
+    # Of each op's blocks, by its handle, as they were written.
+    argument_names: Mapping[int, Sequence[str]] = field(default_factory=dict)
+    output_names: tuple[str, ...] = ()
+    weights: tuple[torch.Tensor, ...] = ()  # the last arguments of the function
+    onnx_model: bytes = b""  # that takes the weights as inputs
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,8 +50,7 @@ class ProgramIr:
     weights: frozenset[Value] = frozenset()
     outputs: tuple[Value, ...] = ()
     rewrites: Sequence[Rewrite] = ()  # of the recorded graph
-    file: str = ""  # of MLIR that was opened
-    argument_names: Mapping[int, str] = field(default_factory=dict)  # in that MLIR
+    opened: OpenedFile | None = None
     callers: tuple[Frame, ...] = ()  # the line that asked for the trace
 
     @property
@@ -60,8 +76,11 @@ class SegmentIr:
         self._lock = forks.released_in_child(threading.Lock())
 
     def handles(self, positions: Collection[int]) -> tuple[int, ...]:
-        ops = self.graph.all_ops
-        return tuple(sorted({h for n in positions if n < len(ops) for h in ops[n].handles}))
+        """Code that only serves an opened function's arguments has the function's location."""
+        known = (self.graph.all_ops[n] for n in positions if n < len(self.graph.all_ops))
+        return tuple(
+            sorted({h for op in known if not op.name.endswith(".func") for h in op.handles})
+        )
 
     @functools.cached_property
     def duplicates(self) -> list[set[int]]:

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from explorer.analysis.ir import dataflow, stage_text
+from explorer.analysis.ir import dataflow, llvm_blocks, stage_text
 from explorer.analysis.ir.machine_code import add_machine_code
 from explorer.analysis.ir.program_ir import ProgramIr, SegmentIr
 from explorer.analysis.ir.stage_text import StageText
-from explorer.compiler.listing import Listing
+from explorer.compiler.listing import Entry, Listing, indentation, is_public
 from explorer.compiler.mlir_tools import MlirModule
-from explorer.compiler.toolchain import ATEN, TORCH, StageSpec, stages_for
+from explorer.compiler.parsing import SEPARATOR
+from explorer.compiler.toolchain import ATEN, OPENED, TORCH, StageSpec, stages_for
 from explorer.errors import ExplorerError
 from explorer.graph import Graph
+from explorer.graph.names import closest, few, unique
 
 COMMENTS = {"mlir": "//", "llvm": ";", "asm": "#"}  # by language
 
@@ -46,7 +48,8 @@ class StageIr:
 
     @functools.cached_property
     def text(self) -> StageText:
-        return self._written(stage_text.add_mlir)
+        is_compiled = self.spec is not OPENED
+        return self._written(functools.partial(stage_text.add_mlir, is_compiled=is_compiled))
 
     @functools.cached_property
     def lines(self) -> list[str]:
@@ -59,7 +62,58 @@ class StageIr:
         if self.spec is ATEN:
             graph = self.program.graph
             return replace(graph, ops=tuple(self.text.ops[: len(graph.ops)]))
-        return dataflow.graph_of(self.program, self.listings, self.text)
+        if self.program.opened:
+            return dataflow.of_functions(self.program, self._entry_points(), self.text)
+        return dataflow.of_program(self.program, self.listings, self.text)
+
+    @functools.cached_property
+    def functions(self) -> dict[str, tuple[int, Entry]]:
+        """Those with a body, each with its segment's number. A name that recurs gets a suffix."""
+        found: dict[str, tuple[int, Entry]] = {}
+        for number, text in enumerate(self.listings if self.spec.language == "mlir" else ()):
+            for name, function in text.functions.items():
+                found[unique(name, found)] = number, function
+        return found
+
+    @property
+    def function_names(self) -> list[str]:
+        """Those that can be drawn."""
+        return list(self.text.kernels if self.spec.language == "llvm" else self.functions)
+
+    def function_named(self, given: object) -> str:
+        """It may come with its @, as a dispatch, or as a kernel's short name."""
+        name, known = str(getattr(given, "kernel", given)).removeprefix("@"), self.function_names
+        spellings = (name, name.rpartition("/")[2])
+        for spelled in (str, stage_text.short_name):
+            if found := [x for x in known if spelled(x) in spellings]:
+                return found[0]
+        raise ExplorerError(
+            f"The {self.spec.name} stage has no function {name!r}. {closest(name, known)}"
+        )
+
+    def default_function(self) -> str:
+        """To compile. Raises if that is in doubt."""
+        first, *others = names = [x.removesuffix("$async") for x in self._entry_points()]
+        if others or first not in self.functions:
+            raise which_function([x for x in names if x in self.functions])
+        return first
+
+    def graph_of(self, function: str) -> Graph:
+        if self.spec.language == "llvm":
+            return llvm_blocks.graph_of(self.text, *self.text.kernels[function])
+        return dataflow.of_functions(self.program, {function: self.functions[function]}, self.text)
+
+    def _entry_points(self) -> dict[str, tuple[int, Entry]]:
+        """`main`, or else the outermost public functions, or else all the outermost."""
+        functions = self.functions
+        depths = {name: indentation(x.lines[x.line - 1]) for name, (_, x) in functions.items()}
+        least = min(depths.values(), default=0)
+        outer = [name for name in functions if depths[name] == least]
+        names = [x for x in outer if is_public(functions[x][1].operation)] or outer
+        names = ["main"] if "main" in functions else names
+        bodies = (f"{x}$async" if f"{x}$async" in functions else x for x in names)
+        loose = {f"module {n + 1}": (n, text.root) for n, text in enumerate(self.listings)}
+        return {name: functions[name] for name in bodies} or loose
 
     def _written(
         self, add: Callable[[StageText, ProgramIr, SegmentIr, Listing], None]
@@ -72,10 +126,19 @@ class StageIr:
                 stage_text.add_host_ops(text, program, part, COMMENTS[spec.language])
                 continue
             if number := program.segments.index(part):
-                text.add(stage_text.SEPARATOR.replace("//", COMMENTS[spec.language]))
+                text.add(SEPARATOR.replace("//", COMMENTS[spec.language]))
             if spec.language == "mlir":
                 add(text, program, part, self.listings[number])
             else:
                 code = part.compilation.machine_code(spec.suffix)
                 add_machine_code(text, program, part, code, spec.language)
         return text
+
+
+def which_function(names: Sequence[str]) -> ExplorerError:
+    if not names:
+        return ExplorerError("This MLIR has no func.func to run.")
+    return ExplorerError(
+        f"Which function is meant: {few((f'@{name}' for name in names), 12)}? Choose one, as in "
+        f"compile(function={names[0]!r})."
+    )

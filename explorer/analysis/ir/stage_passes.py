@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from explorer.analysis.ir.dataflow import short_name
 from explorer.analysis.ir.program_ir import ProgramIr, SegmentIr
 from explorer.analysis.ir.stage_ir import StageIr
+from explorer.analysis.ir.stage_text import short_name
 from explorer.analysis.kernels.dispatches import Dispatch, Dispatches
 from explorer.analysis.tables import Rows, Table, plural
 from explorer.compiler.compilation import Compilation

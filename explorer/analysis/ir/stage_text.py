@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from explorer.analysis.ir.control_flow import name_of
 from explorer.analysis.ir.program_ir import ProgramIr, SegmentIr
 from explorer.compiler import listing
 from explorer.compiler.listing import Entry, Listing, positions_in
@@ -16,7 +17,6 @@ from explorer.graph.names import few, unique
 from explorer.graph.text import graph_text, printable
 from explorer.lowering import syntax
 
-SEPARATOR = "// -----"
 _EXECUTABLES = ("flow.executable", "stream.executable", "spirv.module")
 # Made once for all who need them, so their location is only that of the first.
 _SHARED = ("tensor.empty", "vm.const", "llvm.mlir.", "torch.constant.", "torch.prim.List")
@@ -96,8 +96,14 @@ def add_text(linked: StageText, program: ProgramIr, segment: SegmentIr, text: Li
     linked.add(*_with_names(text, text.function(segment.function), names))
 
 
-def add_mlir(linked: StageText, program: ProgramIr, segment: SegmentIr, text: Listing) -> None:
-    """The text, and its ops."""
+def add_mlir(
+    linked: StageText,
+    program: ProgramIr,
+    segment: SegmentIr,
+    text: Listing,
+    is_compiled: bool = True,
+) -> None:
+    """The text, and its ops. In IR that no compiler has touched, each is what its location says."""
     offset, function, prefix = (
         len(linked.lines),
         text.function(segment.function),
@@ -105,7 +111,8 @@ def add_mlir(linked: StageText, program: ProgramIr, segment: SegmentIr, text: Li
     )
     add_text(linked, program, segment, text)
     arguments = dict(zip(_arguments(function), segment.graph.inputs, strict=False))
-    for entry, kernel, positions in _attributed(segment, text):
+    as_located = ((entry, "", positions_in(entry.marks)) for entry in text.entries[1:])
+    for entry, kernel, positions in _attributed(segment, text) if is_compiled else as_located:
         taken = [segment.parameter_marks.get(mark) for mark in entry.marks]
         if entry is function:
             taken = list(arguments.values())
@@ -113,11 +120,13 @@ def add_mlir(linked: StageText, program: ProgramIr, segment: SegmentIr, text: Li
             taken += [arguments.get(operand) for operand in entry.operation.operands]
         first, last = entry.line + offset, entry.end_line + offset
         names = tuple(dict.fromkeys(program.names[x] for x in taken if x and x in program.names))
-        handles, kernel = segment.handles(positions), kernel and prefix + kernel
+        handles = segment.handles(positions) if is_compiled else sorted(positions)
+        kernel = kernel and prefix + kernel
+        name = entry.name if is_compiled else name_of(entry)
         op = linked.entries[entry] = linked.add_op(
-            program.graph, entry.name, first, last, handles, kernel=kernel, parameters=names
+            program.graph, name, first, last, handles, kernel=kernel, parameters=names
         )
-        if entry.name in _EXECUTABLES:
+        if entry.name in _EXECUTABLES and kernel:
             linked.kernels[op.kernel] = (first, last)
 
 
@@ -168,6 +177,12 @@ def _is_set_up(entry: Entry | None) -> bool:
         return False
     is_initializer = entry.name == "vm.func" and entry.symbol == "__init"
     return is_initializer or entry.name.startswith(_AT_LOAD) or _is_set_up(entry.parent)
+
+
+def short_name(kernel: str) -> str:
+    """Without the name of the function, which all kernels share."""
+    short = re.sub(r"[\w$]*?(?:\$async)?_(?=dispatch_\d)", "", kernel, count=1)
+    return short.replace("graph$async_", "").removesuffix("_dispatch_tensor_store").lstrip("_")
 
 
 def started_by(entry: Entry) -> list[Any]:

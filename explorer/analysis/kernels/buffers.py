@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from explorer.analysis.ir import dataflow
+from explorer.analysis.ir.memory_effects import memrefs_written
 from explorer.analysis.ir.stage_text import StageOp, StageText
 from explorer.analysis.kernels import cost
 from explorer.analysis.performance import charts
@@ -42,8 +42,9 @@ def lifetimes(graph: Graph, linked: StageText, launched: Mapping[Entry, int]) ->
         if not isinstance(op, StageOp) or (entry := entries.get(op.line)) is None:
             continue
         read = [homes.get(operand, operand) for operand in op.operands]
-        targets = dataflow.memrefs_written(entry) or _overwritten(entry, op)
-        for result, target in zip(op.results, targets, strict=False):
+        targets = memrefs_written(entry) or _overwritten(entry, op)
+        tensors = [x for x in op.results if isinstance(x.type, TensorType)]
+        for result, target in zip(tensors, targets, strict=False):
             home = homes.get(target, target)
             if home in splats and entry.name not in _SAME_BUFFER:
                 # The compiler fills a new buffer for each op that writes over it.
@@ -53,7 +54,7 @@ def lifetimes(graph: Graph, linked: StageText, launched: Mapping[Entry, int]) ->
             homes[result] = home
             first.setdefault(home, (op, result))
         ready = sorted(max(touched[x]) for x in read if touched[x])  # a copy runs as soon as it can
-        for home in (*read, *map(homes.__getitem__, op.results)):
+        for home in (*read, *(homes[x] for x in op.results if x in homes)):
             touched[home] += [launched[entry]] if entry in launched else ready[-1:]
     kept = {homes.get(value, value) for value in (*graph.inputs, *graph.outputs)}
     for home, (op, value) in first.items():

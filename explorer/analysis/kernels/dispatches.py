@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass, replace
 
-from explorer.analysis.ir.dataflow import short_name
 from explorer.analysis.ir.program_ir import ProgramIr
 from explorer.analysis.ir.stage_ir import StageIr
+from explorer.analysis.ir.stage_text import short_name
 from explorer.analysis.kernels import cost, launches, sized_cost
 from explorer.analysis.kernels.buffers import Buffers, lifetimes
 from explorer.analysis.kernels.launches import Launch, Size3

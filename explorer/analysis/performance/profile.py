@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from explorer.analysis.ir.dataflow import short_name
+from explorer.analysis.ir.stage_text import short_name
 from explorer.analysis.kernels import cost
 from explorer.analysis.kernels.dispatches import Dispatch, MadeOfOps
 from explorer.analysis.performance import charts
@@ -73,10 +73,10 @@ class Profile(Tabular):
     device: Device
     rows: Times  # dispatches in order, then ops on the host
     warm: float
-    eager: float
+    eager: float | None  # opened MLIR has no eager form
     first_call: float | None  # loading the binary and calling it once
     compile: float  # 0 if the binaries came from the cache
-    transfer: float  # one call's arguments to the device, and its results back
+    transfer: float | None  # one call's arguments to the device, and its results back
     upload: float  # the weights, once
 
     @property
@@ -154,15 +154,13 @@ class Profile(Tabular):
 
     def table(self) -> Table:
         weights = f", weights {amount(self.upload, 's')} once" if self.upload else ""
-        apart = (
-            f"Not included: compile {amount(self.compile, 's') if self.compile else 'cached'}, "
-            f"first call {amount(self.first_call, 's')}, transfer {amount(self.transfer, 's')} a "
-            f"call{weights}."
-        )
-        title = (
-            f"{amount(self.warm, 's')} warm on {self.device.name}, "
-            f"{amount(self.eager, 's')} in eager PyTorch"
-        )
+        apart = f"Not included: compile {amount(self.compile, 's') if self.compile else 'cached'}"
+        title = f"{amount(self.warm, 's')} warm on {self.device.name}"
+        if self.eager is not None:
+            title += f", {amount(self.eager, 's')} in eager PyTorch"
+            apart += f", first call {amount(self.first_call, 's')}"
+            apart += f", transfer {amount(self.transfer, 's')} a call{weights}"
+        apart += "."
         rest = f"Launching, copying and waiting take the other {amount(self.overhead, 's')}."
         notes = [rest, apart] if self.overhead else [apart]
         return replace(self.rows.table(), title=title, notes=notes)

@@ -22,6 +22,7 @@ from explorer.lowering.expansion import Check
 from explorer.recording import torch_private
 from explorer.runtime import isolated, loading
 from explorer.runtime.buffers import Buffer
+from explorer.runtime.child_module import ChildModule
 
 _BUDGET_SECONDS = 0.4  # for the repeats of one measurement
 _MOST_REPEATS = 50
@@ -65,12 +66,12 @@ def measure(call: Trial, dispatches: Dispatches, arguments: int) -> Profile:
         replay = call.eager_replay()
         replay()
         eager = _median(replay)
-        fewest = 3 if warm < _SLOW_SECONDS else 1  # a median of three sheds one interruption
-        calls = 1 + min(max(int(_BUDGET_SECONDS / warm), fewest), _MOST_REPEATS)
+        calls = _calls_to_time(warm)
         rows = [
             row
             for spy, launched in zip(spies.values(), dispatches.by_segment(sizes), strict=True)
-            for row in _kernel_rows(spy, launched, calls)
+            if spy.last_call
+            for row in _kernel_rows(spy, *spy.last_call, launched, calls)
         ]
     recorded, resizer = call.graph.all_ops, Resizer.to(sizes)
     rows += [_host_row(op, resizer.op(recorded[op.handle]), x) for op, x in on_host.items()]
@@ -84,6 +85,20 @@ def measure(call: Trial, dispatches: Dispatches, arguments: int) -> Profile:
         sum(sent[:arguments]) + fetched,
         sum(sent[arguments:]),
     )
+
+
+def measure_module(
+    module: ChildModule, name: str, arguments: Sequence[Any], dispatches: Dispatches, compile: float
+) -> Profile:
+    """Of opened MLIR, which has no eager form. Its compile took so many seconds."""
+    warm = module.seconds(name, arguments)
+    rows = _kernel_rows(module, name, arguments, list(dispatches), _calls_to_time(warm))
+    return Profile(module.device, Times(rows, "dispatch"), warm, None, None, compile, None, 0)
+
+
+def _calls_to_time(warm: float) -> int:
+    fewest = 3 if warm < _SLOW_SECONDS else 1  # a median of three sheds one interruption
+    return 1 + min(max(int(_BUDGET_SECONDS / warm), fewest), _MOST_REPEATS)
 
 
 class _Spy:
@@ -121,14 +136,19 @@ def _host_row(op: Op, recorded: Op, times: Sequence[float]) -> Row:
     return Row(f"host: {recorded.name}", seconds, (recorded,), *work)
 
 
-def _kernel_rows(spy: _Spy, dispatches: Sequence[Dispatch], calls: int) -> Iterator[Row]:
+def _kernel_rows(
+    module: _Spy | ChildModule,
+    name: str,
+    inputs: Sequence[Any],
+    dispatches: Sequence[Dispatch],
+    calls: int,
+) -> Iterator[Row]:
     """From the device's own timestamps. The first of the calls only warms it up."""
-    if spy.last_call is None or not dispatches or not spy.device.hal:
+    if not dispatches or not module.device.hal:
         return
-    name, inputs = spy.last_call
     durations: dict[str, list[float]] = collections.defaultdict(list)
-    arguments = [buffer.to_host() for buffer in inputs]
-    for kernel, seconds in isolated.kernel_events(spy.vmfb, spy.device, name, arguments, calls):
+    given = [x.to_host() if isinstance(x, Buffer) else x for x in inputs]
+    for kernel, seconds in isolated.kernel_events(module.vmfb, module.device, name, given, calls):
         durations[kernel].append(seconds)
     for dispatch in dispatches:
         sharing = [other for other in dispatches if other.kernel == dispatch.kernel]

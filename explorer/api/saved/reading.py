@@ -11,6 +11,10 @@ from typing import Any
 import safetensors
 
 from explorer.api.computation import Computation
+from explorer.api.opened import saving
+from explorer.api.opened.lowered import LoweredMlir
+from explorer.api.opened.program import MlirProgram
+from explorer.api.opened.stage import OpenedStage
 from explorer.api.program import Program
 from explorer.api.saved import constants, folder, signatures, source_map, structures
 from explorer.api.saved.ops import OpReader, Unregistered
@@ -32,7 +36,7 @@ _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, safetensors.Sa
 
 def load(
     path: str | os.PathLike[str], /, device: str | Device | None = None, *, recompile: bool = False
-) -> Program:
+) -> Any:
     """The program that `Program.save` wrote, on the device that it was compiled for.
 
     Binaries that the device cannot run are refused. With `recompile=True`, the saved MLIR is
@@ -40,7 +44,11 @@ def load(
     """
     try:
         with torch_private.plain_eager():
-            return _Reader(folder.Folder(folder.as_path(path)), device, recompile).program()
+            saved = folder.Folder(folder.as_path(path))
+            opened = open_device(device) if device else _saved_device(saved)
+            if saved.manifest.get("kind") == saving.KIND:
+                return _of_opened_file(saved, opened, recompile)
+            return _Reader(saved, opened, recompile).program()
     except OSError as error:
         raise ExplorerError(f"The program in {path} cannot be read: {error}.") from None
     except _MALFORMED as error:
@@ -49,15 +57,47 @@ def load(
         ) from error
 
 
+def _saved_device(saved: folder.Folder) -> Device:
+    name = saved.manifest["device"]
+    try:
+        return open_device(name)
+    except DeviceError as error:
+        raise DeviceError(
+            f"The program in {saved.path} was compiled for {name}. {error} Or use "
+            'load(folder, "cpu", recompile=True).'
+        ) from None
+
+
+def _require_runnable(saved: folder.Folder, vmfb: bytes, device: Device) -> None:
+    name = saved.manifest["device"]
+    reason: str | None = f"was compiled for the {name} device, not for {device.name}"
+    if name.partition(":")[0] == device.target.name:
+        reason = hardware.obstacle(vmfb, device)
+    if reason:
+        raise DeviceError(
+            f"The program in {saved.path} {reason} (it was saved on {saved.manifest['hardware']}). "
+            f'To compile its MLIR here, use load(folder, "{device.name}", recompile=True).'
+        )
+
+
+def _of_opened_file(saved: folder.Folder, device: Device, recompile: bool) -> MlirProgram:
+    files = saved.read_all()
+    module, table, facts, optimize = saving.read(files)
+    stage, vmfb = OpenedStage.of([module], table, facts), files[saving.BINARY]
+    if not recompile:
+        _require_runnable(saved, vmfb, device)
+    binary = b"" if recompile or not device.hal else vmfb  # the JIT has only text
+    return MlirProgram(LoweredMlir.of(stage, stage, device.target, optimize, None, binary), device)
+
+
 def _updates(data: Mapping[str, Any]) -> Updates:
     structure = structures.decode(data["structure"])
     return Updates(structure, tuple(data["leaves"]), tuple(data["changed"]), dict(data["paths"]))
 
 
 class _Reader:
-    def __init__(self, saved: folder.Folder, device: str | Device | None, recompile: bool) -> None:
-        self._saved, self._recompile = saved, recompile
-        self._device = open_device(device) if device else self._saved_device()
+    def __init__(self, saved: folder.Folder, device: Device, recompile: bool) -> None:
+        self._saved, self._device, self._recompile = saved, device, recompile
         self._files = saved.read_all()
         self._data = json.loads(self._files[folder.PROGRAM])
         self._sources = json.loads(self._files[folder.SOURCE_MAP])
@@ -67,16 +107,6 @@ class _Reader:
             source_map.decode(self._sources, "handles"),
             [self._tensors[key] for key in self._data["generators"]],
         )
-
-    def _saved_device(self) -> Device:
-        name = self._saved.manifest["device"]
-        try:
-            return open_device(name)
-        except DeviceError as error:
-            raise DeviceError(
-                f"The program in {self._saved.path} was compiled for {name}. {error} Or use "
-                'load(folder, "cpu", recompile=True).'
-            ) from None
 
     def program(self) -> Program:
         graph = self._graph(self._data["graph"])
@@ -153,21 +183,10 @@ class _Reader:
 
     def _binary(self, mlir: str, data: Mapping[str, Any]) -> Binary:
         vmfb, target = self._files[f"{data['compiled']}.vmfb"], self._device.target
-        if reason := self._obstacle(vmfb):
-            raise DeviceError(
-                f"The program in {self._saved.path} {reason} (it was saved on "
-                f"{self._saved.manifest['hardware']}). To compile its MLIR here, use "
-                f'load(folder, "{self._device.name}", recompile=True).'
-            )
+        _require_runnable(self._saved, vmfb, self._device)
         # The stages run the compiler with these flags, so a file must not choose them freely.
         flags = target.flags_for(optimize=not set(target.tuning).isdisjoint(data["flags"]))
         return Binary(Compilation(Job(MlirModule(mlir), target, flags)), vmfb)
-
-    def _obstacle(self, vmfb: bytes) -> str | None:
-        saved, target = self._saved.manifest["device"], self._device.target
-        if saved.partition(":")[0] != target.name:
-            return f"was compiled for the {saved} device, not for {self._device.name}"
-        return hardware.obstacle(vmfb, self._device)
 
     def _compiled(self, mlir: str, optimize: bool) -> Binary:
         try:

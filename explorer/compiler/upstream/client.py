@@ -42,8 +42,8 @@ class _UpstreamTools(MlirTools):
     def printed(self, text: str, generic: bool = False) -> str:
         return ask("printed", text, generic)
 
-    def run(self, text: str, pipeline: str = "") -> str:
-        return ask("run_passes", text, [pipeline])[0]
+    def run(self, text: str | bytes, pipeline: str = "", strict: bool = False) -> str:
+        return ask("run_passes", text, [pipeline], strict)[0]
 
 
 UPSTREAM = _UpstreamTools()

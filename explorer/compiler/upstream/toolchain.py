@@ -13,7 +13,7 @@ from explorer.compiler.passes import Pass
 from explorer.compiler.toolchain import LINALG_PURPOSE, START, Dumps, Job, StageSpec, Toolchain
 from explorer.compiler.upstream import client, dialects
 
-_REVISION = "3"  # of what `compile` does besides its passes, for the cache
+_REVISION = "4"  # of what `compile` does besides its passes, for the cache
 
 # Upstream has no torch dialect, so IREE's copy of torch-mlir takes this first step.
 _FROM_TORCH = (
@@ -27,6 +27,8 @@ _TO_LINALG = (
     *("inline", "symbol-dce", "torch-func-backend-type-conversion"),
     "func.func(canonicalize,torch-finalizing-backend-type-conversion)",
 )
+_FROM_ONNX = ("torch-onnx-to-torch-backend-pipeline",)
+_DECLARATION = re.compile(r"func\.func private @.*[^{\n]$", re.M)
 _BUFFERIZE = (
     "one-shot-bufferize{bufferize-function-boundaries "
     "function-boundary-type-conversion=identity-layout-map}"
@@ -88,7 +90,9 @@ class Upstream(Toolchain):
     def compile(self, job: Job) -> tuple[bytes, Dumps]:
         texts, text = {}, job.module.text
         if job.first == START:
-            text = texts["linalg"] = dialects.to_upstream(IREE.run(text, ",".join(_TO_LINALG)))
+            text = texts["linalg"] = dialects.to_upstream(IREE.run(text, ",".join(_to_linalg(job))))
+        if _DECLARATION.search(text):
+            text = client.ask("with_c_interfaces", text)
         remaining = [phase for phase in self._between(job, "llvm") if phase in _PASSES]
         pipelines = [",".join(_passes_to(phase, job, text)) for phase in remaining]
         texts |= dict(zip(remaining, client.ask("lower_and_link", text, pipelines), strict=True))
@@ -97,7 +101,7 @@ class Upstream(Toolchain):
     def passes(self, job: Job, last: str) -> list[Pass]:
         text = job.module.text
         if job.first == START:
-            return pass_dumps.in_module([process.tool("iree-opt"), _flag(_TO_LINALG)], text)
+            return pass_dumps.in_module([process.tool("iree-opt"), _flag(_to_linalg(job))], text)
         names = _passes_to(last, job, text)
         texts = list(map(self.tools.printed, [text, *client.ask("run_passes", text, names)]))
         steps = zip(names, texts, texts[1:], strict=False)
@@ -105,7 +109,7 @@ class Upstream(Toolchain):
 
     def command(self, job: Job, file: str, stage: StageSpec | None) -> str:
         phases = self._between(job, stage.phase if stage else "llvm")
-        steps = [["iree-opt", _flag(_TO_LINALG)]] if "linalg" in phases else []
+        steps = [["iree-opt", _flag(_to_linalg(job))]] if "linalg" in phases else []
         if passes := [x for phase in phases if phase in _PASSES for x in _passes_to(phase, job)]:
             steps.append(["mlir-opt", _flag(passes)])
         return " | ".join(map(shlex.join, [["cat", file], *steps]))
@@ -117,11 +121,16 @@ class Upstream(Toolchain):
         return self.phases[self.phases.index(job.first) + 1 : self.phases.index(last) + 1]
 
 
+def _to_linalg(job: Job) -> Sequence[str]:
+    return (*_FROM_ONNX, *_TO_LINALG) if job.module.is_onnx else _TO_LINALG
+
+
 def _passes_to(phase: str, job: Job, text: str = "") -> list[str]:
     """A `text` that is on buffers already, or that frees its own, is left to manage them."""
     if phase == "bufferized" and text and not re.search(r"tensor<|bufferization\.(?!writ)", text):
         return []
     skipped = {"fuse": "--fuse" not in job.flags, "deallocation": "memref.dealloc" in text}
+    skipped["c-wrappers"] = bool(_DECLARATION.search(text))
     return [
         x for x in _PASSES[phase] if not any(skip and word in x for word, skip in skipped.items())
     ]

@@ -8,21 +8,27 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import os
+import statistics
+import tempfile
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 _C_INTERFACE = "_mlir_ciface_"
 _GLOBAL = 0xDEADBEEF  # what MLIR gives as the allocation of a constant
+_MOST_PRINTED = 2**20  # bytes that are kept of what a call prints
 
 Slot = tuple[str, int | None]  # a NumPy dtype, and a rank or None for a scalar
 
 
-def run_passes(text: str, pipelines: Sequence[str]) -> list[str]:
+def run_passes(text: str | bytes, pipelines: Sequence[str], strict: bool = False) -> list[str]:
     """The module, with locations, after each pipeline in turn."""
     from mlir import ir, passmanager
 
     with ir.Context() as context:
+        context.allow_unregistered_dialects = not strict
         context.enable_multithreading(False)
         module = ir.Module.parse(text)
         texts = []
@@ -36,9 +42,22 @@ def printed(text: str, generic: bool) -> str:
     """Without locations; or with them, in the generic form that every MLIR can read."""
     from mlir import ir
 
-    with ir.Context():
+    with ir.Context() as context:
+        context.allow_unregistered_dialects = True
         module = ir.Module.parse(text)
         return module.operation.get_asm(print_generic_op_form=generic, enable_debug_info=generic)
+
+
+def with_c_interfaces(text: str) -> str:
+    """As `llvm-request-c-wrappers`, but not for declarations: `printF32` has no such interface."""
+    from mlir import ir
+
+    with ir.Context():
+        module = ir.Module.parse(text)
+        for function in module.body.operations:
+            if function.operation.name == "func.func" and function.regions[0].blocks:
+                function.attributes["llvm.emit_c_interface"] = ir.UnitAttr.get()
+        return module.operation.get_asm(enable_debug_info=True)
 
 
 class Engine:
@@ -48,13 +67,16 @@ class Engine:
         import mlir.execution_engine
         from mlir import ir
 
-        # memref.copy calls into this library, which lies in the environment's lib/.
-        folders = Path(mlir.execution_engine.__file__).parents
-        found = [str(x) for folder in folders[:4] for x in folder.glob("libmlir_c_runner_utils.*")]
+        # memref.copy and the functions that print are in these, in the environment's lib/.
+        folders = Path(mlir.execution_engine.__file__).parents[:4]
+        found = (
+            sorted(str(x) for folder in folders for x in folder.glob(f"libmlir_{name}_utils.*"))
+            for name in ("c_runner", "runner")
+        )
         with ir.Context():
             module = ir.Module.parse(text)
             self._engine = mlir.execution_engine.ExecutionEngine(
-                module, opt_level=2, shared_libs=sorted(found)[:1]
+                module, opt_level=2, shared_libs=[paths[0] for paths in found if paths]
             )
             # A look-up generates the code, and raises if it needs a symbol that nothing defines.
             for function in module.body.operations:
@@ -129,11 +151,33 @@ def _engine(text: str) -> Engine:
 
 def lower_and_link(text: str, pipelines: Sequence[str]) -> list[str]:
     """`run_passes`, and proof that the JIT takes the outcome."""
-    texts = run_passes(text, pipelines)
+    texts = run_passes(text, pipelines, strict=True)
     _engine(texts[-1] if texts else text)
     return texts
 
 
-def call(text: str, name: str, arguments: Sequence[Any], results: Sequence[Slot]) -> list[Any]:
-    """A function that returns nothing gives its arguments as it left them."""
-    return _engine(text).call(name, arguments, results) or list(arguments)
+def call(text: str, name: str, arguments: Sequence[Any], results: Sequence[Slot]) -> Any:
+    """The results, and what was printed. A function that returns nothing gives its arguments as
+    it left them."""
+    engine, usual = _engine(text), os.dup(1)
+    with tempfile.TemporaryFile() as printed:
+        os.dup2(printed.fileno(), 1)
+        try:
+            found = engine.call(name, arguments, results) or list(arguments)
+        finally:
+            ctypes.CDLL(None).fflush(None)
+            os.dup2(usual, 1)
+            os.close(usual)
+        printed.seek(0)
+        return found, printed.read(_MOST_PRINTED).decode(errors="replace")
+
+
+def seconds(text: str, name: str, arguments: Sequence[Any], results: Sequence[Slot]) -> float:
+    """The median of some calls, each on new copies of the arguments."""
+    engine, times = _engine(text), list[float]()
+    while sum(times) < 0.2 and len(times) < 50:
+        copies = [x.copy() for x in arguments]
+        started = time.perf_counter()
+        engine.call(name, copies, results)
+        times.append(time.perf_counter() - started)
+    return statistics.median(times)

@@ -16,6 +16,7 @@ from explorer.drawing.structure.vertices import Vertex
 _ENOUGH = 16  # nodes, beyond which only the showcase is opened further
 _FEW = 12
 _SMALL = 30  # ops, in a graph that is opened as far as it fits
+_MOST_IN_REGIONS = 44
 _MOST_REFUSALS = 5
 _MOST_FRAMES = 10  # one inside another, unless they are asked for
 
@@ -96,6 +97,8 @@ class Chooser:
         """From the most telling to the least, each with the block that it shows open."""
         overview = self._opening(least, [*self._wrappers(), *self._towers])
         overview = replace(overview, in_place=overview.in_place.union(self._towers))
+        if regions := self._regions():
+            yield self._opening(overview, regions), None
         yield from ((self._opening(overview, x), x[0]) for x in self._showcases() if x)
         yield overview, None
         for tower in self._towers[-1:]:
@@ -132,7 +135,7 @@ class Chooser:
             return False
         if group.path == self._options.focus and not group.is_layer:
             return True
-        if group.kind == CHOSEN or group in self._shown or group in self._towers:
+        if group.kind == CHOSEN or group.is_region or group in (*self._shown, *self._towers):
             return False
         if self._options.shows_fusion:  # kernels cross the borders of modules
             return group.kind != PHASE
@@ -158,6 +161,13 @@ class Chooser:
         is_alone = group.copies == 1 and all(x.copies == 1 for x in group.ancestors())
         has_blocks = any(x.copies > 1 or not x.is_layer for x in group.descendants())
         return is_alone and has_blocks and not group.is_layer and group.weight > 0.6 * whole.weight
+
+    def _regions(self) -> list[Group]:
+        """Loops, branches, blocks and functions, but not calls. None, if they are too many."""
+        regions = [x for x in self._groups if x.is_region and len(x.ancestors()) < _MOST_FRAMES]
+        calls = {x for x in regions if x.kind.startswith("@") and x.vertices[0].name[:1] != "%"}
+        opened = [x for x in regions if calls.isdisjoint((x, *x.ancestors()))]
+        return opened if sum(len(x.children) for x in opened) <= _MOST_IN_REGIONS else []
 
     def _wrappers(self) -> list[Group]:
         return [x for x in self._groups if x.kind == PHASE or self._is_wrapper(x)]
@@ -207,7 +217,7 @@ class Chooser:
                 continue
             in_showcase = showcase in group.ancestors()
             is_one_op = group.weight == 1 and (group.is_container or group.is_lowered)
-            if is_one_op or (group.is_compound and count >= _FEW):
+            if (is_one_op and not group.is_region) or (group.is_compound and count >= _FEW):
                 continue
             is_arithmetic = not (group.is_lowered or any(x.inputs for x in group.vertices))
             if is_arithmetic and count >= _FEW and not is_small:

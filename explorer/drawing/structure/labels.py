@@ -10,6 +10,7 @@ from typing import Any
 from explorer.drawing.structure.plumbing import base_name
 from explorer.drawing.structure.vertices import Vertex
 from explorer.graph import Op, Value, is_symbolic
+from explorer.graph.types import EdgeLabel
 
 SIGNS = {"add": "+", "mul": "×", "sub": "−", "div": "÷"}
 RECURRENT = ("LSTM", "GRU", "RNN")
@@ -42,7 +43,7 @@ _FAMILIES = {
 _ROLES = {
     "attention": "attention|attn|lstm|gru|rnn",
     "norm": "norm",
-    "weights": "conv|linear|matmul|mm$|dispatch",
+    "weights": "conv(?!er)|linear|matmul|mm$|dispatch|dot_general",
     "activation": "[ei]lu|sigmoid|tanh|softmax|swish|mish|softplus|activation",
     "pool": "pool|upsample",
     "embedding": "embed",
@@ -63,12 +64,14 @@ def shape_text(type: Any) -> str:
     """Such as "1×64×56×56", from a TensorType or from the text of an MLIR type."""
     if type is None:
         return ""
+    if isinstance(type, EdgeLabel):
+        return str(type)
     if not isinstance(type, str):
         dims = (f"({d})" if is_symbolic(d) and d.is_Add else str(d) for d in type.shape)
         return "×".join(dims).replace(" ", "") or "scalar"
     if found := re.search(r"<\[([\d?, ]*)\]|(?:tensor|memref|vector)<((?:[\d?]+x)*)", type):
         return "×".join(re.findall(r"[\d?]+", found[1] or found[2] or "")) or "scalar"
-    return ""
+    return type if type.isalnum() else ""
 
 
 def is_product(vertex: Vertex) -> bool:

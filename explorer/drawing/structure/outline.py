@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 
 from explorer.drawing.structure import labels
 from explorer.drawing.structure.plumbing import base_name, is_layer
+from explorer.drawing.structure.regions import REGION
 from explorer.drawing.structure.vertices import AnnotatedGraph, Vertex
 from explorer.graph import Frame, Scope
 
@@ -45,8 +46,12 @@ class Group:
         return len(self.paths) or 1
 
     @property
+    def is_region(self) -> bool:
+        return self.scope is not None and self.scope.settings == REGION
+
+    @property
     def is_layer(self) -> bool:
-        return self.is_leaf and (self.kind == UPDATE or is_layer(self.kind))
+        return self.is_leaf and not self.is_region and (self.kind == UPDATE or is_layer(self.kind))
 
     @property
     def is_lowered(self) -> bool:
@@ -96,7 +101,8 @@ def nest(annotated: AnnotatedGraph, vertices: Sequence[Vertex]) -> Group:
     phases = {vertex.origin.phase for vertex in vertices if vertex.op}
     if "optimizer" in phases:
         _scope_updates(annotated, vertices)
-    if not all(labels.is_recorded(vertex.op) for vertex in vertices if vertex.op):
+    is_lowered = not all(labels.is_recorded(vertex.op) for vertex in vertices if vertex.op)
+    if is_lowered and not any(x.settings == REGION for vertex in vertices for x in vertex.scopes):
         vertices = _in_source_order(vertices)
     if len(phases) > 1:
         vertices = _with_outputs_in_their_phases(vertices)

@@ -11,9 +11,11 @@ import torch
 
 from explorer.graph import Graph, Kind, Op, Value
 
+ALIAS = "<alias>"  # hands on what a region gives, and is never shown
+
 
 def _names_like(pattern: str) -> Callable[[str], bool]:
-    return functools.cache(lambda name: bool(re.fullmatch(pattern, base_name(name), re.VERBOSE)))
+    return functools.cache(lambda name: bool(re.fullmatch(pattern, base_name(name), re.X | re.I)))
 
 
 moves = _names_like(
@@ -22,7 +24,8 @@ moves = _names_like(
     | (t|transpose|permute|movedim|expand|(un)?squeeze|(un)?flatten|alias|detach)(_copy)?
     | (slice|select|narrow|unbind|as_strided|lift_fresh)(_copy)? | (slice|select)_backward
     | clone | contiguous | copy | to | to_copy | type_as | convert_element_type
-    | (expand|collapse)_shape | extract_slice | broadcast(_to)? | (bit|index_)?cast
+    | (expand|collapse)_shape | extract_slice | broadcast(_to|_in_dim)?
+    | identity | <alias> | (bit|index_)?cast
     | import | export | barrier | subview | (to|from)_builtin_tensor | List(Construct|Unpack)
     | encode | (un)?set_encoding | dim | size | sizeof | await | transfer | optimization_barrier
     """
@@ -70,13 +73,14 @@ def find_plumbing(graph: Graph, operands: Sequence[tuple[Value, ...]]) -> list[b
     masks = {x for x in graph.inputs if is_constant(graph, x) or _holds_indices(x.type)}
     carries, builds = [], []
     for op, used in zip(graph.ops, operands, strict=True):
-        carries.append(op.kind is Kind.ASSERTION or moves(op.name))
+        carries.append(op.kind is Kind.ASSERTION or (op.kind is not Kind.EFFECT and moves(op.name)))
         builds.append(_builds_mask(op, masks.issuperset(used)))
         if builds[-1]:
             masks.update(op.results)
     if sum(not (move or build) for move, build in zip(carries, builds, strict=True)) > _LARGE:
         carries = [move or _is_minor(op) for move, op in zip(carries, graph.ops, strict=True)]
-    returned = set(graph.outputs)
+    effects = (used for op, used in zip(graph.ops, operands, strict=True) if op.kind is Kind.EFFECT)
+    returned = set(graph.outputs).union(*effects)
     for position in reversed(range(len(graph.ops))):
         is_hidden = carries[position] or builds[position]
         if is_hidden and not returned.isdisjoint(graph.ops[position].results):

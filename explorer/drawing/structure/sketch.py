@@ -27,7 +27,7 @@ from explorer.drawing.structure.outline import (
 )
 from explorer.drawing.structure.plumbing import base_name
 from explorer.drawing.structure.vertices import AnnotatedGraph, Vertex, chosen_names
-from explorer.graph import Tier
+from explorer.graph import Kind, Tier
 
 _PURPOSE_WIDTH = 180
 _MOST_CHOSEN_NAMES = 8  # on one node, besides those given by `set_parameter_name`
@@ -75,7 +75,10 @@ class Sketcher:
             for vertex, node in homes.items()
             for source in vertex.carried
             if any(cluster.style == "repeat" for cluster in node.clusters)
+            or (_is_effect(vertex) and (homes[source] is not node or not node.key))
         }
+        for source, _ in carries:
+            source.name = source.name or base_name(source.label)
         edges = edges_between(nodes, self._is_residual, self.annotated.module_arguments)
         if detail.drops_taps and (taps := _taps(nodes, edges)):
             nodes = [node for node in nodes if node not in taps]
@@ -100,10 +103,12 @@ class Sketcher:
                 yield from self._nodes(first, detail, clusters, within if is_named else first.path)
             else:
                 inner = (*clusters, self._cluster(first, within))
-                if first not in detail.in_place and first.kind != PHASE:
+                if first not in detail.in_place and first.kind != PHASE and not first.is_region:
                     inner[-1].closed = self._closed_node([first], detail, clusters, within)
                 nodes = list(self._nodes(first, detail, inner, first.path or within))
-                if first.path and first.vertices[0].origin.phase == "forward":
+                if first.is_region:
+                    nodes[-1].name = first.kind if first.kind.startswith("^") else nodes[-1].name
+                elif first.path and first.vertices[0].origin.phase == "forward":
                     nodes[-1].name = captions.shortened(first.path, within)
                 yield from nodes
 
@@ -128,8 +133,8 @@ class Sketcher:
         path = captions.path_range(group.paths or [group.path], within)
         if group.is_container and group.copies == 1:
             label, path = path, ""
-        path = "" if self._is_for_paper or group.kind == CHOSEN else path
-        path = ", ".join(filter(None, (path, *_about_copies(group))))
+        path = "" if self._is_for_paper or group.kind == CHOSEN or group.is_region else path
+        path = ", ".join(filter(None, (path * (path != label), *_about_copies(group))))
         style = "repeat" if group.copies > 1 else "module"
         passed = self.annotated.module_arguments.get(group.path, {}).items()
         arguments = {value: self._in_words(x.name.partition("[")[0]) for value, x in passed}
@@ -161,6 +166,9 @@ class Sketcher:
         if self._is_for_paper and node.role == "op" and not node.captions:  # such as a class token
             node.captions = [self._in_words(self.annotated.name(x)) for x in vertex.inputs[:1]]
         _add_remark(node, [vertex])
+        if label.startswith("%"):  # a block's argument, or a whole block of LLVM's
+            node.name, node.role = label, "block" if node.captions else "end"
+            node.form = "box" if node.captions else "end"
         sign = labels.SIGNS.get(base_name(vertex.name)) if labels.is_recorded(vertex.op) else None
         joins = len(vertex.sources) + len(vertex.carried) > 1
         if sign in ("+", "×") and joins and not is_plain and not node.captions:
@@ -171,7 +179,8 @@ class Sketcher:
         self, run: list[Group], detail: Detail, clusters: tuple[Cluster, ...], within: str
     ) -> Node:
         group, vertices = run[0], [vertex for group in run for vertex in group.vertices]
-        if group.is_lowered and (group.is_layer or len(vertices) == 1) and group.copies == 1:
+        is_one = group.is_layer or (len(vertices) == 1 and not group.is_region)
+        if group.is_lowered and is_one and group.copies == 1:
             return self._lowered_layer(group, detail, clusters, within)
         copies, likeness = sum(group.copies for group in run), self._likeness(run)
         label, sequel = captions.closed_label(group, likeness is not None)
@@ -191,8 +200,12 @@ class Sketcher:
         shows_weights = group.is_layer and copies == 1 and vertices[0].origin.phase != "backward"
         if (shows_weights and group.kind != UPDATE) or group.kind == FUSED:
             node.captions = self._weights(vertices, detail, within)
+        elif group.is_region:
+            node.name = group.kind if group.kind.startswith("^") else path
+            node.captions = [plural(sum(not x.name.startswith("%") for x in vertices), "op")]
         else:
-            is_shown = path and not detail.is_terse and group.kind not in (PHASE, REPEAT, CHOSEN)
+            is_shown = path not in ("", label) and not detail.is_terse
+            is_shown &= group.kind not in (PHASE, REPEAT, CHOSEN)
             node.captions = ([path] if is_shown else []) + self._chosen_names(vertices)
         node.captions += _about_copies(group) if len(run) == 1 else []
         node.captions += [likeness.value] if likeness and likeness.value and "×" in label else []
@@ -249,6 +262,10 @@ class Sketcher:
         names = dict.fromkeys(self.annotated.name(x) for vertex in vertices for x in vertex.inputs)
         usual = [] if detail.is_terse else [name for name in names if name not in chosen]
         return chosen + captions.weight_lines(usual, within)
+
+
+def _is_effect(vertex: Vertex) -> bool:
+    return vertex.op is not None and vertex.op.kind is Kind.EFFECT
 
 
 def _purpose(vertex: Vertex) -> list[str]:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from explorer.drawing.structure.plumbing import find_plumbing, is_constant, is_layer
+from explorer.drawing.structure.plumbing import ALIAS, find_plumbing, is_constant, is_layer
 from explorer.graph import Argument, Graph, Op, Scope, Source, Value
 
 ModuleArguments = Mapping[str, Mapping[Value, Argument]]  # by the module's path
@@ -59,7 +59,7 @@ class Vertex:
     origin: Source = field(default_factory=Source)
     scopes: tuple[Scope, ...] = ()
     index: int = 0
-    carried: dict[Vertex, None] = field(default_factory=dict)  # its sources in the previous copy
+    carried: dict[Vertex, None] = field(default_factory=dict)  # sources in the last copy or turn
     twins: list[Vertex] = field(default_factory=list)  # the same vertex in the folded copies
     title: str = ""  # in place of the usual label
     remark: str = ""  # such as "12 heads, causal"
@@ -72,13 +72,19 @@ def find_vertices(
     graph = annotated.graph
     operands = [op.operands for op in graph.ops]
     hidden = [False] * len(operands) if plumbing else find_plumbing(graph, operands)
-    hidden = [x or is_hidden_by_user(op.source) for x, op in zip(hidden, graph.ops, strict=True)]
+    hidden = [
+        x or op.name == ALIAS or is_hidden_by_user(op.source)
+        for x, op in zip(hidden, graph.ops, strict=True)
+    ]
+    back_edges: list[tuple[Vertex, Value]] = []
     vertices: list[Vertex] = []
     behind: dict[Value, tuple[Vertex | int, ...]] = {}  # an int is a weight's position
     views: dict[Value, ViewChain] = {}
 
     def add(vertex: Vertex, used: Sequence[Value]) -> Vertex:
         for value in used:
+            if value not in behind:
+                back_edges.append((vertex, value))
             for found in behind.get(value, ()):
                 if isinstance(found, Vertex):
                     taken = vertex.sources.setdefault(found, [])
@@ -119,6 +125,8 @@ def find_vertices(
     for position, name in _shown_outputs(annotated, views).items():
         value = graph.outputs[position]
         add(Vertex("output", None, name, value.type), [value])
+    for vertex, value in back_edges:
+        vertex.carried.update((x, None) for x in behind.get(value, ()) if isinstance(x, Vertex))
     _share_out(graph, operands, hidden, owners)
     return _with_unshown_weights(annotated, vertices)
 

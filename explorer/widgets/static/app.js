@@ -1,6 +1,6 @@
 // The widget: a strip of stages, the panes and the status bar, in a shadow tree of their own.
 
-import { button, clamp, fill, h, keys, press } from "./dom.js";
+import { button, clamp, fill, h, keys, menu, offer, press } from "./dom.js";
 import { Pane } from "./pane.js";
 import { alerts, statusBar } from "./status.js";
 import { Store } from "./store.js";
@@ -39,6 +39,25 @@ function stageStrip(store) {
   store.watch("stage _subject", show);
   show();
   return strip;
+}
+
+/** For a stage with several functions, such as the code of each dispatch. */
+function functionMenu(store) {
+  const element = menu("Function", (name) => store.set("function", name));
+  element.classList.add("functions");
+  element.hidden = true;
+  let turn = 0;
+  const show = async () => {
+    const own = ++turn;
+    const { functions = [] } = await store.document(["functions", store.get("stage")]).catch(() => ({}));
+    if (own !== turn) return;
+    const chosen = functions.some(([name]) => name === store.get("function")) ? store.get("function") : "";
+    offer(element, [["", "Whole program"], ...functions.map(([name, title]) => [name, `@${title}`])], chosen);
+    element.hidden = functions.length < 2 && !functions[0]?.[0].includes("dispatch");
+  };
+  store.watch("stage _subject", show);
+  show();
+  return element;
 }
 
 function runButton(store) {
@@ -141,7 +160,7 @@ export function render({ model, el }) {
   }
 
   const modes = h("span.row", {}, runButton(store), present, dark, fullScreenButton(root, signal));
-  const header = !store.get("_is_part") && h("header.row.bar", {}, stageStrip(store), modes);
+  const header = !store.get("_is_part") && h("header.row.bar", {}, stageStrip(store), store.isLive && functionMenu(store), modes);
   fill(root, header, alerts(store), area, statusBar(store));
   // The attribute keeps JupyterLab's shortcuts, such as d d, from acting on keys pressed in here.
   const host = h("div.explorer-host", { "data-lm-suppress-shortcuts": "true", style: "height: 100%" });

@@ -1,4 +1,5 @@
-// Trace the model again, on other shapes and dtypes or in the other mode.
+// Trace the model again, on other shapes and dtypes or in the other mode; or give an opened file
+// other arguments.
 
 import { field, fill, h, menu, offer } from "../dom.js";
 import { plural } from "../format.js";
@@ -18,7 +19,28 @@ export class InputsView extends View {
     this.body = h("div.column", {}, this.form, this.note);
   }
 
-  show() {
+  request() {
+    return this.store.subject.isOpened ? ["arguments"] : null;
+  }
+
+  showArguments(given) {
+    const input = (value, label, placeholder) => h("input.mono", { value, placeholder, "aria-label": label, spellcheck: "false" });
+    this.fields = given.map(({ name, type, shape, values }) => ({
+      name: h("code", { title: type }, name),
+      shape: input(shape, `Shape of ${name}`, "scalar"),
+      values: input(values, `Values of ${name}`, "values as they are"),
+    }));
+    const hint = "Values are repeated to fill the shape. Only a dynamic size can change.";
+    fill(this.note, !given.length && "There are no inputs to change. If the file has several functions, choose one above.");
+    fill(
+      this.form,
+      h("div.grid", {}, this.fields.map(Object.values)),
+      given.length > 0 && [h("div.row", {}, h("button.primary", { type: "submit" }, "Use these")), h("p.quiet", {}, hint)],
+    );
+  }
+
+  show(content) {
+    if (content) return this.showArguments(content.arguments);
     const { inputs, dtypes, mode, trace, ops } = this.store.subject;
     fill(this.note, `This trace has ${plural(ops.length, "op")}.`);
     if (trace === this.trace) return;
@@ -42,9 +64,11 @@ export class InputsView extends View {
 
   async submit(event) {
     event.preventDefault();
-    fill(this.note, "Tracing…");
+    const { store } = this;
+    const typed = this.fields.map(({ shape, dtype, values }) => [shape.value, (values ?? dtype).value]);
+    fill(this.note, store.subject.isOpened ? "" : "Tracing…");
     try {
-      await this.store.ask("Retrace", this.fields.map(({ shape, dtype }) => [shape.value, dtype.value]), this.mode.value);
+      await (store.subject.isOpened ? store.ask("SetInputs", typed) : store.ask("Retrace", typed, this.mode.value));
     } catch (error) {
       fill(this.note, h("span.error", { role: "alert" }, error.message));
     }

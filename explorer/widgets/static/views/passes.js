@@ -1,8 +1,9 @@
 // The passes that made a stage, one diff at a time.
 
-import { button, copyButton, fill, h, keys, menu, offer } from "../dom.js";
+import { button, copyButton, fill, h, keys, menu, offer, press } from "../dom.js";
 import { shortKernelName, signed } from "../format.js";
 import { Listing } from "../listing.js";
+import { Comparison } from "./comparison.js";
 import { View } from "./view.js";
 
 const DIFF_KINDS = { "+": "added", "-": "removed", "@": "heading" };
@@ -38,15 +39,26 @@ export class PassesView extends View {
     this.scopes = menu("Passes over", (kernel) => ((this.kernel = kernel), pane.refresh()));
     this.note = h("div.note", { "aria-live": "polite" });
     this.tools = [this.listing.search.element, store.isLive && this.scopes, copyButton(() => this.passes[this.index]?.diff)];
+    this.comparison = new Comparison();
+    this.graphs = press(button("Graphs", () => this.toggleGraphs()), false);
     const stepper = h(
       "div.row.bar",
       {},
       button("←", () => this.goTo(this.index - 1), { "aria-label": "Previous pass" }),
       this.chooser,
       button("→", () => this.goTo(this.index + 1), { "aria-label": "Next pass" }),
+      store.isLive && this.graphs,
     );
     const onkeydown = keys({ ArrowLeft: () => this.goTo(this.index - 1), ArrowRight: () => this.goTo(this.index + 1) });
-    this.body = h("div.column", { onkeydown }, stepper, this.listing.element, this.note);
+    this.body = h("div.column", { onkeydown }, stepper, this.listing.element, this.comparison.element, this.note);
+  }
+
+  toggleGraphs() {
+    const showsGraphs = this.comparison.element.hidden;
+    this.comparison.element.hidden = !showsGraphs;
+    this.listing.element.hidden = showsGraphs;
+    press(this.graphs, showsGraphs);
+    this.goTo(this.index);
   }
 
   prepare() {
@@ -74,6 +86,9 @@ export class PassesView extends View {
     const diff = diffContent(pass?.diff ?? "");
     this.listing.show(diff);
     if (pass?.diff) this.listing.reveal(diff.kinds.findIndex((kind) => kind && kind !== "heading"));
+    if (!this.comparison.element.hidden) {
+      this.comparison.show(pass?.name, this.store.ask("DrawPass", this.pane.theme, this.pane.stage, this.kernel, this.index));
+    }
     const [before, after] = pass?.ops ?? [];
     if (!pass) return fill(this.note, `No pass changes the IR on the way to ${this.pane.stage}. Choose a later stage.`);
     fill(this.note, h("strong", {}, `${after === before ? "±0" : signed(after - before)} ops`), ` (${before} → ${after}) · ${this.title}`);

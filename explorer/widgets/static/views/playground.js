@@ -1,8 +1,9 @@
 // Edit a stage's IR or apply passes to it, see the diff, and run what comes out.
 
-import { button, copyButton, fill, h, press } from "../dom.js";
-import { few, signed } from "../format.js";
+import { button, copyButton, fill, h, menu, offer, press } from "../dom.js";
+import { few, plural, signed } from "../format.js";
 import { Listing } from "../listing.js";
+import { Comparison } from "./comparison.js";
 import { diffContent } from "./passes.js";
 import { runCard } from "./results.js";
 import { View } from "./view.js";
@@ -30,7 +31,9 @@ export class PlaygroundView extends View {
     this.editor = h("textarea.editor", { ...plain, wrap: "off", "aria-label": "IR to edit" });
     this.pipeline = h("input.grow.mono", { ...plain, placeholder: "Passes: canonicalize, cse", "aria-label": "Pass pipeline" });
     this.listing = new Listing("Outcome of the edit");
-    this.picture = h("div.form.picture");
+    this.comparison = new Comparison();
+    this.steps = menu("Step to draw", (step) => this.draw(Number(step)));
+    this.steps.classList.add("step");
     this.card = h("div.form");
     this.note = h("div.note", { "aria-live": "polite" });
     this.tabs = Object.entries(TABS).map(([name, title]) => button(title, () => this.open(name), { name }));
@@ -43,7 +46,7 @@ export class PlaygroundView extends View {
       button("Run", () => this.attempt(true), { class: "primary" }),
       button("Reset", () => this.reset()),
     );
-    this.body = h("div.column", {}, controls, this.editor, this.listing.element, this.picture, this.card, this.note);
+    this.body = h("div.column", {}, controls, this.editor, this.listing.element, this.steps, this.comparison.element, this.card, this.note);
     this.endings = new AbortController();
     this.attempts = 0;
     store.watch("device optimize _changes", () => this.forgetOutcome(), this.endings.signal);
@@ -95,6 +98,11 @@ export class PlaygroundView extends View {
     this.showDraft();
     this.forgetOutcome();
     if (this.draft) this.keepDraft(); // what is on show is what runs
+    const { errors, views } = this.store.subject;
+    const isOpen = views.includes("graph");
+    const heading = isOpen && errors.length > 0 && `${plural(errors.length, "part")} of the file did not open.`;
+    fill(this.note, heading, errors.map(({ message }) => h("pre.error", { role: "alert" }, message)));
+    if (!isOpen && errors[0]?.line) this.pointAt(errors[0].line, false);
   }
 
   reset() {
@@ -111,20 +119,18 @@ export class PlaygroundView extends View {
     }
     this.editor.hidden = tab !== "text";
     this.card.hidden = tab !== "run";
-    this.picture.hidden = tab !== "graph";
+    this.comparison.element.hidden = tab !== "graph";
+    this.steps.hidden = tab !== "graph" || this.tried.steps.length < 2;
     this.listing.element.hidden = tab !== "diff" && tab !== "outcome";
-    if (tab === "graph") this.draw(this.tried);
+    if (tab === "graph") this.draw(0);
     if (tab === "diff") this.listing.show(diffContent(this.tried.diff));
     if (tab === "outcome") this.listing.show({ lines: this.tried.text.split("\n"), language: "mlir" });
   }
 
-  async draw(tried) {
-    fill(this.picture, "Working…");
-    const content = await this.store.ask("DrawEdit", this.pane.theme, ...tried.change).then(
-      ({ svg }) => h("img", { alt: "The graph after the change", src: `data:image/svg+xml,${encodeURIComponent(svg)}` }),
-      (error) => h("pre.error", { role: "alert" }, error.message),
-    );
-    if (tried === this.tried) fill(this.picture, content);
+  draw(step) {
+    const { steps, change } = this.tried;
+    offer(this.steps, steps.map((name, index) => [index, `${index + 1}/${steps.length} ${name}`]), step);
+    this.comparison.show(steps[step], this.store.ask("DrawEdit", this.pane.theme, ...change, step));
   }
 
   async attempt(runs) {
@@ -135,7 +141,7 @@ export class PlaygroundView extends View {
     fill(this.note, "Working…");
     try {
       const tried = { change, ...(await this.store.ask("TryEdit", ...change, runs)) };
-      if (attempt !== this.attempts) return;
+      if (attempt !== this.attempts || !tried.steps) return; // mended text is shown anew
       this.tried = tried;
       fill(this.card, tried.run && runCard(tried.run, this));
       fill(this.note, tried.diff ? describeCounts(tried.counts) || "The op counts are unchanged." : "Nothing changed.");
@@ -147,11 +153,11 @@ export class PlaygroundView extends View {
     }
   }
 
-  pointAt(number) {
+  pointAt(number, takesFocus = true) {
     const lines = this.editor.value.split("\n");
     const start = lines.slice(0, number - 1).reduce((sum, line) => sum + line.length + 1, 0);
     this.open("text");
-    this.editor.focus({ preventScroll: true });
+    if (takesFocus) this.editor.focus({ preventScroll: true });
     this.editor.setSelectionRange(start, start + (lines[number - 1]?.length ?? 0));
     this.editor.scrollTo(0, (this.editor.scrollHeight * (number - 3)) / lines.length);
   }

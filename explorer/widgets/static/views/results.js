@@ -25,7 +25,7 @@ export function runCard(run, view) {
     h("div", {}, h("strong", {}, run.device), run.isPlain && " (plain IR)", run.edited && ` (edited ${run.edited})`, h("div.quiet", {}, run.description)),
     run.agreement ? verdict(run.agreement, view) : h("div"),
     facts(Object.entries(run.times).map(([name, seconds]) => [name, seconds != null && duration(seconds)])),
-    h("div.outputs", {}, notes.map((note) => h("p.quiet", {}, note)), run.outputs.map(output)),
+    h("div.outputs", {}, notes.map((note) => h("p.quiet", {}, note)), run.printed && h("pre.printed", {}, run.printed), run.outputs.map(output)),
   );
 }
 
@@ -78,6 +78,6 @@ export class ResultsView extends View {
 
 export function run(store) {
   store.set("_problem", null);
-  store.act("Choose", store.get("device"), store.get("optimize"), store.get("_drafts"));
+  store.act("Choose", store.get("device"), store.get("optimize"), store.get("_drafts"), store.get("function"));
   return store.act("RunOn", [store.get("device"), store.rival].filter(Boolean));
 }

@@ -1,4 +1,4 @@
-// The steps of the lazy device: which hit the cache, which compiled, and why.
+// The steps of the lazy device or of torch.compile: which hit the cache, which compiled, and why.
 
 import { button, fill, h, press } from "../dom.js";
 import { duration, plural } from "../format.js";
@@ -43,6 +43,6 @@ export class StepsView extends View {
     press(this.latest, isFollowing);
     const steps = Object.values(counts).reduce((a, b) => a + b);
     const summary = `${plural(steps, "step")}: ${plural(counts.compiled, "compile")}, ${plural(counts["cache hit"], "cache hit")}.`;
-    fill(this.note, steps ? summary : "No step has run on the lazy device yet.");
+    fill(this.note, steps ? summary : this.store.subject.excuse);
   }
 }

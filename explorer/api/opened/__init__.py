@@ -1,0 +1,1 @@
+"""MLIR and ONNX that others wrote: opened as a stage, then lowered, run and saved."""

@@ -1,0 +1,96 @@
+"""What a file claims of an op's origin, as sources. The claim may name anybody's file."""
+
+from __future__ import annotations
+
+import functools
+import linecache
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from explorer.compiler.mlir_tools import bindings
+from explorer.graph import Frame, Scope, Source
+from explorer.graph.names import join_path
+from explorer.lowering.printer import HANDLE_FILE
+
+_NO_FILES = ("-", "<stdin>", HANDLE_FILE)
+_LARGEST_SOURCE = 2**22  # bytes
+_MOST_FRAMES = 64  # aliases can make a location grow by doubling
+
+Stack = tuple[Frame, ...]
+
+
+def claimed_frame(file: str, line: int, function: str, folder: Path, code: str = "") -> Frame:
+    """Only Python is read. A relative path is first looked for in `folder`."""
+    if file.endswith(".py"):
+        file = str(folder / file) if os.path.isfile(folder / file) else file
+        is_small = os.path.isfile(file) and os.path.getsize(file) <= _LARGEST_SOURCE
+        if not code and (is_small or file in linecache.cache):
+            linecache.checkcache(file)
+            code = linecache.getline(file, line)
+    return Frame.at(file, line, function, code)
+
+
+def scopes_named(names: Sequence[str], outer: tuple[Scope, ...] = ()) -> tuple[Scope, ...]:
+    """From such as ["layer1", "layer1.0", "conv"]. Copies of a block differ only in a number."""
+    scopes, previous = list(outer), ""
+    for name in filter(None, names):
+        own = name.removeprefix(f"{previous}.")
+        kind = re.sub(r"[._]\d+$", "", name).rpartition(".")[2] or name
+        scopes.append(Scope(join_path(scopes[-1].path if scopes else "", own), kind))
+        previous = name
+    return tuple(scopes)
+
+
+class LocationReader:
+    def __init__(self, folder: Path) -> None:
+        self._frame = functools.cache(functools.partial(claimed_frame, folder=folder))
+        self._stacks = functools.cache(self._read)
+
+    def sources(self, location: Any, around: tuple[str, Source]) -> tuple[str, list[Source]]:
+        """The op's name, such as "jit(f)/dense/add", and its sources, the first of which has its
+        scopes. `around` is the same of the op that holds it."""
+        name, (outer_name, outer) = _name_of(location), around
+        *scopes, _ = name.split("/")
+        if outer_name and name.startswith(f"{outer_name}/"):  # next comes the region, as "body"
+            scopes = scopes[outer_name.count("/") + 2 :]
+        elif scopes and scopes[0].startswith(("jit(", "pjit(")):
+            scopes = scopes[1:]
+        is_inner = name.startswith(f"{outer_name}/") or not scopes
+        named = scopes_named(scopes, outer.scopes if is_inner else ())
+        stacks = self._stacks(location.attr, "") or [()]
+        return name, [Source(stack, named) for stack in stacks]
+
+    def _read(self, attribute: Any, function: str) -> list[Stack]:
+        """A fused location gives several. A name around a place is its function's."""
+        ir = bindings()
+        location = ir.Location.from_attr(attribute, attribute.context)
+        if isinstance(location, ir.FileLineColLoc):
+            file, line = location.filename, location.start_line
+            return [(self._frame(file, line, function),)] if line and file not in _NO_FILES else []
+        if isinstance(location, ir.NameLoc):
+            name = location.name_str.rpartition(".")[2]
+            return self._stacks(location.child_loc.attr, "" if "/" in name else name)
+        if isinstance(location, ir.CallSiteLoc):
+            callers, callees = (
+                self._stacks(x.attr, "") for x in (location.caller, location.callee)
+            )
+            outer = callers[0] if callers else ()
+            return [tuple(dict.fromkeys((*outer, *x)))[-_MOST_FRAMES:] for x in callees] or callers
+        parts = location.locations if isinstance(location, ir.FusedLoc) else ()
+        found = (stack for part in parts for stack in self._stacks(part.attr, function))
+        return list(dict.fromkeys(found))[:_MOST_FRAMES]
+
+
+def _name_of(location: Any) -> str:
+    ir = bindings()
+    if isinstance(location, ir.NameLoc):
+        is_label = location.name_str.endswith(":")  # JAX's "jit:" comes before the name itself
+        return _name_of(location.child_loc) if is_label else location.name_str
+    if isinstance(location, ir.CallSiteLoc):
+        return _name_of(location.callee)
+    parts = location.locations if isinstance(location, ir.FusedLoc) else ()
+    names = [_name_of(x) for x in parts if isinstance(x, ir.NameLoc)]
+    return next((name for name in names if "/" in name), "")

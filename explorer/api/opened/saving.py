@@ -1,0 +1,101 @@
+"""An opened file's program in a saved program's folder."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import sympy
+
+from explorer.analysis.ir.program_ir import OpenedFile
+from explorer.api.opened.lowered import LoweredMlir
+from explorer.api.saved import folder, source_map
+from explorer.compiler.mlir_tools import MlirModule
+from explorer.compiler.parsing import installed
+from explorer.compiler.process import iree_version
+from explorer.errors import ExplorerError
+from explorer.graph import Graph, Op, Source, TensorType, Value, is_symbolic
+from explorer.graph.types import dtype_label
+from explorer.runtime import stored
+from explorer.runtime.devices import Device
+
+KIND = "opened"
+MODULE, BINARY, _ONNX = "module.mlir", "module.vmfb", "model.onnx"
+
+
+def save(path: str | os.PathLike[str], lowered: LoweredMlir, device: Device) -> None:
+    (module,), table, facts = lowered.unit.ir.modules, lowered.plan.graph, lowered.stage.facts
+    described = {
+        "file": facts.file,
+        "text": facts.text,
+        "syntax": module.tools.owner,
+        "optimize": lowered.plan.options.optimize,
+        "ops": [
+            [op.name, len(op.sources), [_described(x) for x in op.results]] for op in table.ops
+        ],
+        "inputs": [[table.names[x], _described(x)] for x in table.inputs],
+        "argument_names": list(facts.argument_names.items()),
+        "output_names": facts.output_names,
+    }
+    sources = [_without_claims(x, facts.file) for op in table.ops for x in op.sources]
+    files = {
+        folder.PROGRAM: json.dumps(described).encode(),
+        folder.SOURCE_MAP: json.dumps(source_map.encode(handles=sources)).encode(),
+        folder.WEIGHTS: stored.tensors_to_bytes({str(n): x for n, x in enumerate(facts.weights)}),
+        MODULE: module.text.encode(),
+        BINARY: lowered.plan.compiled[0].binary.vmfb,
+        **({_ONNX: facts.onnx_model} if facts.onnx_model else {}),
+    }
+    made = {"device": device.name, "hardware": device.description, "kind": KIND}
+    folder.write(folder.as_path(path), {**made, "made_with": {"iree": iree_version()}}, files)
+
+
+def read(files: Mapping[str, bytes]) -> tuple[MlirModule, Graph, OpenedFile, bool]:
+    """The module, its table of sources, what else is known of it, and whether it was optimized."""
+    data = json.loads(files[folder.PROGRAM])
+    sources = iter(source_map.decode(json.loads(files[folder.SOURCE_MAP]), "handles"))
+    ops = tuple(
+        Op(
+            name,
+            (),
+            tuple(map(_value, results)),
+            handles=(n,),
+            sources=tuple(next(sources) for _ in range(count)),
+        )
+        for n, (name, count, results) in enumerate(data["ops"])
+    )
+    tensors = stored.tensors_from_bytes(files[folder.WEIGHTS])
+    weights = tuple(tensors[str(n)] for n in range(len(tensors)))
+    names = {_value(type): name for name, type in data["inputs"]}
+    inputs = tuple(names)
+    table = Graph(inputs, ops, (), names, frozenset(inputs[len(inputs) - len(weights) :]))
+    known = (
+        dict(data["argument_names"]),
+        tuple(data["output_names"]),
+        weights,
+        files.get(_ONNX, b""),
+    )
+    tools = {x.owner: x for x in installed()}
+    if data["syntax"] not in tools:
+        raise ExplorerError("The program is in upstream MLIR's syntax, which is not installed.")
+    module = MlirModule(files[MODULE].decode(), tools[data["syntax"]])
+    return module, table, OpenedFile(data["file"], data["text"], (), *known), data["optimize"]
+
+
+def _without_claims(source: Source, own: str) -> Source:
+    """No line of a local file goes along just because a location names it."""
+    stack = tuple(x if x.file == own else replace(x, code="") for x in source.stack)
+    return replace(source, stack=stack)
+
+
+def _described(value: Value) -> list[Any]:
+    shape, dtype = value.type
+    return [[x.name if is_symbolic(x) else x for x in shape], dtype_label(dtype)]
+
+
+def _value(described: list[Any]) -> Value:
+    shape = (sympy.Symbol(x) if isinstance(x, str) and x != "?" else x for x in described[0])
+    return Value(TensorType(tuple(shape), stored.dtype_named(described[1])))

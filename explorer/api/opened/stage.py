@@ -1,0 +1,107 @@
+"""The stage that a file was opened as."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from explorer.analysis.ir.program_ir import OpenedFile, ProgramIr, SegmentIr
+from explorer.analysis.ir.stage_ir import StageIr
+from explorer.analysis.tables import escaped, plural
+from explorer.api.opened.lowered import LoweredMlir, default_device, job_for
+from explorer.api.opened.program import MlirProgram
+from explorer.api.stage import Stage
+from explorer.compiler.compilation import Compilation
+from explorer.compiler.mlir_tools import MlirModule
+from explorer.compiler.toolchain import OPENED
+from explorer.errors import MlirError
+from explorer.graph import Graph
+from explorer.runtime.devices import Device, open_device
+from explorer.target import Target, find_target
+
+if TYPE_CHECKING:
+    from explorer.drawing import Figure
+
+_MOST_OPS_WITH_PLUMBING = 24
+_FUNCTION = re.compile(r'^( *(?:func|util)\.func) (?:\w+ )?@("[^"]*"|[^(]+)\(', re.M)
+
+
+class OpenedStage(Stage):
+    @classmethod
+    def of(cls, modules: Sequence[MlirModule], table: Graph, facts: OpenedFile) -> OpenedStage:
+        """The modules' locations are positions in the `table` of sources."""
+        target = find_target("cpu")
+        segments = [
+            SegmentIr(Compilation(job_for(x, target, optimize=False)), table, function="main")
+            for x in modules
+        ]
+        program = ProgramIr(table, target, segments, table.names, table.weights, opened=facts)
+        return cls(StageIr(OPENED, program), cls.compile)
+
+    @property
+    def facts(self) -> OpenedFile:
+        assert self.ir.program.opened
+        return self.ir.program.opened
+
+    @property
+    def errors(self) -> list[MlirError]:
+        """Why each part of a test file that is left out does not open."""
+        return list(self.facts.errors)
+
+    def lower(
+        self,
+        target: str | Target | None = None,
+        *,
+        optimize: bool = True,
+        function: str | None = None,
+    ) -> LoweredMlir:
+        """Compiles for one of `explorer.targets()`, and opens no device."""
+        unit = self.only(function)
+        target = find_target(target or default_device(*unit.ir.modules) or "cpu")
+        return LoweredMlir.of(self, unit, target, optimize, function)
+
+    def compile(  # type: ignore[override]
+        self,
+        device: str | Device | None = None,
+        *,
+        optimize: bool = True,
+        function: str | None = None,
+    ) -> MlirProgram:
+        """With a `function`, only that is compiled, with those that it calls."""
+        unit = self.only(function)
+        opened = open_device(device or default_device(*unit.ir.modules))
+        return MlirProgram(LoweredMlir.of(self, unit, opened.target, optimize, function), opened)
+
+    def only(self, function: str | None) -> Stage:
+        """One module. If a function is named, no other is public."""
+        ir, modules = self.ir, self.ir.modules
+        if function is None and len(modules) == 1:
+            return self
+        name = ir.function_named(function) if function else ir.default_function()
+        number, entry = ir.functions[name]
+        module = modules[number]
+
+        def visibility(found: re.Match[str]) -> str:
+            is_chosen = found[2].strip('"') == entry.symbol
+            return f"{found[1]} {'' if is_chosen else 'private '}@{found[2]}("
+
+        text = module.tools.run(_FUNCTION.sub(visibility, module.text), "symbol-dce")
+        program = replace(ir.program, parts=ir.program.parts[number : number + 1])
+        return self._revised(program, [module._replace(text=text)], self.revision)
+
+    def draw(self, function: Any = None, **options: Any) -> Figure:
+        """A small graph shows its reshapes and constants too."""
+        is_small = len(self.graph_of(function).all_ops) <= _MOST_OPS_WITH_PLUMBING
+        return super().draw(function, **{"plumbing": is_small, **options})
+
+    def _summary(self) -> str:
+        lines = ", ".join(str(error.line) for error in self.errors[:8])
+        failed = f" It leaves out {plural(len(self.errors), 'part')}, with errors on line {lines}."
+        return super()._summary() + (failed if self.errors else "")
+
+    def _repr_html_(self) -> str:
+        errors = "".join(f"<pre>{escaped(str(error))}</pre>" for error in self.errors)
+        shown = f"<details><summary>The errors</summary>{errors}</details>" if errors else ""
+        return super()._repr_html_() + shown
