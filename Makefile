@@ -36,6 +36,7 @@ bench: $(ENVIRONMENT)
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/figures.py
+	$(BIN)/python benchmarks/generation.py
 
 gallery: $(ENVIRONMENT)
 	$(BIN)/python docs/gallery/make.py

@@ -47,6 +47,20 @@ def branches(count: int) -> explorer.Computation:
     return explorer.trace(fan, torch.randn(16))
 
 
+def opening(loops: int) -> Callable[[], object]:
+    """A function of so many loops, each with ten ops and a location, no two of them alike."""
+    lines = ["func.func @main(%v0: tensor<4xf32>) -> tensor<4xf32> {"]
+    for n in range(loops):
+        lines += [
+            f"%v{n + 1} = affine.for %i = 0 to {n + 2} iter_args(%t0 = %v{n}) -> tensor<4xf32> {{"
+        ]
+        place = f'loc("jit(f)/layer_{n // 10}/exp"("net.py":{n + 1}:1))'
+        lines += (f"%t{k + 1} = math.exp %t{k} : tensor<4xf32> {place}" for k in range(8))
+        lines += [f"affine.yield %t8 : tensor<4xf32> }} {place}"]
+    text = "\n".join([*lines, f"return %v{loops} : tensor<4xf32>", "}"])
+    return lambda: explorer.open_mlir(text).draw()
+
+
 def rows() -> Iterator[list[str]]:
     trace = tracing(transformers.LlamaForCausalLM)
     llama = trace()
@@ -55,6 +69,7 @@ def rows() -> Iterator[list[str]]:
     yield row("500 parallel branches against 50", 12, branches(500).draw, branches(50).draw)
     deep, shallow = (tracing(transformers.GPT2LMHeadModel, n_layer=n)() for n in (130, 13))
     yield row("GPT-2 with 130 layers against 13", 12, deep.draw, shallow.draw)
+    yield row("Opening and drawing MLIR: 5,000 ops against 500", 12, opening(500), opening(50))
 
 
 if __name__ == "__main__":

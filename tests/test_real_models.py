@@ -6,7 +6,6 @@ from architectures import ARCHITECTURES, tensors_in
 from oracle import assert_close
 
 import explorer
-from explorer import lazy
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 WITHIN = {"atol": 1e-4, "rtol": 0}
@@ -41,14 +40,3 @@ def test_one_minilm_program_serves_two_padded_sentences(device):
     program = one_graph(model, device, **first)
     for sentence in (first, second):
         assert_close(dict(program(**sentence)), dict(model(**sentence)), **WITHIN)
-
-
-def test_greedy_generation_on_the_lazy_device_gives_eagers_tokens(lazy_cpu):
-    name = "distilbert/distilgpt2"
-    model = transformers.AutoModelForCausalLM.from_pretrained(name).eval()
-    prompt = transformers.AutoTokenizer.from_pretrained(name)("A compiler is", return_tensors="pt")
-    options = {"max_new_tokens": 3, "do_sample": False, "pad_token_id": 0}
-    expected = model.generate(**prompt, **options)
-    actual = model.to("lazy").generate(**prompt.to("lazy"), **options)
-    assert actual.tolist() == expected.tolist()
-    assert lazy.metrics().fallbacks == {}

@@ -147,8 +147,12 @@ def has_f64(operand: torch.Tensor) -> bool:
 
 
 def torch_shape(type: TensorType) -> list[Any]:
+    return list(map(torch_size, type.shape))
+
+
+def torch_size(size: Any) -> Any:
     symbols = _thread.expander.symbols
-    return [symbols.to_torch(dim) if symbols else dim for dim in type.shape]
+    return symbols.to_torch(size) if symbols else size
 
 
 def native(op: Any, *args: Any, shape: Sequence[Any] | None = None, dtype: Any = None) -> Any:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from explorer.graph import Graph, Kind, Op, Value, dtype_name, is_symbolic, leaves, signature
-from explorer.lowering import dtypes, printer, rules
+from explorer.lowering import dtypes, printer, real_sizes, rules
 from explorer.lowering.expansion import CannotLower, expand
 from explorer.lowering.operands import is_printable_size
 from explorer.lowering.regions import lower_with_regions
@@ -91,7 +91,8 @@ class Lowering:
 
     def _first_that_works(self, op: Op, tried: tuple[Any, ...]) -> Graph:
         is_own_part = bool(tried) and tried[-1] == (op.target, "rule", tried[-1][2])
-        ours = [("empty", rules.for_empty_operands(op)), ("dtypes", dtypes.normalizer(op))]
+        ours = [("empty", rules.for_empty_operands(op)), ("size", real_sizes.as_tensor(op))]
+        ours += [("dtypes", dtypes.normalizer(op))]
         ours += [] if is_own_part else [("rule", rules.rule_for(op, self._target))]
         for step, function in ours:
             if function and (graph := self._expanded(op, step, function, tried)):

@@ -101,6 +101,8 @@ class Provenance:
 
     def locate(self) -> Source:
         node = torch_private.running_autograd_node()
+        if self._given and self._given.phase == "backward":  # a graph of gradients knows best
+            return self._given
         if node is not None:
             return replace(self._forward_ops.get(node) or self._from_stack(), phase="backward")
         source = self._given or self._from_stack()

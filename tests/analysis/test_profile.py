@@ -38,12 +38,10 @@ def test_the_roofline_has_a_point_for_each_dispatch_with_arithmetic(tmp_path):
 
 def test_a_dynamic_program_is_timed_at_the_given_size():
     x = explorer.dynamic(torch.randn(4, 8), 0)
-    profile = (
-        explorer.trace(lambda x: x.exp().sum(1).sin(), x).compile("cpu").profile(torch.randn(9, 8))
-    )
-    assert [row.seconds > 0 for row in profile.rows] == [True]
-    with pytest.raises(explorer.ExplorerError, match="fixed shapes"):
-        profile.roofline()
+    program = explorer.trace(lambda x: x.exp().sum(1).sin(), x).compile("cpu")
+    short, long = (program.profile(torch.randn(n, 8)) for n in (9, 18))
+    assert [row.seconds > 0 for row in short.rows] == [True] and "<svg" in short.roofline().svg
+    assert short.rows[0].bytes == 4 * (9 * 8 + 9) and long.rows[0].flops == 2 * short.rows[0].flops
 
 
 def test_a_check_of_indices_is_not_passed_off_as_work_on_the_host():

@@ -68,7 +68,7 @@ def test_02_laziness(attend):
     assert "Output: 1 -> Input param: 0" in lesson.text("step")
     hit, compiled = "cache hit", "compiled"
     assert outcomes(lesson.text("cache")) == [("1", compiled), ("2", compiled), ("3–6", hit)]
-    assert [x for _, x in outcomes(lesson.text("recompiles"))] == [hit, compiled, compiled, hit]
+    assert [x for _, x in outcomes(lesson.text("recompiles"))] == [hit, compiled, hit]
     assert "f32[4] → f32[5]" in lesson.text("recompiles")
     assert re.findall(r"(read|mark_step) at In\[\d+\]:(\d+)", lesson.text("cuts")) == [
         ("read", "3"),

@@ -128,3 +128,14 @@ def test_complex_numbers_are_right(device):
 def test_dynamic_refuses_a_dimension_that_is_not_there():
     with pytest.raises(explorer.ExplorerError, match=r"dimensions of f32\[2\]"):
         dynamic(torch.ones(2), 1)
+
+
+def test_a_real_number_that_depends_on_a_size_stays_on_the_device(device):
+    def scaled(x):
+        n = x.shape[0]
+        return x * (n / (n - 1)), x / n**0.5, x + 1 / n
+
+    program = explorer.trace(scaled, explorer.dynamic(torch.ones(3), 0)).compile(
+        device, strict=True
+    )
+    torch.testing.assert_close(program(x := torch.randn(7)), scaled(x))

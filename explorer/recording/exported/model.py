@@ -30,7 +30,7 @@ _WRITTEN = {
 class ExportedModel(torch.nn.Module):
     def __init__(self, program: Any, tensors: Mapping[str, torch.Tensor], examples: Any) -> None:
         super().__init__()
-        self._call = call = _Call(program)
+        self._call = call = _Interpreted(program)
         parameters, buffers = torch_private.own_tensors(self)  # whose names may have dots
         for kind, spec in call.inputs:
             if kind == "parameter":
@@ -52,7 +52,7 @@ class ExportedModel(torch.nn.Module):
         return self._call.run(parameters | buffers, named(self._call.names, args, kwargs))
 
 
-class _Call:
+class _Interpreted:
     def __init__(self, program: Any) -> None:
         module, graph = program["graph_module"], program["graph_module"]["graph"]
         outermost = module["module_call_graph"][0]["signature"]

@@ -15,7 +15,7 @@ from explorer.recording.host import as_nested
 from explorer.recording.ops.control_flow import COND, WHILE_LOOP
 from explorer.recording.ops.pending import Pending
 from explorer.recording.structure import Slot, by_path, put_together
-from explorer.recording.tracing.regions import Region, record_with_regions
+from explorer.recording.tracing.regions import TracedRegion, record_with_regions
 from explorer.recording.tracing.tracer import NotARegion, Tracer
 
 
@@ -32,13 +32,15 @@ def _cond(tracer: Tracer, predicate: Any, then: Any, otherwise: Any, operands: A
     truth, closure = _truth(predicate), _Closure()
     given = as_nested(operands, closure.leaf_for)
     with closure:
-        branches = [Region.of(tracer, functools.partial(x, *given)) for x in (then, otherwise)]
+        branches = [
+            TracedRegion.of(tracer, functools.partial(x, *given)) for x in (then, otherwise)
+        ]
     _require_alike(tracer, *(_outline(x.structure, x.outputs) for x in branches))
     results = record_with_regions(tracer, COND, truth, branches)
 
     def backward(*gradients: torch.Tensor) -> Sequence[torch.Tensor]:
         regions = [
-            Region.of(tracer, functools.partial(closure.gradients, x.tensors, gradients), x)
+            TracedRegion.of(tracer, functools.partial(closure.gradients, x.tensors, gradients), x)
             for x in branches
         ]
         return record_with_regions(tracer, COND, truth, regions)
@@ -60,8 +62,8 @@ def _while_loop(
         closure.leaf_for(initial)
         tensor.requires_grad_(initial.requires_grad)
     with closure:
-        test = Region.of(tracer, lambda: _truth(condition(*given, *others)))
-        turn = Region.of(tracer, lambda: body(*given, *others))
+        test = TracedRegion.of(tracer, lambda: _truth(condition(*given, *others)))
+        turn = TracedRegion.of(tracer, lambda: body(*given, *others))
     _require_alike(tracer, *(", ".join(str(x.type) for x in y) for y in (carried, turn.outputs)))
     results = record_with_regions(tracer, WHILE_LOOP, len(carried), [test, turn], carried)
 
@@ -122,7 +124,7 @@ class _Closure(TorchFunctionMode):
         return tuple(zip(*(x for key, x in self._pairs.items() if key == id(x[0])), strict=True))
 
     def attach(
-        self, tracer: Tracer, results: list[Any], regions: Sequence[Region], backward: Any
+        self, tracer: Tracer, results: list[Any], regions: Sequence[TracedRegion], backward: Any
     ) -> Sequence[torch.Tensor]:
         """The results, with `backward` as their gradient."""
         if not self._pairs or not any(x.requires_grad for y in regions for x in y.tensors):

@@ -48,4 +48,5 @@ def keep_attention_masks() -> None:
 
 
 def _is_tracing(otherwise: Callable[[Any], bool], tensor: Any = None) -> bool:
-    return type(tensor) is LazyTensor or otherwise(tensor)
+    """It asks the same of positions, which it is right to read: they tell that a mask is causal."""
+    return (type(tensor) is LazyTensor and tensor.dtype == torch.bool) or otherwise(tensor)

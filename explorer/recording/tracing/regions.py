@@ -18,7 +18,7 @@ from explorer.recording.tracing.tracer import NotARegion, Tracer
 
 
 @dataclass(frozen=True)
-class Region:
+class TracedRegion:
     structure: Any  # of the result
     tensors: list[torch.Tensor]
     outputs: list[Pending]
@@ -27,8 +27,8 @@ class Region:
 
     @classmethod
     def of(
-        cls, tracer: Tracer, function: Callable[[], Any], repeats: Region | None = None
-    ) -> Region:
+        cls, tracer: Tracer, function: Callable[[], Any], repeats: TracedRegion | None = None
+    ) -> TracedRegion:
         """What it needs of the region that it `repeats` is computed again, inside it."""
         start, before, outer_effects = pending.now(), tracer.versions(), tracer.effects
         tensors: list[torch.Tensor] = []
@@ -66,7 +66,7 @@ def record_with_regions(
     tracer: Tracer,
     target: Any,
     first: Any,
-    regions: Sequence[Region],
+    regions: Sequence[TracedRegion],
     carried: dict[Pending, Pending] | None = None,
 ) -> list[torch.Tensor]:
     """The op takes `first`, and then the regions' inputs. `carried` has the start of each input

@@ -63,7 +63,8 @@ class Recording:
     def paths(self, root: str) -> dict[int, str]:
         """Where each of `returned` goes: into the result, which is named `root`, or an argument."""
         in_result = {x.index: path for path, x in by_path(self.result, root) if isinstance(x, Slot)}
-        return {**(self.updates.paths if self.updates else {}), **in_result}
+        stored = self.updates.paths.items() if self.updates else ()
+        return in_result | {index: path for index, path in stored if index not in in_result}
 
     def targets(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Mapping[str, Any] | None:
         """The objects of a call that matches the signature, if it is to change any of them."""
