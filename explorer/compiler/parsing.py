@@ -155,7 +155,7 @@ def _explained(label: str, given: str | bytes, failure: process.Failed) -> MlirE
     shown = "".join(given.split("\n")[line - 1 : line]).encode()
     # Columns count bytes, and a long line is shown only near the place.
     left, right = (x.decode(errors="ignore") for x in (shown[: column - 1], shown[column - 1 :]))
-    left, right = (printable(x.replace("\t", " ")) for x in (left[-60:], right[:60]))
+    left, right = (printable(x.replace("\t", " ")) for x in (left.lstrip()[-50:], right[:40]))
     message = f"{label}, line {line}: {found[3].strip()}\n    {left}{right}\n    {' ' * len(left)}^"
     return MlirError(message + _advice(found[3]), line, column)
 

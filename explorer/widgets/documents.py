@@ -15,6 +15,7 @@ from explorer.compiler import text_diff
 from explorer.compiler.passes import Pass
 from explorer.errors import ExplorerError
 from explorer.graph import Op
+from explorer.lowering.printer import ENTRY_POINT
 from explorer.runtime.buffers import Buffer
 from explorer.runtime.devices import devices
 from explorer.widgets import arguments, runs
@@ -116,7 +117,8 @@ def _linked(bench: Bench, described: Described) -> TextDocument:
 
 def _functions(bench: Bench, stage: str) -> Document:
     is_recorded = bench.subject.stage is None and stage in bench.subject.first_stages
-    names = [] if is_recorded else bench.stage(stage).functions
+    wrappers = () if bench.subject.opened else (ENTRY_POINT, f"{ENTRY_POINT}$async")
+    names = [] if is_recorded else [x for x in bench.stage(stage).functions if x not in wrappers]
     return {
         "functions": [(name, short_name(name)) for name in names if f"{name}$async" not in names]
     }

@@ -48,3 +48,7 @@ def test_a_sum_that_each_thread_keeps_to_itself_needs_no_barrier():
     program = assert_like_eager(convolution, x, w, device="vulkan", atol=1e-4, rtol=1e-4)
     code = program.stages["spirv"].to_string()
     assert 'Store "Workgroup"' in code and "ControlBarrier" not in code
+
+
+def test_threads_that_all_add_to_one_cell_add_once():
+    assert_like_eager(torch.msort, torch.randint(9, (5, 10, 5)).byte(), device="vulkan")

@@ -226,8 +226,9 @@ def test_the_mlir_magic_applies_passes_and_runs_edits(lab):
     expect(edit.locator(".note")).to_have_text("−1 arith.mulf")
     expect(edit.locator(".line.removed").first).to_contain_text("arith.mulf")
     widget.button("Graph").click()
-    picture = urllib.parse.unquote(edit.get_by_alt_text("The graph after").get_attribute("src"))
-    assert picture.count(">arith.mulf</text>") == 1 and ">x</text>" in picture
+    for side, count in (("Before", 2), ("After", 1)):
+        picture = urllib.parse.unquote(edit.get_by_alt_text(f"{side} cse").get_attribute("src"))
+        assert picture.count(">arith.mulf</text>") == count
     widget.button("Run").click()
     expect(edit.locator(".card")).to_contain_text("✓ Matches")
 
@@ -243,6 +244,28 @@ def test_the_mlir_magic_applies_passes_and_runs_edits(lab):
     expect(edit.get_by_role("alert")).to_contain_text("undeclared")
     marked = "(area) => area.value.slice(area.selectionStart, area.selectionEnd)"
     assert "%typo" in edit.get_by_label("IR to edit").evaluate(marked)
+
+
+def test_mlir_that_does_not_parse_is_mended_and_a_function_is_chosen_and_given_inputs(lab):
+    lab.run("%load_ext explorer")
+    function = (
+        "func.func @{}(%x: f32) -> f32 {{\n  %y = arith.{} %x, %x : f32\n  return %y : f32\n}}\n"
+    )
+    text = function.format("double", "addf") + function.format("square", "mulf")
+    widget = lab.explore(f"%%mlir -d mlir-jit\n{text.replace('mulf %x', 'mulf %z')}")
+    edit = widget.pane(0)
+    expect(edit.get_by_role("alert")).to_contain_text("line 7: use of undeclared")
+    edit.get_by_label("IR to edit").fill(text)
+    widget.button("Apply").click()
+    expect(widget.root.locator(".pane svg")).to_contain_text("@double")
+    widget.root.get_by_label("Function", exact=True).select_option("square")
+    expect(widget.root.locator(".pane svg")).not_to_contain_text("arith.addf")
+    widget.show(0, "inputs").get_by_label("Values of x").fill("1.5")
+    widget.button("Use these").click()
+    lab.wait_until("_view.args == (1.5,)")
+    widget.root.locator("header .primary").click()
+    expect(widget.root.locator(".card pre")).to_have_text("2.25")
+    expect(widget.root.locator(".card")).to_contain_text("Warm call")
 
 
 def test_the_explore_magic_shows_hits_and_recompiles(lab, tmp_path):

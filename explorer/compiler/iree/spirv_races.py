@@ -11,8 +11,11 @@ from collections.abc import Iterator
 
 from explorer.compiler.iree.spirv_limits import KERNEL
 
-_BARRIER = "spirv.ControlBarrier <Workgroup>, <Workgroup>, <AcquireRelease|WorkgroupMemory>"
+_BARRIER = (
+    "spirv.ControlBarrier <Workgroup>, <Workgroup>, <AcquireRelease|UniformMemory|WorkgroupMemory>"
+)
 _SHARED_ACCESS = re.compile(r'spirv\.(Load|Store) "Workgroup"')
+_ANY_ACCESS = re.compile(r'spirv\.(Load|Store) "(?:StorageBuffer|Workgroup)"')
 _OWN_TO_A_THREAD = re.compile(r'InvocationId|spirv\.Load "Function"')
 _VALUE = re.compile(r"%\w+")
 _DEFINITION = re.compile(r"(%\w+) = spirv\.(\w+) (.*)")
@@ -29,7 +32,9 @@ def with_barriers(mlir: str) -> str:
     def kernel(found: re.Match[str]) -> str:
         if "ControlBarrier" in found[0] or not _shares_cells(found[3]):
             return found[0]
-        lines = list(_guarded(found[3].splitlines(), set()))
+        # All the threads may add to one cell of a result. They must then load before any stores.
+        access = _ANY_ACCESS if _updates_memory(found[3], "StorageBuffer") else _SHARED_ACCESS
+        lines = list(_guarded(found[3].splitlines(), set(), access))
         if lines.count(_BARRIER) < 2:  # the first has nothing to wait for
             return found[0]
         return found[0].replace(found[3], "\n".join([*lines, ""]))
@@ -78,29 +83,30 @@ def without_twin_threads(mlir: str) -> str:
     return mlir
 
 
-def _updates_memory(body: str) -> bool:
+def _updates_memory(body: str, kind: str = "StorageBuffer|Workgroup") -> bool:
     """Whether the kernel reads an array that it also writes."""
     arrays: dict[str, str] = {}
     touched: dict[str, set[str | None]] = {"Load": set(), "Store": set()}
     for line in body.splitlines():
         if found := re.search(r"(%\w+) = spirv\.AccessChain (%\w+)", line):
             arrays[found[1]] = found[2]
-        elif found := re.search(r'spirv\.(Load|Store) "(?:StorageBuffer|Workgroup)" (%\w+)', line):
+        elif found := re.search(rf'spirv\.(Load|Store) "(?:{kind})" (%\w+)', line):
             touched[found[1]].add(arrays.get(found[2]))
     return bool(touched["Load"] & touched["Store"])
 
 
-def _guarded(lines: list[str], divergent: set[str]) -> Iterator[str]:
+def _guarded(lines: list[str], divergent: set[str], access: re.Pattern[str]) -> Iterator[str]:
     """Every thread must reach a barrier, so none goes into a region that only some of them run.
 
     `divergent` holds the values that may differ from thread to thread.
     """
     for statement in _statements(lines):
         if len(statement) > 1 and _is_uniform(statement[1:-1], set(divergent)):
-            yield from (statement[0], *_guarded(statement[1:-1], set(divergent)), statement[-1])
-        elif any(map(_SHARED_ACCESS.search, statement)):
+            inside = _guarded(statement[1:-1], set(divergent), access)
+            yield from (statement[0], *inside, statement[-1])
+        elif any(map(access.search, statement)):
             for part in _split(statement):
-                yield from (_BARRIER, *part) if any(map(_SHARED_ACCESS.search, part)) else part
+                yield from (_BARRIER, *part) if any(map(access.search, part)) else part
         else:
             yield from statement
         _follow(statement[0], divergent)

@@ -18,7 +18,7 @@ from explorer.compiler.toolchain import Dumps, Job
 from explorer.target import Fault, Target
 
 PHASE = "executable-targets"
-REVISION = "3"  # of what the repairs do, for the cache
+REVISION = "4"  # of what the repairs do, for the cache
 
 _REPAIRS: dict[Fault, Callable[[str], str]] = {
     Fault.LOOP_LIMIT: spirv_limits.within_loop_limit,

@@ -106,6 +106,8 @@ def nest(annotated: AnnotatedGraph, vertices: Sequence[Vertex]) -> Group:
         vertices = _in_source_order(vertices)
     if len(phases) > 1:
         vertices = _with_outputs_in_their_phases(vertices)
+    for end in (x for x in vertices if x.op is None and phases == {"backward"}):
+        end.origin = replace(end.origin, phase="backward")
     root = Group("", "", "")
     stack = [root]
     previous: tuple[Scope, ...] = ()
