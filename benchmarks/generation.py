@@ -12,7 +12,7 @@ from report import publish, verdict
 import explorer
 
 TOKENS, ROUNDS = 32, 5
-GREEDY = {"do_sample": False, "pad_token_id": 0, "max_new_tokens": TOKENS, "eos_token_id": None}
+GREEDY = {"do_sample": False, "pad_token_id": 0, "max_new_tokens": TOKENS, "min_new_tokens": TOKENS}
 Route = Callable[[], list[int]]
 
 

@@ -194,7 +194,8 @@ class DeviceRecorder(Recorder):
         included = set(nodes)
         storages = [storage for storage in self._pending if storage.value.node in included]
         done = {node for node in nodes if not _is_view(node.target)}  # a view costs nothing
-        later = nodes_behind(self._live_values(), (), lambda node: node not in done)
+        first = nodes[0].order  # nothing earlier can await these, however much work is pending
+        later = nodes_behind(self._live_values(), (), lambda x: x.order > first and x not in done)
         awaited = (x for node in later for x in node.operands if x.node in done)
         kept = [*(s.value for s in storages), *(v for v in wanted if v.node), *awaited]
         outputs = list(dict.fromkeys(kept))
@@ -221,6 +222,8 @@ class DeviceRecorder(Recorder):
             self.changed(storage)
         self.effects = [node for node in self.effects if node not in included]
         self.epoch += 1
+        if cut == "read":
+            self._provenance.restart_calls()
         if cut == _OVERFLOW:
             return  # such a graph is too large to keep or to show
         self.latest = step.computation(run.executable, run.sizes, in_mark_step=cut == "mark_step")

@@ -112,6 +112,10 @@ class Provenance:
             self._forward_ops.setdefault(torch_private.newest_autograd_node(), source)
         return source
 
+    def restart_calls(self) -> None:
+        """A new graph counts each module's calls afresh, and so meets the last one's sources."""
+        self._call_counts.clear()
+
     def forget_modules(self) -> None:
         """Lets go of the modules seen so far, which may be changed or deleted from here on."""
         for cache in (self.roots, self._scopes, self._paths, self._call_counts):
