@@ -24,12 +24,14 @@ _NAMES = {
     "api.saved.reading": "load",
     "api.stage": "Stage",
     "api.stages": "Stages",
+    "api.sweeps": "Sweep",
     "compiler.passes": "Pass",
     "drawing": "Figure FitWarning Overlay",
     "drawing.side_by_side": "side_by_side",
     "errors": "Cancelled CompileError DeviceError ExplorerError FallbackWarning GuardError "
-    "InvalidValueError Mismatch MlirError OutOfMemoryError OutOfRangeError",
+    "InvalidValueError Mismatch MlirError OutOfMemoryError OutOfRangeError ScheduleError",
     "graph": "Op Source",
+    "lowering.schedules.schedule": "Schedule",
     "recording.tracing.arguments": "dynamic",
     "recording.tracing.python_op": "python_op",
     "runtime.call_log": "record_calls",
@@ -38,6 +40,7 @@ _NAMES = {
     "target": "Target targets",
     "widgets.explore": "explore",
     "widgets.selection": "Selection",
+    "widgets.sweep": "sweep",
     "widgets.widget": "Explorer",
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}

@@ -46,6 +46,17 @@ class MlirError(CompileError):
         return [f"MlirError: {self}"]
 
 
+class ScheduleError(CompileError):
+    """A step of a schedule cannot apply. `step` is its name, and `line` its line in a script."""
+
+    def __init__(self, message: str, step: str = "", line: int = 0) -> None:
+        super().__init__(message)
+        self.step, self.line = step, line
+
+    def _render_traceback_(self) -> list[str]:
+        return [f"ScheduleError: {self}"]
+
+
 class DeviceError(ExplorerError):
     """A device is unknown, cannot be opened, or failed while running."""
 

@@ -10,14 +10,21 @@ from typing import TYPE_CHECKING, Any
 from explorer.analysis.ir import edits
 from explorer.analysis.ir.program_ir import ProgramIr, SegmentIr
 from explorer.analysis.kernels.dispatches import Dispatches
+from explorer.analysis.performance.charts import Plot
+from explorer.analysis.performance.schedule_picture import picture
 from explorer.analysis.tables import plural
 from explorer.api.recorded import Recorded
 from explorer.api.stage import Stage
 from explorer.api.stages import Stages
+from explorer.compiler.scheduling.payload import Payload
 from explorer.compiler.toolchain import ATEN, TORCH, stages_for
+from explorer.errors import DeviceError, ExplorerError
 from explorer.execution.plan import CompiledSegment, Plan
 from explorer.graph import Graph
-from explorer.target import Target
+from explorer.lowering.schedules.schedule import Schedule, Script
+from explorer.runtime import hardware
+from explorer.runtime.devices import Device
+from explorer.target import Target, cpu
 
 if TYPE_CHECKING:
     from explorer.drawing import Figure
@@ -38,6 +45,42 @@ class Compiled(abc.ABC):
     @property
     def target(self) -> Target:
         return self.plan.target
+
+    @property
+    def flags(self) -> list[str]:
+        """Those that were given, beyond the target's own."""
+        return list(self.target.user_flags)
+
+    @property
+    def schedules(self) -> list[Schedule | Script]:
+        return [placed.schedule for placed in self.plan.options.schedules]
+
+    def draw_schedule(self, number: int = 0) -> Plot:
+        """One of its schedules, on the first op that it picks: loops, tiles and working sets."""
+        if number not in range(len(self.schedules)):
+            raise ExplorerError(
+                f"This was compiled with {plural(len(self.schedules), 'schedule')}, so it has no "
+                f"number {number!r}. Give one with schedule=."
+            )
+        if isinstance(schedule := self.schedules[number], Script):
+            raise ExplorerError("Only an explorer.Schedule can be drawn, and not a script.")
+        for compilation in (segment.binary.compilation for segment in self.plan.compiled):
+            payload = Payload(compilation.module(compilation.toolchain.linalg_phase))
+            for picked in payload.picked(compilation.job.schedules[number]):
+                registers = self.target.registers or cpu.TARGET.registers
+                return picture(schedule.steps, payload.nests[picked], registers)
+        raise ExplorerError("The schedule picks no op.")
+
+    def require_runs_on(self, device: Device) -> None:
+        target, reason = self.target, None
+        if device.target.toolchain != target.toolchain:
+            reason = f"was compiled for {target.name}, not for {device.name}"
+        elif device.target != target:
+            reasons = (hardware.obstacle(x.binary.vmfb, device) for x in self.plan.compiled)
+            reason = next(filter(None, reasons), None)
+        if reason:
+            without = " without those flags" if target.user_flags else ""
+            raise DeviceError(f"The program {reason}. Use compile({device.name!r}){without}.")
 
     @property
     def dispatches(self) -> Dispatches:
@@ -98,7 +141,7 @@ class CompiledGraph(Compiled):
                 plan.rewrites,
                 callers=self.recording.signature.source.stack,
             )
-            specs = [ATEN, TORCH, *stages_for(self.target)]
+            specs = [ATEN, TORCH, *stages_for(self.target, bool(plan.options.schedules))]
             self._stages = names, Stages(program, specs, self.resumed, self.draw)
         return self._stages[1]
 

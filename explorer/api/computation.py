@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from explorer.analysis.ir import picks
 from explorer.api.lowered import Lowered
 from explorer.api.program import Program
 from explorer.api.recorded import Recorded
+from explorer.compiler.flags import with_flags
 from explorer.execution.plan import Options
 from explorer.execution.plan_cache import plan_for
 from explorer.execution.planner import warn_of_fallbacks
@@ -38,14 +40,18 @@ class Computation(Recorded):
         optimize: bool = True,
         strict: bool = False,
         kernels: Mapping[Any, Any] | None = None,
+        schedule: Any = None,
+        flags: Sequence[str] = (),
     ) -> Lowered:
         """Compiles for one of `explorer.targets()`, and opens no device.
 
         `optimize=False` keeps the IR plain; `strict=True` refuses to run an op on the host;
-        `kernels` maps an op's name to MLIR text, a `.mlir` file or a Python function.
+        `kernels` maps an op's name to MLIR text, a `.mlir` file or a Python function;
+        `schedule` is a `Schedule`, a transform script or a list; `flags` go to the compiler.
         """
-        target, recording = find_target(target), self.recording
+        target, recording = with_flags(find_target(target), flags), self.recording
         options = Options.checked(target, optimize, strict, kernels)
+        options = replace(options, schedules=picks.placed(schedule, recording.graph))
         graph = recording.graph
         written = {graph.inputs[i]: graph.outputs[o] for o, i in recording.writes.items()}
         graph = replace(
@@ -62,10 +68,19 @@ class Computation(Recorded):
         optimize: bool = True,
         strict: bool = False,
         kernels: Mapping[Any, Any] | None = None,
+        schedule: Any = None,
+        flags: Sequence[str] = (),
     ) -> Program:
         """Lowers for the device's own target, as `lower` does, and loads the result on it."""
         opened = open_device(device)
-        lowered = self.lower(opened.target, optimize=optimize, strict=strict, kernels=kernels)
+        lowered = self.lower(
+            opened.target,
+            optimize=optimize,
+            strict=strict,
+            kernels=kernels,
+            schedule=schedule,
+            flags=flags,
+        )
         return lowered.load(opened)
 
     def __repr__(self) -> str:

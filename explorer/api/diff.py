@@ -1,29 +1,36 @@
-"""How two computations or programs differ: in ops, in kernels and in time."""
+"""How two computations or programs differ: in ops, schedule, kernels, assembly and time."""
 
 from __future__ import annotations
 
 import collections
+import functools
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from explorer.analysis.graph_diff import Change, diff_graphs
 from explorer.analysis.ir.stage_text import short_name
+from explorer.analysis.performance.instruction_sets import REGISTER
 from explorer.analysis.performance.profile import Profile
 from explorer.analysis.tables import Table, Tabular, amount, plural
+from explorer.api.compiled import Compiled
 from explorer.api.computation import Computation
-from explorer.api.program import Program
+from explorer.api.opened.lowered import LoweredMlir
+from explorer.api.stage import Stage
+from explorer.compiler.text_diff import Diff, unified
 from explorer.errors import ExplorerError
 from explorer.graph import Op
 from explorer.graph.names import few
+from explorer.lowering.schedules.schedule import Script
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Difference(Tabular):
     """From `a` to `b`. Each pair has None for a side that is not compiled, or not timed."""
 
-    a: Computation | Program
-    b: Computation | Program
+    a: Any
+    b: Any
     added: list[Op]
     removed: list[Op]
     changed: list[Change]  # each has .before, .after and .description
@@ -32,8 +39,33 @@ class Difference(Tabular):
     @property
     def dispatches(self) -> tuple[int | None, ...]:
         return tuple(
-            len(x.dispatches) if isinstance(x, Program) else None for x in (self.a, self.b)
+            len(x.dispatches) if isinstance(x, Compiled) else None for x in (self.a, self.b)
         )
+
+    @property
+    def schedule(self) -> Diff:
+        """Of the steps, one to a line."""
+        return unified(*map(_steps, self._compiled))
+
+    @functools.cached_property
+    def assembly(self) -> Diff:
+        """Of the kernels' last stage, with the names of registers and labels left out."""
+        return unified(*("\n".join(_anonymous(_code(x))) for x in self._compiled))
+
+    @functools.cached_property
+    def instructions(self) -> dict[str, tuple[int, int]]:
+        """How many of each there are on each side, where that differs, by the largest change."""
+        first, second = (collections.Counter(_code(x).op_counts) for x in self._compiled)
+        names = sorted(first | second, key=lambda name: (-abs(first[name] - second[name]), name))
+        return {
+            x: (first[x], second[x]) for x in names if first[x] != second[x] and x != "function"
+        }
+
+    @property
+    def _compiled(self) -> tuple[Compiled, Compiled]:
+        if not (isinstance(self.a, Compiled) and isinstance(self.b, Compiled)):
+            raise ExplorerError("A computation has no code. Compile or lower both sides first.")
+        return self.a, self.b
 
     @property
     def seconds(self) -> tuple[float | None, ...]:
@@ -53,11 +85,14 @@ class Difference(Tabular):
 
     def _notes(self) -> list[str]:
         a, b = self.a, self.b
-        if not (isinstance(a, Program) and isinstance(b, Program)):
+        if not (isinstance(a, Compiled) and isinstance(b, Compiled)):
             return []
-        notes = [f"Device: {a.device.name} → {b.device.name}"]
+        names = [getattr(side, "device", side.target).name for side in (a, b)]
+        notes = [f"{'Device' if hasattr(a, 'device') else 'Target'}: {names[0]} → {names[1]}"]
+        if self.schedule:
+            notes += ["Schedule:", *(f"  {x}" for x in self.schedule.split("\n") if x[:2] != "@@")]
         flags = [{flag for x in side.plan.compiled for flag in x.binary.flags} for side in (a, b)]
-        if a.device is b.device and flags[0] != flags[1]:
+        if names[0] == names[1]:
             notes += [f"Flag dropped: {flag}" for flag in sorted(flags[0] - flags[1])]
             notes += [f"Flag added: {flag}" for flag in sorted(flags[1] - flags[0])]
         notes.append("Dispatches: {} → {}".format(*self.dispatches))
@@ -69,33 +104,53 @@ class Difference(Tabular):
                 )
         peaks = (amount(side.dispatches.peak_bytes, "B") for side in (a, b))
         notes.append("Temporary memory: {} → {}".format(*peaks))
+        if a.target.code_stages and b.target.code_stages and self.instructions:
+            mix = few((f"{name} {x} → {y}" for name, (x, y) in self.instructions.items()), 6)
+            notes.append(f"Instructions: {mix}. See .instructions and .assembly.")
+        if not (hasattr(a, "profile") and hasattr(b, "profile")):
+            return notes
         if None in self.seconds:
             return [*notes, "To time both, pass their inputs: explorer.diff(a, b, x)."]
         return [*notes, "Warm time: {} → {}".format(*(amount(x, "s") for x in self.seconds))]
 
 
-def diff(
-    a: Computation | Program, b: Computation | Program, /, *args: Any, **kwargs: Any
-) -> Difference:
+def diff(a: Any, b: Any, /, *args: Any, **kwargs: Any) -> Difference:
     """Given inputs, it times both programs on them. Otherwise it shows their latest profiles."""
     for side in (a, b):
-        if not isinstance(side, Computation | Program):
+        if not isinstance(side, Computation | Compiled):
             raise ExplorerError(
                 f"diff() takes two computations or programs, not a {type(side).__name__}. "
                 "Pass it through explorer.trace first."
             )
-        if (args or kwargs) and not isinstance(side, Program):
+        if (args or kwargs) and not hasattr(side, "profile"):
             raise ExplorerError(
                 "Only programs can be timed. Compile both, or leave out the inputs."
             )
     profiles = tuple(
-        (x.profile(*args, **kwargs) if args or kwargs else x.latest_profile)
-        if isinstance(x, Program)
-        else None
+        x.profile(*args, **kwargs) if args or kwargs else getattr(x, "latest_profile", None)
         for x in (a, b)
     )
-    ops = diff_graphs(a.graph, b.graph)
+    ops = diff_graphs(*(x.unit.graph if isinstance(x, LoweredMlir) else x.graph for x in (a, b)))
     return Difference(a, b, ops.added, ops.removed, ops.changed, profiles)
+
+
+def _steps(side: Compiled) -> str:
+    scripts = (
+        x.text if isinstance(x, Script) else repr(x).replace(").", ")\n.") for x in side.schedules
+    )
+    return "\n".join(scripts)
+
+
+def _code(side: Compiled) -> Stage:
+    return list(side.stages.values())[-1]
+
+
+def _anonymous(stage: Stage) -> Iterator[str]:
+    """A register keeps its kind, since that tells a vector's width."""
+    for line in stage.to_string().split("\n"):
+        line = re.sub(r"\s+(?:#|//|;) .*", "", line)
+        line = REGISTER.sub(lambda found: re.sub(r"(?<=%)[re]\w+|\d+", "", found[0]), line)
+        yield re.sub(r"(\.L[A-Za-z]+|\$L__BB|%)[\d_]+", r"\1", line)
 
 
 def _kind(kernel: str) -> str:

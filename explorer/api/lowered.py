@@ -7,9 +7,7 @@ from typing import Any
 from explorer.api.compiled import CompiledGraph
 from explorer.api.program import Program
 from explorer.api.stage import Stage
-from explorer.errors import DeviceError
 from explorer.execution.run import Executable
-from explorer.runtime import hardware
 from explorer.runtime.devices import Device, open_device
 
 
@@ -18,17 +16,8 @@ class Lowered(CompiledGraph):
 
     def load(self, device: str | Device | None = None) -> Program:
         """By default, on the device that has the target's name."""
-        target = self.target
-        opened = open_device(device or target.name)
-        if opened.target != target and (reason := self._obstacle(opened)):
-            raise DeviceError(f"The program {reason}. Use computation.compile({opened.name!r}).")
+        self.require_runs_on(opened := open_device(device or self.target.name))
         return Program(self.computation, Executable.load(self.plan, opened))
-
-    def _obstacle(self, device: Device) -> str | None:
-        if device.target.toolchain != self.target.toolchain:
-            return f"was compiled for {self.target.name}, not for {device.name}"
-        reasons = (hardware.obstacle(x.binary.vmfb, device) for x in self.plan.compiled)
-        return next(filter(None, reasons), None)
 
     def resumed(self, stage: Stage, device: str | Device | None = None, **options: Any) -> Program:
         return self.load(device).resumed(stage, **options)

@@ -6,19 +6,19 @@ import contextlib
 import functools
 import os
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from explorer import forks
-from explorer.analysis.numerics import edit_bisection
-from explorer.analysis.numerics.edit_bisection import EditHistory, EditStep
+from explorer.analysis.numerics.edit_bisection import EditHistory
 from explorer.analysis.numerics.reference import reference
 from explorer.analysis.numerics.verify import Side, Verification, compared
 from explorer.analysis.performance.profile import Profile
-from explorer.analysis.performance.timing import measure
+from explorer.analysis.performance.timing import measure, warm_seconds
 from explorer.analysis.trials import Trial
+from explorer.api import revisions
 from explorer.api.compiled import CompiledGraph, resumed_plan
 from explorer.api.recorded import Recorded
 from explorer.api.saved import writing
@@ -26,7 +26,6 @@ from explorer.api.stage import Stage
 from explorer.errors import DeviceError, ExplorerError, GuardError, Mismatch
 from explorer.execution.run import Executable, Run, write_back
 from explorer.graph import Kind, TensorType
-from explorer.lowering.mlir_files import plain
 from explorer.recording import host, memory, torch_private
 from explorer.recording.ops.tensor import LazyTensor
 from explorer.recording.tracing import arguments
@@ -61,7 +60,7 @@ class Program(CompiledGraph):
             executable = executable.with_constants(
                 dict(zip(recording.state, self.state, strict=True))
             )
-        self.executable, self.history = executable, history or EditHistory(executable)
+        self.executable, self._edits = executable, history
         self.latest_profile: Profile | None = None
         self._was_called = was_called
         count, inputs = len(recording.signature.types), self.plan.graph.inputs
@@ -74,6 +73,18 @@ class Program(CompiledGraph):
         self._state_sizes = {x: recording.examples[x] for x in sizes if x in recording.examples}
         forks.refuse_if_held(self, "_lock", "this program")
         self._is_random = any(op.kind is Kind.RANDOM for op in self.plan.graph.ops)
+
+    @property
+    def is_edited(self) -> bool:
+        return self._edits is not None
+
+    @property
+    def history(self) -> EditHistory:
+        """All that stands between the recorded ops and this program's code."""
+        if self._edits or not self.schedules:
+            own = self.executable
+            return self._edits or EditHistory(lambda: own)
+        return revisions.of_schedules(self, _executable_of)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes all that `explorer.load` needs to run the program without the model's code."""
@@ -92,8 +103,7 @@ class Program(CompiledGraph):
                 "For others, compile the computation again and take its stage."
             )
         executable = Executable.load(resumed_plan(self.plan, stage), self.device, isolated=True)
-        made = (functools.partial(_steps_to, revised) for revised in stage.revisions())
-        history = EditHistory(self.history.original, (*self.history.changes, *made))
+        history = revisions.with_revisions(self.history, stage, _executable_of)
         return Program(self.computation, executable, self._shared_state(), history)
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
@@ -101,6 +111,10 @@ class Program(CompiledGraph):
         call, count = self._trial(args, kwargs), len(self.recording.signature.types)
         self.latest_profile = measure(call, self.dispatches, count)
         return self.latest_profile
+
+    def time(self, /, *args: Any, **kwargs: Any) -> float:
+        """The seconds of a warm call, as in `profile`, and nothing else, so it is quick."""
+        return warm_seconds(self._trial(args, kwargs))
 
     def verify(self, /, *args: Any, **kwargs: Any) -> Verification:
         """Compares the next call with the model's own, in eager PyTorch. No state changes.
@@ -215,22 +229,8 @@ class Program(CompiledGraph):
         return f"<Program for {self.device.name}: {self._summary}>"
 
 
-def _steps_to(stage: Stage) -> list[EditStep]:
-    """From the stage that this one is a revision of."""
-    assert stage.revision
-    original, _, text = stage.revision
-
-    def part(text_of: Callable[[], str]) -> Executable:
-        return original.edit(text_of()).compile().executable
-
-    parts = (
-        [] if text is None else list(edit_bisection.partial_edits(original.ir.text, plain(text)))
-    )
-    steps = [EditStep(handles, functools.partial(part, x), True) for handles, x in parts[:-1]]
-    rest = (
-        parts[-1][0] if parts else edit_bisection.changed_handles(original.ir.text, stage.ir.text)
-    )
-    return [*steps, EditStep(rest, lambda: stage.compile().executable, text is not None)]
+def _executable_of(stage: Stage) -> Executable:
+    return stage.compile().executable
 
 
 def _values_of(tensor: torch.Tensor, private: bool) -> torch.Tensor:

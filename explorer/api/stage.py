@@ -15,13 +15,14 @@ from explorer.analysis.ir.stage_ir import COMMENTS, StageIr
 from explorer.analysis.ir.stage_passes import Passes
 from explorer.analysis.ir.stage_text import StageOp
 from explorer.analysis.kernels.dispatches import Dispatch
+from explorer.analysis.performance.estimate import Estimate, estimate
 from explorer.analysis.tables import escaped, plural
 from explorer.compiler import listing, pipelines
 from explorer.compiler.listing import Listing
 from explorer.compiler.mlir_tools import MlirModule
 from explorer.compiler.passes import Pass
 from explorer.compiler.text_diff import Diff, unified
-from explorer.compiler.toolchain import START, StageSpec
+from explorer.compiler.toolchain import SCHEDULED, START, StageSpec
 from explorer.errors import ExplorerError
 from explorer.graph import Graph, Source, Tier
 from explorer.graph.names import few
@@ -88,8 +89,12 @@ class Stage:
 
     @property
     def command(self) -> str:
-        """Shell commands that make this stage from the first MLIR stage, saved as `graph.mlir`."""
-        return "" if self.ir.spec.phase == START else commands(self.ir.program, self.ir.spec)
+        """Shell commands that make this stage from the first MLIR stage, saved as `graph.mlir`.
+
+        After a schedule, they start from that stage, saved as `scheduled.mlir`.
+        """
+        is_given = self.ir.spec.phase in (START, SCHEDULED.phase)
+        return "" if is_given else commands(self.ir.program, self.ir.spec)
 
     @functools.cached_property
     def graph(self) -> Graph:
@@ -125,6 +130,10 @@ class Stage:
         names = {n: graph.names[x] for n, x in enumerate(graph.outputs) if x in graph.names}
         names |= enumerate(opened.output_names if opened and function in (None, "main") else ())
         return draw(AnnotatedGraph(graph, names), dispatches, **options)
+
+    def estimate(self, dispatch: Dispatch | str | int | None = None) -> Estimate:
+        """What llvm-mca expects of a dispatch's hot loop; by default, the one with most FLOPs."""
+        return estimate(self.ir, dispatch)
 
     # Links
 
@@ -178,6 +187,9 @@ class Stage:
         edit = Pass("edit", [(self.to_string(), text)])
         return self._revised(program, modules, Revision(self, [edit], text))
 
+    def with_modules(self, modules: list[MlirModule]) -> Stage:
+        return self._revised(self.ir.program, modules, None)
+
     def revisions(self) -> list[Stage]:
         """What each `apply` and `edit` gave on the way to this stage, which is the last."""
         return [*self.revision.original.revisions(), self] if self.revision else []
@@ -226,8 +238,12 @@ class Stage:
 
 def commands(program: ProgramIr, stage: StageSpec | None) -> str:
     """For each compiled segment, what makes a stage of it, or its binary."""
-    compilations = [segment.compilation for segment in program.segments]
-    return "\n".join(
-        x.toolchain.command(x.job, f"graph{n if len(compilations) > 1 else ''}.mlir", stage)
-        for n, x in enumerate(compilations)
-    )
+    lines = []
+    for number, segment in enumerate(program.segments):
+        compilation, file = segment.compilation, "graph"
+        job, toolchain = compilation.job, compilation.toolchain
+        if job.schedules and (stage is None or stage.phase != toolchain.linalg_phase):
+            job, file = compilation.job_after(SCHEDULED.phase), SCHEDULED.name
+        suffix = number if len(program.segments) > 1 else ""
+        lines.append(toolchain.command(job, f"{file}{suffix}.mlir", stage))
+    return "\n".join(lines)

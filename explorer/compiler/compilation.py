@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import io
+import json
 import re
 import threading
 import time
@@ -15,18 +16,19 @@ from dataclasses import dataclass, replace
 from explorer import forks
 from explorer.compiler import cache, process
 from explorer.compiler.listing import Listing
-from explorer.compiler.mlir_tools import MlirModule
+from explorer.compiler.mlir_tools import EMPTY, MlirModule
 from explorer.compiler.passes import Pass
-from explorer.compiler.toolchain import START, Dumps, Job, toolchain_of
+from explorer.compiler.scheduling import pipeline as scheduling
+from explorer.compiler.toolchain import SCHEDULED, START, AppliedStep, Dumps, Job, toolchain_of
 from explorer.errors import CompileError
 from explorer.lowering.printer import HANDLE_FILE
+from explorer.lowering.schedules.schedule import Placed
 from explorer.recording.memory import is_exhaustion
 from explorer.target import Target
 
 _KEPT_IN_MEMORY = 256
 _REJECTION = b"rejected\n"
 _CRASHES = {"SIGSEGV", "SIGABRT", "SIGILL", "SIGFPE", "SIGBUS", "SIGTRAP"}
-_EMPTY = MlirModule("func.func @empty() { return }")
 
 _recent: collections.OrderedDict[str, bytes] = collections.OrderedDict()
 _lock = forks.released_in_child(threading.Lock())
@@ -67,8 +69,11 @@ class Binary:
         return self.compilation.job.flags
 
 
-def compile_mlir(mlir: str, target: Target, optimize: bool) -> Binary:
-    return Compilation(Job(MlirModule(mlir), target, target.flags_for(optimize))).binary()
+def compile_mlir(
+    mlir: str, target: Target, optimize: bool, schedules: tuple[Placed, ...] = ()
+) -> Binary:
+    job = Job(MlirModule(mlir), target, target.flags_for(optimize), schedules=schedules)
+    return Compilation(job).binary()
 
 
 class Compilation:
@@ -77,13 +82,15 @@ class Compilation:
 
     def __init__(self, job: Job, earlier: Compilation | None = None) -> None:
         self.job, self.toolchain, self._earlier = job, toolchain_of(job.target), earlier
-        self._phases = " ".join(self.toolchain.phases)
+        self._phases = " ".join(x for x in self.toolchain.phases if x != SCHEDULED.phase)
         self._listings: dict[str, Listing] = {}
         self._archives: dict[str, zipfile.ZipFile] = {}
 
     @functools.cached_property
     def key(self) -> str:
-        return cache.key_for(*self.toolchain.identity(self.job), self.job.module.text)
+        job, is_due = self.job, scheduling.is_due(self.job)
+        steps = [repr(x.encoded()) + x.schedule.to_string() for x in job.schedules if is_due]
+        return cache.key_for(*self.toolchain.identity(job), *steps, job.module.text)
 
     def binary(self) -> Binary:
         with _lock:
@@ -105,8 +112,18 @@ class Compilation:
             return self.job.module
         if self._earlier and self._came_before(phase):
             return self._earlier.module(phase)
-        dumps = self._dumps(self._phases, lambda: self.toolchain.compile(self.job)[1])
-        return MlirModule(dumps.read(phase).decode(), self.toolchain.tools)
+        return MlirModule(self._dump(phase), self.toolchain.tools)
+
+    def steps(self) -> list[tuple[int, AppliedStep]]:
+        """What each step of the schedules gave, with its schedule's number."""
+        if not scheduling.is_due(self.job):
+            return self._earlier.steps() if self._earlier else []
+        listed, tools = json.loads(self._dump(scheduling.STEPS)), self.toolchain.tools
+        return [(n, AppliedStep(name, MlirModule(text, tools))) for n, name, text in listed]
+
+    def _dump(self, name: str) -> str:
+        dumps = self._dumps(self._phases, lambda: scheduling.compiled(self.job)[1])
+        return dumps.read(name).decode()
 
     def listing(self, phase: str, suffix: str = "") -> Listing:
         """Of a phase, or of the machine code that has this suffix."""
@@ -120,8 +137,7 @@ class Compilation:
 
         Only the last of the compile is run again for them, and it gives the same binary.
         """
-        assert self.toolchain.codegen
-        job = self.job_after(self.toolchain.codegen[1])
+        job = self.job_after((self.toolchain.codegen or self.toolchain.phases)[-1])
         files = self._dumps("machine code", lambda: self.toolchain.machine_code(job))
         names = [name for name in files.namelist() if name.endswith(suffix)]
         names.sort(key=lambda name: [int(number) for number in re.findall(r"\d+", name)])
@@ -131,6 +147,12 @@ class Compilation:
         """Those between two phases. The code generation of kernels is left out."""
         if self._earlier and (last == self.job.first or self._came_before(last)):
             return self._earlier.passes(first, last)
+        if last == SCHEDULED.phase:
+            steps = [step for _, step in self.steps()]
+            texts = [x.printed() for x in (self.module(first), *(step.module for step in steps))]
+            return [
+                Pass(x.name, [(a, b)]) for x, a, b in zip(steps, texts, texts[1:], strict=False)
+            ]
         spans, place = [(first, last)], self.toolchain.phases.index
         if (gap := self.toolchain.codegen) and place(first) < place(gap[0]) < place(last):
             spans = [(first, gap[0]), (gap[1], last)]
@@ -147,7 +169,7 @@ class Compilation:
 
     def _compile(self) -> bytes:
         try:
-            binary, dumps = self.toolchain.compile(self.job)
+            binary, dumps = scheduling.compiled(self.job)
         except process.Failed as failure:
             return _REJECTION + self._complaint(failure).encode()
         if dumps is not None:
@@ -168,7 +190,7 @@ class Compilation:
         crash = f"the compiler crashed ({failure.crash})\n" if failure.crash else ""
         complaint = crash + failure.diagnostics[:20_000]
         try:
-            self.toolchain.compile(replace(self.job, module=_EMPTY, first=START))
+            self.toolchain.compile(replace(self.job, module=EMPTY, first=START))
         except process.Failed:
             raise CompileError(
                 f"The compiler fails even on an empty program: {Rejected(complaint)}. "

@@ -71,3 +71,6 @@ class MlirModule(NamedTuple):
 
     def printed(self, generic: bool = False) -> str:
         return self.tools.printed(self.text, generic)
+
+
+EMPTY = MlirModule("func.func @empty() { return }")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Sequence
 
@@ -10,6 +11,7 @@ from explorer.compiler.mlir_tools import MlirModule
 from explorer.compiler.parsing import complaint, installed, restated
 from explorer.compiler.upstream import client
 from explorer.errors import CompileError, ExplorerError
+from explorer.graph.names import did_you_mean
 
 # What a pass is tried on, to learn which ops it runs on.
 _TRIVIAL = "func.func @f() { return }"
@@ -55,8 +57,10 @@ def apply(module: MlirModule, step: str) -> MlirModule:
     having = (x for x in installed(module.tools) if all(x.accepts("", f"any({n})") for n in names))
     if (tools := next(having, None)) is None:
         remedy = "`iree-opt --help` and `mlir-opt --help` list them."
+        missing = (n for n in names if not any(x.accepts("", f"any({n})") for x in installed()))
+        guess = nearest_pass(next(missing, step))
         raise ExplorerError(
-            f"There is no pass {step!r}. {remedy if client.version() else client.REMEDY}"
+            f"There is no pass {step!r}.{guess} {remedy if client.version() else client.REMEDY}"
         )
     note = "" if tools is module.tools else f" Only {tools.owner}'s MLIR has it."
     try:
@@ -70,6 +74,18 @@ def apply(module: MlirModule, step: str) -> MlirModule:
         raise CompileError(f"{step} failed: {complaint(failure)}.{note}") from None
     except CompileError as error:
         raise CompileError(f"{step} failed. {error}{note}") from None
+
+
+def nearest_pass(name: str) -> str:
+    """A sentence that suggests one, if any is near."""
+    return did_you_mean(name.lower().replace("_", "-"), _pass_names())
+
+
+@functools.cache
+def _pass_names() -> list[str]:
+    """IREE has most of upstream's passes too."""
+    text = process.output_of([process.tool("iree-opt"), "--help"]).decode()
+    return re.findall(r"^ {6}--([\w-]+)", text, re.M)
 
 
 def _anchored(step: str, name: str, module: MlirModule) -> str:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import abc
 import importlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from explorer.compiler.mlir_tools import IREE, MlirModule, MlirTools
 from explorer.compiler.passes import Pass
+from explorer.lowering.schedules.schedule import Placed
 from explorer.target import Target
 
 # By the name that a target gives. Each of these defines a TOOLCHAIN.
@@ -49,6 +51,9 @@ TORCH = StageSpec(
     "torch", "aten", START, "What the compiler is given: simpler ATen ops, in MLIR's torch dialect."
 )
 OPENED = StageSpec("mlir", "", START, "The MLIR as it was opened.")
+SCHEDULED = StageSpec(
+    "scheduled", "linalg", "scheduled", "The linalg ops after each step of the schedule."
+)
 LINALG_PURPOSE = "Each op as a nest of loops over tensors, in a form that can be fused and tiled."
 
 
@@ -60,6 +65,13 @@ class Job:
     target: Target
     flags: tuple[str, ...]
     first: str = START
+    schedules: tuple[Placed, ...] = ()
+
+
+class AppliedStep(NamedTuple):
+    name: str
+    module: MlirModule  # after it
+    line: int = 0  # in a script
 
 
 class Toolchain(abc.ABC):
@@ -69,6 +81,7 @@ class Toolchain(abc.ABC):
     tools: MlirTools = IREE  # that read its IR
     stages: Sequence[StageSpec]  # each after its parent
     phases: Sequence[str]  # in order, from START
+    linalg_phase: str  # after which schedules apply
     launch_stage: str  # in which launches are joined by the tensors that they pass
     buffer_phase: str  # in which temporary buffers are allocated and freed
     # The phases before and after the code of kernels is generated, if that is done apart.
@@ -81,6 +94,18 @@ class Toolchain(abc.ABC):
     @abc.abstractmethod
     def compile(self, job: Job) -> tuple[bytes, Dumps | None]:
         """The binary, and the IR after each phase, by name, unless the disk had no room for it."""
+
+    @abc.abstractmethod
+    def to_linalg(self, job: Job) -> MlirModule:
+        """The IR after `linalg_phase`."""
+
+    @abc.abstractmethod
+    def schedule(self, placed: Placed, module: MlirModule, target: Target) -> list[AppliedStep]:
+        """None if it matches nothing. Raises `ScheduleError`."""
+
+    @abc.abstractmethod
+    def known_flags(self) -> Mapping[str, str]:
+        """Those that a user may add, by name. One that is refused has the reason."""
 
     @abc.abstractmethod
     def passes(self, job: Job, last: str) -> list[Pass]:
@@ -110,6 +135,10 @@ def toolchain_of(target: Target) -> Toolchain:
     return importlib.import_module(MODULES[target.toolchain]).TOOLCHAIN
 
 
-def stages_for(target: Target) -> list[StageSpec]:
+def stages_for(target: Target, is_scheduled: bool = False) -> list[StageSpec]:
     """Those after the first MLIR."""
-    return [x for x in toolchain_of(target).stages if not x.suffix or x.name in target.code_stages]
+    own = [x for x in toolchain_of(target).stages if not x.suffix or x.name in target.code_stages]
+    if not is_scheduled:
+        return own
+    linalg, following, *rest = own
+    return [linalg, SCHEDULED, replace(following, parent=SCHEDULED.name), *rest]

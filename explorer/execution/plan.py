@@ -15,6 +15,7 @@ from explorer.graph import Condition, Dim, Graph, Kind, Op, Sizes, Tier, Value, 
 from explorer.lowering.kernels import Kernels
 from explorer.lowering.lifting import LiftedNumbers
 from explorer.lowering.passes.pipeline import Rewrite
+from explorer.lowering.schedules.schedule import Placed
 from explorer.target import Target
 
 
@@ -23,6 +24,7 @@ class Options:
     optimize: bool = True
     strict: bool = False
     kernels: Kernels = field(default_factory=Kernels)
+    schedules: tuple[Placed, ...] = ()
 
     @classmethod
     def checked(

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from explorer.compiler.compilation import CompilerOutOfMemory, Rejected, compile_mlir
-from explorer.errors import CompileError, FallbackWarning
+from explorer.compiler.compilation import Binary, CompilerOutOfMemory, Rejected, compile_mlir
+from explorer.compiler.scheduling.pipeline import matches_nothing
+from explorer.errors import CompileError, FallbackWarning, ScheduleError
 from explorer.execution import blame, tiers
 from explorer.execution.donation import in_place_ops
 from explorer.execution.partition import partition, split_off_load
@@ -42,8 +43,7 @@ def make_plan(
 ) -> Plan:
     """One that `exposes_values` returns each recorded value that the graph passes leave."""
     lifted, passes = lifted or LiftedNumbers(), pipeline.passes_for(target, options.optimize)
-    compiler = _SegmentCompiler(target, options.optimize, [x for x in passes if x.on_segments])
-    for_rules = target if options.optimize else replace(target, registers=None)
+    compiler = _SegmentCompiler(target, options, [x for x in passes if x.on_segments])
     with torch_private.plain_eager():
         settled = tiers.with_settled_tiers(graph, options.kernels, lifted)
         optimized, rewrites = pipeline.run(
@@ -55,7 +55,7 @@ def make_plan(
             optimized = replace(optimized, outputs=graph.outputs)
         while True:
             symbols = _symbols(graph, examples) if examples else None
-            lowering = Lowering(for_rules, compiler.rejected, symbols)
+            lowering = compiler.lowerings(symbols)
             assigned = tiers.assign(optimized, lowering, options.kernels, lifted, compiler.refused)
             outputs = [assigned.values[output] for output in optimized.outputs]
             plan = Plan(
@@ -81,7 +81,17 @@ def make_plan(
                 segments = tuple(parts)
             except _Replan:
                 continue
-            return replace(plan, segments=segments)
+            plan = replace(plan, segments=segments)
+            _require_applied(plan)
+            return plan
+
+
+def _require_applied(plan: Plan) -> None:
+    """Each schedule, in one segment at least."""
+    for number, placed in enumerate(plan.options.schedules):
+        steps = (step for x in plan.compiled for step in x.binary.compilation.steps())
+        if placed.is_required and all(own != number for own, _ in steps):
+            raise matches_nothing(placed)
 
 
 def host_plan(graph: Graph, target: Target, options: Options, why: str = "") -> Plan:
@@ -136,10 +146,18 @@ def _symbols(graph: Graph, examples: Sizes) -> Symbols:
 class _SegmentCompiler:
     """It learns, over the attempts at one plan, what the compiler will not take."""
 
-    def __init__(self, target: Target, optimize: bool, passes: Sequence[GraphPass]) -> None:
-        self._target, self._optimize, self._passes = target, optimize, passes
+    def __init__(self, target: Target, options: Options, passes: Sequence[GraphPass]) -> None:
+        self._target, self._optimize, self._passes = target, options.optimize, passes
+        self._schedules = options.schedules
+        # An op that is scheduled must stay a linalg op, and not go to one of our own kernels.
+        self._picked = {h for placed in options.schedules for x in placed.groups for h in x}
+        self._untuned = replace(target, registers=None)
         self.rejected: dict[Any, str] = {}  # its complaint, by the signature of a lowered op
         self.refused: dict[int, str] = {}  # why a recorded op goes to the host, by handle
+
+    def lowerings(self, symbols: Symbols | None) -> Callable[[Op], Lowering]:
+        tuned, plain = (Lowering(x, self.rejected, symbols) for x in (self._target, self._untuned))
+        return lambda op: tuned if self._optimize and self._picked.isdisjoint(op.handles) else plain
 
     def segments(
         self,
@@ -151,10 +169,16 @@ class _SegmentCompiler:
     ) -> Iterator[Segment]:
         early, late = split_off_load(ops, at_load)
         kept = {*outputs, *(x for op in late for x in op.operands)}
-        for group, needed in ((early, kept), (late, set(outputs))):
-            for part in partition(inputs, group, needed, in_place):
-                segment = part if isinstance(part, HostSegment) else self._segment(part)
-                yield replace(segment, at_load=group is early)
+        parts = [
+            (part, group is early)
+            for group, needed in ((early, kept), (late, set(outputs)))
+            for part in partition(inputs, group, needed, in_place)
+        ]
+        if sum(isinstance(part, Graph) for part, _ in parts) > 1:
+            self._schedules = tuple(replace(x, is_required=False) for x in self._schedules)
+        for part, is_early in parts:
+            segment = part if isinstance(part, HostSegment) else self._segment(part)
+            yield replace(segment, at_load=is_early)
 
     def _segment(self, graph: Graph) -> CompiledSegment:
         passes = list(self._passes)
@@ -165,6 +189,8 @@ class _SegmentCompiler:
                     break
                 passes.append(limit_fan_in(most))
                 segment = self._compiled(graph, passes)
+        except ScheduleError:
+            raise
         except CompileError as error:
             size = _size_of(graph) if isinstance(error, CompilerOutOfMemory) else ""
             origin = graph.ops[0].source.excerpt()
@@ -172,12 +198,13 @@ class _SegmentCompiler:
         return segment
 
     def _compiled(self, lowered: Graph, passes: Sequence[GraphPass]) -> CompiledSegment:
-        graph, rewrites = pipeline.run(passes, lowered, self._target)
-        text = printer.for_compiler(graph)
+        is_picked = any(self._picked.intersection(op.handles) for op in lowered.all_ops)
+        graph, rewrites = pipeline.run(
+            passes, lowered, self._untuned if is_picked else self._target
+        )
         for level in dict.fromkeys((self._optimize, False)):
             try:
-                binary = compile_mlir(text, self._target, level)
-                return CompiledSegment(graph, binary, rewrites=tuple(rewrites))
+                return CompiledSegment(graph, self._binary(graph, level), rewrites=tuple(rewrites))
             except Rejected as error:
                 rejection = error
         if guilty := blame.guilty_ops(graph, rejection, self._target):
@@ -190,7 +217,7 @@ class _SegmentCompiler:
         for handles in (near, {op.handle for op in graph.ops}):
             unfused, more = pipeline.run([unfuse(handles)], graph, self._target)
             try:
-                binary = compile_mlir(printer.for_compiler(unfused), self._target, optimize=False)
+                binary = self._binary(unfused, optimize=False)
                 return CompiledSegment(unfused, binary, rewrites=(*rewrites, *more))
             except Rejected as error:
                 rejection = error
@@ -200,6 +227,10 @@ class _SegmentCompiler:
         raise CompileError(
             f"The compiler rejects this graph, though no single op in it: {rejection}"
         )
+
+    def _binary(self, graph: Graph, optimize: bool) -> Binary:
+        schedules = tuple(placed.in_segment(graph) for placed in self._schedules)
+        return compile_mlir(printer.for_compiler(graph), self._target, optimize, schedules)
 
     def _learn(self, graph: Graph, guilty: Mapping[Any, str]) -> None:
         """The lowering avoids what it knows to be rejected. If a pass brings that back, its op

@@ -44,7 +44,7 @@ def with_settled_tiers(graph: Graph, given: Kernels, lifted: LiftedNumbers) -> G
 
 def assign(
     graph: Graph,
-    lowering: Lowering,
+    lowering_for: Callable[[Op], Lowering],
     given: Kernels,
     lifted: LiftedNumbers,
     refused: Mapping[int, str],
@@ -65,7 +65,7 @@ def assign(
                 raise CannotLower()
             if op.handle in refused:
                 raise CannotLower(refused[op.handle])
-            tier, parts, became = _lowered(op, needed, lowering, kernel, lifted, done)
+            tier, parts, became = _lowered(op, needed, lowering_for(op), kernel, lifted, done)
         except CannotLower as refusal:
             tier = Tier.KERNEL if callable(kernel) else Tier.HOST
             target = _on_copies(kernel) if callable(kernel) else op.target

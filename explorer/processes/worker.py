@@ -1,7 +1,8 @@
-"""A long-lived child process, in which the functions of one Python file are called."""
+"""A long-lived child process, in which the functions of some Python files are called."""
 
 from __future__ import annotations
 
+import json
 import os
 import pickle
 import queue
@@ -22,16 +23,21 @@ _MAIN = Path(__file__).with_name("worker_main.py")
 
 
 class Worker:
-    """The file is loaded alone, with no package around it, so that it starts without PyTorch.
+    """Each file is loaded alone, with no package around it, so that it starts without PyTorch.
 
     One thread does all the talking, so an interrupt never cuts a message in two.
     """
 
     def __init__(
-        self, file: str | Path, env: Mapping[str, str] | None = None, stderr: int | None = DEVNULL
+        self,
+        file: str | Path | list[str],
+        env: Mapping[str, str] | None = None,
+        stderr: int | None = DEVNULL,
+        pass_fds: Sequence[int] = (),
     ) -> None:
-        command = [sys.executable, "-P", _MAIN, file, *filter(None, sys.path)]
-        self._child = Child(list(map(str, command)), stderr=stderr, env=env)
+        files = json.dumps(file if isinstance(file, list) else [str(file)])
+        command = [sys.executable, "-P", _MAIN, files, *filter(None, sys.path)]
+        self._child = Child(list(map(str, command)), stderr=stderr, env=env, pass_fds=pass_fds)
         self.process = self._child.process
         self.calls = 0
         self._parent = os.getpid()

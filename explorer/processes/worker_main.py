@@ -1,5 +1,6 @@
-"""The child's side of a `Worker`: `python worker_main.py FILE [FOLDER OF sys.path]...`."""
+"""The child's side of a `Worker`: `python worker_main.py FILES_AS_JSON [FOLDER OF sys.path]...`."""
 
+import json
 import os
 import pickle
 import sys
@@ -7,25 +8,28 @@ from importlib.util import module_from_spec, spec_from_file_location
 from typing import Any
 
 
-def serve(file: str) -> None:
+def serve(files: list[str]) -> None:
     requests, replies = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what the code prints must not be taken for a reply
-    spec: Any = spec_from_file_location("served", file)
-    module = sys.modules["served"] = module_from_spec(spec)
-    spec.loader.exec_module(module)
+    names: dict[str, Any] = {}
+    for number, file in enumerate(files):
+        spec: Any = spec_from_file_location(f"served{number or ''}", file)
+        module = sys.modules[spec.name] = module_from_spec(spec)
+        spec.loader.exec_module(module)
+        names |= vars(module)
     while requests.peek(1):
-        pickle.dump(_reply(module, *pickle.load(requests)), replies, pickle.HIGHEST_PROTOCOL)
+        pickle.dump(_reply(names, *pickle.load(requests)), replies, pickle.HIGHEST_PROTOCOL)
         replies.flush()
 
 
-def _reply(module: object, function: str, arguments: tuple[Any, ...]) -> tuple[Any, str]:
+def _reply(names: dict[str, Any], function: str, arguments: tuple[Any, ...]) -> tuple[Any, str]:
     try:
-        return getattr(module, function)(*arguments), ""
+        return names[function](*arguments), ""
     except Exception as error:
         return None, str(error) or repr(error)
 
 
 if __name__ == "__main__":
     sys.path[:] = sys.argv[2:]
-    serve(sys.argv[1])
+    serve(json.loads(sys.argv[1]))
     os._exit(0)  # with no finalizers, which a driver may hang in

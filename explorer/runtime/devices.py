@@ -87,6 +87,10 @@ def open_device(wanted: str | Device | None = None) -> Device:
     kind, _, index = str(wanted).strip().lower().partition(":")
     kind = target.name if (target := registry.named(kind)) else kind
     is_index = not index or (index.isdigit() and (kind == "vulkan" or not int(index)))
+    if target and kind not in _OPENERS:
+        raise DeviceError(
+            f"No device here runs {kind}. To read its code, use computation.lower({kind!r})."
+        )
     if kind not in _OPENERS or not is_index:
         guess = did_you_mean(kind, _OPENERS)
         raise DeviceError(

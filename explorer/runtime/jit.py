@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy
 import torch
 
+from explorer.compiler.compilation import Binary, Compilation
+from explorer.compiler.loop_nests import with_ticks
+from explorer.compiler.mlir_tools import MlirModule
 from explorer.compiler.signatures import Functions
 from explorer.compiler.upstream.client import ask
 from explorer.graph.types import dtype_label
@@ -17,11 +21,11 @@ from explorer.runtime.devices import Device
 
 class JitModule(ChildModule):
     def __init__(
-        self, code: bytes, device: Device, functions: Functions, alone: bool = False
+        self, binary: Binary, device: Device, functions: Functions, alone: bool = False
     ) -> None:
         """Code that may corrupt memory runs `alone`."""
-        super().__init__(code, device, functions)
-        self._alone = alone
+        super().__init__(binary.vmfb, device, functions)
+        self._compilation, self._alone = binary.compilation, alone
 
     def _run(self, name: str, arguments: Sequence[Argument]) -> list[torch.Tensor]:
         found, self.printed = self._ask("call", name, arguments)
@@ -29,7 +33,19 @@ class JitModule(ChildModule):
 
     def seconds(self, name: str, arguments: Sequence[Argument]) -> float:
         with failures_of(self.device):
-            return self._ask("seconds", name, arguments)
+            return self._ask("seconds", name, arguments)[0]
+
+    def nest_seconds(self, name: str, arguments: Sequence[Argument]) -> dict[int, float]:
+        """Of each outermost nest of loops, by its number. None is known after a later edit."""
+        own, toolchain = self._compilation, self._compilation.toolchain
+        phase = toolchain.buffer_phase
+        if toolchain.phases.index(own.job.first) > toolchain.phases.index(phase):
+            return {}
+        module = MlirModule(with_ticks(own.listing(phase)), toolchain.tools)
+        binary = Compilation(replace(own.job, module=module, first=phase)).binary()
+        timed = JitModule(binary, self.device, self.functions, self._alone)
+        with failures_of(self.device):
+            return timed._ask("seconds", name, arguments)[1]
 
     def _ask(self, request: str, name: str, arguments: Sequence[Argument]) -> Any:
         parameters, results = self.functions[name]

@@ -16,7 +16,7 @@ from explorer.runtime.modules import LoadedModule
 def load(binary: Binary, device: Device, fresh: bool = False) -> LoadedModule | ChildModule:
     """A `fresh` module is shared with no other program, so its first call is a true first."""
     if device.hal is None:
-        return JitModule(binary.vmfb, device, _functions_of(binary))
+        return JitModule(binary, device, _functions_of(binary))
     return (LoadedModule if fresh else modules.load)(binary.vmfb, device, binary)
 
 
@@ -25,7 +25,7 @@ def load_isolated(
 ) -> ChildModule:
     functions = functions or _functions_of(binary)
     if device.hal is None:
-        return JitModule(binary.vmfb, device, functions, alone=True)
+        return JitModule(binary, device, functions, alone=True)
     return IsolatedModule(binary.vmfb, device, functions)
 
 

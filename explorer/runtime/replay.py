@@ -106,7 +106,7 @@ class _Replay:
         if event["mlir"] and (is_elsewhere or is_other_gpu or hardware.obstacle(vmfb, device)):
             mlir = self._data(event["mlir"]).decode()
             try:
-                vmfb = stored.compile_again(mlir, device, event["optimize"]).vmfb
+                vmfb = stored.compile_again(mlir, device.target, event["optimize"]).vmfb
             except ExplorerError as error:
                 raise ExplorerError(
                     f"{label} does not compile for {device.name}: {error}"

@@ -14,7 +14,8 @@ import torch
 from explorer.compiler.compilation import Binary, Rejected, compile_mlir
 from explorer.compiler.iree.without_cpu_kernels import without_cpu_kernels
 from explorer.errors import ExplorerError
-from explorer.runtime.devices import Device
+from explorer.lowering.schedules.schedule import Placed
+from explorer.target import Target
 
 
 def require_format(header: Any, format: str, version: int, path: Path) -> None:
@@ -28,14 +29,16 @@ def require_format(header: Any, format: str, version: int, path: Path) -> None:
         )
 
 
-def compile_again(mlir: str, device: Device, optimize: bool) -> Binary:
+def compile_again(
+    mlir: str, target: Target, optimize: bool, schedules: tuple[Placed, ...] = ()
+) -> Binary:
     """Plainly, if the compiler rejects it with optimizations, as a first compile would."""
-    if not device.target.registers:
+    if not target.registers:
         mlir = without_cpu_kernels(mlir)
     if optimize:
         with contextlib.suppress(Rejected):
-            return compile_mlir(mlir, device.target, optimize=True)
-    return compile_mlir(mlir, device.target, optimize=False)
+            return compile_mlir(mlir, target, True, schedules)
+    return compile_mlir(mlir, target, False, schedules)
 
 
 def digest(data: Any) -> str:

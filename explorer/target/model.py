@@ -47,9 +47,21 @@ class Target:
     registers: Registers | None = None  # if our own kernels can be written for it
     gpu: Gpu | None = None
     host: str = ""  # the processor that "host" in the flags stands for
+    user_flags: tuple[str, ...] = ()  # each replaces any earlier one of its name
 
     def flags_for(self, optimize: bool) -> tuple[str, ...]:
-        return (*_COMMON_FLAGS, *self.flags, *(self.tuning if optimize else ()))
+        added = {flag_name(flag): flag for flag in self.user_flags}
+        own = (*_COMMON_FLAGS, *self.flags, *(self.tuning if optimize else ()))
+        return (*(flag for flag in own if flag_name(flag) not in added), *added.values())
+
+    def setting(self, name: str) -> str:
+        """The value of one of its flags; empty if it has none of that name."""
+        found = (x.partition("=")[2] for x in self.flags_for(True) if flag_name(x) == name)
+        return next(found, "")
+
+
+def flag_name(flag: str) -> str:
+    return flag.lstrip("-").partition("=")[0]
 
 
 def local_flags(backend: str) -> tuple[str, ...]:

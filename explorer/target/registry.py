@@ -6,23 +6,26 @@ from explorer.errors import DeviceError
 from explorer.graph.names import did_you_mean
 from explorer.target.model import Target
 
-# Each of these defines a TARGET.
+# Each of these defines a TARGET, or a list of TARGETS.
 MODULES = [
     "explorer.target.cpu",
     "explorer.target.vulkan",
     "explorer.target.vmvx",
     "explorer.target.mlir_jit",
+    "explorer.target.processors",
+    "explorer.target.vendor_gpus",
 ]
 
 
 def targets() -> list[Target]:
     """All that a computation can be lowered for. Each has a `name` and a `description`."""
-    return [importlib.import_module(module).TARGET for module in MODULES]
+    modules = map(importlib.import_module, MODULES)
+    return [x for module in modules for x in getattr(module, "TARGETS", None) or [module.TARGET]]
 
 
 def named(name: object) -> Target | None:
     """By its name or an alias, in any letter case."""
-    plain = str(name).strip().lower()
+    plain = str(name).strip().lower().replace("_", "-").replace(" ", "-")
     return next((x for x in targets() if plain in (x.name, *x.aliases)), None)
 
 

@@ -206,7 +206,7 @@ class Subject:
         device, options = program.device.name, program.plan.options
         setup = self._setups[device, options.optimize] = Setup(device, options)
         self.programs[setup], self._options = program, options
-        self._is_unrepeatable = bool(program.history.changes) or (
+        self._is_unrepeatable = program.is_edited or (
             Tier.KERNEL in program.plan.tiers.values() and not options.kernels.given
         )
 

@@ -12,6 +12,7 @@ from explorer.compiler.compilation import Binary, Compilation, Rejected
 from explorer.compiler.listing import Entry, Listing, Mark
 from explorer.compiler.mlir_tools import IREE, MlirModule
 from explorer.compiler.passes import Pass
+from explorer.compiler.scheduling.pipeline import without_scripts
 from explorer.compiler.text_diff import aligned, hunks
 from explorer.compiler.toolchain import START
 from explorer.errors import CompileError, ExplorerError
@@ -53,6 +54,7 @@ def edited(stage: StageIr, text: str) -> list[MlirModule]:
 
 def resumed(earlier: Compilation, phase: str, module: MlirModule, graph: Graph) -> Binary:
     """Compiles a module that stands in for what the `earlier` compile had after `phase`."""
+    module = without_scripts(module)
     phase = earlier.toolchain.first_phase(module, phase)
     module = parsing.restated(module, IREE if phase == START else earlier.toolchain.tools)
     try:

@@ -18,7 +18,17 @@ _LLVM_LOCATION = re.compile(
     r"^(!\d+) = (?:distinct )?!DILocation\(line: (\d+)(?:, column: (\d+))?", re.M
 )
 _LLVM_INSTRUCTION = re.compile(r"  (?:%\S+ = )?(?:tail |musttail )?([a-z]\w*)")
-_ASM_FUNCTION = re.compile(r'^"?([^\s".][^\s"]*)"?:\n.*?^\.Lfunc_end', re.M | re.S)
+_ASM_FUNCTION = re.compile(
+    r'^"?([^\s".][^\s"]*)"?:(?: +[#;/][^\n]*)?\n.*?^\.Lfunc_end', re.M | re.S
+)
+_FUNCTIONS = {
+    "llvm": _LLVM_FUNCTION,
+    **dict.fromkeys(("asm", "amdgpu"), _ASM_FUNCTION),
+    "ptx": re.compile(
+        r"^(?:\.\w+ )?\.(?:entry|func)(?: +\([^)]*\))? ([^\s(]+)\([^;{]*\{.*?^}", re.M | re.S
+    ),
+    "metal": re.compile(r"^\w[\w<>: ]*? (\w+)\([^\n]*\n\{.*?^}", re.M | re.S),
+}
 _ASM_NOISE = re.compile(r"\s*\.(?:loc|file|cfi_\w+)\b|\.L(?:tmp|func_)")
 
 
@@ -26,9 +36,11 @@ def add_machine_code(
     linked: StageText, program: ProgramIr, segment: SegmentIr, text: str, language: str
 ) -> None:
     """The kernels, then any functions that they call. IREE links in many that none does."""
-    pattern = _LLVM_FUNCTION if language == "llvm" else _ASM_FUNCTION
-    functions = {found[1]: found[0] for found in pattern.finditer(text)}
     kernels = {launch.kernel for launch in segment.launches}
+    respelled = {re.sub(r"\W", "_", kernel): kernel for kernel in kernels}  # as C needs it
+    functions = {respelled.get(x[1], x[1]): x[0] for x in _FUNCTIONS[language].finditer(text)}
+    if not segment.compilation.toolchain.codegen:  # its functions hold all their loops
+        kernels = {name for name in functions if not name.startswith("_mlir_")}
     shown = [name for name in functions if name in kernels]
     for name in shown:  # grows as callees are found
         mentioned = set(re.findall(r"[A-Za-z_][\w.$]*", functions[name]))
@@ -73,5 +85,5 @@ def _asm_lines(body: list[str]) -> Iterator[Line]:
         if found := re.match(r"\s*\.loc\s+\d+ (\d+) (\d+)", line):
             place = (int(found[1]), int(found[2]))
         elif not _ASM_NOISE.match(line):
-            instruction = re.match(r"\t([a-z][\w.]*)", line)
+            instruction = re.match(r"\t(?:@\S+ +)?([a-z][\w.]*)", line)
             yield line.expandtabs(8), instruction[1] if instruction else "", place

@@ -18,7 +18,7 @@ from explorer.errors import ExplorerError
 from explorer.graph import Graph
 from explorer.graph.names import closest, few, unique
 
-COMMENTS = {"mlir": "//", "llvm": ";", "asm": "#"}  # by language
+COMMENTS = {"mlir": "//", "llvm": ";", "asm": "#", "ptx": "//", "amdgpu": ";", "metal": "//"}
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,7 +10,7 @@ from typing import Any
 from explorer.analysis.ir.program_ir import ProgramIr, SegmentIr
 from explorer.analysis.ir.stage_ir import StageIr
 from explorer.analysis.ir.stage_text import short_name
-from explorer.analysis.kernels.dispatches import Dispatch, Dispatches
+from explorer.analysis.kernels.dispatches import Dispatches
 from explorer.analysis.tables import Rows, Table, plural
 from explorer.compiler.compilation import Compilation
 from explorer.compiler.listing import Listing
@@ -63,7 +63,7 @@ def of_dispatch(stage: StageIr, wanted: Any) -> Passes:
             )
     if not (dispatches := Dispatches(program)) and wanted is None:
         return Passes("No kernel was compiled", [])
-    kernel = _find(dispatches, wanted).kernel
+    kernel = dispatches.find(wanted).kernel
     segment = next(x for x in program.segments if kernel.startswith(program.prefix_of(x)))
     found = _in_kernel(segment.compilation, kernel.removeprefix(program.prefix_of(segment)))
     languages = stage.spec.pass_languages or ("mlir",)
@@ -102,17 +102,3 @@ def _in_kernel(compilation: Compilation, kernel: str) -> Mapping[str, list[Pass]
     assert compilation.toolchain.codegen
     job = compilation.job_after(compilation.toolchain.codegen[0])
     return compilation.toolchain.kernel_passes(job, kernel)
-
-
-def _find(dispatches: Dispatches, wanted: Any) -> Dispatch:
-    if wanted is None:
-        return max(dispatches, key=lambda dispatch: dispatch.flops or 0)
-    key = wanted.name if isinstance(wanted, Dispatch) else wanted
-    for dispatch in dispatches:
-        places = dispatch.index, dispatch.index - len(dispatches)
-        if key in (dispatch.name, short_name(dispatch.name), *places):
-            return dispatch
-    raise ExplorerError(
-        f"There is no dispatch {wanted!r}. Give one of program.dispatches, its name, or its index "
-        f"below {len(dispatches)}."
-    )

@@ -14,6 +14,7 @@ import torch
 from torch.utils.flop_counter import flop_registry
 
 from explorer.compiler import listing
+from explorer.compiler.loop_nests import LOOPS, is_linalg
 from explorer.compiler.signatures import type_of
 from explorer.graph import Op, Value, map_arguments
 from explorer.recording.shapes import schemas
@@ -33,7 +34,11 @@ _ADDS = ("add", "reduce", "bag")  # as in index_add
 _VIEWS = ("aten.view.", "aten.permute.", "aten.expand.", "flow.tensor.reshape")
 _ARITHMETIC = ("addf", "subf", "mulf", "divf", "remf", "negf", "cmpf", "maximumf", "minimumf")
 _FLOAT_OPS = ("math.", *(f"arith.{name}" for name in (*_ARITHMETIC, "maxnumf", "minnumf")))
-_STATED_FLOPS = "explorer.matmul_flops"
+_VECTOR_WORK = tuple(
+    f"vector.{name}" for name in ("contract", "outerproduct", "fma", "reduction", "multi_reduction")
+)
+_AFFINE, _FORALL = ("lowerBoundMap", "upperBoundMap", "step"), ("LowerBound", "UpperBound", "Step")
+STATED_FLOPS = "explorer.matmul_flops"
 _LOAD, _STORE = "iree_tensor_ext.dispatch.tensor.load", "iree_tensor_ext.dispatch.tensor.store"
 
 
@@ -41,6 +46,13 @@ class Cost(NamedTuple):
     flops: int | None
     matmul_flops: int | None  # of matmuls and convolutions: what PyTorch's FlopCounterMode counts
     bytes: int | None  # each operand read once and each result written once
+
+    def times(self, turns: int | None) -> Cost:
+        return Cost(*(_times(amount, turns) for amount in self))
+
+
+def _times(amount: int | None, turns: int | None) -> int | None:
+    return amount and (None if turns is None else amount * turns)
 
 
 def total(amounts: Iterable[int | None]) -> int | None:
@@ -131,8 +143,8 @@ def _as_meta(leaf: Any) -> Any:
 def of_kernel(function: Any) -> Cost:
     """Counted from the kernel's own IR, so work that the compiler repeats or drops shows."""
     body = listing.children(function)
-    if _STATED_FLOPS in function.attributes:  # our own kernel, whose loops are spelled out
-        count = function.attributes[_STATED_FLOPS].value
+    if STATED_FLOPS in function.attributes:  # our own kernel, whose loops are spelled out
+        count = function.attributes[STATED_FLOPS].value
         bound = (x.result for x in body if x.name == "stream.binding.subspan")
         return Cost(count, count, total(type_of(buffer).bytes for buffer in bound))
     work = [_work(operation) for operation in body]
@@ -152,8 +164,61 @@ def of_kernel(function: Any) -> Cost:
 
 
 def of_loop_nest(operation: Any) -> Cost:
-    """Of one linalg op on buffers."""
-    return Cost(*_work(operation), total(type_of(x).bytes for x in set(operation.operands)))
+    """Of one linalg op, or of a loop and all that is in it."""
+    inside = [operation, *listing.descendants(operation)]
+    made = {value for x in inside for value in x.results}
+    buffers = {x for op in inside for x in op.operands if x not in made and type_of(x).shape}
+    return Cost(*_work_in_loops(operation), total(type_of(x).bytes for x in buffers))
+
+
+def turns_around(operation: Any) -> int | None:
+    """How often the loops around it run it."""
+    parent = operation.parent
+    if parent is None:
+        return 1
+    return (
+        _times(turns_around(parent), _turns(parent))
+        if parent.name in LOOPS
+        else turns_around(parent)
+    )
+
+
+def _turns(loop: Any) -> int | None:
+    """If its bounds are constants."""
+    head = loop.get_asm(print_generic_op_form=True).partition("\n")[0]
+    if loop.name == "scf.for":
+        bounds = [_constant(x) for x in loop.operands[:3]]
+    elif loop.name == "affine.for":
+        found = (
+            re.search(rf"{x} = (?:affine_map<\(\) -> \()?(-?\d+)\)?[> ]", head) for x in _AFFINE
+        )
+        bounds = [int(x[1]) if x else None for x in found]
+    else:
+        lists = [re.search(rf"static{x} = array<i64: ([\d, ]+)>", head) for x in _FORALL]
+        axes = zip(*(map(int, x[1].split(",")) for x in lists if x), strict=True)
+        return math.prod(len(range(*axis)) for axis in axes) if all(lists) else None
+    known = [x for x in bounds if x is not None]
+    return len(range(*known)) if len(known) == 3 and known[2] else None
+
+
+def _constant(value: Any) -> int | None:
+    owner = getattr(value.owner, "operation", None)
+    found = owner and owner.name == "arith.constant" and re.search(r"(-?\d+) : i", str(owner))
+    return int(found[1]) if found else None
+
+
+def _work_in_loops(operation: Any) -> tuple[int | None, int | None]:
+    name = operation.name
+    if is_linalg(name):
+        return _work(operation)
+    if name.startswith(_VECTOR_WORK) or name == "func.call":
+        return None, None
+    if name.startswith(_FLOAT_OPS):
+        lanes = re.search(r"vector<([\dx]+)x", str(operation.results[0].type))
+        return (math.prod(map(int, lanes[1].split("x"))) if lanes else 1), 0
+    work = [_work_in_loops(child) for child in listing.children(operation)]
+    turns = _turns(operation) if name in LOOPS else 1 if name == "vector.mask" else None
+    return _times(total(x for x, _ in work), turns), _times(total(x for _, x in work), turns)
 
 
 def _bytes_read(tensor: Any, elements_written: int | None) -> int | None:

@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import functools
+import os
 from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
-from explorer.analysis.ir.program_ir import ProgramIr
+from explorer import files
+from explorer.analysis.ir.program_ir import ProgramIr, SegmentIr
 from explorer.analysis.ir.stage_ir import StageIr
 from explorer.analysis.ir.stage_text import short_name
 from explorer.analysis.kernels import cost, launches, sized_cost
+from explorer.analysis.kernels.boundaries import Boundaries, Boundary
 from explorer.analysis.kernels.buffers import Buffers, lifetimes
 from explorer.analysis.kernels.launches import Launch, Size3
 from explorer.analysis.tables import UNKNOWN, Rows, Table, amount, op_names, plural, where
+from explorer.compiler import reproducers
 from explorer.compiler.toolchain import TORCH
+from explorer.errors import ExplorerError
 from explorer.graph import Graph, Op, Sizes, Source
 from explorer.graph.names import few, unique
 from explorer.graph.sizes import Resizer
@@ -43,6 +50,20 @@ class Dispatch(MadeOfOps):
     flops: int | None
     matmul_flops: int | None
     bytes: int | None
+    _origin: tuple[Dispatches, SegmentIr, Launch]
+
+    @property
+    def boundary(self) -> Boundary | None:
+        """Why the next op is not in this kernel; None if that is not known."""
+        owner, segment, launch = self._origin
+        is_fused = segment.compilation.toolchain.codegen
+        return owner.boundaries(segment).after(launch) if is_fused else None
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes MLIR of this kernel alone. Its first lines say how IREE's tools run it."""
+        _, segment, launch = self._origin
+        text = reproducers.of_kernel(segment.compilation, launch.kernel, Path(path).name)
+        files.write_whole(path, text.encode())
 
     @property
     def main_op(self) -> Op | None:
@@ -63,6 +84,7 @@ class Dispatches(Rows[Dispatch]):
     def __init__(self, program: ProgramIr) -> None:
         self._program = program
         self._launches: dict[Launch, Dispatch] = {}
+        self.boundaries = functools.cache(functools.partial(Boundaries, program))
         names: dict[str, None] = {}
         for segment in program.segments:
             geometries = launches.geometries(segment.compilation)
@@ -79,8 +101,23 @@ class Dispatches(Rows[Dispatch]):
                     ),
                     *geometries.get(launch.kernel, (None, None)),
                     *launch.cost,
+                    (self, segment, launch),
                 )
         super().__init__(self._launches.values())
+
+    def find(self, wanted: Any) -> Dispatch:
+        """By name or index. With none wanted, the one with most FLOPs."""
+        if wanted is None and self:
+            return max(self, key=lambda dispatch: dispatch.flops or 0)
+        key = wanted.name if isinstance(wanted, Dispatch) else wanted
+        for dispatch in self:
+            places = dispatch.index, dispatch.index - len(self)
+            if key in (dispatch.name, short_name(dispatch.name), *places):
+                return dispatch
+        raise ExplorerError(
+            f"There is no dispatch {wanted!r}. Give one of program.dispatches, its name, or its "
+            f"index below {len(self)}."
+        )
 
     def by_segment(self, sizes: Sizes) -> list[list[Dispatch]]:
         """A cost that depends on dynamic sizes is the one at these."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from explorer.analysis.kernels import cost, fusion
 from explorer.analysis.kernels.cost import Cost
-from explorer.compiler import listing
+from explorer.compiler import listing, loop_nests
 from explorer.compiler.compilation import Compilation
 from explorer.compiler.listing import Entry, Listing, Mark, marks_of, positions_in
 from explorer.compiler.mlir_tools import MlirModule
@@ -32,12 +32,14 @@ def launches(compilation: Compilation, graph: Graph) -> list[Launch]:
     """Where no kernel is compiled apart, each nest of loops counts as one."""
     if compilation.toolchain.codegen:
         return list(_dispatches(compilation, graph))
-    return list(_loop_nests(compilation.listing(compilation.toolchain.buffer_phase)))
+    return list(_loop_nests(compilation))
 
 
 def calls_in(text: Listing) -> list[tuple[Entry, str]]:
     """Each launch, with as much of its kernel's name as the stage tells."""
     found = []
+    is_on_buffers = not text.module.suits_iree and any("memref<" in x for x in text.lines)
+    nests = set(loop_nests.outermost(text.root)) if is_on_buffers else ()
     for entry in text.entries:
         line = text.lines[entry.line - 1]
         if entry.name in (_LAUNCH, "stream.cmd.dispatch"):
@@ -45,7 +47,7 @@ def calls_in(text: Listing) -> list[tuple[Entry, str]]:
         elif (
             entry.name.endswith(".dispatch")
             or (entry.name.startswith("vm.call") and ".dispatch(" in line)
-            or (_is_loop_nest(entry) and "memref<" in line)
+            or entry in nests
         ):
             found.append((entry, ""))
     return found
@@ -98,25 +100,36 @@ def _dispatches(compilation: Compilation, graph: Graph) -> Iterator[Launch]:
         region = None if origin is None else region_of[origin]
         fused, steps = ((), ()) if region is None else (members[region], regions[region].steps)
         positions = frozenset(fused or positions_in(entry.marks))
-        yield Launch(
-            kernel, entry.marks, positions, costs.get(kernel, Cost(None, None, None)), steps
-        )
+        each, turns = costs.get(kernel, Cost(None, None, None)), cost.turns_around(entry.operation)
+        yield Launch(kernel, entry.marks, positions, each.times(turns), steps)
 
 
-def _loop_nests(text: Listing) -> Iterator[Launch]:
-    tools = text.module.tools
-    # Only a generic op states its loops.
-    general = Listing(MlirModule(tools.run(text.module.text, "linalg-generalize-named-ops"), tools))
-    generics = filter(_is_loop_nest, general.entries)
-    for index, nest in enumerate(filter(_is_loop_nest, text.entries)):
+def _loop_nests(compilation: Compilation) -> Iterator[Launch]:
+    toolchain = compilation.toolchain
+    text = compilation.listing(toolchain.buffer_phase)
+    # Where a schedule's tiles are ragged or are vectors, the ops before it tell the work.
+    unscheduled = (
+        _general(compilation.module(toolchain.linalg_phase)) if compilation.steps() else None
+    )
+    nests = zip(*(loop_nests.outermost(x.root) for x in (text, _general(text.module))), strict=True)
+    for index, (nest, general) in enumerate(nests):
         positions = positions_in([mark for entry in nest.walk() for mark in entry.marks])
-        name = f"loops_{index}_{nest.name.removeprefix('linalg.')}"
-        work = cost.of_loop_nest(next(generics).operation)
+        work = cost.of_loop_nest(general.operation)
+        if unscheduled and work.flops is None:
+            marks = {mark for x in nest.walk() if x.name != "linalg.fill" for mark in x.marks}
+            own = (x for x in loop_nests.outermost(unscheduled.root) if x.marks & marks)
+            parts = [cost.of_loop_nest(x.operation) for x in own]
+            counts = (cost.total(x.flops for x in parts), cost.total(x.matmul_flops for x in parts))
+            work = Cost(*counts, work.bytes)
+        name = f"loops_{index}_{nest.name.partition('.')[2]}"
         yield Launch(name, nest.marks, frozenset(positions), work)
 
 
-def _is_loop_nest(entry: Entry) -> bool:
-    return entry.name.startswith("linalg.") and entry.name not in ("linalg.yield", "linalg.index")
+def _general(module: MlirModule) -> Listing:
+    """Only a generic op states its loops."""
+    return Listing(
+        module._replace(text=module.tools.run(module.text, "linalg-generalize-named-ops"))
+    )
 
 
 def _outside_dispatches(operation: Any) -> Iterator[Any]:

@@ -1,4 +1,4 @@
-"""Finds the first op whose value the playground changed.
+"""Finds the first edit, pass or step of a schedule that changed a value, and the op that it was of.
 
 Edited IR gives only its outputs, and its text says little: `cse` rewrites many ops and changes no
 value. So the changes are made again a few ops at a time, in the graph's order, and run.
@@ -11,7 +11,7 @@ import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,9 +19,10 @@ from explorer.analysis.ir.stage_text import StageText
 from explorer.compiler import listing
 from explorer.compiler.text_diff import aligned, hunks, matched
 from explorer.errors import Cancelled, ExplorerError
-from explorer.execution.run import Executable
 
 Outputs = Sequence[torch.Tensor]
+Executable = Any  # whatever the caller knows how to run
+BY_HAND = "the edit"
 
 
 @dataclass(frozen=True)
@@ -30,19 +31,19 @@ class EditStep:
 
     handles: frozenset[int]  # of the ops whose text differs from the step before
     compile: Callable[[], Executable]
-    is_by_hand: bool
+    name: str = BY_HAND  # or that of a pass, or of a schedule's step
 
 
 class GuiltyEdit(NamedTuple):
     handles: frozenset[int]
-    is_by_hand: bool
+    name: str  # of several, if the IR between them does not run
 
 
 @dataclass(frozen=True)
 class EditHistory:
-    """Each edit is a list of steps, of which the last is the whole edit. A pipeline is one step."""
+    """Each edit is a list of steps, of which the last is the whole edit."""
 
-    original: Executable
+    original: Callable[[], Executable]
     changes: tuple[Callable[[], Sequence[EditStep]], ...] = ()
 
     def culprits(
@@ -52,11 +53,16 @@ class EditHistory:
         if not self.changes:
             return []
         found: list[GuiltyEdit] = []
-        original = before = run(self.original)
+        original = before = run(self.original())
         for change in self.changes:
             trials = _Trials(change(), run)
             start, last = 0, len(trials.steps) - 1
-            while (after := trials.outputs(last)) is not None and differ(before, after):
+            after = None
+            while (
+                start <= last
+                and (after := trials.outputs(last)) is not None
+                and differ(before, after)
+            ):
                 culprit, start, outputs = trials.first_to_differ(before, start, differ)
                 if differ(original, outputs):
                     found.append(culprit)
@@ -94,8 +100,13 @@ class _Trials:
             range(len(self.steps) - 1), True, start, key=lambda n: differ(before, next_to_run(n)[1])
         )
         last, outputs = next_to_run(first)
-        handles = frozenset().union(*(step.handles for step in self.steps[first : last + 1]))
-        return GuiltyEdit(handles, self.steps[last].is_by_hand), last + 1, outputs
+        steps = self.steps[first : last + 1]
+        handles = frozenset().union(*(step.handles for step in steps))
+        return (
+            GuiltyEdit(handles, " or ".join(dict.fromkeys(x.name for x in steps))),
+            last + 1,
+            outputs,
+        )
 
 
 def changed_handles(before: StageText, after: StageText) -> frozenset[int]:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import bisect
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 
 from explorer.analysis.numerics.closeness import Gap, Tolerance, gap, tolerance_for
-from explorer.analysis.numerics.edit_bisection import EditHistory, Outputs
+from explorer.analysis.numerics.edit_bisection import BY_HAND, EditHistory, GuiltyEdit, Outputs
 from explorer.analysis.numerics.layers import LayerErrors, layer_errors
 from explorer.analysis.numerics.reference import Reference
 from explorer.analysis.tables import Table, Tabular
@@ -31,6 +31,7 @@ class Finding(NamedTuple):
     op: Op
     error: float | None
     sentence: str
+    step: str | None = None
 
 
 class Side:
@@ -60,7 +61,8 @@ class Side:
         own = self.call.executable.plan
         sizes = self._eager[1] if any(not x.type.is_static for x in graph.values()) else None
         examples = sizes and {symbol: max(size, 2) for symbol, size in sizes.items()}
-        options = replace(own.options, strict=False)
+        schedules = tuple(replace(x, is_required=False) for x in own.options.schedules)
+        options = replace(own.options, strict=False, schedules=schedules)
         # As the passes met it at first, so that they fuse and hoist the same ops.
         unsettled = tuple(replace(op, tier=None) for op in graph.ops)
         graph = replace(graph, ops=unsettled, constants=own.graph.constants & set(graph.inputs))
@@ -113,6 +115,8 @@ class Verification(Tabular):
     _model: Reference | None = None  # if it is the user's callable that gave the expected outputs
     _single_use: str = ""
     _unlike: tuple[Side, Side] | None = None  # if they run different graphs
+    # For opened MLIR: its table of sources, and what finds the changes that moved its results.
+    _edits: tuple[Graph, Callable[..., list[GuiltyEdit]]] | None = None
 
     @functools.cached_property
     def outputs(self) -> list[Gap]:
@@ -168,6 +172,11 @@ class Verification(Tabular):
     def source(self) -> Source | None:
         return self.op.source if self.op else None
 
+    @property
+    def step(self) -> str | None:
+        """The first pass or step of a schedule after which the result differs."""
+        return self._finding.step if self._finding else None
+
     def within(self, rtol: float, atol: float = 0.0) -> Verification:
         """The same results, judged by other tolerances."""
         if not all(isinstance(x, int | float) and x >= 0 for x in (rtol, atol)):
@@ -202,6 +211,11 @@ class Verification(Tabular):
 
     @functools.cached_property
     def _finding(self) -> Finding | None:
+        if self._edits and not self.ok:
+            table, culprits = self._edits
+            found = culprits(self._differ([usual for *_, usual in self._outputs]))
+            ops = [x for x in table.all_ops if x.results or x.name.endswith("store")]
+            return next((_blamed(x, ops or table.all_ops) for x in found), None)
         if self._sides is None:
             return None
         with torch_private.plain_eager():
@@ -246,28 +260,18 @@ class Verification(Tabular):
         return Finding(ours.end_of_wrong_fusion(allowed), self.error, sentence)
 
     def _changed_ops(self, side: Side, suspects: Mapping[int, Op]) -> Iterator[Finding]:
-        """Those to which the playground gave another value."""
+        """Those to which the playground or a schedule gave another value."""
         usual = tolerances(side.graph)
-        judged = [
-            (index, self._tolerance or usual[side.graph.outputs[index]])
-            for index, found in enumerate(self._against_recording)
-            if not found.ok
-        ]
-
-        def differ(first: Outputs, second: Outputs) -> bool:
-            return not all(gap("", second[i], first[i], allowed).ok for i, allowed in judged)
-
+        differ = self._differ([usual[output] for output in side.graph.outputs])
         for culprit in side.history.culprits(side.call.on_device, differ) if side.history else ():
-            cause = "the edit" if culprit.is_by_hand else "a pass"
-            handles = sorted(culprit.handles & suspects.keys())
-            if len(handles) == 1:
-                sentence = f"is the first op whose value {cause} changed."
-            elif handles:
-                sentence = f"is the first of {len(handles)} ops whose rewrite by {cause} is wrong."
-            else:
-                sentence = f"gives the wrong output, after {cause} changed IR that is no op's."
-            op = side.graph.ops[handles[0] if handles else max(suspects, default=0)]
-            yield Finding(op, None, sentence)
+            yield _blamed(culprit, list(suspects.values()) or side.graph.ops[:1])
+
+    def _differ(self, usual: Sequence[Tolerance]) -> Callable[[Outputs, Outputs], bool]:
+        """In one of the outputs that are wrong."""
+        wrong = [index for index, found in enumerate(self._against_recording) if not found.ok]
+        return lambda first, second: (
+            not all(gap("", second[i], first[i], self._tolerance or usual[i]).ok for i in wrong)
+        )
 
     def _first_nan(self) -> Finding | None:
         assert self._sides is not None
@@ -312,6 +316,19 @@ class Verification(Tabular):
             yield "The two have different ops. For the error after each module, see .by_module()."
         if self._single_use:
             yield f"The program stands for one call only, because {self._single_use}."
+
+
+def _blamed(culprit: GuiltyEdit, suspects: Sequence[Op]) -> Finding:
+    step = None if culprit.name == BY_HAND else culprit.name
+    cause = f"the step {step}" if step else BY_HAND
+    ops = sorted((op for op in suspects if op.handle in culprit.handles), key=lambda op: op.handle)
+    if len(ops) == 1:
+        sentence = f"is the first op whose value {cause} changed."
+    elif ops:
+        sentence = f"is the first of {len(ops)} ops whose rewrite by {cause} is wrong."
+    else:
+        sentence = f"gives the wrong output, after {cause} changed IR that is no op's."
+    return Finding(ops[0] if ops else max(suspects, key=lambda op: op.handle), None, sentence, step)
 
 
 def tolerances(graph: Graph) -> dict[Value, Tolerance]:

@@ -1,4 +1,4 @@
-"""Two charts, drawn by Matplotlib: a roofline, and the lifetimes of buffers."""
+"""Charts, drawn by Matplotlib: a roofline, the lifetimes of buffers, and the times of variants."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from explorer.analysis.tables import amount
 from explorer.graph.text import printable
 from explorer.pictures import SvgPicture
 
-_SIZE = (540, 315)  # in points
-_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")  # Okabe and Ito's
+WIDTH = 540  # points
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")  # Okabe and Ito's
 _STYLE = {
     "svg.fonttype": "none",  # text stays text
     "svg.hashsalt": "explorer",  # the same chart has the same bytes
@@ -63,9 +63,9 @@ def roofline(title: str, points: Sequence[Point], peak: float, bandwidth: float)
                 point.flops / point.seconds,
                 s=20 + 160 * point.seconds / slowest[0].seconds,
                 marker="o" if point.is_matmul else "s",
-                color=_COLOURS[index] if index < len(_COLOURS) else "grey",
+                color=COLOURS[index] if index < len(COLOURS) else "grey",
                 alpha=0.7,
-                label=label.lstrip("_") if index < len(_COLOURS) else None,
+                label=label.lstrip("_") if index < len(COLOURS) else None,
                 gid=f"mark{index}",
             )
         axes.set(xlim=(low, high), xlabel="Arithmetic intensity (FLOPs per byte)", ylabel="FLOP/s")
@@ -88,7 +88,7 @@ def lifetimes(bars: Sequence[tuple[int, int, int, Sequence[str]]]) -> Plot:
     count, top = max(p[1] for p in placed) + 1, max(p[3] for p in placed)
     with _axes() as axes:
         for index, (first, last, low, high, label) in enumerate(placed):
-            look = {"facecolor": "#b3d5e8", "edgecolor": _COLOURS[0], "gid": f"mark{index}"}
+            look = {"facecolor": "#b3d5e8", "edgecolor": COLOURS[0], "gid": f"mark{index}"}
             axes.fill_between([first - 0.5, last + 0.5], low, high, **look)
             letters, rows = 75 * (last - first + 1) / count, int(18 * (high - low) / top)
             lines = "\n".join([printable(line) for line in label if len(line) < letters][:rows])
@@ -100,24 +100,49 @@ def lifetimes(bars: Sequence[tuple[int, int, int, Sequence[str]]]) -> Plot:
         return _plot(axes, "Temporary buffers, packed largest first", hints)
 
 
+def times(title: str, bars: Sequence[tuple[str, float]]) -> Plot:
+    """Each bar is a label and its seconds. The shortest stands out."""
+    labels, seconds = [printable(label) for label, _ in bars], [x for _, x in bars]
+    with figure((WIDTH, 70 + 16 * len(bars))) as page:
+        axes, colours = page.subplots(), [COLOURS[x == min(seconds)] for x in seconds]
+        drawn = axes.barh(range(len(bars)), seconds, color=colours)
+        axes.bar_label(drawn, [amount(x, "s") for x in seconds], padding=3, size=9)
+        axes.set_yticks(range(len(bars)), labels, size=9)
+        axes.set(xlim=(0, max(seconds) * 1.15), ylim=(len(bars) - 0.4, -0.6), xlabel="Warm time")
+        axes.xaxis.set_major_formatter(lambda value, _: amount(value, "s"))
+        axes.grid(False, axis="y")
+        return _plot(axes, title, ())
+
+
 @contextlib.contextmanager
-def _axes() -> Iterator[Any]:
-    """Without pyplot, and whatever style the user's own plots have."""
-    from matplotlib import figure, style
+def figure(size: tuple[float, float]) -> Iterator[Any]:
+    """Without pyplot, and whatever style the user's own plots have. The size is in points."""
+    from matplotlib import style
+    from matplotlib.figure import Figure
 
     # The viewer's fonts draw the text, so a glyph that Matplotlib's font lacks is no loss.
     with style.context(["default", _STYLE]), warnings.catch_warnings(action="ignore"):
-        yield figure.Figure((_SIZE[0] / 72, _SIZE[1] / 72), layout="constrained").subplots()
+        yield Figure((size[0] / 72, size[1] / 72), layout="constrained")
+
+
+@contextlib.contextmanager
+def _axes() -> Iterator[Any]:
+    with figure((WIDTH, 315)) as page:
+        yield page.subplots()
 
 
 def _plot(axes: Any, title: str, hints: Sequence[str]) -> Plot:
-    """Each mark shows its hint under the pointer."""
     axes.set_title(printable(title), fontweight="bold")
-    file = io.StringIO()
-    axes.figure.savefig(file, format="svg", metadata=dict.fromkeys(("Date", "Creator")))
+    return plot(axes.figure, title, hints)
+
+
+def plot(page: Any, title: str, hints: Sequence[str] = ()) -> Plot:
+    """Each mark shows its hint under the pointer."""
+    file, (width, height) = io.StringIO(), page.get_size_inches() * 72
+    page.savefig(file, format="svg", metadata=dict.fromkeys(("Date", "Creator")))
     svg = re.sub(
         r'<g id="mark(\d+)">',
         lambda mark: f"<g><title>{html.escape(printable(hints[int(mark[1])]))}</title>",
         file.getvalue(),
     )
-    return Plot(svg[svg.index("<svg") :], *_SIZE, title)
+    return Plot(svg[svg.index("<svg") :], round(width), round(height), title)

@@ -122,7 +122,7 @@ class Profile(Tabular):
         if not points:
             raise ExplorerError(
                 "No dispatch has a time and a count of FLOPs to plot. That needs arithmetic on "
-                "floats, and a device other than mlir-jit."
+                "floats."
             )
         if any(roof is not None and not roof > 0 for roof in (peak_flops, bandwidth)):
             raise ExplorerError("peak_flops= and bandwidth= are positive numbers, such as 2e11.")

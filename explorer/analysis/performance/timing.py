@@ -14,7 +14,6 @@ from explorer.analysis.kernels import cost
 from explorer.analysis.kernels.dispatches import Dispatch, Dispatches
 from explorer.analysis.performance.profile import Profile, Row, Times, seconds_for
 from explorer.analysis.trials import Trial
-from explorer.execution.plan import CompiledSegment
 from explorer.execution.run import Executable, Run
 from explorer.graph import Op
 from explorer.graph.sizes import Resizer
@@ -23,6 +22,7 @@ from explorer.recording import torch_private
 from explorer.runtime import isolated, loading
 from explorer.runtime.buffers import Buffer
 from explorer.runtime.child_module import ChildModule
+from explorer.runtime.jit import JitModule
 
 _BUDGET_SECONDS = 0.4  # for the repeats of one measurement
 _MOST_REPEATS = 50
@@ -32,59 +32,89 @@ _SLOW_SECONDS = 2
 def measure(call: Trial, dispatches: Dispatches, arguments: int) -> Profile:
     """So many inputs are `arguments`."""
     executable = call.executable
-    device, segments, is_isolated = (
-        executable.device,
-        executable.plan.compiled,
-        executable.is_isolated,
-    )
+    device, segments = executable.device, executable.plan.compiled
     with call.same_rng(), torch_private.plain_eager():
-        inputs = [
-            Buffer(data.copy() if value in executable.plan.donated else data.to_host())
-            for value, data in zip(executable.plan.inputs, call.inputs, strict=False)
-        ]
+        inputs = _inputs_of(call)
         taken = {value for segment in segments for value in segment.graph.inputs}
         sent = [
             seconds_for(functools.partial(data.on, device)) if device.hal and value in taken else 0
             for value, data in zip(executable.plan.inputs, inputs, strict=False)
         ]
         started = time.perf_counter()
-        spies = {segment: _Spy(segment, executable) for segment in segments}
-        watched = replace(executable, modules=spies)
-        on_host: dict[Op, list[float]] = collections.defaultdict(list)
-
-        sizes: dict[Any, int] = {}  # with those that the data decides
-
-        def run() -> list[Buffer]:
-            outputs = (timed := _TimedRun(watched, inputs, call, on_host)).execute()
-            sizes.update(timed.sizes)
-            return outputs
-
-        outputs = run()
+        timer = _Timer(call, inputs, is_fresh=not executable.is_isolated)
+        outputs = timer.run()
         first_call = time.perf_counter() - started
-        fetched = sum(seconds_for(output.copy) for output in outputs)
-        warm = first_call if is_isolated else _median(run)
+        transfer = sum(sent[:arguments]) + sum(seconds_for(output.copy) for output in outputs)
+        warm = timer.warm(_BUDGET_SECONDS)
+        if not (device.hal or executable.is_isolated):  # its tensors go to another process
+            transfer = max(_median(timer.run) - warm, 0)
         replay = call.eager_replay()
         replay()
         eager = _median(replay)
-        calls = _calls_to_time(warm)
+        launched = dispatches.by_segment(timer.sizes)
         rows = [
             row
-            for spy, launched in zip(spies.values(), dispatches.by_segment(sizes), strict=True)
+            for spy, own in zip(timer.spies.values(), launched, strict=True)
             if spy.last_call
-            for row in _kernel_rows(spy, *spy.last_call, launched, calls)
+            for row in _kernel_rows(spy.module, *spy.last_call, own, _calls_to_time(warm))
         ]
-    recorded, resizer = call.graph.all_ops, Resizer.to(sizes)
-    rows += [_host_row(op, resizer.op(recorded[op.handle]), x) for op, x in on_host.items()]
+    recorded, resizer = call.graph.all_ops, Resizer.to(timer.sizes)
+    rows += [_host_row(op, resizer.op(recorded[op.handle]), x) for op, x in timer.on_host.items()]
     return Profile(
         device,
         Times(rows, "dispatch"),
-        sum(row.seconds for row in rows) if is_isolated and device.hal else warm,
+        warm,
         eager,
-        None if is_isolated else first_call,
+        None if executable.is_isolated else first_call,
         sum(segment.binary.seconds for segment in segments),
-        sum(sent[:arguments]) + fetched,
+        transfer,
         sum(sent[arguments:]),
     )
+
+
+def warm_seconds(call: Trial) -> float:
+    with call.same_rng(), torch_private.plain_eager():
+        timer = _Timer(call, _inputs_of(call), is_fresh=False)
+        timer.run()
+        return timer.warm(_BUDGET_SECONDS / 4)
+
+
+def _inputs_of(call: Trial) -> list[Buffer]:
+    plan = call.executable.plan
+    pairs = zip(plan.inputs, call.inputs, strict=False)
+    return [Buffer(data.copy() if x in plan.donated else data.to_host()) for x, data in pairs]
+
+
+class _Timer:
+    """Repeats a call, and notes what each segment is given and what each host op takes."""
+
+    def __init__(self, call: Trial, inputs: Sequence[Buffer], is_fresh: bool) -> None:
+        self._call, self._inputs, own = call, inputs, call.executable
+        self.spies = {
+            x: _Spy(loading.load(x.binary, own.device, fresh=True) if is_fresh else own.modules[x])
+            for x in own.plan.compiled
+        }
+        self._watched = replace(own, modules=self.spies)
+        self.on_host: dict[Op, list[float]] = collections.defaultdict(list)
+        self.sizes: dict[Any, int] = {}  # with those that the data decides
+
+    def run(self) -> list[Buffer]:
+        timed = _TimedRun(self._watched, self._inputs, self._call, self.on_host)
+        outputs = timed.execute()
+        self.sizes.update(timed.sizes)
+        return outputs
+
+    def warm(self, budget: float) -> float:
+        """Code that runs in a child process is timed there."""
+        called = [(x.module, *x.last_call) for x in self.spies.values() if x.last_call]
+        if not any(isinstance(module, ChildModule) for module, _, _ in called):
+            return _median(self.run, budget)
+        in_children = (module.seconds(name, _on_host(given)) for module, name, given in called)
+        return sum(in_children) + sum(map(statistics.median, self.on_host.values()))
+
+
+def _on_host(inputs: Sequence[Any]) -> list[Any]:
+    return [x.to_host() if isinstance(x, Buffer) else x for x in inputs]
 
 
 def measure_module(
@@ -102,18 +132,15 @@ def _calls_to_time(warm: float) -> int:
 
 
 class _Spy:
-    """A segment's module, loaded afresh, that keeps the arguments of its last call."""
+    """A segment's module, that keeps the arguments of its last call."""
 
-    def __init__(self, segment: CompiledSegment, executable: Executable) -> None:
-        self.vmfb, self.device = segment.binary.vmfb, executable.device
-        self._module = executable.modules[segment]
-        if not executable.is_isolated:
-            self._module = loading.load(segment.binary, self.device, fresh=True)
+    def __init__(self, module: Any) -> None:
+        self.module = module
         self.last_call: tuple[str, Sequence[Buffer]] | None = None
 
     def call(self, name: str, inputs: Any, dtypes: Any = ()) -> list[Any]:
         self.last_call = name, inputs
-        return self._module.call(name, inputs, dtypes)
+        return self.module.call(name, inputs, dtypes)
 
 
 class _TimedRun(Run):
@@ -137,17 +164,22 @@ def _host_row(op: Op, recorded: Op, times: Sequence[float]) -> Row:
 
 
 def _kernel_rows(
-    module: _Spy | ChildModule,
+    module: Any,
     name: str,
     inputs: Sequence[Any],
     dispatches: Sequence[Dispatch],
     calls: int,
 ) -> Iterator[Row]:
     """From the device's own timestamps. The first of the calls only warms it up."""
-    if not dispatches or not module.device.hal:
+    if not dispatches:
+        return
+    given = _on_host(inputs)
+    if isinstance(module, JitModule):
+        for number, seconds in sorted(module.nest_seconds(name, given).items()):
+            nest = dispatches[number]
+            yield Row(nest.name, seconds, nest.ops, nest.flops, nest.bytes, nest)
         return
     durations: dict[str, list[float]] = collections.defaultdict(list)
-    given = [x.to_host() if isinstance(x, Buffer) else x for x in inputs]
     for kernel, seconds in isolated.kernel_events(module.vmfb, module.device, name, given, calls):
         durations[kernel].append(seconds)
     for dispatch in dispatches:
@@ -160,10 +192,8 @@ def _kernel_rows(
         yield Row(dispatch.name, seconds, dispatch.ops, dispatch.flops, dispatch.bytes, dispatch)
 
 
-def _median(work: Callable[[], object]) -> float:
+def _median(work: Callable[[], object], budget: float = _BUDGET_SECONDS) -> float:
     times = [seconds_for(work)]
-    while (
-        sum(times) < _BUDGET_SECONDS * (1 if len(times) > 2 else 5) and len(times) < _MOST_REPEATS
-    ):
+    while sum(times) < budget * (1 if len(times) > 2 else 5) and len(times) < _MOST_REPEATS:
         times.append(seconds_for(work))
     return statistics.median(times)

@@ -15,9 +15,8 @@ from explorer.compiler.compilation import Binary, Compilation
 from explorer.compiler.mlir_tools import MlirModule
 from explorer.compiler.signatures import Functions
 from explorer.compiler.toolchain import OPENED, Job, stages_for
-from explorer.errors import DeviceError, ExplorerError
+from explorer.errors import ExplorerError
 from explorer.execution.plan import CompiledSegment, Options, Plan
-from explorer.runtime import hardware
 from explorer.runtime.devices import Device, open_device
 from explorer.target import Target
 
@@ -31,14 +30,14 @@ def default_device(*modules: MlirModule) -> str | None:
     return None if all(module.suits_iree for module in modules) else "mlir-jit"
 
 
-def job_for(module: MlirModule, target: Target, optimize: bool) -> Job:
+def job_for(module: MlirModule, target: Target, options: Options) -> Job:
     """IREE tells any other dialect by itself."""
-    flags = target.flags_for(optimize)
+    flags = target.flags_for(options.optimize)
     if module.is_onnx:
         flags = tuple(f"{_INPUT_TYPE}onnx" if x.startswith(_INPUT_TYPE) else x for x in flags)
     elif "!torch." not in module.text:
         flags = tuple(flag for flag in flags if not flag.startswith(_INPUT_TYPE))
-    return Job(module, target, flags)
+    return Job(module, target, flags, schedules=options.schedules)
 
 
 class LoweredMlir(Compiled):
@@ -55,14 +54,13 @@ class LoweredMlir(Compiled):
         stage: Stage,
         unit: Stage,
         target: Target,
-        optimize: bool,
+        options: Options,
         function: str | None,
         vmfb: bytes = b"",
     ) -> LoweredMlir:
         """It is compiled now, unless its `vmfb` is given."""
         (module,), graph = unit.ir.modules, unit.ir.program.graph
-        options = Options.checked(target, optimize)
-        binary = Binary(Compilation(job_for(module, target, options.optimize)), vmfb)
+        binary = Binary(Compilation(job_for(module, target, options)), vmfb)
         lowered = cls(
             stage, unit, Plan(target, options, graph, (CompiledSegment(graph, binary),)), function
         )
@@ -71,17 +69,8 @@ class LoweredMlir(Compiled):
 
     def load(self, device: str | Device | None = None) -> Any:
         """By default, on the device that has the target's name."""
-        opened, target = open_device(device or self.target.name), self.target
-        is_alike = opened.target.toolchain == target.toolchain
-        reason = f"was compiled for {target.name}, not for {opened.name}"
-        vmfb = self.plan.compiled[0].binary.vmfb
-        if opened.target != target and (
-            reason := hardware.obstacle(vmfb, opened) or "" if is_alike else reason
-        ):
-            raise DeviceError(f"The program {reason}. Use compile({opened.name!r}).")
-        return self.stage.compile(
-            opened, optimize=self.plan.options.optimize, function=self.function
-        )
+        self.require_runs_on(opened := open_device(device or self.target.name))
+        return self.stage.loaded(self, opened)
 
     def resumed(self, stage: Stage, *args: Any) -> Any:  # type: ignore[override]
         return self.load(*args).resumed(stage)
@@ -91,7 +80,7 @@ class LoweredMlir(Compiled):
         program, compilation = self.unit.ir.program, self.plan.compiled[0].binary.compilation
         function = "main" if "main" in self.functions else next(iter(self.functions))
         segment = SegmentIr(compilation, program.graph, function=function)
-        specs = [OPENED, *stages_for(self.target)]
+        specs = [OPENED, *stages_for(self.target, bool(self.plan.options.schedules))]
         return Stages(replace(program, parts=[segment]), specs, self.resumed)
 
     def draw(self, **options: Any) -> Figure:

@@ -9,9 +9,11 @@ from typing import Any
 import torch
 
 from explorer.analysis.numerics.closeness import tolerance_for
+from explorer.analysis.numerics.edit_bisection import EditHistory, GuiltyEdit, Outputs
 from explorer.analysis.numerics.verify import Verification
 from explorer.analysis.performance.profile import Profile
 from explorer.analysis.performance.timing import measure_module
+from explorer.api import revisions
 from explorer.api.compiled import resumed_plan
 from explorer.api.opened import calls, onnx_runtime, saving
 from explorer.api.opened.lowered import LoweredMlir
@@ -26,9 +28,9 @@ class MlirProgram(LoweredMlir):
     """Each call runs in a child process. What it prints is shown, and kept in `printed`."""
 
     def __init__(
-        self, lowered: LoweredMlir, device: Device, origin: MlirProgram | None = None
+        self, lowered: LoweredMlir, device: Device, origin: tuple[MlirProgram, Stage] | None = None
     ) -> None:
-        """One with an `origin` has taken up that one's compile from a later stage."""
+        """One with an `origin` has taken up that program's compile from that later stage."""
         super().__init__(lowered.stage, lowered.unit, lowered.plan, lowered.function)
         self.device, self._origin, self.printed = device, origin, ""
         self._weights = self.stage.facts.weights
@@ -40,7 +42,24 @@ class MlirProgram(LoweredMlir):
 
     def resumed(self, stage: Stage) -> MlirProgram:  # type: ignore[override]
         lowered = LoweredMlir(self.stage, self.unit, resumed_plan(self.plan, stage), self.function)
-        return MlirProgram(lowered, self.device, self)
+        return MlirProgram(lowered, self.device, (self, stage))
+
+    @property
+    def history(self) -> EditHistory:
+        """All that stands between the file as it was opened and this program's code."""
+        if self._origin:
+            return revisions.with_revisions(self._origin[0].history, self._origin[1], Stage.compile)
+        opened = self.stage
+        while opened.revision:
+            opened = opened.revision.original
+        history = EditHistory(lambda: self._plainly(opened))
+        history = revisions.with_revisions(history, self.stage, self._plainly)
+        steps = revisions.of_schedules(self, Stage.compile).changes if self.schedules else ()
+        return EditHistory(history.original, (*history.changes, *steps))
+
+    def _plainly(self, stage: Stage) -> MlirProgram:
+        optimize = self.plan.options.optimize
+        return stage.compile(self.device, optimize=optimize, function=self.function)
 
     def example_inputs(self) -> list[Any]:
         """For `main`, or else the first function."""
@@ -67,6 +86,11 @@ class MlirProgram(LoweredMlir):
         arguments = [*given, *self._weights]
         return measure_module(self._module, name, arguments, self.dispatches, seconds)
 
+    def time(self, /, *args: Any, **kwargs: Any) -> float:
+        """The seconds of a warm call, as in `profile`, and nothing else, so it is quick."""
+        given = self._given(args, kwargs) or self.example_inputs()
+        return self._module.seconds(self._function_for(given), [*given, *self._weights])
+
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes all that `explorer.load` needs."""
         if self._origin:
@@ -81,15 +105,12 @@ class MlirProgram(LoweredMlir):
         and ONNX against ONNX Runtime."""
         opened, facts = self.stage, self.stage.facts
         if self._origin:
-            return self._compared(self._origin.rehearse, "the unedited program", args, kwargs)
+            return self._compared(self._origin[0].rehearse, "the unedited program", args, kwargs)
         if facts.onnx_model:
             session = onnx_runtime.session(facts.onnx_model, self._weights)
             return self._compared(session, "ONNX Runtime", args, kwargs)
-        while opened.revision:
-            opened = opened.revision.original
-        if opened is not self.stage:
-            options = {"optimize": self.plan.options.optimize, "function": self.function}
-            original = opened.compile(self.device, **options)
+        if opened.revision or self.schedules:
+            original = self.history.original()
             return self._compared(original.rehearse, "the MLIR as it was opened", args, kwargs)
         other = "mlir-jit" if self.device.hal else "cpu"
         try:
@@ -124,7 +145,11 @@ class MlirProgram(LoweredMlir):
         names = self.stage.facts.output_names or [f"result {n}" for n in range(len(actual))]
         theirs = map(torch.as_tensor, calls.in_order((), expected, {}))
         outputs = [(*triple, usual) for triple in zip(names, actual, theirs, strict=False)]
-        return Verification((self.device.name, label), outputs)
+
+        def culprits(differ: Callable[[Outputs, Outputs], bool]) -> list[GuiltyEdit]:
+            return self.history.culprits(lambda program: program._results(given), differ)
+
+        return Verification((self.device.name, label), outputs, _edits=(self.plan.graph, culprits))
 
     def _given(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         graph = self.unit.graph if kwargs else None

@@ -33,6 +33,8 @@ def save(path: str | os.PathLike[str], lowered: LoweredMlir, device: Device) -> 
         "text": facts.text,
         "syntax": module.tools.owner,
         "optimize": lowered.plan.options.optimize,
+        "user_flags": lowered.flags,
+        "schedules": [placed.encoded() for placed in lowered.plan.options.schedules],
         "ops": [
             [op.name, len(op.sources), [_described(x) for x in op.results]] for op in table.ops
         ],
@@ -53,8 +55,8 @@ def save(path: str | os.PathLike[str], lowered: LoweredMlir, device: Device) -> 
     folder.write(folder.as_path(path), {**made, "made_with": {"iree": iree_version()}}, files)
 
 
-def read(files: Mapping[str, bytes]) -> tuple[MlirModule, Graph, OpenedFile, bool]:
-    """The module, its table of sources, what else is known of it, and whether it was optimized."""
+def read(files: Mapping[str, bytes]) -> tuple[MlirModule, Graph, OpenedFile, dict[str, Any]]:
+    """The module, its table of sources, what else is known of it, and how it was compiled."""
     data = json.loads(files[folder.PROGRAM])
     sources = iter(source_map.decode(json.loads(files[folder.SOURCE_MAP]), "handles"))
     ops = tuple(
@@ -82,7 +84,7 @@ def read(files: Mapping[str, bytes]) -> tuple[MlirModule, Graph, OpenedFile, boo
     if data["syntax"] not in tools:
         raise ExplorerError("The program is in upstream MLIR's syntax, which is not installed.")
     module = MlirModule(files[MODULE].decode(), tools[data["syntax"]])
-    return module, table, OpenedFile(data["file"], data["text"], (), *known), data["optimize"]
+    return module, table, OpenedFile(data["file"], data["text"], (), *known), data
 
 
 def _without_claims(source: Source, own: str) -> Source:

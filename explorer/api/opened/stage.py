@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from explorer.analysis.ir import picks
 from explorer.analysis.ir.program_ir import OpenedFile, ProgramIr, SegmentIr
 from explorer.analysis.ir.stage_ir import StageIr
 from explorer.analysis.tables import escaped, plural
@@ -14,9 +15,11 @@ from explorer.api.opened.lowered import LoweredMlir, default_device, job_for
 from explorer.api.opened.program import MlirProgram
 from explorer.api.stage import Stage
 from explorer.compiler.compilation import Compilation
+from explorer.compiler.flags import with_flags
 from explorer.compiler.mlir_tools import MlirModule
 from explorer.compiler.toolchain import OPENED
 from explorer.errors import MlirError
+from explorer.execution.plan import Options
 from explorer.graph import Graph
 from explorer.runtime.devices import Device, open_device
 from explorer.target import Target, find_target
@@ -34,7 +37,9 @@ class OpenedStage(Stage):
         """The modules' locations are positions in the `table` of sources."""
         target = find_target("cpu")
         segments = [
-            SegmentIr(Compilation(job_for(x, target, optimize=False)), table, function="main")
+            SegmentIr(
+                Compilation(job_for(x, target, Options(optimize=False))), table, function="main"
+            )
             for x in modules
         ]
         program = ProgramIr(table, target, segments, table.names, table.weights, opened=facts)
@@ -56,11 +61,15 @@ class OpenedStage(Stage):
         *,
         optimize: bool = True,
         function: str | None = None,
+        schedule: Any = None,
+        flags: Sequence[str] = (),
     ) -> LoweredMlir:
         """Compiles for one of `explorer.targets()`, and opens no device."""
         unit = self.only(function)
-        target = find_target(target or default_device(*unit.ir.modules) or "cpu")
-        return LoweredMlir.of(self, unit, target, optimize, function)
+        target = with_flags(find_target(target or default_device(*unit.ir.modules) or "cpu"), flags)
+        schedules = picks.placed(schedule, self.ir.program.graph)
+        options = replace(Options.checked(target, optimize), schedules=schedules)
+        return LoweredMlir.of(self, unit, target, options, function)
 
     def compile(  # type: ignore[override]
         self,
@@ -68,11 +77,17 @@ class OpenedStage(Stage):
         *,
         optimize: bool = True,
         function: str | None = None,
+        schedule: Any = None,
+        flags: Sequence[str] = (),
     ) -> MlirProgram:
         """With a `function`, only that is compiled, with those that it calls."""
-        unit = self.only(function)
-        opened = open_device(device or default_device(*unit.ir.modules))
-        return MlirProgram(LoweredMlir.of(self, unit, opened.target, optimize, function), opened)
+        opened = open_device(device or default_device(*self.only(function).ir.modules))
+        return self.lower(
+            opened.target, optimize=optimize, function=function, schedule=schedule, flags=flags
+        ).load(opened)
+
+    def loaded(self, lowered: LoweredMlir, device: Device) -> MlirProgram:
+        return MlirProgram(lowered, device)
 
     def only(self, function: str | None) -> Stage:
         """One module. If a function is named, no other is public."""

@@ -19,17 +19,20 @@ from explorer.api.program import Program
 from explorer.api.saved import constants, folder, signatures, source_map, structures
 from explorer.api.saved.ops import OpReader, Unregistered
 from explorer.compiler.compilation import Binary, Compilation
+from explorer.compiler.flags import with_flags
 from explorer.compiler.mlir_tools import MlirModule
 from explorer.compiler.toolchain import Job
-from explorer.errors import CompileError, DeviceError, ExplorerError
+from explorer.errors import CompileError, DeviceError, ExplorerError, ScheduleError
 from explorer.execution.plan import CompiledSegment, HostSegment, Options, Plan, Segment
 from explorer.execution.run import Executable
 from explorer.graph import Argument, Condition, Graph, TensorType, Tier, Value
+from explorer.lowering.schedules.schedule import Placed
 from explorer.recording import torch_private
 from explorer.recording.tracing.trace import Recording
 from explorer.recording.tracing.updates import Updates
 from explorer.runtime import hardware, stored
 from explorer.runtime.devices import Device, open_device
+from explorer.target import Target
 
 _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, safetensors.SafetensorError)
 
@@ -82,12 +85,26 @@ def _require_runnable(saved: folder.Folder, vmfb: bytes, device: Device) -> None
 
 def _of_opened_file(saved: folder.Folder, device: Device, recompile: bool) -> MlirProgram:
     files = saved.read_all()
-    module, table, facts, optimize = saving.read(files)
+    module, table, facts, data = saving.read(files)
     stage, vmfb = OpenedStage.of([module], table, facts), files[saving.BINARY]
     if not recompile:
         _require_runnable(saved, vmfb, device)
     binary = b"" if recompile or not device.hal else vmfb  # the JIT has only text
-    return MlirProgram(LoweredMlir.of(stage, stage, device.target, optimize, None, binary), device)
+    target, options = (
+        _target(saved, device, data),
+        Options(data["optimize"], schedules=_placed(data)),
+    )
+    return MlirProgram(LoweredMlir.of(stage, stage, target, options, None, binary), device)
+
+
+def _target(saved: folder.Folder, device: Device, data: Mapping[str, Any]) -> Target:
+    """Flags are for one kind of device. They are checked again, since a file could name any."""
+    is_same = saved.manifest["device"].partition(":")[0] == device.target.name
+    return with_flags(device.target, data.get("user_flags") if is_same else ())
+
+
+def _placed(data: Mapping[str, Any]) -> tuple[Placed, ...]:
+    return tuple(map(Placed.decoded, data.get("schedules", ())))  # version 1 has none
 
 
 def _updates(data: Mapping[str, Any]) -> Updates:
@@ -100,6 +117,7 @@ class _Reader:
         self._saved, self._device, self._recompile = saved, device, recompile
         self._files = saved.read_all()
         self._data = json.loads(self._files[folder.PROGRAM])
+        self._target = _target(saved, device, self._data["plan"])
         self._sources = json.loads(self._files[folder.SOURCE_MAP])
         self._tensors = stored.tensors_from_bytes(self._files.pop(folder.WEIGHTS))
         self._ops = OpReader(
@@ -158,8 +176,8 @@ class _Reader:
         for number in data.get("at_load", ()):  # version 1 has none
             segments[number] = replace(segments[number], at_load=True)
         return Plan(
-            self._device.target,
-            Options(data["optimize"], data["strict"]),
+            self._target,
+            Options(data["optimize"], data["strict"], schedules=_placed(data)),
             graph,
             tuple(segments),
             {old: new for old, new in map(self._ops.values, data["became"])},
@@ -178,19 +196,23 @@ class _Reader:
         donated = {old: new for old, new in map(self._ops.values, data.get("donated", ()))}
         graph = replace(self._ops.graph(data, self._ops.lowered), donated=donated)
         mlir = self._files[f"{data['compiled']}.mlir"].decode()
-        binary = self._compiled(mlir, optimize) if self._recompile else self._binary(mlir, data)
-        return CompiledSegment(graph, binary)
+        if self._recompile:
+            return CompiledSegment(graph, self._compiled(mlir, optimize, _placed(data)))
+        return CompiledSegment(graph, self._binary(mlir, data))
 
     def _binary(self, mlir: str, data: Mapping[str, Any]) -> Binary:
-        vmfb, target = self._files[f"{data['compiled']}.vmfb"], self._device.target
+        vmfb, target = self._files[f"{data['compiled']}.vmfb"], self._target
         _require_runnable(self._saved, vmfb, self._device)
         # The stages run the compiler with these flags, so a file must not choose them freely.
         flags = target.flags_for(optimize=not set(target.tuning).isdisjoint(data["flags"]))
-        return Binary(Compilation(Job(MlirModule(mlir), target, flags)), vmfb)
+        job = Job(MlirModule(mlir), target, flags, schedules=_placed(data))
+        return Binary(Compilation(job), vmfb)
 
-    def _compiled(self, mlir: str, optimize: bool) -> Binary:
+    def _compiled(self, mlir: str, optimize: bool, schedules: tuple[Placed, ...]) -> Binary:
         try:
-            return stored.compile_again(mlir, self._device, optimize)
+            return stored.compile_again(mlir, self._target, optimize, schedules)
+        except ScheduleError:
+            raise
         except CompileError as error:
             raise CompileError(
                 f"The MLIR in {self._saved.path} does not compile for {self._device.name}: "

@@ -141,6 +141,8 @@ class _Contents:
         return {
             "optimize": plan.options.optimize,
             "strict": plan.options.strict,
+            "user_flags": plan.target.user_flags,
+            "schedules": [placed.encoded() for placed in plan.options.schedules],
             "segments": [
                 self._compiled(segment, f"segment{plan.compiled.index(segment)}")
                 if isinstance(segment, CompiledSegment)
@@ -160,6 +162,7 @@ class _Contents:
         return {
             "compiled": name,
             "flags": binary.flags,
+            "schedules": [placed.encoded() for placed in binary.compilation.job.schedules],
             **self._ops.graph(graph, self._ops.lowered),
             "donated": [self._ops.numbers(pair) for pair in graph.donated.items()],
         }

@@ -10,8 +10,9 @@ from pathlib import Path
 import torch
 
 from explorer.compiler import process
-from explorer.compiler.toolchain import START, Dumps, Job
+from explorer.compiler.toolchain import SCHEDULED, START, Dumps, Job
 
+LINALG_PHASE = "input"
 PHASES = "--dump-compilation-phases-to="
 MACHINE_CODE = "--iree-hal-dump-executable-intermediates-to="
 _OPTIONS = (
@@ -22,7 +23,8 @@ _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
 
 
 def flags_of(job: Job) -> tuple[str, ...]:
-    return job.flags if job.first == START else (*job.flags, f"--compile-from={job.first}")
+    first = LINALG_PHASE if job.first == SCHEDULED.phase else job.first
+    return job.flags if first == START else (*job.flags, f"--compile-from={first}")
 
 
 def command(job: Job) -> list[str]:

@@ -8,23 +8,34 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from explorer.compiler import process
-from explorer.compiler.iree import driver, pass_dumps, spirv_repairs
+from explorer.compiler.iree import driver, flags, pass_dumps, schedules, spirv_repairs
 from explorer.compiler.mlir_tools import MlirModule
 from explorer.compiler.passes import Pass
-from explorer.compiler.toolchain import LINALG_PURPOSE, START, Dumps, Job, StageSpec, Toolchain
+from explorer.compiler.toolchain import (
+    LINALG_PURPOSE,
+    SCHEDULED,
+    START,
+    AppliedStep,
+    Dumps,
+    Job,
+    StageSpec,
+    Toolchain,
+)
 from explorer.errors import CompileError
+from explorer.lowering.schedules.schedule import Placed
+from explorer.target import Target
 
 _LAYOUT = re.compile(r"#hal\.pipeline\.layout<(?:constants = (\d+), )?bindings = \[([^\]]*)\]")
 _ALL_PHASES = (
-    *(START, "input", "abi", "preprocessing", "global-optimization", "dispatch-creation", "flow"),
-    *("stream", "executable-sources", "executable-configurations", "executable-targets"),
-    *("hal", "vm"),
+    *(START, "input", SCHEDULED.phase, "abi", "preprocessing", "global-optimization"),
+    *("dispatch-creation", "flow", "stream", "executable-sources", "executable-configurations"),
+    *("executable-targets", "hal", "vm"),
 )
 
 
 class Iree(Toolchain):
     package = "iree-base-compiler"
-    launch_stage, buffer_phase = "flow", "stream"
+    linalg_phase, launch_stage, buffer_phase = driver.LINALG_PHASE, "flow", "stream"
     codegen = ("executable-sources", "executable-targets")
     stages = (
         StageSpec("linalg", "torch", "input", LINALG_PURPOSE),
@@ -56,6 +67,20 @@ class Iree(Toolchain):
             "asm", has_dataflow=False, suffix=".s", pass_languages=("machine",),
         ),
         StageSpec(
+            "ptx", "stream", "hal",
+            "The kernels as PTX, which NVIDIA's driver turns into the GPU's own code.",
+            "ptx", has_dataflow=False, suffix=".ptx", pass_languages=("mlir",),
+        ),
+        StageSpec(
+            "amdgpu", "stream", "hal", "The machine code that an AMD GPU runs.",
+            "amdgpu", has_dataflow=False, suffix=".rocmasm", pass_languages=("mlir",),
+        ),
+        StageSpec(
+            "metal", "stream", "hal",
+            "The kernels in the Metal Shading Language, which Apple's driver compiles.",
+            "metal", has_dataflow=False, suffix=".metal", pass_languages=("mlir",),
+        ),
+        StageSpec(
             "spirv", "stream", "hal",
             "The kernels as SPIR-V, which the Vulkan driver turns into the device's own code.",
             has_dataflow=False, suffix=".spirv.mlir", pass_languages=("mlir",),
@@ -63,7 +88,8 @@ class Iree(Toolchain):
     )  # fmt: skip
 
     def __init__(self) -> None:
-        kept = {START, "dispatch-creation", *self.codegen, *(x.phase for x in self.stages)}
+        kept = {START, SCHEDULED.phase, "dispatch-creation", *self.codegen}
+        kept.update(stage.phase for stage in self.stages)
         self.phases = [phase for phase in _ALL_PHASES if phase in kept]
 
     def identity(self, job: Job) -> Sequence[str]:
@@ -71,12 +97,27 @@ class Iree(Toolchain):
         return process.iree_version(), job.target.host, *driver.flags_of(job), *faults
 
     def compile(self, job: Job) -> tuple[bytes, Dumps | None]:
+        binary, dumps = self._compiled(job)
+        if dumps and job.first == SCHEDULED.phase:
+            schedules.require_obeyed(job.module.text, dumps[self.codegen[0]].decode())
+        return binary, dumps
+
+    def to_linalg(self, job: Job) -> MlirModule:
+        return MlirModule(driver.run(job, driver.PHASES, self.linalg_phase)[0].decode())
+
+    def schedule(self, placed: Placed, module: MlirModule, target: Target) -> list[AppliedStep]:
+        return schedules.applied(placed, module, target)
+
+    def known_flags(self) -> Mapping[str, str]:
+        return flags.known()
+
+    def _compiled(self, job: Job) -> tuple[bytes, Dumps | None]:
         """Dumps of the phases cost little, so every compile makes them."""
         if not (spirv_repairs.faults_of(job.target) and spirv_repairs.PHASE in self._after(job)):
             binary, files = driver.run(job, driver.PHASES)
             return binary, files and self._by_phase(job, files)
         rest, files = spirv_repairs.repaired(job)
-        binary, later = self.compile(rest)
+        binary, later = self._compiled(rest)
         kernels = {rest.first: rest.module.text.encode()}
         return binary, files and later and {**self._by_phase(job, files), **kernels, **later}
 

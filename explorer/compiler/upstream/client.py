@@ -8,15 +8,19 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib.util
+import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from explorer import forks
 from explorer.compiler import process
 from explorer.compiler.mlir_tools import MlirTools, bindings
-from explorer.compiler.upstream import worker
+from explorer.compiler.upstream.worker import engine, passes, transforms
+from explorer.compiler.upstream.worker.engine import Arena
 from explorer.processes import Worker
 
 REMEDY = (
@@ -25,7 +29,7 @@ REMEDY = (
 )
 _MOST_CALLS = 1000  # after which a new process frees what the old one has kept in memory
 
-_shared: Worker | None = None
+_shared: _Upstream | None = None
 _lock = forks.released_in_child(threading.Lock())
 
 
@@ -63,24 +67,42 @@ def ask(function: str, *args: Any, alone: bool = False) -> Any:
 
     Code that may corrupt memory runs `alone`, in a process that serves nothing else.
     """
-    with process.time_limit() as seconds, _new_worker() if alone else _shared_worker() as child:
+    with process.time_limit() as seconds, _Upstream() if alone else _shared_worker() as child:
         try:
+            if function == "call":
+                return child.run(seconds, *args)
             return child.call(function, *args, timeout=seconds)
         except RuntimeError as error:
             raise process.Failed(str(error)) from None
 
 
-def _new_worker() -> Worker:
-    return Worker(worker.__file__, process.environment())
+class _Upstream(Worker):
+    def __init__(self) -> None:
+        # The threads of a parallel loop must not spin on after it, while PyTorch wants the cores.
+        threads = {"OMP_NUM_THREADS": str(torch.get_num_threads()), "KMP_BLOCKTIME": "2"}
+        with tempfile.TemporaryFile() as file:
+            file.write(bytes(Arena.BYTES))  # a full disk shows now, and not as a crash
+            file.flush()
+            self._arena, descriptor = Arena(file.fileno()), file.fileno()
+            environment = process.environment() | threads | {Arena.VARIABLE: str(descriptor)}
+            files = [str(x.__file__) for x in (passes, transforms, engine)]
+            super().__init__(files, environment, pass_fds=[descriptor])
+
+    def run(self, timeout: float, text: str, name: str, arrays: Sequence[Any], results: Any) -> Any:
+        """`engine.call`, with the arrays passed through the arena."""
+        self._arena.used = 0
+        sent = list(map(self._arena.put, arrays))
+        found, printed = self.call("call", text, name, sent, results, timeout=timeout)
+        return [self._arena.get(x).copy() if isinstance(x, tuple) else x for x in found], printed
 
 
 @contextlib.contextmanager
-def _shared_worker() -> Iterator[Worker]:
+def _shared_worker() -> Iterator[_Upstream]:
     """For one caller at a time, since a call that is cancelled ends it."""
     global _shared
     with _lock:
         if _shared and (_shared.calls >= _MOST_CALLS or _shared.process.poll() is not None):
             _shared.close()
         if not (_shared and _shared.is_alive):
-            _shared = _new_worker()
+            _shared = _Upstream()
         yield _shared

@@ -1,13 +1,10 @@
-"""All that we do with upstream MLIR's Python bindings: print, run passes, and run code in its JIT.
-
-A `Worker` runs this file in a child process: passes and JIT code can crash.
-It must import nothing from explorer, or it would wait for PyTorch to load.
-"""
+"""Runs code in the JIT."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
+import mmap
 import os
 import statistics
 import tempfile
@@ -20,44 +17,49 @@ _C_INTERFACE = "_mlir_ciface_"
 _GLOBAL = 0xDEADBEEF  # what MLIR gives as the allocation of a constant
 _MOST_PRINTED = 2**20  # bytes that are kept of what a call prints
 
+_ALIGNMENT = 64  # as PyTorch's; a vector that lies across two cache lines takes two loads
+TICK = "explorer_tick"  # which timed code calls with a nest's number, before and after it
+LEVEL = "// LLVM optimizes this at -O"  # a first line, if that is not the usual
+
 Slot = tuple[str, int | None]  # a NumPy dtype, and a rank or None for a scalar
 
 
-def run_passes(text: str | bytes, pipelines: Sequence[str], strict: bool = False) -> list[str]:
-    """The module, with locations, after each pipeline in turn."""
-    from mlir import ir, passmanager
+class Arena:
+    """Memory that both processes map. A megabyte takes a tenth as long this way as by the pipe."""
 
-    with ir.Context() as context:
-        context.allow_unregistered_dialects = not strict
-        context.enable_multithreading(False)
-        module = ir.Module.parse(text)
-        texts = []
-        for pipeline in pipelines:
-            passmanager.PassManager.parse(f"builtin.module({pipeline})").run(module.operation)
-            texts.append(module.operation.get_asm(enable_debug_info=True))
-        return texts
+    VARIABLE = "EXPLORER_ARENA"  # gives the child its file's descriptor
+    BYTES = 2**24
+
+    def __init__(self, descriptor: int) -> None:
+        self._memory, self.used = mmap.mmap(descriptor, self.BYTES), 0
+
+    def put(self, value: Any) -> Any:
+        """What stands for the value in a message: its place, if it is an array that fits."""
+        if not getattr(value, "ndim", 0) or self.used + value.nbytes > self.BYTES:
+            return value
+        place = value.shape, value.dtype.str, self.used
+        self.used += -(-value.nbytes // _ALIGNMENT) * _ALIGNMENT
+        self.get(place)[...] = value
+        return place
+
+    def get(self, sent: Any) -> Any:
+        import numpy
+
+        if not isinstance(sent, tuple):
+            return sent
+        shape, dtype, offset = sent
+        array = numpy.ndarray(shape, dtype, self._memory, offset)
+        self.used = max(self.used, offset + -(-array.nbytes // _ALIGNMENT) * _ALIGNMENT)
+        return array
 
 
-def printed(text: str, generic: bool) -> str:
-    """Without locations; or with them, in the generic form that every MLIR can read."""
-    from mlir import ir
-
-    with ir.Context() as context:
-        context.allow_unregistered_dialects = True
-        module = ir.Module.parse(text)
-        return module.operation.get_asm(print_generic_op_form=generic, enable_debug_info=generic)
+@functools.cache
+def _arena() -> Arena:
+    return Arena(int(os.environ[Arena.VARIABLE]))
 
 
-def with_c_interfaces(text: str) -> str:
-    """As `llvm-request-c-wrappers`, but not for declarations: `printF32` has no such interface."""
-    from mlir import ir
-
-    with ir.Context():
-        module = ir.Module.parse(text)
-        for function in module.body.operations:
-            if function.operation.name == "func.func" and function.regions[0].blocks:
-                function.attributes["llvm.emit_c_interface"] = ir.UnitAttr.get()
-        return module.operation.get_asm(enable_debug_info=True)
+def level_of(text: str) -> int:
+    return int(text[len(LEVEL)]) if text.startswith(LEVEL) else 2
 
 
 class Engine:
@@ -73,11 +75,19 @@ class Engine:
             sorted(str(x) for folder in folders for x in folder.glob(f"libmlir_{name}_utils.*"))
             for name in ("c_runner", "runner")
         )
+        libraries = [paths[0] for paths in found if paths]
+        if "omp.parallel" in text:
+            libraries += [str(x) for folder in folders for x in folder.glob("libomp.*")][:1]
+        self.ticks: list[tuple[int, float]] = []
         with ir.Context():
             module = ir.Module.parse(text)
             self._engine = mlir.execution_engine.ExecutionEngine(
-                module, opt_level=2, shared_libs=[paths[0] for paths in found if paths]
+                module, opt_level=level_of(text), shared_libs=libraries
             )
+            self._tick = ctypes.CFUNCTYPE(None, ctypes.c_int64)(
+                lambda number: self.ticks.append((number, time.perf_counter()))
+            )
+            self._engine.register_runtime(TICK, self._tick)
             # A look-up generates the code, and raises if it needs a symbol that nothing defines.
             for function in module.body.operations:
                 attributes = function.attributes
@@ -85,8 +95,10 @@ class Engine:
                 if name.startswith(_C_INTERFACE) and function.regions[0].blocks:
                     self._engine.lookup(name.removeprefix(_C_INTERFACE))
 
-    def call(self, name: str, arguments: Sequence[Any], results: Sequence[Slot]) -> list[Any]:
-        """Arguments are contiguous NumPy arrays, or NumPy scalars."""
+    def call(
+        self, name: str, arguments: Sequence[Any], results: Sequence[Slot], keep: Any
+    ) -> list[Any]:
+        """Arguments are contiguous NumPy arrays, or NumPy scalars. `keep` copies a result out."""
         import numpy
 
         passed = [_argument(argument) for argument in arguments]
@@ -99,7 +111,7 @@ class Engine:
         self._engine.invoke(name, *passed)
         values = [getattr(returned, field) for field, _ in fields]
         arrays = [
-            numpy.array(value, dtype) if rank is None else _copied(value, dtype)
+            numpy.array(value, dtype) if rank is None else keep(_viewed(value, dtype))
             for value, (dtype, rank) in zip(values, results, strict=True)
         ]
         lent = {x.ctypes.data for x in arguments if isinstance(x, numpy.ndarray)}
@@ -131,7 +143,7 @@ def _argument(array: Any) -> Any:
     return ctypes.pointer(ctypes.pointer(runtime.get_ranked_memref_descriptor(array)))
 
 
-def _copied(memref: Any, dtype: str) -> Any:
+def _viewed(memref: Any, dtype: str) -> Any:
     import numpy
     from mlir import runtime
 
@@ -140,7 +152,7 @@ def _copied(memref: Any, dtype: str) -> Any:
     elif 0 in memref.shape:
         array = numpy.empty(tuple(memref.shape), dtype)
     else:
-        array = runtime.ranked_memref_to_numpy(ctypes.pointer(memref)).copy()
+        array = runtime.ranked_memref_to_numpy(ctypes.pointer(memref))
     return numpy.asarray(array.view("u1") & 1, bool) if dtype == "bool" else array
 
 
@@ -149,21 +161,25 @@ def _engine(text: str) -> Engine:
     return Engine(text)
 
 
-def lower_and_link(text: str, pipelines: Sequence[str]) -> list[str]:
-    """`run_passes`, and proof that the JIT takes the outcome."""
-    texts = run_passes(text, pipelines, strict=True)
-    _engine(texts[-1] if texts else text)
-    return texts
+def link(text: str) -> None:
+    """Proves that the JIT takes it."""
+    _engine(text)
 
 
 def call(text: str, name: str, arguments: Sequence[Any], results: Sequence[Slot]) -> Any:
     """The results, and what was printed. A function that returns nothing gives its arguments as
     it left them."""
-    engine, usual = _engine(text), os.dup(1)
+    engine, usual, arena = _engine(text), os.dup(1), _arena()
+    arena.used = 0
+    given = [arena.get(x) if isinstance(x, tuple) else _aligned_copy(x) for x in arguments]
+
+    def keep(array: Any) -> Any:
+        return array.copy() if (sent := arena.put(array)) is array else sent
+
     with tempfile.TemporaryFile() as printed:
         os.dup2(printed.fileno(), 1)
         try:
-            found = engine.call(name, arguments, results) or list(arguments)
+            found = engine.call(name, given, results, keep) or given
         finally:
             ctypes.CDLL(None).fflush(None)
             os.dup2(usual, 1)
@@ -172,12 +188,30 @@ def call(text: str, name: str, arguments: Sequence[Any], results: Sequence[Slot]
         return found, printed.read(_MOST_PRINTED).decode(errors="replace")
 
 
-def seconds(text: str, name: str, arguments: Sequence[Any], results: Sequence[Slot]) -> float:
-    """The median of some calls, each on new copies of the arguments."""
-    engine, times = _engine(text), list[float]()
+def _aligned_copy(array: Any) -> Any:
+    import numpy
+
+    if not isinstance(array, numpy.ndarray):
+        return array
+    room = numpy.empty(array.nbytes + _ALIGNMENT, "u1")
+    copy = numpy.ndarray(array.shape, array.dtype, room, -room.ctypes.data % _ALIGNMENT)
+    copy[...] = array
+    return copy
+
+
+def seconds(
+    text: str, name: str, arguments: Sequence[Any], results: Sequence[Slot]
+) -> tuple[float, dict[int, float]]:
+    """The median of some calls, each on new copies of the arguments; and that of each nest."""
+    engine, times, nests = _engine(text), list[float](), list[dict[int, float]]()
     while sum(times) < 0.2 and len(times) < 50:
-        copies = [x.copy() for x in arguments]
+        copies, engine.ticks = list(map(_aligned_copy, arguments)), []
         started = time.perf_counter()
-        engine.call(name, copies, results)
+        engine.call(name, copies, results, lambda result: None)
         times.append(time.perf_counter() - started)
-    return statistics.median(times)
+        nests.append({})
+        for number, now in engine.ticks:  # the tick before a nest has the number's complement
+            own = max(number, ~number)
+            nests[-1][own] = nests[-1].get(own, 0.0) + (now if number >= 0 else -now)
+    each = {n: statistics.median(x.get(n, 0.0) for x in nests) for n in nests[0]}
+    return statistics.median(times), each

@@ -1,0 +1,36 @@
+"""The outermost nests of loops in a module, which stand for kernels where none is compiled apart."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from explorer.compiler.listing import Entry, Listing
+from explorer.compiler.upstream.worker.engine import TICK
+
+LOOPS = ("scf.for", "scf.forall", "scf.parallel", "affine.for")
+
+
+def is_linalg(name: str) -> bool:
+    return name.startswith("linalg.") and name not in ("linalg.yield", "linalg.index")
+
+
+def outermost(entry: Entry) -> Iterator[Entry]:
+    if is_linalg(entry.name) or entry.name in LOOPS:
+        yield entry
+    else:
+        yield from (nest for child in entry.children for nest in outermost(child))
+
+
+def with_ticks(text: Listing) -> str:
+    """It calls the JIT's clock before and after each nest."""
+    lines, declaration = list(text.lines), "(i64) attributes {llvm.emit_c_interface}"
+    for number, nest in enumerate(outermost(text.root)):
+        before, after = (
+            f"%{name}{number} = arith.constant {value} : i64\n"
+            f"func.call @{TICK}(%{name}{number}) : (i64) -> ()"
+            for name, value in (("tick", ~number), ("tock", number))
+        )
+        lines[nest.line - 1] = f"{before}\n{lines[nest.line - 1]}"
+        lines[nest.end_line - 1] += f"\n{after}"
+    lines[text.root.line - 1] += f"\nfunc.func private @{TICK}{declaration}"
+    return "\n".join(lines)

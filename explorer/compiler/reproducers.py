@@ -1,0 +1,39 @@
+"""One kernel as a module that IREE's own tools compile and time."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from pathlib import Path
+
+from explorer.compiler.compilation import Compilation
+from explorer.compiler.iree import driver
+from explorer.compiler.mlir_tools import MlirModule
+from explorer.errors import ExplorerError
+from explorer.graph.text import printable
+
+_BENCHMARKS = "--iree-hal-dump-executable-benchmarks-to="
+
+
+def of_kernel(compilation: Compilation, kernel: str, file: str) -> str:
+    """It launches the kernel as the program does, on buffers of the same sizes."""
+    target = compilation.job.target
+    if not compilation.toolchain.codegen:
+        raise ExplorerError(f"{target.name} compiles no kernel by itself. Save a stage's text.")
+    job = compilation.job_after("stream")
+    dumps = driver.run(job, _BENCHMARKS, "executable-configurations")[1] or {}
+    own = re.compile(rf'hal\.executable\.export public @"?{re.escape(kernel)}"? ')
+    if not (text := next((x for x in map(bytes.decode, dumps.values()) if own.search(x)), "")):
+        raise ExplorerError(
+            f"IREE makes no benchmark of {kernel}, since its sizes are not fixed. Trace the model "
+            "with fixed sizes."
+        )
+    name = printable(file)
+    binary = f"{Path(name).stem}.vmfb"
+    compile = ["iree-compile", f"./{name}", "--iree-opt-level=O0", *target.user_flags, "-o", binary]
+    compile += [x for x in target.flags if "stack-allocation" in x or "metallib" in x]
+    device = "vulkan" if target.gpu else target.setting("iree-hal-target-device")
+    device = "local-task" if device == "local" else device
+    run = ["iree-benchmark-module", f"--module={binary}", f"--device={device}"]
+    head = [f"{kernel}, for {target.name}. To time it:", shlex.join(compile), shlex.join(run)]
+    return "".join(f"// {line}\n" for line in head) + MlirModule(text).printed()

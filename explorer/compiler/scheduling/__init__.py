@@ -1,0 +1,1 @@
+"""Applies schedules to a module at the linalg stage."""

@@ -1,0 +1,31 @@
+"""LLVM IR and assembly, by the same steps that the JIT takes in memory."""
+
+from __future__ import annotations
+
+import re
+
+from explorer.compiler import llvm_tools, process
+from explorer.compiler.upstream import client
+
+
+def commands(level: int, suffix: str) -> list[list[str]]:
+    """From the LLVM dialect to the code that has this suffix."""
+    steps = [
+        ["mlir-translate", "--mlir-to-llvmir"],
+        ["opt", f"-O{level}", "-mcpu=native", "-S"],
+        ["llc", f"-O{level}", "-mcpu=native"],
+    ]
+    return steps[: {".ll": 2, ".s": 3}.get(suffix, 0)]
+
+
+def of(text: str, level: int) -> dict[str, bytes]:
+    """The line tables carry each op's location."""
+    with_lines = client.UPSTREAM.run(text, "ensure-debug-info-scope-on-llvm-func")
+    translate, optimize, generate = (
+        [llvm_tools.tool(name), *options] for name, *options in commands(level, ".s")
+    )
+    # With no triple, opt would optimize for no processor.
+    about = process.output_of([optimize[0], "--version"]).decode()
+    triple = [f"-mtriple={x}" for x in re.findall(r"Default target: (\S+)", about)]
+    llvm = process.output_of([*optimize, *triple], process.output_of(translate, with_lines))
+    return {"module.ll": llvm, "module.s": process.output_of(generate, llvm)}

@@ -1,0 +1,1 @@
+"""Schedules: in which order the loops of an op run. They never change what it computes."""
