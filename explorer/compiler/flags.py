@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from explorer.compiler import pipelines, process
-from explorer.compiler.mlir_tools import EMPTY
+from explorer.compiler.mlir_tools import EMPTY, IREE
 from explorer.compiler.parsing import complaint
 from explorer.compiler.toolchain import Job, toolchain_of
 from explorer.errors import CompileError
@@ -50,12 +50,22 @@ def _checked(target: Target, flags: tuple[str, ...]) -> Target:
             raise CompileError(f"{target.name} has no flag --{name}. Did you mean --{nearest}?")
         if known[name]:
             raise CompileError(f"--{name} cannot be given: {known[name]}.")
+    for flag in (x for x in flags if flag_name(x).endswith("pass-pipeline")):
+        _require_passes(flag)
     steered = processors.as_flagged(replace(target, user_flags=flags))
     try:
         toolchain.compile(Job(EMPTY, steered, steered.flags_for(optimize=True)))
     except process.Failed as failure:
         reason = re.sub(r"^\S*iree-compile\S*: ", "", complaint(failure))
-        unknown = re.search(r"'([\w-]+)' does not refer to a registered pass", str(failure))
-        guess = pipelines.nearest_pass(unknown[1]) if unknown else ""
-        raise CompileError(f"The compiler refuses {shlex.join(flags)}: {reason}.{guess}") from None
+        raise CompileError(f"The compiler refuses {shlex.join(flags)}: {reason}.") from None
     return steered
+
+
+def _require_passes(flag: str) -> None:
+    """IREE would go on in silence without a pipeline that it cannot read."""
+    pipeline = flag.partition("=")[2]
+    for name in pipelines.names_in(pipeline):
+        if not IREE.accepts("", f"any({name})"):
+            raise CompileError(f"There is no pass {name!r}.{pipelines.nearest_pass(name)}")
+        if re.search("demote|promote|convert-f\\d|narrow", name):
+            raise CompileError(f"{name} changes what the numbers mean. Cast the model instead.")

@@ -53,7 +53,7 @@ def apply(module: MlirModule, step: str) -> MlirModule:
     if "util.func" in module.text and "func.func" not in module.text:
         step = step.replace("func.func(", "util.func(")  # or it would match nothing, in silence
     bare = re.sub(r"\{.*?\}", "", step)
-    names = re.findall(r"[\w-]+(?![\w.(-])", bare)
+    names = names_in(step)
     having = (x for x in installed(module.tools) if all(x.accepts("", f"any({n})") for n in names))
     if (tools := next(having, None)) is None:
         remedy = "`iree-opt --help` and `mlir-opt --help` list them."
@@ -76,6 +76,10 @@ def apply(module: MlirModule, step: str) -> MlirModule:
         raise CompileError(f"{step} failed. {error}{note}") from None
 
 
+def names_in(pipeline: str) -> list[str]:
+    return re.findall(r"[\w-]+(?![\w.(-])", re.sub(r"\{.*?\}", "", pipeline))
+
+
 def nearest_pass(name: str) -> str:
     """A sentence that suggests one, if any is near."""
     return did_you_mean(name.lower().replace("_", "-"), _pass_names())
@@ -94,6 +98,7 @@ def _anchored(step: str, name: str, module: MlirModule) -> str:
     if "(" in name or tools.accepts(_TRIVIAL, name):
         return step
     kinds = {op.name for op in listing.children(module.parse().operation) if op.regions}
+    kinds -= {"transform.named_sequence"}  # a script is not what a pass is meant for
     if any(tools.accepts(_TRIVIAL, f"{kind}({name})") for kind in kinds):
         return f"any({step})"
     if tools.accepts(_TRIVIAL, f"func.func({name})"):

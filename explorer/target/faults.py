@@ -14,13 +14,14 @@ class Culprit(enum.Enum):
     SPIRV = "IREE 3.14's SPIR-V backend"
     VULKAN = "Vulkan drivers, such as Mesa 26.1's lavapipe"
     MESA_22 = "Mesa 22.3's lavapipe"
+    WASM = "IREE 3.14's WebAssembly backend"
 
     @property
     def faults(self) -> frozenset[Fault]:
         return frozenset(fault for fault in Fault if fault.culprit is self)
 
 
-IREE, SPIRV, VULKAN, MESA_22 = Culprit
+IREE, SPIRV, VULKAN, MESA_22, WASM = Culprit
 
 
 @enum.unique
@@ -55,6 +56,8 @@ class Fault(enum.Enum):
     CANCELLATION_NEAR_ZERO = VULKAN, "log1p and tanh lose the digits of a small argument."
     ACOS_DOMAIN = VULKAN, "The arc cosine of a number past 1 is not a NaN."
     F16_ROUND_TRIP = VULKAN, "A cast to f16 and back is folded, so nothing is rounded."
+
+    MISSING_FMAXF = WASM, "A softmax calls fmaxf, which nothing links in."
 
     LOOP_LIMIT = MESA_22, "A thread's loops are ended after a fixed number of turns."
     SIGN_EXTENSION = MESA_22, "A widened integer is compared as a narrow one, and 0 >= 1 holds."

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from explorer.target import cpu
+from explorer.target.faults import Culprit
 from explorer.target.model import Registers, Target, flag_name
 
 CPU, FEATURES = "iree-llvmcpu-target-cpu", "iree-llvmcpu-target-cpu-features"
@@ -31,6 +32,7 @@ def _processor(
         aliases=aliases,
         registers=registers,
         host="",
+        faults=cpu.TARGET.faults | (Culprit.WASM.faults if "wasm" in settings["triple"] else set()),
     )
 
 

@@ -13,6 +13,7 @@ from explorer.graph.names import few
 from explorer.widgets.inputs import Inputs
 from explorer.widgets.jobs import Jobs
 from explorer.widgets.protocol import Draft
+from explorer.widgets.steering import NO_STEERING, Steering
 from explorer.widgets.subjects import STALE, Setup, Subject
 from explorer.widgets.views import Has
 
@@ -28,10 +29,20 @@ class Bench:
     watch: Callable[[], None]  # from now on, for changes to the model and the inputs
     drafts: Sequence[Draft] = ()  # what the Edit view holds, the latest last
     function: str = ""
+    steering: Steering = NO_STEERING
 
     @property
     def setup(self) -> Setup:
-        return self.subject.setup(self.device, self.optimize, self.function)
+        setup = self.subject.setup(self.device, self.optimize, self.function)
+        return setup._replace(steering=self.steering)
+
+    @property
+    def stages(self) -> tuple[str, ...]:
+        return self.subject.stages(self.device, self.steering)
+
+    @property
+    def target(self) -> str:
+        return self.steering.target or self.device
 
     def function_in(self, stage: Stage) -> str | None:
         return self.function if self.function and self.function in stage.functions else None
@@ -41,7 +52,7 @@ class Bench:
         if Has.PROGRAM not in subject.has:
             raise ExplorerError(subject.excuse)
         if self.setup not in subject.programs:
-            with self.jobs.task(f"Compiling for {self.device}"), subject.compiling:
+            with self.jobs.task(f"Compiling for {self.target}"), subject.compiling:
                 if self.setup not in subject.programs:
                     subject.programs[self.setup] = subject.compile(self.setup)
         return subject.programs[self.setup]
@@ -62,10 +73,10 @@ class Bench:
             return list(program.dispatches)
 
     def stage(self, name: str) -> Stage:
-        known = self.subject.stages(self.device)
+        known = self.stages
         if name not in known:
             raise ExplorerError(
-                f"On {self.device} the stages are {', '.join(known)}, not {name!r}."
+                f"On {self.target} the stages are {', '.join(known)}, not {name!r}."
             )
         opened = self._opened(name)
         program: Any = None if opened else self.program()
@@ -76,10 +87,8 @@ class Bench:
 
     def basis(self, stage: str) -> str:
         """Names the text of a stage. A draft holds only while this stays the same."""
-        target = (
-            "" if self._opened(stage) else f" {self.device} {self.optimize} {self.setup.function}"
-        )
-        return f"{self.subject.serial_number} {stage}{target}"
+        how = f" {self.device} {self.optimize} {self.setup.function} {hash(self.steering)}"
+        return f"{self.subject.serial_number} {stage}{'' if self._opened(stage) else how}"
 
     @property
     def draft(self) -> Draft | None:
@@ -95,6 +104,7 @@ class Bench:
     def program_to_run(self) -> Any:
         if self.subject.refusal:  # known without a compile
             raise ExplorerError(self.subject.refusal)
+        self._require_device()
         if (draft := self.draft) is None:
             return self.program()
         return self.compile_edit(self.changed(draft["stage"], draft["text"], draft["pipeline"]))
@@ -103,13 +113,19 @@ class Bench:
         with self.jobs.task(f"Compiling the edit for {self.device}"):
             if stage.ir.program.opened and self._opened(stage.name):
                 function = self.function_in(stage)
-                return stage.compile(self.device, optimize=self.optimize, function=function)
+                options = {"optimize": self.optimize, "function": function, **self.steering.options}
+                return stage.compile(self.device, **options)
             return stage.compile()
 
     def call(self, program: Any) -> Inputs:
         """The inputs, for a verdict that must not outlive them."""
+        self._require_device()
         self.watch()
         return self.subject.call_for(program)
+
+    def _require_device(self) -> None:
+        if self.steering.target:
+            raise ExplorerError(f"No device here runs {self.target}. Choose another under Steer.")
 
     def profile(self) -> Any:
         profiles, key = self.subject.profiles, self.setup

@@ -18,7 +18,7 @@ from explorer.graph import Op
 from explorer.lowering.printer import ENTRY_POINT
 from explorer.runtime.buffers import Buffer
 from explorer.runtime.devices import devices
-from explorer.widgets import arguments, runs
+from explorer.widgets import arguments, runs, variants
 from explorer.widgets.bench import Bench
 from explorer.widgets.inputs import DTYPES
 from explorer.widgets.pictures import graph_document, overlays
@@ -47,13 +47,13 @@ def overview(bench: Bench) -> Document:
         "errors": [describe_error(x) for x in errors],
         "views": subject.views,
         "excuse": subject.excuse,
-        "stages": subject.stages(bench.device),
-        "bases": [bench.basis(stage) for stage in subject.stages(bench.device)],
+        "stages": bench.stages,
+        "bases": [bench.basis(stage) for stage in bench.stages],
         "firstStages": subject.first_stages,
         "overlays": overlays(subject),
         "canRun": subject.can_run,
         "refusal": subject.refusal,
-        "canProfile": subject.can_profile,
+        "canProfile": subject.can_profile and not bench.steering.target,
         "failure": subject.failure and subject.failure.describe(),
         "ops": [_op(op) for op in graph.all_ops],
         "parameters": [
@@ -178,8 +178,11 @@ def _kernels(bench: Bench) -> Document:
         {key: getattr(x, key) for key in ("index", "name", "handles", "flops", "bytes")}
         for x in bench.dispatches()
     ]
+    with bench.reading("Finding why each kernel ends"):
+        for kernel, dispatch in zip(kernels, bench.dispatches(), strict=True):
+            kernel["boundary"] = str(dispatch.boundary or "")
     fallbacks = list(bench.program().fallbacks)
-    return {"kernels": kernels, "device": bench.device, "fallbacks": fallbacks}
+    return {"kernels": kernels, "device": bench.target, "fallbacks": fallbacks}
 
 
 def _profile(bench: Bench) -> Document:
@@ -231,4 +234,8 @@ _MAKERS: dict[str, Callable[..., Document]] = {
     "profile": _profile,
     "statistics": _statistics,
     "devices": _devices,
+    "steering": lambda bench, _changes: variants.document(bench),
+    "variant": lambda bench, number, stage: _ir(variants.numbered(bench, number), stage),
+    "difference": variants.difference,
+    "schedule": variants.picture,
 }

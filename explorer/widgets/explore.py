@@ -17,10 +17,12 @@ from explorer.api.opened.onnx import is_onnx, open_onnx
 from explorer.api.opened.stage import OpenedStage
 from explorer.api.program import Program
 from explorer.api.stage import Stage
-from explorer.errors import ExplorerError
+from explorer.errors import DeviceError, ExplorerError
 from explorer.recording import exported
+from explorer.runtime.devices import open_device
 from explorer.widgets import subjects
 from explorer.widgets.inputs import Inputs
+from explorer.widgets.steering import Steering
 from explorer.widgets.traced_model import TracedModel
 from explorer.widgets.widget import Explorer
 
@@ -48,6 +50,12 @@ def explore(subject: Any, /, *args: Any, **kwargs: Any) -> Explorer:
         return Explorer(subjects.of_backend(subject))
     if isinstance(subject, Computation):
         return Explorer(subjects.of_computation(subject, given))
+    if isinstance(subject, Lowered | LoweredMlir) and not _is_here(subject):
+        origin = subject.computation if isinstance(subject, Lowered) else subject.stage
+        widget = explore(origin, *args, **kwargs)
+        widget.optimize = subject.plan.options.optimize
+        widget.steer(widget.device, Steering.of(subject, is_absent=True))
+        return widget
     if isinstance(subject, Lowered):
         subject = subject.load()
     if isinstance(subject, Program):
@@ -56,7 +64,7 @@ def explore(subject: Any, /, *args: Any, **kwargs: Any) -> Explorer:
         return Explorer(traced)
     if isinstance(subject, LoweredMlir):
         widget = explore(subject.stage, *args, **kwargs)
-        widget.device = getattr(subject, "device", subject.target).name
+        widget.steer(getattr(subject, "device", subject.target).name, Steering.of(subject))
         widget.optimize, widget.function = subject.plan.options.optimize, subject.function or ""
         return widget
     if isinstance(subject, OpenedStage):
@@ -72,3 +80,10 @@ def explore(subject: Any, /, *args: Any, **kwargs: Any) -> Explorer:
         "explore() takes a model with its inputs, a computation, a program, a file, MLIR or "
         f"explorer.lazy, and was given a {type(subject).__name__}.{hint}"
     )
+
+
+def _is_here(lowered: Lowered | LoweredMlir) -> bool:
+    try:
+        return bool(getattr(lowered, "device", None) or open_device(lowered.target.name))
+    except DeviceError:
+        return False

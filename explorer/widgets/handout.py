@@ -145,7 +145,7 @@ def _public_results(results: Results, subject: Subject) -> Results:
 
 def _documents(bench: Bench) -> Iterator[tuple[DocumentKey, Document]]:
     subject = bench.subject
-    stages, has_program = subject.stages(bench.device), Has.PROGRAM in subject.has
+    stages, has_program = bench.stages, Has.PROGRAM in subject.has
     wanted: dict[tuple[Any, ...], bool] = {
         ("debug",): Has.TRACE in subject.has,
         **{("ir", stage): True for stage in stages},

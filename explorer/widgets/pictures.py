@@ -178,7 +178,7 @@ def recipe(widget: Any, bench: Bench, stage: str, theme: str, options: Mapping[s
     """In terms of the notebook's own variables. It starts from the model if a fresh trace would
     give the same graph and names, and from the widget otherwise."""
     subject = bench.subject
-    view = _variable(widget) or "view"
+    view = name_of(widget)
     computation, program = f"{view}.computation", f"{view}.program"
     inputs = f"*{view}.args, **{view}.kwargs"
     if subject.call and not subject.call.is_made_up:
@@ -189,7 +189,11 @@ def recipe(widget: Any, bench: Bench, stage: str, theme: str, options: Mapping[s
             if (model := _variable(subject.model)) and subject.trace and subject.trace.is_as_given:
                 computation = f"explorer.trace({', '.join(filter(None, [model, inputs]))})"
                 plain = "" if bench.optimize else ", optimize=False"
-                program = f"{computation}.compile({bench.device!r}{plain})"
+                method, more = (
+                    "lower" if bench.steering.target else "compile",
+                    bench.steering.keywords(),
+                )
+                program = f"{computation}.{method}({bench.target!r}{plain}{more})"
     names = _overlay_names(options)
     if not (subject.computation and stage in subject.first_stages):
         is_own = subject.opened and stage in subject.first_stages and _needs_program(names)
@@ -206,6 +210,10 @@ def recipe(widget: Any, bench: Bench, stage: str, theme: str, options: Mapping[s
         spelled["theme"] = repr(theme)
     keywords = ", ".join(f"{key}={value}" for key, value in spelled.items())
     return f"{drawn}.draw({keywords}).save({file_stem(subject) + '.svg'!r})"
+
+
+def name_of(widget: object) -> str:
+    return _variable(widget) or "view"
 
 
 def _spelled(argument: object) -> str | None:

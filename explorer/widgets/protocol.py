@@ -43,6 +43,14 @@ class TryEdit(NamedTuple):
     runs: bool
 
 
+class TryVariant(NamedTuple):
+    """As they were typed."""
+
+    target: str
+    flags: str
+    schedule: str
+
+
 class DrawEdit(NamedTuple):
     """The graph before and after one step of a change."""
 
@@ -97,7 +105,7 @@ class OpenStep(NamedTuple):
 
 Immediate = Choose | Cancel | Rename | OpenStep  # these are served at once, and in order
 Drawing = Export | GetRecipe | DrawEdit | DrawPass
-Request = Immediate | Drawing | GetDocument | TryEdit | RunOn | Retrace | SetInputs
+Request = Immediate | Drawing | GetDocument | TryEdit | TryVariant | RunOn | Retrace | SetInputs
 ACTIONS = {kind.__name__: kind for kind in Request.__args__}  # type: ignore[attr-defined]
 
 

@@ -27,9 +27,12 @@ from explorer.graph import Frame, Graph, LinkedText, Tier, Value
 from explorer.graph.names import unique
 from explorer.graph.text import graph_text
 from explorer.lowering import printer
+from explorer.lowering.schedules.schedule import schedules_of
 from explorer.recording.tracing.arguments import as_tensor
 from explorer.runtime.devices import open_device
+from explorer.target import find_target
 from explorer.widgets.inputs import Inputs, made_up_inputs
+from explorer.widgets.steering import NO_STEERING, Steering
 from explorer.widgets.traced_model import Failure, TracedModel
 from explorer.widgets.views import VIEWS, Has
 
@@ -45,6 +48,7 @@ class Setup(NamedTuple):
     device: str
     options: Options
     function: str = ""
+    steering: Steering = NO_STEERING
 
 
 class Described(NamedTuple):
@@ -87,6 +91,7 @@ class Subject:
         self.programs: dict[Setup, Any] = {}
         self.profiles: dict[Setup, Profile] = {}
         self.verifications: dict[Setup, Verification] = {}
+        self.variants: dict[Setup, dict[str, Any]] = {}  # as the Variants view shows them
         self.statistics: list[tuple[str, str]] | None = None
         self.reading = threading.RLock()  # stages build their caches on first use
         self.compiling = threading.Lock()
@@ -179,8 +184,11 @@ class Subject:
         own = (ATEN.name, TORCH.name) if self.computation else (OPENED.name,) * bool(self.unopened)
         return (self.stage.name,) if self.stage else own + (self.blob or ())[:1]
 
-    def stages(self, device: str) -> tuple[str, ...]:
-        later = stages_for(open_device(device).target) if Has.PROGRAM in self.has else ()
+    def stages(self, device: str, steering: Steering) -> tuple[str, ...]:
+        if Has.PROGRAM not in self.has:
+            return self.first_stages
+        target = find_target(steering.target or open_device(device).target)
+        later = stages_for(target, bool(schedules_of(steering.options["schedule"])))
         return (*self.first_stages, *(spec.name for spec in later))
 
     def first_text(self, name: str) -> Described:
@@ -205,25 +213,29 @@ class Subject:
     def add_program(self, program: Program) -> None:
         device, options = program.device.name, program.plan.options
         setup = self._setups[device, options.optimize] = Setup(device, options)
+        setup = setup._replace(steering=Steering.of(program))
         self.programs[setup], self._options = program, options
         self._is_unrepeatable = program.is_edited or (
             Tier.KERNEL in program.plan.tiers.values() and not options.kernels.given
         )
 
     def compile(self, setup: Setup) -> Any:
-        device, options, function = setup
+        device, options, function, steering = setup
         if self._is_unrepeatable:
-            own = next(reversed(self.programs))
-            level = "optimised" if own.options.optimize else "with plain IR"
+            last = next(reversed(self.programs))
+            level = "optimised" if last.options.optimize else "with plain IR"
             raise ExplorerError(
                 "Another compile would lose this program's edited IR or saved kernels. Go back to "
-                f"{own.device}, {level}, or explore the model."
+                f"{last.device}, {level}, or explore the model."
             )
-        if self.stage:
-            return self.stage.compile(device, optimize=options.optimize, function=function or None)
-        assert self.computation
-        return self.computation.compile(
-            device, optimize=options.optimize, strict=options.strict, kernels=options.kernels.given
+        own = {"strict": options.strict, "kernels": options.kernels.given}
+        subject: Any = self.stage or self.computation
+        compile = subject.lower if steering.target else subject.compile
+        return compile(
+            steering.target or device,
+            optimize=options.optimize,
+            **({"function": function or None} if self.stage else own),
+            **steering.options,
         )
 
 

@@ -33,6 +33,8 @@ VIEWS = [
     View("debug", "Debug string", "text.js DebugView", Has.TRACE),
     View("passes", "Passes", "passes.js PassesView", Has.STAGES),
     View("edit", "Edit", "playground.js PlaygroundView", Has.TEXT, needs_kernel=True),
+    View("steer", "Steer", "steer.js SteerView", Has.PROGRAM, needs_kernel=True),
+    View("variants", "Variants", "variants.js VariantsView", Has.PROGRAM, needs_kernel=True),
     View("kernels", "Kernels", "kernels.js KernelsView", Has.PROGRAM),
     View("parameters", "Parameters", "parameters.js ParametersView", Has.TRACE),
     View("inputs", "Inputs", "inputs.js InputsView", Has.INPUTS, needs_kernel=True),

@@ -30,10 +30,12 @@ from explorer.widgets import (
     runs,
     selection,
     subjects,
+    variants,
 )
 from explorer.widgets.bench import Bench
 from explorer.widgets.jobs import Jobs
 from explorer.widgets.selection import Selection
+from explorer.widgets.steering import NO_STEERING, Steering
 from explorer.widgets.steps import StepFollower
 from explorer.widgets.subjects import Subject
 from explorer.widgets.surface import Part, Reply, Surface, describe_error
@@ -60,14 +62,15 @@ class Explorer(Surface):
         self._watch: Watch | None = None
         self._watched: tuple[Any, ...] = ()
         self._epoch = 0  # a result is shown only in the epoch in which its run began
-        device, options, _ = next(reversed(subject.programs), (device, Options(), ""))
+        unchosen = device, Options(), "", NO_STEERING
+        device, options, _, self._steering = next(reversed(subject.programs), unchosen)
         if subject.failure:
             traits["panes"] = ("source", "graph")
         elif subject.unopened or (subject.opened and not subject.opened.onnx_model):
             traits["panes"], device = ("edit", "graph"), _device_for(subject)
         super().__init__(device=open_device(device).name, optimize=options.optimize, **traits)
         self._is_ready = True
-        self._show(subject)
+        self._show(subject, self._steering)
         if self._steps:
             self._show_step()
             self._steps.start()
@@ -86,6 +89,11 @@ class Explorer(Surface):
     @property
     def computation(self) -> Computation | None:
         return self._shown.computation
+
+    @property
+    def opened(self) -> Any:
+        """The MLIR or ONNX that is shown, if it is no PyTorch model."""
+        return self._shown.stage
 
     @property
     def program(self) -> Any:
@@ -191,7 +199,15 @@ class Explorer(Surface):
             self._start_watching,
             tuple(self._drafts),
             self.function,
+            self._steering,
         )
+
+    def steer(self, device: str, steering: Steering) -> None:
+        with self._publishing, self.hold_sync():
+            self.device = device  # which forgets the steering, as it may not suit that device
+            self._steering = steering
+            self._drop_results()
+            self._publish()
 
     @property
     def _is_quick(self) -> bool:
@@ -204,13 +220,14 @@ class Explorer(Surface):
 
     @traitlets.validate("stage")
     def _known_stage(self, proposal: Any) -> str:
-        if proposal["value"] not in (known := self._shown.stages(self.device)):
+        if proposal["value"] not in (known := self._shown.stages(self.device, self._steering)):
             raise ExplorerError(f"The stages are {', '.join(known)}, not {proposal['value']!r}.")
         return proposal["value"]
 
     @traitlets.observe("device", "optimize", "function")
-    def _on_target(self, _: Any) -> None:
+    def _on_target(self, change: Any) -> None:
         if self._is_ready:
+            self._steering = NO_STEERING if change["name"] == "device" else self._steering
             self._drop_results()
             self._publish()
 
@@ -234,6 +251,8 @@ class Explorer(Surface):
         with self._publishing, self.hold_sync():
             subject = self._shown
             self._changes += 1
+            for variant in subject.variants.values():
+                variant.update(verdict="out of date" if variant["seconds"] else variant["verdict"])
             self._drop_results()
             if subject.verifications or subject.statistics:
                 subject.verifications, subject.statistics = {}, None
@@ -253,11 +272,12 @@ class Explorer(Surface):
     def _on_click(self, _: Any) -> None:
         self.selection = selection.from_browser(self._selection, self._shown.graph)
 
-    def _show(self, subject: Subject) -> None:
+    def _show(self, subject: Subject, steering: Steering = NO_STEERING) -> None:
         with self._publishing, self.hold_sync():
             if self._watch:
                 self._watch.end()
             self._shown, self._drafts, self._selection = subject, (), None
+            self._steering = steering
             self._drop_results()
             subject.watch_names(self._on_rename)
             self._publish(with_documents=True)
@@ -266,7 +286,7 @@ class Explorer(Surface):
         """Makes every view ask again. The first documents go along, to need no kernel."""
         with self._publishing, self.hold_sync():
             bench, self._seen = self._bench, []
-            first, stages = bench.subject.first_stages, bench.subject.stages(self.device)
+            first, stages = bench.subject.first_stages, bench.stages
             if stages and self.stage not in stages:
                 self.stage = stages[-1] if self.stage else first[-1]
             included = []
@@ -299,7 +319,7 @@ class Explorer(Surface):
                 if computation and (not shown or computation.ran_as is not shown.ran_as):
                     subject = subjects.of_computation(computation, None, "step")
                     subject.has |= Has.STEPS
-                    self.device, options, _ = next(iter(subject.programs))
+                    self.device, options, *_ = next(iter(subject.programs))
                     self.optimize = options.optimize
                     self._show(subject)
         except Exception as error:  # this may be a timer's thread, whose errors nobody would see
@@ -351,6 +371,10 @@ class Explorer(Surface):
                 self._reopen(request.text or unopened.text, unopened.file)
             case protocol.TryEdit():
                 return documents.tried_edit(bench, request)
+            case protocol.TryVariant():
+                variant = variants.tried(bench, request, pictures.name_of(self))
+                if variant.subject is self._shown:
+                    self.steer(variant.device, variant.steering)
             case protocol.DrawEdit(theme, stage, text, pipeline, step):
                 passes = documents.passes_of_edit(bench, stage, text, pipeline)
                 return pictures.before_and_after(bench, passes, step, theme)

@@ -92,13 +92,14 @@ class Boundaries:
         is_ours = self._is_own(launch)
         sentence = _REASONS[kind].format(
             this=_named(last),
-            next=_named(following) + "'s next kernel" * (following is last),
+            next="the rest of it" if following is last else _named(following),
             own=_named(last if is_ours else following),
             all=", ".join(dict.fromkeys(map(_named, readers))),
         )
         is_pointwise = torch.Tag.pointwise in getattr(following.target, "tags", ())
         remedy = _PLAIN_REMEDY if is_ours and is_pointwise and len(later) == 1 else None
-        found = Boundary(f"{sentence[0].upper()}{sentence[1:]} {remedy or ''}".strip())
+        sentence = sentence.replace("the rest", "The rest", sentence.startswith("the rest"))
+        found = Boundary(f"{sentence} {remedy or ''}".strip())
         found.kind, found.source, found.remedy = kind, following.source, remedy
         return found
 
@@ -116,12 +117,12 @@ class Boundaries:
         readers = [use.owner.operation for x in loads for use in x.result.uses]
         if any(x.name == "tensor.extract" for x in readers):
             return "gather"
+        if "update" in passes or _writes_a_part(ours) or any(x.name == _STORE for x in readers):
+            return "update"
         if any(_reduces(x) and len(x.operands) > 2 for x in readers) and (
             later[0].cost.matmul_flops or "pool" in op_names(self._ops(later[0]), 99)
         ):
             return "product"
-        if "update" in passes or _writes_a_part(ours) or any(x.name == _STORE for x in readers):
-            return "update"
         if any(map(_reduces, listing.children(ours))) and theirs:
             sizes = [type_of(x.results[0]).numel or 0 for x in readers if x.results]
             if any(map(_reduces, listing.children(theirs))):

@@ -38,7 +38,7 @@ def launches(compilation: Compilation, graph: Graph) -> list[Launch]:
 def calls_in(text: Listing) -> list[tuple[Entry, str]]:
     """Each launch, with as much of its kernel's name as the stage tells."""
     found = []
-    is_on_buffers = not text.module.suits_iree and any("memref<" in x for x in text.lines)
+    is_on_buffers = "memref<" in text.module.text and ".executable " not in text.module.text
     nests = set(loop_nests.outermost(text.root)) if is_on_buffers else ()
     for entry in text.entries:
         line = text.lines[entry.line - 1]

@@ -43,7 +43,10 @@ def picture(
         top, middle, bottom = figure.subfigures(3, height_ratios=heights)
         for number, (text, colour) in enumerate(lines):
             place = 1 - (number + 0.5) / (len(lines) + 1)
-            top.text(0.02, place, text, color=colour, family="monospace", size=9, va="top")
+            indent = 0.02 + 0.01 * (len(text) - len(text.lstrip()))  # SVG drops leading spaces
+            top.text(
+                indent, place, text.lstrip(), color=colour, family="monospace", size=9, va="top"
+            )
         names = [*(f"input {n}" for n in range(len(nest.operands) - 1)), "result"]
         panels = middle.subplots(1, len(names), squeeze=False)[0]
         for axes, name, operand in zip(panels, names, nest.operands, strict=True):
@@ -116,7 +119,8 @@ def _draw_tiles(axes: Any, name: str, operand: NestOperand, levels: Sequence[_Le
         if max(rows // height, columns // width) <= _MOST_GRID_LINES:
             axes.hlines(range(height, rows, height), 0, columns, alpha=0.5, **look)
             axes.vlines(range(width, columns, width), 0, rows, alpha=0.5, **look)
-        axes.fill_between([0, width], 0, height, facecolor=level.colour, alpha=0.35, linewidth=0)
+        for colour, alpha in (("white", 1), (level.colour, 0.3)):  # or the levels' tints would mix
+            axes.fill_between([0, width], 0, height, facecolor=colour, alpha=alpha, linewidth=0)
         axes.plot(
             [0, width, width, 0, 0], [0, 0, height, height, 0], color=level.colour, clip_on=False
         )

@@ -14,7 +14,8 @@ from explorer.compiler.toolchain import SCHEDULED, START, Dumps, Job
 
 LINALG_PHASE = "input"
 PHASES = "--dump-compilation-phases-to="
-MACHINE_CODE = "--iree-hal-dump-executable-intermediates-to="
+_INTERMEDIATES = "--iree-hal-dump-executable-intermediates-to="
+_BINARIES = "--iree-hal-dump-executable-binaries-to="
 _OPTIONS = (
     *("--mlir-print-debuginfo", "--mlir-print-op-on-diagnostic=false"),
     "--mlir-print-assume-verified",  # each pass has verified its own result
@@ -25,6 +26,12 @@ _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
 def flags_of(job: Job) -> tuple[str, ...]:
     first = LINALG_PHASE if job.first == SCHEDULED.phase else job.first
     return job.flags if first == START else (*job.flags, f"--compile-from={first}")
+
+
+def machine_code_flag(job: Job) -> str:
+    """Where a driver compiles the kernels again, their text is the binary."""
+    is_text = not {"ptx", "metal"}.isdisjoint(job.target.code_stages)
+    return _BINARIES if is_text else _INTERMEDIATES
 
 
 def command(job: Job) -> list[str]:

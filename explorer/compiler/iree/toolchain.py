@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from explorer.compiler import process
-from explorer.compiler.iree import driver, flags, pass_dumps, schedules, spirv_repairs
+from explorer.compiler.iree import driver, flags, pass_dumps, repairs, schedules
 from explorer.compiler.mlir_tools import MlirModule
 from explorer.compiler.passes import Pass
 from explorer.compiler.toolchain import (
@@ -93,7 +93,7 @@ class Iree(Toolchain):
         self.phases = [phase for phase in _ALL_PHASES if phase in kept]
 
     def identity(self, job: Job) -> Sequence[str]:
-        faults = [x.name + spirv_repairs.REVISION for x in spirv_repairs.faults_of(job.target)]
+        faults = [x.name + repairs.REVISION for x in repairs.faults_of(job.target)]
         return process.iree_version(), job.target.host, *driver.flags_of(job), *faults
 
     def compile(self, job: Job) -> tuple[bytes, Dumps | None]:
@@ -113,10 +113,10 @@ class Iree(Toolchain):
 
     def _compiled(self, job: Job) -> tuple[bytes, Dumps | None]:
         """Dumps of the phases cost little, so every compile makes them."""
-        if not (spirv_repairs.faults_of(job.target) and spirv_repairs.PHASE in self._after(job)):
+        if not (repairs.faults_of(job.target) and repairs.PHASE in self._after(job)):
             binary, files = driver.run(job, driver.PHASES)
             return binary, files and self._by_phase(job, files)
-        rest, files = spirv_repairs.repaired(job)
+        rest, files = repairs.repaired(job)
         binary, later = self._compiled(rest)
         kernels = {rest.first: rest.module.text.encode()}
         return binary, files and later and {**self._by_phase(job, files), **kernels, **later}
@@ -124,7 +124,7 @@ class Iree(Toolchain):
     def machine_code(self, job: Job) -> Dumps | None:
         """To dump assembly IREE generates the code twice, so this waits until it is asked for."""
         suffixes = tuple(stage.suffix for stage in self.stages if stage.suffix)
-        files = driver.run(job, driver.MACHINE_CODE)[1]
+        files = driver.run(job, driver.machine_code_flag(job))[1]
         return files and {name: files[name] for name in files if name.endswith(suffixes)}
 
     def fits_bindings(self, job: Job, ir_after: Callable[[str], MlirModule]) -> bool:
@@ -148,7 +148,7 @@ class Iree(Toolchain):
     def command(self, job: Job, file: str, stage: StageSpec | None) -> str:
         ending = ["-o", f"{Path(file).stem}.vmfb"]
         if stage:
-            code = [f"{driver.MACHINE_CODE}.", *ending]
+            code = [f"{driver.machine_code_flag(job)}.", *ending]
             ending = code if stage.suffix else [f"--compile-to={stage.phase}"]
         return shlex.join(["iree-compile", file, *driver.flags_of(job), *ending])
 

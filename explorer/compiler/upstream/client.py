@@ -79,12 +79,14 @@ def ask(function: str, *args: Any, alone: bool = False) -> Any:
 class _Upstream(Worker):
     def __init__(self) -> None:
         # The threads of a parallel loop must not spin on after it, while PyTorch wants the cores.
-        threads = {"OMP_NUM_THREADS": str(torch.get_num_threads()), "KMP_BLOCKTIME": "2"}
+        settings = {"OMP_NUM_THREADS": str(torch.get_num_threads()), "KMP_BLOCKTIME": "2"}
+        # Memory that a call frees is kept for the next, which would else fault in each page anew.
+        settings |= {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**27)}
         with tempfile.TemporaryFile() as file:
             file.write(bytes(Arena.BYTES))  # a full disk shows now, and not as a crash
             file.flush()
             self._arena, descriptor = Arena(file.fileno()), file.fileno()
-            environment = process.environment() | threads | {Arena.VARIABLE: str(descriptor)}
+            environment = process.environment() | settings | {Arena.VARIABLE: str(descriptor)}
             files = [str(x.__file__) for x in (passes, transforms, engine)]
             super().__init__(files, environment, pass_fds=[descriptor])
 

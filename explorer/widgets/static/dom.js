@@ -115,4 +115,12 @@ export function scrollTo(box, element) {
   }
 }
 
+/** In a textarea. Lines count from 1. */
+export function selectLine(editor, number) {
+  const lines = editor.value.split("\n");
+  const start = lines.slice(0, number - 1).reduce((sum, line) => sum + line.length + 1, 0);
+  editor.setSelectionRange(start, start + (lines[number - 1]?.length ?? 0));
+  editor.scrollTo(0, (editor.scrollHeight * (number - 3)) / lines.length);
+}
+
 export const clamp = (value, low, high) => Math.max(low, Math.min(high, value));

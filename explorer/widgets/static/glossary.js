@@ -1,5 +1,7 @@
 // One sentence for an op, or failing that for its dialect.
 
+import { explainInstruction } from "./instructions.js";
+
 const DIALECTS = {
   aten: "ATen is PyTorch's set of tensor operations. Every module comes down to these.",
   torch: "The torch dialect spells PyTorch's ops and types in MLIR.",
@@ -68,6 +70,11 @@ const OPS = {
   "arith.select": "Chooses one of two values by a condition, with no branch.",
   "arith.cmpf": "Compares floats. A predicate that starts with u is also true for NaN.",
   "scf.for": "A counted loop. iter_args carry values from one step to the next.",
+  "tensor.extract_slice": "A tile of a tensor. Once tensors are buffers, it is only a view.",
+  "tensor.insert_slice": "Puts a tile back into a tensor, most often in place.",
+  "vector.transfer_read": "Loads a tile into a vector. A mask leaves out what lies past the edge.",
+  "vector.transfer_write": "Stores a vector into a tile.",
+  "vector.outerproduct": "Adds a column times a row to a tile of sums: one step of a matrix product.",
   "scf.forall": "A loop whose steps may all run at once.",
   "memref.alloc": "Takes a buffer from the heap.",
   "flow.dispatch": "Runs one kernel. The ops inside were fused, so their intermediates need no buffer.",
@@ -91,23 +98,8 @@ const OPS = {
   "spirv.AccessChain": "The address of one element inside a buffer.",
 };
 
-/** @type {[RegExp, string][]} */
-const INSTRUCTIONS = [
-  [/^getelementptr/, "Computes an address. It reads no memory."],
-  [/^phi$/, "Takes the value that belongs to the block from which control came."],
-  [/^(?:shufflevector|v?(?:shuf|perm|unpck))/, "Rearranges the lanes of vectors."],
-  [/^(?:v?p?broadcast|dup$)/, "Copies one value into every lane of a vector."],
-  [/^(?:vfn?m(?:add|sub)|fmla)/, "A fused multiply and add, the inner step of a matrix product."],
-  [/^v?(?:add|sub|mul|div|max|min)p[sd]$/, "Arithmetic on every lane of a vector at once."],
-  [/^(?:load$|store$|v?mov|ld[rp]|st[rp])/, "Moves data between registers and memory."],
-  [/^(?:br$|j[a-z]+$|b\.)/, "A branch."],
-];
-
 export function explain(op, language) {
-  if (language === "llvm" || language === "asm") {
-    const fallback = language === "asm" ? "A machine instruction." : "An instruction of LLVM IR.";
-    return INSTRUCTIONS.find(([pattern]) => pattern.test(op))?.[1] ?? fallback;
-  }
+  if (["llvm", "asm", "ptx", "amdgpu"].includes(language)) return explainInstruction(op, language);
   const parts = op.replace("::", ".").replace(/^torch\.aten\./, "aten.").split(".");
   for (let length = parts.length; length > 1; length--) {
     const name = parts.slice(0, length).join(".");

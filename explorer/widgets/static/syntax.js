@@ -61,6 +61,15 @@ const GRAMMARS = {
   },
 };
 
+GRAMMARS.ptx = { ...GRAMMARS.asm, op: /(?<=^\s+(?:@\S+ +)?)[a-z][\w.]*/ };
+GRAMMARS.amdgpu = { ...GRAMMARS.asm, comment: /;.*/, type: /\b[sv](?:\d+\b|\[\d+:\d+\])/ };
+GRAMMARS.metal = {
+  keyword: /\b(?:kernel|void|constant|device|threadgroup|for|if|else|return|break|continue)\b/,
+  type: /\b(?:bool|u?(?:char|short|int|long)|half|float)[234]?\b/,
+  number: NUMBER,
+  plain: /\w+/,
+};
+
 const PATTERNS = Object.fromEntries(
   Object.entries(GRAMMARS).map(([language, grammar]) => [
     language,

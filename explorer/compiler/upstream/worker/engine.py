@@ -108,7 +108,9 @@ class Engine:
             passed.append(ctypes.pointer(returned))
         elif results:  # a structure is returned through a first argument
             passed.insert(0, ctypes.pointer(ctypes.pointer(returned)))
+        started = time.perf_counter()
         self._engine.invoke(name, *passed)
+        self.seconds = time.perf_counter() - started
         values = [getattr(returned, field) for field, _ in fields]
         arrays = [
             numpy.array(value, dtype) if rank is None else keep(_viewed(value, dtype))
@@ -204,11 +206,10 @@ def seconds(
 ) -> tuple[float, dict[int, float]]:
     """The median of some calls, each on new copies of the arguments; and that of each nest."""
     engine, times, nests = _engine(text), list[float](), list[dict[int, float]]()
-    while sum(times) < 0.2 and len(times) < 50:
+    while sum(times) < 0.2 and len(times) < 30:
         copies, engine.ticks = list(map(_aligned_copy, arguments)), []
-        started = time.perf_counter()
         engine.call(name, copies, results, lambda result: None)
-        times.append(time.perf_counter() - started)
+        times.append(engine.seconds)
         nests.append({})
         for number, now in engine.ticks:  # the tick before a nest has the number's complement
             own = max(number, ~number)

@@ -8,11 +8,15 @@ import { View } from "./view.js";
 export class KernelsView extends View {
   constructor(store, pane) {
     super(store, pane);
-    this.table = new Table("Kernels", (kernel) => store.select(shortKernelName(kernel.name), kernel, this));
+    this.table = new Table("Kernels", (kernel) => {
+      store.select(shortKernelName(kernel.name), kernel, this);
+      fill(this.boundary, kernel.boundary && [h("strong", {}, "Why it ends here: "), kernel.boundary]).hidden = !kernel.boundary;
+    });
+    this.boundary = h("div.note.boundary", { "aria-live": "polite", hidden: true });
     this.order = button("Slowest first", () => this.sort(!this.isSorted), { "aria-pressed": "false" });
     this.note = h("div.note", { "aria-live": "polite" });
     this.tools = [this.order];
-    this.body = h("div.column", {}, this.table.element, this.note);
+    this.body = h("div.column", {}, this.table.element, this.boundary, this.note);
   }
 
   request() {
@@ -22,6 +26,7 @@ export class KernelsView extends View {
   /** The kernels show at once, and their times when they have been measured. */
   async show(content) {
     this.content = content;
+    this.boundary.hidden = true;
     this.profile = this.store.peek(["profile"]);
     this.sort(this.isSorted);
     const summary = `${plural(content.kernels.length, "kernel")} on ${content.device}.`;

@@ -1,6 +1,6 @@
 // Edit a stage's IR or apply passes to it, see the diff, and run what comes out.
 
-import { button, copyButton, fill, h, menu, offer, press } from "../dom.js";
+import { button, copyButton, fill, h, menu, offer, press, selectLine } from "../dom.js";
 import { few, plural, signed } from "../format.js";
 import { Listing } from "../listing.js";
 import { Comparison } from "./comparison.js";
@@ -154,12 +154,9 @@ export class PlaygroundView extends View {
   }
 
   pointAt(number, takesFocus = true) {
-    const lines = this.editor.value.split("\n");
-    const start = lines.slice(0, number - 1).reduce((sum, line) => sum + line.length + 1, 0);
     this.open("text");
     if (takesFocus) this.editor.focus({ preventScroll: true });
-    this.editor.setSelectionRange(start, start + (lines[number - 1]?.length ?? 0));
-    this.editor.scrollTo(0, (this.editor.scrollHeight * (number - 3)) / lines.length);
+    selectLine(this.editor, number);
   }
 
   close() {

@@ -1,7 +1,8 @@
-"""Repairs to SPIR-V kernels, each for a fault of the target, between IREE's own phases."""
+"""Repairs to generated kernels, each for a fault of the target, between IREE's own phases."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -20,7 +21,14 @@ from explorer.target import Fault, Target
 PHASE = "executable-targets"
 REVISION = "4"  # of what the repairs do, for the cache
 
+
+def _without_fmaxf(text: str) -> str:
+    """WebAssembly's own maximum passes a NaN on, as PyTorch's does."""
+    return re.sub(r"(llvm\.intr\.(?:vector\.reduce\.f)?)(max|min)(?:num)?\(", r"\1\2imum(", text)
+
+
 _REPAIRS: dict[Fault, Callable[[str], str]] = {
+    Fault.MISSING_FMAXF: _without_fmaxf,
     Fault.LOOP_LIMIT: spirv_limits.within_loop_limit,
     Fault.TWIN_THREADS: spirv_races.without_twin_threads,
     Fault.MISSING_BARRIERS: spirv_races.with_barriers,
