@@ -37,6 +37,7 @@ bench: $(ENVIRONMENT)
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/figures.py
 	$(BIN)/python benchmarks/generation.py
+	$(BIN)/python benchmarks/steering.py
 
 gallery: $(ENVIRONMENT)
 	$(BIN)/python docs/gallery/make.py

@@ -1,4 +1,4 @@
-"""The outermost nests of loops in a module, which stand for kernels where none is compiled apart."""
+"""A module's outermost nests of loops, which stand for kernels where none is compiled apart."""
 
 from __future__ import annotations
 

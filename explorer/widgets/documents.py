@@ -51,7 +51,7 @@ def overview(bench: Bench) -> Document:
         "bases": [bench.basis(stage) for stage in bench.stages],
         "firstStages": subject.first_stages,
         "overlays": overlays(subject),
-        "canRun": subject.can_run,
+        "canRun": subject.can_run and not bench.steering.target,
         "refusal": subject.refusal,
         "canProfile": subject.can_profile and not bench.steering.target,
         "failure": subject.failure and subject.failure.describe(),

@@ -31,7 +31,7 @@ def tried(bench: Bench, request: TryVariant, name: str) -> Bench:
     verdict, seconds = _judged(variant, program)
     subject = f"{name}.computation" if bench.subject.computation else f"{name}.opened"
     plain = "" if bench.optimize else ", optimize=False"
-    kept = bench.subject.variants
+    kept, method = bench.subject.variants, "compile" if is_here else "lower"
     kept[variant.setup] = {
         "number": kept.get(variant.setup, {}).get("number") or max(_numbers(bench), default=0) + 1,
         "typed": [chosen, steering.flags, steering.schedule],
@@ -39,7 +39,7 @@ def tried(bench: Bench, request: TryVariant, name: str) -> Bench:
         "stages": variant.stages,
         "verdict": verdict,
         "seconds": seconds,
-        "recipe": f"{subject}.{'compile' if is_here else 'lower'}({chosen!r}{plain}{steering.keywords()})",
+        "recipe": f"{subject}.{method}({chosen!r}{plain}{steering.keywords()})",
     }
     for setup in list(kept)[:-_MOST_KEPT]:
         del kept[setup]

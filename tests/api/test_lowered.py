@@ -18,13 +18,13 @@ def plans_made(monkeypatch):
     return made
 
 
-@pytest.mark.parametrize("target", explorer.targets(), ids=lambda target: target.name)
+@pytest.mark.parametrize("target", ["cpu", "vulkan", "vmvx", "mlir-jit"])
 def test_lowering_opens_no_device(target, monkeypatch):
     model, x = nn.Sequential(nn.Linear(3, 4), nn.Tanh()), torch.randn(2, 3)
     with monkeypatch.context() as patch:
         patch.setattr(devices, "_opened", {})
         patch.setattr(devices, "_OPENERS", {})
-        lowered = explorer.trace(model, x).lower(target.name)
+        lowered = explorer.trace(model, x).lower(target)
         assert all(stage.to_string() for stage in lowered.stages.values())
         assert len(lowered.dispatches) > 0 and lowered.draw(overlay="fusion").nodes
     assert_close(lowered.load()(x), model(x))

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from oracle import OverwrittenInput, assert_close, copies
 
 import explorer
+from explorer.compiler.compilation import Rejected, compile_mlir
 from explorer.runtime.devices import open_device
 from explorer.target import Fault, vulkan
 from explorer.target.faults import Culprit
@@ -160,5 +161,13 @@ def test_the_workaround_still_mends_the_code(fault):
     assert plain > 1.5 * mended, f"This is no longer so: {fault.symptom}"
 
 
+def test_webassembly_still_cannot_link_a_softmax():
+    lowered = explorer.trace(lambda x: x.softmax(-1), torch.ones(8, 64)).lower("wasm32")
+    target = without(Fault.MISSING_FMAXF, lowered.target)
+    assert len(lowered.dispatches) == 1
+    with pytest.raises(Rejected, match="fmaxf"):
+        compile_mlir(lowered.plan.compiled[0].binary.mlir, target, optimize=True)
+
+
 def test_each_fault_has_a_reproducer_here_or_in_the_drivers_self_test():
-    assert {*REPRODUCERS, *MEASURED, *Culprit.MESA_22.faults} == set(Fault)
+    assert {*REPRODUCERS, *MEASURED, Fault.MISSING_FMAXF, *Culprit.MESA_22.faults} == set(Fault)

@@ -21,6 +21,7 @@ from explorer.lowering.syntax import MlirType
 _REASONS = {
     "result": "The result of {this} is returned, and no op after it is left to fuse.",
     "host": "{next} runs on the host, so the result of {this} must be in memory.",
+    "check": "It gives a flag, which the host reads to check {this}.",
     "own kernel": "{own} runs in one of our own kernels, which the compiler cannot look into.",
     "barrier": "A barrier follows {this}. We put it there, to avoid wrong or slow code.",
     "several users": "The result of {this} has several users ({all}). Each would compute it again.",
@@ -29,7 +30,7 @@ _REASONS = {
     "two reductions": "{this} and {next} each have a reduction, and a kernel is built round one.",
     "reduction": "{next} needs the whole of a reduction in {this} before it can start.",
     "slice": "{next} reads only a part of the result of {this}.",
-    "update": "The result of {this} is written into a part of a larger tensor, such as a padded one.",
+    "update": "The result of {this} goes into a part of a larger tensor, such as a padded one.",
     "reshape": "A reshape lies between {this} and {next}, so their loops do not line up.",
 }
 _PLAIN_REMEDY = "With optimize=False the compiler makes this kernel, and fuses what follows."
@@ -68,6 +69,8 @@ class Boundaries:
         self._program, self._segment = program, segment
         flow = segment.compilation.listing(segment.compilation.toolchain.launch_stage)
         self._launches = {x.operation: launch for x, launch in segment.launches_in(flow).items()}
+        hosts = (part for part in program.parts if isinstance(part, HostSegment))
+        self._on_host = {op.handle for part in hosts for op in part.ops}
         self._calls = {launch: call for call, launch in self._launches.items()}
         self._kernels: Mapping[str, Any] = {x: y.operation for x, y in flow.functions.items()}
 
@@ -82,6 +85,9 @@ class Boundaries:
             return None
         on_host = self._host_reader(ops)
         kind = self._kind(launch, inner) if inner else "host" if on_host else "result"
+        is_flag = all(type_of(x).dtype in (torch.bool, torch.int8) for x in call.results)
+        if not inner and is_flag and not self._on_host.isdisjoint(op.handle for op in ops):
+            kind = "check"
         if kind is None or (kind == "result" and not uses[0].user.name.startswith("hal.")):
             return None
         last, readers = (
@@ -148,12 +154,9 @@ class Boundaries:
 
     def _host_reader(self, ours: Sequence[Op]) -> Op | None:
         graph, made = self._program.graph, {x for op in ours for x in op.results}
-        on_host = {
-            x.handle for y in self._program.parts if isinstance(y, HostSegment) for x in y.ops
-        }
         for op in graph.ops:
             if not made.isdisjoint(op.operands):
-                if op.handle in on_host:
+                if op.handle in self._on_host:
                     return op
                 made.update(op.results if cost.is_view(op) else ())
         return None

@@ -49,7 +49,8 @@ class Estimate(Tabular):
         busy = sorted(self.ports.items(), key=lambda port: -port[1])
         mix = ", ".join(f"{count} {name}" for name, count in list(self.instructions.items())[:8])
         return Table(
-            f"{self.cycles:.3g} cycles a turn, {self.share_of_peak:.0%} of peak, limited by {self.limit}",
+            f"{self.cycles:.3g} cycles a turn, {self.share_of_peak:.0%} of peak, "
+            f"limited by {self.limit}",
             ("port", ">busy cycles", ">share"),
             [(name, f"{cycles:.3g}", f"{cycles / self.cycles:.0%}") for name, cycles in busy[:8]],
             [

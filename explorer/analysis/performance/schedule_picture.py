@@ -124,6 +124,8 @@ def _draw_tiles(axes: Any, name: str, operand: NestOperand, levels: Sequence[_Le
         axes.plot(
             [0, width, width, 0, 0], [0, 0, height, height, 0], color=level.colour, clip_on=False
         )
+        if height * width * 400 < math.prod(sizes[0]):  # it would be lost in the corner
+            axes.plot(width / 2, height / 2, "s", color=level.colour, markersize=4, clip_on=False)
     tiles = ("×".join(map(str, _footprint(operand, level.tile))) for level in levels[1:])
     axes.set_xlabel("\n".join(tiles) if len(operand.shape) > 2 else " → ".join(tiles), size=9)
 

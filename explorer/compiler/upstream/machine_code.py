@@ -17,7 +17,7 @@ def commands(level: int, suffix: str) -> list[list[str]]:
     steps = [
         ["mlir-translate", "--mlir-to-llvmir"],
         ["opt", f"-O{level}", "-mcpu=native", "-S"],
-        ["llc", f"-O{level}", "-mcpu=native"],
+        ["llc", f"-O{level}", "-mcpu=native", "-asm-verbose=false"],
     ]
     return steps[: {".ll": 2, ".s": 3}.get(suffix, 0)]
 

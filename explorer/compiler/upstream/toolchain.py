@@ -42,7 +42,7 @@ _TO_LINALG = (
 _FROM_ONNX = ("torch-onnx-to-torch-backend-pipeline",)
 _DECLARATION = re.compile(r"func\.func private @.*[^{\n]$", re.M)
 _BUFFERIZE = (
-    "one-shot-bufferize{bufferize-function-boundaries "
+    "one-shot-bufferize{bufferize-function-boundaries allow-return-allocs-from-loops "
     "function-boundary-type-conversion=identity-layout-map}"
 )
 # These run only where the IR has what they are for.

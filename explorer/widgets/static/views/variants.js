@@ -43,7 +43,7 @@ export class VariantsView extends View {
     this.memory.count = variants.length;
     this.variants = variants;
     const how = ({ typed: [target, flags, schedule], isPlain }) => twoLines([target, isPlain && "plain IR", flags].filter(Boolean).join(" "), stepsOf(schedule));
-    this.table.show([["#", ({ number }) => number, "number"], ["Variant", how, "wide"], ["Time", verdictOf, "number verdict"]], variants);
+    this.table.show([["#", ({ number }) => number, "number"], ["Variant", how, "wide"], ["Time", verdictOf, "number"]], variants);
     this.comparing.disabled = variants.length < 2;
     this.compare(this.memory.isCompared && variants.length > 1);
   }
