@@ -96,12 +96,22 @@ def _dispatches(compilation: Compilation, graph: Graph) -> Iterator[Launch]:
     region_of = fusion.pair(keys(flow), [(region.marks, "") for region in regions])
     functions = (x for x in compilation.listing("stream").entries if x.name == "func.func")
     costs = {function.symbol: cost.of_kernel(function.operation) for function in functions}
+    turns = _turns_on_host(compilation)
     for (entry, kernel), origin in zip(stream, fusion.pair(keys(stream), keys(flow)), strict=True):
         region = None if origin is None else region_of[origin]
         fused, steps = ((), ()) if region is None else (members[region], regions[region].steps)
         positions = frozenset(fused or positions_in(entry.marks))
-        each, turns = costs.get(kernel, Cost(None, None, None)), cost.turns_around(entry.operation)
-        yield Launch(kernel, entry.marks, positions, each.times(turns), steps)
+        each, own = costs.get(kernel, Cost(None, None, None)), (turns.get(x, 1) for x in positions)
+        yield Launch(kernel, entry.marks, positions, each.times(cost.most([1, *own])), steps)
+
+
+def _turns_on_host(compilation: Compilation) -> dict[int, int | None]:
+    """Of the ops that a loop launches, by position. By the flow stage, loops are only branches."""
+    if "cf.br" not in compilation.module("flow").text:
+        return {}
+    start = compilation.listing(compilation.toolchain.linalg_phase)
+    inner = (x for x in start.entries if loop_nests.is_linalg(x.name) and x.name != "linalg.fill")
+    return {n: cost.turns_around(x.operation) for x in inner for n in positions_in(x.marks)}
 
 
 def _loop_nests(compilation: Compilation) -> Iterator[Launch]:

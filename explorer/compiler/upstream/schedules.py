@@ -15,9 +15,10 @@ from explorer.compiler.upstream import client
 from explorer.errors import ScheduleError
 from explorer.lowering.schedules import transform_dialect
 from explorer.lowering.schedules.schedule import Placed, Schedule, Script
-from explorer.lowering.schedules.transform_dialect import LAST_CONSUMER, PRODUCER
+from explorer.lowering.schedules.transform_dialect import GENERALIZED, LAST_CONSUMER, PRODUCER
 
 _NO_MATCH = "expected to contain 1 payload op"  # from the check that follows each match
+_IDLE = re.compile(r"unroll\(1\)|interchange.*")  # a sweep tries the order that there is, too
 _WINDOWS = (
     " A convolution is vectorized along its rows: tile its output rows and its filter's rows to 1, "
     "use sizes that divide, and do not interchange it."
@@ -50,7 +51,7 @@ def applied(placed: Placed, module: MlirModule) -> list[AppliedStep]:
             raise _refusal(name, line, failure, has_windows and "vectorize" in name) from None
         if after != before:
             steps.append(AppliedStep(name, module._replace(text=located), line))
-        elif not is_script and name != "unroll(1)":
+        elif not is_script and not _IDLE.fullmatch(name):
             raise ScheduleError(f"{name} changes nothing. Leave it out.", name)
         before = after
     return steps
@@ -72,7 +73,7 @@ def _tags(schedule: Schedule | Script, payload: Payload, picked: list[int]) -> d
 
 def _for_op(script: str, number: int) -> str:
     own = transform_dialect.PICK.sub(f"{{{TAG}{number}}}", script)
-    return re.sub(f"{LAST_CONSUMER}|{PRODUCER}", rf"{TAG}{number}.\g<0>", own)
+    return re.sub(f"{LAST_CONSUMER}|{PRODUCER}|{GENERALIZED}", rf"{TAG}{number}.\g<0>", own)
 
 
 def _prefixes(
@@ -106,7 +107,7 @@ def _refusal(name: str, line: int, failure: process.Failed, of_windows: bool) ->
     step = f"{name}, on line {line}," if line else name
     if _NO_MATCH in str(failure):
         return ScheduleError(f"{step} matches nothing.", name, line)
-    said = re.search(r"Diagnostic message at loc\(.*?\): (.*)", str(failure))
+    said = re.search(r"Diagnostic message at loc\(.*?\): (.*?)(?:at loc\(|$)", str(failure), re.M)
     reason = f"MLIR crashes ({failure.crash})" if failure.crash else complaint(failure)
     reason = said[1].rstrip(".") if said else reason
     return ScheduleError(f"{step} cannot apply: {reason}.{_WINDOWS * of_windows}", name, line)

@@ -48,7 +48,7 @@ _BUFFERIZE = (
 # These run only where the IR has what they are for.
 _FOR_AFFINE = ("func.func(lower-affine)",)
 _FOR_VECTORS = (
-    "func.func(lower-vector-multi-reduction,lower-vector-mask)",
+    "func.func(lower-vector-multi-reduction{lowering-strategy=inner-reduction},lower-vector-mask)",
     "convert-vector-to-scf{full-unroll=true}",
     "fold-memref-alias-ops",
     "func.func(canonicalize)",

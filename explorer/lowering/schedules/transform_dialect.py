@@ -15,6 +15,7 @@ from explorer.lowering.schedules.tiling import tilings
 
 # On the last elementwise op that reads the picked one, and on all that comes before it.
 LAST_CONSUMER, PRODUCER = "explorer.last_consumer", "explorer.producer"
+GENERALIZED = "explorer.generalized"  # an op that is made generic loses its other attributes
 _ENTRY = r'explorer\.(op|module|line|file)\s*=\s*(?:"([^"]*)"|(\d+)(?:\s*:\s*i64)?)'
 PICK = re.compile(rf"\{{\s*{_ENTRY}(?:\s*,\s*{_ENTRY})*\s*\}}")
 _ANY_OP = {"op": "*"}
@@ -146,6 +147,8 @@ class _Writer:
         yield f"{generic} = transform.structured.generalize {before} {_to(1)}"
         order = f"iterator_interchange = {list(step.numbers)}"
         yield f"{after} = transform.structured.interchange {generic} {order} {_to(1)}"
+        yield f'transform.annotate {after} "{GENERALIZED}" : !op'
+        self.attributes = f"{{{GENERALIZED}}}"
 
     def _fuse(self, step: ScheduleStep) -> Iterator[str]:
         yield self._match("%consumer", f"{{{LAST_CONSUMER}}}")

@@ -12,7 +12,7 @@ import explorer
 # For each op: which of its loops are parallel, a function, and the shapes of its inputs.
 OPS = {
     "mm": ("ppr", lambda a, b: (a @ b + 1).relu(), lambda m, n, k: [(m, k), (k, n)]),
-    "bmm": ("pppr", lambda a, b: (a @ b).exp(), lambda m, n, k: [(3, m, k), (3, k, n)]),
+    "bmm": ("pppr", lambda a, b: (a @ b).tanh(), lambda m, n, k: [(3, m, k), (3, k, n)]),
     "amax": ("pr", lambda a: (a - 9).amax(1) * 2, lambda m, n, k: [(m, n)]),
     "sum": ("pr", lambda a: a.exp().sum(1) + 1, lambda m, n, k: [(m, n)]),
     "div": ("pp", lambda a, b: (a / b.exp()).neg(), lambda m, n, k: [(m, n), (n,)]),
