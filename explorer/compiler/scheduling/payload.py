@@ -49,7 +49,8 @@ class Payload:
     def _weight(self, number: int) -> tuple[Any, ...]:
         nest = self.nests[number]
         turns = math.prod(extent or 2**20 for extent in nest.extents)
-        return nest.name != "linalg.fill", turns, bool(nest.reductions), number
+        is_check = nest.operands[-1].element == "i1" and bool(nest.reductions)
+        return nest.name != "linalg.fill", turns, not is_check, bool(nest.reductions), number
 
     def consumers(self, number: int) -> list[int]:
         """The chain of elementwise ops in which each is the only reader of the one before."""

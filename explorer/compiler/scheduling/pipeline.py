@@ -52,8 +52,8 @@ def matches_nothing(placed: Placed) -> ScheduleError:
     if isinstance(placed.schedule, Script):
         return ScheduleError("The script changes nothing. Check what its match ops look for.")
     return placed.schedule.steps[0].error(
-        f"Schedule({placed.schedule.pick}) picks no op that has loops at the linalg stage: each "
-        "is a view, runs on the host, or is gone after an earlier schedule."
+        f"Schedule({placed.schedule.pick}) picks no op that becomes a linalg op: each is a view, a "
+        "scan or a scatter, runs on the host, or is gone after an earlier schedule."
     )
 
 

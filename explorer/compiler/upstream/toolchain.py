@@ -25,7 +25,7 @@ from explorer.compiler.upstream.worker import engine
 from explorer.lowering.schedules.schedule import Placed
 from explorer.target import Target
 
-_REVISION = "5"  # of what `compile` does besides its passes, for the cache
+_REVISION = "6"  # of what `compile` does besides its passes, for the cache
 
 # Upstream has no torch dialect, so IREE's copy of torch-mlir takes this first step.
 _FROM_TORCH = (

@@ -14,6 +14,8 @@ OPS = {
     "mm": ("ppr", lambda a, b: (a @ b + 1).relu(), lambda m, n, k: [(m, k), (k, n)]),
     "bmm": ("pppr", lambda a, b: (a @ b).tanh(), lambda m, n, k: [(3, m, k), (3, k, n)]),
     "amax": ("pr", lambda a: (a - 9).amax(1) * 2, lambda m, n, k: [(m, n)]),
+    "amin": ("pr", lambda a: (a.abs() + 1).long().amin(1) + 1, lambda m, n, k: [(m, n)]),
+    "remainder": ("pp", lambda a: 99 % (a.abs() + 2).long() + 1, lambda m, n, k: [(m, n)]),
     "sum": ("pr", lambda a: a.exp().sum(1) + 1, lambda m, n, k: [(m, n)]),
     "div": ("pp", lambda a, b: (a / b.exp()).neg(), lambda m, n, k: [(m, n), (n,)]),
     "conv2d": (

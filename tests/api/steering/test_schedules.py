@@ -49,6 +49,13 @@ def test_each_step_is_a_pass_and_ragged_tiles_are_right(product):
     assert all(program.stages[x].lines(op="aten.mm") for x in ("scheduled", "llvm-ir", "asm"))
 
 
+@pytest.mark.parametrize(("name", "value"), [("amax", -3.0), ("amin", torch.inf)])
+def test_the_padding_of_a_vector_is_no_extremum(name, value):
+    function, x = lambda x: getattr(x, name)(1), torch.full((5, 7), value)
+    schedule = Schedule(name).tile(2, 4).vectorize()
+    assert_close(explorer.trace(function, x).compile("mlir-jit", schedule=schedule)(x), function(x))
+
+
 def test_a_convolution_takes_its_bias_and_relu_into_its_tiles():
     model, x = nn.Sequential(nn.Conv2d(5, 8, 3, padding=1), nn.ReLU()), torch.randn(2, 5, 9, 16)
     schedule = Schedule(op="conv2d").fuse(1, 4, 1, 16).tile(0, 0, 0, 0, 1, 1).vectorize()

@@ -26,6 +26,8 @@ def transformed(text: str, scripts: Sequence[str], ops: int | None, tag: str) ->
     from mlir.dialects.transform import interpreter
 
     def finish(op: Any) -> Any:
+        if op.name == "vector.multi_reduction" and op.parent.name == "vector.mask":
+            masked.append(op)
         if op.name == "scf.forall" and op.results:
             turns = list(op.regions[0].blocks[0].arguments)[: -len(op.results)]
             races.extend(x for x in turns if not _places_a_result(x))
@@ -35,7 +37,7 @@ def transformed(text: str, scripts: Sequence[str], ops: int | None, tag: str) ->
 
     with ir.Context() as context:
         context.enable_multithreading(False)
-        payload, races = ir.Module.parse(text), list[Any]()
+        payload, races, masked = ir.Module.parse(text), list[Any](), list[Any]()
         for script in map(ir.Module.parse, scripts):
             sequence = _main_sequence(script)
             _cut_and_check(sequence, ops)
@@ -44,7 +46,31 @@ def transformed(text: str, scripts: Sequence[str], ops: int | None, tag: str) ->
         payload.operation.walk(finish)
         if races:
             raise ValueError("error: threads would write the same tile, as along a reduction")
+        for reduction in masked:
+            _unmask_extremum(reduction)
         return payload.operation.get_asm(enable_debug_info=True), payload.operation.get_asm()
+
+
+def _unmask_extremum(reduction: Any) -> None:
+    """MLIR 19 pads a masked maximum with the least negative float, and a minimum with a finite
+    one. So the padding is spelled out, as an infinity."""
+    from mlir import ir
+
+    if not (kind := re.search(r"(max|min)(?:imum|num)f", str(reduction.attributes["kind"]))):
+        return
+    mask, source = reduction.parent, reduction.operands[0]
+    with ir.InsertionPoint(mask), reduction.location:
+        infinity = float("-inf" if kind[1] == "max" else "inf")
+        each = ir.FloatAttr.get(source.type.element_type, infinity)
+        value = {"value": ir.DenseElementsAttr.get_splat(source.type, each)}
+        padding = ir.Operation.create("arith.constant", [source.type], attributes=value).result
+        padded = ir.Operation.create(
+            "arith.select", [source.type], [mask.operands[0], source, padding]
+        )
+    reduction.operands[0] = padded.result
+    reduction.move_before(mask)
+    mask.result.replace_all_uses_with(reduction.result)
+    mask.erase()
 
 
 def _places_a_result(index: Any) -> bool:
