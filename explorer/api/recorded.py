@@ -57,7 +57,7 @@ class Recorded:
         if old not in by_name:
             raise ExplorerError(f"No parameter is named {old!r}. {closest(old, by_name)}")
         require_name(new)
-        if new != old and new in by_name:
+        if new != old and new.strip() in {name.strip() for name in by_name if name != old}:
             raise ExplorerError(f"Another parameter is already named {new!r}. Choose another name.")
         self.names[by_name[old]] = new
         for listener in self.on_rename:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 
 from explorer.compiler.listing import Entry, Listing
+from explorer.compiler.mlir_tools import MlirModule
 from explorer.compiler.upstream.worker.engine import TICK
 
 LOOPS = ("scf.for", "scf.forall", "scf.parallel", "affine.for")
@@ -12,6 +14,12 @@ LOOPS = ("scf.for", "scf.forall", "scf.parallel", "affine.for")
 
 def is_linalg(name: str) -> bool:
     return name.startswith("linalg.") and name not in ("linalg.yield", "linalg.index")
+
+
+@functools.lru_cache(maxsize=4)
+def generalized(module: MlirModule) -> MlirModule:
+    """Only a generic op states its loops."""
+    return module._replace(text=module.tools.run(module.text, "linalg-generalize-named-ops"))
 
 
 def outermost(entry: Entry) -> Iterator[Entry]:

@@ -21,7 +21,7 @@ from explorer.runtime.devices import devices
 from explorer.widgets import arguments, runs, variants
 from explorer.widgets.bench import Bench
 from explorer.widgets.inputs import DTYPES
-from explorer.widgets.pictures import graph_document, overlays
+from explorer.widgets.pictures import FIRST_OVERLAYS, graph_document, overlays
 from explorer.widgets.protocol import Document, DocumentKey, Link, TextDocument, TryEdit
 from explorer.widgets.source_text import source_document
 from explorer.widgets.subjects import Described, described
@@ -51,6 +51,7 @@ def overview(bench: Bench) -> Document:
         "bases": [bench.basis(stage) for stage in bench.stages],
         "firstStages": subject.first_stages,
         "overlays": overlays(subject),
+        "firstOverlays": FIRST_OVERLAYS if subject.computation else (),
         "canRun": subject.can_run and not bench.steering.target,
         "refusal": subject.refusal,
         "canProfile": subject.can_profile and not bench.steering.target,

@@ -36,6 +36,10 @@ class Jobs:
 
         self._pool.submit(work)
 
+    def cancellable(self) -> contextlib.AbstractContextManager[None]:
+        """For work that a cell waits for, which Cancel stops too."""
+        return cancellable(self._cancellation)
+
     def cancel(self) -> None:
         """Stops the jobs started so far: a child process at once, other work at its next task."""
         cancellation, self._cancellation = self._cancellation, threading.Event()

@@ -25,6 +25,7 @@ from explorer.widgets.views import Has
 _RECORDED_OVERLAYS = {"flops": "FLOPs", "memory": "Memory", "phase": "Phase"}
 _COMPILED_OVERLAYS = {"fusion": "Fusion", "tier": "Tier"}
 _MEASURED_OVERLAYS = {"time": "Time", "error": "Error"}
+FIRST_OVERLAYS = ("fusion", "flops", "memory")  # that are known only of the recorded ops
 _MEASUREMENTS = {"time": "profile", "error": "verify"}
 # Half of a wide notebook, in pixels.
 _PANE: dict[str, Any] = {"fit": (520, 390), "min_font": 10, "direction": "down"}
@@ -209,7 +210,9 @@ def recipe(widget: Any, bench: Bench, stage: str, theme: str, options: Mapping[s
     if theme != "light":
         spelled["theme"] = repr(theme)
     keywords = ", ".join(f"{key}={value}" for key, value in spelled.items())
-    return f"{drawn}.draw({keywords}).save({file_stem(subject) + '.svg'!r})"
+    line = f"{drawn}.draw({keywords}).save({file_stem(subject) + '.svg'!r})"
+    lacks_name = f"{view}." in line and not _variable(widget)
+    return line + f"  # after {view} = explorer.explore(...)" * lacks_name
 
 
 def name_of(widget: object) -> str:
@@ -224,6 +227,6 @@ def _spelled(argument: object) -> str | None:
 def _variable(thing: object) -> str | None:
     shell = sys.modules["IPython"].get_ipython()
     variables = dict(shell.user_ns) if shell and thing is not None else {}
-    names = [name for name, value in variables.items() if value is thing and name.strip("_")]
-    # IPython's _7 is the result of cell 7, which is a last resort.
-    return min(names, key=lambda name: name.startswith("_"), default=None)
+    # IPython's _ and _7 are results of cells, and mean something else in the next run.
+    names = (x for x, value in variables.items() if value is thing and x.strip("_0123456789"))
+    return next(names, None)

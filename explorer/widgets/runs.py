@@ -86,6 +86,7 @@ def add_times(card: RunCard, bench: Bench, program: Any) -> None:
             what = "Warm call" if bench.subject.opened else "Kernels alone"
             card["times"] = {what: bench.measure(program).warm}
             return
+        bench.subject.profiles.pop(bench.setup, None)  # each run is timed anew
         profile = bench.profile()
         card["times"] = {
             "Warm call": profile.warm,

@@ -42,7 +42,7 @@ def sweep(
 
 
 class _ShownSweep(Sweep):
-    """The kernel hears of a click only between cells, which is why a sweep does not hold one up."""
+    """Some kernels hear of a click only between cells, which is why a sweep holds none up."""
 
     def start(self) -> None:
         import ipywidgets

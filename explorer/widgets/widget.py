@@ -143,7 +143,8 @@ class Explorer(Surface):
         """Does what the run button does, and waits for it. Two devices are shown side by side."""
         if len(devices) > 2:
             raise ExplorerError(f"run() shows one device or two, not {len(devices)}.")
-        self._run([open_device(name).name for name in devices or [self.device]])
+        with self._jobs.cancellable():
+            self._run([open_device(name).name for name in devices or [self.device]])
 
     def part(self, view: str) -> Part:
         """One view as a widget of its own, such as "graph" or "ir:linalg", linked to this one."""

@@ -227,3 +227,16 @@ def test_a_layout_does_not_keep_the_explorer_of_a_closed_part_alive():
     gc.collect()
     assert view() is None
     box.close()
+
+
+def test_cancel_stops_a_run_that_a_cell_waits_for():
+    view = explorer.explore(torch.erf, torch.ones(3))
+    view.observe(lambda change: "Compiling" in change["new"] and view._jobs.cancel(), "_activity")
+    with pytest.raises(explorer.Cancelled):
+        view.run()
+
+
+def test_two_names_differ_by_more_than_a_space():
+    computation = explorer.trace(torch.nn.Linear(2, 2), torch.ones(2))
+    with pytest.raises(explorer.ExplorerError, match="already named"):
+        computation.set_parameter_name("bias", "weight ")

@@ -249,3 +249,20 @@ def test_passes_are_stepped_through_with_the_arrow_keys(lab, widget):
     passes.locator(".scroller").press("ArrowRight")
     expect(chosen).to_have_text(f"2/{len(names)} {names[1]}")
     expect(passes.locator(".line.added, .line.removed").first).to_be_attached()
+
+
+def test_keys_stay_in_the_widget_after_a_click_on_its_foot(lab, widget):
+    widget.root.locator("footer .selection").click()
+    lab.page.keyboard.press("m")
+    lab.run("view.select(module='head')")
+    widget.button("Clear").click()
+    lab.page.keyboard.press("m")
+    expect(widget.root).to_be_focused()
+    expect(lab.page.locator(".jp-MarkdownCell")).to_have_count(0)
+
+
+def test_a_later_stage_offers_only_the_overlays_that_it_can_show(widget):
+    offered = widget.pane(0).get_by_label("Overlay", exact=True).locator("option")
+    expect(offered.filter(has_text="FLOPs")).to_have_count(1)
+    widget.stage("linalg")
+    expect(offered).to_have_text(["Overlay", "Tier", "Time", "Error", "Phase"])

@@ -136,10 +136,7 @@ def _loop_nests(compilation: Compilation) -> Iterator[Launch]:
 
 
 def _general(module: MlirModule) -> Listing:
-    """Only a generic op states its loops."""
-    return Listing(
-        module._replace(text=module.tools.run(module.text, "linalg-generalize-named-ops"))
-    )
+    return Listing(loop_nests.generalized(module))
 
 
 def _outside_dispatches(operation: Any) -> Iterator[Any]:

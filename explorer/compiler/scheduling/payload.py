@@ -9,7 +9,7 @@ from typing import Any
 
 from explorer.compiler import listing
 from explorer.compiler.listing import marks_of, positions_in
-from explorer.compiler.loop_nests import is_linalg
+from explorer.compiler.loop_nests import generalized, is_linalg
 from explorer.compiler.mlir_tools import MlirModule, bindings
 from explorer.compiler.signatures import type_of
 from explorer.lowering.schedules.model import LoopNest, NestOperand
@@ -24,12 +24,10 @@ class Payload:
     def __init__(self, module: MlirModule) -> None:
         self.module, self._parsed = module, module.parse()
         self._ops = linalg_ops(self._parsed.operation)
-        # Only a generic op states its loops.
-        general = module._replace(text=module.tools.run(module.text, "linalg-generalize-named-ops"))
-        generics = linalg_ops((parsed := general.parse()).operation)
+        general = generalized(module).parse()
+        generics = linalg_ops(general.operation)
         self.nests = [nest_of(x.name, y) for x, y in zip(self._ops, generics, strict=True)]
         self.positions = [positions_in(marks_of(x.location)) for x in self._ops]
-        del generics, parsed
 
     def picked(self, placed: Placed) -> list[int]:
         """Of each recorded op, the linalg op that does most of its work."""

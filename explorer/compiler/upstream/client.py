@@ -43,6 +43,7 @@ class _UpstreamTools(MlirTools):
         context.enable_multithreading(False)
         return bindings().Module.parse(self.printed(text, generic=True), context)
 
+    @functools.lru_cache(maxsize=4)  # noqa: B019 (it is made once; one schedule follows another)
     def printed(self, text: str, generic: bool = False) -> str:
         return ask("printed", text, generic)
 

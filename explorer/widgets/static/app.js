@@ -131,7 +131,7 @@ function hideStill(store) {
 export function render({ model, el }) {
   const store = new Store(model);
   const { signal } = store.endings;
-  const root = h("div.explorer", { onkeydown: keys({ Escape: () => store.select() }) });
+  const root = h("div.explorer", { tabindex: -1, onkeydown: keys({ Escape: () => store.select() }) });
   const theme = () => (store.get("theme") === "auto" ? surroundingTheme() : store.get("theme"));
   const area = h("div.panes");
   let panes = [];

@@ -13,7 +13,10 @@ function selectionSummary(store) {
 
 export function statusBar(store) {
   const selection = h("span.selection.grow", { "aria-live": "polite" });
-  const clear = button("Clear", () => store.select());
+  const clear = button("Clear", () => {
+    clear.closest(".explorer").focus({ preventScroll: true }); // the button is about to go
+    store.select();
+  });
   const [task, clock] = [h("span.task", { role: "status" }), h("span.quiet")];
   const activity = h("span.row.activity", {}, h("progress"), task, clock, button("Cancel", () => store.act("Cancel")));
   let started, timer;

@@ -3,6 +3,8 @@
 // A selection is a set of debug handles (recorded ops) and of input positions. Every document says
 // which of them each of its lines, nodes or rows stands for, so linking needs no kernel.
 
+const KERNEL_IS_GONE = "The kernel is gone. Run the cell again.";
+
 export class Store {
   constructor(model) {
     this.model = model;
@@ -112,11 +114,15 @@ export class Store {
 
   ask(action, ...values) {
     if (!this.isLive) return Promise.reject(new Error("This needs a notebook: it is not in the saved page."));
-    if (this.model.comm_live === false) return Promise.reject(new Error("The kernel is gone. Run the cell again."));
+    if (this.model.comm_live === false) return Promise.reject(new Error(KERNEL_IS_GONE));
     const id = `${this.prefix}-${this.asked++}`;
     return new Promise((resolve, reject) => {
       this.waiting.set(id, { resolve, reject });
-      this.model.send({ id, action, values });
+      try {
+        this.model.send({ id, action, values });
+      } catch {
+        reject(new Error(KERNEL_IS_GONE));
+      }
     });
   }
 

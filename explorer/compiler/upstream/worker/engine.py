@@ -206,7 +206,7 @@ def seconds(
 ) -> tuple[float, dict[int, float]]:
     """The median of some calls, each on new copies of the arguments; and that of each nest."""
     engine, times, nests = _engine(text), list[float](), list[dict[int, float]]()
-    while sum(times) < 0.2 and len(times) < 15:
+    while sum(times) < 0.2 and len(times) < 11:
         copies, engine.ticks = list(map(_aligned_copy, arguments)), []
         engine.call(name, copies, results, lambda result: None)
         times.append(engine.seconds)

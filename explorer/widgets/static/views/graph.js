@@ -33,7 +33,7 @@ export class GraphView extends View {
       role: "group",
       "aria-label": "Graph. Arrow keys move between nodes; Enter opens and Backspace closes a module.",
       onclick: (event) => this.click(event),
-      ondblclick: (event) => this.toggle(this.partAt(event)),
+      ondblclick: () => this.toggle(this.current),
       onkeydown: this.keyboard(),
     };
     this.viewport = new Viewport(attributes, () => this.legibleScale(), () => this.adapt());
@@ -99,9 +99,11 @@ export class GraphView extends View {
 
   /** Offered even if the last choice failed, so that it can be taken back. */
   prepare() {
-    const { overlays } = this.store.subject;
+    const { firstStages, firstOverlays } = this.store.subject;
+    const isFirst = firstStages.includes(this.pane.stage);
+    const overlays = this.store.subject.overlays.filter(([name]) => isFirst || !firstOverlays.includes(name));
     if (!overlays.some(([name]) => name === this.options.overlay)) this.options.overlay = "";
-    this.depths.hidden = !this.store.subject.firstStages.includes(this.pane.stage);
+    this.depths.hidden = !isFirst;
     if (this.depths.hidden) this.depths.value = this.options.depth = 0;
     offer(this.overlays, [["", "Overlay"], ...overlays], this.options.overlay).hidden = !overlays.length;
     const others = this.options.overlay ? overlays.filter(([name]) => name !== this.options.overlay) : [];
@@ -152,8 +154,9 @@ export class GraphView extends View {
     return this.parts.find((part) => part.id === id);
   }
 
+  /** The first of two clicks may move the graph, so the second picks nothing. */
   click(event) {
-    if (!this.viewport.wasDragged) this.pick(this.partAt(event));
+    if (!this.viewport.wasDragged && event.detail < 2) this.pick(this.partAt(event));
   }
 
   /** A weight that a node merely uses is not selected along with it. */

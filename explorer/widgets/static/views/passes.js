@@ -62,8 +62,9 @@ export class PassesView extends View {
   }
 
   prepare() {
-    if (this.stage !== this.pane.stage) this.kernel = "";
-    this.stage = this.pane.stage;
+    const basis = `${this.pane.stage} ${this.store.subject.bases}`; // another compile has other kernels
+    if (this.basis !== basis) this.kernel = "";
+    this.basis = basis;
     this.scopes.hidden ||= !this.kernel;
   }
 
