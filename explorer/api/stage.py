@@ -171,6 +171,8 @@ class Stage:
             return Passes(f"Applied to {self.name}", self.revision.passes)
         if dispatch is None and not self.ir.spec.suffix:
             return self._passes
+        if dispatch is None and not self.ir.spec.pass_languages:
+            return Passes("LLVM's own passes are not followed here", [])
         return stage_passes.of_dispatch(self.ir, dispatch)
 
     def apply(self, pipeline: str | Sequence[str]) -> Stage:

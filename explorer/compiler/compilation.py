@@ -7,6 +7,7 @@ import functools
 import io
 import json
 import re
+import shlex
 import threading
 import time
 import zipfile
@@ -25,6 +26,7 @@ from explorer.lowering.printer import HANDLE_FILE
 from explorer.lowering.schedules.schedule import Placed
 from explorer.recording.memory import is_exhaustion
 from explorer.target import Target
+from explorer.target.model import flag_name
 
 _KEPT_IN_MEMORY = 256
 _REJECTION = b"rejected\n"
@@ -196,7 +198,22 @@ class Compilation:
                 f"The compiler fails even on an empty program: {Rejected(complaint)}. "
                 f"Reinstall {self.toolchain.package}."
             ) from None
+        if self.job.target.user_flags and self._compiles_without_flags():
+            raise CompileError(
+                f"With {shlex.join(self.job.target.user_flags)}, the compiler rejects what it "
+                f"takes without: {Rejected(complaint)}."
+            )
         return complaint
+
+    def _compiles_without_flags(self) -> bool:
+        job, given = self.job, self.job.target.user_flags
+        target, names = replace(job.target, user_flags=()), set(map(flag_name, given))
+        restored = (flag for flag in target.flags_for(False) if flag_name(flag) in names)
+        flags = (*(flag for flag in job.flags if flag not in given), *restored)
+        try:
+            return bool(self.toolchain.compile(replace(job, target=target, flags=flags)))
+        except process.Failed:
+            return False
 
     def _dumps(self, kind: str, make: Callable[[], Dumps | None]) -> zipfile.ZipFile:
         if kind not in self._archives:

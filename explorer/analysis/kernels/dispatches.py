@@ -131,7 +131,8 @@ class Dispatches(Rows[Dispatch]):
         dispatch = self._launches[launch]
         if graph is None or None not in launch.cost:
             return dispatch
-        return replace(dispatch, **sized_cost.of_ops(graph, launch.positions)._asdict())
+        sized = sized_cost.of_ops(graph, launch.positions)._asdict()
+        return replace(dispatch, **{x: y for x, y in sized.items() if getattr(dispatch, x) is None})
 
     @property
     def graph(self) -> Graph:

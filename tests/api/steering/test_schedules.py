@@ -178,6 +178,14 @@ def test_a_script_that_is_left_in_the_module_is_dropped(device):
     assert sum(x.flops for x in program.dispatches) == 2 * 16 * 8 * 12
 
 
+def test_a_dynamic_loop_is_tiled_and_counted():
+    computation = explorer.trace(
+        lambda x: x @ torch.ones(9, 5), explorer.dynamic(torch.ones(4, 9), 0)
+    )
+    program, x = computation.compile("mlir-jit", schedule=FAST), torch.randn(7, 9)
+    assert program.verify(x) and sum(row.flops for row in program.profile(x).rows) == 2 * 7 * 9 * 5
+
+
 def test_the_jit_times_each_nest_of_loops():
     a = torch.randn(128, 128)
     profile = explorer.trace(lambda a: (a @ a).relu(), a).compile("mlir-jit").profile(a)

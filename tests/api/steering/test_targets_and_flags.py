@@ -116,6 +116,11 @@ def test_a_bad_flag_is_refused(net, flag, words):
         net.compile("cpu", flags=[flag])
 
 
+def test_a_flag_that_fails_on_kernels_sends_no_op_to_the_host(net):
+    with pytest.raises(explorer.CompileError, match="With --iree-cuda-target=sm_1, the compiler"):
+        net.lower("cuda", flags="--iree-cuda-target=sm_1")
+
+
 def test_a_mistyped_pass_gets_the_nearest(net):
     with pytest.raises(explorer.ExplorerError, match="Did you mean 'canonicalize'"):
         net.lower().stages["linalg"].apply("canonicalise")
