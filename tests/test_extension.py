@@ -17,7 +17,7 @@ import torch
 from explorer.target.model import Registers, Target, local_flags
 
 TARGET = Target(
-    "aarch64",
+    "armv8",
     "A 64-bit Arm processor",
     flags=(
         *local_flags("llvm-cpu"),
@@ -87,14 +87,14 @@ def scaled(x):
 
 def test_a_new_target_is_listed_lowered_for_and_not_loaded_here(add):
     add(registry, TARGET)
-    assert "aarch64" in [target.name for target in explorer.targets()]
-    lowered = explorer.trace(torch.mm, torch.ones(256, 256), torch.ones(256, 256)).lower("AArch64")
+    assert "armv8" in [target.name for target in explorer.targets()]
+    lowered = explorer.trace(torch.mm, torch.ones(256, 256), torch.ones(256, 256)).lower("ARMv8")
     assert "fmla" in lowered.stages["asm"].to_string()
     assert "vector<4xf32>" in lowered.stages["torch"].to_string()  # our kernel, for its registers
     with pytest.raises(explorer.DeviceError, match="another kind of processor"):
         lowered.load("cpu")
-    with pytest.warns(explorer.FallbackWarning, match="not on aarch64: the device has no f64"):
-        explorer.trace(torch.neg, torch.ones(2).double()).lower("aarch64")
+    with pytest.warns(explorer.FallbackWarning, match="not on armv8: the device has no f64"):
+        explorer.trace(torch.neg, torch.ones(2).double()).lower("armv8")
 
 
 def test_a_new_pass_has_a_diff_keeps_both_lines_and_can_be_switched_off(add, tmp_path):

@@ -30,12 +30,12 @@ class Steering(NamedTuple):
     @property
     def options(self) -> dict[str, Any]:
         """For `compile` and `lower`."""
-        return {"flags": self.flags, "schedule": _Reader(self.schedule).schedules}
+        return {"flags": self.flags, "schedule": _ScheduleReader(self.schedule).schedules}
 
     @contextlib.contextmanager
     def placing_errors(self) -> Iterator[None]:
         """An error at a step gets the line that the step was typed on."""
-        reader = _Reader(self.schedule)
+        reader = _ScheduleReader(self.schedule)
         try:
             yield
         except ScheduleError as error:
@@ -59,7 +59,7 @@ def _spelled(schedules: list[Schedule | Script]) -> str:
     return repr(schedules[0] if len(schedules) == 1 else schedules) if schedules else ""
 
 
-class _Reader:
+class _ScheduleReader:
     """It evaluates nothing but literals and a schedule's own methods."""
 
     def __init__(self, text: str) -> None:

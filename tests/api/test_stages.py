@@ -19,7 +19,7 @@ IREE = ["aten", "torch", "linalg", "flow", "stream", "hal", "vm"]
 STAGES = {
     "cpu": [*IREE, "llvm", "asm"],
     "vulkan": [*IREE, "spirv"],
-    "mlir-jit": ["aten", "torch", "linalg", "bufferized", "loops", "llvm"],
+    "mlir-jit": ["aten", "torch", "linalg", "bufferized", "loops", "llvm", "llvm-ir", "asm"],
 }
 
 
@@ -51,7 +51,9 @@ def test_machine_code_is_that_of_the_binary_that_runs(device):
     (segment,) = program.plan.compiled
     compilation = segment.binary.compilation
     phase = "start" if device == "cpu" else "executable-targets"  # after our edits to SPIR-V
-    vmfb, files = driver.run(compilation.job_after(phase), driver.MACHINE_CODE)
+    vmfb, files = driver.run(
+        compilation.job_after(phase), driver.machine_code_flag(compilation.job)
+    )
     suffix = list(program.stages.values())[-1].ir.spec.suffix
     expected = "\n".join(text.decode() for name, text in files.items() if name.endswith(suffix))
     assert vmfb == segment.binary.vmfb and expected

@@ -19,7 +19,7 @@ def test_a_network_matches_eager():
 
 def test_upstream_is_never_loaded_here_since_it_can_crash():
     for stage in net_program("mlir-jit").stages.values():
-        assert stage.ops and len(stage.passes()) >= (stage.name != "aten")
+        assert stage.ops and len(stage.passes()) >= (stage.language == "mlir")
     assert "mlir" not in sys.modules
 
 

@@ -98,7 +98,7 @@ def test_only_traced_source_is_published(shell, kind, tmp_path, capsys, monkeypa
     view = shell.user_ns["view"]
     view.device = "vmvx"
     if kind not in ("class", "lazy"):  # for speed
-        monkeypatch.setattr(view._shown, "stages", lambda _: view._shown.first_stages)
+        monkeypatch.setattr(view._shown, "stages", lambda *_: view._shown.first_stages)
     capsys.readouterr()
     view.save_html("page.html")
     page, said = (tmp_path / "page.html").read_text(), capsys.readouterr().out

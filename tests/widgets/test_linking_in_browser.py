@@ -40,10 +40,11 @@ def test_a_source_line_marks_its_linalg_and_its_kernel(lab, widget):
     assert fused[0].endswith(kernels.locator("tr.selected .kernel").first.inner_text())
     expect(kernels.locator("tr.selected")).to_have_count(len(fused))
     assert 0 < len(fused) < kernels.locator("tbody tr").count()
-    expect(kernels.locator(".note")).to_contain_text("eager PyTorch takes")
+    expect(kernels.locator(".note").last).to_contain_text("eager PyTorch takes")
 
     kernels.locator("tbody tr", has_text="head").last.click()
     expect(widget.pane(0).locator(".line.selected")).to_contain_text(["self.head(hidden)"])
+    expect(kernels.locator(".boundary")).to_contain_text("is returned")
 
 
 def test_python_reads_sets_and_observes_the_selection(lab, widget):

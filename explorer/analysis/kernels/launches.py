@@ -13,6 +13,7 @@ from explorer.compiler.compilation import Compilation
 from explorer.compiler.listing import Entry, Listing, Mark, marks_of, positions_in
 from explorer.compiler.mlir_tools import MlirModule
 from explorer.compiler.signatures import type_of
+from explorer.compiler.toolchain import START
 from explorer.graph import Graph
 
 Size3 = tuple[int, ...]
@@ -106,10 +107,10 @@ def _dispatches(compilation: Compilation, graph: Graph) -> Iterator[Launch]:
 
 
 def _turns_on_host(compilation: Compilation) -> dict[int, int | None]:
-    """Of the ops that a loop launches, by position. By the flow stage, loops are only branches."""
+    """Of the ops that a loop launches, by position. From the linalg stage on, loops are only branches."""
     if "cf.br" not in compilation.module("flow").text:
         return {}
-    start = compilation.listing(compilation.toolchain.linalg_phase)
+    start = compilation.listing(START)
     inner = (x for x in start.entries if loop_nests.is_linalg(x.name) and x.name != "linalg.fill")
     return {n: cost.turns_around(x.operation) for x in inner for n in positions_in(x.marks)}
 

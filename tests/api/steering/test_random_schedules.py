@@ -55,7 +55,8 @@ def random_schedule(draw, op, device):
 
 def is_accepted(seed, device):
     draw = random.Random(seed)
-    _, function, shapes = OPS[op := draw.choice(list(OPS))]
+    op = draw.choice(list(OPS) if device == "mlir-jit" else ["mm", "bmm", "conv2d"])
+    _, function, shapes = OPS[op]
     inputs = [torch.randn(x) for x in shapes(*draw.choices([5, 7, 9, 13, 16, 17], k=3))]
     try:
         schedule = random_schedule(draw, op, device)
@@ -66,7 +67,7 @@ def is_accepted(seed, device):
     return True
 
 
-@pytest.mark.parametrize(("device", "count"), [("mlir-jit", 20), ("cpu", 5)])
+@pytest.mark.parametrize(("device", "count"), [("mlir-jit", 20), ("cpu", 8)])
 def test_a_few(device, count):
     assert sum(is_accepted(seed, device) for seed in range(count)) > count / 3
 

@@ -20,7 +20,7 @@ def shared(a):
     [
         (lambda a: a.exp() @ a, "product"),
         (lambda a: (a @ a).amax(0), "two reductions"),
-        (lambda a: a - a.sum(1), "reduction"),
+        (lambda a: a.sum(0)[:, None] * torch.ones(3, 1, 5), "reduction"),
         (shared, "several users"),
         (lambda a: F.pad(a @ a, (1, 1)).exp() @ torch.ones(66, 3), "update"),
         (lambda a: a.exp(), "result"),
