@@ -107,8 +107,8 @@ def _dispatches(compilation: Compilation, graph: Graph) -> Iterator[Launch]:
 
 
 def _turns_on_host(compilation: Compilation) -> dict[int, int | None]:
-    """Of the ops that a loop launches, by position. From the linalg stage on, loops are only branches."""
-    if "cf.br" not in compilation.module("flow").text:
+    """Of the ops that a loop launches, by position. By the stream stage, loops are only branches."""
+    if "cf.br" not in compilation.module("stream").text:
         return {}
     start = compilation.listing(START)
     inner = (x for x in start.entries if loop_nests.is_linalg(x.name) and x.name != "linalg.fill")
