@@ -14,6 +14,7 @@ import torch
 from explorer import forks
 from explorer.analysis.numerics.edit_bisection import EditHistory
 from explorer.analysis.numerics.reference import reference
+from explorer.analysis.numerics.values import Values
 from explorer.analysis.numerics.verify import Side, Verification, compared
 from explorer.analysis.performance.profile import Profile
 from explorer.analysis.performance.timing import measure, warm_seconds
@@ -127,6 +128,14 @@ class Program(CompiledGraph):
         model = reference(recording, ours.call, given) if recording.origin else None
         names, eager = self.computation.output_names(), Side(ours.call, is_eager=True)
         return compared(ours, eager, names, model, recording.single_use)
+
+    def values(self, /, *args: Any, **kwargs: Any) -> Values:
+        """Each op's real result on these inputs, ours beside eager's. No state changes."""
+        if self.is_edited:
+            raise ExplorerError("Edited IR gives only its outputs. Ask the original program.")
+        ours = self.side(args, kwargs)
+        with torch_private.plain_eager():
+            return Values(ours.graph, ours.values, Side(ours.call, is_eager=True).values)
 
     def compare(self, other: Program, /, *args: Any, **kwargs: Any) -> Verification:
         """Compares with another program, such as one for another device or in another dtype."""

@@ -139,6 +139,17 @@ class Bench:
         with self.jobs.between_cells(f"Timing the kernels on {self.device}"):
             return program.profile(*call.args, **call.kwargs)
 
+    def values(self) -> Any:
+        if self.draft:
+            raise ExplorerError("Edited IR gives only its outputs. Reset the edit to see values.")
+        program = self.program()
+        if (found := self.subject.values.get(self.setup)) is None:
+            call = self.call(program)
+            with self.jobs.between_cells(f"Running each op on {self.device}"):
+                found = program.values(*call.args, **call.kwargs)
+            self.subject.values = {self.setup: found}
+        return found
+
     def verification(self) -> Any:
         program = self.program()
         verifications, key = self.subject.verifications, self.setup

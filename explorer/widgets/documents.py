@@ -218,6 +218,20 @@ def _summary(data: torch.Tensor | Buffer | None) -> tuple[str, str]:
     return f"{mean:.2g} ± {deviation:.2g}", f"{values.min():.3g} … {values.max():.3g}"
 
 
+def _value(bench: Bench, handles: list[int], inputs: list[int]) -> Document:
+    """Of a selected input, or else the last of the selected ops, or else of all."""
+    values, graph = bench.values(), bench.subject.graph
+    with bench.reading("Drawing the value"):
+        named = inputs and values.at(parameter=graph.names[graph.inputs[inputs[0]]])
+        flow = named or values.of_ops(set(handles or range(len(graph.all_ops))))
+        born = values.first_nan
+        return {
+            "facts": list(flow.facts.items()),
+            "svg": flow.plot().to_svg(),
+            "nan": born and {"name": born.name, "handles": [born.op.handle] if born.op else []},
+        }
+
+
 def _devices(bench: Bench) -> Document:
     return {"devices": [{"name": x.name, "description": x.description} for x in devices()]}
 
@@ -234,6 +248,7 @@ _MAKERS: dict[str, Callable[..., Document]] = {
     "kernels": _kernels,
     "profile": _profile,
     "statistics": _statistics,
+    "value": _value,
     "devices": _devices,
     "steering": lambda bench, _changes: variants.document(bench),
     "variant": lambda bench, number, stage: _ir(variants.numbered(bench, number), stage),

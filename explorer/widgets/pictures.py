@@ -24,9 +24,9 @@ from explorer.widgets.views import Has
 
 _RECORDED_OVERLAYS = {"flops": "FLOPs", "memory": "Memory", "phase": "Phase"}
 _COMPILED_OVERLAYS = {"fusion": "Fusion", "tier": "Tier"}
-_MEASURED_OVERLAYS = {"time": "Time", "error": "Error"}
+_MEASURED_OVERLAYS = {"time": "Time", "error": "Error", "magnitude": "Magnitude"}
 FIRST_OVERLAYS = ("fusion", "flops", "memory")  # that are known only of the recorded ops
-_MEASUREMENTS = {"time": "profile", "error": "verify"}
+_MEASUREMENTS = {"time": "profile", "error": "verify", "magnitude": "values"}
 # Half of a wide notebook, in pixels.
 _PANE: dict[str, Any] = {"fit": (520, 390), "min_font": 10, "direction": "down"}
 _MOST_NODES_IN_A_PANE = 30
@@ -45,7 +45,7 @@ def overlays(subject: Subject) -> list[tuple[str, str]]:
 
 def figure(bench: Bench, stage: str, theme: str, options: Mapping[str, Any]) -> Figure:
     subject, names = bench.subject, _overlay_names(options)
-    measures = {"time": bench.profile, "error": bench.verification}
+    measures = {"time": bench.profile, "error": bench.verification, "magnitude": bench.values}
     chosen = [measures[name]() if name in measures else name for name in names]
     options = {**_with_layout(options), "theme": theme, "overlay": chosen}
     if not (subject.computation and stage in subject.first_stages):

@@ -92,6 +92,7 @@ class Subject:
         self.profiles: dict[Setup, Profile] = {}
         self.verifications: dict[Setup, Verification] = {}
         self.variants: dict[Setup, dict[str, Any]] = {}  # as the Variants view shows them
+        self.values: dict[Setup, Any] = {}  # of the latest setup only, since they are large
         self.statistics: list[tuple[str, str]] | None = None
         self.reading = threading.RLock()  # stages build their caches on first use
         self.compiling = threading.Lock()

@@ -36,6 +36,7 @@ VIEWS = [
     View("steer", "Steer", "steer.js SteerView", Has.PROGRAM, needs_kernel=True),
     View("variants", "Variants", "variants.js VariantsView", Has.PROGRAM, needs_kernel=True),
     View("kernels", "Kernels", "kernels.js KernelsView", Has.PROGRAM),
+    View("values", "Values", "flows.js ValuesView", Has.PROGRAM | Has.TRACE, needs_kernel=True),
     View("parameters", "Parameters", "parameters.js ParametersView", Has.TRACE),
     View("inputs", "Inputs", "inputs.js InputsView", Has.INPUTS, needs_kernel=True),
     View("results", "Results", "results.js ResultsView", Has.PROGRAM),

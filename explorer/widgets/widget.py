@@ -255,8 +255,8 @@ class Explorer(Surface):
             for variant in subject.variants.values():
                 variant.update(verdict="out of date" if variant["seconds"] else variant["verdict"])
             self._drop_results()
-            if subject.verifications or subject.statistics:
-                subject.verifications, subject.statistics = {}, None
+            if subject.verifications or subject.statistics or subject.values:
+                subject.verifications, subject.statistics, subject.values = {}, None, {}
                 self._publish()
 
     def _drop_results(self) -> None:

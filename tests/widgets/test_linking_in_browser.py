@@ -266,4 +266,13 @@ def test_a_later_stage_offers_only_the_overlays_that_it_can_show(widget):
     offered = widget.pane(0).get_by_label("Overlay", exact=True).locator("option")
     expect(offered.filter(has_text="FLOPs")).to_have_count(1)
     widget.stage("linalg")
-    expect(offered).to_have_text(["Overlay", "Tier", "Time", "Error", "Phase"])
+    expect(offered).to_have_text(["Overlay", "Tier", "Time", "Error", "Magnitude", "Phase"])
+
+
+def test_values_follow_the_selection(lab, widget):
+    values = widget.show(1, "values")
+    expect(values.locator(".facts")).to_contain_text("f32[2, 4]")
+    line(widget.show(0, "source"), "torch.tanh").click()
+    span = lab.value("'{:.3g} to {:.3g}'.format(*model.encoder(x).tanh().detach().aminmax())")
+    expect(values.locator(".facts")).to_contain_text(span)
+    expect(values.get_by_role("img")).to_be_visible()

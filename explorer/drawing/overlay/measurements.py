@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from explorer.analysis.kernels import cost
+from explorer.analysis.numerics.values import Values
 from explorer.analysis.numerics.verify import Verification
 from explorer.analysis.performance.profile import Profile
 from explorer.drawing.options import listed
@@ -40,6 +41,11 @@ def as_overlay(wanted: Any, graph: Graph, dispatches: Callable[[], Any] | None) 
         return Overlay("Measured time", wanted.by_handle(), "s")
     if isinstance(wanted, Verification):
         return _error(wanted)
+    if isinstance(wanted, Values):
+        born = wanted.first_nan and wanted.first_nan.op
+        remark = "the op that makes the first NaN is outlined" if born else ""
+        decades, outlined = (1, 10, 100, 1e4, math.inf), (born.handle,) if born else ()
+        return Overlay("Largest magnitude", wanted.by_handle(), "", max, remark, decades, outlined)
     if hasattr(wanted, "removed"):  # a diff is defined above this layer
         return _difference(wanted, graph)
     raise ExplorerError(

@@ -38,6 +38,11 @@ export function offer(select, options, chosen) {
   return select;
 }
 
+/** As an image, so that nothing in it can act on the page. */
+export function svgImage(svg, alt) {
+  return h("img", { alt, src: `data:image/svg+xml,${encodeURIComponent(svg)}` });
+}
+
 export function field(label, control) {
   return h("label.field", {}, h("span", {}, label), control);
 }

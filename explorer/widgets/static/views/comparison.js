@@ -1,6 +1,6 @@
 // The graph before a pass, beside the graph after it.
 
-import { fill, h } from "../dom.js";
+import { fill, h, svgImage } from "../dom.js";
 
 export class Comparison {
   element = h("div.form.comparison", { hidden: true });
@@ -12,7 +12,7 @@ export class Comparison {
     fill(this.element, "Working…");
     const picture = (svg, index) => {
       const caption = `${index ? "After" : "Before"} ${name}`;
-      return h("figure", {}, h("figcaption.quiet", {}, caption), h("img", { alt: caption, src: `data:image/svg+xml,${encodeURIComponent(svg)}` }));
+      return h("figure", {}, h("figcaption.quiet", {}, caption), svgImage(svg, caption));
     };
     const content = await asked.then(
       ({ svgs }) => svgs.map(picture),

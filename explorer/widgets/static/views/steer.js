@@ -1,6 +1,6 @@
 // Choose a target, flags and a schedule. Every other view then shows that variant.
 
-import { button, copyButton, field, fill, h, menu, offer, press, selectLine } from "../dom.js";
+import { button, copyButton, field, fill, h, menu, offer, press, selectLine, svgImage } from "../dom.js";
 import { verdictOf } from "./variants.js";
 import { View } from "./view.js";
 
@@ -66,7 +66,7 @@ export class SteerView extends View {
     if (!isShown) return;
     try {
       const { svg } = await this.store.document(["schedule"]);
-      fill(this.picture, h("img", { alt: "The schedule's loops, tiles and working sets", src: `data:image/svg+xml,${encodeURIComponent(svg)}` }));
+      fill(this.picture, svgImage(svg, "The schedule's loops, tiles and working sets"));
     } catch (error) {
       fill(this.picture, h("pre.error", { role: "alert" }, error.message));
     }

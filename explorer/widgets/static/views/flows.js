@@ -1,0 +1,26 @@
+// The numbers that the selection gives: ours beside eager's. The kernel sends only a summary.
+
+import { button, facts, fill, h, svgImage } from "../dom.js";
+import { View } from "./view.js";
+
+export class ValuesView extends View {
+  static follows = "_selection";
+
+  constructor(store, pane) {
+    super(store, pane);
+    this.picture = h("div.form.picture");
+    this.note = h("div.note.details", { "aria-live": "polite" });
+    this.body = h("div.column", {}, this.picture, this.note);
+  }
+
+  request() {
+    const { handles, inputs } = this.store.selection;
+    return ["value", [...handles], [...inputs]];
+  }
+
+  show({ facts: pairs, svg, nan }) {
+    fill(this.picture, svgImage(svg, "A histogram and heat maps of the value"));
+    const locate = nan?.handles.length > 0 && button("Select it", () => this.store.select("first NaN", nan, this));
+    fill(this.note, facts(pairs), nan && h("p.error", {}, `The first NaN is in ${nan.name}. `, locate));
+  }
+}
