@@ -1,7 +1,9 @@
 """A warm token of distilgpt2 by each route, beside eager's. Writes docs/performance.md."""
 
 import copy
+import os
 import statistics
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 
@@ -67,10 +69,11 @@ def rows() -> Iterator[list[str]]:
     yield row("`torch.compile`", 2, ours, eager, new_graphs(explorer.dynamo.history))
     explorer.lazy.initialize("cpu")
     ours = generating(copy.deepcopy(model).to("lazy"), prompt.to("lazy"))
-    yield row("The lazy device", 2, ours, eager, new_graphs(explorer.lazy.history))
+    yield row("The lazy device", 2, ours, eager, lambda: explorer.lazy.metrics().compiles)
 
 
 if __name__ == "__main__":
     transformers.logging.set_verbosity_error()
-    with torch.no_grad():
+    with torch.no_grad(), tempfile.TemporaryDirectory() as empty:
+        os.environ["EXPLORER_CACHE"] = empty  # so that every compile is counted
         publish("generation", ("Route", "Compiles", "Ours / eager", "Ratio", "Target"), rows())

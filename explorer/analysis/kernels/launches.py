@@ -107,7 +107,7 @@ def _dispatches(compilation: Compilation, graph: Graph) -> Iterator[Launch]:
 
 
 def _turns_on_host(compilation: Compilation) -> dict[int, int | None]:
-    """Of the ops that a loop launches, by position. By the stream stage, loops are only branches."""
+    """Of the ops that a loop launches, by position. At the stream stage a loop is branches."""
     if "cf.br" not in compilation.module("stream").text:
         return {}
     start = compilation.listing(START)

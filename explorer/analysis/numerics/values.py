@@ -96,7 +96,7 @@ class Values(Rows[Flow]):
         super().__init__(self._by_value.values())
 
     def at(self, *, parameter: str | None = None, **query: Any) -> Flow:
-        """An input or a weight by its name; or the last result of a `line`, a `module` or an `op`."""
+        """An input or a weight by name; or the last result of a `line`, `module` or `op`."""
         if parameter is not None:
             inputs = {flow.name: flow for flow in self if flow.op is None}
             if parameter not in inputs:
