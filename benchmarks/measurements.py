@@ -23,7 +23,6 @@ import explorer
 Seconds = dict[str, float]
 Inputs = Callable[[], torch.Tensor]
 
-_WARM_SECONDS = 4
 _OUR_IMPORTS = ("explorer.api.program", "iree.compiler.ir", "torch._dynamo")
 
 
@@ -33,16 +32,16 @@ def timed(function: Callable[..., Any], *args: Any) -> tuple[float, Any]:
     return time.perf_counter() - started, result
 
 
-def warm(inputs: Inputs, **sides: Callable[[torch.Tensor], Any]) -> Seconds:
+def warm(inputs: Callable[[], Any], seconds: float = 4, **sides: Callable[[Any], Any]) -> Seconds:
     """Medians, on fresh inputs. The sides take turns in bursts, so that noise hits all alike and
     one side's idle threads have stopped spinning before the other is timed."""
     times: dict[str, list[float]] = {name: [] for name in sides}
     for side in sides.values():
         side(inputs())
-    deadline = time.monotonic() + _WARM_SECONDS
+    deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         for name, side in sides.items():
-            time.sleep(0.05)
+            time.sleep(0.25)
             once, _ = timed(side, inputs())
             more = [timed(side, inputs())[0] for _ in range(min(200, int(0.3 / once)))]
             times[name] += more or [once]

@@ -36,6 +36,76 @@ def minilm() -> Subject:
     return _Encoder(model).eval(), lambda: torch.randint(1000, 20000, (1, 128))
 
 
+def mobilenet_v2() -> Subject:
+    return _vision("mobilenet_v2")
+
+
+def _vision(name: str) -> Subject:
+    """Its batch norms have seen some data, without which a deep model's results are all zero."""
+    import torchvision
+
+    model = torchvision.models.get_model(name)
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.momentum = 1
+    model(torch.randn(4, 3, 224, 224))
+    return model.eval(), lambda: torch.randn(1, 3, 224, 224)
+
+
+class _Logits(nn.Module):
+    def __init__(self, inner: nn.Module) -> None:
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        return self.inner(ids, use_cache=False).logits
+
+
+def llama() -> Subject:
+    """Four layers of SmolLM-135M's size, with random weights, on one token."""
+    import transformers
+
+    config = transformers.LlamaConfig(
+        num_hidden_layers=4,
+        hidden_size=576,
+        intermediate_size=1536,
+        num_attention_heads=9,
+        num_key_value_heads=3,
+        vocab_size=8192,
+    )
+    return _Logits(transformers.LlamaForCausalLM(config)).eval(), lambda: torch.randint(
+        8192, (1, 1)
+    )
+
+
+class _Outputs(nn.Module):
+    def __init__(self, inner: nn.Module) -> None:
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.inner(x)[0]
+
+
+def lstm() -> Subject:
+    return _Outputs(nn.LSTM(128, 256)).eval(), lambda: torch.randn(32, 8, 128)
+
+
+def convnext() -> Subject:
+    return _vision("convnext_tiny")
+
+
+def densenet() -> Subject:
+    return _vision("densenet121")
+
+
+def distilgpt2() -> Subject:
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained("distilgpt2")
+    return _Logits(model).eval(), lambda: torch.randint(1000, 20000, (1, 64))
+
+
 def small_cnn() -> Subject:
     features = [
         layer

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import collections
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -20,7 +21,7 @@ from explorer.compiler.scheduling.payload import Payload
 from explorer.compiler.toolchain import ATEN, TORCH, stages_for
 from explorer.errors import DeviceError, ExplorerError
 from explorer.execution.plan import CompiledSegment, Plan
-from explorer.graph import Graph
+from explorer.graph import Graph, Value
 from explorer.lowering.schedules.schedule import Schedule, Script
 from explorer.runtime import hardware
 from explorer.runtime.devices import Device
@@ -105,6 +106,15 @@ def resumed_plan(plan: Plan, stage: Stage) -> Plan:
     return replace(plan, segments=tuple(segments))
 
 
+def _made_at_load(graph: Graph, names: Mapping[Value, str]) -> dict[Value, tuple[str, ...]]:
+    """The names of the weights behind each value that was folded or packed."""
+    behind: dict[Value, tuple[str, ...]] = {x: (names[x],) for x in graph.inputs}
+    for op in graph.ops:
+        own = tuple(dict.fromkeys(name for x in op.operands for name in behind[x]))
+        behind.update(dict.fromkeys(op.results, own))
+    return {x: behind[x] for x in graph.outputs}
+
+
 class CompiledGraph(Compiled):
     """Of a computation."""
 
@@ -114,7 +124,7 @@ class CompiledGraph(Compiled):
             SegmentIr(x.binary.compilation, x.graph, x.rewrites)
             if isinstance(x, CompiledSegment)
             else x
-            for x in plan.segments
+            for x in plan.each_call
         ]
         self._stages: tuple[list[str], Stages] | None = None
 
@@ -131,15 +141,18 @@ class CompiledGraph(Compiled):
         if self._stages is None or self._stages[0] != names:
             plan, graph = self.plan, self.graph
             inputs = dict(zip(graph.inputs, plan.graph.inputs, strict=False))
+            named = dict(zip(plan.graph.inputs, names, strict=False))
+            made = _made_at_load(plan.at_load, named)
             program = ProgramIr(
                 graph,
                 self.target,
                 self._parts,
-                dict(zip(plan.graph.inputs, names, strict=False)),
-                frozenset(inputs[weight] for weight in graph.weights),
+                named | {x: f"{own[0] if own else 'constant'}@load" for x, own in made.items()},
+                frozenset((*(inputs[weight] for weight in graph.weights), *made)),
                 tuple(plan.values[output] for output in plan.graph.outputs),
                 plan.rewrites,
                 callers=self.recording.signature.source.stack,
+                made_from=made,
             )
             specs = [ATEN, TORCH, *stages_for(self.target, bool(plan.options.schedules))]
             self._stages = names, Stages(program, specs, self.resumed, self.draw)

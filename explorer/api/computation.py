@@ -42,15 +42,17 @@ class Computation(Recorded):
         kernels: Mapping[Any, Any] | None = None,
         schedule: Any = None,
         flags: Sequence[str] = (),
+        disable: str | Sequence[str] = (),
     ) -> Lowered:
         """Compiles for one of `explorer.targets()`, and opens no device.
 
         `optimize=False` keeps the IR plain; `strict=True` refuses to run an op on the host;
         `kernels` maps an op's name to MLIR text, a `.mlir` file or a Python function;
-        `schedule` is a `Schedule`, a transform script or a list; `flags` go to the compiler.
+        `schedule` is a `Schedule`, a transform script or a list; `flags` go to the compiler;
+        `disable` names optimizations of ours to leave out, such as "fuse-attention".
         """
         target, recording = with_flags(find_target(target), flags), self.recording
-        options = Options.checked(target, optimize, strict, kernels)
+        options = Options.checked(target, optimize, strict, kernels, disable)
         options = replace(options, schedules=picks.placed(schedule, recording.graph))
         graph = recording.graph
         written = {graph.inputs[i]: graph.outputs[o] for o, i in recording.writes.items()}
@@ -70,6 +72,7 @@ class Computation(Recorded):
         kernels: Mapping[Any, Any] | None = None,
         schedule: Any = None,
         flags: Sequence[str] = (),
+        disable: str | Sequence[str] = (),
     ) -> Program:
         """Lowers for the device's own target, as `lower` does, and loads the result on it."""
         opened = open_device(device)
@@ -80,6 +83,7 @@ class Computation(Recorded):
             kernels=kernels,
             schedule=schedule,
             flags=flags,
+            disable=disable,
         )
         return lowered.load(opened)
 

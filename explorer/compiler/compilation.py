@@ -61,6 +61,7 @@ class Binary:
     compilation: Compilation
     vmfb: bytes  # for mlir-jit, the text of the module in the LLVM dialect
     seconds: float = 0.0  # spent compiling it just now; 0 if it came from a cache
+    portable: Callable[[], str] | None = None  # MLIR for any device, where its own is for CPUs
 
     @property
     def mlir(self) -> str:

@@ -11,9 +11,9 @@ import torch
 
 from explorer.dynamo.frames import DynamoOrigin
 from explorer.dynamo.weights import LiveWeight
-from explorer.execution.partition import symbols_of
 from explorer.graph import Graph, Sizes, TensorType, Value, is_symbolic, resolve
 from explorer.graph.names import unique
+from explorer.graph.sizes import symbols_of
 from explorer.recording import fx, torch_private
 from explorer.recording.geometry import Geometry, plain_number
 from explorer.recording.ops.pending import Extraction, Pending, nodes_behind

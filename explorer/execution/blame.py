@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from explorer.compiler.compilation import Rejected, compile_mlir
-from explorer.execution.partition import symbols_of
 from explorer.graph import Graph, Op, TensorType, Value, signature
+from explorer.graph.sizes import symbols_of
 from explorer.lowering import printer
 from explorer.target import Target
 

@@ -7,14 +7,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from explorer.execution.plan import HostSegment
-from explorer.graph import Graph, Kind, Op, Tier, Value, is_symbolic, leaves
-
-
-def split_off_load(ops: Sequence[Op], wanted: Collection[Value]) -> tuple[list[Op], list[Op]]:
-    """The ops that compute the `wanted` values, and the others."""
-    early = Graph((), tuple(ops), ()).ancestors(wanted)
-    chosen = set(early)
-    return early, [op for op in ops if op not in chosen]
+from explorer.graph import Graph, Kind, Op, Tier, Value, is_symbolic
+from explorer.graph.sizes import symbols_of
 
 
 def partition(
@@ -77,14 +71,6 @@ def _round_numbers(ops: Sequence[Op], not_before: Mapping[Op, int]) -> dict[Op, 
             if op.kind is Kind.DATA_DEPENDENT:
                 ready.update((d, number) for d in result.type.shape if is_symbolic(d))
     return numbers
-
-
-def symbols_of(op: Op) -> list[object]:
-    shapes = [value.type.shape for value in (*op.operands, *op.results)]
-    blanks = [x.geometry.shape for x in op.args if hasattr(x, "geometry")]
-    mentioned = filter(is_symbolic, leaves((shapes, blanks, op.args, *op.kwargs.values())))
-    inner = (x for region in op.regions for part in region.ops for x in symbols_of(part))
-    return sorted({*inner, *(x for size in mentioned for x in size.free_symbols)}, key=str)
 
 
 def _size_carriers(inputs: Sequence[Value], ops: Sequence[Op]) -> dict[object, Value]:

@@ -14,7 +14,7 @@ from explorer.errors import ExplorerError
 from explorer.graph import Condition, Dim, Graph, Kind, Op, Sizes, Tier, Value, is_symbolic
 from explorer.lowering.kernels import Kernels
 from explorer.lowering.lifting import LiftedNumbers
-from explorer.lowering.passes.pipeline import Rewrite
+from explorer.lowering.passes.pipeline import Rewrite, optimizations_named
 from explorer.lowering.schedules.schedule import Placed
 from explorer.target import Target
 
@@ -25,24 +25,26 @@ class Options:
     strict: bool = False
     kernels: Kernels = field(default_factory=Kernels)
     schedules: tuple[Placed, ...] = ()
+    disabled: frozenset[str] = frozenset()  # graph passes
 
     @classmethod
     def checked(
-        cls, target: Target, optimize: object = True, strict: bool = False, kernels: Any = None
-    ) -> Options:
+        cls, target: Target, optimize: object = True, strict: bool = False, kernels: Any = None,
+        disable: object = (),
+    ) -> Options:  # fmt: skip
         if optimize not in (True, False):
             raise ExplorerError(
                 "optimize= is True (fast code) or False (IR that is easy to read), not "
                 f"{optimize!r}."
             )
-        return cls(bool(optimize), bool(strict), Kernels(kernels, target.name))
+        kernels, disabled = Kernels(kernels, target.name), optimizations_named(disable or ())
+        return cls(bool(optimize), bool(strict), kernels, disabled=disabled)
 
 
 @dataclass(frozen=True, eq=False)
 class CompiledSegment:
     graph: Graph  # of lowered ops
     binary: Binary
-    at_load: bool = False  # it runs once, on constants alone
     rewrites: tuple[Rewrite, ...] = ()  # that led to the graph
 
     @functools.cached_property
@@ -57,10 +59,14 @@ class HostSegment:
     """Random ops, guards and checks, Python ops, and ops that eager PyTorch runs."""
 
     ops: tuple[Op, ...]
-    at_load: bool = False
+    at_load: bool = False  # it runs once, on constants alone
 
 
 Segment = CompiledSegment | HostSegment
+
+
+def _ops_of(segment: Segment) -> tuple[Op, ...]:
+    return segment.graph.ops if isinstance(segment, CompiledSegment) else segment.ops
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,6 +102,21 @@ class Plan:
         """What the compiled code overwrites."""
         return {value for segment in self.compiled for value in segment.graph.donated}
 
+    @functools.cached_property
+    def each_call(self) -> list[Segment]:
+        return [x for x in self.segments if isinstance(x, CompiledSegment) or not x.at_load]
+
+    @functools.cached_property
+    def at_load(self) -> Graph:
+        """From the weights to what was folded or packed."""
+        early = (x for x in self.segments if isinstance(x, HostSegment) and x.at_load)
+        ops = tuple(op for segment in early for op in segment.ops)
+        later = {x for segment in self.each_call for op in _ops_of(segment) for x in op.operands}
+        later.update(self.values[output] for output in self.graph.outputs)
+        made = tuple(x for op in ops for x in op.results if x in later)
+        used = {x for op in ops for x in op.operands}
+        return Graph(tuple(x for x in self.graph.inputs if x in used), ops, made)
+
     @property
     def host_ops(self) -> list[Op]:
         return [op for x in self.segments if isinstance(x, HostSegment) for op in x.ops]
@@ -105,6 +126,7 @@ class Plan:
         """The results of the host's pure ops that nothing needs after each of its ops."""
         kept = {x for segment in self.compiled for x in segment.graph.inputs}
         kept.update(self.values[output] for output in self.graph.outputs)
+        kept.update(self.at_load.outputs)
         ops = self.host_ops
         made = {x for op in ops if op.kind is Kind.PURE for x in op.results} - kept
         last_uses = Graph((), tuple(ops), ()).last_uses()

@@ -51,7 +51,8 @@ def _rebound(plan: Plan, recorded: Graph) -> Plan:
     def graph(old: Graph) -> Graph:
         inputs, outputs = (tuple(map(value, side)) for side in (old.inputs, old.outputs))
         donated = {value(x): value(y) for x, y in old.donated.items()}
-        return Graph(inputs, tuple(map(op, old.ops)), outputs, donated=donated)
+        at_load = frozenset(map(value, old.at_load))
+        return Graph(inputs, tuple(map(op, old.ops)), outputs, at_load=at_load, donated=donated)
 
     def rewrites(old: tuple[Rewrite, ...]) -> tuple[Rewrite, ...]:
         return tuple(Rewrite(name, graph(before), graph(after)) for name, before, after in old)
@@ -60,7 +61,7 @@ def _rebound(plan: Plan, recorded: Graph) -> Plan:
         if not isinstance(old, CompiledSegment):
             return replace(old, ops=tuple(map(op, old.ops)))
         binary = replace(old.binary, seconds=0.0)
-        return CompiledSegment(graph(old.graph), binary, old.at_load, rewrites(old.rewrites))
+        return CompiledSegment(graph(old.graph), binary, rewrites(old.rewrites))
 
     of_lowering = plan.conditions[len(plan.graph.conditions) :]
     return replace(

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,15 +13,17 @@ from explorer.compiler.scheduling.pipeline import matches_nothing
 from explorer.errors import CompileError, FallbackWarning, ScheduleError
 from explorer.execution import blame, tiers
 from explorer.execution.donation import in_place_ops
-from explorer.execution.partition import partition, split_off_load
+from explorer.execution.partition import partition
 from explorer.execution.plan import CompiledSegment, HostSegment, Options, Plan, Segment
 from explorer.graph import Graph, Kind, Op, Sizes, Tier, Value, signature
 from explorer.lowering import printer
+from explorer.lowering.cpu_kernels.kernel import CpuKernel
 from explorer.lowering.lifting import LiftedNumbers
 from explorer.lowering.lower import Lowering
 from explorer.lowering.passes import pipeline
 from explorer.lowering.passes.fusion_limits import limit_fan_in, unfuse
-from explorer.lowering.passes.pipeline import GraphPass
+from explorer.lowering.passes.pipeline import GraphPass, Rewrite
+from explorer.lowering.portable import portable_mlir
 from explorer.recording import memory, torch_private
 from explorer.recording.shapes.symbols import Symbols
 from explorer.target import Target
@@ -42,18 +45,20 @@ def make_plan(
     exposes_values: bool = False,
 ) -> Plan:
     """One that `exposes_values` returns each recorded value that the graph passes leave."""
-    lifted, passes = lifted or LiftedNumbers(), pipeline.passes_for(target, options.optimize)
+    lifted = lifted or LiftedNumbers()
+    passes = pipeline.passes_for(target, options.optimize, options.disabled)
     compiler = _SegmentCompiler(target, options, [x for x in passes if x.on_segments])
+
+    def rewritten() -> tuple[Graph, list[Rewrite]]:
+        kept = compiler.picked | compiler.refused.keys()
+        settled = tiers.with_settled_tiers(graph, options.kernels, lifted, kept)
+        return pipeline.run((x for x in passes if not x.on_segments), settled, target)
+
     with torch_private.plain_eager():
-        settled = tiers.with_settled_tiers(graph, options.kernels, lifted)
-        optimized, rewrites = pipeline.run(
-            (x for x in passes if not x.on_segments), settled, target
-        )
         if exposes_values:
-            left = optimized.used_values().difference(graph.inputs)
-            graph = replace(graph, outputs=tuple(x for x in graph.values() if x in left))
-            optimized = replace(optimized, outputs=graph.outputs)
+            graph = replace(graph, outputs=_survivors(graph, rewritten()[0]))
         while True:
+            optimized, rewrites = rewritten()
             symbols = _symbols(graph, examples) if examples else None
             lowering = compiler.lowerings(symbols)
             assigned = tiers.assign(optimized, lowering, options.kernels, lifted, compiler.refused)
@@ -64,7 +69,7 @@ def make_plan(
                 graph,
                 (),
                 assigned.values | dict(zip(graph.outputs, outputs, strict=True)),
-                assigned.tiers,
+                {op.handle: Tier.COMPILED for op in graph.ops} | assigned.tiers,
                 assigned.fallbacks,
                 (*graph.conditions, *(symbols.conditions.values() if symbols else ())),
                 lifted,
@@ -73,17 +78,26 @@ def make_plan(
             )
             if options.strict:
                 _refuse_fallbacks(plan)
-            early = [assigned.values[x] for x in optimized.at_load if x in assigned.values]
             donated = {x: plan.values[y] for x, y in graph.donated.items() if y in plan.values}
             in_place = in_place_ops(assigned.ops, outputs, donated)
             try:
-                parts = compiler.segments(plan.inputs, assigned.ops, outputs, early, in_place)
-                segments = tuple(parts)
+                parts = partition(plan.inputs, assigned.ops, set(outputs), in_place)
+                segments = compiler.segments(list(parts), symbols)
             except _Replan:
                 continue
-            plan = replace(plan, segments=segments)
+            early = [HostSegment(tuple(assigned.at_load), True)] if assigned.at_load else []
+            plan = replace(plan, segments=(*early, *segments))
             _require_applied(plan)
             return plan
+
+
+def _survivors(graph: Graph, optimized: Graph) -> tuple[Value, ...]:
+    """The recorded values that can be had without undoing a fusion, if only in another layout."""
+    used, left = graph.used_values(), optimized.used_values()
+    inner = {handle for op in optimized.ops for handle in op.handles[:-1]}
+    ends = {op.handles[-1] for op in optimized.ops} - inner
+    left.update(op.results[0] for op in graph.ops if op.handle in ends and op.results)
+    return tuple(x for op in graph.ops for x in op.results if x in left and x in used)
 
 
 def _require_applied(plan: Plan) -> None:
@@ -150,35 +164,23 @@ class _SegmentCompiler:
         self._target, self._optimize, self._passes = target, options.optimize, passes
         self._schedules = options.schedules
         # An op that is scheduled must stay a linalg op, and not go to one of our own kernels.
-        self._picked = {h for placed in options.schedules for x in placed.groups for h in x}
+        self.picked = {h for placed in options.schedules for x in placed.groups for h in x}
         self._untuned = replace(target, registers=None)
+        self._symbols: Symbols | None = None
         self.rejected: dict[Any, str] = {}  # its complaint, by the signature of a lowered op
         self.refused: dict[int, str] = {}  # why a recorded op goes to the host, by handle
 
     def lowerings(self, symbols: Symbols | None) -> Callable[[Op], Lowering]:
         tuned, plain = (Lowering(x, self.rejected, symbols) for x in (self._target, self._untuned))
-        return lambda op: tuned if self._optimize and self._picked.isdisjoint(op.handles) else plain
+        return lambda op: tuned if self._optimize and self.picked.isdisjoint(op.handles) else plain
 
     def segments(
-        self,
-        inputs: Sequence[Value],
-        ops: Sequence[Op],
-        outputs: Sequence[Value],
-        at_load: Sequence[Value],
-        in_place: Collection[Op],
-    ) -> Iterator[Segment]:
-        early, late = split_off_load(ops, at_load)
-        kept = {*outputs, *(x for op in late for x in op.operands)}
-        parts = [
-            (part, group is early)
-            for group, needed in ((early, kept), (late, set(outputs)))
-            for part in partition(inputs, group, needed, in_place)
-        ]
-        if sum(isinstance(part, Graph) for part, _ in parts) > 1:
+        self, parts: Sequence[Graph | HostSegment], symbols: Symbols | None
+    ) -> list[Segment]:
+        self._symbols = symbols
+        if sum(isinstance(part, Graph) for part in parts) > 1:
             self._schedules = tuple(replace(x, is_required=False) for x in self._schedules)
-        for part, is_early in parts:
-            segment = part if isinstance(part, HostSegment) else self._segment(part)
-            yield replace(segment, at_load=is_early)
+        return [x if isinstance(x, HostSegment) else self._segment(x) for x in parts]
 
     def _segment(self, graph: Graph) -> CompiledSegment:
         passes = list(self._passes)
@@ -195,13 +197,13 @@ class _SegmentCompiler:
             size = _size_of(graph) if isinstance(error, CompilerOutOfMemory) else ""
             origin = graph.ops[0].source.excerpt()
             raise CompileError(f"{error}\nIt was compiling the ops from:\n{origin}{size}") from None
-        return segment
+        if not any(isinstance(op.target, CpuKernel) for op in graph.ops):
+            return segment
+        portable = functools.partial(portable_mlir, graph, passes, self._target, self._symbols)
+        return replace(segment, binary=replace(segment.binary, portable=functools.cache(portable)))
 
     def _compiled(self, lowered: Graph, passes: Sequence[GraphPass]) -> CompiledSegment:
-        is_picked = any(self._picked.intersection(op.handles) for op in lowered.all_ops)
-        graph, rewrites = pipeline.run(
-            passes, lowered, self._untuned if is_picked else self._target
-        )
+        graph, rewrites = pipeline.run(passes, lowered, self._target)
         for level in dict.fromkeys((self._optimize, False)):
             try:
                 return CompiledSegment(graph, self._binary(graph, level), rewrites=tuple(rewrites))

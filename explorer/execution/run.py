@@ -44,7 +44,7 @@ class Executable:
     device: Device
     modules: Mapping[CompiledSegment, Any]
     is_isolated: bool = False  # in a child process, since IR that was edited may crash
-    preloaded: Mapping[Value, Buffer] = field(default_factory=dict)  # made by segments at load
+    preloaded: Mapping[Value, Buffer] = field(default_factory=dict)  # folded or packed at load
 
     @classmethod
     def load(cls, plan: Plan, device: Device, isolated: bool = False) -> Executable:
@@ -52,7 +52,7 @@ class Executable:
         return cls(plan, device, {x: load(x.binary, device) for x in plan.compiled}, isolated)
 
     def with_constants(self, constants: Mapping[Value, Buffer]) -> Executable:
-        """After the segments that run once. They must, before the first call."""
+        """After the ops that run once. They must, before the first call."""
         run = Run(self, [constants.get(x) for x in self.plan.inputs])
         with torch_private.plain_eager():
             return replace(self, preloaded=run.preload())
@@ -98,24 +98,18 @@ class Run:
         """The graph's outputs. It is called inside `torch_private.plain_eager`."""
         require_conditions(self.plan.conditions, self.sizes)
         try:
-            self._run_segments(at_load=False)
+            for segment in self.plan.each_call:
+                if isinstance(segment, CompiledSegment):
+                    self._run_compiled(segment)
+                else:
+                    self._run_all_on_host(segment.ops)
         except _EmptyTensor:
             return self._finish_in_eager()
         return [self.buffer(self.plan.values[value]) for value in self.plan.graph.outputs]
 
     def preload(self) -> dict[Value, Buffer]:
-        self._run_segments(at_load=True)
-        inputs = set(self.plan.inputs)
-        return {value: data for value, data in self._buffers.items() if value not in inputs}
-
-    def _run_segments(self, at_load: bool) -> None:
-        for segment in self.plan.segments:
-            if segment.at_load != at_load:
-                continue
-            if isinstance(segment, CompiledSegment):
-                self._run_compiled(segment)
-            else:
-                self._run_all_on_host(segment.ops)
+        self._run_all_on_host(self.plan.at_load.ops)
+        return {value: self._buffers[value] for value in self.plan.at_load.outputs}
 
     def _run_all_on_host(self, ops: Sequence[Op]) -> None:
         for op in ops:

@@ -23,6 +23,7 @@ from explorer.recording.host import Builtin
 class Assignment:
     """The ops to run, in order. Those whose tier is HOST are recorded ops, or checks."""
 
+    at_load: list[Op] = field(default_factory=list)  # eager PyTorch runs these once
     ops: list[Op] = field(default_factory=list)
     values: dict[Value, Value] = field(default_factory=dict)
     tiers: dict[int, Tier] = field(default_factory=dict)
@@ -31,13 +32,17 @@ class Assignment:
     unfit_kernels: dict[int, str] = field(default_factory=dict)
 
 
-def with_settled_tiers(graph: Graph, given: Kernels, lifted: LiftedNumbers) -> Graph:
-    """So that no pass rewrites an op that has a kernel, or whose numbers change between calls."""
+def with_settled_tiers(
+    graph: Graph, given: Kernels, lifted: LiftedNumbers, kept: Collection[int]
+) -> Graph:
+    """So that no pass rewrites an op that has a kernel, whose numbers change between calls, or
+    whose handle is among the `kept`."""
 
     def settled(op: Op) -> Op:
-        if op.handle in lifted.offsets:
-            return replace(op, tier=Tier.COMPILED)
-        return op if given.for_op(op) is None else replace(op, tier=Tier.KERNEL)
+        if op.handle not in lifted.offsets and given.for_op(op) is not None:
+            return replace(op, tier=Tier.KERNEL)
+        is_kept = op.handle in lifted.offsets or op.handle in kept
+        return replace(op, tier=Tier.COMPILED) if is_kept else op
 
     return replace(graph, ops=tuple(map(settled, graph.ops)))
 
@@ -50,10 +55,14 @@ def assign(
     refused: Mapping[int, str],
 ) -> Assignment:
     """`refused` has the ops that the compiler cannot take in this graph, by handle."""
-    needed = graph.used_values()
+    needed, early = graph.used_values(), set(graph.ancestors(graph.at_load))
     done = Assignment(values={value: value for value in graph.inputs})
     for recorded in graph.ops:
         op = recorded.with_operands(done.values.__getitem__)
+        if recorded in early:
+            done.at_load.append(replace(op, tier=Tier.HOST))
+            done.values.update((x, x) for x in op.results)
+            continue
         kernel = given.for_op(op) if op.tier is Tier.KERNEL else None
         try:
             if callable(kernel):

@@ -1,4 +1,4 @@
-"""A graph with other sizes in the place of its symbols."""
+"""The symbolic sizes of an op, and a graph with other sizes in their place."""
 
 from __future__ import annotations
 
@@ -8,8 +8,16 @@ from dataclasses import replace
 from typing import Any
 
 from explorer.graph.model import Graph, Op, Value
-from explorer.graph.nests import map_arguments
+from explorer.graph.nests import leaves, map_arguments
 from explorer.graph.types import Dim, Sizes, TensorType, is_symbolic, resolve
+
+
+def symbols_of(op: Op) -> list[object]:
+    shapes = [value.type.shape for value in (*op.operands, *op.results)]
+    blanks = [x.geometry.shape for x in op.args if hasattr(x, "geometry")]
+    mentioned = filter(is_symbolic, leaves((shapes, blanks, op.args, *op.kwargs.values())))
+    inner = (x for region in op.regions for part in region.ops for x in symbols_of(part))
+    return sorted({*inner, *(x for size in mentioned for x in size.free_symbols)}, key=str)
 
 
 class Resizer:

@@ -13,6 +13,7 @@ from typing import Any
 
 from explorer.graph import Graph, Kind, Op, Value, dtype_name, is_symbolic, leaves, signature
 from explorer.lowering import dtypes, printer, real_sizes, rules
+from explorer.lowering.cpu_kernels.kernel import CpuKernel
 from explorer.lowering.expansion import CannotLower, expand
 from explorer.lowering.operands import is_printable_size
 from explorer.lowering.regions import lower_with_regions
@@ -67,6 +68,17 @@ class Lowering:
                 raise CannotLower(lowered.target.reason)
         return ops, became
 
+    def lower_some(self, graph: Graph, is_wanted: Callable[[Op], bool]) -> Graph:
+        """With no host to fall back on, and so with no checks."""
+        values, ops = {x: x for x in graph.values()}, list[Op]()
+        needed = graph.used_values()
+        with torch_private.plain_eager():
+            for op in (x.with_operands(values.__getitem__) for x in graph.ops):
+                parts, became = self.lower(op, needed) if is_wanted(op) else ([op], {})
+                ops += (part for part in parts if part.kind is Kind.PURE)
+                values.update(became)
+        return replace(graph, ops=tuple(ops), outputs=tuple(values[x] for x in graph.outputs))
+
     def _graph_for(self, op: Op, tried: tuple[Any, ...]) -> Graph:
         """`tried` has the expansions that this op is a part of, which must not be repeated."""
         key = (signature(op), tried[-1:] if tried and tried[-1][0] is op.target else ())
@@ -81,6 +93,8 @@ class Lowering:
             return replace(_alone(op), ops=())  # the runtime makes empty tensors itself
         try:
             self._require_supported(op)
+            if isinstance(op.target, CpuKernel):
+                return self._own_kernel(op, tried)
             if isinstance(op.target, printer.SelfPrinting):
                 return self._as_it_is(op)
             if not isinstance(op.target, torch_private.OpOverload):
@@ -88,6 +102,13 @@ class Lowering:
             return self._first_that_works(op, tried)
         except CannotLower as refusal:
             return _alone(replace(op, target=Missing(str(refusal))))
+
+    def _own_kernel(self, op: Op, tried: tuple[Any, ...]) -> Graph:
+        if self._target.registers and signature(op) not in self._rejected:
+            return self._as_it_is(op)
+        definition = self._expanded(op, "definition", op.target, tried)
+        assert definition
+        return definition
 
     def _first_that_works(self, op: Op, tried: tuple[Any, ...]) -> Graph:
         is_own_part = bool(tried) and tried[-1] == (op.target, "rule", tried[-1][2])

@@ -23,15 +23,15 @@ _COMBINERS = {  # for floats, and for integers
 @dataclass(frozen=True)
 class Primitive:
     name: str
-    operation: Callable[[_Call], str]  # whose first result is the op's
+    operation: Callable[[BuiltinCall], str]  # whose first result is the op's
     results: int = 1
 
     def print_call(self, op: Op, operands: Operands) -> list[str]:
-        id, *_ = operands.define(self.operation(_Call(op, operands)), self.results)
+        id, *_ = operands.define(self.operation(BuiltinCall(op, operands)), self.results)
         return [operands.from_builtin(id, op.results[0].type)]
 
 
-class _Call:
+class BuiltinCall:
     """One op, with its tensors and its result in builtin types."""
 
     def __init__(self, op: Op, operands: Operands) -> None:
@@ -105,32 +105,32 @@ def neutral_element(how: str, dtype: torch.dtype) -> float:
     return {"sum": 0, "prod": 1, "amax": limits.min, "amin": limits.max}[how]
 
 
-def _reshape(call: _Call) -> str:
+def _reshape(call: BuiltinCall) -> str:
     """`aten.view` cannot tell how dynamic sizes regroup. We know every size, so we say them."""
     types = f"{call.sized(call.args[0].type)} -> {call.sized(call.type)}"
     return f"flow.tensor.reshape {call.tensors[0][0]} : {types}"
 
 
-def _fence(call: _Call) -> str:
+def _fence(call: BuiltinCall) -> str:
     """A copy, which no fusion crosses, and which IREE leaves out where that is safe."""
     return f"flow.tensor.clone {call.tensors[0][0]} : {call.sized(call.type)}"
 
 
-def _hidden(call: _Call) -> str:
+def _hidden(call: BuiltinCall) -> str:
     """A constant that cannot be folded. Not for other tensors: the barrier also hides that they
     share memory, and IREE then overwrites one that is still needed."""
     return f"util.optimization_barrier {_listed(call.tensors)}"
 
 
-def _size_as_tensor(call: _Call) -> str:
+def _size_as_tensor(call: BuiltinCall) -> str:
     return f"flow.tensor.splat {call.integer(call.args[0])} : tensor<i64>"
 
 
-def _bitcast(call: _Call) -> str:
+def _bitcast(call: BuiltinCall) -> str:
     return f"arith.bitcast {_listed(call.tensors)} to {call.result}"
 
 
-def _gather_rows(call: _Call) -> str:
+def _gather_rows(call: BuiltinCall) -> str:
     (matrix, matrix_type), rows = call.tensors
     body = (
         "%i = arith.index_cast %row : i64 to index",
@@ -144,13 +144,13 @@ def _in_window(stride: Sequence[int], dilation: Sequence[int]) -> str:
     return f"n, c, h * {stride[0]} + i * {dilation[0]}, w * {stride[1]} + j * {dilation[1]}"
 
 
-def _patches(call: _Call) -> str:
+def _patches(call: BuiltinCall) -> str:
     """[n, c, y, x] -> [c, i, j, n, h, w]. A gather would work out each element's place anew."""
     loops = "c, i, j, n, h, w"
     return call.generic({"x": (call.tensors[0], _in_window(*call.args[1:]))}, loops, loops)
 
 
-def _depthwise(call: _Call) -> str:
+def _depthwise(call: BuiltinCall) -> str:
     """[n, c, y, x] and [c, m, i, j] -> [n, c, m, h, w], with the loops in the result's order.
 
     Linalg's own op has the channels last. For SPIR-V, IREE then has one thread set an element to
@@ -163,7 +163,7 @@ def _depthwise(call: _Call) -> str:
     return call.generic(ins, "n, c, m, h, w, i, j", "n, c, m, h, w", term, total, how="sum")
 
 
-def _integer_product(call: _Call) -> str:
+def _integer_product(call: BuiltinCall) -> str:
     """Of two matrices of i8, summed in i32."""
     body = (
         "%left = arith.extsi %a : i8 to i32",
@@ -175,7 +175,7 @@ def _integer_product(call: _Call) -> str:
     return call.generic(ins, "i, j, k", "i, j", *body, how="sum")
 
 
-def _scatter_rows(call: _Call) -> str:
+def _scatter_rows(call: BuiltinCall) -> str:
     """Rows are written one after another, so a repeated index behaves as it does in eager."""
     (matrix, rows, updates), how, element = call.tensors, call.args[-1], call.element
     body, kept = (call.combined(how, "%old", "%new"), "%x") if how in _COMBINERS else ("", "%new")
@@ -187,7 +187,7 @@ def _scatter_rows(call: _Call) -> str:
     )
 
 
-def _reduce(call: _Call) -> str:
+def _reduce(call: BuiltinCall) -> str:
     """The dialect's own reductions start from the wrong value for some types, or count in f64."""
     source, how, dims = call.args
     axes = range(len(source.type.shape))
@@ -196,7 +196,7 @@ def _reduce(call: _Call) -> str:
     return call.generic({"new": (call.tensors[0], loops)}, loops, kept, body, how=how)
 
 
-def _scan(call: _Call) -> str:
+def _scan(call: BuiltinCall) -> str:
     """Along the rows of a matrix, one element after another."""
     element, totals = call.element, TensorType(call.type.shape[:1], call.type.dtype)
     types = f"{call.result}, {builtin_type(totals)}"
@@ -208,7 +208,7 @@ def _scan(call: _Call) -> str:
     )
 
 
-def _search(call: _Call) -> str:
+def _search(call: BuiltinCall) -> str:
     """A binary search of each row of a matrix for each value in that row of another."""
     (sequence, sequence_type), values = call.tensors
     (_, length), dtype = call.args[0].type
@@ -233,7 +233,7 @@ def _search(call: _Call) -> str:
     return call.generic({"value": (values, "i, j")}, "i, j", "i, j", *body)
 
 
-def _integer_division(call: _Call) -> str:
+def _integer_division(call: BuiltinCall) -> str:
     """A divisor of 0 or -1, on which the hardware can trap, counts as 1. That is decided in the
     division's own body, since IREE also divides by the zeros that it pads a vector with."""
     axes, element = ", ".join(f"d{d}" for d in range(len(call.type.shape))), call.element

@@ -17,11 +17,11 @@ from explorer.graph.names import unique
 from explorer.graph.text import printable
 from explorer.lowering import syntax
 from explorer.lowering.control_flow import print_regions
+from explorer.lowering.cpu_kernels.kernel import CpuKernel
+from explorer.lowering.cpu_kernels.tiled_product import TiledProduct
 from explorer.lowering.kernel_function import KernelFunction
 from explorer.lowering.operands import Operand, Operands
 from explorer.lowering.primitives import Primitive
-from explorer.lowering.row_product import RowProduct
-from explorer.lowering.tiled_product import TiledProduct
 from explorer.recording.shapes import schemas
 from explorer.recording.torch_private import OpOverload
 
@@ -29,7 +29,7 @@ ENTRY_POINT = "graph"
 # A location is HANDLE_FILE:handle:position, where position counts the printed graph's `all_ops`.
 HANDLE_FILE = "handle"
 
-SelfPrinting = KernelFunction | Primitive | TiledProduct | RowProduct
+SelfPrinting = KernelFunction | Primitive | TiledProduct | CpuKernel
 
 
 def for_reading(graph: Graph) -> LinkedText:
@@ -55,7 +55,7 @@ class _Function:
         self._kernels: dict[str, None] = {}
         self._positions = {op: position for position, op in enumerate(graph.all_ops)}
         self._handles: dict[int, tuple[int, ...]] = {}  # by the line of the body
-        self._comment = ""
+        self._comment, self._at_load = "", set(graph.ancestors(graph.at_load))
         self._operands = Operands(graph.inputs, self._input_ids())
 
     def text(self) -> LinkedText:
@@ -92,11 +92,13 @@ class _Function:
         operands = self._operands
         if self._for_compiler:
             operands.location = f' loc("{HANDLE_FILE}":{op.handle}:{self._positions[op]})'
-        elif (comment := _comment(op)) != self._comment:
+        elif (comment := _comment(op) + ", once at load" * (op in self._at_load)) != self._comment:
             operands.body.append(comment)
             self._comment = comment
-        if isinstance(op.target, KernelFunction | TiledProduct | RowProduct):
+        if isinstance(op.target, KernelFunction):
             self._kernels[op.target.definition] = None
+        elif isinstance(op.target, TiledProduct | CpuKernel):
+            self._kernels[op.target.executable(op).text] = None
         if isinstance(op.target, SelfPrinting):
             ids = op.target.print_call(op, operands)
         elif op.regions:

@@ -151,6 +151,7 @@ class _Log:
                 continue
             self._numbers[image] = next(self._modules)
             binary, target = image.binary, context.device.target
+            mlir = binary and (binary.portable() if binary.portable else binary.mlir)
             self.write(
                 event="load",
                 module=self._numbers[image],
@@ -159,7 +160,7 @@ class _Log:
                 device=context.device.name,
                 hardware=context.device.description,
                 vmfb=self._keep(image.vmfb, ".vmfb"),
-                mlir=binary and self._keep(binary.mlir.encode(), ".mlir"),
+                mlir=mlir and self._keep(mlir.encode(), ".mlir"),
                 optimize=binary and set(target.tuning) <= set(binary.flags),
             )
 

@@ -5,6 +5,7 @@ import torch
 from explorer.target.model import Registers, Target, local_flags
 
 _FEATURES = torch.cpu.get_capabilities()
+_MOST_FOR_ONE_CORE = 2**21  # a larger cache is shared
 PROCESSOR: str = _FEATURES.get("cpu_name") or _FEATURES["architecture"]
 
 
@@ -33,5 +34,6 @@ TARGET = Target(
     code_stages=("llvm", "asm"),
     aliases=("llvm-cpu", "local-task", "local-sync", "dylib", "dylib-llvm-aot"),  # IREE's names
     registers=_registers(),
+    cache_bytes=min(_FEATURES.get("l2_cache_size") or Target.cache_bytes, _MOST_FOR_ONE_CORE),
     host=" ".join(f"{x}={_FEATURES[x]}" for x in sorted(_FEATURES) if _decides_code(x)),
 )

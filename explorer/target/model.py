@@ -45,6 +45,7 @@ class Target:
     max_buffers: int = 32
     max_constants: int = 64
     registers: Registers | None = None  # if our own kernels can be written for it
+    cache_bytes: int = 2**19  # of one core's second level, which those kernels' blocks should fit
     gpu: Gpu | None = None
     host: str = ""  # the processor that "host" in the flags stands for
     user_flags: tuple[str, ...] = ()  # each replaces any earlier one of its name

@@ -31,6 +31,7 @@ def _processor(
         flags=flags,
         aliases=aliases,
         registers=registers,
+        cache_bytes=2**20 if registers.number > 16 else Target.cache_bytes,
         host="",
         faults=cpu.TARGET.faults | (Culprit.WASM.faults if "wasm" in settings["triple"] else set()),
     )

@@ -52,6 +52,10 @@ class ProgramIr:
     rewrites: Sequence[Rewrite] = ()  # of the recorded graph
     opened: OpenedFile | None = None
     callers: tuple[Frame, ...] = ()  # the line that asked for the trace
+    made_from: Mapping[Value, tuple[str, ...]] = field(default_factory=dict)  # weights, at load
+
+    def parameters_behind(self, value: Value) -> tuple[str, ...]:
+        return self.made_from.get(value, (self.names[value],) if value in self.names else ())
 
     @property
     def segments(self) -> list[SegmentIr]:

@@ -119,7 +119,7 @@ def add_mlir(
         elif function and entry.parent is function:
             taken += [arguments.get(operand) for operand in entry.operation.operands]
         first, last = entry.line + offset, entry.end_line + offset
-        names = tuple(dict.fromkeys(program.names[x] for x in taken if x and x in program.names))
+        names = tuple(dict.fromkeys(y for x in taken if x for y in program.parameters_behind(x)))
         handles = segment.handles(positions) if is_compiled else sorted(positions)
         kernel = kernel and prefix + kernel
         name = entry.name if is_compiled else name_of(entry)

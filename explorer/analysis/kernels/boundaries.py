@@ -141,7 +141,7 @@ class Boundaries:
 
     def _is_own(self, launch: Launch) -> bool:
         kernel = self._kernels.get(launch.kernel)
-        return kernel is not None and cost.STATED_FLOPS in kernel.attributes
+        return kernel is not None and cost.is_own_kernel(kernel)
 
     def _ops(self, launch: Launch) -> list[Op]:
         ops = [self._program.graph.all_ops[h] for h in self._segment.handles(launch.positions)]

@@ -17,6 +17,7 @@ from explorer.compiler import listing
 from explorer.compiler.loop_nests import LOOPS, is_linalg
 from explorer.compiler.signatures import type_of
 from explorer.graph import Op, Value, map_arguments
+from explorer.lowering.cpu_kernels.kernel import STATED_FLOPS, STATED_MATMUL_FLOPS, CpuKernel
 from explorer.recording.shapes import schemas
 from explorer.recording.torch_private import OpOverload
 
@@ -38,7 +39,6 @@ _VECTOR_WORK = tuple(
     f"vector.{name}" for name in ("contract", "outerproduct", "fma", "reduction", "multi_reduction")
 )
 _AFFINE, _FORALL = ("lowerBoundMap", "upperBoundMap", "step"), ("LowerBound", "UpperBound", "Step")
-STATED_FLOPS = "explorer.matmul_flops"
 _LOAD, _STORE = "iree_tensor_ext.dispatch.tensor.load", "iree_tensor_ext.dispatch.tensor.store"
 
 
@@ -73,6 +73,8 @@ def is_view(op: Op) -> bool:
 
 def flops(op: Op) -> int | None:
     """Of a recorded op."""
+    if isinstance(op.target, CpuKernel) and _is_static(op):
+        return int(op.target.flops(*(x.type for x in (*op.results, *op.operands)))[0])
     if not isinstance(op.target, OpOverload) or not _is_static(op):
         return None
     if formula := flop_registry.get(op.target.overloadpacket):
@@ -140,13 +142,21 @@ def _as_meta(leaf: Any) -> Any:
     return torch.empty(leaf.type.shape, dtype=leaf.type.dtype, device="meta")
 
 
+def is_own_kernel(function: Any) -> bool:
+    """Its loops are spelled out, so it states its work."""
+    return STATED_MATMUL_FLOPS in function.attributes
+
+
 def of_kernel(function: Any) -> Cost:
     """Counted from the kernel's own IR, so work that the compiler repeats or drops shows."""
     body = listing.children(function)
-    if STATED_FLOPS in function.attributes:  # our own kernel, whose loops are spelled out
-        count = function.attributes[STATED_FLOPS].value
+    if is_own_kernel(function):
+        names = (x for x in (STATED_FLOPS, STATED_MATMUL_FLOPS) if x in function.attributes)
+        stated = {name: function.attributes[name].value for name in names}
+        products = stated[STATED_MATMUL_FLOPS]
+        counts = [x if type(x) is int else None for x in (stated.get(STATED_FLOPS, products), products)]
         bound = (x.result for x in body if x.name == "stream.binding.subspan")
-        return Cost(count, count, total(type_of(buffer).bytes for buffer in bound))
+        return Cost(counts[0], counts[1], total(type_of(buffer).bytes for buffer in bound))
     work = [_work(operation) for operation in body]
     stored = [type_of(operation.operands[0]) for operation in body if operation.name == _STORE]
     loaded = [operation.result for operation in body if operation.name == _LOAD]

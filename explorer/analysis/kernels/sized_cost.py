@@ -11,6 +11,7 @@ from explorer.analysis.kernels import cost
 from explorer.analysis.kernels.cost import Cost
 from explorer.graph import Graph, Op, Value
 from explorer.lowering import primitives
+from explorer.lowering.cpu_kernels.kernel import CpuKernel
 
 aten: Any = torch.ops.aten
 
@@ -35,12 +36,18 @@ def of_ops(graph: Graph, positions: Collection[int]) -> Cost:
         read = (x for x in map(in_memory, op.operands) if x not in made and x.type.shape)
         for x in read:
             moved[x] = min(x, op.results[0], key=_bytes) if op.target in _LOOK_UP else x
-    products = cost.total(cost.flops(op) for op in ops if cost.is_product(op))
+    products = cost.total(map(_product_flops, ops))
     return Cost(cost.total(map(_flops, ops)), products, sum(map(_bytes, moved.values())))
 
 
 def _is_free(op: Op) -> bool:
     return op.target in _HAND_ON or (cost.is_view(op) and op.target not in _LOOK_UP)
+
+
+def _product_flops(op: Op) -> int | None:
+    if isinstance(op.target, CpuKernel):
+        return int(op.target.flops(*(x.type for x in (*op.results, *op.operands)))[1])
+    return cost.flops(op) if cost.is_product(op) else 0
 
 
 def _flops(op: Op) -> int | None:

@@ -173,11 +173,10 @@ class _Reader:
 
     def _plan(self, graph: Graph, data: Mapping[str, Any]) -> Plan:
         segments = [self._segment(segment, data["optimize"]) for segment in data["segments"]]
-        for number in data.get("at_load", ()):  # version 1 has none
-            segments[number] = replace(segments[number], at_load=True)
+        options = Options(data["optimize"], data["strict"], schedules=_placed(data))
         return Plan(
             self._target,
-            Options(data["optimize"], data["strict"], schedules=_placed(data)),
+            replace(options, disabled=frozenset(data.get("disabled", ()))),
             graph,
             tuple(segments),
             {old: new for old, new in map(self._ops.values, data["became"])},
@@ -192,13 +191,20 @@ class _Reader:
             for op in ops:
                 if isinstance(op.target, Unregistered):
                     op.target()
-            return HostSegment(ops)
+            return HostSegment(ops, data.get("at_load", False))
         donated = {old: new for old, new in map(self._ops.values, data.get("donated", ()))}
         graph = replace(self._ops.graph(data, self._ops.lowered), donated=donated)
         mlir = self._files[f"{data['compiled']}.mlir"].decode()
+        portable = self._files.get(f"{data['compiled']}.portable.mlir")
+        if portable and self._recompile and not self._target.registers:
+            mlir = portable.decode()
         if self._recompile:
-            return CompiledSegment(graph, self._compiled(mlir, optimize, _placed(data)))
-        return CompiledSegment(graph, self._binary(mlir, data))
+            binary = self._compiled(mlir, optimize, _placed(data))
+        else:
+            binary = self._binary(mlir, data)
+        return CompiledSegment(
+            graph, replace(binary, portable=portable.decode if portable else None)
+        )
 
     def _binary(self, mlir: str, data: Mapping[str, Any]) -> Binary:
         vmfb, target = self._files[f"{data['compiled']}.vmfb"], self._target

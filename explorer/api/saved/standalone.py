@@ -1,7 +1,8 @@
 """The `iree-run-module` command that runs a saved program with IREE alone.
 
 A segment takes its weights as arguments, which that tool cannot read from safetensors. So a
-second, tiny module loads them as IREE parameters and calls the segment.
+second, tiny module loads them as IREE parameters and calls the segment. A third does what the
+program does at load, so that the folder holds its weights only once.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from __future__ import annotations
 import json
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import torch
 
@@ -16,11 +18,14 @@ from explorer.api.recorded import Recorded
 from explorer.api.saved.folder import SCRIPT, WEIGHTS
 from explorer.compiler.compilation import compile_mlir
 from explorer.errors import CompileError
+from explorer.execution.plan import HostSegment, Plan
 from explorer.execution.run import Executable
 from explorer.graph import Graph, Kind, TensorType, Value
 from explorer.graph.text import printable
-from explorer.lowering import syntax
-from explorer.lowering.expansion import Check
+from explorer.lowering import printer, syntax
+from explorer.lowering.expansion import CannotLower, Check
+from explorer.lowering.lower import Lowering
+from explorer.lowering.passes import pipeline
 from explorer.lowering.printer import ENTRY_POINT
 
 # IREE's tools do not look for the Vulkan loader in the environment that they came from.
@@ -43,7 +48,8 @@ cd "${script%/*}/" || exit"""
 
 def files(computation: Recorded, code: Executable, keys: Mapping[Value, str]) -> dict[str, bytes]:
     """`keys` names each saved weight. There are no files unless one segment does all the work."""
-    plan, graph, on_host = code.plan, computation.graph, code.plan.host_ops
+    plan, graph = code.plan, computation.graph
+    on_host = [op for x in plan.each_call if isinstance(x, HostSegment) for op in x.ops]
     only_checks = all(op.kind is Kind.ASSERTION for op in on_host)
     if len(plan.compiled) != 1 or code.device.hal is None or not only_checks:
         return {}
@@ -60,17 +66,30 @@ def files(computation: Recorded, code: Executable, keys: Mapping[Value, str]) ->
     used = [*arguments, *segment.inputs, *(value for value, _ in outputs)]
     if any(value.type.dtype not in plan.target.dtypes for value in used):
         return {}
-    mlir = _main(segment, arguments, keys, [value for value, _ in outputs])
+    callees = {"load": plan.at_load} if plan.at_load.ops else {}
+    callees["module"] = segment
     try:
+        load = {"load.vmfb": _load_module(plan)} if plan.at_load.ops else {}
+        mlir = _main(callees, arguments, keys, [value for value, _ in outputs])
         main = compile_mlir(mlir, plan.target, optimize=False)
-    except CompileError as error:
+    except (CompileError, CannotLower) as error:
         warnings.warn(f"The program is saved without its run.sh: {error}", stacklevel=5)
         return {}
     return {
         "main.mlir": mlir.encode(),
         "main.vmfb": main.vmfb,
+        **load,
         SCRIPT: _script(computation, code, arguments, outputs, notes).encode(),
     }
+
+
+def _load_module(plan: Plan) -> bytes:
+    ops = tuple(replace(op, tier=None) for op in plan.at_load.ops)
+    lowering = Lowering(replace(plan.target, registers=None), {})
+    graph = lowering.lower_some(replace(plan.at_load, ops=ops), lambda op: True)
+    graph, _ = pipeline.run(pipeline.passes_for(plan.target, optimize=False), graph, plan.target)
+    mlir = f"module @load {{\n{printer.for_compiler(graph)}}}"
+    return compile_mlir(mlir, plan.target, optimize=False).vmfb
 
 
 def _outputs(computation: Recorded) -> list[tuple[Value, str]]:
@@ -84,9 +103,11 @@ def _outputs(computation: Recorded) -> list[tuple[Value, str]]:
 
 
 def _main(
-    segment: Graph, arguments: Sequence[Value], keys: Mapping[Value, str], outputs: Sequence[Value]
-) -> str:
-    values = dict.fromkeys((*arguments, *segment.inputs, *segment.outputs, *outputs))
+    callees: Mapping[str, Graph], arguments: Sequence[Value], keys: Mapping[Value, str],
+    outputs: Sequence[Value],
+) -> str:  # fmt: skip
+    passed = (x for graph in callees.values() for x in (*graph.inputs, *graph.outputs))
+    values = dict.fromkeys((*arguments, *passed, *outputs))
     ids = {value: f"%v{index}" for index, value in enumerate(values)}
 
     def listed(some: Sequence[Value]) -> str:
@@ -100,21 +121,28 @@ def _main(
         for x in values
         if x in keys
     ]
-    callee = f"({types(segment.inputs)}) -> ({types(segment.outputs)})"
+    declarations, calls = [], []
+    for module, graph in callees.items():
+        name, type = (
+            f"@{module}.{ENTRY_POINT}",
+            f"({types(graph.inputs)}) -> ({types(graph.outputs)})",
+        )
+        results = f"{listed(graph.outputs)} = " if graph.outputs else ""
+        declarations.append(f"  util.func private {name}{type}")
+        calls.append(f"    {results}util.call {name}({listed(graph.inputs)}) : {type}")
     parameters = ", ".join(
         f"{ids[value]}: {syntax.builtin_type(value.type)}" for value in arguments
     )
-    results = f"{listed(segment.outputs)} = " if segment.outputs else ""
     lines = [
         "module @main {",
         *(
             f'  util.global private @{id} = #flow.parameter.named<"model"::{key}> : {type}'
             for id, key, type in weights
         ),
-        f"  util.func private @module.{ENTRY_POINT}{callee}",
+        *declarations,
         f"  util.func public @main({parameters}) -> ({types(outputs)}) {{",
         *(f"    %{id} = util.global.load @{id} : {type}" for id, _, type in weights),
-        f"    {results}util.call @module.{ENTRY_POINT}({listed(segment.inputs)}) : {callee}",
+        *calls,
         f"    util.return {listed(outputs)} : {types(outputs)}" if outputs else "    util.return",
         "  }",
         "}\n",
@@ -140,6 +168,7 @@ def _script(
         # The workers of local-task would flush subnormal numbers to zero.
         *(["--device=vulkan", _FIND_VULKAN] if device.target.gpu else ["--device=local-sync"]),
         f"--parameters=model={WEIGHTS}",
+        *(["--module=load.vmfb"] if code.plan.at_load.ops else []),
         "--module=segment0.vmfb",
         "--module=main.vmfb",
         "--function=main",

@@ -147,9 +147,10 @@ class _Contents:
                 self._compiled(segment, f"segment{plan.compiled.index(segment)}")
                 if isinstance(segment, CompiledSegment)
                 else {"host": [self._ops.runnable(op) for op in segment.ops]}
+                | {"at_load": segment.at_load}
                 for segment in plan.segments
             ],
-            "at_load": [n for n, segment in enumerate(plan.segments) if segment.at_load],
+            "disabled": sorted(plan.options.disabled),
             "became": [self._ops.numbers(pair) for pair in plan.values.items()],
             "tiers": list(plan.tiers.items()),
             "fallbacks": list(plan.fallbacks.items()),
@@ -159,6 +160,8 @@ class _Contents:
     def _compiled(self, segment: CompiledSegment, name: str) -> dict[str, Any]:
         graph, binary = segment.graph, segment.binary
         self.files |= {f"{name}.vmfb": binary.vmfb, f"{name}.mlir": binary.mlir.encode()}
+        if binary.portable:
+            self.files[f"{name}.portable.mlir"] = binary.portable().encode()
         return {
             "compiled": name,
             "flags": binary.flags,

@@ -1,4 +1,4 @@
-"""Restates our own CPU kernels as linalg ops, so that stored MLIR compiles for any device."""
+"""Restates our tiled CPU kernel as linalg ops, so that stored MLIR compiles for any device."""
 
 from __future__ import annotations
 
@@ -25,8 +25,7 @@ def without_cpu_kernels(text: str) -> str:
         for number, launch in enumerate(launches):
             _, geometry = geometries[launch.attributes["entry_points"][0].value[0]]
             name, operands = f"product_{number}", list(launch.operands)
-            restate = _row_product if "transposed" in geometry else _tiled_product
-            function = restate(name, geometry, *(x.type for x in (*operands, launch.result)))
+            function = _tiled_product(name, geometry, *(x.type for x in (*operands, launch.result)))
             module.body.append(ir.Operation.parse(function))
             with ir.InsertionPoint(launch), launch.location:
                 callee = {"callee": ir.FlatSymbolRefAttr.get(name)}
@@ -38,21 +37,8 @@ def without_cpu_kernels(text: str) -> str:
         return module.operation.get_asm(enable_debug_info=True)
 
 
-def _row_product(name: str, geometry: Any, x: Any, matrix: Any, result: Any) -> str:
-    """The sum in lowering/row_product.py."""
-    at = "n, k" if geometry["transposed"].value else "k, n"
-    maps = ", ".join(f"affine_map<(m, n, k) -> ({each})>" for each in ("m, k", at, "m, n"))
-    return f"""
-func.func private @{name}(%x: {x}, %matrix: {matrix}) -> {result} {{
-  %zeros = arith.constant dense<0.0> : {result}
-  %result = linalg.contract indexing_maps = [{maps}]
-      ins(%x, %matrix : {x}, {matrix}) outs(%zeros : {result}) -> {result}
-  return %result : {result}
-}}"""
-
-
 def _tiled_product(name: str, geometry: Any, weights: Any, data: Any, result: Any) -> str:
-    """The sum in lowering/tiled_product.py, as a gather and the plain matmul that every device
+    """The sum in `tiled_product.py`, as a gather and the plain matmul that every device
     compiles well. Places that the kernel leaves unwritten get any value."""
     groups, channels, plane, height = (
         geometry[key].value for key in ("groups", "channels", "plane", "height")

@@ -2,19 +2,28 @@
 
 from __future__ import annotations
 
+import difflib
 import importlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from explorer.errors import CompileError
+from explorer.errors import CompileError, ExplorerError
 from explorer.graph import Graph
 from explorer.graph.verifier import rewrite_violations
 from explorer.target import Fault, Target
 
 # Each of these defines PASSES, which run in this order.
 MODULES = [
-    "explorer.lowering.passes.row_products",
+    "explorer.lowering.passes.transposed_convolutions",
+    "explorer.lowering.passes.batch_norm",
+    "explorer.lowering.passes.projections",
+    "explorer.lowering.passes.attention",
+    "explorer.lowering.passes.layer_norm",
+    "explorer.lowering.passes.products",
+    "explorer.lowering.passes.channels_last",
+    "explorer.lowering.passes.epilogues",
+    "explorer.lowering.passes.constants",
     "explorer.lowering.passes.workarounds",
 ]
 
@@ -33,9 +42,29 @@ class Rewrite(NamedTuple):
     after: Graph
 
 
-def passes_for(target: Target, optimize: bool) -> tuple[GraphPass, ...]:
-    registered = (x for module in MODULES for x in importlib.import_module(module).PASSES)
-    return tuple(x for x in registered if (x.fault in target.faults if x.fault else optimize))
+def registered() -> list[GraphPass]:
+    return [x for module in MODULES for x in importlib.import_module(module).PASSES]
+
+
+def passes_for(
+    target: Target, optimize: bool, disabled: Collection[str] = ()
+) -> tuple[GraphPass, ...]:
+    wanted = (x for x in registered() if x.name not in disabled)
+    return tuple(x for x in wanted if (x.fault in target.faults if x.fault else optimize))
+
+
+def optimizations_named(names: object) -> frozenset[str]:
+    """From a name or several, as a user types them."""
+    known = [x.name for x in registered() if not x.fault]
+    given = names if isinstance(names, list | tuple | set | frozenset) else str(names).split(",")
+    found = {str(x).strip().lower().replace("_", "-") for x in given if names} - {""}
+    for name in sorted(found.difference(known)):
+        near = "".join(f" Did you mean {x!r}?" for x in difflib.get_close_matches(name, known, 1))
+        raise ExplorerError(
+            f"disable= names {name!r}, which is no optimization.{near} There are: "
+            f"{', '.join(known)}."
+        )
+    return frozenset(found)
 
 
 def run(passes: Iterable[GraphPass], graph: Graph, target: Target) -> tuple[Graph, list[Rewrite]]:

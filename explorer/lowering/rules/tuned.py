@@ -9,11 +9,12 @@ import math
 
 import torch
 
+from explorer.lowering.cpu_kernels.kernel import best_tile
+from explorer.lowering.cpu_kernels.tiled_product import TiledProduct
 from explorer.lowering.expansion import native, target_of
 from explorer.lowering.primitives import PATCHES
 from explorer.lowering.rules.registry import Tensor, aten, fence
 from explorer.lowering.rules.windows import Ints
-from explorer.lowering.tiled_product import TiledProduct, best_tile
 from explorer.target import Registers
 
 # In multiply-adds. Of IREE's own code, only the plain matmul comes near the processor's peak.

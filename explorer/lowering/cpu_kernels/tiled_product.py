@@ -1,4 +1,4 @@
-"""Our own CPU kernel for large convolutions and matrix products, written in the vector dialect.
+"""A large convolution or matrix product whose weights change from call to call.
 
     result[image, row, place] = sum of weights[image % groups, row, channel, i, j]
                                      * data[image, channel, place + down(i) + across[j]]
@@ -14,52 +14,15 @@ import hashlib
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from explorer.graph import Op
-from explorer.lowering import syntax
+from explorer.lowering.cpu_kernels.code import steps_over
+from explorer.lowering.cpu_kernels.kernel import Executable, Tile, print_launch
 from explorer.lowering.operands import Operands
-from explorer.target import Registers
 
 _CACHED_FLOATS = 48 * 1024  # of data that a workgroup goes through for each tile of rows
 _WORKGROUPS = 32  # enough to share out evenly, where there is that much work
 _LEAST_WORK = 200_000  # multiply-adds that are worth a workgroup
-_BUSY_ACCUMULATORS = 10  # fewer leave the multipliers waiting for their own results
-
-
-class Tile(NamedTuple):
-    rows: int
-    vectors: int
-    lanes: int
-
-    @property
-    def places(self) -> int:
-        return self.vectors * self.lanes
-
-
-def best_tile(rows: int, places: int, registers: Registers) -> Tile:
-    """The tile that fits the registers and covers the result in the fewest cycles."""
-
-    def cycles(tile: Tile) -> tuple[float, int]:
-        loads = tile.rows + 2 * tile.vectors  # a vector may straddle two cache lines
-        each = max(tile.rows * tile.vectors, loads, _BUSY_ACCUMULATORS)
-        return steps_over(rows, tile.rows) * steps_over(places, tile.places) * (
-            each + loads / 8
-        ), loads
-
-    return min(
-        (
-            Tile(r, v, registers.lanes)
-            for v in range(1, min(4, places // registers.lanes) + 1)
-            for r in range(1, min(12, rows) + 1)
-            if r * v + v + 1 <= registers.number
-        ),
-        key=cycles,
-    )
-
-
-def steps_over(size: int, step: int) -> int:
-    return -(-size // step)
 
 
 @dataclass(frozen=True)
@@ -98,16 +61,8 @@ class TiledProduct:
     def print_call(self, op: Op, operands: Operands) -> list[str]:
         return print_launch(self.symbol, op, operands)
 
-    @property
-    def definition(self) -> str:
-        return _text_of(self)
-
-
-def print_launch(symbol: str, op: Op, operands: Operands) -> list[str]:
-    ids = ", ".join(operands.to_builtin(operands.ids[x], x.type) for x in op.operands)
-    takes, type = ", ".join(syntax.builtin_type(x.type) for x in op.operands), op.results[0].type
-    launch = f"flow.dispatch @{symbol}::@{symbol}({ids}) : ({takes}) -> {syntax.builtin_type(type)}"
-    return [operands.from_builtin(operands.define(launch)[0], type)]
+    def executable(self, op: Op) -> Executable:
+        return Executable(self.symbol, _text_of(self))
 
 
 @functools.lru_cache(maxsize=256)

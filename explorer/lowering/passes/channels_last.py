@@ -1,0 +1,91 @@
+"""Keeps one layout from layer to layer.
+
+Our convolutions have their channels last, and a transposition on each side. This moves the one
+after a convolution down the graph, until it meets the one before the next and both go.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+
+from explorer.graph import Graph, Op, Value, is_symbolic, leaves
+from explorer.lowering.cpu_kernels.window import Window
+from explorer.lowering.passes.pipeline import GraphPass
+from explorer.lowering.passes.products import channelwise
+from explorer.lowering.passes.rewriter import Rewriter, arguments, aten, permutation
+from explorer.lowering.rules.windows import per_axis
+from explorer.recording.shapes import schemas
+from explorer.target import Registers, Target
+
+_POOLS = (aten.max_pool2d_with_indices.default, aten.max_pool2d.default, aten.avg_pool2d.default)
+_ALSO_POINTWISE = (aten.hardswish.default, aten.hardsigmoid.default, aten._to_copy.default)
+
+
+def _channels_last(graph: Graph, target: Target) -> Graph:
+    new, registers = Rewriter(graph), target.registers
+
+    def is_last(value: Value) -> bool:
+        """Whether it is the transposition of a value whose channels are last."""
+        maker, rank = new.maker(value), len(value.type.shape)
+        return bool(maker and rank > 2 and permutation(maker) == (0, rank - 1, *range(1, rank - 1)))
+
+    def rewrite(op: Op) -> Value | None:
+        rank = len(op.results[0].type.shape)
+        if not any(is_last(x) and len(x.type.shape) == rank for x in op.operands):
+            return None
+        if order := permutation(op):
+            return new.permute(op.args[0], *order)
+        if schemas.is_pointwise(op.target) or op.target in _ALSO_POINTWISE:
+            y = _pointwise(new, op)
+        elif op.target is aten.cat.default:
+            dim = [0, rank - 1, *range(1, rank - 1)][arguments(op)["dim"]]
+            y = new.cat([new.channels_last(x) for x in op.operands], dim)
+        else:
+            y = _pool(new, op, registers) if op.target in _POOLS and registers else None
+        return y and new.channels_first(y)
+
+    has_windows = any(getattr(op.target, "window", Window()).size for op in graph.ops)
+    return new.run(rewrite) if has_windows else graph
+
+
+def _pointwise(new: Rewriter, op: Op) -> Value | None:
+    if len(op.results) > 1 or op.kwargs.get("memory_format"):
+        return None
+    batch, channels, *image = op.results[0].type.shape
+
+    def moved(x: Value) -> Value:
+        ones = [1] * (2 + len(image) - len(x.type.shape))
+        return new.channels_last(new.reshape(x, *ones, *x.type.shape)) if x.type.shape else x
+
+    twin = op.with_operands(moved)
+    type = op.results[0].type._replace(shape=(batch, *image, channels))
+    return new.add(replace(twin, results=(Value(type),)))
+
+
+def _pool(new: Rewriter, op: Op, registers: Registers) -> Value | None:
+    given, (x,), result = arguments(op), op.operands, op.results[0].type
+    if len(x.type.shape) != 4 or x.type.dtype != torch.float32 or is_symbolic(x.type.shape[1]):
+        return None
+    size = given["kernel_size"]
+    options = size, given["stride"] or size, given["padding"], given.get("dilation", 1)
+    window = Window(*(tuple(per_axis(each, 2)) for each in options))
+    if any(map(is_symbolic, leaves(options))) or not new.gives_only_first(op):
+        return None
+    if given["ceil_mode"] and window.counts(x.type.shape[2:]) != list(result.shape[2:]):
+        return None
+    is_mean = op.target is aten.avg_pool2d.default
+    if is_mean and any(window.padding) and not given["count_include_pad"]:
+        return None
+    batch, channels, *image = result.shape
+    kernel = channelwise("sum_pool" if is_mean else "max_pool", window, channels, registers)
+    y = new.emit(kernel, new.channels_last(x), shape=(batch, *image, channels))
+    return (
+        new.pointwise(aten.div.Tensor, y, given["divisor_override"] or window.taps)
+        if is_mean
+        else y
+    )
+
+
+PASSES = [GraphPass("channels-last", _channels_last)]

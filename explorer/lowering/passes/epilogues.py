@@ -1,0 +1,98 @@
+"""Fuses the elementwise ops after one of our kernels into it: a bias, a residual, an activation."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from explorer.graph import Graph, Op, Value
+from explorer.lowering.cpu_kernels.epilogue import FORMULAS, Earlier, Extra, FusibleKernel, Step
+from explorer.lowering.passes.pipeline import GraphPass
+from explorer.lowering.passes.rewriter import RESHAPES, Rewriter
+from explorer.target import Target
+
+_LONGEST = 16
+
+
+def _fuse_epilogues(graph: Graph, target: Target) -> Graph:
+    """The fused kernel takes the place of the last op, by which all its operands are there."""
+    new, places = Rewriter(graph), {op: n for n, op in enumerate(graph.ops)}
+    chains: dict[Op, list[Op]] = {}
+    taken: set[Op] = set()
+    # Where two kernels meet in a sum, the later one takes it.
+    for op in reversed(graph.ops):
+        if isinstance(op.target, FusibleKernel):
+            chain = _closed(new, list(_followers(new, op, places, taken)))
+            taken.update(chain)
+            if len(chain) > 1:
+                chains[chain[-1]] = chain
+    return new.run(lambda op: _fused(new, chains[op]) if op in chains else None)
+
+
+def _followers(new: Rewriter, kernel: Op, places: Mapping[Op, int], taken: set[Op]) -> Iterator[Op]:
+    """The kernel, and in order the ops that it could compute, up to the first that it cannot."""
+    inside: set[Value] = set()
+    waiting, ops = [places[kernel]], new.graph.ops
+    while waiting and len(inside) < _LONGEST:
+        if (op := ops[heapq.heappop(waiting)]).results and op.results[0] in inside:
+            continue
+        if op is not kernel and (op in taken or not _is_fusible(op, kernel, inside)):
+            return
+        yield op
+        inside.add(op.results[0])
+        for user in filter(None, new.users[op.results[0]]):
+            heapq.heappush(waiting, places[user])
+
+
+def _is_fusible(op: Op, kernel: Op, inside: set[Value]) -> bool:
+    if not op.is_rewritable or not (op.target in FORMULAS or op.target in RESHAPES):
+        return False
+    result, columns = op.results[0].type, kernel.target.columns
+    if op.target in RESHAPES:
+        return True
+    if op.kwargs.keys() - {"approximate"} or result.numel != kernel.results[0].type.numel:
+        return False
+
+    def suits(x: Any) -> bool:
+        if type(x) is not Value:
+            return x is None or type(x) in (int, float)
+        is_row = x.type.numel == columns and x.type.shape[-1:] == result.shape[-1:] == (columns,)
+        is_whole = x.type.numel == result.numel
+        return x.type.dtype == torch.float32 and (is_whole or (is_row and x not in inside))
+
+    return all(map(suits, op.args))
+
+
+def _closed(new: Rewriter, chain: Sequence[Op]) -> list[Op]:
+    """As much of the chain as needs no result stored but its last. It ends in real work."""
+    for end in range(len(chain), 1, -1):
+        kept = chain[:end]
+        users = (user for op in kept[:-1] for user in new.users[op.results[0]])
+        if kept[-1].target not in RESHAPES and set(kept).issuperset(users):
+            return list(kept)
+    return list(chain[:1])
+
+
+def _fused(new: Rewriter, chain: Sequence[Op]) -> Value:
+    kernel, *followers = new.origins = chain
+    known: dict[Value, Earlier | Extra] = {kernel.results[0]: Earlier(0)}
+    steps: list[Step] = []
+    extras: list[Value] = []
+    for op in followers:
+        for x in (x for x in op.operands if x not in known):
+            known[x] = Extra(len(extras), is_row=x.type.numel == kernel.target.columns)
+            extras.append(x)
+        if op.target in RESHAPES:
+            known[op.results[0]] = known[op.args[0]]
+        else:
+            steps.append(Step(op.target, op.with_operands(known.get).args, (*op.kwargs.items(),)))
+            known[op.results[0]] = Earlier(len(steps))
+    fused = replace(kernel.target, epilogue=tuple(steps))
+    return new.emit(fused, *kernel.args, *extras, shape=chain[-1].results[0].type.shape)
+
+
+PASSES = [GraphPass("fuse-epilogues", _fuse_epilogues)]

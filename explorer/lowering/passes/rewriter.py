@@ -1,0 +1,189 @@
+"""Builds the graph that a pass gives, from the ops that it keeps and those that it makes."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from explorer.graph import Dim, Graph, Op, TensorType, Value
+from explorer.graph.sizes import symbols_of
+from explorer.recording.shapes import schemas
+from explorer.recording.torch_private import OpOverload, op_name
+
+aten: Any = torch.ops.aten
+
+RESHAPES = {
+    *(aten.view.default, aten._unsafe_view.default, aten.unsqueeze.default, aten.clone.default),
+    *(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.alias.default),
+}
+
+
+def arguments(op: Op) -> dict[str, Any]:
+    """By name, with the defaults."""
+    return schemas.bind(op.target, op.args, op.kwargs)
+
+
+def permutation(op: Op) -> tuple[int, ...] | None:
+    """If all that the op does is to reorder dimensions."""
+    if op.target not in (aten.permute.default, aten.t.default, aten.transpose.int):
+        return None
+    if not (rank := len(op.results[0].type.shape)):
+        return ()
+    if op.target is aten.permute.default:
+        return tuple(d % rank for d in op.args[1])
+    a, b = (d % rank for d in op.args[1:] or (0, 1))
+    return tuple({a: b, b: a}.get(d, d) for d in range(rank))
+
+
+def typical(size: Dim) -> int:
+    """For a choice of kernel or tile, where a dynamic size counts as a middling one."""
+    return size if isinstance(size, int) else int(size.subs(dict.fromkeys(size.free_symbols, 192)))
+
+
+class Rewriter:
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.ops = graph, list[Op]()
+        self.origins: Sequence[Op] = ()  # that new ops stand for; the first gives the source
+        self._makers = graph.producers()
+        self._made: dict[Any, Value] = {}
+
+    def run(self, rewrite: Callable[[Op], Value | None]) -> Graph:
+        """`rewrite` may give a value to take the place of an op's first result. The graph stays the
+        same one if it never does. What never changes is left for `fold-constants`."""
+        is_changed = False
+        for op in self.graph.ops:
+            self.origins = (op,)
+            is_open = op.is_rewritable and _is_whole(op) and not self.is_constant(op.results[0])
+            if is_open and (value := rewrite(op)) is not None:
+                self._define(op.results[0], value)
+                is_changed = True
+            else:
+                self.ops.append(op)
+        return pruned(replace(self.graph, ops=tuple(self.ops))) if is_changed else self.graph
+
+    @functools.cached_property
+    def users(self) -> dict[Value, list[Op | None]]:
+        """None stands for the graph's caller."""
+        found: dict[Value, list[Op | None]] = collections.defaultdict(list)
+        for op in self.graph.ops:
+            for operand in op.operands:
+                found[operand].append(op)
+        for output in self.graph.outputs:
+            found[output].append(None)
+        return found
+
+    def gives_only_first(self, op: Op) -> bool:
+        return not any(self.users[x] for x in op.results[1:])
+
+    @functools.cached_property
+    def _constants(self) -> set[Value]:
+        return constant_values(self.graph)
+
+    def is_constant(self, *values: Value | None) -> bool:
+        return all(x is None or x in self._constants for x in values)
+
+    def maker(self, value: Value) -> Op | None:
+        """If a pass may look through it."""
+        op = self._makers.get(value)
+        return op if op and op.is_rewritable else None
+
+    def emit(self, target: Any, *args: Any, shape: Iterable[Dim], **kwargs: Any) -> Value:
+        """By default it has the dtype of its first operand. An equal op is made only once."""
+        name = op_name(target) if isinstance(target, OpOverload) else target.name
+        op = Op(name, args, (), kwargs, target)
+        type = TensorType(tuple(shape), kwargs.get("dtype", op.operands[0].type.dtype))
+        if (key := (target, args, *kwargs.items(), type)) not in self._made:
+            self._made[key] = self.add(replace(op, results=(Value(type),)))
+        return self._made[key]
+
+    def add(self, op: Op) -> Value:
+        handles = tuple(sorted({handle for x in self.origins for handle in x.handles}))
+        sources = tuple(dict.fromkeys(source for x in self.origins for source in x.sources))
+        self.ops.append(replace(op, handles=handles, sources=sources))
+        self._makers[op.results[0]] = self.ops[-1]
+        return op.results[0]
+
+    def reshape(self, x: Value, *shape: Dim) -> Value:
+        if shape == x.type.shape:
+            return x
+        return self.emit(aten.view.default, x, shape, shape=shape)
+
+    def permute(self, x: Value, *dims: int) -> Value:
+        """One that follows another is merged with it."""
+        if (maker := self.maker(x)) and (earlier := permutation(maker)):
+            return self.permute(maker.args[0], *(earlier[d] for d in dims))
+        if list(dims) == sorted(dims):
+            return x
+        return self.emit(aten.permute.default, x, dims, shape=(x.type.shape[d] for d in dims))
+
+    def channels_last(self, x: Value) -> Value:
+        return self.permute(x, 0, *range(2, len(x.type.shape)), 1)
+
+    def channels_first(self, x: Value) -> Value:
+        last = len(x.type.shape) - 1
+        return self.permute(x, 0, last, *range(1, last))
+
+    def narrow(self, x: Value, dim: int, start: int, length: Dim) -> Value:
+        if start == 0 and length == x.type.shape[dim]:
+            return x
+        shape = (length if d == dim else n for d, n in enumerate(x.type.shape))
+        return self.emit(aten.slice.Tensor, x, dim, start, start + length, shape=shape)
+
+    def pad(self, x: Value, *shape: int) -> Value:
+        """With zeros at the ends, up to this shape."""
+        if shape == x.type.shape:
+            return x
+        more = [n - have for n, have in zip(shape, x.type.shape, strict=True)]
+        amounts = tuple(n for after in reversed(more) for n in (0, after))
+        return self.emit(aten.constant_pad_nd.default, x, amounts, shape=shape)
+
+    def cat(self, parts: Sequence[Value], dim: int) -> Value:
+        shape = list(parts[0].type.shape)
+        shape[dim] = sum(x.type.shape[dim] for x in parts)
+        return self.emit(aten.cat.default, tuple(parts), dim, shape=shape)
+
+    def cast(self, x: Value, dtype: torch.dtype) -> Value:
+        if x.type.dtype == dtype:
+            return x
+        return self.emit(aten._to_copy.default, x, shape=x.type.shape, dtype=dtype)
+
+    def pointwise(self, target: Any, x: Value, *others: Any) -> Value:
+        """The others are broadcast to the shape of `x`."""
+        return self.emit(target, x, *others, shape=x.type.shape)
+
+    def _define(self, result: Value, value: Value) -> None:
+        """The op that makes the value is repeated for the result, and pruned if nothing uses it."""
+        value = self.reshape(value, *result.type.shape)
+        if not (self.ops and self.ops[-1].results == (value,)):
+            value = self.emit(aten.alias.default, value, shape=value.type.shape)
+        self.ops.append(replace(self._makers[value], results=(result,)))
+        self._makers[result] = self.ops[-1]
+
+
+def _is_whole(op: Op) -> bool:
+    """Empty tensors are left to the lowering, which has rules for them."""
+    return bool(op.results) and not any(0 in x.type.shape for x in (*op.operands, op.results[0]))
+
+
+def constant_values(graph: Graph) -> set[Value]:
+    """Those that are the same in every call."""
+    found = set(graph.constants)
+    for op in graph.ops:
+        is_fixed = not op.regions and not symbols_of(op)
+        if op.is_rewritable and found.issuperset(op.operands) and is_fixed:
+            found.update(op.results)
+    return found
+
+
+def pruned(graph: Graph) -> Graph:
+    needed, kept = set(graph.outputs), []
+    for op in reversed(graph.ops):
+        if not op.is_rewritable or not needed.isdisjoint(op.results):
+            kept.append(op)
+            needed.update(op.operands)
+    return replace(graph, ops=tuple(reversed(kept)))

@@ -1,0 +1,86 @@
+"""A transposed convolution of stride s is s × s plain ones, whose results are interleaved.
+
+The lowering's own way spreads the input out with zeros, and so does s × s times the work.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from explorer.graph import Dim, Graph, Op, Value
+from explorer.lowering.cpu_kernels.code import steps_over
+from explorer.lowering.passes.pipeline import GraphPass
+from explorer.lowering.passes.rewriter import Rewriter, arguments, aten, typical
+from explorer.lowering.rules import tuned
+from explorer.lowering.rules.windows import per_axis
+from explorer.target import Target
+
+
+def _split_transposed(graph: Graph, target: Target) -> Graph:
+    """The gradient of a convolution's input is one too."""
+    new = Rewriter(graph)
+
+    def rewrite(op: Op) -> Value | None:
+        is_gradient = op.target is aten.convolution_backward.default and 0 not in op.absent
+        if not (is_gradient or op.target is aten.convolution.default):
+            return None
+        x, given = op.args[0], arguments(op)
+        weight, stride, dilation = given["weight"], given["stride"], given["dilation"]
+        if given["transposed"] == is_gradient or {*dilation} != {1}:
+            return None
+        if not weight.type.is_static or x.type.dtype != torch.float32:
+            return None
+        work = typical(x.type.numel) * math.prod(weight.type.shape[1:])
+        if work < tuned.LARGE_CONVOLUTION or ({*stride} == {1} and not new.is_constant(weight)):
+            return None
+        y = _interleaved(new, op, op.results[0].type.shape)
+        if is_gradient and y is not None:
+            new.ops.append(replace(op, results=(Value(op.results[0].type), *op.results[1:])))
+        elif y is not None and (bias := op.args[2]) is not None:
+            along = new.reshape(bias, *bias.type.shape, *[1] * (len(y.type.shape) - 2))
+            y = new.pointwise(aten.add.Tensor, y, along)
+        return y
+
+    return new.run(rewrite)
+
+
+def _interleaved(new: Rewriter, op: Op, shape: Sequence[Dim]) -> Value | None:
+    """y[s * q + r - padding] = sum over m of x[q - m] * weight[s * m + r], along each axis."""
+    x, given = op.args[0], arguments(op)
+    weight, groups, (batch, channels, *image) = given["weight"], given["groups"], x.type.shape
+    _, filters, *size = weight.type.shape
+    rank = len(size)
+    stride, padding = (per_axis(given[name], rank) for name in ("stride", "padding"))
+    reach = [
+        n + p - s * (m - 1) for n, p, s, m in zip(shape[2:], padding, stride, image, strict=True)
+    ]
+    if not all(isinstance(n, int) or n.is_Integer for n in reach):
+        return None
+    taps = [steps_over(max(int(n), k), s) for n, k, s in zip(reach, size, stride, strict=True)]
+    whole = (t * s for t, s in zip(taps, stride, strict=True))
+    weight = new.pad(weight, channels, filters, *whole)
+    paired = (n for pair in zip(taps, stride, strict=True) for n in pair)
+    weight = new.reshape(weight, groups, channels // groups, filters, *paired)
+    of_taps, of_phases = range(3, 3 + 2 * rank, 2), range(4, 4 + 2 * rank, 2)
+    weight = new.pointwise(aten.flip.default, weight, tuple(of_taps))
+    weight = new.permute(weight, 0, *of_phases, 2, 1, *of_taps)
+    columns = groups * math.prod(stride) * filters
+    weight = new.reshape(weight, columns, channels // groups, *taps)
+    counts, ones = [m + t - 1 for m, t in zip(image, taps, strict=True)], (1,) * rank
+    options = ones, tuple(t - 1 for t in taps), ones, False, (0,) * rank, groups
+    y = new.emit(
+        aten.convolution.default, x, weight, None, *options, shape=(batch, columns, *counts)
+    )
+    y = new.reshape(y, batch, groups, *stride, filters, *counts)
+    y = new.permute(y, 0, 1, 2 + rank, *(n for d in range(rank) for n in (3 + rank + d, 2 + d)))
+    y = new.reshape(y, batch, shape[1], *(n * s for n, s in zip(counts, stride, strict=True)))
+    for d in range(rank):
+        y = new.narrow(y, 2 + d, padding[d], shape[2 + d])
+    return y
+
+
+PASSES = [GraphPass("split-transposed-convolutions", _split_transposed)]
