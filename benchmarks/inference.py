@@ -94,5 +94,12 @@ if __name__ == "__main__":
         with torch.no_grad():
             print(json.dumps(measured((TUNED | UNSEEN)[sys.argv[1]])))
     else:
-        header = "Model", "Ours", "Over eager", "Over ONNX Runtime", "Over `torch.compile`", "Target"
+        header = (
+            "Model",
+            "Ours",
+            "Over eager",
+            "Over ONNX Runtime",
+            "Over `torch.compile`",
+            "Target",
+        )
         publish("inference", header, rows())

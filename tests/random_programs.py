@@ -11,6 +11,7 @@ import sys
 import warnings
 from dataclasses import astuple
 
+import layer_programs
 import sweeping
 import torch
 from oracle import assert_close, assert_like_eager, watch_inputs
@@ -160,11 +161,18 @@ def check_lazy(seed, device):
         lazy.shutdown()
 
 
+def check_layers(seed, device):
+    draw = random.Random(seed)
+    with layer_programs.every_size_is_large(), torch.no_grad():
+        layer_programs.random_layers(draw, draw.choice(list(layer_programs.KINDS))).checked(device)
+
+
 # A seed chooses one of these in turn. The cheap and the fruitful come up more often.
 KINDS = (
     *(check_traced, check_lazy, check_sharing),
     *[check_state] * 4,
     *[check_shapes] * 13,
+    *[check_layers] * 3,
 )
 
 

@@ -17,7 +17,7 @@ from explorer.graph.text import printable
 T = TypeVar("T")
 UNKNOWN = "?"
 _ROWS_IN_TEXT = 60
-_JARGON = re.compile(r"^(?:native|safe|unsafe)_|_legit.*|_with_indices$|_for_cpu")
+_JARGON = re.compile(r"^(?:native|safe|unsafe)_|_legit.*|_with_indices$|_for_cpu|flash_")
 
 
 @dataclass(frozen=True)

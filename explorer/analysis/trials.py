@@ -14,7 +14,7 @@ import torch
 from explorer.execution.interpreter import evaluate, interpreter
 from explorer.execution.plan import Plan
 from explorer.execution.run import Executable, Run
-from explorer.graph import Graph, Sizes, Value, leaves
+from explorer.graph import Graph, Op, Sizes, Value, leaves
 from explorer.recording import host, torch_private
 from explorer.recording.state import Snapshot
 from explorer.recording.structure import by_path
@@ -53,9 +53,9 @@ class Trial:
             evaluate(self.graph.ops, tensors, sizes)
         return tensors, sizes
 
-    def eager_replay(self) -> Callable[[], None]:
+    def eager_replay(self, note: Callable[[Op, float], None]) -> Callable[[], None]:
         """The recorded ops at eager's own speed: views stay views, and values are freed early."""
-        run, given = interpreter(self.graph.ops, kept=(), keeps_views=True), self.given()
+        run, given = interpreter(self.graph.ops, kept=(), note_seconds=note), self.given()
         return lambda: run(dict(given), dict(self.sizes))
 
     @contextlib.contextmanager

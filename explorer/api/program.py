@@ -135,7 +135,7 @@ class Program(CompiledGraph):
             raise ExplorerError("Edited IR gives only its outputs. Ask the original program.")
         ours = self.side(args, kwargs)
         with torch_private.plain_eager():
-            return Values(ours.graph, ours.values, Side(ours.call, is_eager=True).values)
+            return Values(ours.graph, ours.unfused_values(), Side(ours.call, is_eager=True).values)
 
     def compare(self, other: Program, /, *args: Any, **kwargs: Any) -> Verification:
         """Compares with another program, such as one for another device or in another dtype."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
@@ -16,13 +17,16 @@ Sizes = dict[Any, int]
 
 
 def interpreter(
-    ops: Sequence[Op], kept: Collection[Value] | None = None, keeps_views: bool = False
+    ops: Sequence[Op],
+    kept: Collection[Value] | None = None,
+    note_seconds: Callable[[Op, float], None] | None = None,
 ) -> Callable[[Tensors, Sizes], None]:
     """A function that adds the ops' results to its tensors, and their new sizes to its sizes.
 
-    Given the values to be `kept`, it frees the others. One that `keeps_views` has eager's own
-    speed, but is only for timing: in a graph, a view of a view is taken of packed data.
+    Given the values to be `kept`, it frees the others. One that is to `note_seconds` keeps views,
+    for eager's own speed. It is only for timing: in a graph, a view is taken of packed data.
     """
+    keeps_views = note_seconds is not None
     dying = Graph((), tuple(ops), ()).last_uses() if kept is not None else {}
     steps = [
         (op, keeps_views and _is_plain(op), [x for x in dying.get(op, ()) if x not in (kept or ())])
@@ -35,11 +39,14 @@ def interpreter(
 
         with torch_private.plain_eager():
             for op, is_direct, dead in steps:
+                started = time.perf_counter()
                 if not (results := is_direct and _directly(op, tensors)):
                     bind_sizes(op, results := host.run(op, fetch, sizes), sizes)
                 tensors.update(zip(op.results, results, strict=False))
                 for value in dead:
                     del tensors[value]
+                if note_seconds:
+                    note_seconds(op, time.perf_counter() - started)
 
     return run
 

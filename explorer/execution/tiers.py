@@ -17,6 +17,7 @@ from explorer.lowering.lifting import LiftedNumbers
 from explorer.lowering.lower import Lowering
 from explorer.recording import host
 from explorer.recording.host import Builtin
+from explorer.recording.ops.guards import GUARD
 
 
 @dataclass
@@ -59,7 +60,7 @@ def assign(
     done = Assignment(values={value: value for value in graph.inputs})
     for recorded in graph.ops:
         op = recorded.with_operands(done.values.__getitem__)
-        if recorded in early:
+        if recorded in early or (op.target is GUARD and graph.at_load.issuperset(op.operands)):
             done.at_load.append(replace(op, tier=Tier.HOST))
             done.values.update((x, x) for x in op.results)
             continue

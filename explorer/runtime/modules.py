@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -54,7 +55,7 @@ class LoadedModule:
     ) -> None:
         self.vmfb, self.device, self.context = vmfb, device, context or Context(device)
         self.image = self.context.add(vmfb, binary, label)
-        self._is_static = binary is not None and "?" not in binary.mlir
+        self._is_static = binary is not None and not re.search(r"\?[x,\]]", binary.mlir)
         self.calls = InterruptibleCalls()
         call_log.note_modules(self.context)
 

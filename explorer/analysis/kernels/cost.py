@@ -74,7 +74,7 @@ def is_view(op: Op) -> bool:
 def flops(op: Op) -> int | None:
     """Of a recorded op."""
     if isinstance(op.target, CpuKernel) and _is_static(op):
-        return int(op.target.flops(*(x.type for x in (*op.results, *op.operands)))[0])
+        return int(op.target.flops_of(op)[0])
     if not isinstance(op.target, OpOverload) or not _is_static(op):
         return None
     if formula := flop_registry.get(op.target.overloadpacket):
@@ -154,7 +154,9 @@ def of_kernel(function: Any) -> Cost:
         names = (x for x in (STATED_FLOPS, STATED_MATMUL_FLOPS) if x in function.attributes)
         stated = {name: function.attributes[name].value for name in names}
         products = stated[STATED_MATMUL_FLOPS]
-        counts = [x if type(x) is int else None for x in (stated.get(STATED_FLOPS, products), products)]
+        counts = [
+            x if type(x) is int else None for x in (stated.get(STATED_FLOPS, products), products)
+        ]
         bound = (x.result for x in body if x.name == "stream.binding.subspan")
         return Cost(counts[0], counts[1], total(type_of(buffer).bytes for buffer in bound))
     work = [_work(operation) for operation in body]

@@ -46,7 +46,7 @@ def _is_free(op: Op) -> bool:
 
 def _product_flops(op: Op) -> int | None:
     if isinstance(op.target, CpuKernel):
-        return int(op.target.flops(*(x.type for x in (*op.results, *op.operands)))[1])
+        return int(op.target.flops_of(op)[1])
     return cost.flops(op) if cost.is_product(op) else 0
 
 

@@ -56,6 +56,12 @@ class Side:
             return self._eager[0]
         return self.call.given() | self._computed(self.graph, exposes_values=True)
 
+    def unfused_values(self) -> Tensors:
+        """Every value that is used, from a compile in which no pass may fuse one away."""
+        used = self.graph.used_values()
+        made = tuple(x for op in self.graph.ops for x in op.results if x in used)
+        return self.call.given() | self._computed(replace(self.graph, outputs=made))
+
     def _computed(self, graph: Graph, exposes_values: bool = False) -> dict[Value, Any]:
         """The outputs of a part of the graph, compiled as the whole was."""
         own = self.call.executable.plan

@@ -1,4 +1,4 @@
-"""Where a program's time goes: by dispatch, module and line, beside eager PyTorch's total."""
+"""Where a program's time goes: by dispatch, module and line, beside eager PyTorch's."""
 
 from __future__ import annotations
 
@@ -30,6 +30,9 @@ class Row(MadeOfOps):
     bytes: int | None
     dispatch: Dispatch | None = None
     parts: tuple[Row, ...] = ()  # that it sums
+    eager: float | None = (
+        None  # PyTorch's seconds for the same ops
+    )
 
     @property
     def main_op(self) -> Op | None:
@@ -51,11 +54,13 @@ class Times(Rows[Row]):
 
     def table(self) -> Table:
         whole = sum(row.seconds for row in self) or 1
-        columns = (self._kind, ">time", ">share", ">FLOP/s", ">bytes/s", "ops", "mainly from")
+        has_eager = any(row.eager is not None for row in self)
+        times = (">time", ">in eager") if has_eager else (">time",)
+        columns = (self._kind, *times, ">share", ">FLOP/s", ">bytes/s", "ops", "mainly from")
         rows = [
             (
                 module_label(short_name(row.name)),
-                amount(row.seconds, "s"),
+                *(amount(x, "s") for x in (row.seconds, row.eager)[: len(times)]),
                 f"{row.seconds / whole:.1%}",
                 *(amount(x and x / (row.seconds or 1e-9)) for x in (row.flops, row.bytes)),
                 op_names(row.ops, 3),
@@ -147,6 +152,7 @@ class Profile(Tabular):
                 cost.total(row.flops for row in group),
                 cost.total(row.bytes for row in group),
                 parts=tuple(group),
+                eager=None if self.eager is None else sum(row.eager or 0 for row in group),
             )
             for name, group in groups.items()
         ]

@@ -6,7 +6,7 @@ import collections
 import functools
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -48,7 +48,8 @@ def measure(call: Trial, dispatches: Dispatches, arguments: int) -> Profile:
         warm = timer.warm(_BUDGET_SECONDS)
         if not (device.hal or executable.is_isolated):  # its tensors go to another process
             transfer = max(_median(timer.run) - warm, 0)
-        replay = call.eager_replay()
+        by_op: dict[int, list[float]] = collections.defaultdict(list)
+        replay = call.eager_replay(lambda op, seconds: by_op[op.handle].append(seconds))
         replay()
         eager = _median(replay)
         launched = dispatches.by_segment(timer.sizes)
@@ -62,7 +63,7 @@ def measure(call: Trial, dispatches: Dispatches, arguments: int) -> Profile:
     rows += [_host_row(op, resizer.op(recorded[op.handle]), x) for op, x in timer.on_host.items()]
     return Profile(
         device,
-        Times(rows, "dispatch"),
+        Times(_beside_eager(rows, by_op), "dispatch"),
         warm,
         eager,
         None if executable.is_isolated else first_call,
@@ -70,6 +71,18 @@ def measure(call: Trial, dispatches: Dispatches, arguments: int) -> Profile:
         transfer,
         sum(sent[arguments:]),
     )
+
+
+def _beside_eager(rows: Sequence[Row], by_op: Mapping[int, Sequence[float]]) -> Iterator[Row]:
+    """An op that is in several rows is shared out as our own time is."""
+    ours: dict[int, float] = collections.defaultdict(float)
+    for row in rows:
+        for handle in row.handles:
+            ours[handle] += row.seconds
+    for row in rows:
+        own = (handle for handle in row.handles if handle in by_op and row.seconds)
+        shares = (statistics.median(by_op[x][1:]) * row.seconds / ours[x] for x in own)
+        yield replace(row, eager=sum(shares))
 
 
 def warm_seconds(call: Trial) -> float:

@@ -23,34 +23,25 @@ aten: Any = torch.ops.aten
 KEYS_IN_BLOCK = 96
 
 
-class Heads(NamedTuple):
-    """Where the heads of a query, a key or a value are in their operand."""
+class Strided(NamedTuple):
+    """A query, a key or a value, [batch, heads, length, width], as a view of its operand."""
 
-    number: int
-    first: int = 0
-    is_interleaved: bool = False  # [batch, length, heads, width], as a Linear leaves them
+    memory: Memory
+    shape: tuple[Any, ...]
+    strides: tuple[Size, ...]
+    offset: Size
 
-    def length(self, shape: Sequence[Any]) -> Any:
-        return shape[1 if self.is_interleaved else 2]
-
-    def of(self, tensor: Any) -> Any:
-        by_head = tensor.transpose(1, 2) if self.is_interleaved else tensor
-        return by_head.narrow(1, self.first, self.number)
-
-    def rows(self, memory: Memory, image: Size, head: Size) -> Callable[[Size], Size]:
+    def rows(self, image: Size, head: Size) -> Callable[[Size], Size]:
         """Where each position of one head starts."""
-        _, outer, inner, width = memory.shape
-        if self.is_interleaved:
-            return lambda at: ((image * outer + at) * inner + (head + self.first)) * width
-        return lambda at: ((image * outer + (head + self.first)) * inner + at) * width
+        start = image * self.strides[0] + head * self.strides[1] + self.offset
+        return lambda position: position * self.strides[2] + start
 
 
 @dataclass(frozen=True)
 class FusedAttention(CpuKernel):
-    """Takes query, key, value and perhaps a mask to add, [batch, heads, keys, queries], any size
-    of which may be 1. Gives [batch, queries, heads, width]."""
+    """Takes three tensors; the shape, strides and offset of query, key and value in them; and a
+    mask to add, [batch, heads, keys, queries], or None. Gives [batch, queries, heads, width]."""
 
-    heads: tuple[Heads, Heads, Heads]
     scale: float
     is_causal: bool
     tile: Tile
@@ -61,34 +52,37 @@ class FusedAttention(CpuKernel):
     def lanes(self) -> int:
         return self.tile.lanes
 
-    def __call__(self, *tensors: Any) -> Any:
-        given = (heads.of(x) for heads, x in zip(self.heads, tensors, strict=False))
-        mask = tensors[3].mT if len(tensors) > 3 else None
+    def __call__(self, *args: Any) -> Any:
+        tensors, layouts, mask = args
+        given = (x.as_strided(*layout) for x, layout in zip(tensors, layouts, strict=True))
+        options = {"attn_mask": None if mask is None else mask.mT, "scale": self.scale}
         attend = aten._scaled_dot_product_flash_attention_for_cpu
-        return attend(*given, 0, self.is_causal, attn_mask=mask, scale=self.scale)[0].transpose(
-            1, 2
-        )
+        return attend(*given, 0, self.is_causal, **options)[0].transpose(1, 2)
 
-    def flops(self, result: TensorType, *operands: TensorType) -> tuple[Any, Any]:
+    def flops(self, result: TensorType, *args: Any) -> tuple[Any, Any]:
         """As PyTorch counts them: a causal kernel skips nearly half."""
-        scores = math.prod(result.shape[:3]) * self.heads[1].length(operands[1].shape)
-        products = 2 * scores * (operands[0].shape[-1] + result.shape[-1])
+        *_, keys, depth = args[1][1][0]
+        scores = math.prod(result.shape[:3]) * keys
+        products = 2 * scores * (depth + result.shape[-1])
         return products + 5 * scores, products
 
-    def write(self, code: Code, result: Memory, *operands: Memory) -> None:
-        _Writer(self, code, result, *operands).write()
+    def write(self, code: Code, result: Memory, *args: Any) -> None:
+        tensors, layouts, mask = args
+        query, key, value = (Strided(x, *y) for x, y in zip(tensors, layouts, strict=True))
+        _Writer(self, result, query, key, value, mask).write()
 
 
 class _Writer:
     """Each array on the stack has rows of one tile of queries."""
 
     def __init__(
-        self, kernel: FusedAttention, code: Code, result: Any, query: Any, key: Any, value: Any,
-        mask: Memory | None = None,
+        self, kernel: FusedAttention, result: Any, query: Strided, key: Strided, value: Strided,
+        mask: Memory | None,
     ) -> None:  # fmt: skip
+        code: Code = result.code
         self.kernel, self.code, self.tile = kernel, code, kernel.tile
         self.result, self.query, self.key, self.value, self.mask = result, query, key, value, mask
-        self.queries, self.keys = result.shape[1], kernel.heads[1].length(key.shape)
+        self.queries, self.keys = query.shape[2], key.shape[2]
         self.depth, self.width, self.places = query.shape[3], result.shape[3], self.tile.places
         self.lanes = range(0, self.places, code.lanes)
         self.held = code.stack("queries", self.depth * self.places)
@@ -105,9 +99,8 @@ class _Writer:
             self.image, self.head = task // (tiles * heads), task // tiles % heads
             self.first = task % tiles * places
             self.count = least(self.queries - self.first, places)
-            shared = self.head // (heads // kernel.heads[1].number)
-            key_at = kernel.heads[1].rows(self.key, self.image, shared)
-            value_at = kernel.heads[2].rows(self.value, self.image, shared)
+            shared = self.head // (heads // self.key.shape[1])
+            key_at, value_at = (x.rows(self.image, shared) for x in (self.key, self.value))
             self._begin()
             seen = least(self.first + places, self.keys) if kernel.is_causal else self.keys
             state = [code.vector(x) for x in (-math.inf, 0) for _ in self.lanes]
@@ -122,9 +115,9 @@ class _Writer:
         for memory, rows in ((self.held, self.depth), (self.sums, self.width + self.tile.rows)):
             with code.loop("lane", rows * places, step=code.lanes) as lane:
                 memory.store(lane, code.vector(0))
-        query_at = self.kernel.heads[0].rows(self.query, self.image, self.head)
+        query_at = self.query.rows(self.image, self.head)
         with code.loop("query", self.count) as q, code.loop("d", self.depth) as d:
-            self.held.store(d * places + q, self.query.scalar(query_at(self.first + q) + d))
+            self.held.store(d * places + q, self.query.memory.scalar(query_at(self.first + q) + d))
 
     def _accumulate(
         self, sums: list[Vector], depth: Size, factor: Callable[[int, Size], Vector], rows: Memory
@@ -142,7 +135,7 @@ class _Writer:
             keys = [key_at(start + least(j + r, count - 1)) for r in range(tile.rows)]
             sums = [self.code.vector(0)] * (tile.rows * tile.vectors)
             self._accumulate(
-                sums, self.depth, lambda r, d: self.key.broadcast(keys[r] + d), self.held
+                sums, self.depth, lambda r, d: self.key.memory.broadcast(keys[r] + d), self.held
             )
             for n, value in enumerate(sums):
                 self.scores.store(j * self.places + n * tile.lanes, value)
@@ -196,7 +189,7 @@ class _Writer:
             sums = [self.sums.load(at) * shrink[n % tile.vectors] for n, at in enumerate(places)]
 
             def factor(r: int, j: Size) -> Vector:
-                return self.value.broadcast(value_at(start + j) + own[r])
+                return self.value.memory.broadcast(value_at(start + j) + own[r])
 
             self._accumulate(sums, count, factor, self.scores)
             for at, value in zip(places, sums, strict=True):
@@ -208,6 +201,7 @@ class _Writer:
         with code.loop("d", self.width) as d:
             for lane, scale in zip(self.lanes, scales, strict=True):
                 self.sums.store(d * places + lane, self.sums.load(d * places + lane) * scale)
-        result_at = Heads(0, is_interleaved=True).rows(self.result, self.image, self.head)
+        heads = self.result.shape[2]
         with code.loop("query", self.count) as q, code.loop("d", self.width) as d:
-            self.result.store(result_at(self.first + q) + d, self.sums.scalar(d * places + q))
+            row = (self.image * self.queries + self.first + q) * heads + self.head
+            self.result.store(row * self.width + d, self.sums.scalar(d * places + q))

@@ -38,7 +38,7 @@ class Channelwise(FusibleKernel):
 
     def flops(self, result: TensorType, *operands: TensorType) -> tuple[Any, Any]:
         reads, is_product = result.numel * self.window.taps, self.kind == "depthwise_convolution"
-        return reads * (1 + is_product) + self.epilogue_flops(result), 2 * reads * is_product
+        return reads * (1 + is_product) + self.epilogue_flops(result), 2 * reads * int(is_product)
 
     def write(self, code: Code, result: Memory, *operands: Memory) -> None:
         (x, *extras), tile, width = operands, self.tile, self.tile.places

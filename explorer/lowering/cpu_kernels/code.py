@@ -16,8 +16,8 @@ import torch
 
 from explorer.lowering import syntax
 
-_MOST_WORKGROUPS = 32  # enough to share out evenly
-_LEAST_WORK = 50_000  # vector instructions that are worth a workgroup
+_MOST_WORKGROUPS = 128  # enough to share out evenly
+_LEAST_WORK = 16_000  # vector instructions that are worth a workgroup
 
 
 @dataclass(frozen=True)

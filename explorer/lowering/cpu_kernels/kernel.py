@@ -6,13 +6,12 @@ import abc
 import functools
 import hashlib
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 
-from explorer.graph import Dim, Op, TensorType, is_symbolic
+from explorer.graph import Dim, Op, TensorType, Value, is_symbolic, leaves, map_leaves
 from explorer.lowering import syntax
 from explorer.lowering.cpu_kernels.code import Code, Index, Memory, steps_over
 from explorer.lowering.operands import Operands
@@ -64,19 +63,20 @@ class Executable(NamedTuple):
 
 @dataclass(frozen=True)
 class CpuKernel(abc.ABC):
-    """Its sizes are those of the op's operands, so they may be dynamic."""
+    """Its sizes come from the op's arguments, so they may be dynamic. Each method is given those
+    arguments, with tensors, memory or types in the place of values."""
 
     name: ClassVar[str]
 
     @abc.abstractmethod
-    def __call__(self, *tensors: Any) -> Any:
+    def __call__(self, *args: Any) -> Any:
         """What it computes, in PyTorch. That is also what other devices compile in its place."""
 
     @abc.abstractmethod
-    def write(self, code: Code, result: Memory, *operands: Memory) -> None: ...
+    def write(self, code: Code, result: Memory, *args: Any) -> None: ...
 
     @abc.abstractmethod
-    def flops(self, result: TensorType, *operands: TensorType) -> tuple[Any, Any]:
+    def flops(self, result: TensorType, *args: Any) -> tuple[Any, Any]:
         """All of them, and those of products, with no padding counted."""
 
     @property
@@ -84,39 +84,65 @@ class CpuKernel(abc.ABC):
     def lanes(self) -> int: ...
 
     def executable(self, op: Op) -> Executable:
-        return _executable(self, tuple(x.type for x in (*op.operands, *op.results)))
+        return _executable(self, _typed(op), op.results[0].type)
+
+    def flops_of(self, op: Op) -> tuple[Any, Any]:
+        return self.flops(op.results[0].type, *map_leaves(_type_or_self, op.args))
 
     def print_call(self, op: Op, operands: Operands) -> list[str]:
         return print_launch(self.executable(op).symbol, op, operands)
 
 
 def print_launch(symbol: str, op: Op, operands: Operands) -> list[str]:
-    call, types = BuiltinCall(op, operands), [x.type for x in (*op.operands, *op.results)]
-    sizes = [call.index(size) for size in _dynamic_sizes(types)]
+    call = BuiltinCall(op, operands)
+    sizes = [call.index(size) for size in _dynamic_sizes(_typed(op), call.type)]
     ids = ", ".join([*(id for id, _ in call.tensors), *sizes])
-    takes = ", ".join([*map(call.sized, types[:-1]), *["index"] * len(sizes)])
+    takes = ", ".join([*(call.sized(x.type) for x in op.operands), *["index"] * len(sizes)])
     launch = f"flow.dispatch @{symbol}::@{symbol}({ids}) : ({takes}) -> {call.sized(call.type)}"
     return [operands.from_builtin(call.define(launch), call.type)]
 
 
-def _dynamic_sizes(types: Sequence[TensorType]) -> list[Dim]:
-    return list(dict.fromkeys(size for type in types for size in type.shape if is_symbolic(size)))
+@dataclass(frozen=True)
+class _Typed:
+    """Stands for a value. Equal for equal types, so that equal ops share one executable."""
+
+    type: TensorType
+
+
+def _typed(op: Op) -> tuple[Any, ...]:
+    return map_leaves(lambda x: _Typed(x.type) if type(x) is Value else x, op.args)
+
+
+def _type_or_self(leaf: Any) -> Any:
+    return getattr(leaf, "type", leaf)
+
+
+def _dynamic_sizes(args: tuple[Any, ...], result: TensorType) -> list[Dim]:
+    sizes = map_leaves(lambda x: x.type.shape if type(x) is _Typed else x, args)
+    return list(dict.fromkeys(filter(is_symbolic, leaves((sizes, result.shape)))))
 
 
 @functools.lru_cache(maxsize=512)
-def _executable(kernel: CpuKernel, types: tuple[TensorType, ...]) -> Executable:
-    code = Code(kernel.lanes)
-    sizes = {size: Index(code, f"%size{n}") for n, size in enumerate(_dynamic_sizes(types))}
-    names = [*(f"%operand{n}" for n in range(len(types) - 1)), "%result"]
-    *operands, result = (_bound(code, *each, sizes) for each in zip(names, types, strict=True))
-    kernel.write(code, result, *operands)
-    parameters = [f"{name}_binding: !stream.binding" for name in names]
-    parameters[-1:-1] = (f"{size.id}: index" for size in sizes.values())
-    counts = [x if type(x) is int else '"dynamic"' for x in kernel.flops(types[-1], *types[:-1])]
+def _executable(kernel: CpuKernel, args: tuple[Any, ...], result: TensorType) -> Executable:
+    code, parameters = Code(kernel.lanes), list[str]()
+    sizes = {x: Index(code, f"%size{n}") for n, x in enumerate(_dynamic_sizes(args, result))}
+
+    def bound(leaf: Any, name: str = "") -> Any:
+        if type(leaf) is not _Typed:
+            return sizes.get(leaf, leaf)
+        name = name or f"%operand{len(parameters)}"
+        parameters.append(f"{name}_binding: !stream.binding")
+        return _bound(code, name, leaf.type, sizes)
+
+    given = map_leaves(bound, args)
+    parameters += (f"{size.id}: index" for size in sizes.values())
+    kernel.write(code, bound(_Typed(result), "%result"), *given)
+    flops = kernel.flops(result, *map_leaves(_type_or_self, args))
+    counts = [x if type(x) is int else '"dynamic"' for x in flops]
     attributes = f"{STATED_FLOPS} = {counts[0]}, {STATED_MATMUL_FLOPS} = {counts[1]}"
     body = "\n".join(f"      {line}" for line in code.lines())
     function = f"({', '.join(parameters)}) attributes {{{attributes}}} {{\n{body}"
-    shape = "x".join("D" if is_symbolic(size) else str(size) for size in types[-1].shape)
+    shape = "x".join("D" if is_symbolic(size) else str(size) for size in result.shape)
     digest = hashlib.sha256(f"{function}{code.workgroups}".encode()).hexdigest()[:8]
     symbol = f"{kernel.name.removeprefix('explorer.')}_{shape}_{digest}"
     text = f"""\

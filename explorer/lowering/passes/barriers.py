@@ -30,7 +30,10 @@ def inserted(graph: Graph, uses: Iterable[Use], barrier: Barrier) -> Graph:
             ops += barrier(operands[place], op)
             (operands[place],) = ops[-1].results
         ops.append(op.taking(operands) if operands else op)
-    return replace(graph, ops=tuple(ops)) if places else graph
+    # The host waits for the device at each hidden value, so they all come before any work.
+    hidden = [x for op in ops if op.target is HIDDEN for x in op.results]
+    first = Graph((), tuple(ops), ()).ancestors(hidden)
+    return replace(graph, ops=tuple(dict.fromkeys((*first, *ops)))) if places else graph
 
 
 def fence(value: Value, origin: Op) -> list[Op]:

@@ -12,7 +12,7 @@ import torch
 from explorer.graph import Graph, Op, Value
 from explorer.lowering.cpu_kernels.epilogue import FORMULAS, Earlier, Extra, FusibleKernel, Step
 from explorer.lowering.passes.pipeline import GraphPass
-from explorer.lowering.passes.rewriter import RESHAPES, Rewriter
+from explorer.lowering.passes.rewriter import Rewriter, is_reshape
 from explorer.target import Target
 
 _LONGEST = 16
@@ -49,10 +49,10 @@ def _followers(new: Rewriter, kernel: Op, places: Mapping[Op, int], taken: set[O
 
 
 def _is_fusible(op: Op, kernel: Op, inside: set[Value]) -> bool:
-    if not op.is_rewritable or not (op.target in FORMULAS or op.target in RESHAPES):
+    if not op.is_rewritable or not (op.target in FORMULAS or is_reshape(op)):
         return False
     result, columns = op.results[0].type, kernel.target.columns
-    if op.target in RESHAPES:
+    if is_reshape(op):
         return True
     if op.kwargs.keys() - {"approximate"} or result.numel != kernel.results[0].type.numel:
         return False
@@ -72,7 +72,7 @@ def _closed(new: Rewriter, chain: Sequence[Op]) -> list[Op]:
     for end in range(len(chain), 1, -1):
         kept = chain[:end]
         users = (user for op in kept[:-1] for user in new.users[op.results[0]])
-        if kept[-1].target not in RESHAPES and set(kept).issuperset(users):
+        if not is_reshape(kept[-1]) and set(kept).issuperset(users):
             return list(kept)
     return list(chain[:1])
 
@@ -86,7 +86,7 @@ def _fused(new: Rewriter, chain: Sequence[Op]) -> Value:
         for x in (x for x in op.operands if x not in known):
             known[x] = Extra(len(extras), is_row=x.type.numel == kernel.target.columns)
             extras.append(x)
-        if op.target in RESHAPES:
+        if is_reshape(op):
             known[op.results[0]] = known[op.args[0]]
         else:
             steps.append(Step(op.target, op.with_operands(known.get).args, (*op.kwargs.items(),)))

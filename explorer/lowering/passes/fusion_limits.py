@@ -1,4 +1,4 @@
-"""Passes that limit fusion, for a segment whose first compile has not worked."""
+"""Passes that limit fusion: in long chains, and in a segment whose first compile has not worked."""
 
 from __future__ import annotations
 
@@ -10,14 +10,30 @@ from typing import Any
 import torch
 
 from explorer.graph import Graph, Op, Value
+from explorer.lowering.cpu_kernels.kernel import CpuKernel
 from explorer.lowering.passes import barriers
 from explorer.lowering.passes.pipeline import GraphPass
 from explorer.lowering.primitives import FENCE, REDUCE
+from explorer.target import Target
 
 aten: Any = torch.ops.aten
 
 _COPIED = (FENCE, aten.cat.default)  # each of their operands has a kernel of its own
 _STORED = (*_COPIED, REDUCE, aten.mm.default, aten.bmm.default, aten.convolution.default)
+_LONGEST_CHAIN = 120  # many numbers divide it, so an unrolled loop is cut into equal kernels
+
+
+def _limit_chains(graph: Graph, target: Target) -> Graph:
+    """IREE takes time that grows with the square of the ops that it fuses into one."""
+    depths: dict[Value, int] = {}
+    uses: list[barriers.Use] = []
+    for op in graph.ops:
+        own = [depths.get(x, 0) for x in op.operands]
+        uses += ((op, place) for place, depth in enumerate(own) if depth >= _LONGEST_CHAIN)
+        if op.target not in _STORED and not isinstance(op.target, CpuKernel):
+            depth = max((x for x in own if x < _LONGEST_CHAIN), default=0) + 1
+            depths.update(dict.fromkeys(op.results, depth))
+    return barriers.inserted(graph, uses, barriers.fence)
 
 
 def limit_fan_in(most: int) -> GraphPass:
@@ -76,3 +92,6 @@ def _with_fan_in_of(graph: Graph, most: int) -> Graph:
                     ops[-1:] = replace(ops[-1], results=(inner,)), fenced_result
                     behind[result] = frozenset({result})
     return replace(graph, ops=tuple(ops))
+
+
+PASSES = [GraphPass("limit-chains", _limit_chains, on_segments=True)]

@@ -24,6 +24,7 @@ MODULES = [
     "explorer.lowering.passes.channels_last",
     "explorer.lowering.passes.epilogues",
     "explorer.lowering.passes.constants",
+    "explorer.lowering.passes.fusion_limits",
     "explorer.lowering.passes.workarounds",
 ]
 

@@ -40,6 +40,14 @@ def permutation(op: Op) -> tuple[int, ...] | None:
     return tuple({a: b, b: a}.get(d, d) for d in range(rank))
 
 
+def is_reshape(op: Op) -> bool:
+    """Whether its result has the same elements in the same order."""
+    if order := permutation(op):
+        moved = [d for d in order if op.args[0].type.shape[d] != 1]
+        return moved == sorted(moved)
+    return op.target in RESHAPES
+
+
 def typical(size: Dim) -> int:
     """For a choice of kernel or tile, where a dynamic size counts as a middling one."""
     return size if isinstance(size, int) else int(size.subs(dict.fromkeys(size.free_symbols, 192)))

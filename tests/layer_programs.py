@@ -1,0 +1,165 @@
+"""Random layers that reach our CPU kernels at awkward sizes, for random programs and tests."""
+
+import contextlib
+import math
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+import explorer
+from explorer.lowering.passes import attention, layer_norm, products
+from explorer.lowering.rules import tuned
+
+ACTIVATIONS = [
+    *(nn.ReLU(), nn.ReLU6(), nn.GELU(), nn.GELU("tanh"), nn.SiLU(), nn.Hardswish(), nn.Tanh()),
+    *(nn.Hardsigmoid(), nn.Sigmoid(), nn.LeakyReLU(0.3), nn.Softplus(), nn.Identity()),
+]
+
+
+@contextlib.contextmanager
+def every_size_is_large():
+    with (
+        mock.patch.multiple(tuned, LARGE_CONVOLUTION=1),
+        mock.patch.multiple(products, LARGE_MATRIX=1, WORTH_PACKING=1),
+        mock.patch.multiple(attention, WIDE=1),
+        mock.patch.multiple(layer_norm, WIDTHS=range(2, 8193)),
+        mock.patch("explorer.lowering.cpu_kernels.code._LEAST_WORK", 1),
+    ):
+        yield
+
+
+class Layers(NamedTuple):
+    model: object
+    inputs: object  # makes them, for a value of the size that may be dynamic
+    dims: tuple  # of each input, that have that size
+    is_dynamic: bool
+    tolerance: float = 3e-4
+
+    def checked(self, device):
+        given = self.inputs(13)
+        if self.is_dynamic:
+            pairs = zip(given, self.dims, strict=True)
+            given = [explorer.dynamic(x, *dims) if dims else x for x, dims in pairs]
+        program = explorer.trace(self.model, *given).compile(device, strict=True)
+        for size in (13, 9, 101) if self.is_dynamic else (13,):
+            given = self.inputs(size)
+            close = {"rtol": self.tolerance, "atol": self.tolerance}
+            torch.testing.assert_close(program(*given), self.model(*given), **close)
+        return program
+
+
+def _norm(rank, channels):
+    norm = [nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d][rank - 1](channels)
+    for each in (norm.weight, norm.bias, norm.running_mean):
+        each.data.normal_()
+    norm.running_var.uniform_(0.5, 2)
+    return norm.eval()
+
+
+def _convolution(draw):
+    rank, groups = draw.choice([1, 2, 2, 2, 3]), draw.choice([1, 1, 2, 3])
+
+    def each(low, high):
+        return [draw.randint(low, high) for _ in range(rank)]
+
+    channels, filters = groups * draw.randint(1, 9), groups * draw.randint(8, 41)
+    Conv = [nn.Conv1d, nn.Conv2d, nn.Conv3d][rank - 1]
+    first = Conv(channels, filters, each(1, 3), each(1, 2), each(0, 2), each(1, 2), groups)
+    depthwise = Conv(filters, filters, 3, 1, 2, 2, filters, bias=draw.random() < 0.5)
+    norms, (a, b) = [_norm(rank, filters), _norm(rank, 2 * filters)], draw.sample(ACTIVATIONS, 2)
+    pools = [nn.MaxPool2d(3, 2, 1), nn.AvgPool2d(3, each(1, 2), 1), nn.MaxPool2d(2, 1, 1, (1, 2))]
+    pool, dim = draw.choice(pools) if rank == 2 else nn.Identity(), draw.choice([0, 2])
+
+    def model(x):
+        x = a(norms[0](first(x)))
+        return pool(norms[1](torch.cat([b(depthwise(x) + x), x], 1)))
+
+    shape = [draw.randint(1, 2), channels, *each(5, 12)]
+
+    def inputs(size):
+        return [torch.randn([size if d == dim else n for d, n in enumerate(shape)])]
+
+    return Layers(model, inputs, ([dim],), draw.random() < 0.4)
+
+
+def _transposed(draw):
+    groups, stride = draw.choice([1, 2]), (draw.randint(2, 3), draw.randint(1, 2))
+    size, padding = (draw.randint(1, 5), draw.randint(2, 4)), (0, draw.randint(0, 1))
+    extra, filters = (draw.randrange(stride[0]), 0), groups * draw.randint(4, 9)
+    layer = nn.ConvTranspose2d(groups * 3, filters, size, stride, padding, extra, groups)
+
+    def model(x, weight):
+        with torch.enable_grad():
+            y = layer(x).detach().requires_grad_()
+            z = functional.conv2d(y, weight, None, stride, (1, 0), 1, groups)
+            return y.detach(), torch.autograd.grad(z.sin().sum(), y)[0]
+
+    def inputs(size):
+        return torch.randn(size, groups * 3, 5, 7), torch.randn(4, filters // groups, 3, 2)
+
+    return Layers(model, inputs, ([0], []), draw.random() < 0.4)
+
+
+def _linear(draw):
+    depth, width, rows = draw.randint(16, 70), draw.randint(16, 150), draw.randint(1, 4)
+    dtype = draw.choice([torch.float32, torch.float32, torch.bfloat16])
+    up, gate = (nn.Linear(depth, width, draw.random() < 0.7, dtype=dtype) for _ in range(2))
+    norm, activation = nn.LayerNorm(depth, dtype=dtype), draw.choice(ACTIVATIONS)
+    down = torch.randint(-127, 128, (width, depth), dtype=torch.int8)
+    scales = (torch.rand(depth) / 127 / math.sqrt(width)).to(dtype)
+    norm.weight.data.normal_()
+
+    def block(x):
+        return norm(x + (activation(gate(x)) * up(x)) @ down.to(dtype) * scales)
+
+    def model(x, live):
+        return block(x), block(x[0, :rows]), x @ live.mT
+
+    def inputs(size):
+        return torch.randn(2, size, depth, dtype=dtype), torch.randn(37, depth, dtype=dtype)
+
+    tolerance = 3e-4 if dtype == torch.float32 else 0.1
+    return Layers(model, inputs, ([1], []), draw.random() < 0.5, tolerance)
+
+
+def _attention(draw):
+    shared, group, width = draw.randint(1, 3), draw.randint(1, 2), draw.choice([5, 8, 19, 64])
+    keys, batch, heads = draw.choice([1, 7, 97, 200]), draw.randint(1, 2), shared * group
+    projections = [nn.Linear(20, n * width) for n in (heads, shared, shared)]
+    mask_shape = draw.choice([(batch, 1, 1, keys), (1, heads, -1, keys), (-1, keys), (-1, 1)])
+    whole = nn.MultiheadAttention(heads * 4, heads, batch_first=draw.random() < 0.5).eval()
+
+    def model(x, k, v, noise):
+        q, *own = (each(x).unflatten(2, (-1, width)).transpose(1, 2) for each in projections)
+        attend = functional.scaled_dot_product_attention
+        mask = noise[:, : mask_shape[-1]] if -1 in mask_shape else k[:, :1, None, :, 0]
+        mask = mask.expand(1, heads, -1, -1) if len(mask_shape) == 4 and mask.dim() == 2 else mask
+        y = x[..., :4].repeat(1, 1, heads)
+        return (
+            attend(q, *own, is_causal=True, enable_gqa=True).transpose(1, 2).flatten(2),
+            attend(q, k, v, mask > 0 if width % 2 else mask, scale=0.3, enable_gqa=True),
+            attend(q[:, :, 3:4], k, v, enable_gqa=True),
+            whole(y, y, y, need_weights=False)[0],
+        )
+
+    def inputs(size):
+        k, v = torch.randn(2, batch, shared, keys, width)
+        return torch.randn(batch, size, 20), k.clone(), v.clone(), torch.randn(size, keys)
+
+    return Layers(model, inputs, ([1], [], [], [0]), draw.random() < 0.5)
+
+
+KINDS = {
+    "convolution": _convolution,
+    "transposed": _transposed,
+    "linear": _linear,
+    "attention": _attention,
+}
+
+
+def random_layers(draw, kind):
+    torch.manual_seed(draw.getrandbits(32))
+    return KINDS[kind](draw)
