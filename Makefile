@@ -1,7 +1,7 @@
 BIN := .venv/bin
 ENVIRONMENT := .venv/.built
 
-.PHONY: lab test long-tests lint install-check conformance refusals fuzz bench gallery export-check screenshots course
+.PHONY: lab test long-tests lessons-without-vulkan lint install-check conformance refusals fuzz bench gallery export-check screenshots course
 
 lab: $(ENVIRONMENT)
 	$(BIN)/jupyter lab notebooks/01-first-look.ipynb $(LAB_FLAGS)
@@ -12,6 +12,9 @@ test: lint
 
 long-tests: $(ENVIRONMENT)
 	$(BIN)/pytest -n 2 --dist loadgroup -m long
+
+lessons-without-vulkan: $(ENVIRONMENT)
+	VK_LOADER_DRIVERS_DISABLE='*' $(BIN)/pytest -n 2 tests/course/test_lessons.py
 
 lint: $(ENVIRONMENT) node_modules
 	PATH="$(CURDIR)/$(BIN):$$PATH" npm run lint
@@ -34,6 +37,8 @@ fuzz: $(ENVIRONMENT)
 
 bench: $(ENVIRONMENT)
 	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/inference.py
+	$(BIN)/python benchmarks/kernels.py
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/figures.py
 	$(BIN)/python benchmarks/generation.py

@@ -8,6 +8,9 @@ dependencies:
   - numpy
   - safetensors
   - webencodings
+  - filelock
+  - platformdirs
+  - psutil
   # Upstream MLIR, for the pass playground and the mlir-jit device. PyPI's package of
   # this name is an empty placeholder.
   - mlir-python-bindings=19
@@ -28,7 +31,7 @@ dependencies:
   - pytest-xdist
   - hypothesis
   - markdown-it-py
-  - psutil
+  - notebook
   - ruff
   - mypy
   - nodejs # checks the widget's JavaScript

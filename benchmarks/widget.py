@@ -63,6 +63,29 @@ def selection(lab: Lab, kernel: psutil.Process) -> None:
         )
 
 
+def selection_in_llama(lab: Lab) -> None:
+    """Each pane is a linked view. A time lasts until the other pane has been laid out."""
+    widget = lab.explore(
+        "import transformers\n"
+        "sizes = dict(hidden_size=128, intermediate_size=256, num_attention_heads=4)\n"
+        "model = transformers.LlamaModel(transformers.LlamaConfig(num_hidden_layers=32, **sizes))\n"
+        "view = explorer.explore(model.eval(), torch.randint(99, (1, 16)), use_cache=False); view"
+    )
+    for panes in (
+        ("graph", "ir"),
+        ("graph", "source"),
+        ("graph", "debug"),
+        ("graph:aten", "ir:linalg"),
+    ):
+        lab.run(f"view.panes = {panes}")
+        widget.pane(0), widget.pane(1)
+        times, marked = zip(*widget.root.evaluate(CLICK_EACH_NODE), strict=True)
+        print(
+            f"A 32-layer Llama, {panes[1]}: {sum(marked)} of {len(marked)} clicks marked their "
+            f"lines; {spread(list(times))}; the target is 100 ms"
+        )
+
+
 def long_listing(lab: Lab) -> None:
     widget = lab.explore(
         "chain = ''.join(f'%v{i + 1} = arith.addi %v{i}, %v0 : i32\\n' for i in range(50_000))\n"
@@ -99,5 +122,7 @@ if __name__ == "__main__":
         reruns(lab, kernel)
         lab.clear()
         selection(lab, kernel)
+        lab.clear()
+        selection_in_llama(lab)
         lab.clear()
         long_listing(lab)

@@ -56,7 +56,7 @@ def replace(
 def _copy_permissions(source: Path, target: Path) -> None:
     status = source.stat()
     for owner in ((-1, status.st_gid), (status.st_uid, -1)):  # only root can give a file away
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, AttributeError):  # Windows has no owners of this kind
             os.chown(target, *owner)
     with contextlib.suppress(PermissionError):  # a file system that has no modes
         shutil.copystat(source, target)  # with access control lists

@@ -30,7 +30,7 @@ def complaint(package: str) -> str:
 
 
 def remedy(package: str) -> str:
-    return f"pip install '{package}=={SUPPORTED[package][-1]}.*'"
+    return f'pip install "{package}=={SUPPORTED[package][-1]}.*"'  # Windows knows only these quotes
 
 
 def warn_if_unsupported() -> None:

@@ -1,4 +1,4 @@
-"""What every installation must do: trace, MLIR, a run on the CPU, an SVG and the widget."""
+"""What every installation must do: trace, MLIR, a run, an SVG, the widget and the README."""
 
 import importlib.metadata
 import sys
@@ -29,4 +29,7 @@ assert "linalg.matmul" in Path("net.html").read_text()
 
 softmax = explorer.open_mlir("softmax.mlir").compile("cpu")
 torch.testing.assert_close(softmax(x), x.softmax(-1))
+torch.testing.assert_close(torch.compile(model, backend="explorer")(x), model(x))
+readme = Path(__file__).parents[1].joinpath("README.md").read_text("utf-8")
+exec(readme.partition("```python\n")[2].partition("```")[0], {})
 print(f"The main job works with torch {torch.__version__}.")

@@ -6,7 +6,7 @@ import argparse
 import functools
 import os
 import re
-import shlex
+import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -18,6 +18,14 @@ from explorer.errors import ExplorerError
 from explorer.processes import ChildFailed, Worker
 
 _WORKS, _BROKEN = 0, 1
+_LINUX_VULKAN = (
+    "install your GPU's driver, or with no GPU: sudo apt install libvulkan1 mesa-vulkan-drivers, "
+    "or conda install -c conda-forge mesa-lavapipe libvulkan-loader"
+)
+_VULKAN = {
+    "darwin": 'IREE has no Vulkan on macOS, so read its code with computation.lower("vulkan")',
+    "win32": "install the latest driver from the maker of your GPU, which brings Vulkan",
+}
 _EXTENSIONS = ("@jupyter-widgets/jupyterlab-manager", "anywidget")
 
 
@@ -50,7 +58,7 @@ def run(options: argparse.Namespace) -> int:
 
 def _checks() -> list[Diagnostic]:
     def reinstall(*packages: str) -> str:
-        return f"pip install --force-reinstall --no-deps {shlex.join(packages)}"
+        return "pip install --force-reinstall --no-deps " + " ".join(f'"{x}"' for x in packages)
 
     def pinned(*packages: str) -> str:
         return reinstall(*(f"{x}=={versions.SUPPORTED[x][-1]}.*" for x in packages))
@@ -58,21 +66,21 @@ def _checks() -> list[Diagnostic]:
     def device(name: str) -> Callable[[], str]:
         return functools.partial(_device, name)
 
+    setter = "setx" if sys.platform == "win32" else "export"
     return [
         *(
             Diagnostic(x, functools.partial(_version, x), versions.remedy(x))
             for x in versions.SUPPORTED
         ),
         Diagnostic(
-            "compile cache", _cache, "export EXPLORER_CACHE=FOLDER, one that you can write to"
+            "compile cache", _cache, f"{setter} EXPLORER_CACHE=FOLDER, one that you can write to"
         ),
         Diagnostic("tracing", _tracing, versions.remedy("torch")),
         Diagnostic("cpu", device("cpu"), pinned("iree-base-compiler", "iree-base-runtime")),
         Diagnostic(
             "vulkan",
             device("vulkan"),
-            "install your GPU's driver, or with no GPU: sudo apt install libvulkan1 "
-            "mesa-vulkan-drivers, or conda install -c conda-forge mesa-lavapipe libvulkan-loader",
+            _VULKAN.get(sys.platform, _LINUX_VULKAN),
             is_optional=True,
         ),
         Diagnostic(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import importlib.util
 import os
+import subprocess
 import sys
 import urllib.parse
 from pathlib import Path
@@ -44,4 +45,7 @@ def run(options: argparse.Namespace) -> int:
     # Cells can then run IREE's tools, even if the environment was never activated.
     path = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
     sys.stdout.flush()
-    os.execve(sys.executable, [*command, *options.passed_on], os.environ | {"PATH": path})
+    command, environment = [*command, *options.passed_on], os.environ | {"PATH": path}
+    if os.name == "nt":  # whose exec would give the console back while JupyterLab runs
+        return subprocess.call(command, env=environment)
+    os.execve(sys.executable, command, environment)

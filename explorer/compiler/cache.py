@@ -7,6 +7,8 @@ import hashlib
 import os
 from pathlib import Path
 
+import platformdirs
+
 from explorer import files
 from explorer.settings import limit
 
@@ -18,7 +20,7 @@ _SUFFIX = ".entry"
 def folder() -> Path:
     if chosen := os.environ.get("EXPLORER_CACHE"):
         return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "explorer"
+    return platformdirs.user_cache_path("explorer", appauthor=False)
 
 
 def key_for(*parts: str) -> str:
@@ -33,9 +35,10 @@ def read(key: str) -> bytes | None:
 
 
 def _is_ours(path: Path) -> bool:
-    """An entry is machine code, so one that another user put in our folder is not run."""
+    """An entry is machine code, so one that another user put in our folder is not run.
+    Windows has no such owners, and keeps others out of the folder."""
     try:
-        return path.stat().st_uid == os.getuid()
+        return not hasattr(os, "getuid") or path.stat().st_uid == os.getuid()
     except OSError:
         return False
 

@@ -19,7 +19,7 @@ from explorer.runtime.devices import open_device
 from explorer.steps.log import History
 from explorer.steps.reporting import Metrics
 
-_OPTIONS = ("device", "optimize", "strict", "kernels")
+_OPTIONS = ("device", "optimize", "strict", "kernels", "disable")
 _journal = Journal()
 
 

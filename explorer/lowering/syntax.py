@@ -117,7 +117,9 @@ def quoted(text: str) -> str:
 
 
 def identifier(name: str) -> str:
-    """The nearest thing to `name` that may follow a `%`."""
+    """The nearest thing to `name` that may follow a `%`, where MLIR takes only ASCII. A word in
+    another script is spelled by its code points, so that it stays apart from others."""
+    name = re.sub(r"\b[^\W\x00-\u024f]+\b", lambda x: "".join(f"u{ord(c):x}" for c in x[0]), name)
     spelled = re.sub(r"[^A-Za-z0-9_.$]", "_", name)
     return spelled if re.match(r"[A-Za-z_]", spelled) else f"_{spelled}"
 

@@ -11,6 +11,8 @@ from collections.abc import Sequence
 from subprocess import DEVNULL, PIPE
 from typing import Any
 
+import psutil
+
 from explorer import forks
 from explorer.errors import ExplorerError
 from explorer.processes.waiting import in_thread, wait
@@ -18,6 +20,10 @@ from explorer.processes.waiting import in_thread, wait
 # Its input closes when we die, even of SIGKILL. Linux's own signal for that would miss a child's
 # children, such as a linker, and is sent as soon as the starting thread ends.
 _WATCH = ("/bin/sh", "-c", "read nothing; kill -KILL 0")
+
+# What Windows reports in place of the signals that end a process.
+_EXCEPTIONS = {0xC000001D: "SIGILL", 0xC0000094: "SIGFPE", 0xC0000409: "SIGABRT"}
+_FIRST_EXCEPTION = 0x80000000
 
 _ours: weakref.WeakSet[Any] = weakref.WeakSet()  # the processes that this one started
 
@@ -28,25 +34,32 @@ class ChildFailed(ExplorerError):
     def __init__(self, diagnostics: str, status: int = 1) -> None:
         self.diagnostics, self.status = diagnostics, status
         self.crash = signal.Signals(-status).name if status < 0 else ""
+        if status >= _FIRST_EXCEPTION:
+            self.crash = _EXCEPTIONS.get(status, "SIGSEGV")
         ending = f"it crashed ({self.crash})" if self.crash else f"it ended with status {status}"
         super().__init__(diagnostics.strip()[:2000] or ending)
 
 
 class Child:
-    """A process with a pipe each way. It shares a process group with all that it starts, and with
-    a watcher that ends the group. Leaving its `with` block kills whatever is left."""
+    """A process with a pipe each way. Leaving its `with` block kills it, and all that it started.
+
+    Where there are process groups, it shares one with a watcher, which ends the group if we die.
+    Elsewhere a worker ends as its input closes, and a compiler once it is done.
+    """
 
     def __init__(self, command: Sequence[str], **options: Any) -> None:
-        self._watcher = subprocess.Popen(
-            _WATCH, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, process_group=0
-        )
-        _ours.add(self._watcher)
-        try:
-            self.process: Any = subprocess.Popen(
-                command, stdin=PIPE, stdout=PIPE, process_group=self._watcher.pid, **options
+        self._watcher: Any = None
+        if hasattr(os, "killpg"):
+            self._watcher = subprocess.Popen(
+                _WATCH, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, process_group=0
             )
+            _ours.add(self._watcher)
+            options["process_group"] = self._watcher.pid
+        try:
+            self.process: Any = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, **options)
         except BaseException:
-            self._watcher.communicate()
+            if self._watcher:
+                self._watcher.communicate()
             raise
         _ours.add(self.process)
 
@@ -55,14 +68,22 @@ class Child:
 
     def __exit__(self, *error: object) -> None:
         self.kill()
-        _ours.discard(self._watcher)
-        with contextlib.suppress(BrokenPipeError), self._watcher, self.process:
+        _ours.discard(self._watcher or self.process)
+        watcher = self._watcher or contextlib.nullcontext()
+        with contextlib.suppress(OSError), watcher, self.process:
             pass  # each closes its pipes, and is waited for
 
     def kill(self) -> None:
-        if self._watcher in _ours:  # until it is waited for, its number is no one else's
-            with contextlib.suppress(OSError):
+        if (self._watcher or self.process) not in _ours:  # once waited for, its number is free
+            return
+        with contextlib.suppress(OSError, psutil.Error):
+            if self._watcher:
                 os.killpg(self._watcher.pid, signal.SIGKILL)
+            elif self.process.poll() is None:
+                descendants = psutil.Process(self.process.pid).children(recursive=True)
+                for process in (self.process, *descendants):
+                    with contextlib.suppress(psutil.Error):
+                        process.kill()
 
 
 def run(command: Sequence[str], input: bytes, timeout: float, **options: Any) -> tuple[bytes, str]:

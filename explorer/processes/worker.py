@@ -33,11 +33,10 @@ class Worker:
         file: str | Path | list[str],
         env: Mapping[str, str] | None = None,
         stderr: int | None = DEVNULL,
-        pass_fds: Sequence[int] = (),
     ) -> None:
         files = json.dumps(file if isinstance(file, list) else [str(file)])
         command = [sys.executable, "-P", _MAIN, files, *filter(None, sys.path)]
-        self._child = Child(list(map(str, command)), stderr=stderr, env=env, pass_fds=pass_fds)
+        self._child = Child(list(map(str, command)), stderr=stderr, env=env)
         self.process = self._child.process
         self.calls = 0
         self._parent = os.getpid()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 import threading
 import warnings
 from collections.abc import Callable
@@ -16,13 +17,17 @@ from explorer import forks
 from explorer.compiler.upstream import client as upstream
 from explorer.errors import CompileError, DeviceError
 from explorer.graph.names import did_you_mean
-from explorer.runtime import subnormals
+from explorer.runtime import other_gpus, subnormals
 from explorer.runtime.remote import RemoteSession
 from explorer.runtime.session import Session
 from explorer.runtime.vulkan.discovery import Discovery
 from explorer.target import Target, cpu, mlir_jit, registry, vmvx, vulkan
 
-_VULKAN_REMEDY = "Install a Vulkan driver; with no GPU, conda-forge's mesa-lavapipe is one."
+_VULKAN_REMEDY = (
+    "IREE has no Vulkan on macOS."
+    if sys.platform == "darwin"
+    else "Install a Vulkan driver; with no GPU, conda-forge's mesa-lavapipe is one."
+) + ' To read its code, use computation.lower("vulkan").'
 
 
 @dataclass(eq=False)
@@ -88,9 +93,7 @@ def open_device(wanted: str | Device | None = None) -> Device:
     kind = target.name if (target := registry.named(kind)) else kind
     is_index = not index or (index.isdigit() and (kind == "vulkan" or not int(index)))
     if target and kind not in _OPENERS:
-        raise DeviceError(
-            f"No device here runs {kind}. To read its code, use computation.lower({kind!r})."
-        )
+        raise _absent(kind)
     if kind not in _OPENERS or not is_index:
         guess = did_you_mean(kind, _OPENERS)
         raise DeviceError(
@@ -108,6 +111,13 @@ def open_device(wanted: str | Device | None = None) -> Device:
                     f"The {name} device cannot be opened: {reason}.{remedy}"
                 ) from None
         return _opened[name]
+
+
+def _absent(name: str, reason: str = "") -> DeviceError:
+    return DeviceError(
+        f"No device here runs {name}{reason and ': '}{reason}. To read its code, use "
+        f"computation.lower({name!r})."
+    )
 
 
 def _default_device() -> Device:
@@ -173,6 +183,13 @@ def _open_vulkan(name: str, index: int) -> Device:
     return Device(name, gpu.name + kind, vulkan.target_for(gpu), uri, found.session, found.connect)
 
 
+def _open_other_gpu(name: str, index: int) -> Device:
+    if isinstance(found := other_gpus.opened(registry.find_target(name)), str):
+        raise _absent(name, found)
+    target, connect, session = found
+    return Device(name, f"The first {name} GPU", target, name, session, connect)
+
+
 def _open_mlir_jit(name: str, index: int) -> Device:
     if not upstream.version():
         raise DeviceError(f"The {name} device cannot be opened. {upstream.REMEDY}")
@@ -182,6 +199,7 @@ def _open_mlir_jit(name: str, index: int) -> Device:
 _OPENERS: dict[str, Callable[[str, int], Device]] = {
     "cpu": _open_cpu,
     "vulkan": _open_vulkan,
+    **dict.fromkeys(("metal", "cuda", "hip"), _open_other_gpu),
     "vmvx": _open_vmvx,
     "mlir-jit": _open_mlir_jit,
 }

@@ -22,6 +22,7 @@ _SEARCHED_BYTES = 2**25  # the note comes before a module's weights, which need 
 
 # For each of IREE's target backends: our name for its device, and all the devices that run it.
 _DEVICES = {"llvm-cpu": ("cpu", "vmvx"), "vmvx": ("vmvx", "cpu"), "vulkan-spirv": ("vulkan",)}
+_DEVICES |= {"metal-spirv": ("metal",), "rocm": ("hip",)}
 _ARCHITECTURES = {"x86_64": "x86_64", "arm64": "arm_64", "aarch64": "arm_64"}
 _LLVM_NAMES = {"fma3": "fma", "dot": "dotprod", "fp16arith": "fullfp16"}
 

@@ -53,7 +53,7 @@ def kernel_events(
     vmfb: bytes, device: Device, name: str, arguments: Sequence[Argument], calls: int
 ) -> list[tuple[str, float]]:
     """The kernel and the seconds of each launch in so many calls, in the order of submission."""
-    mode = "dispatch-events" if device.target.gpu else "host-execution"
+    mode = "host-execution" if device.shares_memory else "dispatch-events"
     openmp.rest_idle_threads()
     with tempfile.TemporaryDirectory(prefix="explorer-") as folder:
         capture = str(Path(folder, "capture"))

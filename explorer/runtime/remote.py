@@ -1,4 +1,4 @@
-"""A session that lives in a child process, as each Vulkan device's does.
+"""A session that lives in a child process, as each GPU's does.
 
 A driver may crash, and brings libraries of its own: Mesa's LLVM and the one that `import mlir`
 loads cannot share a process.
@@ -7,15 +7,17 @@ loads cannot share a process.
 from __future__ import annotations
 
 import collections
+import contextlib
 import os
 import queue
-import signal
 import weakref
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partialmethod
 from typing import Any
+
+import psutil
 
 from explorer.errors import DeviceError
 from explorer.processes.child import ChildFailed
@@ -42,12 +44,12 @@ class RemoteSession(Worker):
         self, address: Sequence[str], environment: Mapping[str, str], spins: bool = False
     ) -> None:
         """A driver that `spins` while it waits, as lavapipe does, is stopped between uses."""
-        self._spins = spins
+        self._spins, self._driver = spins, address[0].replace("vulkan", "Vulkan")
         self._released: collections.deque[int] = collections.deque()
         try:
             super().__init__(session.__file__, environment, stderr=None)
         except OSError as error:
-            raise DeviceError(f"The Vulkan driver could not be started: {error}.") from None
+            raise DeviceError(f"The {self._driver} driver could not be started: {error}.") from None
         try:
             self.hal = self._ask("open", *address)
         except BaseException:
@@ -57,16 +59,16 @@ class RemoteSession(Worker):
     def _ask(self, method: str, *arguments: Any) -> Any:
         if self._parent != os.getpid():
             raise DeviceError(
-                "This tensor is on a Vulkan device of the process that this one was forked from. "
+                "This tensor is on a GPU of the process that this one was forked from. "
                 'Read it before the fork, or start workers with multiprocessing_context="spawn".'
             )
         try:
             return self.call(method, *arguments)
         except ChildFailed as failure:
             raise DeviceError(
-                f"The Vulkan driver crashed ({failure.crash or failure.status}), and the tensors "
-                "that only it held are lost. The next call starts it afresh; if that fails too, "
-                "choose another device."
+                f"The {self._driver} driver crashed ({failure.crash or failure.status}), and the "
+                "tensors that only it held are lost. The next call starts it afresh; if that fails "
+                "too, choose another device."
             ) from None
 
     new_context = partialmethod(_ask, "new_context")
@@ -86,11 +88,16 @@ class RemoteSession(Worker):
                     if self._released or self.process.poll() is not None:
                         return Future(), "", ()
                 if self._spins and not is_idle:
-                    self.process.send_signal(signal.SIGSTOP)
+                    self._tell("suspend")
                 is_idle = True
         finally:
             if self._spins and is_idle:
-                self.process.send_signal(signal.SIGCONT)
+                self._tell("resume")
+
+    def _tell(self, action: str) -> None:
+        if self.process.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                getattr(psutil.Process(self.process.pid), action)()
 
     def _exchange(self, function: str, arguments: Sequence[Any]) -> Any:
         """Proxies are made on this thread, so even the results of an interrupted call are freed."""

@@ -85,7 +85,7 @@ class Session:
 
     def download(self, view: Any, dtype: numpy.dtype) -> numpy.ndarray:
         """The array may be the device's own memory."""
-        readable = self._staged(view.get_buffer()) if self._driver == "vulkan" else view
+        readable = view if self._driver.startswith("local-") else self._staged(view.get_buffer())
         return readable.map().asarray(view.shape, dtype)
 
     def _staged(self, source: Any) -> Any:

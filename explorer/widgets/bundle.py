@@ -26,7 +26,10 @@ def script() -> str:
     for view in VIEWS:
         file, class_name = view.script.split()
         _add(_STATIC / "views" / file, modules)
-        entries.append(f"{json.dumps(view.name)}: [{json.dumps(view.title)}, {class_name}]")
+        purpose = json.dumps(view.purpose)
+        entries.append(
+            f"{json.dumps(view.name)}: [{json.dumps(view.title)}, {class_name}, {purpose}]"
+        )
     constants = f"const STYLE_SHEET = {json.dumps(styles)}, VIEWS = {{{', '.join(entries)}}};"
     return "\n".join([*modules.values(), constants])
 

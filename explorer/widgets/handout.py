@@ -22,7 +22,7 @@ from explorer.widgets.protocol import Agreement, Document, DocumentKey, Results,
 from explorer.widgets.published_source import PublishedSource
 from explorer.widgets.source_text import source_document
 from explorer.widgets.subjects import Subject
-from explorer.widgets.views import VIEWS, Has
+from explorer.widgets.views import CHANGE, VIEWS, Has
 
 FORMAT_VERSION = 1
 _PUBLIC_TRAITS = (
@@ -59,10 +59,10 @@ def save(
     path: str | os.PathLike[str],
     bench: Bench,
     state: dict[str, Any],
-    passes: Sequence[tuple[DocumentKey, Document]],
+    seen: Sequence[tuple[DocumentKey, Document]],
 ) -> str:
-    """Says what went in. `passes` are those that have been looked at: replaying all of them would
-    take too long."""
+    """Says what went in. Passes and values go in only if they have been `seen`: making all of
+    them would take too long."""
     if not isinstance(path, str | os.PathLike) or not Path(path).expanduser().parent.is_dir():
         raise ExplorerError(f"save_html() needs a file in a folder that exists, not {path!r}.")
     subject = bench.subject
@@ -72,10 +72,14 @@ def save(
     included = [
         (("source",), source_document(subject, source.excerpt)),
         *_documents(bench),
-        *passes,
+        *seen,
     ]
-    dropped = {view.name for view in VIEWS if view.needs_kernel}
-    dropped.update(() if passes else ["passes"])
+    dropped, kinds = (
+        {view.name for view in VIEWS if view.purpose == CHANGE},
+        {x[0] for x, _ in seen},
+    )
+    dropped.update(() if "passes" in kinds else ["passes"])
+    dropped.update(() if "value" in kinds else ["values"])
     dropped.update(() if state["_runs"] else ["results"])
     views = [view for view in state["_subject"]["views"] if view not in dropped]
     spare = iter(view for view in ("ir", "graph", "source") if view not in state["panes"])
@@ -109,6 +113,7 @@ def _contents(state: dict[str, Any], source: Sequence[str]) -> str:
         "passes": "The passes that were looked at",
         "results": "The verdicts and times of the last run",
         "steps": "The table of steps",
+        "values": "The ranges, histograms and heat maps of the values that were looked at",
     }
     parts = [
         *(f"Source from {piece}" for piece in source),
@@ -118,7 +123,8 @@ def _contents(state: dict[str, Any], source: Sequence[str]) -> str:
         *([overview["failure"]["message"]] if overview["failure"] else []),
     ]
     listed = "".join(f"  {part}\n" for part in parts)
-    return f"{listed}It has no other code, and no weights, output values or local folders."
+    others = "other values" if "values" in overview["views"] else "weights, output values"
+    return f"{listed}It has no other code, and no {others} or local folders."
 
 
 def _public_results(results: Results, subject: Subject) -> Results:
@@ -168,15 +174,17 @@ def _page(state: dict[str, Any], contents: str, files: Iterable[str]) -> str:
     folders = {str(Path.home()), os.getcwd(), sys.prefix, tempfile.gettempdir()}
     folders.update(os.path.dirname(file) for file in files if os.path.isabs(file))
     # A folder's name may hold spaces, which the general pattern would stop at.
-    ordered = sorted((folder for folder in folders if folder.count("/") > 1), key=len, reverse=True)
-    known = re.compile(rf"(?:{'|'.join(map(re.escape, ordered)) or '$^'})(?:/[\w.@+~-]+(?=/))*")
+    deep = sorted((x for x in folders if len(re.findall(r"[/\\]", x)) > 1), key=len, reverse=True)
+    known = re.compile(
+        rf"(?:{'|'.join(map(re.escape, deep)) or '$^'})(?:[/\\][\w.@+~-]+(?=[/\\]))*"
+    )
 
     def scrub(thing: Any) -> Any:
         if isinstance(thing, dict):
             return {key: scrub(value) for key, value in thing.items()}
         if isinstance(thing, list | tuple):
             return [scrub(item) for item in thing]
-        if isinstance(thing, str) and "/" in thing:
+        if isinstance(thing, str) and ("/" in thing or "\\" in thing):
             return _ABSOLUTE_PATH.sub(
                 _without_folder, known.sub("…", _QUOTED_FOLDER.sub("…/", thing))
             )

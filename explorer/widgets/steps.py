@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from IPython import get_ipython
+
 from explorer.api.computation import Computation
 from explorer.errors import ExplorerError
 from explorer.steps import log
@@ -65,10 +67,14 @@ class StepFollower:
 
     def start(self) -> None:
         log.observers.append(self.add)
+        if shell := get_ipython():
+            shell.events.register("post_execute", self._flush)
 
     def stop(self) -> None:
         if self.add in log.observers:
             log.observers.remove(self.add)
+            if (shell := get_ipython()) and self._flush in shell.events.callbacks["post_execute"]:
+                shell.events.unregister("post_execute", self._flush)
         if timer := self._timer:
             timer.cancel()
 
@@ -99,6 +105,12 @@ class StepFollower:
                 self._timer = threading.Timer(_PAUSE_SECONDS, self._report)
                 self._timer.daemon = True
                 self._timer.start()
+
+    def _flush(self) -> None:
+        """Colab would drop what the timer sends once the cell has ended."""
+        if timer := self._timer:
+            timer.cancel()
+            self._report()
 
     def _report(self) -> None:
         self._timer = None

@@ -206,7 +206,9 @@ class Subject:
     def setup(self, device: str, optimize: bool, function: str = "") -> Setup:
         if (device, optimize) not in self._setups:
             target, usual = open_device(device).target, self._options
-            options = Options.checked(target, optimize, usual.strict, usual.kernels.given)
+            options = Options.checked(
+                target, optimize, usual.strict, usual.kernels.given, usual.disabled
+            )
             self._setups[device, optimize] = Setup(device, options)
         is_chosen = self.stage and self.opened and function in self.stage.functions
         return self._setups[device, optimize]._replace(function=function if is_chosen else "")
@@ -229,7 +231,11 @@ class Subject:
                 "Another compile would lose this program's edited IR or saved kernels. Go back to "
                 f"{last.device}, {level}, or explore the model."
             )
-        own = {"strict": options.strict, "kernels": options.kernels.given}
+        own = {
+            "strict": options.strict,
+            "kernels": options.kernels.given,
+            "disable": options.disabled,
+        }
         subject: Any = self.stage or self.computation
         compile = subject.lower if steering.target else subject.compile
         return compile(

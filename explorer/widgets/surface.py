@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import traceback
 import uuid
 from collections.abc import Callable
@@ -12,6 +13,7 @@ import traitlets
 from explorer.errors import Cancelled, ExplorerError
 from explorer.widgets import bundle
 from explorer.widgets.lifetime import Transient
+from explorer.widgets.outbox import Outbox
 from explorer.widgets.protocol import ACTIONS, Problem, Request
 from explorer.widgets.views import VIEWS
 
@@ -46,6 +48,7 @@ class Surface(Transient):
     def __init__(self, **traits: Any) -> None:
         # With these, a layout box may stretch or shrink the widget.
         layout = {"height": "510px", "width": "auto", "min_width": "0", "flex": "1 1 auto"}
+        self._outbox = Outbox()
         super().__init__(_still=uuid.uuid4().hex, layout=layout, **traits)
         self.on_msg(self._on_request)
 
@@ -68,14 +71,30 @@ class Surface(Transient):
         def reply(work: Callable[[], Any]) -> None:
             try:
                 result = work()
-                if isinstance(result, bytes):
-                    self.send({"id": request["id"], "result": {}}, [result])
-                else:
-                    self.send({"id": request["id"], "result": result})
+                buffers = [result] if isinstance(result, bytes) else []
+                self._reply({"id": request["id"], "result": {} if buffers else result}, buffers)
             except Exception as error:
-                self.send({"id": request["id"], "error": describe_error(error)})
+                self._reply({"id": request["id"], "error": describe_error(error)}, [])
 
-        self.serve(ACTIONS[request["action"]](*request["values"]), reply)
+        self._outbox.forget_delivered(request["id"], awaited := request.get("awaited", ()))
+        if "action" in request:
+            self.serve(ACTIONS[request["action"]](*request["values"]), reply)
+            return
+        traits, replies = self._outbox.take(awaited)  # it is a poll
+        if traits:
+            self.send_state(traits)
+        for message in (*replies, ({"id": request["id"]}, [])):
+            self.send(*message)
+
+    def _reply(self, content: dict[str, Any], buffers: list[bytes]) -> None:
+        self.send(content, buffers)
+        if _is_in_background():
+            self._outbox.keep_reply((content, buffers))
+
+    def notify_change(self, change: Any) -> None:
+        if _is_in_background() and change["name"] in self.keys:
+            self._outbox.keep_trait(change["name"])
+        super().notify_change(change)
 
     def set_state(self, sync_data: dict[str, Any]) -> None:
         """ipywidgets would send an observer's exception to the log, which nobody sees."""
@@ -112,6 +131,10 @@ class Part(Surface):
 
     def __repr__(self) -> str:
         return f"The {self.panes[0]} view of {self._subject.get('title')}. Run the cell to see it."
+
+
+def _is_in_background() -> bool:
+    return threading.current_thread().name.startswith("explorer")
 
 
 def _refuse_as_closed() -> None:

@@ -22,23 +22,24 @@ class View(NamedTuple):
     name: str
     title: str
     script: str  # in static/views, and the class that it exports
+    purpose: str  # that the menu of views is arranged by
     needs: Has
-    needs_kernel: bool = False
 
 
+LOOK, RUN, CHANGE = "Look", "Run", "Change"
 VIEWS = [
-    View("source", "Python", "text.js SourceView", Has.GRAPH),
-    View("graph", "Graph", "graph.js GraphView", Has.GRAPH),
-    View("ir", "IR", "text.js IrView", Has.GRAPH),
-    View("debug", "Debug string", "text.js DebugView", Has.TRACE),
-    View("passes", "Passes", "passes.js PassesView", Has.STAGES),
-    View("edit", "Edit", "playground.js PlaygroundView", Has.TEXT, needs_kernel=True),
-    View("steer", "Steer", "steer.js SteerView", Has.PROGRAM, needs_kernel=True),
-    View("variants", "Variants", "variants.js VariantsView", Has.PROGRAM, needs_kernel=True),
-    View("kernels", "Kernels", "kernels.js KernelsView", Has.PROGRAM),
-    View("values", "Values", "flows.js ValuesView", Has.PROGRAM | Has.TRACE, needs_kernel=True),
-    View("parameters", "Parameters", "parameters.js ParametersView", Has.TRACE),
-    View("inputs", "Inputs", "inputs.js InputsView", Has.INPUTS, needs_kernel=True),
-    View("results", "Results", "results.js ResultsView", Has.PROGRAM),
-    View("steps", "Steps", "steps.js StepsView", Has.STEPS),
+    View("source", "Python", "text.js SourceView", LOOK, Has.GRAPH),
+    View("graph", "Graph", "graph.js GraphView", LOOK, Has.GRAPH),
+    View("ir", "IR", "text.js IrView", LOOK, Has.GRAPH),
+    View("passes", "Passes", "passes.js PassesView", LOOK, Has.STAGES),
+    View("parameters", "Parameters", "parameters.js ParametersView", LOOK, Has.TRACE),
+    View("debug", "Debug string", "text.js DebugView", LOOK, Has.TRACE),
+    View("results", "Results", "results.js ResultsView", RUN, Has.PROGRAM),
+    View("kernels", "Kernels", "kernels.js KernelsView", RUN, Has.PROGRAM),
+    View("values", "Values", "flows.js ValuesView", RUN, Has.PROGRAM | Has.TRACE),
+    View("steps", "Steps", "steps.js StepsView", RUN, Has.STEPS),
+    View("inputs", "Inputs", "inputs.js InputsView", CHANGE, Has.INPUTS),
+    View("edit", "Edit", "playground.js PlaygroundView", CHANGE, Has.TEXT),
+    View("steer", "Steer", "steer.js SteerView", CHANGE, Has.PROGRAM),
+    View("variants", "Variants", "variants.js VariantsView", CHANGE, Has.PROGRAM),
 ]

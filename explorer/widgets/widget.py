@@ -150,11 +150,17 @@ class Explorer(Surface):
         """One view as a widget of its own, such as "graph" or "ir:linalg", linked to this one."""
         return Part(self, view)
 
-    def save_html(self, path: str | os.PathLike[str]) -> None:
+    def save_html(self, path: str | os.PathLike[str], *, values: bool = False) -> None:
         """Writes one page that works offline, and prints what went in: the traced functions'
-        source, but no other code, no weights, no outputs and no local paths."""
+        source, but no other code, no weights, no outputs and no local paths. With `values`, it
+        has the summaries that the Values view has shown, and that of the selection."""
         state = {name: getattr(self, name) for name in Surface.class_own_traits(sync=True)}
-        print(handout.save(path, self._bench, state, list(self._seen)))
+        seen = [(key, document) for key, document in self._seen if values or key[0] != "value"]
+        if values:
+            chosen = self._selection or {}
+            key = "value", list(chosen.get("handles", ())), list(chosen.get("inputs", ()))
+            seen.append((key, documents.make(self._bench, key)))
+        print(handout.save(path, self._bench, state, seen))
 
     def close(self) -> None:
         if getattr(self, "_is_ready", False):
@@ -362,7 +368,7 @@ class Explorer(Surface):
         match request:
             case protocol.GetDocument(key):
                 document = documents.make(bench, key)
-                seen += [(key, document)] if key[0] == "passes" else []
+                seen += [(key, document)] if key[0] in ("passes", "value") else []
                 return document
             case protocol.Export(format, stage, theme, options):
                 return pictures.figure(bench, stage, theme, options).to_bytes(format)

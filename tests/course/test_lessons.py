@@ -1,6 +1,7 @@
 """Each lesson runs once. Its outputs bear out its prose, and its check tells right from wrong."""
 
 import math
+import os
 import re
 import subprocess
 import sys
@@ -8,6 +9,9 @@ import sys
 import pytest
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
+HAS_VULKAN = not os.environ.get(
+    "VK_LOADER_DRIVERS_DISABLE"
+)  # `make lessons-without-vulkan` sets it
 WITHOUT_TRANSFORMERS = """
 import sys, torch, explorer
 ids = torch.tensor([[101, 102, 0]])
@@ -21,7 +25,7 @@ def assert_the_check_works(lesson, **mistakes):
     for word, answer in mistakes.items():
         verdict = lesson.verdict_on(answer)
         assert verdict.startswith("AssertionError") and word in verdict, verdict
-    assert lesson.verdict_on(lesson.solution).startswith("Correct.")
+    assert lesson.verdict_on(lesson.solution).splitlines()[-1].startswith("Correct.")
 
 
 def ops_by_dispatch(lesson, program):
@@ -44,10 +48,10 @@ def test_01_first_look(attend):
     assert "// In[1]:13 in block.conv" in lesson.text("trace")
     assert "%templates: " in lesson.value("computation.to_string()")
     assert {"templates", "2×8×8×8"} <= set(lesson.labels("draw"))
-    assert re.search(r"^cpu .*^vulkan ", lesson.text("devices"), re.M | re.S)
+    assert bool(re.search(r"^cpu .*^vulkan ", lesson.text("devices"), re.M | re.S)) == HAS_VULKAN
     compiled, eager = map(numbers, lesson.text("run").splitlines())
     assert len(eager) == 4 and compiled == pytest.approx(eager, abs=1e-6)
-    assert lesson.text("vulkan").startswith("vulkan matches eager")
+    assert lesson.text("vulkan").startswith("vulkan matches eager" if HAS_VULKAN else "Not run")
     (adding,) = (ops for ops in ops_by_dispatch(lesson, "program") if "add" in ops)
     assert adding[-3:] == ["add", "relu", "mean"]
     assert len(re.findall(r"memcpy +convolution", lesson.text("dispatches"))) == 2
@@ -160,7 +164,11 @@ def test_06_one_matmul(attend):
     assert re.fullmatch(r".*vector\.contract.* into vector<.*\n", lesson.text("contract"))
     assert len(re.findall(r"call <\d+ x float> @llvm.fmuladd", lesson.text("vectors"))) == 3
     assert all(x in lesson.text("threads") for x in ("WorkgroupId", "LocalInvocationId"))
-    assert re.findall(r"warm on (\w+)", lesson.text("profile")) == ["cpu", "vulkan"]
+    assert (
+        re.findall(r"warm on (\w+)", lesson.text("profile")) == ["cpu", "vulkan"][: 1 + HAS_VULKAN]
+    )
+    assert ("Not run" in lesson.text("profile")) != HAS_VULKAN
+    assert re.findall(r"of (\S+) takes", lesson.text("own-tile")) == ["1×1", "4×16"]
     assert lesson.text("intensity").splitlines() == [
         " 42.7 FLOPs a byte: matrix = a @ b",
         "  0.5 FLOPs a byte: column = a @ vector",
@@ -234,7 +242,7 @@ def test_10_pretrained_transformer(attend):
     batch, length = lesson.value("tuple(other['input_ids'].shape)")
     assert batch != 2 and length > lesson.value("example['input_ids'].shape[1]")
     assert lesson.text("compile").startswith(f"torch.Size([{batch}, {length}, 384])\ncpu matches")
-    assert "Python read the value" in lesson.text("guard") and "mask" in lesson.text("guard")
+    assert lesson.text("guard").startswith("torch.Size([1, ") and "512" in lesson.text("guard")
     assert lesson.value("len(program.stages['aten'].ops)") >= 200
     labels = {x.strip() for x in lesson.labels("slide")}
     assert {"BertLayer ×6", "BertSelfAttention", "12 heads, masked"} <= labels
@@ -248,6 +256,72 @@ def test_10_pretrained_transformer(attend):
         lesson,
         shape="def embed(*x): return loaded(**tokenize(*x)).last_hidden_state",
         padding="def embed(*x): return loaded(**tokenize(*x)).last_hidden_state.mean(dim=1)",
+    )
+
+
+def test_11_a_faster_matmul(attend):
+    lesson = attend("11-a-faster-matmul")
+    assert lesson.text("cache").count("times as fast") == 2
+    assert any("128" in label for label in lesson.labels("cache"))
+    assert int(re.search(r"(\d+)% of the peak", lesson.text("narrow"))[1]) < 25
+    assert_the_check_works(lesson, reaches="schedule = blocked.tile(1, 16, 1).vectorize()")
+
+
+def test_12_attention(attend):
+    lesson = attend("12-attention")
+    assert lesson.value("naive.dispatches.peak_bytes") >= 4 * 1024 * 1024 * 4
+    assert lesson.text("online") == "True\n"
+    naive, _, fused, _ = numbers(lesson.text("fused"))[:4]
+    assert naive > 100 and fused < 4
+    assert "Roofline on cpu" in lesson.labels("fused")
+    assert_the_check_works(
+        lesson, needs="layer = by_hand", differs="layer = scaled_dot_product_attention"
+    )
+
+
+def test_13_text_generation(attend):
+    lesson = attend("13-text-generation")
+    (whole, *_, dense), (step, *_, sparse) = (numbers(lesson.text(x)) for x in ("again", "cache"))
+    assert whole > 100 * step and sparse < 1 < 10 < dense
+    rows = [line.split() for line in lesson.text("generate").splitlines()]
+    assert [(x == y, int(n)) for x, y, n in rows] == [(True, n) for n in range(256, 260)]
+    assert_the_check_works(lesson, gives="users = 2", Fewer="users = 64")
+
+
+def test_14_fewer_bits(attend):
+    lesson = attend("14-fewer-bits")
+    sizes, _, errors = zip(
+        *(numbers(lesson.text(x)) for x in ("layer", "bf16", "int8")), strict=True
+    )
+    assert sizes == pytest.approx([33.6, 16.8, 8.4], abs=0.1)
+    assert errors[0] < 0.01 < errors[1] < 1 and errors[2] > 20
+    assert "arith.extf" in lesson.text("widening") and lesson.value("len(levels[1].unique())") < 6
+    assert_the_check_works(
+        lesson,
+        coarse="def quantized(x): return x @ levels.float().T * scale",
+        moves="def quantized(x): return x @ halved.float().T",
+    )
+
+
+def test_15_five_chips(attend):
+    lesson = attend("15-five-chips")
+    last = [line.split()[-1] for line in lesson.text("lower").splitlines()]
+    assert last == ["asm", "asm", "asm", "ptx", "amdgpu"]
+    sizes = lesson.value("[x.dispatches[0].workgroup_size for x in lowered.values()]")
+    assert [math.prod(size) > 1 for size in sizes] == [False, False, False, True, True]
+    words = "ymm", ".4s", "vfdiv", ".f32", "v_div_scale"
+    assert all(x in y for x, y in zip(words, lesson.text("instructions").splitlines(), strict=True))
+    assert_the_check_works(lesson, divide="faster = standardize", differs="faster = torch.neg")
+
+
+def test_16_torch_compile(attend):
+    lesson = attend("16-torch-compile")
+    hit, compiled = "cache hit", "compiled"
+    assert [x for _, x in outcomes(lesson.text("first"))] == [compiled, hit]
+    assert [x for _, x in outcomes(lesson.text("guards"))][2:] == [hit, compiled]
+    assert "graph break" in lesson.text("breaks") and lesson.shown("explore", WIDGET)
+    assert_the_check_works(
+        lesson, graphs="unbroken = limit", differs="def unbroken(x): return gate(x) * 2"
     )
 
 

@@ -147,3 +147,18 @@ def test_a_long_chain_is_cut_into_equal_kernels():
 
     dispatches = assert_like_eager(loop, torch.full((5,), 3.0)).dispatches
     assert len({x.kernel for x in dispatches}) < len(dispatches)
+
+
+def test_the_gradient_of_a_loop_over_rows_does_not_copy_the_whole_at_each_step():
+    def gradient(x):
+        with torch.enable_grad():
+            x, y = x.detach().requires_grad_(), torch.zeros(12, 500)
+            for row in range(12):
+                y[row] = x[row].tanh() + y[row - 1]
+            return torch.autograd.grad(y.square().sum(), x)
+
+    program = assert_like_eager(gradient, torch.randn(12, 500), **CLOSE)
+    before, after = (
+        x.dispatches for x in (program.computation.lower(disable="forward-rows"), program)
+    )
+    assert sum(x.bytes for x in after) < sum(x.bytes for x in before) / 1.5

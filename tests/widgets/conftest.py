@@ -1,6 +1,7 @@
 import pytest
 from IPython.core.interactiveshell import InteractiveShell
-from widgets.lab import chromium, jupyter_lab
+from playwright.sync_api import sync_playwright
+from widgets.lab import jupyter_lab, launched
 
 import explorer
 
@@ -26,8 +27,14 @@ model, x = Net().eval(), torch.randn(2, 8)
 
 
 @pytest.fixture(scope="package")
-def browser():
-    with chromium() as opened:
+def playwright():
+    with sync_playwright() as started:
+        yield started
+
+
+@pytest.fixture(scope="package")
+def browser(playwright):
+    with launched(playwright, "chromium") as opened:
         yield opened
 
 

@@ -1,4 +1,4 @@
-"""A real JupyterLab with one open notebook, driven through Chromium."""
+"""A real JupyterLab or Notebook 7 with one open notebook, driven through a real browser."""
 
 import ast
 import contextlib
@@ -17,7 +17,13 @@ from playwright.sync_api import expect, sync_playwright
 
 PATIENCE_SECONDS = 300  # only a failure waits this long, however busy the machine is
 SCREEN = {"width": 1280, "height": 720}
-_BROWSERS = ("chromium", "chromium-browser", "google-chrome", "google-chrome-stable")
+_BROWSERS = {  # the commands, and Debian's package
+    "chromium": (
+        ("chromium", "chromium-browser", "google-chrome", "google-chrome-stable"),
+        "chromium",
+    ),
+    "firefox": (("firefox-esr", "firefox"), "firefox-esr"),
+}
 _SETTINGS = {
     "notebook-extension/tracker": {"windowingMode": "none"},
     "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
@@ -25,30 +31,35 @@ _SETTINGS = {
 }
 
 
-def find_browser(playwright):
-    """Chromium from PATH; else it is installed, by apt-get for root and by Playwright otherwise."""
+def _found_or_installed(names, package):
+    """From PATH; else by apt-get, for root."""
 
     def found():
-        own = playwright.chromium.executable_path
-        return next(filter(None, map(shutil.which, (*_BROWSERS, own))), None)
+        return next(filter(None, map(shutil.which, names)), None)
 
     if not found() and os.geteuid() == 0 and shutil.which("apt-get"):
         quiet = {**os.environ, "DEBIAN_FRONTEND": "noninteractive"}
         subprocess.run(["apt-get", "update"], env=quiet, check=False)
-        packages = ["--no-install-recommends", "chromium", "fonts-dejavu-core"]
+        packages = ["--no-install-recommends", package, "fonts-dejavu-core"]
         subprocess.run(["apt-get", "install", "-y", *packages], env=quiet, check=False)
-    if not found():
-        subprocess.run([sys.executable, "-m", "playwright", "install", "chromium"], check=True)
     return found()
+
+
+def launched(playwright, name):
+    """With no browser of the system's, Playwright installs its own."""
+    expect.set_options(timeout=PATIENCE_SECONDS * 1000)
+    path, kind = _found_or_installed(*_BROWSERS[name]), getattr(playwright, name)
+    if not path and not shutil.which(kind.executable_path):
+        subprocess.run([sys.executable, "-m", "playwright", "install", name], check=True)
+    # An ordinary Firefox is driven by WebDriver BiDi.
+    channel = "moz-firefox" if path and name == "firefox" else None
+    return contextlib.closing(kind.launch(executable_path=path, channel=channel))
 
 
 @contextlib.contextmanager
 def chromium():
-    expect.set_options(timeout=PATIENCE_SECONDS * 1000)
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=find_browser(playwright))
-        with contextlib.closing(browser):
-            yield browser
+    with sync_playwright() as playwright, launched(playwright, "chromium") as browser:
+        yield browser
 
 
 class Tab:
@@ -68,11 +79,12 @@ class Tab:
 
 
 class Lab(Tab):
-    def __init__(self, browser, folder, url, token):
+    def __init__(self, browser, folder, url, token, path="lab/tree"):
         super().__init__(browser, url)
         self.folder = folder
-        self.context.grant_permissions(["clipboard-read", "clipboard-write"])
-        self.page.goto(f"{url}lab/tree/test.ipynb?token={token}")
+        if browser.browser_type.name == "chromium":
+            self.context.grant_permissions(["clipboard-read", "clipboard-write"])
+        self.page.goto(f"{url}{path}/test.ipynb?token={token}")
         self.page.wait_for_function(
             "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
             "?.connectionStatus === 'connected'"
@@ -169,7 +181,7 @@ class Widget:
 
 
 @contextlib.contextmanager
-def jupyter_lab(browser, folder):
+def jupyter_lab(browser, folder, app="jupyterlab"):
     folder = Path(folder)
     nbformat.write(_empty_notebook(), folder / "test.ipynb")
     for plugin, settings in _SETTINGS.items():
@@ -184,9 +196,9 @@ def jupyter_lab(browser, folder):
     environment = {key: str(folder / f".{name}") for key, name in own_folders.items()}
     token = secrets.token_hex()
     command = [
-        *(sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root"),
+        *(sys.executable, "-m", app, "--no-browser", "--allow-root"),
         *("--ip=127.0.0.1", "--port=0", f"--IdentityProvider.token={token}"),
-        "--LabApp.expose_app_in_browser=True",
+        *(f"--{x}.expose_app_in_browser=True" for x in ("LabApp", "JupyterNotebookApp")),
         "--LabApp.extension_manager=readonly",
         "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
         "--LanguageServerManager.autodetect=False",
@@ -197,7 +209,8 @@ def jupyter_lab(browser, folder):
             command, cwd=folder, env={**os.environ, **environment}, stdout=output, stderr=output
         )
     try:
-        lab = Lab(browser, folder, _address(server, folder / ".runtime", log), token)
+        url = _address(server, folder / ".runtime", log)
+        lab = Lab(browser, folder, url, token, "notebooks" if app == "notebook" else "lab/tree")
         with contextlib.closing(lab.context):
             yield lab
     finally:

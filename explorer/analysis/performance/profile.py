@@ -30,9 +30,7 @@ class Row(MadeOfOps):
     bytes: int | None
     dispatch: Dispatch | None = None
     parts: tuple[Row, ...] = ()  # that it sums
-    eager: float | None = (
-        None  # PyTorch's seconds for the same ops
-    )
+    eager: float | None = None  # PyTorch's seconds for the same ops
 
     @property
     def main_op(self) -> Op | None:

@@ -8,7 +8,6 @@ is the saved program: its files are moved out one by one, and are read from wher
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import json
 import os
 import shutil
@@ -16,7 +15,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import filelock
+
 from explorer import files
+from explorer.compiler import cache
 from explorer.errors import ExplorerError
 from explorer.graph.names import unique
 from explorer.runtime import stored
@@ -56,12 +58,8 @@ def _write_alone(target: Path, contents: Mapping[str, bytes]) -> None:
     try:
         if is_new:
             target.mkdir(parents=True, exist_ok=True)
-        with _opened(target) as descriptor:
-            try:
-                _lock(descriptor, fcntl.LOCK_EX)
-                _replace(target, contents)
-            finally:  # closing would do, but an interrupt there would block each later save
-                _lock(descriptor, fcntl.LOCK_UN)
+        with _locked(target):
+            _replace(target, contents)
     except BaseException:
         if is_new:
             with contextlib.suppress(OSError):
@@ -69,18 +67,26 @@ def _write_alone(target: Path, contents: Mapping[str, bytes]) -> None:
         raise
 
 
-def _lock(descriptor: int, operation: int) -> None:
-    with contextlib.suppress(OSError):  # some network file systems have no locks
-        fcntl.flock(descriptor, operation)
-
-
 @contextlib.contextmanager
-def _opened(folder: Path) -> Iterator[int]:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+def _locked(target: Path) -> Iterator[None]:
+    """The lock is kept with the cache, since nothing but the program may appear in the folder."""
+    lock = filelock.FileLock(cache.folder() / "locks" / cache.key_for(ascii(target)))
     try:
-        yield descriptor
+        with contextlib.suppress(OSError, NotImplementedError):  # a read-only or network folder
+            cache.folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+            lock.acquire()
+        yield
     finally:
-        os.close(descriptor)
+        lock.release(force=True)
+
+
+def _sync(folder: Path) -> None:
+    with contextlib.suppress(OSError):  # Windows cannot open a folder
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def _replace(target: Path, contents: Mapping[str, bytes]) -> None:
@@ -96,8 +102,7 @@ def _replace(target: Path, contents: Mapping[str, bytes]) -> None:
         for name, data in contents.items():
             like = target / name if name in own else None
             files.replace(draft / name, data, mode=0o777 if name == SCRIPT else 0o666, like=like)
-        with _opened(draft) as descriptor, contextlib.suppress(OSError):
-            os.fsync(descriptor)
+        _sync(draft)
         draft.rename(target / _NEXT)
         _settle(target)
     except BaseException:

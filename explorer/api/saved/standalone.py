@@ -166,7 +166,8 @@ def _script(
     comments = ["Runs the program with IREE alone: sh run.sh [FILE ...]", ""]
     flags = [
         # The workers of local-task would flush subnormal numbers to zero.
-        *(["--device=vulkan", _FIND_VULKAN] if device.target.gpu else ["--device=local-sync"]),
+        f"--device={'local-sync' if device.shares_memory else device.target.name}",
+        *([_FIND_VULKAN] if device.target.gpu else []),
         f"--parameters=model={WEIGHTS}",
         *(["--module=load.vmfb"] if code.plan.at_load.ops else []),
         "--module=segment0.vmfb",

@@ -83,16 +83,20 @@ class _Upstream(Worker):
         settings = {"OMP_NUM_THREADS": str(torch.get_num_threads()), "KMP_BLOCKTIME": "2"}
         # Memory that a call frees is kept for the next, which would else fault in each page anew.
         settings |= {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**27)}
-        with tempfile.TemporaryFile() as file:
+        files = [str(x.__file__) for x in (passes, transforms, engine)]
+        super().__init__(files, process.environment() | settings)
+        self._arena: Arena | None = None
+
+    def _shared_arena(self, timeout: float) -> Arena:
+        with tempfile.NamedTemporaryFile(prefix="explorer-") as file:
             file.write(bytes(Arena.BYTES))  # a full disk shows now, and not as a crash
             file.flush()
-            self._arena, descriptor = Arena(file.fileno()), file.fileno()
-            environment = process.environment() | settings | {Arena.VARIABLE: str(descriptor)}
-            files = [str(x.__file__) for x in (passes, transforms, engine)]
-            super().__init__(files, environment, pass_fds=[descriptor])
+            self.call("map_arena", file.name, timeout=timeout)
+            return Arena(file.fileno())
 
     def run(self, timeout: float, text: str, name: str, arrays: Sequence[Any], results: Any) -> Any:
         """`engine.call`, with the arrays passed through the arena."""
+        self._arena = self._arena or self._shared_arena(timeout)
         self._arena.used = 0
         sent = list(map(self._arena.put, arrays))
         found, printed = self.call("call", text, name, sent, results, timeout=timeout)

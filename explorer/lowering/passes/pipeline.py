@@ -16,6 +16,7 @@ from explorer.target import Fault, Target
 # Each of these defines PASSES, which run in this order.
 MODULES = [
     "explorer.lowering.passes.transposed_convolutions",
+    "explorer.lowering.passes.partial_writes",
     "explorer.lowering.passes.batch_norm",
     "explorer.lowering.passes.projections",
     "explorer.lowering.passes.attention",

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 
 from explorer.errors import DeviceError
 from explorer.processes import ChildFailed, Worker
+from explorer.runtime import self_test
 from explorer.runtime.remote import RemoteSession
-from explorer.runtime.vulkan import report, self_test
+from explorer.runtime.vulkan import report
 from explorer.target.gpus import Gpu
 
 _PREFERRED = ("discrete", "integrated", "virtual", "other", "cpu")

@@ -149,8 +149,6 @@ export function render({ model, el }) {
     store.set("theme", other === surroundingTheme() ? "auto" : other);
   });
 
-  dark.classList.add("minor");
-
   function restyle() {
     root.dataset.theme = theme();
     root.classList.toggle("presenting", store.get("presenting"));

@@ -30,9 +30,12 @@ export function menu(label, onChoose) {
 }
 
 /** `options` are [value, text] pairs. An unchanged list is left alone, since it may be open. */
+/** An option is its value, its text and perhaps a heading. */
 export function offer(select, options, chosen) {
   const key = JSON.stringify(options);
-  if (select.offered !== key) fill(select, options.map(([value, text]) => h("option", { value }, text)));
+  const under = (heading) => options.filter((each) => each[2] === heading).map(([value, text]) => h("option", { value }, text));
+  const group = (label) => (label ? h("optgroup", { label }, under(label)) : under(label));
+  if (select.offered !== key) fill(select, ...[...new Set(options.map((each) => each[2]))].map(group));
   select.offered = key;
   select.value = chosen;
   return select;

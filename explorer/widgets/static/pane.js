@@ -13,7 +13,7 @@ export class Pane {
     this.chooser = menu(`View in pane ${position + 1}`, (name) => this.choose(name));
     this.chooser.classList.add("chooser");
     this.pin = button("Pin", () => this.choose(this.pinned ? this.name : `${this.name}:${this.stage}`));
-    this.pin.classList.add("minor", "pin");
+    this.pin.classList.add("pin");
     this.tools = h("span.tools");
     this.content = h("div.content");
     this.notice = h("div.notice", { hidden: true });
@@ -46,7 +46,7 @@ export class Pane {
     const [name, pinned] = this.store.get("panes")[this.position]?.split(":") ?? [this.name];
     this.pinned = pinned;
     const offered = Object.keys(VIEWS).filter((each) => each === name || subject.views.includes(each));
-    offer(this.chooser, offered.map((each) => [each, VIEWS[each][0]]), name);
+    offer(this.chooser, offered.map((each) => [each, VIEWS[each][0], VIEWS[each][2]]), name);
     if (name !== this.name) this.open(name);
     const { isStaged, isThemed } = this.view.constructor;
     press(this.pin, pinned).hidden = !isStaged || subject.stages.length < 2;

@@ -4,6 +4,7 @@
 // which of them each of its lines, nodes or rows stands for, so linking needs no kernel.
 
 const KERNEL_IS_GONE = "The kernel is gone. Run the cell again.";
+const POLL_MILLISECONDS = 400;
 
 export class Store {
   constructor(model) {
@@ -14,6 +15,7 @@ export class Store {
     this.memory = new Map();
     this.prefix = Math.random().toString(36).slice(2);
     this.asked = 0;
+    this.mayLackTraits = false;
     this.origin = null; // the view in which the present selection was made
     this.readSubject();
     this.readSelection();
@@ -119,11 +121,25 @@ export class Store {
     return new Promise((resolve, reject) => {
       this.waiting.set(id, { resolve, reject });
       try {
-        this.model.send({ id, action, values });
+        this.model.send({ id, action, values, awaited: [...this.waiting.keys()] });
+        this.pollSoon();
       } catch {
+        this.waiting.delete(id);
         reject(new Error(KERNEL_IS_GONE));
       }
     });
+  }
+
+  /** Colab drops what the kernel sends by itself, so a reply that is late is asked for again.
+   *  One poll at a time, since a kernel that is busy would only pile them up. */
+  pollSoon() {
+    this.poll ??= setTimeout(() => {
+      const id = `${this.prefix}-poll`;
+      const isWanted = this.waiting.size > 0 || this.mayLackTraits;
+      this.mayLackTraits = false;
+      if (!isWanted || this.endings.signal.aborted || this.model.comm_live === false) this.poll = null;
+      else this.model.send({ id, awaited: [...this.waiting.keys()] });
+    }, POLL_MILLISECONDS);
   }
 
   /** For an action that has no place of its own to show an error in. */
@@ -136,8 +152,12 @@ export class Store {
   }
 
   receive({ id, result, error }, buffers) {
+    if (id === `${this.prefix}-poll`) {
+      this.poll = null;
+      this.pollSoon();
+    }
     const waiter = this.waiting.get(id);
-    this.waiting.delete(id);
+    if (this.waiting.delete(id)) this.mayLackTraits = true; // a reply can get through where they did not
     if (error) waiter?.reject(Object.assign(new Error(error.message), error));
     else waiter?.resolve(buffers?.length ? { ...result, bytes: buffers[0] } : result);
   }

@@ -27,7 +27,6 @@ Slot = tuple[str, int | None]  # a NumPy dtype, and a rank or None for a scalar
 class Arena:
     """Memory that both processes map. A megabyte takes a tenth as long this way as by the pipe."""
 
-    VARIABLE = "EXPLORER_ARENA"  # gives the child its file's descriptor
     BYTES = 2**24
 
     def __init__(self, descriptor: int) -> None:
@@ -53,9 +52,16 @@ class Arena:
         return array
 
 
-@functools.cache
-def _arena() -> Arena:
-    return Arena(int(os.environ[Arena.VARIABLE]))
+_arena: Arena
+
+
+def map_arena(path: str) -> None:
+    global _arena
+    _arena = Arena(os.open(path, os.O_RDWR | getattr(os, "O_TEMPORARY", 0)))
+
+
+def _c_library() -> ctypes.CDLL:
+    return ctypes.CDLL("ucrtbase" if os.name == "nt" else None)
 
 
 def level_of(text: str) -> int:
@@ -119,7 +125,7 @@ class Engine:
         lent = {x.ctypes.data for x in arguments if isinstance(x, numpy.ndarray)}
         owned = {x.allocated for x in values if isinstance(x, ctypes.Structure)}
         for address in owned - lent - {0, _GLOBAL}:
-            ctypes.CDLL(None).free(ctypes.c_void_p(address))
+            _c_library().free(ctypes.c_void_p(address))
         return arrays
 
 
@@ -171,7 +177,7 @@ def link(text: str) -> None:
 def call(text: str, name: str, arguments: Sequence[Any], results: Sequence[Slot]) -> Any:
     """The results, and what was printed. A function that returns nothing gives its arguments as
     it left them."""
-    engine, usual, arena = _engine(text), os.dup(1), _arena()
+    engine, usual, arena = _engine(text), os.dup(1), _arena
     arena.used = 0
     given = [arena.get(x) if isinstance(x, tuple) else _aligned_copy(x) for x in arguments]
 
@@ -183,7 +189,7 @@ def call(text: str, name: str, arguments: Sequence[Any], results: Sequence[Slot]
         try:
             found = engine.call(name, given, results, keep) or given
         finally:
-            ctypes.CDLL(None).fflush(None)
+            _c_library().fflush(None)
             os.dup2(usual, 1)
             os.close(usual)
         printed.seek(0)

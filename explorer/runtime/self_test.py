@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import importlib.metadata
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,12 +16,13 @@ from typing import Any
 
 import iree.runtime as iree
 import numpy
+import torch
 
 from explorer.compiler import cache
 from explorer.compiler.compilation import Rejected, compile_mlir
 from explorer.errors import DeviceError
 from explorer.runtime.remote import RemoteSession
-from explorer.target import gpus, vulkan
+from explorer.target import Target, gpus, vulkan
 from explorer.target.gpus import Gpu
 
 Connect = Callable[[], RemoteSession]
@@ -51,7 +52,7 @@ class _Check:
 def tested(gpu: Gpu, connect: Connect) -> Gpu:
     """Raises `DeviceError` if the driver cannot be trusted at all."""
     identity = repr(replace(gpu, features=frozenset())), *sorted(gpu.features)
-    versions = importlib.metadata.version("iree-base-runtime"), Path(__file__).read_text()
+    versions = importlib.metadata.version("iree-base-runtime"), Path(__file__).read_text("utf-8")
     key = cache.key_for("self-test", *identity, gpu.attribute(), *versions)
     if (kept := cache.read(key)) is None:
         cache.write(key, kept := json.dumps(_findings(gpu, connect)).encode())
@@ -59,11 +60,32 @@ def tested(gpu: Gpu, connect: Connect) -> Gpu:
     return replace(gpu, features=gpu.features - set(broken), **faults)
 
 
+def with_working_types(target: Target, connect: Connect) -> Target:
+    """For a device that does not list its features. Raises `DeviceError` as `tested` does."""
+    checks = [*_checks(), _compared_places(), _sums("long_loop", numpy.ones((1, _TURNS), "i4"))]
+    checks = [x for x in checks if torch.from_numpy(x.input).dtype in target.dtypes]
+    results = dict(zip(checks, _results(checks, target, connect), strict=True))
+    return replace(target, dtypes=target.dtypes - {_dtype_of(x) for x in _failed(results)})
+
+
+def _dtype_of(check: _Check) -> torch.dtype:
+    return torch.from_numpy(check.expected).dtype
+
+
+def _failed(results: Mapping[_Check, numpy.ndarray | None]) -> list[_Check]:
+    """The checks of optional features that failed. Any other failure is an error."""
+    failed = [check for check, result in results.items() if not check.is_met_by(result)]
+    if fatal := next((check for check in failed if not check.features), None):
+        what = "cannot run" if results[fatal] is None else "gets a wrong result in"
+        raise DeviceError(f"its driver {what} the self-test's {fatal.name}")
+    return failed
+
+
 def _findings(gpu: Gpu, connect: Connect) -> tuple[list[str], dict[str, Any]]:
     """The features that are broken, and the values of those fields of `Gpu` that are faults."""
     loop, places = _sums("long_loop", numpy.ones((1, _TURNS), "i4")), _compared_places()
     checks = [loop, places, *(check for check in _checks() if check.features <= gpu.features)]
-    results = dict(zip(checks, _results(checks, gpu, connect), strict=True))
+    results = dict(zip(checks, _results(checks, vulkan.target_for(gpu), connect), strict=True))
     faults: dict[str, Any] = {}
     again = []  # what has to work once those are compiled around
     if (counted := results[loop]) is not None and 1024 < counted[0] < _TURNS:
@@ -74,12 +96,9 @@ def _findings(gpu: Gpu, connect: Connect) -> tuple[list[str], dict[str, Any]]:
         faults["miscompares_sign_extensions"] = True
         again.append(places)
     if again:
-        results.update(zip(again, _results(again, replace(gpu, **faults), connect), strict=True))
-    failed = [check for check, result in results.items() if not check.is_met_by(result)]
-    if fatal := next((check for check in failed if not check.features), None):
-        what = "cannot run" if results[fatal] is None else "gets a wrong result in"
-        raise DeviceError(f"its driver {what} the self-test's {fatal.name}")
-    return sorted({feature for check in failed for feature in check.features}), faults
+        mended = vulkan.target_for(replace(gpu, **faults))
+        results.update(zip(again, _results(again, mended, connect), strict=True))
+    return sorted({feature for check in _failed(results) for feature in check.features}), faults
 
 
 def _checks() -> list[_Check]:
@@ -140,13 +159,15 @@ def _type(x: numpy.ndarray, is_dynamic: bool) -> str:
     return f"tensor<{'x'.join(sizes)}x{element}>"
 
 
-def _results(checks: Sequence[_Check], gpu: Gpu, connect: Connect) -> list[numpy.ndarray | None]:
+def _results(
+    checks: Sequence[_Check], target: Target, connect: Connect
+) -> list[numpy.ndarray | None]:
     """None for a check that fails to run. That may take the driver with it, so each is then
     tried alone."""
     with closing(connect()) as session:
         try:
             mlir = "".join(check.function() for check in checks)
-            vmfb = compile_mlir(mlir, vulkan.target_for(gpu), optimize=False).vmfb
+            vmfb = compile_mlir(mlir, target, optimize=False).vmfb
             module = session.register(context := session.new_context(), vmfb)
             results: list[numpy.ndarray | None] = []
             for check in checks:
@@ -160,4 +181,4 @@ def _results(checks: Sequence[_Check], gpu: Gpu, connect: Connect) -> list[numpy
         except (Rejected, DeviceError, RuntimeError):
             if len(checks) == 1:
                 return [None]
-    return [_results([check], gpu, connect)[0] for check in checks]
+    return [_results([check], target, connect)[0] for check in checks]
