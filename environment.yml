@@ -47,5 +47,5 @@ dependencies:
       - onnxscript
       - jax
       - import-linter
-      - playwright
+      - playwright==1.64.* # later ones send commands that no released Firefox knows
       - expecttest

@@ -7,8 +7,8 @@ import torch
 from oracle import assert_close
 
 import explorer
-from explorer.execution.run import Run
 from explorer.lowering.passes import pipeline
+from explorer.recording import host
 from explorer.target import registry
 
 TARGET = """
@@ -127,15 +127,13 @@ def test_verify_blames_a_wrong_fusion_without_undoing_it(add):
 
 def test_what_a_pass_hoists_runs_once_as_the_program_is_loaded(add, monkeypatch, tmp_path):
     add(pipeline, PASSES.replace("COMBINE", "float.__mul__"))
-    ran, run_compiled = [], Run._run_compiled
-    monkeypatch.setattr(
-        Run, "_run_compiled", lambda run, x: (ran.append(x.at_load), run_compiled(run, x))[1]
-    )
+    ran, run = [], host.run
+    monkeypatch.setattr(host, "run", lambda op, *rest: ran.append(op.name) or run(op, *rest))
     w, x = torch.randn(3, 3), torch.randn(2, 3)
-    program = explorer.trace(lambda x: x @ w.exp(), x).compile("cpu")
+    program = explorer.trace(lambda x: x @ w.exp(), x).compile("cpu", disable="fold-constants")
     for each in (x, -x):
         assert_close(program(each), each @ w.exp())
-    assert ran == [True, False, False]
+    assert ran == ["aten.exp"] and "aten.exp " not in program.plan.compiled[0].binary.mlir
     program.save(tmp_path / "saved")
     assert_close(explorer.load(tmp_path / "saved")(x), x @ w.exp())
 

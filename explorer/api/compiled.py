@@ -153,6 +153,7 @@ class CompiledGraph(Compiled):
                 plan.rewrites,
                 callers=self.recording.signature.source.stack,
                 made_from=made,
+                folded=plan.folded,
             )
             specs = [ATEN, TORCH, *stages_for(self.target, bool(plan.options.schedules))]
             self._stages = names, Stages(program, specs, self.resumed, self.draw)

@@ -118,6 +118,12 @@ class Plan:
         return Graph(tuple(x for x in self.graph.inputs if x in used), ops, made)
 
     @property
+    def folded(self) -> list[int]:
+        """The handles of the ops that no call runs any part of."""
+        later = {h for segment in self.each_call for op in _ops_of(segment) for h in op.handles}
+        return sorted({h for op in self.at_load.ops for h in op.handles} - later)
+
+    @property
     def host_ops(self) -> list[Op]:
         return [op for x in self.segments if isinstance(x, HostSegment) for op in x.ops]
 

@@ -49,6 +49,11 @@ _PAGE = """<!doctype html>
 <script type="module">
 {script}
 const savedState = JSON.parse(document.getElementById("state").textContent);
+const spellOut = (part) => {{
+  if (typeof part?.handles === "number") part.handles = savedState.handleLists[part.handles];
+  else if (part && typeof part === "object") Object.values(part).forEach(spellOut);
+}};
+spellOut(savedState._subject);
 render({{ model: offlineModel(savedState), el: document.body }});
 </script>
 </html>
@@ -101,9 +106,22 @@ def save(
     }
     contents = _contents(state, [subject.title] if subject.opened else source.contents)
     stacks = (source.stack for op in subject.graph.all_ops for source in op.sources)
+    lists: dict[tuple[int, ...], int] = {}
+    state |= {"_subject": _with_shared_handles(overview, lists), "handleLists": list(lists)}
     text = _page(state, contents, {frame.file for stack in stacks for frame in stack})
     write_whole(path, text.encode(errors="replace"))
     return f"{Path(path).name} holds:\n{contents}"
+
+
+def _with_shared_handles(part: Any, lists: dict[tuple[int, ...], int]) -> Any:
+    """Each line of a kernel links to all its ops, so a long list gives way to its number."""
+    if isinstance(part, list | tuple):
+        return [_with_shared_handles(item, lists) for item in part]
+    if not isinstance(part, dict):
+        return part
+    if len(part.get("handles", ())) > 3:
+        return {**part, "handles": lists.setdefault(tuple(part["handles"]), len(lists))}
+    return {key: _with_shared_handles(value, lists) for key, value in part.items()}
 
 
 def _contents(state: dict[str, Any], source: Sequence[str]) -> str:

@@ -7,6 +7,7 @@ import contextlib
 import html
 import os
 import threading
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, assert_never
@@ -16,6 +17,7 @@ from IPython.display import display
 
 from explorer.api.computation import Computation
 from explorer.api.opened.lowered import default_device
+from explorer.drawing.layout.graphviz import one_time_limit
 from explorer.errors import ExplorerError
 from explorer.execution.plan import Options
 from explorer.runtime.devices import open_device
@@ -58,7 +60,7 @@ class Explorer(Surface):
         self._jobs = Jobs(lambda text: setattr(self, "_activity", text))
         self._publishing = threading.RLock()
         self._seen: list[tuple[protocol.DocumentKey, protocol.Document]] = []
-        self._is_ready = False
+        self._is_ready, self._drawing_seconds = False, 0.0
         self._watch: Watch | None = None
         self._watched: tuple[Any, ...] = ()
         self._epoch = 0  # a result is shown only in the epoch in which its run began
@@ -182,7 +184,8 @@ class Explorer(Surface):
         if not self._is_quick or Has.GRAPH not in self._shown.has:
             return
         try:
-            figure = pictures.still(self._bench)
+            with one_time_limit(spent=self._drawing_seconds):
+                figure = pictures.still(self._bench)
             dpi = min(144, 72 * _STILL_PIXELS / max(figure.width, figure.height))
             png = base64.b64encode(figure.to_png(dpi=dpi)).decode()
         except (ExplorerError, IndexError):  # the live widget says why there is no graph
@@ -301,9 +304,12 @@ class Explorer(Surface):
                 themes = ("light", "dark") if self.theme == "auto" else (self.theme,)
                 requests: list[tuple[Any, ...]] = [("source",), ("ir", self.stage)]
                 requests += [("graph", self.stage, x, {}) for x in themes if self._is_quick]
-                for request in requests:
-                    with contextlib.suppress(ExplorerError):  # the pane will ask, and be told
-                        included.append((request, documents.make(bench, request)))
+                started = time.monotonic()
+                with one_time_limit():
+                    for request in requests:
+                        with contextlib.suppress(ExplorerError):  # the pane will ask, and be told
+                            included.append((request, documents.make(bench, request)))
+                self._drawing_seconds = time.monotonic() - started
             revision = self._subject.get("revision", 0) + 1
             self._subject = {
                 **documents.overview(bench),

@@ -95,7 +95,7 @@ def test_the_blocks_of_real_models_are_linked_and_counted(make, device):
     model, x = make()
     program = explorer.trace(model.eval(), x).compile(device)
     check_links(program, model, x)
-    is_tiled = any(d.kernel.startswith("tiled_") for d in program.dispatches)
+    is_tiled = any(d.kernel.startswith("packed_") for d in program.dispatches)
     assert is_tiled == (make is residual_blocks and device == "cpu")
 
 

@@ -57,7 +57,9 @@ def test_a_loop_is_an_op_whose_region_is_a_graph():
 
 def test_the_widget_and_a_stage_give_a_parameter_the_same_ops():
     w = torch.ones(3, 3)
-    program = explorer.trace(lambda x: x @ w.exp(), torch.ones(2, 3)).compile("cpu")
+    program = explorer.trace(lambda x: x @ w.exp(), torch.ones(2, 3)).compile(
+        disable="fold-constants"
+    )
     view = explorer.explore(program)
     view.select(parameter="w")
     assert [op.name for op in view.selection.ops] == ["aten.exp"]

@@ -119,7 +119,8 @@ def test_a_parameter_links_to_where_each_stage_takes_it_in(on_cpu):
     for name in ("flow", "stream"):
         stage = on_cpu.stages[name]
         taking = [op for op in stage.ops if op.name.endswith(".import") and op.parameters]
-        assert [op.parameters for op in taking][-1] == ("last.bias",)
+        assert [op.parameters for op in taking].count(("last.bias",)) == 1
+        assert any({"conv.weight", "norm.running_var"} < {*op.parameters} for op in taking)
 
 
 def test_machine_code_links_by_instruction(on_cpu):

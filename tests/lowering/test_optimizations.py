@@ -162,3 +162,10 @@ def test_the_gradient_of_a_loop_over_rows_does_not_copy_the_whole_at_each_step()
         x.dispatches for x in (program.computation.lower(disable="forward-rows"), program)
     )
     assert sum(x.bytes for x in after) < sum(x.bytes for x in before) / 1.5
+
+
+def test_a_line_that_was_folded_says_so_in_each_stage():
+    weight = torch.randn(3, 3)
+    program = assert_like_eager(lambda x: x @ weight.exp(), torch.randn(2, 3))
+    for stage in ("torch", "flow"):
+        assert "once, at load: aten.exp" in str(program.stages[stage].excerpt(op="exp"))

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 import explorer
+from explorer.drawing.layout.graphviz import Graphviz
 from explorer.widgets import widget as widget_module
 from explorer.widgets.protocol import GetDocument, Retrace
 
@@ -240,3 +241,12 @@ def test_two_names_differ_by_more_than_a_space():
     computation = explorer.trace(torch.nn.Linear(2, 2), torch.ones(2))
     with pytest.raises(explorer.ExplorerError, match="already named"):
         computation.set_parameter_name("bias", "weight ")
+
+
+def test_all_that_explore_draws_shares_one_time_limit(monkeypatch):
+    starts, positions = set(), Graphviz.positions
+    monkeypatch.setattr(
+        Graphviz, "positions", lambda x, *y: starts.add(x._started) or positions(x, *y)
+    )
+    explorer.explore(lambda x: x.sin() + x.cos(), torch.ones(2)).close()
+    assert len(starts) == 1

@@ -4,6 +4,9 @@ import json
 import re
 
 import pytest
+import torch
+
+import explorer
 
 START = """\
 import explorer, torch
@@ -110,3 +113,11 @@ def test_only_traced_source_is_published(shell, kind, tmp_path, capsys, monkeypa
     pieces = re.findall(r"Source from In\[\d+\]: (.*)", said)
     assert len(pieces) == len(listed) and all(map(str.startswith, pieces, listed)), said
     assert ("RuntimeError: " in said) == (kind == "error of an op")
+
+
+def test_values_go_in_only_when_they_are_asked_for(tmp_path, capsys):
+    view = explorer.explore(torch.nn.Linear(4, 3), torch.randn(2, 4))
+    for values in (False, True):
+        view.save_html(tmp_path / "page.html", values=values)
+        assert ("heat maps" in capsys.readouterr().out) == values
+        assert ('[["value",' in (tmp_path / "page.html").read_text()) == values

@@ -53,6 +53,7 @@ class ProgramIr:
     opened: OpenedFile | None = None
     callers: tuple[Frame, ...] = ()  # the line that asked for the trace
     made_from: Mapping[Value, tuple[str, ...]] = field(default_factory=dict)  # weights, at load
+    folded: Sequence[int] = ()  # the handles of ops that run only at load
 
     def parameters_behind(self, value: Value) -> tuple[str, ...]:
         return self.made_from.get(value, (self.names[value],) if value in self.names else ())

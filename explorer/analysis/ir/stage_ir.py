@@ -121,6 +121,7 @@ class StageIr:
         program, spec, text = self.program, self.spec, StageText()
         if spec is ATEN:
             return stage_text.of_graph(program.graph)
+        stage_text.add_folded_ops(text, program, COMMENTS[spec.language])
         for part in program.parts:
             if not isinstance(part, SegmentIr):
                 stage_text.add_host_ops(text, program, part, COMMENTS[spec.language])

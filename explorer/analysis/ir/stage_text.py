@@ -82,6 +82,15 @@ def of_graph(graph: Graph) -> StageText:
     return StageText(text.lines, text.handles, text.parameters, list(ops))
 
 
+def add_folded_ops(linked: StageText, program: ProgramIr, comment: str) -> None:
+    """They are in no code, and a line of Python must still lead somewhere."""
+    for op in map(program.graph.all_ops.__getitem__, program.folded):
+        linked.add(f"{comment} once, at load: {printable(op.name)}")
+        line, names = len(linked.lines), program.graph.names
+        taken = tuple(names[x] for x in op.operands if x in names)
+        linked.add_op(program.graph, op.name, line, line, op.handles, parameters=taken)
+
+
 def add_host_ops(linked: StageText, program: ProgramIr, segment: HostSegment, comment: str) -> None:
     for op in segment.ops:
         linked.add(f"{comment} on the host: {printable(op.name)}")

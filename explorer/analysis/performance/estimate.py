@@ -100,7 +100,8 @@ def estimate(stage: StageIr, wanted: Any) -> Estimate:
 
 
 def _hot_loop(stage: StageIr, dispatch: Dispatch, machine: InstructionSet) -> range:
-    """Of the dispatch's innermost loops, the one with most arithmetic."""
+    """Of the dispatch's innermost loops, the densest of those with much arithmetic. An activation
+    can have more than the product before it, and runs far less often."""
     text = stage.text
     spans = (
         [text.kernels[dispatch.kernel]]
@@ -112,7 +113,9 @@ def _hot_loop(stage: StageIr, dispatch: Dispatch, machine: InstructionSet) -> ra
     whole = [range(first, last + 1) for first, last in spans]
     if not (candidates := own or loops or whole):
         raise ExplorerError(f"The assembly has no code for {dispatch.name}.")
-    return max(candidates, key=lambda x: (_flops(stage, x, machine)[0], len(x)))
+    flops = {x: _flops(stage, x, machine)[0] for x in candidates}
+    busy = (x for x in candidates if 3 * flops[x] >= max(flops.values()))
+    return max(busy, key=lambda x: (flops[x] / max(len(_instructions(stage, x)), 1), len(x)))
 
 
 def _innermost(lines: Sequence[str], first: int, last: int) -> list[range]:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from explorer.errors import ExplorerError
@@ -12,11 +15,25 @@ from explorer.settings import limit
 _REMEDY = "Draw less, with a smaller depth=, with focus= on one module, or with fold=True"
 
 
+_shared_start = contextvars.ContextVar[float | None]("shared_start", default=None)
+
+
+@contextlib.contextmanager
+def one_time_limit(spent: float = 0) -> Iterator[None]:
+    """For several figures that one call draws. So many seconds of it are gone already."""
+    token = _shared_start.set(time.monotonic() - spent)
+    try:
+        yield
+    finally:
+        _shared_start.reset(token)
+
+
 class Graphviz(Worker):
     """Serves the layouts of one figure, which share one time limit."""
 
     def __init__(self) -> None:
-        self._seconds, self._started = limit("EXPLORER_LAYOUT_SECONDS"), time.monotonic()
+        self._seconds = limit("EXPLORER_LAYOUT_SECONDS")
+        self._started = _shared_start.get() or time.monotonic()
         self._known: dict[str, dict[str, float]] = {}
         super().__init__(Path(__file__).with_name("graphviz_worker.py"))
 

@@ -51,7 +51,17 @@ class Group:
 
     @property
     def is_layer(self) -> bool:
-        return self.is_leaf and not self.is_region and (self.kind == UPDATE or is_layer(self.kind))
+        """A kernel's code may be all of one layer, and is then not drawn as one box."""
+        if not self.is_leaf or self.is_region or not (self.kind == UPDATE or is_layer(self.kind)):
+            return False
+        return not (self.is_lowered and self._is_all)
+
+    @property
+    def _is_all(self) -> bool:
+        if self.parent is None:
+            return True
+        others = (x for x in self.parent.children if x is not self)
+        return all(isinstance(x, Vertex) and x.op is None for x in others) and self.parent._is_all
 
     @property
     def is_lowered(self) -> bool:

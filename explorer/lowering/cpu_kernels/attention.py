@@ -69,10 +69,10 @@ class FusedAttention(CpuKernel):
     def write(self, code: Code, result: Memory, *args: Any) -> None:
         tensors, layouts, mask = args
         query, key, value = (Strided(x, *y) for x, y in zip(tensors, layouts, strict=True))
-        _Writer(self, result, query, key, value, mask).write()
+        _AttentionWriter(self, result, query, key, value, mask).write()
 
 
-class _Writer:
+class _AttentionWriter:
     """Each array on the stack has rows of one tile of queries."""
 
     def __init__(

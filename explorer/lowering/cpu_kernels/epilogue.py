@@ -66,7 +66,7 @@ class Extra:
     is_row: bool
 
 
-class Step(NamedTuple):
+class EpilogueStep(NamedTuple):
     target: Any
     args: tuple[Any, ...]  # Earlier, Extra, or constants
     kwargs: tuple[tuple[str, Any], ...] = ()
@@ -78,7 +78,7 @@ class FusibleKernel(CpuKernel):
 
     tile: Tile
     columns: int
-    epilogue: tuple[Step, ...] = ()
+    epilogue: tuple[EpilogueStep, ...] = ()
 
     @property
     def lanes(self) -> int:

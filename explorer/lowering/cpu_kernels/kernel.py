@@ -56,7 +56,7 @@ def best_tile(
     )
 
 
-class Executable(NamedTuple):
+class KernelText(NamedTuple):
     symbol: str
     text: str
 
@@ -83,7 +83,7 @@ class CpuKernel(abc.ABC):
     @abc.abstractmethod
     def lanes(self) -> int: ...
 
-    def executable(self, op: Op) -> Executable:
+    def executable(self, op: Op) -> KernelText:
         return _executable(self, _typed(op), op.results[0].type)
 
     def flops_of(self, op: Op) -> tuple[Any, Any]:
@@ -123,7 +123,7 @@ def _dynamic_sizes(args: tuple[Any, ...], result: TensorType) -> list[Dim]:
 
 
 @functools.lru_cache(maxsize=512)
-def _executable(kernel: CpuKernel, args: tuple[Any, ...], result: TensorType) -> Executable:
+def _executable(kernel: CpuKernel, args: tuple[Any, ...], result: TensorType) -> KernelText:
     code, parameters = Code(kernel.lanes), list[str]()
     sizes = {x: Index(code, f"%size{n}") for n, x in enumerate(_dynamic_sizes(args, result))}
 
@@ -158,7 +158,7 @@ stream.executable private @{symbol} {{
     }}
   }}
 }}"""
-    return Executable(symbol, text)
+    return KernelText(symbol, text)
 
 
 def _bound(code: Code, name: str, type: TensorType, sizes: dict[Dim, Index]) -> Memory:

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 
 from explorer.graph import Op
 from explorer.lowering.cpu_kernels.code import steps_over
-from explorer.lowering.cpu_kernels.kernel import Executable, Tile, print_launch
+from explorer.lowering.cpu_kernels.kernel import KernelText, Tile, print_launch
 from explorer.lowering.operands import Operands
 
 _CACHED_FLOATS = 48 * 1024  # of data that a workgroup goes through for each tile of rows
@@ -61,8 +61,8 @@ class TiledProduct:
     def print_call(self, op: Op, operands: Operands) -> list[str]:
         return print_launch(self.symbol, op, operands)
 
-    def executable(self, op: Op) -> Executable:
-        return Executable(self.symbol, _text_of(self))
+    def executable(self, op: Op) -> KernelText:
+        return KernelText(self.symbol, _text_of(self))
 
 
 @functools.lru_cache(maxsize=256)

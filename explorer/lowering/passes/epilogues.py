@@ -10,7 +10,13 @@ from typing import Any
 import torch
 
 from explorer.graph import Graph, Op, Value
-from explorer.lowering.cpu_kernels.epilogue import FORMULAS, Earlier, Extra, FusibleKernel, Step
+from explorer.lowering.cpu_kernels.epilogue import (
+    FORMULAS,
+    Earlier,
+    EpilogueStep,
+    Extra,
+    FusibleKernel,
+)
 from explorer.lowering.passes.pipeline import GraphPass
 from explorer.lowering.passes.rewriter import Rewriter, is_reshape
 from explorer.target import Target
@@ -80,7 +86,7 @@ def _closed(new: Rewriter, chain: Sequence[Op]) -> list[Op]:
 def _fused(new: Rewriter, chain: Sequence[Op]) -> Value:
     kernel, *followers = new.origins = chain
     known: dict[Value, Earlier | Extra] = {kernel.results[0]: Earlier(0)}
-    steps: list[Step] = []
+    steps: list[EpilogueStep] = []
     extras: list[Value] = []
     for op in followers:
         for x in (x for x in op.operands if x not in known):
@@ -89,7 +95,9 @@ def _fused(new: Rewriter, chain: Sequence[Op]) -> Value:
         if is_reshape(op):
             known[op.results[0]] = known[op.args[0]]
         else:
-            steps.append(Step(op.target, op.with_operands(known.get).args, (*op.kwargs.items(),)))
+            steps.append(
+                EpilogueStep(op.target, op.with_operands(known.get).args, (*op.kwargs.items(),))
+            )
             known[op.results[0]] = Earlier(len(steps))
     fused = replace(kernel.target, epilogue=tuple(steps))
     return new.emit(fused, *kernel.args, *extras, shape=chain[-1].results[0].type.shape)

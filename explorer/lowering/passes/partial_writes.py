@@ -14,7 +14,7 @@ from explorer.lowering.passes.rewriter import Rewriter, aten
 from explorer.target import Target
 
 
-class _Rows(NamedTuple):
+class _Overwritten(NamedTuple):
     """A tensor, as another in which some rows are replaced. None stands for zeros."""
 
     base: Value | None
@@ -24,7 +24,7 @@ class _Rows(NamedTuple):
 
 def _forward_rows(graph: Graph, target: Target) -> Graph:
     new = Rewriter(graph)
-    latest: dict[Value, _Rows] = {}  # only the last value of each run of writes
+    latest: dict[Value, _Overwritten] = {}  # only the last value of each run of writes
 
     def rewrite(op: Op) -> Value | None:
         if op.target is aten.add.Tensor and not op.kwargs and len(op.operands) == 2:
@@ -34,9 +34,9 @@ def _forward_rows(graph: Graph, target: Target) -> Graph:
         (dim, index), x, (result,) = place, op.args[0], op.results
         rows = latest.get(x)
         if op.target is aten.select_backward.default:
-            latest[result] = _Rows(None, dim, {index: x})
+            latest[result] = _Overwritten(None, dim, {index: x})
         elif op.target is aten.select_scatter.default:
-            latest[result] = latest.pop(x) if rows and rows.dim == dim else _Rows(x, dim, {})
+            latest[result] = latest.pop(x) if rows and rows.dim == dim else _Overwritten(x, dim, {})
             latest[result].written[index] = op.args[1]
         elif rows and rows.dim == dim and index in rows.written:
             return rows.written[index]

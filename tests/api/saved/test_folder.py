@@ -66,7 +66,7 @@ def test_a_network_runs_loaded_with_iree_alone_and_on_other_devices(tmp_path):
     model = nn.Sequential(convolution, nn.ReLU(), nn.Flatten(2), nn.Linear(272, 256))
     x = torch.randn(2, 16, 32, 32)
     program = explorer.trace(model, x).compile("cpu")
-    assert sum(d.kernel.startswith("tiled_") for d in program.dispatches) == 2
+    assert sum(d.kernel.startswith("packed_") for d in program.dispatches) == 2
     program.save(tmp_path / "net")
     (by_iree,) = run_with_iree(tmp_path / "net", x)
     loaded = explorer.load(tmp_path / "net")(x)

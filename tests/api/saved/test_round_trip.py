@@ -276,8 +276,8 @@ SAVED_FIELDS = {
     Scope: "path kind settings call",
     Plan: "target options graph segments values tiers fallbacks conditions lifted rewrites "
     "unfit_kernels",
-    Options: "optimize strict kernels schedules",
-    CompiledSegment: "graph binary at_load rewrites",
+    Options: "optimize strict kernels schedules disabled",
+    CompiledSegment: "graph binary rewrites",
     HostSegment: "ops at_load",
 }
 

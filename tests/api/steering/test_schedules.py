@@ -87,7 +87,7 @@ def test_only_the_picked_op_leaves_our_own_kernel():
     model, x = nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 256)), torch.randn(256, 256)
     schedule = Schedule(module="1").tile(8, 32, 1).vectorize()
     lowered = explorer.trace(model, x).lower("avx512", schedule=schedule)
-    assert [x.modules for x in lowered.dispatches if x.kernel.startswith("tiled")] == [("0",)]
+    assert [x.modules for x in lowered.dispatches if x.kernel.startswith("packed")] == [("0",)]
 
 
 def test_a_list_schedules_ops_in_several_segments():

@@ -23,7 +23,7 @@ def net():
 
 @pytest.mark.parametrize("target", ABSENT)
 def test_an_absent_chip_has_linked_code(net, target):
-    lowered = net.lower(target)
+    lowered = net.lower(target, disable="fuse-epilogues")
     code = list(lowered.stages.values())[-1]
     assert ABSENT[target] in code.to_string() and not lowered.fallbacks
     assert set(code.kernels) == {dispatch.kernel for dispatch in lowered.dispatches}
