@@ -38,7 +38,7 @@ fuzz: $(ENVIRONMENT)
 bench: $(ENVIRONMENT)
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/inference.py
-	$(BIN)/python benchmarks/kernels.py
+	$(BIN)/python benchmarks/single_ops.py
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/figures.py
 	$(BIN)/python benchmarks/generation.py

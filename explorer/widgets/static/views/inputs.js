@@ -57,7 +57,7 @@ export class InputsView extends View {
       this.form,
       h("div.grid", {}, this.fields.map(({ name, shape, dtype }) => [h("code", {}, name), shape, dtype])),
       h("div.row", {}, mode !== null && field("Mode", this.mode), submit),
-      h("p.quiet", {}, "A new shape repeats or crops the example's values. Write ?8 for a size that is free, with 8 as its example. Your model and tensors stay as they are."),
+      h("p.quiet", {}, "A new shape repeats or crops the example's values. Write ?\u20608 for a size that is free, with 8 as its example. Your model and tensors stay as they are."),
     );
     if (hadFocus) submit.focus({ preventScroll: true });
   }
