@@ -99,8 +99,8 @@ def large_product() -> Iterator[Row]:
         eager=lambda x: torch.mm(*x),
         peak=lambda _: peak.call(printer.ENTRY_POINT, [Buffer(ones)], [torch.float32]),
     ).values()
-    least = fastest * 2 * 1024**3 / kernel.flops()[0]
-    peer = f"At the measured peak, {kernel.flops()[0] / fastest / 1e9:.0f} GFLOP/s"
+    least = min(eager, fastest * 2 * 1024**3 / kernel.flops()[0])
+    peer = f"At the measured peak, {2 * 1024**3 / least / 1e9:.0f} GFLOP/s"
     yield row("A 1024×1024×1024 product", peer, ours, least, 1 / 0.8)
     yield row("The same", "Eager", ours, eager, None)
 

@@ -5,6 +5,7 @@ A device that runs on the host's processor shares the memory, through DLPack.
 
 from __future__ import annotations
 
+import ctypes
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -33,6 +34,7 @@ _ELEMENTS = {
 _STAND_INS = {torch.bool: torch.uint8, torch.bfloat16: torch.int16}
 _SHARED_DTYPES = _ELEMENTS.keys() - {torch.bool}  # a device's bools have undefined upper bits
 SHARED_ALIGNMENT = 64  # what IREE asks for, and PyTorch's own allocations have
+_COPIED_BY_ONE_THREAD = range(2**16, 2**23)  # bytes
 _DLPACK_CPU = 1
 _ANY_ACCESS = 7  # read, write and discard: other people's modules may write to their arguments
 
@@ -76,7 +78,7 @@ class Buffer:
     def copy(self) -> torch.Tensor:
         """The values in a tensor of the caller's own."""
         values = self._shared() if self._host is None else self._host
-        return self._download() if values is None else values.clone()
+        return self._download() if values is None else _copied(values)
 
     def settled(self) -> Buffer:
         """With the present values, for good."""
@@ -132,6 +134,16 @@ def shared_buffer(weight: Buffer | torch.Tensor, device: Device) -> Buffer:
 
 def as_buffers(data: Iterable[Buffer | torch.Tensor]) -> list[Buffer]:
     return [x if isinstance(x, Buffer) else Buffer(x) for x in data]
+
+
+def _copied(values: torch.Tensor) -> torch.Tensor:
+    """PyTorch's threads would go on spinning after their share, on the next call's cores."""
+    is_plain = values.dtype in _ELEMENTS and values.layout == torch.strided and values.is_cpu
+    if not (is_plain and values.nbytes in _COPIED_BY_ONE_THREAD and values.is_contiguous()):
+        return values.clone()
+    copy = torch.empty_like(values)
+    ctypes.memmove(copy.data_ptr(), values.data_ptr(), values.nbytes)
+    return copy
 
 
 def _upload(host: torch.Tensor, session: Any, device: str) -> Any:

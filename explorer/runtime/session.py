@@ -6,10 +6,12 @@ which would take seconds.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import itertools
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import iree.runtime as iree
@@ -73,7 +75,8 @@ class Session:
                 arguments.push_ref(argument)
         self._running.add(token := object())
         try:
-            context.invoke(function, arguments, results)
+            with _behind_workers() if self._driver == "local-task" else contextlib.nullcontext():
+                context.invoke(function, arguments, results)
         finally:
             self._running.remove(token)
         return [_unwrapped(results.get_variant(index)) for index in range(len(results))]
@@ -99,6 +102,25 @@ class Session:
         self.hal.queue_copy(source, staging, [(done, 0)], [(done, 1)])
         done.wait(1)
         return staging
+
+
+@contextlib.contextmanager
+def _behind_workers() -> Iterator[None]:
+    """Linux lets a thread that wakes take the core of the worker that woke it, and the caller then
+    spins there until that worker has finished. A batch thread waits its turn."""
+    if not hasattr(os, "SCHED_BATCH") or os.sched_getscheduler(0) != os.SCHED_OTHER:
+        yield
+        return
+    try:
+        _schedule_as(os.SCHED_BATCH)
+        yield
+    finally:
+        _schedule_as(os.SCHED_OTHER)
+
+
+def _schedule_as(policy: int) -> None:
+    with contextlib.suppress(OSError):  # a sandbox may forbid it
+        os.sched_setscheduler(0, policy, os.sched_param(0))
 
 
 def _unwrapped(result: Any) -> Any:

@@ -63,6 +63,8 @@ class RowProduct(FusibleKernel):
                 factors = [row.load(k, mask) for row in rows]
                 for s, start in enumerate(starts):
                     loaded = matrix.load(start + k, mask)
+                    # Rows that are short end before the processor's own prefetcher sees them.
+                    matrix.prefetch(least(start + streams * depth, (self.columns - 1) * depth) + k)
                     for r, factor in enumerate(factors):
                         sums[r * streams + s] = sums[r * streams + s].plus_product(factor, loaded)
 
