@@ -37,9 +37,7 @@ def sheets(lab: Lab, stem: Path) -> None:
         "explorer.lazy.initialize('cpu'); steps = explorer.explore(explorer.lazy)\n"
         "for n in (2, 2, 3): torch.ones(n).to('lazy').exp().sum().item()\nsteps"
     )
-    widget = lab.explore(
-        "view = explorer.explore(model, x); view.run(); view.select(line=11); view"
-    )
+    widget = lab.explore("view = explorer.explore(model, x); view.select(line=11); view")
     widget.stage("linalg")
     widget.show(0, "steer").get_by_role("button", name="Try").click()
     for theme, (width, height) in itertools.product(("light", "dark"), SCREENS):

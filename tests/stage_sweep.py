@@ -37,9 +37,11 @@ def check_links(program, model, x):
     assert flops == counted_by_pytorch(model, x)
     roots = []
     for dispatch in (d for d in dispatches if d.matmul_flops):
-        (root,) = [op for op in dispatch.ops if cost.flops(op) == dispatch.matmul_flops]
-        roots.append(root.handle)
-        assert set(dispatch.handles) <= _joined_to(root, dispatch, graph), dispatch
+        own = [op for op in dispatch.ops if cost.is_product(op)]  # several, if they were merged
+        assert sum(map(cost.flops, own)) == dispatch.matmul_flops, dispatch
+        roots += (root.handle for root in own)
+        joined = {handle for root in own for handle in _joined_to(root, dispatch, graph)}
+        assert set(dispatch.handles) <= joined, dispatch
     assert sorted(roots) == [op.handle for op in graph.ops if op.name.startswith(MATMULS)]
     return {
         "Linalg ops with a source": f"{linked_ops} of {len(compute)}",

@@ -109,7 +109,7 @@ def test_doctor_tries_each_part_and_gives_a_remedy_for_those_that_fail(tmp_path)
     failing = {line[1]: line[0] for line in lines if line[0] in ("BROKEN", "missing")}
     assert failing == {"mlir-jit": "missing", "SVG": "BROKEN", "PNG,": "BROKEN"}
     assert {"cpu", "vulkan", "widget"} <= {line[1] for line in lines if line[0] == "ok"}
-    assert result.returncode == 1 and "--no-deps 'pygraphviz>=2'" in result.stdout
+    assert result.returncode == 1 and '--no-deps "pygraphviz>=2"' in result.stdout
 
 
 def test_doctor_goes_on_after_a_part_that_crashes():

@@ -169,3 +169,17 @@ def test_a_line_that_was_folded_says_so_in_each_stage():
     program = assert_like_eager(lambda x: x @ weight.exp(), torch.randn(2, 3))
     for stage in ("torch", "flow"):
         assert "once, at load: aten.exp" in str(program.stages[stage].excerpt(op="exp"))
+
+
+def test_a_users_own_op_on_weights_runs_in_each_call():
+    calls, weight = [], torch.ones(3)
+
+    @torch.library.custom_op("optimizations::counted", mutates_args=())
+    def counted(x: torch.Tensor) -> torch.Tensor:
+        calls.append(1)
+        return x + len(calls)
+
+    counted.register_fake(torch.empty_like)
+    with pytest.warns(explorer.FallbackWarning):
+        program = explorer.trace(lambda x: x * counted(weight), weight.clone()).compile("cpu")
+    assert not torch.equal(program(weight), program(weight))

@@ -110,3 +110,16 @@ def test_labels_stay_in_their_boxes_where_only_a_wider_font_is_installed(browser
         margins = tab.page.locator(".node text").evaluate_all(SIDE_MARGINS)
     assert len(margins) >= 5 and min(margins) > 3
     assert (tab.refused, tab.errors) == ([], [])
+
+
+def test_presenting_hides_the_export_panel_and_leaves_the_graph_as_large_as_it_was(widget):
+    picture = widget.pane(0).locator(".canvas")
+    before = picture.get_attribute("style")
+    widget.button("Present").click()
+    widget.pane(0).get_by_role("button", name="Fit").click()
+    expect(widget.button("Dark")).to_be_visible()
+    widget.button("Present").click()
+    expect(picture).to_have_attribute("style", before)
+    widget.button("Export").click()
+    widget.button("Present").click()
+    expect(widget.root.locator(".exports")).to_be_hidden()

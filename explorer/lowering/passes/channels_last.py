@@ -39,7 +39,7 @@ def _channels_last(graph: Graph, target: Target) -> Graph:
             return new.permute(op.args[0], *order)
         if schemas.is_pointwise(op.target) or op.target in _ALSO_POINTWISE:
             y = _pointwise(new, op)
-        elif op.target is aten.cat.default:
+        elif op.target is aten.cat.default and len({x.type.dtype for x in op.operands}) == 1:
             dim = [0, rank - 1, *range(1, rank - 1)][arguments(op)["dim"]]
             y = new.cat([new.channels_last(x) for x in op.operands], dim)
         else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -65,12 +66,12 @@ def _is_fusible(op: Op, kernel: Op, inside: set[Value]) -> bool:
 
     def suits(x: Any) -> bool:
         if type(x) is not Value:
-            return x is None or type(x) in (int, float)
+            return x is None or (type(x) in (int, float) and not math.isnan(x))
         is_row = x.type.numel == columns and x.type.shape[-1:] == result.shape[-1:] == (columns,)
         is_whole = x.type.numel == result.numel
         return x.type.dtype == torch.float32 and (is_whole or (is_row and x not in inside))
 
-    return all(map(suits, op.args))
+    return type(op.args[0]) is Value and all(map(suits, op.args))
 
 
 def _closed(new: Rewriter, chain: Sequence[Op]) -> list[Op]:

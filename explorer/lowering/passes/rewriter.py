@@ -179,11 +179,11 @@ def _is_whole(op: Op) -> bool:
 
 
 def constant_values(graph: Graph) -> set[Value]:
-    """Those that are the same in every call."""
+    """Those that are the same in every call. A library's op might keep state."""
     found = set(graph.constants)
     for op in graph.ops:
-        is_fixed = not op.regions and not symbols_of(op)
-        if op.is_rewritable and found.issuperset(op.operands) and is_fixed:
+        is_own = op.is_rewritable and op.name.startswith(("aten.", "quantized_decomposed."))
+        if is_own and found.issuperset(op.operands) and not symbols_of(op):
             found.update(op.results)
     return found
 

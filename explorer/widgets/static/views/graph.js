@@ -20,6 +20,7 @@ const PAGES = [["", "Any size"], ["slide", "Slide"], ["column", "Column"], ["pag
 export class GraphView extends View {
   static isStaged = true;
   static isThemed = true;
+  static follows = "presenting";
 
   constructor(store, pane) {
     super(store, pane);
@@ -99,6 +100,9 @@ export class GraphView extends View {
 
   /** Offered even if the last choice failed, so that it can be taken back. */
   prepare() {
+    // A zoom that suited the room does not suit the desk.
+    if (this.wasPresenting !== this.store.get("presenting")) this.viewport.isUntouched = true;
+    this.wasPresenting = this.store.get("presenting");
     const { firstStages, firstOverlays } = this.store.subject;
     const isFirst = firstStages.includes(this.pane.stage);
     const overlays = this.store.subject.overlays.filter(([name]) => isFirst || !firstOverlays.includes(name));
