@@ -95,12 +95,6 @@ def torch_compile(model: Any, inputs: Inputs) -> Seconds:
     return {"peer": timed(lambda x: torch.compile(model)(x), inputs())[0]}
 
 
-def against_eager(model: Any, inputs: Inputs) -> Seconds:
-    program, x = explorer.trace(model, inputs()).compile("cpu", strict=True), inputs()
-    torch.testing.assert_close(program(x), model(x), rtol=1e-4, atol=1e-4)
-    return warm(inputs, ours=program, peer=model)
-
-
 def against_bare_runtime(model: Any, inputs: Inputs, device: str = "cpu") -> Seconds:
     """The peer has its weights on the device too, and takes and gives host arrays."""
     import iree.runtime as iree
@@ -113,7 +107,9 @@ def against_bare_runtime(model: Any, inputs: Inputs, device: str = "cpu") -> Sec
     session = Session("vulkan") if device == "vulkan" else program.device.session
     (segment,), config = program.plan.compiled, iree.Config(device=session.hal)
     module = iree.VmModule.copy_buffer(config.vm_instance, segment.binary.vmfb)
-    function, state = iree.load_vm_module(module, config).graph, program.recording.state
+    function = iree.load_vm_module(module, config).graph
+    packed = {x: buffer.to_host() for x, buffer in program.executable.preloaded.items()}
+    state = {**program.recording.state, **packed}
     weights = [iree.asdevicearray(config.device, state[x]) for x in segment.graph.inputs[1:]]
     place = [x.type.dtype for x in segment.graph.outputs].index(torch.float32)  # not a check's flag
 

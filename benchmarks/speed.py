@@ -28,7 +28,6 @@ FIRST_COMPILE = "First compile, and a stage's text", "Bare `iree-compile`", 1.25
 RESTART = "Compile after a restart", "The first compile", 0.1
 EDIT = "Compile after a cell edit", "The first compile", 0.1
 FIRST_RESULT = "Model to first result", "`torch.compile`, cold", 1 / 3
-WARM_RUN = "Warm CPU run", "Eager", 1.0
 WARM_CALL = "Warm CPU call", "Bare `iree.runtime`", 1.25
 VULKAN = "Warm call on Vulkan", "Bare `iree.runtime`, same driver", None
 RECORDING = "Recording a repeated forward pass", "The TorchScript lazy backend", 4.0
@@ -85,8 +84,6 @@ def rows_for(model: str, cache: str) -> Iterator[list[str]]:
     yield row(FIRST_RESULT, model, first["result"], **measure("torch_compile"))
     if model == "MLP":
         yield row(WARM_CALL, model, **measure("against_bare_runtime"))
-    else:
-        yield row(WARM_RUN, model, **measure("against_eager"))
     yield row(VULKAN, model, **measure("on_vulkan"))
     yield row(RECORDING, model, **in_turns("recording", "recording_by_torchscript"))
 

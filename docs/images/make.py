@@ -26,7 +26,7 @@ class FeedForward(nn.Module):
         hidden = nn.functional.gelu(hidden)
         return x + self.down(hidden)
 
-block, tokens = FeedForward(256), torch.randn(128, 256)
+block, tokens = FeedForward(64), torch.randn(64, 64)
 resnet = torchvision.models.resnet18().eval()
 image = torch.randn(1, 3, 224, 224)"""
 
@@ -57,7 +57,7 @@ def main(lab: Lab) -> None:
     take(lab, widget, "widget-dark")
 
     lab.set_theme("light")
-    expect(widget.show(1, "kernels").locator(".note")).to_contain_text("A call takes")
+    expect(widget.show(1, "kernels").locator(".note").last).to_contain_text("A call takes")
     widget.button("Present").click()
     widget.button("Full screen").click()
     expect(widget.root).to_have_css("width", "1280px")
