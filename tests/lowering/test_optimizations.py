@@ -183,3 +183,10 @@ def test_a_users_own_op_on_weights_runs_in_each_call():
     with pytest.warns(explorer.FallbackWarning):
         program = explorer.trace(lambda x: x * counted(weight), weight.clone()).compile("cpu")
     assert not torch.equal(program(weight), program(weight))
+
+
+def test_a_vulkan_kernel_of_one_thread_has_no_barriers():
+    layers, x = nn.Sequential(nn.Conv2d(4, 64, 3, padding=1), nn.ReLU()), torch.randn(1, 4, 7, 7)
+    compilation = assert_like_eager(layers, x, device="vulkan").plan.compiled[0].binary.compilation
+    code = compilation.module("executable-targets").text
+    assert '"LocalSize", 1, 1, 1' in code and "ControlBarrier" not in code

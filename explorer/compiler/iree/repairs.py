@@ -19,7 +19,7 @@ from explorer.compiler.toolchain import Dumps, Job
 from explorer.target import Fault, Target
 
 PHASE = "executable-targets"
-REVISION = "4"  # of what the repairs do, for the cache
+REVISION = "5"  # of what the repairs do, for the cache
 
 
 def _without_fmaxf(text: str) -> str:

@@ -29,8 +29,10 @@ _PLAIN_SELECTION = re.compile(
 def with_barriers(mlir: str) -> str:
     """Takes the IR of the phase `executable-targets`, with one op on each line."""
 
+    alone = set(re.findall(r'ExecutionMode @(\S+) "LocalSize", 1, 1, 1\b', mlir))
+
     def kernel(found: re.Match[str]) -> str:
-        if "ControlBarrier" in found[0] or not _shares_cells(found[3]):
+        if found[2] in alone or "ControlBarrier" in found[0] or not _shares_cells(found[3]):
             return found[0]
         # All the threads may add to one cell of a result. They must then load before any stores.
         access = _ANY_ACCESS if _updates_memory(found[3], "StorageBuffer") else _SHARED_ACCESS
