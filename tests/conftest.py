@@ -30,6 +30,7 @@ def pytest_collection_modifyitems(items):
 def private_cache(tmp_path_factory):
     """Each run starts with an empty compile cache, unless EXPLORER_CACHE names one to reuse."""
     torch.set_num_threads(1)
+    os.environ["PATH"] += os.pathsep + os.path.dirname(sys.executable)  # for IREE's tools
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     os.environ.setdefault("EXPLORER_CACHE", str(tmp_path_factory.mktemp("cache")))
 

@@ -54,7 +54,7 @@ def test_another_release_of_torch_is_warned_of_on_import(tmp_path):
 
     assert warnings_with("2.14.1+cu130") == ""
     warning = warnings_with("2.15.0")
-    assert "2.13 and 2.14, and 2.15.0 is installed" in warning and "'torch==2.14.*'" in warning
+    assert "2.13 and 2.14, and 2.15.0 is installed" in warning and '"torch==2.14.*"' in warning
 
 
 def test_lab_adds_what_is_missing_and_never_replaces_an_edit(tmp_path, capsys):

@@ -140,7 +140,7 @@ CELL_WITH_CLICKS = """
 import threading
 waiting, replies, answered = threading.Event(), [], threading.Semaphore(0)
 view.observe(lambda x: x.new.startswith("Waiting for the running") and waiting.set(), "_activity")
-view.send = lambda reply: (replies.append(reply), answered.release())
+view.send = lambda reply, buffers: (replies.append(reply), answered.release())
 
 def click(action, *values):
     request = {"id": action, "action": action, "values": values}
