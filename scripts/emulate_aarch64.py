@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 import explorer
+from explorer.execution.interpreter import evaluate
 
 
 def fetch_runner(folder: Path) -> Path:
@@ -40,6 +41,7 @@ def main(folder: Path) -> None:
     (segment,) = lowered.plan.compiled
     (folder / "model.vmfb").write_bytes(segment.binary.vmfb)
     given = dict(zip(lowered.plan.inputs, (x, *computation.recording.state.values()), strict=True))
+    evaluate(lowered.plan.at_load.ops, given, {})
     for number, value in enumerate(segment.graph.inputs):
         numpy.save(folder / f"{number}.npy", given[value].detach().numpy())
     command = ["qemu-aarch64", "-cpu", "max", "-L", "/usr/aarch64-linux-gnu", fetch_runner(folder)]
