@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import importlib
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
@@ -10,6 +9,7 @@ from typing import NamedTuple
 
 from explorer.errors import CompileError, ExplorerError
 from explorer.graph import Graph
+from explorer.graph.names import did_you_mean
 from explorer.graph.verifier import rewrite_violations
 from explorer.target import Fault, Target
 
@@ -59,9 +59,9 @@ def optimizations_named(names: object) -> frozenset[str]:
     """From a name or several, as a user types them."""
     known = [x.name for x in registered() if not x.fault]
     given = names if isinstance(names, list | tuple | set | frozenset) else str(names).split(",")
-    found = {str(x).strip().lower().replace("_", "-") for x in given if names} - {""}
+    found = {str(x).strip().lower().replace("_", "-") for x in given} - {""}
     for name in sorted(found.difference(known)):
-        near = "".join(f" Did you mean {x!r}?" for x in difflib.get_close_matches(name, known, 1))
+        near = did_you_mean(name, known)
         raise ExplorerError(
             f"disable= names {name!r}, which is no optimization.{near} There are: "
             f"{', '.join(known)}."
