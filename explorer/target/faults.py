@@ -30,6 +30,7 @@ class Fault(enum.Enum):
         self.culprit, self.symptom = culprit, symptom
 
     CONSTANT_REDUCTION = IREE, "The vectorizer adds a constant once, where a sum has it n times."
+    REPEATED_SUMS = IREE, "Aggressive fusion adds a sum up again in each iteration of a later one."
     MERGED_FILLS = IREE, "Fills of adjacent slices are merged, which fails if the later lies first."
     CROSSED_READS = IREE, "Of a reduction read along two axes, only the diagonal is written."
     STRIDED_SLICE_FUSION = IREE, "A cheap op fused into a strided slice is computed only in part."

@@ -21,6 +21,8 @@ _COMMON_FLAGS = (
     "--iree-opt-const-expr-hoisting=false",  # it gives even a scalar a kernel of its own
     "--iree-opt-strip-assertions",
 )
+# These hold at every optimization level, a user's own included.
+_FLAGS_AGAINST = {Fault.REPEATED_SUMS: "--iree-dispatch-creation-enable-aggressive-fusion=false"}
 
 
 class Registers(NamedTuple):
@@ -52,7 +54,8 @@ class Target:
 
     def flags_for(self, optimize: bool) -> tuple[str, ...]:
         added = {flag_name(flag): flag for flag in self.user_flags}
-        own = (*_COMMON_FLAGS, *self.flags, *(self.tuning if optimize else ()))
+        workarounds = (flag for fault, flag in _FLAGS_AGAINST.items() if fault in self.faults)
+        own = (*_COMMON_FLAGS, *workarounds, *self.flags, *(self.tuning if optimize else ()))
         return (*(flag for flag in own if flag_name(flag) not in added), *added.values())
 
     def setting(self, name: str) -> str:

@@ -44,6 +44,10 @@ def equal_beginnings(a, b, w):
 # Each gives a function, then its arguments.
 REPRODUCERS = {
     Fault.CONSTANT_REDUCTION: lambda: (lambda x: x.long().median(1).values, torch.randn(6, 5) * 99),
+    Fault.REPEATED_SUMS: lambda: (
+        lambda g, y: (s := g.sum(0), (y + s).sum()),
+        *torch.ones(2, 64, 100),
+    ),
     Fault.MERGED_FILLS: lambda: (backwards_fills, torch.rand(4, 4)),
     Fault.CROSSED_READS: lambda: (lambda x: (s := x.sum(1))[:, None] - s, torch.rand(4, 6)),
     Fault.STRIDED_SLICE_FUSION: lambda: (
