@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,6 +12,7 @@ from explorer.api.lowered import Lowered
 from explorer.api.program import Program
 from explorer.api.recorded import Recorded
 from explorer.compiler.flags import with_flags
+from explorer.errors import CompileError
 from explorer.execution.plan import Options
 from explorer.execution.plan_cache import plan_for
 from explorer.execution.planner import warn_of_fallbacks
@@ -46,7 +48,8 @@ class Computation(Recorded):
     ) -> Lowered:
         """Compiles for one of `explorer.targets()`, and opens no device.
 
-        `optimize=False` keeps the IR plain; `strict=True` refuses to run an op on the host;
+        `optimize=False` keeps the IR plain; `strict=True` refuses to run an op on the host
+        or to pass over a given kernel;
         `kernels` maps an op's name to MLIR text, a `.mlir` file or a Python function;
         `schedule` is a `Schedule`, a transform script or a list; `flags` go to the compiler;
         `disable` names optimizations of ours to leave out, such as "fuse-attention".
@@ -55,6 +58,10 @@ class Computation(Recorded):
         options = Options.checked(target, optimize, strict, kernels, disable)
         options = replace(options, schedules=picks.placed(schedule, recording.graph))
         graph = recording.graph
+        for unused in options.kernels.unused_in(graph):
+            if strict:
+                raise CompileError(unused)
+            warnings.warn(unused, stacklevel=2)
         written = {graph.inputs[i]: graph.outputs[o] for o, i in recording.writes.items()}
         graph = replace(
             graph, constants=frozenset(recording.state.keys() - written), donated=written

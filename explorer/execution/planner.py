@@ -125,8 +125,8 @@ def warn_of_fallbacks(plan: Plan, graph: Graph, warned: set[Any]) -> None:
             warnings.warn_explicit(message, category, op.source.file, op.source.line)
 
     for handle, reasons in plan.unfit_kernels.items():
-        op = graph.ops[handle]
-        message = f"No given kernel fits {op.name} at {op.source}, so it is compiled as usual"
+        op = graph.all_ops[handle]
+        message = f"No given kernel fits {op.name} at {op.source}, so it runs as usual"
         warn(op, f"{message} ({reasons}).", UserWarning)
     for op in _unasked_fallbacks(plan, graph):
         message = f"{op.name} at {op.source} runs in eager PyTorch on the host"
@@ -141,6 +141,12 @@ def _unasked_fallbacks(plan: Plan, graph: Graph) -> list[Op]:
 
 
 def _refuse_fallbacks(plan: Plan) -> None:
+    for handle, reasons in plan.unfit_kernels.items():
+        op = plan.graph.all_ops[handle]
+        raise CompileError(
+            f"No given kernel fits {op.name} ({reasons}).\n{op.source.excerpt()}\n"
+            "Give it one that fits, or leave out strict=True to run the op as usual."
+        )
     for op in _unasked_fallbacks(plan, plan.graph):
         raise CompileError(
             f"{op.name} cannot be compiled for {plan.target.name}: {plan.fallbacks[op.handle]}.\n"

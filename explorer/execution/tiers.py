@@ -85,6 +85,11 @@ def assign(
         done.ops += [p if p.kind is Kind.PURE else replace(p, tier=Tier.HOST) for p in parts]
         done.values.update(became)
         done.tiers.update(dict.fromkeys(op.handles, tier))
+        if kernel is not None and tier is Tier.HOST:
+            done.unfit_kernels.setdefault(op.handle, "an MLIR kernel cannot take a host op's place")
+    for op in graph.all_ops[len(graph.ops) :]:
+        if given.for_op(op) is not None:
+            done.unfit_kernels[op.handle] = "it is inside a branch or a loop"
     return done
 
 

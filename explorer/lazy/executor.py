@@ -181,7 +181,7 @@ class Executor:
         plan = plan_for(
             general.graph, self.device.target, lenient, general.examples, general.lifted
         )
-        if plan.fallbacks and plan.fallbacks.keys() - self._plan(graph, family).fallbacks.keys():
+        if (missed := _missed(plan)) and missed - _missed(self._plan(graph, family)):
             return None
         kin.dynamic.append((general, executable := self._load(plan)))
         family.sizes, family.lifted = general.examples, set(general.lifted)
@@ -195,7 +195,12 @@ class Executor:
         if self.generalizes and (general := generalized(graph)):
             lenient = replace(self._options, strict=False)
             plan = plan_for(general[0], target, lenient, general[1], family.lifted)
-            if not plan.fallbacks:
+            if not _missed(plan):
                 family.sizes = general[1]
                 return plan
         return plan_for(graph, target, self._options, lifted=family.lifted)
+
+
+def _missed(plan: Plan) -> set[int]:
+    """Returns the handles of the ops that run on the host, or without their given kernel."""
+    return plan.fallbacks.keys() | plan.unfit_kernels.keys()

@@ -125,16 +125,56 @@ def test_kernels_on_the_lazy_device_are_counted(lazy_cpu):
     assert lazy.metrics().fallbacks == {"aten.neg": 1}
 
 
-def test_a_kernel_that_does_not_fit_says_why():
-    computation = explorer.trace(lambda x: x.softmax(0), x := torch.randn(2, 3))
-    with pytest.warns(UserWarning, match="it needs dim=-1"):
-        assert_close(computation.compile(kernels={"softmax": "softmax.mlir"})(x), x.softmax(0))
+def test_a_device_in_a_key_may_be_spelled_as_for_compile():
+    computation = explorer.trace(torch.relu, x := torch.tensor([-1.0, 2]))
+    for device in (" CPU", torch.device("cpu"), computation.compile("cpu").device):
+        assert computation.compile("cpu", kernels={("relu", device): DOUBLE})(x).tolist() == [-2, 4]
+
+
+@pytest.mark.parametrize(
+    ("function", "kernels", "reason"),
+    [
+        (lambda x: x.softmax(0), {"softmax": "softmax.mlir"}, "it needs dim=-1"),
+        (lambda x: x.addmm(x, x), {"mm": "matmul.mlir"}, "no such op.*aten.addmm"),
+        (lambda x: x + torch.rand_like(x) * 0, {"rand_like": DOUBLE}, "a host op's place"),
+        (lambda x: torch.cond(x.sum() > 0, torch.relu, torch.neg, (x,)), {"relu": abs}, "a branch"),
+    ],
+)
+def test_a_kernel_that_goes_unused_says_why_and_is_an_error_if_strict(function, kernels, reason):
+    computation = explorer.trace(function, x := torch.randn(2, 2))
+    with pytest.warns(UserWarning, match=reason):
+        assert_close(computation.compile(kernels=kernels)(x), computation.compile()(x))
+    with pytest.raises(explorer.CompileError, match=reason):
+        computation.compile(kernels=kernels, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"kernels": {("softmax", "cpuu"): "softmax.mlir"}}, "no kind of device"),
+        ({"kernels": {"softmax": "softmax.mlir"}, "strict": True}, "it needs dim=-1"),
+    ],
+)
+def test_kernels_are_checked_on_the_other_ways_in(options, message, lazy_cpu):
+    x = torch.randn(2, 3)
+    with pytest.raises(explorer.ExplorerError, match=message):
+        lazy.initialize(**options)
+        x.to("lazy").softmax(0).cpu()
+    with pytest.raises(Exception, match=message):
+        torch.compile(lambda x: x.softmax(0), backend="explorer", options=options)(x)
 
 
 @pytest.mark.parametrize(
     ("kernels", "message"),
     [
         ({"reluu": DOUBLE}, "not an op"),
+        ({("reluu", "vulkan"): DOUBLE}, "not an op"),
+        ({torch.ops.aten.relu_.default: DOUBLE}, "not an op"),
+        ({torch.ops.aten.linear.default: DOUBLE}, "not an op"),
+        ({("relu", "cpuu"): DOUBLE}, "no kind of device.*Did you mean 'cpu'"),
+        ({("relu", "aten.tanh"): DOUBLE}, "no kind of device"),
+        ({("relu", None): DOUBLE}, "no kind of device"),
+        ({("relu", "cpu", "vulkan"): DOUBLE}, "an op, or a pair"),
         ({"relu": "missing.mlir"}, "The shipped kernels are"),
         ({"relu": DOUBLE.replace("addf", "plus")}, "(?s)line 3.*arith.plus"),
         ({"relu": lambda x: x[:1]}, r"returned f32\[1\], where the graph expects f32\[2\]"),
