@@ -10,6 +10,7 @@ from explorer.graph import Graph, Op, Value, is_symbolic
 from explorer.lowering.cpu_kernels.attention import KEYS_IN_BLOCK, FusedAttention
 from explorer.lowering.cpu_kernels.code import steps_over
 from explorer.lowering.cpu_kernels.kernel import best_tile
+from explorer.lowering.passes.broadcasts import unexpanded
 from explorer.lowering.passes.pipeline import GraphPass
 from explorer.lowering.passes.rewriter import (
     Rewriter,
@@ -61,7 +62,7 @@ def _fused(new: Rewriter, op: Op, target: Target) -> Value | None:
     scale = depth**-0.5 if given["scale"] is None else given["scale"]
     kernel = FusedAttention(scale, bool(given["is_causal"]), tile)
     if (mask := given["attn_mask"]) is not None:
-        mask = new.reshape(mask, *[1] * (4 - len(mask.type.shape)), *mask.type.shape)
+        mask = new.with_rank(unexpanded(new, mask), 4)
         mask = new.cast(new.permute(mask, 0, 1, 3, 2), torch.float32)
     floats = tuple(new.cast(x, torch.float32) for x in bases)
     layouts = tuple((x.shape, x.strides, x.offset) for x in views)

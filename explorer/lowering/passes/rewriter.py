@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from explorer.graph import Dim, Graph, Op, TensorType, Value
+from explorer.graph import Dim, Graph, Op, TensorType, Value, exact, map_leaves
 from explorer.graph.sizes import symbols_of
 from explorer.recording.shapes import schemas
 from explorer.recording.torch_private import OpOverload, op_name
@@ -105,7 +105,7 @@ class Rewriter:
         name = op_name(target) if isinstance(target, OpOverload) else target.name
         op = Op(name, args, (), kwargs, target)
         type = TensorType(tuple(shape), kwargs.get("dtype", op.operands[0].type.dtype))
-        if (key := (target, args, *kwargs.items(), type)) not in self._made:
+        if (key := (target, map_leaves(exact, (args, *kwargs.items())), type)) not in self._made:
             self._made[key] = self.add(replace(op, results=(Value(type),)))
         return self._made[key]
 
@@ -120,6 +120,10 @@ class Rewriter:
         if shape == x.type.shape:
             return x
         return self.emit(aten.view.default, x, shape, shape=shape)
+
+    def with_rank(self, x: Value, rank: int) -> Value:
+        """Adds leading dimensions of size 1, as broadcasting does."""
+        return self.reshape(x, *[1] * (rank - len(x.type.shape)), *x.type.shape)
 
     def permute(self, x: Value, *dims: int) -> Value:
         """One that follows another is merged with it."""

@@ -9,13 +9,14 @@ from explorer.lowering.passes.rewriter import RESHAPES, Rewriter, arguments, ate
 from explorer.recording.geometry import Geometry
 
 _CUTS = (aten.slice.Tensor, aten.select.int, aten.split.Tensor, aten.split_with_sizes.default)
+_VIEWS = (*RESHAPES, *_CUTS, aten.expand.default)
 
 
 def where_it_lies(new: Rewriter, value: Value) -> tuple[Value, Geometry]:
     """The earliest value of which it is a strided view with a packed last dimension."""
     chain: list[tuple[Op, Value]] = []
     base, found = value, (value, Geometry.contiguous(value.type))
-    while (op := new.maker(base)) and (op.target in (*RESHAPES, *_CUTS) or permutation(op)):
+    while (op := new.maker(base)) and (op.target in _VIEWS or permutation(op)):
         chain.insert(0, (op, base))
         base = op.args[0]
         view: Geometry | None = Geometry.contiguous(base.type)
@@ -33,6 +34,9 @@ def _after(view: Geometry, op: Op, result: Value) -> Geometry | None:
     if op.target in RESHAPES:
         reshaped = _reshaped(view, shape)
         return None if reshaped is None else view._replace(shape=shape, strides=reshaped)
+    if op.target is aten.expand.default:
+        kept = [0 if n == 1 else stride for n, stride in zip(view.shape, strides, strict=True)]
+        return view._replace(shape=shape, strides=(*[0] * (len(shape) - len(kept)), *kept))
     given = arguments(op)
     earlier = sum(x.type.shape[given["dim"]] for x in op.results[: op.results.index(result)])
     start = given.get("start") or given.get("index") or earlier
