@@ -14,7 +14,7 @@ import torch
 from explorer.execution.interpreter import evaluate, interpreter
 from explorer.execution.plan import Plan
 from explorer.execution.run import Executable, Run
-from explorer.graph import Graph, Op, Sizes, Value, leaves
+from explorer.graph import Graph, Op, Sizes, Value
 from explorer.recording import host, torch_private
 from explorer.recording.state import Snapshot
 from explorer.recording.structure import by_path
@@ -61,9 +61,7 @@ class Trial:
     @contextlib.contextmanager
     def same_rng(self) -> Iterator[None]:
         """Puts back every generator that an op may use, and the state of Python ops."""
-        constants = (x for op in self.graph.ops for x in leaves((op.args, *op.kwargs.values())))
-        streams = [x.find() for x in constants if isinstance(x, host.GeneratorRef)]
-        states = [(x, x.get_state()) for x in (torch.default_generator, *streams) if x is not None]
+        states = [(x, x.get_state()) for x in host.generators_of(self.graph.ops)]
         calls = [op.target for op in self.graph.ops if isinstance(op.target, PythonCall)]
         reached = [[x.function, *(part for _, part in by_path(x.structure, ""))] for x in calls]
         try:

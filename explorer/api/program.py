@@ -26,7 +26,8 @@ from explorer.api.saved import writing
 from explorer.api.stage import Stage
 from explorer.errors import DeviceError, ExplorerError, GuardError, Mismatch
 from explorer.execution.run import Executable, Run, write_back
-from explorer.graph import Kind, TensorType
+from explorer.execution.transaction import Transaction
+from explorer.graph import TensorType
 from explorer.recording import host, memory, torch_private
 from explorer.recording.ops.tensor import LazyTensor
 from explorer.recording.tracing import arguments
@@ -73,7 +74,7 @@ class Program(CompiledGraph):
         sizes = (size for value in inputs[count:] for size in value.type.shape)
         self._state_sizes = {x: recording.examples[x] for x in sizes if x in recording.examples}
         forks.refuse_if_held(self, "_lock", "this program")
-        self._is_random = any(op.kind is Kind.RANDOM for op in self.plan.graph.ops)
+        self._has_writes = bool(recording.writes or recording.updates)
 
     @property
     def is_edited(self) -> bool:
@@ -150,8 +151,10 @@ class Program(CompiledGraph):
 
     def rehearse(self, /, *args: Any, **kwargs: Any) -> Any:
         """What the next call would return. No state changes, and no argument is written to."""
-        with torch.random.fork_rng(devices=[], enabled=self._is_random):
-            return self._finish(self._prepare(args, kwargs)[1])[1]
+        with Transaction(self.plan) as call:
+            result = self._finish(self._prepare(args, kwargs)[1])[1]
+            call.undo_draws()
+        return result
 
     def side(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Side:
         return Side(self._trial(args, kwargs), history=self.history)
@@ -167,18 +170,11 @@ class Program(CompiledGraph):
         if active_tracer():
             raise ExplorerError("A Program cannot be traced. Trace the model that it came from.")
         self._require_another_call()
-        with self._lock:
+        with self._lock, Transaction(self.plan) as call:
             tensors, run = self._prepare(args, kwargs, is_final=True)
-            targets = self.recording.targets(args, kwargs)
-            random_state = torch.get_rng_state() if self._is_random else None
-            try:
-                outputs, result = self._finish(run, targets)
-            except GuardError:
-                if random_state is not None:
-                    torch.set_rng_state(random_state)
-                raise
+            outputs, result = self._finish(run, call, self.recording.targets(args, kwargs))
             self._write(tensors, outputs)
-        self._was_called = True
+            self._was_called = True
         return result
 
     def _require_another_call(self) -> None:
@@ -222,11 +218,13 @@ class Program(CompiledGraph):
         return [n for n in in_place if graph.outputs[n] not in viewed]
 
     def _finish(
-        self, run: Run, targets: Mapping[str, Any] | None = None
+        self, run: Run, call: Transaction | None = None, targets: Mapping[str, Any] | None = None
     ) -> tuple[list[Buffer], Any]:
         """The graph's outputs, and what the call returns. The `targets` are updated."""
         with torch_private.plain_eager():
-            outputs = run.execute()
+            outputs = run.execute(call)
+            if call and self._has_writes:
+                call.defer()
             try:
                 result = self.recording.result_from(outputs, run.sizes, Buffer.copy, targets)
             except (RuntimeError, DeviceError, MemoryError) as error:

@@ -19,7 +19,8 @@ from explorer.execution.plan import Options
 from explorer.execution.plan_cache import plan_for
 from explorer.execution.planner import warn_of_fallbacks
 from explorer.execution.run import Executable, Run, write_back
-from explorer.graph import Kind, Sizes, is_symbolic, resolve
+from explorer.execution.transaction import Transaction
+from explorer.graph import Sizes, is_symbolic, resolve
 from explorer.recording import host, torch_private
 from explorer.recording.geometry import Geometry
 from explorer.runtime.buffers import Buffer
@@ -46,7 +47,6 @@ class _Variant:
     capture: Capture
     computation: Computation
     executable: Executable
-    is_random: bool
 
 
 class CompiledFxGraph:
@@ -96,8 +96,7 @@ class CompiledFxGraph:
         if self._device.shares_memory:
             pairs = zip(graph.inputs, captured.inputs, strict=True)
             weights.align([args[position] for x, position in pairs if x in graph.weights])
-        is_random = any(op.kind is Kind.RANDOM for op in graph.ops)
-        variant = _Variant(captured, Computation(recording, executable), executable, is_random)
+        variant = _Variant(captured, Computation(recording, executable), executable)
         self._variants.append(variant)
         return variant
 
@@ -106,20 +105,14 @@ class CompiledFxGraph:
     ) -> list[Any]:
         captured, plan, journal = variant.capture, variant.executable.plan, self._journal
         writes = captured.recording.writes
-        with torch_private.plain_eager():
+        with Transaction(plan) as call, torch_private.plain_eager():
             inputs = [
                 self._buffer(variant, index, args, sizes) for index in range(len(plan.inputs))
             ]
             run = Run(
                 variant.executable, inputs, sizes, given_up={inputs[i] for i in writes.values()}
             )
-            random_state = torch.get_rng_state() if variant.is_random else None
-            try:
-                outputs = run.execute()
-            except GuardError:
-                if random_state is not None:
-                    torch.set_rng_state(random_state)
-                raise
+            outputs = run.execute(call)
             results = [_result(x, outputs, args, run.sizes) for x in captured.results]
             # All are read before any is written, since one may lie in another's input.
             final = {
@@ -128,8 +121,9 @@ class CompiledFxGraph:
                 else outputs[o].copy()
                 for o, i in writes.items()
             }
-        for position, values in final.items():
-            write_back(args[position], values)
+            for position, values in final.items():
+                call.defer()
+                write_back(args[position], values)
         args.clear()  # autograd's saved tensors can now be freed
         compiled = bool(changes) and any(segment.binary.seconds for segment in plan.compiled)
         journal.metrics.count(plan, compiled)

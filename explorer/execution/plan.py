@@ -16,6 +16,7 @@ from explorer.lowering.kernels import Kernels
 from explorer.lowering.lifting import LiftedNumbers
 from explorer.lowering.passes.pipeline import Rewrite, optimizations_named
 from explorer.lowering.schedules.schedule import Placed
+from explorer.recording.ops.control_flow import WHILE_LOOP
 from explorer.target import Target
 
 
@@ -101,6 +102,14 @@ class Plan:
     def donated(self) -> set[Value]:
         """What the compiled code overwrites."""
         return {value for segment in self.compiled for value in segment.graph.donated}
+
+    @functools.cached_property
+    def may_never_end(self) -> bool:
+        return any(op.target is WHILE_LOOP for op in self.graph.all_ops)
+
+    @functools.cached_property
+    def random_ops(self) -> list[Op]:
+        return [op for op in self.graph.ops if op.kind is Kind.RANDOM]
 
     @functools.cached_property
     def each_call(self) -> list[Segment]:

@@ -30,6 +30,7 @@ from explorer.recording.ops.guards import GUARD
 from explorer.runtime import loading
 from explorer.runtime.buffers import Buffer
 from explorer.runtime.devices import Device
+from explorer.runtime.interrupts import DeferredInterrupts
 
 _NOT_REPEATABLE = (Kind.RANDOM, Kind.PYTHON, Kind.DATA_DEPENDENT)
 
@@ -94,8 +95,12 @@ class Run:
         self._known = known or {}
         self.host_results: dict[int, Any] = {}  # of ops that must not run twice
 
-    def execute(self) -> list[Buffer]:
-        """The graph's outputs. It is called inside `torch_private.plain_eager`."""
+    def execute(self, interrupts: DeferredInterrupts | None = None) -> list[Buffer]:
+        """Returns the graph's outputs. It is called inside `torch_private.plain_eager`.
+
+        Compiled code cannot be stopped, so `interrupts` are deferred if it overwrites an input.
+        """
+        self._interrupts = interrupts
         require_conditions(self.plan.conditions, self.sizes)
         try:
             for segment in self.plan.each_call:
@@ -146,7 +151,11 @@ class Run:
         if self.sizes and any(resolve(dim, self.sizes) <= 0 for dim in segment.dynamic_dims):
             raise _EmptyTensor
         for value in graph.donated.keys() & self._buffers.keys():
-            if self._buffers[value] not in self._given_up:
+            # An endless loop must stay interruptible, so it works on a copy.
+            if self._buffers[value] in self._given_up and not self.plan.may_never_end:
+                assert self._interrupts, "only a call that can defer interrupts gives inputs up"
+                self._interrupts.defer()
+            else:
                 self._buffers[value] = Buffer(self._buffers[value].copy())
         inputs = [self._buffers[value] for value in graph.inputs]
         dtypes = [value.type.dtype for value in graph.outputs]

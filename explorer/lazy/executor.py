@@ -34,7 +34,7 @@ HostResults = Mapping[int, Any]
 class StepFailed(Exception):
     """The op with this handle raised `error`. With no handle, no op is to blame."""
 
-    def __init__(self, error: Exception, handle: int | None, host_results: HostResults) -> None:
+    def __init__(self, error: BaseException, handle: int | None, host_results: HostResults) -> None:
         self.error, self.handle, self.host_results = error, handle, host_results
 
 
@@ -120,9 +120,9 @@ class Executor:
         try:
             with torch_private.plain_eager():
                 outputs = run.execute()
-        except Exception as error:
+            self._metrics.count(run.plan, compiled)
+        except BaseException as error:  # after an interrupt too, no Python op may run again
             raise StepFailed(error, run.failed, run.host_results) from None
-        self._metrics.count(run.plan, compiled)
         return run, outputs
 
     def _family_of(self, graph: Graph) -> _Family:

@@ -26,6 +26,7 @@ from explorer.recording.provenance import Provenance
 from explorer.recording.shapes import schemas
 from explorer.recording.tracing.tracer import real_values
 from explorer.runtime.buffers import Buffer
+from explorer.runtime.interrupts import DeferredInterrupts
 from explorer.settings import limit
 from explorer.steps.log import Cut, Log
 from explorer.steps.reporting import Metrics
@@ -210,18 +211,20 @@ class DeviceRecorder(Recorder):
         except StepFailed as failure:
             for handle, results in failure.host_results.items():
                 nodes[handle].known = results
-            if failure.handle is not None:
+            if failure.handle is not None and isinstance(failure.error, Exception):
                 self._contain(nodes[failure.handle], failure.error)
             raise failure.error from failure.error.__cause__
-        for handle, results in run.host_results.items():
-            nodes[handle].known = results  # a Python op is not called again for a later graph
-        for output, buffer in zip(outputs, buffers, strict=True):
-            output.settle(buffer)
-        for storage in storages:
-            self._pending.remove(storage)
-            self.changed(storage)
-        self.effects = [node for node in self.effects if node not in included]
-        self.epoch += 1
+        with DeferredInterrupts() as interrupts:
+            interrupts.defer()
+            for handle, results in run.host_results.items():
+                nodes[handle].known = results  # a Python op is not called again for a later graph
+            for output, buffer in zip(outputs, buffers, strict=True):
+                output.settle(buffer)
+            for storage in storages:
+                self._pending.remove(storage)
+                self.changed(storage)
+            self.effects = [node for node in self.effects if node not in included]
+            self.epoch += 1
         if cut == "read":
             self._provenance.restart_calls()
         if cut == _OVERFLOW:

@@ -38,6 +38,13 @@ class GeneratorRef:
         return "generator"
 
 
+def generators_of(ops: Sequence[Op]) -> list[torch.Generator]:
+    """Returns the default generator, and each other one that the ops draw from."""
+    constants = (x for op in ops for x in leaves((op.args, *op.kwargs.values())))
+    found = {x.find() for x in constants if type(x) is GeneratorRef}
+    return [torch.default_generator, *(x for x in found if x is not None)]
+
+
 def packed(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor as a graph's value means it: contiguous, from the start of its storage."""
     if tensor.layout != torch.strided:

@@ -186,23 +186,37 @@ def inference_mode(enabled: bool) -> Any:
 class plain_eager:
     """Ops run as they would in a fresh thread: no tracing, no autograd, no autocast.
 
-    Every call of a program enters it, so it is written for speed.
+    Every call of a program enters it, so it is written for speed. An interrupt can come after any
+    call in it, and must not leave the thread in this mode.
     """
 
+    _modes: Any = None
+
     def __enter__(self) -> None:
-        self._guards = [_C.DisableTorchFunction()]
-        if _C._len_torch_dispatch_stack():
-            self._guards.append(_python_dispatch._disable_current_modes())
-        self._guards.append(_C._ForceDispatchKeyGuard(_DEFAULT_INCLUDED, _DEFAULT_EXCLUDED))
-        for guard in self._guards:
-            guard.__enter__()
         self._had_grad = torch.is_grad_enabled()
-        _C._set_grad_enabled(False)
+        self._functions = _C.DisableTorchFunction()
+        self._keys = _C._ForceDispatchKeyGuard(_DEFAULT_INCLUDED, _DEFAULT_EXCLUDED)
+        try:
+            self._functions.__enter__()
+            if _C._len_torch_dispatch_stack():
+                self._modes = _python_dispatch._disable_current_modes()
+                self._modes.__enter__()
+            self._keys.__enter__()
+            _C._set_grad_enabled(False)
+        except KeyboardInterrupt:
+            self.__exit__()
+            raise
 
     def __exit__(self, *error: Any) -> None:
-        _C._set_grad_enabled(self._had_grad)
-        for guard in reversed(self._guards):
-            guard.__exit__(None, None, None)
+        try:
+            _C._set_grad_enabled(self._had_grad)
+        finally:
+            try:
+                self._keys.__exit__(None, None, None)
+                if self._modes:
+                    self._modes.__exit__(None, None, None)
+            finally:
+                self._functions.__exit__(None, None, None)
 
 
 _DEFAULT_INCLUDED = _C.DispatchKeySet(_Key.BackendSelect) | _C.DispatchKeySet(_Key.ADInplaceOrView)

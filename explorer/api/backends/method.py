@@ -13,6 +13,7 @@ from explorer.errors import ExplorerError, GuardError, Mismatch
 from explorer.execution.interpreter import evaluate, located, require_conditions
 from explorer.graph import Kind, TensorType
 from explorer.recording.tracing.trace import Recording
+from explorer.runtime.interrupts import DeferredInterrupts
 
 
 class Method:
@@ -81,10 +82,12 @@ class Method:
     ) -> Any:
         """Writes to the caller's tensors, and gives the result in the method's own structure."""
         recording = self.recording
-        with torch.no_grad():
-            for output, target in recording.writes.items():
-                tensors[target].copy_(outputs[output])
-        return recording.result_from(outputs, sizes, targets=targets)
+        with DeferredInterrupts() as interrupts:
+            interrupts.defer()
+            with torch.no_grad():
+                for output, target in recording.writes.items():
+                    tensors[target].copy_(outputs[output])
+            return recording.result_from(outputs, sizes, targets=targets)
 
     def _fitting(self, returned: Any, sizes: dict[Any, int]) -> list[torch.Tensor]:
         given = [] if returned is None else returned
