@@ -14,8 +14,9 @@ import torch
 from explorer import forks
 from explorer.analysis.numerics.edit_bisection import EditHistory
 from explorer.analysis.numerics.reference import reference
+from explorer.analysis.numerics.sides import Side
 from explorer.analysis.numerics.values import Values
-from explorer.analysis.numerics.verify import Side, Verification, compared
+from explorer.analysis.numerics.verify import Verification, compared
 from explorer.analysis.performance.profile import Profile
 from explorer.analysis.performance.timing import measure, warm_seconds
 from explorer.analysis.trials import Trial

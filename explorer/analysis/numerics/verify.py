@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,20 +10,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from explorer.analysis.numerics.closeness import Gap, Tolerance, gap, tolerance_for
-from explorer.analysis.numerics.edit_bisection import BY_HAND, EditHistory, GuiltyEdit, Outputs
+from explorer.analysis.numerics.closeness import Gap, Tolerance, gap, judged, tolerance_for
+from explorer.analysis.numerics.edit_bisection import BY_HAND, GuiltyEdit, Outputs
 from explorer.analysis.numerics.layers import LayerErrors, layer_errors
 from explorer.analysis.numerics.reference import Reference
+from explorer.analysis.numerics.sides import Side, is_narrow_kernel
 from explorer.analysis.tables import Table, Tabular
-from explorer.analysis.trials import Trial
 from explorer.errors import ExplorerError
-from explorer.execution.interpreter import evaluate
-from explorer.execution.planner import make_plan
-from explorer.graph import Graph, Kind, Op, Source, Tier, Value, dtype_name, fingerprint
+from explorer.graph import Graph, Op, Source, Tier, Value, dtype_name, fingerprint
 from explorer.graph.names import few
 from explorer.recording import torch_private
-
-Tensors = Mapping[Value, torch.Tensor]
 
 
 class Finding(NamedTuple):
@@ -34,85 +29,9 @@ class Finding(NamedTuple):
     step: str | None = None
 
 
-class Side:
-    """One of the two things compared. It runs only when it is asked for values."""
-
-    def __init__(
-        self, call: Trial, is_eager: bool = False, history: EditHistory | None = None
-    ) -> None:
-        """`history` has what the playground changed in the program's IR."""
-        self.call, self.graph, self.is_eager, self.history = call, call.graph, is_eager, history
-        self.name = "its recorded ops in eager PyTorch" if is_eager else call.executable.device.name
-
-    def outputs(self) -> list[torch.Tensor]:
-        if self.is_eager:
-            return [self.values[output] for output in self.graph.outputs]
-        return self.call.on_device()
-
-    @functools.cached_property
-    def values(self) -> Tensors:
-        """Every value that is used. A device gives those that graph passes have not fused away."""
-        if self.is_eager:
-            return self._eager[0]
-        return self.call.given() | self._computed(self.graph, exposes_values=True)
-
-    def unfused_values(self) -> Tensors:
-        """Every value that is used, from a compile in which no pass may fuse one away."""
-        used = self.graph.used_values()
-        made = tuple(x for op in self.graph.ops for x in op.results if x in used)
-        return self.call.given() | self._computed(replace(self.graph, outputs=made))
-
-    def _computed(self, graph: Graph, exposes_values: bool = False) -> dict[Value, Any]:
-        """The outputs of a part of the graph, compiled as the whole was."""
-        own = self.call.executable.plan
-        sizes = self._eager[1] if any(not x.type.is_static for x in graph.values()) else None
-        examples = sizes and {symbol: max(size, 2) for symbol, size in sizes.items()}
-        schedules = tuple(replace(x, is_required=False) for x in own.options.schedules)
-        options = replace(own.options, strict=False, schedules=schedules)
-        # As the passes met it at first, so that they fuse and hoist the same ops.
-        unsettled = tuple(replace(op, tier=None) for op in graph.ops)
-        graph = replace(graph, ops=unsettled, constants=own.graph.constants & set(graph.inputs))
-        plan = make_plan(graph, own.target, options, examples, exposes_values=exposes_values)
-        outputs = self.call.on_device(self.call.loaded(plan))
-        return dict(zip(plan.graph.outputs, outputs, strict=True))
-
-    def end_of_wrong_fusion(self, allowed: Mapping[Value, Tolerance]) -> Op:
-        """The op after which a program that is cut short there goes wrong. Only the values that
-        cross the cut are returned, so the compiler fuses what comes before it as it did."""
-        ops = self.graph.ops
-
-        def is_wrong(last: int) -> bool:
-            needed = Graph((), ops[last + 1 :], self.graph.outputs).used_values()
-            live = tuple(x for op in ops[: last + 1] for x in op.results if x in needed)
-            found = self._computed(replace(self.graph, ops=ops[: last + 1], outputs=live))
-            compared = (x for x in live if x in self.values)
-            return not all(gap("", found[x], self.values[x], allowed[x]).ok for x in compared)
-
-        return ops[bisect.bisect_left(range(len(ops) - 1), True, key=is_wrong)]
-
-    @functools.cached_property
-    def _eager(self) -> tuple[Tensors, dict[Any, int]]:
-        return self.call.in_eager()
-
-    def own_errors(self, tolerance: Tolerance | None) -> Iterator[tuple[Op, Gap]]:
-        """Each op against eager's result for the same operands, so no op bears another's error.
-
-        Ops that a graph pass has fused are judged together, by the result of the last.
-        """
-        known = dict(() if self.is_eager else self.values)
-        for op in () if self.is_eager else self.graph.ops:
-            if op.kind is Kind.PURE and all(x in known for x in op.operands):
-                tensors = {operand: known[operand] for operand in op.operands}
-                evaluate([op], tensors, dict(self._eager[1]))
-                allowed = tolerance or tolerance_for(x.type.dtype for x in tensors)
-                for result in op.results:
-                    if known.setdefault(result, tensors[result]) is not tensors[result]:
-                        yield op, gap(op.name, known[result], tensors[result], allowed)
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class Verification(Tabular):
-    """True if every output agrees. Writes to buffers and inputs count as outputs."""
+    """True if every output agrees, up to rounding. Writes to buffers and inputs are outputs too."""
 
     labels: tuple[str, str]
     _outputs: Sequence[tuple[str, torch.Tensor, torch.Tensor, Tolerance]]
@@ -134,10 +53,48 @@ class Verification(Tabular):
 
     def _gaps(self, expected: Sequence[Any]) -> list[Gap]:
         with torch_private.plain_eager():
-            return [
+            gaps = [
                 gap(name, actual, wanted, self._tolerance or usual)
                 for (name, actual, _, usual), wanted in zip(self._outputs, expected, strict=True)
             ]
+            if self._tolerance or not self._sides or all(found.ok for found in gaps):
+                return gaps
+            return self._with_rounding_forgiven(self._sides[0], gaps, expected)
+
+    def _with_rounding_forgiven(
+        self, side: Side, gaps: list[Gap], expected: Sequence[Any]
+    ) -> list[Gap]:
+        """A deep model magnifies rounding until it can hide a wrong op. So an output is forgiven
+        only if each op behind it is right by itself."""
+        if side.yardsticks is None:
+            return gaps
+        rows = zip(gaps, self._outputs, expected, side.yardsticks, strict=True)
+        verdicts = [
+            judged(found, (actual, wanted), *yardstick, usual)
+            for found, (_, actual, _, usual), wanted, yardstick in rows
+        ]
+        pairs = zip(side.graph.outputs, gaps, verdicts, strict=True)
+        forgiven = [output for output, found, verdict in pairs if verdict.ok and not found.ok]
+        if any(op.handle in self._wrong_ops for op in side.graph.ancestors(forgiven)):
+            return [replace(x, ok=found.ok) for x, found in zip(verdicts, gaps, strict=True)]
+        return verdicts
+
+    @functools.cached_property
+    def _wrong_ops(self) -> dict[int, Finding]:
+        """The ops whose result is wrong for their own operands, by handle."""
+        with torch_private.plain_eager():
+            return {
+                op.handle: _diverging(side, op, found)
+                for side in self._sides or ()
+                for op, found in side.wrong_ops(self._tolerance)
+            }
+
+    @functools.cached_property
+    def _wrong_kernel(self) -> Finding | None:
+        """The first kernel in a 16-bit float that is wrong, as it may be with no output's being."""
+        ops = (op for side in self._sides or () for op in side.graph.ops if is_narrow_kernel(op))
+        handles = () if self._tolerance else sorted(op.handle for op in ops)
+        return next((self._wrong_ops[x] for x in handles if x in self._wrong_ops), None)
 
     @functools.cached_property
     def _against_recording(self) -> list[Gap]:
@@ -155,7 +112,7 @@ class Verification(Tabular):
 
     @property
     def ok(self) -> bool:
-        return all(output.ok for output in self.outputs)
+        return all(output.ok for output in self.outputs) and not self._wrong_kernel
 
     def __bool__(self) -> bool:
         return self.ok
@@ -228,25 +185,14 @@ class Verification(Tabular):
             if self.ok:
                 return self._first_nan()
             is_faithful = all(found.ok for found in self._against_recording)
-            return None if is_faithful else self._divergence(*self._sides)
+            return self._wrong_kernel if is_faithful else self._divergence(*self._sides)
 
     def _divergence(self, ours: Side, theirs: Side) -> Finding:
         pairs = zip(ours.graph.outputs, self._against_recording, strict=True)
         wrong = [x for x, found in pairs if not found.ok]
         suspects = {op.handle: op for op in ours.graph.ancestors(wrong)}
         findings = [x for side in (ours, theirs) for x in self._changed_ops(side, suspects)]
-        for side in (ours, theirs):
-            for op, found in side.own_errors(self._tolerance):
-                if not found.ok and op.handle in suspects:
-                    by = " by the kernel given for it" if op.tier is Tier.KERNEL else ""
-                    if not all(x in side.values for x in op.operands):
-                        by = " with the ops that a graph pass fused into it"
-                    sentence = (
-                        f"is the first op that diverges. Run on {side.name}{by}, its result "
-                        f"{found.detail} as in eager (largest error {found.error:.3g})."
-                    )
-                    findings.append(Finding(op, found.error, sentence))
-                    break
+        findings += (x for handle, x in self._wrong_ops.items() if handle in suspects)
         if findings:
             return min(findings, key=lambda finding: finding.op.handle)
         for op, found in self._accumulated_errors():
@@ -310,6 +256,8 @@ class Verification(Tabular):
                 f"The model is no longer the one that was traced: it differs in "
                 f"{few(self.stale)}. Trace it again."
             )
+        elif rejudged := [x for x in self.outputs if x.precise_errors]:
+            yield self._against_float64(min(rejudged, key=lambda x: (x.ok, -x.relative_error)))
         if finding := self._finding:
             yield f"{finding.op.name} at {finding.op.source} {finding.sentence}"
             yield finding.op.source.excerpt()
@@ -322,6 +270,29 @@ class Verification(Tabular):
             yield "The two have different ops. For the error after each module, see .by_module()."
         if self._single_use:
             yield f"The program stands for one call only, because {self._single_use}."
+
+    def _against_float64(self, found: Gap) -> str:
+        assert found.precise_errors
+        (ours, theirs), errors = self.labels, found.precise_errors
+        return (
+            f"In {found.name} the two differ by more than the tolerance. Against the recorded ops "
+            f"in float64, {ours} is off by {errors[0]:.3g} and {theirs} by {errors[1]:.3g}."
+        ) + " So the difference is rounding, and each op is right by itself." * self.ok
+
+
+def _diverging(side: Side, op: Op, found: Gap) -> Finding:
+    by = " by the kernel given for it" if op.tier is Tier.KERNEL else ""
+    if not all(x in side.values for x in op.operands):
+        by = " with the ops that a graph pass fused into it"
+    sentence = (
+        f"is the first op that diverges. Run on {side.name}{by}, its result "
+        f"{found.detail} as in eager (largest error {found.error:.3g})."
+    )
+    if found.precise_errors:
+        sentence += " Against float64 it is off by {:.3g}, and eager by {:.3g}.".format(
+            *found.precise_errors
+        )
+    return Finding(op, found.error, sentence)
 
 
 def _blamed(culprit: GuiltyEdit, suspects: Sequence[Op]) -> Finding:
