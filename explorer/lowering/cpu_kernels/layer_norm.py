@@ -1,9 +1,9 @@
-"""Layer norm in one kernel: each row is read from memory once, and twice more from the cache."""
+"""Layer norm in one kernel: each row is read from memory once, and then from the cache."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,15 +39,21 @@ class LayerNorm(FusibleKernel):
                 mask = code.first_lanes(columns - lane) if is_ragged else None
                 yield lane, own.load(lane, mask), mask
 
-        with code.share_of("row", rows, 16 * self.tile.vectors) as row:
-            own, sums = x.span(row * columns, columns), [code.vector(0)]
-            for _, value, _ in each_vector(own, sums):
-                sums[0] += value
-            mean, sums = code.broadcast(sums[0].sum()) / columns, [code.vector(0)]
+        def total(own: Memory, centre: Vector | None, add: Callable[..., Vector]) -> Vector:
+            """Adds up the row's differences from the centre, and broadcasts the sum."""
+            sums = [code.vector(0)]
             for _, value, mask in each_vector(own, sums):
-                centred = code.select(mask, value - mean, 0) if mask else value - mean
-                sums[0] = sums[0].plus_product(centred, centred)
-            variance = code.broadcast(sums[0].sum()) / columns
+                if centre:
+                    value = code.select(mask, value - centre, 0) if mask else value - centre
+                sums[0] = add(sums[0], value)
+            return code.broadcast(sums[0].sum())
+
+        with code.share_of("row", rows, 16 * self.tile.vectors) as row:
+            own = x.span(row * columns, columns)
+            rough = total(own, None, lambda sum, value: sum.plus_product(value, 1 / columns))
+            # This removes the rounding error of that mean, which a row's spread may be far below.
+            mean = rough + total(own, rough, lambda sum, value: sum + value) / columns
+            variance = total(own, mean, lambda sum, value: sum.plus_product(value, value)) / columns
             scale = code.vector(1) / (variance + self.epsilon).apply("math.sqrt")
             for lane, value, _ in each_vector(own, []):
                 stored.store(lane, (value - mean) * scale)

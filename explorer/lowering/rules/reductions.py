@@ -111,9 +111,16 @@ def _mean(x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
     return _reduce("sum", x, dim) / _count(x, dim)
 
 
+def _corrected_mean(x: Tensor, dims: list[int]) -> Tensor:
+    """A second pass removes the first one's rounding error, which a norm would divide by a spread
+    that may be far smaller. Equal values then have themselves as their mean, as in eager."""
+    rough = (x / _count(x, dims)).sum(dims, keepdim=True)  # a plain sum could overflow
+    return torch.where(rough.isinf(), rough, rough + (x - rough).mean(dims, keepdim=True))
+
+
 @rule(aten.var_mean.correction)
 def _var_mean(x: Tensor, dim: Any = None, *, correction: Any = 1, keepdim: bool = False) -> Tensor:
-    mean = x.mean(_dims(x, dim), keepdim=True)
+    mean = _corrected_mean(x, _dims(x, dim))
     freedom = (torch.scalar_tensor(_count(x, dim), dtype=x.dtype) - correction).clamp_min(0)
     return _reduce("sum", (x - mean).square(), dim) / freedom, mean
 
