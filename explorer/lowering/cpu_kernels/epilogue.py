@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
-from explorer.graph import TensorType
+from explorer.graph import TensorType, exact, map_leaves
 from explorer.lowering.cpu_kernels.code import Code, Memory, Size, Vector
 from explorer.lowering.cpu_kernels.kernel import CpuKernel, Tile
 
@@ -66,10 +66,16 @@ class Extra:
     is_row: bool
 
 
-class EpilogueStep(NamedTuple):
+@dataclass(frozen=True)
+class EpilogueStep:
     target: Any
-    args: tuple[Any, ...]  # Earlier, Extra, or constants
+    args: tuple[Any, ...] = field(compare=False)  # Earlier, Extra, or constants
     kwargs: tuple[tuple[str, Any], ...] = ()
+    # Equal kernels share their code, and Python takes 0.0 for -0.0.
+    _exact_args: tuple[Any, ...] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_exact_args", map_leaves(exact, self.args))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,10 +118,10 @@ class FusibleKernel(CpuKernel):
 
     def _after(self, sums: Any, read: Callable[[Extra], Any], function: Callable[..., Any]) -> Any:
         values = [sums]
-        for target, args, kwargs in self.epilogue:
+        for step in self.epilogue:
             given = (
                 values[x.number] if type(x) is Earlier else read(x) if type(x) is Extra else x
-                for x in args
+                for x in step.args
             )
-            values.append(function(target)(*given, **dict(kwargs)))
+            values.append(function(step.target)(*given, **dict(step.kwargs)))
         return values[-1]
