@@ -1,6 +1,6 @@
 """A transposed convolution of stride s is s × s plain ones, whose results are interleaved.
 
-The lowering's own way spreads the input out with zeros, and so does s × s times the work.
+The lowering's own way stores each input pixel's patch and gathers from those, which is slower.
 """
 
 from __future__ import annotations
@@ -8,10 +8,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from operator import add, lt, sub
 
 import torch
 
-from explorer.graph import Dim, Graph, Op, Value
+from explorer.graph import Dim, Graph, Op, Value, leaves
 from explorer.lowering.cpu_kernels.code import steps_over
 from explorer.lowering.passes.pipeline import GraphPass
 from explorer.lowering.passes.rewriter import Rewriter, arguments, aten, typical
@@ -49,7 +50,11 @@ def _split_transposed(graph: Graph, target: Target) -> Graph:
 
 
 def _interleaved(new: Rewriter, op: Op, shape: Sequence[Dim]) -> Value | None:
-    """y[s * q + r - padding] = sum over m of x[q - m] * weight[s * m + r], along each axis."""
+    """y[s * q + r - padding] = sum over m of x[q - m] * weight[s * m + r], along each axis.
+
+    A phase r may have one tap fewer than another. It gets a convolution of its own, since a zero
+    weight in that tap's place would turn an infinity into NaN.
+    """
     x, given = op.args[0], arguments(op)
     weight, groups, (batch, channels, *image) = given["weight"], given["groups"], x.type.shape
     _, filters, *size = weight.type.shape
@@ -58,24 +63,41 @@ def _interleaved(new: Rewriter, op: Op, shape: Sequence[Dim]) -> Value | None:
     reach = [
         n + p - s * (m - 1) for n, p, s, m in zip(shape[2:], padding, stride, image, strict=True)
     ]
-    if not all(isinstance(n, int) or n.is_Integer for n in reach):
+    if not all(isinstance(n, int) or n.is_Integer for n in reach) or any(map(lt, size, stride)):
         return None
-    taps = [steps_over(max(int(n), k), s) for n, k, s in zip(reach, size, stride, strict=True)]
-    whole = (t * s for t, s in zip(taps, stride, strict=True))
-    weight = new.pad(weight, channels, filters, *whole)
-    paired = (n for pair in zip(taps, stride, strict=True) for n in pair)
-    weight = new.reshape(weight, groups, channels // groups, filters, *paired)
+    spans = [steps_over(max(int(n), k), s) for n, k, s in zip(reach, size, stride, strict=True)]
+    counts = [m + span - 1 for m, span in zip(image, spans, strict=True)]
     of_taps, of_phases = range(3, 3 + 2 * rank, 2), range(4, 4 + 2 * rank, 2)
-    weight = new.pointwise(aten.flip.default, weight, tuple(of_taps))
-    weight = new.permute(weight, 0, *of_phases, 2, 1, *of_taps)
-    columns = groups * math.prod(stride) * filters
-    weight = new.reshape(weight, columns, channels // groups, *taps)
-    counts, ones = [m + t - 1 for m, t in zip(image, taps, strict=True)], (1,) * rank
-    options = ones, tuple(t - 1 for t in taps), ones, False, (0,) * rank, groups
-    y = new.emit(
-        aten.convolution.default, x, weight, None, *options, shape=(batch, columns, *counts)
-    )
-    y = new.reshape(y, batch, groups, *stride, filters, *counts)
+
+    def convolved(weight: Value) -> Value:
+        """Returns [batch, group, phases..., filter, q...] for phases that have the same taps."""
+        taps, phases = ([weight.type.shape[d] for d in dims] for dims in (of_taps, of_phases))
+        weight = new.pointwise(aten.flip.default, weight, tuple(of_taps))
+        weight = new.permute(weight, 0, *of_phases, 2, 1, *of_taps)
+        columns, ones = groups * math.prod(phases) * filters, (1,) * rank
+        weight = new.reshape(weight, columns, channels // groups, *taps)
+        options = ones, tuple(span - 1 for span in spans), ones, False, (0,) * rank, groups
+        early = list(map(sub, spans, taps))  # results that lie before q = 0
+        padded = batch, columns, *map(add, counts, early)
+        y = new.emit(aten.convolution.default, x, weight, None, *options, shape=padded)
+        for d in range(rank):
+            y = new.narrow(y, 2 + d, early[d], counts[d])
+        return new.reshape(y, batch, groups, *phases, filters, *counts)
+
+    def by_taps(weight: Value, d: int) -> Value:
+        if d == rank:
+            return convolved(weight)
+        taps, longer = divmod(size[d], stride[d])
+        parts = [
+            by_taps(new.narrow(new.narrow(weight, of_taps[d], 0, n), of_phases[d], *phases), d + 1)
+            for n, phases in ((taps + 1, (0, longer)), (taps, (longer, stride[d] - longer)))
+            if phases[1]
+        ]
+        return new.cat(parts, 2 + d) if longer else parts[0]
+
+    pairs = [(steps_over(k, s), s) for k, s in zip(size, stride, strict=True)]
+    weight = new.pad(weight, channels, filters, *map(math.prod, pairs))
+    y = by_taps(new.reshape(weight, groups, channels // groups, filters, *leaves(pairs)), 0)
     y = new.permute(y, 0, 1, 2 + rank, *(n for d in range(rank) for n in (3 + rank + d, 2 + d)))
     y = new.reshape(y, batch, shape[1], *(n * s for n, s in zip(counts, stride, strict=True)))
     for d in range(rank):

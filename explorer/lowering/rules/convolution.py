@@ -16,16 +16,6 @@ from explorer.lowering.rules.windows import Ints, pad, patches_of, per_axis
 from explorer.target import Fault
 
 
-def _dilated(x: Tensor, strides: Ints) -> Tensor:
-    """With stride - 1 zeros after each element, along the last dimensions."""
-    for dim, stride in enumerate(strides, x.dim() - len(strides)):
-        if stride > 1:
-            spaced = x.unsqueeze(dim + 1)
-            is_own = positions(stride, dim + 1, spaced.dim()) == 0
-            x = torch.where(is_own, spaced, 0).flatten(dim, dim + 1)
-    return x
-
-
 @rule(aten.convolution.default)
 def _convolution(
     x: Tensor, weight: Tensor, bias: Tensor, stride: Ints, padding: Ints, dilation: Ints,
@@ -84,9 +74,10 @@ def _columns(
 def _transposed(
     x: Tensor, weight: Tensor, stride: Ints, padding: Ints, dilation: Ints, groups: int, size: Ints
 ) -> Tensor:
-    """A plain convolution of the spread-out input with the mirrored weights."""
+    """At stride 1, this is a plain convolution with the mirrored weights."""
     rank = len(stride)
-    x = _dilated(x, stride)
+    if any(step != 1 for step in stride):
+        return _overlap_add(x, weight, stride, padding, dilation, groups, size)
     reach = [d * (k - 1) for d, k in zip(dilation, weight.shape[2:], strict=True)]
     before = [r - p for r, p in zip(reach, padding, strict=True)]
     after = [
@@ -95,6 +86,34 @@ def _transposed(
     mirrored = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
     mirrored = mirrored.flip(list(range(2, 2 + rank)))
     return _plain(pad(x, before, after), mirrored, [1] * rank, dilation, groups)
+
+
+def _overlap_add(
+    x: Tensor, weight: Tensor, stride: Ints, padding: Ints, dilation: Ints, groups: int, size: Ints
+) -> Tensor:
+    """One matmul gives each input pixel's patch, and each output pixel sums the patches on it.
+
+    Spreading the input or the weights out with zeros would turn an infinity's neighbours into NaN.
+    """
+    (batch, _, *image), (_, filters, *kernel), rank = x.shape, weight.shape, len(stride)
+    pixels = x.unflatten(1, (groups, -1)).flatten(3).permute(1, 0, 3, 2).flatten(1, 2)
+    patches = pixels @ weight.unflatten(0, (groups, -1)).flatten(3).mT.flatten(2)
+    patches = patches.view(groups, batch, math.prod(image), math.prod(kernel), filters)
+    pixel = tap = torch.scalar_tensor(0, dtype=torch.int64)
+    is_covered = torch.scalar_tensor(True, dtype=torch.bool)
+    for d in range(rank):
+        place = positions(size[d], d, 2 * rank) + padding[d]
+        period = stride[d] if dilation[d] == 1 else 1  # of the taps that can fall on one place
+        taps = positions(-(-kernel[d] // period), rank + d, 2 * rank) * period + place % period
+        start = place - taps * dilation[d]
+        source = start // stride[d]
+        is_inside = (source >= 0) & (source < image[d]) & (taps < kernel[d])
+        is_covered = is_covered & is_inside & (source * stride[d] == start)
+        pixel = pixel * image[d] + torch.where(is_inside, source, 0)
+        tap = tap * kernel[d] + torch.where(is_inside, taps, 0)
+    terms = aten._unsafe_index(patches, [None, None, pixel, tap])
+    y = torch.where(is_covered.unsqueeze(-1), terms, 0).sum(list(range(2 + rank, 2 + 2 * rank)))
+    return y.movedim(-1, 2).transpose(0, 1).flatten(1, 2)
 
 
 def _weight_gradient(
