@@ -45,6 +45,14 @@ class Geometry(NamedTuple):
     def contiguous(cls, type: TensorType) -> Geometry:
         return cls(type.shape, _packed_strides(type.shape), 0, type.dtype)
 
+    @classmethod
+    def in_order(cls, type: TensorType, order: Sequence[int] | None) -> Geometry:
+        """With no gaps, and the dimensions in this order from the outermost; by default, theirs."""
+        if order is None:
+            return cls.contiguous(type)
+        strides = dict(zip(order, _packed_strides([type.shape[d] for d in order]), strict=True))
+        return cls(type.shape, tuple(strides[d] for d in sorted(order)), 0, type.dtype)
+
     @property
     def type(self) -> TensorType:
         return TensorType(self.shape, self.dtype)
@@ -77,6 +85,35 @@ class Geometry(NamedTuple):
             order.insert(0, inner)
             stride *= self.shape[inner]
         return order if self.offset == 0 else None
+
+    def permuted_order(self) -> tuple[int, ...] | None:
+        """The dimensions from outermost to innermost, or None if they lie as in a contiguous or an
+        expanded tensor. There may be gaps. The sizes must be fixed."""
+        strides = list(self.significant_strides)
+        if strides == sorted(strides, reverse=True) or 0 in (*strides, *self.shape):
+            return None
+        return self._dims_by_stride()
+
+    def _dims_by_stride(self) -> tuple[int, ...]:
+        dims = range(len(self.shape))
+        return tuple(sorted(dims, key=lambda d: (-self.strides[d], self.shape[d] == 1)))
+
+    def with_shape(self, shape: Sequence[Dim]) -> Geometry:
+        """The same layout at other sizes: its order, its gaps and its expanded dimensions."""
+        strides: list[Dim] = [0] * len(shape)
+        packed, stride = 1, 1  # the next stride if there is no gap, at the old and the new sizes
+        for d in reversed(self._dims_by_stride()):
+            if self.strides[d] or self.shape[d] == 1:
+                if self.shape[d] != 1:
+                    stride *= 1 if self.strides[d] == packed else 2
+                    packed = self.strides[d] * self.shape[d]
+                strides[d], stride = stride, stride * shape[d]
+        return self._replace(shape=tuple(shape), strides=tuple(strides), offset=0)
+
+    @property
+    def significant_strides(self) -> tuple[Dim, ...]:
+        """A dimension of size 1 is never stepped along, so its stride is left out."""
+        return tuple(s for size, s in zip(self.shape, self.strides, strict=True) if size != 1)
 
     def map(self, convert: Callable[[Dim], Any]) -> Geometry:
         return self._replace(

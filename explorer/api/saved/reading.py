@@ -169,6 +169,7 @@ class _Reader:
             data["single_use"],
             _updates(data["updates"]) if data.get("updates") else None,  # version 1 has none
             module_arguments=passed,
+            orders={index: tuple(order) for index, order in data.get("orders", ())},
         )
 
     def _plan(self, graph: Graph, data: Mapping[str, Any]) -> Plan:

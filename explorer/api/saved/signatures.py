@@ -48,6 +48,7 @@ def encode(signature: Signature) -> dict[str, Any]:
         "expected": expected,
         "tensors": signature.paths,
         "sharing": constants.encode(signature.sharing),
+        "layouts": signature.layouts,
     }
 
 
@@ -57,6 +58,7 @@ def decode(data: dict[str, Any], graph: Graph, source: Source) -> Signature:
         types=[value.type for value in graph.inputs[: len(data["tensors"])]],
         paths=data["tensors"],
         sharing=constants.decode(data["sharing"]),
+        layouts=data.get("layouts", []),
         source=source,
     )
     for path, part in data["expected"].items():

@@ -126,6 +126,7 @@ class _Contents:
             "arguments": signatures.encode(recording.signature),
             "result": result,
             "returned": self._ops.argument(recording.returned),
+            "orders": list(recording.orders.items()),
             "writes": list(recording.writes.items()),
             "example_sizes": constants.encode(dict(recording.examples)),
             "single_use": recording.single_use,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -207,6 +208,19 @@ def _cat(tensors: list[Tensor], dim: int = 0) -> Tensor:
 def _flip(x: Tensor, dims: list[int]) -> Tensor:
     for dim in dims if x.dim() else ():
         x = take_along(x, dim, x.shape[dim] - 1 - torch.arange(x.shape[dim]))
+    return x
+
+
+@rule(aten.roll.default)
+def _roll(x: Tensor, shifts: list[Any], dims: Sequence[int] = ()) -> Tensor:
+    """PyTorch's recipe slices, which would hold a dynamic size to one side of the shift."""
+    if result_types()[0].is_static and all(isinstance(shift, int) for shift in shifts):
+        return NotImplemented
+    if not dims:
+        x, dims = x.reshape(-1), [0]
+    for shift, dim in zip(shifts, dims, strict=True):
+        size = x.shape[dim]
+        x = take_along(x, dim, (torch.arange(size) - shift) % size)
     return x
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from explorer.errors import ExplorerError
 from explorer.graph import Kind, TensorType
 from explorer.recording import torch_private
 from explorer.recording.geometry import Geometry, plain_number
@@ -17,6 +18,7 @@ aten: Any = torch.ops.aten
 
 _NEAREST_MODES = ("upsample_nearest", "_upsample_nearest_exact")
 NEAREST = [getattr(aten, f"{mode}{rank}d").default for mode in _NEAREST_MODES for rank in (2, 3)]
+BLENDS = [aten.upsample_bilinear2d.default, aten.upsample_bicubic2d.default]
 GRADIENTS = [
     getattr(aten, f"{mode}_backward").default
     for mode in (
@@ -51,18 +53,24 @@ def _resize(op: Any, x: Any, size: Any, *options: Any) -> Any:
 def record_nearest(op: Any, recorder: Recorder, x: Any, size: Sequence[Any], *factors: Any) -> Any:
     """With more than three channels that lie last in memory, eager picks other pixels. A graph's
     values have no layout, so the op is given the factors that pick those."""
+    if x.dim() == len(size) + 2 and Geometry.of(x).shape[1] not in (1, 2, 3):
+        given = [*factors, *[None] * (len(size) - len(factors))]
+        is_exact = "exact" in op.name()
+        if not is_exact and any(factor and 1 < factor < 3 and factor != 2 for factor in given):
+            recorder.depends_on_layout = True
+        if _is_channels_last(x):
+            factors = tuple(
+                _factor(n, m, factor, is_exact, x.dtype)
+                for n, m, factor in zip(x.shape[2:], size, given, strict=True)
+            )
+    return recorder.call(op, (x, size, *factors), {})
+
+
+def _is_channels_last(x: Any) -> bool:
     geometry = Geometry.of(x)
     order = geometry.memory_order()
     moves = [d for d in order or () if geometry.shape[d] != 1]
-    is_channels_last = order and moves == [d for d in (0, *range(2, x.dim()), 1) if d in moves]
-    if is_channels_last and x.dim() == len(size) + 2 and geometry.shape[1] not in (1, 2, 3):
-        given = [*factors, *[None] * (len(size) - len(factors))]
-        is_exact = "exact" in op.name()
-        factors = tuple(
-            _factor(n, m, factor, is_exact, x.dtype)
-            for n, m, factor in zip(x.shape[2:], size, given, strict=True)
-        )
-    return recorder.call(op, (x, size, *factors), {})
+    return bool(order) and moves == [d for d in (0, *range(2, x.dim()), 1) if d in moves]
 
 
 def _factor(source: Any, result: Any, factor: Any, is_exact: bool, dtype: torch.dtype) -> Any:
@@ -73,6 +81,25 @@ def _factor(source: Any, result: Any, factor: Any, is_exact: bool, dtype: torch.
         with torch_private.plain_eager():
             return 1 / torch.tensor(step, dtype=torch.float32).item()
     return factor
+
+
+def record_blend(op: Any, recorder: Recorder, x: Any, size: Sequence[Any], *options: Any) -> Any:
+    """Refuses the one case in which eager's own result is wrong, and so cannot be matched."""
+    y = recorder.call(op, (x, size, *options), {})
+    if (
+        x.dtype == torch.uint8
+        and x.shape[1] > 4
+        and size[1] == 1
+        and size[0] not in (1, x.shape[2])
+    ):
+        recorder.depends_on_layout = True
+        if not _is_channels_last(x):
+            raise ExplorerError(
+                "PyTorch gives every row the values of the first when it resizes a contiguous "
+                "uint8 image of more than four channels to a width of 1. Resize x.float(), or "
+                f"a channels-last image.\n{recorder.source().excerpt()}"
+            )
+    return y
 
 
 def record_gradient(op: Any, recorder: Recorder, gradient: Any, *args: Any) -> Any:

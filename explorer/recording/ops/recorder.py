@@ -86,6 +86,7 @@ class Recorder:
         self.effects: list[IrNode] = []  # nodes that must run even if nothing uses them
         self.symbols: Symbols | None = None
         self.epoch = 0
+        self.depends_on_layout = False  # with inputs in another memory order, values would differ
         self.lock = threading.RLock()
         self._thread = _Nesting()
 
@@ -187,7 +188,7 @@ class Recorder:
         described = map_arguments(self.describe, args, kwargs)
         results = inference.infer(target, *described, self.symbols)
         if self.is_users and results is not None:
-            inference.confirm(target, *described, results, self.symbols)
+            results = inference.confirmed(target, *described, results, self.symbols)
             if writer:
                 inference.confirm_write(writer, *described, results, self.symbols)
         return results

@@ -100,6 +100,7 @@ def _batch_norm(
 
 
 REWRITES |= {x: functools.partial(interpolate.record_nearest, x) for x in interpolate.NEAREST}
+REWRITES |= {x: functools.partial(interpolate.record_blend, x) for x in interpolate.BLENDS}
 REWRITES |= {x: functools.partial(interpolate.record_gradient, x) for x in interpolate.GRADIENTS}
 
 

@@ -146,8 +146,7 @@ def _strided_view(
 
 
 def _essential(geometry: Geometry) -> tuple[Any, ...]:
-    pairs = zip(geometry.shape, geometry.strides, strict=True)
-    return geometry.offset, [(size, stride) for size, stride in pairs if size != 1]
+    return geometry.offset, [n for n in geometry.shape if n != 1], geometry.significant_strides
 
 
 def _piece_views(

@@ -1,7 +1,8 @@
-"""Asks eager's own kernels, on made-up values, whether they take a call.
+"""Asks eager's own kernels, on made-up values, whether they take a call and what strides they give.
 
-PyTorch's shape functions check less than its kernels do: few look at dtypes, and none knows which
-dtypes a kernel was built for. A large call is asked in miniature, so that recording stays cheap.
+PyTorch's shape functions check less than its kernels do: few look at dtypes, none knows which dtypes
+a kernel was built for, and some give other strides. A large call is asked in miniature, so that
+recording stays cheap.
 """
 
 from __future__ import annotations
@@ -16,11 +17,12 @@ from typing import Any, NamedTuple
 import numpy
 import torch
 
-from explorer.graph import TensorType, exact, leaves, map_arguments, map_leaves
+from explorer.graph import exact, leaves, map_arguments, map_leaves
 from explorer.recording import torch_private
 from explorer.recording.geometry import Geometry
 from explorer.recording.memo import Memo
 from explorer.recording.shapes import schemas
+from explorer.recording.shapes.dense import is_dense
 
 _SMALL = 2**14  # elements in all of a call's tensors, up to which it is asked as it is
 _AFFORDABLE = 2**22  # the same, for a call that has no miniature
@@ -33,7 +35,16 @@ _BOUNDS = sorted([-math.inf, *(-x for x in _LIMITS), -5e-324, 0.0, 1.0, *_LIMITS
 
 _COPY: Any = torch.ops.aten.copy_.default
 
-_taken: Memo[bool] = Memo()
+
+class Answer(NamedTuple):
+    """What eager did with a call, or with its miniature. It is empty if eager was not asked."""
+
+    error: Exception | None = None
+    results: tuple[Geometry, ...] = ()
+
+
+_answers: Memo[Answer] = Memo()  # to the calls that eager took
+_taken_dtypes: Memo[bool] = Memo()
 
 
 class Shared(NamedTuple):
@@ -66,30 +77,31 @@ def range_of(number: float) -> int:
     return bisect.bisect_left(_BOUNDS, number) if number == number else -1
 
 
-def refusal(call: Probe, results: Any, has_shapes: Callable[[Probe], bool]) -> Exception | None:
-    """Eager's error for a call whose `results` have been inferred, if it has one.
+def answer(call: Probe, results: Any, has_shapes: Callable[[Probe], bool]) -> Answer:
+    """Asks eager about a call whose `results` have been inferred.
 
     `has_shapes` says whether PyTorch's shape functions take another call.
     """
     if getattr(call.op, "namespace", None) != "aten":
-        return None  # a user's own kernel may do more than compute
+        return Answer()  # a user's own kernel may do more than compute
     if "backward" in call.op.name() and torch_private.running_autograd_node() is not None:
-        return None  # its forward op has been asked, and made-up saved tensors could crash it
+        return Answer()  # its forward op has been asked, and made-up saved tensors could crash it
     elements = _elements([*call.tensors, *_geometries(results)])
     small = _miniature(call) if elements > _SMALL else None
     if small is None:
-        return error_of(call) if elements <= _AFFORDABLE else None
-    if error_of(small) is None:
-        return None
-    if has_shapes(small):
-        return error_of(call)
+        return _ask(call) if elements <= _AFFORDABLE else Answer()
+    if not (found := _ask(small)).error:
+        return found
+    is_permuted = any(x.permuted_order() for x in call.tensors)
+    if has_shapes(small) or (is_permuted and elements <= _AFFORDABLE):
+        return _ask(call)
     # The miniature is at fault, as for a convolution in groups. The dtypes are left to be checked.
-    dtypes = tuple(x.dtype for x in call.tensors)
-    if _taken.get((call.op, dtypes)) or (len(set(dtypes)) == 1 and dtypes[0].is_floating_point):
-        return None
-    error = error_of(call)
-    _taken.keep((call.op, dtypes), error is None)
-    return error
+    key = call.op, (dtypes := tuple(x.dtype for x in call.tensors))
+    if _taken_dtypes.get(key) or (len(set(dtypes)) == 1 and dtypes[0].is_floating_point):
+        return Answer()
+    found = _ask(call)
+    _taken_dtypes.keep(key, not found.error)
+    return found
 
 
 def overlap_error(call: Probe) -> Exception | None:
@@ -106,25 +118,24 @@ def overlap_error(call: Probe) -> Exception | None:
 
 def error_of(call: Probe) -> Exception | None:
     """What eager raises whatever the values are."""
+    return _ask(call).error
+
+
+def _ask(call: Probe) -> Answer:
     args, kwargs = map_arguments(exact, call.args, call.kwargs)
     key = call.op, args, tuple(kwargs.items()), torch.get_default_dtype()
-    if _taken.get(key):
-        return None
+    if known := _answers.get(key):
+        return known
     errors = []
     for value in _values_to_try(call):
         try:
             with torch_private.plain_eager(), _keeping_the_seed(call):
-                _run(call, value)
+                return _answers.keep(key, Answer(results=_run(call, value)))
         except (torch.linalg.LinAlgError, MemoryError, Warning):
-            break
+            return _answers.keep(key, Answer())
         except Exception as error:
             errors.append(error)
-        else:
-            break
-    else:
-        return errors[0]
-    _taken.keep(key, True)
-    return None
+    return Answer(errors[0])
 
 
 def _values_to_try(call: Probe) -> tuple[int, ...]:
@@ -138,7 +149,7 @@ def _keeping_the_seed(call: Probe) -> Any:
     return torch.random.fork_rng(devices=()) if schemas.may_use_rng(call.op) else nullcontext()
 
 
-def _run(call: Probe, value: int) -> None:
+def _run(call: Probe, value: int) -> tuple[Geometry, ...]:
     shared = call.shared
     memory = {x.dtype: _filled(max(y.span for y in shared), value, x.dtype) for x in shared}
 
@@ -152,7 +163,8 @@ def _run(call: Probe, value: int) -> None:
         return flat.as_strided(leaf.shape, leaf.strides, leaf.offset)
 
     _, args, kwargs = call.map(stand_in)
-    call.op(*args, **kwargs)
+    results = filter(torch.is_tensor, leaves(call.op(*args, **kwargs)))
+    return tuple(Geometry.of(x) for x in results if is_dense(x))
 
 
 def _filled(count: int, value: int, dtype: torch.dtype) -> torch.Tensor:
@@ -183,8 +195,7 @@ def _miniature(call: Probe) -> Probe | None:
     def shrink(name: str, argument: Any) -> Any:
         def shrunk(x: Any) -> Any:
             if type(x) is Geometry:
-                shape = tuple(sizes.get(n, n) for n in x.shape)
-                return Geometry.contiguous(TensorType(shape, x.dtype))
+                return x.with_shape([sizes.get(n, n) for n in x.shape])
             return sizes.get(x, x) if name in counts else x
 
         return map_leaves(shrunk, argument)

@@ -47,19 +47,36 @@ def infer(
     return _cache.keep(key, _infer(target, args, kwargs, None)) if found is None else found
 
 
-def confirm(
+def confirmed(
     target: Any, args: Any, kwargs: Mapping[str, Any], results: Any, symbols: Symbols | None
-) -> None:
-    """Raises if eager refuses a call that `infer` has given `results` for."""
+) -> Any:
+    """The `results` that `infer` gave, with eager's strides. Raises if eager refuses the call."""
     call = _call(target, args, kwargs, symbols)
-    if error := _refusal(call, results, symbols):
+    error, eagers = _answer(call, results, symbols)
+    if error:
         _settle(call, error)
+    if len(eagers) != sum(x is not None for x in leaves(results)):
+        return results
+    remaining, examples = iter(eagers), symbols.examples if symbols else {}
+    return as_nested(results, lambda inferred: _laid_out_as(next(remaining), inferred, examples))
+
+
+def _laid_out_as(eagers: Geometry, inferred: Geometry, examples: Mapping[Any, int]) -> Geometry:
+    """Eager's result may have other sizes: those of a miniature, or of one example."""
+    if eagers.shape == inferred.shape:
+        return inferred._replace(strides=eagers.strides)
+    if len(eagers.shape) != len(inferred.shape) or 0 in (*eagers.shape, *inferred.shape):
+        return inferred
+    ours = _at_examples(inferred, examples).with_shape(eagers.shape)
+    if ours.significant_strides == eagers.with_shape(eagers.shape).significant_strides:
+        return inferred
+    return inferred._replace(strides=eagers.with_shape(inferred.shape).strides)
 
 
 def confirm_call(
     op: Any, args: Any, kwargs: Mapping[str, Any], results: Any, symbols: Symbols | None
 ) -> None:
-    """`confirm`, for an op that takes no indices or counts."""
+    """Raises if eager refuses a call that takes no indices or counts."""
     if error := _refusal(_call(op, args, kwargs, symbols), results, symbols):
         raise error
 
@@ -82,8 +99,12 @@ def confirm_overlap(op: Any, args: Any, kwargs: Mapping[str, Any], symbols: Symb
 
 
 def _refusal(call: Probe, results: Any, symbols: Symbols | None) -> Exception | None:
+    return _answer(call, results, symbols).error
+
+
+def _answer(call: Probe, results: Any, symbols: Symbols | None) -> eager_probe.Answer:
     sized = map_leaves(lambda x: _at_examples(x, symbols.examples), results) if symbols else results
-    return eager_probe.refusal(call, sized, _has_shapes)
+    return eager_probe.answer(call, sized, _has_shapes)
 
 
 def promised(function: Any, args: tuple[Any, ...], symbols: Symbols | None) -> Any:

@@ -152,6 +152,16 @@ def sharing(tensors: Sequence[torch.Tensor], written: Sequence[int]) -> dict[int
     }
 
 
+def layout_of(tensor: torch.Tensor) -> str:
+    """Describes how a tensor lies in memory, in words that hold at any size."""
+    geometry = Geometry.of(tensor)._replace(offset=0)
+    if tensor.is_contiguous():
+        return "contiguous"
+    if geometry.memory_order() is None:
+        return f"with the strides {geometry.strides}"
+    return f"with its dimensions in the order {geometry.permuted_order()}"
+
+
 @dataclass
 class Signature:
     """What a call must look like. Its tensors become the first inputs of the graph, in order."""
@@ -162,6 +172,7 @@ class Signature:
     paths: list[str] = field(default_factory=list)
     sharing: dict[int, Any] = field(default_factory=dict)
     pinned: dict[int, torch.Tensor] = field(default_factory=dict)
+    layouts: list[str] = field(default_factory=list)  # of each tensor, if values depend on them
     source: Source = field(default_factory=Source)
     _attributes: dict[str, Any] = field(default_factory=dict)
     _by_value: set[str] = field(default_factory=set)
@@ -186,7 +197,7 @@ class Signature:
 
         parts = tuple((path, key_of(part)) for path, part in self.expected.items())
         pinned = tuple((index, id(tensor)) for index, tensor in self.pinned.items())
-        return self.positional, parts, pinned, repr((self._attributes, self.sharing))
+        return self.positional, parts, pinned, repr((self._attributes, self.sharing, self.layouts))
 
     def match(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -257,7 +268,8 @@ class Signature:
         is_flat = list(self.expected) == names and all(
             type(x) is Slot for x in self.expected.values()
         )
-        return is_flat and self.expected == slots and not self.sharing and not self.pinned
+        minds_memory = self.sharing or self.pinned or self.layouts
+        return is_flat and self.expected == slots and not minds_memory
 
     def _takes_as_they_are(self, args: Sequence[Any]) -> bool:
         types = [isinstance(x, torch.Tensor) and is_dense(x) and (x.shape, x.dtype) for x in args]
@@ -303,6 +315,13 @@ class Signature:
                 words = "is written to, and its strides or its overlap with other arguments"
                 mismatch = Mismatch("aliasing", self.paths[i], self.sharing[i], now)
                 yield mismatch, f"{words} have changed"
+        for path, traced, tensor in zip(self.paths, self.layouts, tensors, strict=False):
+            if (given := layout_of(tensor)) != traced:
+                words = (
+                    f"was traced {traced}, and is {given}. The model's values depend on that, "
+                    "through as_strided or a resize"
+                )
+                yield Mismatch("aliasing", path, traced, given), words
         for i, tensor in self.pinned.items():
             if not same_view(tensor, tensors[i]):
                 words = "is also reached by the model directly, so it must be the same tensor"

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from explorer.recording.geometry import SYMBOLIC_NUMBERS, plain_number
+from explorer.graph import resolve
+from explorer.recording.geometry import SYMBOLIC_NUMBERS, Geometry, plain_number
 from explorer.recording.ops.pending import IrNode, Pending
 from explorer.recording.ops.recorder import Capturing
 from explorer.recording.ops.tensor import storage_of
@@ -46,7 +47,7 @@ def tracing(tracer: Tracer) -> Iterator[None]:
     has_grad, dtype = torch.is_grad_enabled(), torch.get_default_dtype()
     try:
         with (
-            libraries.without_dynamo,
+            libraries.patched_torch,
             tracer.seeds.watching(),
             Capturing(tracer),
             Interception(tracer),
@@ -64,6 +65,7 @@ def tracing(tracer: Tracer) -> Iterator[None]:
 class TracedCall:
     result: Any  # a structure whose slots index `returned`
     returned: list[Any]  # values, and expressions in symbolic sizes
+    orders: dict[int, tuple[int, ...]]  # in memory, of those that are not contiguous
     updates: Updates | None
     effects: list[IrNode]
     changes: list[StateChange]  # to the model's Python state
@@ -83,9 +85,11 @@ class TracedCall:
                 tracer.value(tracer.own(x)) if isinstance(x, torch.Tensor) else plain_number(x)
                 for x in found
             ]
+            orders = {n: _memory_order(tracer, x) for n, x in enumerate(found)}
             written = {x: _final_value(tracer, x) for x in list(tracer.inputs.values())}
         written = {found: value for found, value in written.items() if value is not found.value}
-        return cls(structure, returned, updates, tracer.effects, changes, written)
+        permuted = {n: order for n, order in orders.items() if order}
+        return cls(structure, returned, permuted, updates, tracer.effects, changes, written)
 
 
 def _updates(
@@ -112,6 +116,12 @@ def _updates(
         tuple(dict.fromkeys(paths[id(thing)] for thing, _, _ in effect[1])),
         {positions[id(x)]: path for path, x in stored.items() if id(x) in positions},
     )
+
+
+def _memory_order(tracer: Tracer, result: Any) -> tuple[int, ...] | None:
+    if not isinstance(result, torch.Tensor):
+        return None
+    return Geometry.of(result).map(lambda size: resolve(size, tracer.examples)).permuted_order()
 
 
 def _final_value(tracer: Tracer, found: TracedInput) -> Pending:

@@ -13,6 +13,7 @@ from explorer.recording import torch_private
 from explorer.recording.ops import interpolate, rewrites
 from explorer.recording.ops.tensor import LazyTensor
 from explorer.recording.shapes import dense
+from explorer.recording.tracing import fused_encoders
 from explorer.recording.tracing.higher_order import record_higher_order
 from explorer.recording.tracing.tracer import Tracer
 
@@ -37,6 +38,10 @@ class Interception(TorchFunctionMode):
         name = getattr(function, "__name__", "")
         if name in _OLD_QUANTIZED or getattr(function, "__module__", "") == "torch._ops.quantized":
             raise dense.not_dense("quantized")  # its packed weights would fail less clearly
+        if name == fused_encoders.LEFT_ALIGNED:
+            return True  # Python would read the mask here, so the graph makes that check itself
+        if name.startswith("as_strided"):
+            self._tracer.depends_on_layout = True
         touches_data = name in _DIRECT_READS or getattr(function, "__self__", None) is _DATA
         for_autograd = not touches_data and (torch.is_grad_enabled() or name in _AUTOGRAD_ACCESS)
         args, kwargs = _swap(lambda x: self._stand_in(x, for_autograd), (args, kwargs or {}))

@@ -13,30 +13,32 @@ import torch
 
 from explorer import forks
 from explorer.recording.ops.tensor import LazyTensor
+from explorer.recording.tracing import fused_encoders
 
 
-class _WithoutDynamo:
-    """Compiled code runs as it is written. The stance is the whole process's, so the first trace
-    takes it and the last puts it back."""
+class _PatchedTorch:
+    """Makes compiled code run as it is written, and fused modules give eager's results. Both hold
+    for the whole process, so the first trace sets them up and the last takes them down."""
 
     def __init__(self) -> None:
         self._lock = forks.released_in_child(threading.Lock())
-        self._traces, self._stance = 0, contextlib.ExitStack()
+        self._traces, self._patches = 0, contextlib.ExitStack()
 
     def __enter__(self) -> None:
         with self._lock:
             if not self._traces:
-                self._stance.enter_context(torch.compiler.set_stance("force_eager"))
+                self._patches.enter_context(torch.compiler.set_stance("force_eager"))
+                self._patches.enter_context(fused_encoders.patched())
             self._traces += 1
 
     def __exit__(self, *error: Any) -> None:
         with self._lock:
             self._traces -= 1
             if not self._traces:
-                self._stance.close()
+                self._patches.close()
 
 
-without_dynamo = _WithoutDynamo()
+patched_torch = _PatchedTorch()
 
 
 def keep_attention_masks() -> None:

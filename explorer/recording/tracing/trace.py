@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy
+import torch
 
 from explorer import recursion
 from explorer.errors import ExplorerError
@@ -51,6 +52,8 @@ class Recording:
     refusal: str = ""  # why even a first call would differ from eager's
     origin: Origin | None = None
     module_arguments: Mapping[str, Mapping[Value, Argument]] = field(default_factory=dict)
+    # The order of the dimensions in memory, for those of `returned` that are not contiguous.
+    orders: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
 
     @functools.cached_property
     def is_meta(self) -> bool:
@@ -82,13 +85,18 @@ class Recording:
         """What the model returns, given the graph's outputs. The `targets` are updated."""
         known = dict(zip(self.graph.outputs, outputs, strict=True))
 
-        def made(x: Any) -> Any:
-            return as_tensor(known[x]) if type(x) is Value else resolve(x, sizes)
+        def made(index: int) -> Any:
+            if type(x := self.returned[index]) is not Value:
+                return resolve(x, sizes)
+            tensor = as_tensor(known[x])
+            if order := self.orders.get(index):
+                return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype).copy_(tensor)
+            return tensor
 
         if self.updates and targets is not None:
             used = (x for x in self.updates.leaves if isinstance(x, int))
-            return self.updates.apply(targets, {x: made(self.returned[x]) for x in used})
-        return put_together(self.result, list(map(made, self.returned)))
+            return self.updates.apply(targets, {x: made(x) for x in used})
+        return put_together(self.result, list(map(made, range(len(self.returned)))))
 
 
 @recursion.with_room
@@ -165,6 +173,8 @@ class _Trace:
         stand_ins.describe_to(signature, bool(changed), tracer.snapshot)
         written = [i for i, argument in enumerate(stand_ins.inputs) if argument in writes]
         signature.sharing = arguments.sharing([i.real for i in stand_ins.inputs], written)
+        if tracer.depends_on_layout:
+            signature.layouts = [arguments.layout_of(i.real) for i in stand_ins.inputs]
         signature.pinned = {n: i.real for n, i in enumerate(stand_ins.inputs) if i in tracer.pinned}
         symbols = tracer.symbols
         state = list(extraction.inputs.items())[len(stand_ins.inputs) :]
@@ -184,6 +194,7 @@ class _Trace:
             {len(tensors) + n: graph.inputs.index(target) for n, target in enumerate(targets)},
             dict(symbols.examples) if symbols else {},
             updates=outcome.updates,
+            orders=outcome.orders,
             refusal=_SHARED.format(path=shared) if shared else "",
             module_arguments=self._module_arguments.by_path(extraction),
             origin=Origin(

@@ -149,7 +149,8 @@ class Tracer(Recorder):
                 if (key := (container or object(), d, real.shape[d])) not in self._shared_sizes:
                     self._shared_sizes[key] = self.new_size(shape[d])
                 shape[d] = self._shared_sizes[key]
-            geometry = Geometry.contiguous(TensorType(tuple(shape), real.dtype))
+            type = TensorType(tuple(shape), real.dtype)
+            geometry = Geometry.in_order(type, geometry.permuted_order())
         found = self._add_input(real, values, geometry, is_argument=True)
         if real.requires_grad:  # its gradient must be one thing, however the model reaches it
             self._stand_ins[id(real)] = (real, found.stand_ins[0], found)
