@@ -15,6 +15,7 @@ import layer_programs
 import sweeping
 import torch
 from oracle import assert_close, assert_like_eager, watch_inputs
+from random_dags import check_dag, check_training
 from random_shapes import Refused, check_shapes
 from random_sharing import check_sharing
 from random_state import check_state
@@ -167,31 +168,32 @@ def check_layers(seed, device):
         layer_programs.random_layers(draw, draw.choice(list(layer_programs.KINDS))).checked(device)
 
 
-# A seed chooses one of these in turn. The cheap and the fruitful come up more often.
-KINDS = (
-    *(check_traced, check_lazy, check_sharing),
-    *[check_state] * 4,
-    *[check_shapes] * 13,
-    *[check_layers] * 3,
-)
+KINDS = {
+    **{"traced": check_traced, "lazy": check_lazy, "sharing": check_sharing, "state": check_state},
+    **{"shapes": check_shapes, "layers": check_layers},
+    **{"dag": check_dag, "training": check_training},
+}
+# Of each kind in a sweep. The cheap and the fruitful come up more often.
+SHARES = dict.fromkeys(KINDS, 1) | {"state": 4, "shapes": 13, "layers": 3, "dag": 19}
 
 
 def outcome_of(case):
-    """Of a case such as "cpu 7": right, refused or wrong, and the details."""
-    device, seed = case.split()
-    check = KINDS[int(seed) % len(KINDS)]
+    """Runs a case such as "cpu dag 7", and returns right, refused or wrong, and the details."""
+    device, kind, seed = case.split()
+    check = KINDS[kind]
     try:
         check(int(seed), device)
     except Refused as refusal:
         return "refused", " ".join(str(refusal).split())[:200]
     except Exception as error:
-        return "wrong", f"{check.__name__}: {error!r:.400}"
+        return "wrong", f"{error!r:.400}"
     return "right", ""
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", action="append", help="default: cpu and vulkan")
+    parser.add_argument("--kind", action="append", choices=KINDS, help="default: all")
     parser.add_argument("--first", type=int, default=100, help="the first seed")
     parser.add_argument("--count", type=int, default=300, help="of programs on each device")
     parser.add_argument("--refusals", action="store_true", help="print each, not only their number")
@@ -202,7 +204,9 @@ def main():
     warnings.simplefilter("ignore")
     explorer.trace(torch.sin, explorer.dynamic(torch.ones(2), 0)).to_string()  # imports, once
     seeds = range(options.first, options.first + options.count)
-    cases = [f"{device} {seed}" for device in options.device or ("cpu", "vulkan") for seed in seeds]
+    kinds = [kind for kind in options.kind or KINDS for _ in range(SHARES[kind])]
+    devices = options.device or ("cpu", "vulkan")
+    cases = [f"{device} {kinds[seed % len(kinds)]} {seed}" for device in devices for seed in seeds]
     for case, result in sweeping.run(outcome_of, cases, options):
         outcome, details = astuple(result) if isinstance(result, sweeping.Stopped) else result
         counts[outcome] += 1
