@@ -18,12 +18,14 @@ watch_inputs()
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    lines = Path(__file__).with_name("long_tests.txt").read_text().splitlines()
-    patterns = (re.escape(x).replace(r"\*", ".*") for x in lines if x and not x.startswith("#"))
-    is_long = re.compile("|".join(patterns)).search
     for item in items:
-        if is_long(item.nodeid):
-            item.add_marker("long")
+        for mark in item.iter_markers("long_cases"):
+            if _is_long(item.callspec.id, *mark.args, **mark.kwargs):
+                item.add_marker("long")
+
+
+def _is_long(case, pattern="", but=None):
+    return re.search(pattern, case) and not (but and re.search(but, case))
 
 
 @pytest.fixture(scope="session", autouse=True)

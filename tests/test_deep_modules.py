@@ -33,6 +33,7 @@ def deepest(wrap, x):
 
 
 @pytest.mark.parametrize("wrap", [nn.Sequential, Direct])
+@pytest.mark.long_cases("Direct")
 def test_the_deepest_model_is_traced_compiled_verified_and_drawn(wrap):
     x, limit = torch.randn(4), sys.getrecursionlimit()
     model = deepest(wrap, x)
@@ -46,6 +47,7 @@ def test_the_deepest_model_is_traced_compiled_verified_and_drawn(wrap):
 
 
 @pytest.mark.parametrize("wrap", [nn.Sequential, Direct])
+@pytest.mark.long_cases("Direct")
 def test_the_deepest_model_runs_on_the_lazy_device(wrap, request):
     x = torch.randn(4)
     model = deepest(wrap, x)

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::explorer.errors.FallbackWarning
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.long_cases("vulkan", but="batch_norm|float16|int64")
 def test_a_program_gives_eagers_results_on_two_calls(name, device):
     (model, args), (eager, eager_args) = CASES[name](), CASES[name]()
     computation = explorer.trace(model, *args)

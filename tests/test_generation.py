@@ -31,6 +31,7 @@ def model(request):
     return transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").eval()
 
 
+@pytest.mark.long_cases("distilgpt2")
 def test_through_torch_compile(model):
     torch.compiler.reset()
     explorer.dynamo.reset()
@@ -42,6 +43,7 @@ def test_through_torch_compile(model):
     assert metrics.executions == 32 and not metrics.fallbacks
 
 
+@pytest.mark.long_cases("distilgpt2")
 def test_on_the_lazy_device(model, lazy_cpu):
     expected = model.generate(PROMPT, **GREEDY)
     assert model.to("lazy").generate(PROMPT.to("lazy"), **GREEDY).tolist() == expected.tolist()
@@ -49,6 +51,7 @@ def test_on_the_lazy_device(model, lazy_cpu):
     assert "dynamic" in str(lazy.history())
 
 
+@pytest.mark.long_cases("distilgpt2")
 def test_with_one_decode_program(model):
     expected = model.generate(PROMPT, **GREEDY | {"min_new_tokens": 0, "eos_token_id": None})
     first = model(PROMPT)
@@ -87,6 +90,7 @@ def test_a_cache_that_is_written_in_place_is_not_copied():
 
 
 @pytest.mark.parametrize("traced_on", [0, 1])
+@pytest.mark.long_cases("1")
 def test_a_padded_and_an_unpadded_batch_share_a_program(traced_on):
     config = transformers.BertConfig(
         vocab_size=99,

@@ -18,6 +18,7 @@ def one_graph(model, device, **kwargs):
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.long_cases(but="cpu-(bert|gpt2|lstm)|vulkan-(resnet18|llama)")
 def test_an_architecture_is_one_compiled_graph(name, device):
     model, kwargs = ARCHITECTURES[name]()
     actual, expected = one_graph(model, device, **kwargs)(**kwargs), model(**kwargs)
@@ -30,6 +31,7 @@ def test_resnet18_at_full_size():
     assert_close(one_graph(model, "cpu", x=x)(x), model(x), **WITHIN)
 
 
+@pytest.mark.long_cases("vulkan")
 def test_one_minilm_program_serves_two_padded_sentences(device):
     model = transformers.AutoModel.from_pretrained(MINILM).eval()
     tokenizer = transformers.AutoTokenizer.from_pretrained(MINILM)

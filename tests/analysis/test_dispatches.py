@@ -21,6 +21,7 @@ def test_a_fused_dispatch_has_all_its_sources_and_no_others(device):
     ]
 
 
+@pytest.mark.long_cases("vulkan")
 def test_geometry_flops_and_bytes(device):
     program = net_program(device)
     (first,) = [d for d in program.dispatches if d.matmul_flops and d.modules == ("first",)]
@@ -91,6 +92,7 @@ def bert_layer():
 
 
 @pytest.mark.parametrize("make", [residual_blocks, bert_layer])
+@pytest.mark.long_cases(but="cpu-residual")
 def test_the_blocks_of_real_models_are_linked_and_counted(make, device):
     model, x = make()
     program = explorer.trace(model.eval(), x).compile(device)

@@ -63,6 +63,7 @@ def test_a_chart_is_saved_in_each_picture_format_and_its_labels_stay_text(tmp_pa
 
 
 @pytest.mark.parametrize("optimize", [True, False])
+@pytest.mark.long_cases("False")
 def test_each_kernel_of_a_transformer_is_given_to_its_own_module(optimize):
     sizes = {"n_layer": 2, "n_embd": 64, "n_head": 4, "vocab_size": 99, "use_cache": False}
     model = transformers.GPT2Model(transformers.GPT2Config(**sizes)).eval()

@@ -19,6 +19,7 @@ def test_a_right_program_verifies(device):
     assert not verification.within(rtol=0).ok or verification.error == 0
 
 
+@pytest.mark.long_cases("vulkan")
 def test_a_wrong_kernel_in_the_middle_is_found(device):
     verification = net_program(device, kernels={"aten.tanh": SINE}).verify(image())
     assert not verification.ok and not verification

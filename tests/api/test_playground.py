@@ -26,6 +26,7 @@ def test_a_pipeline_gives_a_diff_and_a_program_that_verifies(program):
     assert fused.compile().verify(image()).ok
 
 
+@pytest.mark.long_cases("vulkan")
 def test_a_hand_edit_runs_and_verify_names_its_line(device):
     program, x = net_program(device), image()
     linalg = program.stages["linalg"]

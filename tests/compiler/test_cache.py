@@ -157,6 +157,7 @@ for size in (3 + number % 3, 3 + (number + 1) % 3, *[10 + number] * (number % 2)
 """
 
 
+@pytest.mark.long
 def test_eight_processes_compile_and_run_while_half_die_in_mid_write(folder, after_a_restart):
     students = [subprocess.Popen([sys.executable, "-c", STUDENT, str(n)]) for n in range(8)]
     assert [student.wait() for student in students] == [0, -signal.SIGXFSZ] * 4

@@ -26,6 +26,7 @@ IN_BOTH_STYLES = ("resnet50", "vit", "gpt2", "llama", "t5", "unet", "mixtral", "
 @pytest.mark.parametrize(
     ("fit", "width", "height", "font"), [("slide", 960, 540, 16), ("column", 234, 648, 7)]
 )
+@pytest.mark.long_cases("-paper|densenet|clip", but="slide.*gpt2")
 def test_a_model_fits_with_readable_text_and_a_block_open(name, fit, width, height, font, style):
     figure = traced(name).draw(fit=fit, style=style)
     picture = Picture(figure)

@@ -25,6 +25,7 @@ def test_it_is_found_with_no_import():
 
 
 @torch.no_grad()
+@pytest.mark.long_cases("vulkan")
 def test_new_sizes_share_a_graph_and_new_weights_are_read(device):
     model = mlp().eval()
     fast = compiled(model, device=device)

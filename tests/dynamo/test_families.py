@@ -76,6 +76,7 @@ ON_THE_HOST = {"fnet"}  # for its FFT
 
 @pytest.mark.parametrize("name", FAMILIES)
 @torch.no_grad()
+@pytest.mark.long_cases(but="albert|squeezenet")
 def test_a_family_agrees_with_eager(name):
     model, kwargs = FAMILIES[name]()
     expected = model.eval()(**kwargs)

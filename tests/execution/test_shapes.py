@@ -24,6 +24,7 @@ def test_one_binary_serves_every_batch_size(example, device):
         assert_close(program(x), model(x))
 
 
+@pytest.mark.long_cases("vulkan")
 def test_a_transformer_with_a_free_batch_and_length(device):
     config = transformers.BertConfig(
         vocab_size=50,

@@ -42,6 +42,7 @@ def train(model, make_optimizer, device, after_step):
 @pytest.mark.parametrize(
     ("name", "on"), [*((name, "cpu") for name in OPTIMIZERS), ("sgd", "vulkan")]
 )
+@pytest.mark.long_cases("adam-|vulkan")
 def test_training_follows_eager_and_stops_compiling(name, on, lazy_cpu):
     lazy.initialize(on)
     model, counts = classifier(), []
@@ -70,6 +71,7 @@ def test_a_number_or_a_slice_that_changes_becomes_an_input(lazy_cpu):
     assert lazy.metrics().compiles <= 2
 
 
+@pytest.mark.long_cases("vulkan")
 def test_a_traced_step_trains_its_own_weights_and_ties_backward_to_forward(device):
     layers = (
         nn.Conv2d(1, 2, 3, 2, 1),

@@ -30,6 +30,7 @@ def test_sums_over_a_dynamic_size(device):
         assert_exact_enough(program, model, x)
 
 
+@pytest.mark.long_cases("vulkan")
 def test_deep_products_and_convolutions(device):
     def model(a, image):
         return a @ a.T, F.conv2d(image, image[:, :, 1:])
@@ -40,6 +41,7 @@ def test_deep_products_and_convolutions(device):
 
 
 @pytest.mark.parametrize("dims", [(), (1,)], ids=["fixed", "dynamic"])
+@pytest.mark.long_cases("vulkan")
 def test_scans_overflow_only_where_eager_does(dims, device):
     def model(x):
         return x.cumprod(1), x.double().cumprod(1), x.cumsum(1), x.cummax(1)
@@ -57,11 +59,13 @@ def test_upstream_mlir_scans_and_searches_too():
     assert_like_eager(model, torch.randn(3, 7), device="mlir-jit")
 
 
+@pytest.mark.long_cases("vulkan")
 def test_a_short_product_keeps_its_order(device):
     x = torch.tensor([[0, 1e30, 1e30, 1e30], [1e30, 1e30, 0, 2], [1e30, 1e30, 1e-30, 1e-30]])
     assert_like_eager(lambda x: x.prod(1), x, device=device)
 
 
+@pytest.mark.long_cases("vulkan")
 def test_a_search_is_misled_by_nan_and_disorder_as_eagers_is(device):
     def model(rows, x):
         return (
@@ -76,6 +80,7 @@ def test_a_search_is_misled_by_nan_and_disorder_as_eagers_is(device):
     assert_like_eager(model, rows, x, device=device)
 
 
+@pytest.mark.long_cases("vulkan")
 def test_gradients_go_wherever_their_indices_point(device):
     def model(gradient, x, places):
         window = [2, 2], [2, 2], [0, 0], [1, 1], False

@@ -37,6 +37,7 @@ INDEXING = {
 
 
 @pytest.mark.filterwarnings("ignore:index_reduce")
+@pytest.mark.long_cases("vulkan")
 def test_an_index_is_refused_exactly_where_eager_refuses_it(device):
     def model(x, indices):
         return {name: function(x, indices[name]) for name, function in INDEXING.items()}

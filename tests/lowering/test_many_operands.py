@@ -8,6 +8,7 @@ import explorer
 
 
 @pytest.mark.parametrize("count", [32, 101])
+@pytest.mark.long_cases("cpu-101")
 def test_any_number_of_tensors_in_one_expression(count, device):
     def model(xs):
         return sum(xs), torch.stack(xs).amax(0)
@@ -15,6 +16,7 @@ def test_any_number_of_tensors_in_one_expression(count, device):
     assert_like_eager(model, [torch.randn(3) for _ in range(count)], device=device)
 
 
+@pytest.mark.long_cases("cpu")
 def test_a_sum_of_many_results_of_a_dynamic_size(device):
     def model(x, weights):
         return sum(x @ weight for weight in weights)
@@ -25,6 +27,7 @@ def test_a_sum_of_many_results_of_a_dynamic_size(device):
     assert_close(program.compile(device, strict=True)(x, weights), model(x, weights))
 
 
+@pytest.mark.long_cases("cpu")
 def test_many_single_numbers_side_by_side(device):
     """As in clipping gradients, and in an optimizer's counts of steps."""
 

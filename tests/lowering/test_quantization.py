@@ -59,6 +59,7 @@ def test_fake_quantizing_passes_gradients_only_inside_its_range():
 @pytest.mark.parametrize(
     "recipe", ["Int8WeightOnlyConfig", "Int8DynamicActivationInt8WeightConfig"]
 )
+@pytest.mark.long_cases("Int8Dynamic")
 def test_a_torchao_model_compiles_whole_and_is_compared_layer_by_layer(torchao, recipe):
     model, x = mlp(), torch.randn(20, 64)
     torchao.quantization.quantize_(

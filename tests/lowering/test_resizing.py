@@ -18,6 +18,7 @@ def image(*shape, dtype=torch.float32):
     return (torch.rand(shape) * 256).to(dtype)
 
 
+@pytest.mark.long_cases("vulkan")
 def test_factors_that_keep_or_double_a_size(device):
     """Eager has one kernel for small images and another for the rest, and they differ here."""
 
@@ -47,6 +48,7 @@ def test_the_layout_and_the_dtype_choose_pixels_as_in_eager():
     assert_like_eager(model, image(1, 4, 13, 82), rtol=0, atol=0)
 
 
+@pytest.mark.long_cases("vulkan")
 def test_bytes_are_blended_in_fixed_point(device):
     def model(x):
         return (
@@ -58,6 +60,7 @@ def test_bytes_are_blended_in_fixed_point(device):
     assert_like_eager(model, image(1, 3, 12, 7, dtype=torch.uint8), device=device)
 
 
+@pytest.mark.long_cases("vulkan")
 def test_gradients(device):
     def model(x):
         x = x.detach().requires_grad_()
@@ -69,6 +72,7 @@ def test_gradients(device):
 
 
 @pytest.mark.parametrize("mode", ["nearest", "bilinear", "area"])
+@pytest.mark.long_cases(but="cpu-nearest")
 def test_a_dynamic_image(mode, device):
     def model(x):
         resized = F.interpolate(x, scale_factor=(1.15, 2), mode=mode)

@@ -87,6 +87,7 @@ def test_attention_gives_zeros_for_a_row_that_is_wholly_masked(device):
 @pytest.mark.parametrize(
     "dtype", [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64], ids=str
 )
+@pytest.mark.long_cases("int16|vulkan", but="vulkan-torch.uint8")
 def test_integers_keep_their_width_and_sign(dtype, device):
     def model(a, b):
         odd = b | 1
@@ -183,6 +184,7 @@ def test_writes_and_sums_that_need_a_workaround_compile_for_every_dtype(device):
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.int8, torch.bfloat16, torch.float32])
+@pytest.mark.long_cases("vulkan-dtype[123]")
 def test_products_and_pools_of_widened_tensors(device, dtype):
     def model(x, y, z, image):
         wide = torch.float64 if dtype == torch.float32 else torch.float32

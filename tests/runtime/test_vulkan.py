@@ -76,6 +76,7 @@ def sample(x, mask, image, table, ids):
 
 
 @pytest.mark.parametrize("driver", DRIVERS)
+@pytest.mark.long_cases(but="portable")
 def test_a_slice_is_right_and_stays_on_the_device(driver, opened):
     device = opened(**DRIVERS[driver])
     gpu = device.target.gpu
@@ -99,6 +100,7 @@ def test_the_portable_target_keeps_layers_of_sizes_that_iree_vectorizes(opened):
 
 
 @pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.long_cases("2")
 def test_depthwise_convolutions_and_their_gradients(rank):
     convolve = (F.conv1d, F.conv2d, F.conv3d)[rank - 1]
     # Batch, channels, multiplier, stride and dilation.
@@ -274,6 +276,7 @@ sys.stdin.read()
 
 
 @pytest.mark.parametrize("first", [(), ("vulkan",)], ids=["mlir first", "vulkan first"])
+@pytest.mark.long_cases("vulkan first")
 def test_it_runs_beside_mlirs_own_llvm_and_ends_with_its_parent(first):
     command = [sys.executable, "-c", BESIDE_MLIR, *first, "import", "mlir-jit", "vulkan"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:

@@ -20,6 +20,7 @@ def exports(tmp_path_factory):
 
 @pytest.mark.parametrize("suffix", ["mlir", "mlirbc"])
 @pytest.mark.parametrize("name", ["mlp", "scan", "while_loop"])
+@pytest.mark.long_cases("mlp-mlir$|while_loop-mlirbc")
 def test_an_export_is_drawn_with_its_lines_and_agrees_with_jax(exports, name, suffix):
     stage = explorer.open_mlir(exports / f"{name}.{suffix}")
     (tanh,) = (op for op in stage.ops if op.name == "stablehlo.tanh")

@@ -128,6 +128,7 @@ def test_no_file_goes_along_because_a_location_names_it(tmp_path, name):
 
 
 @pytest.mark.parametrize("device", ["cpu", "vulkan", "mlir-jit"])
+@pytest.mark.long_cases(but="cpu")
 def test_each_stage_opens_again_and_is_drawn(device):
     for name, stage in net_program(device).stages.items():
         if stage.language == "mlir":

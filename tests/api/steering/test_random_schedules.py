@@ -73,5 +73,6 @@ def test_a_few(device, count):
 
 
 @pytest.mark.parametrize(("device", "count"), [("mlir-jit", 300), ("cpu", 80), ("vulkan", 40)])
+@pytest.mark.long
 def test_many(device, count):
     assert sum(is_accepted(seed, device) for seed in range(100, 100 + count)) > count / 4

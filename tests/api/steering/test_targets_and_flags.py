@@ -44,6 +44,7 @@ def real_model(name):
 
 @pytest.mark.parametrize("name", ["resnet18", "minilm"])
 @pytest.mark.parametrize("target", ["cpu", "vulkan", *ABSENT])
+@pytest.mark.long_cases(but="aarch64-minilm")
 def test_real_models_lower_and_their_boundaries_have_reasons(name, target):
     lowered = real_model(name).lower(target)
     assert not lowered.fallbacks and list(lowered.stages.values())[-1].kernels
