@@ -6,11 +6,14 @@ import contextlib
 import functools
 import importlib.metadata
 import os
+import re
 from collections.abc import Iterator, Sequence
 
 from explorer import processes
 from explorer.errors import CompileError
 from explorer.settings import limit
+
+_QUOTE = re.compile(r"^(.*)\n *\^$\n?", re.M)  # a line, and a caret below it
 
 
 class Failed(processes.ChildFailed, CompileError):
@@ -36,9 +39,19 @@ class TimedOut(CompileError):
 
 def run(command: Sequence[str], text: str | bytes = "") -> tuple[bytes, str]:
     """Feeds `text` to the command, and gives its output and its diagnostics. Raises `Failed`."""
+    data = text.encode() if isinstance(text, str) else text
     with time_limit() as seconds:
-        data = text.encode() if isinstance(text, str) else text
-        return processes.run(command, data, seconds, env=environment())
+        try:
+            output, diagnostics = processes.run(command, data, seconds, env=environment())
+        except processes.ChildFailed as failure:
+            raise Failed(_quoting_only(data, failure.diagnostics), failure.status) from None
+    return output, _quoting_only(data, diagnostics)
+
+
+def _quoting_only(given: bytes, diagnostics: str) -> str:
+    """MLIR's tools quote the line of any local file that a location names. This drops each quote
+    that is not from the tool's own input."""
+    return _QUOTE.sub(lambda x: x[0] if x[1].strip().encode() in given else "", diagnostics)
 
 
 def output_of(command: Sequence[str], text: str | bytes = "") -> bytes:

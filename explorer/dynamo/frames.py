@@ -33,7 +33,7 @@ class DynamoOrigin:
         """To be called while Dynamo waits for the backend."""
         frame, stack = torch_private.dynamo_frame(graph), Provenance().locate().stack
         callers = tuple([x for x in stack if not x.is_in_library][-1:])
-        ends = (Frame.at(x.filename, x.lineno, x.name) for x in frame.stack)
+        ends = (Frame.witnessed(x.filename, x.lineno, x.name) for x in frame.stack)
         end = Source((*callers, *(x for x in ends if is_users_file(x.file))))
         reason = _in_words(frame.break_reason)
         name, kind = frame.model or ("", None)
@@ -53,7 +53,7 @@ class DynamoOrigin:
         return replace(self, cut=cut, changes=changes, phase="backward")
 
     def source_of(self, node: torch.fx.Node) -> Source:
-        stack = (*self.callers, *user_frames(node.stack_trace or ""))
+        stack = (*self.callers, *user_frames(node.stack_trace or "", Frame.witnessed))
         scopes = tuple(x for x in modules_of(node, self.scope, self._path) if x.kind)
         return Source(stack, scopes, self.phase)
 

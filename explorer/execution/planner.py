@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -122,7 +121,7 @@ def warn_of_fallbacks(plan: Plan, graph: Graph, warned: set[Any]) -> None:
     def warn(op: Op, message: str, category: type[Warning]) -> None:
         if (key := (op.name, op.source.file, op.source.line, category)) not in warned:
             warned.add(key)
-            warnings.warn_explicit(message, category, op.source.file, op.source.line)
+            op.source.warn(message, category)
 
     for handle, reasons in plan.unfit_kernels.items():
         op = graph.all_ops[handle]

@@ -5,7 +5,8 @@ from __future__ import annotations
 import linecache
 import os
 import sys
-from dataclasses import dataclass
+import warnings
+from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any, Literal, NamedTuple
 
@@ -21,14 +22,19 @@ class Frame:
     function: str = ""
     code: str = ""
     cell: str = ""  # "In[3]" for a notebook cell, whose file name is meaningless
+    # Whether this process ran the line. If not, `file` is only a claim, and must not be read.
+    is_witnessed: bool = field(default=False, compare=False)
 
     @classmethod
-    def at(cls, file: str, line: int, function: str = "", code: str | None = None) -> Frame:
-        """The way in for a line that Python's stack, an FX node or an MLIR location names."""
-        shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-        cell = shell.compile.format_code_name(file) if shell else None
-        code = linecache.getline(file, line) if code is None else code
-        return cls(file, line, function, code.strip(), cell[1] if cell else "")
+    def witnessed(cls, file: str, line: int, function: str = "", code: str = "") -> Frame:
+        """Returns the frame of a line that this process has run, with its text from the file."""
+        code = code or linecache.getline(file, line)
+        return cls(file, line, function, code.strip(), _cell_of(file), is_witnessed=True)
+
+    @classmethod
+    def claimed(cls, file: str, line: int, function: str = "", code: str = "") -> Frame:
+        """Returns the frame of a line that a model's file names. It has no text but `code`."""
+        return cls(file, line, function, code.strip(), _cell_of(file))
 
     @property
     def is_in_library(self) -> bool:
@@ -43,6 +49,12 @@ class Frame:
     def place(self) -> str:
         """A short name for the line that reveals no local path."""
         return f"{self.cell or PurePath(self.file).name}:{self.line}"
+
+
+def _cell_of(file: str) -> str:
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    cell = shell.compile.format_code_name(file) if shell else None
+    return cell[1] if cell else ""
 
 
 @dataclass(frozen=True)
@@ -88,6 +100,12 @@ class Source:
 
     def __repr__(self) -> str:
         return f"<Source {self}>"
+
+    def warn(self, message: str, category: type[Warning]) -> None:
+        """Issues a warning at this line. Python prints the line, unless the name is in brackets."""
+        is_claimed = self.stack and not self.stack[-1].is_witnessed
+        file = f"<{self.file}>" if is_claimed else self.file
+        warnings.warn_explicit(message, category, file, self.line)
 
     def excerpt(self) -> str:
         """The line as a traceback prints it. Inside a library, the user's own line comes first."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import functools
 import itertools
 import os
 import re
@@ -31,10 +30,11 @@ _FORWARD_OPS_KEPT = 20_000
 _MODULE_CALL_CODE = torch_private.MODULE_CALL
 _NOTE = "<explorer call>"
 _CALLS_TOLD_APART = 16  # of one module; more would keep a long loop from meeting known sources
-TRACEBACK_LINE = re.compile(r'File "(.*)", line (\d+), in (.*)(?:\n {4}(.*))?')
+_TRACEBACK_LINE = re.compile(r'File "(.*)", line (\d+), in (.*)(?:\n {4}(.*))?')
 # PyTorch's own files, wherever they lay when a graph was made, and FX's generated code.
 _NOT_THE_USERS = re.compile(rf"^{re.escape(_TORCH)}|(^|-packages[/\\])torch[/\\]|^<eval_with_key>")
 _call_numbers = itertools.count()
+_frames: Memo[tuple[Frame, CodeType]] = Memo()
 
 
 # What a function's frame says about an op. They are numbers, since an enum is slow to read.
@@ -226,13 +226,20 @@ class Provenance:
         return path
 
 
+def is_hidden_file(file: str) -> bool:
+    """Whether a running frame of this file is PyTorch's, ours or Python's own plumbing."""
+    return file.startswith((_TORCH, _OURS, "<frozen", "<eval_with_key>", contextlib.__file__))
+
+
 def is_users_file(file: str) -> bool:
     return not _NOT_THE_USERS.search(file)
 
 
-def user_frames(traceback: str) -> list[Frame]:
-    found = (x for x in TRACEBACK_LINE.findall(traceback) if is_users_file(x[0]))
-    return [Frame.at(file, int(line), name, code or None) for file, line, name, code in found]
+def user_frames(traceback: str, make: Callable[..., Frame] = Frame.claimed) -> list[Frame]:
+    """Returns a traceback's frames outside PyTorch. A graph may have come from a file, so by
+    default they are only claims."""
+    found = (x for x in _TRACEBACK_LINE.findall(traceback) if is_users_file(x[0]))
+    return [make(file, int(line), name, code) for file, line, name, code in found]
 
 
 def modules_of(node: torch.fx.Node, own: Scope, path_of: Callable[[str], str] = str) -> list[Scope]:
@@ -286,7 +293,11 @@ def _settings(module: torch.nn.Module) -> str:
         return ""
 
 
-@functools.lru_cache(maxsize=8192)
 def frame_at(file: str, code: CodeType, line: int) -> Frame:
-    """Kept by its code, since a cell that is run again has the same file name and other text."""
-    return Frame.at(file, line, code.co_name)
+    """Kept by its code, since a cell that is run again has the same file name and other text.
+
+    The key has the code's id, as code that Dynamo has rewritten may be unhashable.
+    """
+    key = file, id(code), line
+    known = _frames.get(key) or _frames.keep(key, (Frame.witnessed(file, line, code.co_name), code))
+    return known[0]

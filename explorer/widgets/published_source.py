@@ -6,7 +6,7 @@ from __future__ import annotations
 import ast
 import linecache
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 
 from explorer.graph import Frame
 from explorer.widgets.subjects import Subject
@@ -62,13 +62,21 @@ def _lines(numbers: Collection[int]) -> str:
     return f"line {first}" if first == last else f"lines {first} to {last}"
 
 
-class _Text:
-    """A file or a cell. It counts as empty if it is no longer what was traced."""
+def traced_text(file: str, frames: Collection[Frame]) -> dict[int, str]:
+    """Returns a file's or a cell's lines by number. There are none if a model's file merely claims
+    one of the frames, or if the text is no longer what was traced."""
+    if not all(frame.is_witnessed for frame in frames):
+        return {}
+    lines = dict(enumerate((line.rstrip() for line in linecache.getlines(file)), 1))
+    return lines if all(lines.get(x.line, "").strip() == x.code for x in frames) else {}
 
-    def __init__(self, file: str, frames: Iterable[Frame]) -> None:
-        self._lines = dict(enumerate((line.rstrip() for line in linecache.getlines(file)), 1))
-        is_current = all(self._lines.get(x.line, "").strip() == x.code for x in frames)
-        self._nodes = _parsed("\n".join(self._lines.values())) if is_current else []
+
+class _Text:
+    """The syntax of a file or a cell, as far as `traced_text` gives it."""
+
+    def __init__(self, file: str, frames: Collection[Frame]) -> None:
+        self._lines = traced_text(file, frames)
+        self._nodes = _parsed("\n".join(self._lines.values()))
 
     def function(self, frame: Frame) -> tuple[str, dict[int, str]] | None:
         around = [x for x in self._at(frame.line) if isinstance(x, _Function | ast.ClassDef)]

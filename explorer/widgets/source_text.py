@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import ast
 import collections
-import linecache
 import re
 from collections.abc import Callable, Collection
 
 from explorer.graph import Frame
 from explorer.widgets.protocol import Link, TextDocument
-from explorer.widgets.published_source import WITHHELD
+from explorer.widgets.published_source import WITHHELD, traced_text
 from explorer.widgets.subjects import Subject
 
 _CONTEXT = 2
@@ -58,8 +57,7 @@ def source_document(
     def lines_of(file: str, its_frames: Collection[Frame]) -> dict[int, str]:
         if opened and file == opened.file:
             return dict(enumerate(opened.text.rstrip("\n").split("\n"), 1))
-        # That a location names a file is no reason to publish it, or to read one that is no code.
-        if opened and (excerpt or not file.endswith(".py") or not any(x.code for x in its_frames)):
+        if opened and excerpt:  # that a location names a line is no reason to publish it
             return dict.fromkeys(sorted(x.line for x in its_frames), WITHHELD)
         return (excerpt or _excerpt)(file, its_frames)
 
@@ -80,12 +78,11 @@ def source_document(
 
 
 def _excerpt(file: str, its_frames: Collection[Frame]) -> dict[int, str]:
-    """A whole cell; of a file, the definitions that ran. If the text is not what it was when it
-    was traced, only the lines that the trace kept."""
+    """Returns a whole cell, or the definitions of a file that ran. Where the text cannot be had,
+    it returns the frames' own lines."""
     frames = {frame.line: frame for frame in its_frames}
-    lines = dict(enumerate((line.rstrip() for line in linecache.getlines(file)), 1))
-    if any(lines.get(number, "").strip() != frame.code for number, frame in frames.items()):
-        return {number: frames[number].code for number in sorted(frames)}
+    if not (lines := traced_text(file, its_frames)):
+        return {number: frames[number].code or WITHHELD for number in sorted(frames)}
     if any(frame.cell for frame in frames.values()):
         return lines
     try:

@@ -181,10 +181,11 @@ def _is_function(value: Any) -> bool:
 
 def _frames(node: Any, function: str) -> list[Frame]:
     """A scripted node quotes its line, and a traced one has the stack that made it."""
-    text = node.sourceRange().partition("\nSerialized")[0]
+    text, was_loaded, _ = node.sourceRange().partition("Serialized ")
     if place := _SCRIPTED_PLACE.search(text):
         code = _MARKED_CODE.search(text)
-        frames = [Frame.at(place[1], int(place[2]), function, code[1] if code else "")]
+        frames = [Frame.claimed(place[1], int(place[2]), function, code[1] if code else "")]
     else:
-        frames = [Frame.at(file, int(n), name) for file, n, name in _TRACED_PLACE.findall(text)]
+        make = Frame.claimed if was_loaded else Frame.witnessed
+        frames = [make(file, int(n), name) for file, n, name in _TRACED_PLACE.findall(text)]
     return [frame for frame in frames if not frame.file.startswith(_TORCH)][:1]

@@ -3,34 +3,21 @@
 from __future__ import annotations
 
 import functools
-import linecache
-import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from explorer.api.opened.claimed_lines import ClaimedLines, Span
 from explorer.compiler.mlir_tools import bindings
 from explorer.graph import Frame, Scope, Source
 from explorer.graph.names import join_path
 from explorer.lowering.printer import HANDLE_FILE
 
 _NO_FILES = ("-", "<stdin>", HANDLE_FILE)
-_LARGEST_SOURCE = 2**22  # bytes
 _MOST_FRAMES = 64  # aliases can make a location grow by doubling
 
 Stack = tuple[Frame, ...]
-
-
-def claimed_frame(file: str, line: int, function: str, folder: Path, code: str = "") -> Frame:
-    """Only Python is read. A relative path is first looked for in `folder`."""
-    if file.endswith(".py"):
-        file = str(folder / file) if os.path.isfile(folder / file) else file
-        is_small = os.path.isfile(file) and os.path.getsize(file) <= _LARGEST_SOURCE
-        if not code and (is_small or file in linecache.cache):
-            linecache.checkcache(file)
-            code = linecache.getline(file, line)
-    return Frame.at(file, line, function, code)
 
 
 def scopes_named(names: Sequence[str], outer: tuple[Scope, ...] = ()) -> tuple[Scope, ...]:
@@ -46,13 +33,13 @@ def scopes_named(names: Sequence[str], outer: tuple[Scope, ...] = ()) -> tuple[S
 
 class LocationReader:
     def __init__(self, folder: Path) -> None:
-        self._frame = functools.cache(functools.partial(claimed_frame, folder=folder))
+        self._lines = ClaimedLines(folder)
         self._stacks = functools.cache(self._read)
 
-    def sources(self, location: Any, around: tuple[str, Source]) -> tuple[str, list[Source]]:
+    def sources(self, op: Any, around: tuple[str, Source]) -> tuple[str, list[Source]]:
         """The op's name, such as "jit(f)/dense/add", and its sources, the first of which has its
         scopes. `around` is the same of the op that holds it."""
-        name, (outer_name, outer) = _name_of(location), around
+        name, (outer_name, outer) = _name_of(op.location), around
         *scopes, _ = name.split("/")
         if outer_name and name.startswith(f"{outer_name}/"):  # next comes the region, as "body"
             scopes = scopes[outer_name.count("/") + 2 :]
@@ -60,27 +47,30 @@ class LocationReader:
             scopes = scopes[1:]
         is_inner = name.startswith(f"{outer_name}/") or not scopes
         named = scopes_named(scopes, outer.scopes if is_inner else ())
-        stacks = self._stacks(location.attr, "") or [()]
+        stacks = self._stacks(op.location.attr, "", op.name.rpartition(".")[2]) or [()]
         return name, [Source(stack, named) for stack in stacks]
 
-    def _read(self, attribute: Any, function: str) -> list[Stack]:
+    def _read(self, attribute: Any, function: str, op: str) -> list[Stack]:
         """A fused location gives several. A name around a place is its function's."""
         ir = bindings()
         location = ir.Location.from_attr(attribute, attribute.context)
         if isinstance(location, ir.FileLineColLoc):
-            file, line = location.filename, location.start_line
-            return [(self._frame(file, line, function),)] if line and file not in _NO_FILES else []
+            line, file = location.start_line, self._lines.path(location.filename)
+            if not line or file in _NO_FILES:
+                return []
+            span = Span(function, line, location.end_line, location.start_col, location.end_col)
+            return [(Frame.claimed(file, line, function, self._lines.code(file, span, op)),)]
         if isinstance(location, ir.NameLoc):
             name = location.name_str.rpartition(".")[2]
-            return self._stacks(location.child_loc.attr, "" if "/" in name else name)
+            return self._stacks(location.child_loc.attr, "" if "/" in name else name, op)
         if isinstance(location, ir.CallSiteLoc):
             callers, callees = (
-                self._stacks(x.attr, "") for x in (location.caller, location.callee)
+                self._stacks(x.attr, "", op) for x in (location.caller, location.callee)
             )
             outer = callers[0] if callers else ()
             return [tuple(dict.fromkeys((*outer, *x)))[-_MOST_FRAMES:] for x in callees] or callers
         parts = location.locations if isinstance(location, ir.FusedLoc) else ()
-        found = (stack for part in parts for stack in self._stacks(part.attr, function))
+        found = (stack for part in parts for stack in self._stacks(part.attr, function, op))
         return list(dict.fromkeys(found))[:_MOST_FRAMES]
 
 

@@ -92,12 +92,14 @@ class _Linker:
 
         def marks_for(entry: Entry) -> list[Mark]:
             parsed, handle = as_written.get(entry.operation, entry.printed), len(self.ops)
-            name, claimed = self._locations.sources(entry.operation.location, around[entry.parent])
+            name, claimed = self._locations.sources(entry.operation, around[entry.parent])
             is_function = "function_type" in entry.operation.attributes  # named after one caller
             around[entry] = around[None] if is_function else (name, claimed[0])
             places = (x.line for x in marks_of(parsed.location) if x.file == OWN_TEXT)
             own = tuple(
-                Frame.at(self._file, n, code=lines[n - 1]) for n in places if 0 < n <= len(lines)
+                Frame.claimed(self._file, n, code=lines[n - 1])
+                for n in places
+                if 0 < n <= len(lines)
             )
             sources = [x for x in (*claimed, Source(own, claimed[0].scopes)) if x.stack]
             self.ops.append(Op(name_of(entry), (), (), handles=(handle,), sources=tuple(sources)))

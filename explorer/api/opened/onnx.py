@@ -15,7 +15,7 @@ import torch
 
 from explorer.analysis.ir.control_flow import name_of
 from explorer.analysis.ir.program_ir import OpenedFile
-from explorer.api.opened.locations import claimed_frame, scopes_named
+from explorer.api.opened.locations import scopes_named
 from explorer.api.opened.onnx_runtime import require
 from explorer.api.opened.stage import OpenedStage
 from explorer.compiler import parsing
@@ -25,7 +25,7 @@ from explorer.errors import ExplorerError
 from explorer.files import kind_of_file
 from explorer.graph import Frame, Graph, Op, Scope, Source, TensorType, Value
 from explorer.lowering.printer import HANDLE_FILE
-from explorer.recording.provenance import TRACEBACK_LINE, is_users_file
+from explorer.recording.provenance import user_frames
 
 _OLDEST_OPSET = 17  # of those that IREE compiles well
 _LARGEST_CONSTANT = 8  # elements; axes, pads and scales must be known to the compiler
@@ -48,7 +48,7 @@ def open_onnx(path: Any, /) -> OpenedStage:
         reference = model.SerializeToString()
         model = _normalized(onnx, model)
         nodes = list(_nodes_in(model.graph))
-        sources = [_source_of(node, file.parent) for node in nodes]
+        sources = [_source_of(node) for node in nodes]
         text = _imported(model, nodes)
     except Exception as error:  # onnx and the importer raise errors of many classes
         problem = str(error).strip().partition("\n")[0][:300] or type(error).__name__
@@ -68,7 +68,7 @@ def open_onnx(path: Any, /) -> OpenedStage:
         claimed = Source() if number is None else sources[number]
         declared = [] if number is None else [types.get(x) for x in nodes[number].output]
         results = tuple(Value(x) for x in declared if x) if all(declared) else ()
-        frame = Frame.at(str(file), entry.line, code=read.lines[entry.line - 1])
+        frame = Frame.claimed(str(file), entry.line, code=read.lines[entry.line - 1])
         found = tuple(x for x in (claimed, Source((frame,), claimed.scopes)) if x.stack)
         ops.append(Op(name_of(entry), (), results, handles=(len(ops),), sources=found))
         return [Mark(HANDLE_FILE, len(ops) - 1, len(ops) - 1)]
@@ -156,11 +156,10 @@ def _imported(model: Any, nodes: list[Any]) -> str:
     return module.get_asm(enable_debug_info=True)
 
 
-def _source_of(node: Any, folder: Path) -> Source:
+def _source_of(node: Any) -> Source:
     """PyTorch's exporter notes a node's modules and lines. Other names are paths with slashes."""
     notes = {x.key.removeprefix("pkg.torch.onnx."): x.value for x in node.metadata_props}
-    lines = (x for x in TRACEBACK_LINE.findall(notes.get("stack_trace", "")) if is_users_file(x[0]))
-    stack = tuple(claimed_frame(file, int(n), name, folder, code) for file, n, name, code in lines)
+    stack = tuple(user_frames(notes.get("stack_trace", "")))
     with contextlib.suppress(KeyError, ValueError, SyntaxError, TypeError):
         paths, kinds = (ast.literal_eval(notes[x])[:-1] for x in ("name_scopes", "class_hierarchy"))
         pairs = zip(paths, kinds, strict=True)

@@ -33,7 +33,7 @@ def encode(**groups: Sequence[Source]) -> dict[str, Any]:
 
 
 def decode(data: dict[str, Any], group: str) -> list[Source]:
-    frames = [Frame(**frame) for frame in data["frames"]]
+    frames = [Frame(*(frame[name] for name in _FRAME_FIELDS)) for frame in data["frames"]]
     scopes = [Scope(**scope) for scope in data["modules"]]
     return [
         Source(
