@@ -1,4 +1,4 @@
-"""Prints an op with regions, as the torch dialect's own `If` and `Loop`."""
+"""Prints an op with regions, as `torch.prim.If` or `scf.while`."""
 
 from __future__ import annotations
 
@@ -8,8 +8,6 @@ from explorer.graph import Graph, Op
 from explorer.lowering import syntax
 from explorer.lowering.operands import Operands
 from explorer.recording.ops.control_flow import COND
-
-_ENDLESS = 2**63 - 1  # as a count of turns, it makes a while loop
 
 
 def print_regions(op: Op, operands: Operands, print_op: Callable[[Op], None]) -> list[str]:
@@ -45,17 +43,32 @@ def print_regions(op: Op, operands: Operands, print_op: Callable[[Op], None]) ->
                 )
         body.append(f"}}{own_location}")
         return results
-    (test, turn), start, captured = op.regions, given[: len(results)], given[len(results) :]
-    first, (turns, _) = truth(*inline(test, given)), operands.of(_ENDLESS)
-    body.append(f"{defines}torch.prim.Loop {turns}, {first}, init({', '.join(start)}) {{")
-    counter, *carried = operands.new_ids(1 + len(results))
-    typed = (
-        f"{id}: {syntax.torch_type(x.type)}" for id, x in zip(carried, op.results, strict=True)
-    )
-    body.append(f"^bb0({counter}: !torch.int, {', '.join(typed)}):")
+    # torch.prim.Loop would carry its condition too, and IREE's analysis of buffers then crashes.
+    (test, iteration), count = op.regions, len(results)
+    carried, captured = [x.type for x in op.results], given[count:]
+    types = ", ".join(map(syntax.builtin_type, carried))
+
+    def to_builtin(ids: Sequence[str]) -> list[str]:
+        operands.location = own_location
+        return list(map(operands.to_builtin, ids, carried))
+
+    def from_builtin(ids: Sequence[str]) -> list[str]:
+        operands.location = own_location
+        return list(map(operands.from_builtin, ids, carried))
+
+    start, tested = to_builtin(given[:count]), operands.new_ids(count)
+    pairs = ", ".join(f"{id} = {first}" for id, first in zip(tested, start, strict=True))
+    body.append(f"{defines}scf.while ({pairs}) : ({types}) -> ({types}) {{")
     with operands.block():
-        new = inline(turn, [*carried, *captured])
-        again = truth(*inline(test, [*new, *captured]))
-        body.append(f"torch.prim.Loop.condition {again}, iter({', '.join(new)} : {types})")
-    body.append(f"}} : (!torch.int, !torch.bool, {types}) -> ({types}){own_location}")
-    return results
+        goes_on = truth(*inline(test, [*from_builtin(tested), *captured]))
+        operands.location = own_location
+        (bit,) = operands.define(f"torch_c.to_i1 {goes_on}")
+        body.append(f"scf.condition({bit}) {', '.join(tested)} : {types}")
+    current = operands.new_ids(count)
+    typed = (f"{id}: {syntax.builtin_type(x)}" for id, x in zip(current, carried, strict=True))
+    body += ["} do {", f"^bb0({', '.join(typed)}):"]
+    with operands.block():
+        new = to_builtin(inline(iteration, [*from_builtin(current), *captured]))
+        body.append(f"scf.yield {', '.join(new)} : {types}")
+    body.append(f"}}{own_location}")
+    return from_builtin(results)

@@ -58,6 +58,14 @@ def test_a_loop_turns_as_often_as_its_data_says(device):
     assert {"while", "do"} <= {cluster.label for cluster in program.draw().clusters}
 
 
+def test_a_loop_may_start_from_computed_values():
+    def loop(x):
+        start = x.abs(), x + 1
+        return torch.while_loop(lambda y, z: y.sum() < 500, lambda y, z: (y * 2, z + y), start)
+
+    assert_like_eager(loop, torch.randn(4, 4))
+
+
 class Clipped(torch.autograd.Function):
     generate_vmap_rule = True
     forward = staticmethod(lambda x: x * 3)
