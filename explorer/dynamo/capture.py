@@ -11,13 +11,16 @@ import torch
 
 from explorer.dynamo.frames import DynamoOrigin
 from explorer.dynamo.weights import LiveWeight
-from explorer.graph import Graph, Sizes, TensorType, Value, is_symbolic, resolve
+from explorer.errors import ExplorerError
+from explorer.graph import Graph, Sizes, TensorType, Value, is_symbolic, leaves, resolve
 from explorer.graph.names import unique
 from explorer.graph.sizes import symbols_of
 from explorer.recording import fx, torch_private
 from explorer.recording.geometry import Geometry, plain_number
 from explorer.recording.ops.pending import Extraction, Pending, nodes_behind
+from explorer.recording.ops.tensor import storage_of
 from explorer.recording.provenance import Provenance
+from explorer.recording.shapes.dense import require_dense
 from explorer.recording.structure import Slot, take_apart
 from explorer.recording.tracing.arguments import Signature
 from explorer.recording.tracing.call import tracing
@@ -30,11 +33,10 @@ _LENGTHS = range(2, 2**16)
 
 @dataclass(frozen=True)
 class Result:
-    """One result of the FX graph. Autograd relies on its layout, and on whether it is a view."""
+    """One result of the FX graph. Autograd and its views rely on its layout."""
 
     value: Any  # a position among the graph's outputs, a size, or a constant
     geometry: Geometry | None = None
-    viewed: int | None = None  # the argument that it is a view of; the offset counts from there
 
 
 @dataclass(frozen=True)
@@ -52,21 +54,38 @@ class Capture:
         return sizes if are_lengths and all(args[i] == x for i, x in self.pinned.items()) else None
 
 
-def capture(module: torch.fx.GraphModule, args: Sequence[Any], origin: DynamoOrigin) -> Capture:
+def capture(
+    graph: torch.fx.Graph, module: torch.fx.GraphModule, args: Sequence[Any], origin: DynamoOrigin
+) -> Capture:
+    """The `module` has the graph's constants and subgraphs. No two results share memory."""
+    _require_cpu(module)
     with contextlib.closing(Tracer(Provenance())) as tracer, torch_private.plain_eager():
-        return _Capturer(tracer, module, args, origin).capture()
+        return _Capturer(tracer, graph, args, origin).capture(module)
+
+
+def _require_cpu(module: torch.fx.GraphModule) -> None:
+    """Our graphs do not say where a tensor is, and compiled code can read only the host's."""
+    graphs = (x.graph for x in module.modules() if isinstance(x, torch.fx.GraphModule))
+    examples = [node.meta.get("val") for graph in graphs for node in graph.nodes]
+    for tensor in filter(torch.is_tensor, leaves(examples)):
+        if not tensor.is_cpu:
+            raise ExplorerError(
+                f"it has a tensor on the device {tensor.device}. Keep the model and its inputs on "
+                'the CPU, and choose where they run with options={"device": ...}.'
+            )
+        require_dense(tensor)
 
 
 class _Capturer:
     def __init__(
         self,
         tracer: Tracer,
-        module: torch.fx.GraphModule,
+        graph: torch.fx.Graph,
         args: Sequence[Any],
         origin: DynamoOrigin,
     ) -> None:
-        self._tracer, self._module, self._args, self._origin = tracer, module, args, origin
-        self._nodes = module.graph.find_nodes(op="placeholder")
+        self._tracer, self._graph, self._args, self._origin = tracer, graph, args, origin
+        self._nodes = graph.find_nodes(op="placeholder")
         self._sizes: dict[Any, Any] = {}  # ours for each of Dynamo's
         self._places: dict[Any, tuple[int, int | None]] = {}
         self._pinned: dict[int, Any] = {}
@@ -118,15 +137,19 @@ class _Capturer:
         symbols = self._tracer.symbols
         return symbols.to_torch(size) if symbols and is_symbolic(size) else self._args[position]
 
-    def capture(self) -> Capture:
-        tracer, module = self._tracer, self._module
+    def capture(self, module: torch.fx.GraphModule) -> Capture:
+        tracer = self._tracer
         given = list(map(self._stand_in, range(len(self._args))))
         with tracing(tracer):
             ends = fx.interpret(
-                module.graph, fx.attributes_of(module), self._origin.source_of, *given
+                self._graph, fx.attributes_of(module), self._origin.source_of, *given
             )
+        for found in self._inputs.values():
+            tensor = found.stand_ins[0]
+            if storage_of(tensor) is not found.storage or Geometry.of(tensor) != found.storage.root:
+                raise ExplorerError("it gives an input other memory or another shape.")
         outputs: dict[Pending, int] = {}
-        nodes: Any = module.graph.output_node().args[0]
+        nodes: Any = self._graph.output_node().args[0]
         pairs = zip(nodes, ends, strict=True)
         results = tuple(self._result(node, end, outputs) for node, end in pairs)
         written = {x.value: x.storage.value for x in self._inputs.values() if x.storage.history}
@@ -140,16 +163,7 @@ class _Capturer:
     def _result(self, node: Any, end: Any, outputs: dict[Pending, int]) -> Result:
         if not torch.is_tensor(end):
             return Result(plain_number(end))
-        example, tracer = node.meta["val"], self._tracer
-        geometry = self._geometry(example)
-        for position in self._inputs if geometry else ():
-            base = self._nodes[position].meta["val"]
-            is_shared = torch_private.storage_identity(base) == torch_private.storage_identity(
-                example
-            )
-            start = self._ours(Geometry.of(base).offset) if is_shared else None
-            if geometry and start is not None and Geometry.of(base)[3:] == geometry[3:]:
-                return Result(None, geometry._replace(offset=geometry.offset - start), position)
+        geometry, tracer = self._geometry(node.meta["val"]), self._tracer
         with tracer.recording():
             place = outputs.setdefault(tracer.value(tracer.own(end)), len(outputs))
         return Result(place, geometry or Geometry.of(end))

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import functools
 import time
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,7 +14,8 @@ from explorer.api.computation import Computation
 from explorer.dynamo import weights
 from explorer.dynamo.capture import Capture, Result, capture
 from explorer.dynamo.frames import DynamoOrigin
-from explorer.errors import ExplorerError, FallbackWarning, GuardError
+from explorer.dynamo.result_views import SplitGraph, split_views
+from explorer.errors import Cancelled, CompileError, ExplorerError, FallbackWarning, GuardError
 from explorer.execution.plan import Options
 from explorer.execution.plan_cache import plan_for
 from explorer.execution.planner import warn_of_fallbacks
@@ -23,6 +24,7 @@ from explorer.execution.transaction import Transaction
 from explorer.graph import Sizes, is_symbolic, resolve
 from explorer.recording import host, torch_private
 from explorer.recording.geometry import Geometry
+from explorer.recording.tracing.tracer import NotARegion
 from explorer.runtime.buffers import Buffer
 from explorer.runtime.devices import Device
 from explorer.steps.log import Log
@@ -64,6 +66,10 @@ class CompiledFxGraph:
         self._refusal = ""  # why no more are made
         self._warned: set[Any] = set()
 
+    @functools.cached_property
+    def _split(self) -> SplitGraph:
+        return split_views(self._module.graph)
+
     def __call__(self, args: list[Any]) -> list[Any]:
         started, changes = time.perf_counter(), self._origin.changes
         for variant in self._variants:
@@ -72,33 +78,36 @@ class CompiledFxGraph:
                 try:
                     return self._run(variant, args, sizes, (), started)
                 except GuardError as error:
-                    changes = (str(error).partition("\n")[0].rstrip(":"),)
-        if new := self._new_variant(args):
-            return self._run(new, args, new.capture.sizes_for(args) or {}, changes, started)
-        return self._in_eager(args)
-
-    def _new_variant(self, args: Sequence[Any]) -> _Variant | None:
-        if len(self._variants) == _MOST_VARIANTS:
-            self._refusal = f"it has needed {_MOST_VARIANTS} compiles, for a value that changes"
+                    changes = (_first_line(error),)
         if self._refusal:
-            return None
+            return self._in_eager(args, self._refusal)
         try:
-            captured = capture(self._module, args, self._origin)
-        except ExplorerError as error:
-            self._refusal = str(error)
-            return None
+            new = self._new_variant(args)
+        except Exception as error:  # whatever has stopped us, eager may be able to run the graph
+            if isinstance(error, Cancelled | CompileError if self._options.strict else Cancelled):
+                raise
+            refusal = _reason(error)
+        else:
+            warn_of_fallbacks(new.executable.plan, new.capture.recording.graph, self._warned)
+            self._variants.append(new)
+            try:
+                return self._run(new, args, new.capture.sizes_for(args) or {}, changes, started)
+            except GuardError as error:
+                refusal = _first_line(error)
+        return self._in_eager(args, refusal)
+
+    def _new_variant(self, args: Sequence[Any]) -> _Variant:
+        if len(self._variants) == _MOST_VARIANTS:
+            raise ExplorerError(
+                f"it has needed {_MOST_VARIANTS} compiles, for a value that changes."
+            )
+        captured = capture(self._split.computed, self._module, args, self._origin)
         recording, graph = captured.recording, captured.recording.graph
         donated = {graph.inputs[i]: graph.outputs[o] for o, i in recording.writes.items()}
         graph = replace(graph, donated=donated)  # and no constants: it reads the live weights
         plan = plan_for(graph, self._device.target, self._options, recording.examples)
-        warn_of_fallbacks(plan, graph, self._warned)
         executable = Executable.load(plan, self._device).with_constants({})
-        if self._device.shares_memory:
-            pairs = zip(graph.inputs, captured.inputs, strict=True)
-            weights.align([args[position] for x, position in pairs if x in graph.weights])
-        variant = _Variant(captured, Computation(recording, executable), executable)
-        self._variants.append(variant)
-        return variant
+        return _Variant(captured, Computation(recording, executable), executable)
 
     def _run(
         self, variant: _Variant, args: list[Any], sizes: Sizes, changes: Any, started: float
@@ -113,7 +122,7 @@ class CompiledFxGraph:
                 variant.executable, inputs, sizes, given_up={inputs[i] for i in writes.values()}
             )
             outputs = run.execute(call)
-            results = [_result(x, outputs, args, run.sizes) for x in captured.results]
+            computed = [_result(x, outputs, run.sizes) for x in captured.results]
             # All are read before any is written, since one may lie in another's input.
             final = {
                 captured.inputs[i]: outputs[o].to_host()
@@ -124,6 +133,7 @@ class CompiledFxGraph:
             for position, values in final.items():
                 call.defer()
                 write_back(args[position], values)
+        results = self._split.finish(*args, *computed)
         args.clear()  # autograd's saved tensors can now be freed
         compiled = bool(changes) and any(segment.binary.seconds for segment in plan.compiled)
         journal.metrics.count(plan, compiled)
@@ -142,31 +152,40 @@ class CompiledFxGraph:
             return weights.buffer_for(args[origin], self._device)
         return Buffer(host.packed(args[origin].detach()))
 
-    def _in_eager(self, args: Sequence[Any]) -> list[Any]:
+    def _in_eager(self, args: Sequence[Any], refusal: str) -> list[Any]:
         source = self._origin.cut.source
         message = f"The graph that ends at {source.place} cannot run on {self._device.name}"
         if self._options.strict:
-            raise ExplorerError(
-                f"{message}: {self._refusal}\nLeave out strict to run it on the host."
-            )
-        if self._refusal not in self._warned:
-            self._warned.add(self._refusal)
-            message += f", so eager PyTorch runs it on the host: {self._refusal}"
-            warnings.warn_explicit(message, FallbackWarning, source.file, source.line)
+            raise ExplorerError(f"{message}: {refusal}\nLeave out strict to run it in eager.")
+        results = list(self._module(*args))  # if this raises, the call was at fault, not the graph
+        if not self._refusal:
+            self._refusal = refusal
+            source.warn(f"{message}, so eager PyTorch runs it: {refusal}", FallbackWarning)
         self._journal.metrics.fallbacks["a whole graph"] += 1
-        return list(self._module(*args))
+        return results
 
 
-def _result(result: Result, outputs: Sequence[Buffer], args: Sequence[Any], sizes: Sizes) -> Any:
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0].rstrip(":")
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, NotARegion):  # whose remedy is to come here
+        return error.problem
+    if isinstance(error, ExplorerError):
+        return str(error)
+    return f"recording or compiling it raised {type(error).__name__}: {_first_line(error)}"
+
+
+def _result(result: Result, outputs: Sequence[Buffer], sizes: Sizes) -> Any:
     if result.geometry is None:
         return resolve(result.value, sizes)
     layout = result.geometry.map(lambda size: resolve(size, sizes))
-    if result.viewed is not None:
-        base = args[result.viewed]
-        return base.as_strided(layout.shape, layout.strides, base.storage_offset() + layout.offset)
     if layout == Geometry.contiguous(layout.type):
         return outputs[result.value].copy()
-    tensor = torch.empty(layout.span, dtype=layout.dtype).as_strided(*layout[:3])
+    # Autograd would refuse a later write to a view, so this is none.
+    memory = torch.empty(layout.span, dtype=layout.dtype, device="cpu")
+    tensor = memory.set_(memory.untyped_storage(), layout.offset, layout.shape, layout.strides)
     once = tuple(slice(None if stride else 1) for stride in layout.strides)
     tensor[once] = outputs[result.value].to_host()[once]
     return tensor

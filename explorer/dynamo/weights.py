@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import functools
 import weakref
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from explorer.errors import ExplorerError
-from explorer.recording import host, torch_private
+from explorer.recording import host
 from explorer.recording.tracing.tracer import has_same_bits, real_values
 from explorer.runtime.buffers import SHARED_ALIGNMENT, Buffer
 from explorer.runtime.devices import Device
-
-_MAPPINGS = Path("/proc/self/maps")
 
 
 class LiveWeight(Buffer):
@@ -37,10 +34,14 @@ class LiveWeight(Buffer):
 
 
 def buffer_for(weight: torch.Tensor, device: Device) -> Buffer:
-    """A device with memory of its own keeps a copy. Only the bits can tell whether that is still
-    right, since a write through `.data` or NumPy leaves no mark."""
+    """The weight's own memory, if the device can read it there; or else a copy that is kept.
+
+    A weight that is mapped from a checkpoint is seldom aligned. It is never moved, since NumPy or
+    the mapping's owner may be using its memory. Only the bits can tell whether a copy is still
+    right, since a write through `.data` or NumPy leaves no mark.
+    """
     values = host.packed(weight.detach())
-    if device.shares_memory:
+    if device.shares_memory and values.data_ptr() % SHARED_ALIGNMENT == 0:
         return Buffer(values)
     copies = _copies(device)
     if weight not in copies or not has_same_bits(copies[weight].to_host(), values):
@@ -51,23 +52,3 @@ def buffer_for(weight: torch.Tensor, device: Device) -> Buffer:
 @functools.cache
 def _copies(device: Device) -> Any:
     return WeakTensorKeyDictionary()
-
-
-def align(weights: list[torch.Tensor]) -> None:
-    """Weights that are mapped from a checkpoint lie where the CPU's kernels cannot read them, and
-    would be copied for each call. They are moved, once, with all their views."""
-    storages = [x.untyped_storage() for x in weights if x.is_cpu]
-    misplaced = {x.data_ptr(): x for x in storages if x.data_ptr() % SHARED_ALIGNMENT}
-    rows = (
-        map(str.split, _MAPPINGS.read_text().splitlines())
-        if misplaced and _MAPPINGS.exists()
-        else ()
-    )
-    private_files = [
-        range(*(int(end, 16) for end in span.split("-")))
-        for span, access, _, _, inode, *_ in rows
-        if access.endswith("p") and inode != "0"
-    ]
-    for address, storage in misplaced.items():
-        if any(address in span for span in private_files):
-            torch_private.take_memory(storage, storage.clone())

@@ -51,9 +51,6 @@ class _Expander(Recorder):
         self.capturing = Capturing(self)
 
     def dispatch(self, op: Any, args: Arguments, kwargs: Keywords) -> Any:
-        if op.namespace == "prims":
-            with self.capturing:
-                return torch_private.run_primitive(op, *args, **kwargs)
         if op is aten.lift_fresh.default:
             return self.own(args[0])
         with self.recording():

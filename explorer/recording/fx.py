@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,11 +12,10 @@ from torch.fx.node import map_arg
 
 from explorer.graph import Source
 from explorer.recording import torch_private
+from explorer.recording.tracing import refusals
 from explorer.recording.tracing.call import active_tracer
-from explorer.recording.tracing.python_op import python_op
-from explorer.recording.tracing.tracer import NotARegion
-
-aten: Any = torch.ops.aten
+from explorer.recording.tracing.higher_order import record_higher_order
+from explorer.recording.tracing.tracer import Tracer
 
 
 def interpret(
@@ -37,13 +36,19 @@ def interpret(
             return map_arg(node.args[0], values.__getitem__)
         else:
             arguments = map_arg((node.args, node.kwargs), values.__getitem__)
-            with tracer.provenance.at(source_of(node)) if tracer else contextlib.nullcontext():
+            with _at(tracer, source_of(node)) if tracer else contextlib.nullcontext():
                 values[node] = _call(node.target, source_of, *arguments)
     raise ValueError("the graph has no output")
 
 
 def attributes_of(module: torch.fx.GraphModule) -> Callable[[str], Any]:
     return lambda path: functools.reduce(getattr, path.split("."), module)
+
+
+@contextlib.contextmanager
+def _at(tracer: Tracer, source: Source) -> Iterator[None]:
+    with tracer.provenance.at(source), refusals.explained(source):
+        yield
 
 
 def _call(target: Any, source_of: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -55,14 +60,6 @@ def _call(target: Any, source_of: Any, args: Sequence[Any], kwargs: Mapping[str,
         else x
         for x in args
     )
-    try:
-        return target(*with_functions, **kwargs)
-    except NotARegion:
-        if (tracer := active_tracer()) is None or tracer.open_regions:
-            raise
-
-    def on_host(*args: Any, **kwargs: Any) -> Any:
-        return target(*args, **kwargs)
-
-    on_host.__name__ = target.name()
-    return python_op(on_host)(*args, **kwargs)
+    if tracer := active_tracer():
+        return record_higher_order(tracer, target, *with_functions, **kwargs)
+    return target(*with_functions, **kwargs)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import importlib
 import weakref
@@ -87,6 +88,11 @@ def run_foreach_as_loop(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     return op._op_dk(_Key.CompositeExplicitAutograd, *args, **kwargs)
 
 
+def run_higher_order(op: HigherOrderOperator, *args: Any, **kwargs: Any) -> Any:
+    """Runs the op's definition in Python, which is what eager runs on the CPU."""
+    return op.py_kernels[_Key.CompositeExplicitAutograd](*args, **kwargs)
+
+
 def run_primitive(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     """Runs a `prims` op, which decompositions end in, as the ATen ops that implement it."""
     return op.impl_aten(*args, **kwargs)  # type: ignore[attr-defined]
@@ -137,9 +143,15 @@ def make_wrapper(cls: type, geometry: Any, device: torch.device) -> Any:
     return tensor
 
 
+def without_data_pointer(wrapper: torch.Tensor) -> torch.Tensor:
+    """Makes C++ code that asks for the wrapper's memory raise, and not get a null pointer."""
+    _C._set_throw_on_mutable_data_ptr(wrapper)
+    return wrapper
+
+
 def is_wrapper_class(kind: type) -> bool:
     """Whether its tensors are made of others, as a quantized weight is of integers and scales."""
-    return hasattr(kind, "__tensor_flatten__")
+    return hasattr(kind, "__tensor_flatten__") or issubclass(kind, torch.masked.MaskedTensor)
 
 
 def wraps_other_tensors(tensor: torch.Tensor) -> bool:
@@ -221,6 +233,10 @@ class plain_eager:
 
 _DEFAULT_INCLUDED = _C.DispatchKeySet(_Key.BackendSelect) | _C.DispatchKeySet(_Key.ADInplaceOrView)
 _DEFAULT_EXCLUDED = _C.DispatchKeySet(_Key.AutocastCPU) | _C.DispatchKeySet(_Key.AutocastCUDA)
+
+
+def is_inside_make_fx() -> bool:
+    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.PROXY) is not None
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):
@@ -317,6 +333,8 @@ def container_parts(thing: Any) -> tuple[Sequence[Any], Sequence[str], Any] | No
         children, context = node.flatten_fn(thing)
         return children, [f"[{i}]" for i in range(len(children))], (node, context)
     keyed, context = node.flatten_with_keys_fn(thing)
+    if dataclasses.is_dataclass(thing):  # whose keyed context is not the one that rebuilds it
+        context = node.flatten_fn(thing)[1]
     return [child for _, child in keyed], [str(key) for key, _ in keyed], (node, context)
 
 
@@ -430,11 +448,6 @@ def aot_input(node: torch.fx.Node) -> tuple[int, list[str]] | None:
     return (origin.idx, attributes) if type(origin).__name__ == "PlainAOTInput" else None
 
 
-def take_memory(storage: torch.UntypedStorage, other: torch.UntypedStorage) -> None:
-    """Every tensor on `storage` is from now on in the memory that `other` had."""
-    storage._swap_data_ptr_(other)  # type: ignore[attr-defined]
-
-
 @functools.cache
 def exported_codes() -> dict[str, Mapping[int, Any]]:
     """What the numbers in a .pt2 file stand for, by the tag of the argument that has one."""
@@ -449,6 +462,15 @@ def exported_codes() -> dict[str, Mapping[int, Any]]:
 def container_class(serialized_name: str) -> type | None:
     """Only if its library has been imported."""
     return _pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE.get(serialized_name)
+
+
+def container_unflattener(serialized_name: str) -> Callable[[Any, Any], Any] | None:
+    """Returns what builds such a container from its children and its context, if its library has
+    been imported and the context is plain JSON. Reading any other context could import a module."""
+    kind: Any = container_class(serialized_name)
+    if kind is None or _pytree.SUPPORTED_SERIALIZED_TYPES[kind].from_dumpable_context:
+        return None
+    return _pytree.SUPPORTED_NODES[kind].unflatten_fn
 
 
 # The lazy device

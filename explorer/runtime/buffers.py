@@ -88,6 +88,11 @@ class Buffer:
         """The values as a buffer view of the device, where they then stay."""
         if self._session is not (session := device.session):
             host = self.to_host()
+            if not host.is_cpu:  # its address would mean nothing to the host
+                raise DeviceError(
+                    f"{device.name} was given {self.type} on the device {host.device}, which it "
+                    "cannot read. A Python op or kernel must return tensors on the CPU."
+                )
             if self._is_shared_by(device) and host.data_ptr() % SHARED_ALIGNMENT == 0:
                 self._view = session.hal.from_dlpack_capsule(
                     to_dlpack(host), memory_access=_ANY_ACCESS

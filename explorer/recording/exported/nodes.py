@@ -6,6 +6,7 @@ import functools
 import math
 import operator
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +15,9 @@ from explorer.errors import ExplorerError
 from explorer.graph import Scope, Source
 from explorer.recording import fx, torch_private
 from explorer.recording.provenance import modules_of, user_frames
+from explorer.recording.tracing.call import active_tracer
+from explorer.recording.tracing.python_op import python_op
+from explorer.recording.tracing.tracer import NotARegion
 
 _NAMESPACES = ("aten", "prims", "quantized_decomposed", "torchao", "torchvision")
 _HIGHER_ORDER = ("cond", "while_loop", "wrap_with_set_grad_enabled", "wrap_with_autocast")
@@ -42,6 +46,12 @@ class NeedsTrust(Exception):
 def source_of(node: torch.fx.Node) -> Source:
     scopes = (x for x in modules_of(node, Scope("", "")) if x.kind)
     return Source(tuple(user_frames(node.stack_trace or "")), tuple(scopes))
+
+
+def name_in(argument: Any) -> str | None:
+    """Returns the name of the tensor or the size that an argument is, if it is one."""
+    (content,) = argument.values()
+    return content.get("name") or content.get("as_name") if isinstance(content, dict) else None
 
 
 def function_of(data: Any) -> Any:
@@ -86,7 +96,7 @@ class _Builder:
         ((tag, content),) = argument.items()
         if tag in _LISTS:
             self._bind_each([{_LISTS[tag]: item} for item in content], node)
-        elif isinstance(content, dict) and (name := content.get("name") or content.get("as_name")):
+        elif name := name_in(argument):
             self._nodes[name] = node
 
     def _argument(self, argument: Any) -> Any:
@@ -122,12 +132,31 @@ class _Builder:
         raise NeedsTrust(f"has an argument of the kind {tag.removeprefix('as_')}")
 
 
+def _on_host_if_need_be(op: Any) -> Callable[..., Any]:
+    """Control flow that cannot be recorded becomes a Python op, since its author cannot be asked
+    to change it."""
+
+    def on_host(*args: Any, **kwargs: Any) -> Any:
+        return op(*args, **kwargs)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return op(*args, **kwargs)
+        except NotARegion:
+            if (tracer := active_tracer()) is None or tracer.open_regions:
+                raise
+        return python_op(on_host)(*args, **kwargs)
+
+    on_host.__name__ = op.name()
+    return call
+
+
 def _target(name: str) -> Any:
     if name in _ON_SIZES:
         return _ON_SIZES[name]
     namespace, _, rest = name.removeprefix("torch.ops.").partition(".")
     if namespace == "higher_order" and rest in _HIGHER_ORDER:
-        return getattr(torch.ops.higher_order, rest)
+        return _on_host_if_need_be(getattr(torch.ops.higher_order, rest))
     op = torch_private.find_op(f"{namespace}.{rest}") if namespace in _NAMESPACES else None
     if namespace in _NAMESPACES and not isinstance(op, torch_private.OpOverload):
         raise ExplorerError(

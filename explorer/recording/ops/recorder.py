@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from explorer.errors import ExplorerError
 from explorer.graph import Kind, Source, TensorType, leaves, map_arguments
 from explorer.recording import host, torch_private
 from explorer.recording.geometry import SYMBOLIC_NUMBERS, Geometry, plain_number
@@ -198,7 +199,7 @@ class Recorder:
         node = self.node(target, args, without_placement(kwargs), kind)
         operands = node.operands
         results = self.run_now(node, dict(zip(operands, self.compute(operands), strict=True)))
-        tensors = [x for x in leaves(host.as_nested(results, require_dense)) if x is not None]
+        tensors = [x for x in leaves(host.as_nested(results, _require_tensor)) if x is not None]
         with torch_private.plain_eager():
             node.known = [host.packed(tensor) for tensor in tensors]
         if kind is not Kind.DATA_DEPENDENT:
@@ -330,6 +331,9 @@ class Capturing(torch_private.DispatchMode):
         if torch_private.is_composite(op):
             with self:
                 return torch_private.run_composite(op, *args, **kwargs or {})
+        if op.namespace == "prims" and hasattr(op, "impl_aten"):
+            with self:
+                return torch_private.run_primitive(op, *args, **kwargs or {})
         return self.recorder.dispatch(op, args, kwargs or {})
 
 
@@ -341,6 +345,15 @@ def without_placement(kwargs: Keywords) -> dict[str, Any]:
         for key, value in kwargs.items()
         if key not in _PLACEMENT and (value is not None or key == "rounding_mode")  # no default
     }
+
+
+def _require_tensor(result: Any) -> torch.Tensor:
+    if not isinstance(result, torch.Tensor):
+        raise ExplorerError(
+            f"An op that returns tensors and a Python {type(result).__name__} cannot be recorded. "
+            "Call it in a function marked @explorer.python_op."
+        )
+    return require_dense(result)
 
 
 def _absent(results: Any) -> tuple[int, ...]:

@@ -76,6 +76,14 @@ class LazyTensor(torch.Tensor):
             "in a function marked @explorer.python_op, which is given real tensors."
         )
 
+    def apply_(self, *args: Any) -> torch.Tensor:  # type: ignore[override]
+        raise ExplorerError(
+            "apply_ and map_ call Python on each element, which cannot be recorded. Use tensor "
+            "ops, or put the call in a function marked @explorer.python_op."
+        )
+
+    map_ = map2_ = apply_  # type: ignore[assignment]
+
     def __format__(self, spec: str) -> str:
         if self.dim() == 0:
             return _peeked(self, lambda real: format(real, spec))

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from explorer.errors import ExplorerError
 from explorer.graph import leaves, map_arguments
 from explorer.recording import torch_private
 from explorer.recording.geometry import Geometry
@@ -37,6 +38,8 @@ def record_write(recorder: Recorder, op: Any, args: Arguments, kwargs: Keywords)
     written = [arguments[name] for name in schemas.written_arguments(op)]
     targets = [tensor for tensor in leaves(written) if tensor is not None]
     twin = schemas.functional_twin(op)
+    if twin is None and op.namespace != "aten":
+        _require_unshared(recorder, op, (args, *kwargs.values()), targets)
     _check_overlap(recorder, op, args, kwargs, targets)
     if twin is None:
         results, *values = recorder.call(schemas.OnCopies(op), args, kwargs)
@@ -118,6 +121,16 @@ def _check_overlap(
         if memories.count(written) > 1:
             described = map_arguments(partial(_describe, recorder, written), args, kwargs)
             inference.confirm_overlap(op, *described, recorder.symbols)
+
+
+def _require_unshared(recorder: Recorder, op: Any, arguments: Any, targets: Sequence[Any]) -> None:
+    """A user's op is given copies to write to, and may rely on seeing its writes in the rest."""
+    memories = [recorder.memory_of(x)[0] for x in leaves(arguments) if type(x) is LazyTensor]
+    if any(memories.count(recorder.memory_of(x)[0]) > 1 for x in targets):
+        raise ExplorerError(
+            f"{torch_private.op_name(op)} writes to a tensor that shares memory with another of "
+            "its arguments. Pass a .clone() of one of them."
+        )
 
 
 def _describe(recorder: Recorder, written: object, leaf: Any) -> Any:

@@ -360,7 +360,11 @@ def _scalar_as(number: Any, type: TensorType) -> torch.Tensor | None:
 
 def _same_part(a: Any, b: Any) -> bool:
     if isinstance(a, Container) and isinstance(b, Container):
-        return (a.type, a.keys) == (b.type, b.keys)
+        # A model's file may give only a namedtuple's fields, which any class may then have.
+        is_alike = a.type is b.type or (
+            hasattr(a.type, "is_stand_in") and hasattr(b.type, "_fields")
+        )
+        return is_alike and a.keys == b.keys
     return a is b or (type(a) is type(b) and bool(numpy.all(exact(a) == exact(b))))
 
 

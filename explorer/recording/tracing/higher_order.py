@@ -10,19 +10,23 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from explorer.errors import ExplorerError
+from explorer.graph import Kind
 from explorer.recording import torch_private
 from explorer.recording.host import as_nested
 from explorer.recording.ops.control_flow import COND, WHILE_LOOP
 from explorer.recording.ops.pending import Pending
 from explorer.recording.structure import Slot, by_path, put_together
 from explorer.recording.tracing.regions import TracedRegion, record_with_regions
+from explorer.recording.tracing.rng_state import GET_STATE, SET_STATE
 from explorer.recording.tracing.tracer import NotARegion, Tracer
 
 
 def record_higher_order(tracer: Tracer, op: Any, *args: Any, **kwargs: Any) -> Any:
+    if op.name() in _PLAIN_PYTORCH:
+        return torch_private.run_higher_order(op, *args, **kwargs)
     if op.name() not in _RECORDERS:
-        what = f"is given to {op.name()}, and only cond and while_loop are known. Use plain Python"
-        raise NotARegion(tracer, what)
+        subject = f"PyTorch's higher-order op {op.name()}"
+        raise NotARegion(tracer, "cannot be recorded. Write it in plain Python", subject)
     return _RECORDERS[op.name()](tracer, *args, **kwargs)
 
 
@@ -76,7 +80,36 @@ def _while_loop(
     return tuple(closure.attach(tracer, results, [turn], backward))
 
 
-_RECORDERS: dict[str, Callable[..., Any]] = {"cond": _cond, "while_loop": _while_loop}
+def _generator_state(tracer: Tracer, op: Any, *args: Any) -> Any:
+    with tracer.recording(), torch_private.without_dispatch_modes():
+        return tracer.call_now(op, (None, *args), {}, Kind.RANDOM)
+
+
+def _save_rng_state(tracer: Tracer, op: Any, *args: Any, **kwargs: Any) -> Any:
+    """A checkpointed draw notes the generator's state, so that the backward pass can repeat it."""
+    return _generator_state(tracer, GET_STATE), op(*args, **kwargs)
+
+
+def _with_rng_state(tracer: Tracer, state: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
+    current = _generator_state(tracer, GET_STATE)
+    _generator_state(tracer, SET_STATE, state)
+    results = op(*args, **kwargs)
+    _generator_state(tracer, SET_STATE, current)
+    return results
+
+
+_RECORDERS: dict[str, Callable[..., Any]] = {
+    "cond": _cond,
+    "while_loop": _while_loop,
+    "run_and_save_rng_state": _save_rng_state,
+    "run_with_rng_state": _with_rng_state,
+    "invoke_subgraph": lambda tracer, function, name, *operands: function(*operands),
+}
+# The definitions of these are recorded, as any other code is.
+_PLAIN_PYTORCH = (
+    *("auto_functionalized", "auto_functionalized_v2"),  # a custom op that writes to its arguments
+    *("flex_attention", "flex_attention_backward", "hints_wrapper", "out_dtype"),
+)
 
 
 def _truth(predicate: Any) -> torch.Tensor:

@@ -13,7 +13,7 @@ from explorer.recording import torch_private
 from explorer.recording.ops import interpolate, rewrites
 from explorer.recording.ops.tensor import LazyTensor
 from explorer.recording.shapes import dense
-from explorer.recording.tracing import fused_encoders
+from explorer.recording.tracing import fused_encoders, refusals
 from explorer.recording.tracing.higher_order import record_higher_order
 from explorer.recording.tracing.tracer import Tracer
 
@@ -70,7 +70,7 @@ class Interception(TorchFunctionMode):
         try:
             return self._call(function, args, kwargs)
         except (RuntimeError, TypeError) as error:
-            if "data is not allocated" in str(error):  # C++ code reads counts straight from memory
+            if refusals.NO_MEMORY.search(str(error)):  # C++ code reads counts straight from memory
                 return function(*_swap(self._real_counts, args), **_swap(self._real_counts, kwargs))
             if self._tracer.symbols and any(word in str(error) for word in _SYMBOLS_REFUSED):
                 return function(*_swap(_with_fixed_size, args), **_swap(_with_fixed_size, kwargs))

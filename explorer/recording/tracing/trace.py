@@ -24,7 +24,7 @@ from explorer.recording.shapes.symbols import equal_symbols, fixed_symbol
 from explorer.recording.state import Snapshot
 from explorer.recording.state.iterators import Tapes
 from explorer.recording.structure import Slot, by_path, put_together
-from explorer.recording.tracing import arguments, lazy_layers
+from explorer.recording.tracing import arguments, lazy_layers, refusals
 from explorer.recording.tracing.arguments import Signature
 from explorer.recording.tracing.call import TracedCall, active_tracer, split, tracing
 from explorer.recording.tracing.input_names import input_names
@@ -118,7 +118,7 @@ def record(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Record
         with trace.leaving_no_change():
             positional, keywords = split(trace.stand_ins.by_name, len(args))
             try:
-                with trace.tapes.inserted(), tracing(tracer):
+                with refusals.explained(), trace.tapes.inserted(), tracing(tracer):
                     result = model(*positional, **keywords)
             except Exception as error:
                 with contextlib.suppress(Exception):

@@ -31,7 +31,7 @@ from explorer.recording.shapes import inference
 from explorer.recording.shapes.symbols import Symbols
 from explorer.recording.state import Snapshot
 from explorer.recording.tracing.arguments import overlap
-from explorer.recording.tracing.rng_state import Seeds
+from explorer.recording.tracing.rng_state import GET_STATE, Seeds
 from explorer.settings import limit
 
 aten: Any = torch.ops.aten
@@ -54,11 +54,14 @@ class TracedInput:
 class NotARegion(ExplorerError):
     """A function that a higher-order op is given does what a graph inside an op cannot."""
 
-    def __init__(self, tracer: Tracer, what: str) -> None:
-        super().__init__(
-            f"A function that stands for control flow {what}, or call the model through "
-            f'torch.compile(backend="explorer").\n{tracer.source().excerpt()}'
-        )
+    def __init__(
+        self, tracer: Tracer, what: str, subject: str = "A function that stands for control flow"
+    ) -> None:
+        """`what` says what the subject does, and then in a second sentence what to do instead."""
+        line = tracer.source().excerpt()
+        other_way = 'call the model through torch.compile(backend="explorer")'
+        super().__init__(f"{subject} {what}, or {other_way}.\n{line}")
+        self.problem = f"{subject} {what.partition('. ')[0]}.\n{line}"
 
 
 class Tracer(Recorder):
@@ -127,6 +130,11 @@ class Tracer(Recorder):
                     lambda x: self.peek(x) if self.owns(x) else x, args, kwargs
                 )
             return op(*args, **kwargs)
+        if torch_private.is_inside_make_fx():  # which would see none of the ops that we take
+            raise ExplorerError(
+                "make_fx, which torch.func.linearize uses, cannot be recorded. Call it before the "
+                "trace, or use torch.func.jvp."
+            )
         with self.recording():
             if op is aten.lift_fresh.default and not self.owns(args[0]):
                 return self._literal(args[0])
@@ -193,6 +201,9 @@ class Tracer(Recorder):
         found = self.input_for(real)
         is_weight = found is not None and not found.is_argument
         return is_weight and real.requires_grad and real.is_leaf and real.device == self.device
+
+    def blank(self, geometry: Geometry) -> Any:
+        return torch_private.without_data_pointer(super().blank(geometry))
 
     def _add_input(
         self, real: torch.Tensor, values: torch.Tensor, geometry: Geometry, is_argument: bool
@@ -329,9 +340,11 @@ class Tracer(Recorder):
     def result_geometries(self, node: IrNode, results: list[torch.Tensor]) -> list[Geometry]:
         """The shapes in terms of symbols, wherever they may differ on another call."""
         geometries = super().result_geometries(node, results)
-        if self.symbols is None and node.kind is not Kind.DATA_DEPENDENT:
+        if not results or (self.symbols is None and node.kind is not Kind.DATA_DEPENDENT):
             return geometries
         call = (node.target, *map_arguments(self._describe_operand, node.args, node.kwargs))
+        if node.target is GET_STATE:
+            return geometries
         if node.kind is Kind.RANDOM:
             with_symbols = inference.infer(*call, self.symbols)
             return [geometry for geometry in leaves(with_symbols) if geometry is not None]

@@ -1,0 +1,47 @@
+"""Gives each refusal to record something an `ExplorerError` that has the user's line."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import traceback
+from collections.abc import Iterator
+
+from explorer.errors import ExplorerError
+from explorer.graph import Source
+from explorer.recording.provenance import frame_at, is_hidden_file
+
+# PyTorch's words for what it cannot do with a recorded tensor, and can with a real one.
+NO_MEMORY = re.compile("data is not allocated|invalid python storage|access data pointer of Tensor")
+_NO_SUBCLASS = re.compile("already associated to a python object of type LazyTensor")
+_PROBLEMS = {
+    NO_MEMORY: "reaches into a tensor's memory, which a recorded tensor does not have",
+    _NO_SUBCLASS: "turns a recorded tensor into a subclass of Tensor",
+}
+_HAS_A_LINE = re.compile(r'^  (File "|Cell ).*, line \d+', re.M)
+
+
+@contextlib.contextmanager
+def explained(source: Source | None = None) -> Iterator[None]:
+    """The line is that of `source`, or else the one that the traceback ends in."""
+    try:
+        yield
+    except ExplorerError as error:
+        line = (source or _raised_at(error)).excerpt()
+        if line and len(error.args) == 1 and not _HAS_A_LINE.search(str(error)):
+            error.args = (f"{error}\n{line}",)
+        raise
+    except RuntimeError as error:
+        for pattern, problem in _PROBLEMS.items():
+            if pattern.search(str(error)):
+                raise ExplorerError(
+                    f"This line {problem}. Put it in a function marked @explorer.python_op, which "
+                    f"is given real tensors.\n{(source or _raised_at(error)).excerpt()}"
+                ) from error
+        raise
+
+
+def _raised_at(error: Exception) -> Source:
+    steps = ((frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__))
+    own = (x for x in steps if not is_hidden_file(x[0].co_filename))
+    return Source(tuple(frame_at(code.co_filename, code, line) for code, line in own))

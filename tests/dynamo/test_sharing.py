@@ -1,0 +1,86 @@
+"""Tensors that share memory in eager share it under torch.compile, and nobody's memory moves."""
+
+import itertools
+import mmap
+
+import numpy
+import pytest
+import torch
+from oracle import assert_close
+from torch._dynamo import graph_break
+
+
+def compiled(function, **options):
+    return torch.compile(function, backend="explorer", options={"strict": True, **options})
+
+
+def views_of(y):
+    return [
+        *(y, y[1:], y.t(), y[:, ::2], y[2], y.view(-1), y.detach(), y.diagonal()),
+        *(y.view(torch.int32), y.view(torch.int16)[1], y.view(torch.float64), y[0].expand(2, 4)),
+        *(*y.split(2), *y.unbind(1), y.unfold(0, 2, 1), y.as_strided((2, 2), (1, 3), 2)),
+    ]
+
+
+def layout(tensors):
+    pairs = itertools.combinations([x.untyped_storage().data_ptr() for x in tensors], 2)
+    return [a == b for a, b in pairs], [(x.stride(), x.storage_offset()) for x in tensors]
+
+
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_views_of_a_result_and_of_an_input_are_eagers(dynamic):
+    def function(x):
+        return [*views_of(x * 2), *views_of(x), x * 2, x.clone(), (x + 1)[1:]]
+
+    x = torch.randn(5, 4)
+    ours = torch.compile(function, backend="explorer", dynamic=dynamic)(x)
+    theirs = function(x)
+    assert_close(ours, theirs)
+    assert layout([x, *ours]) == layout([x, *theirs])
+
+
+def test_a_write_after_a_graph_break_reaches_every_view(device):
+    def function(x):
+        x.add_(1)
+        y = x.view(2, 2, 2) @ x[:2]
+        head, bits, row = y[0], y.view(torch.int32), x[1].view(torch.int32)
+        torch.compiler.disable(lambda: (head.zero_(), row.zero_()))()
+        return y, bits + 1, x * 1
+
+    ours, theirs = torch.arange(8.0).view(4, 2), torch.arange(8.0).view(4, 2)
+    assert_close((compiled(function, device=device)(ours), ours), (function(theirs), theirs))
+
+
+def test_a_result_in_another_layout_can_be_written_to_in_training():
+    def function(x):
+        y = x.t().exp() * 2
+        graph_break()
+        return y.mul_(3).sum()
+
+    x = torch.randn(2, 3, requires_grad=True)
+    assert_close(*(torch.autograd.grad(f(x), x) for f in (compiled(function), function)))
+
+
+def test_an_input_that_is_given_other_memory_has_it():
+    def function(x, y):
+        x.data = y * 2
+        return x + 1
+
+    x, y = torch.zeros(3), torch.ones(3)
+    with pytest.warns(UserWarning, match="gives an input other memory"):
+        result = torch.compile(function, backend="explorer")(x, y)
+    assert_close((result, x), (y * 3, y * 2))
+
+
+@torch.no_grad()
+def test_a_mapped_weight_stays_where_its_owner_and_numpy_see_it(tmp_path):
+    model, x = torch.nn.Linear(4, 4, bias=False), torch.ones(2, 4)
+    (path := tmp_path / "weights").write_bytes(bytes(8) + numpy.ones(16, "f").tobytes())
+    with path.open("rb") as file:
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    model.weight.data = torch.frombuffer(mapping, dtype=torch.float32, offset=8).view(4, 4)
+    fast, address, array = compiled(model), model.weight.data_ptr(), model.weight.detach().numpy()
+    assert fast(x).tolist() == [[4] * 4] * 2
+    array[0] = 2
+    mapping[-16:] = bytes(16)
+    assert fast(x).tolist() == [[8, 4, 4, 0]] * 2 and model.weight.data_ptr() == address
