@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.serialization import get_unsafe_globals_in_checkpoint, safe_globals
 
 from explorer.errors import ExplorerError
 from explorer.files import kind_of_file
@@ -56,7 +57,8 @@ class _Archive:
         if program["schema_version"]["major"] != _MAJOR_VERSION:
             raise NeedsTrust(f"is in the form of PyTorch {program['torch_version']}")
         tensors = self._tensors("weights") | self._tensors("constants")
-        return ExportedModel(program, tensors, self._examples())
+        has_namedtuples = bool(program["graph_module"].get("treespec_namedtuple_fields"))
+        return ExportedModel(program, tensors, self._examples(has_namedtuples))
 
     def _read(self, member: str) -> bytes:
         return self._archive.read(self._members[member])
@@ -79,10 +81,19 @@ class _Archive:
             self._storages[member] = torch.frombuffer(bytearray(self._read(member)), dtype=dtype)
         return self._storages[member].as_strided(shape, strides, meta["storage_offset"]["as_int"])
 
-    def _examples(self) -> Any:
-        """None if they are missing, or more than tensors in plain containers."""
+    def _examples(self, has_namedtuples: bool) -> Any:
+        """None if they are missing, or more than tensors in plain containers and namedtuples."""
         try:
-            data = io.BytesIO(self._read("data/sample_inputs/model.pt"))
-            return torch.load(data, map_location="cpu", weights_only=True)
+            data = self._read("data/sample_inputs/model.pt")
+            names = get_unsafe_globals_in_checkpoint(io.BytesIO(data)) if has_namedtuples else ()
+            with safe_globals([(_Fields, name) for name in names]):
+                return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
         except (KeyError, EOFError, pickle.UnpicklingError):
             return None
+
+
+class _Fields(tuple[Any, ...]):
+    """Is unpickled in the place of a namedtuple, whose own class is never looked up."""
+
+    def __new__(cls, *fields: Any) -> _Fields:
+        return super().__new__(cls, fields)
