@@ -296,3 +296,21 @@ def _diagonal_scatter(
 @rule(aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
 def _unsafe_split(x: Tensor, sizes: Any, dim: int = 0) -> Tensor:
     return x.split(sizes, dim)
+
+
+@rule(aten.replication_pad1d_backward.default, aten.replication_pad2d_backward.default)
+@rule(aten.replication_pad3d_backward.default)
+def _replication_pad_backward(gradient: Tensor, x: Tensor, padding: Any) -> Tensor:
+    """The first and the last element of each axis also get the gradients of their copies."""
+    gradient = gradient.to(widened(x.dtype))
+    if min(padding) < 0:  # what was cropped gets none
+        gradient = aten.constant_pad_nd(gradient, [max(-n, 0) for n in padding])
+    for axis in range(len(padding) // 2):
+        dim, (before, after) = -1 - axis, (max(n, 0) for n in padding[2 * axis : 2 * axis + 2])
+        size, whole = x.shape[dim], gradient
+        gradient, places = whole.narrow(dim, before, size), positions(size, dim, x.dim())
+        for start, count, edge in ((0, before, 0), (before + size, after, size - 1)):
+            if count:
+                copies = whole.narrow(dim, start, count).sum(dim, keepdim=True)
+                gradient = gradient + torch.where(places == edge, copies, 0)
+    return gradient.to(x.dtype)
