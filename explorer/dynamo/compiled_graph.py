@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +13,8 @@ from explorer.api.computation import Computation
 from explorer.dynamo import weights
 from explorer.dynamo.capture import Capture, Result, capture
 from explorer.dynamo.frames import DynamoOrigin
-from explorer.dynamo.result_views import SplitGraph, split_views
+from explorer.dynamo.python_floats import hoist_floats
+from explorer.dynamo.result_views import split_views
 from explorer.errors import Cancelled, CompileError, ExplorerError, FallbackWarning, GuardError
 from explorer.execution.plan import Options
 from explorer.execution.plan_cache import plan_for
@@ -62,16 +62,18 @@ class CompiledFxGraph:
     ) -> None:
         self._origin, self._device, self._options = origin, device, options
         self._journal, self._module = journal, module
+        self._count = len(module.graph.find_nodes(op="placeholder"))  # of Dynamo's own arguments
+        has_f64 = torch.float64 in device.target.dtypes
+        graph, self._floats = (module.graph, None) if has_f64 else hoist_floats(module.graph)
+        self._split = split_views(graph)
         self._variants: list[_Variant] = []
         self._refusal = ""  # why no more are made
         self._warned: set[Any] = set()
 
-    @functools.cached_property
-    def _split(self) -> SplitGraph:
-        return split_views(self._module.graph)
-
     def __call__(self, args: list[Any]) -> list[Any]:
         started, changes = time.perf_counter(), self._origin.changes
+        if self._floats:
+            args += self._floats(*args)
         for variant in self._variants:
             changes = ("a number that was compiled in has changed",)
             if (sizes := variant.capture.sizes_for(args)) is not None:
@@ -157,8 +159,8 @@ class CompiledFxGraph:
         message = f"The graph that ends at {source.place} cannot run on {self._device.name}"
         if self._options.strict:
             raise ExplorerError(f"{message}: {refusal}\nLeave out strict to run it in eager.")
-        results = list(self._module(*args))  # if this raises, the call was at fault, not the graph
-        if not self._refusal:
+        results = list(self._module(*args[: self._count]))
+        if not self._refusal:  # only now, since a call that eager refuses says nothing of the graph
             self._refusal = refusal
             source.warn(f"{message}, so eager PyTorch runs it: {refusal}", FallbackWarning)
         self._journal.metrics.fallbacks["a whole graph"] += 1

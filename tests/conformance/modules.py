@@ -25,10 +25,10 @@ ENTRIES = {entry.name.removeprefix("nn."): entry for entry in module_db}
 FAULTS = ("error", "wrong", "timeout", "memory", "crash")
 
 
-def cases(samples):
-    """Each is a module's name, its mode and the number of one of its seeded samples."""
+def cases(device, samples):
+    """Each is a device, a module's name, its mode and the number of one of its seeded samples."""
     return [
-        f"{name} {mode} {number}"
+        f"{device} {name} {mode} {number}"
         for number in range(samples)
         for name, entry in ENTRIES.items()
         for mode in (("train", "eval") if entry.train_and_eval_differ else ("train",))
@@ -43,7 +43,7 @@ def sample_of(name, mode, number):
     samples = [x for x in samples if x.forward_input]
     random.Random(f"{name} {mode}").shuffle(samples)
     samples.sort(key=lambda x: not all(y.numel() for y in tensors_in(x.forward_input.args)))
-    return samples[number] if number < len(samples) else None
+    return samples[number % len(samples)]
 
 
 def tensors_in(nest):
@@ -63,24 +63,23 @@ def step(module, forward, call):
     return {"results": results, "gradients": [x.grad for x in given], "state": module.state_dict()}
 
 
-def check(case, device="cpu"):
-    """Returns an outcome and its details."""
-    name, mode, number = case.split()
-    if (sample := sample_of(name, mode, int(number))) is None:
-        return "absent", ""
+def check(case):
+    """Returns an outcome and its details. Odd samples are compiled for dynamic sizes."""
+    device, name, mode, number = case.split()
+    sample = sample_of(name, mode, int(number))
     made, call = sample.constructor_input, (sample.forward_input.args, sample.forward_input.kwargs)
-    module = ENTRIES[name].module_cls(*made.args, **made.kwargs).train(mode == "train")
     torch.compiler.reset()
     explorer.dynamo.reset()
     with warnings.catch_warnings(record=True) as caught, torch._dynamo.config.patch(allow_rnn=True):
         warnings.simplefilter("always")
+        module = ENTRIES[name].module_cls(*made.args, **made.kwargs).float().train(mode == "train")
         if ENTRIES[name].is_lazy:
             module(*call[0], **call[1])
         twin = copy.deepcopy(module)
         expected = step(twin, twin, call)
         try:
-            forward = torch.compile(module, backend="explorer", options={"device": device})
-            actual = step(module, forward, call)
+            settings = {"dynamic": int(number) % 2 == 1, "options": {"device": device}}
+            actual = step(module, torch.compile(module, backend="explorer", **settings), call)
         except Exception as error:
             return "error", f"{type(error).__name__}: {error}"[:300]
     try:
@@ -94,31 +93,26 @@ def check(case, device="cpu"):
     return "compiled" if metrics.executions else "no graph", ""
 
 
-def check_on_device(case):
-    device, _, rest = case.partition(" ")
-    return check(rest, device)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--only", default="", help="a regular expression for the cases' names")
-    parser.add_argument("--samples", type=int, default=1, help="for each module and mode")
+    parser.add_argument("--samples", type=int, default=2, help="for each module and mode")
     sweeping.add_arguments(parser)
     options = parser.parse_args()
     torch.set_num_threads(1)
     watch_inputs()
     importlib.import_module("explorer.dynamo")  # imports, once for all the forks
     torch.compile(torch.sin, backend="aot_eager")(torch.ones(1, requires_grad=True))
-    chosen = [f"{options.device} {x}" for x in cases(options.samples) if re.search(options.only, x)]
+    chosen = [x for x in cases(options.device, options.samples) if re.search(options.only, x)]
     counts = collections.Counter()
-    for case, result in sweeping.run(check_on_device, chosen, options):
+    for case, result in sweeping.run(check, chosen, options):
         is_stopped = isinstance(result, sweeping.Stopped)
         outcome, details = (result.cause, result.details) if is_stopped else result
-        counts[outcome] += outcome != "absent"
-        if outcome not in ("compiled", "absent"):
+        counts[outcome] += 1
+        if outcome != "compiled":
             print(f"{case}: {outcome}: {details}", flush=True)
-    print(dict(+counts))
+    print(dict(counts))
     return any(counts[outcome] for outcome in FAULTS)
 
 

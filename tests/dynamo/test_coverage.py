@@ -158,15 +158,18 @@ def test_a_call_that_eager_refuses_does_not_send_later_ones_to_eager():
     assert fast(torch.tensor([0.0, 1, 0])) == 1 and not explorer.dynamo.metrics().fallbacks
 
 
+@pytest.mark.parametrize("device", ["cpu", "vmvx", long("vulkan")])  # vmvx has no f64
 def test_a_float_that_changes_stays_compiled(device):
     def step(x, rate):
-        return x - x * rate, x / (1 - rate), x > rate, x.half() * rate
+        return x - x * rate, x / (1 - rate), x > rate
 
     fast = torch.compile(step, backend="explorer", options={"strict": True, "device": device})
-    x = torch.rand(8)
-    for n in range(12):
-        assert_close(fast(x, 0.07 * n + 0.01), step(x, 0.07 * n + 0.01))
-    assert sum(bool(step.changes) for step in explorer.dynamo.history()) == 2
+    x = torch.rand(8, requires_grad=True)
+    for rate in (1 - 0.4**n for n in range(1, 13)):
+        ours, theirs = fast(x, rate), step(x, rate)
+        assert_close(ours, theirs)
+        assert_close(*(torch.autograd.grad(y[1].sum(), x) for y in (ours, theirs)))
+    assert sum(bool(step.changes) for step in explorer.dynamo.history()) == 4
 
 
 @pytest.mark.parametrize(
@@ -183,6 +186,8 @@ def test_a_graph_with_a_tensor_of_another_device_goes_to_eager(function):
         assert torch.compile(function, backend="explorer")(torch.ones(3)).is_meta
 
 
-@pytest.mark.parametrize("case", ["BatchNorm2d train 0", "GRUCell train 0", "NLLLoss train 0"])
+@pytest.mark.parametrize(
+    "case", ["BatchNorm2d train 0", "GRUCell train 0", "ReplicationPad2d train 0"]
+)
 def test_a_slice_of_the_module_database_matches_eager(case):
-    assert modules.check(case) == ("compiled", "")
+    assert modules.check(f"cpu {case}") == ("compiled", "")
