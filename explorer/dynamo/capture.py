@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from explorer.dynamo.frames import DynamoOrigin
+from explorer.dynamo.result_views import chain_of_views
 from explorer.dynamo.weights import LiveWeight
 from explorer.errors import ExplorerError
 from explorer.graph import Graph, Sizes, TensorType, Value, is_symbolic, leaves, resolve
@@ -45,13 +46,17 @@ class Capture:
     inputs: tuple[Any, ...]  # for each: an argument's position, a size that it carries, or data
     places: Mapping[Any, tuple[int, int | None]]  # each symbol's argument, and its dimension
     pinned: Mapping[int, Any]  # the numbers that were compiled in, by argument
+    offsets: Mapping[int, int]  # of the arguments whose storage is addressed, by position
     results: tuple[Result, ...]
 
     def sizes_for(self, args: Sequence[Any]) -> Sizes | None:
         """None if the graph is not for these arguments."""
         sizes = {s: args[i] if d is None else args[i].shape[d] for s, (i, d) in self.places.items()}
         are_lengths = all(args[i] in _LENGTHS for i, d in self.places.values() if d is None)
-        return sizes if are_lengths and all(args[i] == x for i, x in self.pinned.items()) else None
+        is_same = all(args[i] == x for i, x in self.pinned.items()) and all(
+            args[i].storage_offset() == x for i, x in self.offsets.items()
+        )
+        return sizes if are_lengths and is_same else None
 
 
 def capture(
@@ -158,7 +163,13 @@ class _Capturer:
         graph = extraction.graph(ending)
         writes = {len(outputs) + n: extraction.inputs[x] for n, x in enumerate(written)}
         recording, inputs = self._recording(graph, extraction.inputs, writes)
-        return Capture(recording, inputs, self._places, self._pinned, results)
+        return Capture(recording, inputs, self._places, self._pinned, self._offsets(), results)
+
+    def _offsets(self) -> dict[int, int]:
+        """`as_strided` counts from the start of a storage, and Dynamo does not guard an offset."""
+        calls = (x for x in self._graph.nodes if str(x.target).startswith("aten.as_strided"))
+        owners = {chain_of_views(x.all_input_nodes[0])[-1] for x in calls}
+        return {i: self._args[i].storage_offset() for i in self._inputs if self._nodes[i] in owners}
 
     def _result(self, node: Any, end: Any, outputs: dict[Pending, int]) -> Result:
         if not torch.is_tensor(end):

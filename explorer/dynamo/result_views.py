@@ -49,7 +49,7 @@ def split_views(graph: torch.fx.Graph) -> SplitGraph:
 
 def _final_views(results: Sequence[Node]) -> dict[Node, None]:
     """A reshape of a tensor that no other result shares stays, so that figures end in its shape."""
-    chains = [_chain(x) for x in dict.fromkeys(results)]
+    chains = [chain_of_views(x) for x in dict.fromkeys(results)]
     sharers = collections.Counter(root for *_, root in chains)
     return {
         view: None
@@ -61,7 +61,7 @@ def _final_views(results: Sequence[Node]) -> dict[Node, None]:
     }
 
 
-def _chain(node: Node) -> list[Node]:
+def chain_of_views(node: Node) -> list[Node]:
     """Returns the node and each that it is a view of, down to the owner of the memory."""
     chain = [node]
     while _is_view(chain[-1]):

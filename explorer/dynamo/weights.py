@@ -10,6 +10,7 @@ import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from explorer.errors import ExplorerError
+from explorer.graph import TensorType
 from explorer.recording import host
 from explorer.recording.tracing.tracer import has_same_bits, real_values
 from explorer.runtime.buffers import SHARED_ALIGNMENT, Buffer
@@ -44,7 +45,11 @@ def buffer_for(weight: torch.Tensor, device: Device) -> Buffer:
     if device.shares_memory and values.data_ptr() % SHARED_ALIGNMENT == 0:
         return Buffer(values)
     copies = _copies(device)
-    if weight not in copies or not has_same_bits(copies[weight].to_host(), values):
+    kept = copies[weight].to_host() if weight in copies else None
+    if kept is not None and device.shares_memory and TensorType.of(kept) == TensorType.of(values):
+        kept.data.copy_(values)  # which takes half as long as comparing
+        return Buffer(kept)
+    if kept is None or not has_same_bits(kept, values):
         copies[weight] = Buffer(real_values(values))
     return copies[weight]
 

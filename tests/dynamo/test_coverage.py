@@ -100,8 +100,8 @@ def prefix_sums(x):
     return associative_scan(torch.add, x, 0, combine_mode="generic")
 
 
-def sparse(x):
-    return x.detach().to_sparse().to_dense() * x
+def inverse(x):
+    return torch.linalg.inv(x + 5 * torch.eye(4))
 
 
 def long(*values):
@@ -122,6 +122,7 @@ def long(*values):
         long(reentrant_checkpoint, []),
         long(nested_region, []),
         long(prefix_sums, []),
+        long(inverse, ["aten.linalg_inv_ex", "aten._linalg_check_errors"]),
         long(mapped, ["a whole graph"]),
         long(while_loop_that_counts, ["a whole graph"]),
         long(cond_that_draws, ["a whole graph"]),

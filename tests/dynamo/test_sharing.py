@@ -61,6 +61,16 @@ def test_a_result_in_another_layout_can_be_written_to_in_training():
     assert_close(*(torch.autograd.grad(f(x), x) for f in (compiled(function), function)))
 
 
+def test_as_strided_counts_from_the_start_of_each_calls_storage():
+    def function(x):
+        return x.as_strided((2,), (1,), 1) * 2
+
+    fast, x = torch.compile(function, backend="explorer"), torch.arange(6.0)
+    assert fast(x[:4].clone()).tolist() == [2, 4]
+    with pytest.warns(UserWarning, match="slice of a larger tensor"):
+        assert_close(fast(x[2:]), function(x[2:]))
+
+
 def test_an_input_that_is_given_other_memory_has_it():
     def function(x, y):
         x.data = y * 2
@@ -72,7 +82,6 @@ def test_an_input_that_is_given_other_memory_has_it():
     assert_close((result, x), (y * 3, y * 2))
 
 
-@torch.no_grad()
 def test_a_mapped_weight_stays_where_its_owner_and_numpy_see_it(tmp_path):
     model, x = torch.nn.Linear(4, 4, bias=False), torch.ones(2, 4)
     (path := tmp_path / "weights").write_bytes(bytes(8) + numpy.ones(16, "f").tobytes())
@@ -80,7 +89,8 @@ def test_a_mapped_weight_stays_where_its_owner_and_numpy_see_it(tmp_path):
         mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
     model.weight.data = torch.frombuffer(mapping, dtype=torch.float32, offset=8).view(4, 4)
     fast, address, array = compiled(model), model.weight.data_ptr(), model.weight.detach().numpy()
-    assert fast(x).tolist() == [[4] * 4] * 2
+    with torch.inference_mode():
+        assert fast(x).tolist() == [[4] * 4] * 2
     array[0] = 2
     mapping[-16:] = bytes(16)
     assert fast(x).tolist() == [[8, 4, 4, 0]] * 2 and model.weight.data_ptr() == address

@@ -20,10 +20,15 @@ from explorer.recording.tracing.regions import TracedRegion, record_with_regions
 from explorer.recording.tracing.rng_state import GET_STATE, SET_STATE
 from explorer.recording.tracing.tracer import NotARegion, Tracer
 
+_CHECK_LINALG = torch_private.find_op("aten._linalg_check_errors")
+
 
 def record_higher_order(tracer: Tracer, op: Any, *args: Any, **kwargs: Any) -> Any:
     if op.name() in _PLAIN_PYTORCH:
         return torch_private.run_higher_order(op, *args, **kwargs)
+    if op.name() == "with_effects" and args[1] is _CHECK_LINALG:  # checks keep their order anyway
+        token, check, *operands = args
+        return token, check(*operands, **kwargs)
     if op.name() not in _RECORDERS:
         subject = f"PyTorch's higher-order op {op.name()}"
         raise NotARegion(tracer, "cannot be recorded. Write it in plain Python", subject)
