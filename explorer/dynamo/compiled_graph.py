@@ -49,6 +49,7 @@ class _Variant:
     capture: Capture
     computation: Computation
     executable: Executable
+    alignment: int  # that its code assumes of weights
 
 
 class CompiledFxGraph:
@@ -107,9 +108,12 @@ class CompiledFxGraph:
         recording, graph = captured.recording, captured.recording.graph
         donated = {graph.inputs[i]: graph.outputs[o] for o, i in recording.writes.items()}
         graph = replace(graph, donated=donated)  # and no constants: it reads the live weights
-        plan = plan_for(graph, self._device.target, self._options, recording.examples)
+        pairs = zip(graph.inputs, captured.inputs, strict=True)
+        live = [args[position] for x, position in pairs if x in graph.weights]
+        target, alignment = weights.target_for(live, self._device.target)
+        plan = plan_for(graph, target, self._options, recording.examples)
         executable = Executable.load(plan, self._device).with_constants({})
-        return _Variant(captured, Computation(recording, executable), executable)
+        return _Variant(captured, Computation(recording, executable), executable, alignment)
 
     def _run(
         self, variant: _Variant, args: list[Any], sizes: Sizes, changes: Any, started: float
@@ -151,7 +155,7 @@ class CompiledFxGraph:
             )
         is_weight = recording.graph.inputs[index] in recording.graph.weights
         if is_weight and index not in recording.writes.values():
-            return weights.buffer_for(args[origin], self._device)
+            return weights.buffer_for(args[origin], self._device, variant.alignment)
         return Buffer(host.packed(args[origin].detach()))
 
     def _in_eager(self, args: Sequence[Any], refusal: str) -> list[Any]:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import weakref
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,8 +15,9 @@ from explorer.errors import ExplorerError
 from explorer.graph import TensorType
 from explorer.recording import host
 from explorer.recording.tracing.tracer import has_same_bits, real_values
-from explorer.runtime.buffers import SHARED_ALIGNMENT, Buffer
+from explorer.runtime.buffers import LEAST_ALIGNMENT, SHARED_ALIGNMENT, Buffer
 from explorer.runtime.devices import Device
+from explorer.target import Target
 
 
 class LiveWeight(Buffer):
@@ -34,16 +37,23 @@ class LiveWeight(Buffer):
         return Buffer(real_values(self.to_host()))
 
 
-def buffer_for(weight: torch.Tensor, device: Device) -> Buffer:
-    """The weight's own memory, if the device can read it there; or else a copy that is kept.
+def target_for(weights: Iterable[torch.Tensor], target: Target) -> tuple[Target, int]:
+    """Returns the target for code that reads these weights where they lie, and the alignment that
+    it assumes. A weight that is mapped from a checkpoint is seldom aligned as usual. It is never
+    moved, since NumPy or the mapping's owner may be using its memory."""
+    offsets = {x.data_ptr() % SHARED_ALIGNMENT for x in weights}
+    if target.unaligned and any(x and x % LEAST_ALIGNMENT == 0 for x in offsets):
+        return replace(target, flags=(*target.flags, *target.unaligned)), LEAST_ALIGNMENT
+    return target, SHARED_ALIGNMENT
 
-    A weight that is mapped from a checkpoint is seldom aligned. It is never moved, since NumPy or
-    the mapping's owner may be using its memory. Only the bits can tell whether a copy is still
-    right, since a write through `.data` or NumPy leaves no mark.
-    """
+
+def buffer_for(weight: torch.Tensor, device: Device, alignment: int) -> Buffer:
+    """Returns the weight's own memory if code that assumes this `alignment` can read it there, or
+    else a copy that is kept. Only the bits can tell whether a copy is still right, since a write
+    through `.data` or NumPy leaves no mark."""
     values = host.packed(weight.detach())
-    if device.shares_memory and values.data_ptr() % SHARED_ALIGNMENT == 0:
-        return Buffer(values)
+    if device.shares_memory and values.data_ptr() % alignment == 0:
+        return Buffer(values, alignment)
     copies = _copies(device)
     kept = copies[weight].to_host() if weight in copies else None
     if kept is not None and device.shares_memory and TensorType.of(kept) == TensorType.of(values):

@@ -34,20 +34,23 @@ _ELEMENTS = {
 _STAND_INS = {torch.bool: torch.uint8, torch.bfloat16: torch.int16}
 _SHARED_DTYPES = _ELEMENTS.keys() - {torch.bool}  # a device's bools have undefined upper bits
 SHARED_ALIGNMENT = 64  # what IREE asks for, and PyTorch's own allocations have
+LEAST_ALIGNMENT = 8  # what code needs that was compiled with its target's `unaligned` flags
 _COPIED_BY_ONE_THREAD = range(2**16, 2**23)  # bytes
 _DLPACK_CPU = 1
 _ANY_ACCESS = 7  # read, write and discard: other people's modules may write to their arguments
+_UNALIGNED_ACCESS = 16
 
 
 _weights: weakref.WeakValueDictionary[tuple[int, Device], Buffer] = weakref.WeakValueDictionary()
 
 
 class Buffer:
-    __slots__ = ("__weakref__", "_device", "_host", "_session", "_view", "dtype")
+    __slots__ = ("__weakref__", "_alignment", "_device", "_host", "_session", "_view", "dtype")
 
-    def __init__(self, host: torch.Tensor) -> None:
-        """`host` is contiguous, and nobody writes to it while the buffer is in use."""
-        self.dtype = host.dtype
+    def __init__(self, host: torch.Tensor, alignment: int = SHARED_ALIGNMENT) -> None:
+        """`host` is contiguous, and nobody writes to it while the buffer is in use. It is copied
+        for a device unless it has the `alignment` that the device's code assumes."""
+        self.dtype, self._alignment = host.dtype, alignment
         self._host: torch.Tensor | None = host
         self._device: Device | None = None
         self._session: Any = None  # the device's, when the view was made
@@ -59,7 +62,7 @@ class Buffer:
     ) -> Buffer:
         self = cls.__new__(cls)
         self.dtype, self._host, self._device, self._view = dtype, None, device, view
-        self._session = session or device.session
+        self._session, self._alignment = session or device.session, SHARED_ALIGNMENT
         return self
 
     @property
@@ -93,9 +96,9 @@ class Buffer:
                     f"{device.name} was given {self.type} on the device {host.device}, which it "
                     "cannot read. A Python op or kernel must return tensors on the CPU."
                 )
-            if self._is_shared_by(device) and host.data_ptr() % SHARED_ALIGNMENT == 0:
+            if self._is_shared_by(device) and host.data_ptr() % self._alignment == 0:
                 self._view = session.hal.from_dlpack_capsule(
-                    to_dlpack(host), memory_access=_ANY_ACCESS
+                    to_dlpack(host), memory_access=_ANY_ACCESS | _UNALIGNED_ACCESS
                 )
             else:
                 self._view = _upload(host, session, device.name)

@@ -38,6 +38,7 @@ class Target:
     description: str
     flags: tuple[str, ...]
     tuning: tuple[str, ...] = ()  # flags that optimize=True adds
+    unaligned: tuple[str, ...] = ()  # flags for code whose inputs are only aligned to 8 bytes
     toolchain: str = "iree"
     code_stages: tuple[str, ...] = ()  # the stages of machine code that it ends in
     aliases: tuple[str, ...] = ()

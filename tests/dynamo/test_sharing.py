@@ -7,7 +7,10 @@ import numpy
 import pytest
 import torch
 from oracle import assert_close
+from torch import nn
 from torch._dynamo import graph_break
+
+from explorer.dynamo import weights
 
 
 def compiled(function, **options):
@@ -82,15 +85,36 @@ def test_an_input_that_is_given_other_memory_has_it():
     assert_close((result, x), (y * 3, y * 2))
 
 
-def test_a_mapped_weight_stays_where_its_owner_and_numpy_see_it(tmp_path):
-    model, x = torch.nn.Linear(4, 4, bias=False), torch.ones(2, 4)
-    (path := tmp_path / "weights").write_bytes(bytes(8) + numpy.ones(16, "f").tobytes())
+@pytest.mark.parametrize("offset", [8, 5])
+def test_a_mapped_weight_stays_where_its_owner_and_numpy_see_it(tmp_path, offset):
+    model, x = nn.Linear(4, 4, bias=False), torch.ones(2, 4)
+    (path := tmp_path / "weights").write_bytes(bytes(offset) + numpy.ones(16, "f").tobytes())
     with path.open("rb") as file:
         mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-    model.weight.data = torch.frombuffer(mapping, dtype=torch.float32, offset=8).view(4, 4)
+    model.weight.data = torch.frombuffer(mapping, dtype=torch.float32, offset=offset).view(4, 4)
     fast, address, array = compiled(model), model.weight.data_ptr(), model.weight.detach().numpy()
     with torch.inference_mode():
         assert fast(x).tolist() == [[4] * 4] * 2
     array[0] = 2
     mapping[-16:] = bytes(16)
     assert fast(x).tolist() == [[8, 4, 4, 0]] * 2 and model.weight.data_ptr() == address
+
+
+@pytest.mark.parametrize("is_unaligned_at_first", [True, False])
+@torch.no_grad()
+def test_unaligned_weights_are_read_only_by_code_that_was_compiled_for_them(
+    monkeypatch, is_unaligned_at_first
+):
+    model = nn.Sequential(
+        *(nn.Conv2d(16, 16, 3), nn.BatchNorm2d(16), nn.PReLU(16), nn.Flatten()),
+        *(nn.Linear(64, 64), nn.LayerNorm(64)),
+    ).eval()
+    fast, x, copied = compiled(model), torch.randn(2, 16, 4, 4), []
+    if not is_unaligned_at_first:
+        fast(x)
+    for weight in model.parameters():
+        memory = torch.randn(weight.numel() + 2) / 8
+        weight.data = torch.from_numpy(memory.numpy()[2:]).view(weight.shape)
+    monkeypatch.setattr(weights, "real_values", lambda x: copied.append(x) or x.clone())
+    assert_close(fast(x), model(x), atol=1e-4, rtol=1e-4)
+    assert bool(copied) != is_unaligned_at_first
