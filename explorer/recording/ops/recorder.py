@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -42,17 +43,24 @@ class _Recording:
         self._thread, self._lock, self._plain = thread, lock, torch_private.without_torch_function()
 
     def __enter__(self) -> None:
-        self._lock.acquire()
-        self._thread.depth += 1
-        self._plain.__enter__()
+        try:  # an interrupt can come after either call
+            self._thread.depth += 1
+            self._lock.acquire()
+            self._plain.__enter__()
+        except KeyboardInterrupt:
+            with contextlib.suppress(RuntimeError):  # the lock had not been taken yet
+                self.__exit__(None, None, None)
+            raise
 
     def __exit__(self, *error: Any) -> None:
-        self._plain.__exit__(*error)
         thread = self._thread
         thread.depth -= 1
         if not thread.depth:
             thread.source = None
-        self._lock.release()
+        try:
+            self._plain.__exit__(*error)
+        finally:
+            self._lock.release()
 
 
 class _Outcome(NamedTuple):
