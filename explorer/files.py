@@ -41,7 +41,7 @@ def replace(
     try:
         with open(os.open(draft, flags, 0o600 if model else mode), "wb") as file:
             if model:
-                _copy_permissions(model, draft)
+                copy_permissions(model, draft)
             file.write(data)
             if sync:
                 file.flush()
@@ -53,7 +53,8 @@ def replace(
         raise
 
 
-def _copy_permissions(source: Path, target: Path) -> None:
+def copy_permissions(source: Path, target: Path) -> None:
+    """Gives `target` the owner, group and mode of `source`, as far as this user may."""
     status = source.stat()
     for owner in ((-1, status.st_gid), (status.st_uid, -1)):  # only root can give a file away
         with contextlib.suppress(OSError, AttributeError):  # Windows has no owners of this kind

@@ -41,9 +41,13 @@ class Frame:
         return "site-packages" in self.file or "dist-packages" in self.file
 
     def is_in(self, file: str | os.PathLike[str]) -> bool:
-        """`file` is a cell's name, a path, or the end of one."""
-        name = os.fspath(file)
-        return name in (self.cell, self.file) or self.file.endswith(os.sep + name)
+        """Returns whether this is a line of `file`: a cell's name, a path, or the end of one."""
+        name, own = os.fspath(file), PurePath(self.file)
+        if name in (self.cell, self.file) or self.file.endswith(os.sep + name):
+            return True
+        # A saved program keeps no folders, and only numbers the files that share a name.
+        kept = own.name if own.parent.name.isdigit() else self.file
+        return not own.is_absolute() and name.endswith(os.sep + kept)
 
     @property
     def place(self) -> str:

@@ -52,11 +52,13 @@ def dtype_named(label: str) -> torch.dtype:
     return dtype
 
 
-def tensors_to_bytes(tensors: Mapping[str, torch.Tensor]) -> bytes:
+def as_real(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """Safetensors lacks some complex types, so those get a last dimension of two real parts."""
-    return safetensors.torch.save(
-        {name: torch.view_as_real(x) if x.is_complex() else x for name, x in tensors.items()}
-    )
+    return {name: torch.view_as_real(x) if x.is_complex() else x for name, x in tensors.items()}
+
+
+def tensors_to_bytes(tensors: Mapping[str, torch.Tensor]) -> bytes:
+    return safetensors.torch.save(as_real(tensors))
 
 
 def tensors_from_bytes(data: bytes) -> dict[str, torch.Tensor]:
@@ -64,5 +66,5 @@ def tensors_from_bytes(data: bytes) -> dict[str, torch.Tensor]:
 
 
 def restored(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """The tensor as it was before `tensors_to_bytes`."""
+    """The tensor as it was before `as_real`."""
     return torch.view_as_complex(tensor) if dtype.is_complex else tensor

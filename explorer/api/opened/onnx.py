@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import copy
 import os
 import re
 from collections.abc import Iterator
@@ -45,7 +46,7 @@ def open_onnx(path: Any, /) -> OpenedStage:
     model, file = _model_of(onnx, path)
     try:
         weights = _weights_as_inputs(onnx, model, file.parent)
-        reference = model.SerializeToString()
+        reference = _without_notes(model)
         model = _normalized(onnx, model)
         nodes = list(_nodes_in(model.graph))
         sources = [_source_of(node) for node in nodes]
@@ -126,6 +127,18 @@ def _weights_as_inputs(onnx: Any, model: Any, folder: Path) -> tuple[torch.Tenso
     model.ir_version = max(model.ir_version, 4)  # before which each constant had to be an input
     onnx.load_external_data_for_model(model, str(folder))
     return tuple(weights)
+
+
+def _without_notes(model: Any) -> bytes:
+    """Serializes the model less its exporter's notes, whose stack traces name local folders."""
+    queue = [bare := copy.deepcopy(model)]
+    for message in queue:
+        for field, value in message.ListFields():
+            if field.name in ("doc_string", "metadata_props"):
+                message.ClearField(field.name)
+            elif field.message_type:
+                queue += [value] if hasattr(value, "ListFields") else value
+    return bare.SerializeToString()
 
 
 def _normalized(onnx: Any, model: Any) -> Any:

@@ -13,6 +13,8 @@ import sympy
 from explorer.analysis.ir.program_ir import OpenedFile
 from explorer.api.opened.lowered import LoweredMlir
 from explorer.api.saved import folder, source_map
+from explorer.api.saved.paths import FileNames, without_folders
+from explorer.api.saved.writing import described_schedules
 from explorer.compiler.mlir_tools import MlirModule
 from explorer.compiler.parsing import installed
 from explorer.compiler.process import iree_version
@@ -28,13 +30,14 @@ MODULE, BINARY, _ONNX = "module.mlir", "module.vmfb", "model.onnx"
 
 def save(path: str | os.PathLike[str], lowered: LoweredMlir, device: Device) -> None:
     (module,), table, facts = lowered.unit.ir.modules, lowered.plan.graph, lowered.stage.facts
+    file_names = FileNames()
     described = {
-        "file": facts.file,
-        "text": facts.text,
+        "file": file_names[facts.file],
+        "text": without_folders(facts.text),
         "syntax": module.tools.owner,
         "optimize": lowered.plan.options.optimize,
         "user_flags": lowered.flags,
-        "schedules": [placed.encoded() for placed in lowered.plan.options.schedules],
+        "schedules": described_schedules(lowered.plan.options.schedules),
         "ops": [
             [op.name, len(op.sources), [_described(x) for x in op.results]] for op in table.ops
         ],
@@ -43,10 +46,10 @@ def save(path: str | os.PathLike[str], lowered: LoweredMlir, device: Device) -> 
         "output_names": facts.output_names,
     }
     sources = [_without_claims(x, facts.file) for op in table.ops for x in op.sources]
-    files = {
+    files: folder.Contents = {
         folder.PROGRAM: json.dumps(described).encode(),
-        folder.SOURCE_MAP: json.dumps(source_map.encode(handles=sources)).encode(),
-        folder.WEIGHTS: stored.tensors_to_bytes({str(n): x for n, x in enumerate(facts.weights)}),
+        folder.SOURCE_MAP: json.dumps(source_map.encode(file_names, handles=sources)).encode(),
+        folder.WEIGHTS: {str(n): x for n, x in enumerate(facts.weights)},
         MODULE: module.text.encode(),
         BINARY: lowered.plan.compiled[0].binary.vmfb,
         **({_ONNX: facts.onnx_model} if facts.onnx_model else {}),
@@ -55,7 +58,7 @@ def save(path: str | os.PathLike[str], lowered: LoweredMlir, device: Device) -> 
     folder.write(folder.as_path(path), {**made, "made_with": {"iree": iree_version()}}, files)
 
 
-def read(files: Mapping[str, bytes]) -> tuple[MlirModule, Graph, OpenedFile, dict[str, Any]]:
+def read(files: Mapping[str, Any]) -> tuple[MlirModule, Graph, OpenedFile, dict[str, Any]]:
     """The module, its table of sources, what else is known of it, and how it was compiled."""
     data = json.loads(files[folder.PROGRAM])
     sources = iter(source_map.decode(json.loads(files[folder.SOURCE_MAP]), "handles"))
@@ -69,7 +72,7 @@ def read(files: Mapping[str, bytes]) -> tuple[MlirModule, Graph, OpenedFile, dic
         )
         for n, (name, count, results) in enumerate(data["ops"])
     )
-    tensors = stored.tensors_from_bytes(files[folder.WEIGHTS])
+    tensors = files[folder.WEIGHTS]
     weights = tuple(tensors[str(n)] for n in range(len(tensors)))
     names = {_value(type): name for name, type in data["inputs"]}
     inputs = tuple(names)

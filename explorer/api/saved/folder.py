@@ -3,22 +3,28 @@
 The folder is the user's, so it is never replaced, and nothing else in it moves. A program is
 written into a draft folder inside it. One rename makes that the `_NEXT` folder, and from then on it
 is the saved program: its files are moved out one by one, and are read from wherever they are.
+
+Savers take turns by a lock. A loader takes none, so it needs no right to write; it reads again if a
+save has come in between.
 """
 
 from __future__ import annotations
 
 import contextlib
+import errno
+import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import filelock
+import torch
 
 from explorer import files
-from explorer.compiler import cache
+from explorer.api.saved import weights
+from explorer.api.saved.lock import LOCK, lock_for
 from explorer.errors import ExplorerError
 from explorer.graph.names import unique
 from explorer.runtime import stored
@@ -29,6 +35,8 @@ PROGRAM, SOURCE_MAP, WEIGHTS = "program.json", "source_map.json", "weights.safet
 SCRIPT = "run.sh"
 _DRAFT, _NEXT = ".explorer-draft", ".explorer-next"
 
+Contents = Mapping[str, bytes | Mapping[str, torch.Tensor]]  # by name; WEIGHTS has the tensors
+
 
 def as_path(folder: object) -> Path:
     if not isinstance(folder, str | os.PathLike):
@@ -38,13 +46,10 @@ def as_path(folder: object) -> Path:
     return Path(folder).expanduser()
 
 
-def write(folder: Path, facts: Mapping[str, Any], contents: Mapping[str, bytes]) -> None:
+def write(folder: Path, facts: Mapping[str, Any], contents: Contents) -> None:
     """Replaces an earlier saved program, and keeps what the user has put beside it."""
-    listed = {name: {"bytes": len(x), "sha256": stored.digest(x)} for name, x in contents.items()}
-    manifest = {"format": FORMAT, "version": VERSION, **facts, "files": listed}
     try:
-        everything = {**contents, MANIFEST: json.dumps(manifest, indent=1).encode()}
-        _write_alone(Path(os.path.realpath(folder)), everything)
+        _write_alone(Path(os.path.realpath(folder)), facts, contents)
     except (OSError, ValueError) as error:
         raise ExplorerError(
             f"The program cannot be saved in {folder}: {getattr(error, 'strerror', error)}. Choose "
@@ -52,32 +57,21 @@ def write(folder: Path, facts: Mapping[str, Any], contents: Mapping[str, bytes])
         ) from None
 
 
-def _write_alone(target: Path, contents: Mapping[str, bytes]) -> None:
-    """With no other save at work in the folder. A new one goes again if it stays empty."""
-    is_new = not target.exists()
+def _write_alone(target: Path, facts: Mapping[str, Any], contents: Contents) -> None:
+    """Writes with no other save at work in the folder. A new one goes again if it stays empty."""
+    is_new, lock = not target.exists(), lock_for(target)
+    if not (is_new or target.is_dir()):
+        raise NotADirectoryError(errno.ENOTDIR, "Not a directory")
     try:
-        if is_new:
-            target.mkdir(parents=True, exist_ok=True)
-        with _locked(target):
-            _replace(target, contents)
+        lock.acquire()  # which makes the folder
+        _replace(target, facts, contents)
+        lock.release()
     except BaseException:
+        lock.release()
         if is_new:
             with contextlib.suppress(OSError):
                 target.rmdir()
         raise
-
-
-@contextlib.contextmanager
-def _locked(target: Path) -> Iterator[None]:
-    """The lock is kept with the cache, since nothing but the program may appear in the folder."""
-    lock = filelock.FileLock(cache.folder() / "locks" / cache.key_for(ascii(target)))
-    try:
-        with contextlib.suppress(OSError, NotImplementedError):  # a read-only or network folder
-            cache.folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-            lock.acquire()
-        yield
-    finally:
-        lock.release(force=True)
 
 
 def _sync(folder: Path) -> None:
@@ -89,26 +83,46 @@ def _sync(folder: Path) -> None:
             os.close(descriptor)
 
 
-def _replace(target: Path, contents: Mapping[str, bytes]) -> None:
+def _replace(target: Path, facts: Mapping[str, Any], contents: Contents) -> None:
     try:
         _settle(target)  # an earlier save may have been killed
         own = _own_files(target)
-        if not own and any(target.iterdir()):
+        if not own and set(os.listdir(target)) - {LOCK}:
             raise ExplorerError(
                 f"{target} holds files that are not a saved program. Name a new or empty folder."
             )
         draft = target / _DRAFT
         draft.mkdir()
-        for name, data in contents.items():
-            like = target / name if name in own else None
-            files.replace(draft / name, data, mode=0o777 if name == SCRIPT else 0o666, like=like)
-        _sync(draft)
+        files.copy_permissions(target, draft)  # if we are killed, another user may have to clear it
+        _fill(draft, facts, contents, own)
         draft.rename(target / _NEXT)
         _settle(target)
     except BaseException:
         with contextlib.suppress(OSError):
             _settle(target)
         raise
+
+
+def _fill(draft: Path, facts: Mapping[str, Any], contents: Contents, replaced: set[str]) -> None:
+    """Writes the files and their manifest, each with the permissions of the one it replaces."""
+    earlier = {name: draft.parent / name for name in replaced}
+    for name, data in contents.items():
+        mode, start = 0o777 if name == SCRIPT else 0o666, data if isinstance(data, bytes) else b""
+        files.replace(draft / name, start, mode=mode, like=earlier.get(name))
+        if not isinstance(data, bytes):
+            weights.write(draft / name, data)
+    listed = {name: _measured(draft / name) for name in contents}
+    manifest = json.dumps(
+        {"format": FORMAT, "version": VERSION, **facts, "files": listed}, indent=1
+    )
+    files.replace(draft / MANIFEST, manifest.encode(), like=earlier.get(MANIFEST))
+    _sync(draft)
+
+
+def _measured(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+        return {"bytes": file.tell(), "sha256": digest}
 
 
 def _settle(target: Path) -> None:
@@ -139,32 +153,63 @@ def _own_files(folder: Path) -> set[str]:
 
 
 class Folder:
-    """A saved program's files."""
+    """The files of one saved program, as they were at one moment."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        if not self._place(MANIFEST).is_file():
-            problem = f"has no {MANIFEST}" if path.exists() else "does not exist"
-            raise ExplorerError(f"{path} {problem}. Name a folder that program.save() wrote.")
+        while not self._is_read_undisturbed():
+            pass
+
+    def read_all(self) -> dict[str, Any]:
+        """Returns each file's bytes by its name, and for WEIGHTS its tensors."""
+        return self._contents
+
+    def _is_read_undisturbed(self) -> bool:
+        progress = self._progress_of_saves()
         try:
-            self.manifest = json.loads(self._place(MANIFEST).read_bytes())
+            self.manifest = self._read_manifest()
+            self._contents = {
+                x: self._read(x, facts) for x, facts in self.manifest["files"].items()
+            }
+        except Exception:
+            if self._progress_of_saves() == progress:
+                raise
+            return False
+        return self._progress_of_saves() == progress
+
+    def _progress_of_saves(self) -> list[Any]:
+        """Returns something that changes whenever a save publishes or moves a file."""
+        marks: list[Any] = []
+        with contextlib.suppress(OSError):
+            marks += sorted(os.listdir(self.path / _NEXT))
+        with contextlib.suppress(OSError):
+            status = (self.path / MANIFEST).stat()
+            marks += status.st_ino, status.st_mtime_ns
+        return marks
+
+    def _read_manifest(self) -> Any:
+        if not (path := self._place(MANIFEST)).is_file():
+            problem = f"has no {MANIFEST}" if self.path.exists() else "does not exist"
+            raise ExplorerError(f"{self.path} {problem}. Name a folder that program.save() wrote.")
+        try:
+            manifest = json.loads(path.read_bytes())
         except ValueError:
             raise self._damaged(MANIFEST, "is truncated or damaged") from None
-        stored.require_format(self.manifest, FORMAT, VERSION, path / MANIFEST)
+        stored.require_format(manifest, FORMAT, VERSION, self.path / MANIFEST)
+        return manifest
 
-    def read_all(self) -> dict[str, bytes]:
-        return {name: self._read(name, **facts) for name, facts in self.manifest["files"].items()}
-
-    def _read(self, name: str, **facts: Any) -> bytes:
+    def _read(self, name: str, facts: Mapping[str, Any]) -> Any:
         path = self._place(name)
         if path.name != name or not path.is_file():
             raise self._damaged(name, "is missing")
-        data = path.read_bytes()
-        if len(data) < facts["bytes"]:
-            raise self._damaged(name, f"is truncated: it has {len(data)} of {facts['bytes']} bytes")
-        if stored.digest(data) != facts["sha256"]:
+        found = _measured(path)
+        if found["bytes"] < facts["bytes"]:
+            raise self._damaged(
+                name, f"is truncated: it has {found['bytes']} of {facts['bytes']} bytes"
+            )
+        if found["sha256"] != facts["sha256"]:
             raise self._damaged(name, "is damaged, or was edited: its checksum differs")
-        return data
+        return weights.read(path) if name == WEIGHTS else path.read_bytes()
 
     def _place(self, name: str) -> Path:
         waiting = self.path / _NEXT / name

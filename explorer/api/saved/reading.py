@@ -119,7 +119,7 @@ class _Reader:
         self._data = json.loads(self._files[folder.PROGRAM])
         self._target = _target(saved, device, self._data["plan"])
         self._sources = json.loads(self._files[folder.SOURCE_MAP])
-        self._tensors = stored.tensors_from_bytes(self._files.pop(folder.WEIGHTS))
+        self._tensors = self._files[folder.WEIGHTS]
         self._ops = OpReader(
             self._data["values"],
             source_map.decode(self._sources, "handles"),

@@ -11,6 +11,7 @@ from typing import Any
 
 from explorer.api.saved import classes, constants
 from explorer.api.saved.constants import Unsavable
+from explorer.api.saved.paths import disguised, each_string
 from explorer.errors import ExplorerError
 from explorer.graph import Graph, Source
 from explorer.recording.structure import Container, Slot
@@ -76,7 +77,8 @@ def _describe(part: Any) -> dict[str, Any]:
         return {"slot": part.index}
     if isinstance(part, Container):
         return {"class": part.type.__name__, "keys": part.keys}
-    return {"constant": constants.encode(part, with_modules=False)}
+    # A model's configuration often holds the folder that it was loaded from.
+    return {"constant": each_string(disguised, constants.encode(part, with_modules=False))}
 
 
 def _text(part: Any) -> str:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
+from explorer.api.saved.paths import FileNames, each_string, without_folders
 from explorer.graph import Frame, Scope, Source
 
 _FRAME_FIELDS = ("file", "line", "function", "code", "cell")
 _SCOPE_FIELDS = ("path", "kind", "settings", "call")
 
 
-def encode(**groups: Sequence[Source]) -> dict[str, Any]:
+def encode(files: FileNames, **groups: Sequence[Source]) -> dict[str, Any]:
     frames: dict[Frame, int] = {}
     scopes: dict[Scope, int] = {}
     listed = {
@@ -25,11 +27,12 @@ def encode(**groups: Sequence[Source]) -> dict[str, Any]:
         ]
         for name, sources in groups.items()
     }
-    return {
-        "frames": [{name: getattr(frame, name) for name in _FRAME_FIELDS} for frame in frames],
+    renamed = (replace(frame, file=files[frame.file]) for frame in frames)
+    tables = {
+        "frames": [{name: getattr(frame, name) for name in _FRAME_FIELDS} for frame in renamed],
         "modules": [{name: getattr(scope, name) for name in _SCOPE_FIELDS} for scope in scopes],
-        **listed,
     }
+    return each_string(without_folders, tables) | listed
 
 
 def decode(data: dict[str, Any], group: str) -> list[Source]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import json
 import os
 import warnings
@@ -14,15 +15,16 @@ from explorer.api.recorded import Recorded
 from explorer.api.saved import constants, folder, signatures, source_map, standalone, structures
 from explorer.api.saved.constants import Unsavable
 from explorer.api.saved.ops import OpWriter
+from explorer.api.saved.paths import FileNames, each_string, without_folders
 from explorer.compiler.process import iree_version
 from explorer.errors import ExplorerError
 from explorer.execution.plan import CompiledSegment, Plan
 from explorer.execution.run import Executable
 from explorer.graph import Graph
 from explorer.graph.names import unique
+from explorer.lowering.schedules.schedule import Placed
 from explorer.recording import torch_private
 from explorer.recording.tracing.trace import Recording
-from explorer.runtime import stored
 from explorer.runtime.buffers import Buffer
 
 _OWN_NAMESPACES = ("aten.", "prims.", "higher_order.", "explorer.")
@@ -64,9 +66,10 @@ class _Contents:
         self, computation: Recorded, code: Executable, state: Sequence[Buffer], was_called: bool
     ) -> None:
         recording, plan, graph = computation.recording, code.plan, computation.graph
-        self.files: dict[str, bytes] = {}
+        self.files: dict[str, Any] = {}
         self._ops = OpWriter()
         self._tensors: dict[str, torch.Tensor] = {}
+        self._addresses: set[int] = set()
         described: dict[str, Any] = {
             "graph": self._graph(graph),
             "call": self._call(recording) | {"was_called": was_called},
@@ -80,6 +83,7 @@ class _Contents:
             "values": self._ops.types(),
         }
         sources = source_map.encode(
+            FileNames(),
             handles=[op.source for op in graph.all_ops],
             conditions=[condition.source for condition in graph.conditions],
             plan_conditions=[condition.source for condition in plan.conditions],
@@ -88,16 +92,17 @@ class _Contents:
         self.files |= {
             folder.PROGRAM: json.dumps(described).encode(),
             folder.SOURCE_MAP: json.dumps(sources).encode(),
-            folder.WEIGHTS: stored.tensors_to_bytes(self._tensors),
+            folder.WEIGHTS: self._tensors,
             "graph.mlir": computation.to_string().encode(errors="replace"),
             **standalone.files(computation, code, keys),
         }
 
     def _keep(self, name: str, tensor: torch.Tensor) -> str:
         plain = name.encode(errors="replace").decode()
-        key = unique(plain, {"__metadata__": None} | self._tensors)
-        is_shared = any(tensor is other for other in self._tensors.values())
-        self._tensors[key] = tensor.clone() if is_shared else tensor
+        key = unique(plain, collections.ChainMap(self._tensors, {"__metadata__": tensor}))
+        # Safetensors refuses two tensors over the same memory.
+        self._tensors[key] = tensor.clone() if tensor.data_ptr() in self._addresses else tensor
+        self._addresses.add(tensor.data_ptr())
         return key
 
     def _graph(self, graph: Graph) -> dict[str, Any]:
@@ -129,7 +134,7 @@ class _Contents:
             "orders": list(recording.orders.items()),
             "writes": list(recording.writes.items()),
             "example_sizes": constants.encode(dict(recording.examples)),
-            "single_use": recording.single_use,
+            "single_use": without_folders(recording.single_use),
             "updates": updates,
             "module_arguments": [
                 [path, *self._ops.numbers([value]), name, constants.encode(type.shape)]
@@ -143,7 +148,7 @@ class _Contents:
             "optimize": plan.options.optimize,
             "strict": plan.options.strict,
             "user_flags": plan.target.user_flags,
-            "schedules": [placed.encoded() for placed in plan.options.schedules],
+            "schedules": described_schedules(plan.options.schedules),
             "segments": [
                 self._compiled(segment, f"segment{plan.compiled.index(segment)}")
                 if isinstance(segment, CompiledSegment)
@@ -154,7 +159,7 @@ class _Contents:
             "disabled": sorted(plan.options.disabled),
             "became": [self._ops.numbers(pair) for pair in plan.values.items()],
             "tiers": list(plan.tiers.items()),
-            "fallbacks": list(plan.fallbacks.items()),
+            "fallbacks": each_string(without_folders, list(plan.fallbacks.items())),
             "conditions": [constants.encode(condition.holds) for condition in plan.conditions],
         }
 
@@ -166,10 +171,14 @@ class _Contents:
         return {
             "compiled": name,
             "flags": binary.flags,
-            "schedules": [placed.encoded() for placed in binary.compilation.job.schedules],
+            "schedules": described_schedules(binary.compilation.job.schedules),
             **self._ops.graph(graph, self._ops.lowered),
             "donated": [self._ops.numbers(pair) for pair in graph.donated.items()],
         }
+
+
+def described_schedules(schedules: Sequence[Placed]) -> Any:
+    return each_string(without_folders, [placed.encoded() for placed in schedules])
 
 
 def _warn_of_libraries(plan: Plan) -> None:

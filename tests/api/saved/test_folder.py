@@ -6,6 +6,7 @@ import hashlib
 import itertools
 import json
 import os
+import re
 import resource
 import shutil
 import subprocess
@@ -272,6 +273,104 @@ def test_saves_that_race_leave_one_whole_program(tmp_path):
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda x: saved_folder.write(tmp_path / "net", {}, x), [OLD, NEW] * 8))
     assert saved_folder.Folder(tmp_path / "net").read_all() in (OLD, NEW)
+
+
+def test_savers_with_caches_of_their_own_take_turns(tmp_path, monkeypatch):
+    saved_folder.write(folder := tmp_path / "net", {}, OLD)
+    fill, others = saved_folder._fill, []
+
+    def fill_as_another_saver_starts(*arguments):
+        monkeypatch.setattr(saved_folder, "_fill", fill)
+        for name in ("EXPLORER_CACHE", "XDG_CACHE_HOME"):
+            monkeypatch.setenv(name, str(tmp_path / "other cache"))
+        others.append(pool.submit(saved_folder.write, folder, {}, OLD))
+        assert concurrent.futures.wait(others, 0.3).not_done
+        fill(*arguments)
+
+    monkeypatch.setattr(saved_folder, "_fill", fill_as_another_saver_starts)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        saved_folder.write(folder, {}, NEW)
+    others[0].result()
+    assert contents(folder).keys() == {*OLD, "manifest.json"}
+    assert saved_folder.Folder(folder).read_all() == OLD
+
+
+def test_a_save_at_any_line_of_a_load_gives_the_old_or_the_new_program(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda _: None)  # for speed
+    versions = [
+        x | {"weights.safetensors": {"w": torch.tensor(n)}} for n, x in enumerate([OLD, NEW])
+    ]
+    own, seen = (saved_folder.__file__, saved_folder.weights.__file__), set()
+
+    def on_line(frame, event, _):
+        if frame.f_code.co_filename in own:
+            if event == "line" and next(steps) == step:
+                saved_folder.write(tmp_path, {}, versions[1])
+            return on_line
+
+    for step in itertools.count():
+        saved_folder.write(tmp_path, {}, versions[0])
+        steps, tracer = itertools.count(), sys.gettrace()
+        sys.settrace(on_line)
+        try:
+            loaded = saved_folder.Folder(tmp_path).read_all()
+        finally:
+            sys.settrace(tracer)
+        seen.add(versions.index(loaded))
+        if next(steps) <= step:
+            break
+    assert seen == {0, 1}
+
+
+def test_what_a_killed_saver_leaves_is_open_to_the_folders_other_users(tmp_path, monkeypatch):
+    (folder := tmp_path / "shared").mkdir()
+    folder.chmod(0o2770)
+    fill, modes = saved_folder._fill, {}
+
+    def note_modes(*arguments):
+        modes.update((x.name, x.stat().st_mode & 0o777) for x in folder.iterdir())
+        fill(*arguments)
+
+    monkeypatch.setattr(saved_folder, "_fill", note_modes)
+    saved_folder.write(folder, {}, OLD)
+    assert modes == {".explorer-draft": 0o770, ".explorer-lock": 0o666}
+
+
+def test_loading_writes_nothing(saved):
+    saved.chmod(0o555)
+    changed = saved.stat().st_mtime_ns
+    explorer.load(saved)
+    assert saved.stat().st_mtime_ns == changed
+    saved.chmod(0o755)
+
+
+def test_weights_of_any_type_and_shape_come_back_aligned(tmp_path):
+    tensors = {
+        str(x): torch.arange(15).view(3, 5).to(x) for x in (torch.bool, torch.bfloat16, torch.int64)
+    }
+    tensors |= {"empty": torch.ones(0, 2), "scalar": torch.tensor(0.5)}
+    folder = tmp_path / os.fsdecode(b"caf\xe9")
+    saved_folder.write(folder, {}, {"weights.safetensors": tensors})
+    loaded = saved_folder.Folder(folder).read_all()["weights.safetensors"]
+    assert_close(loaded, tensors)
+    assert not any(x.data_ptr() % 64 for x in loaded.values())
+
+
+def peak_growth(action):
+    def kilobytes(name):
+        return int(re.search(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = kilobytes("VmRSS")
+    action()
+    return 1024 * (kilobytes("VmHWM") - before)
+
+
+def test_saving_and_loading_make_no_second_copy_of_the_weights(tmp_path):
+    table, ids = nn.Embedding(2**14, 2**10), torch.tensor([1, 2])
+    program = explorer.trace(table, ids).compile("cpu")
+    assert peak_growth(lambda: program.save(tmp_path)) < 0.4 * table.weight.nbytes
+    assert peak_growth(lambda: explorer.load(tmp_path)(ids)) < 1.4 * table.weight.nbytes
 
 
 def test_nothing_but_a_saved_program_is_overwritten(program, tmp_path):

@@ -93,10 +93,14 @@ def test_a_loaded_program_has_the_same_stages_and_sources(tmp_path):
     program.save(tmp_path)
     loaded = explorer.load(tmp_path)
     assert loaded.debug_string() == program.debug_string()
-    assert [op.sources for op in loaded.graph.ops] == [op.sources for op in program.graph.ops]
+    for ours, original in zip(loaded.graph.ops, program.graph.ops, strict=True):
+        assert ours.source.scopes == original.source.scopes
+        for frame, twin in zip(ours.source.stack, original.source.stack, strict=True):
+            assert frame.is_in(twin.file) and dataclasses.replace(frame, file=twin.file) == twin
     for name in ("aten", "torch", "linalg", "asm"):
         assert loaded.stages[name].to_string() == program.stages[name].to_string()
-    assert [d.sources for d in loaded.dispatches] == [d.sources for d in program.dispatches]
+    places = ([list(map(str, d.sources)) for d in x.dispatches] for x in (loaded, program))
+    assert next(places) == next(places)
     assert loaded.verify(x).ok and "recorded ops" in str(loaded.verify(x))
     explorer.explore(loaded).save_html(tmp_path / "loaded.html")
     assert "0.bias" in (tmp_path / "loaded.html").read_text()
