@@ -26,6 +26,7 @@ from explorer.api.recorded import Recorded
 from explorer.api.saved import writing
 from explorer.api.stage import Stage
 from explorer.errors import DeviceError, ExplorerError, GuardError, Mismatch
+from explorer.execution.expanded_arguments import ExpandedArguments
 from explorer.execution.run import Executable, Run, write_back
 from explorer.execution.transaction import Transaction
 from explorer.graph import TensorType
@@ -59,12 +60,14 @@ class Program(CompiledGraph):
         self.state = list(
             state or (shared_buffer(x, self.device) for x in recording.state.values())
         )
+        initial = dict(zip(recording.state, self.state, strict=True))
         if not recording.is_meta:
-            executable = executable.with_constants(
-                dict(zip(recording.state, self.state, strict=True))
-            )
+            executable = executable.with_constants(initial)
         self.executable, self._edits = executable, history
         self.latest_profile: Profile | None = None
+        self._expanded = None  # for code that can be had again from the recorded ops alone
+        if recording.origin and not (history or self.schedules or recording.is_meta):
+            self._expanded = ExpandedArguments(executable, recording.examples, initial)
         self._was_called = was_called
         count, inputs = len(recording.signature.types), self.plan.graph.inputs
         is_stateful = any(x >= count for x in recording.writes.values())
@@ -158,7 +161,13 @@ class Program(CompiledGraph):
         return result
 
     def side(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Side:
-        return Side(self._trial(args, kwargs), history=self.history)
+        trial = self._trial(args, kwargs)
+        with self._lock:
+            run = self._prepare(args, kwargs)[1]
+        if run.executable is self.executable:
+            return Side(trial, history=self.history)
+        with trial.same_rng(), torch_private.plain_eager():  # the code for expanded arguments
+            return Side(trial, history=self.history, given=[x.copy() for x in run.execute()])
 
     def _trial(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Trial:
         """A call on copies of the inputs, whose writes are never applied."""
@@ -193,13 +202,17 @@ class Program(CompiledGraph):
         if self.recording.is_meta:
             raise ExplorerError(_NO_VALUES)
         may_outlive_call = bool(self.recording.writes)
+        executable, taken = self.executable, tensors
+        if self._expanded and not all(map(torch.Tensor.is_contiguous, tensors)):
+            executable, taken = self._expanded.fitted(tensors)
         inputs = [
             Buffer(_values_of(tensor, may_outlive_call and not in_place))
-            for tensor, in_place in zip(tensors, self._in_place, strict=True)
+            for tensor, in_place in zip(taken, self._in_place, strict=True)
         ]
         given_up = {*inputs, *self._own_state} if is_final and may_outlive_call else ()
-        sizes, graph = self._state_sizes | sizes, self.recording.graph
-        return tensors, Run(self.executable, inputs + self.state, sizes, graph, given_up=given_up)
+        graph = self.recording.graph if executable is self.executable else executable.plan.graph
+        sizes = self._state_sizes | sizes
+        return tensors, Run(executable, inputs + self.state, sizes, graph, given_up=given_up)
 
     def _write(self, tensors: Sequence[torch.Tensor], outputs: Sequence[Buffer]) -> None:
         for output, target in self.recording.writes.items():

@@ -6,6 +6,8 @@ from oracle import assert_like_eager
 from torch import nn
 from torch.nn import functional
 
+import explorer
+
 CLOSE = {"rtol": 2e-4, "atol": 2e-4}
 LENGTH = 512
 
@@ -110,3 +112,54 @@ def test_a_batch_of_products_reads_an_expanded_matrix_without_copying_it():
     x, matrix = torch.randn(64, 2, 96), torch.randn(96, 96)
     program = assert_like_eager(lambda x, y: x.bmm(y.expand(64, 96, 96)), x, matrix, **CLOSE)
     assert program.dispatches.peak_bytes < 8 * matrix.nbytes
+
+
+def attend(q, mask):
+    return functional.scaled_dot_product_attention(q, q, q, mask)
+
+
+def largest_allocation(action):
+    with torch.profiler.profile(profile_memory=True) as profiler:
+        action()
+    return max((x.self_cpu_memory_usage for x in profiler.events()), default=0)
+
+
+def test_an_expanded_buffer_is_traced_held_and_saved_at_its_real_size(tmp_path):
+    mask, q = spread(PADDING.clone()), torch.randn(1, 2, LENGTH, 8)
+    assert (
+        largest_allocation(lambda: explorer.trace(lambda q: attend(q, mask), q)) < mask.nbytes / 8
+    )
+    program = assert_like_eager(lambda q: attend(q, mask), q, **CLOSE)
+    program.save(tmp_path)
+    assert (tmp_path / "weights.safetensors").stat().st_size < 2 * PADDING.nbytes
+    assert program.dispatches.peak_bytes < 2 * q.nbytes and program.verify(q).ok
+    mask[0, 0, 0, 0] += 5
+    assert program.verify(q).stale
+
+
+def test_expanded_state_that_a_call_replaces_keeps_its_full_size():
+    class Summing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.total = torch.ones(1).expand(LENGTH, LENGTH)
+
+        def forward(self, x):
+            self.total = self.total + x
+            return self.total.sum(0)
+
+    model, x = Summing(), torch.arange(LENGTH).float()
+    program = explorer.trace(model, x).compile("cpu")
+    for _ in range(2):
+        torch.testing.assert_close(program(x), model(x))
+
+
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_an_expanded_argument_is_not_copied_and_a_dense_one_still_serves(is_dynamic, monkeypatch):
+    monkeypatch.setattr("explorer.execution.expanded_arguments.WORTH_A_COMPILE", 2**20)
+    q, mask = torch.randn(1, 2, LENGTH, 8), spread(PADDING)
+    examples = (explorer.dynamic(q, 2), explorer.dynamic(mask, 2, 3)) if is_dynamic else (q, mask)
+    program = explorer.trace(attend, *examples).compile("cpu")
+    assert largest_allocation(lambda: program(q, mask)) < mask.nbytes / 8
+    for each in (mask, mask.mT, torch.randn(mask.shape)):
+        torch.testing.assert_close(program(q, each), attend(q, each), **CLOSE)
+    assert program.verify(q, mask).ok

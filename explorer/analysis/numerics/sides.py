@@ -32,16 +32,22 @@ class Side:
     """One of the two things compared. It runs only when it is asked for values."""
 
     def __init__(
-        self, call: Trial, is_eager: bool = False, history: EditHistory | None = None
+        self,
+        call: Trial,
+        is_eager: bool = False,
+        history: EditHistory | None = None,
+        given: list[torch.Tensor] | None = None,
     ) -> None:
-        """`history` has what the playground changed in the program's IR."""
+        """`history` has what the playground changed in the program's IR. The outputs are `given`
+        if the real call runs other code than the trial does."""
+        self._given = given
         self.call, self.graph, self.is_eager, self.history = call, call.graph, is_eager, history
         self.name = "its recorded ops in eager PyTorch" if is_eager else call.executable.device.name
 
     def outputs(self) -> list[torch.Tensor]:
         if self.is_eager:
             return [self.values[output] for output in self.graph.outputs]
-        return self.call.on_device()
+        return self._given or self.call.on_device()
 
     @functools.cached_property
     def values(self) -> Tensors:

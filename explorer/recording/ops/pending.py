@@ -93,7 +93,7 @@ def evaluate(values: Sequence[Pending], sizes: Sizes, results: dict[IrNode, Any]
         if type(leaf) is not Pending:
             return leaf
         data = results[leaf.node][leaf.index] if leaf.node else leaf.data
-        return data if isinstance(data, Tensor) else data.to_host()
+        return host.packed(data) if isinstance(data, Tensor) else data.to_host()
 
     with plain_eager():
         for node in nodes_behind(values):
@@ -114,7 +114,7 @@ class Extraction:
             target, results = node.target, tuple(map(Value, node.types))
             name = op_name(target) if isinstance(target, OpOverload) else target.name
             facts = target, node.kind, (handle,), (node.source,), node.absent
-            regions = node.regions and tuple(_numbered(x, inner_handles) for x in node.regions)
+            regions = node.regions and tuple(numbered(x, inner_handles) for x in node.regions)
             self.ops[node] = Op(name, args, results, kwargs, *facts, regions=regions)
 
     def value(self, pending: Pending) -> Value:
@@ -132,8 +132,8 @@ class Extraction:
         return self.value(leaf) if type(leaf) is Pending else leaf
 
 
-def _numbered(region: Graph, handles: Iterator[int]) -> Graph:
-    """In the order of `Graph.all_ops`."""
+def numbered(region: Graph, handles: Iterator[int]) -> Graph:
+    """Returns the graph with these handles, in the order of `Graph.all_ops`."""
     ops = [replace(op, handles=(next(handles),)) for op in region.ops]
-    inner = (replace(op, regions=tuple(_numbered(x, handles) for x in op.regions)) for op in ops)
+    inner = (replace(op, regions=tuple(numbered(x, handles) for x in op.regions)) for op in ops)
     return replace(region, ops=tuple(inner))

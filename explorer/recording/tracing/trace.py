@@ -17,7 +17,8 @@ from explorer import recursion
 from explorer.errors import ExplorerError
 from explorer.graph import Argument, Graph, Sizes, Value, resolve
 from explorer.graph.sizes import Resizer
-from explorer.recording import torch_private
+from explorer.recording import host, torch_private
+from explorer.recording.expanded import taking_unexpanded, unexpanded
 from explorer.recording.ops.pending import Extraction, Pending, nodes_behind
 from explorer.recording.provenance import Provenance
 from explorer.recording.shapes.symbols import equal_symbols, fixed_symbol
@@ -122,11 +123,12 @@ def record(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Record
                     result = model(*positional, **keywords)
             except Exception as error:
                 with contextlib.suppress(Exception):
-                    error.partial_recording = trace.recording(tracer.live_tensors())  # type: ignore[attr-defined]
+                    partial = _with_weights_unexpanded(trace.recording(tracer.live_tensors()))
+                    error.partial_recording = partial  # type: ignore[attr-defined]
                 raise
             recording = trace.recording(result)
             _require_sizes_to_be_free(recording)
-            return _with_equal_sizes_merged(trace.judged(recording))
+            return _with_equal_sizes_merged(_with_weights_unexpanded(trace.judged(recording)))
 
 
 class _Trace:
@@ -246,6 +248,25 @@ _SHARED = (
     "a call changes {path}, which the model also reaches in another way. Pass it once, and use "
     "it only through that argument"
 )
+
+
+def _with_weights_unexpanded(recording: Recording) -> Recording:
+    """A weight that `expand` made is held at its real size, unless a call replaces it."""
+    graph, origin = recording.graph, recording.origin
+    small = {x: y for x, data in recording.state.items() if (y := unexpanded(data)) is not data}
+    if not small or not origin:
+        return recording
+    written = {graph.inputs[target] for target in recording.writes.values()}
+    shapes = {x: tuple(data.shape) for x, data in small.items() if x not in written}
+    new = taking_unexpanded(graph, shapes)
+    twins = dict(zip(graph.inputs, new.inputs, strict=True))
+    with torch_private.plain_eager():
+        state = {
+            twins[x]: host.packed(small[x] if x in shapes else data)
+            for x, data in recording.state.items()
+        }
+    tensors = {twins[x]: unexpanded(y) if x in shapes else y for x, y in origin.tensors.items()}
+    return replace(recording, graph=new, state=state, origin=replace(origin, tensors=tensors))
 
 
 def _with_equal_sizes_merged(recording: Recording) -> Recording:

@@ -17,6 +17,7 @@ import torch
 from explorer.errors import ExplorerError
 from explorer.graph import Kind, Source, TensorType, leaves, map_arguments
 from explorer.recording import host, torch_private
+from explorer.recording.expanded import unexpanded
 from explorer.recording.geometry import Geometry
 from explorer.recording.memory import explain
 from explorer.recording.ops import pending
@@ -146,7 +147,7 @@ class Tracer(Recorder):
         self, real: torch.Tensor, dynamic_dims: Sequence[int], container: object = None
     ) -> TracedInput:
         """Equal dynamic sizes on one axis of a `container`'s tensors share a symbol."""
-        values = real_values(real)
+        values = _snapshot(real)
         geometry = Geometry.of(real)
         if dynamic_dims:
             # PyTorch treats a size of 1 as a special case, so the example is made larger.
@@ -392,11 +393,19 @@ class Tracer(Recorder):
         return self.symbols.new_size(example)
 
 
+def _snapshot(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns a private copy. That of a large expanded tensor is expanded too."""
+    if (small := unexpanded(tensor)) is tensor:
+        return real_values(tensor)
+    with torch_private.plain_eager():
+        return real_values(small).expand(tensor.shape)
+
+
 def _shared_copy(weight: torch.Tensor) -> torch.Tensor:
     """Nothing writes to a copy, so an earlier trace's serves while it has the very same bits."""
     copy = _copies.get(id(weight))
     if copy is None or not has_same_bits(copy, weight):
-        copy = _copies[id(weight)] = real_values(weight)
+        copy = _copies[id(weight)] = _snapshot(weight)
     return copy
 
 
