@@ -115,6 +115,17 @@ def test_a_step_of_the_lazy_device_is_neither_lost_nor_repeated(lazy_cpu):
     assert calls > 20
 
 
+def test_an_interrupt_as_a_lazy_op_is_recorded_leaves_the_device_usable(lazy_cpu):
+    cache = torch.zeros(4, 3).to("lazy")
+    row = cache[1]
+
+    def observe():
+        assert not lazy.backend._recorder.lock._is_owned()
+        return cache.cpu().tolist(), row.cpu().tolist()
+
+    assert_all_or_nothing(lambda: cache.add_(1), observe)
+
+
 def test_a_python_op_of_an_interrupted_lazy_step_is_not_called_again(lazy_cpu):
     calls = []
 

@@ -63,7 +63,7 @@ def _write_alone(target: Path, facts: Mapping[str, Any], contents: Contents) -> 
     if not (is_new or target.is_dir()):
         raise NotADirectoryError(errno.ENOTDIR, "Not a directory")
     try:
-        lock.acquire()  # which makes the folder
+        lock.wait_for_turn()  # which makes the folder
         _replace(target, facts, contents)
         lock.release()
     except BaseException:

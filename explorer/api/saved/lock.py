@@ -3,17 +3,35 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
+import time
 from pathlib import Path
 
 import filelock
 
 LOCK = ".explorer-lock"
+_ATTEMPTS = 40
 
 
 class SaveLock(filelock.FileLock):
     """Its file is in the folder, which is all that two savers are sure to share. The file is
     removed before the lock is released, and whoever was waiting on it starts over."""
+
+    def wait_for_turn(self) -> None:
+        """Acquires the lock. Another user's new lock file is closed to us for a moment, until its
+        mode is set. One that stays closed is that of a saver that was killed in that moment."""
+        path = Path(self.lock_file)
+        for attempt in itertools.count(1):
+            try:
+                self.acquire()
+                return
+            except PermissionError:
+                if attempt > _ATTEMPTS or not os.access(path.parent, os.W_OK):
+                    raise
+            time.sleep(0.05)
+            if attempt == _ATTEMPTS:
+                path.unlink(missing_ok=True)
 
     def release(self, force: bool = False) -> None:
         if self.is_locked:

@@ -336,6 +336,21 @@ def test_what_a_killed_saver_leaves_is_open_to_the_folders_other_users(tmp_path,
     assert modes == {".explorer-draft": 0o770, ".explorer-lock": 0o666}
 
 
+def test_a_lock_file_that_stays_closed_to_us_is_replaced(tmp_path, monkeypatch):
+    """Root may open any file, so the refusal is made up."""
+    (lock := tmp_path / ".explorer-lock").write_text("another user's")
+
+    def refusing(path, *arguments, open=os.open, **options):
+        if path == str(lock) and lock.exists() and lock.stat().st_size:
+            raise PermissionError
+        return open(path, *arguments, **options)
+
+    monkeypatch.setattr(os, "open", refusing)
+    monkeypatch.setattr("explorer.api.saved.lock._ATTEMPTS", 2)
+    saved_folder.write(tmp_path, {}, OLD)
+    assert contents(tmp_path).keys() == {*OLD, "manifest.json"}
+
+
 def test_loading_writes_nothing(saved):
     saved.chmod(0o555)
     changed = saved.stat().st_mtime_ns
