@@ -271,12 +271,12 @@ def test_a_loaded_program_draws_the_same_calls_and_arguments(reloaded):
 
 SAVED_FIELDS = {
     Recording: "graph state signature result returned writes examples single_use updates "
-    "refusal origin module_arguments",
-    Signature: "positional expected types paths sharing pinned source _attributes _by_value",
+    "refusal origin module_arguments orders",
+    Signature: "positional expected types paths sharing pinned layouts source _attributes _by_value",
     Graph: "inputs ops outputs names weights conditions constants at_load donated",
     Op: "name args results kwargs target kind handles sources absent tier regions",
     Source: "stack scopes phase",
-    Frame: "file line function code cell",
+    Frame: "file line function code cell is_witnessed",
     Scope: "path kind settings call",
     Plan: "target options graph segments values tiers fallbacks conditions lifted rewrites "
     "unfit_kernels",
