@@ -35,18 +35,19 @@ def is_interrupted(function, step):
         return True
     finally:
         sys.setprofile(None)
-    assert next(steps) <= step, "the interrupt was lost"
+    assert not 0 <= step < next(steps), "the interrupt was lost"
     return False
 
 
 def assert_all_or_nothing(call, observe):
     """`observe` returns a tuple of things that each call changes."""
-    for _ in range(2):
-        call()
+    call()
     outcomes = set()
-    for step in itertools.count():
+    for step in itertools.count(-2):  # two whole calls from this very line fill all caches
         before = observe()
         if not is_interrupted(call, step):
+            if step < 0:
+                continue
             break
         assert torch.is_grad_enabled() and torch._C._is_torch_function_enabled(), step
         changed = [old != new for old, new in zip(before, observe(), strict=True)]

@@ -272,7 +272,8 @@ def test_a_loaded_program_draws_the_same_calls_and_arguments(reloaded):
 SAVED_FIELDS = {
     Recording: "graph state signature result returned writes examples single_use updates "
     "refusal origin module_arguments orders",
-    Signature: "positional expected types paths sharing pinned layouts source _attributes _by_value",
+    Signature: "positional expected types paths sharing pinned layouts source _attributes "
+    "_by_value",
     Graph: "inputs ops outputs names weights conditions constants at_load donated",
     Op: "name args results kwargs target kind handles sources absent tier regions",
     Source: "stack scopes phase",
