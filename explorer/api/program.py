@@ -67,7 +67,8 @@ class Program(CompiledGraph):
         self.latest_profile: Profile | None = None
         self._expanded = None  # for code that can be had again from the recorded ops alone
         if recording.origin and not (history or self.schedules or recording.is_meta):
-            self._expanded = ExpandedArguments(executable, recording.examples, initial)
+            positions = {x: n for n, x in enumerate(recording.graph.inputs) if x not in initial}
+            self._expanded = ExpandedArguments(executable, positions, recording.examples, initial)
         self._was_called = was_called
         count, inputs = len(recording.signature.types), self.plan.graph.inputs
         is_stateful = any(x >= count for x in recording.writes.values())
@@ -202,7 +203,8 @@ class Program(CompiledGraph):
         if self.recording.is_meta:
             raise ExplorerError(_NO_VALUES)
         may_outlive_call = bool(self.recording.writes)
-        executable, taken = self.executable, tensors
+        executable = self.executable
+        taken: Sequence[torch.Tensor] = tensors
         if self._expanded and not all(map(torch.Tensor.is_contiguous, tensors)):
             executable, taken = self._expanded.fitted(tensors)
         inputs = [

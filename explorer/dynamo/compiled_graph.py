@@ -16,6 +16,7 @@ from explorer.dynamo.frames import DynamoOrigin
 from explorer.dynamo.python_floats import hoist_floats
 from explorer.dynamo.result_views import split_views
 from explorer.errors import Cancelled, CompileError, ExplorerError, FallbackWarning, GuardError
+from explorer.execution.expanded_arguments import ExpandedArguments
 from explorer.execution.plan import Options
 from explorer.execution.plan_cache import plan_for
 from explorer.execution.planner import warn_of_fallbacks
@@ -50,6 +51,7 @@ class _Variant:
     computation: Computation
     executable: Executable
     alignment: int  # that its code assumes of weights
+    expanded: ExpandedArguments | None  # if an argument is, which Dynamo guards
 
 
 class CompiledFxGraph:
@@ -113,7 +115,11 @@ class CompiledFxGraph:
         target, alignment = weights.target_for(live, self._device.target)
         plan = plan_for(graph, target, self._options, recording.examples)
         executable = Executable.load(plan, self._device).with_constants({})
-        return _Variant(captured, Computation(recording, executable), executable, alignment)
+        given = zip(graph.inputs, captured.inputs, strict=True)
+        places = {x: n for x, n in given if type(n) is int and 0 in args[n].stride()}
+        expanded = ExpandedArguments(executable, places, recording.examples, {}) if places else None
+        computation = Computation(recording, executable)
+        return _Variant(captured, computation, executable, alignment, expanded)
 
     def _run(
         self, variant: _Variant, args: list[Any], sizes: Sizes, changes: Any, started: float
@@ -121,18 +127,19 @@ class CompiledFxGraph:
         captured, plan, journal = variant.capture, variant.executable.plan, self._journal
         writes = captured.recording.writes
         with Transaction(plan) as call, torch_private.plain_eager():
-            inputs = [
-                self._buffer(variant, index, args, sizes) for index in range(len(plan.inputs))
-            ]
-            run = Run(
-                variant.executable, inputs, sizes, given_up={inputs[i] for i in writes.values()}
+            code, taken = (
+                variant.expanded.fitted(args) if variant.expanded else (variant.executable, args)
             )
+            inputs = [
+                self._buffer(variant, index, taken, sizes) for index in range(len(plan.inputs))
+            ]
+            run = Run(code, inputs, sizes, given_up={inputs[i] for i in writes.values()})
             outputs = run.execute(call)
             computed = [_result(x, outputs, run.sizes) for x in captured.results]
             # All are read before any is written, since one may lie in another's input.
             final = {
                 captured.inputs[i]: outputs[o].to_host()
-                if plan.inputs[i] in plan.donated
+                if plan.inputs[i] in run.plan.donated
                 else outputs[o].copy()
                 for o, i in writes.items()
             }

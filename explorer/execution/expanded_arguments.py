@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -20,50 +21,55 @@ class ExpandedArguments:
     """A program's code takes contiguous tensors, as any call may pass. For each way in which calls
     expand them, this compiles the same ops once more, to take the tensors at their real size."""
 
-    def __init__(self, general: Executable, examples: Sizes, state: Mapping[Value, Buffer]) -> None:
-        self._general, self._examples = general, examples
+    def __init__(
+        self,
+        general: Executable,
+        positions: Mapping[Value, int],
+        examples: Sizes,
+        state: Mapping[Value, Buffer],
+    ) -> None:
+        """`positions` says which of a call's arguments each input is."""
+        self._general, self._positions, self._examples = general, positions, examples
         self._constants = {x: state[x] for x in general.plan.graph.constants}
         self._variants: dict[Any, Executable] = {}
 
-    def fitted(self, tensors: list[torch.Tensor]) -> tuple[Executable, list[torch.Tensor]]:
-        """Returns the code for a call with these arguments, and the tensors that it takes."""
+    def fitted(self, arguments: Sequence[Any]) -> tuple[Executable, Sequence[Any]]:
+        """Returns the code for a call with these arguments, and what to pass it in their place."""
         general, plan = self._general, self._general.plan
-        if all(unexpanded(x) is x for x in tensors):
-            return general, tensors
-        shapes, taken = self._real_shapes(tensors), list(tensors)
-        for n, (value, tensor) in enumerate(zip(plan.inputs, tensors, strict=False)):
-            if value in shapes:
-                taken[n] = tensor.detach()[
-                    tuple(slice(1 if x == 1 else None) for x in shapes[value])
-                ]
-        # Another executable folds and packs its own weights.
-        price = WORTH_A_COMPILE + sum(x.to_host().nbytes for x in general.preloaded.values())
-        if sum(x.nbytes - y.nbytes for x, y in zip(tensors, taken, strict=True)) < price:
-            return general, tensors
+        shapes = self._real_shapes({x: arguments[n] for x, n in self._positions.items()})
+        taken, saving = list(arguments), 0
+        for value, shape in shapes.items():
+            full = arguments[position := self._positions[value]]
+            taken[position] = full.detach()[tuple(slice(1 if n == 1 else None) for n in shape)]
+            saving += full.nbytes - taken[position].nbytes
+        if saving < self._price:
+            return general, arguments
         if (key := tuple(shapes.items())) not in self._variants:
             graph = taking_unexpanded(plan.graph, shapes)
             own = plan_for(graph, plan.target, plan.options, self._examples)
-            self._variants[key] = Executable.load(own, general.device).with_constants(
-                self._constants
-            )
+            loaded = Executable.load(own, general.device)
+            self._variants[key] = loaded.with_constants(self._constants)
         return self._variants[key], taken
 
-    def _real_shapes(self, tensors: Sequence[torch.Tensor]) -> dict[Value, tuple[Dim, ...]]:
-        """A dynamic size keeps one dimension, from which the compiled code reads it."""
-        graph, shapes = self._general.plan.graph, {}
-        pairs = [(x, y, unexpanded(y).shape) for x, y in zip(graph.inputs, tensors, strict=False)]
-        carried = {
-            dim
-            for value, tensor, real in pairs
-            for dim, size, real_size in zip(value.type.shape, tensor.shape, real, strict=True)
-            if size == real_size
-        }
-        for value, tensor, real in pairs:
+    @functools.cached_property
+    def _price(self) -> int:
+        """In bytes. Another executable folds and packs its own weights."""
+        return WORTH_A_COMPILE + sum(x.to_host().nbytes for x in self._general.preloaded.values())
+
+    def _real_shapes(self, tensors: Mapping[Value, torch.Tensor]) -> dict[Value, tuple[Dim, ...]]:
+        """Returns the shapes to take the expanded tensors in. Each dynamic size keeps one
+        dimension, from which the compiled code reads it."""
+        graph = self._general.plan.graph
+        found = ((x, unexpanded(y), y) for x, y in tensors.items() if x not in graph.donated)
+        if not (real := {x: small.shape for x, small, full in found if small is not full}):
+            return {}
+        carried = {dim for x in graph.inputs if x not in real for dim in x.type.shape}
+        shapes = {}
+        for value, sizes in real.items():
             shape = list(value.type.shape)
             for d, dim in enumerate(shape):
-                if real[d] != tensor.shape[d] and (dim in carried or not is_symbolic(dim)):
+                if sizes[d] != tensors[value].shape[d] and (dim in carried or not is_symbolic(dim)):
                     shape[d] = 1
                 carried.add(dim)
-            if tuple(shape) != value.type.shape and value not in graph.donated:
-                shapes[value] = tuple(shape)
+            shapes[value] = tuple(shape)
         return shapes

@@ -163,3 +163,11 @@ def test_an_expanded_argument_is_not_copied_and_a_dense_one_still_serves(is_dyna
     for each in (mask, mask.mT, torch.randn(mask.shape)):
         torch.testing.assert_close(program(q, each), attend(q, each), **CLOSE)
     assert program.verify(q, mask).ok
+
+
+def test_torch_compile_does_not_copy_an_expanded_argument(monkeypatch):
+    monkeypatch.setattr("explorer.execution.expanded_arguments.WORTH_A_COMPILE", 2**20)
+    q, mask = torch.randn(1, 2, LENGTH, 8), spread(PADDING)
+    compiled = torch.compile(attend, backend="explorer", options={"strict": True})
+    torch.testing.assert_close(compiled(q, mask), attend(q, mask), **CLOSE)
+    assert largest_allocation(lambda: compiled(q, mask)) < mask.nbytes / 8

@@ -167,7 +167,7 @@ class Tracer(Recorder):
 
     def placeholder(self, real: torch.Tensor, geometry: Geometry) -> TracedInput:
         """An argument whose symbolic sizes are settled, and which is not written to meanwhile."""
-        return self._add_input(real, host.packed(real), geometry, is_argument=True)
+        return self._add_input(real, real, geometry, is_argument=True)
 
     def adopt(self, tensor: torch.Tensor) -> torch.Tensor:
         if id(tensor) not in self._stand_ins:
