@@ -208,6 +208,7 @@ def test_08_numerics(attend):
     assert lesson.text("fragile").startswith("cpu matches")
     assert re.search(r"aten.sub.Tensor at In\[\d+\]:3 is the first", lesson.text("cancellation"))
     assert "magnifies their rounding" in lesson.text("cancellation")
+    assert "So the difference is rounding" in lesson.text("cancellation")
     compiled, eager = numbers(lesson.text("truth"))
     assert 5e-4 < compiled < 5e-2 and 5e-4 < eager < 5e-2
     assert_the_check_works(
