@@ -50,12 +50,12 @@ class Fault(enum.Enum):
     MISSING_BARRIERS = SPIRV, "A thread reads workgroup memory that another has yet to write."
     TWIN_THREADS = SPIRV, "Threads along an axis that the kernel never reads all add to one sum."
     WORKGROUP_LIMIT = SPIRV, "A fixed launch may have more workgroups than the target allows."
+    NO_FLOAT_CONTROLS = SPIRV, "A kernel leaves the driver free to cancel and reorder terms."
     I64_VECTORS = SPIRV, "Vectors of i64 fail where they have to be computed in pairs of i32."
 
-    NAN_FOLDING = VULKAN, "x * 0, x - x and x / x are folded, which loses a NaN."
+    NAN_FOLDING = VULKAN, "Without float controls, x * 0 and x - x are folded, which loses a NaN."
+    ZERO_DIVISOR = VULKAN, "A division by a constant zero gives whatever a register holds."
     INEXACT_REMAINDER = VULKAN, "The remainder is a - b * trunc(a / b), which rounds."
-    CANCELLATION_NEAR_ZERO = VULKAN, "log1p and tanh lose the digits of a small argument."
-    ACOS_DOMAIN = VULKAN, "The arc cosine of a number past 1 is not a NaN."
     F16_ROUND_TRIP = VULKAN, "A cast to f16 and back is folded, so nothing is rounded."
 
     MISSING_FMAXF = WASM, "A softmax calls fmaxf, which nothing links in."

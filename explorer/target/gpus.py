@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 
 import torch
@@ -61,6 +62,12 @@ class Gpu:
     @property
     def dtypes(self) -> frozenset[torch.dtype]:
         return frozenset(dtype for dtype, needs in _NEEDS.items() if needs <= self.features)
+
+    @property
+    def float_controls(self) -> list[tuple[str, int]]:
+        """SPIR-V's execution modes that keep IEEE's special values, each with a width."""
+        modes = itertools.product(("SignedZeroInfNanPreserve", "DenormPreserve"), (16, 32, 64))
+        return [(mode, bits) for mode, bits in modes if f"shader{mode}Float{bits}" in self.features]
 
     @property
     def launch_limits(self) -> tuple[int, ...]:

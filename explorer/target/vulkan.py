@@ -7,6 +7,8 @@ from explorer.target.model import Target
 
 def target_for(gpu: Gpu) -> Target:
     faults = Culprit.IREE.faults | Culprit.SPIRV.faults | Culprit.VULKAN.faults
+    if "shaderSignedZeroInfNanPreserveFloat32" in gpu.features:
+        faults -= {Fault.NAN_FOLDING}
     if gpu.max_loop_turns:
         faults |= {Fault.LOOP_LIMIT}
     if gpu.miscompares_sign_extensions:

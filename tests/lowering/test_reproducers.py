@@ -70,7 +70,6 @@ REPRODUCERS = {
         torch.tensor([-2.0, 2, 0, -1]),
         torch.tensor([3.0, 10, 0, math.inf]),
     ),
-    Fault.ACOS_DOMAIN: lambda: (torch.acos, torch.tensor([1.001, 2.5, -7, 1e10, math.inf])),
     Fault.UNREAD_ROWS: lambda: (
         lambda x, w: F.conv2d(x, w, stride=3),
         whole(4, 2, 3, 4, 4),
@@ -85,14 +84,12 @@ REPRODUCERS = {
     Fault.MISSING_BARRIERS: lambda: (lambda x: x.softmax(0), torch.rand(3, 100)),
     Fault.I64_VECTORS: lambda: (lambda x: x.float() * 2, whole(9, 8, 16, dtype=torch.int64)),
     Fault.NAN_FOLDING: lambda: (lambda x: (x * 0, x - x, x / x), NOT_FINITE),
+    Fault.ZERO_DIVISOR: lambda: (lambda x: x / 0, torch.tensor([1.0, -2, 3, 0])),
+    Fault.NO_FLOAT_CONTROLS: lambda: (lambda x: (x + 1e9) - 1e9, torch.tensor([1.0, 100])),
     Fault.INEXACT_REMAINDER: lambda: (
         torch.fmod,
         torch.tensor([100.0, 1e6]),
         torch.tensor([0.1, 0.3]),
-    ),
-    Fault.CANCELLATION_NEAR_ZERO: lambda: (
-        lambda x: x.log1p() / x,
-        torch.tensor([1e-20, -1e-9, 1e-5]),
     ),
     Fault.F16_ROUND_TRIP: lambda: (lambda x: (x + 2048) - 2048, torch.randn(8).half()),
 }
@@ -119,7 +116,7 @@ def portable():
 @pytest.mark.parametrize("fault", REPRODUCERS, ids=lambda fault: fault.name)
 def test_the_workaround_is_still_needed(fault):
     device = open_device("cpu" if fault.culprit is Culprit.IREE else "vulkan")
-    target = portable() if fault is Fault.I64_VECTORS else device.target
+    target = portable() if fault in (Fault.I64_VECTORS, Fault.NAN_FOLDING) else device.target
     function, *args = REPRODUCERS[fault]()
     computation = explorer.trace(function, *args)
     assert is_right(computation, target, device, function, args)

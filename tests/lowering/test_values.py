@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from oracle import assert_like_eager
 
+import explorer
+
 SIZES = [1e-30, 1e-6, 1e-3, 0.1, 0.5, 0.999, 1, 2.5, 3, 7, 20, 87, 12345.678, 1e6, 1e10, math.inf]
 EDGES = torch.tensor([0.0, -0.0, math.nan, *SIZES, *(-size for size in SIZES)])
 UNARY = """exp expm1 exp2 log log2 log10 log1p sin cos asin acos atan sinh cosh tanh asinh acosh
@@ -253,3 +255,25 @@ def test_a_strided_slice_of_a_widened_or_counted_tensor(device):
 
     small, half = torch.arange(1, 12, dtype=torch.int32), torch.randn(3, 10).half()
     assert_like_eager(slices, small, half, device=device)
+
+
+def test_special_values_survive_constants_and_cancelling_terms(device):
+    def model(x):
+        y = x.flip(0)
+        divided = x / 0, x / -0.0, x // 0.0, x / torch.arange(8), x.double() / 0, x.half() / 0
+        cancelled = x.exp() - x.exp(), (x + y) - y, x * y / y, x.sqrt().square(), (x + 1e9) - 1e9
+        zeros = 1 / (x * -0.0), 1 / (x + 0.0), 1 / (0 - x), x * 0 + 1
+        return *divided, *cancelled, *zeros, x.acos()
+
+    x = torch.tensor([1, -2, 0, -0.0, math.inf, math.nan, 100, -math.inf])
+    assert_like_eager(model, x, device=device)
+
+
+def test_equal_values_have_no_spread_and_normalize_to_zero(device):
+    def model(x):
+        norms = F.layer_norm(x, [99], eps=1e-12), F.layer_norm(x[:, :77], [77], eps=1e-12)
+        return *norms, *torch.var_mean(x, 1), x.std(1)
+
+    rows = torch.tensor([[0.1], [3.3], [7.7], [-12345.678], [1e30]]).repeat(1, 99)
+    *norms, variance, mean, spread = explorer.trace(model, rows).compile(device)(rows)
+    assert not any(y.any() for y in (*norms, variance, spread)) and mean.equal(rows[:, 0])

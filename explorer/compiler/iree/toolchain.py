@@ -94,6 +94,7 @@ class Iree(Toolchain):
 
     def identity(self, job: Job) -> Sequence[str]:
         faults = [x.name + repairs.REVISION for x in repairs.faults_of(job.target)]
+        faults += map(str, job.target.gpu.float_controls) if job.target.gpu else ()
         return process.iree_version(), job.target.host, *driver.flags_of(job), *faults
 
     def compile(self, job: Job) -> tuple[bytes, Dumps | None]:

@@ -88,7 +88,6 @@ def _log(x: Tensor) -> Tensor:
 
 
 @_for_f64(aten.log1p.default)
-@rule(aten.log1p.default, fault=Fault.CANCELLATION_NEAR_ZERO)
 def _log1p(x: Tensor) -> Tensor:
     return torch.where(x.abs() < 0.3, _log1p_near_zero(x), (1 + x).log())
 
@@ -111,7 +110,6 @@ def _sigmoid(x: Tensor) -> Tensor:
 
 
 @_for_f64(aten.tanh.default)
-@rule(aten.tanh.default, fault=Fault.CANCELLATION_NEAR_ZERO)
 def _tanh(x: Tensor) -> Tensor:
     shrunk = (-2 * x.abs()).expm1()
     return (shrunk / (shrunk + 2)).copysign(x)
@@ -192,11 +190,6 @@ def _sin(x: Tensor) -> Tensor:
 
 rule(aten.cos.default, fault=Fault.RANGE_REDUCTION)(lambda x: _within_one_turn(x).cos())
 rule(aten.tan.default)(lambda x: x.sin() / x.cos())
-
-
-@rule(aten.acos.default, fault=Fault.ACOS_DOMAIN)
-def _acos(x: Tensor) -> Tensor:
-    return torch.where(x.abs() > 1, math.nan, x.acos())
 
 
 @rule(aten.atan2.default)

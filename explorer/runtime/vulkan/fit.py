@@ -24,6 +24,8 @@ _FEATURES = {
     39: "shaderInt8",
     4433: "storageBuffer16BitAccess",
     4448: "storageBuffer8BitAccess",
+    4464: "shaderDenormPreserveFloat32",
+    4466: "shaderSignedZeroInfNanPreserveFloat32",
 }
 
 

@@ -13,6 +13,11 @@ from typing import Any
 
 _VERSION_1_3 = 1 << 22 | 3 << 12
 _KINDS = ("other", "integrated", "discrete", "virtual", "cpu")
+_FLOAT_CONTROLS = [
+    f"shader{mode}PreserveFloat{bits}"
+    for mode in ("SignedZeroInfNan", "Denorm")
+    for bits in (16, 32, 64)
+]
 
 
 def _structure(code: int, next: Structure | None = None, **members: Any) -> Any:
@@ -46,7 +51,10 @@ def _features(vulkan: Any, device: c_void_p) -> list[str]:
 
 
 def _report(vulkan: Any, device: c_void_p) -> dict[str, Any]:
-    driver = _structure(52, id=c_uint32, name=c_char * 256, info=c_char * 256)
+    driver = _structure(
+        52, None, id=c_uint32, name=c_char * 256, info=c_char * 256, _0=_words(3),
+        **dict.fromkeys(_FLOAT_CONTROLS, c_uint32),
+    )  # fmt: skip
     of_1_1 = _structure(50, driver, uuid=c_uint8 * 16, _0=_words(8), subgroup_size=c_uint32)
     of_1_0 = _structure(
         1000059001, of_1_1, api=c_uint32, driver_version=c_uint32, _0=_words(2), kind=c_uint32,
@@ -61,7 +69,9 @@ def _report(vulkan: Any, device: c_void_p) -> dict[str, Any]:
         "driver": (driver.name + b" " + driver.info).decode(errors="replace").strip(),
         "driver_version": of_1_0.driver_version,
         "api": (of_1_0.api >> 22 & 127, of_1_0.api >> 12 & 1023),
-        "features": frozenset(_features(vulkan, device)),
+        "features": frozenset(
+            _features(vulkan, device) + [x for x in _FLOAT_CONTROLS if getattr(driver, x)]
+        ),
         "subgroup_size": of_1_1.subgroup_size,
         "max_workgroup_counts": tuple(of_1_0.counts),
         "max_workgroup_sizes": tuple(of_1_0.sizes),
