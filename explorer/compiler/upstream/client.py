@@ -19,7 +19,7 @@ import torch
 from explorer import forks
 from explorer.compiler import process
 from explorer.compiler.mlir_tools import MlirTools, bindings
-from explorer.compiler.upstream.worker import engine, passes, transforms
+from explorer.compiler.upstream.worker import engine, loops, passes, transforms
 from explorer.compiler.upstream.worker.engine import Arena
 from explorer.processes import Worker
 
@@ -83,7 +83,7 @@ class _Upstream(Worker):
         settings = {"OMP_NUM_THREADS": str(torch.get_num_threads()), "KMP_BLOCKTIME": "2"}
         # Memory that a call frees is kept for the next, which would else fault in each page anew.
         settings |= {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**27)}
-        files = [str(x.__file__) for x in (passes, transforms, engine)]
+        files = [str(x.__file__) for x in (passes, transforms, loops, engine)]
         super().__init__(files, process.environment() | settings)
         self._arena: Arena | None = None
 

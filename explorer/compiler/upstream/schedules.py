@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -49,12 +50,21 @@ def applied(placed: Placed, module: MlirModule) -> list[AppliedStep]:
                 return []
             has_windows = any(payload.nests[n].has_windows for n in picked)
             raise _refusal(name, line, failure, has_windows and "vectorize" in name) from None
+        if is_script:  # a Schedule's own steps have been checked
+            _require_sound(name, line, after, before)
         if after != before:
             steps.append(AppliedStep(name, module._replace(text=located), line))
         elif not is_script and not _IDLE.fullmatch(name):
             raise ScheduleError(f"{name} changes nothing. Leave it out.", name)
         before = after
     return steps
+
+
+def _require_sound(name: str, line: int, after: str, before: str) -> None:
+    """Raises if the step has made a loop wrong. Those in a user's own IR may be meant so."""
+    if wrong := Counter(client.ask("wrong_loops", after)):
+        for reason in wrong - Counter(client.ask("wrong_loops", before)):
+            raise ScheduleError(f"{name}, on line {line}, cannot apply: {reason}.", name, line)
 
 
 def _tags(schedule: Schedule | Script, payload: Payload, picked: list[int]) -> dict[str, list[int]]:

@@ -216,3 +216,31 @@ def test_a_cancelled_sweep_keeps_what_it_has(product):
     sweep = explorer.sweep(computation, lambda n: MM.tile(n), {"n": range(1, 30)}, *inputs)
     sweep.on_progress = sweep.cancel
     assert 0 < len(sweep) < 29 and "cancelled" in repr(sweep) and sweep.best
+
+
+def script_of(*steps):
+    return "\n".join(
+        [
+            "!op = !transform.any_op module attributes {transform.with_named_sequence} {",
+            "transform.named_sequence @__transform_main(%root: !op {transform.readonly}) {",
+            '%m = transform.structured.match ops{["linalg.matmul"]} in %root : (!op) -> !op',
+            *steps,
+            "transform.yield } }",
+        ]
+    )
+
+
+@pytest.mark.parametrize("order", ["", "interchange [2, 0, 1]"], ids=["innermost", "outermost"])
+def test_a_script_may_not_fuse_along_a_reduction(product, order):
+    fuse = f"%r:4 = transform.structured.fuse %m [8, 8, 16] {order} : (!op) -> (!op, !op, !op, !op)"
+    with pytest.raises(ScheduleError, match="start its accumulator again") as raised:
+        product[0].compile("mlir-jit", schedule=script_of(fuse))
+    assert "fuse" in raised.value.step and raised.value.line == 4
+
+
+def test_a_script_may_fuse_and_then_tile_the_reduction(product):
+    fuse = "%r:3 = transform.structured.fuse %m [8, 8, 0] : (!op) -> (!op, !op, !op)"
+    tile = "%t:2 = transform.structured.tile_using_for %r#0 tile_sizes [0, 0, 16] "
+    tile += ": (!op) -> (!op, !op)"
+    computation, inputs = product
+    assert computation.compile("mlir-jit", schedule=script_of(fuse, tile)).verify(*inputs)

@@ -21,31 +21,26 @@ def script_ops(script: str) -> list[tuple[str, int]]:
 
 def transformed(text: str, scripts: Sequence[str], ops: int | None, tag: str) -> tuple[str, str]:
     """The module after the first `ops` of each script, with and without locations. Attributes
-    that begin with `tag` are removed. A match of nothing is an error, and so is a race."""
+    that begin with `tag` are removed. A match of nothing is an error."""
     from mlir import ir
     from mlir.dialects.transform import interpreter
 
     def finish(op: Any) -> Any:
         if op.name == "vector.multi_reduction" and op.parent.name == "vector.mask":
             masked.append(op)
-        if op.name == "scf.forall" and op.results:
-            turns = list(op.regions[0].blocks[0].arguments)[: -len(op.results)]
-            races.extend(x for x in turns if not _places_a_result(x))
         for name in [x.name for x in op.attributes if x.name.startswith(tag)]:
             del op.attributes[name]
         return ir.WalkResult.ADVANCE
 
     with ir.Context() as context:
         context.enable_multithreading(False)
-        payload, races, masked = ir.Module.parse(text), list[Any](), list[Any]()
+        payload, masked = ir.Module.parse(text), list[Any]()
         for script in map(ir.Module.parse, scripts):
             sequence = _main_sequence(script)
             _cut_and_check(sequence, ops)
             interpreter.apply_named_sequence(payload.operation, sequence, sequence.parent)
         payload.operation.verify()
         payload.operation.walk(finish)
-        if races:
-            raise ValueError("error: threads would write the same tile, as along a reduction")
         for reduction in masked:
             _unmask_extremum(reduction)
         return payload.operation.get_asm(enable_debug_info=True), payload.operation.get_asm()
@@ -71,14 +66,6 @@ def _unmask_extremum(reduction: Any) -> None:
     reduction.move_before(mask)
     mask.result.replace_all_uses_with(reduction.result)
     mask.erase()
-
-
-def _places_a_result(index: Any) -> bool:
-    return any(
-        use.owner.operation.name == "tensor.parallel_insert_slice"
-        or any(str(x.type) == "index" and _places_a_result(x) for x in use.owner.results)
-        for use in index.uses
-    )
 
 
 def _main_sequence(module: Any) -> Any:
