@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -85,3 +86,13 @@ def test_another_gpu_is_offered_only_if_it_passes_the_self_test(is_right, monkey
         assert cpu.TARGET.dtypes - found[0].dtypes == {torch.float16}
     else:
         assert "gets a wrong result" in found
+
+
+def test_a_gpu_of_a_model_that_iree_does_not_know_is_left_out(monkeypatch):
+    monkeypatch.setattr(other_gpus, "RemoteSession", lambda *_: mock.Mock())
+    monkeypatch.setattr(other_gpus.iree, "query_available_drivers", lambda: ["hip"])
+    monkeypatch.setitem(other_gpus._MODELS, "hip", ["--iree-rocm-target=gfx1030"])
+    monkeypatch.setattr(other_gpus, "opened", other_gpus.opened.__wrapped__)
+    assert "hip" not in [device.name for device in explorer.devices()]
+    with pytest.raises(explorer.DeviceError, match="none of gfx1030"):
+        explorer.trace(torch.sin, torch.ones(1)).compile("hip")

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import iree.runtime as iree
 
-from explorer.errors import DeviceError
+from explorer.errors import CompileError, DeviceError
 from explorer.runtime import self_test
 from explorer.runtime.remote import RemoteSession
 from explorer.target import Target
@@ -16,7 +16,7 @@ from explorer.target import Target
 # IREE's runtime does not tell a GPU's model, so the first whose code passes the self-test is taken.
 _MODELS = {
     "cuda": [f"--iree-cuda-target=sm_{n}" for n in (80, 60)],
-    "hip": [f"--iree-rocm-target=gfx{n}" for n in (1100, 1101, 1102, 1200, 1201, 1030, 942, "90a")],
+    "hip": [f"--iree-rocm-target=gfx{n}" for n in (1100, 1101, 1102, 1200, 1201, 942, "90a")],
 }
 
 
@@ -38,7 +38,9 @@ def opened(target: Target) -> tuple[Target, self_test.Connect, RemoteSession] | 
                 connect,
                 session,
             )
-        except DeviceError as error:
+        except (CompileError, DeviceError) as error:
             reason = str(error)
     session.close()
+    if models := [flag.partition("=")[2] for flag in _MODELS.get(target.name, ())]:
+        return f"it runs the code for none of {', '.join(models)}: {reason}"
     return reason
