@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -55,9 +56,17 @@ class Target:
 
     def flags_for(self, optimize: bool) -> tuple[str, ...]:
         added = {flag_name(flag): flag for flag in self.user_flags}
-        workarounds = (flag for fault, flag in _FLAGS_AGAINST.items() if fault in self.faults)
-        own = (*_COMMON_FLAGS, *workarounds, *self.flags, *(self.tuning if optimize else ()))
+        own = (*_COMMON_FLAGS, *self._workarounds, *self.flags, *(self.tuning if optimize else ()))
         return (*(flag for flag in own if flag_name(flag) not in added), *added.values())
+
+    @property
+    def _workarounds(self) -> list[str]:
+        return [flag for fault, flag in _FLAGS_AGAINST.items() if fault in self.faults]
+
+    def could_miscompile(self, flags: Collection[str]) -> bool:
+        """Whether a binary was optimized with these flags, and they leave a known fault open."""
+        is_optimized = any(flag.endswith(("opt-level=O2", "opt-level=O3")) for flag in flags)
+        return is_optimized and not {*map(flag_name, flags)} >= {*map(flag_name, self._workarounds)}
 
     def setting(self, name: str) -> str:
         """The value of one of its flags; empty if it has none of that name."""

@@ -36,6 +36,7 @@ def save(path: str | os.PathLike[str], lowered: LoweredMlir, device: Device) -> 
         "text": without_folders(facts.text),
         "syntax": module.tools.owner,
         "optimize": lowered.plan.options.optimize,
+        "flags": lowered.target.flags_for(lowered.plan.options.optimize),
         "user_flags": lowered.flags,
         "schedules": described_schedules(lowered.plan.options.schedules),
         "ops": [

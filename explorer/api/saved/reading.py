@@ -89,11 +89,11 @@ def _of_opened_file(saved: folder.Folder, device: Device, recompile: bool) -> Ml
     stage, vmfb = OpenedStage.of([module], table, facts), files[saving.BINARY]
     if not recompile:
         _require_runnable(saved, vmfb, device)
+    target = _target(saved, device, data)
+    options = Options(data["optimize"], schedules=_placed(data))
+    flags = data.get("flags", [*(target.tuning if options.optimize else ()), *target.user_flags])
+    recompile = recompile or target.could_miscompile(flags)
     binary = b"" if recompile or not device.hal else vmfb  # the JIT has only text
-    target, options = (
-        _target(saved, device, data),
-        Options(data["optimize"], schedules=_placed(data)),
-    )
     return MlirProgram(LoweredMlir.of(stage, stage, target, options, None, binary), device)
 
 
@@ -210,6 +210,8 @@ class _Reader:
     def _binary(self, mlir: str, data: Mapping[str, Any]) -> Binary:
         vmfb, target = self._files[f"{data['compiled']}.vmfb"], self._target
         _require_runnable(self._saved, vmfb, self._device)
+        if target.could_miscompile(data["flags"]):
+            return self._compiled(mlir, True, _placed(data))
         # The stages run the compiler with these flags, so a file must not choose them freely.
         flags = target.flags_for(optimize=not set(target.tuning).isdisjoint(data["flags"]))
         job = Job(MlirModule(mlir), target, flags, schedules=_placed(data))

@@ -23,6 +23,8 @@ from explorer.execution.plan import CompiledSegment, HostSegment, Options, Plan
 from explorer.graph import Frame, Graph, Op, Scope, Source
 from explorer.recording.tracing.arguments import Signature
 from explorer.recording.tracing.trace import Recording
+from explorer.runtime.devices import open_device
+from explorer.target import Fault
 
 FIRST_VERSION = Path(fixture_model.__file__).parent / "fixtures" / "version_1" / "program"
 
@@ -291,3 +293,15 @@ SAVED_FIELDS = {
 def test_no_field_has_been_added_that_saving_would_drop(kind):
     """If this fails, make explorer/api/saved handle the new field, and then list it above."""
     assert {field.name for field in dataclasses.fields(kind)} == set(SAVED_FIELDS[kind].split())
+
+
+def test_a_binary_that_was_saved_with_the_fusion_that_repeats_sums_is_compiled_again(tmp_path):
+    def model(g):
+        return (s := g.sum(0)), (g + s).sum()
+
+    g, device = torch.ones(64, 100), open_device("cpu")
+    faulty = dataclasses.replace(device.target, faults=device.target.faults - {Fault.REPEATED_SUMS})
+    program = explorer.trace(model, g).lower(faulty).load(device)
+    assert not program(g)[0].equal(model(g)[0])
+    program.save(tmp_path)
+    assert_close(explorer.load(tmp_path)(g), model(g))
