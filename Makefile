@@ -1,7 +1,7 @@
 BIN := .venv/bin
 ENVIRONMENT := .venv/.built
 
-.PHONY: lab test long-tests lessons-without-vulkan lint install-check conformance refusals fuzz bench gallery export-check screenshots course
+.PHONY: lab test long-tests lessons-without-vulkan lint install-check conformance refusals layouts fuzz bench gallery export-check screenshots course
 
 lab: $(ENVIRONMENT)
 	$(BIN)/jupyter lab notebooks/01-first-look.ipynb $(LAB_FLAGS)
@@ -31,6 +31,9 @@ conformance: $(ENVIRONMENT)
 
 refusals: $(ENVIRONMENT)
 	PYTHONPATH=tests $(BIN)/python tests/conformance/refusals.py $(SWEEP_FLAGS)
+
+layouts: $(ENVIRONMENT)
+	PYTHONPATH=tests $(BIN)/python tests/conformance/layouts.py $(SWEEP_FLAGS)
 
 fuzz: $(ENVIRONMENT)
 	$(BIN)/python tests/random_programs.py

@@ -217,8 +217,7 @@ def check_training(seed, device):
 
     lazy.initialize(device)
     try:
-        torch.testing.assert_close(
-            train("lazy", lazy.mark_step), train("cpu"), rtol=1e-3, atol=1e-4
-        )
+        actual = train("lazy", lazy.mark_step)
     finally:
         lazy.shutdown()
+    torch.testing.assert_close(actual, train("cpu"), rtol=1e-3, atol=1e-4)

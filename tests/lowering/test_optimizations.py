@@ -1,5 +1,6 @@
 """Each optimization and each of our kernels, on sizes that leave a remainder in every direction."""
 
+import contextlib
 import dataclasses
 import math
 import random
@@ -190,3 +191,25 @@ def test_a_vulkan_kernel_of_one_thread_has_no_barriers():
     compilation = assert_like_eager(layers, x, device="vulkan").plan.compiled[0].binary.compilation
     code = compilation.module("executable-targets").text
     assert '"LocalSize", 1, 1, 1' in code and "ControlBarrier" not in code
+
+
+@pytest.mark.parametrize("is_large", [False, True], ids=["small", "large"])
+def test_an_infinity_reaches_only_its_own_pixels_in_a_transposed_convolution(is_large):
+    @torch.enable_grad()
+    def model(x):
+        image = torch.zeros(1, 8, 13, 11, requires_grad=True)
+        (gradient,) = torch.autograd.grad(torch.conv2d(image, square.weight, None, 2, 1), image, x)
+        return square(x), line(x[:, :, 3]), sparse(x), gradient
+
+    square, line = nn.ConvTranspose2d(8, 8, 3, 2, 1, 1), nn.ConvTranspose1d(8, 8, 7, 3)
+    sparse, x = nn.ConvTranspose2d(8, 8, 2, 3, 0, 2, 2), torch.randn(1, 8, 7, 6)
+    x[0, 1, 3, 2] = torch.inf
+    with every_size_is_large() if is_large else contextlib.nullcontext():
+        assert_like_eager(model, x)
+
+
+def test_kernels_that_differ_in_the_sign_of_a_zero_are_not_shared():
+    layer, x = nn.Linear(19, 35), torch.randn(7, 19)
+    with every_size_is_large(), torch.no_grad():
+        for zeros in ((0.0, -0.0), (-0.0, 0.0)):
+            assert_like_eager(lambda x, y, z=zeros: (layer(x) / z[0], layer(y) / z[1]), x, x + 1)

@@ -16,13 +16,10 @@ def channels_last(*shape):
 
 
 def test_a_slice_of_opinfo_is_recorded_with_the_strides_of_eager():
-    names = [
-        "roll",
-        "nn.functional.pixel_unshuffle",
-        *random.Random(0).sample([*opinfo.ENTRIES], 20),
-    ]
+    names = ["roll", "nonzero", "nn.functional.pixel_unshuffle", "nn.functional.max_pool1d"]
+    names += ["nn.functional.one_hot", *random.Random(0).sample([*opinfo.ENTRIES], 12)]
     counts, differences = zip(*map(layouts.check, names), strict=True)
-    assert sum(differences, []) == [] and sum(counts) > 200
+    assert not any(differences) and sum(counts) > 100
 
 
 @pytest.mark.parametrize("side", [5, 300], ids=["small", "large"])

@@ -86,12 +86,8 @@ def _factor(source: Any, result: Any, factor: Any, is_exact: bool, dtype: torch.
 def record_blend(op: Any, recorder: Recorder, x: Any, size: Sequence[Any], *options: Any) -> Any:
     """Refuses the one case in which eager's own result is wrong, and so cannot be matched."""
     y = recorder.call(op, (x, size, *options), {})
-    if (
-        x.dtype == torch.uint8
-        and x.shape[1] > 4
-        and size[1] == 1
-        and size[0] not in (1, x.shape[2])
-    ):
+    has_many_bytes = x.dtype == torch.uint8 and x.shape[1] > 4
+    if has_many_bytes and size[1] == 1 and size[0] not in (1, x.shape[2]):
         recorder.depends_on_layout = True
         if not _is_channels_last(x):
             raise ExplorerError(

@@ -188,12 +188,13 @@ def max_pool1d(input: Any, *args: Any, return_indices: bool = False, **kwargs: A
     if not input.is_floating_point() and input.numel():
         with torch_private.plain_eager():
             torch.max_pool1d(torch.zeros(1, 1, dtype=input.dtype, device="cpu"), 1)
-    return torch.nn.functional.max_pool1d_with_indices(input, *args, **kwargs)[0]
+    pooled = torch.nn.functional.max_pool1d_with_indices(input, *args, **kwargs)[0]
+    return pooled if pooled.requires_grad else pooled.contiguous()  # as eager's kernels lay it out
 
 
 def one_hot(input: Any, num_classes: Any = -1) -> Any:
     """PyTorch's recipe leaves out its check of the classes for tensors such as ours."""
-    rows = torch_private.run_composite(aten.one_hot.default, input, num_classes)
+    rows = torch_private.run_composite(aten.one_hot.default, input.contiguous(), num_classes)
     within = (input >= 0) & (input < rows.shape[-1])
     aten._assert_async(within.all(), "one_hot: a class is out of range")
     return rows

@@ -1,8 +1,8 @@
-"""Asks eager's own kernels, on made-up values, whether they take a call and what strides they give.
+"""Asks eager's kernels, on made-up values, whether they take a call and what strides they give.
 
-PyTorch's shape functions check less than its kernels do: few look at dtypes, none knows which dtypes
-a kernel was built for, and some give other strides. A large call is asked in miniature, so that
-recording stays cheap.
+PyTorch's shape functions check less than its kernels do: few look at dtypes, none knows which
+dtypes a kernel was built for, and some give other strides. A large call is asked in miniature, so
+that recording stays cheap.
 """
 
 from __future__ import annotations

@@ -365,8 +365,11 @@ class Tracer(Recorder):
             return sizes[token]
 
         return [
-            Geometry.contiguous(TensorType(tuple(map(size, dims, result.shape)), result.dtype))
-            for dims, result in zip(tokens, results, strict=True)
+            Geometry.in_order(
+                TensorType(tuple(map(size, dims, result.shape)), result.dtype),
+                result.permuted_order(),
+            )
+            for dims, result in zip(tokens, geometries, strict=True)
         ]
 
     def _like_an_operand(self, node: IrNode, geometry: Geometry) -> Geometry:
