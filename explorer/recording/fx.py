@@ -17,6 +17,8 @@ from explorer.recording.tracing.call import active_tracer
 from explorer.recording.tracing.higher_order import record_higher_order
 from explorer.recording.tracing.tracer import Tracer
 
+_VIEWS = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
+
 
 def interpret(
     graph: torch.fx.Graph,
@@ -52,6 +54,8 @@ def _at(tracer: Tracer, source: Source) -> Iterator[None]:
 
 
 def _call(target: Any, source_of: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if target in _VIEWS:
+        return _view_or_copy(target, *args)
     if not isinstance(target, torch_private.HigherOrderOperator):
         return target(*args, **kwargs)
     with_functions = (
@@ -63,3 +67,11 @@ def _call(target: Any, source_of: Any, args: Sequence[Any], kwargs: Mapping[str,
     if tracer := active_tracer():
         return record_higher_order(tracer, target, *with_functions, **kwargs)
     return target(*with_functions, **kwargs)
+
+
+def _view_or_copy(view: Any, x: torch.Tensor, shape: Sequence[Any]) -> torch.Tensor:
+    """PyTorch made a `reshape` into this view by its fake strides, which may not be eager's."""
+    try:
+        return view(x, shape)
+    except RuntimeError:
+        return x.reshape(shape)

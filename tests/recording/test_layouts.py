@@ -1,6 +1,7 @@
 """A recorded tensor has eager's strides, and so has a program's result."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -29,6 +30,20 @@ def test_views_after_a_roll_see_the_layout_of_eager(side):
         return y.as_strided((4, 6), (5, 2), 1), y.permute(0, 2, 3, 1).view(-1, 4)
 
     assert_like_eager(model, channels_last(2, 4, 3, side))
+
+
+def test_a_large_call_that_has_no_miniature_gets_the_strides_of_eager():
+    x = channels_last(5, 64, 128, 128)
+    entry = SimpleNamespace(op=lambda x: F.channel_shuffle(x, 4))
+    assert layouts.recorded_strides(entry, (x, (), {})) == layouts.strides_of(entry.op(x))
+
+
+def test_torch_compile_follows_eagers_layout_where_the_fake_one_differs():
+    def model(x):
+        return x.roll(1, 2).reshape(2, -1) + 1, x.roll(1, 3)
+
+    x = channels_last(2, 4, 3, 5)
+    assert_close(torch.compile(model, backend="explorer")(x), model(x), check_stride=True)
 
 
 def test_results_have_the_memory_format_of_eager_at_any_size_and_once_saved(tmp_path):

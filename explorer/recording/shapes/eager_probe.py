@@ -26,6 +26,7 @@ from explorer.recording.shapes.dense import is_dense
 
 _SMALL = 2**14  # elements in all of a call's tensors, up to which it is asked as it is
 _AFFORDABLE = 2**22  # the same, for a call that has no miniature
+_AFFORDABLE_SHUFFLE = 2**28  # the same, for one on a single tensor, which takes linear time
 _KEPT_SIZE = 4  # a miniature keeps the sizes up to this one
 _SIZE_TYPES = ("int", "SymInt", "List[int]", "List[SymInt]")
 # These kernels trust the sizes that PyTorch gives them, and a miniature keeps no sum or product.
@@ -93,7 +94,8 @@ def answer(call: Probe, results: Any, has_shapes: Callable[[Probe], bool]) -> An
     if not (found := _ask(small)).error:
         return found
     is_permuted = any(x.permuted_order() for x in call.tensors)
-    if has_shapes(small) or (is_permuted and elements <= _AFFORDABLE):
+    affordable = _AFFORDABLE_SHUFFLE if len(call.tensors) == 1 else _AFFORDABLE
+    if has_shapes(small) or (is_permuted and elements <= affordable):  # for its strides
         return _ask(call)
     # The miniature is at fault, as for a convolution in groups. The dtypes are left to be checked.
     key = call.op, (dtypes := tuple(x.dtype for x in call.tensors))
