@@ -20,6 +20,7 @@ aten: Any = torch.ops.aten
 # Their schemas do not say that their results share the operand's memory.
 _UNDECLARED_VIEWS = (aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes)
 _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.unsqueeze.default)
+IS_VIEWED = "explorer.is_viewed"  # in the meta of a computed result that final views are taken of
 
 
 class SplitGraph(NamedTuple):
@@ -37,6 +38,8 @@ def split_views(graph: torch.fx.Graph) -> SplitGraph:
     computed, copies = torch.fx.Graph(), dict[Node, Node]()
     computed.graph_copy(graph, copies)
     computed.output([copies[x] for x in needed])
+    for base in {_base(view) for view in views}.intersection(needed):
+        copies[base].meta[IS_VIEWED] = True
 
     tail = torch.fx.Graph()
     given = {x: tail.placeholder(f"given{n}") for n, x in enumerate((*arguments, *needed))}
