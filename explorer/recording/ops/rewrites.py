@@ -46,6 +46,12 @@ def _fill_(recorder: Recorder, target: Any, value: Any = 0) -> Any:
     return target
 
 
+@_rewrites(*torch_private.overloads("aten", "shallow_copy_data_"))
+def _set_data(recorder: Recorder, target: Any, source: Any) -> Any:
+    """`target.data = source`, as graphs have it from torch 2.14 on."""
+    return target.set_(source)
+
+
 @_rewrites(aten.native_dropout.default)
 def _dropout(recorder: Recorder, x: Any, p: float, train: bool | None) -> Any:
     """The CPU's own recipe, so that the mask is a draw and the rest is compiled."""
