@@ -2,11 +2,13 @@
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from explorer.graph import Source
 from explorer.recording import torch_private as private
 from explorer.recording.geometry import Geometry
 from explorer.recording.shapes.symbols import Symbols
+from explorer.recording.tracing.refusals import NO_MEMORY
 
 aten = torch.ops.aten
 LAYOUT = Geometry((2, 3), (1, 2), 1, torch.float16)
@@ -129,6 +131,24 @@ def test_the_lazy_key_can_be_taken_and_given_back():
     assert private.lazy_device_is_taken()
     private.unregister(library)
     assert not private.lazy_device_is_taken()
+
+
+def test_a_wrapper_can_refuse_its_pointer():
+    with pytest.raises(RuntimeError, match=NO_MEMORY):
+        torch.utils.dlpack.to_dlpack(private.without_data_pointer(shell()))
+
+
+def test_make_fx_is_noticed_and_a_higher_order_op_has_a_definition():
+    seen = []
+    make_fx(lambda x: seen.append(private.is_inside_make_fx()))(torch.ones(1))
+    assert seen == [True] and not private.is_inside_make_fx()
+    hinted = torch.ops.higher_order.hints_wrapper
+    assert private.run_higher_order(hinted, torch.neg, (torch.ones(1),), {}, {}) == -1
+
+
+def test_only_a_container_with_a_plain_context_is_rebuilt_by_name():
+    assert private.container_unflattener("builtins.dict")([1], ["a"]) == {"a": 1}
+    assert private.container_unflattener("collections.defaultdict") is None
 
 
 def test_writes_are_counted_through_views():
