@@ -76,6 +76,15 @@ def test_an_exported_program_shows_only_the_lines_that_it_quotes(private, tmp_pa
     assert "hunter2" not in shown + saved and ("y = torch.relu(x)" in shown) == bool(claim)
 
 
+def test_torch_compile_does_not_vouch_for_a_loaded_programs_lines(private, tmp_path):
+    loaded = torch.export.load(pt2_claiming(tracebacks(private)[0], tmp_path, torch.nn.ReLU()))
+    torch.compiler.reset()
+    torch.compile(loaded.module(), backend="explorer")(torch.ones(2))
+    (op,) = explorer.dynamo.get_latest_computation().graph.ops
+    assert op.source.place == "private.py:2" and not op.source.code
+    assert "hunter2" not in shown_for(explorer.dynamo.get_latest_computation(), tmp_path)
+
+
 def test_a_warning_does_not_print_a_claimed_line(private, tmp_path):
     class Bessel(torch.nn.Module):
         def forward(self, x):

@@ -110,12 +110,11 @@ class CompiledFxGraph:
         recording, graph = captured.recording, captured.recording.graph
         donated = {graph.inputs[i]: graph.outputs[o] for o, i in recording.writes.items()}
         graph = replace(graph, donated=donated)  # and no constants: it reads the live weights
-        pairs = zip(graph.inputs, captured.inputs, strict=True)
-        live = [args[position] for x, position in pairs if x in graph.weights]
+        given = list(zip(graph.inputs, captured.inputs, strict=True))
+        live = [args[position] for x, position in given if x in graph.weights]
         target, alignment = weights.target_for(live, self._device.target)
         plan = plan_for(graph, target, self._options, recording.examples)
         executable = Executable.load(plan, self._device).with_constants({})
-        given = zip(graph.inputs, captured.inputs, strict=True)
         places = {x: n for x, n in given if type(n) is int and 0 in args[n].stride()}
         expanded = ExpandedArguments(executable, places, recording.examples, {}) if places else None
         computation = Computation(recording, executable)

@@ -26,6 +26,7 @@ class DynamoOrigin:
     callers: tuple[Frame, ...]
     cut: Cut
     changes: tuple[str, ...]  # why the graph is new
+    lines: frozenset[tuple[str, int]]  # of the functions that Dynamo has traced, by file and number
     phase: Phase = "forward"
 
     @classmethod
@@ -45,6 +46,7 @@ class DynamoOrigin:
             callers,
             Cut("graph break" if reason else "return", end, reason),
             tuple(changes or ["the first graph from here"]),
+            frozenset((x.co_filename, n) for x in frame.code for *_, n in x.co_lines()),
         )
 
     def of_backward(self) -> DynamoOrigin:
@@ -53,9 +55,14 @@ class DynamoOrigin:
         return replace(self, cut=cut, changes=changes, phase="backward")
 
     def source_of(self, node: torch.fx.Node) -> Source:
-        stack = (*self.callers, *user_frames(node.stack_trace or "", Frame.witnessed))
+        stack = (*self.callers, *user_frames(node.stack_trace or "", self._frame))
         scopes = tuple(x for x in modules_of(node, self.scope, self._path) if x.kind)
         return Source(stack, scopes, self.phase)
+
+    def _frame(self, file: str, line: int, function: str, code: str) -> Frame:
+        """Dynamo passes on the stack traces of an exported program, which are only claims."""
+        make = Frame.witnessed if (file, line) in self.lines else Frame.claimed
+        return make(file, line, function, code)
 
     def input(self, node: torch.fx.Node) -> tuple[str, bool]:
         """A placeholder's name, and whether it is a weight."""

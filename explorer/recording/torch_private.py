@@ -403,6 +403,7 @@ class DynamoFrame(NamedTuple):
     stack: list[Any]  # of frame summaries, down to the line at which the graph ends
     break_reason: str
     failed_guards: list[str]  # one for each graph that the frame had already
+    code: list[Any]  # of each function that it has traced
 
 
 def dynamo_frame(graph: Any) -> DynamoFrame:
@@ -419,6 +420,7 @@ def dynamo_frame(graph: Any) -> DynamoFrame:
         list(end.user_stack),
         end.reason if end.graph_break else "",
         [failed] if failed else [],
+        list({id(code): code for code in frame.output.traced_code}.values()),
     )
 
 

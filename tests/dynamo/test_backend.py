@@ -94,6 +94,7 @@ def test_the_backward_graph_links_to_the_forward_line():
     ops = {op.name: op.source for op in explorer.dynamo.get_latest_computation().graph.ops}
     assert {source.phase for source in ops.values()} == {"backward"}
     assert ops["aten.mm"].module == "layer" and ops["aten.mm"].code == "y = self.layer(x)"
+    assert all(frame.is_witnessed for source in ops.values() for frame in source.stack)
     assert inspect.getsourcelines(Net.forward)[1] + 2 in {x.line for x in ops.values()}
 
 
