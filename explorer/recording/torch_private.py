@@ -112,11 +112,17 @@ def lstm_decomposition() -> Callable[..., Any]:
     d: Any = importlib.import_module("torch._decomp.decompositions")
 
     def lstm(x: Any, hx: Any, params: Any, has_biases: bool, *options: Any) -> Any:
-        grouped = d.gather_params(params, has_biases, hx[0].size(2) != hx[1].size(2))
+        has_projection = hx[0].size(2) != hx[1].size(2)
+        grouped = d.gather_params(params, has_biases, has_projection)
         hidden = list(zip(hx[0], hx[1], strict=True))
         output, final = d._rnn_helper(x, hidden, grouped, has_biases, *options, d.one_layer_lstm)
         h, c = zip(*final, strict=True)
-        return output, torch.stack(h), torch.stack(c)
+        results = output, torch.stack(h), torch.stack(c)
+        uses_onednn = torch.backends.mkldnn.is_available() and _C._get_mkldnn_enabled()
+        is_cast = torch.is_autocast_enabled("cpu") and x.dtype != torch.float64
+        if uses_onednn and is_cast and not has_projection:  # autocast narrows that whole call
+            return tuple(y.to(torch.get_autocast_dtype("cpu")) for y in results)
+        return results
 
     return lstm
 

@@ -1,7 +1,7 @@
-"""Compares the strides that are recorded with eager's, over PyTorch's OpInfo database.
+"""Compares the strides and dtypes that are recorded with eager's, over PyTorch's OpInfo database.
 
 Later views, `as_strided` and a program's results all depend on them. Each sample is tried as it is
-and with its tensors in other memory orders, small and large, and with a dynamic size.
+and with its tensors in other memory orders, small and large, with a dynamic size, and in autocast.
 """
 
 import argparse
@@ -55,7 +55,7 @@ def strides_of(results, sizes=None):
         pairs = [(number(n), number(s)) for n, s in zip(x.shape, x.stride(), strict=True)]
         return [s for n, s in pairs if n > 1 and all(n for n, _ in pairs)]
 
-    return [strides(x) for x in tree_leaves(results) if torch.is_tensor(x)]
+    return [(strides(x), x.dtype) for x in tree_leaves(results) if torch.is_tensor(x)]
 
 
 def recorded_strides(entry, call):
@@ -88,6 +88,15 @@ def with_dynamic_size(entry, call):
     return recorded_strides(entry, (explorer.dynamic(first, longest), *rest))
 
 
+def _trials(calls):
+    for call in calls:
+        is_first = call is calls[0]
+        for way in (recorded_strides, as_if_large, with_dynamic_size)[: 3 if is_first else 1]:
+            yield from ((label, way, laid_out(call, order)) for label, order in ORDERS.items())
+            if is_first:
+                yield "autocast", way, call
+
+
 def check(name):
     """Returns how many calls were compared, and a line for each that differs."""
     entry, count, differences = opinfo.ENTRIES[name], 0, []
@@ -96,22 +105,17 @@ def check(name):
         calls = opinfo.chosen_calls(entry, dtype, 30)
         random.Random(name).shuffle(calls)
         calls.sort(key=lambda call: -sum(n > 1 for n in getattr(call[0], "shape", ())))
-        for call in calls[:SAMPLES_PER_OP]:
-            for label, order in ORDERS.items():
-                given = laid_out(call, order)
-                ways = [recorded_strides, as_if_large, with_dynamic_size]
-                for way in ways if call is calls[0] else ways[:1]:
-                    try:
-                        expected = strides_of(opinfo.Samples(entry)(opinfo.fresh([given])))
-                        actual = way(entry, opinfo.fresh(given))
-                    except Exception:  # the other sweeps judge what is refused
-                        continue
-                    count += 1
-                    if actual != expected:
-                        shape = list(getattr(given[0], "shape", ()))
-                        differences.append(
-                            f"{name} of {shape}, {label}, {way.__name__}: {actual}, not {expected}"
-                        )
+        for label, way, call in _trials(calls[:SAMPLES_PER_OP]):
+            try:
+                with torch.autocast("cpu", enabled=label == "autocast"):
+                    expected = strides_of(opinfo.Samples(entry)(opinfo.fresh([call])))
+                    actual = way(entry, opinfo.fresh(call))
+            except Exception:  # the other sweeps judge what is refused
+                continue
+            count += 1
+            if actual != expected:
+                what = f"{name} of {list(getattr(call[0], 'shape', ()))}, {label}, {way.__name__}"
+                differences.append(f"{what}: {actual}, not {expected}")
     return count, differences
 
 

@@ -29,6 +29,13 @@ def test_under_autocast_each_module_gives_the_dtype_of_eager(has_grad, batch_fir
     assert any(path.endswith("linear1") for path in computation.graph.module_paths())
 
 
+def test_under_autocast_an_lstm_gives_the_narrow_dtype():
+    """Eager does too, but only a processor with bf16 instructions can run it."""
+    with torch.autocast("cpu"):
+        outputs = explorer.trace(nn.LSTM(16, 8), torch.randn(3, 2, 16)).graph.outputs
+    assert [value.type.dtype for value in outputs] == [torch.bfloat16] * 3
+
+
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 @pytest.mark.parametrize("is_nested", [True, pytest.param(False, marks=pytest.mark.long)])
 @torch.no_grad()

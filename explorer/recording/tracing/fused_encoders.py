@@ -64,11 +64,11 @@ def _unless_fused(forward: Any, *args: Any, **kwargs: Any) -> Any:
 
 @functools.wraps(_LAYER)
 def _layer(self: Any, src: Any, *args: Any, **kwargs: Any) -> Any:
+    if (unfused := _unless_fused(_LAYER, self, src, *args, **kwargs)) is not None:
+        return unfused
     if torch.is_autocast_enabled("cpu") and src.dtype != torch.float64:
-        if (unfused := _unless_fused(_LAYER, self, src, *args, **kwargs)) is not None:
-            return unfused
         src = src.to(torch.get_autocast_dtype("cpu"))
-    return _LAYER(self, src, *args, **kwargs)
+    return _LAYER(self, src.contiguous(), *args, **kwargs)
 
 
 @functools.wraps(_ENCODER)
