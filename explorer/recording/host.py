@@ -54,6 +54,13 @@ def packed(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone() if tensor.storage_offset() else tensor
 
 
+def laid_out(tensor: torch.Tensor, order: Sequence[int] | None) -> torch.Tensor:
+    """Returns the values with their dimensions in this order in memory, if one is given."""
+    if order is None:
+        return tensor
+    return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device="cpu").copy_(tensor)
+
+
 def run(op: Any, fetch: Callable[[Any], Any], sizes: Sizes) -> list[torch.Tensor]:
     """The op's results. `fetch` gives the tensor for an operand and passes constants through."""
     results = leaves(as_nested(call(op, fetch, sizes), lambda result: result))

@@ -31,6 +31,7 @@ TARGET = Target(
         "--iree-llvmcpu-stack-allocation-limit=131072",
     ),
     tuning=("--iree-opt-level=O3",),
+    # No lower, since temporaries of 64-bit types are placed by the same alignment.
     unaligned=("--iree-stream-resource-min-offset-alignment=8",),
     code_stages=("llvm", "asm"),
     aliases=("llvm-cpu", "local-task", "local-sync", "dylib", "dylib-llvm-aot"),  # IREE's names

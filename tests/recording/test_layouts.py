@@ -17,7 +17,14 @@ def channels_last(*shape):
 
 
 def test_a_slice_of_opinfo_is_recorded_with_the_strides_of_eager():
-    names = ["roll", "nonzero", "nn.functional.pixel_unshuffle", "nn.functional.max_pool1d"]
+    names = [
+        "roll",
+        "nonzero",
+        "__getitem__",
+        "linalg.pinv",
+        "nn.functional.pixel_unshuffle",
+        "nn.functional.max_pool1d",
+    ]
     names += ["nn.functional.one_hot", *random.Random(0).sample([*opinfo.ENTRIES], 12)]
     counts, differences = zip(*map(layouts.check, names), strict=True)
     assert not any(differences) and sum(counts) > 100

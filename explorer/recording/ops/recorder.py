@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from explorer.errors import ExplorerError
-from explorer.graph import Kind, Source, TensorType, leaves, map_arguments
+from explorer.graph import Kind, Source, TensorType, leaves, map_arguments, resolve
 from explorer.recording import host, torch_private
 from explorer.recording.geometry import SYMBOLIC_NUMBERS, Geometry, plain_number
 from explorer.recording.memo import Memo
@@ -206,7 +206,12 @@ class Recorder:
         """Records an op that has to run at once, on the host."""
         node = self.node(target, args, without_placement(kwargs), kind)
         operands = node.operands
-        results = self.run_now(node, dict(zip(operands, self.compute(operands), strict=True)))
+        values = dict(zip(operands, self.compute(operands), strict=True))
+        if kind is Kind.DATA_DEPENDENT:  # the strides of its results follow those of its operands
+            for x in filter(self.owns, leaves(args)):
+                with torch_private.plain_eager():
+                    values[self.value(x)] = host.laid_out(values[self.value(x)], self.order_of(x))
+        results = self.run_now(node, values)
         tensors = [x for x in leaves(host.as_nested(results, _require_tensor)) if x is not None]
         with torch_private.plain_eager():
             node.known = [host.packed(tensor) for tensor in tensors]
@@ -270,6 +275,10 @@ class Recorder:
     def value(self, tensor: torch.Tensor) -> Pending:
         storage = storage_of(tensor)
         return storage.read(storage.geometry_of(tensor))
+
+    def order_of(self, tensor: torch.Tensor) -> tuple[int, ...] | None:
+        """Returns the order of its dimensions in memory, or None if that is the usual one."""
+        return Geometry.of(tensor).map(lambda size: resolve(size, self.examples)).permuted_order()
 
     def peek(self, tensor: torch.Tensor) -> torch.Tensor:
         """A copy of the tensor's values, for display."""

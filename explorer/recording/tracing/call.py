@@ -10,8 +10,7 @@ from typing import Any
 
 import torch
 
-from explorer.graph import resolve
-from explorer.recording.geometry import SYMBOLIC_NUMBERS, Geometry, plain_number
+from explorer.recording.geometry import SYMBOLIC_NUMBERS, plain_number
 from explorer.recording.ops.pending import IrNode, Pending
 from explorer.recording.ops.recorder import Capturing
 from explorer.recording.ops.tensor import storage_of
@@ -85,7 +84,7 @@ class TracedCall:
                 tracer.value(tracer.own(x)) if isinstance(x, torch.Tensor) else plain_number(x)
                 for x in found
             ]
-            orders = {n: _memory_order(tracer, x) for n, x in enumerate(found)}
+            orders = {n: tracer.order_of(x) for n, x in enumerate(found) if torch.is_tensor(x)}
             written = {x: _final_value(tracer, x) for x in list(tracer.inputs.values())}
         written = {found: value for found, value in written.items() if value is not found.value}
         permuted = {n: order for n, order in orders.items() if order}
@@ -116,12 +115,6 @@ def _updates(
         tuple(dict.fromkeys(paths[id(thing)] for thing, _, _ in effect[1])),
         {positions[id(x)]: path for path, x in stored.items() if id(x) in positions},
     )
-
-
-def _memory_order(tracer: Tracer, result: Any) -> tuple[int, ...] | None:
-    if not isinstance(result, torch.Tensor):
-        return None
-    return Geometry.of(result).map(lambda size: resolve(size, tracer.examples)).permuted_order()
 
 
 def _final_value(tracer: Tracer, found: TracedInput) -> Pending:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -56,6 +57,8 @@ class Interception(TorchFunctionMode):
             function = torch_private.lstm_decomposition()
         elif function is torch.nn.functional.one_hot:
             function = rewrites.one_hot
+        elif name == "linalg_pinv" and torch.is_autocast_enabled("cpu"):
+            function = functools.partial(_narrowed, function)
         elif name == "max_pool1d":
             function = rewrites.max_pool1d
         elif name == "_pad_packed_sequence":
@@ -98,6 +101,12 @@ class Interception(TorchFunctionMode):
 
 
 _DATA, _GRADIENT = torch.Tensor.data, torch.Tensor.grad
+
+
+def _narrowed(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """For an op whose eager kernel ends in a matmul, which autocast sees and we do not."""
+    y = function(*args, **kwargs)
+    return y.to(torch.get_autocast_dtype("cpu")) if y.dtype == torch.float32 else y
 
 
 def _swap(function: Callable[[Any], Any], nest: Any) -> Any:

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy
-import torch
 
 from explorer import recursion
 from explorer.errors import ExplorerError
@@ -89,10 +88,7 @@ class Recording:
         def made(index: int) -> Any:
             if type(x := self.returned[index]) is not Value:
                 return resolve(x, sizes)
-            tensor = as_tensor(known[x])
-            if order := self.orders.get(index):
-                return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype).copy_(tensor)
-            return tensor
+            return host.laid_out(as_tensor(known[x]), self.orders.get(index))
 
         if self.updates and targets is not None:
             used = (x for x in self.updates.leaves if isinstance(x, int))
