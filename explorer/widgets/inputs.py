@@ -102,7 +102,9 @@ def changed_array(path: str, array: Any, shape: str, dtype: str) -> Any:
     if type != TensorType.of(example):
         tensor = _resized(example.detach(), sizes).to(type.dtype)
         tensor.requires_grad_(example.requires_grad and tensor.is_floating_point())
-    return arguments.dynamic(tensor, *free) if free else tensor
+    names = array.names.items() if isinstance(array, Dynamic) else ()
+    named = {name: dim for dim, name in names if dim in free and len(sizes) == example.dim()}
+    return arguments.dynamic(tensor, *free, **named) if free else tensor
 
 
 def _resized(tensor: torch.Tensor, sizes: Sequence[int]) -> torch.Tensor:

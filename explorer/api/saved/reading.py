@@ -169,6 +169,8 @@ class _Reader:
             data["single_use"],
             _updates(data["updates"]) if data.get("updates") else None,  # version 1 has none
             module_arguments=passed,
+            size_names={(input, axis): name for input, axis, name in data.get("size_names", ())},
+            trainable=dict(data.get("trainable", ())),
             orders={index: tuple(order) for index, order in data.get("orders", ())},
         )
 

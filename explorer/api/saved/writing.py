@@ -141,6 +141,8 @@ class _Contents:
                 for path, passed in recording.module_arguments.items()
                 for value, (name, type) in passed.items()
             ],
+            "size_names": [[*place, name] for place, name in recording.size_names.items()],
+            "trainable": list(recording.trainable.items()),
         }
 
     def _plan(self, plan: Plan) -> dict[str, Any]:

@@ -41,15 +41,18 @@ class Dynamic:
     example: torch.Tensor
     dims: tuple[int, ...]
     container: object = None  # equal sizes on one axis of its tensors share a symbol
+    names: Mapping[int, str] = field(default_factory=dict)  # by dimension
 
 
-def dynamic(example: Any, *dims: int) -> Any:
+def dynamic(example: Any, /, *dims: int, **named: int) -> Any:
     """Marks dimensions of an input to `trace` as free, so that one program serves all sizes.
 
     In a container, such as a key-value cache, it marks each tensor that has those dimensions.
+    `dynamic(x, B=0, T=1)` also names the sizes for figures. Sizes of one name must be equal.
     """
+    dims = (*dims, *named.values())
     if is_array(example):
-        return _marked(example, dims, getattr(example, "container", None))
+        return _marked(example, dims, getattr(example, "container", None), named)
     arrays: list[Any] = []
     structure, container = take_apart(example, is_array, arrays), object()
     if not arrays:
@@ -58,7 +61,7 @@ def dynamic(example: Any, *dims: int) -> Any:
             "holds none. A cache has its tensors once the model has been called with it."
         )
     fitting = [x for x in arrays if _has_dims(as_tensor(x), dims)] or arrays
-    marked = {id(x): _marked(x, dims, container) for x in fitting}
+    marked = {id(x): _marked(x, dims, container, named) for x in fitting}
     return put_together(structure, [marked.get(id(x), x) for x in arrays])
 
 
@@ -66,9 +69,11 @@ def _has_dims(tensor: torch.Tensor, dims: Sequence[Any]) -> bool:
     return bool(dims) and all(type(d) is int and -tensor.dim() <= d < tensor.dim() for d in dims)
 
 
-def _marked(example: Any, dims: Sequence[int], container: object) -> Dynamic:
-    if isinstance(example, Dynamic):
-        return _marked(example.example, (*example.dims, *dims), container)
+def _marked(
+    example: Any, dims: Sequence[int], container: object, named: Mapping[str, int]
+) -> Dynamic:
+    earlier = example if isinstance(example, Dynamic) else Dynamic(example, ())
+    dims, names = (*earlier.dims, *dims), dict(earlier.names)
     tensor = as_tensor(example)
     rank = tensor.dim()
     if not _has_dims(tensor, dims):
@@ -78,7 +83,12 @@ def _marked(example: Any, dims: Sequence[int], container: object) -> Dynamic:
         )
     if any(tensor.shape[dim] == 0 for dim in dims):
         raise ExplorerError("A dynamic dimension needs an example size of at least 1.")
-    return Dynamic(tensor, tuple(sorted({dim % rank for dim in dims})), container)
+    for name, dim in named.items():
+        if (first := names.setdefault(dim % rank, name)) != name:
+            raise ExplorerError(
+                f"dynamic() names dimension {dim} both {first} and {name}. Keep one."
+            )
+    return Dynamic(tensor, tuple(sorted({dim % rank for dim in dims})), container, names)
 
 
 def is_array(thing: object) -> bool:

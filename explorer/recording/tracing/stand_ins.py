@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from explorer.errors import ExplorerError
 from explorer.recording.ops.tensor import storage_of
 from explorer.recording.state import Snapshot, accessors
 from explorer.recording.structure import (
@@ -32,6 +33,10 @@ class StandIns:
         self.inputs: list[TracedInput] = []
         self.paths: list[str] = []  # of the inputs
         self.by_name: dict[str, Any] = {}
+        self.size_names: dict[tuple[int, int], str] = {}  # by input and dimension
+        self._named_sizes: dict[
+            str, tuple[str, int]
+        ] = {}  # the first input with each, and its size
         self._parts: dict[str, Any] = {}  # slots index `inputs`
         for name, argument in given.items():
             arrays: list[Any] = []
@@ -68,10 +73,16 @@ class StandIns:
         for index, known in enumerate(self.inputs):
             if known.real is real:
                 return index
-        dims, container = (
-            (array.dims, array.container) if isinstance(array, Dynamic) else ((), None)
-        )
-        self.inputs.append(self._tracer.argument(real, dims, container))
+        marks = array if isinstance(array, Dynamic) else Dynamic(real, ())
+        for dim, name in marks.names.items():
+            self.size_names[len(self.inputs), dim] = name
+            first, size = self._named_sizes.setdefault(name, (path, real.shape[dim]))
+            if size != real.shape[dim]:
+                raise ExplorerError(
+                    f"The size named {name} is {size} in {first} and {real.shape[dim]} in {path}. "
+                    "Give sizes that differ different names."
+                )
+        self.inputs.append(self._tracer.argument(real, marks.dims, marks.container, marks.names))
         self.paths.append(path)
         return len(self.inputs) - 1
 

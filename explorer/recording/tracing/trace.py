@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy
+import torch
 
 from explorer import recursion
 from explorer.errors import ExplorerError
@@ -54,6 +55,8 @@ class Recording:
     module_arguments: Mapping[str, Mapping[Value, Argument]] = field(default_factory=dict)
     # The order of the dimensions in memory, for those of `returned` that are not contiguous.
     orders: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
+    size_names: Mapping[tuple[int, int], str] = field(default_factory=dict)  # by input and axis
+    trainable: Mapping[int, bool] = field(default_factory=dict)  # by each parameter's position
 
     @functools.cached_property
     def is_meta(self) -> bool:
@@ -195,6 +198,12 @@ class _Trace:
             orders=outcome.orders,
             refusal=_SHARED.format(path=shared) if shared else "",
             module_arguments=self._module_arguments.by_path(extraction),
+            size_names=stand_ins.size_names,
+            trainable={
+                position: weight.requires_grad
+                for position, weight in enumerate(map(weights.get, graph.inputs))
+                if isinstance(weight, torch.nn.Parameter)
+            },
             origin=Origin(
                 self._model,
                 tuple(stand_ins.given),

@@ -81,7 +81,7 @@ class Tracer(Recorder):
         self._stand_ins: dict[int, tuple[torch.Tensor, torch.Tensor, TracedInput]] = {}
         self._by_memory: dict[tuple[int, Geometry], TracedInput] = {}
         self._results: dict[IrNode, Any] = {}
-        self._shared_sizes: dict[tuple[object, int, int], Any] = {}
+        self._shared_sizes: dict[tuple[object, int], Any] = {}
         self._is_spreading = False
         self._count, self._most_ops = itertools.count(1), limit("EXPLORER_GRAPH_OPS")
         self._live = LiveStorages()
@@ -144,9 +144,14 @@ class Tracer(Recorder):
     # Inputs
 
     def argument(
-        self, real: torch.Tensor, dynamic_dims: Sequence[int], container: object = None
+        self,
+        real: torch.Tensor,
+        dynamic_dims: Sequence[int],
+        container: object = None,
+        names: Mapping[int, str] | None = None,
     ) -> TracedInput:
-        """Equal dynamic sizes on one axis of a `container`'s tensors share a symbol."""
+        """Dynamic sizes share a symbol if they have one name, or if they are equal and on one
+        axis of a `container`'s tensors."""
         values = _snapshot(real)
         geometry = Geometry.of(real)
         if dynamic_dims:
@@ -155,7 +160,8 @@ class Tracer(Recorder):
             values = values.repeat(repeats)
             shape: list[Any] = list(values.shape)
             for d in dynamic_dims:
-                if (key := (container or object(), d, real.shape[d])) not in self._shared_sizes:
+                family = names[d] if names and d in names else (container or object(), d)
+                if (key := (family, real.shape[d])) not in self._shared_sizes:
                     self._shared_sizes[key] = self.new_size(shape[d])
                 shape[d] = self._shared_sizes[key]
             type = TensorType(tuple(shape), real.dtype)

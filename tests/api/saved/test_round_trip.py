@@ -271,9 +271,17 @@ def test_a_loaded_program_draws_the_same_calls_and_arguments(reloaded):
     assert [x.name for x in loaded.recording.module_arguments["1"].values()] == ["input"]
 
 
+def test_a_loaded_program_draws_its_named_sizes_and_frozen_weights(reloaded):
+    loaded = reloaded(
+        nn.Linear(2, 3).requires_grad_(False), explorer.dynamic(torch.ones(4, 2), B=0)
+    )
+    svg = loaded.draw(mark_frozen=True).to_svg()
+    assert ">B×3<" in svg and ">frozen<" in svg
+
+
 SAVED_FIELDS = {
     Recording: "graph state signature result returned writes examples single_use updates "
-    "refusal origin module_arguments orders",
+    "refusal origin module_arguments orders size_names trainable",
     Signature: "positional expected types paths sharing pinned layouts source _attributes "
     "_by_value",
     Graph: "inputs ops outputs names weights conditions constants at_load donated",
