@@ -41,6 +41,8 @@ dependencies:
       - iree-base-runtime==3.14.*
       - vl-convert-python>=1.9
       - python-pptx>=1
+      - latex2mathml>=3.77
+      - pylatexenc>=2.10
       - onnx
       - onnxruntime
       # Tests

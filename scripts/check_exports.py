@@ -11,11 +11,15 @@ from pathlib import Path
 
 import explorer
 
-MODELS = runpy.run_path(str(Path(__file__).parents[1] / "docs/gallery/models.py"))["MODELS"]
-AWKWARD = r"50% $x_1^2$ & {\input{b}} <#~>"
+GALLERY = Path(__file__).parents[1] / "docs/gallery"
+MODELS = runpy.run_path(str(GALLERY / "models.py"))["MODELS"]
+MODELS |= runpy.run_path(str(GALLERY / "architectures.py"))["ARCHITECTURES"]
+FINISHED = runpy.run_path(str(GALLERY / "finished.py"))["FINISHED"]
+AWKWARD = r"50% \$x_1^2\$ & {\input{b}} <#~> $\frac{\alpha}{\sqrt{d_k}} \in \mathbb{R}^{5\%} β$"
+GREEK = "αβγδεζηθικλμνξοπρςστυφχψω ΑΒΓΔΘΛΞΠΣΦΨΩ ϵϕ βίας W₁ x² ⊕ ≈ ∞ ± é"
 DOCUMENT = r"""\documentclass{article}
 \usepackage[paperwidth=980bp, paperheight=560bp, margin=5bp]{geometry}
-\usepackage{tikz}
+\usepackage{tikz,amsmath,amssymb}
 \pagestyle{empty}
 \begin{document}\noindent\input{figure}\end{document}
 """
@@ -29,7 +33,11 @@ def run(folder: Path, *command: str) -> str:
 
 
 def check(name: str, folder: Path) -> None:
-    figure = explorer.trace(*MODELS[name]()).draw(fit="slide", title=AWKWARD * (name == "unet"))
+    computation = explorer.trace(*MODELS[name]())
+    if name in FINISHED:
+        figure = eval(FINISHED[name][1], {name: computation})
+    else:
+        figure = computation.draw(fit="slide", title={"unet": AWKWARD, "gpt2": GREEK}.get(name, ""))
     folder.mkdir()
     figure.save(folder / "figure.tex")
     figure.save(folder / "slide.pptx")
@@ -46,5 +54,5 @@ def check(name: str, folder: Path) -> None:
 
 if __name__ == "__main__":
     results = Path(tempfile.mkdtemp(prefix="exports-"))
-    for name in ("gpt2", "unet", "t5", "training"):
+    for name in ("gpt2", "unet", "t5", "training", "vae", "lora"):
         check(name, results / name)

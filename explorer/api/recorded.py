@@ -107,7 +107,9 @@ class Recorded:
         overlay: "flops", "memory", "phase", a diff, or values by module path; a Program
             also takes "fusion", "tier", a profile or a verification
         theme: "light", "dark", "print" or "projector"
-        direction ("down" or "right"), wrap, highlight, title
+        labels, colors, hide, groups, callouts: the author's own, by path or by shown name
+        style ("code" or "paper"), shapes, batch, mark_frozen
+        direction ("down", "up" or "right"), wrap, highlight, title
         """
         return self.draw_graph(self.graph, **options)
 
@@ -121,7 +123,8 @@ class Recorded:
         renamed = frozenset(x for x, name in self.names.items() if name != recording.graph.names[x])
         labels = {} if self.ran_as else _output_labels(recording)  # a step returns no structure
         facts = labels, recording.writes, renamed, recording.module_arguments
-        return draw(AnnotatedGraph(graph, *facts), dispatches, **options)
+        annotated = AnnotatedGraph(graph, *facts, recording.size_names, recording.trainable)
+        return draw(annotated, dispatches, **options)
 
 
 def _output_labels(recording: Recording) -> dict[int, str]:

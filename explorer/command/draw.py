@@ -18,7 +18,7 @@ def add_to(subparsers: Any) -> None:
     add_subject(parser)
     add = parser.add_argument
     several: dict[str, Any] = {"action": "append", "default": []}
-    add("-o", "--output", **several, help=".svg, .pdf, .png, .tex, .pptx or .dot (default: SVG)")
+    add("-o", "--output", **several, help=".svg, .pdf, .png, .tex, .pptx, .drawio or .dot")
     add("--stage", help="draw a stage of the compiler, such as linalg or flow")
     add("--fit", type=_page, help="slide, column, page, or a size in points such as 400x300")
     add("--min-font", type=float, metavar="POINTS", help="the smallest text to allow")
@@ -29,10 +29,15 @@ def add_to(subparsers: Any) -> None:
     add("--focus", metavar="PATH", help="draw one module only")
     add("--highlight", **several, metavar="PATH", help="mark a module")
     add("--style", default="code", help="code, or paper for the names that readers know")
-    add("--label", **several, type=_pair, metavar="PATH=TEXT", help="name a module")
-    add("--color", **several, type=_pair, metavar="PATH=COLOR", help="fill a module")
+    add("--label", **several, type=_pair, metavar="PATH=TEXT", help="name a node or an edge")
+    add("--color", **several, type=_pair, metavar="PATH=COLOR", help="colour a node or an edge")
     add("--group", **several, type=_pair, metavar="NAME=PATH", help="put a module in a frame")
-    add("--hide", **several, metavar="PATH", help="leave a module out")
+    add("--hide", **several, metavar="PATH", help="leave a node or an edge out")
+    add("--callout", action="append", metavar="PATH", help="open a module beside the main path")
+    add("--no-callouts", action="store_true", help="open modules only in place")
+    add("--no-shapes", action="store_true", help="write no shapes on the edges")
+    add("--no-batch", action="store_true", help="leave the batch size out of the shapes")
+    add("--mark-frozen", action=argparse.BooleanOptionalAction, help="frozen and trainable weights")
     add("--no-fold", action="store_true", help="draw every copy of a repeated block")
     add("--no-wrap", action="store_true", help="draw one long strip")
     add("--plumbing", action="store_true", help="show views, casts, constants and masks")
@@ -65,6 +70,9 @@ def run(options: argparse.Namespace) -> int:
     settings |= {"labels": dict(options.label), "colors": dict(options.color), "groups": groups}
     settings |= {"plumbing": True} if options.plumbing else {}
     settings |= {"fold": not options.no_fold, "wrap": not options.no_wrap}
+    settings |= {"shapes": not options.no_shapes, "batch": not options.no_batch}
+    settings |= {"callouts": options.callout or ([] if options.no_callouts else None)}
+    settings |= {"mark_frozen": options.mark_frozen}
     DrawOptions.of(settings)  # a slip should not cost a trace and a compile
     for path in options.output:
         Figure.format_of(path)

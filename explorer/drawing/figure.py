@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from explorer.drawing.formats.display_list import DisplayList
+from explorer.drawing.formats.drawio import to_drawio
 from explorer.drawing.formats.tikz import to_tikz
 from explorer.drawing.structure.parts import FigurePart
 from explorer.pictures import SvgPicture
@@ -26,7 +27,7 @@ class FigureEdge(NamedTuple):
 class Figure(SvgPicture):
     """A picture of a graph. It shows itself in a notebook, and `save(path)` exports it."""
 
-    FORMATS = (*SvgPicture.FORMATS, "dot", "tex", "pptx")
+    FORMATS = (*SvgPicture.FORMATS, "dot", "tex", "pptx", "drawio")
 
     min_font: float  # in points
     nodes: Sequence[FigurePart]
@@ -48,6 +49,8 @@ class Figure(SvgPicture):
             from explorer.drawing.formats.powerpoint import to_pptx  # which takes a while
 
             return to_pptx(self.display_list)
+        if format == "drawio":
+            return to_drawio(self.display_list)
         if format in ("dot", "tex"):
             return (self.dot if format == "dot" else self.to_tikz()).encode()
         return super().to_bytes(format, dpi)

@@ -6,6 +6,8 @@ import functools
 import re
 import unicodedata
 
+from explorer.drawing import formulas
+
 SMALL = 14.0  # the least font size, in layout units; a figure is scaled as a whole
 LARGE = 15.0
 LINE = 17.0
@@ -51,7 +53,10 @@ _ADVANCES = [
 ]
 # Controls, line breaks, direction overrides, and what XML cannot hold.
 _UNSAFE = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
-_BREAK = re.compile(r"(?<=[ .])(?!\d+\b(?!\.))|(?<=[\u2e80-\ud7ff])")  # CJK text has no spaces
+_BREAK = re.compile(
+    r"(?:(?<=[ .])(?!\d+\b(?!\.))|(?<=[\u2e80-\ud7ff]))"  # CJK text has no spaces
+    f"(?![^{formulas.OPEN}]*{formulas.CLOSE})"  # a formula stays whole
+)
 _LONGEST_WORD = 48  # characters, past which a word is data, such as a kernel's name or a hash
 
 
@@ -67,7 +72,12 @@ def is_wide(text: str) -> bool:
 @functools.lru_cache(maxsize=4096)
 def width(text: str, size: float = SMALL, bold: bool = False) -> float:
     advances = _ADVANCES[bold]
-    ems = sum(advances.get(char) or _guess(char) for char in clean(text))
+    ems = sum(
+        formulas.outline(piece).width
+        if is_formula
+        else sum(advances.get(char) or _guess(char) for char in clean(piece))
+        for piece, is_formula in formulas.pieces(text)
+    )
     return ems * size * (1.08 if is_wide(text) else 1)  # such a font has wider Latin letters too
 
 
@@ -80,9 +90,13 @@ def _guess(char: str) -> float:
 
 def wrapped(text: str, limit: float, size: float = SMALL, bold: bool = False) -> list[str]:
     """Lines no wider than `limit`, unless a single word is."""
+    if formulas.LINE_BREAK in text:
+        typed = text.split(formulas.LINE_BREAK)
+        return [line for part in typed for line in wrapped(part, limit, size, bold)]
     lines = [""]
     for word in _BREAK.split(text):
-        for piece in [word] if len(word) <= _LONGEST_WORD else _pieces(word, limit, size, bold):
+        is_whole = len(word) <= _LONGEST_WORD or formulas.OPEN in word
+        for piece in [word] if is_whole else _pieces(word, limit, size, bold):
             if lines[-1] and width((lines[-1] + piece).rstrip(), size, bold) > limit:
                 lines.append("")
             lines[-1] += piece

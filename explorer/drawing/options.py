@@ -5,10 +5,11 @@ from __future__ import annotations
 import difflib
 import math
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from numbers import Integral, Real
 from typing import Any
 
+from explorer.drawing import formulas
 from explorer.drawing.themes import THEMES
 from explorer.errors import ExplorerError
 
@@ -55,6 +56,10 @@ class DrawOptions:
     colors: Mapping[str, str] = field(default_factory=dict)
     hide: Any = ()
     groups: Mapping[str, Any] = field(default_factory=dict)
+    callouts: Any = None
+    shapes: bool = True
+    batch: bool = True
+    mark_frozen: bool | None = None
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> DrawOptions:
@@ -68,9 +73,17 @@ class DrawOptions:
         marks = _several("highlight", given.get("highlight"), (str, Integral), "a path or a handle")
         for option, convert in (("labels", _text), ("colors", _colour), ("groups", _paths)):
             chosen = given.get(option) or {}
+            if isinstance(chosen, Mapping):  # an edge may also be given as a pair
+                chosen = {" -> ".join(k) if _is_pair(k) else k: x for k, x in chosen.items()}
             is_dict = isinstance(chosen, Mapping) and all(isinstance(x, str) for x in chosen)
             _require(option, chosen, is_dict, "a dict whose keys are strings")
             plain[option] = {key: convert(option, value) for key, value in chosen.items()}
+        for name in plain["groups"]:
+            _text("groups", name)
+        if isinstance(title := given.get("title"), str):
+            plain["title"] = formulas.marked("title", title)
+        if (callouts := given.get("callouts")) is not None:
+            plain["callouts"] = None if callouts is True else _paths("callouts", callouts or ())
         return cls(**{**given, **plain, "highlight": marks})
 
     def __post_init__(self) -> None:
@@ -81,6 +94,10 @@ class DrawOptions:
         _require("min_font", self.min_font, _is_size(self.min_font), "a size in points")
         _require("focus", self.focus, isinstance(self.focus, str), "one module's path")
         _require("title", self.title, isinstance(self.title, str), "a string")
+        for name in ("shapes", "batch", "mark_frozen"):
+            _require(name, value := getattr(self, name), isinstance(value, bool), "True or False")
+        if self.callouts and not self.wrap:
+            raise ExplorerError("wrap=False draws one strip, with no callouts. Leave it out.")
         is_pair = isinstance(self.fit, tuple | list) and len(self.fit) == 2
         is_known = isinstance(self.fit, str) and self.fit in PAGES
         wanted = f"{listed(PAGES)}, or (width, height) in points"
@@ -88,6 +105,26 @@ class DrawOptions:
 
         if is_pair and min(self.fit) < _LEAST_SIDE:
             raise ExplorerError(f"fit={self.fit!r} is too small. It is in points, 72 to the inch.")
+
+    @property
+    def is_authored(self) -> bool:
+        return any((self.labels, self.colors, self.hide, self.groups, self.callouts))
+
+    def unedited(self) -> DrawOptions:
+        """Returns the options without the author's, and without those that may refer to them."""
+        edits: dict[str, Any] = {
+            "labels": {},
+            "colors": {},
+            "groups": {},
+            "hide": (),
+            "callouts": None,
+        }
+        own = {
+            x: [k for k in getattr(self, x) if k not in self.groups and "#" not in k]
+            for x in ("expand", "collapse")
+        }
+        edits |= own
+        return replace(self, **edits)
 
     @property
     def overlays(self) -> list[Any]:
@@ -122,12 +159,30 @@ def require_one_of(option: str, value: object, known: Collection[str]) -> None:
     _require(option, value or repr(value), is_known, f"one of {listed(known)}")
 
 
-class NoSuchModule(ExplorerError):
-    def __init__(self, option: str, path: str, known: Collection[str]) -> None:
-        close = difflib.get_close_matches(path, list(known), 4, cutoff=0)
-        hint = f"The closest paths are {listed(close)}." if close else "This graph has no modules."
-        super().__init__(f"{option}= names {path!r}, but no op ran in such a module. {hint}")
+class NotInGraph(ExplorerError):
+    """An option has a key, `path`, that matches nothing."""
+
+    def __init__(self, option: str, path: str, reason: str) -> None:
+        super().__init__(f"{option}= names {path!r}, but {reason}")
         self.option, self.path = option, path
+
+
+class NoSuchModule(NotInGraph):
+    def __init__(
+        self, option: str, path: str, known: Collection[str], is_any_name: bool = False
+    ) -> None:
+        close = difflib.get_close_matches(path, sorted(known), 4, cutoff=0)
+        hint = f"The closest paths are {listed(close)}." if close else "This graph has no modules."
+        other = ", and nothing in the figure has that name" if is_any_name else ""
+        super().__init__(option, path, f"no op ran in such a module{other}. {hint}")
+
+
+class NoSuchEdge(NotInGraph):
+    def __init__(self, option: str, path: str) -> None:
+        remedy = "Name the two ends of one arrow, its source first, or write * for either."
+        super().__init__(
+            option, path, f"no tensor goes straight from the one to the other. {remedy}"
+        )
 
 
 def _require(option: str, value: object, is_valid: bool, wanted: str) -> None:
@@ -150,7 +205,11 @@ def _paths(option: str, value: Any) -> tuple[str, ...]:
 def _text(option: str, value: Any) -> str:
     if not isinstance(value, str) or not value.strip():
         raise ExplorerError(f"Each of {option}= must be some text, and one is {value!r}.")
-    return value
+    return formulas.marked(option, value)
+
+
+def _is_pair(key: Any) -> bool:
+    return isinstance(key, tuple) and len(key) == 2 and all(isinstance(x, str) for x in key)
 
 
 def _colour(option: str, value: Any) -> str:

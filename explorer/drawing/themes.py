@@ -19,6 +19,7 @@ class Theme:
     ramp: tuple[str, ...]  # from low to high
     categories: tuple[str, ...]
     stroke: float = 1.1
+    badges: tuple[str, str] = ("#005a9c", "#d55e00")  # for frozen and trainable weights
 
 
 def _roles(fills: str) -> dict[str, str]:
@@ -65,6 +66,7 @@ THEMES = {
         roles=_roles("#d9d9d9 #ffffff #ffffff #c4c4c4 #ededed #d9d9d9 #e6e6e6 #ffffff #ffffff"),
         ramp=("#ffffff", "#e0e0e0", "#b8b8b8", "#6b6b6b", "#303030"),
         categories=("#ffffff", "#d4d4d4", "#a8a8a8", "#595959", "#ebebeb", "#262626"),
+        badges=("#000000", "#000000"),
     ),
     # A projector washes out tints and thin lines.
     "projector": replace(
@@ -87,6 +89,12 @@ def luminance(colour: str) -> float:
         c / 12.92 if c <= 0.04045 else ((c + 0.055) / 1.055) ** 2.4 for c in components
     )
     return 0.2126 * red + 0.7152 * green + 0.0722 * blue
+
+
+def blended(colour: str, other: str, share: float) -> str:
+    """Returns a mix with this share of the first colour."""
+    pairs = zip(bytes.fromhex(colour[1:]), bytes.fromhex(other[1:]), strict=True)
+    return "#" + bytes(round(a * share + b * (1 - share)) for a, b in pairs).hex()
 
 
 def ink_on(fill: str) -> str:

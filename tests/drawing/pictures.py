@@ -19,6 +19,7 @@ import explorer
 SVG = "{http://www.w3.org/2000/svg}"
 GALLERY = Path(__file__).parents[2] / "docs" / "gallery"
 MODELS = runpy.run_path(str(GALLERY / "models.py"))["MODELS"]
+MODELS |= runpy.run_path(str(GALLERY / "architectures.py"))["ARCHITECTURES"]
 _SLACK = 0.3
 
 
@@ -137,6 +138,14 @@ class Picture:
             if not any(map(is_port, flow.successors(edge.source)))
             or not any(map(is_port, flow.predecessors(edge.target)))
         ]
+
+    def crossings(self):
+        """The number of places at which edges from different nodes cross."""
+        strokes = [(x, s) for x in self.groups("edge") for s in _strokes(x.find(SVG + "path"))]
+        pairs = itertools.combinations(strokes, 2)
+        return sum(
+            x.get("data-from") != y.get("data-from") and a.meets(b) for (x, a), (y, b) in pairs
+        )
 
     def _text_area(self, text):
         family = text.get("font-family", self.root.get("font-family"))

@@ -71,7 +71,7 @@ def test_figures_side_by_side_have_matching_nodes_level():
 
 @pytest.fixture(scope="module")
 def figure():
-    return traced("gpt2").draw(fit="slide", labels={"lm_head": AWKWARD})
+    return traced("gpt2").draw(fit="slide", labels={"lm_head": AWKWARD.replace("$", r"\$")})
 
 
 def test_tikz_has_named_nodes_and_edges_between_them(figure, tmp_path):

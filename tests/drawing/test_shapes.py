@@ -77,3 +77,41 @@ def test_the_paper_style_has_no_name_from_the_code():
     texts = Picture(traced("gpt2").draw(style="paper", fit="column")).texts
     assert {"Position embedding", "Attention", "Feed-forward", "GELU"} <= set(texts)
     assert not [text for text in texts if "GPT2" in text or "." in text]
+
+
+@pytest.mark.parametrize("fit", ["slide", "column"])
+def test_a_diffusion_unet_is_a_u_with_one_rail(fit):
+    figure = traced("diffusion").draw(fit=fit)
+    picture, at = Picture(figure), boxes(figure)
+    for level in range(4):
+        assert at[f"down.{level}"].centre[1] == pytest.approx(at[f"up.{3 - level}"].centre[1])
+    assert not picture.groups("stub") and picture.crossings() == 0
+    assert list(picture.faults()) == [] and picture.missing_edges() == []
+
+
+def test_the_levels_of_a_pyramid_line_up():
+    figure = traced("fpn").draw(fit="slide")
+    picture, at = Picture(figure), boxes(figure)
+    stages, laterals, outputs = (
+        [at[f"backbone.{name}{level + start}"].centre for level in range(4)]
+        for name, start in (("body.layer", 1), ("fpn.inner_blocks.", 0), ("fpn.layer_blocks.", 0))
+    )
+    for row in (stages, laterals, outputs):
+        assert [x for x, _ in row] == pytest.approx([x for x, _ in stages])
+        assert [y for _, y in row] == pytest.approx([row[0][1]] * 4)
+    assert list(picture.faults()) == [] and picture.crossings() == 0
+
+
+def test_a_detectors_backbone_stays_closed_and_its_transformer_opens():
+    figure = traced("detr").draw(fit="slide")
+    assert [x.module for x in figure.nodes if "backbone" in x.module] == ["model.backbone"]
+    assert {"SinePositionEmbedding", "query_position_embeddings"} <= {x.label for x in figure.nodes}
+    assert any(cluster.kind == "repeat" for cluster in figure.clusters)
+
+
+def test_edges_do_not_cross_where_another_order_avoids_it():
+    def crossed(x):
+        a, b, c = x.sin(), x.cos(), x.tanh()
+        return torch.maximum(a, c), b.exp()
+
+    assert Picture(explorer.trace(crossed, torch.randn(3)).draw()).crossings() == 0

@@ -119,7 +119,7 @@ def test_a_graph_of_little_but_plumbing_still_shows_what_it_does(function, expec
     assert labels(explorer.trace(function, torch.arange(4)).draw()) == expected
 
 
-def test_a_long_shared_edge_becomes_labelled_stubs():
+def test_a_long_shared_edge_is_one_rail():
     def gated(x, gate):
         for width in range(9, 1, -1):
             x = (x[:, :width] * gate).sin().cos()
@@ -127,7 +127,7 @@ def test_a_long_shared_edge_becomes_labelled_stubs():
 
     figure = explorer.trace(gated, torch.randn(2, 9), torch.randn(2, 1)).draw()
     picture = Picture(figure)
-    assert picture.lines("stub").count(["gate"]) == 7
+    assert not picture.groups("stub") and list(picture.faults()) == []
     assert picture.flow().out_degree("n1") == 8
 
 
@@ -208,7 +208,7 @@ def test_a_dense_layer_is_open_inside_its_block():
 
 
 def test_a_decoders_input_comes_below_the_encoder():
-    figure = traced("t5").draw(fit="column")
+    figure = traced("t5").draw(wrap=False)
     [ids] = [node.box for node in figure.nodes if node.label == "decoder_input_ids"]
     assert figure.clusters[0].key == "encoder" and ids.y > figure.clusters[0].box.bottom
 
@@ -249,7 +249,7 @@ def test_a_graph_of_mlir_ops_with_types_as_text():
         ({"colors": {"layer9.*": "red"}}, "colors= names"),
         ({"colors": {"fc": "rouge"}}, "no colour"),
         ({"hide": "*.dropout"}, "hide= names"),
-        ({"groups": {"Stem": ["conv", "bn1"]}}, "closest paths are 'conv1'"),
+        ({"groups": {"Stem": ["cnv1", "bn1"]}}, "closest paths are 'conv1'"),
         ({"groups": ["conv1"]}, "a dict"),
         ({"overlay": {"fc": 1, "layr1": 2}}, "closest paths are 'layer1'"),
         ({"colour": "red"}, "no option 'colour'"),

@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from drawing.pictures import Picture
+from drawing.pictures import Picture, traced
 from torch import nn
 from torch.nn import functional
 
@@ -157,3 +157,93 @@ def test_each_tensor_between_two_modules_is_an_edge_with_the_shape_that_python_p
 def test_running_statistics_are_not_called_weights():
     picture = Picture(explorer.trace(nn.Sequential(nn.BatchNorm2d(2)).eval(), X).draw())
     assert picture.node("BatchNorm") == ["BatchNorm", "0.weight, bias"]
+
+
+def linears(*sizes):
+    return {f"l{n}": nn.Linear(*pair) for n, pair in enumerate(sizes)}
+
+
+def convolutions(count):
+    return {f"c{n}": nn.Conv2d(2, 2, 1) for n in range(count)}
+
+
+def attend(x):
+    return functional.scaled_dot_product_attention(x, x, x)
+
+
+@pytest.mark.parametrize(
+    ("name", "function", "parts"),
+    [
+        ("Feed-forward", lambda m, x: m.l1(m.l0(x).relu()), linears((4, 8), (8, 4))),
+        (
+            "Feed-forward",
+            lambda m, x: m.l2(m.l0(x).sigmoid() * m.l1(x)),
+            linears((4, 8), (4, 8), (8, 4)),
+        ),
+        ("Calls", lambda m, x: m.l0(x) + 2 * m.l2(m.l1(x)), linears((4, 4), (4, 1), (1, 4))),
+        ("Calls", lambda m, x: m.l1(m.l0(x).relu()), linears((4, 2), (2, 4))),
+        ("Calls", lambda m, x: m.l0(x).relu() * m.l1(x), linears((4, 8), (4, 8))),
+        ("Residual block", lambda m, x: m.c1(m.c0(x).relu()) + x, convolutions(2)),
+        ("Calls", lambda m, x: m.c0(x) + m.c1(x), convolutions(2)),
+        ("Calls", lambda m, x: m.c1(attend(y := m.c0(x) + x) + y), convolutions(2)),
+        ("Attention", lambda m, x: m.l1(attend(m.l0(x))), linears((4, 4), (4, 4))),
+        ("Calls", lambda m, x: torch.cat([x.sin(), x.cos()]), {}),
+        ("Calls", lambda m, x: m.l0(x).softmax(-1).topk(2)[0], linears((4, 4))),
+    ],
+)
+def test_a_conventional_name_needs_an_exact_match(name, function, parts):
+    model = nn.Sequential(Calls(function, **parts))
+    assert labels(explorer.trace(model, X).draw(style="paper", collapse="0"))[1] == name
+
+
+@pytest.mark.parametrize("is_fused", [True, False])
+@pytest.mark.parametrize("words", ["masked", "with bias", "masked, with bias"])
+def test_a_bias_is_not_called_a_mask(words, is_fused):
+    def forward(self, x):
+        mask = torch.zeros(4, 4).masked_fill(torch.ones(4, 4).triu(1) > 0, -torch.inf)
+        bias = self.table(torch.arange(4))
+        term = {"masked": mask, "with bias": bias}.get(words, mask + bias)
+        if is_fused:
+            return functional.scaled_dot_product_attention(x, x, x, term)
+        return (x @ x.mT + term).softmax(-1) @ x
+
+    figure = explorer.trace(Calls(forward, table=nn.Embedding(4, 4)), X).draw()
+    assert f"2 heads, {words}" in Picture(figure).texts
+
+
+def test_an_edge_has_the_shape_that_enters_the_next_layer():
+    def forward(self, x):
+        rows = self.pool(self.conv(x).relu()).tanh().flatten(1)
+        return functional.conv2d(self.fc(rows).sin().view(1, 2, 3, 3), self.conv.weight)
+
+    parts = {"conv": nn.Conv2d(2, 2, 1), "pool": nn.MaxPool2d(2), "fc": nn.Linear(8, 18)}
+    figure = explorer.trace(Calls(forward, **parts), X).draw(hide=["pool"])
+    names = {node.id: node.label for node in figure.nodes}
+    leaving = {names[edge.source]: edge.shape for edge in figure.edges}
+    assert (leaving["ReLU"], leaving["Tanh"], leaving["Sin"]) == ("1×2×2×2", "1×8", "1×2×3×3")
+
+
+def test_a_focused_module_returns_its_own_shape_and_hidden_weights_go_with_their_layer():
+    inner = nn.Sequential(nn.Linear(4, 6), nn.LayerNorm(6), nn.Tanh(), nn.Linear(6, 8))
+    model = Calls(lambda self, x: self.inner(x).view(8, 2, 4).mT.softmax(-1), inner=inner)
+    figure = explorer.trace(model, X).draw(focus="inner", hide="inner.1")
+    assert figure.edges[-1].shape == "1×2×4×8" and Picture(figure).node("Tanh") == ["Tanh"]
+
+
+def test_an_open_block_of_a_large_graph_shows_its_scale_factors():
+    model = nn.Sequential(*(Block("halved") for _ in range(20)))
+    assert "Mul 0.5" in labels(explorer.trace(model, X).draw(expand="0"))
+    scaled = explorer.trace(lambda x: torch.add(x, x.sin(), alpha=3), X)
+    assert "Add, alpha 3" in Picture(scaled.draw()).texts
+
+
+def test_learned_inputs_are_drawn():
+    figure = traced("vit").draw()
+    inputs = [node.label for node in figure.nodes if node.kind == "input"]
+    assert inputs == ["x", "class_token", "pos_embedding"]
+
+
+def test_a_linear_layer_folds_whether_or_not_its_input_is_contiguous():
+    model = nn.Sequential(*(Block("halved") for _ in range(3)))
+    figure = explorer.trace(Calls(lambda m, x: m.model(x.transpose(1, 2)), model=model), X)
+    assert "Block ×3" in Picture(figure.draw(depth=1)).texts

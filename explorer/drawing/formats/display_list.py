@@ -37,6 +37,7 @@ class Shape:
     style: str = ""  # what shapes that look alike are called, such as "norm"
     name: str = ""  # of the one shape that stands for a node or a cluster
     is_centred: bool = True
+    inset: float = 0  # at its right, which the text leaves free for badges
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,9 @@ class DisplayList:
                 return replace(old, points=points, bend=old.bend * scale, ends=(start, end))
             runs = tuple(x._replace(size=x.size * scale, width=x.width * scale) for x in old.runs)
             box = moved_box(old.box, move) if old.pen else scaled_box(old.box, move, scale)
-            return replace(old, box=box, runs=runs, radius=old.radius * scale)
+            return replace(
+                old, box=box, runs=runs, radius=old.radius * scale, inset=old.inset * scale
+            )
 
         def facts(old: Mapping[str, str]) -> dict[str, str]:
             return {k: prefix + x if k in ("id", "from", "to") else x for k, x in old.items()}

@@ -5,10 +5,11 @@ from __future__ import annotations
 import html
 from collections.abc import Mapping, Sequence
 
-from explorer.drawing import font_metrics
+from explorer.drawing import font_metrics, formulas
 from explorer.drawing.layout import node_text
 from explorer.drawing.layout.ranks import arriving_stubs, rank, stub_names
 from explorer.drawing.options import DrawOptions
+from explorer.drawing.overlay.training import BADGES
 from explorer.drawing.structure.diagram import Cluster, Diagram, Node
 from explorer.drawing.structure.parts import FigurePart
 from explorer.drawing.themes import THEMES, Theme, ink_on
@@ -33,8 +34,9 @@ def to_dot(
         *_members(diagram.nodes, 0, parts, theme),
     ]
     for edge in ranking.drawn:
-        label = _quoted(f" {edge.shape}")
-        lines.append(f"  {parts[edge.source].id} -> {parts[edge.target].id} [label={label}]")
+        look = f"label={_quoted(f' {edge.text}')}"
+        look += f', color="{edge.look.colour}"' if edge.look.colour else ""
+        lines.append(f"  {parts[edge.source].id} -> {parts[edge.target].id} [{look}]")
     names = stub_names(diagram, ranking.stubs, False)
     for node, name in names.items():
         lines += _stub(f"{parts[node].id}_out", name, f"{parts[node].id} -> {{}}")
@@ -45,6 +47,10 @@ def to_dot(
 
 def _quoted(*lines: str) -> str:
     """Graphviz reads backslashes and HTML entities even between quotes."""
+    lines = tuple(part for line in lines for part in line.split(formulas.LINE_BREAK))
+    if any(formulas.OPEN in line for line in lines):
+        marked_up = (formulas.as_html(font_metrics.clean(x)).replace("\\", "\\\\") for x in lines)
+        return f"<{'<br/>'.join(marked_up)}>"
     safe = (
         font_metrics.clean(x).replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;")
         for x in lines
@@ -75,7 +81,7 @@ def _look(node: Node, theme: Theme) -> str:
     if node.form == "sign":
         return f"label={_quoted(node.sequel)}, shape=circle, fixedsize=true, width=0.3"
     fill = node.fill or theme.roles[node.role]
-    label = _quoted(*(line.text for line in node_text.node_block(node).lines))
+    label = _quoted(*(line.text for line in node_text.node_block(node).lines), *node.badges)
     extras = ", peripheries=2" if node.form == "stack" else ""
     extras += ", penwidth=3" if node.is_marked else ""
     return f'label={label}, fillcolor="{fill}", fontcolor="{ink_on(fill)}"{extras}'
@@ -86,9 +92,11 @@ def _stub(id: str, name: str, edge: str) -> list[str]:
 
 
 def _legend(diagram: Diagram, theme: Theme) -> list[str]:
-    if not diagram.legends:
+    """A badge is written out in its node, and so needs no legend."""
+    legends = [x for x in diagram.legends if not any(y in BADGES for y, _ in x.entries)]
+    if not legends:
         return []
-    rows = [row for x in diagram.legends for row in [(theme.paper, x.title), *x.entries]]
+    rows = [row for x in legends for row in [(theme.paper, x.title), *x.entries]]
     cells = "".join(
         f'<tr><td width="20" bgcolor="{colour or theme.paper}"></td><td align="left">'
         + html.escape(font_metrics.clean(words)).replace("\\", "\\\\")

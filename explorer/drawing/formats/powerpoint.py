@@ -13,12 +13,14 @@ from pptx.oxml import parse_xml
 from pptx.oxml.ns import nsdecls, qn
 from pptx.util import Pt
 
+from explorer.drawing import formulas
 from explorer.drawing.formats.display_list import DisplayList, Pen, Shape, Stroke
 from explorer.drawing.layout.scene import Point
 from explorer.errors import ExplorerError
 
 _SIDES = (72, 4032)  # the least and the greatest that a slide may have, in points
 _BLANK_LAYOUT = 6
+_BASELINES = {1: "30000", -1: "-25000"}  # thousandths of a percent, as PowerPoint itself sets them
 
 
 def to_pptx(drawn: DisplayList) -> bytes:
@@ -74,18 +76,22 @@ def _shape(shapes: Any, shape: Shape, leading: float) -> Any:
         _line(made, shape.pen)
     else:
         made = shapes.add_textbox(*map(Pt, box))
-    made.name = shape.runs[0].text if shape.runs else shape.style
+    made.name = formulas.as_typed(shape.runs[0].text) if shape.runs else shape.style
     frame = made.text_frame
     frame.word_wrap, frame.vertical_anchor = False, MSO_ANCHOR.MIDDLE
-    frame.margin_left = frame.margin_right = frame.margin_top = frame.margin_bottom = 0
+    frame.margin_left = frame.margin_top = frame.margin_bottom = 0
+    frame.margin_right = Pt(shape.inset)
     for index, run in enumerate(shape.runs):
         paragraph = frame.add_paragraph() if index else frame.paragraphs[0]
         paragraph.alignment = PP_ALIGN.CENTER if shape.is_centred else PP_ALIGN.LEFT
         paragraph.line_spacing = Pt(leading)
-        written = paragraph.add_run()
-        written.text, font = run.text, written.font
-        font.name, font.size, font.bold = "Arial", Pt(max(1, run.size + 0.005)), run.is_bold
-        font.color.rgb = RGBColor.from_string(run.colour[1:])
+        for span in formulas.spans(run.text):
+            written = paragraph.add_run()
+            written.text, font = span.text, written.font
+            font.name, font.size, font.bold = "Arial", Pt(max(1, run.size + 0.005)), run.is_bold
+            font.color.rgb, font.italic = RGBColor.from_string(run.colour[1:]), span.is_italic
+            if span.level:
+                written._r.get_or_add_rPr().set("baseline", _BASELINES[span.level])
     return made
 
 

@@ -4,19 +4,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from explorer.drawing import font_metrics
+from explorer.drawing import font_metrics, formulas
+from explorer.drawing.formats.badges import badge
 from explorer.drawing.formats.display_list import DisplayList, Layer, Pen, Shape, Stroke, TextRun
 from explorer.drawing.layout import node_text
 from explorer.drawing.layout.margins import EDGE, SWATCH, Margins
 from explorer.drawing.layout.node_text import Line
 from explorer.drawing.layout.scene import ClusterBox, Scene
 from explorer.drawing.options import DrawOptions
+from explorer.drawing.overlay.training import BADGES
 from explorer.drawing.structure.diagram import Box, Cluster, Legend, Node
 from explorer.drawing.structure.parts import FigurePart
-from explorer.drawing.themes import THEMES, ink_on
+from explorer.drawing.themes import THEMES, blended, ink_on
 
 _LEAST_LEGEND = 420.0
 _BEND = 6.0
+_FRAME_TINT = 0.22  # of the author's colour, so that the nodes stand out from their frame
 
 
 def render(
@@ -75,10 +78,16 @@ class _Renderer:
             )
             layers.append(Layer("beam", [beam, *halves]))
         layers += (x for x in frames if x.facts["kind"] == "kernel")
-        for edge, route in scene.routes.items():
+        for edge, route in sorted(scene.routes.items(), key=lambda item: bool(item[0].look.colour)):
             ends = self._names[edge.source], self._names[edge.target]
-            arrow = Stroke(tuple(route), Pen(theme.line, theme.stroke * 1.1), "", _BEND, True, ends)
-            layers.append(Layer("edge", [arrow], {"from": ends[0], "to": ends[1]}, edge.shape))
+            pen = Pen(
+                edge.look.colour or theme.line, theme.stroke * (1.6 if edge.look.colour else 1.1)
+            )
+            arrow = Stroke(tuple(route), pen, "", _BEND, True, ends)
+            facts = {"from": ends[0], "to": ends[1]}
+            joined = [self._parts.get(x.origin or x) for x in (edge.source, edge.target)]
+            facts |= {"link": " ".join(x.id for x in joined if x)} if all(joined) else {}
+            layers.append(Layer("edge", [arrow], facts, formulas.as_typed(edge.text)))
         layers.append(Layer("shapes", [self._text(x.lines, x.x, x.y) for x in scene.shapes]))
         for stub in scene.stubs:
             arrow = Stroke(stub.arrow, Pen(theme.line, theme.stroke), is_arrow=True)
@@ -94,6 +103,7 @@ class _Renderer:
     def _cluster(self, cluster: Cluster, frames: Sequence[ClusterBox]) -> Layer:
         theme, is_kernel = self.theme, cluster.style == "kernel"
         fill = theme.frames[self._scene.depths[cluster] % 2]
+        fill = blended(cluster.colour, theme.paper, _FRAME_TINT) if cluster.colour else fill
         pen = self._frame_pen(1.3 if cluster.style == "repeat" else 0.8)
         pen = Pen(theme.accent, theme.stroke * 1.2, (5, 3)) if is_kernel else pen
         layer, name = Layer("cluster", [], *self._facts(cluster)), self._parts[cluster].id
@@ -142,7 +152,11 @@ class _Renderer:
             layer.marks.append(replace(shape, box=behind))
         ink = ink_on(fill) if node.fill else ""
         runs = self._runs(node_text.node_block(node).lines, ink)
-        layer.marks.append(replace(shape, box=box, runs=runs, name=self._names[node]))
+        inset = node_text.BADGE * len(node.badges)
+        layer.marks.append(replace(shape, box=box, runs=runs, name=self._names[node], inset=inset))
+        for number, kind in enumerate(node.badges):
+            x = box.right - inset + node_text.BADGE * number + 3
+            layer.marks.extend(badge(kind, x, box.centre[1], fill, theme))
         if node.is_marked and node.fill:  # an outline would be lost against a dark fill
             left, top, right, bottom = box.x - 4, box.y - 4, box.right + 4, box.bottom + 4
             start = (box.centre[0], top)
@@ -164,7 +178,9 @@ class _Renderer:
         for entry in margins.entries:
             x = entry.x + (scene.width - margins.legend_width) / 2
             y = entry.y + scene.height - margins.bottom
-            if entry.swatch is not None:
+            if entry.swatch in BADGES:
+                legend += badge(entry.swatch, x + SWATCH - 7, y + 8.5, theme.paper, theme)
+            elif entry.swatch is not None:
                 pen = Pen(theme.line, 1) if entry.swatch else Pen(theme.accent, 1, (5, 3))
                 legend.append(
                     Shape(Box(x, y + 1.5, SWATCH, 14), (), entry.swatch, pen, 3, "swatch")

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator, Sequence
 from xml.sax.saxutils import escape
 
-from explorer.drawing import font_metrics
-from explorer.drawing.formats.display_list import DisplayList, Pen, Shape, Stroke
+from explorer.drawing import font_metrics, formulas
+from explorer.drawing.formats.display_list import DisplayList, Pen, Shape, Stroke, TextRun
 from explorer.drawing.layout.scene import Point
 
 _HEAD_LENGTH, _HEAD_WIDTH = 7.5, 6.5  # in layout units
@@ -64,16 +64,48 @@ def _shape(shape: Shape, leading: float) -> Iterator[str]:
         place = _attributes(**box._asdict(), rx=shape.radius)
         yield f"<rect{_look(shape.fill, shape.pen, shape.name)}{place}/>"
     for index, run in enumerate(shape.runs):
-        style = _attributes(
-            x=box.centre[0] if shape.is_centred else box.x,
-            y=box.centre[1] + (index - (len(shape.runs) - 1) / 2) * leading + run.size * 0.35,
-            font_size=math.ceil(round(run.size * 100, 4)) / 100,
-            font_weight="bold" if run.is_bold else None,
-            font_family=font_metrics.WIDE_FONTS if font_metrics.is_wide(run.text) else None,
-            text_anchor="middle" if shape.is_centred else None,
-            fill=run.colour,
-        )
-        yield f"<text{style}>{escape(run.text)}</text>"
+        x = box.centre[0] - shape.inset / 2 if shape.is_centred else box.x
+        y = box.centre[1] + (index - (len(shape.runs) - 1) / 2) * leading + run.size * 0.35
+        if formulas.OPEN in run.text:
+            yield from _with_formulas(run, x - run.width / 2 * shape.is_centred, y)
+        else:
+            yield _text(run, run.text, x, y, shape.is_centred)
+
+
+def _text(run: TextRun, text: str, x: float, y: float, is_centred: bool) -> str:
+    style = _attributes(
+        x=x,
+        y=y,
+        font_size=math.ceil(round(run.size * 100, 4)) / 100,
+        font_weight="bold" if run.is_bold else None,
+        font_family=font_metrics.WIDE_FONTS if font_metrics.is_wide(text) else None,
+        text_anchor="middle" if is_centred else None,
+        fill=run.colour,
+    )
+    return f"<text{style}>{escape(text)}</text>"
+
+
+def _with_formulas(run: TextRun, x: float, y: float) -> Iterator[str]:
+    """A formula is drawn as outlines, since the reader may have no math font."""
+    for piece, is_formula in formulas.pieces(run.text):
+        if is_formula:
+            outline = formulas.outline(piece)
+            commands = (
+                name + " ".join(number((x, y)[n % 2] + em * run.size) for n, em in enumerate(ems))
+                for name, ems in outline.segments
+            )
+            spoken = "".join(
+                span.text for span in formulas.spans(formulas.OPEN + piece + formulas.CLOSE)
+            )
+            look = _attributes(
+                class_="math", aria_label=spoken, fill=run.colour, d="".join(commands)
+            )
+            yield f"<path{look}/>"
+            x += outline.width * run.size
+        else:
+            indent = font_metrics.width(piece[: len(piece) - len(piece.lstrip())], run.size)
+            yield from [_text(run, piece.strip(), x + indent, y, False)] if piece.strip() else ()
+            x += font_metrics.width(piece, run.size, run.is_bold)
 
 
 def _stroke(stroke: Stroke, leading: float) -> Iterator[str]:

@@ -2,7 +2,11 @@
 
 import itertools
 import re
+import unicodedata
 
+from pylatexenc.latexencode import unicode_to_latex
+
+from explorer.drawing import formulas
 from explorer.drawing.formats.display_list import DisplayList, Pen, Shape, Stroke, TextRun
 from explorer.drawing.formats.svg import number
 from explorer.drawing.layout.scene import Point
@@ -22,9 +26,33 @@ def to_tikz(drawn: DisplayList) -> str:
     return _Picture(drawn).text()
 
 
+def _in_text(text: str) -> str:
+    return re.sub(r"[^\0-\x7f]", lambda found: _command(found[0]), text.translate(_ESCAPES))
+
+
+def _in_math(formula: str) -> str:
+    """Mathtext reads % and # as themselves, and TeX does not."""
+    formula = re.sub(r"(?<!\\)([%#&])", r"\\\1", formula)
+    return re.sub(r"[^\0-\x7f]", lambda found: f"\\text{{{_in_text(found[0])}}}", formula)
+
+
+def _command(char: str) -> str:
+    """pdflatex knows accented Latin letters, and stops at Greek ones and at math's symbols."""
+    kind, _, code = unicodedata.decomposition(char).partition(" ")
+    if kind in ("<sub>", "<super>") and " " not in code:
+        return f"\\text{kind[1:-1]}script{{{_in_text(chr(int(code, 16)))}}}"
+    plain = unicodedata.normalize("NFKD", char)[0]
+    if unicodedata.name(plain, "").startswith("GREEK") or unicodedata.category(char) == "Sm":
+        return (
+            f"{{{unicode_to_latex(plain if char.isalpha() else char, unknown_char_warning=False)}}}"
+        )
+    return char
+
+
 class _Picture:
     def __init__(self, drawn: DisplayList) -> None:
         self._drawn = drawn
+        self._has_math = False
         self._colours: dict[str, str] = {}
         self._styles: dict[str, str] = {}  # by what they say
         self._nodes: dict[str, tuple[str, Shape]] = {}  # by the shape's name
@@ -40,6 +68,7 @@ class _Picture:
                 body.append(self._shape(mark) if isinstance(mark, Shape) else self._stroke(mark))
         lines = [
             r"% \input this in a document that has \usepackage{tikz}.",
+            *[r"% Its math may also need \usepackage{amsmath,amssymb}."] * self._has_math,
             r"\begingroup",
             r"% A title is narrowed if the document's bold type would run into what follows it.",
             r"\def\atmost#1#2{\sbox0{#2}\ifdim\wd0>#1\resizebox{#1}{\height}{#2}\else#2\fi}%",
@@ -86,7 +115,11 @@ class _Picture:
         changes += (
             f"\\color{{{self._colour(run.colour, 'text')}}}" if run.colour != first.colour else ""
         )
-        text = run.text.translate(_ESCAPES)
+        self._has_math |= formulas.OPEN in run.text
+        text = "".join(
+            f"${_in_math(piece)}$" if is_formula else _in_text(piece)
+            for piece, is_formula in formulas.pieces(run.text)
+        )
         return f"{{{changes} {text}}}" if changes else text
 
     def _font(self, run: TextRun) -> str:
@@ -100,7 +133,8 @@ class _Picture:
         for run in shape.runs[:1]:
             options += [f"font={self._font(run)}", f"text={self._colour(run.colour, 'text')}"]
         style = self._style(hint, options)
-        text = r" \\ ".join(self._run(run, shape.runs[0]) for run in shape.runs)
+        lines = [self._run(run, shape.runs[0]) for run in shape.runs]
+        text = r" \\ ".join(lines)
         if not shape.pen:
             if len(shape.runs) == 1 and shape.runs[0].is_bold:
                 text = f"\\atmost{{{number(box.width)}bp}}{{{text}}}"
@@ -112,6 +146,11 @@ class _Picture:
             name = unique("-".join(words[:4]) or hint.replace(" ", "-"), taken)
             self._nodes[shape.name] = name, shape
         size = f"minimum width={number(box.width)}bp, minimum height={number(box.height)}bp"
+        text = (
+            r" \\ ".join(f"{x}\\hspace*{{{number(shape.inset)}bp}}" for x in lines)
+            if shape.inset
+            else text
+        )
         return f"\\node[{style}, {size}] {name and f'({name}) '}at {_at(box.centre)} {{{text}}};"
 
     def _stroke(self, stroke: Stroke) -> str:

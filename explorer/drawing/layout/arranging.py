@@ -9,16 +9,19 @@ from explorer.drawing.layout import spread
 from explorer.drawing.layout.graphviz import Graphviz
 from explorer.drawing.layout.layered import lay_out
 from explorer.drawing.layout.placing import Placer
+from explorer.drawing.layout.pyramid import pyramids
 from explorer.drawing.layout.ranks import rank
 from explorer.drawing.layout.scene import Arrangement, Scene
-from explorer.drawing.layout.u_shape import nested_skips, u_shapes
+from explorer.drawing.layout.u_shape import u_shapes
 from explorer.drawing.layout.wrapping import Measures, Wrap
 from explorer.drawing.structure.diagram import Cluster, Diagram
 from explorer.drawing.structure.panels import Panel, towers, with_callouts
+from explorer.drawing.structure.shapes import find_pyramid, find_u
 
 _STUB_FOR_A_SKIP = 30.0  # the penalty
 _STRIP_FOR_A_SHAPE = 24.0  # for a U or two towers that are drawn as one strip
 _FURTHER_CALLOUT = 1.0
+_UNEVEN = 3.0  # for a strip that is a mere stump beside the others
 _REPEAT_IN_PLACE = 7.0
 _CUT_BESIDE_A_CALLOUT = 3.0
 _CUT_IN_A_CALLOUT = 5.0
@@ -29,11 +32,14 @@ class Arranger:
         self._is_terse, self._wraps, self._graphviz = is_terse, wraps, graphviz
         self._measures = functools.cache(self._measure)
         self._towers = functools.cache(towers)
+        self._u, self._pyramid = functools.cache(find_u), functools.cache(find_pyramid)
         choices = (_only_repeats, _outermost, _all, _none) if wraps else (_none,)
+        is_chosen = any(cluster.is_called_out for cluster in diagram.clusters)
+        choices = (_chosen,) if is_chosen else choices
         panels = {_outline(x): x for x in (with_callouts(diagram, c) for c in choices)}
-        self._panels = [x for x in panels.values() if _can_be_spread(x)]
+        self._panels = [x for x in panels.values() if is_chosen or _can_be_spread(x)]
         mains = [x.diagram for x in panels.values()] if wraps else []
-        self._has_shape = any(nested_skips(x) or self._towers(x) for x in mains)
+        self._has_shape = any(self._u(x) or self._pyramid(x) or self._towers(x) for x in mains)
 
     def within(self, length: float, direction: str) -> Iterator[Arrangement]:
         """Those that keep to a length along the flow."""
@@ -54,24 +60,43 @@ class Arranger:
         found = [] if direction == "right" else list(self._shapes(panel.diagram, inner, direction))
         found += self._strips(panel.diagram, inner, direction, loss, cut)
         found = [spread.framed(x, panel.cluster) for x in found] if panel.cluster else found
-        if direction == "right" and len(panel.callouts) > 1:
-            return []
-        choices = [("left",), ("right",)] if len(panel.callouts) > 1 else [sides]
-        for callout, own in zip(panel.callouts, choices, strict=False):
-            assert callout.anchor and callout.cluster
-            own = ("below",) if direction == "right" else own
-            by_side = [self._spread(callout, length, direction, (side,)) for side in own]
+        callouts, half = panel.callouts, len(panel.callouts) // 2
+        if direction == "right":
+            columns = [(callouts, ("below",))]
+        elif half and not panel.cluster:
+            columns = [(callouts[:half], ("left",)), (callouts[half:], ("right",))]  # type: ignore[list-item]
+        else:
+            columns = [(callouts, sides)]  # type: ignore[list-item]
+        for column, own in columns if callouts else ():
+            column = column[::-1] if direction == "up" else column
+            by_side = [self._stacked(column, length, direction, side) for side in own]
             forms = [dict(zip(own, x, strict=True)) for x in zip(*by_side, strict=True)]
+            beams = [(x.anchor, x.cluster) for x in column if x.anchor and x.cluster]
             found = [
-                spread.with_callout(main, form, callout.anchor, callout.cluster)
+                spread.with_callouts(main, form, beams)
                 for main, form in itertools.product(found, forms)
             ]
         return found
 
+    def _stacked(
+        self, callouts: list[Panel], length: float, direction: str, side: str
+    ) -> list[Arrangement]:
+        """Returns the ways to set callouts one after another along a side."""
+        if not callouts[1:]:
+            return self._spread(callouts[0], length, direction, (side,))
+        stacks = []
+        for share in (1, 1 / len(callouts)):
+            ways = [self._spread(x, length * share, direction, (side,)) for x in callouts]
+            if all(ways):
+                stacks.append(spread.stacked([min(x, key=lambda y: y.penalty) for x in ways], side))
+        return stacks
+
     def _shapes(self, diagram: Diagram, length: float, direction: str) -> Iterator[Arrangement]:
         is_flipped = direction == "up"
-        if self._wraps and nested_skips(diagram):
-            yield from (x for x in u_shapes(diagram, is_flipped) if x.height <= length)
+        if self._wraps and (u := self._u(diagram)):
+            yield from (x for x in u_shapes(diagram, u, is_flipped) if x.height <= length)
+        elif self._wraps and (pyramid := self._pyramid(diagram)):
+            yield from (x for x in pyramids(diagram, pyramid, is_flipped) if x.height <= length)
         elif self._wraps and (parted := self._towers(diagram)):
             *sides, across = parted
             pair = (self._measures(side, False, True) for side in sides)
@@ -89,7 +114,10 @@ class Arranger:
                 more = penalty + _STUB_FOR_A_SKIP * is_tight
                 for wrap in self._cuts(measures, length):
                     cuts = (len(wrap.strips) - 1) ** 2 * (1 if is_down else 3)
-                    yield _strip(measures, wrap, is_flipped, more + cut * cuts)
+                    is_uneven = min(map(measures.end, wrap.strips)) < wrap.length / 3
+                    yield _strip(
+                        measures, wrap, is_flipped, more + cut * cuts + _UNEVEN * is_uneven
+                    )
 
     def _measure(self, diagram: Diagram, is_tight: bool, is_down: bool) -> Measures | None:
         """A tight layout has stubs for all its long edges. There is none if it has no such edge."""
@@ -129,6 +157,10 @@ def _all(cluster: Cluster, depth: int) -> bool:
     return depth < 2
 
 
+def _chosen(cluster: Cluster, depth: int) -> bool:
+    return bool(cluster.is_called_out)
+
+
 def _none(cluster: Cluster, depth: int) -> bool:
     return False
 
@@ -138,6 +170,6 @@ def _outline(panel: Panel) -> tuple[object, ...]:
 
 
 def _can_be_spread(panel: Panel) -> bool:
-    """The main path has a callout on either side at most, and a callout has one further out."""
+    """Unasked, the main path has a callout on each side at most, and a callout has one more."""
     most = 1 if panel.cluster else 2
     return len(panel.callouts) <= most and all(map(_can_be_spread, panel.callouts))

@@ -33,12 +33,13 @@ class Graphviz(Worker):
 
     def __init__(self) -> None:
         self._seconds = limit("EXPLORER_LAYOUT_SECONDS")
-        self._started = _shared_start.get() or time.monotonic()
+        self._started = _shared_start.get()
         self._known: dict[str, dict[str, float]] = {}
         super().__init__(Path(__file__).with_name("graphviz_worker.py"))
 
     def positions(self, source: str, nodes: int) -> dict[str, float]:
         """The x of each node of a DOT graph, which shows `nodes` nodes to the reader."""
+        self._started = self._started or time.monotonic()
         left = self._started + self._seconds - time.monotonic()
         try:
             if source not in self._known:

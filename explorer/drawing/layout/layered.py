@@ -6,7 +6,9 @@ Here x runs across the flow and lengths run along it, whichever way the page has
 from __future__ import annotations
 
 import collections
+import enum
 import itertools
+import math
 from dataclasses import dataclass, field
 
 from explorer.drawing import font_metrics
@@ -24,7 +26,25 @@ PORT = 11.0  # between the edges that enter one node
 SIDE_DOOR = 16.0  # beside a sign, for an edge that enters from the side
 _APART = 14.0
 _COMMON_WIDTH = 175.0
+_MOST_SLOTS_TO_REORDER = 400
+_NARROWER = 1.1  # by which another order must beat the code's
+_SHAPES_WIDTH = 150.0  # of several that leave one node
+# A node whose edges meet it off its middle, so that text on one side takes no room on the other.
+_LOPSIDED = (
+    'shape=plain, fixedsize=false, label=<<table border="0" cellspacing="0" cellpadding="0"><tr>'
+    '<td width="{}"></td><td port="line" width="2" height="7"></td><td width="{}"></td>'
+    "</tr></table>>"
+)
 _SMALL_FORMS = ("sign", "end", "port")
+
+
+class _Order(enum.Enum):
+    """Of the slots in a rank. The later ones are tried only if edges cross."""
+
+    CODE = "branches in the order of the code, and residuals on the right"
+    SPINE = "the longest chain on the left of all that branches from it"
+    FREE = "any with residuals on the right"
+    ANY = "any"
 
 
 @dataclass(eq=False)
@@ -40,6 +60,7 @@ class RankSlot:
     left: float = 0  # how far it reaches from x, with its stubs
     right: float = 0
     shape: str = ""  # written beside the edge that leaves it
+    is_label: bool = False  # that text is the author's
     stub_in: TextBlock | None = None
     stub_out: TextBlock | None = None
     spread: float = 0  # to each side, of the lines of several tensors that leave it as one link
@@ -87,13 +108,27 @@ def lay_out(
     _add_stubs(layered, is_terse)
     _add_titles(layered)
     slots = {slot: f"s{i}" for i, slot in enumerate(itertools.chain(*layered.rows))}
-    positions = graphviz.positions(_dot(layered, slots), len(diagram.nodes))
-    for slot, name in slots.items():
-        slot.x = positions[name]
-    for source, target in itertools.chain(*layered.links):
-        if abs(source.x - target.x) < 2.5:  # Graphviz rounds
-            target.x = source.x
+    best: tuple[tuple[float, float], dict[RankSlot, float]] = (math.inf, 0), {}
+    for order in _Order if len(slots) <= _MOST_SLOTS_TO_REORDER else [_Order.CODE]:
+        if order in (_Order.FREE, _Order.ANY) and not best[0][0]:
+            break
+        positions = graphviz.positions(_dot(layered, slots, order), len(diagram.nodes))
+        reaches = {slot: _reaches(layered, slot) for slot in slots}
+        xs = {x: positions[slots[x]] + (left - right) / 2 for x, (left, right) in reaches.items()}
+        breadth = max(xs[x] + reaches[x][1] for x in xs) - min(xs[x] - reaches[x][0] for x in xs)
+        cost = _crossings(layered, xs), breadth * (1 if order is _Order.CODE else _NARROWER)
+        best = (cost, xs) if cost < best[0] else best
+    for slot, x in best[1].items():
+        slot.x = x
+    for upper, lower in itertools.chain(*layered.links):
+        if abs(upper.x - lower.x) < 2.5:  # Graphviz rounds
+            lower.x = upper.x
     return layered
+
+
+def _crossings(layered: LayeredGraph, xs: dict[RankSlot, float]) -> int:
+    pairs = (pair for links in layered.links for pair in itertools.combinations(links, 2))
+    return sum((xs[a] - xs[c]) * (xs[b] - xs[d]) < 0 for (a, b), (c, d) in pairs)
 
 
 def _add_nodes(layered: LayeredGraph) -> None:
@@ -126,13 +161,15 @@ def _add_nodes(layered: LayeredGraph) -> None:
 def _add_paths(layered: LayeredGraph) -> None:
     """The edges of a node share a lane for as long as they run through the same clusters."""
     ranks = layered.ranking.ranks
-    lanes: dict[tuple[RankSlot, tuple[Cluster, ...]], RankSlot] = {}
+    lanes: dict[tuple[RankSlot, tuple[Cluster, ...], object], RankSlot] = {}
     for edge in layered.ranking.drawn:
         path = [layered.slots[edge.source]]
+        label_rank = layered.ranking.labels.get((edge.source, edge.target), 0)
         for rank in range(ranks[edge.source] + 1, ranks[edge.target]):
             entered = tuple(x for x in edge.target.clusters if ranks[x] <= rank)
             not_left = tuple(x for x in edge.source.clusters if layered.last_ranks[x] >= rank)
-            key = path[-1], max(entered, not_left, key=len)
+            own = edge.target if edge.look.label and rank >= label_rank else None
+            key = path[-1], max(entered, not_left, key=len), own
             if key not in lanes:
                 lanes[key] = RankSlot(rank, key[1])
                 layered.rows[rank].append(lanes[key])
@@ -156,8 +193,15 @@ def _add_shapes(layered: LayeredGraph) -> None:
         given[edge.source][edge.shape] = None
     for node, shapes in given.items():
         is_said = node.form == "port" or not shapes.keys().isdisjoint(node.captions)
-        if taken[node] != set(shapes) and len(shapes) <= 3 and not is_said:
-            layered.slots[node].shape = ", ".join(filter(None, shapes))
+        if taken[node] != set(shapes) and not is_said:
+            listed = list(filter(None, shapes))
+            is_long = listed[1:] and font_metrics.width(", ".join(listed)) > _SHAPES_WIDTH
+            layered.slots[node].shape = ", ".join([listed[0], "…"] if is_long else listed)
+    for edge, path in layered.paths.items():
+        rank = layered.ranking.labels.get((edge.source, edge.target), path[0].rank)
+        slot = path[rank - path[0].rank]
+        if edge.look.label and not slot.is_label:
+            slot.shape, slot.is_label = ", ".join(filter(None, (edge.look.label, slot.shape))), True
 
 
 def _add_stubs(layered: LayeredGraph, is_terse: bool) -> None:
@@ -267,17 +311,29 @@ def _ties(layered: LayeredGraph) -> list[tuple[RankSlot, RankSlot]]:
     return ties
 
 
-def _dot(layered: LayeredGraph, names: dict[RankSlot, str]) -> str:
+def _reaches(layered: LayeredGraph, slot: RankSlot) -> tuple[float, float]:
+    """Returns the room that a slot needs left and right of its line."""
+    shape = layered.shape_room(slot)[0] + BESIDE if slot.shape else 0
+    left, right = (max(x, slot.spread + 1) for x in (slot.left, max(slot.right, shape)))
+    if abs(left - right) < _APART:
+        return max(left, right), max(left, right)
+    return 2 * math.ceil(left / 2), 2 * math.ceil(right / 2)  # so that the middle is a whole number
+
+
+def _dot(layered: LayeredGraph, names: dict[RankSlot, str], order: _Order) -> str:
     lines = [
-        "digraph { newrank=true; ordering=out; remincross=false; splines=none; nslimit=20",
+        "digraph { newrank=true; splines=none; nslimit=20",
+        "ordering=out; remincross=false" if order in (_Order.CODE, _Order.SPINE) else "",
         f"nodesep={_APART / 72:.3f}",
         'node [shape=box, fixedsize=true, label="", height=0.1]',
     ]
     inside: dict[tuple[Cluster, ...], list[str]] = collections.defaultdict(list)
+    ports: dict[RankSlot, str] = {}
     for slot, name in names.items():
-        shape = layered.shape_room(slot)[0] + BESIDE if slot.shape else 0
-        reach = max(slot.left, slot.right, shape, slot.spread + 1)
-        inside[slot.clusters].append(f"{name} [width={reach / 36:.3f}]")
+        left, right = _reaches(layered, slot)
+        look = f"width={left / 36:.3f}" if left == right else _LOPSIDED.format(left - 1, right - 1)
+        inside[slot.clusters].append(f"{name} [{look}]")
+        ports[slot] = name if left == right else f"{name}:line:c"
     for number, clusters in sorted(enumerate(inside), key=lambda item: -len(item[1])):
         if clusters:
             margin = f"margin={PAD + layered.title_side + 2:g}"
@@ -287,13 +343,15 @@ def _dot(layered: LayeredGraph, names: dict[RankSlot, str]) -> str:
     spine = _spine(layered)
     links = list(itertools.chain(*layered.links))
     fan_out, fan_in = (collections.Counter(link[end] for link in links) for end in (0, 1))
-    order = _reading_order(layered)
-    for source, target in sorted(links, key=lambda link: order[link[1]]):
+    numbers, first = _reading_order(layered), spine if order is _Order.SPINE else set()
+    for source, target in sorted(
+        links, key=lambda link: (fan_out[link[0]] < 2 or link not in first, numbers[link[1]])
+    ):
         is_chain = fan_out[source] == fan_in[target] == 1
         # Graphviz narrows each cluster with a weight of 128, which must not bend a chain.
         weight = 2000 if (source, target) in spine else 1000 if is_chain else 2
-        lines.append(f"{names[source]} -> {names[target]} [weight={weight}]")
-    for node, lane in _residual_lanes(layered, spine):
+        lines.append(f"{ports[source]} -> {ports[target]} [weight={weight}]")
+    for node, lane in _residual_lanes(layered, spine) if order is not _Order.ANY else ():
         lines.append(f"{names[node]} -> {names[lane]} [minlen=0]")
     lines += [f"{names[upper]} -> {names[lower]} [weight=4]" for upper, lower in _ties(layered)]
     return "\n".join([*lines, "}"])

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from explorer.drawing import font_metrics
+from explorer.drawing import font_metrics, formulas
 from explorer.drawing.font_metrics import SMALL
 from explorer.drawing.structure.diagram import Cluster, Node
 
 SIGN = 22.0
 PORT_DOT = 6.0
+BADGE = 15.0  # the room for a mark of frozen or trainable weights
 STACK = 4.0  # by which the card behind a repeated block sticks out
 _LABEL_WIDTH = 210
 _NAME_WIDTH = 300
@@ -47,13 +48,25 @@ def _lines(words: str, limit: float, style: Line) -> list[Line]:
     return [style._replace(text=part) for part in parts]
 
 
+def _in_two_lines(name: str) -> str:
+    """Breaks a long name at the underscore or the space that is nearest its middle."""
+    places = [n + 1 for n, char in enumerate(name[:-1]) if char in "_ "]
+    if font_metrics.width(name) <= _TITLE_WIDTH or not places or formulas.OPEN in name:
+        return name
+    place = min(places, key=lambda n: abs(2 * n - len(name)))
+    return name[:place] + formulas.LINE_BREAK + name[place:]
+
+
 def node_block(node: Node) -> TextBlock:
     if node.form == "sign":
         return TextBlock((), SIGN, SIGN)
     if node.form == "port":
         return TextBlock((), PORT_DOT, PORT_DOT)
     limit = {"input": _NAME_WIDTH, "output": _OUTPUT_WIDTH}.get(node.vertices[0].kind, _LABEL_WIDTH)
-    lines = _lines(node.label, limit, Line("", font_metrics.LARGE, node.role == "block"))
+    label, vertex = node.label, node.vertices[0]
+    if vertex.kind == "input" and (vertex.is_learned or not vertex.inputs) and not node.is_labelled:
+        label = _in_two_lines(label)  # it stands beside the flow, where room is dear
+    lines = _lines(label, limit, Line("", font_metrics.LARGE, node.role == "block"))
     lines += _lines(node.sequel, _LABEL_WIDTH, Line(""))
     for caption in node.captions:
         is_path = caption.isascii() and "." in caption
@@ -61,7 +74,8 @@ def node_block(node: Node) -> TextBlock:
     for note in node.notes:
         lines += _lines(note, _LABEL_WIDTH, Line("", bold=True))
     extra = STACK / 2 if node.form == "stack" else 0
-    return _block(lines, (13 if node.form == "end" else 9) + extra, 4 + extra)
+    block = _block(lines, (13 if node.form == "end" else 9) + extra, 4 + extra)
+    return replace(block, width=block.width + BADGE * len(node.badges))
 
 
 def stub_block(names: Sequence[str]) -> TextBlock:

@@ -35,6 +35,8 @@ class Placer:
     def place(self) -> Scene:
         for node in self.layered.diagram.nodes:
             self._node(node, self.layered.slots[node])
+        for slot in (slot for row in self.layered.rows for slot in row if slot.shape):
+            self._shape(slot)
         for cluster in self.layered.diagram.clusters:
             self._cluster(cluster, self.layered.slots[cluster])
         abreast: dict[tuple[Node, Node], list[Edge]] = {}
@@ -46,7 +48,7 @@ class Placer:
                 points += self._turns(link)
             points += self._ending((path[-2], path[-1]))
             twins = abreast[edge.source, edge.target]
-            points = _moved_aside(points, TRACK * (twins.index(edge) - (len(twins) - 1) / 2))
+            points = moved_aside(points, TRACK * (twins.index(edge) - (len(twins) - 1) / 2))
             self.scene.routes[edge] = [self.layered.turned(*point) for point in points]
         return self.scene
 
@@ -75,11 +77,12 @@ class Placer:
                 self.scene.stubs.append(
                     Stub(node, side > 0, block, box, (turned(start, y), turned(end, y)))
                 )
-        if slot.shape:
-            along = self._bottom(slot.rank) + self.measures.gaps[slot.rank].closing
-            x += slot.spread
-            corner = turned(x + BESIDE, along + 2) if self.scene.is_down else (along + 4, x + 2)
-            self.scene.shapes.append(Words((Line(slot.shape, is_muted=True),), *corner))
+
+    def _shape(self, slot: RankSlot) -> None:
+        x = self._x(slot) + slot.spread
+        along = self._bottom(slot.rank) + self.measures.gaps[slot.rank].closing
+        corner = (x + BESIDE, along + 2) if self.scene.is_down else (along + 4, x + 2)
+        self.scene.shapes.append(Words((Line(slot.shape, is_muted=not slot.is_label),), *corner))
 
     def _cluster(self, cluster: Cluster, title: RankSlot) -> None:
         layered, level = self.layered, len(title.clusters) - 1
@@ -149,7 +152,7 @@ class Placer:
         return [(x, y), (self._x(target) + side * target.breadth / 2, y)]
 
 
-def _moved_aside(route: list[Point], distance: float) -> list[Point]:
+def moved_aside(route: list[Point], distance: float) -> list[Point]:
     """The route as a parallel line, for each of several tensors between two nodes."""
     if not distance:
         return route

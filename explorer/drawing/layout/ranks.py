@@ -16,7 +16,7 @@ Member = Node | Cluster
 _LONG = 4  # ranks of nodes that a long edge spans
 _VERY_LONG = 32
 _MOST_ABREAST = 6
-_NAME_WIDTH = 110
+_NAME_WIDTH = 150
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Ranking:
     ranks: dict[Member, int]
     drawn: list[Edge]
     stubs: list[Edge]
+    labels: dict[tuple[Node, Node], int]  # the rank of an edge's label, if its source has others
 
 
 def rank(diagram: Diagram, stubs_for_all_long_edges: bool) -> Ranking:
@@ -36,13 +37,10 @@ def rank(diagram: Diagram, stubs_for_all_long_edges: bool) -> Ranking:
         ends = (bisect.bisect(levels, ranks[node]) for node in (edge.target, edge.source))
         return next(ends) - next(ends)
 
-    nearest: dict[Node, Edge] = {}
     latest: dict[Node, Edge] = {}
     for edge in sorted(diagram.edges, key=span):
-        nearest.setdefault(edge.source, edge)
         latest.setdefault(edge.target, edge)
     long = {edge for edge in diagram.edges if span(edge) >= _LONG and not edge.is_residual}
-    shares = collections.Counter(source for source, _ in {(x.source, x.target) for x in long})
     stubs: dict[Edge, None] = {}
     for edge in diagram.edges:
         phases = [node.vertices[0].origin.phase for node in (edge.source, edge.target)]
@@ -50,16 +48,28 @@ def rank(diagram: Diagram, stubs_for_all_long_edges: bool) -> Ranking:
             # The gradient's way back from the loss is the one edge that joins two phases.
             is_stub = phases[1] == "optimizer" and len(edge.target.clusters) > 0
             is_stub |= latest[edge.target] is not edge or span(edge) >= _LONG
-        elif edge in long and (nearest[edge.source] is not edge or span(edge) > _VERY_LONG):
-            is_stub = stubs_for_all_long_edges or shares[edge.source] > 1 or span(edge) > _VERY_LONG
         else:
-            is_stub = edge in long and stubs_for_all_long_edges
-        if is_stub:
+            is_stub = edge in long and (stubs_for_all_long_edges or span(edge) > _VERY_LONG)
+        if is_stub and not (edge.look.label or edge.look.colour):
             stubs[edge] = None
     drawn = [edge for edge in diagram.edges if edge not in stubs]
     joined = {node for edge in drawn for node in (edge.source, edge.target)}
     lone = {node for node in diagram.nodes if node not in joined and node.role != "end"}
-    return Ranking(_ranks(diagram.nodes, diagram.edges, lone, set(), 0), drawn, list(stubs))
+    notes = _room_for_labels(drawn)
+    detours = [Edge(*x, "") for (a, b), note in notes.items() for x in ((a, note), (note, b))]
+    ranks = _ranks([*diagram.nodes, *notes.values()], [*diagram.edges, *detours], lone, set(), 0)
+    labels = {ends: ranks.pop(note) for ends, note in notes.items()}
+    return Ranking(ranks, drawn, list(stubs), labels)
+
+
+def _room_for_labels(edges: Sequence[Edge]) -> dict[tuple[Node, Node], Node]:
+    """Returns a node to rank in place of each label that cannot stand right below its source."""
+    notes = {}
+    for edge in (x for x in edges if x.look.label):
+        if any(x.source is edge.source and x.target is not edge.target for x in edges):
+            shared = tuple(x for x in edge.source.clusters if x in edge.target.clusters)
+            notes[edge.source, edge.target] = Node("", [], shared)
+    return notes
 
 
 def _ranks(
@@ -138,10 +148,14 @@ def _clear_of_clusters(input: Node, ranks: dict[Member, int], heights: dict[Memb
 
 
 def stub_names(diagram: Diagram, stubs: Sequence[Edge], letters_only: bool) -> dict[Node, str]:
-    """A label for each source of stubs: its own name if that is short and clear, or a letter."""
+    """A label for each source of stubs: its own name if that is short and clear, or a letter.
+
+    `letters_only` saves room in a training step, where every layer has stubs."""
     needed = {edge.source for edge in (*stubs, *diagram.carries)}
     sources = [node for node in diagram.nodes if node in needed]
-    counts = collections.Counter(node.name for node in sources)
+    letters_only &= len({node.vertices[0].origin.phase for node in diagram.nodes}) > 1
+    own = {node: node.name or _short_name(node) for node in sources}
+    counts = collections.Counter(own.values())
     letters = (
         name
         for length in itertools.count(1)
@@ -151,10 +165,15 @@ def stub_names(diagram: Diagram, stubs: Sequence[Edge], letters_only: bool) -> d
 
     def is_clear(node: Node) -> bool:
         limit = 24 if letters_only else _NAME_WIDTH
-        has_word = any(char.isalpha() for char in node.name)
-        return has_word and counts[node.name] == 1 and font_metrics.width(node.name) <= limit
+        has_word = any(char.isalpha() for char in own[node])
+        return has_word and counts[own[node]] == 1 and font_metrics.width(own[node]) <= limit
 
-    return {node: node.name if is_clear(node) else next(letters) for node in sources}
+    return {node: own[node] if is_clear(node) else next(letters) for node in sources}
+
+
+def _short_name(node: Node) -> str:
+    """An op has no name of its own, so it goes by its label."""
+    return node.label if node.vertices[0].origin.phase == "forward" and node.form != "sign" else ""
 
 
 def arriving_stubs(

@@ -1,15 +1,18 @@
 """Sets panels next to each other: a callout beside the node that it opens, and towers abreast."""
 
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 
 from explorer.drawing import font_metrics
 from explorer.drawing.layout import node_text
+from explorer.drawing.layout.node_text import Line
 from explorer.drawing.layout.scene import Arrangement, ClusterBox, Point, Scene, Words
 from explorer.drawing.structure.diagram import Box, Cluster, Edge, Node
 
 _BEAM = 26.0  # the gap that a callout's beam crosses
 _TOWERS_APART = 40.0
+_STACKED_APART = 12.0
 _PAD = 9.0
 _TITLE = font_metrics.LINE + 2
 FRAME = (2 * _PAD, 2 * _PAD + _TITLE - 4)  # what a callout's frame adds to its width and height
@@ -36,12 +39,34 @@ def framed(inner: Arrangement, cluster: Cluster) -> Arrangement:
     return Arrangement(width, height, inner.penalty, scene)
 
 
-def with_callout(
-    main: Arrangement, forms: Mapping[str, Arrangement], anchor: Node, cluster: Cluster
+def stacked(callouts: Sequence[Arrangement], side: str) -> Arrangement:
+    """Returns the callouts of one side as one, with their near edges in line."""
+
+    def turned(x: float, y: float) -> Point:
+        return (y, x) if side == "below" else (x, y)
+
+    breadths, lengths = zip(*(turned(x.width, x.height) for x in callouts), strict=True)
+    starts = [0.0, *itertools.accumulate(length + _STACKED_APART for length in lengths)]
+    size = turned(max(breadths), starts[-1] - _STACKED_APART)
+
+    def scene() -> Scene:
+        whole = Scene(*size, side != "below")
+        for callout, breadth, start in zip(callouts, breadths, starts, strict=False):
+            whole.take(
+                callout.scene(), *turned((max(breadths) - breadth) * (side == "left"), start)
+            )
+        return whole
+
+    return Arrangement(*size, sum(x.penalty for x in callouts), scene)
+
+
+def with_callouts(
+    main: Arrangement, forms: Mapping[str, Arrangement], beams: Sequence[tuple[Node, Cluster]]
 ) -> Arrangement:
     """`forms` has the callout for "below", or for "left" and "right", of which it takes the side
     with fewer nodes in the way. Along that side, the two are as near as their sizes allow."""
     is_beside, callout = "below" not in forms, next(iter(forms.values()))
+    anchor, cluster = beams[0]
 
     def turned(x: float, y: float) -> Point:
         return (x, y) if is_beside else (y, x)
@@ -61,11 +86,12 @@ def with_callout(
         starts = (far + _BEAM, 0.0) if side == "left" else (0.0, near + _BEAM)
         whole.take(first, *turned(starts[0], max(0, -shift)))
         whole.take(second, *turned(starts[1], max(0, shift)))
-        ends = (_edge(x, side) for x in (whole.boxes[anchor], whole.frames[cluster][0].box))
-        (inner, _, low, high), (_, outer, start, end) = ends
-        bend = outer + (_BEAM if side == "left" else -_BEAM)
-        half = [(inner, low), (bend, low), (outer, start + 7), (outer, end - 7), (bend, high)]
-        whole.beams[cluster] = [turned(*point) for point in [*half, (inner, high)]]
+        for closed, opened in beams:
+            ends = (_edge(x, side) for x in (whole.boxes[closed], whole.frames[opened][0].box))
+            (inner, _, low, high), (_, outer, start, end) = ends
+            bend = outer + (_BEAM if side == "left" else -_BEAM)
+            half = [(inner, low), (bend, low), (outer, start + 7), (outer, end - 7), (bend, high)]
+            whole.beams[opened] = [turned(*point) for point in [*half, (inner, high)]]
         return whole
 
     return Arrangement(*size, main.penalty + callout.penalty, scene)
@@ -88,9 +114,11 @@ def abreast(
     first: Arrangement, second: Arrangement, across: Sequence[Edge], is_flipped: bool
 ) -> Arrangement | None:
     """Two towers that start level. None if an edge between them would have to cross a node."""
-    width, height = first.width + _TOWERS_APART + second.width, max(first.height, second.height)
+    labels = {edge: Line(edge.look.label) for edge in across if edge.look.label}
+    apart = _TOWERS_APART + max((line.width for line in labels.values()), default=0)
+    width, height = first.width + apart + second.width, max(first.height, second.height)
     whole = Scene(width, height, True)
-    for tower, x in ((first, 0), (second, first.width + _TOWERS_APART)):
+    for tower, x in ((first, 0), (second, first.width + apart)):
         whole.take(tower.scene(), x, height - tower.height if is_flipped else 0)
     lane = first.width + _TOWERS_APART * 0.4
     for edge in across:
@@ -99,6 +127,8 @@ def abreast(
         if _is_blocked(whole, source.right, lane, start) or _is_blocked(whole, lane, target.x, end):
             return None
         whole.routes[edge] = [(source.right, start), (lane, start), (lane, end), (target.x, end)]
+        if edge in labels:
+            whole.shapes.append(Words((labels[edge],), lane + 7, end - font_metrics.LINE - 3))
     return Arrangement(width, height, first.penalty + second.penalty, lambda: whole)
 
 

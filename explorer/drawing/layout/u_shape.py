@@ -5,44 +5,38 @@ from collections.abc import Iterator
 
 from explorer.drawing import font_metrics
 from explorer.drawing.layout import node_text
+from explorer.drawing.layout.finishing import beside, finished, frame_room
+from explorer.drawing.layout.layered import PAD
 from explorer.drawing.layout.node_text import Line
+from explorer.drawing.layout.placing import moved_aside
 from explorer.drawing.layout.scene import Arrangement, Point, Scene, Words
 from explorer.drawing.structure.diagram import Box, Diagram, Edge, Node
+from explorer.drawing.structure.shapes import Pair, U
 
-_GAP = 17.0  # between rows
+_GAP = 18.0  # between rows
 _BESIDE = 18.0  # between neighbours in a row
 _LEAST_SKIP = 60.0
+_APART = 6.0  # between lines that enter one side of a node
+_STAIR = 22.0  # from where a stair turns to the decoder
+_NARROW = 3.0  # the penalty
+_RAIL = 20.0  # from a rail to the nodes that it feeds
 
 
-def nested_skips(diagram: Diagram) -> list[Edge]:
-    """The outermost first, if the diagram is one chain with two or more such skips and no more."""
-    places = {node: place for place, node in enumerate(diagram.nodes)}
-    steps = {places[x.source] for x in diagram.edges if places[x.target] - places[x.source] == 1}
-    skips = [x for x in diagram.edges if places[x.target] - places[x.source] > 1]
-    skips.sort(key=lambda edge: places[edge.source])
-    ends = [places[x.source] for x in skips] + [places[x.target] for x in reversed(skips)]
-    is_chain = len(steps) == len(places) - 1 == len(diagram.edges) - len(skips)
-    nests = len(skips) > 1 and ends == sorted(set(ends))
-    return skips if is_chain and nests and not diagram.clusters and not diagram.carries else []
+def u_shapes(diagram: Diagram, u: U, is_flipped: bool) -> Iterator[Arrangement]:
+    """Yields them from the highest to the widest. Stairs and rails need the sides of nodes free."""
+    for abreast in range(1 if u.stairs or u.rails else 4):
+        yield from finished(_scene(diagram, u, abreast, is_flipped, False), diagram, is_flipped, 0)
+    if u.rails:
+        yield from finished(_scene(diagram, u, 0, is_flipped, True), diagram, is_flipped, _NARROW)
 
 
-def u_shapes(diagram: Diagram, is_flipped: bool) -> Iterator[Arrangement]:
-    """From the highest to the widest."""
-    skips = nested_skips(diagram)
-    for abreast in range(4) if skips else ():
-        placed = _scene(diagram, skips, abreast)
-        scene = Scene(placed.width, placed.height, True)
-        scene.take(placed, 0, 0, is_flipped)
-        yield Arrangement(scene.width, scene.height, 0, lambda scene=scene: scene)  # type: ignore[misc]
-
-
-def _rows(diagram: Diagram, skips: list[Edge], abreast: int) -> list[tuple[list[Node], list[Node]]]:
+def _rows(u: U, abreast: int) -> list[tuple[list[Node], list[Node]]]:
     """Each row's nodes on the left and on the right, from the middle outwards. Beside the end of a
     skip stand up to `abreast` of the nodes that lead away from it, and the rest lie in between."""
-    nodes, rows = diagram.nodes, []
+    nodes, rows = u.chain, []
     before, after = -1, len(nodes)
-    for skip in skips:
-        source, target = nodes.index(skip.source), nodes.index(skip.target)
+    for skip in u.skips:
+        source, target = map(nodes.index, skip)
         sides = nodes[before + 1 : source + 1][::-1], nodes[target:after]
         is_top = before < 0  # below the top, a pooling or an upsampling keeps its row
         kept = [min(1 + abreast, max(1, len(x) - (not is_top or abreast < 2))) for x in sides]
@@ -56,36 +50,113 @@ def _rows(diagram: Diagram, skips: list[Edge], abreast: int) -> list[tuple[list[
     return rows + ([([bottom[half]], [])] if len(bottom) % 2 else [])
 
 
-def _scene(diagram: Diagram, skips: list[Edge], abreast: int) -> Scene:
-    rows, scene = _rows(diagram, skips, abreast), Scene(0, 0, True)
+def _scene(diagram: Diagram, u: U, abreast: int, is_flipped: bool, is_narrow: bool) -> Scene:
+    """A narrow one has no shapes, and its rails start above it."""
+    rows, scene = _rows(u, abreast), Scene(0, 0, True)
+    edges: dict[Pair, list[Edge]] = {}
+    for edge in diagram.edges:
+        edges.setdefault((edge.source, edge.target), []).append(edge)
+    texts = {pair: _skip_text(edges[pair], is_narrow) for pair in u.skips}
     sizes = {node: node_text.node_block(node) for node in diagram.nodes}
     halves = [max(sizes[row[side][0]].width for row in rows if row[side]) / 2 for side in (0, 1)]
-    skip = max(_LEAST_SKIP, *(font_metrics.width(edge.shape) + 24 for edge in skips))
+    skip = max(_LEAST_SKIP, *(line.width + 24 for line in texts.values()))
+    skip += _STAIR * bool(u.stairs) + 3 * PAD * bool(diagram.clusters)
     columns, top = (0, sum(halves) + skip), 0.0
-    for row in rows:
+    rooms = frame_room([[*left, *right] for left, right in rows], is_flipped)
+    for row, (before, after) in zip(rows, rooms, strict=True):
         height = max(sizes[node].height for side in row for node in side)
-        is_turn = row is rows[-1] and not row[1]
+        is_turn, top = row is rows[-1] and not row[1], top + before
         for side, x, direction in zip(row, columns, (-1, 1), strict=True):
             x = columns[1] / 2 if is_turn else x
             for node, outer in itertools.zip_longest(side, side[1:]):
                 width, own = sizes[node].width, sizes[node].height
                 scene.boxes[node] = Box(x - width / 2, top + (height - own) / 2, width, own)
                 x += direction * (width / 2 + _BESIDE + (sizes[outer].width / 2 if outer else 0))
-        top += height + _GAP
-    for edge in diagram.edges:
-        ends = scene.boxes[edge.source], scene.boxes[edge.target]
-        is_turn = not rows[-1][1] and rows[-1][0][0] in (edge.source, edge.target)
-        scene.routes[edge] = _turn(*ends) if is_turn else _route(*ends)
-    for edge in skips:
-        (start, y), (end, _) = scene.routes[edge]
-        x = (start + end - font_metrics.width(edge.shape)) / 2
-        scene.shapes.append(Words((Line(edge.shape, is_muted=True),), x, y - font_metrics.LINE - 1))
-    left = min(box.x for box in scene.boxes.values())
-    rise = min(0, *(words.y for words in scene.shapes))
-    width = max(box.right for box in scene.boxes.values()) - left
-    placed = Scene(width, top - _GAP - rise, True)
-    placed.take(scene, -left, -rise)
-    return placed
+        top += height + after + _GAP
+    lane = columns[1] - halves[1] - _STAIR - 2 * PAD * bool(diagram.clusters)
+    for number, rail in enumerate(u.rails):
+        aside = (number - (len(u.rails) - 1) / 2) * 2 * _APART
+        _add_rail(scene, diagram, rail, columns[1] / 2, aside, is_narrow)
+    for pair, alike in edges.items():
+        source, target = (scene.boxes[node] for node in pair)
+        is_turn = not rows[-1][1] and rows[-1][0][0] in pair
+        for number, edge in enumerate(alike):
+            if edge not in scene.routes:
+                route = (
+                    _stair(source, target, lane)
+                    if pair in u.stairs
+                    else (_turn if is_turn else _route)(source, target)
+                )
+                scene.routes[edge] = moved_aside(route, _APART * (number - (len(alike) - 1) / 2))
+        y = min(scene.routes[edge][0][1] for edge in alike)
+        if (line := texts.get(pair)) and line.text:
+            x = (halves[0] + lane + _STAIR * (not u.stairs) - line.width) / 2
+            scene.shapes.append(Words((line,), x, y - font_metrics.LINE - 1))
+        elif alike[0].look.label:
+            words = beside(scene.routes[alike[0]], Line(alike[0].look.label))
+            scene.shapes += [words] if words not in scene.shapes else []
+    return scene
+
+
+def _skip_text(edges: list[Edge], is_narrow: bool) -> Line:
+    """The author's label takes the place of the shape."""
+    label = next((x.look.label for x in edges if x.look.label), "")
+    shapes = "" if is_narrow else ", ".join(dict.fromkeys(x.shape for x in edges))
+    return Line(label or shapes, is_muted=not label)
+
+
+def _stair(source: Box, target: Box, lane: float) -> list[Point]:
+    """Leaves below the level's own skip, and arrives above the next level's; or the reverse."""
+    (_, y), (_, to_y) = source.centre, target.centre
+    if abs(y - to_y) < 1:
+        return _route(source, target)
+    aside = 1.6 * _APART * (1 if y < to_y else -1)
+    return [
+        (source.right, y + aside),
+        (lane, y + aside),
+        (lane, to_y - aside),
+        (target.x, to_y - aside),
+    ]
+
+
+def _add_rail(
+    scene: Scene,
+    diagram: Diagram,
+    rail: list[Node],
+    middle: float,
+    aside: float,
+    starts_above: bool,
+) -> None:
+    """Runs a rail round the outside of the U, where it crosses no skip."""
+    taps = [edge for edge in diagram.edges if edge.source is rail[-1]]
+    corners = [x for box in scene.boxes.values() for x in (box[:2], (box.right, box.bottom))]
+    xs, ys = zip(*corners, *itertools.chain(*scene.routes.values()), strict=True)
+    blocks = [node_text.node_block(node) for node in rail]
+    margin = _RAIL + PAD * bool(diagram.clusters)
+    half = max(block.width for block in blocks) / 2
+    left = min(xs) - margin - half * (not starts_above)
+    right, bottom = max(xs) + margin, max(ys) + margin
+    y = min(ys) if starts_above else min(scene.boxes[edge.target].y for edge in taps)
+    centre = left + max(0, half - _RAIL) * starts_above
+    for node, block in zip(reversed(rail), reversed(blocks), strict=True):
+        y -= _GAP + block.height
+        scene.boxes[node] = Box(centre - block.width / 2, y, block.width, block.height)
+    start = left, scene.boxes[rail[-1]].bottom
+    for edge in taps:
+        box = scene.boxes[edge.target]
+        x, y = (coordinate + aside for coordinate in box.centre)
+        if box.right < middle:
+            scene.routes[edge] = [start, (left, y), (box.x, y)]
+        elif box.x < middle:
+            scene.routes[edge] = [start, (left, bottom), (x, bottom), (x, box.bottom)]
+        else:
+            scene.routes[edge] = [
+                start,
+                (left, bottom),
+                (right, bottom),
+                (right, y),
+                (box.right, y),
+            ]
 
 
 def _route(source: Box, target: Box) -> list[Point]:

@@ -11,7 +11,7 @@ from numbers import Integral
 from typing import Any
 
 from explorer.analysis.tables import amount
-from explorer.drawing.structure.authoring import is_named, require_matches
+from explorer.drawing.structure.addresses import is_named, require_matches
 from explorer.drawing.structure.diagram import Cluster, Diagram, Legend, Node
 from explorer.drawing.structure.vertices import Vertex
 from explorer.drawing.themes import Theme

@@ -14,6 +14,10 @@ from explorer.drawing.structure.outline import PHASE, REPEAT, UPDATE, Group
 from explorer.drawing.structure.vertices import Vertex
 
 _CAPTION_WIDTH = 170
+_WORD = re.compile(
+    r"LoRA|MoE|ViT|[A-Z][a-z]+2[A-Z][a-z]+\d*|[A-Z][a-z]?[a-z]?LU|U?(?:[A-Z][a-z]+)?(?:Net|NeXt)(?![a-z])|[123][dD](?![a-z])"
+    r"|[A-Z]+\d*(?![a-z])|[A-Z]?[a-z]+(?:\d+(?![dD\d]))?|\d+"
+)
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")  # which are not learnt
 
 
@@ -22,8 +26,9 @@ def times(count: int) -> str:
 
 
 def kind_label(group: Group) -> str:
-    if group.title:
-        return group.title
+    """Returns the group's name, without its count and regardless of the author's label."""
+    if group.title or group.words:
+        return group.title or group.words
     if group.kind == PHASE:
         return group.key.title()
     if group.kind == UPDATE:
@@ -31,10 +36,30 @@ def kind_label(group: Group) -> str:
     if group.is_layer:
         return labels.layer_label(group.kind, group.vertices)
     kind = "Block" if group.kind == REPEAT or group.is_container else group.kind.lstrip("_")
+    if group.kind == REPEAT and len(group.children) == 2:
+        blocks = (x for x in group.children if isinstance(x, Group) and not x.is_layer)
+        names = [x.label or kind_label(x) for x in blocks]
+        if names[1:] == names[:1] != []:
+            return f"{names[0]} pair"
     around = group.vertices[0].origin.scopes[-1:]
     if group.kind == REPEAT and any(scope.kind in labels.RECURRENT for scope in around):
         kind = "Step"
     return f"∂ {kind}" if group.vertices[0].origin.phase == "backward" else kind
+
+
+def class_in_words(kind: str) -> str:
+    """Returns "Feature pyramid network" for FeaturePyramidNetwork. Acronyms keep their case."""
+    words = _WORD.findall(kind.strip("_").replace("_", " "))
+    is_latin = "".join(words) == re.sub("[_ ]", "", kind)
+    if not is_latin or re.fullmatch("[A-Z]{2,}[a-z]{1,4}", kind):  # MBConv is one word
+        return kind
+    rest = (word.lower() if word.istitle() and len(word) > 2 else word for word in words[1:])
+    return " ".join([words[0][:1].upper() + words[0][1:], *rest]) if words else kind
+
+
+def name_in_words(path: str) -> str:
+    """Returns "query embed" for "decoder.query_embed.weight"."""
+    return path.removesuffix(".weight").rpartition(".")[2].replace("_", " ").strip()
 
 
 def counted(name: str, count: int, are_alike: bool) -> str:
@@ -47,22 +72,24 @@ def closed_label(group: Group, are_alike: bool) -> tuple[str, str]:
     if group.kind != REPEAT and not group.is_container:
         return kind_label(group) + times(group.copies), ""
     parts = [
-        (kind_label(part), part.copies)
+        (part.label or kind_label(part), part.copies)
         if isinstance(part, Group)
         else (labels.vertex_label(part), 1)
         for part in contents(group)
     ]
     counts: collections.Counter[str] = collections.Counter()
     for label, copies in parts:
-        counts[_family(label)] += copies
+        counts[family(label)] += copies
     if len(counts) == 1:
         name = parts[0][0] if len({label for label, _ in parts}) == 1 else next(iter(counts))
         return counted(name, counts.total() * group.copies, are_alike), ""
     if len(parts) == counts.total() <= 3:
-        lines = parts[0][0], " ".join(f"+ {_family(label)}" for label, _ in parts[1:])
+        lines = parts[0][0], " ".join(f"+ {family(label)}" for label, _ in parts[1:])
         lines = lines[0], lines[1].replace("BatchNorm", "BN")
     else:
-        weighty = sorted(counts, key=lambda x: labels.role_of(x) in ("norm", "activation", "op"))
+        blocks = {kind_label(x) for x in contents(group) if isinstance(x, Group) and not x.is_layer}
+        minor = {x for x in counts if labels.role_of(x) in ("norm", "activation", "op")} - blocks
+        weighty = sorted(counts, key=lambda x: (x in minor, x not in blocks))
         main = [name for name in counts if name in weighty[:2]]
         first, second = (counted(name, counts[name], False) for name in main)
         others = counts.total() - sum(counts[name] for name in main)
@@ -80,7 +107,7 @@ def contents(group: Group) -> list[Group | Vertex]:
     return found
 
 
-def _family(label: str) -> str:
+def family(label: str) -> str:
     """Such as "Conv" for "Conv 3×3, 64"."""
     return re.sub(r" [-\d].*", "", label)
 

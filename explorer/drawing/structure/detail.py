@@ -8,9 +8,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from explorer.drawing.options import DrawOptions, NoSuchModule
+from explorer.drawing.structure import landmarks
+from explorer.drawing.structure.authoring import Wish
 from explorer.drawing.structure.diagram import Diagram
+from explorer.drawing.structure.merging import Detail
 from explorer.drawing.structure.outline import CHOSEN, PHASE, Group, matches
-from explorer.drawing.structure.sketch import Detail, Sketcher, is_intricate
+from explorer.drawing.structure.panels import with_callouts
+from explorer.drawing.structure.shapes import find_pyramid, find_u
+from explorer.drawing.structure.sketch import Sketcher, is_intricate
 from explorer.drawing.structure.vertices import Vertex
 
 _ENOUGH = 16  # nodes, beyond which only the showcase is opened further
@@ -24,6 +29,7 @@ _OPENING = 8  # the penalty that it is worth to open a part of a residual block
 _SPARSE = 20  # and to open anything in a sparse figure
 # And what it is worth to do without each of these.
 _ECONOMIES = {"drops_taps": 1, "merges": 2.5, "fuses": 4, "is_terse": 6}
+_ECONOMIES |= {"fuses_sums": 8, "drops_inner_shapes": 10}
 _LESS_TELLING = 18  # and to do with the next plainer start
 
 Penalty = Callable[[Detail], float]  # infinite for a detail that does not fit
@@ -31,10 +37,15 @@ Penalty = Callable[[Detail], float]  # infinite for a detail that does not fit
 
 class Chooser:
     def __init__(
-        self, sketcher: Sketcher, options: DrawOptions, keys: set[str], shown: Sequence[Group]
+        self,
+        sketcher: Sketcher,
+        options: DrawOptions,
+        keys: set[str],
+        wishes: Sequence[Wish],
+        callouts: Sequence[Group],
     ) -> None:
-        """`keys` are those of all the groups, folded or not. The `shown` ones must be in view."""
-        self._shown = shown
+        """`keys` are those of all the groups, folded or not."""
+        self._wishes, self._callouts = wishes, callouts
         self._sketcher, self._options, self._root = sketcher, options, sketcher.root
         self._groups = list(sketcher.root.descendants())
         for option in ("expand", "collapse"):
@@ -43,14 +54,15 @@ class Chooser:
                     raise NoSuchModule(option, pattern, keys)
         closed = {group for group in self._groups if _is_named(group, options.collapse)}
         self._shut = closed | {x for group in closed for x in group.descendants()}
-        self._towers = _towers(self._root)
+        self._backbone = set(landmarks.backbone(self._root, sketcher.residuals))
+        self._towers = landmarks.towers(self._root, self._backbone)
 
     @property
     def _is_adjusted(self) -> bool:
         return bool(self._options.expand or self._options.collapse)
 
-    def asked(self) -> Detail:
-        """What the options demand."""
+    def _asked(self, needed: Iterable[Group]) -> Detail:
+        """Returns what the options demand. The `needed` groups hold what the author has named."""
         depth, patterns = self._options.depth, self._options.expand
         wanted = [
             group
@@ -62,8 +74,9 @@ class Chooser:
         if self._options.focus:
             wanted += [group for group in self._groups if group.path == self._options.focus]
         detail = self._opening(Detail(), wanted, is_asked=True)
-        around = (x for group in self._shown for x in group.ancestors())
-        return self._opening(replace(detail, in_place=detail.opened), around)
+        called_out = None if self._options.callouts is None else frozenset(self._callouts)
+        detail = replace(detail, in_place=detail.opened, called_out=called_out)
+        return self._opening(detail, [*needed, *self._callouts])
 
     def _level(self, group: Group) -> int:
         outer = [x for x in group.ancestors() if x.path and x.path != self._options.focus]
@@ -71,24 +84,37 @@ class Chooser:
 
     def choose(self, penalty: Penalty, keeps_to_page: bool) -> Detail:
         """The most telling detail that fits, or if none does, the least that may be drawn."""
-        least = self.asked()
+        needed: list[Group] = []
+        while True:
+            detail = self._choose(self._asked(needed), penalty, keeps_to_page)
+            possible = ([x for x in wish if self._shut.isdisjoint(x)] for wish in self._wishes)
+            unmet = [x for x in possible if x and not any(map(detail.opened.issuperset, x))]
+            if not unmet:
+                return detail
+            needed += (group for wish in unmet for group in min(wish, key=len))
+
+    def _choose(self, least: Detail, penalty: Penalty, keeps_to_page: bool) -> Detail:
         if self._options.depth is None and not keeps_to_page and self._is_adjusted:
             # With no page to keep to, opening one module leaves the others as they were.
             plain = replace(self._options, expand=(), collapse=())
-            usual = Chooser(self._sketcher, plain, set(), self._shown).choose(penalty, False)
+            usual = Chooser(self._sketcher, plain, set(), self._wishes, self._callouts).choose(
+                penalty, False
+            )
             opened = (usual.opened - self._shut) | least.opened
             named = {x for x in opened if matches(x.key, self._options.expand)}
             frameless = (usual.frameless | (least.frameless - usual.opened)) - named
             return replace(usual, opened=opened, frameless=frameless, in_place=least.in_place)
         if self._options.depth is not None:
-            return _tidiest(least, penalty)[0]
+            return self._tidiest(least, penalty)[0]
         best, lowest, showcase = None, math.inf, None
-        for rank, (start, block) in enumerate(self._starts(least)):
-            if (handicap := rank * _LESS_TELLING) >= lowest:
+        handicap = 0
+        for start, block in self._starts(least):
+            if handicap >= lowest:
                 break
-            detail, cost = _tidiest(start, penalty)
+            detail, cost = self._tidiest(start, penalty)
             if handicap + cost < lowest:
                 best, lowest, showcase = detail, handicap + cost, block
+            handicap += _LESS_TELLING * (cost < math.inf)
         if best is None:
             return replace(least, drops_taps=True, merges=True, fuses=True)
         return self._enriched(best, showcase, penalty)
@@ -99,7 +125,22 @@ class Chooser:
         overview = replace(overview, in_place=overview.in_place.union(self._towers))
         if regions := self._regions():
             yield self._opening(overview, regions), None
-        yield from ((self._opening(overview, x), x[0]) for x in self._showcases() if x)
+        if pyramid := landmarks.pyramid(self._root):
+            start = self._opening(least, pyramid)
+            unframed = (
+                start.opened
+                - least.opened
+                - {x for x in start.opened if x.label or x is pyramid[0]}
+            )
+            start = replace(start, frameless=start.frameless | unframed, in_place=start.opened)
+            if self._has_shape(start):
+                yield start, None
+        adapter = self._sketcher.adapter
+        if adapter and (blocks := [x for x in adapter.ancestors() if x.copies > 1]):
+            yield self._opening(overview, [adapter]), blocks[0]
+            yield self._opening(overview, adapter.ancestors()), blocks[0]
+        for tower in reversed([*self._towers] or [self._root]):
+            yield from ((self._opening(overview, x), x[0]) for x in self._showcases(tower) if x)
         yield overview, None
         for tower in self._towers[-1:]:
             inside = [x for x in self._wrappers() if tower in x.ancestors()]
@@ -111,9 +152,16 @@ class Chooser:
         refused: set[Group] = set()
         while len(refused) < _MOST_REFUSALS and (group := self._next(detail, showcase, refused)):
             more = self._opening(detail, [group])
-            is_sparse = len(self._sketcher.sketch(detail).nodes) < _FEW
+            is_sparse = (
+                len(self._sketcher.sketch(detail).nodes) < _FEW or self._root.weight <= _SMALL
+            )
             is_worth_more = is_residual and showcase in group.ancestors()
-            if is_sparse and (thrifty := _tidiest(more, penalty))[1] < penalty(detail) + _SPARSE:
+            if self._has_shape(detail) and not self._has_shape(more):
+                refused.add(group)
+            elif (
+                is_sparse
+                and (thrifty := self._tidiest(more, penalty))[1] < penalty(detail) + _SPARSE
+            ):
                 detail = thrifty[0]
             elif penalty(more) <= penalty(detail) + (_OPENING if is_worth_more else 0):
                 detail = more
@@ -123,30 +171,59 @@ class Chooser:
                 refused.add(group)
         return detail
 
+    def _tidiest(self, detail: Detail, penalty: Penalty) -> tuple[Detail, float]:
+        """Returns the detail with no more economies than pay for themselves, and its penalty with
+        their price. No economy may take a U or a pyramid apart."""
+        best, least = detail, penalty(detail)
+        steps, has_shape = [], least > 0 and self._has_shape(detail)
+        for economy, price in _ECONOMIES.items():
+            thriftier = replace(detail, **{economy: True})  # type: ignore[arg-type]
+            if not has_shape or self._has_shape(thriftier):
+                steps.append((detail := thriftier, price))
+        if least == math.inf and penalty(detail) == math.inf:
+            return best, least
+        for step, price in steps:
+            if price < least and price + penalty(step) < least:
+                best, least = step, price + penalty(step)
+        return best, least
+
+    def _has_shape(self, detail: Detail) -> bool:
+        main = with_callouts(self._sketcher.sketch(detail), lambda *_: True).diagram
+        return bool(find_u(main) or find_pyramid(main))
+
     def _opening(self, detail: Detail, groups: Iterable[Group], is_asked: bool = False) -> Detail:
         fresh = {x for group in groups for x in (*group.ancestors(), group)}
         fresh -= self._shut | detail.opened
-        fresh |= {x for group in fresh if (x := _only_child(group)) and not is_asked} - self._shut
+        lone = (_only_child(x) for x in fresh if not is_asked and x not in self._towers)
+        fresh |= set(filter(None, lone)) - self._shut
         frameless = {group for group in fresh if self._needs_no_frame(group, is_asked)}
         return replace(detail, opened=detail.opened | fresh, frameless=detail.frameless | frameless)
 
     def _needs_no_frame(self, group: Group, is_asked: bool) -> bool:
-        if matches(group.key, self._options.expand):
+        if matches(group.key, self._options.expand) or group.label or group in self._callouts:
             return False
         if group.path == self._options.focus and not group.is_layer:
             return True
-        if group.kind == CHOSEN or group.is_region or group in (*self._shown, *self._towers):
+        if group.kind == CHOSEN or group.is_region or group.colour:
             return False
+        if group in self._towers:  # one that holds little but its stack says no more than that does
+            return (
+                len(group.children) <= 2
+                and not is_asked
+                and all(len(x.children) <= 2 for x in self._towers)
+            )
         if self._options.shows_fusion:  # kernels cross the borders of modules
             return group.kind != PHASE
-        if group.is_container and (_only_child(group) or not is_asked):
+        is_half = (
+            group.path.rpartition(".")[2] in ("encoder", "decoder") and group.parent is self._root
+        )
+        if group.is_container and (_only_child(group) or not (is_asked or is_half)):
             return True
         if group.title and any(getattr(x, "title", "") == group.title for x in group.children):
             return True
-        is_unnamed = self._options.style == "paper" and not group.title and not group.is_layer
-        if is_unnamed and not is_asked and group.kind != PHASE:
-            return True
         is_inner = any(x.copies > 1 for x in group.ancestors())
+        if is_inner and group.words and not (group.title or is_asked or group.children[3:]):
+            return True
         only_nests = all(isinstance(x, Group) and not x.is_layer for x in group.children)
         return (
             not is_asked
@@ -160,7 +237,8 @@ class Chooser:
         whole = around[-1] if around else self._root
         is_alone = group.copies == 1 and all(x.copies == 1 for x in group.ancestors())
         has_blocks = any(x.copies > 1 or not x.is_layer for x in group.descendants())
-        return is_alone and has_blocks and not group.is_layer and group.weight > 0.6 * whole.weight
+        is_most = group.weight > 0.6 * whole.weight and group not in self._backbone
+        return is_alone and has_blocks and not group.is_layer and is_most
 
     def _regions(self) -> list[Group]:
         """Loops, branches, blocks and functions, but not calls. None, if they are too many."""
@@ -172,15 +250,16 @@ class Chooser:
     def _wrappers(self) -> list[Group]:
         return [x for x in self._groups if x.kind == PHASE or self._is_wrapper(x)]
 
-    def _showcases(self) -> Iterator[list[Group]]:
+    def _showcases(self, tower: Group) -> Iterator[list[Group]]:
         """Blocks to draw open, best first, each with the parts that hold its residual sums."""
         residuals = self._sketcher.residuals
+        left_closed = self._shut | self._backbone
         blocks = [
             group
             for group in self._groups
-            if not (group.is_layer or group.is_compound or group in self._shut)
+            if not (group.is_layer or group.is_compound or group in left_closed)
             if group.kind not in (PHASE, CHOSEN) and group.vertices[0].origin.phase == "forward"
-            if set(self._towers[-1:]) <= set(group.ancestors())
+            if tower is self._root or tower in group.ancestors()
         ]
         direct = [x for x in blocks if any(child in residuals for child in x.children)]
         holders = {x for block in direct for x in (block, *block.ancestors())}
@@ -207,7 +286,7 @@ class Chooser:
         ranked, settled = [], detail.opened | refused | self._shut
         for number, group in enumerate(self._groups):
             is_reachable = group.parent is self._root or group.parent in detail.opened
-            if group in settled or not is_reachable:
+            if group in settled or not is_reachable or (group in self._backbone and count >= _FEW):
                 continue
             if len(set(group.ancestors()) - detail.frameless) >= _MOST_FRAMES:
                 continue
@@ -225,36 +304,9 @@ class Chooser:
             is_new = group.kind not in seen and (group.copies > 1 or group.kind not in repeated)
             if in_showcase or count < (_ENOUGH if is_new else _FEW) or is_small:
                 level = len(group.ancestors())
-                ranked.append((group.is_layer, not in_showcase, not is_new, level, number))
+                is_last = group.is_layer or group in self._backbone
+                ranked.append((is_last, not in_showcase, not is_new, level, number))
         return self._groups[min(ranked)[-1]] if ranked else None
-
-
-def _tidiest(detail: Detail, penalty: Penalty) -> tuple[Detail, float]:
-    """The detail with no more economies than pay for themselves, and its penalty with theirs."""
-    best, least = detail, penalty(detail)
-    for economy, price in _ECONOMIES.items():
-        detail = replace(detail, **{economy: True})  # type: ignore[arg-type]
-        if price < least and price + penalty(detail) < least:
-            best, least = detail, price + penalty(detail)
-    return best, least
-
-
-def _towers(group: Group) -> list[Group]:
-    """Modules beside each other, each with an input of its own and a stack of blocks."""
-    parts = [x for x in group.children if isinstance(x, Group)]
-    towers = [
-        part
-        for part in parts
-        if part.copies == 1 and part.kind != PHASE
-        if any(source.kind == "input" for vertex in part.vertices for source in vertex.sources)
-        if any(x.copies > 1 and not x.is_layer for x in part.descendants())
-    ]
-    inputs = [
-        {x for v in tower.vertices for x in v.sources if x.kind == "input"} for tower in towers
-    ]
-    if len(towers) == 1:
-        return _towers(towers[0])
-    return towers if len(towers) == 2 and inputs[0] - inputs[1] and inputs[1] - inputs[0] else []
 
 
 def _typical(blocks: list[Group]) -> list[Group]:

@@ -29,6 +29,15 @@ class Box(NamedTuple):
         return self.x + self.width / 2, self.y + self.height / 2
 
 
+@dataclass(frozen=True)
+class Look:
+    """What the author has chosen for an edge, or for the oval at which one enters a callout."""
+
+    label: str = ""
+    colour: str = ""
+    is_hidden: bool = False
+
+
 @dataclass(eq=False)
 class Cluster:
     """A frame around nodes: an open module, a phase of training, or a kernel."""
@@ -39,7 +48,10 @@ class Cluster:
     module: str = ""
     style: str = "module"  # or "repeat", "kernel"
     closed: Node | None = None  # what stands for it on the main path, if it may be a callout
-    arguments: Mapping[Value, str] = field(default_factory=dict)  # what its module calls them
+    arguments: Mapping[Value, tuple[str, Look]] = field(default_factory=dict)  # with their names
+    paths: tuple[str, ...] = ()  # the addresses of its copies
+    colour: str = ""  # the author's
+    is_called_out: bool | None = None  # None leaves it to the layout
 
 
 @dataclass(eq=False)
@@ -56,9 +68,13 @@ class Node:
     module: str = ""
     notes: list[str] = field(default_factory=list)  # what the overlays say of it
     fill: str = ""  # the overlay's colour, or the author's
+    colour: str = ""  # the author's
     origin: Node | Cluster | None = None  # in the whole diagram, if this stands for it in a panel
+    is_labelled: bool = False  # by the author
     is_marked: bool = False
     is_elsewhere: bool = False  # the compiler did not make all of its code
+    paths: tuple[str, ...] = ()  # the addresses of all that it stands for
+    badges: tuple[str, ...] = ()  # "frozen", "trainable" or both, for its weights
 
 
 @dataclass(eq=False)
@@ -69,12 +85,18 @@ class Edge:
     is_residual: bool = False
     tensor: object = None  # equal for the edges that carry the same one
     views: Iterable[ViewChain] = ()  # of that tensor, the latest first
+    look: Look = Look()
+    at_frames: Mapping[str, str] = field(default_factory=dict)  # its shape at each module's frame
+
+    @property
+    def text(self) -> str:
+        return ", ".join(filter(None, (self.look.label, self.shape)))
 
 
 @dataclass(frozen=True)
 class Legend:
     title: str
-    entries: tuple[tuple[str, str], ...]  # a colour, or "" for a kernel's frame, and its meaning
+    entries: tuple[tuple[str, str], ...]  # a colour, a badge or "" for a kernel, and its meaning
 
 
 @dataclass(eq=False)

@@ -1,37 +1,49 @@
-"""The edges between a diagram's nodes: one for each tensor, with the shape that Python passed."""
+"""The edges between a diagram's nodes: one for each tensor, in the shape that its reader gets."""
 
 import collections
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from explorer.drawing.structure import labels
-from explorer.drawing.structure.diagram import Edge, Node
+from explorer.drawing.structure.diagram import Edge, Look, Node
+from explorer.drawing.structure.plumbing import is_layer
 from explorer.drawing.structure.vertices import ModuleArguments, Vertex, ViewChain
-from explorer.graph import Scope
+from explorer.graph import Scope, Source
 
 _MOST_ABREAST = 3  # edges between two nodes; more, such as a cache's, share a line
+_PLAIN = Look()
 
 
 def edges_between(
-    nodes: Sequence[Node], is_residual: Callable[[Vertex, Vertex], bool], passed: ModuleArguments
+    nodes: Sequence[Node],
+    is_residual: Callable[[Vertex, Vertex], bool],
+    passed: ModuleArguments,
+    write_shape: Callable[[Any], str],
+    looks: Mapping[tuple[Vertex, Vertex], Look],
 ) -> list[Edge]:
     homes = {vertex: node for node in nodes for vertex in node.vertices}
     found = []
     for vertex, node in homes.items():
         for source, chains in vertex.sources.items():
-            if (home := homes[source]) is node:
+            look = looks.get((source, vertex), _PLAIN)
+            if (home := homes[source]) is node or look.is_hidden:
                 continue
             skips = not node.key and is_residual(source, vertex)
             if not chains:
-                found.append(
-                    Edge(home, node, labels.shape_text(source.type), skips, (source, None))
-                )
+                shape = write_shape(source.type)
+                found.append(Edge(home, node, shape, skips, (source, None), (), look))
             for chain in chains:
                 leaving = _leaving(home, source, chain)
-                type = _passed(home, node, vertex, chain, passed) or leaving.value.type
-                tensor = source, None if source.twins or not home.key else leaving
-                found.append(Edge(home, node, labels.shape_text(type), skips, tensor, chain))
+                given = _before_function(node, vertex, chain) if node.key.endswith("()") else chain
+                shape = write_shape(_arriving(_scope(node, vertex), vertex, given, passed))
+                outer = {
+                    path: write_shape(x)
+                    for path, x in _at_frames(home, node, vertex, chain, passed)
+                }
+                is_stack = home.form == "stack" or any(x.style == "repeat" for x in home.clusters)
+                tensor = source, None if (source.twins and is_stack) or not home.key else leaving
+                found.append(Edge(home, node, shape, skips, tensor, chain, look, outer))
     return distinct(found)
 
 
@@ -40,17 +52,20 @@ def distinct(edges: Iterable[Edge]) -> list[Edge]:
     for edge in edges:
         kept = by_ends[edge.source, edge.target].setdefault(edge.tensor, edge)
         kept.is_residual |= edge.is_residual
+        kept.look = edge.look if kept.look == _PLAIN else kept.look
     found: list[Edge] = []
     for ends, alike in by_ends.items():
         first, *_ = alike.values()
-        many = Edge(*ends, f"{len(alike)} tensors", False, tuple(alike), first.views)
+        look = next((x.look for x in alike.values() if x.look != _PLAIN), _PLAIN)
+        count = f"{len(alike)} tensors"
+        many = Edge(*ends, count, False, tuple(alike), first.views, look)
         found += alike.values() if len(alike) <= _MOST_ABREAST else [many]
     return found
 
 
 def _scope(node: Node, vertex: Vertex) -> Scope | None:
-    """The call of the module that the node stands for."""
-    return next((x for x in vertex.origin.scopes if node.key and x.path == node.module), None)
+    """Returns the call of the closed module in which the vertex lies."""
+    return next((x for x in vertex.origin.scopes if node.key and x.path in node.paths), None)
 
 
 def _leaving(node: Node, vertex: Vertex, chain: ViewChain) -> ViewChain:
@@ -60,8 +75,8 @@ def _leaving(node: Node, vertex: Vertex, chain: ViewChain) -> ViewChain:
     level = paths.index(node.module) + 1 if node.module in paths else 0
 
     def is_inside(view: ViewChain) -> bool:
-        if node.label.endswith("()"):
-            return any(node.label.endswith(f"{x.function}()") for x in view.source.stack)
+        if node.key.endswith("()"):
+            return any(node.key.endswith(f"{x.function}()") for x in view.source.stack)
         if level and node.key:
             return view.source.scopes[:level] == made.source.scopes[:level]
         # A product is taken of matrices, and a view on the same line restores the batch.
@@ -71,15 +86,46 @@ def _leaving(node: Node, vertex: Vertex, chain: ViewChain) -> ViewChain:
     return next(filter(is_inside, views), made)
 
 
-def _passed(
-    source: Node, node: Node, vertex: Vertex, chain: ViewChain, passed: ModuleArguments
+def _arriving(
+    scope: Scope | None, vertex: Vertex, chain: ViewChain, passed: ModuleArguments
 ) -> Any:
-    """The type that one closed module is given by another, or that the model returns."""
-    if vertex.kind == "output":
-        return chain.value.type
-    if not (source.key and (scope := _scope(node, vertex))):
-        return None
-    arguments = passed.get(scope.path, {})
-    known = (arguments[x.value].type for x in chain if x.value in arguments)
-    outside = (x.value.type for x in chain if scope not in x.source.scopes)
-    return next(itertools.chain(known, outside), None)
+    """Returns the type that Python passed to a module, or else to an op, after all hidden views."""
+    if scope:
+        arguments = passed.get(scope.path, {})
+        if known := next((arguments[x.value] for x in chain if x.value in arguments), None):
+            return known.type
+        chain = next((x for x in chain if scope not in x.source.scopes), chain)
+    if vertex.op and labels.is_recorded(vertex.op) and labels.is_product(vertex):
+        axes = 2 if "bmm" in vertex.name else 1  # `matmul` itself flattens the axes before these
+        while chain.earlier and _is_like(chain.source, vertex.origin):
+            if chain.value.type.shape[-axes:] != chain.earlier.value.type.shape[-axes:]:
+                break
+            chain = chain.earlier
+    return chain.value.type
+
+
+def _at_frames(
+    source: Node, target: Node, vertex: Vertex, chain: ViewChain, passed: ModuleArguments
+) -> Iterator[tuple[str, Any]]:
+    """Yields the type in which a tensor leaves or enters each module that may be called out."""
+    for cluster in {*source.clusters} ^ {*target.clusters}:
+        if cluster.closed and cluster in target.clusters:
+            scopes = (x for x in vertex.origin.scopes if x.path and x.path == cluster.module)
+            yield from ((x.path, _arriving(x, vertex, chain, passed)) for x in scopes)
+        elif cluster.closed and cluster.module:
+            own = (x for x in chain if any(y.path in cluster.paths for y in x.source.scopes))
+            yield from ((cluster.module, x.value.type) for x in itertools.islice(own, 1))
+
+
+def _is_like(view: Source, reader: Source) -> bool:
+    """Equal views are recorded once, so a layer's own may bear the name of a sibling."""
+    kinds = {scope.kind for source in (view, reader) for scope in source.scopes[-1:]}
+    return view == reader or (len(kinds) == 1 and is_layer(kinds.pop()))
+
+
+def _before_function(node: Node, vertex: Vertex, chain: ViewChain) -> ViewChain:
+    """Returns the tensor as a closed helper function is passed it."""
+    names = {frame.function for frame in vertex.origin.stack}
+    called = next((x for x in names if node.key.endswith(f"{x.lstrip('_')}()")), None)
+    outside = (x for x in chain if all(frame.function != called for frame in x.source.stack))
+    return next(outside, chain) if called else chain

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from explorer.drawing.structure.vertices import Vertex
-from explorer.graph import Argument, Value
+from explorer.drawing.structure.vertices import Vertex, ViewChain
+from explorer.graph import Argument, Source, Value
 
 
 def focused(
@@ -21,17 +21,49 @@ def focused(
         for source in vertex.sources:
             if source not in inside and source not in inputs:
                 inputs[source] = _input(vertex, source, arguments)
-    outside = (vertex for vertex in vertices if vertex not in inside)
-    read = {x: views for vertex in outside for x, views in vertex.sources.items() if x in inside}
-    outputs = [Vertex("output", None, "", x.type, {x: views[:1]}) for x, views in read.items()]
+    returned = {
+        (source, view): None
+        for vertex in vertices
+        if vertex not in inside
+        for source, chains in vertex.sources.items()
+        if source in inside
+        for view in [_returned(chain, path) for chain in chains] or [None]
+    }
+    outputs = [
+        Vertex("output", None, "", x.type, {x: [view] if view else []}) for x, view in returned
+    ]
     for vertex in inside:
         vertex.sources = {
-            inputs.get(x, x): [] if x in inputs else views for x, views in vertex.sources.items()
+            inputs.get(x, x): [_from_input(inputs[x], c, path) for c in chains]
+            if x in inputs
+            else chains
+            for x, chains in vertex.sources.items()
         }
     for ends in (list(inputs.values()), outputs):
         for number, end in enumerate(ends):
             end.name = end.name or (end.kind if len(ends) == 1 else f"{end.kind} {number}")
+            end.path = f"{end.kind}:{end.name}"
     return [*inputs.values(), *inside, *outputs]
+
+
+def _is_inside(view: ViewChain, path: str) -> bool:
+    return any(f"{scope.path}.".startswith(f"{path}.") for scope in view.source.scopes)
+
+
+def _returned(chain: ViewChain, path: str) -> ViewChain | None:
+    """Returns the tensor as the module hands it back, before any later view."""
+    return next((view for view in chain if _is_inside(view, path)), None)
+
+
+def _from_input(input: Vertex, chain: ViewChain, path: str) -> ViewChain:
+    """Returns the views that the module takes of its input."""
+    passed = next((x.value for x in chain if not _is_inside(x, path)), None)
+    found = ViewChain(
+        passed if passed and passed.type == input.type else Value(input.type), Source()
+    )
+    for view in reversed([x for x in chain if _is_inside(x, path)]):
+        found = ViewChain(view.value, view.source, found)
+    return found
 
 
 def _input(vertex: Vertex, source: Vertex, arguments: Mapping[Value, Argument]) -> Vertex:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 from explorer.drawing.structure.likeness import Comparer, Likeness
 from explorer.drawing.structure.outline import REPEAT, Group, vertices_of
+from explorer.drawing.structure.plumbing import is_in_linear
 from explorer.drawing.structure.vertices import Vertex
 
 _LONGEST_PERIOD = 96
@@ -43,8 +44,9 @@ class RepeatFolder:
             key: object
             if isinstance(part, Group):
                 key = (part.kind, *map(self._signature, part.children))
-            elif part.op:
-                key = (part.name, part.type, len(part.inputs), self._distinction(part))
+            elif part.op or part.is_learned:
+                name = part.op and ("linear" if is_in_linear(part.op, "mm", "addmm") else part.name)
+                key = (name, part.type, len(part.inputs), self._distinction(part))
             else:
                 key = part
             self._signatures[part] = self._numbers.setdefault(key, len(self._numbers))

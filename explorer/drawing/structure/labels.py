@@ -28,10 +28,15 @@ _WORDS = {
     "mse_loss": "MSE loss",
     "nll_loss_forward": "NLL loss",
     "nll_loss": "NLL loss",
+    "rand": "Uniform noise",
+    "rand_like": "Uniform noise",
+    "randn": "Gaussian noise",
+    "randn_like": "Gaussian noise",
     "relu": "ReLU",
     "safe_softmax": "Softmax",
     "silu": "SiLU",
     "threshold": "ReLU",
+    "zeros_like": "Zeros",
 }
 _FAMILIES = {
     "scaled_dot_product": "Attention",
@@ -78,6 +83,12 @@ def is_product(vertex: Vertex) -> bool:
     return vertex.op is not None and base_name(vertex.name) in _PRODUCTS
 
 
+def is_weighted(vertex: Vertex) -> bool:
+    """Whether it is a linear layer or a convolution."""
+    is_convolution = vertex.op is not None and base_name(vertex.name) == "convolution"
+    return bool(vertex.inputs) and (is_convolution or is_product(vertex))
+
+
 def is_grouped_product(vertex: Vertex) -> bool:
     """Whether it multiplies each row by the weights of that row's expert."""
     return bool(vertex.op and vertex.inputs) and base_name(vertex.name) == "grouped_mm"
@@ -90,7 +101,7 @@ def plain_label(op: Op) -> str:
 def vertex_label(vertex: Vertex) -> str:
     op = vertex.op
     if op is None or not is_recorded(op):
-        return vertex.title or vertex.name
+        return vertex.name
     name = base_name(op.name)
     if vertex.origin.phase == "backward":
         forward = re.sub("(_dense)?_backward(_data)?$", "", name)
@@ -99,8 +110,13 @@ def vertex_label(vertex: Vertex) -> str:
         return sized
     if name == "mul" and op.args[1:] and op.args[0] is op.args[1]:
         return "Square"
-    if len(op.args) > 1 and type(op.args[1]) in (int, float) and name in (*SIGNS, "pow"):
-        return f"{_word(name)} {op.args[1]:.3g}"
+    if len(op.args) > 1 and type(op.args[1]) in (int, float):
+        if name == "rsub":
+            return f"{op.args[1]:.3g} − x"
+        if name in (*SIGNS, "pow"):
+            return f"{_word(name)} {op.args[1]:.3g}"
+    if name in SIGNS and type(alpha := op.kwargs.get("alpha", 1)) in (int, float) and alpha != 1:
+        return f"{_word(name)}, alpha {alpha:.3g}"
     if op.name.startswith("explorer.") and op.target is not None:
         return getattr(op.target, "__name__", None) or _word(name)
     return _word(name)
@@ -110,6 +126,7 @@ def layer_label(kind: str, vertices: Sequence[Vertex]) -> str:
     """What the layer computes, if that is one product or window; otherwise its class."""
     name = re.sub(r"(?<=.)([123]d|Activation)$", "", kind).removeprefix("NonDynamicallyQuantizable")
     name = re.sub(r".+(?=(RMSNorm|LayerNorm|RotaryEmbedding)$)", "", name)
+    name = re.sub(r"^(?!Sin|Learned|Rel|Abs)[A-Z][a-z]+(?=\w*Position(al)?Embedding$)", "", name)
     if vertices[0].origin.phase == "backward":
         return f"∂ {name}"
     settings = next((x.settings for x in vertices[0].origin.scopes if x.kind == kind), "")

@@ -8,7 +8,7 @@ from typing import Any
 
 from explorer.drawing.structure import labels
 from explorer.drawing.structure.outline import Group, vertices_of
-from explorer.drawing.structure.plumbing import base_name, moves
+from explorer.drawing.structure.plumbing import base_name, is_in_linear, moves
 from explorer.drawing.structure.vertices import Vertex
 from explorer.graph import Graph, Op, Value, exact, map_leaves
 from explorer.recording.host import Blank, GeneratorRef
@@ -75,7 +75,8 @@ class Comparer:
         for position in positions:
             op = ops[position]
             if not op.results or op.results[0] not in self._views:
-                found.append((self._form(position, likeness), *map(place, op.operands)))
+                used = op.operands[-2:] if is_in_linear(op, "addmm") else op.operands
+                found.append((self._form(position, likeness), *map(place, used)))
                 places |= {x: self._number("made", next(count)) for x in op.results}
             elif op.results[0] not in read and not _is_reshape(op):
                 found.append((place(op.results[0]),))
@@ -87,8 +88,8 @@ class Comparer:
         return {
             op.results[0]: position
             for position, op in enumerate(self._graph.ops)
-            if labels.is_recorded(op) and moves(op.name)
-            if len(op.results) == len(op.operands) == 1
+            if labels.is_recorded(op) and len(op.results) == 1
+            if (moves(op.name) and len(op.operands) == 1) or is_in_linear(op, "add")
         }
 
     @functools.cached_property
@@ -140,7 +141,11 @@ class Comparer:
         if (position, likeness) not in self._forms:
             op = self._graph.ops[position]
             types = () if likeness is Likeness.SIZES else [x.type for x in op.results]
-            form = self._number(op.name, op.tier, _constants(op, likeness), *types)
+            is_linear = is_in_linear(op, "mm", "addmm")
+            what = ["linear"] if is_linear else [op.name, _constants(op, likeness)]
+            if is_linear and likeness is not Likeness.SIZES:
+                what.append(op.operands[-1].type)
+            form = self._number(*what, op.tier, *types)
             self._forms[position, likeness] = form
         return self._forms[position, likeness]
 
@@ -150,7 +155,13 @@ class Comparer:
 
 def _is_reshape(op: Op) -> bool:
     """It says nothing that its reader's types do not."""
-    return base_name(op.name) in ("view", "unsafe_view", "squeeze", "unsqueeze", "clone")
+    return is_in_linear(op, "add") or base_name(op.name) in (
+        "view",
+        "unsafe_view",
+        "squeeze",
+        "unsqueeze",
+        "clone",
+    )
 
 
 def _constants(op: Op, likeness: Likeness) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
+import functools
 import itertools
 import math
 import re
@@ -11,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from explorer.drawing.structure import labels
-from explorer.drawing.structure.plumbing import base_name, is_layer
+from explorer.drawing.structure.plumbing import base_name, is_layer, is_standard
 from explorer.drawing.structure.regions import REGION
 from explorer.drawing.structure.vertices import AnnotatedGraph, Vertex
 from explorer.graph import Frame, Scope
@@ -39,7 +40,28 @@ class Group:
     scope: Scope | None = None
     difference: str = ""  # between its copies, in words
     title: str = ""  # in place of its class
-    remark: str = ""
+    words: str = ""  # its class as a paper would spell it, if it has no title
+    label: str = ""  # the author's
+    colour: str = ""  # the author's
+
+    @property
+    def address(self) -> str:
+        """What `labels=` calls it."""
+        if self.kind == REPEAT:
+            return f"{REPEAT}{self.vertices[0].path}"
+        return f"group:{self.path}" if self.kind == CHOSEN else self.path or self.key
+
+    @functools.cached_property
+    def addresses(self) -> tuple[str, ...]:
+        """Those of all that it stands for once it is folded, in the copies of outer blocks too."""
+        first, is_function = self.vertices[0], self.kind.endswith("()")
+        owner = self.parent.path if is_function and self.parent else self.path
+        paths = [scope.path for scope in first.origin.scopes]
+        if not owner or owner not in paths or self.kind == CHOSEN:
+            return (self.address,)
+        scopes = (x.origin.scopes[paths.index(owner) :][:1] for x in (first, *first.twins))
+        suffix = self.address.removeprefix(owner)
+        return tuple({scope.path + suffix: None for found in scopes for scope in found})
 
     @property
     def copies(self) -> int:
@@ -54,7 +76,13 @@ class Group:
         """A kernel's code may be all of one layer, and is then not drawn as one box."""
         if not self.is_leaf or self.is_region or not (self.kind == UPDATE or is_layer(self.kind)):
             return False
+        if not self.is_lowered and not is_standard(self.kind) and self.kind != UPDATE:
+            return sum(map(labels.is_product, self.vertices)) < 2 or self._is_backward  # LoRALinear
         return not (self.is_lowered and self._is_all)
+
+    @property
+    def _is_backward(self) -> bool:
+        return self.vertices[0].origin.phase == "backward"
 
     @property
     def _is_all(self) -> bool:
@@ -72,7 +100,9 @@ class Group:
     def is_compound(self) -> bool:
         """Whether it is a layer with its norm and activation, which papers draw as one box."""
         layers = [x for x in self.children if isinstance(x, Vertex) or x.is_layer]
-        if not 1 < len(layers) == len(self.children) <= 3 or self.kind in (REPEAT, CHOSEN):
+        if not len(layers) == len(self.children) <= 3 or self.kind in (REPEAT, CHOSEN):
+            return False
+        if len(layers) == 1 and not self.kind.endswith("NormActivation"):  # torchvision's
             return False
         if self.is_lowered or self.title:
             return False
@@ -90,7 +120,11 @@ class Group:
 
     def ancestors(self) -> list[Group]:
         """Outermost first, without the root."""
-        return [*self.parent.ancestors(), self.parent] if self.parent and self.parent.parent else []
+        found, group = [], self.parent
+        while group and group.parent:
+            found.append(group)
+            group = group.parent
+        return found[::-1]
 
     def descendants(self) -> Iterator[Group]:
         for child in self.children:
@@ -189,7 +223,7 @@ def _with_outputs_in_their_phases(vertices: Sequence[Vertex]) -> list[Vertex]:
 
 def _call(part: Group | Vertex) -> tuple[Frame, str] | None:
     """The line of `forward` that called a helper function for this vertex, and the helper."""
-    if isinstance(part, Group) or part.origin.phase == "optimizer":
+    if isinstance(part, Group) or part.origin.phase == "optimizer" or part.op is None:
         return None
     stack = part.origin.stack
     names = [frame.function for frame in stack]

@@ -4,9 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from explorer.drawing.structure.diagram import Cluster, Diagram, Edge, Node
+from explorer.drawing.structure.diagram import Cluster, Diagram, Edge, Look, Node
 from explorer.drawing.structure.edges import distinct
-from explorer.drawing.structure.labels import shape_text
 from explorer.drawing.structure.vertices import Vertex
 
 _LEAST_TOWER = 3  # nodes
@@ -57,11 +56,10 @@ def _called_out(panel: Panel, is_called_out: Callable[[Cluster, int], bool], dep
 
 
 def _rejoined(edge: Edge, source: Node, target: Node) -> Edge:
-    """From a module that is called out, it has the shape in which the module returns it."""
-    own = (x for x in edge.views if any(source.module == s.path for s in x.source.scopes))
-    is_returned = source is not edge.source and source.module and "tensors" not in edge.shape
-    view = next(own, None) if is_returned else None
-    shape = shape_text(view.value.type) if view else edge.shape
+    """Into a module that is called out, an edge has the shape in which the module is passed it."""
+    shape = (
+        edge.at_frames.get(target.module, edge.shape) if target is not edge.target else edge.shape
+    )
     return replace(edge, source=source, target=target, shape=shape)
 
 
@@ -76,14 +74,20 @@ def _inside(diagram: Diagram, cluster: Cluster, members: Sequence[Node]) -> Diag
         source, target = own.get(edge.source), own.get(edge.target)
         if target and not source:
             known = (cluster.arguments.get(view.value) for view in edge.views)
-            name = next(filter(None, known), edge.source.name or edge.source.label)
-            source = entries.setdefault((edge.source, name), _port("input", name))
+            name, look = next(filter(None, known), (edge.source.name or edge.source.label, Look()))
+            is_named = edge.source.is_labelled
+            if not look.is_hidden:
+                port = _port("input", look.label or (edge.source.name if is_named else name))
+                source = entries.setdefault((edge.source, name), replace(port, fill=look.colour))
         elif source and not target and (edge.source is members[-1] or not _is_aside(edge)):
             target = exits.setdefault(edge.source, _port("output", edge.target.label))
             if edge.target.form == "end" and edge.source is not members[-1]:
                 target.form = "end"
         if source and target:
-            shape = "" if edge.shape.endswith("tensors") else edge.shape  # those of all copies
+            shape = (
+                edge.shape if edge.target in own else edge.at_frames.get(cluster.module, edge.shape)
+            )
+            shape = "" if edge.shape.endswith("tensors") else shape  # those of all copies
             edges.append(replace(edge, source=source, target=target, shape=shape))
     for port in list(entries.values())[1:]:
         port.form = "end"
@@ -124,7 +128,8 @@ def towers(diagram: Diagram) -> tuple[Diagram, Diagram, list[Edge]] | None:
         )
         attends = all(x.target.role in ("block", "attention", "weights") for x in across)
         is_high = min(len(first), len(joined), len(own) + 1) >= _LEAST_TOWER
-        if is_parted and is_high and attends and {x.source for x in across} == {end}:
+        has_input = joined and any(x.form == "end" for x in roots[joined[0]] - roots[end])
+        if is_parted and is_high and attends and has_input and {x.source for x in across} == {end}:
             return _part(diagram, first), _part(diagram, second), across
     return None
 

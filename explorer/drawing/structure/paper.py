@@ -1,72 +1,233 @@
-"""Names each module for what it computes, as a paper would, whatever its class is called."""
+"""Names modules as a paper would. A conventional name needs an exact match of the structure; any
+other module keeps the name of its class, in words."""
 
-from collections.abc import Collection, Sequence
+from __future__ import annotations
 
-from explorer.drawing.structure import labels
+import re
+from collections.abc import Collection, Mapping, Sequence
+
+from explorer.drawing.structure import captions, labels
 from explorer.drawing.structure.attention import Attention
-from explorer.drawing.structure.outline import CHOSEN, PHASE, REPEAT, UPDATE, Group, is_sum
-from explorer.drawing.structure.plumbing import base_name
-from explorer.drawing.structure.vertices import Vertex
+from explorer.drawing.structure.outline import CHOSEN, PHASE, UPDATE, Group, is_sum, residual_span
+from explorer.drawing.structure.plumbing import base_name, is_standard
+from explorer.drawing.structure.vertices import Vertex, readers_of
+from explorer.graph import Graph
 
 _GATES = {"gelu": "GELU", "silu": "SiLU", "relu": "ReLU"}
+_ARITHMETIC = {"add", "sub", "mul", "div", "pow", "neg"}
+_ACTIVATIONS = {"gelu", "silu", "relu", "tanh", "erf", "sigmoid", "leaky_relu", "elu", "hardtanh"}
+_ACTIVATIONS |= {"hardswish", "mish", "softplus", "prelu_kernel"}
+_DROPOUT = {"native_dropout", "bernoulli"}
+_OWN_NAMES = (
+    "encoder",
+    "decoder",
+    "backbone",
+)  # as attributes, these say more than the class that they hold
+
+Names = dict[tuple[str, str], str]  # by a module's path and its class
 
 
-def name_groups(root: Group, attention: Sequence[Attention], residuals: Collection[Vertex]) -> None:
-    cores = {x.core: x for x in attention}
+def conventional_names(graph: Graph, root: Group, attention: Sequence[Attention]) -> Names:
+    """`root` is neither folded nor edited, so that no op is missing from a match."""
+    matcher, names, unmatched = _Matcher(graph, root, attention), {}, set()
     for group in root.descendants():
-        is_plain = group.kind in (PHASE, UPDATE, CHOSEN) or group.is_lowered or group.is_compound
+        is_plain = group.kind in (PHASE, UPDATE) or group.is_lowered or group.is_compound
         if not is_plain and group.vertices[0].origin.phase == "forward":
-            group.title = _name(group, [cores[x] for x in group.vertices if x in cores], residuals)
+            name = matcher.name(group)
+            names[group.address, group.kind] = name
+            is_own_class = not (group.is_layer or group.is_container or is_standard(group.kind))
+            unmatched.update([group.kind] if is_own_class and not name else [])
+    # A class that matches only in some places, or only in some of its calls, does so by chance.
+    return {
+        key: x for key, x in names.items() if key[1] not in unmatched or x.lower() in _OWN_NAMES
+    }
 
 
-def _name(group: Group, attention: Sequence[Attention], residuals: Collection[Vertex]) -> str:
-    vertices = group.vertices
-    names = [base_name(vertex.name) for vertex in vertices]
-    sums = sum(vertex in residuals for vertex in vertices)
-    linears = sum(labels.is_product(x) and bool(x.inputs) for x in vertices)
-    convolutions = names.count("convolution")
-    if group.is_container or any(x.copies > 1 and not x.is_layer for x in group.descendants()):
-        if attention and not group.is_container:
-            return _stack_name(attention, convolutions)
-        return "Mixture of experts" if "topk" in names and not attention else ""
-    if attention:
-        if sums > 1 or (sums and linears > 4):
-            return "Decoder block" if any(x.is_cross for x in attention) else "Transformer block"
-        return "Cross-attention" if attention[0].is_cross else "Attention"
-    if "topk" in names:
-        is_alone = linears == 1 and not any(map(labels.is_grouped_product, vertices))
-        return "Router" if is_alone else "Mixture of experts"
-    if any(map(labels.is_grouped_product, vertices)):
-        return "Feed-forward"
-    if convolutions > 1:
-        return "Residual block" if any(map(is_sum, vertices)) else _resampling(vertices)
-    if {"sin", "cos"} <= set(names) and linears < 2:
-        return "Rotary embedding"
-    if linears > 1:
-        return "Feed-forward"
-    if linears or convolutions:
+def name_groups(root: Group, names: Names) -> None:
+    for group in root.descendants():
+        if group.vertices[0].origin.phase == "forward" and group.kind != CHOSEN:
+            group.title = names.get((group.address, group.kind), "")
+            if group.kind.endswith("()"):
+                group.words = captions.class_in_words(group.kind.removesuffix("()"))
+            elif group.path and not (group.is_container or group.is_region):
+                name = captions.kind_label(group) if group.is_layer else group.kind
+                is_spelled = not group.is_layer or re.fullmatch(r"\w+Embedding", name)
+                group.words = captions.class_in_words(name) if is_spelled else ""
+    for vertex in root.vertices:
+        name = captions.name_in_words(vertex.name) if vertex.is_learned else vertex.name
+        vertex.title = "" if vertex.op else name.replace("_", " ")
+
+
+class _Matcher:
+    def __init__(self, graph: Graph, root: Group, attention: Sequence[Attention]) -> None:
+        self._producers = graph.producers()
+        self._readers = readers_of(root.vertices)
+        self._attention = {x.core: x for x in attention}
+        self._residuals: Mapping[Vertex, Vertex] = {
+            vertex: start for vertex in root.vertices if (start := residual_span(vertex))
+        }
+
+    def name(self, group: Group) -> str:
+        ops = [vertex for vertex in group.vertices if vertex.op]
+        attention = [self._attention[x] for x in ops if x in self._attention]
+        if not ops:
+            return ""
+        if (own := group.path.rpartition(".")[2]) in _OWN_NAMES and not group.is_layer:
+            return own.title()
+        if attention:
+            name = self._attending(ops, attention)
+            return (
+                "Encoder block" if name == "Transformer block" and "Encoder" in group.kind else name
+            )
+        if _is_mixture(ops):
+            return "Mixture of experts"
+        if group.parent and _is_mixture(group.parent.vertices):
+            if "topk" in _names(ops) and sum(map(labels.is_weighted, ops)) == 1:
+                return "Router"
+            if "topk" not in _names(ops) and any(map(labels.is_grouped_product, ops)):
+                return "Feed-forward"
+        if _is_feed_forward(ops):
+            return "Feed-forward"
+        if self._is_residual_block(ops):
+            return "Residual block"
+        return "Position embedding" if self._embeds_positions(ops) else _elementwise_name(ops)
+
+    def _attending(self, ops: list[Vertex], attention: list[Attention]) -> str:
+        """Matches attention alone, or the sublayers of the Transformer with their residuals."""
+        projections = {x for each in attention for x in each.projections}
+        products = {x for each in attention for x in each.products}
+        if None in projections or not projections <= set(ops):
+            return ""
+        if any(map(_attends_in_windows, attention)):
+            return ""
+        if any(labels.is_product(x) and not x.inputs and x not in products for x in ops):
+            return ""
+        others = [x for x in ops if labels.is_weighted(x) and x not in projections]
+        # A rotary embedding and a spelled-out GELU have sums too, but theirs go round no layer.
+        main = [x.index for x in (*others, *projections, *(each.core for each in attention)) if x]
+        skips = ((self._residuals[x].index, x) for x in ops if x in self._residuals)
+        sums = [x for start, x in skips if any(start < n < x.index for n in main)]
+        crossing = [x.is_cross for x in attention]
+        if (
+            len(attention) == 1
+            and not sums
+            and all(x.index > attention[0].core.index for x in others)
+        ):
+            return "" if others[1:] else "Cross-attention" if crossing[0] else "Attention"
+        if len(sums) != len(attention) + 1 or not all(map(labels.is_product, others)):
+            return ""
+        tail = [x for x in ops if sums[-2].index < x.index < sums[-1].index]
+        layers = [x for x in tail if labels.is_weighted(x)]
+        if len(others) != len(attention) + len(layers) or not layers:
+            return ""
+        if not _is_feed_forward(
+            [x for x in tail if layers[0].index <= x.index <= layers[-1].index]
+        ):
+            return ""
+        return {(False,): "Transformer block", (False, True): "Decoder block"}.get(
+            tuple(crossing), ""
+        )
+
+    def _is_residual_block(self, ops: list[Vertex]) -> bool:
+        """Convolutions on one input, to which that input or one projection of it is added."""
+        sums, entering = [x for x in ops if is_sum(x)], _entering(ops)
+        allowed = {"convolution", "add"} | _ACTIVATIONS | _DROPOUT
+        if (
+            len(sums) != 1
+            or len(entering) != 1
+            or any(len(x.sources) > 1 and x is not sums[0] for x in ops)
+        ):
+            return False
+        if not all(name in allowed or "norm" in name for name in _names(ops)):
+            return False
+
+        def convolutions(vertex: Vertex) -> int:
+            if vertex in entering or not vertex.sources:
+                return 0
+            return labels.is_weighted(vertex) + convolutions(next(iter(vertex.sources)))
+
+        counts = sorted(map(convolutions, sums[0].sources))
+        is_whole = sum(counts) == sum(map(labels.is_weighted, ops))
+        return is_whole and len(counts) == 2 and counts[0] <= 1 and 2 <= counts[1] <= 3
+
+    def _embeds_positions(self, ops: list[Vertex]) -> bool:
+        """A table that is looked up at 0, 1, 2 and so on, and added to the tokens' embedding."""
+        if _names(ops) != ["embedding"] or ops[0].sources or not ops[0].op:
+            return False
+        indices = self._producers.get(ops[0].op.operands[1])
+        while indices and len(indices.operands) == 1:
+            indices = self._producers.get(indices.operands[0])
+        readers = self._readers[ops[0]]
+        is_added = len(readers) == 1 and is_sum(readers[0])
+        return is_added and indices is not None and base_name(indices.name) == "arange"
+
+
+def _names(ops: Collection[Vertex]) -> list[str]:
+    return [base_name(vertex.name) for vertex in ops]
+
+
+def _entering(ops: Collection[Vertex]) -> set[Vertex]:
+    return {source for vertex in ops for source in vertex.sources} - set(ops)
+
+
+def _attends_in_windows(attention: Attention) -> bool:
+    """Whether an image was cut into windows on its way to the projections."""
+    query = attention.projections[0]
+    views = (
+        [x for chains in query.sources.values() for chain in chains for x in chain] if query else []
+    )
+    return any(len(view.value.type.shape) > 4 for view in views)
+
+
+def _is_mixture(ops: Sequence[Vertex]) -> bool:
+    """A linear router's top k, and experts whose results are put together again."""
+    names = _names(ops)
+    if "topk" not in names or any(x == "convolution" or "attention" in x for x in names):
+        return False
+    before = ops[: names.index("topk")]
+    if sum(map(labels.is_weighted, before)) != 1 or any("norm" in x or x == "rsqrt" for x in names):
+        return False
+    is_scattered = "index_add" in names and sum(map(labels.is_weighted, ops)) > 2
+    return is_scattered or any(map(labels.is_grouped_product, ops))
+
+
+def _is_feed_forward(ops: Sequence[Vertex]) -> bool:
+    """Linear, an activation or a gate, and Linear back from a greater width to the input's."""
+    layers, names = [x for x in ops if labels.is_weighted(x)], set(_names(ops))
+    if len(layers) not in (2, 3) or not all(map(labels.is_product, layers)):
+        return False
+    *widening, last = layers
+    entering = _entering(ops)
+    if len(entering) != 1 or any(x.sources.keys() != entering for x in widening):
+        return False
+    rest = [x for x in ops if x not in layers]
+    if not set(_names(rest)) <= _ARITHMETIC | _ACTIVATIONS | _DROPOUT or not names & _ACTIVATIONS:
+        return False
+    after = set(_names([x for x in rest if x.index > last.index]))
+    if any(not entering.isdisjoint(x.sources) for x in rest) or not after <= _DROPOUT | {
+        "mul",
+        "div",
+    }:
+        return False
+    assert widening[0].op and last.op
+    width, hidden = widening[0].op.operands[-2].type.shape[-1], last.op.operands[-2].type.shape[-1]
+    return bool(last.type.shape[-1] == width and type(hidden) is int and hidden > width)
+
+
+def _elementwise_name(ops: Sequence[Vertex]) -> str:
+    """Matches a norm or an activation that is spelled out in ops."""
+    names = _names(ops)
+    if len(_entering(ops)) != 1:
         return ""
-    if "embedding" in names:
-        if not any(vertex.sources for vertex in vertices):
-            return "Position embedding"
-        return "" if len(names) == 1 else "Embedding"
-    if "rsqrt" in names and "mean" in names:
-        return "LayerNorm" if "sub" in names else "RMSNorm"
+    if len(names) == 1:
+        return _GATES.get(names[0], "")
     if names in (["pow", "sum", "pow"], ["pow", "sum", "sqrt"]):
         return "L2 norm"
-    if {"tanh", "pow"} <= set(names) or "erf" in names:
-        return "GELU"
-    return _GATES.get(names[0], "") if len(names) == 1 and group.kind != REPEAT else ""
-
-
-def _stack_name(attention: Sequence[Attention], convolutions: int) -> str:
-    if any(x.is_cross for x in attention):
-        return "Decoder"
-    if any("causal" in x.remark for x in attention):
-        return "Causal transformer"
-    return "Vision transformer" if convolutions == 1 else "Encoder"
-
-
-def _resampling(vertices: Sequence[Vertex]) -> str:
-    words = " ".join(map(labels.vertex_label, vertices))
-    return "Up block" if "Up" in words else "Down block" if "Pool " in words else "Conv block"
+    core = [x for x in names if x not in ("add", "mul")]
+    means = [x.op.args[1] for x in ops if x.op and base_name(x.name) == "mean" and x.op.args[1:]]
+    if core == ["pow", "mean", "rsqrt"] and list(means[0] if means else ()) == [-1]:
+        return "RMSNorm"
+    constants = {
+        round(x, 4) for vertex in ops if vertex.op for x in vertex.op.args if type(x) is float
+    }
+    return "GELU" if core == ["pow", "tanh"] and 0.0447 in constants else ""

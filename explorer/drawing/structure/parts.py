@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from explorer.drawing import formulas
 from explorer.drawing.structure.diagram import Box, Cluster, Diagram, Node
 from explorer.drawing.structure.vertices import AnnotatedGraph, Vertex
 from explorer.graph import Graph
@@ -28,6 +29,7 @@ class FigurePart:
     handles: tuple[int, ...]
     inputs: tuple[int, ...]  # positions in the graph: the input that it is, or its weights
     description: str
+    paths: tuple[str, ...]  # what `labels=`, `colors=`, `hide=` and `groups=` call it
     box: Box = _UNPLACED
 
 
@@ -78,9 +80,10 @@ def _part(
     depth = item.module.count(".") + 1
     paths = {".".join(x.split(".", depth)[:depth]): None for x in modules if item.module}
     names = list(dict.fromkeys(vertex.name for vertex in shown if vertex.op))
+    label = formulas.as_typed(item.label)
     lines = [
-        item.label,
-        _some(list(paths)),
+        label,
+        _some(list(paths)) if item.key else _some(item.paths),
         _some(names),
         _some([annotated.name(position) for position in inputs[: _MOST_LISTED + 1]])
         if names
@@ -90,7 +93,7 @@ def _part(
     description = "\n".join(dict.fromkeys(filter(None, lines)))
     numbers = ops, handles, inputs
     return FigurePart(
-        id, kind, item.label, item.key, item.module, tuple(paths), *numbers, description
+        id, kind, label, item.key, item.module, tuple(paths), *numbers, description, item.paths
     )
 
 

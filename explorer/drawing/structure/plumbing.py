@@ -30,13 +30,13 @@ moves = _names_like(
     | encode | (un)?set_encoding | dim | size | sizeof | await | transfer | optimization_barrier
     """
 )
-_takes_only_a_shape = _names_like(r"(ones|zeros|empty|full)_like|new_(ones|zeros|empty|full)")
-_is_always_shown = _names_like(r"dispatch|execute|call|embedding|.*mm|.*matmul|conv.*")
+takes_only_a_shape = _names_like(r"(ones|zeros|empty|full)_like|new_(ones|zeros|empty|full)")
+_is_always_shown = _names_like(r"dispatch|execute|call|embedding|sin|cos|.*mm|.*matmul|conv.*")
 _INTEGER_TYPE = re.compile(r"\b(?:\S*x)?(?:s?i(?:1|32|64)|index)>?$")
 _LAYER_LIKE = re.compile(r"Norm(\dd)?$|Activation$|ELU|Conv1D$|Embedding$|Linear$|Depth$|DropPath")
-_is_arithmetic = _names_like(r"add|r?sub|mul|div")
+_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}
 _makes_a_choice = _names_like(r"arg(max|min|sort)")
-_LARGE = 30  # ops, from which a graph's arithmetic with numbers is beside the point
+_LARGE = 30  # ops, from which the working out of a graph's indices is beside the point
 _CONSTANT = re.compile(r"constant(_\d+)?")
 
 
@@ -48,9 +48,22 @@ def base_name(name: str) -> str:
 
 
 @functools.cache
+def is_standard(kind: str) -> bool:
+    return hasattr(torch.nn, kind)
+
+
+@functools.cache
 def is_layer(kind: str) -> bool:
     """Whether a module with no submodules is one that a paper would draw as a single box."""
-    return hasattr(torch.nn, kind) or bool(_LAYER_LIKE.search(kind))
+    return is_standard(kind) or bool(_LAYER_LIKE.search(kind))
+
+
+def is_in_linear(op: Op, *names: str) -> bool:
+    """Whether it is one of these ops of an `nn.Linear`. The layer is one `addmm`, or an `mm` and
+    an `add` if its input is not contiguous, and a figure does not tell the two apart."""
+    scopes, is_recorded = op.source.scopes, op.target is not None
+    is_linear = bool(scopes) and scopes[-1].kind == "Linear" and op.source.phase == "forward"
+    return is_recorded and is_linear and base_name(op.name) in names
 
 
 def is_constant(graph: Graph, value: Value) -> bool:
@@ -66,14 +79,16 @@ def _holds_indices(type: Any) -> bool:
 
 def find_plumbing(graph: Graph, operands: Sequence[tuple[Value, ...]]) -> list[bool]:
     """For each op, whether it is a view, a cast, a check, a constant or part of building a mask.
-    In a large graph, so is arithmetic with a Python number, and the working out of indices.
+    In a large graph, so is the working out of indices, and arithmetic that changes nothing.
 
     A mask is whatever is computed from constants and integer inputs alone, unless it is returned.
     """
     masks = {x for x in graph.inputs if is_constant(graph, x) or _holds_indices(x.type)}
-    carries, builds = [], []
+    carries, builds, read = [], [], set(graph.outputs).union(*operands)
     for op, used in zip(graph.ops, operands, strict=True):
-        carries.append(op.kind is Kind.ASSERTION or (op.kind is not Kind.EFFECT and moves(op.name)))
+        is_move = moves(op.name) or _only_broadcasts(op) or is_in_linear(op, "add")
+        is_move |= op.kind is Kind.RANDOM and read.isdisjoint(op.results)  # as for LayerDrop
+        carries.append(op.kind is Kind.ASSERTION or (op.kind is not Kind.EFFECT and is_move))
         builds.append(_builds_mask(op, masks.issuperset(used)))
         if builds[-1]:
             masks.update(op.results)
@@ -86,17 +101,41 @@ def find_plumbing(graph: Graph, operands: Sequence[tuple[Value, ...]]) -> list[b
         if is_hidden and not returned.isdisjoint(graph.ops[position].results):
             builds[position] = False
             returned.update(operands[position])
+    _show_angles(graph, operands, builds)
     hidden = [move or build for move, build in zip(carries, builds, strict=True)]
     return [False] * len(hidden) if all(hidden) else hidden
+
+
+def _show_angles(graph: Graph, operands: Sequence[tuple[Value, ...]], builds: list[bool]) -> None:
+    """What scales an input on its way to a sine, as in a timestep's embedding, is no mask."""
+    varying = {x for x in graph.inputs if not is_constant(graph, x)}
+    for op, used in zip(graph.ops, operands, strict=True):
+        varying.update(() if varying.isdisjoint(used) else op.results)
+    angles: set[Value] = set()
+    for position, op in reversed(list(enumerate(graph.ops))):
+        is_angle = builds[position] and any(x in angles and x in varying for x in op.results)
+        if is_angle or base_name(op.name) in ("sin", "cos"):
+            builds[position] = False
+            angles.update(x for x in operands[position] if not _holds_indices(x.type))
+
+
+def _only_broadcasts(op: Op) -> bool:
+    """Whether it repeats nothing but axes of size 1, or pads by nothing."""
+    name = base_name(op.name) if op.target is not None else ""
+    if name == "repeat":
+        pairs = zip(op.operands[0].type.shape[::-1], op.args[1][::-1], strict=False)
+        return all(1 in pair for pair in pairs)
+    return name == "constant_pad_nd" and all(x == 0 for x in op.args[1])
 
 
 def _is_minor(op: Op) -> bool:
     if op.target is None or op.source.phase == "optimizer" or _makes_a_choice(op.name):
         return False
-    is_scaling = _is_arithmetic(op.name) and len(op.operands) == 1
-    return is_scaling or (bool(op.results) and all(_holds_indices(x.type) for x in op.results))
+    neutral = _NEUTRAL.get(base_name(op.name))
+    is_idle = len(op.operands) == 1 and neutral is not None and op.args[1:] == (neutral,)
+    return is_idle or (bool(op.results) and all(_holds_indices(x.type) for x in op.results))
 
 
 def _builds_mask(op: Op, has_only_masks: bool) -> bool:
-    needs_no_data = has_only_masks or _takes_only_a_shape(op.name)
+    needs_no_data = has_only_masks or takes_only_a_shape(op.name)
     return needs_no_data and op.kind is Kind.PURE and not _is_always_shown(op.name)

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import collections
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import cast
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 
 from explorer.analysis.tables import plural
 from explorer.drawing import font_metrics
 from explorer.drawing.options import DrawOptions
-from explorer.drawing.structure import captions, labels
-from explorer.drawing.structure.diagram import Cluster, Diagram, Edge, Node
+from explorer.drawing.structure import captions, labels, landmarks
+from explorer.drawing.structure.attention import unusual_scale
+from explorer.drawing.structure.diagram import Cluster, Diagram, Edge, Look, Node
 from explorer.drawing.structure.edges import edges_between
+from explorer.drawing.structure.ends import find_taps, join_ends
 from explorer.drawing.structure.likeness import Comparer, Likeness
+from explorer.drawing.structure.merging import Detail, fused, runs
 from explorer.drawing.structure.outline import (
     CHOSEN,
     FUSED,
@@ -26,30 +28,27 @@ from explorer.drawing.structure.outline import (
     residual_span,
 )
 from explorer.drawing.structure.plumbing import base_name
-from explorer.drawing.structure.vertices import AnnotatedGraph, Vertex, chosen_names
+from explorer.drawing.structure.sizes import ShapeWriter
+from explorer.drawing.structure.vertices import AnnotatedGraph, Vertex, chosen_names, paths_of
 from explorer.graph import Kind, Tier
+from explorer.graph.names import few
 
 _PURPOSE_WIDTH = 180
 _MOST_CHOSEN_NAMES = 8  # on one node, besides those given by `set_parameter_name`
 
 
-@dataclass(frozen=True)
-class Detail:
-    """How much of an outline is drawn."""
-
-    opened: frozenset[Group] = frozenset()
-    frameless: frozenset[Group] = frozenset()
-    in_place: frozenset[Group] = frozenset()  # open where they are, and never in a callout
-    drops_taps: bool = False  # leaves out the outputs that only hand out an intermediate result
-    merges: bool = False  # closed neighbours of one class share a node, though their sizes differ
-    fuses: bool = False  # a layer shares a node with the norm and the activation after it
-    is_terse: bool = False  # leaves out the weights and paths that nobody chose
-
-
 class Sketcher:
     def __init__(
-        self, annotated: AnnotatedGraph, root: Group, comparer: Comparer, options: DrawOptions
+        self,
+        annotated: AnnotatedGraph,
+        root: Group,
+        comparer: Comparer,
+        options: DrawOptions,
+        looks: Mapping[tuple[Vertex, Vertex], Look],
+        look_of: Callable[[str], Look],
     ) -> None:
+        self._look_of = look_of
+        self._looks, self._write_shape = looks, ShapeWriter(annotated, options)
         self.annotated, self.root, self._comparer = annotated, root, comparer
         self._plain_names, self._is_for_paper = options.plumbing, options.style == "paper"
         self._focus = options.focus or ""
@@ -57,6 +56,8 @@ class Sketcher:
             vertex: start for vertex in root.vertices if (start := residual_span(vertex))
         }
         self._readers = collections.Counter(x for vertex in root.vertices for x in vertex.sources)
+        self.adapter = landmarks.adapter(root, annotated.trainable)
+        self._adapter = self.adapter and self.adapter.kind
         chosen = chosen_names(annotated)
         # Found once, because there are as many twins as the model has ops.
         self._chosen = {
@@ -66,9 +67,11 @@ class Sketcher:
 
     def sketch(self, detail: Detail) -> Diagram:
         detail = replace(detail, is_terse=detail.is_terse or self._is_for_paper)
-        nodes = _join_ends(list(self._nodes(self.root, detail, (), self._focus)))
+        nodes = join_ends(list(self._nodes(self.root, detail, (), self._focus)))
         for node in nodes:
             _mark_tiers(node)
+            if len(colours := {vertex.colour for vertex in node.vertices}) == 1:
+                node.colour = node.colour or colours.pop()
         homes = {vertex: node for node in nodes for vertex in node.vertices}
         carries = {
             (homes[source], node): None
@@ -79,10 +82,25 @@ class Sketcher:
         }
         for source, _ in carries:
             source.name = source.name or base_name(source.label)
-        edges = edges_between(nodes, self._is_residual, self.annotated.module_arguments)
-        if detail.drops_taps and (taps := _taps(nodes, edges)):
+        edges = edges_between(
+            nodes,
+            self._is_residual,
+            self.annotated.module_arguments,
+            self._write_shape,
+            self._looks,
+        )
+        if detail.drops_taps and (taps := find_taps(nodes, edges)):
             nodes = [node for node in nodes if node not in taps]
             edges = [edge for edge in edges if edge.target not in taps]
+        for edge in edges:
+            start = edge.source.vertices[0]
+            is_aside = start.is_learned or (
+                start.op and not any(x.sources for x in edge.source.vertices)
+            )
+            if detail.drops_inner_shapes and (
+                is_aside or any(x.closed for x in edge.target.clusters)
+            ):
+                edge.shape, edge.at_frames = "", {} if is_aside else edge.at_frames
         return Diagram(nodes, edges, [Edge(*pair, "") for pair in carries])
 
     def _is_residual(self, source: Vertex, vertex: Vertex) -> bool:
@@ -92,7 +110,7 @@ class Sketcher:
     def _nodes(
         self, group: Group, detail: Detail, clusters: tuple[Cluster, ...], within: str
     ) -> Iterator[Node]:
-        for first, *others in _runs(self._fused(group, detail), detail):
+        for first, *others in runs(fused(group, detail, self._readers), detail):
             if isinstance(first, Vertex):
                 yield self._vertex_node(first, group, detail, clusters, within)
             elif first not in detail.opened:
@@ -103,7 +121,12 @@ class Sketcher:
                 yield from self._nodes(first, detail, clusters, within if is_named else first.path)
             else:
                 inner = (*clusters, self._cluster(first, within))
-                if first not in detail.in_place and first.kind != PHASE and not first.is_region:
+                is_free = (
+                    first not in detail.in_place and first.kind != PHASE and not first.is_region
+                )
+                if detail.called_out is not None:
+                    inner[-1].is_called_out = is_free = first in detail.called_out
+                if is_free:
                     inner[-1].closed = self._closed_node([first], detail, clusters, within)
                 nodes = list(self._nodes(first, detail, inner, first.path or within))
                 if first.is_region:
@@ -112,36 +135,33 @@ class Sketcher:
                     nodes[-1].name = captions.shortened(first.path, within)
                 yield from nodes
 
-    def _fused(self, group: Group, detail: Detail) -> list[Group | Vertex]:
-        parts: list[Group | Vertex] = []
-        for part in group.children:
-            last = parts[-1] if parts else None
-            if detail.fuses and isinstance(last, Group) and not {last, part} & detail.opened:
-                layers = last.children if last.kind == FUSED else [last]
-                vertices = part.vertices if isinstance(part, Group) else [part]
-                both = Group("", last.path, FUSED, [*layers, part], last.vertices + vertices, group)
-                end, is_single = last.vertices[-1], last.copies == getattr(part, "copies", 1) == 1
-                is_only_reader = self._readers[end] == 1 and end in vertices[0].sources
-                if is_only_reader and both.is_compound and is_single:
-                    parts[-1] = both
-                    continue
-            parts.append(part)
-        return parts
-
     def _cluster(self, group: Group, within: str) -> Cluster:
-        label = captions.kind_label(group) + captions.times(group.copies)
+        label = (group.label or captions.kind_label(group)) + captions.times(group.copies)
         path = captions.path_range(group.paths or [group.path], within)
-        if group.is_container and group.copies == 1:
+        if group.is_container and group.copies == 1 and not group.label:
             label, path = path, ""
         path = "" if self._is_for_paper or group.kind == CHOSEN or group.is_region else path
         path = ", ".join(filter(None, (path * (path != label), *_about_copies(group))))
         style = "repeat" if group.copies > 1 else "module"
         passed = self.annotated.module_arguments.get(group.path, {}).items()
-        arguments = {value: self._in_words(x.name.partition("[")[0]) for value, x in passed}
-        return Cluster(label, path, group.key, group.path, style, None, arguments)
+        arguments = {}
+        for value, argument in passed:
+            name = argument.name.partition("[")[0]
+            arguments[value] = self._in_words(name), self._look_of(f"argument:{name.lower()}")
+        return Cluster(
+            label,
+            path,
+            group.key,
+            group.path,
+            style,
+            None,
+            arguments,
+            group.addresses,
+            group.colour,
+        )
 
     def _in_words(self, name: str) -> str:
-        return name.rpartition(".")[2].replace("_", " ") if self._is_for_paper else name
+        return captions.name_in_words(name) if self._is_for_paper else name
 
     def _vertex_node(
         self,
@@ -152,8 +172,15 @@ class Sketcher:
         within: str,
     ) -> Node:
         if vertex.op is None:
-            name = vertex.title or vertex.name
-            node = Node(name, [vertex], clusters, "end", "end", name=name)
+            short = captions.shortened(vertex.name.removesuffix(".weight"), within)
+            name = vertex.title or (short if vertex.is_learned else vertex.name)
+            is_renamed = any(
+                self.annotated.graph.inputs[x] in self.annotated.renamed for x in vertex.inputs
+            )
+            name = vertex.name if is_renamed else name
+            name, role = vertex.label or name, "embedding" if vertex.is_learned else "end"
+            node = Node(name, [vertex], clusters, role, "end", name=name, paths=paths_of([vertex]))
+            node.is_labelled = bool(vertex.label)
             if vertex.kind == "output":
                 node.captions = self._weights([vertex], detail, within)
             return node
@@ -163,6 +190,8 @@ class Sketcher:
         label = labels.plain_label(vertex.op) if is_plain else labels.vertex_label(vertex)
         node = Node(label, [vertex], clusters, labels.role_of(label), module=vertex.origin.module)
         node.captions = _purpose(vertex) + self._weights([vertex], detail, within)
+        node.captions += unusual_scale(vertex.op) if vertex.origin.phase == "forward" else []
+        node.paths = paths_of([vertex])
         if self._is_for_paper and node.role == "op" and not node.captions:  # such as a class token
             node.captions = [self._in_words(self.annotated.name(x)) for x in vertex.inputs[:1]]
         _add_remark(node, [vertex])
@@ -171,7 +200,9 @@ class Sketcher:
             node.form = "box" if node.captions else "end"
         sign = labels.SIGNS.get(base_name(vertex.name)) if labels.is_recorded(vertex.op) else None
         joins = len(vertex.sources) + len(vertex.carried) > 1
-        if sign in ("+", "×") and joins and not is_plain and not node.captions:
+        if vertex.label:
+            node.label, node.name, node.is_labelled = vertex.label, vertex.label, True
+        elif sign in ("+", "×") and joins and label.isalpha() and not (is_plain or node.captions):
             node.form, node.sequel = "sign", sign
         return node
 
@@ -192,6 +223,12 @@ class Sketcher:
         node = Node(label, vertices, clusters, sequel=sequel, key=group.key, module=group.path)
         node.name = ("∂ " if vertices[0].origin.phase == "backward" else "") + path
         is_fused = group.is_compound or (group.is_container and group.weight == 1)
+        layers = group.children if group.kind == FUSED else run
+        node.paths = tuple(
+            path
+            for x in layers
+            for path in (x.addresses if isinstance(x, Group) else paths_of([x]))
+        )
         node.role = labels.role_of(label) if group.is_layer or is_fused else "block"
         if group.title and node.role == "block" and "block" not in group.title:
             node.role = labels.role_of(group.title).replace("op", "block")
@@ -204,7 +241,8 @@ class Sketcher:
             node.name = group.kind if group.kind.startswith("^") else path
             node.captions = [plural(sum(not x.name.startswith("%") for x in vertices), "op")]
         else:
-            is_shown = path not in ("", label) and not detail.is_terse
+            is_vague = sequel.endswith("more") and not (path[-1:].isdigit() or group.label)
+            is_shown = path not in ("", label) and (is_vague or not detail.is_terse)
             is_shown &= group.kind not in (PHASE, REPEAT, CHOSEN)
             node.captions = ([path] if is_shown else []) + self._chosen_names(vertices)
         node.captions += _about_copies(group) if len(run) == 1 else []
@@ -213,6 +251,27 @@ class Sketcher:
             _add_remark(node, vertices)
             if labels.is_grouped_product(next((x for x in vertices if x.inputs), vertices[0])):
                 node.form = "stack"
+        node.colour = group.colour or next(
+            (x.colour for x in group.ancestors()[::-1] if x.colour), ""
+        )
+        if adapters := [
+            x for x in group.children if isinstance(x, Group) and x.kind == self._adapter
+        ]:
+            places = few(
+                (
+                    captions.name_in_words(x.path)
+                    if self._is_for_paper
+                    else x.path.rpartition(".")[2]
+                    for x in adapters
+                ),
+                2,
+            )
+            node.captions.append(f"{captions.kind_label(adapters[0])} in {places}")
+        if group.label:
+            node.label = captions.counted(group.label, copies, len(run) == 1 or bool(likeness))
+            is_partly_named = group.kind == FUSED and not all(x.label for x in group.children)
+            node.name, node.sequel = group.label, node.sequel * is_partly_named
+            node.is_labelled = True
         return node
 
     def _likeness(self, run: list[Group]) -> Likeness | None:
@@ -244,6 +303,7 @@ class Sketcher:
             node.captions += self._chosen_names(group.vertices)
         elif not main.inputs and node.name:
             node.captions.append(node.name)
+        node.label, node.paths = group.label or node.label, group.addresses
         return node
 
     def _chosen_names(self, vertices: list[Vertex]) -> list[str]:
@@ -260,7 +320,17 @@ class Sketcher:
     def _weights(self, vertices: list[Vertex], detail: Detail, within: str) -> list[str]:
         chosen = self._chosen_names(vertices)
         names = dict.fromkeys(self.annotated.name(x) for vertex in vertices for x in vertex.inputs)
-        usual = [] if detail.is_terse else [name for name in names if name not in chosen]
+        usual = [name for name in names if name not in chosen]
+        if detail.is_terse and not any(vertex.sources for vertex in vertices):
+            # Nothing else would say what such a node starts from.
+            names_it = vertices[0].label or self._is_for_paper
+            usual = (
+                []
+                if names_it
+                else [x.removesuffix(".weight").rpartition(".")[2] for x in usual[:1]]
+            )
+        elif detail.is_terse:
+            usual = []
         return chosen + captions.weight_lines(usual, within)
 
 
@@ -306,83 +376,3 @@ def _add_remark(node: Node, vertices: list[Vertex]) -> None:
 def is_intricate(layer: Group) -> bool:
     """Whether a layer of PyTorch's has a structure of its own that is worth a picture."""
     return layer.kind in (*labels.RECURRENT, "MultiheadAttention") or "Transformer" in layer.kind
-
-
-def _runs(parts: list[Group | Vertex], detail: Detail) -> Iterator[list[Group | Vertex]]:
-    """The children, with those together that may share a node: closed, of one class, in a chain."""
-
-    def follows(part: Group | Vertex, last: Group | Vertex) -> bool:
-        if isinstance(part, Vertex) or isinstance(last, Vertex):
-            return False
-        if (part.kind, part.title) != (last.kind, last.title):
-            return False
-        if any(x in detail.opened or x.is_layer or x.is_container for x in (part, last)):
-            return False
-        if not skipping.isdisjoint((part, last)):
-            return False
-        inside = set(last.vertices)
-        return part.kind != PHASE and any(not inside.isdisjoint(x.sources) for x in part.vertices)
-
-    run, skipping = parts[:1], _ends_of_skips(parts) if detail.merges else set()
-    for part in parts[1:]:
-        if not (detail.merges and follows(part, run[-1])):
-            yield run
-            run = []
-        run.append(part)
-    if run:
-        yield run
-
-
-def _ends_of_skips(parts: list[Group | Vertex]) -> set[Group]:
-    """The groups whose result one far group of another class takes, and those far ones."""
-    groups = [part for part in parts if isinstance(part, Group)]
-    places = {vertex: place for place, group in enumerate(groups) for vertex in group.vertices}
-    far: dict[Group, set[Group]] = collections.defaultdict(set)
-    for vertex, place in places.items():
-        for earlier in (places.get(source, place) for source in vertex.sources):
-            if place - earlier > 1 and groups[place].kind != groups[earlier].kind:
-                far[groups[earlier]].add(groups[place])
-    return {x for source, ends in far.items() if len(ends) == 1 for x in (source, *ends)}
-
-
-def _taps(nodes: list[Node], edges: list[Edge]) -> set[Node]:
-    """The outputs of nodes from which the pass goes on, but for a state that came as an input."""
-    states = {node.label for node in nodes if node.vertices[0].kind == "input"}
-    outputs = {x for x in nodes if x.vertices[0].kind == "output"}
-    going_on = {
-        edge.source
-        for edge in edges
-        if edge.target not in outputs and edge.target.vertices[0].origin.phase == "forward"
-    }
-    final = {edge.target for edge in edges if edge.source not in going_on} & outputs
-    taps = {edge.target for edge in edges if edge.target.label not in states} & outputs
-    return taps - final if final else set()
-
-
-def _join_ends(nodes: list[Node]) -> list[Node]:
-    """Many outputs of one node are drawn as one, and so are the many tensors of one argument,
-    such as a key-value cache."""
-    homes = {vertex: node for node in nodes for vertex in node.vertices}
-    alike: dict[tuple[str, object], list[Node]] = {}
-    for node in nodes:
-        vertex, key = node.vertices[0], cast(object, node)
-        if vertex.kind == "output" and vertex.sources and not node.captions:
-            key = _stem(node) if "." in node.label else frozenset(map(homes.get, vertex.sources))
-        elif vertex.kind == "input" and _stem(node) != node.label:
-            key = _stem(node)
-        alike.setdefault((vertex.kind, key), []).append(node)
-    dropped = set()
-    for (kind, _), (first, *others) in alike.items():
-        is_tree = len({_stem(x) for x in (first, *others)}) == 1
-        is_one = first.label.endswith("]") or len({x.label for x in (first, *others)}) == 1
-        if len(others) > (0 if is_one else 2 if is_tree else 1):
-            kept = others[-1] if kind == "output" else first  # so that it follows its sources
-            kept.vertices = [node.vertices[0] for node in (first, *others)]
-            kept.label = kept.name = _stem(first) if is_tree else first.label
-            kept.captions = [f"{len(others) + 1} tensors" if is_tree else f"+{len(others)} more"]
-            dropped |= {first, *others} - {kept}
-    return [node for node in nodes if node not in dropped]
-
-
-def _stem(node: Node) -> str:
-    return re.split(r"[.\[]", node.label)[0]

@@ -2,14 +2,25 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from explorer.drawing.structure.plumbing import ALIAS, find_plumbing, is_constant, is_layer
+from explorer.drawing.structure.learned_inputs import is_taken_as_data, owner_scopes
+from explorer.drawing.structure.plumbing import (
+    ALIAS,
+    base_name,
+    find_plumbing,
+    is_constant,
+    is_in_linear,
+    is_layer,
+    takes_only_a_shape,
+)
 from explorer.graph import Argument, Graph, Op, Scope, Source, Value
+from explorer.graph.names import join_path
 
 ModuleArguments = Mapping[str, Mapping[Value, Argument]]  # by the module's path
 _UNNAMED = re.compile(r"(p|%?arg)\d+|constant(_\d+)?")
@@ -24,6 +35,33 @@ class AnnotatedGraph:
     writes: Mapping[int, int] = field(default_factory=dict)  # output position -> input position
     renamed: frozenset[Value] = frozenset()
     module_arguments: ModuleArguments = field(default_factory=dict)
+    size_names: Mapping[tuple[int, int], str] = field(default_factory=dict)  # by input and axis
+    trainable: Mapping[int, bool] = field(default_factory=dict)  # by each parameter's position
+
+    @functools.cached_property
+    def plumbing(self) -> list[bool]:
+        """For each op, whether it is hidden. Zeros that a stack of blocks starts from are not."""
+        graph = self.graph
+        hidden = find_plumbing(graph, [op.operands for op in graph.ops])
+        blocks = (x for path, x in self.module_arguments.items() if path.endswith(".0"))
+        passed = {
+            value for arguments in blocks for value, x in arguments.items() if "mask" not in x.name
+        }
+        return [
+            is_hidden and not (takes_only_a_shape(op.name) and op.results[0] in passed)
+            for is_hidden, op in zip(hidden, graph.ops, strict=True)
+        ]
+
+    @functools.cached_property
+    def op_paths(self) -> list[str]:
+        """The address of each op, such as "encoder.add#2". Plumbing is numbered last."""
+        ops, paths = self.graph.ops, [""] * len(self.graph.ops)
+        counts: collections.Counter[str] = collections.Counter()
+        for position in sorted(range(len(ops)), key=self.plumbing.__getitem__):
+            path = join_path(ops[position].source.module, base_name(ops[position].name))
+            counts[path] += 1
+            paths[position] = f"{path}#{counts[path]}"
+        return paths
 
     def name(self, position: int) -> str:
         return self.graph.names.get(self.graph.inputs[position], f"arg{position}")
@@ -61,31 +99,75 @@ class Vertex:
     index: int = 0
     carried: dict[Vertex, None] = field(default_factory=dict)  # sources in the last copy or turn
     twins: list[Vertex] = field(default_factory=list)  # the same vertex in the folded copies
-    title: str = ""  # in place of the usual label
+    path: str = ""  # its address: "encoder.add#2", "input:x" or "output:logits"
+    is_learned: bool = False  # an input that is a weight, such as a position embedding
+    title: str = ""  # an input's or an output's name in words
+    label: str = ""  # the author's
+    colour: str = ""  # the author's
     remark: str = ""  # such as "12 heads, causal"
 
 
+def paths_of(vertices: Sequence[Vertex]) -> tuple[str, ...]:
+    """Returns the addresses of the vertices and of their folded copies."""
+    return tuple(copy.path for vertex in vertices for copy in (vertex, *vertex.twins))
+
+
+def readers_of(vertices: Sequence[Vertex]) -> dict[Vertex, list[Vertex]]:
+    readers: dict[Vertex, list[Vertex]] = collections.defaultdict(list)
+    for vertex in vertices:
+        for source in vertex.sources:
+            readers[source].append(vertex)
+    return readers
+
+
 def find_vertices(
-    annotated: AnnotatedGraph, plumbing: bool, is_hidden_by_user: Callable[[Source], bool]
+    annotated: AnnotatedGraph,
+    plumbing: bool,
+    removed: Collection[int] = (),
+    shown: Collection[int] = (),
 ) -> list[Vertex]:
-    """In an order in which each vertex follows its sources."""
+    """Returns the vertices in an order in which each follows its sources. The author has `removed`
+    the ops at some positions, and has had some plumbing `shown`."""
     graph = annotated.graph
-    operands = [op.operands for op in graph.ops]
-    hidden = [False] * len(operands) if plumbing else find_plumbing(graph, operands)
+    operands = [
+        () if takes_only_a_shape(x.name) and not plumbing else x.operands for x in graph.ops
+    ]
     hidden = [
-        x or op.name == ALIAS or is_hidden_by_user(op.source)
-        for x, op in zip(hidden, graph.ops, strict=True)
+        (is_plumbing and not plumbing and n not in shown) or op.name == ALIAS or n in removed
+        for n, (is_plumbing, op) in enumerate(zip(annotated.plumbing, graph.ops, strict=True))
     ]
     back_edges: list[tuple[Vertex, Value]] = []
     vertices: list[Vertex] = []
     behind: dict[Value, tuple[Vertex | int, ...]] = {}  # an int is a weight's position
     views: dict[Value, ViewChain] = {}
+    learned: dict[tuple[int, tuple[Scope, ...]], Vertex] = {}
+
+    def learned_input(position: int, reader: Vertex) -> Vertex:
+        """It stands in the module that owns it, just before the part that first reads it."""
+        name, type = annotated.name(position), graph.inputs[position].type
+        scopes = owner_scopes(name, reader.scopes)
+        if (position, scopes) not in learned:
+            vertex = Vertex("input", None, name, type, {}, [position], scopes=scopes)
+            vertex.path, vertex.is_learned, vertex.origin = (
+                f"input:{name}",
+                True,
+                Source((), scopes),
+            )
+            part, place = reader.scopes[: len(scopes) + 1], len(vertices)
+            while place and part != scopes and vertices[place - 1].scopes[: len(part)] == part:
+                place -= 1
+            vertices.insert(place, learned.setdefault((position, scopes), vertex))
+        return learned[position, scopes]
 
     def add(vertex: Vertex, used: Sequence[Value]) -> Vertex:
         for value in used:
             if value not in behind:
                 back_edges.append((vertex, value))
             for found in behind.get(value, ()):
+                if isinstance(found, int) and vertex.op and len(behind[value]) == 1:
+                    weight, name = graph.inputs[found], annotated.name(found)
+                    if is_taken_as_data(vertex.op, value, weight, name):
+                        found = learned_input(found, vertex)
                 if isinstance(found, Vertex):
                     taken = vertex.sources.setdefault(found, [])
                     taken += [views[value]] if value in views else []
@@ -97,34 +179,42 @@ def find_vertices(
     for position, value in enumerate(graph.inputs):
         if is_constant(graph, value) and not plumbing:
             continue
+        views[value] = ViewChain(value, Source())
         if value in graph.weights:
             behind[value] = (position,)
         else:
-            vertex = Vertex("input", None, annotated.name(position), value.type, inputs=[position])
-            behind[value], views[value] = (add(vertex, ()),), ViewChain(value, Source())
+            name = annotated.name(position)
+            vertex = Vertex(
+                "input", None, name, value.type, inputs=[position], path=f"input:{name}"
+            )
+            behind[value] = (add(vertex, ()),)
     owners: list[Vertex | None] = []
-    for op, used, is_hidden in zip(graph.ops, operands, hidden, strict=True):
-        source = op.source
+    for position, (op, used) in enumerate(zip(graph.ops, operands, strict=True)):
+        source, is_hidden = op.source, hidden[position]
         if is_hidden:
             found = behind.get(used[0], ()) if used else ()
             if used[1:]:
                 found = tuple(dict.fromkeys(x for value in used for x in behind.get(value, ())))
-            owners.append(_adopter(source, found))
+            if is_in_linear(op, "add") and (product := _adopter(source, found[:1])):
+                product.inputs += (x for x in found if isinstance(x, int))
+                found = (product,)
+            if position in removed:  # its weights go with it
+                found = tuple(x for x in found if isinstance(x, Vertex))
+            owners.append(None if position in removed else _adopter(source, found))
         else:
             type = op.results[0].type if op.results else None
             vertex = Vertex("op", op, op.name, type, origin=source, scopes=source.scopes)
             found = (add(vertex, used),)
             owners.append(vertex)
-            vertex.ops.append(len(owners) - 1)
+            vertex.ops, vertex.path = [position], annotated.op_paths[position]
+        viewed = next((views[x] for x in used if x in views and behind[x] == found), None)
         for result in op.results:
             behind[result] = found
-            if not is_hidden:
-                views[result] = ViewChain(result, source)
-            elif used and used[0] in views and found == behind[used[0]]:
-                views[result] = ViewChain(result, source, views[used[0]])
+            if not is_hidden or viewed:
+                views[result] = ViewChain(result, source, viewed if is_hidden else None)
     for position, name in _shown_outputs(annotated, views).items():
         value = graph.outputs[position]
-        add(Vertex("output", None, name, value.type), [value])
+        add(Vertex("output", None, name, value.type, path=f"output:{name}"), [value])
     for vertex, value in back_edges:
         vertex.carried.update((x, None) for x in behind.get(value, ()) if isinstance(x, Vertex))
     _share_out(graph, operands, hidden, owners)
@@ -196,9 +286,10 @@ def _with_unshown_weights(annotated: AnnotatedGraph, vertices: list[Vertex]) -> 
         return vertices
     shown = {position for vertex in vertices for position in vertex.inputs}
     lone = [
-        Vertex("input", None, annotated.name(position), value.type, inputs=[position])
+        Vertex("input", None, name, value.type, inputs=[position], path=f"input:{name}")
         for position, value in enumerate(annotated.graph.inputs)
         if value in annotated.renamed and position not in shown
+        for name in [annotated.name(position)]
     ]
     return lone + vertices
 
