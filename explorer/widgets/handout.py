@@ -18,7 +18,14 @@ from explorer.errors import ExplorerError
 from explorer.files import write_whole
 from explorer.widgets import bundle, documents
 from explorer.widgets.bench import Bench
-from explorer.widgets.protocol import Agreement, Document, DocumentKey, Results, RunCard
+from explorer.widgets.protocol import (
+    Agreement,
+    Document,
+    DocumentKey,
+    FigureSettings,
+    Results,
+    RunCard,
+)
 from explorer.widgets.published_source import PublishedSource
 from explorer.widgets.source_text import source_document
 from explorer.widgets.subjects import Subject
@@ -76,7 +83,7 @@ def save(
     source = PublishedSource(subject)
     included = [
         (("source",), source_document(subject, source.excerpt)),
-        *_documents(bench),
+        *_documents(bench, state["_edits"][-1]),
         *seen,
     ]
     dropped, kinds = (
@@ -100,6 +107,7 @@ def save(
         "_runs": _public_results(state["_runs"], subject),
         "_history": {**state["_history"], "rows": steps},
         "_drafts": [],
+        "_edits": state["_edits"][-1:],
         "_changes": 0,
         "_activity": "",
         "_problem": None,
@@ -167,7 +175,7 @@ def _public_results(results: Results, subject: Subject) -> Results:
     return {"runs": runs, "comparison": verdict(results.get("comparison"))}
 
 
-def _documents(bench: Bench) -> Iterator[tuple[DocumentKey, Document]]:
+def _documents(bench: Bench, edits: FigureSettings) -> Iterator[tuple[DocumentKey, Document]]:
     subject = bench.subject
     stages, has_program = bench.stages, Has.PROGRAM in subject.has
     wanted: dict[tuple[Any, ...], bool] = {
@@ -180,7 +188,7 @@ def _documents(bench: Bench) -> Iterator[tuple[DocumentKey, Document]]:
     yield from ((key, documents.make(bench, key)) for key in wanted if wanted[key])
     for stage, theme in itertools.product(stages, ("light", "dark")):
         for options in _DETAIL_LEVELS if stage in subject.first_stages else [{}]:
-            request = ("graph", stage, theme, options)
+            request = ("graph", stage, theme, {**edits, **options})
             try:
                 yield request, documents.make(bench, request)
             except ExplorerError as error:  # one graph that cannot be drawn spoils no other

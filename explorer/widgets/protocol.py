@@ -30,12 +30,6 @@ class Export(NamedTuple):
     options: FigureSettings
 
 
-class GetRecipe(NamedTuple):
-    stage: str
-    theme: str
-    options: FigureSettings
-
-
 class TryEdit(NamedTuple):
     stage: str
     text: str | None
@@ -104,7 +98,7 @@ class OpenStep(NamedTuple):
 
 
 Immediate = Choose | Cancel | Rename | OpenStep  # these are served at once, and in order
-Drawing = Export | GetRecipe | DrawEdit | DrawPass
+Drawing = Export | DrawEdit | DrawPass
 Request = Immediate | Drawing | GetDocument | TryEdit | TryVariant | RunOn | Retrace | SetInputs
 ACTIONS = {kind.__name__: kind for kind in Request.__args__}  # type: ignore[attr-defined]
 
@@ -148,6 +142,7 @@ class GraphDocument(TypedDict):
     advice: str
     parts: list[Mapping[str, object]]
     options: FigureSettings
+    call: str  # of the widget's `draw`, as Python
     compact: NotRequired[GraphDocument]
 
 

@@ -94,6 +94,7 @@ class Subject:
         self.variants: dict[Setup, dict[str, Any]] = {}  # as the Variants view shows them
         self.values: dict[Setup, Any] = {}  # of the latest setup only, since they are large
         self.statistics: list[tuple[str, str]] | None = None
+        self.compact_figures: dict[Any, bool] = {}  # whether an unedited figure is cut into columns
         self.reading = threading.RLock()  # stages build their caches on first use
         self.compiling = threading.Lock()
         self._setups: dict[tuple[str, bool], Setup] = {}
@@ -170,8 +171,6 @@ class Subject:
 
         def on_rename(value: Value, old: str, new: str) -> None:
             if (method := listener()) and (renamed := subject()):
-                if renamed.trace:
-                    renamed.trace.is_as_given = False
                 method(renamed, old, new)
 
         if self.computation:

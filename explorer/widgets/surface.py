@@ -40,6 +40,8 @@ class Surface(Transient):
     _problem: Any = traitlets.Dict(default_value=None, allow_none=True).tag(sync=True)
     _runs: Any = traitlets.Dict().tag(sync=True)
     _drafts = traitlets.Any(()).tag(sync=True, echo_update=False)  # an echo would undo typing
+    _edits = traitlets.Any(({},)).tag(sync=True, echo_update=False)  # each state, for undo
+    _name = traitlets.Unicode().tag(sync=True)  # a Python expression that means the widget
     _changes = traitlets.Int().tag(sync=True)  # how often the model or its inputs have changed
     _history = traitlets.Dict().tag(sync=True)
     _is_part = traitlets.Bool(False).tag(sync=True)

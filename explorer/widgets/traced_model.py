@@ -76,8 +76,6 @@ class TracedModel:
         self.call = call
         self.new_names: dict[str, str] = {}  # the user's, by those that earlier traces gave
         self.failure = _failure(error, model, recording.signature.source.stack) if error else None
-        # Whether the user's own call of trace would give this graph and its names.
-        self.is_as_given = not first and not error
 
     def again(self, wanted: Sequence[Sequence[str]], mode: str) -> TracedModel:
         """With the user's names, and always from the user's own tensors: cropping loses values."""

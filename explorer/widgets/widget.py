@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import copy
 import html
 import os
 import threading
@@ -17,6 +18,7 @@ from IPython.display import display
 
 from explorer.api.computation import Computation
 from explorer.api.opened.lowered import default_device
+from explorer.drawing import Figure
 from explorer.drawing.layout.graphviz import one_time_limit
 from explorer.errors import ExplorerError
 from explorer.execution.plan import Options
@@ -26,7 +28,9 @@ from explorer.widgets import (
     arguments,
     cells,
     documents,
+    edits,
     handout,
+    naming,
     pictures,
     protocol,
     runs,
@@ -72,6 +76,7 @@ class Explorer(Surface):
             traits["panes"], device = ("edit", "graph"), _device_for(subject)
         super().__init__(device=open_device(device).name, optimize=options.optimize, **traits)
         self._is_ready = True
+        naming.keep_named(self, self._still[:8])
         self._show(subject, self._steering)
         if self._steps:
             self._show_step()
@@ -87,6 +92,11 @@ class Explorer(Surface):
         return widget
 
     # For Python
+
+    @staticmethod
+    def find(key: str) -> Explorer:
+        """Returns a widget that is in no variable, by the key in the line of Python it offers."""
+        return naming.find(key)
 
     @property
     def computation(self) -> Computation | None:
@@ -114,6 +124,28 @@ class Explorer(Surface):
     @property
     def kwargs(self) -> Mapping[str, Any]:
         return self._shown.call.kwargs if self._shown.call else {}
+
+    @property
+    def edits(self) -> dict[str, Any]:
+        """The author's changes to the figure, as options of `draw`. Setting them is one edit."""
+        return copy.deepcopy(self._edits[-1])
+
+    @edits.setter
+    def edits(self, given: Mapping[str, Any]) -> None:
+        checked = edits.checked(given)
+        pictures.figure(self._bench, self.stage, "light", checked)  # a wrong name raises here
+        self._edits = (*self._edits, checked)
+
+    def undo(self) -> None:
+        """Takes back the last edit to the figure."""
+        self._edits = self._edits[:-1] or self._edits
+
+    def draw(self, stage: str = "", function: str = "", **options: Any) -> Figure:
+        """Draws the graph that the widget holds, by default at the chosen stage. It takes the
+        options of `Computation.draw`, and also the overlays "time", "error" and "magnitude"."""
+        bench, theme = replace(self._bench, function=function), options.pop("theme", "light")
+        with self._jobs.cancellable():
+            return pictures.figure(bench, stage or self.stage, theme, {"wrap": True, **options})
 
     def select(
         self,
@@ -378,14 +410,12 @@ class Explorer(Surface):
                 return document
             case protocol.Export(format, stage, theme, options):
                 return pictures.figure(bench, stage, theme, options).to_bytes(format)
-            case protocol.GetRecipe():
-                return pictures.recipe(self, bench, *request)
             case protocol.TryEdit() if unopened := self._shown.unopened:
                 self._reopen(request.text or unopened.text, unopened.file)
             case protocol.TryEdit():
                 return documents.tried_edit(bench, request)
             case protocol.TryVariant():
-                variant = variants.tried(bench, request, pictures.name_of(self))
+                variant = variants.tried(bench, request, self._name)
                 if variant.subject is self._shown:
                     self.steer(variant.device, variant.steering)
             case protocol.DrawEdit(theme, stage, text, pipeline, step):

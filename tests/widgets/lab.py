@@ -85,6 +85,15 @@ class Lab(Tab):
         if browser.browser_type.name == "chromium":
             self.context.grant_permissions(["clipboard-read", "clipboard-write"])
         self.page.goto(f"{url}{path}/test.ipynb?token={token}")
+        self._wait_for_the_kernel()
+
+    def reload(self):
+        """Saves the notebook and loads the page again. The kernel goes on."""
+        self.page.evaluate("jupyterapp.shell.currentWidget.context.save()")
+        self.page.reload()
+        self._wait_for_the_kernel()
+
+    def _wait_for_the_kernel(self):
         self.page.wait_for_function(
             "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
             "?.connectionStatus === 'connected'"

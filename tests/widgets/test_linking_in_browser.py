@@ -140,7 +140,7 @@ def test_modules_close_and_open_and_the_view_is_exported(lab):
         saved[format] = download.value.path().read_bytes()
     assert saved["PNG"].startswith(b"\x89PNG") and saved["PDF"].startswith(b"%PDF")
 
-    expect(graph.locator(".recipe")).to_contain_text("explorer.trace(nested, x).draw(")
+    expect(graph.locator(".recipe")).to_contain_text("explorer.Explorer.find(")
     widget.button("Copy Python").click()
     lab.run(lab.page.evaluate("navigator.clipboard.readText()"))
     assert (lab.folder / "Sequential.svg").read_bytes() == saved["SVG"]
@@ -183,8 +183,6 @@ def test_a_figure_is_edited_by_hand_and_its_python_line_draws_the_same(lab):
     assert b"tikzpicture" in saved["TEX"] and saved["PPTX"].startswith(b"PK")
     lab.run(graph.locator(".recipe").text_content())
     assert (lab.folder / "Sequential.svg").read_bytes() == saved["SVG"]
-    widget.button("Undo edits").click()
-    expect(first).to_contain_text("Linear 8")
 
 
 def test_a_value_shows_its_definition_and_uses(lab):

@@ -74,7 +74,9 @@ export function searchBox(onSearch, onStep) {
 
 export function copyButton(getText, label = "Copy") {
   const element = button(label, async () => {
-    element.textContent = (await copy(getText(), element)) ? "Copied" : "Blocked";
+    const text = await getText();
+    if (text == null) return;
+    element.textContent = (await copy(text, element)) ? "Copied" : "Blocked";
     setTimeout(() => (element.textContent = label), 1500);
   });
   element.classList.add("minor");

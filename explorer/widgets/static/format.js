@@ -25,14 +25,22 @@ export const shortKernelName = (name) => name.replace(/\w+\$async_/, "");
 /** "batch_norm" for "aten._native_batch_norm_legit_no_training.default". */
 export const shortOpName = (name) => (name.split(".")[1] ?? name).replace(/^_?native_|^_|_legit.*/g, "");
 
+/** The options without those that are blank or empty. `false` is a choice, and stays. */
+export function withoutBlanks(options) {
+  const isChosen = (value) => value === false || (value && (typeof value !== "object" || Object.keys(value).length));
+  return Object.fromEntries(Object.entries(options).filter(([, value]) => isChosen(value)));
+}
+
 /** The entries, with `value` for each of the keys, or without those keys if it is empty. */
 export function withEntries(entries, keys, value) {
+  if (keys.every((key) => (Object.hasOwn(entries, key) ? entries[key] : "") === value)) return entries;
   const others = Object.entries(entries).filter(([key]) => !keys.includes(key));
   return Object.fromEntries([...others, ...(value ? keys.map((key) => [key, value]) : [])]);
 }
 
 /** The groups, with the paths in the one that is named and in no other. */
 export function withGroup(groups, paths, name) {
+  if (Object.hasOwn(groups, name) && paths.every((path) => groups[name].includes(path))) return groups;
   const others = new Map(Object.entries(groups).map(([key, all]) => [key, all.filter((x) => !paths.includes(x))]));
   if (name) others.set(name, [...(others.get(name) ?? []), ...paths]);
   return Object.fromEntries([...others].filter(([, members]) => members.length));

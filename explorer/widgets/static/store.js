@@ -61,6 +61,15 @@ export class Store {
     return this.get("_drafts").findLast(({ basis }) => this.subject.bases.includes(basis));
   }
 
+  /** The author's changes to the figure, as options of `draw()`. Every pane shows the same. */
+  get edits() {
+    return this.get("_edits").at(-1);
+  }
+
+  undoEdit() {
+    if (this.get("_edits").length > 1) this.set("_edits", this.get("_edits").slice(0, -1));
+  }
+
   readSelection() {
     const { label = "", handles = [], inputs = [] } = this.get("_selection") ?? {};
     this.selection = { label, handles: new Set(handles), inputs: new Set(inputs) };

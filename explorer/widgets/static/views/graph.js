@@ -1,34 +1,26 @@
 // The figure that `draw()` makes, with pan, zoom, folding, search, details and export.
 
-import { button, copyButton, download, facts, field, fill, h, keys, menu, offer, press, searchBox } from "../dom.js";
-import { few } from "../format.js";
+import { button, facts, fill, h, keys, menu, offer, press, searchBox } from "../dom.js";
+import { few, withoutBlanks } from "../format.js";
 import { Viewport } from "../viewport.js";
-import { FigureEditor, UNEDITED } from "./figure_editor.js";
+import { FigureEditor } from "./figure_editor.js";
+import { FigureExport } from "./figure_export.js";
 import { View } from "./view.js";
 
 const PAN_STEP = 60;
-const FILE_TYPES = {
-  svg: "image/svg+xml",
-  png: "image/png",
-  pdf: "application/pdf",
-  tex: "application/x-tex",
-  pptx: "application/vnd.openxmlformats-officedocument.presentationml.presentation",
-};
 const DEPTHS = [[0, "Auto"], [1, "Depth 1"], [2, "Depth 2"], [3, "Depth 3"]];
-const PAGES = [["", "Any size"], ["slide", "Slide"], ["column", "Column"], ["page", "Page"]];
 
 export class GraphView extends View {
   static isStaged = true;
   static isThemed = true;
-  static follows = "presenting";
+  static follows = "presenting _edits";
 
   constructor(store, pane) {
     super(store, pane);
-    const plain = { depth: 0, overlay: "", secondOverlay: "", fit: "", style: "", direction: "", expand: [], collapse: [] };
-    this.options = store.kept(`graph ${pane.position}`, { ...plain, ...UNEDITED });
-    this.editor = new FigureEditor(this.options, (options) => this.edit(options));
+    this.options = store.kept(`graph ${pane.position}`, { depth: 0, overlay: "", secondOverlay: "" });
+    this.editor = new FigureEditor(store, (options) => this.edit(options), () => this.takeFocus());
     this.secondOverlays = menu("Second overlay", (secondOverlay) => this.change({ secondOverlay }));
-    Object.assign(this, { parts: [], query: "" });
+    Object.assign(this, { parts: [], edges: [], query: "" });
     const attributes = {
       tabindex: 0,
       role: "group",
@@ -44,9 +36,10 @@ export class GraphView extends View {
     this.exportButton = press(button("Export", () => this.toggleExport(), { class: "minor" }), false);
     this.tools = [this.search.element, store.isLive ? this.overlays : this.depths, this.exportButton];
     this.details = h("div.note.details", { "aria-live": "polite" });
-    this.recipe = h("code.recipe");
-    this.advice = h("p.error");
-    this.exports = this.exportPanel();
+    const editing = [this.editor.element, h("div.row", {}, this.editor.choices, this.secondOverlays)];
+    this.exports = new FigureExport(store, pane, () => this.latest(), editing, this.editor.undo);
+    this.endings = new AbortController();
+    store.watch("_name", () => this.exports.show(this.content), this.endings.signal);
     const zooms = h(
       "div.zooms",
       {},
@@ -54,7 +47,7 @@ export class GraphView extends View {
       button("+", () => this.viewport.zoom(1.25), { "aria-label": "Zoom in", class: "minor" }),
       button("Fit", () => this.viewport.fit()),
     );
-    this.body = h("div.column", {}, h("div.stack", {}, this.viewport.element, zooms), this.details, this.exports);
+    this.body = h("div.column", {}, h("div.stack", {}, this.viewport.element, zooms), this.details, this.exports.element);
   }
 
   keyboard() {
@@ -71,15 +64,21 @@ export class GraphView extends View {
       "=": () => this.viewport.zoom(1.25),
       "-": () => this.viewport.zoom(0.8),
       0: () => this.viewport.fit(),
+      e: () => this.nextEdge(),
+      u: () => this.store.isLive && this.store.undoEdit(),
       "/": () => this.search.input.focus(),
     });
   }
 
-  request() {
+  request(edits = this.store.edits) {
     const { secondOverlay, ...options } = this.options;
     if (options.overlay && secondOverlay) options.overlay = [options.overlay, secondOverlay];
-    const chosen = Object.entries(options).filter(([, value]) => (typeof value === "object" ? Object.keys(value).length : value));
-    return ["graph", this.pane.stage, this.pane.theme, Object.fromEntries(chosen)];
+    return ["graph", this.pane.stage, this.pane.theme, withoutBlanks({ ...edits, ...options })];
+  }
+
+  /** The figure with every edit so far, or nothing if it cannot be drawn. */
+  latest() {
+    return this.store.document(this.request()).then((forms) => this.formOf(forms), () => null);
   }
 
   change(options) {
@@ -87,10 +86,19 @@ export class GraphView extends View {
     this.pane.refresh();
   }
 
-  /** The module stays in hand, so that it can be given a colour after its label. */
+  /** One step of undo. An edit that cannot be drawn, such as a bad formula, is taken back. */
   edit(options) {
-    this.toggled = this.current?.key;
-    this.change(options);
+    const { store } = this;
+    const [earlier, edits] = [store.get("_edits"), withoutBlanks({ ...store.edits, ...options })];
+    if (JSON.stringify(edits) === JSON.stringify(store.edits)) return;
+    this.editor.refuse(null);
+    // This asks before the pane does, and so hears of a failure first.
+    store.document(this.request(edits)).catch((error) => {
+      store.set("_edits", earlier);
+      if (this.exports.element.hidden) store.report(error);
+      else this.editor.refuse(error.message);
+    });
+    store.set("_edits", [...earlier, edits]);
   }
 
   legibleScale() {
@@ -128,34 +136,55 @@ export class GraphView extends View {
     this.mark(true);
   }
 
-  /** The stage, the theme and the options of the picture in view. */
-  get drawn() {
-    return [this.pane.stage, this.pane.theme, this.content.options];
-  }
-
   show(forms) {
     this.forms = forms;
     const content = this.formOf(forms);
     const svg = new DOMParser().parseFromString(content.svg, "image/svg+xml").documentElement;
     const picture = document.adoptNode(svg);
-    const frame = [this.pane.stage, this.options.fit, this.options.depth, this.store.subject.trace, content === forms].join();
+    const frame = [this.pane.stage, this.store.edits.fit, this.options.depth, this.store.subject.trace, content === forms].join();
     if (this.frame !== frame) this.viewport.isUntouched = true;
+    const graph = `${this.pane.stage} ${this.store.subject.trace}`;
+    const held = graph === this.graph && this.current?.paths[0];
+    this.graph = graph;
     this.frame = frame;
     this.content = content;
     this.parts = content.parts.map((part) => ({ ...part, element: picture.querySelector(`[data-id="${part.id}"]`) }));
+    this.edges = this.store.isLive ? [...picture.querySelectorAll("[data-link]")].map((element) => this.edgeOf(element)) : [];
     this.viewport.show(picture);
-    const moved = this.parts.find((part) => part.key && part.key === this.toggled);
+    // What was in hand stays so, so that it can be given a colour after its label.
+    const isHeld = (part) => (this.toggled ? part.key === this.toggled : part.paths.includes(held));
+    const moved = [...this.parts, ...this.edges].find(isHeld);
+    this.isRedrawn = Boolean(moved);
     this.setCurrent(moved);
     if (moved) this.viewport.reveal(moved.element);
     this.toggled = null;
     this.highlightMatches();
-    fill(this.advice, content.advice);
-    this.showRecipe();
+    this.exports.show(content);
+  }
+
+  /** An edge as a part. It gets an unseen twin that is wide enough to click. */
+  edgeOf(element) {
+    const [source, target] = element.dataset.link.split(" ").map((id) => this.parts.find((part) => part.id === id));
+    const twin = element.querySelector("path").cloneNode();
+    twin.setAttribute("class", "reach");
+    element.append(twin);
+    const paths = source.paths.flatMap((from) => target.paths.map((to) => `${from} -> ${to}`));
+    return { element, source, paths, label: `${source.label} → ${target.label}`, module: "", ops: [], handles: [], inputs: [] };
+  }
+
+  /** Picks the edges that leave the node in hand, one after another. */
+  nextEdge() {
+    const leaving = this.edges.filter((edge) => edge.source === (this.current?.source ?? this.current));
+    if (leaving.length) this.pick(leaving[(leaving.indexOf(this.current) + 1) % leaving.length]);
+  }
+
+  takeFocus() {
+    this.viewport.element.focus({ preventScroll: true });
   }
 
   partAt(event) {
-    const id = event.target.closest("[data-id]")?.dataset.id;
-    return this.parts.find((part) => part.id === id);
+    const element = event.target.closest("[data-id], [data-link]");
+    return this.parts.find((part) => part.id === element?.dataset.id) ?? this.edges.find((edge) => edge.element === element);
   }
 
   /** The first of two clicks may move the graph, so the second picks nothing. */
@@ -177,7 +206,7 @@ export class GraphView extends View {
 
   walk(direction) {
     const nodes = this.parts.filter((part) => !part.isCluster);
-    const from = this.current?.isCluster ? nodes.findIndex((x) => this.holds(this.current, x)) - 1 : nodes.indexOf(this.current);
+    const from = this.current?.isCluster ? nodes.findIndex((x) => this.holds(this.current, x)) - 1 : nodes.indexOf(this.current?.source ?? this.current);
     const next = nodes[Math.max(0, from + direction)];
     if (next) this.pick(next);
   }
@@ -199,8 +228,9 @@ export class GraphView extends View {
     const [into, outOf] = part.isCluster ? ["collapse", "expand"] : ["expand", "collapse"];
     const isOutside = (key) => key !== part.key && !(part.isCluster && key.startsWith(`${part.key}.`));
     this.toggled = part.key;
-    this.change({ [into]: [...this.options[into], part.key], [outOf]: this.options[outOf].filter(isOutside) });
-    this.viewport.element.focus({ preventScroll: true });
+    const { edits } = this.store;
+    this.edit({ [into]: [...(edits[into] ?? []), part.key], [outOf]: edits[outOf]?.filter(isOutside) });
+    this.takeFocus();
   }
 
   setCurrent(part) {
@@ -232,7 +262,9 @@ export class GraphView extends View {
     const { store } = this;
     const isSelected = (part) => (part.isCluster ? store.covers(part) : store.touches(part));
     for (const part of this.parts) part.element.classList.toggle("selected", isSelected(part));
-    if (!reveal || (this.current && isSelected(this.current))) return;
+    const { isRedrawn } = this;
+    this.isRedrawn = false;
+    if (!reveal || isRedrawn || (this.current && isSelected(this.current))) return;
     this.setCurrent(null);
     const first = this.parts.find((part) => !part.isCluster && isSelected(part));
     if (first) this.viewport.reveal(first.element);
@@ -273,39 +305,14 @@ export class GraphView extends View {
   }
 
   toggleExport() {
-    this.exports.hidden = !this.exports.hidden;
-    this.details.hidden = !this.exports.hidden;
-    press(this.exportButton, !this.exports.hidden);
-    this.showRecipe();
-  }
-
-  exportPanel() {
-    const formats = this.store.isLive ? Object.keys(FILE_TYPES) : ["svg"];
-    const python = [
-      field("Fit to", offer(menu("Fit to", (fit) => this.change({ fit })), PAGES, this.options.fit)),
-      ...this.editor.choices,
-      this.secondOverlays,
-    ];
-    const copy = [h("span.grow"), copyButton(() => this.recipe.textContent, "Copy Python")];
-    const buttons = formats.map((format) => button(format.toUpperCase(), () => this.save(format)));
-    const editing = this.store.isLive && [h("div.row", {}, python), this.editor.element];
-    const saving = h("div.row", {}, buttons, this.store.isLive && copy);
-    return h("div.note.exports", { hidden: true }, editing, saving, this.advice, this.recipe);
-  }
-
-  async showRecipe() {
-    if (this.exports.hidden || !this.store.isLive || !this.content) return;
-    const asked = (this.lastRecipe = this.store.act("GetRecipe", ...this.drawn));
-    const code = await asked;
-    if (asked === this.lastRecipe) fill(this.recipe, code);
-  }
-
-  async save(format) {
-    const saved = format === "svg" ? { bytes: this.content.svg } : await this.store.act("Export", format, ...this.drawn);
-    if (saved) download(`${this.content.name}.${format}`, saved.bytes, FILE_TYPES[format]);
+    const { element } = this.exports;
+    element.hidden = !element.hidden;
+    this.details.hidden = !element.hidden;
+    press(this.exportButton, !element.hidden);
   }
 
   close() {
     this.viewport.close();
+    this.endings.abort();
   }
 }
