@@ -117,6 +117,8 @@ def portable():
 def test_the_workaround_is_still_needed(fault):
     device = open_device("cpu" if fault.culprit is Culprit.IREE else "vulkan")
     target = portable() if fault in (Fault.I64_VECTORS, Fault.NAN_FOLDING) else device.target
+    if fault is Fault.OVERLAPPING_RESULTS:  # seen under aggressive fusion, which flags= allows
+        target = without(Fault.REPEATED_SUMS, target)
     function, *args = REPRODUCERS[fault]()
     computation = explorer.trace(function, *args)
     assert is_right(computation, target, device, function, args)
