@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from explorer import recursion
-from explorer.drawing import font_metrics, formulas
+from explorer.drawing import font_metrics
 from explorer.drawing.drafts import Dispatches, Drafts
 from explorer.drawing.figure import Figure, FigureEdge, FitWarning
 from explorer.drawing.formats.display_list import DisplayList, Shape
@@ -104,7 +104,6 @@ def _unshown(options: DrawOptions, diagram: Diagram) -> list[str]:
     texts += (look.label for x in diagram.clusters for _, look in x.arguments.values())
 
     def is_shown(label: str) -> bool:
-        words = re.escape(label).replace(formulas.LINE_BREAK, ".")
-        return any(re.fullmatch(rf"(\d+ )?{words}(e?s| ×\d+)?", text) for text in texts)
+        return any(re.fullmatch(rf"(\d+ )?{re.escape(label)}(e?s| ×\d+)?", text) for text in texts)
 
     return [key for key, label in options.labels.items() if not is_shown(label)]

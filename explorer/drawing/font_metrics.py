@@ -62,6 +62,7 @@ _LONGEST_WORD = 48  # characters, past which a word is data, such as a kernel's 
 
 def clean(text: str) -> str:
     """The text, with what would break a line or a file written as an escape."""
+    text = text.replace(formulas.LINE_BREAK, " ")  # where there is room for only one line
     return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 

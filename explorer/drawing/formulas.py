@@ -80,6 +80,8 @@ def outline(formula: str) -> Outline:
 
     font, source = FontProperties(size=_EM, math_fontfamily="stix"), f"${formula}$"
     width, *_ = text_to_path.get_text_width_height_descent(source, font, ismath=True)
+    if not text_to_path.get_glyphs_mathtext(font, source)[0]:
+        raise ValueError("it has no symbol")
     path, scale = TextPath((0, 0), source, prop=font, usetex=False), _ENLARGED / _EM
     commands = {path.MOVETO: "M", path.LINETO: "L", path.CURVE3: "Q", path.CURVE4: "C"}
     segments = [

@@ -26,7 +26,9 @@ def side_by_side(*figures: Figure, fit: Any = None, min_font: float | None = Non
     if len(figures) < 2 or not all(isinstance(x, Figure) and x.redrawn for x in figures):
         raise ExplorerError("side_by_side() takes two or more figures, as draw() returns them.")
     page = DrawOptions(fit, min_font).page
-    strips = [x.redrawn(fit=None, min_font=10.5, wrap=False) for x in figures if x.redrawn]
+    strips = [
+        x.redrawn(fit=None, min_font=10.5, wrap=False, callouts=None) for x in figures if x.redrawn
+    ]
     gaps = _gaps(strips)
     lefts = [0.0, *itertools.accumulate(x.width + _APART for x in strips)]
     width = lefts[-1] - _APART

@@ -129,6 +129,17 @@ def test_hiding_keeps_a_fold_and_the_names_of_its_blocks():
     assert not [x for x in Picture(traced("bert").draw(hide="*.LayerNorm")).texts if "Norm" in x]
 
 
+def test_a_hidden_residual_sum_leaves_a_chain():
+    figure = traced("gpt2").draw(hide="transformer.h.*.add")
+    assert [x.label for x in figure.clusters if x.kind == "repeat"] == ["GPT2Block ×12"]
+    assert len(figure.edges) == len(figure.nodes) - 1
+
+
+def test_each_phase_of_a_layer_has_its_own_name():
+    found = labels(traced("training").draw(labels={"fc1": "Input layer", "Update": "SGD"}))
+    assert [found.count(x) for x in ("Input layer", "∂ Input layer", "SGD")] == [1, 1, 3]
+
+
 def test_the_author_chooses_the_callouts():
     def anchors(callouts):
         picture = Picture(traced("resnet18").draw(callouts=callouts, depth=1))

@@ -62,7 +62,12 @@ def test_powerpoint_and_dot_raise_and_lower_real_text(figure):
 
 @pytest.mark.parametrize(
     ("label", "message"),
-    [(r"$\sigmaa$", "cannot be typeset.*sigmaa"), (r"$\input{a}$", "typeset"), ("$\beta$", "raw")],
+    [
+        (r"$\sigmaa$", "cannot be typeset.*sigmaa"),
+        (r"$\input{a}$", "typeset"),
+        ("$\beta$", "raw"),
+        ("${}$", "no symbol"),
+    ],
 )
 def test_a_bad_formula_is_refused(computation, label, message):
     with pytest.raises(explorer.ExplorerError, match=message):

@@ -41,7 +41,7 @@ def _command(char: str) -> str:
     kind, _, code = unicodedata.decomposition(char).partition(" ")
     if kind in ("<sub>", "<super>") and " " not in code:
         return f"\\text{kind[1:-1]}script{{{_in_text(chr(int(code, 16)))}}}"
-    plain = unicodedata.normalize("NFKD", char)[0]
+    plain = unicodedata.normalize("NFD", char)[0]
     if unicodedata.name(plain, "").startswith("GREEK") or unicodedata.category(char) == "Sm":
         return (
             f"{{{unicode_to_latex(plain if char.isalpha() else char, unknown_char_warning=False)}}}"

@@ -53,7 +53,7 @@ class Catalog:
                 label = captions.kind_label(child)
                 names = () if child.is_container else (label, captions.family(label))
                 self._add_names(child.address, child.kind, *names)
-                self._others.update(() if child.path else [child.address])
+                self._others.update([child.address] if child.address != child.path else ())
                 self.add_outline(child, (*around, child.address))
                 continue
             self.around[child.path] = list(around)
@@ -78,7 +78,7 @@ class Catalog:
 
     def find(self, option: str, key: str, own: Mapping[str, Collection[str]]) -> Match:
         """A path goes before a name. `own` has the addresses that the author's words stand for."""
-        if found := self._by_path(option, key):
+        if found := self._by_path(key):
             return Match(frozenset(found), any(char in key for char in "*?["))
         if key in own:
             return Match(frozenset(own[key]), True)
@@ -96,7 +96,7 @@ class Catalog:
         self, option: str, key: str, own: Mapping[str, Collection[str]]
     ) -> list[EdgeMatch]:
         """Returns what "a -> b" stands for, or a shape that edges show. Other keys give nothing."""
-        if len(ends := ARROW.split(key)) == 2 and key not in own and not self._by_path(option, key):
+        if len(ends := ARROW.split(key)) == 2 and key not in own and not self._by_path(key):
             everything = frozenset(self.around)
             try:
                 found = (everything if x == "*" else self.find(option, x, own)[0] for x in ends)
@@ -104,15 +104,22 @@ class Catalog:
             except NoSuchModule as error:
                 error.path = key
                 raise
-        if "×" not in key or " " in key or key in own or _normal(key) in self._names:
+        shape = _normal(key)
+        if (
+            "×" not in shape
+            or " " in key
+            or key in own
+            or shape in self._names
+            or self._by_path(key)
+        ):
             return []
-        edges = (x for x in self.drawn().edges if x.shape == key)
+        edges = (x for x in self.drawn().edges if _normal(x.shape) == shape)
         return [
             EdgeMatch(*(frozenset(paths_of(end.vertices)) for end in (x.source, x.target)))
             for x in edges
         ]
 
-    def _by_path(self, option: str, key: str) -> set[str]:
+    def _by_path(self, key: str) -> set[str]:
         if key in self._ends:
             return {key}
         modules = {x for x in self._modules if _is_outermost_match(x, key)}

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from explorer.drawing import formulas
-from explorer.drawing.options import DrawOptions, NoSuchEdge
+from explorer.drawing.options import DrawOptions, NoSuchEdge, NotInGraph
 from explorer.drawing.structure.addresses import Catalog, EdgeMatch, Match
 from explorer.drawing.structure.diagram import Look
 from explorer.drawing.structure.grouping import grouped
@@ -51,14 +51,17 @@ class Authoring:
         self._callouts = [
             catalog.find("callouts", x, self._own_names) for x in options.callouts or ()
         ]
+        for key, match in zip(options.callouts or (), self._callouts, strict=True):
+            if match.addresses <= catalog.around.keys():
+                raise NotInGraph(
+                    "callouts", key, "only a module, a function or a group can be opened."
+                )
         self._links: list[tuple[list[Link], dict[str, object]]] = []
         self._looks_within_blocks: dict[Vertex, list[int]] = collections.defaultdict(list)
 
     def _find(self, option: str, key: str, **look: object) -> frozenset[str]:
         """Returns the addresses of a key. One for edges has none, and gives them their `look`."""
         if edges := self._catalog.find_edges(option, key, self._own_names):
-            if "label" in look:  # there is room for one line beside an edge
-                look["label"] = str(look["label"]).replace(formulas.LINE_BREAK, " ")
             self._edge_keys.append((option, key, edges, look))
             return frozenset()
         match = self._catalog.find(option, key, self._own_names)
@@ -160,6 +163,8 @@ class Authoring:
     def name(self, root: Group) -> None:
         for group in root.descendants():
             own = formulas.marked("groups", group.path) if group.kind == CHOSEN else ""
+            if group.vertices[0].origin.phase == "backward" and group.path in self._labels:
+                own = f"∂ {self._labels[group.path]}"
             group.label = self._labels.get(group.address, own)
             group.colour = self._colours.get(group.address, "")
 

@@ -65,7 +65,8 @@ def distinct(edges: Iterable[Edge]) -> list[Edge]:
 
 def _scope(node: Node, vertex: Vertex) -> Scope | None:
     """Returns the call of the closed module in which the vertex lies."""
-    return next((x for x in vertex.origin.scopes if node.key and x.path in node.paths), None)
+    scopes = vertex.origin.scopes if node.key else ()
+    return next((x for x in scopes if x.path == node.module or x.path in node.paths), None)
 
 
 def _leaving(node: Node, vertex: Vertex, chain: ViewChain) -> ViewChain:

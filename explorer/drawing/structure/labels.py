@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from explorer.drawing.structure.plumbing import base_name
+from explorer.drawing.structure.plumbing import base_name, is_in_linear
 from explorer.drawing.structure.vertices import Vertex
 from explorer.graph import Op, Value, is_symbolic
 from explorer.graph.types import EdgeLabel
@@ -152,7 +152,8 @@ def _sized_label(vertex: Vertex, op: Op, name: str) -> str:
         return ""
     if name == "convolution" and len(op.args) == 9:
         return _convolution(op, shape[1])
-    if name in _PRODUCTS and vertex.inputs and len(vertex.sources) <= 1:
+    is_linear = len(vertex.sources) <= 1 or is_in_linear(op, name)
+    if name in _PRODUCTS and vertex.inputs and is_linear:
         return f"Linear {shape[-1]}"
     if name == "mean" and op.args[1:] and _are_image_axes(op.args[0], op.args[1]):
         return "Global AvgPool"

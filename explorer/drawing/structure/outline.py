@@ -49,7 +49,7 @@ class Group:
         """What `labels=` calls it."""
         if self.kind == REPEAT:
             return f"{REPEAT}{self.vertices[0].path}"
-        return f"group:{self.path}" if self.kind == CHOSEN else self.path or self.key
+        return f"group:{self.path}" if self.kind == CHOSEN else self.key or self.path
 
     @functools.cached_property
     def addresses(self) -> tuple[str, ...]:
@@ -60,8 +60,10 @@ class Group:
         if not owner or owner not in paths or self.kind == CHOSEN:
             return (self.address,)
         scopes = (x.origin.scopes[paths.index(owner) :][:1] for x in (first, *first.twins))
-        suffix = self.address.removeprefix(owner)
-        return tuple({scope.path + suffix: None for found in scopes for scope in found})
+        phase = "" if first.origin.phase == "forward" else f"{first.origin.phase}:"
+        phase = phase if self.address.startswith(phase) else ""
+        suffix = self.address.removeprefix(phase).removeprefix(owner)
+        return tuple({phase + scope.path + suffix: None for found in scopes for scope in found})
 
     @property
     def copies(self) -> int:

@@ -88,7 +88,9 @@ def _inside(diagram: Diagram, cluster: Cluster, members: Sequence[Node]) -> Diag
                 edge.shape if edge.target in own else edge.at_frames.get(cluster.module, edge.shape)
             )
             shape = "" if edge.shape.endswith("tensors") else shape  # those of all copies
-            edges.append(replace(edge, source=source, target=target, shape=shape))
+            is_own = edge.source in own and edge.target in own  # the main path labels the others
+            look = edge.look if is_own else replace(edge.look, label="")
+            edges.append(replace(edge, source=source, target=target, shape=shape, look=look))
     for port in list(entries.values())[1:]:
         port.form = "end"
     carries = [

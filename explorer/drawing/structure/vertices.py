@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import itertools
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -23,6 +24,7 @@ from explorer.graph import Argument, Graph, Op, Scope, Source, Value
 from explorer.graph.names import join_path
 
 ModuleArguments = Mapping[str, Mapping[Value, Argument]]  # by the module's path
+_LONGEST_SKIP = 100  # vertices
 _UNNAMED = re.compile(r"(p|%?arg)\d+|constant(_\d+)?")
 
 
@@ -199,7 +201,8 @@ def find_vertices(
                 product.inputs += (x for x in found if isinstance(x, int))
                 found = (product,)
             if position in removed:  # its weights go with it
-                found = tuple(x for x in found if isinstance(x, Vertex))
+                data = [x for x in found if isinstance(x, Vertex)]
+                found = _without_skips(data) if base_name(op.name) == "add" else tuple(data)
             owners.append(None if position in removed else _adopter(source, found))
         else:
             type = op.results[0].type if op.results else None
@@ -219,6 +222,16 @@ def find_vertices(
         vertex.carried.update((x, None) for x in behind.get(value, ()) if isinstance(x, Vertex))
     _share_out(graph, operands, hidden, owners)
     return _with_unshown_weights(annotated, vertices)
+
+
+def _without_skips(sources: list[Vertex]) -> tuple[Vertex, ...]:
+    """A hidden sum takes its residual with it, or each block would be joined to all before it."""
+    earlier: dict[Vertex, None] = {}
+    queue = list(sources) if sources[1:] else []
+    for vertex in itertools.islice(queue, _LONGEST_SKIP):
+        queue += [x for x in vertex.sources if x not in earlier]
+        earlier |= dict.fromkeys(vertex.sources)
+    return tuple(x for x in sources if x not in earlier)
 
 
 def _shown_outputs(annotated: AnnotatedGraph, views: Mapping[Value, ViewChain]) -> dict[int, str]:
