@@ -100,10 +100,12 @@ def _unshown(options: DrawOptions, diagram: Diagram) -> list[str]:
     """Returns the keys of the labels that are nowhere in the diagram."""
     closed = (cluster.closed for cluster in diagram.clusters if cluster.closed)
     texts = [x.label for x in (*diagram.nodes, *closed)] + [x.label for x in diagram.clusters]
-    texts += (edge.look.label for edge in diagram.edges)
     texts += (look.label for x in diagram.clusters for _, look in x.arguments.values())
 
     def is_shown(label: str) -> bool:
-        return any(re.fullmatch(rf"(\d+ )?{re.escape(label)}(e?s| ×\d+)?", text) for text in texts)
+        is_on_an_edge = any(label in edge.look.label for edge in diagram.edges)
+        return is_on_an_edge or any(
+            re.fullmatch(rf"(\d+ )?{re.escape(label)}(e?s| ×\d+)?", text) for text in texts
+        )
 
     return [key for key, label in options.labels.items() if not is_shown(label)]

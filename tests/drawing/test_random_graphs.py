@@ -79,3 +79,29 @@ def test_a_random_graph_is_drawn_cleanly_and_whole(seed):
     outputs = {node.id for node in nodes if node.kind == "output"}
     assert {edge for edge in flow.edges if edge[1] not in outputs} == expected
     assert networkx.is_directed_acyclic_graph(flow)
+
+
+def random_edits(seed, figure):
+    chance = random.Random(seed)
+    paths = {node.id: node.paths[0] for node in figure.nodes}
+    edges = [f"{paths[a]} -> {paths[b]}" for a, b, _ in figure.edges]
+
+    def some(keys, most):
+        return chance.sample(sorted(set(keys)), min(chance.randint(0, most), len(set(keys))))
+
+    groups = {"Group": members} if (members := some(paths.values(), 3)) else {}
+    return {
+        "labels": {key: f"Label {n}" for n, key in enumerate(some([*paths.values(), *edges], 4))},
+        "colors": dict.fromkeys(some([*paths.values(), *edges], 2), "gold"),
+        "groups": groups,
+    }
+
+
+@pytest.mark.filterwarnings("ignore::explorer.drawing.FitWarning")
+@pytest.mark.parametrize("seed", range(12))
+def test_a_random_graph_shows_random_edits_cleanly(seed):
+    graph, options = random_graph(seed), random_options(seed)
+    edits = random_edits(seed, draw(graph, fold=False, depth=9))
+    picture = Picture(draw(graph, fold=False, **options, **edits))
+    assert list(picture.faults()) == [] and picture.missing_edges() == []
+    assert {*edits["labels"].values(), *edits["groups"]} <= {x.split(",")[0] for x in picture.texts}

@@ -89,6 +89,15 @@ def test_a_diffusion_unet_is_a_u_with_one_rail(fit):
     assert list(picture.faults()) == [] and picture.missing_edges() == []
 
 
+@pytest.mark.parametrize("direction", ["down", "up"])
+def test_a_u_stays_a_u_in_the_authors_frames(direction):
+    groups = {"Contracting path": ["stem", "down.[012]"], "Expanding path": ["up"]}
+    figure = traced("unet").draw(groups=groups, direction=direction, labels={"stem -> up": "copy"})
+    picture, at = Picture(figure), boxes(figure)
+    assert at["stem"].centre[1] == pytest.approx(at["up.3"].centre[1]) and "copy" in picture.texts
+    assert list(picture.faults()) == []
+
+
 def test_the_levels_of_a_pyramid_line_up():
     figure = traced("fpn").draw(fit="slide")
     picture, at = Picture(figure), boxes(figure)

@@ -85,7 +85,8 @@ class _Document:
         xs, ys = zip(*stroke.corners, strict=True)
         box = Box(min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys))
         corners = [[round(x, 4) for x in _within(box, point)] for point in stroke.corners]
-        style = _look(stroke.fill, stroke.pen) | {"shape": "mxgraph.basic.polygon", "polyline": 1}
+        style = _look(stroke.fill, stroke.pen) | {"shape": "mxgraph.basic.polygon"}
+        style["polyline"] = int(stroke.pen is not None)  # a frame that is cut stays open
         cell = self._cell("", parent, style | {"polyCoords": corners}, vertex="1", connectable="0")
         _geometry(cell, box._replace(x=box.x - origin[0], y=box.y - origin[1]))
 

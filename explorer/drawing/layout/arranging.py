@@ -61,13 +61,17 @@ class Arranger:
         found += self._strips(panel.diagram, inner, direction, loss, cut)
         found = [spread.framed(x, panel.cluster) for x in found] if panel.cluster else found
         callouts, half = panel.callouts, len(panel.callouts) // 2
+        columns: list[tuple[list[Panel], tuple[str, ...]]]
         if direction == "right":
             columns = [(callouts, ("below",))]
+        elif half and (u := self._u(panel.diagram)):
+            left = [x for x in callouts if x.anchor not in u.chain[len(u.chain) // 2 :]]
+            columns = [(left, ("left",)), (callouts[len(left) :][::-1], ("right",))]
         elif half and not panel.cluster:
-            columns = [(callouts[:half], ("left",)), (callouts[half:], ("right",))]  # type: ignore[list-item]
+            columns = [(callouts[:half], ("left",)), (callouts[half:], ("right",))]
         else:
-            columns = [(callouts, sides)]  # type: ignore[list-item]
-        for column, own in columns if callouts else ():
+            columns = [(callouts, sides)]
+        for column, own in (x for x in columns if x[0]):
             column = column[::-1] if direction == "up" else column
             by_side = [self._stacked(column, length, direction, side) for side in own]
             forms = [dict(zip(own, x, strict=True)) for x in zip(*by_side, strict=True)]

@@ -20,18 +20,16 @@ _WRAPPED_STEM = 0.5  # the penalty
 def pyramids(diagram: Diagram, pyramid: Pyramid, is_flipped: bool) -> Iterator[Arrangement]:
     """Yields the levels as rows, as in the FPN paper, and as columns, which suit a slide."""
     for in_rows, wraps_stem in ((True, False), (False, False), (False, True)):
-        scene = _Grid(diagram, pyramid, in_rows, wraps_stem, is_flipped).scene()
+        scene = _Grid(diagram, pyramid, in_rows, wraps_stem).scene()
         yield from finished(scene, diagram, is_flipped, _WRAPPED_STEM * wraps_stem)
 
 
 class _Grid:
     """Here x runs across the levels and y along them, whichever way the page has them."""
 
-    def __init__(
-        self, diagram: Diagram, pyramid: Pyramid, in_rows: bool, wraps_stem: bool, is_flipped: bool
-    ) -> None:
+    def __init__(self, diagram: Diagram, pyramid: Pyramid, in_rows: bool, wraps_stem: bool) -> None:
         self._diagram, self._pyramid, self._in_rows = diagram, pyramid, in_rows
-        self._wraps_stem, self._is_flipped = wraps_stem, is_flipped
+        self._wraps_stem = wraps_stem
         blocks = {node: node_text.node_block(node) for node in diagram.nodes}
         self._sizes = {node: self._turned(x.width, x.height) for node, x in blocks.items()}
         self._cells, stem = dict(pyramid.cells), pyramid.stem
@@ -116,9 +114,7 @@ class _Grid:
         placed = {node: cell for node, cell in self._cells.items() if node not in wrapped}
         lines = sorted({line for line, _ in placed.values()})
         halves = {cell: self._sizes[node][0] / 2 for node, cell in placed.items()}
-        rooms = frame_room(
-            [[x for x in placed if placed[x][0] == n] for n in lines], self._is_flipped
-        )
+        rooms = frame_room([[x for x in placed if placed[x][0] == n] for n in lines])
         middles = {lines[0]: 0.0}
         for (a, b), (first, second) in zip(
             itertools.pairwise(lines), itertools.pairwise(rooms), strict=True
@@ -138,25 +134,16 @@ class _Grid:
         depths = range(min(self._depths.values()), max(self._depths.values()) + 1)
         rows = [[node for node, own in self._depths.items() if own == depth] for depth in depths]
         middles, end = {}, 0.0
-        for depth, row, room in zip(depths, rows, frame_room(rows, self._is_flipped), strict=True):
+        for depth, row, room in zip(depths, rows, frame_room(rows), strict=True):
             before, after = (min(x, PAD) for x in room) if self._in_rows else room
             length = max((self._sizes[node][1] for node in row), default=0)
             middles[depth] = end + before + length / 2
-            texts = [
-                x.width for edge, x in self._texts.items() if edge.source in row and self._in_rows
-            ]
-            labels = [
-                x.width
-                for edge, x in self._texts.items()
-                if edge.source in row and self._in_rows and self._depths[edge.target] > depth
-            ]
-            gap = max(
-                [
-                    _GAP,
-                    *(x + BESIDE + 4 - length / 2 for x in texts),
-                    *(x + 2 * _GAP for x in labels),
-                ]
-            )
+            gap = _GAP
+            for edge, text in self._texts.items() if self._in_rows else ():
+                if edge.source in row and self._depths[edge.target] > depth:
+                    gap = max(gap, text.width + 2 * _GAP)
+                elif edge.source in row:  # it stands beside the line between two levels
+                    gap = max(gap, text.width + 2 * BESIDE - length / 2)
             gap += font_metrics.LINE / 2 * (self._wraps_stem and depth < 0)
             end += before + length + after + gap
         return middles

@@ -25,9 +25,9 @@ _RAIL = 20.0  # from a rail to the nodes that it feeds
 def u_shapes(diagram: Diagram, u: U, is_flipped: bool) -> Iterator[Arrangement]:
     """Yields them from the highest to the widest. Stairs and rails need the sides of nodes free."""
     for abreast in range(1 if u.stairs or u.rails else 4):
-        yield from finished(_scene(diagram, u, abreast, is_flipped, False), diagram, is_flipped, 0)
+        yield from finished(_scene(diagram, u, abreast, False), diagram, is_flipped, 0)
     if u.rails:
-        yield from finished(_scene(diagram, u, 0, is_flipped, True), diagram, is_flipped, _NARROW)
+        yield from finished(_scene(diagram, u, 0, True), diagram, is_flipped, _NARROW)
 
 
 def _rows(u: U, abreast: int) -> list[tuple[list[Node], list[Node]]]:
@@ -50,7 +50,7 @@ def _rows(u: U, abreast: int) -> list[tuple[list[Node], list[Node]]]:
     return rows + ([([bottom[half]], [])] if len(bottom) % 2 else [])
 
 
-def _scene(diagram: Diagram, u: U, abreast: int, is_flipped: bool, is_narrow: bool) -> Scene:
+def _scene(diagram: Diagram, u: U, abreast: int, is_narrow: bool) -> Scene:
     """A narrow one has no shapes, and its rails start above it."""
     rows, scene = _rows(u, abreast), Scene(0, 0, True)
     edges: dict[Pair, list[Edge]] = {}
@@ -62,7 +62,7 @@ def _scene(diagram: Diagram, u: U, abreast: int, is_flipped: bool, is_narrow: bo
     skip = max(_LEAST_SKIP, *(line.width + 24 for line in texts.values()))
     skip += _STAIR * bool(u.stairs) + 3 * PAD * bool(diagram.clusters)
     columns, top = (0, sum(halves) + skip), 0.0
-    rooms = frame_room([[*left, *right] for left, right in rows], is_flipped)
+    rooms = frame_room([[*left, *right] for left, right in rows])
     for row, (before, after) in zip(rows, rooms, strict=True):
         height = max(sizes[node].height for side in row for node in side)
         is_turn, top = row is rows[-1] and not row[1], top + before

@@ -126,6 +126,7 @@ class Authoring:
                 raise NoSuchEdge(option, key)
             self._links.append((links, look))
             for source, target in links:
+                target.is_named |= "label" in look
                 blocks = {x.kind for x in target.scopes if x.path[-1:].isdigit()}
                 if any(x.kind in blocks for x in source.scopes):
                     self._looks_within_blocks[target].append(number)

@@ -136,10 +136,14 @@ class Chooser:
             if self._has_shape(start):
                 yield start, None
         adapter = self._sketcher.adapter
-        if adapter and (blocks := [x for x in adapter.ancestors() if x.copies > 1]):
+        if (
+            adapter
+            and not self._callouts
+            and (blocks := [x for x in adapter.ancestors() if x.copies > 1])
+        ):
             yield self._opening(overview, [adapter]), blocks[0]
             yield self._opening(overview, adapter.ancestors()), blocks[0]
-        for tower in reversed([*self._towers] or [self._root]):
+        for tower in () if self._callouts else reversed([*self._towers] or [self._root]):
             yield from ((self._opening(overview, x), x[0]) for x in self._showcases(tower) if x)
         yield overview, None
         for tower in self._towers[-1:]:
@@ -152,8 +156,10 @@ class Chooser:
         refused: set[Group] = set()
         while len(refused) < _MOST_REFUSALS and (group := self._next(detail, showcase, refused)):
             more = self._opening(detail, [group])
+            count = len(self._sketcher.sketch(detail).nodes)
+            has_weights = any(x.inputs for x in group.vertices) or group.is_lowered
             is_sparse = (
-                len(self._sketcher.sketch(detail).nodes) < _FEW or self._root.weight <= _SMALL
+                (count < _FEW or self._root.weight <= _SMALL) if has_weights else count < _FEW / 2
             )
             is_worth_more = is_residual and showcase in group.ancestors()
             if self._has_shape(detail) and not self._has_shape(more):
@@ -301,6 +307,8 @@ class Chooser:
             is_arithmetic = not (group.is_lowered or any(x.inputs for x in group.vertices))
             if is_arithmetic and count >= _FEW and not is_small:
                 continue
+            if self._callouts and group.copies > 1 and not group.is_layer:
+                continue  # it would have to open in place
             is_new = group.kind not in seen and (group.copies > 1 or group.kind not in repeated)
             if in_showcase or count < (_ENOUGH if is_new else _FEW) or is_small:
                 level = len(group.ancestors())

@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from explorer.drawing.structure import labels
@@ -52,15 +52,22 @@ def distinct(edges: Iterable[Edge]) -> list[Edge]:
     for edge in edges:
         kept = by_ends[edge.source, edge.target].setdefault(edge.tensor, edge)
         kept.is_residual |= edge.is_residual
-        kept.look = edge.look if kept.look == _PLAIN else kept.look
+        kept.look = _merged([kept, edge])
     found: list[Edge] = []
     for ends, alike in by_ends.items():
         first, *_ = alike.values()
-        look = next((x.look for x in alike.values() if x.look != _PLAIN), _PLAIN)
         count = f"{len(alike)} tensors"
-        many = Edge(*ends, count, False, tuple(alike), first.views, look)
+        many = Edge(*ends, count, False, tuple(alike), first.views, _merged(alike.values()))
         found += alike.values() if len(alike) <= _MOST_ABREAST else [many]
     return found
+
+
+def _merged(edges: Collection[Edge]) -> Look:
+    """Returns the look of edges that share a line: all their labels, and the first colour."""
+    text = ""
+    for edge in edges:
+        text = text if edge.look.label in text else ", ".join(filter(None, (text, edge.look.label)))
+    return Look(text, next((x.look.colour for x in edges if x.look.colour), ""))
 
 
 def _scope(node: Node, vertex: Vertex) -> Scope | None:

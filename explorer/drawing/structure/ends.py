@@ -18,7 +18,7 @@ def find_taps(nodes: list[Node], edges: list[Edge]) -> set[Node]:
     }
     final = {edge.target for edge in edges if edge.source not in going_on} & outputs
     taps = {edge.target for edge in edges if edge.target.label not in states} & outputs
-    named = {x for x in taps if x.vertices[0].label or x.vertices[0].colour}
+    named = {x for x in taps for y in x.vertices if y.label or y.colour or y.is_named}
     return taps - final - named if final else set()
 
 
@@ -31,7 +31,7 @@ def join_ends(nodes: list[Node]) -> list[Node]:
         vertex, key = node.vertices[0], cast(object, node)
         if vertex.op is None and node.form == "end" and vertex.label:
             key = vertex.label, _stem(vertex.name)
-        elif vertex.is_learned or node.form != "end":
+        elif vertex.is_learned or node.form != "end" or (vertex.is_named and not node.clusters):
             pass
         elif vertex.kind == "output" and vertex.sources and not node.captions:
             key = (

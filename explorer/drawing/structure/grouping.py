@@ -32,6 +32,7 @@ def grouped(
         ordered[start:end] = [*before, *inside, *after]
         for vertex in inside:
             if vertex in members or vertex.scopes == parent:
+                vertex.is_named = True
                 own = vertex.scopes[levels.get(vertex, len(parent)) :]
                 vertex.scopes = (*parent, Scope(name, CHOSEN), *own)
     return ordered

@@ -18,6 +18,8 @@ _ARITHMETIC = {"add", "sub", "mul", "div", "pow", "neg"}
 _ACTIVATIONS = {"gelu", "silu", "relu", "tanh", "erf", "sigmoid", "leaky_relu", "elu", "hardtanh"}
 _ACTIVATIONS |= {"hardswish", "mish", "softplus", "prelu_kernel"}
 _DROPOUT = {"native_dropout", "bernoulli"}
+# By whether each attention of the block is a cross-attention.
+_BLOCKS = {(False,): "Transformer block", (False, True): "Decoder block"}
 _OWN_NAMES = (
     "encoder",
     "decoder",
@@ -76,9 +78,7 @@ class _Matcher:
             return own.title()
         if attention:
             name = self._attending(ops, attention)
-            return (
-                "Encoder block" if name == "Transformer block" and "Encoder" in group.kind else name
-            )
+            return name.replace("Transformer", "Encoder") if "Encoder" in group.kind else name
         if _is_mixture(ops):
             return "Mixture of experts"
         if group.parent and _is_mixture(group.parent.vertices):
@@ -108,11 +108,8 @@ class _Matcher:
         skips = ((self._residuals[x].index, x) for x in ops if x in self._residuals)
         sums = [x for start, x in skips if any(start < n < x.index for n in main)]
         crossing = [x.is_cross for x in attention]
-        if (
-            len(attention) == 1
-            and not sums
-            and all(x.index > attention[0].core.index for x in others)
-        ):
+        is_projected_back = all(x.index > attention[0].core.index for x in others)
+        if len(attention) == 1 and not sums and is_projected_back:
             return "" if others[1:] else "Cross-attention" if crossing[0] else "Attention"
         if len(sums) != len(attention) + 1 or not all(map(labels.is_product, others)):
             return ""
@@ -120,23 +117,15 @@ class _Matcher:
         layers = [x for x in tail if labels.is_weighted(x)]
         if len(others) != len(attention) + len(layers) or not layers:
             return ""
-        if not _is_feed_forward(
-            [x for x in tail if layers[0].index <= x.index <= layers[-1].index]
-        ):
-            return ""
-        return {(False,): "Transformer block", (False, True): "Decoder block"}.get(
-            tuple(crossing), ""
-        )
+        last = [x for x in tail if layers[0].index <= x.index <= layers[-1].index]
+        return _BLOCKS.get(tuple(crossing), "") if _is_feed_forward(last) else ""
 
     def _is_residual_block(self, ops: list[Vertex]) -> bool:
         """Convolutions on one input, to which that input or one projection of it is added."""
         sums, entering = [x for x in ops if is_sum(x)], _entering(ops)
         allowed = {"convolution", "add"} | _ACTIVATIONS | _DROPOUT
-        if (
-            len(sums) != 1
-            or len(entering) != 1
-            or any(len(x.sources) > 1 and x is not sums[0] for x in ops)
-        ):
+        joins = [x for x in ops if len(x.sources) > 1]
+        if len(sums) != 1 or len(entering) != 1 or joins != sums:
             return False
         if not all(name in allowed or "norm" in name for name in _names(ops)):
             return False

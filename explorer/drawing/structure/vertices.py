@@ -106,6 +106,7 @@ class Vertex:
     title: str = ""  # an input's or an output's name in words
     label: str = ""  # the author's
     colour: str = ""  # the author's
+    is_named: bool = False  # the author has grouped it, or labelled an edge that enters it
     remark: str = ""  # such as "12 heads, causal"
 
 
