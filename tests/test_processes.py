@@ -12,7 +12,7 @@ import torch
 import explorer
 from explorer.drawing.layout.graphviz import Graphviz
 from explorer.errors import Cancelled
-from explorer.processes import ChildFailed, Worker, cancellable, run
+from explorer.processes import ChildFailed, Worker, cancellable, in_thread, run, wait
 
 SERVED = """
 import os, time
@@ -79,3 +79,24 @@ def test_cancel_stops_a_layout_that_is_under_way(monkeypatch):
     with cancellable(cancel), pytest.raises(Cancelled):
         computation.draw()
     assert not psutil.pid_exists(*pids)
+
+
+def test_an_interrupt_leaves_no_lock_of_a_thread_or_a_future_held(monkeypatch):
+    """It comes just as a condition has been entered, where Python cannot release that."""
+    enter, entered = threading.Condition.__enter__, []
+
+    def interrupted(condition):
+        enter(condition)
+        if threading.get_ident() == threading.main_thread().ident:
+            entered.append(condition)
+            signal.raise_signal(signal.SIGINT)
+
+    finished = in_thread(int, "test", daemon=True)
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Condition, "__enter__", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            in_thread(int, "test", daemon=True)
+        with pytest.raises(KeyboardInterrupt):
+            wait(finished)
+    others = [in_thread(x.acquire, "test", daemon=True) for x in set(entered)]
+    assert len(others) == 2 and all(x.result(timeout=30) for x in others)

@@ -25,12 +25,12 @@ from explorer.execution.plan import CompiledSegment, Plan
 from explorer.graph import Graph, Kind, Op, Sizes, TensorType, Tier, Value, resolve
 from explorer.lowering.expansion import Check
 from explorer.lowering.printer import ENTRY_POINT
+from explorer.processes.interrupts import DeferredInterrupts
 from explorer.recording import host, memory, torch_private
 from explorer.recording.ops.guards import GUARD
 from explorer.runtime import loading
 from explorer.runtime.buffers import Buffer
 from explorer.runtime.devices import Device
-from explorer.runtime.interrupts import DeferredInterrupts
 
 _NOT_REPEATABLE = (Kind.RANDOM, Kind.PYTHON, Kind.DATA_DEPENDENT)
 

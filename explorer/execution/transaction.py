@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from explorer.execution.plan import Plan
+from explorer.processes.interrupts import DeferredInterrupts
 from explorer.recording import host
-from explorer.runtime.interrupts import DeferredInterrupts
 
 
 class Transaction(DeferredInterrupts):

@@ -15,6 +15,7 @@ from explorer.graph import Kind, Source, TensorType, leaves, map_arguments
 from explorer.lazy.executor import Executor, StepFailed
 from explorer.lazy.novelty import Novelty
 from explorer.lazy.step import Step
+from explorer.processes.interrupts import DeferredInterrupts
 from explorer.recording import torch_private
 from explorer.recording.geometry import Geometry
 from explorer.recording.ops.dispatch import record_op
@@ -26,7 +27,6 @@ from explorer.recording.provenance import Provenance
 from explorer.recording.shapes import schemas
 from explorer.recording.tracing.tracer import real_values
 from explorer.runtime.buffers import Buffer
-from explorer.runtime.interrupts import DeferredInterrupts
 from explorer.settings import limit
 from explorer.steps.log import Cut, Log
 from explorer.steps.reporting import Metrics

@@ -11,10 +11,11 @@ from concurrent.futures import Future
 from typing import TypeVar
 
 from explorer.errors import Cancelled
+from explorer.processes.interrupts import DeferredInterrupts
 
 Result = TypeVar("Result")
 
-_POLL_SECONDS = 0.1  # on Windows, only a wait with a timeout lets an interrupt in
+_POLL_SECONDS = 0.05  # for which an interrupt may have to wait
 _cancel = contextvars.ContextVar[threading.Event | None]("cancel", default=None)
 
 
@@ -41,11 +42,12 @@ def wait(future: Future[Result], timeout: float | None = None) -> Result:
             check_cancelled()
             if time.monotonic() - started >= timeout:
                 raise TimeoutError
-        try:
-            future.exception(_POLL_SECONDS)
-        except TimeoutError:
-            continue
-        return future.result()
+        with _uninterrupted():
+            try:
+                future.exception(_POLL_SECONDS)
+            except TimeoutError:
+                continue
+            return future.result()
 
 
 def in_thread(function: Callable[[], Result], name: str, *, daemon: bool) -> Future[Result]:
@@ -57,5 +59,13 @@ def in_thread(function: Callable[[], Result], name: str, *, daemon: bool) -> Fut
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=work, name=name, daemon=daemon).start()
+    with _uninterrupted():
+        threading.Thread(target=work, name=name, daemon=daemon).start()
     return future
+
+
+def _uninterrupted() -> DeferredInterrupts:
+    """An interrupt inside a `threading.Condition` can leave it held, and its other thread stuck."""
+    interrupts = DeferredInterrupts()
+    interrupts.defer()
+    return interrupts

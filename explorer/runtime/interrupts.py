@@ -1,14 +1,12 @@
-"""An interrupt ends the wait for a run at once, but waits for writes that have begun."""
+"""Lets an interrupt end the wait for a run, which itself cannot be stopped."""
 
 from __future__ import annotations
 
 import math
-import signal
 import threading
 import time
 from collections.abc import Callable, Hashable
-from types import FrameType
-from typing import Any, Self, TypeVar
+from typing import TypeVar
 
 from explorer.processes import in_thread, wait
 
@@ -37,28 +35,3 @@ class InterruptibleCalls:
         if self.last_seconds < _QUICK_SECONDS:
             self._quick = kind
         return result
-
-
-class DeferredInterrupts:
-    """A block in which an interrupt that comes after `defer()` is raised only as the block ends."""
-
-    _handler: Any = None  # that is set aside meanwhile
-    _arrival: tuple[int, FrameType | None] | None = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def defer(self) -> None:
-        if self._handler or threading.current_thread() is not threading.main_thread():
-            return
-        if callable(signal.getsignal(signal.SIGINT)):  # else it is ignored, or ends the process
-            self._handler = signal.signal(signal.SIGINT, self._note)
-
-    def _note(self, number: int, frame: FrameType | None) -> None:
-        self._arrival = number, frame
-
-    def __exit__(self, *error: Any) -> None:
-        if self._handler is not None:
-            signal.signal(signal.SIGINT, self._handler)
-            if self._arrival:
-                self._handler(*self._arrival)

@@ -12,8 +12,8 @@ from explorer.api.backends.nodes import Flattening
 from explorer.errors import ExplorerError, GuardError, Mismatch
 from explorer.execution.interpreter import evaluate, located, require_conditions
 from explorer.graph import Kind, TensorType
+from explorer.processes.interrupts import DeferredInterrupts
 from explorer.recording.tracing.trace import Recording
-from explorer.runtime.interrupts import DeferredInterrupts
 
 
 class Method:
