@@ -175,3 +175,19 @@ def test_it_is_the_callable_that_is_run_and_not_the_recording(monkeypatch):
     verification = program.verify(x)
     assert [gap.ok for gap in verification.outputs] == [False, False] and verification.op is None
     assert "state that a trace cannot see" in str(verification)
+
+
+@pytest.mark.parametrize("fill", [-1e4, -1e9])
+def test_a_masks_fill_value_hides_no_error(fill):
+    x, mask = torch.randn(16, 16), torch.ones(16, 16).triu() * fill
+    computation = explorer.trace(lambda x: x.tanh() + mask, x)
+    assert not computation.compile(kernels={"aten.tanh": lambda x: x.tanh() * 1.1}).verify(x)
+    assert computation.compile(kernels={"aten.tanh": torch.tanh}).verify(x)
+
+
+def test_an_f32_kernel_among_bf16_values_has_the_tolerance_of_f32():
+    x = torch.randn(16, 16).bfloat16()
+    computation = explorer.trace(lambda x: x.float().tanh(), x)
+    found = computation.compile(kernels={"aten.tanh": lambda x: x.tanh() * 1.01}).verify(x)
+    assert not found and found.op.name == "aten.tanh"
+    assert computation.compile(kernels={"aten.tanh": torch.tanh}).verify(x)

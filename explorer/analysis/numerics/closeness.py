@@ -23,6 +23,7 @@ Tolerance = tuple[float, float]
 # How many times eager's own error a result may have, against float64, and still be only rounded.
 # In f32 that depends on the order of long sums. For 16-bit types, both sides add in f32.
 _MARGIN_IN_F32, _MARGIN_IN_16_BITS = 10, 4
+_LEAST_MASK = 1e3  # a size that many elements share, from this up, is a mask's fill value
 _MEANINGLESS = 0.25  # a mean relative error at which eager is no yardstick
 
 
@@ -131,6 +132,9 @@ def _scale(expected: torch.Tensor) -> torch.Tensor:
     """Returns each element's size plus the median size, which a mask's huge numbers do not move."""
     size = _wide(expected).abs().nan_to_num(0, 0)
     ordinary = size[(size > 0) & (size < 1e30)]
+    if len(ordinary) and (median := ordinary.median()) >= _LEAST_MASK:
+        is_masked = (ordinary - median).abs() < median / 100
+        ordinary = ordinary[~is_masked] if is_masked.float().mean() > 0.25 else ordinary
     return size + (ordinary.median() if len(ordinary) else 0)
 
 

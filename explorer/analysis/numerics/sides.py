@@ -119,7 +119,7 @@ class Side:
                     if known.setdefault(result, eager := tensors[result]) is eager:
                         continue
                     found = gap(op.name, known[result], eager, allowed)
-                    if not tolerance and found.error and (not found.ok or is_narrow_kernel(op)):
+                    if not tolerance and found.error and (not found.ok or _is_narrow_kernel(op)):
                         found = self._judged(op, result, found, eager, allowed)
                     if not found.ok:
                         yield op, found
@@ -131,11 +131,15 @@ class Side:
         ops = self.graph.ancestors([result], self.values.keys() - {result})
         (precise,) = in_float64(ops, self.values, [result], self._eager[1])
         found = judged(found, (actual, eager), eager, precise, allowed)
-        is_narrow = found.ok and is_narrow_kernel(op) and eager.is_floating_point()
-        return judged_closely(found, actual, eager, precise) if is_narrow else found
+        if found.ok and _is_narrow_kernel(op) and eager.is_floating_point():
+            return judged_closely(found, actual, eager, precise)
+        return found
 
 
-def is_narrow_kernel(op: Op) -> bool:
+def _is_narrow_kernel(op: Op) -> bool:
     """Returns whether a kernel of the user's gives the op's result, in a 16-bit float."""
-    dtype = op.results[0].type.dtype if op.results else None
-    return op.tier is Tier.KERNEL and dtype in (torch.float16, torch.bfloat16)
+    return op.tier is Tier.KERNEL and any(map(is_narrow, op.results[:1]))
+
+
+def is_narrow(value: Value) -> bool:
+    return value.type.dtype in (torch.float16, torch.bfloat16)

@@ -14,7 +14,7 @@ from explorer.analysis.numerics.closeness import Gap, Tolerance, gap, judged, to
 from explorer.analysis.numerics.edit_bisection import BY_HAND, GuiltyEdit, Outputs
 from explorer.analysis.numerics.layers import LayerErrors, layer_errors
 from explorer.analysis.numerics.reference import Reference
-from explorer.analysis.numerics.sides import Side, is_narrow_kernel
+from explorer.analysis.numerics.sides import Side, is_narrow
 from explorer.analysis.tables import Table, Tabular
 from explorer.errors import ExplorerError
 from explorer.graph import Graph, Op, Source, Tier, Value, dtype_name, fingerprint
@@ -91,8 +91,9 @@ class Verification(Tabular):
 
     @functools.cached_property
     def _wrong_kernel(self) -> Finding | None:
-        """The first kernel in a 16-bit float that is wrong, as it may be with no output's being."""
-        ops = (op for side in self._sides or () for op in side.graph.ops if is_narrow_kernel(op))
+        """The first wrong kernel in a graph with 16-bit floats, whose tolerance could hide it."""
+        graphs = (x.graph for x in self._sides or () if any(map(is_narrow, x.graph.values())))
+        ops = (op for graph in graphs for op in graph.ops if op.tier is Tier.KERNEL)
         handles = () if self._tolerance else sorted(op.handle for op in ops)
         return next((self._wrong_ops[x] for x in handles if x in self._wrong_ops), None)
 
