@@ -109,7 +109,7 @@ def test_a_trace_with_no_room_names_the_size_and_the_line():
     with pytest.raises(OutOfMemoryError, match=r"(?s)400 TB.*torch.randn\(LENGTH"):
         explorer.trace(lambda: torch.randn(LENGTH, LENGTH))
     with pytest.raises(OutOfMemoryError, match=r"(?s)400 TB.*explorer.trace\(torch.neg"):
-        explorer.trace(torch.neg, x.expand(LENGTH, -1))
+        explorer.trace(torch.neg, x.repeat(2).unfold(0, LENGTH, 1))
 
 
 def test_an_argument_with_no_room_names_the_size_and_the_line():

@@ -49,8 +49,9 @@ def find_op(name: str) -> OpOverload | None:
 
 
 def overloads(namespace: str, name: str) -> list[OpOverload]:
-    packet = getattr(getattr(torch.ops, namespace), name, None)
-    found = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    packet: Any = getattr(getattr(torch.ops, namespace), name, None)
+    is_op = isinstance(packet, torch._ops.OpOverloadPacket)  # and not the namespace's own attribute
+    found = [getattr(packet, overload) for overload in packet.overloads()] if is_op else []
     return [op for op in found if _C._dispatch_has_kernel(op.name())]
 
 

@@ -262,7 +262,7 @@ def test_special_values_survive_constants_and_cancelling_terms(device):
         y = x.flip(0)
         divided = x / 0, x / -0.0, x // 0.0, x / torch.arange(8), x.double() / 0, x.half() / 0
         cancelled = x.exp() - x.exp(), (x + y) - y, x * y / y, x.sqrt().square(), (x + 1e9) - 1e9
-        zeros = 1 / (x * -0.0), 1 / (x + 0.0), 1 / (0 - x), x * 0 + 1
+        zeros = 1 / (x * -0.0), 1 / (x + 0.0), 1 / (0 - x), x * 0 + 1, 1 / (x // -7), 1 / x.fmod(-2)
         return *divided, *cancelled, *zeros, x.acos()
 
     x = torch.tensor([1, -2, 0, -0.0, math.inf, math.nan, 100, -math.inf])

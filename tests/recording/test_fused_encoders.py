@@ -1,6 +1,6 @@
 import pytest
 import torch
-from oracle import assert_close
+from oracle import assert_close, assert_like_eager
 from torch import nn
 
 import explorer
@@ -48,6 +48,12 @@ def test_one_program_serves_every_padding_mask_with_the_zeros_of_eager(is_nested
     for mask in masks:
         x = torch.randn(2, 5, 16)
         assert_close(program(x, src_key_padding_mask=mask), model(x, src_key_padding_mask=mask))
+
+
+@torch.no_grad()
+def test_the_result_of_attention_can_be_viewed_as_in_eager():
+    attention = nn.MultiheadAttention(8, 2, batch_first=True).eval()
+    assert_like_eager(lambda x: attention(x, x, x)[0].view(6, 8), torch.randn(2, 3, 8))
 
 
 def test_pytorch_is_left_as_it_was():

@@ -149,7 +149,7 @@ def test_on_a_driver_that_cuts_loops_only_long_ones_go_to_the_host():
     assert_like_eager(lambda x: (x.argmax(), x @ x.T), short, device=device, **ROUNDING)
     explorer.trace(torch.tanh, explorer.dynamic(short, 0)).compile(device, strict=True)
     for x in (torch.randn(70_001), explorer.dynamic(torch.randn(9), 0)):
-        with pytest.warns(FallbackWarning, match="ends a kernel's loops after 65,535 turns"):
+        with pytest.warns(FallbackWarning, match="ends a kernel's loops after 65,535 iterations"):
             explorer.trace(torch.amax, x).compile(device)
 
 

@@ -211,7 +211,7 @@ def _fmod_in_steps(a: Tensor, b: Tensor) -> Tensor:
     for bits in range(252, -1, -28):
         divisor = b.double() * 2.0**bits
         rest = rest - (rest / divisor).long() * divisor
-    rest = torch.where(b.isinf(), a, rest.to(a.dtype))
+    rest = torch.where(b.isinf(), a, rest.to(a.dtype).copysign(a))
     return torch.where(a.isinf() | (b == 0), math.nan, rest)
 
 
@@ -234,7 +234,7 @@ def _divide(a: Tensor, b: Tensor, *, rounding_mode: str | None = None) -> Tensor
         return (a / b).trunc()
     rest = torch.fmod(a, b)
     quotient = (a - rest) / b - _rounds_the_other_way(rest, b).to(a.dtype)
-    return torch.where(b == 0, a / b, quotient.round())
+    return torch.where(b == 0, a / b, quotient.round().copysign(a / b))  # also for a zero
 
 
 @rule(aten.floor_divide.default, aten.floor_divide.Scalar)

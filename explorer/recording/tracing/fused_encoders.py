@@ -1,8 +1,8 @@
-"""Makes `nn.TransformerEncoder` and its layers give, in a trace, what they give in eager.
+"""Makes PyTorch's encoder and attention modules give, in a trace, what they give in eager.
 
 In inference, eager runs a layer as one fused op. It declines that under a torch function mode such
-as ours, which is welcome, since its submodules are then recorded. But the fused op differs in two
-ways: under autocast its result has the narrow dtype, and an encoder's padded positions are zero.
+as ours, which is welcome, since its submodules are then recorded. But the fused op differs: its
+result is contiguous, under autocast it has the narrow dtype, and an encoder's padding is zero.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from torch import nn
 from explorer.recording.ops.tensor import LazyTensor
 
 _LAYER, _ENCODER = nn.TransformerEncoderLayer.forward, nn.TransformerEncoder.forward
+_ATTENTION = nn.MultiheadAttention.forward
 _HAS_TORCH_FUNCTION = torch.overrides.has_torch_function
 LEFT_ALIGNED = "_nested_tensor_from_mask_left_aligned"  # the encoder's check of its mask
 
@@ -33,20 +34,23 @@ def patched() -> Iterator[None]:
     try:
         nn.TransformerEncoderLayer.forward = _layer  # type: ignore[method-assign]
         nn.TransformerEncoder.forward = _encoder  # type: ignore[method-assign]
+        nn.MultiheadAttention.forward = _attention  # type: ignore[method-assign]
         torch.overrides.has_torch_function = _last_check  # type: ignore[assignment]
         yield
     finally:
         nn.TransformerEncoderLayer.forward = _LAYER  # type: ignore[method-assign]
         nn.TransformerEncoder.forward = _ENCODER  # type: ignore[method-assign]
+        nn.MultiheadAttention.forward = _ATTENTION  # type: ignore[method-assign]
         torch.overrides.has_torch_function = _HAS_TORCH_FUNCTION
 
 
 def _last_check(tensors: Any) -> bool:
-    """Both modules ask this once their own settings allow the fused op."""
+    """Each module asks this once its own settings allow the fused op."""
     caller = sys._getframe(1).f_back
-    is_ours = caller and caller.f_code is _unless_fused.__code__ and _is_recorded(tensors[0])
-    if is_ours and not (torch.is_grad_enabled() and any(x.requires_grad for x in tensors)):
-        raise _WouldFuse
+    if caller and caller.f_code is _unless_fused.__code__ and _is_recorded(tensors[0]):
+        needs_gradient = any(x is not None and x.requires_grad for x in tensors)
+        if not (needs_gradient and torch.is_grad_enabled()):
+            raise _WouldFuse
     return _HAS_TORCH_FUNCTION(tensors)
 
 
@@ -60,6 +64,14 @@ def _unless_fused(forward: Any, *args: Any, **kwargs: Any) -> Any:
     with contextlib.suppress(_WouldFuse):
         return forward(*args, **kwargs)
     return None
+
+
+@functools.wraps(_ATTENTION)
+def _attention(self: Any, *args: Any, **kwargs: Any) -> Any:
+    if (unfused := _unless_fused(_ATTENTION, self, *args, **kwargs)) is not None:
+        return unfused
+    y, weights = _ATTENTION(self, *args, **kwargs)
+    return y.contiguous(), weights
 
 
 @functools.wraps(_LAYER)
