@@ -140,7 +140,7 @@ def diffusion() -> tuple:
 
 
 class Detector(nn.Module):
-    """RetinaNet's network, without its anchors and its choice among boxes."""
+    """ResNet-50, a feature pyramid and RetinaNet's head, without anchors or a choice of boxes."""
 
     def __init__(self) -> None:
         from torchvision.models.detection import backbone_utils, retinanet

@@ -51,7 +51,7 @@ FINISHED = {
 )""",
     ),
     "fpn": (
-        "RetinaNet, with its feature pyramid",
+        "A detector with a feature pyramid",
         r"""fpn.draw(
     fit="slide", style="paper", batch=False, hide=["*.body.bn1", "*.body.relu"],
     labels={"*.extra_blocks": "MaxPool, /2", "cls_logits": "Classes", "bbox_regression": "Boxes",
