@@ -39,7 +39,7 @@ BINARY = [
     lambda x, y: torch.lerp(x, y, 0.25),
 ]
 REDUCTIONS = [
-    *[torch.sum] * 5,
+    *[torch.sum] * 9,
     *(torch.mean, torch.mean, torch.amax, torch.amin, torch.logsumexp),
     lambda x, dims, keepdim: x.var(dims, keepdim=keepdim, correction=0),
     lambda x, dims, keepdim: torch.linalg.vector_norm(x, dim=dims, keepdim=keepdim),
@@ -58,7 +58,7 @@ def binary(draw, x):
 
 def reduction(draw, x):
     op, keep = draw.choice(REDUCTIONS), draw.random() < 0.5
-    dims = draw.sample(range(x.dim()), draw.choice([1, 1, 2, x.dim()]))
+    dims = draw.sample(range(x.dim()), min(x.dim(), draw.choice([1, 1, 1, 2, 4, 4])))
     return lambda x, y: op(x, dims, keepdim=keep)
 
 
@@ -96,26 +96,48 @@ def matmul(draw, x):
     return draw.choice([lambda x, y: x @ y, lambda x, y: x @ y.mT, lambda x, y: x.mT @ y])
 
 
-STEPS = [*[binary] * 7, *[reduction] * 5, unary, unary, movement, movement, matmul, normalization]
+# Each step of a chain takes the result of the one before it.
+CHAINS = [
+    *[(reduction, binary, reduction)] * 5,
+    (reduction, binary, unary, reduction),
+    (reduction, unary, binary, reduction),
+    (binary, reduction, binary, binary, reduction),
+    (reduction, movement, binary, reduction),
+    (matmul, binary, reduction),
+    (movement, matmul),
+    (movement, binary),
+    *((step,) for step in (binary, binary, unary, reduction, movement, normalization)),
+]
 
 
 def _script(draw, inputs, length):
-    """Steps that eager accepts, each with the positions of its two operands."""
+    """Returns steps that eager accepts, each with the positions of its two operands."""
     script, values = [], list(inputs)
-    while len(script) < length:
-        recent = max(0, len(values) - 1 - int(draw.expovariate(0.6)))
-        operands = draw.sample([recent, draw.randrange(len(values))], 2)
-        x, y = (values[n] for n in operands)
-        try:
-            step = draw.choice(STEPS)(draw, x)
-            shape = step(x.to("meta"), y.to("meta")).shape
-        except (RuntimeError, IndexError, ValueError):
-            continue
-        if math.prod(shape) <= MOST_ELEMENTS and len(shape) <= 4:
-            result = step(x, y)
-            if result.abs().max() < 1e12:
-                script.append((step, *operands))
+
+    def any_value():
+        """Large ones more often, or soon all would be scalars."""
+        return draw.choices(range(len(values)), [x.numel() ** 0.5 for x in values])[0]
+
+    def append(kind, first):
+        for _ in range(10):
+            second = any_value() if draw.random() < 0.7 else draw.randrange(len(values))
+            x, y = values[first], values[second]
+            try:
+                step = kind(draw, x)
+                shape = step(x.to("meta"), y.to("meta")).shape
+            except (RuntimeError, IndexError, ValueError):
+                continue
+            is_small = math.prod(shape) <= MOST_ELEMENTS and len(shape) <= 4
+            if is_small and (result := step(x, y)).abs().max() < 1e12:
+                script.append((step, first, second))
                 values.append(result)
+                return len(values) - 1
+        return first
+
+    while len(script) < length:
+        latest = any_value()
+        for kind in draw.choice(CHAINS):
+            latest = append(kind, latest)
     return script
 
 
@@ -148,10 +170,10 @@ def check_dag(seed, device):
         shape = draw.choices(sizes, k=draw.choice([2, 2, 2, 3, 3, 4]))
     shapes = [shape, shape, draw.choice([shape, shape[1:], [*shape[:-1], 1], shape[::-1]])]
     inputs = [torch.randn(each) + 0.5 for each in shapes]
-    script = _script(draw, inputs, draw.randint(4, 16))
+    script = _script(draw, inputs, draw.randint(3, 14))
     made = range(len(inputs), len(inputs) + len(script))
     read = {n for _, *operands in script for n in operands}
-    results = [n for n in made if n not in read or draw.random() < 0.25]
+    results = [n for n in made if n not in read or draw.random() < 0.35]
     function = functools.partial(_play, script, results)
 
     examples = inputs

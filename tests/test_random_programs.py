@@ -3,7 +3,16 @@ from random_programs import KINDS, check_lazy, outcome_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::explorer.errors.FallbackWarning")
 
-CASES = ["traced 0", "lazy 1", "sharing 2", "shapes 19", "layers 22", "dag 1", "training 2"]
+CASES = [
+    "traced 0",
+    "lazy 1",
+    "sharing 2",
+    "shapes 19",
+    "layers 22",
+    "dag 1019",
+    "dag 1041",
+    "training 2",
+]
 CASES += [f"state {seed}" for seed in range(3, 7)]
 
 

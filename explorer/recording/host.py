@@ -58,7 +58,9 @@ def laid_out(tensor: torch.Tensor, order: Sequence[int] | None) -> torch.Tensor:
     """Returns the values with their dimensions in this order in memory, if one is given."""
     if order is None:
         return tensor
-    return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device="cpu").copy_(tensor)
+    return torch.empty_permuted(tensor.shape, tuple(order), dtype=tensor.dtype, device="cpu").copy_(
+        tensor
+    )
 
 
 def run(op: Any, fetch: Callable[[Any], Any], sizes: Sizes) -> list[torch.Tensor]:
