@@ -203,6 +203,7 @@ OPTIMIZERS = [
 ]
 LOSSES = [
     F.mse_loss,
+    *[lambda y, target: (y * target).sum() / len(y)] * 2,
     lambda y, target: F.cross_entropy(y, target.softmax(-1)),
     lambda y, target: (y * target).sum() / (y.square().sum() + 1),
     lambda y, target: (y - y.mean(0) - target).square().mean(),
@@ -217,6 +218,8 @@ def check_training(seed, device):
     norm = draw.choice([nn.Identity, nn.LayerNorm, nn.BatchNorm1d, nn.RMSNorm])(hidden)
     activation = draw.choice([nn.Tanh, nn.GELU, nn.SiLU])()
     model = nn.Sequential(nn.Linear(width, hidden), norm, activation, nn.Linear(hidden, classes))
+    model = draw.choice([model, nn.Linear(width, classes)])
+    ends = [draw.random() < 0.5, draw.random() < 0.5, True]  # else the next step joins the graph
     make_optimizer, loss_of = draw.choice(OPTIMIZERS), draw.choice(LOSSES)
     clips, decays = draw.random() < 0.5, draw.random() < 0.5
     batches = [(torch.randn(batch, width), torch.randn(batch, classes)) for _ in range(3)]
@@ -224,7 +227,7 @@ def check_training(seed, device):
     def train(place, end_step=lambda: None):
         own = copy.deepcopy(model).to(place)
         optimizer, reports = make_optimizer(own.parameters()), []
-        for x, target in batches:
+        for (x, target), is_end in zip(batches, ends, strict=True):
             optimizer.zero_grad()
             loss = loss_of(own(x.to(place)), target.to(place))
             if decays:
@@ -234,7 +237,8 @@ def check_training(seed, device):
                 reports.append(nn.utils.clip_grad_norm_(own.parameters(), 0.5))
             optimizer.step()
             reports.append(loss.detach())
-            end_step()
+            if is_end:
+                end_step()
         return [x.cpu() for x in (*reports, *own.state_dict().values())]
 
     lazy.initialize(device)
