@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from explorer.dynamo.frames import DynamoOrigin
-from explorer.dynamo.result_views import IS_VIEWED, chain_of_views
+from explorer.dynamo.result_views import chain_of_views
 from explorer.dynamo.weights import LiveWeight
 from explorer.errors import ExplorerError
 from explorer.graph import Graph, Sizes, TensorType, Value, is_symbolic, leaves, resolve
@@ -174,10 +174,9 @@ class _Capturer:
     def _result(self, node: Any, end: Any, outputs: dict[Pending, int]) -> Result:
         if not torch.is_tensor(end):
             return Result(plain_number(end))
-        # The graph's views were chosen for its fake strides, which may not be eager's.
+        # The recorded strides are eager's, which the graph's fake ones may not be.
         tracer, is_dense = self._tracer, Geometry.of(end).memory_order() is not None
-        keeps_fake_strides = IS_VIEWED in node.meta or not is_dense
-        geometry = self._geometry(node.meta["val"]) if keeps_fake_strides else None
+        geometry = None if is_dense else self._geometry(node.meta["val"])
         with tracer.recording():
             place = outputs.setdefault(tracer.value(tracer.own(end)), len(outputs))
         return Result(place, geometry or Geometry.of(end))

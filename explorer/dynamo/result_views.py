@@ -15,12 +15,13 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
+from explorer.recording import fx
+
 aten: Any = torch.ops.aten
 
 # Their schemas do not say that their results share the operand's memory.
 _UNDECLARED_VIEWS = (aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes)
 _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.unsqueeze.default)
-IS_VIEWED = "explorer.is_viewed"  # in the meta of a computed result that final views are taken of
 
 
 class SplitGraph(NamedTuple):
@@ -38,14 +39,14 @@ def split_views(graph: torch.fx.Graph) -> SplitGraph:
     computed, copies = torch.fx.Graph(), dict[Node, Node]()
     computed.graph_copy(graph, copies)
     computed.output([copies[x] for x in needed])
-    for base in {_base(view) for view in views}.intersection(needed):
-        copies[base].meta[IS_VIEWED] = True
 
     tail = torch.fx.Graph()
     given = {x: tail.placeholder(f"given{n}") for n, x in enumerate((*arguments, *needed))}
     for node in (x for x in graph.nodes if x in views):
         is_write = node.target is aten.copy_.default  # which the computed part has done
         given[node] = given[_base(node)] if is_write else tail.node_copy(node, given.__getitem__)
+        if node.target in fx.VIEWS:
+            given[node].target = fx.view_or_copy
     tail.output([given[x] if isinstance(x, Node) else x for x in results])
     return SplitGraph(computed, torch.fx.GraphModule({}, tail).forward)
 

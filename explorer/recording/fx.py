@@ -17,7 +17,7 @@ from explorer.recording.tracing.call import active_tracer
 from explorer.recording.tracing.higher_order import record_higher_order
 from explorer.recording.tracing.tracer import Tracer
 
-_VIEWS = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
+VIEWS = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
 
 
 def interpret(
@@ -54,8 +54,8 @@ def _at(tracer: Tracer, source: Source) -> Iterator[None]:
 
 
 def _call(target: Any, source_of: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    if target in _VIEWS:
-        return _view_or_copy(target, *args)
+    if target in VIEWS:
+        return view_or_copy(*args)
     if not isinstance(target, torch_private.HigherOrderOperator):
         return target(*args, **kwargs)
     with_functions = (
@@ -69,9 +69,9 @@ def _call(target: Any, source_of: Any, args: Sequence[Any], kwargs: Mapping[str,
     return target(*with_functions, **kwargs)
 
 
-def _view_or_copy(view: Any, x: torch.Tensor, shape: Sequence[Any]) -> torch.Tensor:
+def view_or_copy(x: torch.Tensor, shape: Sequence[Any]) -> torch.Tensor:
     """PyTorch made a `reshape` into this view by its fake strides, which may not be eager's."""
     try:
-        return view(x, shape)
+        return torch.ops.aten.view.default(x, shape)
     except RuntimeError:
         return x.reshape(shape)

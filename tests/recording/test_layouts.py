@@ -47,7 +47,9 @@ def test_a_large_call_that_has_no_miniature_gets_the_strides_of_eager():
 
 def test_torch_compile_follows_eagers_layout_where_the_fake_one_differs():
     def model(x):
-        return x.roll(1, 2).reshape(2, -1) + 1, x.roll(1, 3)
+        y = x.roll(2, 3)
+        views = x.roll(1, 3).as_strided((4, 6), (5, 2), 1), y, y.reshape(2, -1)
+        return x.roll(1, 2).reshape(2, -1) + 1, *views
 
     x = channels_last(2, 4, 3, 5)
     assert_close(torch.compile(model, backend="explorer")(x), model(x), check_stride=True)
