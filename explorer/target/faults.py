@@ -48,7 +48,7 @@ class Fault(enum.Enum):
     WIDENED_OPERANDS = SPIRV, "A widening fused into a matmul is unrolled, and is slow to compile."
     DEPTHWISE_RACE = SPIRV, "In a depthwise convolution, one thread zeroes what another adds to."
     MISSING_BARRIERS = SPIRV, "A thread reads workgroup memory that another has yet to write."
-    TWIN_THREADS = SPIRV, "Threads along an axis that the kernel never reads all add to one sum."
+    TWIN_THREADS = SPIRV, "Threads along an axis that a stage never reads all add to one sum."
     WORKGROUP_LIMIT = SPIRV, "A fixed launch may have more workgroups than the target allows."
     NO_FLOAT_CONTROLS = SPIRV, "A kernel leaves the driver free to cancel and reorder terms."
     I64_VECTORS = SPIRV, "Vectors of i64 fail where they have to be computed in pairs of i32."

@@ -124,6 +124,16 @@ def test_an_unread_axis_is_dropped_where_its_threads_would_update_memory(body, s
     assert kernel.workgroup_size == size
 
 
+def test_a_stage_that_updates_memory_runs_once_along_an_axis_that_only_others_read():
+    later = "\n%y = spirv.CompositeExtract %thread[1 : i32] : vector<3xi32>\n"
+    body = loop("%x", READ_OWN + STORE) + later + loop("%y", READ_OWN + STORE, name="j")
+    _, kernel = repaired(Fault.TWIN_THREADS, body)
+    assert [op.parent.name for op in kernel.ops(kernels.LOOP)] == [kernels.SELECTION, "spirv.func"]
+    (test,) = kernel.ops("spirv.IEqual")
+    assert test.operands[0].owner.attributes["indices"][0].value == 1
+    assert kernel.workgroup_size == [64, 2, 1]
+
+
 @pytest.mark.parametrize(("count", "launch"), [(65535, [65535, 1, 1]), (70001, [35001, 2, 1])])
 def test_a_long_launch_is_folded_and_its_spare_workgroups_return(count, launch):
     _, kernel = repaired(Fault.WORKGROUP_LIMIT, STORE, count)

@@ -277,3 +277,10 @@ def test_equal_values_have_no_spread_and_normalize_to_zero(device):
     rows = torch.tensor([[0.1], [3.3], [7.7], [-12345.678], [1e30]]).repeat(1, 99)
     *norms, variance, mean, spread = explorer.trace(model, rows).compile(device)(rows)
     assert not any(y.any() for y in (*norms, variance, spread)) and mean.equal(rows[:, 0])
+
+
+def test_a_fused_sum_that_uses_fewer_axes_of_threads_than_its_consumer(device):
+    def model(x, y):
+        return x - 0.1 * torch.lerp(x, y, 0.25).sum(1, keepdim=True)
+
+    assert_like_eager(model, torch.randn(64, 3, 100, 3), torch.randn(64, 3, 100, 1), device=device)

@@ -22,7 +22,7 @@ from explorer.target import Fault, Target
 from explorer.target.gpus import Gpu
 
 PHASE = "executable-targets"
-REVISION = "6"  # of what the repairs do, for the cache
+REVISION = "7"  # of what the repairs do, for the cache
 
 _KERNEL_REPAIRS: dict[Fault, Callable[[kernels.Kernel, Gpu], None]] = {
     Fault.LOOP_LIMIT: limits.require_short_loops,

@@ -19,6 +19,7 @@ from explorer.compiler.iree.spirv.kernels import (
     Kernel,
     build,
     build_if,
+    constant,
     constant_of,
     made_by,
     maker,
@@ -31,19 +32,50 @@ from explorer.compiler.mlir_tools import bindings
 from explorer.target.gpus import Gpu
 
 _SHARED, _GLOBAL = "Workgroup", "StorageBuffer"
+_MEMORY = (_SHARED, _GLOBAL)
 _BARRIER = "spirv.ControlBarrier"
 _THREAD_IDS = ("LocalInvocationId", "GlobalInvocationId", "LocalInvocationIndex")
 
 
 def drop_twin_threads(kernel: Kernel, gpu: Gpu) -> None:
-    """Shrinks to 1 each axis of the workgroup that the kernel never reads.
+    """Leaves one thread along each axis that the kernel, or one stage of it, never reads.
 
     The threads along it all do the same work, so an addition to memory happens several times.
     """
-    if any(map(kernel.loads_of, _THREAD_IDS[1:])) or not _updates(kernel, (_SHARED, _GLOBAL)):
+    if any(map(kernel.loads_of, _THREAD_IDS[1:])) or not _updates(kernel.function, _MEMORY):
         return
-    read = {x.owner.attributes["indices"][0].value for x in _thread_axes(kernel)}
-    kernel.resize_workgroup([n if d in read else 1 for d, n in enumerate(kernel.workgroup_size)])
+    ids = collections.defaultdict(list)
+    for id in _thread_axes(kernel):
+        ids[id.owner.attributes["indices"][0].value].append(id)
+    kernel.resize_workgroup([n if d in ids else 1 for d, n in enumerate(kernel.workgroup_size)])
+    for axis in [] if kernel.ops(_BARRIER) else sorted(ids):
+        along_axis = _divergent_values(kernel, ids[axis])
+        for stage in list(_ops_of_all_threads(kernel.function, _divergent_values(kernel))):
+            is_whole = len(stage.regions) and not len(stage.results)
+            if is_whole and _updates(stage, _MEMORY) and not _reads(stage, along_axis, ids[axis]):
+                _run_on_first_thread(stage, ids[axis][0])
+
+
+def _reads(stage: Any, values: set[Any], ids: list[Any]) -> bool:
+    """Whether the op uses any of the `values` that are defined outside it, or any of the `ids`."""
+    ops = within(stage)
+    blocks = (block for op in ops for region in op.regions for block in region.blocks)
+    own = {*(x for op in ops for x in op.results), *(x for y in blocks for x in y.arguments)}
+    used = {operand for op in ops for operand in op.operands}
+    is_outside = not values.isdisjoint(used - own)
+    return is_outside or not used.isdisjoint(ids) or bool(_accesses(stage, ["Function"]))
+
+
+def _run_on_first_thread(stage: Any, id: Any) -> None:
+    """The `id` along an axis may be defined after the stage, so it is computed again."""
+    ir, extract = bindings(), maker(id)
+    load = maker(extract.operands[0])
+    with ir.InsertionPoint(stage), stage.location:
+        pointer = maker(load.operands[0]).clone().result
+        all_axes = build(LOAD, load.result.type, pointer)
+        own = build(extract.name, id.type, all_axes, indices=extract.attributes["indices"])
+        truth = ir.IntegerType.get_signless(1)
+        stage.move_before(build_if(build("spirv.IEqual", truth, own, constant(id.type, 0))))
 
 
 def add_barriers(kernel: Kernel, gpu: Gpu) -> None:
@@ -51,8 +83,11 @@ def add_barriers(kernel: Kernel, gpu: Gpu) -> None:
     if kernel.workgroup_size == [1, 1, 1] or kernel.ops(_BARRIER) or not _shares_cells(kernel):
         return
     # All the threads may add to one cell of a result. They must then load before any stores.
-    memory = (_SHARED, _GLOBAL) if _updates(kernel, [_GLOBAL]) else (_SHARED,)
-    guarded = list(_to_guard(kernel.function, _divergent_values(kernel), memory))
+    memory = _MEMORY if _updates(kernel.function, [_GLOBAL]) else (_SHARED,)
+    # Every thread must reach a barrier, so a selection that only some of them run is split.
+    ops = list(_ops_of_all_threads(kernel.function, _divergent_values(kernel)))
+    parts = [part for op in ops if _accesses(op, memory) for part in _split(op, memory)]
+    guarded = [part for part in parts if _accesses(part, memory)]
     if len(guarded) < 2:  # the first has nothing to wait for
         return
     ir = bindings()
@@ -69,10 +104,10 @@ def _accesses(root: Any, memory: Collection[str]) -> list[Any]:
     return [op for op in within(root, LOAD, STORE) if storage_class(op) in memory]
 
 
-def _updates(kernel: Kernel, memory: Collection[str]) -> bool:
-    """Whether the kernel reads an array that it also writes."""
+def _updates(root: Any, memory: Collection[str]) -> bool:
+    """Whether the op reads an array that it also writes."""
     arrays = collections.defaultdict(set)
-    for op in _accesses(kernel.function, memory):
+    for op in _accesses(root, memory):
         arrays[op.name].add(variable_of(op.operands[0]))
     return bool(arrays[LOAD] & arrays[STORE])
 
@@ -104,9 +139,9 @@ def _terms(value: Any) -> list[Any]:
     return [term for operand in op.operands for term in _terms(operand)]
 
 
-def _divergent_values(kernel: Kernel) -> set[Any]:
-    """Returns the values that may differ from thread to thread."""
-    divergent = {id for builtin in _THREAD_IDS for id in kernel.loads_of(builtin)}
+def _divergent_values(kernel: Kernel, ids: Collection[Any] = ()) -> set[Any]:
+    """Returns the values that may differ between any threads, or those that differ in the `ids`."""
+    divergent = set(ids or (id for builtin in _THREAD_IDS for id in kernel.loads_of(builtin)))
     for op in kernel.ops():
         is_private = op.name == LOAD and storage_class(op) == "Function"
         if op.name == BRANCH:  # only a loop's counter is followed, and not all else that it carries
@@ -117,14 +152,14 @@ def _divergent_values(kernel: Kernel) -> set[Any]:
     return divergent
 
 
-def _to_guard(parent: Any, divergent: set[Any], memory: Collection[str]) -> Iterator[Any]:
-    """Yields the ops that need a barrier before them. Every thread must reach a barrier, so none
-    goes into a region that only some of them run: such a selection is split instead."""
+def _ops_of_all_threads(parent: Any, divergent: set[Any]) -> Iterator[Any]:
+    """Yields the ops that all threads reach alike, without looking into those that they run
+    differently."""
     for op in [x for block in parent.regions[0].blocks for x in ops_of(block)]:
         if op.name in (LOOP, SELECTION) and _condition(op) not in divergent:
-            yield from _to_guard(op, divergent, memory)
-        elif _accesses(op, memory):
-            yield from (part for part in _split(op, memory) if _accesses(part, memory))
+            yield from _ops_of_all_threads(op, divergent)
+        else:
+            yield op
 
 
 def _condition(op: Any) -> Any:
