@@ -100,7 +100,7 @@ def _unshown(options: DrawOptions, diagram: Diagram) -> list[str]:
     """Returns the keys of the labels that are nowhere in the diagram."""
     closed = (cluster.closed for cluster in diagram.clusters if cluster.closed)
     texts = [x.label for x in (*diagram.nodes, *closed)] + [x.label for x in diagram.clusters]
-    texts += (look.label for x in diagram.clusters for _, look in x.arguments.values())
+    texts += (passed.look.label for x in diagram.clusters for passed in x.arguments.values())
 
     def is_shown(label: str) -> bool:
         is_on_an_edge = any(label in edge.look.label for edge in diagram.edges)

@@ -18,6 +18,9 @@ OPEN, CLOSE, LINE_BREAK = "\ufdd0", "\ufdd1", "\ufdd2"
 FORMULA = re.compile(f"{OPEN}([^{CLOSE}]*){CLOSE}")
 # As in Pandoc's Markdown, so that "$5 or $6" is text.
 _TYPED = re.compile(r"\\\$|\$(?!\s)((?:\\.|[^$\\\n])+)(?<!\s)\$(?!\d)|\r?\n")
+# A formula as it was meant, and what is left of a command such as \nu if its string was not raw.
+_MEANT = re.compile(r"\\\$|\$(?! |\n(?![a-zA-Z]))(?:\\.|[^$\\])+(?<!\s)\$(?!\d)")
+_ESCAPE = re.compile(r"[\a\b\f\v\t]|\r(?!\n)|\n[a-zA-Z]")
 _EM = 100  # the size at which outlines are made
 _ENLARGED = 1.1  # the math font's letters are smaller than Helvetica's
 _ACCENTS = {"^": "\u0302", "~": "\u0303", "¯": "\u0304", "―": "\u0304"}
@@ -55,9 +58,9 @@ def marked(option: str, typed: str) -> str:
             ) from None
         return f"{OPEN}{found[1]}{CLOSE}"
 
-    if control := re.search(r"\$[^$]*[\a\b\f\v\t\r][^$]*\$", typed):
+    if control := next((x[0] for x in _MEANT.finditer(typed) if _ESCAPE.search(x[0])), None):
         raise ExplorerError(
-            f"{option}= has {control[0]!r}, in which Python has read a backslash as an escape. "
+            f"{option}= has {control!r}, in which Python has read a backslash as an escape. "
             r'Write LaTeX in a raw string, as in r"$\beta$".'
         )
     return _TYPED.sub(mark, typed)

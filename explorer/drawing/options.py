@@ -78,8 +78,10 @@ class DrawOptions:
             is_dict = isinstance(chosen, Mapping) and all(isinstance(x, str) for x in chosen)
             _require(option, chosen, is_dict, "a dict whose keys are strings")
             plain[option] = {key: convert(option, value) for key, value in chosen.items()}
-        for name in plain["groups"]:
+        for name, members in plain["groups"].items():
             _text("groups", name)
+            if not members:
+                raise ExplorerError(f"groups= has nothing in {name!r}. List what it should hold.")
         if isinstance(title := given.get("title"), str):
             plain["title"] = formulas.marked("title", title)
         if (callouts := given.get("callouts")) is not None:
@@ -216,16 +218,22 @@ def _colour(option: str, value: Any) -> str:
     from matplotlib import colors
 
     try:
-        return colors.to_hex(value.strip().lower() if isinstance(value, str) else value)
+        colour = colors.to_rgba(value.strip().lower() if isinstance(value, str) else value)
     except (ValueError, TypeError):
         raise ExplorerError(
             f'{option}= has {value!r}, which is no colour. Write one as "#cde" or "lightblue".'
         ) from None
+    if colour[3] < 1:
+        raise ExplorerError(
+            f'{option}= has {value!r}, which is transparent. Write a solid colour, such as "white".'
+        )
+    return colors.to_hex(colour)
 
 
 def _several(option: str, value: Any, types: Any, wanted: str) -> tuple[Any, ...]:
     if value is None:
         return ()
     items = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
-    _require(option, value, all(isinstance(x, types) for x in items), f"{wanted} or a list of them")
+    is_valid = not isinstance(value, Mapping) and all(isinstance(x, types) for x in items)
+    _require(option, value, is_valid, f"{wanted} or a list of them")
     return items

@@ -122,7 +122,7 @@ class Catalog:
     def _by_path(self, key: str) -> set[str]:
         if key in self._ends:
             return {key}
-        modules = {x for x in self._modules if _is_outermost_match(x, key)}
+        modules = {x for x in self._modules if _is_outermost_match(x, key, self._modules)}
         modules = {key} if key in self._modules else modules
         module, _, last = key.rpartition(".")
         ops = {
@@ -159,13 +159,13 @@ def require_matches(option: str, patterns: Iterable[str], paths: Collection[str]
             raise NoSuchModule(option, pattern, paths)
 
 
-def _is_outermost_match(path: str, pattern: str) -> bool:
+def _is_outermost_match(path: str, pattern: str, modules: Collection[str]) -> bool:
     """The pattern "blocks.*" is for the blocks, not for their parts."""
     if not is_named(path, [pattern]):
         return False
     outer: Sequence[str] = list(itertools.accumulate(path.split("."), "{}.{}".format))[:-1]
     if pattern.endswith("*"):
-        return not any(matches(x, [pattern]) for x in outer)
+        return not any(matches(x, [pattern]) for x in outer if x in modules)
     return matches(path, [pattern]) or outer[-1] == pattern
 
 

@@ -48,12 +48,14 @@ class _MaskReader:
         self._graph = graph
         self.producers: Mapping[Value, Op] = graph.producers()
 
-    def words(self, term: Value) -> set[str]:
-        """Returns "masked", "with bias" or both, for a tensor that is added to the scores."""
+    def words(self, term: Value, sign: int = 1) -> set[str]:
+        """Returns "masked", "with bias" or both, for a term of the scores that has this sign."""
         found, queue = set(), [term]
         for value in queue:
             op = self.producers.get(value)
-            if value.type.dtype == torch.bool or (op and any(map(_is_masking, op.args))):
+            if value.type.dtype == torch.bool or (
+                op and any(_is_masking(x, sign) for x in op.args)
+            ):
                 found.add("masked")
             elif op is None and value.type.dtype.is_floating_point:
                 found.add("masked" if "mask" in self._graph.names.get(value, "") else "with bias")
@@ -68,8 +70,8 @@ class _MaskReader:
         )
 
 
-def _is_masking(argument: object) -> bool:
-    return isinstance(argument, int | float) and argument <= _MASKING
+def _is_masking(argument: object, sign: int) -> bool:
+    return isinstance(argument, int | float) and sign * argument <= _MASKING
 
 
 def _fused(core: Vertex, masks: _MaskReader) -> Attention:
@@ -112,6 +114,11 @@ def _spelled_out(
             words.add("masked")
         elif name == "add":
             words.update(*(masks.words(x) for x in vertex.op.operands if x not in own))
+        elif name == "sub" and not any(scores in _upstream(x) for x in [*vertex.sources][1:]):
+            # What is made of the scores themselves, such as their maximum, is no bias.
+            words.update(*(masks.words(x, -1) for x in vertex.op.operands if x not in own))
+        elif name == "baddbmm" and vertex.op.kwargs.get("beta", 1) != 0:
+            words |= masks.words(vertex.op.operands[0])
     query, key = scores.op.operands[-2:]
     taken = [(scores, query), (scores, key), (mix, after[-1].op.operands[-1])]
     return _marked(softmax, taken, softmax.op.operands[0], words)

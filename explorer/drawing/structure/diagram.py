@@ -38,6 +38,14 @@ class Look:
     is_hidden: bool = False
 
 
+class Passed(NamedTuple):
+    """The argument in which a module gets a tensor."""
+
+    name: str
+    item: str = ""  # such as "[0]", if the argument is a tuple, a list or a dict
+    look: Look = Look()
+
+
 @dataclass(eq=False)
 class Cluster:
     """A frame around nodes: an open module, a phase of training, or a kernel."""
@@ -48,7 +56,7 @@ class Cluster:
     module: str = ""
     style: str = "module"  # or "repeat", "kernel"
     closed: Node | None = None  # what stands for it on the main path, if it may be a callout
-    arguments: Mapping[Value, tuple[str, Look]] = field(default_factory=dict)  # with their names
+    arguments: Mapping[Value, Passed] = field(default_factory=dict)
     paths: tuple[str, ...] = ()  # the addresses of its copies
     colour: str = ""  # the author's
     is_called_out: bool | None = None  # None leaves it to the layout

@@ -87,9 +87,7 @@ def _leaving(node: Node, vertex: Vertex, chain: ViewChain) -> ViewChain:
             return any(node.key.endswith(f"{x.function}()") for x in view.source.stack)
         if level and node.key:
             return view.source.scopes[:level] == made.source.scopes[:level]
-        # A product is taken of matrices, and a view on the same line restores the batch.
-        old, new = (getattr(x.value.type, "shape", ()) for x in (made, view))
-        return view.source == made.source and len(new) > len(old) > 1 and new[-1:] == old[-1:]
+        return view.restores_batch
 
     return next(filter(is_inside, views), made)
 
@@ -105,7 +103,7 @@ def _arriving(
         chain = next((x for x in chain if scope not in x.source.scopes), chain)
     if vertex.op and labels.is_recorded(vertex.op) and labels.is_product(vertex):
         axes = 2 if "bmm" in vertex.name else 1  # `matmul` itself flattens the axes before these
-        while chain.earlier and _is_like(chain.source, vertex.origin):
+        while chain.earlier and _is_like(chain.source, vertex.origin) and not chain.restores_batch:
             if chain.value.type.shape[-axes:] != chain.earlier.value.type.shape[-axes:]:
                 break
             chain = chain.earlier

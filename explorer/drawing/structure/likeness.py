@@ -56,7 +56,9 @@ class Comparer:
             """A view is told by what it views, since equal views are recorded only once."""
             views = []
             while value not in places and (view := self._views.get(value)) is not None:
-                if value in self._masks or not (view in own or self._is_shared(view, kinds)):
+                # Reshaping back gives the root itself, so a block may read both it and its view.
+                is_followed = view in own or base_name(ops[view].name) in ("view", "unsafe_view")
+                if value in self._masks or not (is_followed or self._is_shared(view, kinds)):
                     break
                 views += [] if _is_reshape(ops[view]) else [(value, view)]
                 value = ops[view].operands[0]

@@ -1,10 +1,11 @@
 """Parts a diagram into panels that are laid out alone: a main path, its callouts, two towers."""
 
+import collections
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from explorer.drawing.structure.diagram import Cluster, Diagram, Edge, Look, Node
+from explorer.drawing.structure.diagram import Cluster, Diagram, Edge, Node, Passed
 from explorer.drawing.structure.edges import distinct
 from explorer.drawing.structure.vertices import Vertex
 
@@ -67,18 +68,15 @@ def _inside(diagram: Diagram, cluster: Cluster, members: Sequence[Node]) -> Diag
     """With a port for each tensor that enters or leaves, named if there are several."""
     level = members[0].clusters.index(cluster) + 1
     own = {x: replace(x, clusters=x.clusters[level:], origin=x.origin or x) for x in members}
-    entries: dict[tuple[Node, str], Node] = {}  # by the node outside, and the argument
+    entries = _entries(
+        cluster, [x for x in diagram.edges if x.target in own and x.source not in own]
+    )
     exits: dict[Node, Node] = {}
     edges = []
     for edge in diagram.edges:
         source, target = own.get(edge.source), own.get(edge.target)
         if target and not source:
-            known = (cluster.arguments.get(view.value) for view in edge.views)
-            name, look = next(filter(None, known), (edge.source.name or edge.source.label, Look()))
-            is_named = edge.source.is_labelled
-            if not look.is_hidden:
-                port = _port("input", look.label or (edge.source.name if is_named else name))
-                source = entries.setdefault((edge.source, name), replace(port, fill=look.colour))
+            source = entries.get(edge)
         elif source and not target and (edge.source is members[-1] or not _is_aside(edge)):
             target = exits.setdefault(edge.source, _port("output", edge.target.label))
             if edge.target.form == "end" and edge.source is not members[-1]:
@@ -91,14 +89,42 @@ def _inside(diagram: Diagram, cluster: Cluster, members: Sequence[Node]) -> Diag
             is_own = edge.source in own and edge.target in own  # the main path labels the others
             look = edge.look if is_own else replace(edge.look, label="")
             edges.append(replace(edge, source=source, target=target, shape=shape, look=look))
-    for port in list(entries.values())[1:]:
-        port.form = "end"
     carries = [
         replace(x, source=own[x.source], target=own[x.target])
         for x in diagram.carries
         if x.source in own and x.target in own
     ]
-    return Diagram([*entries.values(), *own.values(), *exits.values()], distinct(edges), carries)
+    nodes = [*dict.fromkeys(entries.values()), *own.values(), *exits.values()]
+    return Diagram(nodes, distinct(edges), carries)
+
+
+def _entries(cluster: Cluster, entering: Sequence[Edge]) -> dict[Edge, Node]:
+    """Returns the port of each edge that is not hidden. The tensors of one argument share a port
+    only if they go to the same nodes, since a port that forks reads as one tensor."""
+    readers: dict[object, set[Node]] = collections.defaultdict(set)
+    for edge in entering:
+        readers[edge.tensor].add(edge.target)
+    by_argument: dict[tuple[Node, str], dict[frozenset[Node], list[Edge]]] = {}
+    passed: dict[Edge, Passed] = {}
+    for edge in entering:
+        known = (cluster.arguments.get(view.value) for view in edge.views)
+        passed[edge] = next(filter(None, known), Passed(edge.source.name or edge.source.label))
+        if not passed[edge].look.is_hidden:
+            tensors = by_argument.setdefault((edge.source, passed[edge].name), {})
+            tensors.setdefault(frozenset(readers[edge.tensor]), []).append(edge)
+    counts = collections.Counter(
+        name for (_, name), tensors in by_argument.items() for _ in tensors
+    )
+    entries: dict[Edge, Node] = {}
+    for (source, name), tensors in by_argument.items():
+        for edges in tensors.values():
+            items, look = {passed[x].item for x in edges}, passed[edges[0]].look
+            item = items.pop() if counts[name] > 1 and len(items) == 1 else ""
+            words = look.label or (source.name if source.is_labelled else name)
+            port = _port("input", words + item)
+            port.fill, port.form = look.colour, "end" if entries or item else "port"
+            entries |= dict.fromkeys(edges, port)
+    return entries
 
 
 def _is_aside(edge: Edge) -> bool:

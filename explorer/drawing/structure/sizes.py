@@ -32,6 +32,8 @@ class ShapeWriter:
         sizes = self._sizes(type) if self._options.shapes else [""]
         if not self._options.batch and self._batch in sizes[: None if self._is_batch_named else 1]:
             sizes.remove(self._batch)
+        elif not self._options.batch and self._batch and sizes[0] == "1" and sizes[1:]:
+            del sizes[0]  # it is broadcast over the batch, as in a table of positions
         return "×".join(sizes) if sizes else "scalar"
 
     def _sizes(self, type: Any) -> list[str]:

@@ -12,7 +12,7 @@ from explorer.drawing import font_metrics
 from explorer.drawing.options import DrawOptions
 from explorer.drawing.structure import captions, labels, landmarks
 from explorer.drawing.structure.attention import unusual_scale
-from explorer.drawing.structure.diagram import Cluster, Diagram, Edge, Look, Node
+from explorer.drawing.structure.diagram import Cluster, Diagram, Edge, Look, Node, Passed
 from explorer.drawing.structure.edges import edges_between
 from explorer.drawing.structure.ends import find_taps, join_ends
 from explorer.drawing.structure.likeness import Comparer, Likeness
@@ -147,7 +147,8 @@ class Sketcher:
         arguments = {}
         for value, argument in passed:
             name = argument.name.partition("[")[0]
-            arguments[value] = self._in_words(name), self._look_of(f"argument:{name.lower()}")
+            look = self._look_of(f"argument:{name.lower()}")
+            arguments[value] = Passed(self._in_words(name), argument.name[len(name) :], look)
         return Cluster(
             label,
             path,
@@ -178,9 +179,13 @@ class Sketcher:
                 self.annotated.graph.inputs[x] in self.annotated.renamed for x in vertex.inputs
             )
             name = vertex.name if is_renamed else name
-            name, role = vertex.label or name, "embedding" if vertex.is_learned else "end"
+            parameters = self.annotated.trainable  # empty if they are not known
+            is_fixed = vertex.is_learned and parameters and vertex.inputs[0] not in parameters
+            name = vertex.label or name
+            role = "embedding" if vertex.is_learned and not is_fixed else "end"
             node = Node(name, [vertex], clusters, role, "end", name=name, paths=paths_of([vertex]))
             node.is_labelled = bool(vertex.label)
+            node.captions = ["fixed"] if is_fixed else []
             if vertex.kind == "output":
                 node.captions = self._weights([vertex], detail, within)
             return node
@@ -236,7 +241,9 @@ class Sketcher:
         node.form = "stack" if is_stack else "box" if group.is_layer else "block"
         shows_weights = group.is_layer and copies == 1 and vertices[0].origin.phase != "backward"
         if (shows_weights and group.kind != UPDATE) or group.kind == FUSED:
-            node.captions = self._weights(vertices, detail, within)
+            scales = {x: words for x in vertices[1:2] if (words := self._scale(x, vertices))}
+            node.captions = [*scales.values()]
+            node.captions += self._weights([x for x in vertices if x not in scales], detail, within)
         elif group.is_region:
             node.name = group.kind if group.kind.startswith("^") else path
             node.captions = [plural(sum(not x.name.startswith("%") for x in vertices), "op")]
@@ -248,6 +255,8 @@ class Sketcher:
         node.captions += _about_copies(group) if len(run) == 1 else []
         node.captions += [likeness.value] if likeness and likeness.value and "×" in label else []
         if copies == 1 and not any(x in self.residuals for x in vertices[:-1]):
+            cores = [x.op for x in vertices if x.op and x.remark and not x.remark.isupper()]
+            node.captions += unusual_scale(cores[0]) if len(cores) == 1 else []
             _add_remark(node, vertices)
             if labels.is_grouped_product(next((x for x in vertices if x.inputs), vertices[0])):
                 node.form = "stack"
@@ -273,6 +282,18 @@ class Sketcher:
             node.name, node.sequel = group.label, node.sequel * is_partly_named
             node.is_labelled = True
         return node
+
+    def _scale(self, vertex: Vertex, layer: list[Vertex]) -> str:
+        """Returns "× 8" or "× embed_scale" if a layer is one op, which this vertex scales."""
+        name = base_name(vertex.name)
+        if not vertex.op or name not in ("mul", "div") or [*vertex.sources, vertex] != layer:
+            return ""
+        if type(factor := vertex.op.args[1]) in (int, float):
+            return f"{labels.SIGNS[name]} {factor:.3g}"
+        inputs = self.annotated.graph.inputs
+        names = [self.annotated.name(x) for x in vertex.inputs if not inputs[x].type.shape]
+        words = self._in_words(names[0].rpartition(".")[2]) if names else ""
+        return words and f"{labels.SIGNS[name]} {words}"
 
     def _likeness(self, run: list[Group]) -> Likeness | None:
         """Of the things that a closed node counts."""

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from explorer.drawing.structure.hidden_branches import without_hidden_branches
 from explorer.drawing.structure.learned_inputs import is_taken_as_data, owner_scopes
 from explorer.drawing.structure.plumbing import (
     ALIAS,
@@ -84,6 +85,15 @@ class ViewChain:
             yield view
             view = view.earlier
 
+    @property
+    def restores_batch(self) -> bool:
+        """Whether it undoes, on the same line, the flattening for a product of matrices."""
+        made = self.earlier
+        if made is None or made.earlier or made.source != self.source:
+            return False
+        old, new = (getattr(x.value.type, "shape", ()) for x in (made, self))
+        return len(new) > len(old) > 1 and new[-1:] == old[-1:]
+
 
 @dataclass(eq=False, slots=True)
 class Vertex:
@@ -132,8 +142,10 @@ def find_vertices(
     """Returns the vertices in an order in which each follows its sources. The author has `removed`
     the ops at some positions, and has had some plumbing `shown`."""
     graph = annotated.graph
+    removed, left = without_hidden_branches(graph, annotated.plumbing, removed)
     operands = [
-        () if takes_only_a_shape(x.name) and not plumbing else x.operands for x in graph.ops
+        () if takes_only_a_shape(op.name) and not plumbing else left.get(position, op.operands)
+        for position, op in enumerate(graph.ops)
     ]
     hidden = [
         (is_plumbing and not plumbing and n not in shown) or op.name == ALIAS or n in removed
@@ -144,6 +156,17 @@ def find_vertices(
     behind: dict[Value, tuple[Vertex | int, ...]] = {}  # an int is a weight's position
     views: dict[Value, ViewChain] = {}
     learned: dict[tuple[int, tuple[Scope, ...]], Vertex] = {}
+    batched: dict[Value, ViewChain] = {}  # each product, in the shape that Python saw
+
+    def reaching(value: Value, reader: Source) -> ViewChain:
+        """A view of a view is recorded as one of the root. This puts back the view between."""
+        chain = views[value]
+        between = batched.get(value)
+        for scope in (x for x in reader.scopes[::-1] if x not in chain.source.scopes):
+            if value not in (passed := annotated.module_arguments.get(scope.path, {})):
+                given = (views[x] for x in passed if x in views)
+                between = next((x for x in given if chain in x), between)
+        return ViewChain(value, reader, between) if between else chain
 
     def learned_input(position: int, reader: Vertex) -> Vertex:
         """It stands in the module that owns it, just before the part that first reads it."""
@@ -173,7 +196,7 @@ def find_vertices(
                         found = learned_input(found, vertex)
                 if isinstance(found, Vertex):
                     taken = vertex.sources.setdefault(found, [])
-                    taken += [views[value]] if value in views else []
+                    taken += [reaching(value, vertex.origin)] if value in views else []
                 elif found not in vertex.inputs:
                     vertex.inputs.append(found)
         vertices.append(vertex)
@@ -211,11 +234,15 @@ def find_vertices(
             found = (add(vertex, used),)
             owners.append(vertex)
             vertex.ops, vertex.path = [position], annotated.op_paths[position]
-        viewed = next((views[x] for x in used if x in views and behind[x] == found), None)
+        viewed = next(
+            (reaching(x, source) for x in used if x in views and behind[x] == found), None
+        )
         for result in op.results:
             behind[result] = found
             if not is_hidden or viewed:
                 views[result] = ViewChain(result, source, viewed if is_hidden else None)
+                if viewed and views[result].restores_batch:
+                    batched[viewed.value] = views[result]
     for position, name in _shown_outputs(annotated, views).items():
         value = graph.outputs[position]
         add(Vertex("output", None, name, value.type, path=f"output:{name}"), [value])

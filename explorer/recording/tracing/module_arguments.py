@@ -1,7 +1,9 @@
 """The tensors that each module is passed, by the names and in the shapes that Python had."""
 
+import collections
 import functools
 import inspect
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,6 +26,11 @@ class ModuleArguments:
         for name, argument in list(named):
             if type(argument) in (tuple, list):
                 named += ((f"{name}[{i}]", item) for i, item in enumerate(argument[:8]))
+            elif type(argument) in (dict, collections.OrderedDict):
+                items = itertools.islice(argument.items(), 8)
+                named += (
+                    (f"{name}[{key}]", item) for key, item in items if type(key) in (str, int)
+                )
         tracer = self._tracer
         self._passed[module] = [(name, tracer.value(x)) for name, x in named if tracer.owns(x)]
 
