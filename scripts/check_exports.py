@@ -16,7 +16,7 @@ MODELS = runpy.run_path(str(GALLERY / "models.py"))["MODELS"]
 MODELS |= runpy.run_path(str(GALLERY / "architectures.py"))["ARCHITECTURES"]
 FINISHED = runpy.run_path(str(GALLERY / "finished.py"))["FINISHED"]
 AWKWARD = r"50% \$x_1^2\$ & {\input{b}} <#~> $\frac{\alpha}{\sqrt{d_k}} \in \mathbb{R}^{5\%} β$"
-GREEK = "αβγδεζηθικλμνξοπρςστυφχψω ΑΒΓΔΘΛΞΠΣΦΨΩ ϵϕ βίας W₁ x² ⊕ ≈ ∞ ± é"
+GREEK = "αβγδεζηθικλμνξοπρςστυφχψω ΑΒΓΔΘΛΞΠΣΦΨΩ ϵϕ βίας W₁ x² ⊕ ≈ ∞ ± é ℓ ℝ ℒ ′"
 DOCUMENT = r"""\documentclass{article}
 \usepackage[paperwidth=980bp, paperheight=560bp, margin=5bp]{geometry}
 \usepackage{tikz,amsmath,amssymb}

@@ -11,6 +11,7 @@ from explorer.drawing import formulas
 SMALL = 14.0  # the least font size, in layout units; a figure is scaled as a whole
 LARGE = 15.0
 LINE = 17.0
+_ASCENT, _DESCENT = 0.95, 0.35  # the ems from a baseline that a formula may fill with no more room
 FONTS = "Helvetica, Arial, 'Liberation Sans', sans-serif"
 WIDE_FONTS = "'Noto Sans CJK SC', 'PingFang SC', 'Microsoft YaHei', " + FONTS
 # Where none of those is installed, a browser scales its own font until a digit is as wide as ours.
@@ -80,6 +81,15 @@ def width(text: str, size: float = SMALL, bold: bool = False) -> float:
         for piece, is_formula in formulas.pieces(text)
     )
     return ems * size * (1.08 if is_wide(text) else 1)  # such a font has wider Latin letters too
+
+
+@functools.lru_cache(maxsize=4096)
+def overhang(text: str, size: float = SMALL) -> tuple[float, float]:
+    """Returns the room that a line's formulas need above and below that of a plain line."""
+    outlines = map(formulas.outline, formulas.FORMULA.findall(text))
+    ys = [y for outline in outlines for _, points in outline.segments for y in points[1::2]]
+    above, below = -min(ys, default=0) - _ASCENT, max(ys, default=0) - _DESCENT
+    return max(above, 0) * size, max(below, 0) * size
 
 
 def _guess(char: str) -> float:

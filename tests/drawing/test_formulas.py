@@ -1,6 +1,7 @@
 """Math in the author's text, in each format, and the draw.io file."""
 
 import io
+import re
 import xml.etree.ElementTree as ET
 
 import pptx
@@ -91,3 +92,18 @@ def test_drawio_has_the_same_layout_with_attached_edges(figure, tmp_path):
         places = [x.find("mxGeometry") for x in around if len(x)]
         corner = [sum(float(x.get(axis)) for x in places) for axis in "xy"]
         assert corner == pytest.approx(node.box[:2], abs=0.02)
+
+
+def test_a_tall_formula_stays_in_its_box_and_clear_of_the_next_line(computation):
+    figure = computation.draw(labels={"0": r"$\frac{QK^T}{\sqrt{d_k}}$"})
+    root = Picture(figure).root
+    [formula] = (x for x in root.iter(SVG + "path") if x.get("class") == "math")
+    ys = [float(x) for x in re.findall(r"-?[\d.]+", formula.get("d"))[1::2]]
+    [below] = (x for x in root.iter(SVG + "text") if x.text == "β₁")
+    assert figure.nodes[1].box.y < min(ys)
+    assert max(ys) < float(below.get("y")) - 0.7 * float(below.get("font-size"))
+
+
+def test_tikz_spells_out_the_symbols_that_pdflatex_does_not_know(computation):
+    text = computation.draw(labels={"0": "ℓ ℝ ℒ x′ ⌊𝔼⌋"}).to_tikz()
+    assert text.isascii() and all(x in text for x in (r"\ell", r"\mathcal{L}", "amssymb"))

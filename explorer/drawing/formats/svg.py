@@ -63,9 +63,12 @@ def _shape(shape: Shape, leading: float) -> Iterator[str]:
     if shape.pen:
         place = _attributes(**box._asdict(), rx=shape.radius)
         yield f"<rect{_look(shape.fill, shape.pen, shape.name)}{place}/>"
-    for index, run in enumerate(shape.runs):
+    overhangs = [font_metrics.overhang(run.text, run.size) for run in shape.runs]
+    top = box.centre[1] - sum(map(sum, overhangs)) / 2
+    for index, (run, (above, below)) in enumerate(zip(shape.runs, overhangs, strict=True)):
         x = box.centre[0] - shape.inset / 2 if shape.is_centred else box.x
-        y = box.centre[1] + (index - (len(shape.runs) - 1) / 2) * leading + run.size * 0.35
+        y = top + above + (index - (len(shape.runs) - 1) / 2) * leading + run.size * 0.35
+        top += above + below
         if formulas.OPEN in run.text:
             yield from _with_formulas(run, x - run.width / 2 * shape.is_centred, y)
         else:

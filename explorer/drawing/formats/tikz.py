@@ -19,6 +19,8 @@ _ESCAPES = str.maketrans(
     | {"[": "{[}", "]": "{]}", "-": "{-}", "`": r"\textasciigrave{}", "\xa0": "~"}
     | {"×": r"$\times$", "∂": r"$\partial$", "−": "$-$", "÷": r"$\div$", "µ": r"$\mu$"}
     | {"≤": r"$\leq$", "≥": r"$\geq$", "→": r"$\to$", "…": r"\dots{}", "–": "--", "·": r"$\cdot$"}
+    | {"′": r"$^\prime$", "″": r"$^{\prime\prime}$", "\u202f": r"\,", "\u200b": "{}"}
+    | {"●": r"$\bullet$", "★": r"$\star$", "✓": r"$\surd$", "✗": r"$\times$"}
 )
 
 
@@ -42,10 +44,10 @@ def _command(char: str) -> str:
     if kind in ("<sub>", "<super>") and " " not in code:
         return f"\\text{kind[1:-1]}script{{{_in_text(chr(int(code, 16)))}}}"
     plain = unicodedata.normalize("NFD", char)[0]
-    if unicodedata.name(plain, "").startswith("GREEK") or unicodedata.category(char) == "Sm":
-        return (
-            f"{{{unicode_to_latex(plain if char.isalpha() else char, unknown_char_warning=False)}}}"
-        )
+    is_symbol = kind == "<font>" or unicodedata.category(char) == "Sm" or "\u2000" < char < "\u2c00"
+    if is_symbol or unicodedata.name(plain, "").startswith("GREEK"):
+        command = unicode_to_latex(plain if char.isalpha() else char, unknown_char_warning=False)
+        return "{" + command.replace(r"\mathscr", r"\mathcal") + "}"  # which needs no package
     return char
 
 
@@ -115,11 +117,11 @@ class _Picture:
         changes += (
             f"\\color{{{self._colour(run.colour, 'text')}}}" if run.colour != first.colour else ""
         )
-        self._has_math |= formulas.OPEN in run.text
         text = "".join(
             f"${_in_math(piece)}$" if is_formula else _in_text(piece)
             for piece, is_formula in formulas.pieces(run.text)
         )
+        self._has_math |= formulas.OPEN in run.text or "\\ensuremath" in text
         return f"{{{changes} {text}}}" if changes else text
 
     def _font(self, run: TextRun) -> str:

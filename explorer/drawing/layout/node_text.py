@@ -30,6 +30,10 @@ class Line(NamedTuple):
     def width(self) -> float:
         return font_metrics.width(self.text, self.size, self.bold)
 
+    @property
+    def height(self) -> float:
+        return font_metrics.LINE + sum(font_metrics.overhang(self.text, self.size))
+
 
 @dataclass(frozen=True)
 class TextBlock:
@@ -40,7 +44,7 @@ class TextBlock:
 
 def _block(lines: Sequence[Line], margin_x: float, margin_y: float) -> TextBlock:
     width = max((line.width for line in lines), default=0) + 2 * margin_x
-    return TextBlock(tuple(lines), width, len(lines) * font_metrics.LINE + 2 * margin_y)
+    return TextBlock(tuple(lines), width, sum(line.height for line in lines) + 2 * margin_y)
 
 
 def _lines(words: str, limit: float, style: Line) -> list[Line]:
