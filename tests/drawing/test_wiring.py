@@ -129,3 +129,15 @@ def test_an_option_that_cannot_be_meant_is_refused(options, words):
 @pytest.mark.parametrize("label", ["$a$\nand$b$", "$5\nor $6"])
 def test_a_line_break_outside_math_stays(label):
     assert label in labels(explorer.trace(nn.Sequential(nn.Tanh()), X).draw(labels={"0": label}))
+
+
+def test_paper_style_spells_a_head_and_an_oval_in_words():
+    def forward(m, x):
+        turn, x = m.rotary_emb(x), x.sin()
+        return m.head(m.l0(x).relu() * turn).cos()
+
+    head = type("LRASPPHead", (Calls,), {})(lambda m, x: x.tanh().exp())
+    model = Calls(forward, rotary_emb=nn.Linear(4, 4), head=head, **linears((4, 4)))
+    options = {"groups": {"G": ["l0", "mul"]}, "callouts": "G", "collapse": "head"}
+    texts = Picture(explorer.trace(model, X).draw(style="paper", **options)).texts
+    assert {"LRASPP head", "rotary emb"} <= set(texts)

@@ -131,6 +131,8 @@ def test_edits_are_in_both_panes_the_handout_and_a_reloaded_page_with_their_undo
     widget = Widget(lab.page.locator(".explorer"))
     graph = editing(widget)
     expect(node(graph, "Squash")).to_be_attached()
+    expect(graph.get_by_label("Label", exact=True)).to_have_value("Squash")
+    expect(graph.get_by_role("button", name="Hide")).to_be_enabled()
     widget.button("Undo").click()
     expect(node(graph, "Tanh")).to_be_attached()
     expect(node(graph, "Head")).to_be_attached()

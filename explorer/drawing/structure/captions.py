@@ -18,6 +18,7 @@ _WORD = re.compile(
     r"LoRA|MoE|ViT|[A-Z][a-z]+2[A-Z][a-z]+\d*|[A-Z][a-z]?[a-z]?LU|U?(?:[A-Z][a-z]+)?(?:Net|NeXt)(?![a-z])|[123][dD](?![a-z])"
     r"|[A-Z]+\d*(?![a-z])|[A-Z]?[a-z]+(?:\d+(?![dD\d]))?|\d+"
 )
+_ONE_WORD = re.compile("[A-Z]{2,}[a-z]{1,4}(?<!Head|Neck|Stem|Cell|Unit|Loss)")  # such as MBConv
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")  # which are not learnt
 
 
@@ -51,7 +52,7 @@ def class_in_words(kind: str) -> str:
     """Returns "Feature pyramid network" for FeaturePyramidNetwork. Acronyms keep their case."""
     words = _WORD.findall(kind.strip("_").replace("_", " "))
     is_latin = "".join(words) == re.sub("[_ ]", "", kind)
-    if not is_latin or re.fullmatch("[A-Z]{2,}[a-z]{1,4}", kind):  # MBConv is one word
+    if not is_latin or _ONE_WORD.fullmatch(kind):
         return kind
     rest = (word.lower() if word.istitle() and len(word) > 2 else word for word in words[1:])
     return " ".join([words[0][:1].upper() + words[0][1:], *rest]) if words else kind

@@ -227,6 +227,7 @@ class Sketcher:
         path = captions.path_range(paths, within)
         node = Node(label, vertices, clusters, sequel=sequel, key=group.key, module=group.path)
         node.name = ("∂ " if vertices[0].origin.phase == "backward" else "") + path
+        node.name = node.name.replace("_", " ") if self._is_for_paper else node.name
         is_fused = group.is_compound or (group.is_container and group.weight == 1)
         layers = group.children if group.kind == FUSED else run
         node.paths = tuple(

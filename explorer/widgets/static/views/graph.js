@@ -147,6 +147,7 @@ export class GraphView extends View {
     const held = graph === this.graph && this.current?.paths[0];
     this.graph = graph;
     this.frame = frame;
+    this.isFirstFigure = !this.content;
     this.content = content;
     this.parts = content.parts.map((part) => ({ ...part, element: picture.querySelector(`[data-id="${part.id}"]`) }));
     this.edges = this.store.isLive ? [...picture.querySelectorAll("[data-link]")].map((element) => this.edgeOf(element)) : [];
@@ -262,12 +263,15 @@ export class GraphView extends View {
     const { store } = this;
     const isSelected = (part) => (part.isCluster ? store.covers(part) : store.touches(part));
     for (const part of this.parts) part.element.classList.toggle("selected", isSelected(part));
+    // The kernel keeps the selection through a reload, but not which node was in hand.
+    const outlined = this.parts.filter((part) => !part.isCluster && isSelected(part));
+    if (this.isFirstFigure && outlined.length === 1) this.setCurrent(outlined[0]);
+    this.isFirstFigure = false;
     const { isRedrawn } = this;
     this.isRedrawn = false;
     if (!reveal || isRedrawn || (this.current && isSelected(this.current))) return;
     this.setCurrent(null);
-    const first = this.parts.find((part) => !part.isCluster && isSelected(part));
-    if (first) this.viewport.reveal(first.element);
+    if (outlined.length) this.viewport.reveal(outlined[0].element);
   }
 
   /** A folded node matches by what is inside it too. */
