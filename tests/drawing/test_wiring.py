@@ -65,13 +65,16 @@ def test_a_closed_layer_shows_its_scale_factor(factor, words):
     assert Picture(figure).node("Embedding 4") == ["Embedding 4", words, "0.weight"]
 
 
-def test_a_closed_attention_shows_an_unusual_scale():
+@pytest.mark.parametrize(("is_prescaled", "caption"), [(False, ["scale 0.0625"]), (True, [])])
+def test_a_closed_attention_shows_an_unusual_scale_if_that_is_all_of_it(is_prescaled, caption):
     def attend(m, x):
-        return m.l1(functional.scaled_dot_product_attention(y := m.l0(x), y, y, scale=0.0625))
+        y = m.l0(x)
+        query = y * 8 if is_prescaled else y
+        return m.l1(functional.scaled_dot_product_attention(query, y, y, scale=0.0625))
 
     model = nn.Sequential(Calls(attend, **linears((4, 4), (4, 4))))
     figure = explorer.trace(model, X).draw(style="paper", collapse="0")
-    assert Picture(figure).node("Attention") == ["Attention", "2 heads", "scale 0.0625"]
+    assert Picture(figure).node("Attention") == ["Attention", "2 heads", *caption]
 
 
 @pytest.mark.parametrize(("kind", "caption"), [(nn.Buffer, ["fixed"]), (nn.Parameter, [])])

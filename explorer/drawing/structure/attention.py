@@ -8,7 +8,7 @@ import torch
 
 from explorer.analysis.tables import plural
 from explorer.drawing.structure import labels
-from explorer.drawing.structure.plumbing import base_name
+from explorer.drawing.structure.plumbing import base_name, scales_by_a_number
 from explorer.drawing.structure.vertices import Vertex, readers_of
 from explorer.graph import Graph, Op, Value
 from explorer.recording.shapes import schemas
@@ -91,6 +91,15 @@ def unusual_scale(op: Op) -> list[str]:
     if type(width) is not int or math.isclose(scale**2 * width, 1, rel_tol=1e-4):
         return []
     return [f"scale {scale:.3g}"]
+
+
+def closed_scale(vertices: Sequence[Vertex]) -> list[str]:
+    """Returns that caption for a closed module with one attention, unless the module also scales
+    something before it, as Whisper does its queries."""
+    ops = [vertex.op for vertex in vertices if vertex.op]
+    cores = [place for place, op in enumerate(ops) if "scaled_dot_product" in op.name]
+    is_only_scale = len(cores) == 1 and not any(map(scales_by_a_number, ops[: cores[0]]))
+    return unusual_scale(ops[cores[0]]) if is_only_scale else []
 
 
 def _spelled_out(

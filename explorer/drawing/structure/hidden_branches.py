@@ -6,7 +6,7 @@ An edge that ran through one would look like an identity shortcut, which the mod
 import collections
 from collections.abc import Collection, Iterable, Sequence
 
-from explorer.drawing.structure.plumbing import base_name
+from explorer.drawing.structure.plumbing import base_name, scales_by_a_number
 from explorer.graph import Graph, Op, Value
 
 _JOINS = ("add", "sub", "mul", "cat", "stack")
@@ -53,7 +53,9 @@ class _BranchFinder:
             if position is None or any(taken[x] < self._uses[x] for x in ops[position].results):
                 continue
             if not (
-                position in self._removed or self._plumbing[position] or _scales(ops[position])
+                position in self._removed
+                or self._plumbing[position]
+                or scales_by_a_number(ops[position])
             ):
                 return set()
             branch.add(position)
@@ -80,7 +82,3 @@ class _BranchFinder:
                 queue += set(op.operands) - seen
                 seen.update(op.operands)
         return {x for x in map(self._viewed, seen) if x not in self._graph.weights}
-
-
-def _scales(op: Op) -> bool:
-    return base_name(op.name) in ("mul", "div") and len(op.operands) == 1

@@ -111,7 +111,8 @@ def _entries(cluster: Cluster, entering: Sequence[Edge]) -> dict[Edge, Node]:
         passed[edge] = next(filter(None, known), Passed(edge.source.name or edge.source.label))
         if not passed[edge].look.is_hidden:
             tensors = by_argument.setdefault((edge.source, passed[edge].name), {})
-            tensors.setdefault(frozenset(readers[edge.tensor]), []).append(edge)
+            is_whole = _is_bundle(edge.source) and not passed[edge].item
+            tensors.setdefault(frozenset(() if is_whole else readers[edge.tensor]), []).append(edge)
     counts = collections.Counter(
         name for (_, name), tensors in by_argument.items() for _ in tensors
     )
@@ -122,9 +123,15 @@ def _entries(cluster: Cluster, entering: Sequence[Edge]) -> dict[Edge, Node]:
             item = items.pop() if counts[name] > 1 and len(items) == 1 else ""
             words = look.label or (source.name if source.is_labelled else name)
             port = _port("input", words + item)
-            port.fill, port.form = look.colour, "end" if entries or item else "port"
+            is_named = entries or item or _is_bundle(source)
+            port.fill, port.form = look.colour, "end" if is_named else "port"
             entries |= dict.fromkeys(edges, port)
     return entries
+
+
+def _is_bundle(node: Node) -> bool:
+    """Whether it is an input that already says that it has several tensors, such as a cache."""
+    return node.form == "end" and len(node.vertices) > 1
 
 
 def _is_aside(edge: Edge) -> bool:

@@ -66,6 +66,10 @@ def is_in_linear(op: Op, *names: str) -> bool:
     return is_recorded and is_linear and base_name(op.name) in names
 
 
+def scales_by_a_number(op: Op) -> bool:
+    return base_name(op.name) in ("mul", "div") and len(op.operands) == 1
+
+
 def is_constant(graph: Graph, value: Value) -> bool:
     """Whether an input is a tensor that the model's code made, and that nobody has named."""
     return bool(_CONSTANT.fullmatch(graph.names.get(value, "")))

@@ -11,7 +11,7 @@ from explorer.analysis.tables import plural
 from explorer.drawing import font_metrics
 from explorer.drawing.options import DrawOptions
 from explorer.drawing.structure import captions, labels, landmarks
-from explorer.drawing.structure.attention import unusual_scale
+from explorer.drawing.structure.attention import closed_scale, unusual_scale
 from explorer.drawing.structure.diagram import Cluster, Diagram, Edge, Look, Node, Passed
 from explorer.drawing.structure.edges import edges_between
 from explorer.drawing.structure.ends import find_taps, join_ends
@@ -256,8 +256,7 @@ class Sketcher:
         node.captions += _about_copies(group) if len(run) == 1 else []
         node.captions += [likeness.value] if likeness and likeness.value and "×" in label else []
         if copies == 1 and not any(x in self.residuals for x in vertices[:-1]):
-            cores = [x.op for x in vertices if x.op and x.remark and not x.remark.isupper()]
-            node.captions += unusual_scale(cores[0]) if len(cores) == 1 else []
+            node.captions += closed_scale(vertices) if vertices[0].origin.phase == "forward" else []
             _add_remark(node, vertices)
             if labels.is_grouped_product(next((x for x in vertices if x.inputs), vertices[0])):
                 node.form = "stack"
