@@ -206,11 +206,12 @@ class Recorder:
         """Records an op that has to run at once, on the host."""
         node = self.node(target, args, without_placement(kwargs), kind)
         operands = node.operands
-        values = dict(zip(operands, self.compute(operands), strict=True))
-        if kind is Kind.DATA_DEPENDENT:  # the strides of its results follow those of its operands
-            for x in filter(self.owns, leaves(args)):
-                with torch_private.plain_eager():
-                    values[self.value(x)] = host.laid_out(values[self.value(x)], self.order_of(x))
+        # The strides of a data-dependent op's results follow those of its operands.
+        given = filter(self.owns, leaves(args)) if kind is Kind.DATA_DEPENDENT else ()
+        orders = {self.value(x): self.order_of(x) for x in given}
+        computed = zip(operands, self.compute(operands), strict=True)
+        with torch_private.plain_eager():
+            values = {x: host.laid_out(tensor, orders.get(x)) for x, tensor in computed}
         results = self.run_now(node, values)
         tensors = [x for x in leaves(host.as_nested(results, _require_tensor)) if x is not None]
         with torch_private.plain_eager():
