@@ -180,7 +180,7 @@ def test_06_one_matmul(attend):
 def test_07_training_step(attend):
     lesson = attend("07-training-step")
     labels = lesson.labels("phases")
-    assert {"Forward", "Backward", "Optimizer"} <= set(labels) and labels.count("A") >= 2
+    assert {"Forward", "Backward", "Optimizer"} <= set(labels) and labels.count("Tanh") >= 3
     assert lesson.cells["step"].source.splitlines()[14].strip() == "x = torch.tanh(x)"
     assert re.fullmatch(
         r".* (%\d+) : .*aten::tanh\(.*\n.*aten::tanh_backward\(%\d+, \1\).*\n", lesson.text("tanh")
