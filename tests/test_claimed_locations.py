@@ -57,7 +57,7 @@ def shown_for(thing, folder):
     """Returns the widget's state and the handout."""
     view = explorer.explore(thing)
     view.device = "vmvx"
-    view._shown.stages = lambda *_: view._shown.first_stages  # for speed
+    view._workload.stages = lambda *_: view._workload.first_stages  # for speed
     view.save_html(folder / "handout.html")
     state = str(view.get_state())
     view.close()

@@ -20,10 +20,10 @@ from explorer.api.stage import Stage
 from explorer.errors import DeviceError, ExplorerError
 from explorer.recording import exported
 from explorer.runtime.devices import open_device
-from explorer.widgets import subjects
-from explorer.widgets.inputs import Inputs
-from explorer.widgets.steering import Steering
-from explorer.widgets.traced_model import TracedModel
+from explorer.widgets.state import workloads
+from explorer.widgets.state.inputs import Inputs
+from explorer.widgets.state.steering import Steering
+from explorer.widgets.state.traced_model import TracedModel
 from explorer.widgets.widget import Explorer
 
 
@@ -45,11 +45,11 @@ def explore(subject: Any, /, *args: Any, **kwargs: Any) -> Explorer:
     elif is_onnx(subject):
         subject = open_onnx(subject)
     elif isinstance(subject, str | bytes | os.PathLike):
-        return Explorer(subjects.of_mlir(*contents_of(subject), given))
+        return Explorer(workloads.of_mlir(*contents_of(subject), given))
     if isinstance(subject, LoweredModule):
-        return Explorer(subjects.of_backend(subject))
+        return Explorer(workloads.of_backend(subject))
     if isinstance(subject, Computation):
-        return Explorer(subjects.of_computation(subject, given))
+        return Explorer(workloads.of_computation(subject, given))
     if isinstance(subject, Lowered | LoweredMlir) and not _is_here(subject):
         origin = subject.computation if isinstance(subject, Lowered) else subject.stage
         widget = explore(origin, *args, **kwargs)
@@ -59,7 +59,7 @@ def explore(subject: Any, /, *args: Any, **kwargs: Any) -> Explorer:
     if isinstance(subject, Lowered):
         subject = subject.load()
     if isinstance(subject, Program):
-        traced = subjects.of_computation(cast(Computation, subject.computation), given)
+        traced = workloads.of_computation(cast(Computation, subject.computation), given)
         traced.add_program(subject)
         return Explorer(traced)
     if isinstance(subject, LoweredMlir):
@@ -68,11 +68,11 @@ def explore(subject: Any, /, *args: Any, **kwargs: Any) -> Explorer:
         widget.optimize, widget.function = subject.plan.options.optimize, subject.function or ""
         return widget
     if isinstance(subject, OpenedStage):
-        return Explorer(subjects.of_opened(subject, given))
+        return Explorer(workloads.of_opened(subject, given))
     if isinstance(subject, Stage):
-        return Explorer(subjects.of_stage(subject, given))
+        return Explorer(workloads.of_stage(subject, given))
     if callable(subject):
-        return Explorer(subjects.of_model(TracedModel(subject, call)))
+        return Explorer(workloads.of_model(TracedModel(subject, call)))
     hint = " Write explore(model, x), not explore(model(x))." if torch.is_tensor(subject) else ""
     if subject is None:
         hint = " get_latest_computation() is None until a step has run."

@@ -11,7 +11,7 @@ from explorer.analysis.ir import links
 from explorer.errors import ExplorerError
 from explorer.graph import Graph, Op, Source
 from explorer.graph.names import closest
-from explorer.widgets.protocol import Link
+from explorer.widgets.frontend.protocol import Link
 
 
 @dataclass(frozen=True)

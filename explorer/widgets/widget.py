@@ -24,43 +24,35 @@ from explorer.errors import ExplorerError
 from explorer.execution.plan import Options
 from explorer.runtime.devices import open_device
 from explorer.steps.log import StepRecord
-from explorer.widgets import (
-    arguments,
-    cells,
-    documents,
-    edits,
-    handout,
-    naming,
-    pictures,
-    protocol,
-    runs,
-    selection,
-    subjects,
-    variants,
-)
-from explorer.widgets.bench import Bench
-from explorer.widgets.jobs import Jobs
+from explorer.widgets import selection
+from explorer.widgets.documents import arguments, catalog, figure_edits, figures, runs, variants
+from explorer.widgets.frontend import protocol
+from explorer.widgets.frontend.synced import Part, Reply, SyncedWidget, describe_error
+from explorer.widgets.frontend.views import Feature
+from explorer.widgets.handout import page
+from explorer.widgets.notebook import cells, naming
+from explorer.widgets.notebook.jobs import Jobs
 from explorer.widgets.selection import Selection
-from explorer.widgets.steering import NO_STEERING, Steering
-from explorer.widgets.steps import StepFollower
-from explorer.widgets.subjects import Subject
-from explorer.widgets.surface import Part, Reply, Surface, describe_error
-from explorer.widgets.views import Has
-from explorer.widgets.watch import Watch
+from explorer.widgets.state import workloads
+from explorer.widgets.state.steering import NO_STEERING, Steering
+from explorer.widgets.state.steps import StepFollower
+from explorer.widgets.state.view_state import ViewState
+from explorer.widgets.state.watch import Watch
+from explorer.widgets.state.workloads import Workload
 
 _STILL_PIXELS = 1400  # the longer side of the picture for readers with no kernel
 _MOST_OPS_DRAWN_AT_ONCE = 20_000
 
 
-class Explorer(Surface):
+class Explorer(SyncedWidget):
     """Read, set or observe `selection`, `stage`, `panes`, `device`, `optimize`, `function`,
     `theme` and `presenting`, as with any widget."""
 
     selection = traitlets.Instance(Selection, allow_none=True)
 
-    def __init__(self, subject: Subject, device: str | None = None, **traits: Any) -> None:
-        self._shown = subject
-        self._steps = StepFollower(self._show_step) if Has.STEPS in subject.has else None
+    def __init__(self, workload: Workload, device: str | None = None, **traits: Any) -> None:
+        self._workload = workload
+        self._steps = StepFollower(self._show_step) if Feature.STEPS in workload.features else None
         self._jobs = Jobs(lambda text: setattr(self, "_activity", text))
         self._publishing = threading.RLock()
         self._seen: list[tuple[protocol.DocumentKey, protocol.Document]] = []
@@ -69,22 +61,22 @@ class Explorer(Surface):
         self._watched: tuple[Any, ...] = ()
         self._epoch = 0  # a result is shown only in the epoch in which its run began
         unchosen = device, Options(), "", NO_STEERING
-        device, options, _, self._steering = next(reversed(subject.programs), unchosen)
-        if subject.failure:
+        device, options, _, self._steering = next(reversed(workload.programs), unchosen)
+        if workload.failure:
             traits["panes"] = ("source", "graph")
-        elif subject.unopened or (subject.opened and not subject.opened.onnx_model):
-            traits["panes"], device = ("edit", "graph"), _device_for(subject)
+        elif workload.unopened or (workload.opened and not workload.opened.onnx_model):
+            traits["panes"], device = ("edit", "graph"), _device_for(workload)
         super().__init__(device=open_device(device).name, optimize=options.optimize, **traits)
         self._is_ready = True
         naming.keep_named(self, self._still[:8])
-        self._show(subject, self._steering)
+        self._show(workload, self._steering)
         if self._steps:
             self._show_step()
             self._steps.start()
 
     @classmethod
     def following(cls, runner: str, earlier: Sequence[StepRecord] = ()) -> Explorer:
-        widget = cls(subjects.of_steps(runner), panes=("steps", "graph"))
+        widget = cls(workloads.of_steps(runner), panes=("steps", "graph"))
         assert widget._steps
         for step in earlier:
             widget._steps.add(step)
@@ -100,30 +92,30 @@ class Explorer(Surface):
 
     @property
     def computation(self) -> Computation | None:
-        return self._shown.computation
+        return self._workload.computation
 
     @property
     def opened(self) -> Any:
         """The MLIR or ONNX that is shown, if it is no PyTorch model."""
-        return self._shown.stage
+        return self._workload.stage
 
     @property
     def program(self) -> Any:
         """For the chosen device and level. It is compiled now if it has not been."""
-        return self._bench.program()
+        return self._state.program()
 
     @property
     def error(self) -> Exception | None:
         """Why the MLIR does not parse."""
-        return self._shown.unopened.error if self._shown.unopened else None
+        return self._workload.unopened.error if self._workload.unopened else None
 
     @property
     def args(self) -> tuple[Any, ...]:
-        return self._shown.call.args if self._shown.call else ()
+        return self._workload.call.args if self._workload.call else ()
 
     @property
     def kwargs(self) -> Mapping[str, Any]:
-        return self._shown.call.kwargs if self._shown.call else {}
+        return self._workload.call.kwargs if self._workload.call else {}
 
     @property
     def edits(self) -> dict[str, Any]:
@@ -132,8 +124,8 @@ class Explorer(Surface):
 
     @edits.setter
     def edits(self, given: Mapping[str, Any]) -> None:
-        checked = edits.checked(given)
-        pictures.figure(self._bench, self.stage, "light", checked)  # a wrong name raises here
+        checked = figure_edits.checked(given)
+        figures.figure(self._state, self.stage, "light", checked)  # a wrong name raises here
         self._edits = (*self._edits, checked)
 
     def undo(self) -> None:
@@ -143,9 +135,9 @@ class Explorer(Surface):
     def draw(self, stage: str = "", function: str = "", **options: Any) -> Figure:
         """Draws the graph that the widget holds, by default at the chosen stage. It takes the
         options of `Computation.draw`, and also the overlays "time", "error" and "magnitude"."""
-        bench, theme = replace(self._bench, function=function), options.pop("theme", "light")
+        state, theme = replace(self._state, function=function), options.pop("theme", "light")
         with self._jobs.cancellable():
-            return pictures.figure(bench, stage or self.stage, theme, {"wrap": True, **options})
+            return figures.figure(state, stage or self.stage, theme, {"wrap": True, **options})
 
     def select(
         self,
@@ -158,7 +150,7 @@ class Explorer(Surface):
     ) -> None:
         """Selects a source line, a module, a parameter, or an op (by name or handle, or an op,
         dispatch or profile row itself). With no argument it clears the selection."""
-        graph = self._shown.graph
+        graph = self._workload.graph
         given = [x for x in (line, module, parameter, op) if x is not None]
         if len(given) > 1 or (file is not None and line is None):
             raise ExplorerError(
@@ -188,13 +180,13 @@ class Explorer(Surface):
         """Writes one page that works offline, and prints what went in: the traced functions'
         source, but no other code, no weights, no outputs and no local paths. With `values`, it
         has the summaries that the Values view has shown, and that of the selection."""
-        state = {name: getattr(self, name) for name in Surface.class_own_traits(sync=True)}
+        traits = {name: getattr(self, name) for name in SyncedWidget.class_own_traits(sync=True)}
         seen = [(key, document) for key, document in self._seen if values or key[0] != "value"]
         if values:
             chosen = self._selection or {}
             key = "value", list(chosen.get("handles", ())), list(chosen.get("inputs", ()))
-            seen.append((key, documents.make(self._bench, key)))
-        print(handout.save(path, self._bench, state, seen))
+            seen.append((key, catalog.make(self._state, key)))
+        print(page.save(path, self._state, traits, seen))
 
     def close(self) -> None:
         if getattr(self, "_is_ready", False):
@@ -204,7 +196,7 @@ class Explorer(Surface):
         super().close()
 
     def __repr__(self) -> str:
-        return f"Explorer of {self._shown.title}. Run the cell to use it."
+        return f"Explorer of {self._workload.title}. Run the cell to use it."
 
     def _ipython_display_(self) -> None:
         """A widget with no kernel shows nothing, not even a fallback, so a picture follows it."""
@@ -213,16 +205,16 @@ class Explorer(Surface):
         self._display_still()
 
     def _display_still(self) -> None:
-        if not self._is_quick or Has.GRAPH not in self._shown.has:
+        if not self._is_quick or Feature.GRAPH not in self._workload.features:
             return
         try:
             with one_time_limit(spent=self._drawing_seconds):
-                figure = pictures.still(self._bench)
+                figure = figures.still(self._state)
             dpi = min(144, 72 * _STILL_PIXELS / max(figure.width, figure.height))
             png = base64.b64encode(figure.to_png(dpi=dpi)).decode()
         except (ExplorerError, IndexError):  # the live widget says why there is no graph
             return
-        caption = f"The graph of {self._shown.title}"
+        caption = f"The graph of {self._workload.title}"
         image = (
             f'<img class="explorer-still-{self._still}" alt="{html.escape(caption)}" '
             f'width="{round(figure.width * min(dpi, 96) / 72)}" src="data:image/png;base64,{png}">'
@@ -232,9 +224,9 @@ class Explorer(Surface):
     # State
 
     @property
-    def _bench(self) -> Bench:
-        return Bench(
-            self._shown,
+    def _state(self) -> ViewState:
+        return ViewState(
+            self._workload,
             self.device,
             self.optimize,
             self._jobs,
@@ -254,7 +246,7 @@ class Explorer(Surface):
     @property
     def _is_quick(self) -> bool:
         """Whether the graph can be drawn while the cell waits. If not, it is drawn when shown."""
-        return len(self._shown.graph.ops) <= _MOST_OPS_DRAWN_AT_ONCE
+        return len(self._workload.graph.ops) <= _MOST_OPS_DRAWN_AT_ONCE
 
     @traitlets.validate("device")
     def _real_device(self, proposal: Any) -> str:
@@ -262,7 +254,7 @@ class Explorer(Surface):
 
     @traitlets.validate("stage")
     def _known_stage(self, proposal: Any) -> str:
-        if proposal["value"] not in (known := self._shown.stages(self.device, self._steering)):
+        if proposal["value"] not in (known := self._workload.stages(self.device, self._steering)):
             raise ExplorerError(f"The stages are {', '.join(known)}, not {proposal['value']!r}.")
         return proposal["value"]
 
@@ -275,29 +267,32 @@ class Explorer(Surface):
 
     @traitlets.observe("_drafts")
     def _on_edit(self, change: Any) -> None:
-        if self._bench.draft != replace(self._bench, drafts=change["old"]).draft:
+        if self._state.draft != replace(self._state, drafts=change["old"]).draft:
             self._drop_results()
 
     def _start_watching(self) -> None:
         with self._publishing:
-            watched = (self._shown, *self._shown.programs)
+            watched = (self._workload, *self._workload.programs)
             if self._watch and self._watch.is_on and watched == self._watched:
                 return
             if self._watch:
                 self._watch.look()
                 self._watch.end()
-            self._watch, self._watched = Watch(self._shown.live_objects(), self._on_change), watched
+            self._watch, self._watched = (
+                Watch(self._workload.live_objects(), self._on_change),
+                watched,
+            )
 
     def _on_change(self) -> None:
         """A cell has changed the model, its weights or the inputs."""
         with self._publishing, self.hold_sync():
-            subject = self._shown
+            workload = self._workload
             self._changes += 1
-            for variant in subject.variants.values():
+            for variant in workload.variants.values():
                 variant.update(verdict="out of date" if variant["seconds"] else variant["verdict"])
             self._drop_results()
-            if subject.verifications or subject.statistics or subject.values:
-                subject.verifications, subject.statistics, subject.values = {}, None, {}
+            if workload.verifications or workload.statistics or workload.values:
+                workload.verifications, workload.statistics, workload.values = {}, None, {}
                 self._publish()
 
     def _drop_results(self) -> None:
@@ -307,32 +302,32 @@ class Explorer(Surface):
 
     @traitlets.observe("selection")
     def _on_selection(self, _: Any) -> None:
-        if self.selection != selection.from_browser(self._selection, self._shown.graph):
-            self._selection = selection.for_browser(self.selection, self._shown.graph)
+        if self.selection != selection.from_browser(self._selection, self._workload.graph):
+            self._selection = selection.for_browser(self.selection, self._workload.graph)
 
     @traitlets.observe("_selection")
     def _on_click(self, _: Any) -> None:
-        self.selection = selection.from_browser(self._selection, self._shown.graph)
+        self.selection = selection.from_browser(self._selection, self._workload.graph)
 
-    def _show(self, subject: Subject, steering: Steering = NO_STEERING) -> None:
+    def _show(self, workload: Workload, steering: Steering = NO_STEERING) -> None:
         with self._publishing, self.hold_sync():
             if self._watch:
                 self._watch.end()
-            self._shown, self._drafts, self._selection = subject, (), None
+            self._workload, self._drafts, self._selection = workload, (), None
             self._steering = steering
             self._drop_results()
-            subject.watch_names(self._on_rename)
+            workload.watch_names(self._on_rename)
             self._publish(with_documents=True)
 
     def _publish(self, with_documents: bool = False) -> None:
         """Makes every view ask again. The first documents go along, to need no kernel."""
         with self._publishing, self.hold_sync():
-            bench, self._seen = self._bench, []
-            first, stages = bench.subject.first_stages, bench.stages
+            state, self._seen = self._state, []
+            first, stages = state.workload.first_stages, state.stages
             if stages and self.stage not in stages:
                 self.stage = stages[-1] if self.stage else first[-1]
             included = []
-            if with_documents and self.stage in first and Has.GRAPH in bench.subject.has:
+            if with_documents and self.stage in first and Feature.GRAPH in state.workload.features:
                 themes = ("light", "dark") if self.theme == "auto" else (self.theme,)
                 requests: list[tuple[Any, ...]] = [("source",), ("ir", self.stage)]
                 requests += [("graph", self.stage, x, {}) for x in themes if self._is_quick]
@@ -340,17 +335,17 @@ class Explorer(Surface):
                 with one_time_limit():
                     for request in requests:
                         with contextlib.suppress(ExplorerError):  # the pane will ask, and be told
-                            included.append((request, documents.make(bench, request)))
+                            included.append((request, catalog.make(state, request)))
                 self._drawing_seconds = time.monotonic() - started
-            revision = self._subject.get("revision", 0) + 1
-            self._subject = {
-                **documents.overview(bench),
+            revision = self._overview.get("revision", 0) + 1
+            self._overview = {
+                **catalog.overview(state),
                 "revision": revision,
                 "documents": included,
             }
 
-    def _on_rename(self, subject: Subject, old: str, new: str) -> None:
-        if subject is self._shown:
+    def _on_rename(self, workload: Workload, old: str, new: str) -> None:
+        if workload is self._workload:
             self._publish()
             if self._selection and self._selection["label"] == old:
                 self._selection = {**self._selection, "label": new}
@@ -362,11 +357,11 @@ class Explorer(Surface):
                 computation, self._history = self._steps.current()
                 shown = self.computation
                 if computation and (not shown or computation.ran_as is not shown.ran_as):
-                    subject = subjects.of_computation(computation, None, "step")
-                    subject.has |= Has.STEPS
-                    self.device, options, *_ = next(iter(subject.programs))
+                    workload = workloads.of_computation(computation, None, "step")
+                    workload.features |= Feature.STEPS
+                    self.device, options, *_ = next(iter(workload.programs))
                     self.optimize = options.optimize
-                    self._show(subject)
+                    self._show(workload)
         except Exception as error:  # this may be a timer's thread, whose errors nobody would see
             self._problem = describe_error(error)
 
@@ -382,8 +377,8 @@ class Explorer(Surface):
         with self._jobs.between_cells("Starting"), self._publishing:
             if self._watch:
                 self._watch.look()  # or an earlier change would be held against this run
-            epoch, benches = self._epoch, [replace(self._bench, device=x) for x in devices]
-        for results in runs.side_by_side(benches):
+            epoch, states = self._epoch, [replace(self._state, device=x) for x in devices]
+        for results in runs.side_by_side(states):
             with self._publishing:
                 if epoch != self._epoch:
                     return
@@ -392,7 +387,7 @@ class Explorer(Surface):
     # For the browser
 
     def serve(self, request: protocol.Request, reply: Reply) -> None:
-        """What changes the subject is done at once and in order; the rest in the background."""
+        """What changes the workload is done at once and in order; the rest in the background."""
         if isinstance(request, protocol.Immediate):
             reply(lambda: self._answer(request))
         elif isinstance(request, protocol.Retrace) and not cells.is_one_running():
@@ -402,31 +397,31 @@ class Explorer(Surface):
             self._jobs.start(lambda: reply(lambda: self._answer(request)))
 
     def _answer(self, request: protocol.Request) -> object:
-        bench, seen = self._bench, self._seen
+        state, seen = self._state, self._seen
         match request:
             case protocol.GetDocument(key):
-                document = documents.make(bench, key)
+                document = catalog.make(state, key)
                 seen += [(key, document)] if key[0] in ("passes", "value") else []
                 return document
             case protocol.Export(format, stage, theme, options):
-                return pictures.figure(bench, stage, theme, options).to_bytes(format)
-            case protocol.TryEdit() if unopened := self._shown.unopened:
+                return figures.figure(state, stage, theme, options).to_bytes(format)
+            case protocol.TryEdit() if unopened := self._workload.unopened:
                 self._reopen(request.text or unopened.text, unopened.file)
             case protocol.TryEdit():
-                return documents.tried_edit(bench, request)
+                return catalog.tried_edit(state, request)
             case protocol.TryVariant():
-                variant = variants.tried(bench, request, self._name)
-                if variant.subject is self._shown:
+                variant = variants.tried(state, request, self._name)
+                if variant.workload is self._workload:
                     self.steer(variant.device, variant.steering)
             case protocol.DrawEdit(theme, stage, text, pipeline, step):
-                passes = documents.passes_of_edit(bench, stage, text, pipeline)
-                return pictures.before_and_after(bench, passes, step, theme)
+                passes = catalog.passes_of_edit(state, stage, text, pipeline)
+                return figures.before_and_after(state, passes, step, theme)
             case protocol.DrawPass(theme, stage, kernel, step):
-                passes = list(bench.stage(stage).passes(kernel or None))
-                return pictures.before_and_after(bench, passes, step, theme)
+                passes = list(state.stage(stage).passes(kernel or None))
+                return figures.before_and_after(state, passes, step, theme)
             case protocol.SetInputs(typed):
-                self._shown.call = arguments.as_typed(bench, typed)
-                self._shown.profiles.clear()
+                self._workload.call = arguments.as_typed(state, typed)
+                self._workload.profiles.clear()
                 self._on_change()
                 self._publish()
             case protocol.Choose():
@@ -450,22 +445,22 @@ class Explorer(Surface):
         return None
 
     def _reopen(self, text: str, file: str) -> None:
-        subject = subjects.of_mlir(text, file, self._shown.call)
-        if subject.unopened:
-            raise subject.unopened.error
-        self.device = _device_for(subject) or self.device
-        self._show(subject)
+        workload = workloads.of_mlir(text, file, self._workload.call)
+        if workload.unopened:
+            raise workload.unopened.error
+        self.device = _device_for(workload) or self.device
+        self._show(workload)
 
     def _retrace(self, request: protocol.Retrace) -> None:
-        assert self._shown.trace
+        assert self._workload.trace
         with self._jobs.between_cells("Tracing"):
-            subject = subjects.of_model(self._shown.trace.again(*request))
+            workload = workloads.of_model(self._workload.trace.again(*request))
         self._jobs.cancel()
-        self._show(subject)
-        if subject.failure:  # a view with nothing to show gives way to the line that failed
-            views = subject.views
+        self._show(workload)
+        if workload.failure:  # a view with nothing to show gives way to the line that failed
+            views = workload.views
             self.panes = tuple(x if x.partition(":")[0] in views else "source" for x in self.panes)
 
 
-def _device_for(subject: Subject) -> str | None:
-    return default_device(*subject.stage.ir.modules) if subject.stage else None
+def _device_for(workload: Workload) -> str | None:
+    return default_device(*workload.stage.ir.modules) if workload.stage else None

@@ -120,7 +120,7 @@ def test_clicks_leave_a_training_cell_alone_and_its_steps_end_a_green_mark(lab):
         expect(widget.pane(0).locator(".note")).to_have_text("Tracing…")
     finally:
         (lab.folder / "stop").touch()
-    lab.wait_until("view._shown.trace.mode == 'eval'")
+    lab.wait_until("view._workload.trace.mode == 'eval'")
     lab.run("random.seed(0); torch.manual_seed(0)")
     assert lab.value("draws == [(random.random(), torch.rand(()).item()) for _ in draws]")
     assert lab.value("modes") == {True}

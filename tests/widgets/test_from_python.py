@@ -15,7 +15,7 @@ from torch import nn
 import explorer
 from explorer.drawing.layout.graphviz import Graphviz
 from explorer.widgets import widget as widget_module
-from explorer.widgets.protocol import GetDocument, Retrace
+from explorer.widgets.frontend.protocol import GetDocument, Retrace
 
 MLIR = """func.func @f(%x: tensor<4xf32>) -> tensor<4xf32> {
   %0 = arith.addf %x, %x : tensor<4xf32>
@@ -80,8 +80,8 @@ def test_a_mistake_names_its_remedy(view, mistake, message):
 
 
 def test_nothing_is_compiled_until_it_is_asked_for(view):
-    assert view._shown.programs == {}
-    assert {request[0] for request, _ in view._subject["documents"]} == {"source", "ir", "graph"}
+    assert view._workload.programs == {}
+    assert {request[0] for request, _ in view._overview["documents"]} == {"source", "ir", "graph"}
 
 
 def test_it_takes_a_computation_a_program_a_stage_and_mlir(view):
@@ -89,7 +89,7 @@ def test_it_takes_a_computation_a_program_a_stage_and_mlir(view):
     program = view.program
     assert explorer.explore(view.computation).computation is view.computation
     assert explorer.explore(program, *view.args).program is program
-    assert explorer.explore(program.stages["linalg"])._subject["stages"] == ("linalg",)
+    assert explorer.explore(program.stages["linalg"])._overview["stages"] == ("linalg",)
     opened = explorer.explore(MLIR, torch.ones(4))
     opened.run()
     assert opened._runs["runs"][0]["outputs"][0]["values"].split() == ["2"] * 4
@@ -199,7 +199,7 @@ def test_the_handout_has_every_stage_and_no_weights_or_paths(tmp_path):
     view.save_html(tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text()
     state = json.loads(re.search(r'id="state">(.*?)</script>', page)[1])
-    stages = [request[1] for request, _ in state["_subject"]["documents"] if request[0] == "ir"]
+    stages = [request[1] for request, _ in state["_overview"]["documents"] if request[0] == "ir"]
     assert set(stages) == set(view.program.stages)
     assert Path(__file__).name in page
     for secret in ("0.123", "1.23456", str(Path(__file__).parent), sys.prefix):

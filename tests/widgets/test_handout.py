@@ -101,14 +101,14 @@ def test_only_traced_source_is_published(shell, kind, tmp_path, capsys, monkeypa
     view = shell.user_ns["view"]
     view.device = "vmvx"
     if kind not in ("class", "lazy"):  # for speed
-        monkeypatch.setattr(view._shown, "stages", lambda *_: view._shown.first_stages)
+        monkeypatch.setattr(view._workload, "stages", lambda *_: view._workload.first_stages)
     capsys.readouterr()
     view.save_html("page.html")
     page, said = (tmp_path / "page.html").read_text(), capsys.readouterr().out
     assert re.findall(".{0,60}SECRET.{0,20}", page) == [] and str(tmp_path) not in page
 
     state = json.loads(re.search(r'id="state">(.*?)</script>', page)[1])
-    source = next(x for request, x in state["_subject"]["documents"] if request == ["source"])
+    source = next(x for request, x in state["_overview"]["documents"] if request == ["source"])
     assert all(any(code in line for line in source["lines"]) for code in shown) and source["links"]
     pieces = re.findall(r"Source from In\[\d+\]: (.*)", said)
     assert len(pieces) == len(listed) and all(map(str.startswith, pieces, listed)), said

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import explorer
-from explorer.widgets.protocol import GetDocument, Retrace
+from explorer.widgets.frontend.protocol import GetDocument, Retrace
 
 START = """
 import explorer, torch
@@ -130,10 +130,10 @@ def test_a_run_names_what_has_changed_since_the_trace(mode):
 
 def test_a_model_that_cannot_be_run_says_so_before_any_compile():
     view = explorer.explore(lambda x: x * random.random(), torch.ones(2))
-    assert "cannot be run" in view._subject["refusal"] and not view._subject["canRun"]
+    assert "cannot be run" in view._overview["refusal"] and not view._overview["canRun"]
     with pytest.raises(explorer.ExplorerError, match="cannot be run"):
         view.run()
-    assert view._shown.programs == {}
+    assert view._workload.programs == {}
 
 
 CELL_WITH_CLICKS = """

@@ -5,7 +5,7 @@ import torch
 from playwright.sync_api import expect
 
 import explorer
-from explorer.widgets.steering import Steering
+from explorer.widgets.state.steering import Steering
 
 pytestmark = pytest.mark.xdist_group("browser")
 

@@ -18,7 +18,7 @@ function surroundingTheme() {
 
 function stageStrip(store) {
   const step = (direction) => {
-    const { stages } = store.subject;
+    const { stages } = store.overview;
     const next = stages[stages.indexOf(store.get("stage")) + direction];
     if (next) store.set("stage", next);
     strip.querySelector("[aria-selected=true]").focus();
@@ -26,7 +26,7 @@ function stageStrip(store) {
   const onkeydown = keys({ ArrowLeft: () => step(-1), ArrowRight: () => step(1) });
   const strip = h("div.stages", { role: "tablist", "aria-label": "Stage", onkeydown });
   const show = () => {
-    const { stages } = store.subject;
+    const { stages } = store.overview;
     if (String(stages) !== String([...strip.children].map((tab) => tab.textContent))) {
       fill(strip, stages.map((name) => button(name, () => store.set("stage", name), { role: "tab" })));
     }
@@ -36,7 +36,7 @@ function stageStrip(store) {
       tab.tabIndex = isChosen ? 0 : -1;
     }
   };
-  store.watch("stage _subject", show);
+  store.watch("stage _overview", show);
   show();
   return strip;
 }
@@ -55,7 +55,7 @@ function functionMenu(store) {
     offer(element, [["", "Whole program"], ...functions.map(([name, title]) => [name, `@${title}`])], chosen);
     element.hidden = functions.length < 2 && !functions[0]?.[0].includes("dispatch");
   };
-  store.watch("stage _subject", show);
+  store.watch("stage _overview", show);
   show();
   return element;
 }
@@ -69,9 +69,9 @@ function runButton(store) {
   const show = () => {
     const edit = store.draft ? ` edited ${store.draft.stage}` : "";
     fill(element, `Run${edit}`, h("span.minor", {}, ` on ${store.get("device")}`));
-    element.hidden = !store.isLive || !store.subject.canRun;
+    element.hidden = !store.isLive || !store.overview.canRun;
   };
-  store.watch("device _subject _drafts", show);
+  store.watch("device _overview _drafts", show);
   show();
   element.classList.add("primary");
   return element;

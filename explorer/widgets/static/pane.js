@@ -24,7 +24,7 @@ export class Pane {
       h("div.stack", {}, this.content, this.notice),
     );
     const { signal } = this.endings;
-    store.watch("panes stage _subject", () => this.update(), signal);
+    store.watch("panes stage _overview", () => this.update(), signal);
     store.watch("_selection", () => this.isShown && this.view.mark(store.origin !== this.view), signal);
     this.update();
   }
@@ -42,16 +42,16 @@ export class Pane {
   }
 
   update() {
-    const { subject } = this.store;
+    const { overview } = this.store;
     const [name, pinned] = this.store.get("panes")[this.position]?.split(":") ?? [this.name];
     this.pinned = pinned;
-    const offered = Object.keys(VIEWS).filter((each) => each === name || subject.views.includes(each));
+    const offered = Object.keys(VIEWS).filter((each) => each === name || overview.views.includes(each));
     offer(this.chooser, offered.map((each) => [each, VIEWS[each][0], VIEWS[each][2]]), name);
     if (name !== this.name) this.open(name);
     const { isStaged, isThemed } = this.view.constructor;
-    press(this.pin, pinned).hidden = !isStaged || subject.stages.length < 2;
+    press(this.pin, pinned).hidden = !isStaged || overview.stages.length < 2;
     this.pin.textContent = pinned ? `Pinned: ${pinned}` : "Pin";
-    const state = `${name} ${subject.revision} ${isStaged && this.stage} ${isThemed && this.theme}`;
+    const state = `${name} ${overview.revision} ${isStaged && this.stage} ${isThemed && this.theme}`;
     if (state !== this.state) this.refresh();
     this.state = state;
   }
@@ -70,7 +70,7 @@ export class Pane {
     const { store, view } = this;
     const turn = ++this.turn;
     try {
-      if (!store.subject.views.includes(this.name)) throw new Error(store.subject.excuse);
+      if (!store.overview.views.includes(this.name)) throw new Error(store.overview.excuse);
       view.prepare?.();
       const request = view.request();
       let content = request && store.peek(request);
@@ -87,7 +87,7 @@ export class Pane {
       view.mark(true);
     } catch (error) {
       if (turn !== this.turn) return;
-      const canRetry = store.isLive && store.subject.views.includes(this.name);
+      const canRetry = store.isLive && store.overview.views.includes(this.name);
       const details = error.details && h("details", {}, h("summary", {}, "Traceback"), h("pre", {}, error.details));
       this.tell("failed", h("pre.message", { role: "alert" }, error.message), details, canRetry && button("Try again", () => this.refresh()));
     }

@@ -5,7 +5,7 @@ import { few, plural } from "./format.js";
 
 function selectionSummary(store) {
   const { label, handles } = store.selection;
-  if (!label) return h("span.quiet", {}, store.subject.summary);
+  if (!label) return h("span.quiet", {}, store.overview.summary);
   const ops = store.opsOf(handles);
   const what = ops.length > 0 && ` · ${plural(ops.length, "op")}: ${few(ops.map((op) => op.name))}`;
   return [h("strong", {}, "▸ ", label), what];
@@ -37,7 +37,7 @@ export function statusBar(store) {
     activity.hidden = !text;
   }
 
-  store.watch("_selection _subject", showSelection);
+  store.watch("_selection _overview", showSelection);
   store.watch("_activity", showActivity);
   store.endings.signal.addEventListener("abort", () => clearInterval(timer));
   showSelection();
@@ -56,10 +56,10 @@ export function alerts(store) {
       action,
     );
   const show = () => {
-    const [{ failure }, problem] = [store.subject, store.get("_problem")];
+    const [{ failure }, problem] = [store.overview, store.get("_problem")];
     fill(element, failure && banner(failure), problem && banner(problem, button("Dismiss", () => store.set("_problem", null))));
   };
-  store.watch("_subject _problem", show);
+  store.watch("_overview _problem", show);
   show();
   return element;
 }

@@ -17,9 +17,9 @@ export class Store {
     this.asked = 0;
     this.mayLackTraits = false;
     this.origin = null; // the view in which the present selection was made
-    this.readSubject();
+    this.readOverview();
     this.readSelection();
-    this.watch("_subject", () => this.readSubject());
+    this.watch("_overview", () => this.readOverview());
     this.watch("_selection", () => this.readSelection());
     this.listen("msg:custom", (reply, buffers) => this.receive(reply, buffers));
   }
@@ -49,16 +49,16 @@ export class Store {
     return this.memory.get(key);
   }
 
-  readSubject() {
-    const subject = this.get("_subject");
-    if (subject.revision !== this.subject?.revision) this.documents = new Map();
-    this.subject = subject;
-    for (const [request, content] of subject.documents) this.documents.set(JSON.stringify(request), content);
+  readOverview() {
+    const overview = this.get("_overview");
+    if (overview.revision !== this.overview?.revision) this.documents = new Map();
+    this.overview = overview;
+    for (const [request, content] of overview.documents) this.documents.set(JSON.stringify(request), content);
   }
 
   /** The edit that Run honours: the latest of those made to this trace, device and level. */
   get draft() {
-    return this.get("_drafts").findLast(({ basis }) => this.subject.bases.includes(basis));
+    return this.get("_drafts").findLast(({ basis }) => this.overview.bases.includes(basis));
   }
 
   /** The author's changes to the figure, as options of `draw()`. Every pane shows the same. */
@@ -84,7 +84,7 @@ export class Store {
 
   /** Inputs are selected along with the ops that use them. */
   selectInputs(inputs, origin) {
-    const parameters = inputs.map((index) => this.subject.parameters[index]);
+    const parameters = inputs.map((index) => this.overview.parameters[index]);
     const label = parameters.map(({ name }) => name).join(", ");
     this.select(label, { inputs, handles: parameters.flatMap(({ handles }) => handles) }, origin);
   }
@@ -101,7 +101,7 @@ export class Store {
   }
 
   opsOf(handles) {
-    return [...handles].map((handle) => this.subject.ops[handle]).filter(Boolean);
+    return [...handles].map((handle) => this.overview.ops[handle]).filter(Boolean);
   }
 
   /** The document if it is here already. A request is its kind, then its arguments. */

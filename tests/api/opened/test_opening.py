@@ -118,7 +118,7 @@ def test_named_fused_and_call_site_locations_link(tmp_path):
 def test_no_file_goes_along_because_a_location_names_it(tmp_path, name):
     (file := tmp_path / name).write_text("def inner(x):\n    return 'hunter2'\n\nKEY = 'hunter2'\n")
     view = explorer.explore(LOCATED.format(file=file))
-    assert "hunter2" not in json.dumps(view._subject)
+    assert "hunter2" not in json.dumps(view._overview)
     view.device = "mlir-jit"
     view.save_html(tmp_path / "handout.html")
     view.program.save(tmp_path / "saved")

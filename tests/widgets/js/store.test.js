@@ -4,10 +4,10 @@ import { test } from "node:test";
 import { Store, offlineModel } from "../../../explorer/widgets/static/store.js";
 
 function connected() {
-  const subject = { revision: 1, documents: [], bases: ["cpu"], parameters: [{ name: "w", handles: [2, 3] }] };
+  const overview = { revision: 1, documents: [], bases: ["cpu"], parameters: [{ name: "w", handles: [2, 3] }] };
   const sent = [];
-  const model = { ...offlineModel({ _subject: subject }), isOffline: false, send: (request) => sent.push(request) };
-  return { store: new Store(model), subject, sent };
+  const model = { ...offlineModel({ _overview: overview }), isOffline: false, send: (request) => sent.push(request) };
+  return { store: new Store(model), overview, sent };
 }
 
 test("an input is selected with the ops that use it", () => {
@@ -19,12 +19,12 @@ test("an input is selected with the ops that use it", () => {
 });
 
 test("a document is asked for once in a revision", async () => {
-  const { store, subject, sent } = connected();
+  const { store, overview, sent } = connected();
   const both = Promise.all([store.document(["ir", "flow"]), store.document(["ir", "flow"])]);
   assert.equal(sent.length, 1);
   store.receive({ id: sent[0].id, result: "text" });
   assert.deepEqual(await both, ["text", "text"]);
-  store.set("_subject", { ...subject, revision: 2 });
+  store.set("_overview", { ...overview, revision: 2 });
   assert.equal(store.peek(["ir", "flow"]), undefined);
 });
 

@@ -2,10 +2,10 @@ import assert from "node:assert/strict";
 import { test } from "node:test";
 
 import { amount, byteSize, duration, few, shortOpName, withEntries, withGroup } from "../../../explorer/widgets/static/format.js";
-import { explain } from "../../../explorer/widgets/static/glossary.js";
-import { briefly, difference, occurrences, widthOf, wrapped } from "../../../explorer/widgets/static/line.js";
-import { tokenize } from "../../../explorer/widgets/static/syntax.js";
-import { definitionAndUses } from "../../../explorer/widgets/static/values.js";
+import { explain } from "../../../explorer/widgets/static/code/glossary.js";
+import { briefly, difference, occurrences, widthOf, wrapped } from "../../../explorer/widgets/static/code/line.js";
+import { tokenize } from "../../../explorer/widgets/static/code/syntax.js";
+import { definitionAndUses } from "../../../explorer/widgets/static/code/def_use.js";
 
 const CALL = "  %1 = torch.aten.mm %x, %w : !torch.vtensor<[2,3],f32>, !torch.vtensor<[3,4],f32> -> !torch.vtensor<[2,4],f32>";
 

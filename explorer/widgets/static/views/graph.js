@@ -111,9 +111,9 @@ export class GraphView extends View {
     // A zoom that suited the room does not suit the desk.
     if (this.wasPresenting !== this.store.get("presenting")) this.viewport.isUntouched = true;
     this.wasPresenting = this.store.get("presenting");
-    const { firstStages, firstOverlays } = this.store.subject;
+    const { firstStages, firstOverlays } = this.store.overview;
     const isFirst = firstStages.includes(this.pane.stage);
-    const overlays = this.store.subject.overlays.filter(([name]) => isFirst || !firstOverlays.includes(name));
+    const overlays = this.store.overview.overlays.filter(([name]) => isFirst || !firstOverlays.includes(name));
     if (!overlays.some(([name]) => name === this.options.overlay)) this.options.overlay = "";
     this.depths.hidden = !isFirst;
     if (this.depths.hidden) this.depths.value = this.options.depth = 0;
@@ -141,9 +141,9 @@ export class GraphView extends View {
     const content = this.formOf(forms);
     const svg = new DOMParser().parseFromString(content.svg, "image/svg+xml").documentElement;
     const picture = document.adoptNode(svg);
-    const frame = [this.pane.stage, this.store.edits.fit, this.options.depth, this.store.subject.trace, content === forms].join();
+    const frame = [this.pane.stage, this.store.edits.fit, this.options.depth, this.store.overview.trace, content === forms].join();
     if (this.frame !== frame) this.viewport.isUntouched = true;
-    const graph = `${this.pane.stage} ${this.store.subject.trace}`;
+    const graph = `${this.pane.stage} ${this.store.overview.trace}`;
     const held = graph === this.graph && this.current?.paths[0];
     this.graph = graph;
     this.frame = frame;
@@ -241,7 +241,7 @@ export class GraphView extends View {
     if (!part) return fill(this.details);
     part.element.classList.add("cursor");
     const ops = this.store.opsOf(part.handles);
-    const parameters = part.inputs.map((index) => this.store.subject.parameters[index]).filter(Boolean);
+    const parameters = part.inputs.map((index) => this.store.overview.parameters[index]).filter(Boolean);
     const around = this.clusterAround(part);
     const actions = this.store.isLive && [
       part.key && button(part.isCluster ? "Close" : "Open", () => this.toggle(part)),
@@ -276,7 +276,7 @@ export class GraphView extends View {
 
   /** A folded node matches by what is inside it too. */
   highlightMatches() {
-    const { parameters } = this.store.subject;
+    const { parameters } = this.store.overview;
     const words = (part) => [
       part.element.textContent,
       part.module,

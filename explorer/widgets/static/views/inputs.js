@@ -20,7 +20,7 @@ export class InputsView extends View {
   }
 
   request() {
-    return this.store.subject.isOpened ? ["arguments"] : null;
+    return this.store.overview.isOpened ? ["arguments"] : null;
   }
 
   showArguments(given) {
@@ -41,7 +41,7 @@ export class InputsView extends View {
 
   show(content) {
     if (content) return this.showArguments(content.arguments);
-    const { inputs, dtypes, mode, trace, ops } = this.store.subject;
+    const { inputs, dtypes, mode, trace, ops } = this.store.overview;
     fill(this.note, `This trace has ${plural(ops.length, "op")}.`);
     if (trace === this.trace) return;
     const hadFocus = this.form.matches(":focus-within");
@@ -66,9 +66,9 @@ export class InputsView extends View {
     event.preventDefault();
     const { store } = this;
     const typed = this.fields.map(({ shape, dtype, values }) => [shape.value, (values ?? dtype).value]);
-    fill(this.note, store.subject.isOpened ? "" : "Tracing…");
+    fill(this.note, store.overview.isOpened ? "" : "Tracing…");
     try {
-      await (store.subject.isOpened ? store.ask("SetInputs", typed) : store.ask("Retrace", typed, this.mode.value));
+      await (store.overview.isOpened ? store.ask("SetInputs", typed) : store.ask("Retrace", typed, this.mode.value));
     } catch (error) {
       fill(this.note, h("span.error", { role: "alert" }, error.message));
     }

@@ -32,7 +32,7 @@ export class KernelsView extends View {
     const summary = `${plural(content.kernels.length, "kernel")} on ${content.device}.`;
     const onHost = content.fallbacks.length > 0 && ` On the host: ${few(content.fallbacks)}.`;
     fill(this.note, summary, onHost);
-    if (!this.profile && !(this.store.isLive && this.store.subject.canProfile)) return;
+    if (!this.profile && !(this.store.isLive && this.store.overview.canProfile)) return;
     try {
       const profile = await this.store.document(["profile"]);
       if (content !== this.content) return;

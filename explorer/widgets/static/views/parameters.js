@@ -26,7 +26,7 @@ export class ParametersView extends View {
 
   /** A rename leaves the rows as they are, so the field that has the focus keeps it. */
   show(content) {
-    const { trace, parameters } = this.store.subject;
+    const { trace, parameters } = this.store.overview;
     if (trace === this.trace) {
       for (const [row, item] of this.table.items.entries()) {
         const input = this.table.rows.children[row].querySelector("input");
@@ -45,7 +45,7 @@ export class ParametersView extends View {
   }
 
   list() {
-    const all = this.store.subject.parameters.map((parameter, index) => ({ ...parameter, index }));
+    const all = this.store.overview.parameters.map((parameter, index) => ({ ...parameter, index }));
     const values = ({ index }) => twoLines(...this.statistics[index]);
     const columns = [
       ["Name and type", (x) => twoLines(this.nameField(x), `${x.type}${x.isWeight ? "" : " · input"}`), "wide"],

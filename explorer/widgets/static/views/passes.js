@@ -2,7 +2,7 @@
 
 import { button, copyButton, fill, h, keys, menu, offer, press } from "../dom.js";
 import { shortKernelName, signed } from "../format.js";
-import { Listing } from "../listing.js";
+import { Listing } from "../code/listing.js";
 import { Comparison } from "./comparison.js";
 import { View } from "./view.js";
 
@@ -62,7 +62,7 @@ export class PassesView extends View {
   }
 
   prepare() {
-    const basis = `${this.pane.stage} ${this.store.subject.bases}`; // another compile has other kernels
+    const basis = `${this.pane.stage} ${this.store.overview.bases}`; // another compile has other kernels
     if (this.basis !== basis) this.kernel = "";
     this.basis = basis;
     this.scopes.hidden ||= !this.kernel;

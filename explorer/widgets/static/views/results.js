@@ -10,7 +10,7 @@ function verdict(agreement, view) {
   const { ok, isStale, summary, detail, handles } = agreement;
   const locate = handles?.length > 0 && button("Select that op", () => view.store.select("first mismatch", agreement, view));
   const { store } = view;
-  const { inputs, mode, views } = store.subject;
+  const { inputs, mode, views } = store.overview;
   const retrace = () => store.act("Retrace", inputs.map(({ shape, dtype }) => [shape, dtype]), mode ?? "");
   const again = isStale && views.includes("inputs") && button("Trace it again", retrace);
   return h("div.verdict", {}, h(`strong.${ok ? "good" : "error"}`, {}, ok ? "✓ " : "✗ ", summary), h("p", {}, detail), again, locate);
@@ -63,7 +63,7 @@ export class ResultsView extends View {
     offer(this.device, devices, store.get("device"));
     offer(this.rival, [["", "No other device"], ...others], store.rival ?? "");
     offer(this.level, LEVELS, store.get("optimize") ? "fast" : "plain");
-    const { refusal } = store.subject;
+    const { refusal } = store.overview;
     fill(this.refusal, refusal).hidden = !refusal;
     this.start.disabled = Boolean(refusal);
     const { runs = [], comparison } = store.get("_runs");

@@ -43,6 +43,6 @@ export class StepsView extends View {
     press(this.latest, isFollowing);
     const steps = Object.values(counts).reduce((a, b) => a + b);
     const summary = `${plural(steps, "step")}: ${plural(counts.compiled, "compile")}, ${plural(counts["cache hit"], "cache hit")}.`;
-    fill(this.note, steps ? summary : this.store.subject.excuse);
+    fill(this.note, steps ? summary : this.store.overview.excuse);
   }
 }

@@ -2,10 +2,10 @@
 
 import { button, copyButton, fill, h } from "../dom.js";
 import { few, plural } from "../format.js";
-import { explain } from "../glossary.js";
-import { Listing } from "../listing.js";
-import { tokenize } from "../syntax.js";
-import { definitionAndUses } from "../values.js";
+import { explain } from "../code/glossary.js";
+import { Listing } from "../code/listing.js";
+import { tokenize } from "../code/syntax.js";
+import { definitionAndUses } from "../code/def_use.js";
 import { View } from "./view.js";
 
 const USES_LISTED = 8;

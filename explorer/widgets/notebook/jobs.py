@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from explorer.processes import cancellable, check_cancelled
-from explorer.widgets import cells
+from explorer.widgets.notebook import cells
 
 # Most of these only wait for one compile, and a quick job must not have to wait behind them.
 _MOST_THREADS = 32

@@ -10,9 +10,9 @@ import json
 import re
 from pathlib import Path
 
-from explorer.widgets.views import VIEWS
+from explorer.widgets.frontend.views import VIEWS
 
-_STATIC = Path(__file__).with_name("static")
+_STATIC = Path(__file__).parents[1] / "static"
 _IMPORT = re.compile(r'^import \{[^}]*\} from "(.+)";\n', re.M)
 
 

@@ -16,11 +16,11 @@ from explorer.drawing.options import DrawOptions, NotInGraph
 from explorer.drawing.structure.regions import with_regions_opened
 from explorer.drawing.structure.vertices import AnnotatedGraph
 from explorer.errors import ExplorerError, MlirError
-from explorer.widgets import edits
-from explorer.widgets.bench import Bench
-from explorer.widgets.protocol import FigureSettings, GraphDocument
-from explorer.widgets.subjects import Subject
-from explorer.widgets.views import Has
+from explorer.widgets.documents import figure_edits
+from explorer.widgets.frontend.protocol import FigureSettings, GraphDocument
+from explorer.widgets.frontend.views import Feature
+from explorer.widgets.state.view_state import ViewState
+from explorer.widgets.state.workloads import Workload
 
 _RECORDED_OVERLAYS = {"flops": "FLOPs", "memory": "Memory", "phase": "Phase"}
 _COMPILED_OVERLAYS = {"fusion": "Fusion", "tier": "Tier"}
@@ -38,41 +38,43 @@ warnings.filterwarnings(
 )  # a closed module keeps its labels
 
 
-def overlays(subject: Subject) -> list[tuple[str, str]]:
-    if not subject.computation:
-        return [("fusion", "Fusion"), ("time", "Time")] if subject.opened else []
-    compiled = _COMPILED_OVERLAYS if Has.PROGRAM in subject.has else {}
-    measured = _MEASURED_OVERLAYS if subject.can_profile else {}
+def overlays(workload: Workload) -> list[tuple[str, str]]:
+    if not workload.computation:
+        return [("fusion", "Fusion"), ("time", "Time")] if workload.opened else []
+    compiled = _COMPILED_OVERLAYS if Feature.PROGRAM in workload.features else {}
+    measured = _MEASURED_OVERLAYS if workload.can_profile else {}
     return list({**compiled, **measured, **_RECORDED_OVERLAYS}.items())
 
 
-def figure(bench: Bench, stage: str, theme: str, options: Mapping[str, Any]) -> Figure:
-    subject, names = bench.subject, _overlay_names(options)
-    measures = {"time": bench.profile, "error": bench.verification, "magnitude": bench.values}
+def figure(state: ViewState, stage: str, theme: str, options: Mapping[str, Any]) -> Figure:
+    workload, names = state.workload, _overlay_names(options)
+    measures = {"time": state.profile, "error": state.verification, "magnitude": state.values}
     chosen = [measures[x]() if isinstance(x, str) and x in measures else x for x in names]
     options = {**_with_layout(options), "theme": theme, "overlay": chosen}
-    if not (subject.computation and stage in subject.first_stages):
-        found = bench.stage(stage)
-        if subject.opened and _needs_program(names):
-            options["dispatches"] = functools.partial(list, bench.dispatches())
-        with bench.reading(f"Drawing {stage}"):
-            return found.draw(bench.function_in(found), **options)
+    if not (workload.computation and stage in workload.first_stages):
+        found = state.stage(stage)
+        if workload.opened and _needs_program(names):
+            options["dispatches"] = functools.partial(list, state.dispatches())
+        with state.reading(f"Drawing {stage}"):
+            return found.draw(state.function_in(found), **options)
     if _needs_program(names):
-        bench.dispatches()
-        return bench.program().draw(**options)
-    return subject.computation.draw(**options)
+        state.dispatches()
+        return state.program().draw(**options)
+    return workload.computation.draw(**options)
 
 
-def before_and_after(bench: Bench, passes: Sequence[Pass], step: int, theme: str) -> dict[str, Any]:
+def before_and_after(
+    state: ViewState, passes: Sequence[Pass], step: int, theme: str
+) -> dict[str, Any]:
     """A pass's dump is read as any other MLIR is, so it can be the code of one kernel."""
 
     def svg(texts: Sequence[str]) -> str:
         stage = open_mlir(f"\n{SEPARATOR}\n".join(texts) + "\n")
-        return stage.draw(bench.function_in(stage), theme=theme, wrap=False).to_svg()
+        return stage.draw(state.function_in(stage), theme=theme, wrap=False).to_svg()
 
     if not 0 <= step < len(passes):
         raise ExplorerError("Nothing changed, so there is nothing to compare.")
-    with bench.jobs.task(f"Drawing {passes[step].name}"):
+    with state.jobs.task(f"Drawing {passes[step].name}"):
         try:
             return {"svgs": list(map(svg, zip(*passes[step].changes, strict=True)))}
         except MlirError as error:
@@ -90,13 +92,13 @@ def _needs_program(overlays: list[str]) -> bool:
     return any(isinstance(name, str) and name in _COMPILED_OVERLAYS for name in overlays)
 
 
-def still(bench: Bench) -> Figure:
+def still(state: ViewState) -> Figure:
     """For readers with no kernel, who cannot pan: no higher than the widget, if that is legible."""
-    stage = bench.subject.first_stages[-1]
-    natural = figure(bench, stage, "light", {"wrap": True})
+    stage = state.workload.first_stages[-1]
+    natural = figure(state, stage, "light", {"wrap": True})
     if natural.height <= _STILL[1]:
         return natural
-    fitted = figure(bench, stage, "light", {"fit": _STILL, "min_font": 9})
+    fitted = figure(state, stage, "light", {"fit": _STILL, "min_font": 9})
     return natural if fitted.advice else fitted
 
 
@@ -105,38 +107,40 @@ def _with_layout(options: Mapping[str, Any]) -> dict[str, Any]:
     return dict(options) if "fit" in options else {"wrap": bool(options.get("callouts")), **options}
 
 
-def graph_document(bench: Bench, stage: str, theme: str, options: FigureSettings) -> GraphDocument:
+def graph_document(
+    state: ViewState, stage: str, theme: str, options: FigureSettings
+) -> GraphDocument:
     """With a `compact` form too, if a strip too long for the pane fits it when cut into columns."""
     try:
-        strip = figure(bench, stage, theme, options)
+        strip = figure(state, stage, theme, options)
     except NotInGraph as error:  # it was named in another stage, or in an earlier trace
-        others = edits.without(options[error.option], error.path)
-        return graph_document(bench, stage, theme, {**options, error.option: others})
-    document = _linked(bench, stage, theme, strip, options)
-    if compact := _compact(bench, stage, theme, options, strip):
-        document["compact"] = _linked(bench, stage, theme, *compact)
+        others = figure_edits.without(options[error.option], error.path)
+        return graph_document(state, stage, theme, {**options, error.option: others})
+    document = _linked(state, stage, theme, strip, options)
+    if compact := _compact(state, stage, theme, options, strip):
+        document["compact"] = _linked(state, stage, theme, *compact)
     return document
 
 
 def _compact(
-    bench: Bench, stage: str, theme: str, options: FigureSettings, strip: Figure
+    state: ViewState, stage: str, theme: str, options: FigureSettings, strip: Figure
 ) -> tuple[Figure, FigureSettings] | None:
     """An edited figure is compact if the unedited one is, and grows higher if it has to."""
     if "fit" in options or "depth" in options:
         return None
-    plain = {name: x for name, x in options.items() if name not in edits.LOOKS}
-    known, key = bench.subject.compact_figures, (bench.basis(stage), repr(plain))
+    plain = {name: x for name, x in options.items() if name not in figure_edits.LOOKS}
+    known, key = state.workload.compact_figures, (state.basis(stage), repr(plain))
     width, height = _PANE["fit"]
     if plain != options:
         if key not in known:
-            _compact(bench, stage, theme, plain, figure(bench, stage, theme, plain))
+            _compact(state, stage, theme, plain, figure(state, stage, theme, plain))
         heights = [round(height * x) for x in _GROWTH] if known[key] else []
     else:
         is_too_long = strip.height / strip.min_font * _PANE["min_font"] > height + 30
         heights = [height] * (is_too_long and len(strip.nodes) <= _MOST_NODES_IN_A_PANE)
     found = None
     for narrow in ({**_PANE, **options, "fit": (width, x)} for x in heights):
-        compact = figure(bench, stage, theme, narrow)
+        compact = figure(state, stage, theme, narrow)
         if not compact.advice and [x.key for x in compact.nodes] == [x.key for x in strip.nodes]:
             found = compact, narrow
             break
@@ -145,13 +149,13 @@ def _compact(
 
 
 def _linked(
-    bench: Bench, stage: str, theme: str, drawn: Figure, options: FigureSettings
+    state: ViewState, stage: str, theme: str, drawn: Figure, options: FigureSettings
 ) -> GraphDocument:
-    subject = bench.subject
-    is_recorded = subject.computation and stage in subject.first_stages
-    recorded = subject.graph
-    shown = None if is_recorded else bench.stage(stage)
-    graph = with_regions_opened(shown.graph_of(bench.function_in(shown)) if shown else recorded)
+    workload = state.workload
+    is_recorded = workload.computation and stage in workload.first_stages
+    recorded = workload.graph
+    shown = None if is_recorded else state.stage(stage)
+    graph = with_regions_opened(shown.graph_of(state.function_in(shown)) if shown else recorded)
     positions = {recorded.names.get(value): index for index, value in enumerate(recorded.inputs)}
     drawn_paths = (path for record in (*drawn.nodes, *drawn.clusters) for path in record.paths)
     known = {*graph.module_paths(), *AnnotatedGraph(graph).op_paths, *drawn_paths}
@@ -166,7 +170,7 @@ def _linked(
             "label": record.label,
             "key": record.key,
             "module": record.module,
-            "paths": edits.patterns([x for x in record.paths if x], known),
+            "paths": figure_edits.patterns([x for x in record.paths if x], known),
             "isCluster": is_cluster,
             "ops": list(record.ops),
             "handles": sorted(handles) or record.handles,
@@ -175,22 +179,22 @@ def _linked(
 
     return {
         "svg": drawn.to_svg(),
-        "name": file_stem(subject),
+        "name": file_stem(workload),
         "smallestFont": drawn.min_font,
         "advice": drawn.advice,
         "options": options,
-        "call": _call(bench, stage, theme, options),
+        "call": _call(state, stage, theme, options),
         "parts": [part(x, False) for x in drawn.nodes] + [part(x, True) for x in drawn.clusters],
     }
 
 
-def file_stem(subject: Subject) -> str:
-    return re.sub(r"[^\w-]+", "-", subject.title).strip("-") or "graph"
+def file_stem(workload: Workload) -> str:
+    return re.sub(r"[^\w-]+", "-", workload.title).strip("-") or "graph"
 
 
-def _call(bench: Bench, stage: str, theme: str, options: FigureSettings) -> str:
+def _call(state: ViewState, stage: str, theme: str, options: FigureSettings) -> str:
     """Returns the call of the widget's `draw` that gives this very figure, and saves it."""
-    settings = {"stage": stage, **_with_layout(options), "theme": theme, "function": bench.function}
+    settings = {"stage": stage, **_with_layout(options), "theme": theme, "function": state.function}
     usual = {"theme": "light", "function": "", "wrap": True}
     keywords = ", ".join(f"{key}={x!r}" for key, x in settings.items() if x != usual.get(key))
-    return f"draw({keywords}).save({file_stem(bench.subject) + '.svg'!r})"
+    return f"draw({keywords}).save({file_stem(state.workload) + '.svg'!r})"

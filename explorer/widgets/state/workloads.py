@@ -31,19 +31,19 @@ from explorer.lowering.schedules.schedule import schedules_of
 from explorer.recording.tracing.arguments import as_tensor
 from explorer.runtime.devices import open_device
 from explorer.target import find_target
-from explorer.widgets.inputs import Inputs, made_up_inputs
-from explorer.widgets.steering import NO_STEERING, Steering
-from explorer.widgets.traced_model import Failure, TracedModel
-from explorer.widgets.views import VIEWS, Has
+from explorer.widgets.frontend.views import VIEWS, Feature
+from explorer.widgets.state.inputs import Inputs, made_up_inputs
+from explorer.widgets.state.steering import NO_STEERING, Steering
+from explorer.widgets.state.traced_model import Failure, TracedModel
 
 STALE = "The model is no longer the one that was traced."
 _AS_RECORDED = "The recorded ops in MLIR's torch dialect. Weights are arguments."
-_STAGES = Has.GRAPH | Has.STAGES | Has.TEXT
-_COMPILES = _STAGES | Has.PROGRAM
+_STAGES = Feature.GRAPH | Feature.STAGES | Feature.TEXT
+_COMPILES = _STAGES | Feature.PROGRAM
 
 
 class Setup(NamedTuple):
-    """All that a program depends on, besides its subject."""
+    """All that a program depends on, besides its workload."""
 
     device: str
     options: Options
@@ -73,11 +73,11 @@ class Unopened(NamedTuple):
 
 
 @dataclass(eq=False)
-class Subject:
+class Workload:
     """As it is by default, it is that of a widget that has nothing to show yet."""
 
     title: str = ""
-    has: Has = Has.STEPS
+    features: Feature = Feature.STEPS
     excuse: str = ""  # for a view that it cannot fill
     computation: Computation | None = None
     stage: Stage | None = None  # in place of a computation
@@ -103,7 +103,7 @@ class Subject:
 
     @property
     def views(self) -> list[str]:
-        return [view.name for view in VIEWS if view.needs in self.has]
+        return [view.name for view in VIEWS if view.needs in self.features]
 
     @property
     def graph(self) -> Graph:
@@ -138,7 +138,9 @@ class Subject:
 
     @property
     def can_run(self) -> bool:
-        return Has.PROGRAM in self.has and bool(self.call or self.stage) and not self.refusal
+        return (
+            Feature.PROGRAM in self.features and bool(self.call or self.stage) and not self.refusal
+        )
 
     @property
     def can_profile(self) -> bool:
@@ -165,12 +167,12 @@ class Subject:
             "weights": [x.state for x in list(self.programs.values()) if isinstance(x, Program)],
         }
 
-    def watch_names(self, callback: Callable[[Subject, str, str], None]) -> None:
+    def watch_names(self, callback: Callable[[Workload, str, str], None]) -> None:
         """`callback`, a method, hears of each rename, whether a widget or a cell made it."""
-        listener, subject = weakref.WeakMethod(callback), weakref.ref(self)
+        listener, workload = weakref.WeakMethod(callback), weakref.ref(self)
 
         def on_rename(value: Value, old: str, new: str) -> None:
-            if (method := listener()) and (renamed := subject()):
+            if (method := listener()) and (renamed := workload()):
                 method(renamed, old, new)
 
         if self.computation:
@@ -185,7 +187,7 @@ class Subject:
         return (self.stage.name,) if self.stage else own + (self.blob or ())[:1]
 
     def stages(self, device: str, steering: Steering) -> tuple[str, ...]:
-        if Has.PROGRAM not in self.has:
+        if Feature.PROGRAM not in self.features:
             return self.first_stages
         target = find_target(steering.target or open_device(device).target)
         later = stages_for(target, bool(schedules_of(steering.options["schedule"])))
@@ -235,8 +237,8 @@ class Subject:
             "kernels": options.kernels.given,
             "disable": options.disabled,
         }
-        subject: Any = self.stage or self.computation
-        compile = subject.lower if steering.target else subject.compile
+        workload: Any = self.stage or self.computation
+        compile = workload.lower if steering.target else workload.compile
         return compile(
             steering.target or device,
             optimize=options.optimize,
@@ -245,58 +247,58 @@ class Subject:
         )
 
 
-def of_steps(runner: str) -> Subject:
-    return Subject(runner, excuse=f"No step has run through {runner} yet.")
+def of_steps(runner: str) -> Workload:
+    return Workload(runner, excuse=f"No step has run through {runner} yet.")
 
 
-def of_computation(computation: Computation, call: Inputs | None, title: str = "") -> Subject:
+def of_computation(computation: Computation, call: Inputs | None, title: str = "") -> Workload:
     recording = computation.recording
     kinds = {x.kind for op in recording.graph.ops for x in op.source.scopes[:1] if not x.path}
-    subject = Subject(
+    workload = Workload(
         title or (kinds.pop() if len(kinds) == 1 else "the computation"),
-        _COMPILES | Has.TRACE,
+        _COMPILES | Feature.TRACE,
         "To trace again, give explore() the model itself, with its inputs.",
         computation,
         call=call or made_up_inputs(recording),
     )
     if computation.ran_as:
-        subject.add_program(Program(computation, computation.ran_as))
-    return subject
+        workload.add_program(Program(computation, computation.ran_as))
+    return workload
 
 
-def of_model(trace: TracedModel) -> Subject:
+def of_model(trace: TracedModel) -> Workload:
     title = getattr(trace.model, "__name__", type(trace.model).__name__).strip("<>")
-    has = Has.TRACE | Has.INPUTS | (Has.GRAPH if trace.failure else _COMPILES)
+    features = Feature.TRACE | Feature.INPUTS | (Feature.GRAPH if trace.failure else _COMPILES)
     excuse = "The model raised, so there is no whole graph to compile."
-    return Subject(title, has, excuse, trace.computation, trace=trace, call=trace.call)
+    return Workload(title, features, excuse, trace.computation, trace=trace, call=trace.call)
 
 
-def of_backend(module: LoweredModule) -> Subject:
+def of_backend(module: LoweredModule) -> Workload:
     method = "forward" if "forward" in module.blobs else next(iter(module.blobs))
     name = unique(module.backend.replace(":", " "), (ATEN.name, TORCH.name))
     purpose = f"The blob that the {module.backend} backend made of {method}()."
-    return Subject(
+    return Workload(
         module.backend,
-        Has.GRAPH | Has.TRACE,
+        Feature.GRAPH | Feature.TRACE,
         "This module was lowered to a backend of its own, so IREE does not compile it.",
         module.computations[method],
         blob=(name, Described(module.blob_text(method), "mlir", purpose)),
     )
 
 
-def of_stage(stage: Stage, call: Inputs | None) -> Subject:
+def of_stage(stage: Stage, call: Inputs | None) -> Workload:
     """A stage of a program, perhaps edited, without the others."""
     excuse = "This view needs the whole program. Give that to explore(), in place of its stage."
-    return Subject(stage.name, _STAGES, excuse, stage=stage, call=call)
+    return Workload(stage.name, _STAGES, excuse, stage=stage, call=call)
 
 
-def of_opened(stage: OpenedStage, call: Inputs | None) -> Subject:
+def of_opened(stage: OpenedStage, call: Inputs | None) -> Workload:
     excuse = "This view is for a PyTorch model, and a file was opened instead."
     title = PurePath(stage.facts.file).name
-    return Subject(title, _COMPILES | Has.INPUTS, excuse, stage=stage, call=call)
+    return Workload(title, _COMPILES | Feature.INPUTS, excuse, stage=stage, call=call)
 
 
-def of_mlir(given: str | bytes, file: str, call: Inputs | None) -> Subject:
+def of_mlir(given: str | bytes, file: str, call: Inputs | None) -> Workload:
     """Text that does not parse can still be mended in the editor."""
     try:
         return of_opened(opened(given, file), call)
@@ -304,4 +306,4 @@ def of_mlir(given: str | bytes, file: str, call: Inputs | None) -> Subject:
         if isinstance(given, bytes):
             raise
         excuse, unopened = "Mend the MLIR, and press Apply.", Unopened(given, file, error)
-        return Subject(PurePath(file).name, Has.TEXT, excuse, call=call, unopened=unopened)
+        return Workload(PurePath(file).name, Feature.TEXT, excuse, call=call, unopened=unopened)

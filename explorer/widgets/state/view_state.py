@@ -1,4 +1,4 @@
-"""A subject on one device. Each step of compiling and measuring is done when first needed."""
+"""A workload on one device. Each step of compiling and measuring is done when first needed."""
 
 from __future__ import annotations
 
@@ -10,19 +10,19 @@ from typing import Any
 from explorer.api.stage import Stage
 from explorer.errors import ExplorerError
 from explorer.graph.names import few
-from explorer.widgets.inputs import Inputs
-from explorer.widgets.jobs import Jobs
-from explorer.widgets.protocol import Draft
-from explorer.widgets.steering import NO_STEERING, Steering
-from explorer.widgets.subjects import STALE, Setup, Subject
-from explorer.widgets.views import Has
+from explorer.widgets.frontend.protocol import Draft
+from explorer.widgets.frontend.views import Feature
+from explorer.widgets.notebook.jobs import Jobs
+from explorer.widgets.state.inputs import Inputs
+from explorer.widgets.state.steering import NO_STEERING, Steering
+from explorer.widgets.state.workloads import STALE, Setup, Workload
 
 
 @dataclass(frozen=True)
-class Bench:
+class ViewState:
     """Immutable, so that work in progress is not confused by a new trace or another device."""
 
-    subject: Subject
+    workload: Workload
     device: str
     optimize: bool
     jobs: Jobs
@@ -33,12 +33,12 @@ class Bench:
 
     @property
     def setup(self) -> Setup:
-        setup = self.subject.setup(self.device, self.optimize, self.function)
+        setup = self.workload.setup(self.device, self.optimize, self.function)
         return setup._replace(steering=self.steering)
 
     @property
     def stages(self) -> tuple[str, ...]:
-        return self.subject.stages(self.device, self.steering)
+        return self.workload.stages(self.device, self.steering)
 
     @property
     def target(self) -> str:
@@ -48,23 +48,23 @@ class Bench:
         return self.function if self.function and self.function in stage.functions else None
 
     def program(self) -> Any:
-        subject = self.subject
-        if Has.PROGRAM not in subject.has:
-            raise ExplorerError(subject.excuse)
-        if self.setup not in subject.programs:
-            with self.jobs.task(f"Compiling for {self.target}"), subject.compiling:
-                if self.setup not in subject.programs:
-                    subject.programs[self.setup] = subject.compile(self.setup)
-        return subject.programs[self.setup]
+        workload = self.workload
+        if Feature.PROGRAM not in workload.features:
+            raise ExplorerError(workload.excuse)
+        if self.setup not in workload.programs:
+            with self.jobs.task(f"Compiling for {self.target}"), workload.compiling:
+                if self.setup not in workload.programs:
+                    workload.programs[self.setup] = workload.compile(self.setup)
+        return workload.programs[self.setup]
 
     def _opened(self, name: str) -> Stage | None:
         """The stage of this name, if it can be edited with no program."""
-        stage = self.subject.stage
+        stage = self.workload.stage
         return stage if stage and stage.name == name else None
 
     @contextlib.contextmanager
     def reading(self, description: str) -> Iterator[None]:
-        with self.jobs.task(description), self.subject.reading:
+        with self.jobs.task(description), self.workload.reading:
             yield
 
     def dispatches(self) -> list[Any]:
@@ -88,7 +88,7 @@ class Bench:
     def basis(self, stage: str) -> str:
         """Names the text of a stage. A draft holds only while this stays the same."""
         how = f" {self.device} {self.optimize} {self.setup.function} {hash(self.steering)}"
-        return f"{self.subject.serial_number} {stage}{'' if self._opened(stage) else how}"
+        return f"{self.workload.serial_number} {stage}{'' if self._opened(stage) else how}"
 
     @property
     def draft(self) -> Draft | None:
@@ -102,8 +102,8 @@ class Bench:
             return found.apply(pipeline) if pipeline.strip() else found
 
     def program_to_run(self) -> Any:
-        if self.subject.refusal:  # known without a compile
-            raise ExplorerError(self.subject.refusal)
+        if self.workload.refusal:  # known without a compile
+            raise ExplorerError(self.workload.refusal)
         self._require_device()
         if (draft := self.draft) is None:
             return self.program()
@@ -121,14 +121,14 @@ class Bench:
         """The inputs, for a verdict that must not outlive them."""
         self._require_device()
         self.watch()
-        return self.subject.call_for(program)
+        return self.workload.call_for(program)
 
     def _require_device(self) -> None:
         if self.steering.target:
             raise ExplorerError(f"No device here runs {self.target}. Choose another under Steer.")
 
     def profile(self) -> Any:
-        profiles, key = self.subject.profiles, self.setup
+        profiles, key = self.workload.profiles, self.setup
         if key not in profiles:
             self.dispatches()  # read apart, so that stages can still be read during the timing
             profiles[key] = self.measure(self.program())
@@ -143,21 +143,21 @@ class Bench:
         if self.draft:
             raise ExplorerError("Edited IR gives only its outputs. Reset the edit to see values.")
         program = self.program()
-        if (found := self.subject.values.get(self.setup)) is None:
+        if (found := self.workload.values.get(self.setup)) is None:
             call = self.call(program)
             with self.jobs.between_cells(f"Running each op on {self.device}"):
                 found = program.values(*call.args, **call.kwargs)
-            self.subject.values = {self.setup: found}
+            self.workload.values = {self.setup: found}
         return found
 
     def verification(self) -> Any:
         program = self.program()
-        verifications, key = self.subject.verifications, self.setup
+        verifications, key = self.workload.verifications, self.setup
         if key not in verifications:
             call = self.call(program)
             with self.jobs.between_cells("Comparing each op with eager"):
                 verification = program.verify(*call.args, **call.kwargs)
-                if stale := self.subject.stale(verification):
+                if stale := self.workload.stale(verification):
                     raise ExplorerError(f"{STALE} It differs in {few(stale)}. Trace it again.")
                 verification.by_handle()
             verifications[key] = verification

@@ -1,6 +1,6 @@
 // One line of code: where it wraps, and its coloured pieces.
 
-import { h } from "./dom.js";
+import { h } from "../dom.js";
 import { tokenize } from "./syntax.js";
 
 const LONGEST_LINE = 3000;

@@ -8,6 +8,7 @@ import os
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,11 +18,11 @@ from explorer.graph import Frame
 from explorer.recording import provenance
 from explorer.recording.state import Snapshot, private_copy
 from explorer.recording.tracing.trace import Recording, record
-from explorer.widgets.inputs import Inputs
-from explorer.widgets.protocol import Problem
-from explorer.widgets.surface import describe_error
+from explorer.widgets.frontend.protocol import Problem
+from explorer.widgets.frontend.synced import describe_error
+from explorer.widgets.state.inputs import Inputs
 
-_LIBRARIES = (os.path.dirname(torch.__file__), os.path.dirname(os.path.dirname(__file__)))
+_LIBRARIES = (os.path.dirname(torch.__file__), str(Path(__file__).parents[2]))
 
 
 @dataclass(frozen=True)

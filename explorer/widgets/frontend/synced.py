@@ -11,11 +11,11 @@ from typing import Any
 import traitlets
 
 from explorer.errors import Cancelled, ExplorerError
-from explorer.widgets import bundle
-from explorer.widgets.lifetime import Transient
-from explorer.widgets.outbox import Outbox
-from explorer.widgets.protocol import ACTIONS, Problem, Request
-from explorer.widgets.views import VIEWS
+from explorer.widgets.frontend import bundle
+from explorer.widgets.frontend.outbox import Outbox
+from explorer.widgets.frontend.protocol import ACTIONS, Problem, Request
+from explorer.widgets.frontend.views import VIEWS
+from explorer.widgets.notebook.lifetime import Transient
 
 _LONGEST_MESSAGE = 1000
 
@@ -23,7 +23,7 @@ _LONGEST_MESSAGE = 1000
 Reply = Callable[[Callable[[], Any]], None]
 
 
-class Surface(Transient):
+class SyncedWidget(Transient):
     _esm = bundle.script() + "\nexport default { render };\n"
 
     panes = traitlets.Any(("graph", "ir")).tag(sync=True)
@@ -34,7 +34,7 @@ class Surface(Transient):
     theme = traitlets.Enum(["auto", "light", "dark"], "auto").tag(sync=True)
     presenting = traitlets.Bool(False).tag(sync=True)
 
-    _subject = traitlets.Dict().tag(sync=True)
+    _overview = traitlets.Dict().tag(sync=True)
     _selection: Any = traitlets.Dict(default_value=None, allow_none=True).tag(sync=True)
     _activity = traitlets.Unicode().tag(sync=True)
     _problem: Any = traitlets.Dict(default_value=None, allow_none=True).tag(sync=True)
@@ -107,12 +107,12 @@ class Surface(Transient):
             self.send_state([name for name in sync_data if name in self.keys])
 
 
-class Part(Surface):
+class Part(SyncedWidget):
     """One view of an explorer, for use in a layout. All but the choice of view is shared."""
 
-    def __init__(self, whole: Surface, view: str) -> None:
+    def __init__(self, whole: SyncedWidget, view: str) -> None:
         own = ("panes", "_is_part", "_still")
-        shared = [name for name in Surface.class_own_traits(sync=True) if name not in own]
+        shared = [name for name in SyncedWidget.class_own_traits(sync=True) if name not in own]
         state = {name: getattr(whole, name) for name in shared}
         super().__init__(panes=view, _is_part=True, **state)
         self.layout.flex, self.layout.height = "1 1 400px", "400px"
@@ -132,7 +132,7 @@ class Part(Surface):
         super().close()
 
     def __repr__(self) -> str:
-        return f"The {self.panes[0]} view of {self._subject.get('title')}. Run the cell to see it."
+        return f"The {self.panes[0]} view of {self._overview.get('title')}. Run the cell to see it."
 
 
 def _is_in_background() -> bool:

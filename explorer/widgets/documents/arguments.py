@@ -13,16 +13,16 @@ from explorer.api.opened import calls
 from explorer.compiler.signatures import public_functions
 from explorer.errors import ExplorerError
 from explorer.lowering.syntax import MlirType
-from explorer.widgets.bench import Bench
-from explorer.widgets.inputs import Inputs, changed_array
+from explorer.widgets.state.inputs import Inputs, changed_array
+from explorer.widgets.state.view_state import ViewState
 
 _MOST_VALUES_SHOWN = 16
 
 
-def describe(bench: Bench) -> list[dict[str, str]]:
+def describe(state: ViewState) -> list[dict[str, str]]:
     found = []
     with contextlib.suppress(ExplorerError):  # there is no one function to call
-        for name, type, given in _present(bench):
+        for name, type, given in _present(state):
             tensor = torch.as_tensor(given)
             found.append(
                 {
@@ -35,10 +35,10 @@ def describe(bench: Bench) -> list[dict[str, str]]:
     return found
 
 
-def as_typed(bench: Bench, typed: Sequence[Sequence[str]]) -> Inputs:
+def as_typed(state: ViewState, typed: Sequence[Sequence[str]]) -> Inputs:
     """Values are repeated to fill the shape. With none, the old ones are."""
     arguments = []
-    for (name, type, old), (shape, values) in zip(_present(bench), typed, strict=True):
+    for (name, type, old), (shape, values) in zip(_present(state), typed, strict=True):
         tensor = torch.as_tensor(old, dtype=type.dtype)
         if values.strip() and values != _spelled(tensor):
             tensor = _parsed(name, values, tensor.dtype)
@@ -49,16 +49,16 @@ def as_typed(bench: Bench, typed: Sequence[Sequence[str]]) -> Inputs:
     return Inputs(tuple(arguments))
 
 
-def _present(bench: Bench) -> list[tuple[str, MlirType, Any]]:
-    stage: Any = bench.subject.stage
-    function = bench.function_in(stage) or stage.ir.default_function()
+def _present(state: ViewState) -> list[tuple[str, MlirType, Any]]:
+    stage: Any = state.workload.stage
+    function = state.function_in(stage) or stage.ir.default_function()
     graph, signatures = (
         stage.graph_of(function),
         public_functions(stage.only(function).ir.modules[0]),
     )
     names = [graph.names[x] for x in graph.inputs if x not in graph.weights]
     types = next(iter(signatures.values())).parameters[: len(names)] if signatures else ()
-    call = bench.subject.call
+    call = state.workload.call
     given = calls.in_order(names, call.args, call.kwargs) if call else []
     return list(
         zip(

@@ -9,7 +9,7 @@ import re
 from collections.abc import Collection, Iterator
 
 from explorer.graph import Frame
-from explorer.widgets.subjects import Subject
+from explorer.widgets.state.workloads import Workload
 
 WITHHELD = "…"
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
@@ -19,11 +19,11 @@ class PublishedSource:
     """A traced function is there whole. Of other code there are only the lines that made ops,
     without their strings and comments. The line that asked for the trace is not there at all."""
 
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, workload: Workload) -> None:
         self.contents: list[str] = []  # each piece that was taken, in words
-        self._callers = subject.callers
-        stacks = {source.stack for op in subject.graph.all_ops for source in op.sources}
-        stacks.add(subject.failure.stack if subject.failure else ())
+        self._callers = workload.callers
+        stacks = {source.stack for op in workload.graph.all_ops for source in op.sources}
+        stacks.add(workload.failure.stack if workload.failure else ())
         # With no call of `trace` to go by, a stack runs up to `main`, which is no part of a model.
         self._traced = {
             frame

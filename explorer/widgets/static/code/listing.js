@@ -1,6 +1,6 @@
 // Lines of code, of which only those in view exist as elements.
 
-import { button, clamp, fill, h, keys, press, searchBox } from "./dom.js";
+import { button, clamp, fill, h, keys, press, searchBox } from "../dom.js";
 import { aroundChange, briefly, coloured, cropped, difference, occurrences, widthOf, wrapped } from "./line.js";
 
 const SPARE_LINES = 8;

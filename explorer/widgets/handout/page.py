@@ -16,9 +16,10 @@ from typing import Any
 from explorer.analysis.tables import plural
 from explorer.errors import ExplorerError
 from explorer.files import write_whole
-from explorer.widgets import bundle, documents
-from explorer.widgets.bench import Bench
-from explorer.widgets.protocol import (
+from explorer.widgets.documents import catalog
+from explorer.widgets.documents.source_text import source_document
+from explorer.widgets.frontend import bundle
+from explorer.widgets.frontend.protocol import (
     Agreement,
     Document,
     DocumentKey,
@@ -26,10 +27,10 @@ from explorer.widgets.protocol import (
     Results,
     RunCard,
 )
-from explorer.widgets.published_source import PublishedSource
-from explorer.widgets.source_text import source_document
-from explorer.widgets.subjects import Subject
-from explorer.widgets.views import CHANGE, VIEWS, Has
+from explorer.widgets.frontend.views import CHANGE, VIEWS, Feature
+from explorer.widgets.handout.published_source import PublishedSource
+from explorer.widgets.state.view_state import ViewState
+from explorer.widgets.state.workloads import Workload
 
 FORMAT_VERSION = 1
 _PUBLIC_TRAITS = (
@@ -60,7 +61,7 @@ const spellOut = (part) => {{
   if (typeof part?.handles === "number") part.handles = savedState.handleLists[part.handles];
   else if (part && typeof part === "object") Object.values(part).forEach(spellOut);
 }};
-spellOut(savedState._subject);
+spellOut(savedState._overview);
 render({{ model: offlineModel(savedState), el: document.body }});
 </script>
 </html>
@@ -69,21 +70,21 @@ render({{ model: offlineModel(savedState), el: document.body }});
 
 def save(
     path: str | os.PathLike[str],
-    bench: Bench,
-    state: dict[str, Any],
+    state: ViewState,
+    traits: dict[str, Any],
     seen: Sequence[tuple[DocumentKey, Document]],
 ) -> str:
     """Says what went in. Passes and values go in only if they have been `seen`: making all of
     them would take too long."""
     if not isinstance(path, str | os.PathLike) or not Path(path).expanduser().parent.is_dir():
         raise ExplorerError(f"save_html() needs a file in a folder that exists, not {path!r}.")
-    subject = bench.subject
-    if subject.unopened:
-        raise subject.unopened.error
-    source = PublishedSource(subject)
+    workload = state.workload
+    if workload.unopened:
+        raise workload.unopened.error
+    source = PublishedSource(workload)
     included = [
-        (("source",), source_document(subject, source.excerpt)),
-        *_documents(bench, state["_edits"][-1]),
+        (("source",), source_document(workload, source.excerpt)),
+        *_documents(state, traits["_edits"][-1]),
         *seen,
     ]
     dropped, kinds = (
@@ -92,31 +93,31 @@ def save(
     )
     dropped.update(() if "passes" in kinds else ["passes"])
     dropped.update(() if "value" in kinds else ["values"])
-    dropped.update(() if state["_runs"] else ["results"])
-    views = [view for view in state["_subject"]["views"] if view not in dropped]
-    spare = iter(view for view in ("ir", "graph", "source") if view not in state["panes"])
-    overview = {**documents.overview(bench), "views": views, "revision": 1, "documents": included}
+    dropped.update(() if traits["_runs"] else ["results"])
+    views = [view for view in traits["_overview"]["views"] if view not in dropped]
+    spare = iter(view for view in ("ir", "graph", "source") if view not in traits["panes"])
+    overview = {**catalog.overview(state), "views": views, "revision": 1, "documents": included}
     overview["refusal"] = ""
-    overview["failure"] = subject.failure and subject.failure.describe_in_public()
-    steps = [{**row, "code": ""} for row in state["_history"].get("rows", ())]
+    overview["failure"] = workload.failure and workload.failure.describe_in_public()
+    steps = [{**row, "code": ""} for row in traits["_history"].get("rows", ())]
     # Each trait is named, so that a new one is not published unseen.
-    state = {
-        **{name: state[name] for name in _PUBLIC_TRAITS},
-        "panes": [x if x.partition(":")[0] in views else next(spare) for x in state["panes"]],
-        "_subject": overview,
-        "_runs": _public_results(state["_runs"], subject),
-        "_history": {**state["_history"], "rows": steps},
+    traits = {
+        **{name: traits[name] for name in _PUBLIC_TRAITS},
+        "panes": [x if x.partition(":")[0] in views else next(spare) for x in traits["panes"]],
+        "_overview": overview,
+        "_runs": _public_results(traits["_runs"], workload),
+        "_history": {**traits["_history"], "rows": steps},
         "_drafts": [],
-        "_edits": state["_edits"][-1:],
+        "_edits": traits["_edits"][-1:],
         "_changes": 0,
         "_activity": "",
         "_problem": None,
     }
-    contents = _contents(state, [subject.title] if subject.opened else source.contents)
-    stacks = (source.stack for op in subject.graph.all_ops for source in op.sources)
+    contents = _contents(traits, [workload.title] if workload.opened else source.contents)
+    stacks = (source.stack for op in workload.graph.all_ops for source in op.sources)
     lists: dict[tuple[int, ...], int] = {}
-    state |= {"_subject": _with_shared_handles(overview, lists), "handleLists": list(lists)}
-    text = _page(state, contents, {frame.file for stack in stacks for frame in stack})
+    traits |= {"_overview": _with_shared_handles(overview, lists), "handleLists": list(lists)}
+    text = _page(traits, contents, {frame.file for stack in stacks for frame in stack})
     write_whole(path, text.encode(errors="replace"))
     return f"{Path(path).name} holds:\n{contents}"
 
@@ -132,8 +133,8 @@ def _with_shared_handles(part: Any, lists: dict[tuple[int, ...], int]) -> Any:
     return {key: _with_shared_handles(value, lists) for key, value in part.items()}
 
 
-def _contents(state: dict[str, Any], source: Sequence[str]) -> str:
-    overview = state["_subject"]
+def _contents(traits: dict[str, Any], source: Sequence[str]) -> str:
+    overview = traits["_overview"]
     extras = {
         "kernels": "The kernels",
         "passes": "The passes that were looked at",
@@ -153,13 +154,13 @@ def _contents(state: dict[str, Any], source: Sequence[str]) -> str:
     return f"{listed}It has no other code, and no {others} or local folders."
 
 
-def _public_results(results: Results, subject: Subject) -> Results:
+def _public_results(results: Results, workload: Workload) -> Results:
     """A mismatch or an error quotes values and lines of code."""
 
     def verdict(agreement: Agreement | None) -> Agreement | None:
         if not agreement or agreement["ok"]:
             return agreement
-        ops = (subject.graph.all_ops[handle] for handle in agreement["handles"])
+        ops = (workload.graph.all_ops[handle] for handle in agreement["handles"])
         return {**agreement, "detail": "".join(f"See {op.name} at {op.source}." for op in ops)}
 
     runs: list[RunCard] = [
@@ -175,27 +176,27 @@ def _public_results(results: Results, subject: Subject) -> Results:
     return {"runs": runs, "comparison": verdict(results.get("comparison"))}
 
 
-def _documents(bench: Bench, edits: FigureSettings) -> Iterator[tuple[DocumentKey, Document]]:
-    subject = bench.subject
-    stages, has_program = bench.stages, Has.PROGRAM in subject.has
+def _documents(state: ViewState, edits: FigureSettings) -> Iterator[tuple[DocumentKey, Document]]:
+    workload = state.workload
+    stages, has_program = state.stages, Feature.PROGRAM in workload.features
     wanted: dict[tuple[Any, ...], bool] = {
-        ("debug",): Has.TRACE in subject.has,
+        ("debug",): Feature.TRACE in workload.features,
         **{("ir", stage): True for stage in stages},
         ("ir", "torch", True): has_program and "torch" in stages,
         ("kernels",): has_program,
-        ("profile",): bench.setup in subject.profiles,
+        ("profile",): state.setup in workload.profiles,
     }
-    yield from ((key, documents.make(bench, key)) for key in wanted if wanted[key])
+    yield from ((key, catalog.make(state, key)) for key in wanted if wanted[key])
     for stage, theme in itertools.product(stages, ("light", "dark")):
-        for options in _DETAIL_LEVELS if stage in subject.first_stages else [{}]:
+        for options in _DETAIL_LEVELS if stage in workload.first_stages else [{}]:
             request = ("graph", stage, theme, {**edits, **options})
             try:
-                yield request, documents.make(bench, request)
+                yield request, catalog.make(state, request)
             except ExplorerError as error:  # one graph that cannot be drawn spoils no other
                 yield request, {"refusal": str(error)}
 
 
-def _page(state: dict[str, Any], contents: str, files: Iterable[str]) -> str:
+def _page(traits: dict[str, Any], contents: str, files: Iterable[str]) -> str:
     """`files` are those of the user's code, whose folders are as private as the usual ones."""
     folders = {str(Path.home()), os.getcwd(), sys.prefix, tempfile.gettempdir()}
     folders.update(os.path.dirname(file) for file in files if os.path.isabs(file))
@@ -219,8 +220,8 @@ def _page(state: dict[str, Any], contents: str, files: Iterable[str]) -> str:
     return _PAGE.format(
         version=FORMAT_VERSION,
         contents=html.escape(scrub(contents)),
-        title=html.escape(scrub(state["_subject"]["title"])),
-        state=json.dumps(scrub(state), separators=(",", ":")).replace("<", "\\u003c"),
+        title=html.escape(scrub(traits["_overview"]["title"])),
+        state=json.dumps(scrub(traits), separators=(",", ":")).replace("<", "\\u003c"),
         script=bundle.script(),
     )
 

@@ -15,40 +15,40 @@ from explorer.errors import Cancelled
 from explorer.graph import TensorType
 from explorer.graph.names import few
 from explorer.recording.structure import named_tensors
-from explorer.widgets.bench import Bench
-from explorer.widgets.inputs import Inputs
-from explorer.widgets.protocol import Agreement, Results, RunCard
-from explorer.widgets.subjects import STALE
+from explorer.widgets.frontend.protocol import Agreement, Results, RunCard
+from explorer.widgets.state.inputs import Inputs
+from explorer.widgets.state.view_state import ViewState
+from explorer.widgets.state.workloads import STALE
 
 _OUTPUTS_SHOWN = 12
 _EDGE = 3  # values shown at each end of a dimension
 
 
-def side_by_side(benches: Sequence[Bench]) -> Iterator[Results]:
+def side_by_side(states: Sequence[ViewState]) -> Iterator[Results]:
     """What the results view shows, each time that there is more of it."""
     cards: list[RunCard] = []
     results = Results(runs=cards)
     programs = []
-    for bench in benches:
-        programs.append(program := bench.program_to_run())
-        cards.append(run_card(program, bench))
-        cards[-1]["isPlain"] = not bench.optimize
-        cards[-1]["edited"] = bench.draft["stage"] if bench.draft else None
+    for state in states:
+        programs.append(program := state.program_to_run())
+        cards.append(run_card(program, state))
+        cards[-1]["isPlain"] = not state.optimize
+        cards[-1]["edited"] = state.draft["stage"] if state.draft else None
         yield copy.deepcopy(results)
-        if bench.subject.can_profile:
-            add_times(cards[-1], bench, program)
+        if state.workload.can_profile:
+            add_times(cards[-1], state, program)
             yield copy.deepcopy(results)
-    if len(benches) == 2:
-        first, second = (f"edited {x.device}" if x.draft else x.device for x in benches)
-        call = benches[0].call(programs[0])
-        with benches[0].jobs.between_cells(f"Comparing {first} with {second}"):
+    if len(states) == 2:
+        first, second = (f"edited {x.device}" if x.draft else x.device for x in states)
+        call = states[0].call(programs[0])
+        with states[0].jobs.between_cells(f"Comparing {first} with {second}"):
             compared = programs[1].compare(programs[0], *call.args, **call.kwargs)
         yield {**results, "comparison": agreement(compared, first, second)}
 
 
-def run_card(program: Any, bench: Bench) -> RunCard:
+def run_card(program: Any, state: ViewState) -> RunCard:
     """The outputs and their error against eager."""
-    device, call, jobs = program.device, bench.call(program), bench.jobs
+    device, call, jobs = program.device, state.call(program), state.jobs
     with jobs.between_cells(f"Running on {device.name}"):
         started = time.perf_counter()
         result = program.rehearse(*call.args, **call.kwargs)
@@ -74,20 +74,20 @@ def run_card(program: Any, bench: Bench) -> RunCard:
     with noting_failure(card, "Not checked"):
         with jobs.between_cells(f"Checking the result of {device.name}"):
             verification = program.verify(*call.args, **call.kwargs)
-            stale = bench.subject.stale(verification)
+            stale = state.workload.stale(verification)
         verdict = agreement(verification, verification.labels[1])
         card["agreement"] = _outdated(verdict, stale) if stale else verdict
     return card
 
 
-def add_times(card: RunCard, bench: Bench, program: Any) -> None:
+def add_times(card: RunCard, state: ViewState, program: Any) -> None:
     with noting_failure(card, "Not profiled"):
-        if bench.draft:  # it runs in a child process, so only its kernels can be timed
-            what = "Warm call" if bench.subject.opened else "Kernels alone"
-            card["times"] = {what: bench.measure(program).warm}
+        if state.draft:  # it runs in a child process, so only its kernels can be timed
+            what = "Warm call" if state.workload.opened else "Kernels alone"
+            card["times"] = {what: state.measure(program).warm}
             return
-        bench.subject.profiles.pop(bench.setup, None)  # each run is timed anew
-        profile = bench.profile()
+        state.workload.profiles.pop(state.setup, None)  # each run is timed anew
+        profile = state.profile()
         card["times"] = {
             "Warm call": profile.warm,
             "Eager": profile.eager,

@@ -2,7 +2,7 @@
 
 import { button, copyButton, fill, h, menu, offer, press, selectLine } from "../dom.js";
 import { few, plural, signed } from "../format.js";
-import { Listing } from "../listing.js";
+import { Listing } from "../code/listing.js";
 import { Comparison } from "./comparison.js";
 import { diffContent } from "./passes.js";
 import { runCard } from "./results.js";
@@ -15,7 +15,7 @@ function describeCounts(counts) {
   return few(largestFirst.map(([name, change]) => `${signed(change)} ${name}`), 6);
 }
 
-export class PlaygroundView extends View {
+export class EditView extends View {
   static isStaged = true;
 
   original; basis; stage; // the text as it was given, and what it is the text of
@@ -98,7 +98,7 @@ export class PlaygroundView extends View {
     this.showDraft();
     this.forgetOutcome();
     if (this.draft) this.keepDraft(); // what is on show is what runs
-    const { errors, views } = this.store.subject;
+    const { errors, views } = this.store.overview;
     const isOpen = views.includes("graph");
     const heading = isOpen && errors.length > 0 && `${plural(errors.length, "part")} of the file did not open.`;
     fill(this.note, heading, errors.map(({ message }) => h("pre.error", { role: "alert" }, message)));

@@ -8,20 +8,20 @@ import re
 from collections.abc import Callable, Collection
 
 from explorer.graph import Frame
-from explorer.widgets.protocol import Link, TextDocument
-from explorer.widgets.published_source import WITHHELD, traced_text
-from explorer.widgets.subjects import Subject
+from explorer.widgets.frontend.protocol import Link, TextDocument
+from explorer.widgets.handout.published_source import WITHHELD, traced_text
+from explorer.widgets.state.workloads import Workload
 
 _CONTEXT = 2
 _LINE_MAGIC = re.compile(r"get_ipython\(\)\.run_line_magic\('(\w+)', '([^\\]*)'\)$")  # as it is run
 
 
 def source_document(
-    subject: Subject, excerpt: Callable[[str, Collection[Frame]], dict[int, str]] | None = None
+    workload: Workload, excerpt: Callable[[str, Collection[Frame]], dict[int, str]] | None = None
 ) -> TextDocument:
     """`excerpt` chooses a file's lines, given its frames. The lines that asked for the trace are
     left out where the model has lines of its own."""
-    graph, callers = subject.graph, subject.callers
+    graph, callers = workload.graph, workload.callers
     frames: dict[str, dict[Frame, None]] = collections.defaultdict(dict)
     links: dict[tuple[str, int], Link] = {}
 
@@ -35,9 +35,9 @@ def source_document(
             for frame in dict.fromkeys(x for x in stack if x is stack[-1] or x not in callers):
                 link_of(frame)["handles"].append(handle)
             link_of(stack[-1])["own"].append(handle)
-    failures = [link_of(frame) for frame in (subject.failure.stack if subject.failure else ())]
+    failures = [link_of(frame) for frame in (workload.failure.stack if workload.failure else ())]
 
-    opened = subject.opened
+    opened = workload.opened
     is_mlir = opened and not any(
         x.code for file in frames.keys() - {opened.file} for x in frames[file]
     )

@@ -1,0 +1,1 @@
+"""The JSON that each view shows, computed from a `ViewState`."""

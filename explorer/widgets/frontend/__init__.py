@@ -1,0 +1,1 @@
+"""The link to the browser: synced traits, requests, and the JavaScript bundle."""

@@ -1,0 +1,1 @@
+"""The widget saved as one HTML file."""

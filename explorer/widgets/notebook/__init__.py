@@ -1,0 +1,1 @@
+"""Life in a Jupyter kernel: background jobs, running cells, variables and memory."""
