@@ -13,7 +13,7 @@ from pathlib import Path
 from explorer.errors import ExplorerError
 
 
-def write_whole(path: str | os.PathLike[str], data: bytes) -> None:
+def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
     """For a file that the user names. One that exists keeps its permissions, and a link stays."""
     try:
         given = Path(path).expanduser()

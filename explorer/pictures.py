@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from explorer.errors import ExplorerError
-from explorer.files import write_whole
+from explorer.files import write_atomically
 
 _MOST_PIXELS = 150e6
 _NOTEBOOK_PIXELS = 4e6
@@ -58,7 +58,7 @@ class SvgPicture:
 
     def save(self, path: str | os.PathLike[str], dpi: float = 200) -> Path:
         """The suffix picks the format. If saving fails, a file already there stays as it was."""
-        write_whole(path, self.to_bytes(self.format_of(path), dpi))
+        write_atomically(path, self.to_bytes(self.format_of(path), dpi))
         return Path(path)
 
     @classmethod

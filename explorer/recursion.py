@@ -43,13 +43,13 @@ class _Room:
                 sys.setrecursionlimit(self._usual)
 
 
-room = _Room()
+headroom = _Room()
 
 
-def with_room(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+def with_headroom(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     @functools.wraps(function)
     def roomy(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        with room:
+        with headroom:
             return function(*args, **kwargs)
 
     return roomy

@@ -5,14 +5,14 @@ import torchvision
 import transformers
 from torch import nn
 
-from explorer.recording.structure import take_apart
+from explorer.recording.structure import flatten
 
 _TEXT = {"vocab_size": 99, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 
 
 def tensors_in(result):
     found = []
-    take_apart(result, torch.is_tensor, found)
+    flatten(result, torch.is_tensor, found)
     return found
 
 

@@ -10,7 +10,7 @@ import torch
 import explorer
 from explorer.analysis.performance.charts import Plot
 from explorer.command import main
-from explorer.files import write_whole
+from explorer.files import write_atomically
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +52,7 @@ def test_a_file_is_replaced_whole_and_keeps_its_mode_and_its_links(writers, kind
 
 def test_a_pipe_is_written_to_and_not_replaced(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
-    writer = threading.Thread(target=write_whole, args=(pipe, b"text"))
+    writer = threading.Thread(target=write_atomically, args=(pipe, b"text"))
     writer.start()
     assert pipe.read_bytes() == b"text" and pipe.is_fifo()
     writer.join()
@@ -61,5 +61,5 @@ def test_a_pipe_is_written_to_and_not_replaced(tmp_path):
 @pytest.mark.parametrize("name", ["", "missing/file", "nul\0", "x" * 300])
 def test_a_path_that_cannot_be_a_file_is_named(tmp_path, name):
     with pytest.raises(explorer.ExplorerError, match="could not be written"):
-        write_whole(tmp_path / name, b"text")
+        write_atomically(tmp_path / name, b"text")
     assert not list(tmp_path.iterdir())

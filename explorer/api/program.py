@@ -244,7 +244,7 @@ class Program(CompiledGraph):
             try:
                 result = self.recording.result_from(outputs, run.sizes, Buffer.copy, targets)
             except (RuntimeError, DeviceError, MemoryError) as error:
-                memory.explain(error, [x.type for x in outputs])
+                memory.raise_if_out_of_memory(error, [x.type for x in outputs])
                 raise
             return outputs, result
 
@@ -258,13 +258,13 @@ def _executable_of(stage: Stage) -> Executable:
 
 def _values_of(tensor: torch.Tensor, private: bool) -> torch.Tensor:
     if type(tensor) is LazyTensor:
-        return host.packed(tensor.detach().cpu())
+        return host.as_contiguous(tensor.detach().cpu())
     if private or not tensor.is_cpu:
         if tensor.is_meta:
             raise ExplorerError(_NO_VALUES)
         return real_values(tensor)
     try:
-        return host.packed(tensor.detach() if tensor.requires_grad else tensor)
+        return host.as_contiguous(tensor.detach() if tensor.requires_grad else tensor)
     except RuntimeError as error:
-        memory.explain(error, [TensorType.of(tensor)])
+        memory.raise_if_out_of_memory(error, [TensorType.of(tensor)])
         raise

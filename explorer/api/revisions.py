@@ -11,7 +11,7 @@ from explorer.analysis.numerics.edit_bisection import EditHistory, EditStep, cha
 from explorer.api.compiled import Compiled
 from explorer.api.stage import Stage
 from explorer.compiler.toolchain import SCHEDULED
-from explorer.lowering.mlir_files import plain
+from explorer.lowering.mlir_files import normalize_text
 
 Compile = Callable[[Stage], Any]
 
@@ -60,7 +60,7 @@ def _steps_to(stage: Stage, compile: Compile) -> list[EditStep]:
     def part(text_of: Callable[[], str]) -> Any:
         return compile(original.edit(text_of()))
 
-    parts = list(edit_bisection.partial_edits(original.ir.text, plain(text)))
+    parts = list(edit_bisection.partial_edits(original.ir.text, normalize_text(text)))
     steps = [EditStep(handles, functools.partial(part, x)) for handles, x in parts[:-1]]
     rest = parts[-1][0] if parts else changed_handles(original.ir.text, stage.ir.text)
     return [*steps, EditStep(rest, functools.partial(compile, stage))]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from explorer.command.subjects import add_subject, load
-from explorer.files import write_whole
+from explorer.files import write_atomically
 
 
 def add_to(subparsers: Any) -> None:
@@ -24,7 +24,7 @@ def run(options: argparse.Namespace) -> int:
     subject = loaded.stage(options.stage) if options.stage else loaded.subject
     data = (subject.to_string().rstrip("\n") + "\n").encode()
     if options.output:
-        write_whole(options.output, data)
+        write_atomically(options.output, data)
     else:
         sys.stdout.buffer.write(data)
     return 0

@@ -24,7 +24,7 @@ from explorer.compiler.toolchain import SCHEDULED, START, AppliedStep, Dumps, Jo
 from explorer.errors import CompileError
 from explorer.lowering.printer import HANDLE_FILE
 from explorer.lowering.schedules.schedule import Placed
-from explorer.recording.memory import is_exhaustion
+from explorer.recording.memory import is_out_of_memory
 from explorer.target import Target
 from explorer.target.model import flag_name
 
@@ -181,7 +181,7 @@ class Compilation:
 
     def _complaint(self, failure: process.Failed) -> str:
         """Raises if the input is not at fault, since a rejection is remembered."""
-        if failure.crash and is_exhaustion(failure.diagnostics):
+        if failure.crash and is_out_of_memory(failure.diagnostics):
             raise CompilerOutOfMemory(
                 "The compiler ran out of memory. Free some, or try a smaller model."
             ) from None

@@ -30,7 +30,7 @@ from explorer.graph import Graph
 _MOST_NODES_UNASKED = 48
 
 
-@recursion.with_room
+@recursion.with_headroom
 def draw(
     annotated: Graph | AnnotatedGraph, dispatches: Dispatches | None = None, /, **given: Any
 ) -> Figure:

@@ -22,7 +22,7 @@ from explorer.recording.ops.pending import Extraction, Pending, nodes_behind
 from explorer.recording.ops.tensor import storage_of
 from explorer.recording.provenance import Provenance
 from explorer.recording.shapes.dense import require_dense
-from explorer.recording.structure import Slot, take_apart
+from explorer.recording.structure import Slot, flatten
 from explorer.recording.tracing.arguments import Signature
 from explorer.recording.tracing.call import tracing
 from explorer.recording.tracing.trace import Recording
@@ -221,7 +221,7 @@ class _Capturer:
             ),
             state,
             signature,
-            take_apart(returned[0] if len(returned) == 1 else returned, _is_value, []),
+            flatten(returned[0] if len(returned) == 1 else returned, _is_value, []),
             returned,
             {output: order.index(value) for output, value in writes.items()},
             dict(self._tracer.examples),

@@ -162,7 +162,7 @@ class CompiledFxGraph:
         is_weight = recording.graph.inputs[index] in recording.graph.weights
         if is_weight and index not in recording.writes.values():
             return weights.buffer_for(args[origin], self._device, variant.alignment)
-        return Buffer(host.packed(args[origin].detach()))
+        return Buffer(host.as_contiguous(args[origin].detach()))
 
     def _in_eager(self, args: Sequence[Any], refusal: str) -> list[Any]:
         source = self._origin.cut.source

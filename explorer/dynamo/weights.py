@@ -31,7 +31,7 @@ class LiveWeight(Buffer):
     def to_host(self) -> torch.Tensor:
         if (weight := self._weight()) is None:
             raise ExplorerError("The model that this graph ran for is gone, with its weights.")
-        return host.packed(weight.detach())
+        return host.as_contiguous(weight.detach())
 
     def settled(self) -> Buffer:
         return Buffer(real_values(self.to_host()))
@@ -51,7 +51,7 @@ def buffer_for(weight: torch.Tensor, device: Device, alignment: int) -> Buffer:
     """Returns the weight's own memory if code that assumes this `alignment` can read it there, or
     else a copy that is kept. Only the bits can tell whether a copy is still right, since a write
     through `.data` or NumPy leaves no mark."""
-    values = host.packed(weight.detach())
+    values = host.as_contiguous(weight.detach())
     if device.shares_memory and values.data_ptr() % alignment == 0:
         return Buffer(values, alignment)
     copies = _copies(device)

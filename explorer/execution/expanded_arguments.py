@@ -11,7 +11,7 @@ import torch
 from explorer.execution.plan_cache import plan_for
 from explorer.execution.run import Executable
 from explorer.graph import Dim, Sizes, Value, is_symbolic
-from explorer.recording.expanded import taking_unexpanded, unexpanded
+from explorer.recording.expanded import unexpanded, with_unexpanded_inputs
 from explorer.runtime.buffers import Buffer
 
 WORTH_A_COMPILE = 2**25  # bytes of copies
@@ -45,7 +45,7 @@ class ExpandedArguments:
         if saving < self._price:
             return general, arguments
         if (key := tuple(shapes.items())) not in self._variants:
-            graph = taking_unexpanded(plan.graph, shapes)
+            graph = with_unexpanded_inputs(plan.graph, shapes)
             own = plan_for(graph, plan.target, plan.options, self._examples)
             loaded = Executable.load(own, general.device)
             self._variants[key] = loaded.with_constants(self._constants)

@@ -35,7 +35,7 @@ def interpreter(
 
     def run(tensors: Tensors, sizes: Sizes) -> None:
         def fetch(leaf: Any) -> Any:
-            return host.packed(tensors[leaf]) if type(leaf) is Value else leaf
+            return host.as_contiguous(tensors[leaf]) if type(leaf) is Value else leaf
 
         with torch_private.plain_eager():
             for op, is_direct, dead in steps:

@@ -162,11 +162,11 @@ class Run:
         try:
             results = self.executable.modules[segment].call(ENTRY_POINT, inputs, dtypes)
         except (DeviceError, MemoryError) as error:
-            if memory.is_exhaustion(error):
+            if memory.is_out_of_memory(error):
                 type, op = memory.largest_result(graph.ops, self.sizes)
                 self.failed, source = op.handle, self.graph.all_ops[op.handle].source
                 types = [type, *(x.type for x in inputs)]
-                memory.explain(error, types, source, self.executable.device.name)
+                memory.raise_if_out_of_memory(error, types, source, self.executable.device.name)
             raise
         self._buffers.update(zip(graph.outputs, results, strict=True))
 

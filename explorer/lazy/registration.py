@@ -37,7 +37,7 @@ class Registration:
         self._recorder = recorder
         self._undo = contextlib.ExitStack()
         try:
-            self._undo.enter_context(recursion.room)
+            self._undo.enter_context(recursion.headroom)
             self._register_kernels()
             for (owner, name), function in torch_private.lazy_entry_points(self._step).items():
                 self._patch(owner, name, lambda _, function=function: function)  # type: ignore[misc]

@@ -12,7 +12,7 @@ from explorer.graph.names import unique
 from explorer.graph.text import printable
 from explorer.recording.ops.pending import Extraction, IrNode, Label, Pending
 from explorer.recording.ops.storage import Storage
-from explorer.recording.structure import take_apart
+from explorer.recording.structure import flatten
 from explorer.recording.tracing.trace import Recording
 from explorer.runtime.devices import Device
 from explorer.steps.reporting import is_verbose, report
@@ -55,7 +55,7 @@ class Step:
         recording = Recording(
             graph,
             dict(zip(graph.inputs, self.inputs, strict=True)),
-            result=take_apart(graph.outputs, lambda leaf: type(leaf) is Value, []),
+            result=flatten(graph.outputs, lambda leaf: type(leaf) is Value, []),
             returned=graph.outputs,
             writes=dict(sorted(self._writes.items())),
             examples=sizes,

@@ -52,7 +52,7 @@ def normalizer(op: Op) -> Callable[..., Any] | None:
         return None
     if target.namespace == "quantized_decomposed" or "fake_quant" in op.name:
         return None
-    if schemas.is_factory(target) or not op.results or schemas.view_twin(target):
+    if schemas.is_factory(target) or not op.results or schemas.view_variant(target):
         return None
     if torch.Tag.pointwise in target.tags:
         return functools.partial(_pointwise, target)

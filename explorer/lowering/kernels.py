@@ -10,7 +10,7 @@ from explorer.errors import ExplorerError
 from explorer.graph import Graph, Op
 from explorer.graph.names import closest, did_you_mean
 from explorer.lowering.kernel_function import KernelFunction, functions_in
-from explorer.lowering.mlir_files import plain, read_mlir
+from explorer.lowering.mlir_files import normalize_text, read_mlir
 from explorer.recording import torch_private
 from explorer.recording.shapes import schemas
 from explorer.target import registry
@@ -113,7 +113,7 @@ def _is_function(key: Any) -> bool:
 def _text_of(kernel: Any) -> tuple[str, str]:
     """The MLIR, and what to call it in messages."""
     if isinstance(kernel, str) and "func" in kernel and "(" in kernel and "{" in kernel:
-        return plain(kernel), "the kernel"
+        return normalize_text(kernel), "the kernel"
     if not isinstance(kernel, str | os.PathLike):
         raise ExplorerError(f"A kernel is MLIR text, a .mlir file or a function, not {kernel!r}.")
     text, path = read_mlir(kernel)

@@ -39,13 +39,13 @@ def read_bytes(given: str | os.PathLike[str]) -> tuple[bytes, Path]:
         ) from None
 
 
-def plain(text: str) -> str:
+def normalize_text(text: str) -> str:
     """However an editor saved it."""
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def text_of(data: bytes) -> str:
-    return plain(webencodings.decode(data, webencodings.UTF8)[0])
+    return normalize_text(webencodings.decode(data, webencodings.UTF8)[0])
 
 
 def _bytes_in(path: Path) -> bytes:

@@ -27,7 +27,7 @@ def unexpanded(tensor: torch.Tensor) -> torch.Tensor:
         )
 
 
-def taking_unexpanded(graph: Graph, shapes: Mapping[Value, tuple[Dim, ...]]) -> Graph:
+def with_unexpanded_inputs(graph: Graph, shapes: Mapping[Value, tuple[Dim, ...]]) -> Graph:
     """Returns a graph that takes these inputs in smaller shapes, and begins by expanding them."""
     small = {x: Value(x.type._replace(shape=shape)) for x, shape in shapes.items()}
     first_users = {x: op for op in reversed(graph.ops) for x in op.operands}

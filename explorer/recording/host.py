@@ -45,7 +45,7 @@ def generators_of(ops: Sequence[Op]) -> list[torch.Generator]:
     return [torch.default_generator, *(x for x in found if x is not None)]
 
 
-def packed(tensor: torch.Tensor) -> torch.Tensor:
+def as_contiguous(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor as a graph's value means it: contiguous, from the start of its storage."""
     if tensor.layout != torch.strided:
         return tensor
@@ -54,7 +54,7 @@ def packed(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone() if tensor.storage_offset() else tensor
 
 
-def laid_out(tensor: torch.Tensor, order: Sequence[int] | None) -> torch.Tensor:
+def with_dim_order(tensor: torch.Tensor, order: Sequence[int] | None) -> torch.Tensor:
     """Returns the values with their dimensions in this order in memory, if one is given."""
     if order is None:
         return tensor
@@ -67,9 +67,11 @@ def run(op: Any, fetch: Callable[[Any], Any], sizes: Sizes) -> list[torch.Tensor
     """The op's results. `fetch` gives the tensor for an operand and passes constants through."""
     results = leaves(as_nested(call(op, fetch, sizes), lambda result: result))
     try:
-        return [packed(x) for i, x in enumerate(results) if i not in op.absent and x is not None]
+        return [
+            as_contiguous(x) for i, x in enumerate(results) if i not in op.absent and x is not None
+        ]
     except RuntimeError as error:
-        memory.explain(error, _result_types(op), op.source)
+        memory.raise_if_out_of_memory(error, _result_types(op), op.source)
         raise
 
 
@@ -87,7 +89,7 @@ def call(op: Any, fetch: Callable[[Any], Any], sizes: Sizes) -> Any:
         regions = (functools.partial(_run_region, region, sizes) for region in op.regions)
         return op.target(*regions, *args, **kwargs)
     except (RuntimeError, MemoryError) as error:
-        memory.explain(error, _result_types(op), op.source)
+        memory.raise_if_out_of_memory(error, _result_types(op), op.source)
         raise
 
 

@@ -17,14 +17,14 @@ _ASKED = re.compile(r"(?:tried to allocate|allocation size) (\d+)")
 _UNITS = ((10**12, "TB"), (10**9, "GB"), (10**6, "MB"), (10**3, "kB"))
 
 
-def is_exhaustion(error: object) -> bool:
+def is_out_of_memory(error: object) -> bool:
     """Whether an exception, or what a tool printed, tells of memory that could not be had."""
     if isinstance(error, OutOfMemoryError):
         return False  # it has been explained already
     return isinstance(error, MemoryError) or bool(_EXHAUSTED.search(str(error)))
 
 
-def explain(
+def raise_if_out_of_memory(
     error: Exception,
     types: Iterable[TensorType] = (),
     source: Source | None = None,
@@ -32,7 +32,7 @@ def explain(
 ) -> None:
     """Raises if memory has run out for tensors of these types. The line is by default the user's
     present one."""
-    if not is_exhaustion(error):
+    if not is_out_of_memory(error):
         return
     asked = _ASKED.search(str(error))
     words = f"Out of memory on {place}" + (f", asking for {_size(int(asked[1]))}" if asked else "")

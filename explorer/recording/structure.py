@@ -41,7 +41,7 @@ class Container:
     context: Any = None
 
 
-def take_apart(
+def flatten(
     thing: Any,
     is_leaf: Callable[[Any], bool],
     found: list[Any],
@@ -101,7 +101,7 @@ def objects_by_path(thing: Any, path: str) -> Iterator[tuple[str, Any]]:
             for child, key, inner in zip(parts[0], parts[1], structure.children, strict=True):
                 yield from walk(child, inner, path + key)
 
-    return walk(thing, take_apart(thing, torch.is_tensor, [], is_plain_data), path)
+    return walk(thing, flatten(thing, torch.is_tensor, [], is_plain_data), path)
 
 
 def description(thing: Any) -> dict[str, Any]:
@@ -114,7 +114,7 @@ def description(thing: Any) -> dict[str, Any]:
             return part.dtype, part.shape, part.tobytes()
         return type(part), exact(frozen(part))
 
-    structure = take_apart(thing, torch.is_tensor, [], is_plain_data)
+    structure = flatten(thing, torch.is_tensor, [], is_plain_data)
     return {path: comparable(part) for path, part in by_path(structure, "")}
 
 
@@ -125,12 +125,12 @@ def is_plain_data(thing: Any) -> bool:
     return is_python and is_data(kind) and not issubclass(kind, (*_OPAQUE, Iterator))
 
 
-def put_together(structure: Any, leaves: Sequence[Any]) -> Any:
+def unflatten(structure: Any, leaves: Sequence[Any]) -> Any:
     if isinstance(structure, Slot):
         return leaves[structure.index]
     if not isinstance(structure, Container):
         return structure
-    children = [put_together(child, leaves) for child in structure.children]
+    children = [unflatten(child, leaves) for child in structure.children]
     if structure.context is None:
         rebuilt: Any = structure.type.__new__(structure.type)  # type: ignore[call-overload]
         names = (key[1:] for key in structure.keys)
@@ -151,7 +151,7 @@ def by_path(structure: Any, path: str) -> Iterator[tuple[str, Any]]:
 def named_tensors(result: Any) -> Iterator[tuple[str, torch.Tensor]]:
     """The tensors in what a call returned, under paths such as `output[0]`."""
     tensors: list[torch.Tensor] = []
-    for path, part in by_path(take_apart(result, torch.is_tensor, tensors), "output"):
+    for path, part in by_path(flatten(result, torch.is_tensor, tensors), "output"):
         if isinstance(part, Slot):
             yield path, tensors[part.index]
 

@@ -180,7 +180,7 @@ def share_storage(tensor: torch.Tensor, owner: torch.Tensor) -> None:
     torch._functionalize_unsafe_set(tensor, owner)  # type: ignore[attr-defined]
 
 
-def become(tensor: torch.Tensor, model: torch.Tensor) -> None:
+def rebind_storage(tensor: torch.Tensor, model: torch.Tensor) -> None:
     """Gives `tensor` the storage and geometry of `model`, unseen by autograd."""
     share_storage(tensor, model)
     with _C._DisableTorchDispatch(), _C._AutoDispatchBelowADInplaceOrView():

@@ -17,7 +17,7 @@ from explorer.compiler.text_diff import aligned, hunks
 from explorer.compiler.toolchain import START
 from explorer.errors import CompileError, ExplorerError
 from explorer.graph import Graph
-from explorer.lowering.mlir_files import plain
+from explorer.lowering.mlir_files import normalize_text
 from explorer.lowering.printer import HANDLE_FILE
 
 
@@ -38,7 +38,7 @@ def edited(stage: StageIr, text: str) -> list[MlirModule]:
     originals = stage.listings if stage.modules else []
     if not isinstance(text, str):
         raise ExplorerError(f"edit() takes the stage's new text, not a {type(text).__name__}.")
-    lines = _with_constants(plain(text).split("\n"), stage.lines)
+    lines = _with_constants(normalize_text(text).split("\n"), stage.lines)
     parts = parsing.parts_of("\n".join(lines)) or [""]
     if len(parts) != len(originals):
         raise ExplorerError(

@@ -63,7 +63,7 @@ class Dispatch(MadeOfOps):
         """Writes MLIR of this kernel alone. Its first lines say how IREE's tools run it."""
         _, segment, launch = self._origin
         text = reproducers.of_kernel(segment.compilation, launch.kernel, Path(path).name)
-        files.write_whole(path, text.encode())
+        files.write_atomically(path, text.encode())
 
     @property
     def main_op(self) -> Op | None:

@@ -22,9 +22,9 @@ from explorer.recording.structure import (
     Container,
     Slot,
     by_path,
+    flatten,
     objects_by_path,
-    put_together,
-    take_apart,
+    unflatten,
 )
 from explorer.recording.tracing import arguments
 from explorer.recording.tracing.call import split
@@ -42,7 +42,7 @@ class Reference:
     advanced: tuple[str, ...]  # likewise, but of the things that its own calls change
 
 
-@recursion.with_room
+@recursion.with_headroom
 def reference(recording: Recording, call: Trial, given: Mapping[str, Any]) -> Reference:
     """State that the program has moved on is given to the copy, if the model's has not moved."""
     origin, inputs = recording.origin, recording.graph.inputs
@@ -111,12 +111,12 @@ def _as_traced(recording: Recording, given: Mapping[str, Any]) -> dict[str, Any]
             return part
         pairs = zip(part.keys, part.children, strict=True)
         children = tuple(convert(path + key, child, arrays) for key, child in pairs)
-        return put_together(Container(part.type, part.keys, children, part.context), [])
+        return unflatten(Container(part.type, part.keys, children, part.context), [])
 
     converted = {}
     for name in recording.origin.names:
         arrays: list[Any] = []
-        converted[name] = convert(name, take_apart(given[name], arguments.is_array, arrays), arrays)
+        converted[name] = convert(name, flatten(given[name], arguments.is_array, arrays), arrays)
     return converted
 
 
@@ -129,7 +129,7 @@ def _other_constants(result: Any, found: Mapping[str, Any]) -> Iterator[tuple[st
     for path, part in by_path(result, "output"):
         theirs = found.get(path)
         if isinstance(part, Container):
-            keys = getattr(take_apart(theirs, torch.is_tensor, [], lambda _: True), "keys", ())
+            keys = getattr(flatten(theirs, torch.is_tensor, [], lambda _: True), "keys", ())
             if type(theirs) is not part.type or keys != part.keys:
                 yield path, (_outline(part.type, part.keys), _outline(type(theirs), keys))
         elif type(part) in accessors.ATOMS and repr(part) != repr(theirs):

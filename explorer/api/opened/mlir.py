@@ -17,7 +17,7 @@ from explorer.compiler.mlir_tools import MlirModule, bindings
 from explorer.errors import ExplorerError, MlirError
 from explorer.files import kind_of_file
 from explorer.graph import Frame, Graph, Op, Source
-from explorer.lowering.mlir_files import plain, read_bytes, text_of
+from explorer.lowering.mlir_files import normalize_text, read_bytes, text_of
 from explorer.lowering.printer import HANDLE_FILE
 
 _OTHER_WAYS = {
@@ -62,7 +62,7 @@ def contents_of(given: Any) -> tuple[str | bytes, str]:
             f"open_mlir takes MLIR text, bytecode or a path, not a {type(given).__name__}."
         )
     elif isinstance(given, str) and _is_text(given):
-        return plain(given), "mlir"
+        return normalize_text(given), "mlir"
     else:
         data, path = read_bytes(given)
         file, kind = str(path), kind_of_file(path)

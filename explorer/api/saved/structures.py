@@ -13,7 +13,7 @@ import torch
 
 from explorer.api.saved import classes, constants
 from explorer.api.saved.constants import Unsavable
-from explorer.recording.structure import Container, Slot, put_together, take_apart
+from explorer.recording.structure import Container, Slot, flatten, unflatten
 
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "list": list, "deque": collections.deque}
 _BASES: dict[str, type] = {**_SEQUENCES, "dict": dict, "namedtuple": tuple}
@@ -49,7 +49,7 @@ def _items(container: Container) -> tuple[str, dict[Any, Any]]:
     # How PyTorch describes any other container is its own affair, so we look at an instance.
     markers = _markers(len(container.children))
     slots = tuple(map(Slot, range(len(markers))))
-    sample = put_together(replace(container, children=slots), markers)
+    sample = unflatten(replace(container, children=slots), markers)
     if not isinstance(sample, dict) and not hasattr(sample, "__dict__"):
         raise Unsavable(f"a {cls.__name__}")
     kind, items = ("dict", sample) if isinstance(sample, dict) else ("object", vars(sample))
@@ -91,7 +91,7 @@ def _container(cls: Any, kind: str, keys: Sequence[Any], children: Sequence[Any]
     else:
         sample = cls(None, items) if cls is collections.defaultdict else cls(items)
     found: list[Any] = []
-    shallow = take_apart(sample, torch.is_tensor, found)
+    shallow = flatten(sample, torch.is_tensor, found)
     if list(map(id, found)) != list(map(id, markers)) or len(shallow.children) != len(markers):
         raise ValueError(f"{cls.__name__} does not hold what it is given")
     return replace(shallow, type=cls, children=tuple(children))

@@ -50,7 +50,7 @@ def as_linear(new: Rewriter, op: Op) -> Linear | None:
         matrix, is_transposed = maker.args[0], is_transposed ^ (not _widens(maker))
         ops.append(maker)
     found = Linear(x, matrix, is_transposed, bias, scale, tuple(ops))
-    return None if found.depth > chunks.DEEPEST_PRODUCT else found
+    return None if found.depth > chunks.MAX_UNSPLIT_K else found
 
 
 def _widens(op: Op) -> bool:

@@ -134,7 +134,7 @@ def _convolution(new: Rewriter, op: Op, target: Target) -> Value | None:
         return None
     (filters, channels, *size), groups = weight.type.shape, given["groups"]
     depth, registers = channels * math.prod(size), _registers(target)
-    if x.type.dtype not in (torch.float32, torch.bfloat16) or depth > chunks.DEEPEST_PRODUCT:
+    if x.type.dtype not in (torch.float32, torch.bfloat16) or depth > chunks.MAX_UNSPLIT_K:
         return None
     is_depthwise = groups == filters and channels == 1 and groups > 1
     is_narrow = filters // groups < registers.lanes // 2 and not is_depthwise

@@ -14,7 +14,7 @@ from explorer.lowering.kernel_function import KernelFunction
 from explorer.lowering.passes.barriers import Barrier, Use, copy, fence, inserted, plus_hidden_zero
 from explorer.lowering.passes.crossed_reads import crossed_reads
 from explorer.lowering.passes.pipeline import GraphPass
-from explorer.lowering.primitives import DEPTHWISE, FENCE, INTEGER_PRODUCT, REDUCE, SCATTER_ROWS
+from explorer.lowering.primitives import DEPTHWISE, FENCE, INTEGER_MATMUL, REDUCE, SCATTER_ROWS
 from explorer.recording.shapes import schemas
 from explorer.target import Fault
 
@@ -26,7 +26,7 @@ _TILED = {
     aten.convolution.default,
     aten.max_pool2d.default,
     DEPTHWISE,
-    INTEGER_PRODUCT,
+    INTEGER_MATMUL,
 }
 _REDUCING = {*_TILED, REDUCE, aten.cumsum.default, aten.argmax.default, aten.argmin.default}
 OVERWRITING = (SCATTER_ROWS, aten.slice_scatter.default)  # their first operand, in place

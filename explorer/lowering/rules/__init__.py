@@ -45,7 +45,7 @@ for _name in _DECOMPOSED.split():
 def rule_for(op: Op, target: Target) -> Callable[..., Any] | None:
     rules = [x for fault, x in WORKAROUNDS.get(op.target, {}).items() if fault in target.faults]
     own = RULES.get(op.target) or RULES.get(op.name)
-    if general := own or ("_copy" in op.name and schemas.view_twin(op.target)):
+    if general := own or ("_copy" in op.name and schemas.view_variant(op.target)):
         rules.append(general)
 
     def first_to_accept(*args: Any, **kwargs: Any) -> Any:

@@ -340,8 +340,8 @@ for _name in ("bitwise_right_shift", "__rshift__"):
 def _product(a: Tensor, b: Tensor) -> Tensor:
     if type(a.shape[-1]) is int and a.shape[-1] == 1:  # as IREE would, unseen by our workarounds
         return a * b
-    if chunks.is_deep(a.shape[-1], a.dtype):
-        return chunks.deep_product(a, b)
+    if chunks.needs_split_k(a.shape[-1], a.dtype):
+        return chunks.split_k_matmul(a, b)
     if a.is_floating_point():
         product = tuned.product(a, b)
         return NotImplemented if product is None else product

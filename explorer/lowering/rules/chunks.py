@@ -9,7 +9,7 @@ import torch
 from explorer.lowering.expansion import native
 from explorer.lowering.rules.registry import Tensor, aten
 
-DEEPEST_PRODUCT = 32768  # past this, one f32 accumulator can be off by more than 1 in 3,000
+MAX_UNSPLIT_K = 32768  # past this, one f32 accumulator can be off by more than 1 in 3,000
 _CHUNK = 4096
 
 
@@ -30,11 +30,11 @@ def in_chunks(x: Tensor, dim: int, longest: int, fill: Any = 0) -> Tensor:
     return native(aten.view.default, x, shape, shape=shape)
 
 
-def is_deep(depth: Any, dtype: torch.dtype) -> bool:
-    return dtype == torch.float32 and (not isinstance(depth, int) or depth > DEEPEST_PRODUCT)
+def needs_split_k(depth: Any, dtype: torch.dtype) -> bool:
+    return dtype == torch.float32 and (not isinstance(depth, int) or depth > MAX_UNSPLIT_K)
 
 
-def deep_product(a: Tensor, b: Tensor) -> Tensor:
+def split_k_matmul(a: Tensor, b: Tensor) -> Tensor:
     """Of two matrices or two batches of them: a batch of shallow products, summed."""
     if a.dim() == 2 and not isinstance(a.shape[1], int):
         return torch.bmm(a[None], b[None])  # whose rule does not cut its own chunks again

@@ -41,7 +41,7 @@ def _plain(x: Tensor, weight: Tensor, stride: Ints, dilation: Ints, groups: int)
         (x.shape[2 + d] - dilation[d] * (kernel[d] - 1) - 1) // stride[d] + 1 for d in range(rank)
     ]
     shape = [x.shape[0], weight.shape[0], *counts]
-    is_direct = rank == 2 and not chunks.is_deep(math.prod(weight.shape[1:]), x.dtype)
+    is_direct = rank == 2 and not chunks.needs_split_k(math.prod(weight.shape[1:]), x.dtype)
     y = tuned.convolution(x, weight, stride, dilation, groups, counts) if is_direct else None
     if y is not None:
         return y

@@ -8,7 +8,7 @@ import torch
 
 from explorer.errors import InvalidValueError
 from explorer.lowering.expansion import CannotLower, check, has_f64, native
-from explorer.lowering.primitives import INTEGER_PRODUCT
+from explorer.lowering.primitives import INTEGER_MATMUL
 from explorer.lowering.rules.registry import Tensor, along, aten, rule
 
 
@@ -21,7 +21,7 @@ def _decomposed(name: str, *overloads: str) -> list[str]:
 def _integer_product(a: Tensor, b: Tensor) -> Tensor:
     if (a.dtype, b.dtype) != (torch.int8, torch.int8):
         return a.int() @ b.int()
-    return native(INTEGER_PRODUCT, a, b, shape=[a.shape[0], b.shape[1]], dtype=torch.int32)
+    return native(INTEGER_MATMUL, a, b, shape=[a.shape[0], b.shape[1]], dtype=torch.int32)
 
 
 @rule(aten._weight_int8pack_mm.default)

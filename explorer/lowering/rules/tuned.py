@@ -12,7 +12,7 @@ import torch
 from explorer.lowering.cpu_kernels.kernel import best_tile
 from explorer.lowering.cpu_kernels.tiled_product import TiledProduct
 from explorer.lowering.expansion import native, target_of
-from explorer.lowering.primitives import PATCHES
+from explorer.lowering.primitives import IM2COL
 from explorer.lowering.rules.registry import Tensor, aten, fence
 from explorer.lowering.rules.windows import Ints
 from explorer.target import Registers
@@ -97,7 +97,7 @@ def weight_gradient(
     if not _registers_for(x, gradient) or gradient.numel() * math.prod(shape[1:]) < LARGE_PRODUCT:
         return None
     options = tuple(stride), tuple(dilation)
-    patches = native(PATCHES, fence(x), *options, shape=[*shape[1:], batch, *counts])
+    patches = native(IM2COL, fence(x), *options, shape=[*shape[1:], batch, *counts])
     columns = fence(patches).view(math.prod(shape[1:]), -1).mT
     return (gradient.transpose(0, 1).reshape(filters, -1) @ columns).reshape(shape)
 

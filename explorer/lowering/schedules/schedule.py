@@ -10,7 +10,7 @@ from typing import Any
 
 from explorer.errors import ScheduleError
 from explorer.graph import Graph
-from explorer.lowering.mlir_files import plain, read_mlir
+from explorer.lowering.mlir_files import normalize_text, read_mlir
 from explorer.lowering.schedules import transform_dialect
 from explorer.lowering.schedules.model import Pick, ScheduleStep
 
@@ -117,7 +117,7 @@ def schedules_of(given: Any) -> list[Schedule | Script]:
     if isinstance(given, Schedule | Script):
         return [given] if isinstance(given, Script) or given.steps else []
     if isinstance(given, str) and ("\n" in given or "{" in given):
-        return [Script(plain(given))]
+        return [Script(normalize_text(given))]
     if isinstance(given, str | os.PathLike):
         return [Script(read_mlir(given)[0])]
     raise ScheduleError(

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from explorer.recording.exported.archive import read_pt2
-from explorer.recording.structure import put_together, take_apart
+from explorer.recording.structure import flatten, unflatten
 from explorer.recording.tracing.arguments import dynamic
 
 
@@ -37,6 +37,6 @@ def as_call(exported: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tu
     if args or kwargs or not examples:
         return model, args, kwargs
     tensors: list[torch.Tensor] = []
-    structure = take_apart(examples, torch.is_tensor, tensors)
+    structure = flatten(examples, torch.is_tensor, tensors)
     marked = [dynamic(x, *dims) if dims else x for x, dims in zip(tensors, free, strict=True)]
-    return model, *put_together(structure, marked)
+    return model, *unflatten(structure, marked)

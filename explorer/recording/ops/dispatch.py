@@ -37,7 +37,7 @@ def _handler(op: Any) -> Handler:
         return _rewrite
     role = schemas.role(op)
     usual = _BY_ROLE[role]
-    twin = schemas.in_place_twin(op) if role is Role.WRITE else None
+    twin = schemas.in_place_functional_variant(op) if role is Role.WRITE else None
     if twin and _handler(twin) is _BY_ROLE[Role.PURE]:
         usual = functools.partial(writes.record_in_place, twin)
     if role in (Role.COMPOSITE, Role.FOREACH) or not schemas.may_use_rng(op):

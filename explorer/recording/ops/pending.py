@@ -93,7 +93,7 @@ def evaluate(values: Sequence[Pending], sizes: Sizes, results: dict[IrNode, Any]
         if type(leaf) is not Pending:
             return leaf
         data = results[leaf.node][leaf.index] if leaf.node else leaf.data
-        return host.packed(data) if isinstance(data, Tensor) else data.to_host()
+        return host.as_contiguous(data) if isinstance(data, Tensor) else data.to_host()
 
     with plain_eager():
         for node in nodes_behind(values):

@@ -20,7 +20,7 @@ aten: Any = torch.ops.aten
 def record_random(recorder: Recorder, op: Any, args: Arguments, kwargs: Keywords) -> Any:
     arguments = schemas.bind(op, args, kwargs)
     written = schemas.written_arguments(op)
-    if schemas.out_arguments(op) and schemas.functional_twin(op):
+    if schemas.out_arguments(op) and schemas.functional_variant(op):
         return writes.record_write(recorder, op, args, kwargs)
     if written == ("self",):  # normal_ and its like overwrite the tensor without reading it
         blank = Blank(Geometry.of(args[0]))
@@ -30,7 +30,7 @@ def record_random(recorder: Recorder, op: Any, args: Arguments, kwargs: Keywords
         results, *values = recorder.call_now(schemas.OnCopies(op), args, kwargs, Kind.RANDOM)
         for name, value in zip(written, values, strict=True):
             target = arguments[name]
-            torch_private.become(target, views.resized(recorder, target, value.shape))
+            torch_private.rebind_storage(target, views.resized(recorder, target, value.shape))
             writes.assign(recorder, target, value)
         return writes.returned(op, arguments, results)
     if op is aten.bernoulli.p or "_like" in op.name():

@@ -211,11 +211,11 @@ class Recorder:
         orders = {self.value(x): self.order_of(x) for x in given}
         computed = zip(operands, self.compute(operands), strict=True)
         with torch_private.plain_eager():
-            values = {x: host.laid_out(tensor, orders.get(x)) for x, tensor in computed}
+            values = {x: host.with_dim_order(tensor, orders.get(x)) for x, tensor in computed}
         results = self.run_now(node, values)
         tensors = [x for x in leaves(host.as_nested(results, _require_tensor)) if x is not None]
         with torch_private.plain_eager():
-            node.known = [host.packed(tensor) for tensor in tensors]
+            node.known = [host.as_contiguous(tensor) for tensor in tensors]
         if kind is not Kind.DATA_DEPENDENT:
             self.effects.append(node)
         return self.finish(node, results, self.result_geometries(node, tensors))

@@ -75,14 +75,14 @@ def record_view_in_place(recorder: Recorder, op: Any, args: Arguments, kwargs: K
     elif op in (aten.resize_.default, aten.resize_as_.default):
         shape = args[1] if op is aten.resize_.default else args[1].shape
         model = resized(recorder, tensor, shape, kwargs.get("memory_format"))
-    elif twin := schemas.view_twin(op):
+    elif twin := schemas.view_variant(op):
         model = record_view(recorder, twin, args, kwargs)
     else:
         raise ExplorerError(
             f"{torch_private.op_name(op)} works on raw storage, which a recorded tensor does not "
             "have. Use a view such as as_strided, or tensor.set_(other_tensor)."
         )
-    torch_private.become(tensor, model)
+    torch_private.rebind_storage(tensor, model)
     return tensor
 
 

@@ -37,7 +37,7 @@ def record_write(recorder: Recorder, op: Any, args: Arguments, kwargs: Keywords)
     arguments = schemas.bind(op, args, kwargs)
     written = [arguments[name] for name in schemas.written_arguments(op)]
     targets = [tensor for tensor in leaves(written) if tensor is not None]
-    twin = schemas.functional_twin(op)
+    twin = schemas.functional_variant(op)
     if twin is None and op.namespace != "aten":
         _require_unshared(recorder, op, (args, *kwargs.values()), targets)
     _check_overlap(recorder, op, args, kwargs, targets)
@@ -54,7 +54,7 @@ def record_write(recorder: Recorder, op: Any, args: Arguments, kwargs: Keywords)
             inference.confirm_write(op, *described, computed, recorder.symbols)
     for target, value in zip(targets, values, strict=True):
         if schemas.out_arguments(op):
-            torch_private.become(target, views.resized(recorder, target, value.shape))
+            torch_private.rebind_storage(target, views.resized(recorder, target, value.shape))
         _check_fits(target, value)
         assign(recorder, target, value)
     return returned(op, arguments, results)

@@ -87,7 +87,9 @@ def confirm_write(
     """Raises if eager would compute the `results`, but not write them where `op` does."""
     call = _call(op, args, kwargs, symbols)
     if error := _refusal(call, results, symbols):
-        twin = Probe(schemas.functional_twin(op), call.args, schemas.without_outs(op, call.kwargs))
+        twin = Probe(
+            schemas.functional_variant(op), call.args, schemas.without_outs(op, call.kwargs)
+        )
         if not _refusal(twin, results, symbols):
             raise error
 

@@ -86,7 +86,7 @@ _FACTORY_OPTIONS = ("dtype", "layout", "device", "pin_memory")
 
 
 @functools.cache
-def functional_twin(op: OpOverload) -> OpOverload | None:
+def functional_variant(op: OpOverload) -> OpOverload | None:
     """The op that returns what this one writes: `add` for `add_` and for `add.out`."""
     name = schema(op).name.partition("::")[2]
     if name.startswith("__i"):
@@ -114,15 +114,15 @@ def functional_twin(op: OpOverload) -> OpOverload | None:
 
 
 @functools.cache
-def in_place_twin(op: OpOverload) -> OpOverload | None:
+def in_place_functional_variant(op: OpOverload) -> OpOverload | None:
     """The functional twin of an op that writes one tensor, its first argument, and returns it."""
     formal = schema(op)
     is_plain = written_arguments(op) == ("self",) and str(formal.arguments[0].type) == "Tensor"
-    return functional_twin(op) if is_plain and len(formal.returns) == 1 else None
+    return functional_variant(op) if is_plain and len(formal.returns) == 1 else None
 
 
 @functools.cache
-def view_twin(op: OpOverload) -> OpOverload | None:
+def view_variant(op: OpOverload) -> OpOverload | None:
     """The view that an op copies (`t` for `t_copy`), or that it takes in place (`t` for `t_`)."""
     name = schema(op).name.partition("::")[2].removesuffix("_").removesuffix("_copy")
     types = [type_ for _, type_, _, _ in parameters(op)]

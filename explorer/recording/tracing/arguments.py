@@ -23,10 +23,10 @@ from explorer.recording.structure import (
     Slot,
     by_path,
     description,
+    flatten,
     frozen,
     is_plain_data,
-    put_together,
-    take_apart,
+    unflatten,
 )
 
 _PRIMITIVES = (bool, int, float, complex, str, bytes, type(None))
@@ -54,7 +54,7 @@ def dynamic(example: Any, /, *dims: int, **named: int) -> Any:
     if is_array(example):
         return _marked(example, dims, getattr(example, "container", None), named)
     arrays: list[Any] = []
-    structure, container = take_apart(example, is_array, arrays), object()
+    structure, container = flatten(example, is_array, arrays), object()
     if not arrays:
         raise ExplorerError(
             f"dynamic() takes a tensor or a container of them, and this {type(example).__name__} "
@@ -62,7 +62,7 @@ def dynamic(example: Any, /, *dims: int, **named: int) -> Any:
         )
     fitting = [x for x in arrays if _has_dims(as_tensor(x), dims)] or arrays
     marked = {id(x): _marked(x, dims, container, named) for x in fitting}
-    return put_together(structure, [marked.get(id(x), x) for x in arrays])
+    return unflatten(structure, [marked.get(id(x), x) for x in arrays])
 
 
 def _has_dims(tensor: torch.Tensor, dims: Sequence[Any]) -> bool:
@@ -218,12 +218,12 @@ class Signature:
         arrays: list[Any] = []
         given: dict[str, Any] = {}
         for name, argument in named(self.positional, args, kwargs).items():
-            given.update(by_path(take_apart(argument, is_array, arrays), name))
+            given.update(by_path(flatten(argument, is_array, arrays), name))
         for path in self.expected.keys() - given.keys():
             owner = given.get(path.removesuffix(".grad"))
             if isinstance(owner, Slot):
                 gradient = as_tensor(arrays[owner.index]).grad
-                given[path] = take_apart(gradient, is_array, arrays)
+                given[path] = flatten(gradient, is_array, arrays)
         tensors: dict[int, torch.Tensor] = {}
         sizes: dict[Any, int] = {}
         problems: list[_Problem] = []
@@ -256,7 +256,7 @@ class Signature:
 
         def converted(name: str, argument: Any) -> Any:
             arrays: list[Any] = []
-            structure, is_changed = take_apart(argument, is_array, arrays), False
+            structure, is_changed = flatten(argument, is_array, arrays), False
             for path, part in by_path(structure, name):
                 if isinstance(part, Slot) and isinstance(slot := self.expected.get(path), Slot):
                     tensor, dtype = as_tensor(arrays[part.index]), self.types[slot.index].dtype
@@ -266,7 +266,7 @@ class Signature:
                         and dtype.is_floating_point
                     ):
                         arrays[part.index], is_changed = tensor.to(dtype), True
-            return put_together(structure, arrays) if is_changed else argument
+            return unflatten(structure, arrays) if is_changed else argument
 
         return (), {k: converted(k, x) for k, x in named(self.positional, args, kwargs).items()}
 

@@ -15,7 +15,7 @@ from explorer.recording.ops.pending import IrNode, Pending
 from explorer.recording.ops.recorder import Capturing
 from explorer.recording.ops.tensor import storage_of
 from explorer.recording.state import Snapshot, StateChange
-from explorer.recording.structure import is_plain_data, take_apart
+from explorer.recording.structure import flatten, is_plain_data
 from explorer.recording.tracing import libraries
 from explorer.recording.tracing.interception import Interception
 from explorer.recording.tracing.stand_ins import StandIns
@@ -76,7 +76,7 @@ class TracedCall:
         writes, changes = stand_ins.writes(), state.changes()
         changed = {id(x[0]) for x in writes} | {id(change.place.owner) for change in changes}
         found: list[Any] = []
-        structure = take_apart(result, _is_result, found, lambda thing: id(thing) in changed)
+        structure = flatten(result, _is_result, found, lambda thing: id(thing) in changed)
         has_updates = writes or any(map(stand_ins.is_written_argument, found))
         updates = _updates(stand_ins, state, (result, writes), found) if has_updates else None
         with tracer.recording():
@@ -97,7 +97,7 @@ def _updates(
     """Adds the tensors that are stored in the arguments to `returned`."""
     paths = {id(thing): path for path, thing in reversed(stand_ins.objects.items())}
     found: list[Any] = []
-    structure = take_apart(
+    structure = flatten(
         effect,
         lambda x: id(x) in paths or _is_result(x),
         found,

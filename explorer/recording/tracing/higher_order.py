@@ -15,7 +15,7 @@ from explorer.recording import torch_private
 from explorer.recording.host import as_nested
 from explorer.recording.ops.control_flow import COND, WHILE_LOOP
 from explorer.recording.ops.pending import Pending
-from explorer.recording.structure import Slot, by_path, put_together
+from explorer.recording.structure import Slot, by_path, unflatten
 from explorer.recording.tracing.regions import TracedRegion, record_with_regions
 from explorer.recording.tracing.rng_state import GET_STATE, SET_STATE
 from explorer.recording.tracing.tracer import NotARegion, Tracer
@@ -54,7 +54,7 @@ def _cond(tracer: Tracer, predicate: Any, then: Any, otherwise: Any, operands: A
         ]
         return record_with_regions(tracer, COND, truth, regions)
 
-    return put_together(branches[0].structure, closure.attach(tracer, results, branches, backward))
+    return unflatten(branches[0].structure, closure.attach(tracer, results, branches, backward))
 
 
 def _while_loop(

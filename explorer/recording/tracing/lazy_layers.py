@@ -12,7 +12,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from explorer.recording import torch_private
 from explorer.recording.state import Snapshot
 from explorer.recording.state.copies import Copier
-from explorer.recording.structure import put_together, take_apart
+from explorer.recording.structure import flatten, unflatten
 from explorer.recording.tracing import arguments
 
 
@@ -26,8 +26,8 @@ def initialize(
     """The program and the model must have the same random weights, so these stay in the model.
     It is a copy that is called, to learn what each layer is passed."""
     arrays: list[Any] = []
-    structure = take_apart((args, dict(kwargs)), arguments.is_array, arrays)
-    given = put_together(structure, [arguments.as_tensor(x) for x in arrays])
+    structure = flatten((args, dict(kwargs)), arguments.is_array, arrays)
+    given = unflatten(structure, [arguments.as_tensor(x) for x in arrays])
     copier = Copier((model, given, layers), lambda x: x.detach().clone())
     model, (args, kwargs), copies = copier.result
     first_calls: dict[Any, tuple[Any, Any]] = {}

@@ -17,7 +17,7 @@ from explorer.recording.geometry import plain_number
 from explorer.recording.host import as_nested
 from explorer.recording.ops.tensor import LazyTensor, recorder_of
 from explorer.recording.shapes import inference
-from explorer.recording.structure import put_together, take_apart
+from explorer.recording.structure import flatten, unflatten
 from explorer.recording.tracing.call import active_tracer
 
 
@@ -31,7 +31,7 @@ class PythonCall:
 
     def __call__(self, *operands: Any) -> Any:
         copies = [x.clone() if isinstance(x, torch.Tensor) else x for x in operands]
-        args, kwargs = put_together(self.structure, copies)
+        args, kwargs = unflatten(self.structure, copies)
         results = self.function(*args, **kwargs)
         for before, after in zip(operands, copies, strict=True):
             if isinstance(before, torch.Tensor) and _differs(before, after):
@@ -74,7 +74,7 @@ class PythonOp:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         operands: list[Any] = []
-        structure = take_apart((args, kwargs), _is_operand, operands)
+        structure = flatten((args, kwargs), _is_operand, operands)
         call = PythonCall(self._function, structure, self._name)
         if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in operands):
             return _Differentiable.apply(self, call, *operands)
@@ -98,7 +98,7 @@ class PythonOp:
     def _promise(self, call: PythonCall) -> Callable[..., Any]:
         def promise(*operands: Any) -> Any:
             assert self._returns is not None
-            args, kwargs = put_together(call.structure, operands)
+            args, kwargs = unflatten(call.structure, operands)
             return self._returns(*args, **kwargs)
 
         return promise
@@ -122,7 +122,7 @@ class _Differentiable(torch.autograd.Function):
             )
         saved = iter(ctx.saved_tensors)
         operands = [next(saved) if number is None else number for number in ctx.numbers]
-        args, kwargs = put_together(ctx.call.structure, operands)
+        args, kwargs = unflatten(ctx.call.structure, operands)
         found = ctx.op.gradient(*gradients, *args, **kwargs)
         each = iter(found if isinstance(found, tuple | list) else [found])
         return None, None, *(next(each, None) if number is None else None for number in ctx.numbers)

@@ -13,7 +13,7 @@ from explorer.recording import torch_private
 from explorer.recording.geometry import Geometry
 from explorer.recording.ops import pending
 from explorer.recording.ops.pending import Extraction, IrNode, Pending
-from explorer.recording.structure import take_apart
+from explorer.recording.structure import flatten
 from explorer.recording.tracing.tracer import NotARegion, Tracer
 
 
@@ -34,7 +34,7 @@ class TracedRegion:
         tensors: list[torch.Tensor] = []
         tracer.effects, tracer.open_regions = [], tracer.open_regions + 1
         try:
-            structure = take_apart(function(), torch.is_tensor, tensors)
+            structure = flatten(function(), torch.is_tensor, tensors)
             with tracer.recording(), torch_private.without_dispatch_modes():
                 outputs = [tracer.value(tracer.own(x)) for x in tensors]
             effects = tracer.effects

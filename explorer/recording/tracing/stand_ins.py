@@ -15,9 +15,9 @@ from explorer.recording.structure import (
     Container,
     Slot,
     by_path,
+    flatten,
     is_plain_data,
-    put_together,
-    take_apart,
+    unflatten,
 )
 from explorer.recording.tracing import arguments
 from explorer.recording.tracing.arguments import Dynamic, Signature
@@ -40,14 +40,14 @@ class StandIns:
         self._parts: dict[str, Any] = {}  # slots index `inputs`
         for name, argument in given.items():
             arrays: list[Any] = []
-            structure = take_apart(argument, arguments.is_array, arrays)
+            structure = flatten(argument, arguments.is_array, arrays)
             tensors = []
             for path, part in by_path(structure, name):
                 if isinstance(part, Slot):
                     part = Slot(self._add(path, arrays[part.index]))
                     tensors.append(self.inputs[part.index].stand_ins[0])
                 self._parts[path] = part
-            self.by_name[name] = put_together(structure, tensors)
+            self.by_name[name] = unflatten(structure, tensors)
         objects = argument_objects(self.by_name)
         self.objects = {path: x for path, x in objects.items() if _is_callers(x)}
         # A module, an optimizer or a function is part of the model, however it is reached.
@@ -152,4 +152,4 @@ def _is_callers(thing: Any) -> bool:
     kinds = (torch.Tensor, tuple, list, dict, set, bytearray, collections.deque)
     if isinstance(thing, kinds) or is_plain_data(thing):
         return True
-    return isinstance(take_apart(thing, torch.is_tensor, []), Container)
+    return isinstance(flatten(thing, torch.is_tensor, []), Container)

@@ -18,13 +18,13 @@ from explorer.errors import ExplorerError
 from explorer.graph import Argument, Graph, Sizes, Value, resolve
 from explorer.graph.sizes import Resizer
 from explorer.recording import host, torch_private
-from explorer.recording.expanded import taking_unexpanded, unexpanded
+from explorer.recording.expanded import unexpanded, with_unexpanded_inputs
 from explorer.recording.ops.pending import Extraction, Pending, nodes_behind
 from explorer.recording.provenance import Provenance
 from explorer.recording.shapes.symbols import equal_symbols, fixed_symbol
 from explorer.recording.state import Snapshot
 from explorer.recording.state.iterators import Tapes
-from explorer.recording.structure import Slot, by_path, put_together
+from explorer.recording.structure import Slot, by_path, unflatten
 from explorer.recording.tracing import arguments, lazy_layers, refusals
 from explorer.recording.tracing.arguments import Signature
 from explorer.recording.tracing.call import TracedCall, active_tracer, split, tracing
@@ -91,15 +91,15 @@ class Recording:
         def made(index: int) -> Any:
             if type(x := self.returned[index]) is not Value:
                 return resolve(x, sizes)
-            return host.laid_out(as_tensor(known[x]), self.orders.get(index))
+            return host.with_dim_order(as_tensor(known[x]), self.orders.get(index))
 
         if self.updates and targets is not None:
             used = (x for x in self.updates.leaves if isinstance(x, int))
             return self.updates.apply(targets, {x: made(x) for x in used})
-        return put_together(self.result, list(map(made, range(len(self.returned)))))
+        return unflatten(self.result, list(map(made, range(len(self.returned)))))
 
 
-@recursion.with_room
+@recursion.with_headroom
 def record(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Recording:
     """If the model raises, its exception has the graph so far as `partial_recording`."""
     if not callable(model):
@@ -263,11 +263,11 @@ def _with_weights_unexpanded(recording: Recording) -> Recording:
         return recording
     written = {graph.inputs[target] for target in recording.writes.values()}
     shapes = {x: tuple(data.shape) for x, data in small.items() if x not in written}
-    new = taking_unexpanded(graph, shapes)
+    new = with_unexpanded_inputs(graph, shapes)
     twins = dict(zip(graph.inputs, new.inputs, strict=True))
     with torch_private.plain_eager():
         state = {
-            twins[x]: host.packed(small[x] if x in shapes else data)
+            twins[x]: host.as_contiguous(small[x] if x in shapes else data)
             for x, data in recording.state.items()
         }
     tensors = {twins[x]: unexpanded(y) if x in shapes else y for x, y in origin.tensors.items()}

@@ -19,7 +19,7 @@ from explorer.graph import Kind, Source, TensorType, leaves, map_arguments
 from explorer.recording import host, torch_private
 from explorer.recording.expanded import unexpanded
 from explorer.recording.geometry import Geometry
-from explorer.recording.memory import explain
+from explorer.recording.memory import raise_if_out_of_memory
 from explorer.recording.ops import pending
 from explorer.recording.ops.dispatch import record_op
 from explorer.recording.ops.guards import GUARD
@@ -437,5 +437,5 @@ def real_values(tensor: torch.Tensor) -> torch.Tensor:
         try:
             return torch.empty(tensor.shape, dtype=tensor.dtype, device=device).copy_(tensor)
         except RuntimeError as error:
-            explain(error, [TensorType.of(tensor)])
+            raise_if_out_of_memory(error, [TensorType.of(tensor)])
             raise

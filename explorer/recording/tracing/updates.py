@@ -11,7 +11,7 @@ import torch
 
 from explorer.errors import GuardError, Mismatch
 from explorer.recording.state import accessors
-from explorer.recording.structure import objects_by_path, put_together
+from explorer.recording.structure import objects_by_path, unflatten
 
 WRITERS = {
     accessor.name: accessor.write
@@ -48,7 +48,7 @@ class Updates:
     def apply(self, targets: Mapping[str, Any], returned: Mapping[int, Any]) -> Any:
         """Returns the call's result, which may hold the caller's own objects."""
         leaves = [targets[x] if isinstance(x, str) else returned[x] for x in self.leaves]
-        result, writes = put_together(self.structure, leaves)
+        result, writes = unflatten(self.structure, leaves)
         for target, kind, contents in writes:
             if kind != accessors.GRADIENT.name or isinstance(target, torch.Tensor):
                 WRITERS[kind](target, contents)

@@ -15,7 +15,7 @@ from typing import Any
 
 from explorer.analysis.tables import plural
 from explorer.errors import ExplorerError
-from explorer.files import write_whole
+from explorer.files import write_atomically
 from explorer.widgets.documents import catalog
 from explorer.widgets.documents.source_text import source_document
 from explorer.widgets.frontend import bundle
@@ -118,7 +118,7 @@ def save(
     lists: dict[tuple[int, ...], int] = {}
     traits |= {"_overview": _with_shared_handles(overview, lists), "handleLists": list(lists)}
     text = _page(traits, contents, {frame.file for stack in stacks for frame in stack})
-    write_whole(path, text.encode(errors="replace"))
+    write_atomically(path, text.encode(errors="replace"))
     return f"{Path(path).name} holds:\n{contents}"
 
 

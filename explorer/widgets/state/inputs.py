@@ -12,7 +12,7 @@ import torch
 from explorer.errors import ExplorerError
 from explorer.graph import TensorType, resolve
 from explorer.graph.types import dtype_label
-from explorer.recording.structure import Container, Slot, by_path, put_together, take_apart
+from explorer.recording.structure import Container, Slot, by_path, flatten, unflatten
 from explorer.recording.tracing import arguments
 from explorer.recording.tracing.arguments import Dynamic
 from explorer.recording.tracing.trace import Recording
@@ -34,13 +34,13 @@ class Inputs:
         return [
             (path, found[part.index])
             for name, argument in named.items()
-            for path, part in by_path(take_apart(argument, arguments.is_array, found), name)
+            for path, part in by_path(flatten(argument, arguments.is_array, found), name)
             if isinstance(part, Slot)
         ]
 
     def with_arrays(self, arrays: Sequence[Any]) -> Inputs:
-        structure = take_apart((self.args, dict(self.kwargs)), arguments.is_array, [])
-        args, kwargs = put_together(structure, arrays)
+        structure = flatten((self.args, dict(self.kwargs)), arguments.is_array, [])
+        args, kwargs = unflatten(structure, arrays)
         return Inputs(args, kwargs, self.is_made_up)
 
     def describe(self, model: Any) -> list[dict[str, str]]:

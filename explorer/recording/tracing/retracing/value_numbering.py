@@ -109,5 +109,5 @@ def _digest(tensor: torch.Tensor) -> bytes:
     if tensor.is_meta:
         return b""
     with torch_private.plain_eager():
-        data = host.packed(tensor).reshape(-1).view(torch.uint8).numpy()
+        data = host.as_contiguous(tensor).reshape(-1).view(torch.uint8).numpy()
     return hashlib.sha256(data).digest()
