@@ -1,4 +1,4 @@
-"""The errors and warnings that users catch. Narrower kinds are beside the code that raises them."""
+"""The errors and warnings that users catch. Narrower ones are defined where they are raised."""
 
 from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
@@ -12,7 +12,7 @@ class Mismatch(NamedTuple):
     """One way in which a call differs from the traced one."""
 
     kind: Literal["type", "constant", "structure", "aliasing", "size", "value", "state"]
-    path: str  # of an argument, such as "batch['ids']"; empty if it is about none
+    path: str  # of an argument, such as "batch['ids']"; empty if no argument is at fault
     expected: Any
     actual: Any
 

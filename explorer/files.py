@@ -1,4 +1,4 @@
-"""Writes a file whole or not at all: under another name, which then takes the place of its own."""
+"""Atomic file writes, and detection of a file's format from its contents."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from explorer.errors import ExplorerError
 
 
 def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
-    """For a file that the user names. One that exists keeps its permissions, and a link stays."""
+    """Writes a file that the user named. An existing file keeps its permissions and symlinks."""
     try:
         given = Path(path).expanduser()
         if given.exists() and not given.is_file():  # a pipe or a device must not be replaced
@@ -33,8 +33,11 @@ def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
 def replace(
     path: Path, data: bytes, *, mode: int = 0o666, like: Path | None = None, sync: bool = True
 ) -> None:
-    """The file gets the owner and permissions of `like` if that exists, and else `mode` less the
-    umask. Without `sync` it is quicker, and may not survive a power cut."""
+    """Writes a temporary file and renames it to `path`.
+
+    It gets the owner and permissions of `like` if that exists, or else `mode` less the umask.
+    Without `sync` the write is quicker, and may not survive a power cut.
+    """
     model = like if like and like.is_file() else None
     draft = path.with_name(f"draft-{secrets.token_hex(6)}{path.suffix[:16]}")
     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
@@ -86,7 +89,7 @@ _MEMBERS = {
 
 
 def kind_of_file(path: Path) -> str | None:
-    """In words, if its contents tell."""
+    """Returns the file's format in words, such as "a PDF", or None if it is not recognised."""
     with path.open("rb") as file:
         start = file.read(64)
     if start.startswith(b"PK") and zipfile.is_zipfile(path):

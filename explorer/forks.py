@@ -1,4 +1,4 @@
-"""Locks that a forked process does not wait on for ever.
+"""Keeps a forked child from deadlocking on a lock.
 
 A fork copies a lock that another thread holds, and not the thread that would release it.
 """
@@ -19,13 +19,13 @@ _refusing: weakref.WeakKeyDictionary[Any, tuple[str, str]] = weakref.WeakKeyDict
 
 
 def released_in_child(lock: Lock) -> Lock:
-    """For a lock whose holder leaves nothing half done that the child could take for whole."""
+    """Resets the lock in a forked child. Use it where the guarded state is always consistent."""
     _released.add(lock)
     return lock
 
 
 def refuse_if_held(owner: object, attribute: str, what: str) -> None:
-    """For any other: if the owner's lock is held at a fork, to take it in the child is an error."""
+    """Makes the owner's lock raise in a child that was forked while the lock was held."""
     _refusing[owner] = attribute, what
 
 
@@ -48,7 +48,7 @@ class _Refusal:
 
 
 def _is_held(lock: Any) -> bool:
-    if not hasattr(lock, "release"):  # it only stands in for a lock
+    if not hasattr(lock, "release"):  # it was replaced after an earlier fork
         return False
     if is_free := lock.acquire(blocking=False):
         lock.release()

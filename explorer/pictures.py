@@ -1,4 +1,4 @@
-"""What figures and charts share: an SVG that shows itself in a notebook, and is exported."""
+"""The base of figures and charts: an SVG that displays in a notebook and can be exported."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class SvgPicture:
         return self.svg
 
     def to_pdf(self) -> bytes:
-        """One page of the picture's size, with its text as text and its fonts embedded."""
+        """Returns a one-page PDF of the picture's size, with selectable text and embedded fonts."""
         import vl_convert
 
         return vl_convert.svg_to_pdf(self._unitless())
@@ -57,7 +57,7 @@ class SvgPicture:
         return self.to_pdf() if format == "pdf" else self.to_png(dpi)
 
     def save(self, path: str | os.PathLike[str], dpi: float = 200) -> Path:
-        """The suffix picks the format. If saving fails, a file already there stays as it was."""
+        """Saves in the format that the suffix names. On failure, an existing file is unchanged."""
         write_atomically(path, self.to_bytes(self.format_of(path), dpi))
         return Path(path)
 
@@ -76,11 +76,11 @@ class SvgPicture:
         return 72 * math.sqrt(pixels / (self.width * self.height))
 
     def _unitless(self) -> str:
-        """The converter counts 72 pixels to the inch, but reads a point as 4/3 of a pixel."""
+        """Returns the SVG without units: the converter uses 72 dpi, but takes 1pt as 4/3px."""
         return self.svg.replace('pt"', '"', 2)
 
     def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, str], dict[str, Any]]:
-        """With a PNG, because a notebook that is not trusted ignores SVG."""
+        """Includes a PNG, because an untrusted notebook ignores SVG."""
         png = self.to_png(max(1, min(144, self._dpi_for(_NOTEBOOK_PIXELS))))
         scale = min(4 / 3, _NOTEBOOK_WIDTH / self.width)  # JupyterLab would cut a wider SVG off
         width, height = round(self.width * scale), round(self.height * scale)

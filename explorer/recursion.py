@@ -1,4 +1,4 @@
-"""Room on Python's stack, so that we go as deep into nested modules as eager PyTorch does.
+"""Raises the recursion limit, so that we go as deep into nested modules as eager PyTorch does.
 
 Our hooks add frames to each level of a model, and from its deepest op we walk all of it again.
 """
@@ -17,12 +17,12 @@ from explorer import forks
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
-_OWN_FRAMES = 500  # for recording an op, and compiling it there and then
+_OWN_FRAMES = 500  # for recording an op and compiling it at once
 _HIGHEST = 2**31 - 1
 
 
 class _Room:
-    """The limit is the whole process's, so the first user raises it and the last puts it back."""
+    """The limit is process-wide, so the first user raises it and the last restores it."""
 
     def __init__(self) -> None:
         self._lock = forks.released_in_child(threading.Lock())

@@ -11,7 +11,7 @@ _DEFAULTS = {
     "EXPLORER_CACHE_MEGABYTES": 2048,
     "EXPLORER_FILE_MEGABYTES": 256,  # of an MLIR file
     "EXPLORER_GRAPH_OPS": 200_000,  # recorded by one trace
-    "EXPLORER_PENDING_OPS": 20_000,  # that wait for a step on the lazy device
+    "EXPLORER_PENDING_OPS": 20_000,  # recorded on the lazy device before a step runs
 }
 
 

@@ -1,4 +1,4 @@
-"""The releases of PyTorch and IREE that explorer is tested with. It uses the insides of both."""
+"""The releases of PyTorch and IREE that explorer is tested with. It uses the internals of both."""
 
 import importlib.metadata
 import warnings

@@ -1,4 +1,4 @@
-"""`explorer doctor`: tries each part, and gives the command that mends one that fails."""
+"""`explorer doctor`: tests each part, and gives the command that fixes one that fails."""
 
 from __future__ import annotations
 
@@ -101,7 +101,7 @@ def _checks() -> list[Diagnostic]:
 
 
 def _outcomes(checks: Sequence[Diagnostic]) -> Iterator[tuple[bool, str]]:
-    """One child serves the checks until one of them, such as a graphics driver, crashes it."""
+    """Runs the checks in a child process, and starts another if one of them crashes it."""
     pending = list(checks)
     while pending:
         with Worker(__file__, os.environ | {"PYTHONWARNINGS": "ignore"}, stderr=None) as worker:
@@ -154,7 +154,7 @@ def _tracing() -> str:
 
 
 def _device(name: str) -> str:
-    """With an empty cache, or the compiler would not be tried."""
+    """Compiles and runs on a device. The cache is empty, so that the compiler really runs."""
     import torch
 
     computation, x, expected = _example()

@@ -73,7 +73,7 @@ def run(options: argparse.Namespace) -> int:
     settings |= {"shapes": not options.no_shapes, "batch": not options.no_batch}
     settings |= {"callouts": options.callout or ([] if options.no_callouts else None)}
     settings |= {"mark_frozen": options.mark_frozen}
-    DrawOptions.of(settings)  # a slip should not cost a trace and a compile
+    DrawOptions.of(settings)  # a typo should not cost a trace and a compile
     for path in options.output:
         Figure.format_of(path)
     loaded = load(options)

@@ -35,7 +35,7 @@ class Input:
     dtype: str
 
     def tensor(self) -> Any:
-        """Integers are 0 or 1, which serves both as token ids and as a mask."""
+        """Returns a random tensor. Integers are 0 or 1, which suit both token ids and masks."""
         import torch
 
         name = re.sub(r"^(bf|f|i|u)(?=\d)", lambda match: _DTYPES[match[1]], self.dtype)
@@ -100,7 +100,7 @@ class Loaded:
 
     @functools.cached_property
     def inputs(self) -> tuple[Any, ...]:
-        """MLIR states its own types, so it needs no --input."""
+        """The positional inputs. MLIR states its own types, so it needs no --input."""
         has_none = self.is_opened and not (self.args or self.kwargs)
         return tuple(self.program.example_inputs()) if has_none else self.args
 
@@ -193,7 +193,7 @@ def _attribute(module: ModuleType, name: str, place: str) -> Any:
 
 
 def _build(found: Any, name: str) -> tuple[Any, ...]:
-    """The model, then any inputs that its factory gave."""
+    """Returns the model, followed by any inputs that its factory gave."""
     import torch
 
     if inspect.isclass(found) or (not isinstance(found, torch.nn.Module) and _is_factory(found)):

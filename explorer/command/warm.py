@@ -66,7 +66,7 @@ def _notebooks(path: Path) -> list[Path]:
 
 
 def _prepare(folder: Path, is_shared: bool) -> None:
-    """The cache itself takes a folder that it cannot write to for a miss, in silence."""
+    """Creates the folder and checks that it is writable. The cache would fail silently."""
     try:
         is_new = not folder.exists()
         folder.mkdir(0o700, parents=True, exist_ok=True)
@@ -80,7 +80,7 @@ def _prepare(folder: Path, is_shared: bool) -> None:
 
 
 def _execute(path: Path, environment: dict[str, str], scratch: Path) -> bool:
-    """Goes on after a cell that fails, since an exercise may be meant to."""
+    """Runs a notebook. It goes on after a failing cell, since an exercise may be meant to fail."""
     import nbclient
     import nbformat
     from traitlets.config import Config

@@ -34,7 +34,7 @@ _MOST_NODES_UNASKED = 48
 def draw(
     annotated: Graph | AnnotatedGraph, dispatches: Dispatches | None = None, /, **given: Any
 ) -> Figure:
-    """The options are the fields of `DrawOptions`. `dispatches` serves `overlay="fusion"`."""
+    """Draws a graph, with `DrawOptions` as keywords. The fusion overlay needs `dispatches`."""
     options = DrawOptions.of(given)
     annotated = AnnotatedGraph(annotated) if isinstance(annotated, Graph) else annotated
     annotated = replace(annotated, graph=with_regions_opened(annotated.graph))
@@ -85,7 +85,7 @@ def _chosen_detail(fitter: Fitter, drafts: Drafts) -> Detail:
 
 
 def _boxes(drawn: DisplayList) -> dict[str, Box]:
-    """By name. That of a frame which is cut is its first piece's."""
+    """Returns each mark's box by name. A frame that is split gets the box of its first piece."""
     boxes = {}
     for mark in reversed(drawn.marks):
         if isinstance(mark, Shape):

@@ -1,4 +1,4 @@
-"""Prepares a graph once, so that a diagram of it at any level of detail is cheap to make."""
+"""Prepares a graph once, so that a diagram of it is cheap to build at any level of detail."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ Dispatches = Callable[[], Iterable[Any]]
 
 @dataclass
 class _Survey:
-    """What is learnt from the graph without the author's edits, which may take ops out of it."""
+    """Facts about the graph before the author's edits, which may remove ops."""
 
     catalog: Catalog
     remarks: dict[str, str] = field(default_factory=dict)  # by a vertex's path
@@ -65,8 +65,8 @@ class Drafts:
         choose: Callable[[Drafts], Detail],
         is_catalogued: bool = False,
     ) -> None:
-        """`choose` picks the detail of the unedited figure, if a key must be looked up in it.
-        Only the unedited figure behind an edited one `is_catalogued`."""
+        """`choose` picks the detail of the unedited figure, in which an edit's key may be looked
+        up. `is_catalogued` is set only for that unedited figure."""
         graph, self.options = annotated.graph, options
         if options.is_authored:
             unedited = Drafts(annotated, options.unedited(), dispatches, choose, True)

@@ -46,7 +46,7 @@ class Figure(SvgPicture):
 
     def to_bytes(self, format: str, dpi: float = 200) -> bytes:
         if format == "pptx":
-            from explorer.drawing.formats.powerpoint import to_pptx  # which takes a while
+            from explorer.drawing.formats.powerpoint import to_pptx  # slow to import
 
             return to_pptx(self.display_list)
         if format == "drawio":

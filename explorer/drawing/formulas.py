@@ -18,7 +18,7 @@ OPEN, CLOSE, LINE_BREAK = "\ufdd0", "\ufdd1", "\ufdd2"
 FORMULA = re.compile(f"{OPEN}([^{CLOSE}]*){CLOSE}")
 # As in Pandoc's Markdown, so that "$5 or $6" is text.
 _TYPED = re.compile(r"\\\$|\$(?!\s)((?:\\.|[^$\\\n])+)(?<!\s)\$(?!\d)|\r?\n")
-# A formula as it was meant, and what is left of a command such as \nu if its string was not raw.
+# Matches a formula, and the control character that \nu or the like becomes in a non-raw string.
 _MEANT = re.compile(r"\\\$|\$(?! |\n(?![a-zA-Z]))(?:\\.|[^$\\])+(?<!\s)\$(?!\d)")
 _ESCAPE = re.compile(r"[\a\b\f\v\t]|\r(?!\n)|\n[a-zA-Z]")
 _EM = 100  # the size at which outlines are made
@@ -120,7 +120,7 @@ def as_html(text: str) -> str:
 
 
 def _spans(element: Any, level: int) -> Iterator[TextSpan]:
-    """Walks MathML."""
+    """Converts a MathML element to text spans."""
     tag, children = element.tag, list(element)
 
     def bracketed(child: Any) -> list[TextSpan]:

@@ -1,4 +1,4 @@
-"""The options of `draw`, checked."""
+"""The options of `draw`, and their validation."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _LEAST_SIDE = 36
 
 @dataclass(frozen=True)
 class Page:
-    """Sizes in points. A figure may be lower than its page unless the page `is_exact`."""
+    """A page, in points. A figure may be shorter than its page unless the page `is_exact`."""
 
     width: float
     height: float
@@ -113,7 +113,7 @@ class DrawOptions:
         return any((self.labels, self.colors, self.hide, self.groups, self.callouts))
 
     def unedited(self) -> DrawOptions:
-        """Returns the options without the author's, and without those that may refer to them."""
+        """Returns the options without the author's edits, or keys that refer to those."""
         edits: dict[str, Any] = {
             "labels": {},
             "colors": {},

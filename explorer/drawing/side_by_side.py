@@ -1,4 +1,4 @@
-"""Figures next to each other at one scale, with the nodes that they share on one level."""
+"""Draws figures next to each other at one scale, with matching nodes aligned."""
 
 import bisect
 import difflib
@@ -22,7 +22,7 @@ _APART = 24.0  # points, at a notebook's size of text
 
 
 def side_by_side(*figures: Figure, fit: Any = None, min_font: float | None = None) -> Figure:
-    """For before and after. Each is drawn again as one strip, and all are then fitted as one."""
+    """Joins figures for a before and after. Each is redrawn as one strip, at a common scale."""
     if len(figures) < 2 or not all(isinstance(x, Figure) and x.redrawn for x in figures):
         raise ExplorerError("side_by_side() takes two or more figures, as draw() returns them.")
     page = DrawOptions(fit, min_font).page
@@ -67,7 +67,7 @@ def _moved(gaps: dict[float, float], left: float, scale: float, corner: Point, a
 
 
 def _gaps(strips: Sequence[Figure]) -> list[dict[float, float]]:
-    """For each strip, the room to put in at each height, so that matching nodes come level."""
+    """Returns the space to insert at each height of each strip, to align matching nodes."""
     ordered = [sorted(x.nodes, key=lambda part: part.box.centre[::-1]) for x in strips]
     matches = [_matching(ordered[0], nodes) for nodes in ordered]
     gaps: list[dict[float, float]] = [{} for _ in strips]
@@ -90,6 +90,6 @@ def _matching(ours: Sequence[FigurePart], theirs: Sequence[FigurePart]) -> dict[
 
 
 def _above_row(nodes: Sequence[FigurePart], y: float) -> float:
-    """A height at which only edges and frames pass, just before the row of nodes at `y`."""
+    """Returns a height just above the row of nodes at `y`, where only edges and frames pass."""
     end = bisect.bisect(nodes, y + 1, key=lambda part: part.box.centre[1])
     return min(x.box.y for x in nodes[:end] if x.box.bottom > y) - 1

@@ -1,4 +1,4 @@
-"""Colours. They only ever repeat what a label says, and the ramps are ordered by lightness."""
+"""Colour themes. A colour never says more than the label does, and ramps go by lightness."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ class Theme:
     muted: str  # captions and shapes
     line: str
     accent: str  # kernels' frames and marked nodes
-    frames: tuple[str, str]  # fills of clusters, by turns as they nest
+    frames: tuple[str, str]  # fills of clusters, alternating as they nest
     frame_line: str
     roles: Mapping[str, str]
     ramp: tuple[str, ...]  # from low to high
@@ -83,7 +83,7 @@ THEMES = {
 
 
 def luminance(colour: str) -> float:
-    """WCAG's relative luminance."""
+    """Returns WCAG's relative luminance."""
     components = (int(colour[i : i + 2], 16) / 255 for i in (1, 3, 5))
     red, green, blue = (
         c / 12.92 if c <= 0.04045 else ((c + 0.055) / 1.055) ** 2.4 for c in components
@@ -98,5 +98,5 @@ def blended(colour: str, other: str, share: float) -> str:
 
 
 def ink_on(fill: str) -> str:
-    """Black or white, whichever is easier to read."""
+    """Returns black or white, whichever is easier to read on this fill."""
     return "#000000" if luminance(fill) > 0.18 else "#ffffff"

@@ -1,4 +1,4 @@
-"""Text in which each line knows the recorded ops and the inputs behind it."""
+"""Text whose lines are linked to recorded ops and to graph inputs."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 class LinkedText:
     lines: list[str] = field(default_factory=list)
     handles: list[tuple[int, ...]] = field(default_factory=list)  # for each line
-    # By the index of a line, the names of the inputs that it declares or takes in.
+    # The names of the inputs that each line declares or uses, by line index.
     parameters: dict[int, tuple[str, ...]] = field(default_factory=dict)
 
     def add(self, *lines: str, handles: Iterable[int] = (), parameter: str | None = None) -> None:
@@ -25,7 +25,7 @@ class LinkedText:
         self.handles += other.handles
 
     def lines_of(self, handles: Collection[int], parameter: str | None = None) -> list[int]:
-        """From 1."""
+        """Returns the 1-based numbers of the lines linked to these handles or to the parameter."""
         return [
             index + 1
             for index, own in enumerate(self.handles)

@@ -21,7 +21,7 @@ class Value:
 
 
 class Kind(enum.Enum):
-    """What an op needs from whoever runs it."""
+    """How an op may be run: compiled freely, or in order and on the host."""
 
     PURE = "pure"  # a function of its operands, which a compiler may take
     RANDOM = "draw"  # advances a generator, in graph order; saved programs store this value
@@ -47,7 +47,7 @@ class Op:
     table of sources. An op has those of all the recorded ops that it stands for.
     """
 
-    name: str  # "aten.add.Tensor"
+    name: str  # such as "aten.add.Tensor"
     args: tuple[Any, ...]
     results: tuple[Value, ...]
     kwargs: Mapping[str, Any] = field(default_factory=dict)
@@ -57,7 +57,7 @@ class Op:
     sources: tuple[Source, ...] = ()
     absent: tuple[int, ...] = ()  # positions at which the target returns None, not a result
     tier: Tier | None = None  # known once a target is chosen
-    regions: tuple[Graph, ...] = ()  # each sees only its own inputs: the op's last operands
+    regions: tuple[Graph, ...] = ()  # isolated: a region's inputs are the op's last operands
 
     @property
     def handle(self) -> int:
@@ -65,13 +65,13 @@ class Op:
 
     @property
     def is_rewritable(self) -> bool:
-        """Effects keep their order, and an op whose tier is settled keeps its form."""
+        """Whether a pass may change the op: it has no effects, and no tier yet."""
         return self.kind is Kind.PURE and self.tier is None
 
     @property
     def operands(self) -> tuple[Value, ...]:
         found = []
-        for argument in (*self.args, *self.kwargs.values()):  # flat, since this is asked so often
+        for argument in (*self.args, *self.kwargs.values()):  # hot path, so it avoids `leaves`
             if type(argument) is Value:
                 found.append(argument)
             elif type(argument) in (tuple, list):
@@ -90,7 +90,7 @@ class Op:
         return replace(self, args=args, kwargs=kwargs, **changes)
 
     def taking(self, operands: Iterable[Value]) -> Op:
-        """With these operands, in order."""
+        """Returns a copy of the op with these operands, in order."""
         remaining = iter(operands)
         return self.with_operands(lambda _: next(remaining))
 
@@ -126,7 +126,7 @@ class Graph:
 
     @functools.cached_property
     def all_ops(self) -> tuple[Op, ...]:
-        """The ops, and then those in their regions."""
+        """The top-level ops, followed by those in their regions."""
         return (*self.ops, *(x for op in self.ops for body in op.regions for x in body.all_ops))
 
     def values(self) -> list[Value]:
@@ -139,16 +139,16 @@ class Graph:
         return {result: op for op in self.ops for result in op.results}
 
     def module_paths(self) -> set[str]:
-        """Of the modules that ops ran in. That of the model itself is empty."""
+        """Returns the paths of the modules that ops ran in. The root module's path is empty."""
         return {scope.path for op in self.all_ops for scope in op.source.scopes}
 
     def last_uses(self) -> dict[Op, list[Value]]:
-        """For each op, the values that no later op needs."""
+        """Returns, for each op, the values that are dead after it."""
         last = {value: op for op in self.ops for value in (*op.results, *op.operands)}
         return {op: [x for x in {*op.operands, *op.results} if last[x] is op] for op in self.ops}
 
     def ancestors(self, values: Iterable[Value], known: Iterable[Value] = ()) -> list[Op]:
-        """The ops that compute `values` when the `known` ones are given, in order."""
+        """Returns, in order, the ops that compute `values` from the `known` ones."""
         given = set(known)
         needed = set(values) - given
         found = []
@@ -161,17 +161,19 @@ class Graph:
 
 @dataclass(frozen=True, eq=False)
 class Block(Graph):
-    """A block of an MLIR region, or a callee. Its inputs are its arguments, and then the very
-    values that it reads from outside."""
+    """A block of an MLIR region, or a callee. Its inputs are its arguments, followed by the outer
+    values that it captures."""
 
-    titles: tuple[str, ...] = ()  # of the frames around it, which neighbours may share
-    entry: tuple[Op, ...] = ()  # define the arguments, from what is passed in and carried round
-    # On an op's last block: what each result is. Without this, the op joins its blocks' outputs.
+    titles: tuple[str, ...] = ()  # of the frames drawn around it; adjacent blocks may share frames
+    # Ops that define the arguments, from initial and loop-carried values.
+    entry: tuple[Op, ...] = ()
+    # Set on an op's last block: the values yielded for each result. If None, the op's results merge
+    # the outputs of all its blocks.
     gives: tuple[tuple[Value, ...], ...] | None = None
 
 
 def signature(op: Op) -> tuple[Any, ...]:
-    """Equal for two ops that do the same thing to operands of the same types."""
+    """Returns a key that is equal for ops that do the same thing to operands of the same types."""
     args, kwargs = map_arguments(
         lambda leaf: leaf.type if type(leaf) is Value else exact(leaf), op.args, op.kwargs
     )
@@ -180,7 +182,7 @@ def signature(op: Op) -> tuple[Any, ...]:
 
 
 def fingerprint(graph: Graph) -> tuple[Any, ...]:
-    """Equal for two graphs that compute the same thing, whatever their names and sources."""
+    """Returns a key that is equal for graphs that compute the same, whatever their names."""
     numbers = {value: index for index, value in enumerate(graph.inputs)}
     ops = []
     for op in graph.ops:

@@ -14,7 +14,7 @@ def join_path(*parts: str) -> str:
 
 
 def dotted(path: str) -> str:
-    """`batch['ids'][0]` as `batch.ids.0`. A key keeps each of its characters."""
+    """Turns `batch['ids'][0]` into `batch.ids.0`. Keys are not escaped."""
 
     def attribute(subscript: re.Match[str]) -> str:
         try:
@@ -34,18 +34,19 @@ def unique(name: str, taken: Container[str]) -> str:
 
 
 def few(words: Iterable[str], most: int = 4) -> str:
+    """Joins the first few distinct words, and counts the rest: "a, b, c, d +3"."""
     distinct = list(dict.fromkeys(filter(None, words)))
     more = f" +{len(distinct) - most}" if len(distinct) > most else ""
     return ", ".join(distinct[:most]) + more
 
 
 def closest(wanted: object, known: Iterable[str]) -> str:
-    """The sentence that follows the news that a name is unknown."""
+    """Returns a sentence that lists the closest known names, for an unknown-name error."""
     close = difflib.get_close_matches(str(wanted), sorted(known), 3, cutoff=0)
     return f"The closest names are {close}." if close else "There is none."
 
 
 def did_you_mean(wanted: object, known: Iterable[str]) -> str:
-    """To end a message with, if the name looks like a slip of the hand."""
+    """Returns " Did you mean ...?" if the name looks like a typo, or else an empty string."""
     close = difflib.get_close_matches(str(wanted), list(known), 1)
     return f" Did you mean {close[0]!r}?" if close else ""

@@ -5,7 +5,7 @@ from typing import Any
 
 
 def leaves(nest: Any) -> Iterator[Any]:
-    """Everything inside nested plain tuples and lists."""
+    """Yields the leaves of nested plain tuples and lists."""
     if type(nest) in (tuple, list):
         for item in nest:
             if type(item) in (tuple, list):
@@ -17,7 +17,7 @@ def leaves(nest: Any) -> Iterator[Any]:
 
 
 def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
-    """`nest` with each leaf replaced, and with tuples for lists so that it can be hashed."""
+    """Maps `function` over the leaves of `nest`. Lists become tuples, so the result is hashable."""
     if type(nest) in (tuple, list):
         return tuple([map_leaves(function, item) for item in nest])
     return function(nest)
@@ -30,5 +30,5 @@ def map_arguments(
 
 
 def exact(constant: Any) -> Any:
-    """A key that tells apart the constants that Python calls equal: 1, 1.0, True; 0.0, -0.0."""
+    """Returns a key that tells apart constants that Python calls equal: 1, 1.0, True; 0.0, -0.0."""
     return (repr(constant), None) if type(constant) in (float, bool, complex) else constant

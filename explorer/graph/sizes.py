@@ -1,4 +1,4 @@
-"""The symbolic sizes of an op, and a graph with other sizes in their place."""
+"""Finds and substitutes the symbolic sizes of ops and graphs."""
 
 from __future__ import annotations
 
@@ -21,18 +21,19 @@ def symbols_of(op: Op) -> list[object]:
 
 
 class Resizer:
+    """Copies ops and graphs, with `convert` applied to each symbolic size."""
+
     def __init__(self, convert: Callable[[Dim], Dim]) -> None:
-        """`convert` is given each symbolic size."""
         self._convert = functools.cache(convert)
         self._values: dict[Value, Value] = {}
 
     @classmethod
     def to(cls, sizes: Sizes) -> Resizer:
-        """A size that the data decides stays as it is, unless `sizes` has it."""
+        """Returns a resizer to concrete `sizes`. Data-dependent sizes not in it stay symbolic."""
         return cls(lambda dim: resolve(dim, sizes) if dim.free_symbols <= sizes.keys() else dim)
 
     def leaf(self, leaf: Any) -> Any:
-        """A value, or any other argument of an op."""
+        """Converts a value, or any other argument of an op."""
         if type(leaf) is Value:
             if leaf not in self._values:
                 self._values[leaf] = Value(self.type(leaf.type))
@@ -50,7 +51,7 @@ class Resizer:
         return replace(op, args=args, kwargs=kwargs, results=results, regions=regions)
 
     def graph(self, graph: Graph) -> Graph:
-        """Of a recorded graph. It has no conditions, since those are about the old sizes."""
+        """Converts a recorded graph. Its conditions are dropped, being about the old sizes."""
         return Graph(
             tuple(map(self.leaf, graph.inputs)),
             tuple(map(self.op, graph.ops)),

@@ -126,7 +126,7 @@ class Source:
 
 
 class Argument(NamedTuple):
-    """A tensor as a module was passed it."""
+    """A tensor that was passed to a module's `forward`."""
 
     name: str
     type: Any

@@ -10,7 +10,7 @@ from explorer.graph.model import Graph, Kind, Op, Tier, Value
 
 
 def printable(text: str) -> str:
-    """The text on one line: what would break or hide part of a line is written as an escape."""
+    """Escapes newlines and other unprintable characters, so that the text stays on one line."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 

@@ -26,16 +26,16 @@ _SHORT_NAMES = {
 
 
 class EdgeLabel(str):
-    """In place of a type, for a value that stands for a branch being taken."""
+    """The pseudo-type of a control-flow edge: the label of the branch that is taken."""
 
 
 def dtype_label(dtype: torch.dtype) -> str:
-    """As PyTorch and NumPy spell it: "float32"."""
+    """Returns PyTorch's and NumPy's spelling, such as "float32"."""
     return str(dtype).removeprefix("torch.")
 
 
 def dtype_name(dtype: torch.dtype) -> str:
-    """As our own texts spell it: "f32"."""
+    """Returns the short spelling, such as "f32"."""
     return _SHORT_NAMES.get(dtype) or dtype_label(dtype)
 
 
@@ -44,7 +44,7 @@ def is_symbolic(thing: object) -> bool:
 
 
 def resolve(thing: Any, sizes: Sizes) -> Any:
-    """The Python number that a symbolic expression stands for; anything else is unchanged."""
+    """Evaluates a symbolic expression at these sizes. Anything else is returned unchanged."""
     if not is_symbolic(thing):
         return thing
     if thing.is_Symbol:
@@ -77,7 +77,7 @@ class TensorType(NamedTuple):
         return TensorType(tuple(resolve(dim, sizes) for dim in self.shape), self.dtype)
 
     def admits(self, tensor: torch.Tensor, sizes: dict[Any, int]) -> bool:
-        """The size of a symbol that `sizes` lacks is learnt from the tensor."""
+        """Whether the tensor has this type. Symbols not yet in `sizes` are bound from its shape."""
         if (tensor.dtype, tensor.dim()) != (self.dtype, len(self.shape)):
             return False
         pairs = list(zip(self.shape, tensor.shape, strict=True))

@@ -1,4 +1,4 @@
-"""What holds of every graph, and of what a pass may do to one."""
+"""Checks the invariants of a graph, and of a pass's changes to one."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ def violations(graph: Graph) -> Iterator[str]:
         if not defined.isdisjoint(op.results):
             yield f"{op.name} defines a value again"
         if not op.handles or list(op.handles) != sorted(set(op.handles)):
-            yield f"{op.name} needs handles, in rising order, and has {op.handles}"
+            yield f"{op.name} needs handles, in ascending order, and has {op.handles}"
         for region in op.regions:
             yield from (f"in a region of {op.name}, {found}" for found in violations(region))
         defined.update(op.results)
@@ -34,7 +34,7 @@ def rewrite_violations(before: Graph, after: Graph) -> Iterator[str]:
     if [x.type for x in after.outputs] != [x.type for x in before.outputs]:
         yield "the outputs' types have changed"
     if not _handles(after) <= _handles(before):
-        yield "an op has a handle that none had"
+        yield "an op has a handle that is not in the original graph"
     if list(map(_essence, _settled(after))) != list(map(_essence, _settled(before))):
         yield "an op that no pass may rewrite is changed, moved or gone"
 

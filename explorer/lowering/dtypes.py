@@ -30,7 +30,7 @@ _WIDER = {
 }
 _MASKS = ("condition", "mask")
 _PROMOTED_NUMBERS = ("self", "other", "exponent", "min", "max")
-# They move or choose elements, or have a rule that minds the dtype itself.
+# These only move or select elements, or have a rule that handles narrow dtypes itself.
 _KEEP_NARROW = {
     *(aten._to_copy, aten.to, aten.clone, aten.copy, aten.cat, aten.repeat, aten.flip),
     *(aten.slice_scatter, aten.select_scatter, aten.as_strided_scatter, aten._unsafe_view),
@@ -47,6 +47,7 @@ def widened(dtype: torch.dtype) -> torch.dtype:
 
 
 def normalizer(op: Op) -> Callable[..., Any] | None:
+    """Returns a function that restates the op with explicit casts, or None if it needs none."""
     target = op.target
     if target.overloadpacket in _KEEP_NARROW or schemas.role(target) is not schemas.Role.PURE:
         return None
@@ -105,7 +106,7 @@ def _is_same(new: Any, old: Any) -> bool:
 
 
 def _other(op: Any, *args: Any, **kwargs: Any) -> Any:
-    """The first operand, and those of its dtype, hold the data. Others are masks or indices."""
+    """Widens the first operand, and those of its dtype. The others are masks or indices."""
     arguments = schemas.bind(op, args, kwargs)
     first = args[0]
     if not isinstance(first, torch.Tensor):

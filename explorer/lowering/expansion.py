@@ -1,4 +1,4 @@
-"""Runs a Python function in the place of one op, and gives the graph that it stands for."""
+"""Expands one op into a graph, by tracing a Python function in its place."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class CannotLower(Exception):
 
 @dataclass(frozen=True)
 class Check:
-    """Raises if its operand is true: how compiled code, which cannot raise, reports bad values."""
+    """An op that raises if its operand is true. Compiled code cannot raise, so it sets a flag."""
 
     error: type[Exception]
     message: str
@@ -57,7 +57,7 @@ class _Expander(Recorder):
             return record_op(self, op, args, kwargs)
 
     def adopt(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A small constant that a decomposition made with `torch.tensor`."""
+        """Records a small constant that a decomposition made with `torch.tensor`."""
         if tensor.numel() > 16:
             raise CannotLower("its decomposition holds a table of constants")
         with torch_private.plain_eager():
@@ -87,7 +87,8 @@ def expand(
     symbols: Symbols | None,
     extra: Sequence[Value] = (),
 ) -> Graph | None:
-    """A graph from the op's operands to its results, or None if the function declines.
+    """Returns the graph of `function` from the op's operands to its results, or None if it
+    declines.
 
     The function is called as the op was, after a tensor for each `extra` input.
     """
@@ -117,7 +118,7 @@ def expand(
 
 
 def _as(result: Any, type: TensorType) -> Any:
-    """The result with the op's recorded type, which decompositions sometimes stray from."""
+    """Casts and reshapes a result to the op's recorded type. Decompositions may stray from it."""
     shape = torch_shape(type)
     if result is None or 0 in type.shape:
         return torch.zeros(shape, dtype=type.dtype)
@@ -153,8 +154,8 @@ def torch_size(size: Any) -> Any:
 
 
 def native(op: Any, *args: Any, shape: Sequence[Any] | None = None, dtype: Any = None) -> Any:
-    """Hands an op to the compiler whole, even if PyTorch would unfold it. By default its result
-    has the shape and the dtype of its first operand."""
+    """Records an op for the compiler as it is, with no decomposition. By default its result has the
+    shape and the dtype of its first operand."""
     sizes = map(plain_number, args[0].shape if shape is None else shape)
     return opaque(op, args, [TensorType(tuple(sizes), dtype or args[0].dtype)])[0]
 

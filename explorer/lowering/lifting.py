@@ -65,12 +65,12 @@ def _times(x: Any, alpha: Any) -> Any:
 
 
 def is_flag(op: Op) -> bool:
-    """Whether it spreads a truth that Python worked out, such as that a loop is at its end."""
+    """Whether the op fills a tensor with a Python bool, such as a loop's stopping condition."""
     return op.target is aten.full.default and type(op.args[1]) is bool
 
 
 def _places(op: Op) -> Iterator[tuple[int | str, str]]:
-    """The position or keyword, and the name, of each number that could be lifted."""
+    """Yields the position or keyword, and the name, of each number that could be lifted."""
     if op.target in _FORMS and (op.results[0].type.dtype != torch.bool or is_flag(op)):
         for position, (name, *_) in enumerate(schemas.parameters(op.target)):
             place = position if position < len(op.args) else name
@@ -84,7 +84,7 @@ def numbers(op: Op) -> tuple[Any, ...]:
 
 
 def masked(op: Op) -> Op:
-    """The op without the numbers that could be lifted."""
+    """Returns the op with a placeholder for each number that could be lifted."""
     places = {place for place, _ in _places(op)}
     if not places:
         return op
@@ -95,14 +95,14 @@ def masked(op: Op) -> Op:
 
 
 def number_dtype(op: Op) -> torch.dtype:
-    """The dtype in which eager would use the op's numbers."""
+    """Returns the dtype in which eager would use the op's numbers."""
     dtype = op.results[0].type.dtype
     is_index = schemas.role(op.target) is schemas.Role.VIEW
     return widened(dtype) if dtype.is_floating_point and not is_index else torch.int64
 
 
 def lifted_form(op: Op, offset: int) -> Callable[..., Any]:
-    """The op as a function of a vector of numbers too, in which its own start at `offset`."""
+    """Returns the op as a function that also takes a vector, with its numbers at `offset`."""
     names: Sequence[str] = [name for _, name in _places(op)]
 
     def form(vector: Any, *args: Any, **kwargs: Any) -> Any:
@@ -135,7 +135,7 @@ class LiftedNumbers:
         return cls({dtype: Value(TensorType((n,), dtype)) for dtype, n in lengths.items()}, offsets)
 
     def gather(self, graph: Graph) -> list[torch.Tensor]:
-        """The vectors for a graph that differs from the planned one only in these numbers."""
+        """Returns the input vectors for a graph that differs from the plan only in numbers."""
         found: dict[torch.dtype, list[Any]] = {dtype: [] for dtype in self.vectors}
         for handle in self.offsets:
             found[number_dtype(graph.ops[handle])] += numbers(graph.ops[handle])

@@ -36,7 +36,7 @@ class Lowering:
     def __init__(
         self, target: Target, rejected: Mapping[Any, str], symbols: Symbols | None = None
     ) -> None:
-        """`rejected` holds the compiler's complaint for each op signature that it refused."""
+        """`rejected` holds the compiler's error for each op signature that it refused."""
         self._target, self._rejected, self._symbols = target, rejected, symbols
         self._lowered: dict[Any, Graph] = {}
 
@@ -47,7 +47,7 @@ class Lowering:
         function: Callable[..., Any] | None = None,
         extra: Sequence[Value] = (),
     ) -> tuple[list[Op], dict[Value, Value]]:
-        """The ops that compute the `needed` results, and the value that each result became.
+        """Returns the ops that compute the `needed` results, and the value that each became.
 
         A `function` is expanded in the op's place, as `expand` does it.
         """
@@ -69,7 +69,7 @@ class Lowering:
         return ops, became
 
     def lower_some(self, graph: Graph, is_wanted: Callable[[Op], bool]) -> Graph:
-        """With no host to fall back on, and so with no checks."""
+        """Lowers only the wanted ops. Checks are dropped, as there is no host to run them."""
         values, ops = {x: x for x in graph.values()}, list[Op]()
         needed = graph.used_values()
         with torch_private.plain_eager():
@@ -80,7 +80,7 @@ class Lowering:
         return replace(graph, ops=tuple(ops), outputs=tuple(values[x] for x in graph.outputs))
 
     def _graph_for(self, op: Op, tried: tuple[Any, ...]) -> Graph:
-        """`tried` has the expansions that this op is a part of, which must not be repeated."""
+        """Returns the op's lowered graph. `tried` has the enclosing expansions, to stop cycles."""
         key = (signature(op), tried[-1:] if tried and tried[-1][0] is op.target else ())
         if key not in self._lowered:
             self._lowered[key] = self._choose(op, tried)
@@ -198,7 +198,7 @@ def _constants(op: Op) -> Iterator[Any]:
 
 
 def _alone(op: Op) -> Graph:
-    """A graph of just this op, with one input for each use of an operand."""
+    """Returns a graph of just this op, with one input for each use of an operand."""
     own = op.with_operands(lambda value: Value(value.type))
     return Graph(own.operands, (own,), own.results)
 

@@ -19,13 +19,13 @@ _SHIPPED = next(
 
 
 def read_mlir(given: str | os.PathLike[str]) -> tuple[str, Path]:
-    """The text and the path of a file."""
+    """Returns the text and the path of a file."""
     data, path = read_bytes(given)
     return text_of(data), path
 
 
 def read_bytes(given: str | os.PathLike[str]) -> tuple[bytes, Path]:
-    """With the file's path. A bare name that is no file is that of a shipped kernel."""
+    """Returns a file's bytes and path. A bare name that is no file means a shipped kernel."""
     path = Path(given).expanduser()
     if not path.is_file() and path.parent.name in ("", "kernels") and not path.is_absolute():
         path = _SHIPPED / f"{path.stem}.mlir"
@@ -40,7 +40,7 @@ def read_bytes(given: str | os.PathLike[str]) -> tuple[bytes, Path]:
 
 
 def normalize_text(text: str) -> str:
-    """However an editor saved it."""
+    """Removes a byte-order mark, and converts line endings to LF."""
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -62,7 +62,7 @@ class Operands:
 
     @contextlib.contextmanager
     def block(self) -> Iterator[None]:
-        """The lines added inside are indented, and what they define is known only there."""
+        """Indents the lines added inside, and limits their definitions to the block."""
         start, ids, defined = len(self.body), dict(self.ids), dict(self._defined)
         yield
         self.body[start:] = [f"  {line}" for line in self.body[start:]]
@@ -72,7 +72,7 @@ class Operands:
         return [f"%{next(self._numbers)}" for _ in range(count)]
 
     def of(self, argument: Any, formal: str = "") -> Operand:
-        """`formal` is the type that the op's schema gives the argument."""
+        """Returns an argument's SSA value and type. `formal` is its type in the op's schema."""
         if type(argument) is Value:
             return self.ids[argument], syntax.torch_type(argument.type)
         if argument is None:

@@ -1,4 +1,4 @@
-"""A segment without our kernels, which saved programs and call logs keep for other devices."""
+"""Prints a segment without our CPU kernels, which saved programs keep for other devices."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from explorer.target import Target
 def portable_mlir(
     graph: Graph, passes: Sequence[GraphPass], target: Target, symbols: Symbols | None
 ) -> str:
-    """Each kernel gives way to its definition in PyTorch. The inputs stay, packed as they are."""
+    """Replaces each kernel with its PyTorch definition. Packed weights stay packed."""
     plain = replace(target, registers=None)
     graph = Lowering(plain, {}, symbols).lower_some(
         graph, lambda op: isinstance(op.target, CpuKernel)

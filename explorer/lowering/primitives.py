@@ -1,4 +1,4 @@
-"""The few ops that we write in IREE's own dialects, because the torch dialect's way fails."""
+"""The few ops that we emit in IREE's own dialects, because torch-mlir's lowering fails."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ class BuiltinCall:
         return ", ".join(self.index(dim) for dim in type.shape if not isinstance(dim, int))
 
     def sized(self, type: TensorType) -> str:
-        """A type with its dynamic sizes, as the flow dialect wants it."""
+        """Returns the type with its dynamic sizes, in the flow dialect's syntax."""
         return builtin_type(type) + ("" if type.is_static else f"{{{self.dynamic_sizes(type)}}}")
 
     def empty(self, type: TensorType) -> str:
@@ -68,8 +68,11 @@ class BuiltinCall:
     def generic(
         self, ins: dict[str, tuple[Operand, str]], loops: str, kept: str, *body: str, how: str = ""
     ) -> str:
-        """A `linalg.generic`. `ins` has the tensor and the indices of each element that the body
-        names. It reduces the `loops` that are not `kept` into `%old`, and yields `%x`."""
+        """Returns a `linalg.generic` whose body yields `%x`.
+
+        `ins` maps each name in the body to its tensor and indices. The `loops` that are not `kept`
+        are reductions into `%old`, which starts as the identity of `how`.
+        """
         out, result, element = self.empty(self.type), self.result, self.element
         if how:
             neutral = neutral_element(how, self.type.dtype)
@@ -106,19 +109,19 @@ def neutral_element(how: str, dtype: torch.dtype) -> float:
 
 
 def _reshape(call: BuiltinCall) -> str:
-    """`aten.view` cannot tell how dynamic sizes regroup. We know every size, so we say them."""
+    """Reshapes with explicit sizes, since `aten.view` cannot tell how dynamic sizes regroup."""
     types = f"{call.sized(call.args[0].type)} -> {call.sized(call.type)}"
     return f"flow.tensor.reshape {call.tensors[0][0]} : {types}"
 
 
 def _fence(call: BuiltinCall) -> str:
-    """A copy, which no fusion crosses, and which IREE leaves out where that is safe."""
+    """A fusion barrier: a copy, which IREE elides where that is safe."""
     return f"flow.tensor.clone {call.tensors[0][0]} : {call.sized(call.type)}"
 
 
 def _hidden(call: BuiltinCall) -> str:
-    """A constant that cannot be folded. Not for other tensors: the barrier also hides that they
-    share memory, and IREE then overwrites one that is still needed."""
+    """Hides a constant from folding. Use it for constants only: the barrier also hides aliasing,
+    and IREE then overwrites a tensor that is still live."""
     return f"util.optimization_barrier {_listed(call.tensors)}"
 
 
@@ -145,16 +148,16 @@ def _in_window(stride: Sequence[int], dilation: Sequence[int]) -> str:
 
 
 def _patches(call: BuiltinCall) -> str:
-    """[n, c, y, x] -> [c, i, j, n, h, w]. A gather would work out each element's place anew."""
+    """im2col: [n, c, y, x] -> [c, i, j, n, h, w]. A gather would recompute each address."""
     loops = "c, i, j, n, h, w"
     return call.generic({"x": (call.tensors[0], _in_window(*call.args[1:]))}, loops, loops)
 
 
 def _depthwise(call: BuiltinCall) -> str:
-    """[n, c, y, x] and [c, m, i, j] -> [n, c, m, h, w], with the loops in the result's order.
+    """Depthwise convolution: [n, c, y, x] and [c, m, i, j] -> [n, c, m, h, w].
 
-    Linalg's own op has the channels last. For SPIR-V, IREE then has one thread set an element to
-    zero while another adds to it.
+    The loops are in the result's order. Linalg's own op is NHWC, and for SPIR-V IREE then has one
+    thread zero an element while another adds to it.
     """
     image, filters = call.tensors
     ins = {"pixel": (image, _in_window(*call.args[2:])), "weight": (filters, "c, m, i, j")}
@@ -164,7 +167,7 @@ def _depthwise(call: BuiltinCall) -> str:
 
 
 def _integer_product(call: BuiltinCall) -> str:
-    """Of two matrices of i8, summed in i32."""
+    """A matmul of i8 operands with an i32 accumulator."""
     body = (
         "%left = arith.extsi %a : i8 to i32",
         "%right = arith.extsi %b : i8 to i32",
@@ -176,7 +179,7 @@ def _integer_product(call: BuiltinCall) -> str:
 
 
 def _scatter_rows(call: BuiltinCall) -> str:
-    """Rows are written one after another, so a repeated index behaves as it does in eager."""
+    """Scatters rows sequentially, so that a repeated index behaves as it does in eager."""
     (matrix, rows, updates), how, element = call.tensors, call.args[-1], call.element
     body, kept = (call.combined(how, "%old", "%new"), "%x") if how in _COMBINERS else ("", "%new")
     return (
@@ -188,7 +191,7 @@ def _scatter_rows(call: BuiltinCall) -> str:
 
 
 def _reduce(call: BuiltinCall) -> str:
-    """The dialect's own reductions start from the wrong value for some types, or count in f64."""
+    """A reduction. torch-mlir's start from the wrong value for some types, or count in f64."""
     source, how, dims = call.args
     axes = range(len(source.type.shape))
     loops, kept = (", ".join(f"d{d}" for d in axes if d not in gone) for gone in ((), dims))
@@ -197,7 +200,7 @@ def _reduce(call: BuiltinCall) -> str:
 
 
 def _scan(call: BuiltinCall) -> str:
-    """Along the rows of a matrix, one element after another."""
+    """A sequential inclusive scan along each row of a matrix."""
     element, totals = call.element, TensorType(call.type.shape[:1], call.type.dtype)
     types = f"{call.result}, {builtin_type(totals)}"
     return (
@@ -234,8 +237,10 @@ def _search(call: BuiltinCall) -> str:
 
 
 def _integer_division(call: BuiltinCall) -> str:
-    """A divisor of 0 or -1, on which the hardware can trap, counts as 1. That is decided in the
-    division's own body, since IREE also divides by the zeros that it pads a vector with."""
+    """Signed division, in which a divisor of 0 or -1 counts as 1, since hardware can trap on it.
+
+    The select is in the division's own body, because IREE also divides by a vector's zero padding.
+    """
     axes, element = ", ".join(f"d{d}" for d in range(len(call.type.shape))), call.element
     body = (
         f"%one = arith.constant 1 : {element}",
@@ -249,7 +254,7 @@ def _integer_division(call: BuiltinCall) -> str:
 
 
 def _elementwise(name: str) -> Primitive:
-    """An op of the arith or math dialect, on two operands of one type."""
+    """Returns a primitive for a binary op of the arith or math dialect."""
     return Primitive(name, lambda call: f"{name} {call.tensors[0][0]}, {_listed(call.tensors[1:])}")
 
 

@@ -33,12 +33,12 @@ SelfPrinting = KernelFunction | Primitive | TiledProduct | CpuKernel
 
 
 def for_reading(graph: Graph) -> LinkedText:
-    """With the inputs' names, and a comment wherever the source line changes."""
+    """Prints with the inputs' names, and a comment wherever the source line changes."""
     return _Function(graph, for_compiler=False).text()
 
 
 def for_compiler(graph: Graph) -> str:
-    """With debug handles as locations, and nothing that depends on a name or a file."""
+    """Prints with debug handles as locations, and nothing that depends on a name or a file."""
     return str(_Function(graph, for_compiler=True).text())
 
 
@@ -76,7 +76,7 @@ class _Function:
         return text
 
     def call(self, op: Op) -> str:
-        """The right-hand side of the op's line."""
+        """Returns the right-hand side of the op's line."""
         arguments = self._arguments(op)
         results = [syntax.torch_type(result.type) for result in op.results]
         for position in op.absent:
@@ -154,7 +154,7 @@ def _dialect_form(name: str, ids: str, types: str, results: Sequence[str]) -> st
 
 @functools.lru_cache(maxsize=16384)
 def _parses(name: str, types: tuple[str, ...], results: tuple[str, ...]) -> bool:
-    """The dialect lags behind PyTorch, so only its own parser knows what it accepts."""
+    """Whether the op parses. The dialect lags behind PyTorch, so only its parser can tell."""
     from iree.compiler import ir
 
     if not syntax.context().is_registered_operation(name):

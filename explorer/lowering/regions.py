@@ -35,7 +35,7 @@ def lower_with_regions(op: Op, lower: Lower) -> list[Op]:
 
 
 def _lowered(region: Graph, lower: Lower) -> tuple[Graph, list[Op]]:
-    """The region without its checks, and those."""
+    """Returns the lowered region without its checks, and the checks."""
     values, needed, ops = {x: x for x in region.inputs}, region.used_values(), []
     for op in region.ops:
         try:
@@ -59,7 +59,7 @@ def _flagged_cond(op: Op, branches: Sequence[Graph], checks: Sequence[list[Op]])
 
 
 def _flagged_loop(op: Op, regions: Sequence[Graph], checks: Sequence[list[Op]]) -> list[Op]:
-    """The loop carries the flags, and ends once one is raised."""
+    """Makes the loop carry the checks' flags, and exit once one is set."""
     (test, body), count, clear = regions, len(op.results), _false(op)
     if checks[0]:
         raise CannotLower("its condition has an index or a value to check")

@@ -1,4 +1,4 @@
-"""`int(size * factor)`, as in a resized image, in the integers that IREE's VM can work with.
+"""Computes `int(size * factor)`, as in a resized image, in the integers that IREE's VM has.
 
 Python rounds the product to f64 first: `int(100 * 1.15)` is 114, but `int(20 * 1.15)` is 23.
 """
@@ -12,7 +12,7 @@ _DIGIT = 30  # bits. A digit of the factor times a size fits in an i64.
 
 
 def size_and_factor(expression: Any) -> tuple[Any, float] | None:
-    """Of an expression of that form."""
+    """Returns the size and the factor if the expression is `int(size * factor)`, or None."""
     if type(expression).__name__ != "TruncToInt":
         return None
     factor, size = expression.args[0].as_coeff_Mul()
@@ -21,7 +21,7 @@ def size_and_factor(expression: Any) -> tuple[Any, float] | None:
 
 
 def print_product(size: str, factor: float, define: Callable[[str], str]) -> str:
-    """`size` and the result are i64 values. `define` prints an operation and gives its value."""
+    """Prints `int(size * factor)` on i64 values. `define` prints an op and returns its value."""
 
     def apply(name: str, *operands: str | int) -> str:
         ids = [x if isinstance(x, str) else define(f"arith.constant {x} : i64") for x in operands]

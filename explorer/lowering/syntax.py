@@ -57,7 +57,7 @@ _SHAPED = re.compile(
 
 
 class MlirType(NamedTuple):
-    """A type in PyTorch's terms. A scalar has no shape, and a dynamic size is None."""
+    """An MLIR type in PyTorch's terms. A scalar has no shape, and a dynamic size is None."""
 
     text: str
     element: str
@@ -117,8 +117,8 @@ def quoted(text: str) -> str:
 
 
 def identifier(name: str) -> str:
-    """The nearest thing to `name` that may follow a `%`, where MLIR takes only ASCII. A word in
-    another script is spelled by its code points, so that it stays apart from others."""
+    """Returns the closest valid SSA name. MLIR takes only ASCII, so a word in another script is
+    spelled by its code points, which keeps it distinct."""
     name = re.sub(r"\b[^\W\x00-\u024f]+\b", lambda x: "".join(f"u{ord(c):x}" for c in x[0]), name)
     spelled = re.sub(r"[^A-Za-z0-9_.$]", "_", name)
     return spelled if re.match(r"[A-Za-z_]", spelled) else f"_{spelled}"
@@ -137,7 +137,7 @@ _thread = threading.local()
 
 
 def context() -> Any:
-    """This thread's context for IREE's MLIR bindings. It loads a dialect when it meets one."""
+    """Returns this thread's context for IREE's MLIR bindings. Dialects load on demand."""
     if not hasattr(_thread, "context"):
         from iree.compiler import ir
 
@@ -148,7 +148,7 @@ def context() -> Any:
 
 
 def parse(text: str) -> Any:
-    """A verified module. Raises `iree.compiler.ir.MLIRError`."""
+    """Returns the verified module, or raises `iree.compiler.ir.MLIRError`."""
     from iree.compiler import ir
 
     return ir.Module.parse(text, context())

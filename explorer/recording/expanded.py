@@ -1,4 +1,4 @@
-"""Inputs that `expand` has made large. A graph can take one at its real size, and expand it."""
+"""Large broadcast inputs. A graph takes one at its stored size and expands it, to avoid a copy."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ LARGE = 2**20  # bytes, from which a tensor is not copied at its expanded size
 
 
 def unexpanded(tensor: torch.Tensor) -> torch.Tensor:
-    """Returns a view of a large tensor with size 1 wherever it repeats, or else the tensor."""
+    """Returns a large tensor's view with size 1 on each stride-0 axis, or else the tensor."""
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
     if not is_plain or 0 not in tensor.stride() or tensor.nbytes < LARGE or not tensor.is_cpu:
         return tensor

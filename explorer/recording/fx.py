@@ -26,7 +26,8 @@ def interpret(
     source_of: Callable[[torch.fx.Node], Source],
     *args: Any,
 ) -> Any:
-    """An attribute is a tensor, or a graph for a higher-order op: a GraphModule or a function."""
+    """Runs the graph on `args`. `attributes` resolves a `get_attr` node to a tensor or, for a
+    higher-order op, to a GraphModule or function."""
     values: dict[torch.fx.Node, Any] = {}
     given, tracer = iter(args), active_tracer()
     for node in graph.nodes:
@@ -70,7 +71,7 @@ def _call(target: Any, source_of: Any, args: Sequence[Any], kwargs: Mapping[str,
 
 
 def view_or_copy(x: torch.Tensor, shape: Sequence[Any]) -> torch.Tensor:
-    """PyTorch made a `reshape` into this view by its fake strides, which may not be eager's."""
+    """Runs a `view` as `reshape` if it fails. PyTorch chose it by fake strides, not eager's."""
     try:
         return torch.ops.aten.view.default(x, shape)
     except RuntimeError:

@@ -1,4 +1,4 @@
-"""Where a tensor's elements lie in its storage."""
+"""A tensor's layout in its storage: shape, strides, offset and dtype."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ SYMBOLIC_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def plain_number(number: Any) -> Any:
-    """A torch symbolic number as a sympy expression, or as a Python number if it is constant."""
+    """Converts a torch SymInt or the like to a sympy expression, or to a number if constant."""
     if not isinstance(number, SYMBOLIC_NUMBERS):
         return number
     expression = torch_private.expression_of(number)
@@ -47,7 +47,7 @@ class Geometry(NamedTuple):
 
     @classmethod
     def in_order(cls, type: TensorType, order: Sequence[int] | None) -> Geometry:
-        """With no gaps, and the dimensions in this order from the outermost; by default, theirs."""
+        """Returns a dense geometry with this dim order, outermost first. None means contiguous."""
         if order is None:
             return cls.contiguous(type)
         strides = dict(zip(order, _packed_strides([type.shape[d] for d in order]), strict=True))
@@ -59,7 +59,7 @@ class Geometry(NamedTuple):
 
     @property
     def span(self) -> Dim:
-        """How many elements a storage needs to hold this tensor."""
+        """The number of elements that a storage needs to hold this tensor."""
         if 0 in self.shape:
             return self.offset
         reach = zip(self.shape, self.strides, strict=True)
@@ -73,7 +73,7 @@ class Geometry(NamedTuple):
         return any(size != 1 and stride == 0 for size, stride in pairs)
 
     def memory_order(self) -> list[int] | None:
-        """The dimensions from outermost to innermost, if the tensor fills its storage exactly."""
+        """Returns the dim order, outermost first, or None unless the tensor fills its storage."""
         order = [d for d, size in enumerate(self.shape) if size == 1]
         remaining = [d for d in range(len(self.shape)) if d not in order]
         stride = 1
@@ -87,8 +87,10 @@ class Geometry(NamedTuple):
         return order if self.offset == 0 else None
 
     def permuted_order(self) -> tuple[int, ...] | None:
-        """The dimensions from outermost to innermost, or None if they lie as in a contiguous or an
-        expanded tensor. There may be gaps. The sizes must be fixed."""
+        """Returns the dim order, outermost first, or None for a contiguous or expanded order.
+
+        The tensor need not be dense, but its sizes must be static.
+        """
         strides = list(self.significant_strides)
         if strides == sorted(strides, reverse=True) or 0 in (*strides, *self.shape):
             return None
@@ -99,7 +101,7 @@ class Geometry(NamedTuple):
         return tuple(sorted(dims, key=lambda d: (-self.strides[d], self.shape[d] == 1)))
 
     def with_shape(self, shape: Sequence[Dim]) -> Geometry:
-        """The same layout at other sizes: its order, its gaps and its expanded dimensions."""
+        """Returns this layout at another shape, keeping dim order, gaps and broadcast axes."""
         strides: list[Dim] = [0] * len(shape)
         packed, stride = 1, 1  # the next stride if there is no gap, at the old and the new sizes
         for d in reversed(self._dims_by_stride()):
@@ -112,7 +114,7 @@ class Geometry(NamedTuple):
 
     @property
     def significant_strides(self) -> tuple[Dim, ...]:
-        """A dimension of size 1 is never stepped along, so its stride is left out."""
+        """The strides without those of size-1 dimensions, which never affect an address."""
         return tuple(s for size, s in zip(self.shape, self.strides, strict=True) if size != 1)
 
     def map(self, convert: Callable[[Dim], Any]) -> Geometry:

@@ -26,7 +26,7 @@ class Blank:
 
 
 class GeneratorRef:
-    """A generator that a graph draws from. It is held weakly until `keep` is called."""
+    """A reference to a graph's random generator. It is weak until `keep` is called."""
 
     def __init__(self, generator: torch.Generator) -> None:
         self.find: Callable[[], Any] = weakref.ref(generator)
@@ -46,7 +46,7 @@ def generators_of(ops: Sequence[Op]) -> list[torch.Generator]:
 
 
 def as_contiguous(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor as a graph's value means it: contiguous, from the start of its storage."""
+    """Returns the tensor in the form of a graph's values: contiguous, at storage offset 0."""
     if tensor.layout != torch.strided:
         return tensor
     if tensor.is_conj() or tensor.is_neg() or not tensor.is_contiguous():
@@ -55,7 +55,7 @@ def as_contiguous(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def with_dim_order(tensor: torch.Tensor, order: Sequence[int] | None) -> torch.Tensor:
-    """Returns the values with their dimensions in this order in memory, if one is given."""
+    """Returns a copy with this dim order in memory, or the tensor itself if `order` is None."""
     if order is None:
         return tensor
     return torch.empty_permuted(tensor.shape, tuple(order), dtype=tensor.dtype, device="cpu").copy_(
@@ -64,7 +64,7 @@ def with_dim_order(tensor: torch.Tensor, order: Sequence[int] | None) -> torch.T
 
 
 def run(op: Any, fetch: Callable[[Any], Any], sizes: Sizes) -> list[torch.Tensor]:
-    """The op's results. `fetch` gives the tensor for an operand and passes constants through."""
+    """Returns the op's results. `fetch` maps an operand to its tensor, and a constant to itself."""
     results = leaves(as_nested(call(op, fetch, sizes), lambda result: result))
     try:
         return [
@@ -106,7 +106,7 @@ def _result_types(op: Any) -> Sequence[TensorType]:
 
 
 def as_nested(results: Any, convert: Callable[[Any], Any]) -> Any:
-    """An op's results with each tensor converted, in the lists and tuples they came in."""
+    """Maps `convert` over an op's results, keeping their lists and tuples."""
     if isinstance(results, tuple | list) and type(results) is not Geometry:
         converted = [as_nested(result, convert) for result in results]
         return converted if isinstance(results, list) else tuple(converted)
@@ -115,7 +115,7 @@ def as_nested(results: Any, convert: Callable[[Any], Any]) -> Any:
 
 @dataclass(frozen=True)
 class Builtin:
-    """One of our own ops. If it has regions, its function takes them first, as functions."""
+    """An op that is not PyTorch's. If it has regions, `function` takes them first, as callables."""
 
     name: str
     function: Callable[..., Any]

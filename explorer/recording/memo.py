@@ -1,4 +1,4 @@
-"""What a repeated step would else work out again."""
+"""A bounded cache for the hot paths of recording."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ _MOST_ENTRIES = 20_000
 
 
 class Memo(dict[Any, Answer]):
-    """It forgets everything when full, since tracking the oldest entry would slow each lookup.
+    """A dict that is cleared when full, since LRU bookkeeping would slow each lookup.
 
-    Another thread may fill it at any time, so read it with `get`.
+    Another thread may clear it at any time, so read it with `get`.
     """
 
     def keep(self, key: Any, answer: Answer) -> Answer:

@@ -1,4 +1,4 @@
-"""The error for running out of memory, with the size that was wanted and the line that wants it."""
+"""Reports running out of memory, with the size that was requested and the user's line."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from explorer.errors import OutOfMemoryError
 from explorer.graph import Op, Sizes, Source, TensorType
 from explorer.recording.provenance import Provenance
 
-# PyTorch, IREE, Vulkan and LLVM say it in words only.
+# PyTorch, IREE, Vulkan and LLVM have no exception class for it, only these messages.
 _EXHAUSTED = re.compile(
     r"can't allocate memory|bad_alloc|RESOURCE_EXHAUSTED|OUT_OF_\w+_MEMORY|ERROR: out of memory"
 )
@@ -18,7 +18,7 @@ _UNITS = ((10**12, "TB"), (10**9, "GB"), (10**6, "MB"), (10**3, "kB"))
 
 
 def is_out_of_memory(error: object) -> bool:
-    """Whether an exception, or what a tool printed, tells of memory that could not be had."""
+    """Whether an exception, or a tool's output, reports a failed allocation."""
     if isinstance(error, OutOfMemoryError):
         return False  # it has been explained already
     return isinstance(error, MemoryError) or bool(_EXHAUSTED.search(str(error)))
@@ -30,8 +30,10 @@ def raise_if_out_of_memory(
     source: Source | None = None,
     place: str = "the host",
 ) -> None:
-    """Raises if memory has run out for tensors of these types. The line is by default the user's
-    present one."""
+    """Raises OutOfMemoryError if `error` is a failed allocation for tensors of these types.
+
+    `source` defaults to the user's current line.
+    """
     if not is_out_of_memory(error):
         return
     asked = _ASKED.search(str(error))
@@ -47,7 +49,7 @@ def raise_if_out_of_memory(
 
 
 def largest_result(ops: Sequence[Op], sizes: Sizes) -> tuple[TensorType, Op]:
-    """The first such, and the op that makes it."""
+    """Returns the type of the largest result, and the first op that produces it."""
     made = ((value.type.resolved(sizes), op) for op in ops for value in op.results)
     return max(made, key=lambda pair: _bytes(pair[0]))
 

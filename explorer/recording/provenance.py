@@ -1,5 +1,5 @@
-"""The source of the op that is being recorded, from wherever that is known: Python's stack, the FX
-node that a GraphModule is running, or an interpreter that says so."""
+"""Finds the source of the op that is being recorded: from Python's stack, from the FX node that a
+GraphModule is running, or from an interpreter that states it."""
 
 from __future__ import annotations
 
@@ -29,24 +29,24 @@ _STACK_DEPTH = 12
 _FORWARD_OPS_KEPT = 20_000
 _MODULE_CALL_CODE = torch_private.MODULE_CALL
 _NOTE = "<explorer call>"
-_CALLS_TOLD_APART = 16  # of one module; more would keep a long loop from meeting known sources
+_CALLS_TOLD_APART = 16  # per module; with more, a long loop would never reuse a cached source
 _TRACEBACK_LINE = re.compile(r'File "(.*)", line (\d+), in (.*)(?:\n {4}(.*))?')
-# PyTorch's own files, wherever they lay when a graph was made, and FX's generated code.
+# PyTorch's own files, wherever it was installed when a graph was made, and FX's generated code.
 _NOT_THE_USERS = re.compile(rf"^{re.escape(_TORCH)}|(^|-packages[/\\])torch[/\\]|^<eval_with_key>")
 _call_numbers = itertools.count()
 _frames: Memo[tuple[Frame, CodeType]] = Memo()
 
 
-# What a function's frame says about an op. They are numbers, since an enum is slow to read.
+# What a stack frame contributes to an op's source. These are ints, since an enum is slow to read.
 _HIDDEN = 1  # nothing
 _LINE = 2
 _TOP = 3  # its line, and that no frame above it matters
 _METHOD = 4  # its line, and perhaps a module
 _MODULE_CALL = 5
 
-# By id, since code objects are slow to hash. An entry goes when its code does.
+# Keyed by id, since code objects are slow to hash. An entry is removed with its code object.
 _roles: dict[int, int] = {}
-_generation = 0  # changes whenever an id may come to mean other code
+_generation = 0  # incremented whenever an id may be reused for other code
 
 
 def _role_of(code: CodeType) -> int:
@@ -72,7 +72,7 @@ def _forget(identity: int) -> None:
 
 
 class Provenance:
-    """Locates ops. It installs no hooks, so other threads and the model are unaffected."""
+    """Finds the source of each op. It installs no hooks, so other threads are unaffected."""
 
     def __init__(self, entry: FrameType | None = None, model: object = None) -> None:
         """Frames above `entry` are left out, except the nearest, which made the call."""
@@ -84,7 +84,7 @@ class Provenance:
         self._forward_ops: dict[int, Source] = {}
         self._calls: Memo[int] = Memo()
         self._call_counts: collections.Counter[int] = collections.Counter()  # by a module's id
-        # Is given a module and its arguments, as the first op of its first call is recorded.
+        # Called with a module and its arguments, when the first op of its first call is recorded.
         self.on_first_call: Callable[[torch.nn.Module, Any, Any], None] = lambda *call: None
         self._sources: Memo[Source] = Memo()
         if isinstance(model, torch.nn.Module):
@@ -92,7 +92,7 @@ class Provenance:
 
     @contextlib.contextmanager
     def at(self, source: Source) -> Iterator[None]:
-        """For an interpreter, whose own stack says nothing of the program that it runs."""
+        """Attributes the ops inside to `source`. An interpreter's own stack would be useless."""
         outer, self._given = self._given, source
         try:
             yield
@@ -101,7 +101,8 @@ class Provenance:
 
     def locate(self) -> Source:
         node = torch_private.running_autograd_node()
-        if self._given and self._given.phase == "backward":  # a graph of gradients knows best
+        # A backward graph already has the right source.
+        if self._given and self._given.phase == "backward":
             return self._given
         if node is not None:
             return replace(self._forward_ops.get(node) or self._from_stack(), phase="backward")
@@ -113,11 +114,11 @@ class Provenance:
         return source
 
     def restart_calls(self) -> None:
-        """A new graph counts each module's calls afresh, and so meets the last one's sources."""
+        """Restarts the count of each module's calls, so that a new graph reuses cached sources."""
         self._call_counts.clear()
 
     def forget_modules(self) -> None:
-        """Lets go of the modules seen so far, which may be changed or deleted from here on."""
+        """Drops references to the modules seen so far, which may now be changed or deleted."""
         for cache in (self.roots, self._scopes, self._paths, self._call_counts):
             cache.clear()
 
@@ -125,21 +126,21 @@ class Provenance:
         return {chain[-1]: scope.path for chain, scope in self._scopes.items()}
 
     def _from_stack(self) -> Source:
-        """A repeated step passes the same places, which are quicker to know than to describe."""
+        """Returns the current source, cached by a cheap key since training steps repeat."""
         key = self._place(sys._getframe(2))
         if (source := self._sources.get(key)) is None:
             source = self._sources.keep(key, self._describe_stack())
         return source
 
     def _place(self, frame: FrameType | None) -> tuple[Any, ...]:
-        """Equal for two stacks that are at the same instructions, in the same modules."""
+        """Returns a key that is equal for stacks at the same instructions in the same modules."""
         places, call = _up_to_a_module_call(frame)
         return places if call is None else (*places, self._call_number(call))
 
     def _call_number(self, frame: FrameType) -> int:
-        """Stands for a module's call and the stack above it, which cannot move while it runs.
+        """Returns a number for a module's call and the stack above it, which is fixed meanwhile.
 
-        It is noted on PyTorch's frame, since holding the frame would keep its tensors alive.
+        The number is stored on PyTorch's frame: holding the frame would keep its tensors alive.
         """
         unnumbered, number = [], -1
         call: FrameType | None = frame
@@ -227,7 +228,7 @@ class Provenance:
 
 
 def is_hidden_file(file: str) -> bool:
-    """Whether a running frame of this file is PyTorch's, ours or Python's own plumbing."""
+    """Whether the file is PyTorch's, ours or Python's own, so that sources leave its frames out."""
     return file.startswith((_TORCH, _OURS, "<frozen", "<eval_with_key>", contextlib.__file__))
 
 
@@ -243,7 +244,7 @@ def user_frames(traceback: str, make: Callable[..., Frame] = Frame.claimed) -> l
 
 
 def modules_of(node: torch.fx.Node, own: Scope, path_of: Callable[[str], str] = str) -> list[Scope]:
-    """The scopes that an FX node names, from the model's `own` on."""
+    """Returns the module scopes in an FX node's metadata, starting with the root scope `own`."""
     scopes = {own.path: own}
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
     for key, (path, kind) in stack.items():
@@ -256,7 +257,7 @@ def modules_of(node: torch.fx.Node, own: Scope, path_of: Callable[[str], str] = 
 
 
 def _up_to_a_module_call(frame: FrameType | None) -> tuple[tuple[Any, ...], FrameType | None]:
-    """The instructions that are running below the nearest call of a module, and that call."""
+    """Returns the running instructions below the nearest module call, and that call's frame."""
     places: list[Any] = [_generation]
     while frame is not None:
         code = frame.f_code
@@ -294,9 +295,9 @@ def _settings(module: torch.nn.Module) -> str:
 
 
 def frame_at(file: str, code: CodeType, line: int) -> Frame:
-    """Kept by its code, since a cell that is run again has the same file name and other text.
+    """Returns a cached `Frame`, keyed by code object: a re-run cell keeps its file name.
 
-    The key has the code's id, as code that Dynamo has rewritten may be unhashable.
+    The key uses the code's id, because code that Dynamo has rewritten may be unhashable.
     """
     key = file, id(code), line
     known = _frames.get(key) or _frames.keep(key, (Frame.witnessed(file, line, code.co_name), code))

@@ -1,4 +1,4 @@
-"""Takes nested inputs and outputs apart into leaves, and puts them together again."""
+"""Flattens nested inputs and outputs into leaves and a structure, and unflattens them."""
 
 from __future__ import annotations
 
@@ -21,19 +21,19 @@ _OPAQUE = (
     *(torch.nn.Module, torch.optim.Optimizer, type, types.ModuleType),
     *(types.FunctionType, types.MethodType, enum.Enum),
 )
-_NEAR = 6  # objects
+_NEAR = 6  # the nesting depth of objects past which only plain data is followed
 
 
 @dataclass(frozen=True)
 class Slot:
-    """The place of one leaf."""
+    """The placeholder for one leaf in a structure."""
 
     index: int
 
 
 @dataclass(frozen=True)
 class Container:
-    """A container that PyTorch knows, or, with no context, an object with tensor attributes."""
+    """A pytree container or, if `context` is None, an object with tensor attributes."""
 
     type: type
     keys: tuple[str, ...]
@@ -47,9 +47,9 @@ def flatten(
     found: list[Any],
     opens: Callable[[Any], bool] | None = None,
 ) -> Any:
-    """`thing` with a `Slot` for each leaf. The leaves are added to `found`.
+    """Returns the structure of `thing`, with a `Slot` for each leaf. Appends the leaves to `found`.
 
-    An object that has no leaf in it stays whole, as a constant, unless it `opens`.
+    An object that holds no leaf stays a constant, unless `opens` returns true for it.
     """
     opened: list[Any] = []
     seen: set[int] = set()
@@ -64,7 +64,7 @@ def flatten(
         if context is not None:
             inner = tuple(walk(child, objects) for child in children)
             return Container(type(thing), tuple(keys), inner, context)
-        # Only data is followed to any depth, and only once: a web of objects has endless paths.
+        # Only data is followed to any depth, and only once: an object graph has endless paths.
         is_far = len(objects) >= _NEAR and (id(thing) in seen or not is_data(type(thing)))
         if is_far or id(thing) in objects:
             return thing
@@ -80,7 +80,7 @@ def flatten(
 
 
 def _parts(thing: Any) -> tuple[Sequence[Any], Sequence[str], Any] | None:
-    """The children, their keys, and the context of a container or None for an object."""
+    """Returns the children, their keys, and the pytree context, which is None for an object."""
     if parts := torch_private.container_parts(thing):
         return parts
     for base in (tuple, list, dict):
@@ -93,7 +93,7 @@ def _parts(thing: Any) -> tuple[Sequence[Any], Sequence[str], Any] | None:
 
 
 def objects_by_path(thing: Any, path: str) -> Iterator[tuple[str, Any]]:
-    """`thing` and all the data in it, as it is, under the paths that `by_path` gives."""
+    """Yields `thing` and each object nested in it, with the path that `by_path` gives it."""
 
     def walk(thing: Any, structure: Any, path: str) -> Iterator[tuple[str, Any]]:
         yield path, thing
@@ -105,7 +105,7 @@ def objects_by_path(thing: Any, path: str) -> Iterator[tuple[str, Any]]:
 
 
 def description(thing: Any) -> dict[str, Any]:
-    """Equal for two things that hold equal constants in the same places, at any depth."""
+    """Returns a dict that is equal for things with equal constants at the same paths."""
 
     def comparable(part: Any) -> Any:
         if isinstance(part, Container):
@@ -119,7 +119,7 @@ def description(thing: Any) -> dict[str, Any]:
 
 
 def is_plain_data(thing: Any) -> bool:
-    """Whether its attributes are all that there is to it."""
+    """Whether the object's whole state is in its attributes."""
     kind = type(thing)
     is_python = kind.__new__ in (object.__new__, types.SimpleNamespace.__new__)
     return is_python and is_data(kind) and not issubclass(kind, (*_OPAQUE, Iterator))
@@ -141,7 +141,7 @@ def unflatten(structure: Any, leaves: Sequence[Any]) -> Any:
 
 
 def by_path(structure: Any, path: str) -> Iterator[tuple[str, Any]]:
-    """Each container, slot and constant, under the path that Python would reach it by."""
+    """Yields each container, slot and constant, with its path in Python syntax."""
     yield path, structure
     if isinstance(structure, Container):
         for key, child in zip(structure.keys, structure.children, strict=True):
@@ -149,7 +149,7 @@ def by_path(structure: Any, path: str) -> Iterator[tuple[str, Any]]:
 
 
 def named_tensors(result: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    """The tensors in what a call returned, under paths such as `output[0]`."""
+    """Yields the tensors in a call's result, with paths such as `output[0]`."""
     tensors: list[torch.Tensor] = []
     for path, part in by_path(flatten(result, torch.is_tensor, tensors), "output"):
         if isinstance(part, Slot):
@@ -157,5 +157,5 @@ def named_tensors(result: Any) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 def frozen(constant: Any) -> Any:
-    """A copy that later edits cannot reach, for the kinds of constant that compare by value."""
+    """Copies a mutable set or bytearray, so that later edits do not change the constant."""
     return copy.copy(constant) if isinstance(constant, set | bytearray) else constant

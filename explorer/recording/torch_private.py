@@ -38,7 +38,7 @@ def schema(op: OpOverload) -> Any:
 
 
 def op_name(op: OpOverload) -> str:
-    """Such as "aten.add.Tensor", or "aten.relu" for a default overload."""
+    """Returns a name such as "aten.add.Tensor", or "aten.relu" for a default overload."""
     return op.name().replace("::", ".")
 
 
@@ -56,7 +56,7 @@ def overloads(namespace: str, name: str) -> list[OpOverload]:
 
 
 def factories() -> list[OpOverload]:
-    """The ATen ops that make a tensor on a given device from no other tensor."""
+    """Returns the ATen ops that take a device and no tensor, such as `zeros`."""
     found = []
     for candidate in _C._jit_get_all_schemas():
         arguments = candidate.arguments if candidate.name.startswith("aten::") else ()
@@ -72,7 +72,7 @@ def factories() -> list[OpOverload]:
 
 @functools.cache
 def is_composite(op: OpOverload) -> bool:
-    """Whether the op is only a recipe of other ops, which autograd would have unfolded."""
+    """Whether the op is CompositeImplicitAutograd: defined only in terms of other ops."""
     name = op.name()
     return (
         _C._dispatch_has_kernel(name)
@@ -100,7 +100,7 @@ def run_primitive(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
 
 
 def promoted_dtype(operands: Sequence[Any]) -> torch.dtype:
-    """The dtype that eager brings these tensors and numbers to before a pointwise op."""
+    """Returns the dtype that eager promotes these tensors and numbers to for a pointwise op."""
     kind = _prims_common.ELEMENTWISE_TYPE_PROMOTION_KIND.DEFAULT
     return _prims_common.elementwise_dtypes(*operands, type_promotion_kind=kind)[1]
 
@@ -109,7 +109,7 @@ DECOMPOSITIONS: Mapping[Any, Callable[..., Any]] = decomposition_table
 
 
 def lstm_decomposition() -> Callable[..., Any]:
-    """`torch.lstm` as plain ops, where the CPU's own kernel would be one opaque oneDNN call."""
+    """Returns `torch.lstm` decomposed into plain ops, in place of one opaque oneDNN call."""
     d: Any = importlib.import_module("torch._decomp.decompositions")
 
     def lstm(x: Any, hx: Any, params: Any, has_biases: bool, *options: Any) -> Any:
@@ -136,7 +136,7 @@ without_dispatch_modes = _python_dispatch._disable_current_modes
 
 
 def make_wrapper(cls: type, geometry: Any, device: torch.device) -> Any:
-    """A tensor with a shape, strides and a storage object, but no memory."""
+    """Returns a wrapper subclass tensor, with a shape, strides and a storage, but no memory."""
     tensor: Any = torch.Tensor._make_wrapper_subclass(
         cls,  # type: ignore[arg-type]
         geometry.shape,
@@ -157,12 +157,12 @@ def without_data_pointer(wrapper: torch.Tensor) -> torch.Tensor:
 
 
 def is_wrapper_class(kind: type) -> bool:
-    """Whether its tensors are made of others, as a quantized weight is of integers and scales."""
+    """Whether the tensor subclass wraps other tensors, as a quantized weight wraps its scales."""
     return hasattr(kind, "__tensor_flatten__") or issubclass(kind, torch.masked.MaskedTensor)
 
 
 def wraps_other_tensors(tensor: torch.Tensor) -> bool:
-    """As those of a wrapper class do, and those that `torch.func`'s transforms pass."""
+    """Whether the tensor is of a wrapper subclass, or is wrapped by a `torch.func` transform."""
     return is_wrapper_class(type(tensor)) or _C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
@@ -198,12 +198,12 @@ def storage_identity(tensor: torch.Tensor) -> int:
 
 
 def inference_mode(enabled: bool) -> Any:
-    """Unlike `torch.inference_mode`, this can be entered inside a dispatch."""
+    """Returns a guard like `torch.inference_mode`, but one that works inside a dispatch."""
     return _C._InferenceMode(enabled)
 
 
 class plain_eager:
-    """Ops run as they would in a fresh thread: no tracing, no autograd, no autocast.
+    """A context in which ops run as in a fresh thread: no tracing, autograd or autocast.
 
     Every call of a program enters it, so it is written for speed. An interrupt can come after any
     call in it, and must not leave the thread in this mode.
@@ -262,7 +262,7 @@ UNKNOWN_SHAPE = (
 
 
 def fake_mode(shapes: ShapeEnv | None) -> Any:
-    """Runs ops on shapes alone, with the strides that the CPU's kernels would give."""
+    """Returns a FakeTensorMode, which infers shapes and the strides of the CPU's kernels."""
     mode = fake_tensor.FakeTensorMode(shape_env=shapes, allow_fallback_kernels=False)
     mode.cache_enabled = False  # we cache in front of it
     return mode
@@ -278,7 +278,7 @@ def make_fake(mode: Any, meta: torch.Tensor) -> torch.Tensor:
 
 @contextlib.contextmanager
 def quiet_inference() -> Iterator[None]:
-    """A failed inference is answered by eager's own error, so its log would be noise."""
+    """Silences the fake tensors' log. When inference fails, eager's own error is raised instead."""
     fake_tensor.log.disabled, was = True, fake_tensor.log.disabled
     try:
         yield
@@ -301,7 +301,7 @@ def expression_of(number: Any) -> Any:
 
 
 def size_functions() -> dict[str, Any]:
-    """The sympy functions that PyTorch writes symbolic sizes with, by name."""
+    """Returns the sympy functions that PyTorch writes symbolic sizes with, by name."""
     return vars(_size_functions)
 
 
@@ -328,11 +328,11 @@ def running_autograd_node() -> int | None:
 # Modules and containers
 
 MODULE_CALL = torch.nn.Module._call_impl.__code__
-NATIVE_LIBRARY = _C.__file__  # the symbols of all that PyTorch links to are found through it
+NATIVE_LIBRARY = _C.__file__  # a handle on it finds the symbols of all that PyTorch links to
 
 
 def container_parts(thing: Any) -> tuple[Sequence[Any], Sequence[str], Any] | None:
-    """The children, their keys and the context of a container that PyTorch knows."""
+    """Returns a pytree container's children, keys and context, or None for any other object."""
     node = _pytree.SUPPORTED_NODES.get(_pytree._get_node_type(thing))
     if node is None:
         return None
@@ -355,12 +355,12 @@ def rebuild_container(children: Sequence[Any], context: Any) -> Any:
 
 
 def move_module() -> tuple[type, str]:
-    """The method behind `Module.to`, as an owner and an attribute."""
+    """Returns the owner and the attribute name of the method behind `Module.to`."""
     return torch.nn.Module, "_apply"
 
 
 def running_fx_node(frame: Any) -> torch.fx.Node | None:
-    """If the frame is that of a GraphModule's generated `forward`."""
+    """Returns the FX node that the frame is running, if it is a GraphModule's `forward`."""
     code = frame.f_code
     module = frame.f_locals.get("self") if code.co_name == "forward" else None
     if not isinstance(module, torch.fx.GraphModule):
@@ -376,7 +376,7 @@ _fx_nodes: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 def writes_to(tensor: torch.Tensor) -> int:
-    """Counts in-place ops, those through a view too. Inference mode keeps no count."""
+    """Returns the tensor's version counter, which in-place ops advance; 0 in inference mode."""
     return 0 if tensor.is_inference() else tensor._version
 
 
@@ -396,7 +396,7 @@ def own_tensors(module: torch.nn.Module) -> Sequence[dict[str, Any]]:
 
 
 def uncompiled(model: Any) -> Any:
-    """What `torch.compile` was given, or the model itself."""
+    """Returns the model that `torch.compile` wrapped, or the model itself."""
     while isinstance(model, torch.nn.Module) and "_orig_mod" in model._modules:
         model = model._orig_mod
     return getattr(model, "_torchdynamo_orig_callable", model)
@@ -432,8 +432,11 @@ def dynamo_frame(graph: Any) -> DynamoFrame:
 
 
 def through_aot_autograd(graph: Any, inputs: Any, forward: Any, backward: Any) -> Any:
-    """Dynamo's graph as functional ATen graphs, each given to its compiler. A compiled graph is
-    called with one list. One that needs no gradient ends in the writes to its inputs."""
+    """Passes Dynamo's graph through AOTAutograd, to the `forward` and `backward` compilers.
+
+    Each gets a functional ATen graph, and returns a function of one list. An inference graph ends
+    in the writes to its inputs.
+    """
     aot: Any = importlib.import_module("torch._dynamo.backends.common").aot_autograd
 
     def boxed(compiler: Any) -> Any:
@@ -449,7 +452,7 @@ def through_aot_autograd(graph: Any, inputs: Any, forward: Any, backward: Any) -
 
 
 def aot_input(node: torch.fx.Node) -> tuple[int, list[str]] | None:
-    """Which of Dynamo's inputs a placeholder is, and the attributes that lead to it from there."""
+    """Returns the index of a placeholder's Dynamo input, and the attribute path from there."""
     origin: Any = node.meta.get("desc")
     attributes: list[str] = []
     while hasattr(origin, "attr"):
@@ -459,7 +462,7 @@ def aot_input(node: torch.fx.Node) -> tuple[int, list[str]] | None:
 
 @functools.cache
 def exported_codes() -> dict[str, Mapping[int, Any]]:
-    """What the numbers in a .pt2 file stand for, by the tag of the argument that has one."""
+    """Returns the enum codes of the .pt2 format, by the tag of the argument that uses them."""
     serde = importlib.import_module("torch._export.serde.serialize")
     return {
         "as_scalar_type": serde._SERIALIZE_TO_TORCH_DTYPE,
@@ -469,7 +472,7 @@ def exported_codes() -> dict[str, Mapping[int, Any]]:
 
 
 def container_class(serialized_name: str) -> type | None:
-    """Only if its library has been imported."""
+    """Returns the pytree class with this serialized name, if its library has been imported."""
     return _pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE.get(serialized_name)
 
 
@@ -486,7 +489,7 @@ def container_unflattener(serialized_name: str) -> Callable[[Any, Any], Any] | N
 
 
 def lazy_entry_points(step: Callable[..., None]) -> Mapping[tuple[Any, str], Any]:
-    """What must be replaced for `torch._lazy`'s functions to reach our backend."""
+    """Returns the attributes to replace, so that `torch._lazy`'s functions reach our backend."""
     return {
         (_C._lazy, "_mark_step"): step,
         (_C._lazy, "_wait_device_ops"): lambda devices: None,
@@ -504,7 +507,7 @@ def lazy_device_is_taken() -> bool:
 
 
 def register(library: torch.library.Library, op: str, key: str, kernel: Callable[..., Any]) -> None:
-    """For a dispatch key whose name `library.impl` cannot read."""
+    """Registers a kernel, even for a dispatch key whose name `library.impl` cannot parse."""
     library.m.impl(op, getattr(_Key, key), kernel)  # type: ignore[union-attr]
 
 
@@ -516,12 +519,12 @@ def unregister(library: torch.library.Library) -> None:
 
 
 def script_object(module: torch.jit.ScriptModule) -> Any:
-    """What TorchScript's graphs mean by `self`."""
+    """Returns the object that the module's TorchScript graphs take as `self`."""
     return module._c
 
 
 def script_method(owner: Any, name: str) -> Any:
-    """The method, with its `.graph` and `.schema`, or None."""
+    """Returns the TorchScript method, which has `.graph` and `.schema`, or None."""
     return owner._get_method(name) if owner._has_method(name) else None
 
 
@@ -538,8 +541,8 @@ def is_script_module(thing: object) -> bool:
 
 
 def graph_of_node(node: Any, inputs: list[Any], outputs: list[Any]) -> Any:
-    """A graph of the one node, with calls inlined. It takes the `inputs`, which leave out the
-    node's constant functions, and returns a tuple of the `outputs`."""
+    """Returns a TorchScript graph of one node, with calls inlined. The graph takes `inputs`, which
+    leave out the node's constant functions, and returns a tuple of `outputs`."""
     graph = _C.Graph()
     copies = {value.unique(): graph.addInput().setType(value.type()) for value in inputs}
 

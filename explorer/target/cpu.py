@@ -5,7 +5,7 @@ import torch
 from explorer.target.model import Registers, Target, local_flags
 
 _FEATURES = torch.cpu.get_capabilities()
-_MOST_FOR_ONE_CORE = 2**21  # a larger cache is shared
+_MOST_FOR_ONE_CORE = 2**21  # bytes; a larger L2 cache is shared between cores
 PROCESSOR: str = _FEATURES.get("cpu_name") or _FEATURES["architecture"]
 
 
@@ -18,7 +18,7 @@ def _registers() -> Registers | None:
 
 
 def _decides_code(feature: str) -> bool:
-    """Cores and caches differ between machines that can share compiled code."""
+    """Whether a feature affects generated code. Core counts and cache sizes do not."""
     return not feature.startswith("num_") and not feature.endswith("_cache_size")
 
 

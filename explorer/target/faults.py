@@ -1,7 +1,7 @@
-"""What compilers and drivers get wrong. A workaround is registered for the fault that it avoids.
+"""Known bugs of compilers and drivers. Each workaround is registered for the fault it avoids.
 
-Each has a reproducer among the tests, which fails once the fault is gone. Those of one old driver
-are looked for by the Vulkan self-test instead.
+Each fault has a reproducer among the tests, which fails once the bug is fixed. The faults of one
+old driver are detected by the Vulkan self-test instead.
 """
 
 from __future__ import annotations
@@ -31,7 +31,10 @@ class Fault(enum.Enum):
 
     CONSTANT_REDUCTION = IREE, "The vectorizer adds a constant once, where a sum has it n times."
     REPEATED_SUMS = IREE, "Aggressive fusion adds a sum up again in each iteration of a later one."
-    MERGED_FILLS = IREE, "Fills of adjacent slices are merged, which fails if the later lies first."
+    MERGED_FILLS = (
+        IREE,
+        "Fills of adjacent slices are merged, which fails if they are in reverse order.",
+    )
     CROSSED_READS = IREE, "Of a reduction read along two axes, only the diagonal is written."
     STRIDED_SLICE_FUSION = IREE, "A cheap op fused into a strided slice is computed only in part."
     IN_PLACE_WRITES = IREE, "A write goes in place, into an argument or a value still to be read."
@@ -39,7 +42,7 @@ class Fault(enum.Enum):
     MERGED_CONCATENATIONS = IREE, "Concatenations of one size that begin alike share one buffer."
     SELF_COMPARISON = IREE, "x == x is folded to true, which it is not for a NaN."
     INTEGER_NEGATION = IREE, "Integers are negated by way of floats."
-    F64_FUNCTIONS = IREE, "exp, log and their kin fail to link for f64, or round through f32."
+    F64_FUNCTIONS = IREE, "exp, log and the like fail to link for f64, or round through f32."
     RANGE_REDUCTION = IREE, "The sine of 10,000 is off by 1e-4."
     POWER_SPECIAL_CASES = IREE, "pow is exp(y log x), with no negative bases and no exact results."
     UNREAD_ROWS = IREE, "A convolution with one window fails on rows that the window does not read."
@@ -60,5 +63,5 @@ class Fault(enum.Enum):
 
     MISSING_FMAXF = WASM, "A softmax calls fmaxf, which nothing links in."
 
-    LOOP_LIMIT = MESA_22, "A thread's loops are ended after a fixed number of turns."
+    LOOP_LIMIT = MESA_22, "A thread's loops are ended after a fixed number of iterations."
     SIGN_EXTENSION = MESA_22, "A widened integer is compared as a narrow one, and 0 >= 1 holds."

@@ -1,4 +1,4 @@
-"""What a Vulkan device can do, and the same in the words of IREE's target attribute."""
+"""A Vulkan device's capabilities, and their translation to IREE's target attribute."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ LONGS, DOUBLES = frozenset({"shaderInt64"}), frozenset({"shaderFloat64"})
 _NEEDS: dict[torch.dtype, frozenset[str]] = {
     # With no i64 arithmetic, IREE computes in pairs of i32.
     **dict.fromkeys((torch.float32, torch.int32, torch.int64), frozenset()),
-    # With no 8-bit storage it reaches bools in words, and loses those in a last, partial word.
+    # Without 8-bit storage, IREE packs bools in words and loses those in a last, partial word.
     **dict.fromkeys((torch.bool, torch.uint8, torch.int8), BYTES),
     **dict.fromkeys((torch.int16, torch.bfloat16), SHORTS),
     torch.float16: HALVES,
@@ -39,9 +39,9 @@ _FEWEST_THREADS = 64  # in a workgroup; subgroups of every size up to this fill 
 
 @dataclass(frozen=True)
 class Gpu:
-    """As the device reports itself, less what its driver has been seen to get wrong.
+    """A device's reported capabilities, minus those that its driver is known to get wrong.
 
-    The defaults are only 8-bit and 32-bit types, and the least limits that Vulkan allows.
+    The defaults are only 8-bit and 32-bit types, and the minimum limits that Vulkan allows.
     """
 
     name: str
@@ -56,7 +56,7 @@ class Gpu:
     max_workgroup_sizes: tuple[int, ...] = (128, 128, 64)
     max_threads: int = 128
     max_shared_bytes: int = 16384
-    max_loop_turns: int | None = None  # of all the loops of one thread together
+    max_loop_turns: int | None = None  # iterations of all the loops of one thread together
     miscompares_sign_extensions: bool = False
 
     @property
@@ -65,24 +65,30 @@ class Gpu:
 
     @property
     def float_controls(self) -> list[tuple[str, int]]:
-        """SPIR-V's execution modes that keep IEEE's special values, each with a width."""
+        """The supported SPIR-V execution modes that keep IEEE special values, with bit widths."""
         modes = itertools.product(("SignedZeroInfNanPreserve", "DenormPreserve"), (16, 32, 64))
         return [(mode, bits) for mode, bits in modes if f"shader{mode}Float{bits}" in self.features]
 
     @property
     def launch_limits(self) -> tuple[int, ...]:
-        """Past these a kernel loops over its workgroups, which would use up its turns. So a
-        driver with few turns has to show, in the self-test, that it needs no such limit."""
+        """The workgroup counts past which IREE makes a kernel loop over its workgroups.
+
+        That loop would use up a driver's iteration limit, so such a driver gets no count limit, and
+        the self-test checks that it needs none.
+        """
         return (2**31 - 1,) * 3 if self.max_loop_turns else self.max_workgroup_counts
 
     def portable(self) -> Gpu:
-        """The same device, held to the default types and limits."""
+        """Returns the same device, restricted to the default types and limits."""
         identity = self.name, self.path, self.kind, self.driver, self.driver_version, self.api
         return Gpu(*identity, self.subgroup_size, self.features & BYTES)
 
     def attribute(self) -> str:
-        """It offers no subgroup ops. IREE never tells the driver which subgroup size its code
-        assumes, and a driver may choose another than it reports, kernel by kernel."""
+        """Returns IREE's `#hal.device.target` attribute for this device.
+
+        It enables no subgroup ops: IREE never tells the driver which subgroup size its code
+        assumes, and a driver may choose a different size for each kernel.
+        """
 
         def having(table: dict[str, str], *always: str) -> str:
             return "|".join([*always, *(x for x in table if table[x] in self.features)])

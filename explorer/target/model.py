@@ -17,17 +17,17 @@ ALL_DTYPES = frozenset(
 )
 _COMMON_FLAGS = (
     "--iree-input-type=torch",
-    "--iree-input-demote-f64-to-f32=false",  # by default IREE swaps the type without a word
+    "--iree-input-demote-f64-to-f32=false",  # by default IREE demotes silently
     "--iree-opt-const-eval=false",  # weights are arguments, so it would only cost time
     "--iree-opt-const-expr-hoisting=false",  # it gives even a scalar a kernel of its own
     "--iree-opt-strip-assertions",
 )
-# These hold at every optimization level, a user's own included.
+# Flags that avoid a fault. They apply at every optimization level, a user's own included.
 _FLAGS_AGAINST = {Fault.REPEATED_SUMS: "--iree-dispatch-creation-enable-aggressive-fusion=false"}
 
 
 class Registers(NamedTuple):
-    number: int
+    number: int  # of vector registers
     lanes: int  # of f32
 
 
@@ -45,11 +45,11 @@ class Target:
     aliases: tuple[str, ...] = ()
     dtypes: frozenset[torch.dtype] = ALL_DTYPES
     faults: frozenset[Fault] = Culprit.IREE.faults
-    # What one kernel may be given. The defaults are the limits of IREE's runtime.
+    # The limits on one kernel's arguments. The defaults are those of IREE's runtime.
     max_buffers: int = 32
     max_constants: int = 64
-    registers: Registers | None = None  # if our own kernels can be written for it
-    cache_bytes: int = 2**19  # of one core's second level, which those kernels' blocks should fit
+    registers: Registers | None = None  # None where our own CPU kernels cannot be used
+    cache_bytes: int = 2**19  # of one core's L2 cache, which a GEMM's blocks should fit
     gpu: Gpu | None = None
     host: str = ""  # the processor that "host" in the flags stands for
     user_flags: tuple[str, ...] = ()  # each replaces any earlier one of its name
@@ -64,12 +64,12 @@ class Target:
         return [flag for fault, flag in _FLAGS_AGAINST.items() if fault in self.faults]
 
     def could_miscompile(self, flags: Collection[str]) -> bool:
-        """Whether a binary was optimized with these flags, and they leave a known fault open."""
+        """Whether these flags optimize without the workarounds for this target's faults."""
         is_optimized = any(flag.endswith(("opt-level=O2", "opt-level=O3")) for flag in flags)
         return is_optimized and not {*map(flag_name, flags)} >= {*map(flag_name, self._workarounds)}
 
     def setting(self, name: str) -> str:
-        """The value of one of its flags; empty if it has none of that name."""
+        """Returns the value of the flag with this name, or an empty string."""
         found = (x.partition("=")[2] for x in self.flags_for(True) if flag_name(x) == name)
         return next(found, "")
 
@@ -79,5 +79,5 @@ def flag_name(flag: str) -> str:
 
 
 def local_flags(backend: str) -> tuple[str, ...]:
-    """For a backend whose code IREE's runtime runs in its own process."""
+    """Returns the flags for a backend that runs on IREE's `local` device."""
     return "--iree-hal-target-device=local", f"--iree-hal-local-target-device-backends={backend}"

@@ -18,13 +18,13 @@ MODULES = [
 
 
 def targets() -> list[Target]:
-    """All that a computation can be lowered for. Each has a `name` and a `description`."""
+    """Returns all targets that a computation can be lowered for, with `name` and `description`."""
     modules = map(importlib.import_module, MODULES)
     return [x for module in modules for x in getattr(module, "TARGETS", None) or [module.TARGET]]
 
 
 def named(name: object) -> Target | None:
-    """By its name or an alias, in any letter case."""
+    """Returns the target with this name or alias, ignoring case, or None."""
     plain = str(name).strip().lower().replace("_", "-").replace(" ", "-")
     return next((x for x in targets() if plain in (x.name, *x.aliases)), None)
 

@@ -1,4 +1,4 @@
-"""GPUs through their makers' own interfaces. IREE compiles for them with no driver or SDK."""
+"""GPUs through their vendors' own APIs. IREE compiles for them with no driver or SDK."""
 
 import torch
 

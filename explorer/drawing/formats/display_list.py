@@ -34,8 +34,8 @@ class Shape:
     fill: str = ""
     pen: Pen | None = None
     radius: float = 0
-    style: str = ""  # what shapes that look alike are called, such as "norm"
-    name: str = ""  # of the one shape that stands for a node or a cluster
+    style: str = ""  # the name of a shared style, such as "norm"
+    name: str = ""  # set on the one shape that stands for a node or a cluster
     is_centred: bool = True
     inset: float = 0  # at its right, which the text leaves free for badges
 
@@ -52,7 +52,7 @@ class Stroke:
 
     @property
     def corners(self) -> list[Point]:
-        """Without the points that repeat, or that lie on a straight stretch."""
+        """The points, without repeats and without those in the middle of a straight line."""
         points = [(round(x, 2), round(y, 2)) for x, y in self.points]
         points = [point for point, _ in itertools.groupby(points)]
         triples = zip(points, points[1:], points[2:], strict=False)
@@ -66,7 +66,7 @@ class Layer:
 
     kind: str
     marks: list[Shape | Stroke] = field(default_factory=list)
-    facts: Mapping[str, str] = field(default_factory=dict)  # that a viewer links it by
+    facts: Mapping[str, str] = field(default_factory=dict)  # data attributes, for a viewer's links
     tip: str = ""
 
 
@@ -83,7 +83,7 @@ class DisplayList:
         return [mark for layer in self.layers for mark in layer.marks]
 
     def moved(self, move: Callable[[Point], Point], scale: float, prefix: str) -> list[Layer]:
-        """With every point moved, and lines and text scaled. `prefix` keeps the names apart."""
+        """Returns the layers with points moved, lines and text scaled, and names prefixed."""
 
         def pen(old: Pen | None) -> Pen | None:
             return old and Pen(old.colour, old.width * scale, tuple(x * scale for x in old.dashes))

@@ -46,7 +46,7 @@ def to_dot(
 
 
 def _quoted(*lines: str) -> str:
-    """Graphviz reads backslashes and HTML entities even between quotes."""
+    """Returns a DOT label. Graphviz reads backslashes and HTML entities even between quotes."""
     lines = tuple(part for line in lines for part in line.split(formulas.LINE_BREAK))
     if any(formulas.OPEN in line for line in lines):
         marked_up = (formulas.as_html(font_metrics.clean(x)).replace("\\", "\\\\") for x in lines)
@@ -92,7 +92,7 @@ def _stub(id: str, name: str, edge: str) -> list[str]:
 
 
 def _legend(diagram: Diagram, theme: Theme) -> list[str]:
-    """A badge is written out in its node, and so needs no legend."""
+    """Returns the legend's lines of DOT. Badges are spelled out in their nodes, so need none."""
     legends = [x for x in diagram.legends if not any(y in BADGES for y, _ in x.entries)]
     if not legends:
         return []

@@ -33,7 +33,7 @@ class _Document:
         ElementTree.SubElement(self._root, "mxCell", {"id": _LAYER, "parent": "0"})
 
     def add(self, layer: Layer) -> None:
-        """The marks of one node or frame form a group, so that they move together."""
+        """Adds a layer. The marks of one node or frame are grouped, to move together."""
         main = next((x for x in layer.marks if isinstance(x, Shape) and x.name), None)
         parent, origin = _LAYER, (0.0, 0.0)
         if main and layer.marks[1:]:
@@ -135,5 +135,5 @@ def _geometry(cell: ElementTree.Element, box: Box) -> None:
 
 
 def _within(box: Box, point: Point) -> Point:
-    """Returns the point as shares of the box's width and height."""
+    """Returns the point as fractions of the box's width and height."""
     return (point[0] - box.x) / (box.width or 1), (point[1] - box.y) / (box.height or 1)

@@ -18,7 +18,7 @@ from explorer.drawing.formats.display_list import DisplayList, Pen, Shape, Strok
 from explorer.drawing.layout.scene import Point
 from explorer.errors import ExplorerError
 
-_SIDES = (72, 4032)  # the least and the greatest that a slide may have, in points
+_SIDES = (72, 4032)  # the minimum and maximum side of a slide, in points
 _BLANK_LAYOUT = 6
 _BASELINES = {1: "30000", -1: "-25000"}  # thousandths of a percent, as PowerPoint itself sets them
 
@@ -58,7 +58,7 @@ def _fill(thing: Any, colour: str) -> None:
 
 
 def _line(thing: Any, pen: Pen | None) -> None:
-    """The theme's style would add a shadow, and colours of its own."""
+    """Sets the outline, and removes the theme's style, which would add a shadow and colours."""
     for style in thing.element.findall(qn("p:style")):
         thing.element.remove(style)
     _fill(thing.line, pen.colour if pen else "")
@@ -103,8 +103,8 @@ def _outline(shapes: Any, stroke: Stroke) -> None:
 
 
 def _connector(shapes: Any, stroke: Stroke, ends: list[Any]) -> None:
-    """A route with several bends is a chain of straight ones. LibreOffice would take a bent one
-    by a way of its own, through the nodes."""
+    """Adds an edge. One with several bends is a chain of straight connectors, because LibreOffice
+    would reroute a bent one through the nodes."""
     points = stroke.corners
     pieces = [points] if len(points) == 3 else list(map(list, itertools.pairwise(points)))
     for piece in pieces:
@@ -127,13 +127,13 @@ def _connector(shapes: Any, stroke: Stroke, ends: list[Any]) -> None:
 
 
 def _site(point: Point, towards: Point) -> int:
-    """A rectangle's connection sites count from its top, against the clock."""
+    """Returns a rectangle's connection site. They count anticlockwise from the top."""
     dx, dy = towards[0] - point[0], towards[1] - point[1]
     return (2 if dy > 0 else 0) if abs(dy) > abs(dx) else (3 if dx > 0 else 1)
 
 
 def _bend(connector: Any, points: list[Point]) -> None:
-    """A bent connector sets out to the right. One that sets out up or down is turned a quarter."""
+    """Orients an elbow connector. It starts rightwards, so a vertical start is rotated by 90°."""
     (x, y), (to_x, to_y) = points[0], points[-1]
     is_turned = abs(points[1][1] - y) > abs(points[1][0] - x)
     size = (to_y - y, x - to_x) if is_turned else (to_x - x, to_y - y)

@@ -29,7 +29,7 @@ def render(
     options: DrawOptions,
     scale: float,
 ) -> DisplayList:
-    """`scale` is in points for each layout unit."""
+    """Returns the scene's display list. `scale` is in points per layout unit."""
     page = options.page
     room = page.width / scale - 2 * EDGE if page else max(scene.width, _LEAST_LEGEND)
     margins = Margins(options.title, legends, room)

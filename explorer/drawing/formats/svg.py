@@ -40,7 +40,7 @@ def number(value: float) -> str:
 
 
 def _attributes(**named: object) -> str:
-    """Floats are rounded, None is left out, and underscores become hyphens."""
+    """Formats XML attributes: floats are rounded, None is left out, and _ becomes a hyphen."""
     written = (
         (name.strip("_").replace("_", "-"), number(x) if isinstance(x, float) else str(x))
         for name, x in named.items()
@@ -89,7 +89,7 @@ def _text(run: TextRun, text: str, x: float, y: float, is_centred: bool) -> str:
 
 
 def _with_formulas(run: TextRun, x: float, y: float) -> Iterator[str]:
-    """A formula is drawn as outlines, since the reader may have no math font."""
+    """Yields a line's text and formulas. Those are outlines, as a reader may have no math font."""
     for piece, is_formula in formulas.pieces(run.text):
         if is_formula:
             outline = formulas.outline(piece)
@@ -125,7 +125,7 @@ def _stroke(stroke: Stroke, leading: float) -> Iterator[str]:
 
 
 def _path(points: Sequence[Point], bend: float) -> str:
-    """Through the points, with rounded corners."""
+    """Returns SVG path data through the points, with rounded corners."""
     commands = [f"M{_pair(points[0])}"]
     for before, corner, after in zip(points, points[1:], points[2:], strict=False):
         radius = min(bend, math.dist(before, corner) / 2, math.dist(corner, after) / 2)

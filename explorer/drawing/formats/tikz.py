@@ -33,13 +33,13 @@ def _in_text(text: str) -> str:
 
 
 def _in_math(formula: str) -> str:
-    """Mathtext reads % and # as themselves, and TeX does not."""
+    """Escapes %, # and &, which mathtext reads literally and TeX does not."""
     formula = re.sub(r"(?<!\\)([%#&])", r"\\\1", formula)
     return re.sub(r"[^\0-\x7f]", lambda found: f"\\text{{{_in_text(found[0])}}}", formula)
 
 
 def _command(char: str) -> str:
-    """pdflatex knows accented Latin letters, and stops at Greek ones and at math's symbols."""
+    """Returns TeX for a character. pdflatex reads accented Latin letters, not Greek or math."""
     kind, _, code = unicodedata.decomposition(char).partition(" ")
     if kind in ("<sub>", "<super>") and " " not in code:
         return f"\\text{kind[1:-1]}script{{{_in_text(chr(int(code, 16)))}}}"
@@ -56,7 +56,7 @@ class _Picture:
         self._drawn = drawn
         self._has_math = False
         self._colours: dict[str, str] = {}
-        self._styles: dict[str, str] = {}  # by what they say
+        self._styles: dict[str, str] = {}  # style names, by their options
         self._nodes: dict[str, tuple[str, Shape]] = {}  # by the shape's name
 
     def text(self) -> str:
@@ -112,7 +112,7 @@ class _Picture:
         return options + ([f"rounded corners={number(radius)}bp"] if radius else [])
 
     def _run(self, run: TextRun, first: TextRun) -> str:
-        """As it differs from the first line, whose look is the node's."""
+        """Returns a line's TeX, with font commands where it differs from the node's first line."""
         changes = self._font(run) if run[1:3] != first[1:3] else ""
         changes += (
             f"\\color{{{self._colour(run.colour, 'text')}}}" if run.colour != first.colour else ""
@@ -168,7 +168,7 @@ class _Picture:
         return f"\\path[{style}{rounded}] {' -- '.join(places)};"
 
     def _anchor(self, shape_name: str, point: Point) -> str:
-        """By the node's nearest side, so that the edge follows a node that is moved."""
+        """Returns a point relative to the node's nearest side, so that the edge follows the node."""
         name, shape = self._nodes[shape_name]
         box, (x, y) = shape.box, shape.box.centre
         sides = {

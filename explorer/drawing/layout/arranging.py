@@ -1,4 +1,4 @@
-"""The ways to lay a diagram out within a length: as a strip, a U or two towers, with callouts."""
+"""Lists the layouts of a diagram that fit a length: strips, a U or two towers, with callouts."""
 
 import functools
 import itertools
@@ -18,10 +18,11 @@ from explorer.drawing.structure.diagram import Cluster, Diagram
 from explorer.drawing.structure.panels import Panel, towers, with_callouts
 from explorer.drawing.structure.shapes import find_pyramid, find_u
 
-_STUB_FOR_A_SKIP = 30.0  # the penalty
+# Penalties, by which the layouts are ranked.
+_STUB_FOR_A_SKIP = 30.0
 _STRIP_FOR_A_SHAPE = 24.0  # for a U or two towers that are drawn as one strip
 _FURTHER_CALLOUT = 1.0
-_UNEVEN = 3.0  # for a strip that is a mere stump beside the others
+_UNEVEN = 3.0  # for a strip that is much shorter than the others
 _REPEAT_IN_PLACE = 7.0
 _CUT_BESIDE_A_CALLOUT = 3.0
 _CUT_IN_A_CALLOUT = 5.0
@@ -42,7 +43,7 @@ class Arranger:
         self._has_shape = any(self._u(x) or self._pyramid(x) or self._towers(x) for x in mains)
 
     def within(self, length: float, direction: str) -> Iterator[Arrangement]:
-        """Those that keep to a length along the flow."""
+        """Yields the arrangements that are at most this long along the flow."""
         for further, panel in enumerate(self._panels):
             for found in self._spread(panel, length, direction, ("right", "left")):
                 is_in_place = any(x.closed and x.style == "repeat" for x in panel.diagram.clusters)
@@ -53,7 +54,7 @@ class Arranger:
     def _spread(
         self, panel: Panel, length: float, direction: str, sides: tuple[str, ...]
     ) -> list[Arrangement]:
-        """The panel with its callouts, which lead away to one of the `sides`."""
+        """Returns the arrangements of a panel with its callouts on one of the `sides`."""
         inner = length - (spread.FRAME[direction != "right"] if panel.cluster else 0)
         cut = _CUT_BESIDE_A_CALLOUT if panel.callouts else _CUT_IN_A_CALLOUT if panel.cluster else 0
         loss = _STRIP_FOR_A_SHAPE if self._has_shape and not panel.cluster else 0
@@ -111,7 +112,7 @@ class Arranger:
     def _strips(
         self, diagram: Diagram, length: float, direction: str, penalty: float, cut: float
     ) -> Iterator[Arrangement]:
-        """`cut` is a further penalty for a second strip. More strips, and rows, cost more."""
+        """Yields the layouts as strips. `cut` is the penalty for a second strip; more cost more."""
         is_down, is_flipped = direction != "right", direction == "up"
         for is_tight in (False, True) if self._wraps else (False,):
             if measures := self._measures(diagram, is_tight, is_down):
@@ -124,7 +125,7 @@ class Arranger:
                     )
 
     def _measure(self, diagram: Diagram, is_tight: bool, is_down: bool) -> Measures | None:
-        """A tight layout has stubs for all its long edges. There is none if it has no such edge."""
+        """Lays the diagram out. A tight layout stubs all long edges, and is None if it has none."""
         ranking = rank(diagram, is_tight)
         if is_tight and ranking.stubs == rank(diagram, False).stubs:
             return None
@@ -174,6 +175,6 @@ def _outline(panel: Panel) -> tuple[object, ...]:
 
 
 def _can_be_spread(panel: Panel) -> bool:
-    """Unasked, the main path has a callout on each side at most, and a callout has one more."""
+    """Whether the callouts fit by default: two beside the main path, and one beside a callout."""
     most = 1 if panel.cluster else 2
     return len(panel.callouts) <= most and all(map(_can_be_spread, panel.callouts))

@@ -25,10 +25,10 @@ class RankGap:
     """What lies between a rank and the next. Offsets count from the end of the first."""
 
     arrivals: dict[Link, float]  # the x at which each link reaches the next rank
-    sideways: frozenset[Link]  # those that go on to enter a sign from its side
+    sideways: frozenset[Link]  # the links that enter a sign from its side
     tracks: dict[RankSlot, float]  # the offset at which each source's links turn
     closing: float  # taken by the frames that end here
-    head: float  # taken by those frames and by shapes
+    head: float  # taken by those frames and by shape labels
     length: float
 
     @property
@@ -99,7 +99,7 @@ def _is_open(x: float, side: int, sign: RankSlot, row: list[RankSlot]) -> bool:
 
 
 def _ports(target: RankSlot, sources: list[RankSlot], nearest: RankSlot) -> list[float]:
-    """Points on the node's top, in the order of its sources and right below them if possible."""
+    """Returns points on a node's top, in the order of its sources, and below them if possible."""
     reach = max(0, target.breadth / 2 - PORT)
     if len(sources) == 1:
         return [nearest.x if abs(nearest.x - target.x) <= min(reach, PORT) else target.x]
@@ -117,7 +117,7 @@ def _ports(target: RankSlot, sources: list[RankSlot], nearest: RankSlot) -> list
 
 
 def _track_numbers(arrivals: dict[Link, float]) -> dict[RankSlot, int]:
-    """Sources whose sideways runs would touch get different tracks, ordered to cross least."""
+    """Assigns tracks, so that the sources' sideways runs do not touch and cross least."""
     ends: dict[RankSlot, list[float]] = {}
     for (source, _), x in arrivals.items():
         if x != source.x:
@@ -126,7 +126,7 @@ def _track_numbers(arrivals: dict[Link, float]) -> dict[RankSlot, int]:
     spans = {slot: (min(slot.x, *xs), max(slot.x, *xs)) for slot, xs in ends.items()}
 
     def is_free(slot: RankSlot) -> bool:
-        """A line must turn away before another comes down in its place."""
+        """Whether the line can take a track: any line that it would land on has left already."""
         others = (other for other in waiting if other is not slot)
         return all(abs(other.x - x) > 4 for other in others for x in ends[slot])
 

@@ -1,4 +1,4 @@
-"""What the layouts with places of their own, the U and the pyramid, share: frames and edge text."""
+"""Frames and edge labels for the layouts that place nodes on a grid: the U and the pyramid."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -54,7 +54,7 @@ def finished(
 
 
 def _frame(scene: Scene, cluster: Cluster, members: Sequence[Node]) -> None:
-    """The title takes the first stretch of the top that no edge crosses, or widens the frame."""
+    """Adds a frame. Its title takes the first gap between edges on top, or widens the frame."""
     inner = _around([scene.boxes[node] for node in members])
     left, top, right = inner.x - PAD, inner.y - TITLE, inner.right + PAD
     label, detail = node_text.title_blocks(cluster, True)

@@ -17,7 +17,7 @@ from explorer.drawing.options import DrawOptions, Page
 from explorer.drawing.structure.diagram import Diagram
 
 _NATURAL_FONT = 10.5  # 14 px, a notebook's own text
-_NODE_AREA = 4500  # less than any node takes, with its edges
+_NODE_AREA = 4500  # a lower bound for a node with its edges
 _SCALES = 7
 _LONG = 800  # a strip with no page is wrapped from this length on
 
@@ -38,7 +38,7 @@ class Fitter:
         )
 
     def penalty(self, diagram: Diagram, is_terse: bool) -> float:
-        """How much the page's edges cut through the diagram: infinite if it does not fit."""
+        """Returns the lowest penalty of any layout on the page, or infinity if none fits."""
         page = self.page
         assert page
         scale = page.least_font / font_metrics.SMALL
@@ -51,7 +51,7 @@ class Fitter:
         return least
 
     def best(self, diagram: Diagram, is_terse: bool) -> Layout:
-        """If the diagram does not fit, its text is smaller than the page asks."""
+        """Returns the best layout. If none fits, its text is smaller than the page asks for."""
         if (page := self.page) is None:
             return max(self._natural(diagram, is_terse), key=lambda layout: layout.merit)
         least, ratio = page.least_font / font_metrics.SMALL, page.greatest_font / page.least_font
@@ -76,7 +76,7 @@ class Fitter:
                     yield Layout(found, direction, scale, merit + (0.15 if suits_page else 0))
 
     def _natural(self, diagram: Diagram, is_terse: bool) -> Iterator[Layout]:
-        """With no page, a long strip is wrapped if that brings it nearer the shape of a screen."""
+        """Yields layouts for no page. A long strip is also wrapped, towards a screen's shape."""
         options, arranger = self._options, self._arranger(diagram, is_terse)
         font = options.min_font or _NATURAL_FONT * (1.5 if options.theme == "projector" else 1)
         direction = options.direction or "down"
@@ -91,7 +91,7 @@ class Fitter:
 
 
 def advice(diagram: Diagram, page: Page, font: float) -> str:
-    """What to fold, for a diagram that is too large for its page."""
+    """Returns advice on what to fold, for a diagram that is too large for its page."""
     sizes = collections.Counter(x.key for node in diagram.nodes for x in node.clusters if x.key)
     largest = [key for key, size in sizes.most_common() if size < 0.8 * len(diagram.nodes)]
     outermost = [x for x in largest if not any(x.startswith(f"{y}.") for y in largest)]

@@ -1,4 +1,4 @@
-"""Asks Graphviz for positions, in a child process that may crash or be stopped at no cost."""
+"""Asks Graphviz for positions, in a child process that can safely crash or be stopped."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _shared_start = contextvars.ContextVar[float | None]("shared_start", default=Non
 
 @contextlib.contextmanager
 def one_time_limit(spent: float = 0) -> Iterator[None]:
-    """For several figures that one call draws. So many seconds of it are gone already."""
+    """Makes the figures drawn inside share one time limit, of which `spent` seconds are used."""
     token = _shared_start.set(time.monotonic() - spent)
     try:
         yield
@@ -38,7 +38,7 @@ class Graphviz(Worker):
         super().__init__(Path(__file__).with_name("graphviz_worker.py"))
 
     def positions(self, source: str, nodes: int) -> dict[str, float]:
-        """The x of each node of a DOT graph, which shows `nodes` nodes to the reader."""
+        """Returns the x of each node of a DOT graph. `nodes` is the count for error messages."""
         self._started = self._started or time.monotonic()
         left = self._started + self._seconds - time.monotonic()
         try:

@@ -1,4 +1,4 @@
-"""What a `Worker` runs. pygraphviz's wheel holds Graphviz itself, so no `dot` program is needed."""
+"""The child process's side. pygraphviz's wheel holds Graphviz, so no `dot` program is needed."""
 
 import contextlib
 

@@ -27,8 +27,8 @@ SIDE_DOOR = 16.0  # beside a sign, for an edge that enters from the side
 _APART = 14.0
 _COMMON_WIDTH = 175.0
 _MOST_SLOTS_TO_REORDER = 400
-_NARROWER = 1.1  # by which another order must beat the code's
-_SHAPES_WIDTH = 150.0  # of several that leave one node
+_NARROWER = 1.1  # the factor by which another order must be narrower than the code's
+_SHAPES_WIDTH = 150.0  # for the shapes of several tensors that leave one node
 # A node whose edges meet it off its middle, so that text on one side takes no room on the other.
 _LOPSIDED = (
     'shape=plain, fixedsize=false, label=<<table border="0" cellspacing="0" cellpadding="0"><tr>'
@@ -39,7 +39,7 @@ _SMALL_FORMS = ("sign", "end", "port")
 
 
 class _Order(enum.Enum):
-    """Of the slots in a rank. The later ones are tried only if edges cross."""
+    """An order of the slots in a rank. The later ones are tried only if edges cross."""
 
     CODE = "branches in the order of the code, and residuals on the right"
     SPINE = "the longest chain on the left of all that branches from it"
@@ -60,10 +60,10 @@ class RankSlot:
     left: float = 0  # how far it reaches from x, with its stubs
     right: float = 0
     shape: str = ""  # written beside the edge that leaves it
-    is_label: bool = False  # that text is the author's
+    is_label: bool = False  # `shape` holds the author's label
     stub_in: TextBlock | None = None
     stub_out: TextBlock | None = None
-    spread: float = 0  # to each side, of the lines of several tensors that leave it as one link
+    spread: float = 0  # half the width of the parallel lines that leave it as one link
     x: float = 0
 
 
@@ -82,7 +82,7 @@ class LayeredGraph:
     last_ranks: dict[Cluster, int] = field(default_factory=dict)
 
     def turned(self, width: float, height: float) -> tuple[float, float]:
-        """Across and along the flow, from the page's width and height; and the other way."""
+        """Converts (width, height) to (across, along) the flow, or back."""
         return (width, height) if self.is_down else (height, width)
 
     def shape_room(self, slot: RankSlot) -> tuple[float, float]:
@@ -159,7 +159,7 @@ def _add_nodes(layered: LayeredGraph) -> None:
 
 
 def _add_paths(layered: LayeredGraph) -> None:
-    """The edges of a node share a lane for as long as they run through the same clusters."""
+    """Routes edges through the ranks. Those of one node share a lane within the same clusters."""
     ranks = layered.ranking.ranks
     lanes: dict[tuple[RankSlot, tuple[Cluster, ...], object], RankSlot] = {}
     for edge in layered.ranking.drawn:
@@ -185,7 +185,7 @@ def _add_paths(layered: LayeredGraph) -> None:
 
 
 def _add_shapes(layered: LayeredGraph) -> None:
-    """A shape is written where it changes, so an edge without one carries the last one above."""
+    """Labels an edge with its shape only where the shape changes."""
     taken: dict[Node, set[str]] = collections.defaultdict(set)
     given: dict[Node, dict[str, None]] = collections.defaultdict(dict)
     for edge in layered.ranking.drawn:
@@ -221,7 +221,7 @@ def _add_stubs(layered: LayeredGraph, is_terse: bool) -> None:
 
 
 def _add_titles(layered: LayeredGraph) -> None:
-    """A title takes the slot of the first edge to enter its cluster, or one of its own."""
+    """Gives each cluster's title the slot of the first edge that enters, or one of its own."""
     order = _reading_order(layered)
     for node in layered.diagram.nodes:
         for level, cluster in enumerate(node.clusters, 1):
@@ -244,9 +244,9 @@ def _add_titles(layered: LayeredGraph) -> None:
 
 
 def _reading_order(layered: LayeredGraph) -> dict[RankSlot, int]:
-    """For each slot, the number of the first node that its lane leads to."""
+    """Returns, for each slot, the number of the first node that its lane leads to."""
     numbers = {node: number for number, node in enumerate(layered.diagram.nodes)}
-    if any(edge.is_residual for edge in layered.paths):  # which take the right, so outputs go left
+    if any(edge.is_residual for edge in layered.paths):  # they go right, so outputs go left
         numbers |= {node: -1 for node in numbers if node.vertices[0].kind == "output"}
     paths = sorted(layered.paths.items(), key=lambda item: -numbers[item[0].target])
     return {slot: numbers[edge.target] for edge, path in paths for slot in path[1:]}
@@ -257,7 +257,7 @@ def title_length(cluster: Cluster) -> float:
 
 
 def _spine(layered: LayeredGraph) -> set[Link]:
-    """The links of the chain with the most nodes, which is kept straight."""
+    """Returns the links of the chain with the most nodes, which is kept straight."""
     scores: dict[RankSlot, int] = collections.defaultdict(int)
     above: dict[RankSlot, list[RankSlot]] = collections.defaultdict(list)
     for source, target in itertools.chain(*layered.links):
@@ -278,7 +278,7 @@ def _spine(layered: LayeredGraph) -> set[Link]:
 
 
 def _residual_lanes(layered: LayeredGraph, spine: set[Link]) -> list[Link]:
-    """Each slot of the spine with a residual's lane that passes it, and must lie to its right."""
+    """Pairs each spine slot with any residual lane that passes it, and must be on its right."""
     middles = {slot.rank: slot for link in spine for slot in link}
     lanes = (x for edge, path in layered.paths.items() if edge.is_residual for x in path[1:-1])
     pairs = ((middles.get(lane.rank, lane), lane) for lane in dict.fromkeys(lanes))
@@ -286,7 +286,7 @@ def _residual_lanes(layered: LayeredGraph, spine: set[Link]) -> list[Link]:
 
 
 def _ties(layered: LayeredGraph) -> list[tuple[RankSlot, RankSlot]]:
-    """Unseen links that make the graph connected, which fixes every slot's rank for Graphviz."""
+    """Returns invisible links that connect the graph, so that Graphviz keeps every slot's rank."""
     leaders: dict[RankSlot, RankSlot] = {}
 
     def leader(slot: RankSlot) -> RankSlot:

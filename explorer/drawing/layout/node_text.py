@@ -69,7 +69,7 @@ def node_block(node: Node) -> TextBlock:
     limit = {"input": _NAME_WIDTH, "output": _OUTPUT_WIDTH}.get(node.vertices[0].kind, _LABEL_WIDTH)
     label, vertex = node.label, node.vertices[0]
     if vertex.kind == "input" and (vertex.is_learned or not vertex.inputs) and not node.is_labelled:
-        label = _in_two_lines(label)  # it stands beside the flow, where room is dear
+        label = _in_two_lines(label)  # it is beside the flow, where room is scarce
     lines = _lines(label, limit, Line("", font_metrics.LARGE, node.role == "block"))
     lines += _lines(node.sequel, _LABEL_WIDTH, Line(""))
     for caption in node.captions:
@@ -92,7 +92,7 @@ def stub_block(names: Sequence[str]) -> TextBlock:
 
 
 def title_blocks(cluster: Cluster, on_one_line: bool) -> tuple[TextBlock, TextBlock]:
-    """The label and the detail. In a column they stand on either side of the edge that enters."""
+    """Returns the label and the detail. In a column they flank the edge that enters."""
     limit = 10_000 if on_one_line else _TITLE_WIDTH
     is_phrase = cluster.label.count(" ") > 1  # whose count stays with its last word
     words = cluster.label.replace(" ×", "\xa0×") if is_phrase else cluster.label

@@ -19,7 +19,7 @@ class Placer:
         self.measures, self.layered, self.strips = measures, measures.layered, wrap.strips
         self.shifts: list[float] = []  # for each rank, from the layered graph's x to the page's
         self.tops: list[float] = []
-        self.gutters: dict[int, float] = {}  # where the one after a strip's last rank starts
+        self.gutters: dict[int, float] = {}  # the x of the gutter after each strip, by last rank
         self.ends: dict[int, float] = {}
         x = 0.0
         for strip in wrap.strips:
@@ -153,7 +153,7 @@ class Placer:
 
 
 def moved_aside(route: list[Point], distance: float) -> list[Point]:
-    """The route as a parallel line, for each of several tensors between two nodes."""
+    """Returns a parallel copy of the route, for each of several tensors between two nodes."""
     if not distance:
         return route
     route = [point for point, _ in itertools.groupby(route)]

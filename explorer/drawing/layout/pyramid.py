@@ -1,4 +1,4 @@
-"""A feature pyramid as a grid: each resolution on a line of its own, with like layers abreast."""
+"""Lays a feature pyramid out as a grid: a line for each resolution, with like layers aligned."""
 
 import collections
 import itertools
@@ -47,7 +47,7 @@ class _Grid:
         return (y, x) if self._in_rows else (x, y)
 
     def _edge_texts(self) -> dict[Edge, Line]:
-        """A shape is written where it changes, on an edge that is vertical on the page."""
+        """Returns the edges' labels. A shape is written where it changes, on a vertical edge."""
         edges, depths = self._diagram.edges, self._depths
         texts: dict[Edge, Line] = {}
         for edge in edges:
@@ -109,7 +109,7 @@ class _Grid:
             left = self._boxes[node].right + _GAP
 
     def _across(self) -> dict[int, float]:
-        """Returns the middle of each line. Two are as near as their nodes and texts allow."""
+        """Returns the middle of each line, with the lines as close as nodes and labels allow."""
         wrapped = self._pyramid.stem if self._wraps_stem else []
         placed = {node: cell for node, cell in self._cells.items() if node not in wrapped}
         lines = sorted({line for line, _ in placed.values()})

@@ -26,7 +26,7 @@ class Ranking:
     ranks: dict[Member, int]
     drawn: list[Edge]
     stubs: list[Edge]
-    labels: dict[tuple[Node, Node], int]  # the rank of an edge's label, if its source has others
+    labels: dict[tuple[Node, Node], int]  # a label's rank, if its source has other edges
 
 
 def rank(diagram: Diagram, stubs_for_all_long_edges: bool) -> Ranking:
@@ -75,7 +75,7 @@ def _room_for_labels(edges: Sequence[Edge]) -> dict[tuple[Node, Node], Node]:
 def _ranks(
     nodes: Sequence[Node], edges: Sequence[Edge], lone: set[Node], fed: set[Node], level: int
 ) -> dict[Member, int]:
-    """Ranks inside one cluster. An inner cluster is ranked whole, so none straddles another.
+    """Returns the ranks inside one cluster. Inner clusters are ranked whole, so none interleave.
 
     `fed` are the nodes with an edge from outside the cluster, and `lone` those with only stubs.
     """
@@ -113,7 +113,7 @@ def _ranks(
 def _schedule(
     before: dict[Member, dict[Member, None]], heights: dict[Member, int], fed: set[Member]
 ) -> dict[Member, int]:
-    """As early as can be, except that a chain which hangs from nothing sinks to its reader."""
+    """Ranks as early as possible, except that an unfed chain sinks to just above its reader."""
     order = list(graphlib.TopologicalSorter(before).static_order())
     after: dict[Member, list[Member]] = {member: [] for member in order}
     ranks: dict[Member, int] = {}
@@ -140,7 +140,7 @@ def _schedule(
 
 
 def _clear_of_clusters(input: Node, ranks: dict[Member, int], heights: dict[Member, int]) -> None:
-    """An input beside the end of a cluster, such as a decoder's, gets a rank of its own below."""
+    """Moves an input that is level with a cluster's end, such as a decoder's, to a new rank."""
     below = ranks[input] + 1
     ends = {x: ranks[x] + heights[x] for x in ranks if isinstance(x, Cluster) and ranks[x] < below}
     if max(ends.values(), default=0) == below:
@@ -148,9 +148,11 @@ def _clear_of_clusters(input: Node, ranks: dict[Member, int], heights: dict[Memb
 
 
 def stub_names(diagram: Diagram, stubs: Sequence[Edge], letters_only: bool) -> dict[Node, str]:
-    """A label for each source of stubs: its own name if that is short and clear, or a letter.
+    """Returns a label for each source of stubs: its name if short and unique, or a letter.
+    `letters_only` saves room in a training step, where every layer has stubs.
 
-    `letters_only` saves room in a training step, where every layer has stubs."""
+    `letters_only` saves room in a training step, where every layer has stubs.
+    """
     needed = {edge.source for edge in (*stubs, *diagram.carries)}
     sources = [node for node in diagram.nodes if node in needed]
     letters_only &= len({node.vertices[0].origin.phase for node in diagram.nodes}) > 1
@@ -172,7 +174,7 @@ def stub_names(diagram: Diagram, stubs: Sequence[Edge], letters_only: bool) -> d
 
 
 def _short_name(node: Node) -> str:
-    """An op has no name of its own, so it goes by its label."""
+    """Returns the label of a forward op, which has no name of its own."""
     return node.label if node.vertices[0].origin.phase == "forward" and node.form != "sign" else ""
 
 

@@ -55,7 +55,7 @@ class Scene:
     beams: dict[Cluster, list[Point]] = field(default_factory=dict)
 
     def take(self, other: Scene, x: float, y: float, is_flipped: bool = False) -> None:
-        """Adds the other with its top left corner here, perhaps turned to flow upwards."""
+        """Copies another scene in with its top left corner here, perhaps flipped to flow up."""
 
         def point(old: Point) -> Point:
             return x + old[0], y + (other.height - old[1] if is_flipped else old[1])
@@ -86,7 +86,7 @@ class Scene:
 
 @dataclass(frozen=True)
 class Arrangement:
-    """A way to lay a diagram out. Many are weighed, so only the best is given its scene."""
+    """A candidate layout. Many are compared, so its scene is built only on demand."""
 
     width: float
     height: float

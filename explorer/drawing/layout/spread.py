@@ -1,4 +1,4 @@
-"""Sets panels next to each other: a callout beside the node that it opens, and towers abreast."""
+"""Places panels next to each other: a callout beside the node that it opens, or two towers."""
 
 import functools
 import itertools
@@ -63,8 +63,11 @@ def stacked(callouts: Sequence[Arrangement], side: str) -> Arrangement:
 def with_callouts(
     main: Arrangement, forms: Mapping[str, Arrangement], beams: Sequence[tuple[Node, Cluster]]
 ) -> Arrangement:
-    """`forms` has the callout for "below", or for "left" and "right", of which it takes the side
-    with fewer nodes in the way. Along that side, the two are as near as their sizes allow."""
+    """Places a callout next to the main path, as near to its anchor as their sizes allow.
+
+    `forms` has the callout for "below", or for "left" and "right". Of those two, the side with
+    fewer nodes in the way is used.
+    """
     is_beside, callout = "below" not in forms, next(iter(forms.values()))
     anchor, cluster = beams[0]
 
@@ -104,7 +107,7 @@ def _in_the_way(scene: Scene, anchor: Box, side: str) -> int:
 
 
 def _edge(box: Box, side: str) -> tuple[float, float, float, float]:
-    """The box's middle and its edge that faces away from `side`, then its span along that side."""
+    """Returns the box's middle, its edge that faces away from `side`, and its span along it."""
     if side == "below":
         return box.centre[1], box.y, box.x, box.right
     return box.centre[0], box.right if side == "left" else box.x, box.y, box.bottom
@@ -113,7 +116,7 @@ def _edge(box: Box, side: str) -> tuple[float, float, float, float]:
 def abreast(
     first: Arrangement, second: Arrangement, across: Sequence[Edge], is_flipped: bool
 ) -> Arrangement | None:
-    """Two towers that start level. None if an edge between them would have to cross a node."""
+    """Places two towers side by side. Returns None if an edge between them would cross a node."""
     labels = {edge: Line(edge.look.label) for edge in across if edge.look.label}
     apart = _TOWERS_APART + max((line.width for line in labels.values()), default=0)
     width, height = first.width + apart + second.width, max(first.height, second.height)

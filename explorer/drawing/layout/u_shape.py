@@ -1,4 +1,4 @@
-"""An encoder and a decoder whose skips nest, as a U: down the left, up the right, skips across."""
+"""Lays an encoder and a decoder out as a U: down the left, up the right, with skips across."""
 
 import itertools
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ _RAIL = 20.0  # from a rail to the nodes that it feeds
 
 
 def u_shapes(diagram: Diagram, u: U, is_flipped: bool) -> Iterator[Arrangement]:
-    """Yields them from the highest to the widest. Stairs and rails need the sides of nodes free."""
+    """Yields U layouts from the tallest to the widest. Stairs and rails allow only the tallest."""
     for abreast in range(1 if u.stairs or u.rails else 4):
         yield from finished(_scene(diagram, u, abreast, False), diagram, is_flipped, 0)
     if u.rails:
@@ -31,8 +31,8 @@ def u_shapes(diagram: Diagram, u: U, is_flipped: bool) -> Iterator[Arrangement]:
 
 
 def _rows(u: U, abreast: int) -> list[tuple[list[Node], list[Node]]]:
-    """Each row's nodes on the left and on the right, from the middle outwards. Beside the end of a
-    skip stand up to `abreast` of the nodes that lead away from it, and the rest lie in between."""
+    """Returns each row's left and right nodes, from the middle outwards. Up to `per_row` nodes go
+    beside the end of a skip, and the rest get rows between the skips."""
     nodes, rows = u.chain, []
     before, after = -1, len(nodes)
     for skip in u.skips:
@@ -51,7 +51,7 @@ def _rows(u: U, abreast: int) -> list[tuple[list[Node], list[Node]]]:
 
 
 def _scene(diagram: Diagram, u: U, abreast: int, is_narrow: bool) -> Scene:
-    """A narrow one has no shapes, and its rails start above it."""
+    """Places one U. A narrow one has no shape labels, and its rails start above it."""
     rows, scene = _rows(u, abreast), Scene(0, 0, True)
     edges: dict[Pair, list[Edge]] = {}
     for edge in diagram.edges:
@@ -99,14 +99,14 @@ def _scene(diagram: Diagram, u: U, abreast: int, is_narrow: bool) -> Scene:
 
 
 def _skip_text(edges: list[Edge], is_narrow: bool) -> Line:
-    """The author's label takes the place of the shape."""
+    """Returns a skip's label: the author's, or else the shape."""
     label = next((x.look.label for x in edges if x.look.label), "")
     shapes = "" if is_narrow else ", ".join(dict.fromkeys(x.shape for x in edges))
     return Line(label or shapes, is_muted=not label)
 
 
 def _stair(source: Box, target: Box, lane: float) -> list[Point]:
-    """Leaves below the level's own skip, and arrives above the next level's; or the reverse."""
+    """Routes a skip that changes level, clear of the straight skips at both of its ends."""
     (_, y), (_, to_y) = source.centre, target.centre
     if abs(y - to_y) < 1:
         return _route(source, target)
@@ -187,7 +187,7 @@ def _jog(x: float, start: float, to_x: float, end: float) -> list[Point]:
 
 
 def _turn(source: Box, target: Box) -> list[Point]:
-    """Into the node at the bottom from its left, or out of it to the right."""
+    """Routes an edge into the bottom node from its left, or out of it to the right."""
     (x, y), (to_x, to_y) = source.centre, target.centre
     if y < to_y and x < target.x - 16:
         return [(x, source.bottom), (x, to_y), (target.x, to_y)]

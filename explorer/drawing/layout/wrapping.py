@@ -45,7 +45,7 @@ class Measures:
         return max([slot.length, *stubs])
 
     def reach(self, slot: RankSlot, level: int) -> tuple[float, float]:
-        """The least and the greatest x of a slot, with the frames around it from `level` in."""
+        """Returns a slot's minimum and maximum x, with the frames around it from `level` in."""
         layered, frames = self.layered, slot.clusters[level:]
         high = slot.x + slot.right + PAD * len(frames)
         around = sum(layered.last_ranks[cluster] > slot.rank for cluster in frames)
@@ -54,7 +54,7 @@ class Measures:
         return slot.x - slot.left - (PAD + layered.title_side) * len(frames), high
 
     def _penalty(self, rank: int) -> float:
-        """Of a cut after this rank."""
+        """Returns the penalty for a cut after this rank."""
         layered = self.layered
         if rank == len(layered.rows) - 1:
             return 0
@@ -69,11 +69,11 @@ class Measures:
         return 1 + 7 * max(0, self.lines[rank] - 1) ** 1.5 + 12 * len(cut) + 6 * is_alone
 
     def lead(self, first: int) -> float:
-        """The room above a strip's first rank, for the lines that arrive."""
+        """Returns the room above a strip's first rank, for the lines that arrive."""
         return ARROW + 6 + TRACK * max(0, self.lines[first - 1] - 1) if first else 0
 
     def end(self, strip: range) -> float:
-        """Where the strip's last rank ends, with its shapes and frames."""
+        """Returns where the strip's last rank ends, with its shape labels and frames."""
         last = strip[-1]
         body = self.starts[last] + self.lengths[last] - self.starts[strip[0]]
         return self.lead(strip[0]) + body + self.gaps[last].head
@@ -85,7 +85,7 @@ class Measures:
         return 2 * GUTTER + TRACK * max(0, self.lines[last] - 1) if self.tail(last) else 0
 
     def wrap(self, longest: float, thrift: float = 1) -> Wrap | None:
-        """The best cuts for strips of at most that length. `thrift` favours a narrow result."""
+        """Returns the best cuts into strips of at most this length, by dynamic programming."""
         best: list[tuple[float, Wrap] | None] = [(0, Wrap((), 0, 0, 0))]
         for last, penalty in enumerate(self._penalties):
             found, low, high = None, math.inf, -math.inf

@@ -17,7 +17,7 @@ class Fusion:
     def __init__(self, dispatches: Iterable[Any], graph: Graph) -> None:
         self._graph = graph
         self._kernels: dict[int, list[int]] = collections.defaultdict(list)
-        self._products: dict[int, int] = {}  # the kernel that multiplies for each matmul
+        self._products: dict[int, int] = {}  # the kernel that runs each matmul, by handle
         for dispatch in dispatches:
             for handle in dispatch.handles:
                 self._kernels[handle].append(dispatch.index)
@@ -40,7 +40,7 @@ class Fusion:
         return sorted({x for op in ops for h in op.handles for x in self._kernels.get(h, ())})
 
     def _frame(self, nodes: Sequence[Node], sources: dict[Node, list[Node]]) -> None:
-        """A kernel gets a second frame where joining its first would make the frames a cycle."""
+        """Frames the nodes by kernel. A kernel gets a second frame if one would form a cycle."""
         frames: dict[int, Cluster] = {}
         owners: dict[Node, Member] = {}
         above: dict[Member, set[Member]] = collections.defaultdict(set)

@@ -75,7 +75,7 @@ def _memory(graph: Graph) -> Overlay:
 
 
 def _traffic(graph: Graph, dispatches: Iterable[Any]) -> Overlay:
-    """Of the kernels that run, each at its main op, and of what the host runs between them."""
+    """Returns the bytes that each kernel moves, shown at its main op, and each host op's."""
     moved = {op.handle: [cost.bytes_moved(op)] for op in graph.ops if op.tier is Tier.HOST}
     for dispatch in dispatches:
         if op := dispatch.main_op:
@@ -85,7 +85,7 @@ def _traffic(graph: Graph, dispatches: Iterable[Any]) -> Overlay:
 
 
 def _error(verification: Verification) -> Overlay:
-    """On a fixed scale, so that rounding stays pale however small the other errors are."""
+    """Returns errors on a fixed scale, so that rounding stays pale even if it is the largest."""
     blamed = () if verification.ok or not verification.op else (verification.op.handle,)
     remark = "the first op to diverge is outlined" if blamed else ""
     decades = (1e-5, 1e-4, 1e-3, 1e-2, math.inf)
@@ -113,7 +113,7 @@ def _phase(graph: Graph) -> Overlay:
 
 
 def _difference(difference: Any, graph: Graph) -> Overlay:
-    """On the new graph it marks what was added, and on the old one what was removed."""
+    """Marks the added ops on the new graph, and the removed ops on the old one."""
     is_new = graph.inputs == difference.b.graph.inputs
     if not is_new and graph.inputs != difference.a.graph.inputs:
         raise ExplorerError("A diff is drawn on one of its two sides: write b.draw(overlay=diff).")

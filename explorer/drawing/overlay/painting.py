@@ -34,7 +34,8 @@ class Overlay:
     unit: str = ""
     combine: Callable[[Sequence[float]], float] = sum
     remark: str = ""  # for the legend
-    bounds: Sequence[float] = ()  # the top of each of up to five colours, if not from the values
+    # The upper bound of each of up to five colours; automatic if empty.
+    bounds: Sequence[float] = ()
     marked: tuple[int, ...] = ()  # the handles of ops to outline
 
 
@@ -60,7 +61,7 @@ class Painter:
         self.marked = overlay.marked
 
     def distinction(self, vertex: Vertex) -> object:
-        """Blocks that differ in this are not folded together."""
+        """Returns a key that must be equal for blocks to be folded together."""
         return tuple(self._values[key] for key in self._own_keys(vertex)) if self._words else None
 
     def _own_keys(self, vertex: Vertex) -> list[Key]:
@@ -79,7 +80,7 @@ class Painter:
         return list({key: None for vertex in node.vertices for key in self._keys[vertex]})
 
     def paint(self, diagram: Diagram, has_colours: bool) -> None:
-        """Of several overlays, only one can have the colours. The others are written out."""
+        """Adds the values as notes. Only one of several overlays `has_colours`."""
         keys = {node: self._node_keys(node) for node in diagram.nodes}
         if not self._words:
             self._move_to_titles(keys)
@@ -106,7 +107,7 @@ class Painter:
         diagram.legends.append(Legend(title, tuple(entries if has_colours else ())))
 
     def _move_to_titles(self, keys: dict[Node, list[Key]]) -> None:
-        """The number of an open module is the whole module's, and so goes on its frame."""
+        """Moves an open module's number to its frame, since it is for the whole module."""
         titles: dict[Cluster, dict[Key, None]] = {}
         for node, found in keys.items():
             for cluster in reversed(node.clusters):
@@ -142,7 +143,7 @@ class Painter:
         return painted, [(colour, word) for word, colour in colours.items() if word in shown]
 
     def _paint_numbers(self, values: Mapping[Node, list[Any]], anchors: list[Node]) -> _Painted:
-        """The `anchors` are sums of other nodes, and so do not stretch the scale."""
+        """Returns notes, fills and the legend. `anchors` are sums, so do not set the scale."""
         painted = {}
         ramp, unit, totals = self._theme.ramp, self._overlay.unit, {}
         for node, found in values.items():
@@ -170,13 +171,13 @@ class Painter:
 
 
 def _shares(keys: Mapping[Node, list[Key]]) -> set[Node]:
-    """In a stage, several nodes come from one op, and none of them accounts for all its number."""
+    """Returns the nodes that share a key, as do the nodes that one op lowers to in a stage."""
     counts = collections.Counter(key for found in keys.values() for key in found)
     return {node for node, found in keys.items() if any(counts[key] > 1 for key in found)}
 
 
 def _bounds(values: Sequence[float], count: int) -> list[float]:
-    """The top of each class. They grow by a factor if a few values dwarf the rest."""
+    """Returns each colour's upper bound. The scale is logarithmic if a few values dominate."""
     if not values:
         return []
     if min(values) == (high := max(values)):

@@ -10,7 +10,7 @@ BADGES = ("frozen", "trainable")
 
 class Badges:
     def __init__(self, annotated: AnnotatedGraph, is_wanted: bool | None) -> None:
-        """Unless asked, only a model that is being fine-tuned is marked: a mostly frozen one."""
+        """By default, badges appear only for a fine-tuned model: one that is mostly frozen."""
         sizes = [0, 0]
         for position, is_trainable in annotated.trainable.items():
             sizes[is_trainable] += annotated.graph.inputs[position].type.numel

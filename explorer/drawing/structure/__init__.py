@@ -1,1 +1,1 @@
-"""What a figure shows: a graph becomes a diagram."""
+"""From a graph to an outline: vertices, nested in groups, with repeated blocks folded."""

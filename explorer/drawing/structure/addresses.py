@@ -25,7 +25,7 @@ _LIBRARY = re.compile(r"^(?:torch\.)?(?:nn\.)?(?:functional\.|f\.|aten\.)?")
 
 class Match(NamedTuple):
     addresses: frozenset[str]
-    is_any: bool  # the key is a name or a pattern, so one of them in view is enough
+    is_any: bool  # the key is a name or a pattern, so one match in view is enough
 
 
 class EdgeMatch(NamedTuple):
@@ -39,7 +39,7 @@ class Catalog:
 
     _modules: Collection[str]
     _ops: Collection[str]
-    _arguments: Collection[str]  # the names that modules give them, which callouts show
+    _arguments: Collection[str]  # the names of modules' arguments, which callouts show
     drawn: Callable[[], Diagram] = lambda: Diagram([], [])  # asked only if no other name matches
     around: dict[str, list[str]] = field(default_factory=dict)  # each vertex's groups, outer first
     _names: dict[str, set[str]] = field(default_factory=dict)
@@ -47,7 +47,7 @@ class Catalog:
     _others: set[str] = field(default_factory=set)  # groups that are no modules
 
     def add_outline(self, group: Group, around: tuple[str, ...] = ()) -> None:
-        """Takes the root before it is folded."""
+        """Adds the groups and vertices under the root, before it is folded."""
         for child in group.children:
             if isinstance(child, Group):
                 label = captions.kind_label(child)
@@ -65,7 +65,7 @@ class Catalog:
                 self._add_names(child.path, label, captions.family(label), name, sign)
 
     def add_folds(self, root: Group) -> None:
-        """Takes the root once it is folded, for the repeats that are no modules."""
+        """Adds the folded repeats that are not modules."""
         for group in (x for x in root.descendants() if x.kind == REPEAT):
             self._others.add(group.address)
             self._add_names(group.address, captions.kind_label(group))
@@ -77,7 +77,7 @@ class Catalog:
             self._names.setdefault(_normal(name), set()).add(address)
 
     def find(self, option: str, key: str, own: Mapping[str, Collection[str]]) -> Match:
-        """A path goes before a name. `own` has the addresses that the author's words stand for."""
+        """Resolves a key as a path, or else as a name. `own` has the author's own names."""
         if found := self._by_path(key):
             return Match(frozenset(found), any(char in key for char in "*?["))
         if key in own:
@@ -139,7 +139,7 @@ class Catalog:
         return modules | ops or {x for x in self._others if matches(x, [key])} or ends
 
     def _in_figure(self, key: str) -> set[str]:
-        """Matches what only a whole figure says, such as "2 BasicBlocks" or "h.0–11"."""
+        """Matches text that appears only in a drawn figure, such as "2 BasicBlocks"."""
         diagram, wanted = self.drawn(), _normal(key)
         nodes = [*diagram.nodes, *(x.closed for x in diagram.clusters if x.closed)]
         shown = [(x, (x.label, f"{x.label} {x.sequel}", *x.captions[:1])) for x in nodes]
@@ -149,7 +149,7 @@ class Catalog:
 
 
 def is_named(path: str, patterns: Iterable[str]) -> bool:
-    """A ModuleList never runs, so its path names its members."""
+    """Whether a pattern matches the path or a prefix of it, such as a ModuleList's path."""
     return bool(path) and any(matches(path, [x]) or path.startswith(f"{x}.") for x in patterns)
 
 
@@ -160,7 +160,7 @@ def require_matches(option: str, patterns: Iterable[str], paths: Collection[str]
 
 
 def _is_outermost_match(path: str, pattern: str, modules: Collection[str]) -> bool:
-    """The pattern "blocks.*" is for the blocks, not for their parts."""
+    """Whether the path matches and no parent does: "blocks.*" means blocks, not their parts."""
     if not is_named(path, [pattern]):
         return False
     outer: Sequence[str] = list(itertools.accumulate(path.split("."), "{}.{}".format))[:-1]
@@ -189,6 +189,6 @@ def _without_count(name: str) -> str:
 
 
 def _normal(name: str) -> str:
-    """Users type "relu", "F.relu" or "conv 3x3, 64" for what a figure spells in its own way."""
+    """Normalizes a name, so that "relu", "F.relu" and "conv 3x3, 64" match a figure's spelling."""
     words = " ".join(name.casefold().split())
     return _LIBRARY.sub("", re.sub(r"(?<=[\d ])x(?=\d)", "×", words))

@@ -1,4 +1,4 @@
-"""Finds attention by its ops, whether they are one fused op or a softmax between two products."""
+"""Finds attention by its ops: one fused op, or a softmax between two matmuls."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,14 +20,14 @@ _MOST_IN_A_MASK = 64  # values
 
 class Attention(NamedTuple):
     core: Vertex  # the fused op, or the softmax
-    products: frozenset[Vertex]  # of queries with keys and of scores with values, if spelled out
+    products: frozenset[Vertex]  # QK and PV, if the attention is not fused
     projections: tuple[Vertex | None, ...]  # of the query, the key and the value
     is_cross: bool
 
 
 def mark_attention(graph: Graph, vertices: Sequence[Vertex]) -> list[Attention]:
-    """Gives each one's core its heads and mask, and its projections their letters. A product
-    that stands for a mixture's experts gets their number."""
+    """Finds each attention, and sets its remarks: heads and mask on the core, and Q, K or V on the
+    projections. A mixture's grouped matmul gets its number of experts."""
     readers, masks, found = readers_of(vertices), _MaskReader(graph), []
     for vertex in vertices:
         if vertex.op and labels.is_recorded(vertex.op) and vertex.origin.phase == "forward":
@@ -94,7 +94,7 @@ def unusual_scale(op: Op) -> list[str]:
 
 
 def closed_scale(vertices: Sequence[Vertex]) -> list[str]:
-    """Returns that caption for a closed module with one attention, unless the module also scales
+    """Returns `unusual_scale` for a closed module with one attention, unless the module also scales
     something before it, as Whisper does its queries."""
     ops = [vertex.op for vertex in vertices if vertex.op]
     cores = [place for place, op in enumerate(ops) if "scaled_dot_product" in op.name]
@@ -136,7 +136,7 @@ def _spelled_out(
 def _marked(
     core: Vertex, taken: list[tuple[Vertex, Value]], split: Value, words: set[str]
 ) -> Attention:
-    """`taken` has the query, the key and the value, each with the vertex that takes it."""
+    """Sets an attention's remarks. `taken` has the query, key and value, each with its reader."""
     projections = tuple(_projection(*pair) for pair in taken)
     for projection in filter(None, projections):
         pairs = zip("QKV", projections, strict=True)
@@ -166,7 +166,7 @@ def _is_within(vertex: Vertex, core: Vertex, slack: int) -> bool:
 
 
 def _origins(projection: Vertex, core: Vertex) -> set[Vertex]:
-    """Returns what a projection is taken of, through added positions and the module's layers."""
+    """Returns a projection's sources, through added positions and the module's own layers."""
     queue = [projection]
     for found in queue:
         is_own = len(core.origin.scopes) > 1 and _is_within(found, core, slack=0)

@@ -16,13 +16,13 @@ from explorer.drawing.structure.vertices import Vertex
 from explorer.graph import Graph
 
 Link = tuple[Vertex, Vertex]  # a source and its reader
-# The ways to bring something into view, of which one is enough. Each is the groups to open.
+# The alternative ways to bring something into view. Each is a list of groups to open.
 Wish = list[list[Group]]
 
 
 class Authoring:
     def __init__(self, options: DrawOptions, catalog: Catalog) -> None:
-        """Looks every key up. Of two keys for one thing, the later overrules the earlier."""
+        """Resolves every key. Of two keys for one thing, the later overrules the earlier."""
         self._catalog = catalog
         self._own_names: dict[str, set[str]] = collections.defaultdict(set)
         self._own_names |= {
@@ -60,7 +60,7 @@ class Authoring:
         self._looks_within_blocks: dict[Vertex, list[int]] = collections.defaultdict(list)
 
     def _find(self, option: str, key: str, **look: object) -> frozenset[str]:
-        """Returns the addresses of a key. One for edges has none, and gives them their `look`."""
+        """Returns a key's addresses. A key for edges has none, and gives the edges its `look`."""
         if edges := self._catalog.find_edges(option, key, self._own_names):
             self._edge_keys.append((option, key, edges, look))
             return frozenset()
@@ -69,13 +69,13 @@ class Authoring:
         return match.addresses
 
     def _members(self, key: str) -> frozenset[str]:
-        """An edge is in a group if both its ends are."""
+        """Returns the addresses that a key adds to a group. An edge adds both its ends."""
         edges = self._catalog.find_edges("groups", key, self._own_names)
         ends = frozenset().union(*(side for edge in edges for side in edge))
         return ends or self._catalog.find("groups", key, self._own_names).addresses
 
     def _addresses(self, vertex: Vertex) -> list[str]:
-        """Those of the vertex and of all that is around it, outermost first."""
+        """Returns the addresses of the vertex and of its enclosing groups, outermost first."""
         scopes = [f"group:{x.path}" if x.kind == CHOSEN else x.path for x in vertex.scopes]
         others = [x for x in self._catalog.around.get(vertex.path, ()) if x not in scopes]
         phases = [x for x in others if x == vertex.origin.phase]
@@ -140,7 +140,7 @@ class Authoring:
         return next((n for n, x in enumerate(scopes) if x in members), len(vertex.scopes))
 
     def _links_of(self, edge: EdgeMatch, vertices: list[Vertex]) -> Iterator[Link]:
-        """An edge leaves what its first name stands for, and enters what its second does."""
+        """Yields the edges that leave the match's sources and enter its targets."""
         for target in vertices:
             inner = set(self._addresses(target))
             for source in target.sources if inner & edge.targets else ():
@@ -154,7 +154,7 @@ class Authoring:
         return any(map(there.isdisjoint, edge))
 
     def distinction(self, vertex: Vertex) -> object:
-        """Blocks that differ in this are not folded together."""
+        """Returns a key that must be equal for blocks to be folded together."""
         addresses = self._addresses(vertex) if self._labels else ()
         labels = tuple(self._labels.get(x) for x in addresses if not x.startswith(REPEAT))
         return labels, vertex.colour, tuple(self._looks_within_blocks.get(vertex, ()))

@@ -64,12 +64,12 @@ def name_in_words(path: str) -> str:
 
 
 def counted(name: str, count: int, are_alike: bool) -> str:
-    """Only copies of one thing get a multiplication sign."""
+    """Returns "Block ×3" for identical copies, and "3 Blocks" otherwise."""
     return name + times(count) if are_alike or count == 1 else plural(count, name)
 
 
 def closed_label(group: Group, are_alike: bool) -> tuple[str, str]:
-    """One or two lines. A container is described by its `contents`, which may all be alike."""
+    """Returns a closed group's two label lines. A container is described by its contents."""
     if group.kind != REPEAT and not group.is_container:
         return kind_label(group) + times(group.copies), ""
     parts = [
@@ -109,12 +109,12 @@ def contents(group: Group) -> list[Group | Vertex]:
 
 
 def family(label: str) -> str:
-    """Such as "Conv" for "Conv 3×3, 64"."""
+    """Returns "Conv" for "Conv 3×3, 64"."""
     return re.sub(r" [-\d].*", "", label)
 
 
 def path_range(paths: Sequence[str], within: str) -> str:
-    """Such as "h.0–11" for twelve paths, each given from the module `within`."""
+    """Returns a range such as "h.0–11" for the paths, relative to the module `within`."""
     first, last = shortened(paths[0], within), shortened(paths[-1], within)
     if font_metrics.width(first) > 110:
         first, last = first.rpartition(".")[2], last.rpartition(".")[2]
@@ -127,7 +127,7 @@ def path_range(paths: Sequence[str], within: str) -> str:
 
 
 def shortened(path: str, within: str) -> str:
-    """The path from `within` on. A bare number says too little, so it keeps its list's name."""
+    """Returns the path relative to `within`. A bare index keeps its list's name."""
     if not within or not path.startswith(within + "."):
         return path
     rest = path[len(within) + 1 :]
@@ -136,7 +136,7 @@ def shortened(path: str, within: str) -> str:
 
 
 def weight_lines(names: Sequence[str], within: str) -> list[str]:
-    """Such as "fc.weight, bias": one line for each module's weights, and two lines at most."""
+    """Returns at most two lines such as "fc.weight, bias", one for each module's weights."""
     names = [name for name in names if not name.endswith(_STATISTICS)]
     by_module: dict[str, list[str]] = {}
     for name in sorted(names, key=lambda name: "weight" not in name.rpartition(".")[2]):

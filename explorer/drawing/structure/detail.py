@@ -1,4 +1,4 @@
-"""Decides which modules to open: those that were asked for, then those that teach the most."""
+"""Decides which modules to open: those that were asked for, then the most informative."""
 
 from __future__ import annotations
 
@@ -18,19 +18,19 @@ from explorer.drawing.structure.shapes import find_pyramid, find_u
 from explorer.drawing.structure.sketch import Sketcher, is_intricate
 from explorer.drawing.structure.vertices import Vertex
 
-_ENOUGH = 16  # nodes, beyond which only the showcase is opened further
+_ENOUGH = 16  # nodes, beyond which only the showcase (the sample block) is opened further
 _FEW = 12
 _SMALL = 30  # ops, in a graph that is opened as far as it fits
 _MOST_IN_REGIONS = 44
 _MOST_REFUSALS = 5
 _MOST_FRAMES = 10  # one inside another, unless they are asked for
 
-_OPENING = 8  # the penalty that it is worth to open a part of a residual block
-_SPARSE = 20  # and to open anything in a sparse figure
-# And what it is worth to do without each of these.
+_OPENING = 8  # the penalty worth paying to open a part of a residual block
+_SPARSE = 20  # the same, to open anything in a sparse figure
+# The price of each simplification of `Detail`, in the order in which they are tried.
 _ECONOMIES = {"drops_taps": 1, "merges": 2.5, "fuses": 4, "is_terse": 6}
 _ECONOMIES |= {"fuses_sums": 8, "drops_inner_shapes": 10}
-_LESS_TELLING = 18  # and to do with the next plainer start
+_LESS_TELLING = 18  # the price of falling back to the next plainer starting detail
 
 Penalty = Callable[[Detail], float]  # infinite for a detail that does not fit
 
@@ -44,7 +44,7 @@ class Chooser:
         wishes: Sequence[Wish],
         callouts: Sequence[Group],
     ) -> None:
-        """`keys` are those of all the groups, folded or not."""
+        """`keys` has the key of every group, folded or not."""
         self._wishes, self._callouts = wishes, callouts
         self._sketcher, self._options, self._root = sketcher, options, sketcher.root
         self._groups = list(sketcher.root.descendants())
@@ -83,7 +83,7 @@ class Chooser:
         return len(outer) + bool(group.path)
 
     def choose(self, penalty: Penalty, keeps_to_page: bool) -> Detail:
-        """The most telling detail that fits, or if none does, the least that may be drawn."""
+        """Returns the most informative detail that fits, or else the minimal one."""
         needed: list[Group] = []
         while True:
             detail = self._choose(self._asked(needed), penalty, keeps_to_page)
@@ -120,7 +120,7 @@ class Chooser:
         return self._enriched(best, showcase, penalty)
 
     def _starts(self, least: Detail) -> Iterator[tuple[Detail, Group | None]]:
-        """From the most telling to the least, each with the block that it shows open."""
+        """Yields starting details, most informative first, each with its showcase block."""
         overview = self._opening(least, [*self._wrappers(), *self._towers])
         overview = replace(overview, in_place=overview.in_place.union(self._towers))
         if regions := self._regions():
@@ -178,8 +178,8 @@ class Chooser:
         return detail
 
     def _tidiest(self, detail: Detail, penalty: Penalty) -> tuple[Detail, float]:
-        """Returns the detail with no more economies than pay for themselves, and its penalty with
-        their price. No economy may take a U or a pyramid apart."""
+        """Returns the detail with the simplifications that pay for themselves, and its penalty
+        including their price. None of them may break up a U or a pyramid."""
         best, least = detail, penalty(detail)
         steps, has_shape = [], least > 0 and self._has_shape(detail)
         for economy, price in _ECONOMIES.items():
@@ -212,7 +212,7 @@ class Chooser:
             return True
         if group.kind == CHOSEN or group.is_region or group.colour:
             return False
-        if group in self._towers:  # one that holds little but its stack says no more than that does
+        if group in self._towers:  # a tower that holds little but its stack needs no frame
             return (
                 len(group.children) <= 2
                 and not is_asked
@@ -247,7 +247,7 @@ class Chooser:
         return is_alone and has_blocks and not group.is_layer and is_most
 
     def _regions(self) -> list[Group]:
-        """Loops, branches, blocks and functions, but not calls. None, if they are too many."""
+        """Returns the loops, branches, blocks and functions to open; none if they are too many."""
         regions = [x for x in self._groups if x.is_region and len(x.ancestors()) < _MOST_FRAMES]
         calls = {x for x in regions if x.kind.startswith("@") and x.vertices[0].name[:1] != "%"}
         opened = [x for x in regions if calls.isdisjoint((x, *x.ancestors()))]
@@ -257,7 +257,7 @@ class Chooser:
         return [x for x in self._groups if x.kind == PHASE or self._is_wrapper(x)]
 
     def _showcases(self, tower: Group) -> Iterator[list[Group]]:
-        """Blocks to draw open, best first, each with the parts that hold its residual sums."""
+        """Yields the blocks to draw open, best first, with the parts that hold residual sums."""
         residuals = self._sketcher.residuals
         left_closed = self._shut | self._backbone
         blocks = [
@@ -318,7 +318,7 @@ class Chooser:
 
 
 def _typical(blocks: list[Group]) -> list[Group]:
-    """The blocks of a class that occurs often, if data branches or joins in them."""
+    """Returns the blocks whose class repeats, and in which data branches or joins."""
     counts = collections.Counter(block.kind for block in blocks)
     return [
         block
@@ -335,7 +335,7 @@ def _only_child(group: Group) -> Group | None:
 
 
 def _leads_to(pattern: str, key: str) -> bool:
-    """A ModuleList never runs, so its path is known only as the start of its members'."""
+    """Whether the pattern is a prefix of the key. A ModuleList never runs, so has no key."""
     return key.startswith(pattern + ".")
 
 

@@ -1,4 +1,4 @@
-"""What a figure says, before any of it has a place: nodes, the edges between them, and clusters."""
+"""A figure's content before layout: nodes, the edges between them, and clusters."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Box(NamedTuple):
 
 @dataclass(frozen=True)
 class Look:
-    """What the author has chosen for an edge, or for the oval at which one enters a callout."""
+    """The author's style for an edge, or for the oval at which an edge enters a callout."""
 
     label: str = ""
     colour: str = ""
@@ -55,7 +55,7 @@ class Cluster:
     key: str = ""
     module: str = ""
     style: str = "module"  # or "repeat", "kernel"
-    closed: Node | None = None  # what stands for it on the main path, if it may be a callout
+    closed: Node | None = None  # the node that stands for it on the main path, if it is a callout
     arguments: Mapping[Value, Passed] = field(default_factory=dict)
     paths: tuple[str, ...] = ()  # the addresses of its copies
     colour: str = ""  # the author's
@@ -77,10 +77,11 @@ class Node:
     notes: list[str] = field(default_factory=list)  # what the overlays say of it
     fill: str = ""  # the overlay's colour, or the author's
     colour: str = ""  # the author's
-    origin: Node | Cluster | None = None  # in the whole diagram, if this stands for it in a panel
+    # Its counterpart in the whole diagram, if it is in a panel.
+    origin: Node | Cluster | None = None
     is_labelled: bool = False  # by the author
     is_marked: bool = False
-    is_elsewhere: bool = False  # the compiler did not make all of its code
+    is_elsewhere: bool = False  # some of its ops run on the host or in a custom kernel
     paths: tuple[str, ...] = ()  # the addresses of all that it stands for
     badges: tuple[str, ...] = ()  # "frozen", "trainable" or both, for its weights
 
@@ -104,7 +105,8 @@ class Edge:
 @dataclass(frozen=True)
 class Legend:
     title: str
-    entries: tuple[tuple[str, str], ...]  # a colour, a badge or "" for a kernel, and its meaning
+    # A swatch (a colour, a badge, or "" for a kernel) and its meaning.
+    entries: tuple[tuple[str, str], ...]
 
 
 @dataclass(eq=False)
@@ -116,5 +118,5 @@ class Diagram:
 
     @property
     def clusters(self) -> list[Cluster]:
-        """Each before those inside it."""
+        """All clusters, outer ones before those inside them."""
         return list({cluster: None for node in self.nodes for cluster in node.clusters})

@@ -77,7 +77,7 @@ def _scope(node: Node, vertex: Vertex) -> Scope | None:
 
 
 def _leaving(node: Node, vertex: Vertex, chain: ViewChain) -> ViewChain:
-    """A vertex's result after the plumbing inside its node, and before the rest."""
+    """Returns a vertex's result as it leaves its node, after the plumbing inside the node."""
     *_, made = views = list(chain)
     paths = [scope.path for scope in vertex.origin.scopes]
     level = paths.index(node.module) + 1 if node.module in paths else 0
@@ -124,7 +124,7 @@ def _at_frames(
 
 
 def _is_like(view: Source, reader: Source) -> bool:
-    """Equal views are recorded once, so a layer's own may bear the name of a sibling."""
+    """Whether the view is the reader's own. Equal views are shared between sibling layers."""
     kinds = {scope.kind for source in (view, reader) for scope in source.scopes[-1:]}
     return view == reader or (len(kinds) == 1 and is_layer(kinds.pop()))
 

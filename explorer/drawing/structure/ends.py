@@ -1,4 +1,4 @@
-"""Thins out the inputs and outputs of a diagram."""
+"""Merges or drops the inputs and outputs of a diagram, where they are many."""
 
 import re
 from typing import cast
@@ -8,7 +8,7 @@ from explorer.drawing.structure.vertices import paths_of
 
 
 def find_taps(nodes: list[Node], edges: list[Edge]) -> set[Node]:
-    """The outputs of nodes from which the pass goes on, but for a state that came as an input."""
+    """Returns the outputs that only expose an intermediate result, except for carried state."""
     states = {node.label for node in nodes if node.vertices[0].kind == "input"}
     outputs = {x for x in nodes if x.vertices[0].kind == "output"}
     going_on = {
@@ -23,8 +23,7 @@ def find_taps(nodes: list[Node], edges: list[Edge]) -> set[Node]:
 
 
 def join_ends(nodes: list[Node]) -> list[Node]:
-    """Many outputs of one node are drawn as one, and so are the many tensors of one argument,
-    such as a key-value cache."""
+    """Merges the outputs of one node, and the tensors of one argument such as a key-value cache."""
     homes = {vertex: node for node in nodes for vertex in node.vertices}
     alike: dict[tuple[str, object], list[Node]] = {}
     for node in nodes:

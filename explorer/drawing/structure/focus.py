@@ -1,4 +1,4 @@
-"""One module of a graph, as if it were the whole."""
+"""Extracts one module of a graph, for `focus=`."""
 
 from collections.abc import Mapping, Sequence
 
@@ -9,7 +9,7 @@ from explorer.graph import Argument, Source, Value
 def focused(
     vertices: Sequence[Vertex], path: str, arguments: Mapping[Value, Argument]
 ) -> list[Vertex]:
-    """The vertices inside a module, with an input or an output for each edge that leaves it."""
+    """Returns the module's vertices, with an input or output for each edge across its border."""
     inside: dict[Vertex, None] = {}
     for vertex in vertices:
         for level, scope in enumerate(vertex.scopes):
@@ -67,7 +67,7 @@ def _from_input(input: Vertex, chain: ViewChain, path: str) -> ViewChain:
 
 
 def _input(vertex: Vertex, source: Vertex, arguments: Mapping[Value, Argument]) -> Vertex:
-    """For the tensor from `source`, as it enters the outermost module of `vertex`."""
+    """Returns an input for the tensor from `source`, as it enters `vertex`'s outermost module."""
     views = [view for chain in vertex.sources[source][:1] for view in chain]
     passed = next((x.value for x in views if vertex.scopes[0] not in x.source.scopes), None)
     own_name, own_inputs = (source.name, source.inputs) if source.kind == "input" else ("", [])

@@ -15,12 +15,12 @@ _MANY = 8  # parallel branches, which fold even if their constants differ
 
 
 class RepeatFolder:
-    """Keeps the first of each run of equal blocks. The others become its twins."""
+    """Keeps the first of each run of equal blocks. The others become its `folded_copies`."""
 
     def __init__(
         self, comparer: Comparer, expand: Sequence[str], distinction: Callable[[Vertex], object]
     ) -> None:
-        """Steps that differ in their `distinction` are not equal."""
+        """Vertices that differ in their `distinction` are not equal."""
         self._comparer, self._expand, self._distinction = comparer, expand, distinction
         self._numbers: dict[object, int] = {}
         self._signatures: dict[Group | Vertex, int] = {}
@@ -67,7 +67,7 @@ class RepeatFolder:
     def _repeat_at(
         self, children: list[Group | Vertex], signatures: list[int], start: int
     ) -> list[list[Group | Vertex]]:
-        """The copies of the repeat that starts here and covers the most, if there is one."""
+        """Returns the copies of the longest repeat that starts here; empty if there is none."""
         best: list[list[Group | Vertex]] = []
         for period in range(1, min(_LONGEST_PERIOD, (len(children) - start) // 2) + 1):
             end = start + period
@@ -90,7 +90,7 @@ class RepeatFolder:
         return [] if best and follows_its_like and self._is_singled_out(best[0]) else best
 
     def _follows(self, copies: list[list[Group | Vertex]], copy: list[Group | Vertex]) -> bool:
-        """Whether it is like the others, and takes from them as each took from those before."""
+        """Whether the copy is like the others, and is wired to them as each earlier one was."""
         first, key = vertices_of(copies[0])[0], self._comparer.key
         if key(copy, Likeness.CONSTANTS) != key(copies[0], Likeness.CONSTANTS):
             return False
@@ -136,7 +136,7 @@ class RepeatFolder:
 
 
 def _taken(copy: Sequence[Group | Vertex], first: Vertex) -> list[tuple[int, int, int]]:
-    """For each edge from an earlier copy: the vertex, its operand, and how far back that lies."""
+    """Returns each edge from an earlier copy as (vertex, operand, distance back)."""
     vertices = vertices_of(copy)
     start = vertices[0].index
     return [
@@ -153,7 +153,7 @@ def _is_parallel(copies: list[list[Group | Vertex]]) -> bool:
 
 
 def _least_copies(copies: list[list[Group | Vertex]]) -> int:
-    """Two blocks of a list are worth folding; q, k and v, or two layers of an MLP, are not."""
+    """Returns how many copies justify a fold: two blocks of a list do, but q, k and v do not."""
     parts = copies[0]
     if len({getattr(copy[0], "path", "") for copy in copies}) == 1 and len(parts) == 1:
         if not getattr(parts[0], "path", ""):

@@ -41,7 +41,7 @@ def grouped(
 def _gathered(
     stretch: list[Vertex], members: dict[Vertex, None], level: int
 ) -> tuple[list[Vertex], list[Vertex], list[Vertex]]:
-    """Splits off what can run before the members and after them. A module moves as a whole."""
+    """Splits a run into what can go before, among and after the members. Modules stay whole."""
 
     def unit(vertex: Vertex) -> object:
         return vertex if vertex in members else vertex.scopes[level : level + 1] or vertex

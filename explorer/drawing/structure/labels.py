@@ -66,7 +66,7 @@ def role_of(label: str) -> str:
 
 
 def shape_text(type: Any) -> str:
-    """Such as "1×64×56×56", from a TensorType or from the text of an MLIR type."""
+    """Returns text such as "1×64×56×56" for a TensorType or the text of an MLIR type."""
     if type is None:
         return ""
     if isinstance(type, EdgeLabel):
@@ -123,7 +123,7 @@ def vertex_label(vertex: Vertex) -> str:
 
 
 def layer_label(kind: str, vertices: Sequence[Vertex]) -> str:
-    """What the layer computes, if that is one product or window; otherwise its class."""
+    """Returns what the layer computes if it is one matmul, convolution or pool, or its class."""
     name = re.sub(r"(?<=.)([123]d|Activation)$", "", kind).removeprefix("NonDynamicallyQuantizable")
     name = re.sub(r".+(?=(RMSNorm|LayerNorm|RotaryEmbedding)$)", "", name)
     name = re.sub(r"^(?!Sin|Learned|Rel|Abs)[A-Z][a-z]+(?=\w*Position(al)?Embedding$)", "", name)

@@ -1,4 +1,4 @@
-"""Tells whether two stretches of a graph compute alike, their plumbing included."""
+"""Tells whether two parts of a graph compute the same thing, their plumbing included."""
 
 import enum
 import functools
@@ -13,16 +13,16 @@ from explorer.drawing.structure.vertices import Vertex
 from explorer.graph import Graph, Op, Value, exact, map_leaves
 from explorer.recording.host import Blank, GeneratorRef
 
-# The turns of a loop take one piece after another, so only the axis counts.
+# A loop's iterations take one slice after another, so only the axis is compared.
 _PIECES = ("select", "slice", "select_scatter", "slice_scatter")
 _TAKE_SIZES = ("view", "expand", "conv", "pool", "norm", "upsample", "pad", "zeros", "empty")
 
 
-_ZEROS = -1  # the number of a loop's first state, which stands where later turns take a tensor
+_ZEROS = -1  # the value number of a loop's zero state, where later iterations take a tensor
 
 
 class Likeness(enum.Enum):
-    """What may differ. Each value is the words for it."""
+    """What may differ between copies. Each value is its caption."""
 
     EXACT = ""
     CONSTANTS = "constants differ"
@@ -37,11 +37,11 @@ class Comparer:
         self._known: dict[Any, int] = {}
 
     def likeness(self, copies: Sequence[Sequence[Group | Vertex]]) -> Likeness | None:
-        """The closest that holds for them all, if any does."""
+        """Returns the strictest similarity that holds for all the copies, or None."""
         return next((x for x in Likeness if len({self.key(c, x) for c in copies}) == 1), None)
 
     def key(self, parts: Sequence[Group | Vertex], likeness: Likeness) -> int:
-        """Equal for stretches with the same ops, on the same constants, wired alike."""
+        """Returns a number that is equal for parts with the same ops, constants and wiring."""
         if (asked := (*parts, likeness)) not in self._known:
             self._known[asked] = self._key(parts, likeness)
         return self._known[asked]
@@ -53,7 +53,7 @@ class Comparer:
         count = itertools.count()
 
         def place(value: Value) -> int:
-            """A view is told by what it views, since equal views are recorded only once."""
+            """Numbers a value. A view is numbered by its base, since equal views are shared."""
             views = []
             while value not in places and (view := self._views.get(value)) is not None:
                 # Reshaping back gives the root itself, so a block may read both it and its view.
@@ -86,7 +86,7 @@ class Comparer:
 
     @functools.cached_property
     def _views(self) -> dict[Value, int]:
-        """The position of the op that makes each."""
+        """The position of the op that makes each view."""
         return {
             op.results[0]: position
             for position, op in enumerate(self._graph.ops)
@@ -99,7 +99,7 @@ class Comparer:
         return self._graph.producers()
 
     def _is_shared(self, view: int, kinds: set[str]) -> bool:
-        """Whether it is of a weight, or another such block took it of what it was passed."""
+        """Whether the view is of a weight, or of an input to another block of these kinds."""
         op = self._graph.ops[view]
         blocks = {x for x in op.source.scopes if x.kind in kinds}
         value = op.operands[0]
@@ -110,7 +110,7 @@ class Comparer:
         return is_passed or value in self._graph.weights
 
     def _positions(self, parts: Sequence[Group | Vertex]) -> list[int]:
-        """Plumbing that merely leads up to a module is not that module's."""
+        """Returns the parts' op positions, without plumbing that runs outside their modules."""
         ops, found = self._graph.ops, []
         for part in parts:
             scope = part.scope if isinstance(part, Group) and part.path else None
@@ -128,7 +128,7 @@ class Comparer:
 
     @functools.cached_property
     def _masks(self) -> dict[Value, int]:
-        """A value number for each tensor that is made of nothing, such as a causal mask."""
+        """A value number for each tensor that depends on no input, such as a causal mask."""
         masks: dict[Value, int] = {}
         for position, op in enumerate(self._graph.ops):
             operands = op.operands
@@ -156,7 +156,7 @@ class Comparer:
 
 
 def _is_reshape(op: Op) -> bool:
-    """It says nothing that its reader's types do not."""
+    """Whether the op only reshapes, which its reader's types already show."""
     return is_in_linear(op, "add") or base_name(op.name) in (
         "view",
         "unsafe_view",

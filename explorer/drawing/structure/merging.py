@@ -17,7 +17,7 @@ class Detail:
     frameless: frozenset[Group] = frozenset()
     in_place: frozenset[Group] = frozenset()  # open where they are, and never in a callout
     called_out: frozenset[Group] | None = None  # the author's callouts, and then no others
-    drops_taps: bool = False  # leaves out the outputs that only hand out an intermediate result
+    drops_taps: bool = False  # leaves out the outputs that only expose an intermediate result
     merges: bool = False  # closed neighbours of one class share a node, though their sizes differ
     fuses: bool = False  # a layer shares a node with the norm and the activation after it
     is_terse: bool = False  # leaves out the weights and paths that nobody chose
@@ -26,7 +26,7 @@ class Detail:
 
 
 def fused(group: Group, detail: Detail, readers: Mapping[Vertex, int]) -> list[Group | Vertex]:
-    """Returns the children, with each layer and its norm and activation as one if that is due."""
+    """Returns the group's children, with a layer, norm and activation fused if `detail` asks."""
     parts: list[Group | Vertex] = []
     for part in group.children:
         last = parts[-1] if parts else None
@@ -71,7 +71,7 @@ def _look_alike(first: Group | Vertex, second: Group | Vertex) -> bool:
 
 
 def runs(parts: list[Group | Vertex], detail: Detail) -> Iterator[list[Group | Vertex]]:
-    """The children, with those together that may share a node: closed, of one class, in a chain."""
+    """Yields the runs of parts that may share a node: closed, of one class, and in a chain."""
 
     def follows(part: Group | Vertex, last: Group | Vertex) -> bool:
         if isinstance(part, Vertex) or isinstance(last, Vertex):
@@ -96,7 +96,7 @@ def runs(parts: list[Group | Vertex], detail: Detail) -> Iterator[list[Group | V
 
 
 def _ends_of_skips(parts: list[Group | Vertex]) -> set[Group]:
-    """The groups whose result one far group of another class takes, and those far ones."""
+    """Returns the groups at both ends of each skip connection between different classes."""
     groups = [part for part in parts if isinstance(part, Group)]
     places = {vertex: place for place, group in enumerate(groups) for vertex in group.vertices}
     far: dict[Group, set[Group]] = collections.defaultdict(set)

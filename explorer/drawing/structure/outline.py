@@ -25,9 +25,9 @@ _LEAST_VERTICES_IN_A_FUNCTION = 3
 
 @dataclass(eq=False)
 class Group:
-    """One unbroken run of vertices in a call of a module. With `paths`, it stands for several."""
+    """An unbroken run of vertices in one call of a module. With `paths`, it is a folded repeat."""
 
-    key: str  # what `expand=` calls it
+    key: str  # its name in `expand=`
     path: str
     kind: str
     children: list[Group | Vertex] = field(default_factory=list)
@@ -39,21 +39,21 @@ class Group:
     is_leaf: bool = True
     scope: Scope | None = None
     difference: str = ""  # between its copies, in words
-    title: str = ""  # in place of its class
+    title: str = ""  # a conventional name, shown in place of its class
     words: str = ""  # its class as a paper would spell it, if it has no title
     label: str = ""  # the author's
     colour: str = ""  # the author's
 
     @property
     def address(self) -> str:
-        """What `labels=` calls it."""
+        """The group's name in `labels=`."""
         if self.kind == REPEAT:
             return f"{REPEAT}{self.vertices[0].path}"
         return f"group:{self.path}" if self.kind == CHOSEN else self.key or self.path
 
     @functools.cached_property
     def addresses(self) -> tuple[str, ...]:
-        """Those of all that it stands for once it is folded, in the copies of outer blocks too."""
+        """The addresses of all the copies that it stands for, in outer repeats too."""
         first, is_function = self.vertices[0], self.kind.endswith("()")
         owner = self.parent.path if is_function and self.parent else self.path
         paths = [scope.path for scope in first.origin.scopes]
@@ -75,7 +75,7 @@ class Group:
 
     @property
     def is_layer(self) -> bool:
-        """A kernel's code may be all of one layer, and is then not drawn as one box."""
+        """Whether it is drawn as one box. A stage's code that is all from one layer is not."""
         if not self.is_leaf or self.is_region or not (self.kind == UPDATE or is_layer(self.kind)):
             return False
         if not self.is_lowered and not is_standard(self.kind) and self.kind != UPDATE:
@@ -117,11 +117,11 @@ class Group:
 
     @property
     def is_container(self) -> bool:
-        """Whether what it holds says more than its class does."""
+        """Whether it is better described by its contents than by its class."""
         return (bool(_CONTAINER.fullmatch(self.kind)) and not self.title) or self.is_compound
 
     def ancestors(self) -> list[Group]:
-        """Outermost first, without the root."""
+        """Returns the enclosing groups, outermost first, without the root."""
         found, group = [], self.parent
         while group and group.parent:
             found.append(group)
@@ -194,7 +194,7 @@ def nest(annotated: AnnotatedGraph, vertices: Sequence[Vertex]) -> Group:
 
 
 def _in_source_order(vertices: Sequence[Vertex]) -> list[Vertex]:
-    """A compiler interleaves the ops of different modules. This puts them together again."""
+    """Reorders a stage's ops by source, since a compiler interleaves those of different modules."""
 
     def place(vertex: Vertex) -> float:
         if vertex.op:
@@ -212,7 +212,7 @@ def _in_source_order(vertices: Sequence[Vertex]) -> list[Vertex]:
 
 
 def _with_outputs_in_their_phases(vertices: Sequence[Vertex]) -> list[Vertex]:
-    """The loss belongs at the end of the forward pass, not after the optimizer."""
+    """Moves each output to the end of its own phase, so the loss precedes the backward pass."""
     ordered = [vertex for vertex in vertices if vertex.kind != "output"]
     for output in (vertex for vertex in vertices if vertex.kind == "output"):
         last = max(map(ordered.index, output.sources), default=len(ordered) - 1)
@@ -224,7 +224,7 @@ def _with_outputs_in_their_phases(vertices: Sequence[Vertex]) -> list[Vertex]:
 
 
 def _call(part: Group | Vertex) -> tuple[Frame, str] | None:
-    """The line of `forward` that called a helper function for this vertex, and the helper."""
+    """Returns the calling frame and the name of the helper function that a vertex ran in."""
     if isinstance(part, Group) or part.origin.phase == "optimizer" or part.op is None:
         return None
     stack = part.origin.stack
@@ -252,7 +252,7 @@ def _gather_functions(group: Group) -> None:
 
 
 def _scope_updates(annotated: AnnotatedGraph, vertices: Sequence[Vertex]) -> None:
-    """An optimizer runs outside any module, so its ops are grouped by the layer they update."""
+    """Groups an optimizer's ops, which run outside any module, by the layer that they update."""
     layers = {
         annotated.name(position): vertex.origin.module or annotated.name(position)
         for vertex in reversed(vertices)
@@ -282,7 +282,7 @@ def is_sum(vertex: Vertex) -> bool:
 
 
 def residual_span(vertex: Vertex) -> Vertex | None:
-    """The vertex at which a residual connection starts, if `vertex` is the sum that ends it."""
+    """Returns the start of the residual connection that ends in this sum, or None."""
     if not is_sum(vertex):
         return None
     late, *others = sorted(vertex.sources, key=lambda source: -source.index)

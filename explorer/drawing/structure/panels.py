@@ -1,4 +1,4 @@
-"""Parts a diagram into panels that are laid out alone: a main path, its callouts, two towers."""
+"""Splits a diagram into panels that are laid out separately: main path, callouts, towers."""
 
 import collections
 from collections.abc import Callable, Sequence
@@ -16,13 +16,13 @@ _MOST_IN_TOWERS = 80
 @dataclass(eq=False)
 class Panel:
     diagram: Diagram
-    cluster: Cluster | None = None  # that it opens, if it is a callout
-    anchor: Node | None = None  # that cluster, closed, in another panel
+    cluster: Cluster | None = None  # the cluster that it opens, if it is a callout
+    anchor: Node | None = None  # that cluster's closed node, in another panel
     callouts: list["Panel"] = field(default_factory=list)
 
 
 def with_callouts(diagram: Diagram, is_called_out: Callable[[Cluster, int], bool]) -> Panel:
-    """`is_called_out` is also told how many callouts a cluster lies in."""
+    """Moves the clusters that `is_called_out(cluster, depth)` selects to panels of their own."""
     return _called_out(Panel(diagram), is_called_out, 0)
 
 
@@ -57,7 +57,7 @@ def _called_out(panel: Panel, is_called_out: Callable[[Cluster, int], bool], dep
 
 
 def _rejoined(edge: Edge, source: Node, target: Node) -> Edge:
-    """Into a module that is called out, an edge has the shape in which the module is passed it."""
+    """Returns the edge between new ends. Into a closed module, it has the argument's shape."""
     shape = (
         edge.at_frames.get(target.module, edge.shape) if target is not edge.target else edge.shape
     )
@@ -65,7 +65,7 @@ def _rejoined(edge: Edge, source: Node, target: Node) -> Edge:
 
 
 def _inside(diagram: Diagram, cluster: Cluster, members: Sequence[Node]) -> Diagram:
-    """With a port for each tensor that enters or leaves, named if there are several."""
+    """Returns a callout's diagram, with a port for each tensor that enters or leaves."""
     level = members[0].clusters.index(cluster) + 1
     own = {x: replace(x, clusters=x.clusters[level:], origin=x.origin or x) for x in members}
     entries = _entries(
@@ -135,17 +135,17 @@ def _is_bundle(node: Node) -> bool:
 
 
 def _is_aside(edge: Edge) -> bool:
-    """What autograd saves is not a part of the block's own story."""
+    """Whether the edge crosses phases, as a tensor that autograd saves does."""
     return edge.source.vertices[0].origin.phase != edge.target.vertices[0].origin.phase
 
 
 def _port(kind: Literal["input", "output"], name: str) -> Node:
-    """A dot, whose name does not show unless it is given another form."""
+    """Returns a port: a dot, whose name shows only if it is given another form."""
     return Node(name, [Vertex(kind)], (), "end", "port", name=name)
 
 
 def towers(diagram: Diagram) -> tuple[Diagram, Diagram, list[Edge]] | None:
-    """An encoder, a decoder with an input of its own, and the edges from one's end to the other."""
+    """Returns an encoder, a decoder with its own input, and the edges between them, or None."""
     if len(diagram.nodes) > _MOST_IN_TOWERS:
         return None
     roots: dict[Node, frozenset[Node]] = {}

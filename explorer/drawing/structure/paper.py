@@ -30,7 +30,7 @@ Names = dict[tuple[str, str], str]  # by a module's path and its class
 
 
 def conventional_names(graph: Graph, root: Group, attention: Sequence[Attention]) -> Names:
-    """`root` is neither folded nor edited, so that no op is missing from a match."""
+    """Returns the names. `root` must be unfolded and unedited, so that no op is missing."""
     matcher, names, unmatched = _Matcher(graph, root, attention), {}, set()
     for group in root.descendants():
         is_plain = group.kind in (PHASE, UPDATE) or group.is_lowered or group.is_compound
@@ -121,7 +121,7 @@ class _Matcher:
         return _BLOCKS.get(tuple(crossing), "") if _is_feed_forward(last) else ""
 
     def _is_residual_block(self, ops: list[Vertex]) -> bool:
-        """Convolutions on one input, to which that input or one projection of it is added."""
+        """Whether the ops are convolutions of one input, plus that input or its projection."""
         sums, entering = [x for x in ops if is_sum(x)], _entering(ops)
         allowed = {"convolution", "add"} | _ACTIVATIONS | _DROPOUT
         joins = [x for x in ops if len(x.sources) > 1]
@@ -140,7 +140,7 @@ class _Matcher:
         return is_whole and len(counts) == 2 and counts[0] <= 1 and 2 <= counts[1] <= 3
 
     def _embeds_positions(self, ops: list[Vertex]) -> bool:
-        """A table that is looked up at 0, 1, 2 and so on, and added to the tokens' embedding."""
+        """Whether the ops look a table up at 0, 1, 2... to add to the tokens' embedding."""
         if _names(ops) != ["embedding"] or ops[0].sources or not ops[0].op:
             return False
         indices = self._producers.get(ops[0].op.operands[1])
@@ -169,7 +169,7 @@ def _attends_in_windows(attention: Attention) -> bool:
 
 
 def _is_mixture(ops: Sequence[Vertex]) -> bool:
-    """A linear router's top k, and experts whose results are put together again."""
+    """Whether the ops are a mixture of experts: a linear router's top k, and the experts."""
     names = _names(ops)
     if "topk" not in names or any(x == "convolution" or "attention" in x for x in names):
         return False
@@ -181,7 +181,7 @@ def _is_mixture(ops: Sequence[Vertex]) -> bool:
 
 
 def _is_feed_forward(ops: Sequence[Vertex]) -> bool:
-    """Linear, an activation or a gate, and Linear back from a greater width to the input's."""
+    """Whether the ops are a widening Linear, an activation or gate, and a Linear back."""
     layers, names = [x for x in ops if labels.is_weighted(x)], set(_names(ops))
     if len(layers) not in (2, 3) or not all(map(labels.is_product, layers)):
         return False

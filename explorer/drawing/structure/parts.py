@@ -34,7 +34,7 @@ class FigurePart:
 
 
 class _Covered(NamedTuple):
-    """Of one vertex with its folded copies. Found once, since each cluster around it asks again."""
+    """What a vertex and its folded copies stand for. Each cluster around it reuses this."""
 
     ops: list[int]
     handles: list[int]
@@ -98,7 +98,7 @@ def _part(
 
 
 def _place(vertex: Vertex) -> str:
-    """Not in a cell, whose number changes with each run, and the figure's bytes with it."""
+    """Returns the vertex's line, unless it is in a cell, whose number changes with each run."""
     stack = vertex.origin.stack
     return stack[-1].place if stack and not stack[-1].cell else ""
 

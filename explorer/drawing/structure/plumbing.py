@@ -11,7 +11,7 @@ import torch
 
 from explorer.graph import Graph, Kind, Op, Value
 
-ALIAS = "<alias>"  # hands on what a region gives, and is never shown
+ALIAS = "<alias>"  # passes on a region's result, and is never shown
 
 
 def _names_like(pattern: str) -> Callable[[str], bool]:
@@ -36,13 +36,13 @@ _INTEGER_TYPE = re.compile(r"\b(?:\S*x)?(?:s?i(?:1|32|64)|index)>?$")
 _LAYER_LIKE = re.compile(r"Norm(\dd)?$|Activation$|ELU|Conv1D$|Embedding$|Linear$|Depth$|DropPath")
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}
 _makes_a_choice = _names_like(r"arg(max|min|sort)")
-_LARGE = 30  # ops, from which the working out of a graph's indices is beside the point
+_LARGE = 30  # ops, above which index arithmetic counts as plumbing
 _CONSTANT = re.compile(r"constant(_\d+)?")
 
 
 @functools.cache
 def base_name(name: str) -> str:
-    """Such as "add" for "torch.aten.add_.Tensor", and "dispatch" for "flow.dispatch"."""
+    """Returns "add" for "torch.aten.add_.Tensor", and "dispatch" for "flow.dispatch"."""
     parts = name.removeprefix("torch.").split(".")
     return (parts[1] if parts[0] in ("aten", "prims") and parts[1:] else parts[-1]).strip("_")
 
@@ -82,8 +82,8 @@ def _holds_indices(type: Any) -> bool:
 
 
 def find_plumbing(graph: Graph, operands: Sequence[tuple[Value, ...]]) -> list[bool]:
-    """For each op, whether it is a view, a cast, a check, a constant or part of building a mask.
-    In a large graph, so is the working out of indices, and arithmetic that changes nothing.
+    """In a large graph, index arithmetic and no-op arithmetic are plumbing too. A mask is whatever
+    is computed from constants and integer inputs alone, unless it is returned.
 
     A mask is whatever is computed from constants and integer inputs alone, unless it is returned.
     """
@@ -111,7 +111,7 @@ def find_plumbing(graph: Graph, operands: Sequence[tuple[Value, ...]]) -> list[b
 
 
 def _show_angles(graph: Graph, operands: Sequence[tuple[Value, ...]], builds: list[bool]) -> None:
-    """What scales an input on its way to a sine, as in a timestep's embedding, is no mask."""
+    """Unhides the ops that scale an input for a sine or cosine, as in a timestep's embedding."""
     varying = {x for x in graph.inputs if not is_constant(graph, x)}
     for op, used in zip(graph.ops, operands, strict=True):
         varying.update(() if varying.isdisjoint(used) else op.results)

@@ -1,4 +1,4 @@
-"""Opens the regions of ops into the graph around them, each in a frame of its own."""
+"""Inlines the regions of ops into the graph around them, each in a frame of its own."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ Scopes = tuple[Scope, ...]
 
 
 def with_regions_opened(graph: Graph) -> Graph:
-    """An op with regions follows their ops, and joins what they give."""
+    """Inlines all regions. An op follows its regions' ops, and takes their results as operands."""
     if not any(op.regions for op in graph.ops):
         return graph
     return replace(graph, ops=tuple(_Opener(graph).ops(graph.ops, {}, (), ())))
@@ -32,7 +32,7 @@ class _Opener:
     def ops(
         self, ops: Sequence[Op], given: Mapping[Value, Value], frames: Scopes, outer: Scopes
     ) -> Iterator[Op]:
-        """`frames` take the place of the `outer` scopes, which are those of the op around."""
+        """Yields the inlined ops. `frames` replace the `outer` scopes of the enclosing op."""
         for op in ops:
             own = op.source.scopes
             shared = len(list(itertools.takewhile(_are_equal, zip(own, outer, strict=False))))
@@ -72,7 +72,7 @@ class _Opener:
             yield Op(ALIAS, values, (result,), sources=op.sources)
 
     def _framed(self, scopes: Scopes, title: str) -> Scopes:
-        """A frame's path is its title's first word, such as "for" or "for_2"."""
+        """Adds a frame's scope. Its path is its title's first word, such as "for" or "for_2"."""
         word = re.sub(r"\W+", "_", title.lstrip("@^").split(" ")[0].rpartition(".")[2])
         path = join_path(scopes[-1].path if scopes else "", word)
         self._counts[path] += 1

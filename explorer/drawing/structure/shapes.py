@@ -1,4 +1,4 @@
-"""Recognizes the diagrams that readers know by their shape: a U, and a feature pyramid."""
+"""Recognizes the topologies that have a conventional layout: a U-Net and a feature pyramid."""
 
 from __future__ import annotations
 
@@ -142,7 +142,7 @@ def _resolutions(nodes: list[Node], near: _Neighbours) -> dict[Node, int]:
 
 
 def _depths(levels: dict[Node, int], links: list[Pair]) -> dict[Node, int]:
-    """Each step within a level is one deeper. An edge to another level needs its way free."""
+    """Returns each node's depth within its level, leaving a free path for edges between levels."""
     depths = dict.fromkeys(levels, 0)
     for _ in levels:
         before = dict(depths)
@@ -157,7 +157,7 @@ def _depths(levels: dict[Node, int], links: list[Pair]) -> dict[Node, int]:
 
 
 def _lines(levels: dict[Node, int], links: list[Pair]) -> dict[Node, int]:
-    """A level is one line, with a further one for each branch, such as a second head."""
+    """Returns each node's line: one for each level, and one more for each branch in a level."""
     branches: dict[Node, int] = {}
     taken: set[Node] = set()
     for node, level in levels.items():

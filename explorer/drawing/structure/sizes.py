@@ -1,4 +1,4 @@
-"""Writes shapes as the author wants them: with named sizes, without the batch, or not at all."""
+"""Formats tensor shapes as the author wants: with named sizes, without the batch, or not at all."""
 
 from typing import Any
 

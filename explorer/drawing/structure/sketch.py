@@ -59,7 +59,7 @@ class Sketcher:
         self.adapter = landmarks.adapter(root, annotated.trainable)
         self._adapter = self.adapter and self.adapter.kind
         chosen = chosen_names(annotated)
-        # Found once, because there are as many twins as the model has ops.
+        # Computed once, because the folded copies cover all the model's ops.
         self._chosen = {
             vertex: [x for twin in (vertex, *vertex.twins) for x in twin.inputs if x in chosen]
             for vertex in root.vertices
@@ -296,7 +296,7 @@ class Sketcher:
         return words and f"{labels.SIGNS[name]} {words}"
 
     def _likeness(self, run: list[Group]) -> Likeness | None:
-        """Of the things that a closed node counts."""
+        """Returns how similar the parts that a closed node counts are."""
         group = run[0]
         is_counted = len(run) == 1 and (group.is_container or group.kind == REPEAT)
         parts = dict.fromkeys(captions.contents(group) if is_counted else run)
@@ -307,7 +307,7 @@ class Sketcher:
     def _lowered_layer(
         self, group: Group, detail: Detail, clusters: tuple[Cluster, ...], within: str
     ) -> Node:
-        """In a stage it is the ops that matter, so a layer is named after its main one."""
+        """Returns the node for a layer in a compiler stage, named after its main op."""
 
         def weight(vertex: Vertex) -> tuple[bool, bool]:
             assert vertex.op
@@ -360,14 +360,14 @@ def _is_effect(vertex: Vertex) -> bool:
 
 
 def _purpose(vertex: Vertex) -> list[str]:
-    """A kernel's name, or what a generic op computes."""
+    """Returns the caption of a stage's op: a kernel's name, or what a generic computes."""
     is_lowered = vertex.op and not labels.is_recorded(vertex.op)
     label = vertex.op.kwargs.get("label") if vertex.op and is_lowered else None
     return font_metrics.wrapped(label, _PURPOSE_WIDTH) if isinstance(label, str) else []
 
 
 def _mark_tiers(node: Node) -> None:
-    """What the device did not run is marked in every picture."""
+    """Marks a node whose ops run on the host or in a custom kernel."""
     tiers = collections.Counter(vertex.op.tier for vertex in node.vertices if vertex.op)
     for tier, words in ((Tier.HOST, "on the host"), (Tier.KERNEL, "by a custom kernel")):
         if count := tiers[tier]:
@@ -385,7 +385,7 @@ def _about_copies(group: Group) -> list[str]:
 
 
 def _add_remark(node: Node, vertices: list[Vertex]) -> None:
-    """Attention's heads and mask, the number of experts, or the letters of a projection."""
+    """Adds attention's heads and mask, the number of experts, or a projection's letters."""
     remarks = [vertex.remark for vertex in vertices if vertex.remark]
     in_words = [*dict.fromkeys(x for x in remarks if not x.isupper())]
     if len(in_words) == 1:

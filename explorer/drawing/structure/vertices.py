@@ -31,7 +31,7 @@ _UNNAMED = re.compile(r"(p|%?arg)\d+|constant(_\d+)?")
 
 @dataclass(frozen=True)
 class AnnotatedGraph:
-    """A graph, and what its owner knows about it besides."""
+    """A graph, with names and other facts for its figures."""
 
     graph: Graph
     output_names: Mapping[int, str] = field(default_factory=dict)
@@ -43,7 +43,7 @@ class AnnotatedGraph:
 
     @functools.cached_property
     def plumbing(self) -> list[bool]:
-        """For each op, whether it is hidden. Zeros that a stack of blocks starts from are not."""
+        """For each op, whether it is hidden. The zeros that a stack of blocks starts from show."""
         graph = self.graph
         hidden = find_plumbing(graph, [op.operands for op in graph.ops])
         blocks = (x for path, x in self.module_arguments.items() if path.endswith(".0"))
@@ -79,7 +79,7 @@ class ViewChain:
     earlier: ViewChain | None = None
 
     def __iter__(self) -> Iterator[ViewChain]:
-        """The latest first."""
+        """Yields the views, latest first."""
         view: ViewChain | None = self
         while view:
             yield view
@@ -87,7 +87,7 @@ class ViewChain:
 
     @property
     def restores_batch(self) -> bool:
-        """Whether it undoes, on the same line, the flattening for a product of matrices."""
+        """Whether it undoes, on the same line, the flattening of a matmul's batch dimensions."""
         made = self.earlier
         if made is None or made.earlier or made.source != self.source:
             return False
@@ -103,13 +103,14 @@ class Vertex:
     op: Op | None = None
     name: str = ""
     type: Any = None  # of its first result
-    sources: dict[Vertex, list[ViewChain]] = field(default_factory=dict)  # with what it gets
+    sources: dict[Vertex, list[ViewChain]] = field(default_factory=dict)  # and their tensors
     inputs: list[int] = field(default_factory=list)  # the input that it is, or its weights
     ops: list[int] = field(default_factory=list)  # its op, then the plumbing that it stands for
     origin: Source = field(default_factory=Source)
     scopes: tuple[Scope, ...] = ()
     index: int = 0
-    carried: dict[Vertex, None] = field(default_factory=dict)  # sources in the last copy or turn
+    # Sources in the previous copy or iteration.
+    carried: dict[Vertex, None] = field(default_factory=dict)
     twins: list[Vertex] = field(default_factory=list)  # the same vertex in the folded copies
     path: str = ""  # its address: "encoder.add#2", "input:x" or "output:logits"
     is_learned: bool = False  # an input that is a weight, such as a position embedding
@@ -156,10 +157,10 @@ def find_vertices(
     behind: dict[Value, tuple[Vertex | int, ...]] = {}  # an int is a weight's position
     views: dict[Value, ViewChain] = {}
     learned: dict[tuple[int, tuple[Scope, ...]], Vertex] = {}
-    batched: dict[Value, ViewChain] = {}  # each product, in the shape that Python saw
+    batched: dict[Value, ViewChain] = {}  # each matmul's result, in the shape that Python saw
 
     def reaching(value: Value, reader: Source) -> ViewChain:
-        """A view of a view is recorded as one of the root. This puts back the view between."""
+        """Returns the views up to the reader, with any that recording skipped put back."""
         chain = views[value]
         between = batched.get(value)
         for scope in (x for x in reader.scopes[::-1] if x not in chain.source.scopes):
@@ -169,7 +170,7 @@ def find_vertices(
         return ViewChain(value, reader, between) if between else chain
 
     def learned_input(position: int, reader: Vertex) -> Vertex:
-        """It stands in the module that owns it, just before the part that first reads it."""
+        """Adds a weight as an input, in its own module, just before its first reader."""
         name, type = annotated.name(position), graph.inputs[position].type
         scopes = owner_scopes(name, reader.scopes)
         if (position, scopes) not in learned:
@@ -253,7 +254,7 @@ def find_vertices(
 
 
 def _without_skips(sources: list[Vertex]) -> tuple[Vertex, ...]:
-    """A hidden sum takes its residual with it, or each block would be joined to all before it."""
+    """Drops a hidden sum's residual source, or each block would be joined to all before it."""
     earlier: dict[Vertex, None] = {}
     queue = list(sources) if sources[1:] else []
     for vertex in itertools.islice(queue, _LONGEST_SKIP):
@@ -263,8 +264,8 @@ def _without_skips(sources: list[Vertex]) -> tuple[Vertex, ...]:
 
 
 def _shown_outputs(annotated: AnnotatedGraph, views: Mapping[Value, ViewChain]) -> dict[int, str]:
-    """A step of the lazy device returns every tensor that is still alive, without a name. Its
-    gradients and its optimizer's state are left out where the update shows what became of them."""
+    """Returns the names of the outputs to show, by position. A lazy step returns every live tensor,
+    so unnamed gradients and optimizer state are left out if the update is shown."""
     graph, names = annotated.graph, annotated.output_names
     has_update = any(views[x].source.phase == "optimizer" for x in graph.outputs if x in views)
     kinds = {}
@@ -279,7 +280,7 @@ def _shown_outputs(annotated: AnnotatedGraph, views: Mapping[Value, ViewChain]) 
 
 
 def _adopter(source: Source, behind: tuple[Vertex | int, ...]) -> Vertex | None:
-    """The vertex of the same layer or line whose result an op reshapes, as in `linear`."""
+    """Returns the vertex of the same layer or line whose result an op reshapes, as in `linear`."""
     vertex, scopes = behind[0] if len(behind) == 1 else None, source.scopes
     if not isinstance(vertex, Vertex) or vertex.op is None or vertex.scopes != scopes:
         return None
@@ -292,8 +293,8 @@ def _share_out(
     hidden: Sequence[bool],
     owners: list[Vertex | None],
 ) -> None:
-    """Gives each hidden op to a vertex, so that its cost and its handle are in the picture. That
-    is the one that reads it, unless a neighbour ran in more of the same modules."""
+    """Assigns each hidden op to a vertex, so that its cost and handle are in the figure. That is
+    its reader, unless a neighbour shares more of its modules."""
     previous: list[Vertex | None] = []
     for owner in owners:
         previous.append(owner or (previous[-1] if previous else None))
@@ -322,7 +323,7 @@ def _shared_depth(scopes: Sequence[Scope], vertex: Vertex) -> int:
 
 
 def _with_unshown_weights(annotated: AnnotatedGraph, vertices: list[Vertex]) -> list[Vertex]:
-    """A renamed weight that only plumbing reads becomes an input, so that its name shows."""
+    """Adds an input for each renamed weight that only plumbing reads, so that its name shows."""
     if not annotated.renamed:
         return vertices
     shown = {position for vertex in vertices for position in vertex.inputs}
@@ -336,7 +337,7 @@ def _with_unshown_weights(annotated: AnnotatedGraph, vertices: list[Vertex]) -> 
 
 
 def chosen_names(annotated: AnnotatedGraph) -> set[int]:
-    """The weights whose names a person chose, as opposed to their module's path."""
+    """Returns the positions of the weights that a person named, not their module's path."""
     graph = annotated.graph
 
     @functools.cache

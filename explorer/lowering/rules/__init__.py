@@ -27,13 +27,13 @@ from explorer.recording import host, torch_private
 from explorer.recording.shapes import schemas
 from explorer.target import Fault, Target
 
-# We have no f64 form of these to put in the place of the compiler's.
+# The compiler has no accurate f64 form of these, and neither do we.
 _ONLY_F32 = {aten.asin, aten.acos, aten.atan, aten.erf, aten.gelu}
 # Besides core ATen, only these are known to mean in the torch dialect what they mean in eager.
 _ALSO_TRUSTED = {aten.to.dtype, aten.broadcast_to.default, aten.max_pool2d.default}
 
 
-# Core ops that the torch dialect gets wrong, or fails on, where PyTorch's recipe works.
+# Core ops that the torch dialect gets wrong or fails on, where PyTorch's decomposition works.
 _DECOMPOSED = """elu leaky_relu _log_softmax _native_batch_norm_legit.no_stats col2im
     native_layer_norm native_layer_norm_backward native_group_norm native_group_norm_backward
     reflection_pad1d reflection_pad2d reflection_pad3d replication_pad2d replication_pad3d"""
@@ -67,7 +67,7 @@ def require_precise(op: Op, target: Target) -> None:
 
 
 def for_empty_operands(op: Op) -> Callable[..., Any] | None:
-    """An op whose operands are all empty, such as a sum of nothing, gives a constant."""
+    """Returns an expansion to constants for an op whose operands are all empty, or None."""
     types = [operand.type for operand in op.operands]
     if not types or not all(0 in type.shape and type.is_static for type in types):
         return None

@@ -1,4 +1,4 @@
-"""Pointwise ops and matrix products, where the compiler's answer would differ from eager's."""
+"""Pointwise ops and matmuls, where the compiler's result would differ from eager's."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def _with_tensor_operand(op: Any) -> Any:
     return call
 
 
-# One form of each binary op is enough to get right.
+# Scalar overloads go to the tensor overload, so only that one needs a rule.
 _BINARY = "add sub mul div remainder fmod eq ne lt le gt ge bitwise_and bitwise_or bitwise_xor"
 for _name in _BINARY.split():
     _packet = getattr(aten, _name)
@@ -80,7 +80,7 @@ def _masked_fill(x: Tensor, mask: Tensor, value: Any) -> Tensor:
 
 
 def _check_range(value: Tensor, dtype: torch.dtype) -> None:
-    """As eager does for a number. An integer may be negative where it wraps only once."""
+    """Checks that the value fits the dtype, as eager does. An unsigned one may wrap once."""
     given, wanted = (
         torch.finfo(d) if d.is_floating_point else torch.iinfo(d) for d in (value.dtype, dtype)
     )
@@ -184,7 +184,7 @@ def _reciprocal(x: Tensor) -> Tensor:
 
 
 def _truncated_quotient(a: Tensor, b: Tensor) -> Tensor:
-    """For integers."""
+    """Divides integers, rounding towards zero."""
     check(b == 0, InvalidValueError, "ZeroDivisionError: integer division or modulo by zero")
     return torch.where(b == -1, -a, _elementwise(INTEGER_DIVISION, a, b))
 
@@ -202,7 +202,7 @@ def _fmod(a: Tensor, b: Tensor) -> Tensor:
 
 @rule(aten.fmod.Tensor, fault=Fault.INEXACT_REMAINDER)
 def _fmod_in_steps(a: Tensor, b: Tensor) -> Tensor:
-    """The formula is exact in f64, 28 bits at a time."""
+    """Computes the remainder by long division in f64, 28 bits at a time, which is exact."""
     if not a.is_floating_point():
         return NotImplemented
     if a.dtype == torch.float64:
@@ -246,7 +246,7 @@ def _floor_divide(a: Tensor, b: Any) -> Tensor:
 
 
 def _scaled(combine: Any) -> Any:
-    """An alpha of zero becomes a product of its own, which keeps a NaN."""
+    """Returns a rule that makes `alpha=0` an explicit multiplication, which keeps a NaN."""
 
     def call(a: Tensor, b: Tensor, *, alpha: Any = 1) -> Tensor:
         is_zero = type(alpha) in (int, float) and alpha == 0
@@ -333,7 +333,7 @@ for _name in ("bitwise_right_shift", "__rshift__"):
     rule(*overloads("aten", _name))(_shift(SHIFT_RIGHT, lambda a: -(a < 0).to(a.dtype)))
 
 
-# Matrix products
+# Matmuls
 
 
 @rule(aten.mm.default, aten.bmm.default)

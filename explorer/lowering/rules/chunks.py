@@ -1,4 +1,4 @@
-"""Cuts a long dimension into chunks, so that no accumulator takes enough terms to drift."""
+"""Splits a long reduction axis into chunks, so that no accumulator sums enough terms to drift."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def in_chunks(x: Tensor, dim: int, longest: int, fill: Any = 0) -> Tensor:
     if isinstance(size, int):
         chunks = -(-size // longest)
         length = -(-size // chunks)
-    else:  # neither may be 1, or PyTorch would hold the program to that
+    else:  # neither may be 1, or PyTorch would specialize the program to that
         chunks = size // longest + 2
         length = size // chunks + 2
     padding = [0, 0] * (x.dim() - 1 - dim) + [0, chunks * length - size]
@@ -35,9 +35,9 @@ def needs_split_k(depth: Any, dtype: torch.dtype) -> bool:
 
 
 def split_k_matmul(a: Tensor, b: Tensor) -> Tensor:
-    """Of two matrices or two batches of them: a batch of shallow products, summed."""
+    """Computes `mm` or `bmm` by split-K: a batch of matmuls over chunks of K, summed."""
     if a.dim() == 2 and not isinstance(a.shape[1], int):
-        return torch.bmm(a[None], b[None])  # whose rule does not cut its own chunks again
+        return torch.bmm(a[None], b[None])  # whose rule does not split its own chunks again
     a = in_chunks(a, a.dim() - 1, _CHUNK).transpose(-3, -2)
     b = in_chunks(b, b.dim() - 2, _CHUNK)
     shape = [*a.shape[:-1], b.shape[-1]]

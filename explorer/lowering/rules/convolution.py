@@ -1,4 +1,4 @@
-"""Convolution, forward and backward."""
+"""Convolution, forward and backward, on NCHW tensors."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def _convolution(
 
 
 def _plain(x: Tensor, weight: Tensor, stride: Ints, dilation: Ints, groups: int) -> Tensor:
-    """With no padding and no bias."""
+    """Convolves with no padding and no bias: directly if possible, or else by im2col and GEMM."""
     rank, kernel = len(stride), weight.shape[2:]
     if rank == 1:
         x, weight = x.unsqueeze(2), weight.unsqueeze(2)
@@ -65,7 +65,7 @@ def _plain(x: Tensor, weight: Tensor, stride: Ints, dilation: Ints, groups: int)
 def _columns(
     x: Tensor, kernel: Ints, stride: Ints, dilation: Ints, counts: Ints, groups: int
 ) -> Tensor:
-    """The input's patches, as [group, batch * places, channel * kernel]."""
+    """Returns the input's patches, as [group, batch * output positions, channel * kernel]."""
     rank = len(kernel)
     patches = patches_of(x, kernel, stride, dilation, counts).unflatten(1, (groups, -1))
     return patches.movedim(2, 2 + rank).transpose(0, 1).flatten(2 + rank).flatten(1, 1 + rank)
@@ -74,7 +74,7 @@ def _columns(
 def _transposed(
     x: Tensor, weight: Tensor, stride: Ints, padding: Ints, dilation: Ints, groups: int, size: Ints
 ) -> Tensor:
-    """At stride 1, this is a plain convolution with the mirrored weights."""
+    """A transposed convolution. At stride 1 it is a plain one with flipped weights."""
     rank = len(stride)
     if any(step != 1 for step in stride):
         return _overlap_add(x, weight, stride, padding, dilation, groups, size)
@@ -91,7 +91,8 @@ def _transposed(
 def _overlap_add(
     x: Tensor, weight: Tensor, stride: Ints, padding: Ints, dilation: Ints, groups: int, size: Ints
 ) -> Tensor:
-    """One matmul gives each input pixel's patch, and each output pixel sums the patches on it.
+    """A strided transposed convolution as GEMM and col2im: a matmul gives each input pixel's patch,
+    and each output pixel sums the patches that cover it.
 
     Spreading the input or the weights out with zeros would turn an infinity's neighbours into NaN.
     """
@@ -103,7 +104,7 @@ def _overlap_add(
     is_covered = torch.scalar_tensor(True, dtype=torch.bool)
     for d in range(rank):
         place = positions(size[d], d, 2 * rank) + padding[d]
-        period = stride[d] if dilation[d] == 1 else 1  # of the taps that can fall on one place
+        period = stride[d] if dilation[d] == 1 else 1  # of the taps that can hit one output
         taps = positions(-(-kernel[d] // period), rank + d, 2 * rank) * period + place % period
         start = place - taps * dilation[d]
         source = start // stride[d]
@@ -119,7 +120,7 @@ def _overlap_add(
 def _weight_gradient(
     x: Tensor, gradient: Tensor, shape: Ints, stride: Ints, dilation: Ints, groups: int
 ) -> Tensor:
-    """One matrix product of the gradient with the input's patches, once it is padded."""
+    """Computes the weight gradient as one GEMM of the gradient with the padded input's im2col."""
     if len(stride) == 2 and groups == 1:
         found = tuned.weight_gradient(x, gradient, shape, stride, dilation)
         if found is not None:

@@ -21,7 +21,7 @@ _PI = Fraction("3.14159265358979323846264338327950288419716939937510582097494459
 
 
 def _polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
-    """The coefficients start with the constant term."""
+    """Evaluates by Horner's rule. The coefficients start with the constant term."""
     total: Any = coefficients[-1]
     for coefficient in coefficients[-2::-1]:
         total = x * total + coefficient
@@ -71,7 +71,7 @@ def _exp2(x: Tensor) -> Tensor:
 
 
 def _log1p_near_zero(x: Tensor) -> Tensor:
-    """For x from -0.3 to 0.42."""
+    """Computes log1p by a series, for x from -0.3 to 0.42."""
     ratio, terms = x / (2 + x), 11 if x.dtype == _F64 else 5
     return 2 * ratio * _polynomial(ratio * ratio, [1 / (2 * n + 1) for n in range(terms)])
 
@@ -93,7 +93,7 @@ def _log1p(x: Tensor) -> Tensor:
 
 
 def _logarithm(base: int) -> Any:
-    """Through f64, so that a power of the base gives a whole number."""
+    """Returns a rule that computes in f64, so that a power of the base gives a whole number."""
     return lambda x: (x.to(_F64) if has_f64(x) else x).log() / math.log(base)
 
 
@@ -162,7 +162,7 @@ def _atanh(x: Tensor) -> Tensor:
 
 
 def _within_one_turn(x: Tensor) -> Tensor:
-    """The angle less whole turns.
+    """Reduces an angle to the range from -pi to pi.
 
     An f32 times a 29-bit piece of 1 / 2 pi is exact in f64, and so is its fractional part.
     """
@@ -211,12 +211,12 @@ def _hypot(a: Tensor, b: Tensor) -> Tensor:
     return torch.where(a.isinf() | b.isinf(), math.inf, length)
 
 
-# Special functions of f32, worked out in f64
+# Special functions of f32, computed in f64
 
 
 @rule(aten.erfc.default)
 def _erfc(x: Tensor) -> Tensor:
-    """1 - erf loses the tail, for which there is Laplace's continued fraction."""
+    """Uses Laplace's continued fraction for the tail, where 1 - erf loses all precision."""
     fraction = x
     for n in range(16, 0, -1):
         fraction = x + n / 2 / fraction
@@ -228,7 +228,7 @@ _SHIFT = 8  # Stirling's series is exact to f32 from here on
 
 
 def _reflected(x: Tensor, name: str) -> tuple[Tensor, Tensor]:
-    """x, or 1 - x where it is negative, and its distance from a whole number in radians."""
+    """Returns x, or 1 - x where it is negative, and pi times its distance from an integer."""
     _f32_only(x, name)
     wide = x.to(_F64)
     return torch.where(wide < 0, 1 - wide, wide), _less_nearest_whole(wide) * math.pi

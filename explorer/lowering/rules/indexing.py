@@ -25,7 +25,7 @@ from explorer.lowering.rules.registry import Tensor, along, aten, fence, positio
 
 
 def in_range(index: Tensor, size: Any, wraps: bool = False) -> Tensor:
-    """The index, made safe to use. The call raises if that took more than wrapping negatives."""
+    """Checks the index and clamps it into range. With `wraps`, negatives count from the end."""
     if size == 0:
         raise CannotLower("it indexes an empty dimension")
     index = index.long()
@@ -74,7 +74,7 @@ def _gather(x: Tensor, indices: list[Tensor]) -> Tensor:
 
 
 def _with_leading_dims(x: Tensor, indices: list[Tensor]) -> list[Tensor]:
-    """`x[:, :, i]` as `x[a, b, i]`, so that its rows are written where they lie."""
+    """Rewrites `x[:, :, i]` as `x[a, b, i]`, so that the scatter needs no transpose."""
     *leading, index = indices
     if index is None or len(indices) == x.dim() or any(each is not None for each in leading):
         return indices
@@ -125,7 +125,7 @@ def _embedding(table: Tensor, ids: Tensor, *options: Any) -> Tensor:
 
 
 def _slices(x: Tensor, dim: int, index: Tensor) -> list[Tensor]:
-    """The full indices that `index_select` and `index_add` mean by one."""
+    """Expands the index of `index_select` or `index_add` to advanced indices."""
     return [None] * (dim % x.dim()) + [in_range(index.reshape(-1), x.shape[dim])]
 
 
@@ -146,7 +146,7 @@ def _put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> 
 
 
 def _along(x: Tensor, dim: int, index: Tensor) -> list[Tensor]:
-    """The full indices that `gather` and `scatter` mean by one."""
+    """Expands the index of `gather` or `scatter` to advanced indices."""
     return [
         in_range(index, x.shape[d]) if d == dim % x.dim() else positions(size, d, x.dim())
         for d, size in enumerate(index.shape)
@@ -221,7 +221,7 @@ def _index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
 
 @rule(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
 def _index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
-    """Unlike its kin, it takes negative indices."""
+    """Unlike `index_add` and `index_copy`, this op takes negative indices."""
     x = torch.atleast_1d(x)
     value = value if isinstance(value, torch.Tensor) else torch.scalar_tensor(value, dtype=x.dtype)
     return _index_put(x, [None] * (dim % x.dim()) + [index.reshape(-1)], value)
@@ -247,7 +247,7 @@ def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
 def _searchsorted(
     sequence: Tensor, x: Any, *, right: bool = False, sorter: Tensor = None, **options: Any
 ) -> Tensor:
-    """Eager's very search, so that a NaN or a sequence out of order misleads it alike."""
+    """Uses eager's exact binary search, so that NaNs and unsorted input give the same result."""
     if sequence.numel() == 0:
         return torch.zeros(torch_shape(result_types()[0]))
     dtype = torch.result_type(sequence, x)
@@ -271,7 +271,7 @@ def _bucketize(x: Any, boundaries: Tensor, **options: Any) -> Tensor:
 def _embedding_gradient(
     gradient: Tensor, ids: Tensor, count: Any, padding: Any, scale_by_frequency: bool
 ) -> Tensor:
-    """Eager passes over the padding, and any id that is out of range."""
+    """Skips the padding index and any id that is out of range, as eager does."""
     ids = ids.reshape(-1).long()
     rows = gradient.reshape(ids.shape[0], gradient.shape[-1])
     is_used = (ids >= 0) & (ids < count) & (ids != padding)

@@ -17,7 +17,7 @@ from explorer.recording import torch_private
 def _batch_norm(
     x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, var: Tensor, momentum: float, eps: float
 ) -> Tensor:
-    """One scale and one shift for each channel, as eager does it."""
+    """Applies one scale and one shift for each channel, as eager does."""
     scale = (var + eps).rsqrt() if weight is None else weight * (var + eps).rsqrt()
     shift = -mean * scale if bias is None else bias - mean * scale
     channels = [-1] + [1] * (x.dim() - 2)
@@ -31,7 +31,7 @@ def _softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
 
 
 def _masked_softmax(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    """Zeros for a row that is wholly masked, and the log of each row's sum."""
+    """Returns the softmax, with zeros for a fully masked row, and each row's log-sum-exp."""
     peak = x.amax(dim, keepdim=True)
     peak = torch.where(peak == -math.inf, 0, peak)
     powers = (x - peak).exp()
@@ -54,7 +54,7 @@ def _scores(query: Tensor, key: Tensor, is_causal: bool, mask: Tensor, scale: An
 
 
 def _for_each_head(query: Tensor, shared: Tensor) -> Tensor:
-    """Grouped-query attention has one key and value for several heads."""
+    """Repeats the keys or values for each query head, as grouped-query attention needs."""
     group = query.shape[1] // shared.shape[1]
     return shared if group == 1 else shared.repeat_interleave(group, 1)
 
@@ -116,7 +116,7 @@ def _embedding_bag(
     table: Tensor, ids: Tensor, offsets: Tensor, scale_by_frequency: bool = False, mode: int = 0,
     sparse: bool = False, weights: Tensor = None, has_end: bool = False, padding: int = -1,
 ) -> Tensor:  # fmt: skip
-    """The other three results serve only a backward pass, which this variant never has."""
+    """Computes only the first result. The others serve a backward pass, which this op never has."""
     count = offsets.shape[0] - has_end
     disordered = torch.cat([offsets[:1] != 0, offsets[1:] < offsets[:-1], offsets > ids.shape[0]])
     check(disordered, InvalidValueError, "offsets must rise from 0 to at most the number of ids")

@@ -71,7 +71,7 @@ def _arange(*bounds: Any, dtype: torch.dtype | None = None) -> Tensor:
 
 @rule(*torch_private.overloads("aten", "linspace"))
 def _linspace(start: Any, end: Any, count: int, *, dtype: torch.dtype) -> Tensor:
-    """Each half counts from its own end, as in eager, so both ends are exact."""
+    """Computes each half from its own end, as eager does, so both ends are exact."""
     if not dtype.is_floating_point:
         raise CannotLower("eager has its own way to round it to integers")
     start, end = (torch.as_tensor(n, dtype=dtype).to(widened(dtype)) for n in (start, end))
@@ -109,7 +109,7 @@ def _cast(x: Tensor, *, dtype: torch.dtype | None = None, memory_format: Any = N
 
 
 def _rounded(x: Tensor, narrow: torch.finfo) -> Tensor:
-    """The nearest value of a narrow type, still as f32. A cast there and back would be folded."""
+    """Rounds to a narrow float type, staying in f32. A cast there and back would be folded."""
     dropped = 23 + round(math.log2(narrow.eps))
     bits = x.view(torch.int32)
     bits = (bits + ((bits >> dropped) & 1) + (2 ** (dropped - 1) - 1)) & -(2**dropped)
@@ -213,7 +213,7 @@ def _flip(x: Tensor, dims: list[int]) -> Tensor:
 
 @rule(aten.roll.default)
 def _roll(x: Tensor, shifts: list[Any], dims: Sequence[int] = ()) -> Tensor:
-    """PyTorch's recipe slices, which would hold a dynamic size to one side of the shift."""
+    """Rolls by a gather. PyTorch's decomposition slices, which would guard on a dynamic size."""
     if result_types()[0].is_static and all(isinstance(shift, int) for shift in shifts):
         return NotImplemented
     if not dims:
@@ -301,7 +301,7 @@ def _unsafe_split(x: Tensor, sizes: Any, dim: int = 0) -> Tensor:
 @rule(aten.replication_pad1d_backward.default, aten.replication_pad2d_backward.default)
 @rule(aten.replication_pad3d_backward.default)
 def _replication_pad_backward(gradient: Tensor, x: Tensor, padding: Any) -> Tensor:
-    """The first and the last element of each axis also get the gradients of their copies."""
+    """Adds the gradient of the padding to the first and the last element of each axis."""
     gradient = gradient.to(widened(x.dtype))
     if min(padding) < 0:  # what was cropped gets none
         gradient = aten.constant_pad_nd(gradient, [max(-n, 0) for n in padding])

@@ -37,7 +37,7 @@ class _Windows:
         )
 
     def taps(self, x: Tensor, fill: Any) -> Iterator[Tensor]:
-        """For each place in a window, in order: what every window has there."""
+        """Yields, for each offset in the window, the element that every window has there."""
         x = self.padded(x, fill)
         for tap in itertools.product(*map(range, self.kernel)):
             axes = zip(tap, self.dilation, self.stride, self.counts, strict=True)
@@ -45,7 +45,7 @@ class _Windows:
 
     @property
     def tile_the_input(self) -> bool:
-        """Whether they lie edge to edge, but for what is left over."""
+        """Whether the windows tile the input with no overlap or gap, apart from a remainder."""
         axes = zip(self.counts, self.kernel, self.sizes, strict=True)
         touch = self.kernel == self.stride and not any(self.padding) and max(self.dilation) == 1
         return all(n * k <= size for n, k, size in axes) and touch
@@ -59,11 +59,11 @@ class _Windows:
         return pad(x, self.padding, after, fill)
 
     def places(self) -> Tensor:
-        """The position in the flattened input of each element of each window; -1 for padding."""
+        """Returns the flat input index of each element of each window; -1 for padding."""
         return self.patches(torch.arange(math.prod(self.sizes)).view(self.sizes), -1)
 
     def covering(self) -> Iterator[tuple[list[Tensor], Tensor]]:
-        """Several times over: a window that may hold each position, and whether it does."""
+        """Yields, for each input position, a window that may cover it and whether it does."""
         options = [list(self._covering(d)) for d in range(self.rank)]
         for choice in itertools.product(*options):
             windows, holds = zip(*choice, strict=True)
@@ -105,7 +105,7 @@ def _max_pool(
 
 
 def _places_tap_by_tap(x: Tensor, values: Tensor, windows: _Windows) -> Tensor:
-    """As `_places_of`, in one elementwise pass."""
+    """Computes the same as `_argmax_indices`, in one elementwise pass."""
     own = torch.arange(math.prod(windows.sizes), dtype=torch.int32).view(windows.sizes)
     taps = zip(windows.taps(x, _lowest(x)), windows.taps(own, -1), strict=True)
     chosen = torch.full(values.shape, -1, dtype=torch.int32)
@@ -115,7 +115,7 @@ def _places_tap_by_tap(x: Tensor, values: Tensor, windows: _Windows) -> Tensor:
 
 
 def _places_of(values: Tensor, patches: Tensor, places: Tensor, rank: int) -> Tensor:
-    """Eager takes the first of equal maxima, and the last NaN."""
+    """Returns the index of each maximum. As in eager, it is the first tie or the last NaN."""
     dims = list(range(-rank, 0))
     found = (patches == values[(..., *[None] * rank)]) & (places >= 0)
     first = torch.where(found, places, torch.iinfo(torch.int32).max).amin(dims)
@@ -138,7 +138,10 @@ def _max_pool_backward(
 
 
 def _spread_over_tiles(gradient: Tensor, chosen: Tensor, windows: _Windows) -> Tensor:
-    """Its innermost loop is too short to vectorize, so the fences keep all other work out."""
+    """The backward pass for windows that do not overlap.
+
+    Its innermost loop is too short to vectorize, so fences keep other work from fusing into it.
+    """
     rank, lead = windows.rank, gradient.shape[: -windows.rank]
     spaced = [*lead, *(n for count in windows.counts for n in (count, 1))]
     own: Tensor = sum(
@@ -188,7 +191,7 @@ def _average_pool_backward(
 
 
 def _adaptive_members(size: Any, count: Any) -> Tensor:
-    """[count, size]: whether each adaptive window holds each position."""
+    """Returns a [count, size] mask of the positions that each adaptive window covers."""
     window, place = positions(count, 0, 2), positions(size, 1, 2)
     return (place >= window * size // count) & (place * count < (window + 1) * size)
 

@@ -1,4 +1,4 @@
-"""Products of 8-bit integers, and the ops that quantize, dequantize or only pretend to."""
+"""Int8 matmuls, and the quantize, dequantize and fake-quantize ops."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from explorer.lowering.rules.registry import Tensor, along, aten, rule
 
 
 def _decomposed(name: str, *overloads: str) -> list[str]:
-    """By name, since PyTorch has these ops only once its quantizers are imported."""
+    """Returns op names, since PyTorch defines these ops only once its quantizers are imported."""
     return [f"quantized_decomposed.{name}{overload}" for overload in ("", *overloads)]
 
 
@@ -33,7 +33,7 @@ def _weight_only_product(x: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
 
 
 def _fake(x: Tensor, scale: Tensor, zero_point: Any, low: int, high: int) -> tuple[Tensor, Tensor]:
-    """The nearest value that could be stored, and whether that took no clamping."""
+    """Returns the fake-quantized values, and a mask of those that needed no clamping."""
     x, scale = x.to(torch.promote_types(x.dtype, torch.float32)), scale.float()
     level = (x * (1 / scale)).round() + zero_point
     clamped = torch.where(level >= low, level.clamp_max(high), low)  # a NaN becomes the lowest

@@ -24,7 +24,7 @@ def _dims(x: Tensor, dim: Any) -> list[int]:
 
 
 def _reduce(how: str, x: Tensor, dim: Any) -> Tensor:
-    """The reduced dimensions are dropped; a rule's result is reshaped to the op's by itself."""
+    """Reduces and drops the dimensions. `expand` restores them if the op has `keepdim`."""
     dims = [d for d in _dims(x, dim) if not (isinstance(x.shape[d], int) and x.shape[d] == 1)]
     count = math.prod(x.shape[d] for d in dims)
     if how == "sum" and x.dtype == torch.float32:
@@ -41,7 +41,7 @@ def _in_one_pass(how: str, x: Tensor, dims: list[int]) -> Tensor:
 
 
 def _sum_in_stages(x: Tensor, dims: list[int]) -> Tensor:
-    """One accumulator drifts on a long sum, and stops growing at 2**24. Eager sums in a tree."""
+    """Sums in a tree, as eager does. A single f32 accumulator drifts, and saturates at 2**24."""
     last, size = dims[-1], x.shape[dims[-1]]
     if size <= _LONGEST_SUM:
         return _reduce("sum", _reduce("sum", x, last), dims[:-1])
@@ -51,7 +51,7 @@ def _sum_in_stages(x: Tensor, dims: list[int]) -> Tensor:
 
 
 def _of_any_length(how: str, x: Tensor, dims: list[int]) -> Tensor:
-    """An accumulator in f64 needs no more kernels, which a short sum would pay for too."""
+    """Reduces a dynamic length. An f64 accumulator is preferred, since it adds no kernels."""
     if has_f64(x):
         return _in_one_pass(how, x.double(), dims).to(x.dtype)
     x = _flattened(x, dims)
@@ -62,7 +62,7 @@ def _of_any_length(how: str, x: Tensor, dims: list[int]) -> Tensor:
 
 
 def _flattened(x: Tensor, dims: list[int]) -> Tensor:
-    """With those dimensions as one, at the end."""
+    """Merges the dimensions into one, at the end."""
     return x.movedim(dims, list(range(-len(dims), 0))).flatten(-len(dims))
 
 
@@ -77,7 +77,7 @@ def _sum(x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
 
 @rule(aten.prod.default, aten.prod.dim_int)
 def _prod(x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
-    """Whether a product overflows before it meets a zero depends on the order of its factors."""
+    """Keeps eager's order, which decides whether a product overflows before it meets a zero."""
     x, count = x.to(result_types()[0].dtype), _count(x, dim)
     if not x.is_floating_point() or x.dim() == 0:
         return _reduce("prod", x, dim)
@@ -112,8 +112,10 @@ def _mean(x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
 
 
 def _corrected_mean(x: Tensor, dims: list[int]) -> Tensor:
-    """A second pass removes the first one's rounding error, which a norm would divide by a spread
-    that may be far smaller. Equal values then have themselves as their mean, as in eager."""
+    """Computes the mean in two passes, so that equal values have exactly their own mean.
+
+    A norm would divide the first pass's rounding error by a deviation that may be far smaller.
+    """
     rough = (x / _count(x, dims)).sum(dims, keepdim=True)  # a plain sum could overflow
     return torch.where(rough.isinf(), rough, rough + (x - rough).mean(dims, keepdim=True))
 
@@ -181,7 +183,7 @@ def _scan_in_order(how: str, x: Tensor, dim: int) -> Tensor:
 
 
 def _scans_in_parallel(x: Tensor, dim: int) -> bool:
-    """A GPU would give all of a row to one thread."""
+    """Whether to use the parallel scan. On a GPU, the sequential one has one thread for a row."""
     return bool(target_of(x).gpu) and (x.dim() == 0 or isinstance(x.shape[dim], int))
 
 
@@ -200,7 +202,7 @@ def _cumsum(x: Tensor, dim: int) -> Tensor:
 
 @rule(aten.cumprod.default)
 def _cumprod(x: Tensor, dim: int) -> Tensor:
-    """In any other order, the factors after a zero could overflow, and give NaN with it."""
+    """Scans sequentially. In another order, factors after a zero could overflow and give NaN."""
     x = _as_eager_accumulates(x)
     if x.dtype == torch.float32:
         raise CannotLower("eager multiplies in f64, which the device lacks")
@@ -236,7 +238,10 @@ rule(aten.cummin.default)(_running("amin"))
 
 
 def _sorted(x: Tensor, dim: int, descending: bool, first: int = 0, count: Any = None) -> Tensor:
-    """Part of a stable sort, with NaN as the largest value: each element counts those before it."""
+    """Returns `count` values and indices of a stable sort from rank `first`. NaN is largest.
+
+    Each element's rank is the number of elements that sort before it.
+    """
     x = torch.atleast_1d(x).movedim(dim, -1)
     size = x.shape[-1]
     if size > _LONGEST_SORT:
@@ -257,7 +262,7 @@ def _sort(x: Tensor, dim: int = -1, descending: bool = False, *, stable: Any = N
 
 
 def _require_ties_to_be_rare(x: Tensor) -> None:
-    """PyTorch leaves open which of equal elements is selected. We take the first; eager may not."""
+    """Leaves integers to the host. Of tied elements we take the first, and eager may not."""
     if not x.is_floating_point():
         raise CannotLower("eager has its own way to choose among equal integers")
 

@@ -24,7 +24,7 @@ WORKAROUNDS: dict[Any, dict[Fault, Callable[..., Any]]] = collections.defaultdic
 
 
 def rule(*ops: Any, fault: Fault | None = None) -> Callable[[Rule], Rule]:
-    """One for a `fault` is used where the target has it, and is tried before the general one."""
+    """Registers a rule. One for a `fault` is tried first, on targets that have the fault."""
 
     def register(function: Rule) -> Rule:
         for op in ops:
@@ -43,14 +43,15 @@ def fence(x: Tensor) -> Tensor:
 
 
 def along(vector: Tensor, dim: int, rank: int) -> Tensor:
-    """Ready to broadcast over the other dimensions."""
+    """Reshapes a vector to lie along `dim`, so that it broadcasts over the other dimensions."""
     return vector.reshape([-1 if d == dim % rank else 1 for d in range(rank)])
 
 
 def positions(size: Any, dim: int, rank: int) -> Tensor:
+    """Returns `arange(size)` along `dim`, like an iota."""
     return along(torch.arange(size), dim, rank)
 
 
 def take_along(x: Tensor, dim: int, places: Tensor) -> Tensor:
-    """`index_select` for places that are known to be in range."""
+    """Does `index_select` for indices that are known to be in range."""
     return aten._unsafe_index(x, [None] * (dim % x.dim()) + [places])

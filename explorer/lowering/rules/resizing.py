@@ -1,6 +1,6 @@
 """`interpolate` and its gradient, one axis at a time. Antialiasing is left to the host.
 
-A place that is rounded otherwise than in eager picks another pixel, so each rounding is eager's.
+A coordinate that is rounded differently picks another pixel, so every rounding follows eager's.
 """
 
 from __future__ import annotations
@@ -23,14 +23,14 @@ _CUBIC = -0.75
 
 
 class _Tap(NamedTuple):
-    """For each place in the result: a place in the source, and how much it counts."""
+    """For each output position: an index into the source, and its weight."""
 
     places: Tensor
     weights: Tensor = None
 
 
 def _number(size: Any) -> Any:
-    """Python would hold the program to its answer if it compared a dynamic size."""
+    """Wraps a dynamic size in a tensor, so that comparing it adds no guard."""
     return size if isinstance(size, int) else torch.scalar_tensor(size, dtype=torch.int64)
 
 
@@ -39,7 +39,7 @@ def _choose(condition: Any, a: Any, b: Any) -> Any:
 
 
 def _rounded_down(places: Tensor) -> Tensor:
-    """By way of f32, as in eager. Without the fence, Mesa would skip that step."""
+    """Floors through f32, as eager does. Without the fence, Mesa would skip that rounding."""
     return (places if places.dtype == torch.float32 else fence(places.float())).floor().long()
 
 
@@ -57,7 +57,7 @@ class _Axis:
         return _number(self.source) == _number(self.result)
 
     def step(self, dtype: torch.dtype) -> Any:
-        """How far apart two neighbours of the result lie in the source, rounded to `dtype`."""
+        """Returns the source distance between adjacent output positions, rounded to `dtype`."""
         source, result = _number(self.source), _number(self.result)
         if self.align_corners:
             source, result = _choose(result > 1, source - 1, 0), _choose(result > 1, result - 1, 1)
@@ -76,7 +76,7 @@ class _Axis:
         return (torch.arange(self.result).to(exact) + shift) * self.step(dtype)
 
     def centres(self, dtype: torch.dtype) -> Tensor:
-        """Where in the source each place of the result lies."""
+        """Returns the source coordinate of each output position."""
         centres = self.scaled(0, dtype) if self.align_corners else self.scaled(0.5, dtype) - 0.5
         return fence(centres.to(dtype))
 
@@ -84,13 +84,13 @@ class _Axis:
         return places.clamp_min(0).clamp_max(_number(self.source) - 1)
 
     def split(self, centres: Tensor) -> tuple[Tensor, Tensor]:
-        """The place before each centre, and the distance from it."""
+        """Returns the source index before each centre, and the distance from it."""
         before = _rounded_down(centres).clamp_max(_number(self.source) - 1)
         return before, (centres - before).clamp(0, 1)
 
 
 def _nearest(axis: _Axis, dtype: torch.dtype, is_small: Any) -> list[_Tap]:
-    """The kernel for small images ignores the factor if the size stays or doubles."""
+    """Follows eager, whose kernel for small images ignores the factor at 1x and 2x."""
     steps = torch.arange(axis.result)
     doubles = _number(axis.result) == 2 * _number(axis.source)
     small = _rounded_down(axis.scaled(0, torch.float32))
@@ -116,7 +116,7 @@ def _linear(axis: _Axis, dtype: torch.dtype, is_small: Any) -> list[_Tap]:
 
 
 def cubic_weights(distance: Tensor) -> list[Tensor]:
-    """Of the four pixels around a place that lies this far past the second."""
+    """Returns the weights of the four pixels around a point that is `distance` past the second."""
 
     def near(x: Tensor) -> Tensor:
         return ((_CUBIC + 2) * x - (_CUBIC + 3)) * x * x + 1
@@ -139,7 +139,7 @@ _Mode = Callable[[_Axis, torch.dtype, Any], list[_Tap]]
 def _axes(
     x: Tensor, sources: Sequence[Any], results: Sequence[Any], options: Sequence[Any]
 ) -> list[_Axis]:
-    """The innermost first. `options` are `align_corners`, if the mode has that, and the factors."""
+    """Returns the axes, innermost first. `options` has `align_corners`, if any, and the factors."""
     align_corners = any(option is True for option in options)
     factors = [option for option in options if not isinstance(option, bool)]
     factors += [None] * (len(results) - len(factors))
@@ -160,12 +160,12 @@ def _blend(x: Tensor, axis: _Axis, taps: Sequence[_Tap]) -> Tensor:
 
 
 def _blend_bytes(x: Tensor, axis: _Axis, mode: _Mode) -> Tensor:
-    """In fixed point, with as many bits as leave the largest weight an int16.
+    """Interpolates uint8 in fixed point, with as many bits as keep each weight in an int16.
 
     Taps that fall on one pixel, at an edge, are added up before they are rounded.
     """
     if not axis.has_f64:
-        raise CannotLower("eager works out its weights in f64, which the device lacks")
+        raise CannotLower("eager computes its weights in f64, which the device lacks")
     if axis.keeps_size is True:
         return x
     places, weights = map(list, zip(*mode(axis, torch.float64, False), strict=True))
@@ -202,7 +202,7 @@ def _resize(mode: _Mode, x: Tensor, size: Sequence[Any], *options: Any) -> Tenso
 def _gradient(
     mode: _Mode, gradient: Tensor, size: Sequence[Any], shape: Sequence[Any], *options: Any
 ) -> Tensor:
-    """Eager's is like its kernel for small images. The bicubic one copies if no size changes."""
+    """Follows eager, which rounds as for small images. Bicubic copies if no size changes."""
     axes = _axes(gradient, shape[2:], size, options)
     for axis in axes:
         taps = mode(axis, gradient.dtype, True)

@@ -1,4 +1,4 @@
-"""`grid_sample` of an image. Other lowerings differ from eager where a place is not finite."""
+"""`grid_sample` of an image. Other lowerings differ from eager at non-finite coordinates."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _ZEROS, _BORDER, _REFLECTION = range(3)
 
 
 def _padded(place: Tensor, size: Tensor, padding: int, align_corners: bool) -> Tensor:
-    """A place within the image, unless the padding is zeros. NaN becomes 0."""
+    """Maps a coordinate into the image, unless the padding is zeros. NaN becomes 0."""
     if padding == _ZEROS:
         return place
     if padding == _REFLECTION:
@@ -30,7 +30,7 @@ def _padded(place: Tensor, size: Tensor, padding: int, align_corners: bool) -> T
 def _taps(
     grid: Tensor, length: Any, mode: int, padding: int, align_corners: bool
 ) -> list[tuple[Tensor, Tensor, Any]]:
-    """Along one axis: a safe index, whether it is the one that was asked for, and its weight."""
+    """Returns the taps along one axis: a safe index, whether it was in range, and a weight."""
     size = torch.scalar_tensor(length, dtype=grid.dtype)
     place = (grid + 1) * ((size - 1) / 2) if align_corners else (grid + 1) * (size / 2) - 0.5
     pad = functools.partial(_padded, size=size, padding=padding, align_corners=align_corners)

@@ -21,7 +21,7 @@ def pad(x: Tensor, before: Ints, after: Ints, value: Any = 0) -> Tensor:
 
 
 def patches_of(x: Tensor, kernel: Ints, stride: Ints, dilation: Ints, counts: Ints) -> Tensor:
-    """[..., sizes...] -> [..., places..., kernel...]"""
+    """Gathers the windows: [..., input sizes...] -> [..., output sizes..., kernel...]."""
     rank = len(kernel)
     places = [
         positions(counts[d], d, 2 * rank) * stride[d]

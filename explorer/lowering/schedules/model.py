@@ -15,7 +15,7 @@ _LARGEST_TILE = 2**31
 
 
 class Pick(NamedTuple):
-    """Conditions combine. With no `op`, it means the ops that have the most loops."""
+    """Selects the ops that meet all given conditions. With no `op`, those with the most loops."""
 
     op: str | None = None
     module: str | None = None
@@ -40,7 +40,7 @@ class ScheduleStep(NamedTuple):
 
     @classmethod
     def checked(cls, name: str, given: Sequence[Any]) -> ScheduleStep:
-        """The numbers may also come as one list."""
+        """Returns a validated step. The numbers may also come as one list."""
         given = given[0] if len(given) == 1 and isinstance(given[0], list | tuple) else given
         try:
             step = cls(name, tuple(map(operator.index, given)))
@@ -81,7 +81,7 @@ class LoopNest:
 
     @property
     def has_windows(self) -> bool:
-        """As a convolution has: an index such as d2 + d5."""
+        """Whether an index adds loops, as `d2 + d5` does in a convolution."""
         return any("+" in index for operand in self.operands for index in operand.indices)
 
     @property

@@ -1,4 +1,4 @@
-"""The two forms in which a user gives a schedule, and one that is placed on a graph's ops."""
+"""The two forms of a schedule, `Schedule` and `Script`, and their placement on a graph's ops."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ class Schedule:
         return self._then("fuse", sizes)
 
     def pack(self, operand: int) -> Schedule:
-        """Copies the present tile of an input, counted from 0, into a buffer with no gaps."""
+        """Copies the current tile of an input, counted from 0, into a contiguous buffer."""
         return self._then("pack", [operand])
 
     def unroll(self, factor: int) -> Schedule:
@@ -66,11 +66,11 @@ class Schedule:
         return self._then("vectorize", ())
 
     def parallelize(self, *sizes: int) -> Schedule:
-        """As `tile`, with the tiles shared among threads."""
+        """Tiles as `tile` does, and distributes the tiles over threads."""
         return self._then("parallelize", sizes)
 
     def to_string(self) -> str:
-        """A script of MLIR's transform dialect, which `schedule=` takes too."""
+        """Returns a script of MLIR's transform dialect, which `schedule=` takes too."""
         return transform_dialect.script(self.pick, self.steps)
 
     def _then(self, name: str, numbers: Any) -> Schedule:
@@ -111,7 +111,7 @@ class Script:
 
 
 def schedules_of(given: Any) -> list[Schedule | Script]:
-    """From a Schedule, a script, a script's file, or a list of these."""
+    """Converts a Schedule, a script, a script's file, or a list of these, to a list."""
     if given is None or isinstance(given, list | tuple):
         return [x for each in given or () for x in schedules_of(each)]
     if isinstance(given, Schedule | Script):
@@ -128,7 +128,8 @@ def schedules_of(given: Any) -> list[Schedule | Script]:
 
 @dataclass(frozen=True)
 class Placed:
-    """`groups` has a set for each picked op: its handle or, in a segment, its ops' positions."""
+    """A schedule bound to ops. `groups` has a set for each picked op: its handle or, within a
+    segment, the positions of its lowered ops."""
 
     schedule: Schedule | Script
     groups: tuple[frozenset[int], ...]
@@ -143,7 +144,7 @@ class Placed:
         return replace(self, groups=tuple(filter(None, groups)))
 
     def encoded(self) -> dict[str, Any]:
-        """As JSON."""
+        """Returns data that JSON can store."""
         own = self.schedule
         form = {"script": own.text} if isinstance(own, Script) else vars(own)
         return {**form, "groups": list(map(sorted, self.groups)), "required": self.is_required}

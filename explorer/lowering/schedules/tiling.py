@@ -1,4 +1,4 @@
-"""Follows a schedule's steps on one op: the order of its loops, and the tile that is left."""
+"""Simulates a schedule's steps on one op: the order of its loops, and the remaining tile."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from explorer.lowering.schedules.model import LoopNest, ScheduleStep
 
-LARGEST_VECTOR = 2**14  # turns of the loops; the compiler unrolls them all
+LARGEST_VECTOR = 2**14  # iterations; the compiler unrolls them all
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Tiling:
 
 
 def tilings(steps: Sequence[ScheduleStep], nest: LoopNest) -> Iterator[Tiling]:
-    """One for each step. Raises at the first that cannot apply."""
+    """Yields the state after each step. Raises at the first step that cannot apply."""
     state, count = Tiling(tuple(range(len(nest.extents))), nest.extents), len(nest.extents)
     for step in steps:
         state, numbers = replace(state, steps=()), step.numbers
@@ -60,5 +60,5 @@ def _require_small(state: Tiling, step: ScheduleStep, nest: LoopNest) -> None:
     if math.prod(filter(None, state.tile)) > LARGEST_VECTOR:
         raise step.error(
             f"The tile of {nest.name} is {shown}, and a vector has at most {LARGEST_VECTOR:,} "
-            "turns. Tile it first to what the registers hold, as in tile(4, 64, 1)."
+            "iterations. Tile it first to what the registers hold, as in tile(4, 64, 1)."
         )

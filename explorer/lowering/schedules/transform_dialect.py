@@ -13,7 +13,7 @@ from explorer.lowering import syntax
 from explorer.lowering.schedules.model import LoopNest, Pick, ScheduleStep
 from explorer.lowering.schedules.tiling import tilings
 
-# On the last elementwise op that reads the picked one, and on all that comes before it.
+# These mark the last elementwise consumer of the picked op, and all the ops that feed it.
 LAST_CONSUMER, PRODUCER = "explorer.last_consumer", "explorer.producer"
 GENERALIZED = "explorer.generalized"  # an op that is made generic loses its other attributes
 _ENTRY = r'explorer\.(op|module|line|file)\s*=\s*(?:"([^"]*)"|(\d+)(?:\s*:\s*i64)?)'
@@ -43,7 +43,7 @@ _TIDY = """
 
 
 def script(pick: Pick, steps: Sequence[ScheduleStep], nest: LoopNest | None = None) -> str:
-    """Given the op's `nest`, the script fits its sizes and types, and a bad step is refused."""
+    """Returns the script. Given the op's `nest`, it fits its sizes and rejects bad steps."""
     body, is_vectorized = list(_Writer(pick, nest).lines(steps)), _has(steps, "vectorize")
     body += ["transform.include @tidy failures(propagate) (%root) : (!op) -> ()"] * is_vectorized
     return "\n".join(
@@ -59,7 +59,7 @@ def script(pick: Pick, steps: Sequence[ScheduleStep], nest: LoopNest | None = No
 
 
 def pick_in(text: str) -> Pick | None:
-    """None if the script matches ops in MLIR's own ways."""
+    """Returns the script's `Pick`, or None if it matches ops without our attributes."""
     picks = {_pick(found[0]) for found in PICK.finditer(re.sub(r"(?m)^\s*//.*", "", text))}
     if len(picks) > 1:
         raise ScheduleError("A script picks by one set of attributes. Give a list of scripts.")
@@ -81,7 +81,7 @@ def _has(steps: Sequence[ScheduleStep], name: str) -> bool:
 
 
 class _Writer:
-    """`%opN` is the op after step N, and `loop` the innermost loop around it."""
+    """Writes the steps. `%opN` is the op after step N, and `loop` the innermost loop around it."""
 
     def __init__(self, pick: Pick, nest: LoopNest | None) -> None:
         entries = (

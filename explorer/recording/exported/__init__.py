@@ -23,7 +23,8 @@ def is_exported(thing: object) -> bool:
 
 
 def as_call(exported: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Any, Any]:
-    """A model and its inputs. If none is given they are its examples, with its dynamic sizes."""
+    """Returns the model, args and kwargs to trace. With no arguments given, they are the exported
+    examples, with their dynamic sizes marked."""
     if isinstance(exported, str | os.PathLike):
         model: Any = read_pt2(exported)
         examples, free = model.examples, model.dynamic_dims

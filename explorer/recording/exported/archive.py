@@ -1,4 +1,4 @@
-"""Reads a .pt2 file as data. `torch.export.load` would unpickle parts of it, and run others."""
+"""Reads a .pt2 file as data. `torch.export.load` would unpickle it, which can run code."""
 
 from __future__ import annotations
 
@@ -82,7 +82,7 @@ class _Archive:
         return self._storages[member].as_strided(shape, strides, meta["storage_offset"]["as_int"])
 
     def _examples(self, has_namedtuples: bool) -> Any:
-        """None if they are missing, or more than tensors in plain containers and namedtuples."""
+        """Returns the example inputs, or None if they are missing or not safe to unpickle."""
         try:
             data = self._read("data/sample_inputs/model.pt")
             names = get_unsafe_globals_in_checkpoint(io.BytesIO(data)) if has_namedtuples else ()
@@ -93,7 +93,7 @@ class _Archive:
 
 
 class _Fields(tuple[Any, ...]):
-    """Is unpickled in the place of a namedtuple, whose own class is never looked up."""
+    """Replaces a namedtuple during unpickling, so that its class is never looked up."""
 
     def __new__(cls, *fields: Any) -> _Fields:
         return super().__new__(cls, fields)

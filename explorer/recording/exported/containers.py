@@ -15,10 +15,10 @@ _NAMEDTUPLE = "collections.namedtuple"
 
 
 class Containers:
-    """Reads the file's specs, each of which is a container's type, context and children."""
+    """Flattens and unflattens by the file's tree specs: a type, a context and children."""
 
     def __init__(self, namedtuples: Mapping[str, Any]) -> None:
-        """`namedtuples` has the fields of each. One that is not imported gets a stand-in."""
+        """`namedtuples` has each one's fields. One whose class is not imported gets a stand-in."""
         self._namedtuples: dict[str, Any] = {
             name: _namedtuple(name, tuple(found["field_names"]))
             for name, found in namedtuples.items()
@@ -41,7 +41,7 @@ class Containers:
             yield from self.flatten(part, inner)
 
     def unflatten(self, leaves: Iterator[Any], spec: Any) -> Any:
-        """Any other class that has not been imported becomes a dict or a tuple."""
+        """Rebuilds a container. One whose class is not imported becomes a dict or a tuple."""
         if spec["type"] is None:
             return next(leaves)
         parts = [self.unflatten(leaves, x) for x in spec["children_spec"]]
@@ -61,7 +61,7 @@ class Containers:
             keys = context.get("dict_context", ())
         else:
             keys = json.loads(context) if str(context).startswith("[") else ()
-        if keys and isinstance(keys[0], list):  # a dataclass lists its fields that are None apart
+        if keys and isinstance(keys[0], list):  # a dataclass lists its None fields separately
             keys = keys[0]
         is_named = all(isinstance(key, str | int) for key in keys)
         return keys if is_named and len(keys) == len(spec["children_spec"]) else ()

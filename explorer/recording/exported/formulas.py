@@ -1,4 +1,4 @@
-"""Works out the formulas on sizes that a .pt2 file holds as Python, without running them."""
+"""Evaluates the size formulas that a .pt2 file holds as Python text, without `eval`."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def linear_form(formula: str) -> tuple[str, int, int] | None:
 
 
 def evaluate(formula: str, variables: Mapping[str, Any]) -> Any:
-    """`variables` has the symbols, and `L`, which holds the arguments by name."""
+    """Evaluates a formula. `variables` has the symbols, and `L`: the arguments by name."""
     return _value(variables, ast.parse(formula, mode="eval").body)
 
 

@@ -37,7 +37,8 @@ class Guards:
         self._ranges, self._code = program["range_constraints"], program.get("guards_code", ())
 
     def check(self, inputs: Mapping[str, Any], arguments: Mapping[str, Any]) -> None:
-        """`inputs` has the graph's tensors and dynamic integers, and `arguments` the call's."""
+        """Raises GuardError unless the call fits. `inputs` has the graph's tensors and dynamic
+        integers by name, and `arguments` has the call's."""
         sizes = [x for name, given in inputs.items() for x in self._sizes(name, given)]
         variables: dict[str, Any] = {"L": arguments}
         for size in sorted(sizes, key=lambda x: not x.formula.startswith("Symbol")):
@@ -73,7 +74,7 @@ class Guards:
         variables[symbol] = actual - start if step == 1 else (actual - start) // step
         bounds = self._ranges.get(symbol, {})
         low, high = bounds.get("min_val") or 0, bounds.get("max_val")
-        least = start + step * (low if low > 2 else 0)  # PyTorch says 2 for "not considered"
+        least = start + step * (low if low > 2 else 0)  # PyTorch writes 2 for "no lower bound"
         require(least <= 0 or actual >= least, what, f"at least {least}", actual)
         if high is not None:
             require(actual <= start + step * high, what, f"at most {start + step * high}", actual)

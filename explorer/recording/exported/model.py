@@ -76,7 +76,7 @@ class _Interpreted:
         self.types = [graph["tensor_values"][x["name"]] for x in given if x]
 
     def in_own_containers(self, examples: Any) -> Any:
-        """None if the file's examples are not of the program's structure."""
+        """Rebuilds the examples in the program's containers, or returns None if they differ."""
         try:
             leaves = self._containers.flatten(examples, self._given)
             return self._containers.unflatten(leaves, self._given)

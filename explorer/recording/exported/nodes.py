@@ -40,7 +40,7 @@ _KEYWORD = 2
 
 
 class NeedsTrust(Exception):
-    """The message says what the file has, which only PyTorch's own loader can read."""
+    """The file has something that only PyTorch's unsafe loader can read. The message says what."""
 
 
 def source_of(node: torch.fx.Node) -> Source:
@@ -55,7 +55,7 @@ def name_in(argument: Any) -> str | None:
 
 
 def function_of(data: Any) -> Any:
-    """It takes the graph's inputs, and returns its outputs."""
+    """Returns a function that interprets the serialized graph."""
     builder = _Builder(data)
     return functools.partial(fx.interpret, builder.graph, builder.regions.__getitem__, source_of)
 
@@ -133,8 +133,8 @@ class _Builder:
 
 
 def _on_host_if_need_be(op: Any) -> Callable[..., Any]:
-    """Control flow that cannot be recorded becomes a Python op, since its author cannot be asked
-    to change it."""
+    """Wraps a higher-order op, so that control flow which cannot be recorded becomes a Python op.
+    The user cannot change an exported program."""
 
     def on_host(*args: Any, **kwargs: Any) -> Any:
         return op(*args, **kwargs)

@@ -16,7 +16,7 @@ def _cond(then: Region, otherwise: Region, predicate: Tensor, *captured: Tensor)
 
 
 def _while_loop(condition: Region, body: Region, count: int, *operands: Tensor) -> Sequence[Tensor]:
-    """So many of the operands are carried from turn to turn. The rest are only read."""
+    """Runs the loop. The first `count` operands are loop-carried, and the rest are only read."""
     carried, captured = list(operands[:count]), operands[count:]
     while condition(*carried, *captured)[0]:
         carried = body(*carried, *captured)

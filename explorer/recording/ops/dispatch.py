@@ -20,7 +20,7 @@ Handler = Callable[[Recorder, Any, Arguments, Keywords], Any]
 
 
 def record_op(recorder: Recorder, op: Any, args: Arguments, kwargs: Keywords) -> Any:
-    """To be called inside `recorder.recording()`."""
+    """Records one op. It must be called inside `recorder.recording()`."""
     handler = _handler(op)
     if handler is not _decompose and (
         _has_foreign(recorder, args) or (kwargs and _has_foreign(recorder, kwargs.values()))
@@ -79,7 +79,7 @@ _BY_ROLE: dict[Role, Handler] = {
 
 
 def _has_foreign(recorder: Recorder, arguments: Iterable[Any]) -> bool:
-    """Whether there is a tensor that is not the recorder's own."""
+    """Whether any argument is a tensor that the recorder does not own."""
     for x in arguments:
         kind = type(x)
         if kind is LazyTensor:

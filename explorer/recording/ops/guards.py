@@ -1,4 +1,4 @@
-"""The op that holds a program to a value that Python read while it was traced."""
+"""The guard op: it checks that a value which Python read during tracing is unchanged."""
 
 from __future__ import annotations
 

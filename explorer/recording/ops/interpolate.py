@@ -1,4 +1,4 @@
-"""Records `interpolate`, whose result depends on things that PyTorch's ops do not say."""
+"""Records `interpolate`, whose result depends on layouts that PyTorch's ops do not mention."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ GRADIENTS = [
 
 
 def for_dynamic_sizes(name: str, args: Sequence[Any]) -> Callable[..., Any] | None:
-    """The form that `interpolate` calls takes only fixed sizes. This one can stand in for it."""
+    """Returns a replacement for an `upsample_*.vec` call, which takes only static sizes."""
     if not name.lstrip("_").startswith("upsample_"):
         return None
     packet: Any = getattr(aten, name.removesuffix(".vec"), None)
@@ -51,8 +51,11 @@ def _resize(op: Any, x: Any, size: Any, *options: Any) -> Any:
 
 
 def record_nearest(op: Any, recorder: Recorder, x: Any, size: Sequence[Any], *factors: Any) -> Any:
-    """With more than three channels that lie last in memory, eager picks other pixels. A graph's
-    values have no layout, so the op is given the factors that pick those."""
+    """Records nearest-neighbour upsampling.
+
+    Eager picks different pixels for an NHWC image of more than three channels. A graph's values
+    have no layout, so the op is given the scale factors that pick those pixels.
+    """
     if x.dim() == len(size) + 2 and Geometry.of(x).shape[1] not in (1, 2, 3):
         given = [*factors, *[None] * (len(size) - len(factors))]
         is_exact = "exact" in op.name()
@@ -84,7 +87,7 @@ def _factor(source: Any, result: Any, factor: Any, is_exact: bool, dtype: torch.
 
 
 def record_blend(op: Any, recorder: Recorder, x: Any, size: Sequence[Any], *options: Any) -> Any:
-    """Refuses the one case in which eager's own result is wrong, and so cannot be matched."""
+    """Records bilinear or bicubic upsampling. Refuses the one case that eager gets wrong."""
     y = recorder.call(op, (x, size, *options), {})
     has_many_bytes = x.dtype == torch.uint8 and x.shape[1] > 4
     if has_many_bytes and size[1] == 1 and size[0] not in (1, x.shape[2]):
@@ -99,7 +102,7 @@ def record_blend(op: Any, recorder: Recorder, x: Any, size: Sequence[Any], *opti
 
 
 def record_gradient(op: Any, recorder: Recorder, gradient: Any, *args: Any) -> Any:
-    """PyTorch infers the shapes of most only for fixed sizes, though the shape is an argument."""
+    """Records an upsampling's backward op, whose shape PyTorch infers only for static sizes."""
     size, shape = (tuple(map(plain_number, sizes)) for sizes in args[:2])
     type = TensorType(shape, gradient.dtype)
     if recorder.symbols is None or Geometry.of(gradient).shape != (*shape[:2], *size):

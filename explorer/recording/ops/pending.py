@@ -18,7 +18,7 @@ _clock = itertools.count()
 
 @dataclass(eq=False, slots=True)
 class IrNode:
-    """A recorded call. It refers only to its operands, so unused work is freed by itself."""
+    """A recorded call. It refers only to its operands, so dead nodes are garbage-collected."""
 
     target: Any
     args: tuple[Any, ...]
@@ -29,7 +29,7 @@ class IrNode:
     absent: tuple[int, ...] = ()
     known: list[Any] | None = None  # the results, if the op had to run as it was recorded
     error: Exception | None = None  # it has failed, or depends on a node that has
-    is_counted: bool = False  # towards a limit: it is a call, not a part of a view or a write
+    is_counted: bool = False  # towards the op limit: it is a call, not part of a view or a write
     regions: tuple[Graph, ...] = ()
     order: float = field(default_factory=_clock.__next__)
 
@@ -65,7 +65,7 @@ class Pending:
 
 
 def now() -> float:
-    """Nodes that are recorded from here on have a greater `order`."""
+    """Returns a timestamp. Nodes that are recorded later have a greater `order`."""
     return next(_clock)
 
 
@@ -74,7 +74,7 @@ def nodes_behind(
     effects: Iterable[IrNode] = (),
     is_wanted: Callable[[IrNode], bool] = bool,
 ) -> list[IrNode]:
-    """The effects and every node that they or the values need, in the order of recording."""
+    """Returns the effects and every node that they or the values need, in recording order."""
     stack = [value.node for value in values if value.node and is_wanted(value.node)]
     stack += effects
     seen = set(stack)
@@ -87,7 +87,7 @@ def nodes_behind(
 
 
 def evaluate(values: Sequence[Pending], sizes: Sizes, results: dict[IrNode, Any]) -> list[Tensor]:
-    """The values as eager PyTorch computes them. `results` remembers the nodes that have run."""
+    """Computes the values in eager PyTorch. `results` caches the nodes that have run."""
 
     def fetch(leaf: Any) -> Any:
         if type(leaf) is not Pending:

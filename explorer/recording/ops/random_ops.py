@@ -1,4 +1,4 @@
-"""Random ops. They are drawn by eager PyTorch, in eager's order, so a seed means the same."""
+"""Records random ops. Eager PyTorch runs them in the original order, so seeds agree."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def record_random(recorder: Recorder, op: Any, args: Arguments, kwargs: Keywords
     written = schemas.written_arguments(op)
     if schemas.out_arguments(op) and schemas.functional_variant(op):
         return writes.record_write(recorder, op, args, kwargs)
-    if written == ("self",):  # normal_ and its like overwrite the tensor without reading it
+    if written == ("self",):  # normal_ and the like overwrite the tensor without reading it
         blank = Blank(Geometry.of(args[0]))
         values = recorder.call_now(op, (blank, *args[1:]), kwargs, Kind.RANDOM)
         return writes.assign(recorder, args[0], values)

@@ -35,7 +35,7 @@ class _Nesting(threading.local):
 
 
 class _Recording:
-    """A class, since a generator would cost a tenth of an op's recording."""
+    """The context of `Recorder.recording`. A generator would add a tenth to each op's cost."""
 
     __slots__ = ("_lock", "_plain", "_thread")
 
@@ -64,7 +64,7 @@ class _Recording:
 
 
 class _Outcome(NamedTuple):
-    """What a kind of call gives."""
+    """The inferred results of a call, cached by its target and argument types."""
 
     results: Any  # geometries, in the structure that the op returns
     geometries: tuple[Geometry, ...]
@@ -85,11 +85,11 @@ _outcomes: Memo[_Outcome] = Memo()
 
 
 class Recorder:
-    """Subclasses say where outside tensors come from, and how a value is computed."""
+    """Records ops. Subclasses say where outside tensors come from, and how values are computed."""
 
     device = torch.device("cpu")  # what the tensors report
     is_open = True
-    is_users = True  # the calls are a user's, so what eager refuses is refused
+    is_users = True  # the calls are a user's, so any that eager would reject must raise
 
     def __init__(self) -> None:
         self.effects: list[IrNode] = []  # nodes that must run even if nothing uses them
@@ -106,11 +106,11 @@ class Recorder:
     # What subclasses decide
 
     def dispatch(self, op: Any, args: Arguments, kwargs: Keywords) -> Any:
-        """Takes an op from PyTorch. Most are passed on to `dispatch.record_op`."""
+        """Receives an op from PyTorch's dispatcher. Most go on to `dispatch.record_op`."""
         raise NotImplementedError
 
     def adopt(self, tensor: torch.Tensor) -> torch.Tensor:
-        """One of our tensors that stands for somebody else's."""
+        """Returns a tensor of this recorder that stands for a foreign tensor."""
         raise NotImplementedError
 
     def compute(self, values: Sequence[Pending]) -> list[torch.Tensor]:
@@ -120,17 +120,17 @@ class Recorder:
         return Source()
 
     def memory_of(self, tensor: torch.Tensor) -> tuple[object, int]:
-        """What stands for the memory that eager would have, and where the storage starts in it."""
+        """Returns an identity for the memory that eager would use, and the storage's offset."""
         return storage_of(tensor), 0
 
     def changed(self, storage: Storage) -> None:
-        """The storage is new, or has a new value."""
+        """Called when a storage is created or gets a new value."""
 
     def recorded(self, node: IrNode, tensors: Any) -> None:
-        """The node has just been given tensors for its results."""
+        """Called when a node has been recorded, with the tensors for its results."""
 
     def observe(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The tensor's values, for Python code that may act on them."""
+        """Returns the tensor's values, for Python code that may branch on them."""
         return self.peek(tensor)
 
     def ask(self, op: Any, args: Arguments, kwargs: Keywords) -> Any:
@@ -150,7 +150,7 @@ class Recorder:
     # Recording
 
     def recording(self) -> _Recording:
-        """All that is recorded inside has one source, which is found once."""
+        """Returns a context in which all recorded nodes share one source, looked up once."""
         return _Recording(self._thread, self.lock)
 
     def source(self) -> Source:
@@ -162,8 +162,11 @@ class Recorder:
         return thread.source
 
     def call(self, target: Any, args: Arguments, kwargs: Keywords, writer: Any = None) -> Any:
-        """Records a function of tensors, and returns its results as new tensors. For its in-place
-        twin `writer`, a result that can replace all of the first argument does so instead."""
+        """Records a pure op, and returns its results as new tensors.
+
+        `writer` is the op's in-place variant, if that was called. A result that can replace the
+        whole first argument then does so instead.
+        """
         kinds: list[Any] = [writer or target, self.is_users, torch.get_default_dtype()]
         operands, options = self._operands(args, kinds), {}
         if kwargs:
@@ -246,14 +249,14 @@ class Recorder:
         return Pending(type, IrNode(op, args, kwargs, (type,), self.source()))
 
     def emit(self, op: Any, *args: Any, **kwargs: Any) -> Pending:
-        """Records an op on values that has one result."""
+        """Records a single-result op on values, and infers its type."""
         result = inference.infer(op, *map_arguments(self.describe, args, kwargs), self.symbols)
         return self.record(op, args, result.type, **kwargs)
 
     # Tensors and their values
 
     def wrap(self, value: Pending, geometry: Geometry | None = None) -> Any:
-        """A tensor with a storage of its own."""
+        """Returns a tensor for the value, with a storage of its own."""
         geometry = geometry or Geometry.contiguous(value.type)
         if geometry.offset or geometry.conjugated or geometry.negated:
             geometry = geometry._replace(offset=0, conjugated=False, negated=False)
@@ -278,17 +281,17 @@ class Recorder:
         return storage.read(storage.geometry_of(tensor))
 
     def order_of(self, tensor: torch.Tensor) -> tuple[int, ...] | None:
-        """Returns the order of its dimensions in memory, or None if that is the usual one."""
+        """Returns the tensor's dim order in memory, or None if that is the contiguous order."""
         return Geometry.of(tensor).map(lambda size: resolve(size, self.examples)).permuted_order()
 
     def peek(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A copy of the tensor's values, for display."""
+        """Returns a copy of the tensor's values for display. Unlike `observe`, it adds no guard."""
         (values,) = self.compute([self.value(tensor)])
         with torch_private.plain_eager():
             return values.clone()
 
     def describe(self, leaf: Any) -> Any:
-        """What shape inference needs to know of an argument."""
+        """Returns an argument as shape inference takes it: a geometry in place of a tensor."""
         if type(leaf) is LazyTensor:
             geometry = storage_of(leaf).geometry_of(leaf)
             return geometry._replace(offset=0) if geometry.offset else geometry
@@ -297,7 +300,7 @@ class Recorder:
         return plain_number(leaf)
 
     def _operands(self, arguments: Iterable[Any], kinds: list[Any]) -> tuple[Any, ...]:
-        """With values for tensors. Adds to `kinds` all that the results' shapes can depend on.
+        """Returns the arguments with values for tensors, and adds their cache key to `kinds`.
 
         This is where recording spends its time, so one pass does both.
         """
@@ -327,6 +330,7 @@ class Recorder:
         return tuple(operands)
 
     def own(self, leaf: Any) -> Any:
+        """Adopts the leaf if it is a foreign tensor."""
         if isinstance(leaf, torch.Tensor) and not self.owns(leaf):
             return self.adopt(require_dense(leaf))
         return leaf
@@ -345,7 +349,7 @@ class Capturing(torch_private.DispatchMode):
         if op.namespace == "profiler":
             return op(*args, **kwargs or {})
         if types and any(map(torch_private.is_wrapper_class, types)):
-            return NotImplemented  # its class restates the op, on the tensors inside it
+            return NotImplemented  # the subclass redispatches the op to the tensors that it wraps
         if torch_private.is_composite(op):
             with self:
                 return torch_private.run_composite(op, *args, **kwargs or {})
@@ -356,7 +360,7 @@ class Capturing(torch_private.DispatchMode):
 
 
 def without_placement(kwargs: Keywords) -> dict[str, Any]:
-    """A graph says what is computed, not where."""
+    """Drops the device and layout arguments: a graph says what is computed, not where."""
     require_dense_layout(kwargs.get("layout"))
     return {
         key: value

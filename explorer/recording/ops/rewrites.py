@@ -1,4 +1,4 @@
-"""Ops whose schemas do not tell the whole truth, restated in ops whose schemas do."""
+"""Ops whose schemas are incomplete or misleading, rewritten as ops whose schemas are right."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def _copy_(recorder: Recorder, target: Any, source: Any, non_blocking: bool = Fa
 
 @_rewrites(aten.fill_.Scalar, aten.fill_.Tensor, aten.zero_.default)
 def _fill_(recorder: Recorder, target: Any, value: Any = 0) -> Any:
-    """Filling does not read the old values, and is allowed on an expanded tensor."""
+    """Records a fill, which does not read the old values and may write to an expanded tensor."""
     part = target
     for dim, stride in enumerate(Geometry.of(target).strides):
         if stride == 0:
@@ -48,13 +48,13 @@ def _fill_(recorder: Recorder, target: Any, value: Any = 0) -> Any:
 
 @_rewrites(*torch_private.overloads("aten", "shallow_copy_data_"))
 def _set_data(recorder: Recorder, target: Any, source: Any) -> Any:
-    """`target.data = source`, as graphs have it from torch 2.14 on."""
+    """Records `target.data = source`, which graphs contain from torch 2.14 on."""
     return target.set_(source)
 
 
 @_rewrites(aten.native_dropout.default)
 def _dropout(recorder: Recorder, x: Any, p: float, train: bool | None) -> Any:
-    """The CPU's own recipe, so that the mask is a draw and the rest is compiled."""
+    """Decomposes dropout as the CPU kernel does, so that only the mask is drawn on the host."""
     if train is False:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
     mask = torch.empty_like(x).bernoulli_(1 - p)
@@ -90,7 +90,7 @@ def _batch_norm_with_update(recorder: Recorder, x: Any, *args: Any) -> Any:
 def _batch_norm(
     recorder: Recorder, x: Any, weight: Any, bias: Any, mean: Any, var: Any, *options: Any
 ) -> Any:
-    """In training it updates the running statistics, which its schema does not say."""
+    """Records batch norm. In training it updates the running statistics, unlike its schema."""
     training, momentum, eps = options
     if mean is None:
         return aten._native_batch_norm_legit.no_stats(x, weight, bias, *options)
@@ -111,8 +111,11 @@ REWRITES |= {x: functools.partial(interpolate.record_gradient, x) for x in inter
 
 
 def _max_pool_backward(rank: int, recorder: Recorder, gradient: Any, x: Any, *args: Any) -> Any:
-    """Its lowering looks for each index in that index's own window. Those that no such pooling
-    has given may point anywhere, so they are scattered. Eager skips an index of -1."""
+    """Records max pooling's backward op, whose lowering assumes each index is in its own window.
+
+    Indices that did not come from the matching forward op may point anywhere, so they are scattered
+    instead. Eager skips an index of -1.
+    """
     *window, chosen = args
     name = f"max_pool{rank}d_with_indices"
     result = recorder.call(getattr(aten, f"{name}_backward").default, (gradient, x, *args), {})
@@ -147,7 +150,7 @@ def _as_strided_copy(recorder: Recorder, x: Any, *layout: Any) -> Any:
 
 @_rewrites(aten.as_strided_scatter.default)
 def _as_strided_scatter(recorder: Recorder, x: Any, source: Any, *layout: Any) -> Any:
-    """It addresses the storage, so it works on a copy of all of that."""
+    """Records the scatter on a copy of the whole storage, since its offsets address the storage."""
     storage = storage_of(x)
     copy = recorder.wrap(storage.value, storage.root)
     storage_of(copy).is_excerpt = storage.is_excerpt
@@ -165,7 +168,7 @@ def _as_strided_scatter(recorder: Recorder, x: Any, source: Any, *layout: Any) -
 
 @_rewrites(aten._pack_padded_sequence.default)
 def _pack_padded_sequence(recorder: Recorder, x: Any, lengths: Any, batch_first: bool) -> Any:
-    """PyTorch reads the batch sizes straight from memory, so they are a real tensor."""
+    """Returns the batch sizes as a real tensor, because PyTorch reads them straight from memory."""
     counts = recorder.observe(lengths)
     steps = x.transpose(0, 1) if batch_first else x
     with torch_private.plain_eager():
@@ -178,7 +181,7 @@ def _pack_padded_sequence(recorder: Recorder, x: Any, lengths: Any, batch_first:
 def pad_packed_sequence(
     data: Any, sizes: Any, batch_first: bool, padding: float, length: int
 ) -> Any:
-    """PyTorch writes the lengths straight to memory, so it is asked only where each row goes."""
+    """Pads by a gather. PyTorch's kernel writes straight to memory, so it gives only indices."""
     counts = sizes.tolist()
     with torch_private.plain_eager():
         rows = torch.arange(sum(counts))
@@ -189,8 +192,10 @@ def pad_packed_sequence(
 
 
 def max_pool1d(input: Any, *args: Any, return_indices: bool = False, **kwargs: Any) -> Any:
-    """PyTorch's recipe takes only fixed sizes, unless it is asked for the indices too. That
-    kernel takes integers, which eager's does not."""
+    """Records `max_pool1d` as the variant with indices, since the other needs static sizes.
+
+    That variant accepts integers and eager's does not, so eager is called to raise its error.
+    """
     if not input.is_floating_point() and input.numel():
         with torch_private.plain_eager():
             torch.max_pool1d(torch.zeros(1, 1, dtype=input.dtype, device="cpu"), 1)
@@ -199,7 +204,7 @@ def max_pool1d(input: Any, *args: Any, return_indices: bool = False, **kwargs: A
 
 
 def one_hot(input: Any, num_classes: Any = -1) -> Any:
-    """PyTorch's recipe leaves out its check of the classes for tensors such as ours."""
+    """Records `one_hot` with the range check that PyTorch omits for tensor subclasses."""
     rows = torch_private.run_composite(aten.one_hot.default, input.contiguous(), num_classes)
     within = (input >= 0) & (input < rows.shape[-1])
     aten._assert_async(within.all(), "one_hot: a class is out of range")
@@ -221,7 +226,7 @@ def _has_same_storage(recorder: Recorder, a: Any, b: Any) -> bool:
 
 @_rewrites(aten._new_zeros_with_same_feature_meta.default)
 def _zeros_laid_out_alike(recorder: Recorder, x: Any, like: Any, **options: int) -> Any:
-    """Forward mode keeps a tangent in the layout of its primal, after any batch dimensions."""
+    """Forward-mode AD keeps a tangent in the layout of its primal, after any batch dimensions."""
     batch, span = x.shape[: options.get("self_num_batch_dims", 0)], storage_of(like).root.span
     zeros = like.new_zeros(*batch, recorder.symbols.to_torch(span) if recorder.symbols else span)
     layout = (*batch, *like.shape), (*zeros.stride()[:-1], *like.stride()), like.storage_offset()

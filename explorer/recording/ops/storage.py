@@ -1,4 +1,4 @@
-"""Turns views and in-place writes into pure ops, as they are recorded."""
+"""Functionalization: turns views and in-place writes into pure ops, as they are recorded."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ aten: Any = torch.ops.aten
 class StorageOwner(Protocol):
     """What a storage needs of its recorder."""
 
-    epoch: int  # views that were replayed in an earlier one are replayed again
+    epoch: int  # views that were replayed in an earlier epoch are replayed again
 
     def record(self, op: Any, args: tuple[Any, ...], type: TensorType) -> Pending: ...
     def emit(self, op: Any, *args: Any, **kwargs: Any) -> Pending: ...
@@ -30,7 +30,7 @@ class StorageOwner(Protocol):
 
 @dataclass(frozen=True)
 class ViewMeta:
-    """How a geometry was made from another. With no parent, it is cut from the flat storage."""
+    """The view op that made a geometry from its parent. With no parent, it is `as_strided`."""
 
     parent: Geometry | None
     op: Any = None
@@ -64,7 +64,7 @@ class Storage:
             self._views.setdefault(geometry, view)
 
     def geometry_of(self, tensor: torch.Tensor) -> Geometry:
-        """Asking the tensor is slow, and needless until a view has been taken."""
+        """Returns the tensor's geometry. That is the root's until a view is taken, and quicker."""
         return Geometry.of(tensor) if self._views else self.root
 
     def read(self, geometry: Geometry) -> Pending:
@@ -100,7 +100,7 @@ class Storage:
         self.recorder.changed(self)
 
     def flat(self) -> Pending:
-        """The storage's elements in memory order."""
+        """Returns the storage's elements as a 1-D value, in memory order."""
         emit, order = self.recorder.emit, self.root.memory_order()
         if order is None:
             blank = emit(aten.zeros.default, (self.root.span,), dtype=self.root.dtype)
@@ -133,7 +133,7 @@ class Storage:
         return self.recorder.record(view.op, (self.read(view.parent), *view.args), geometry.type)
 
     def _is_invertible(self, geometry: Geometry) -> bool:
-        """Not so below `expand` or `unfold`, which show one element in several places."""
+        """Whether a write can be undone view by view. `expand` and `unfold` alias elements."""
         while geometry != self.root:
             view = self._views[geometry]
             if view.parent is None or view.op not in _INVERTIBLE:

@@ -15,8 +15,8 @@ from explorer.recording import torch_private
 
 
 class LazyTensor(torch.Tensor):
-    """Has a geometry and no memory. Its state lives on its storage object, so that views,
-    `detach()` and assignment to `.data` share and swap it exactly as they do real memory."""
+    """A tensor with a geometry and no memory. Its state lives on its storage object, so that views,
+    `detach()` and assignment to `.data` share and swap it as they do real memory."""
 
     __torch_function__ = torch_private.NO_TORCH_FUNCTION
 
@@ -110,7 +110,7 @@ class LazyTensor(torch.Tensor):
 
 
 def storage_of(tensor: torch.Tensor) -> Any:
-    """The `Storage` behind a lazy tensor, or None behind any other."""
+    """Returns the `Storage` of a lazy tensor, or None for any other tensor."""
     return getattr(tensor.untyped_storage(), "recorded", None)
 
 
@@ -119,7 +119,7 @@ def recorder_of(tensor: torch.Tensor) -> Any:
 
 
 def _observed(tensor: torch.Tensor, convert: Callable[[torch.Tensor], Any]) -> Any:
-    """`convert` of the values, for code that may act on them. A trace guards such a read."""
+    """Applies `convert` to the values, for code that may branch on them. A trace adds a guard."""
     with torch_private.plain_eager():
         return convert(recorder_of(tensor).observe(tensor))
 

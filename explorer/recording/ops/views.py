@@ -23,7 +23,7 @@ aten: Any = torch.ops.aten
 
 _SAME_VIEW = {aten.detach.default, aten.alias.default, aten.lift_fresh.default}
 
-# What each view of a fixed geometry gave, since a repeated step takes the same ones.
+# Caches the views of static geometries, since a repeated step takes the same ones.
 _known: Memo[tuple[Geometry, ViewMeta]] = Memo()
 
 
@@ -87,7 +87,7 @@ def record_view_in_place(recorder: Recorder, op: Any, args: Arguments, kwargs: K
 
 
 def resized(recorder: Recorder, tensor: Any, shape: Any, memory_format: Any = None) -> Any:
-    """What `resize_` turns the tensor into: a view if the storage is big enough, else a copy."""
+    """Returns the result of `resize_`: a view if the storage is big enough, or else a copy."""
     if tuple(tensor.shape) == tuple(shape) and memory_format is None:
         return tensor
     options = {"dtype": tensor.dtype, "memory_format": memory_format}
@@ -152,7 +152,7 @@ def _essential(geometry: Geometry) -> tuple[Any, ...]:
 def _piece_views(
     op: Any, parent: Geometry, pieces: list[Geometry], arguments: Mapping[str, Any]
 ) -> list[ViewMeta]:
-    """`split` and `unbind` are recorded piece by piece, since each piece is written alone."""
+    """Returns a `slice` or `select` for each result of `split` or `unbind`, to write each alone."""
     dim = arguments["dim"] % len(parent.shape)
     if op is aten.unbind.int:
         return [ViewMeta(parent, aten.select.int, (dim, index)) for index in range(len(pieces))]
@@ -164,7 +164,7 @@ def _piece_views(
 
 
 def _require_room(symbols: Symbols, base: Geometry, arguments: Mapping[str, Any]) -> None:
-    """`x[:2]` is shorter for a size of 1, which PyTorch's own question about it does not show."""
+    """Guards on `size >= 2` for `x[:2]` and the like, where PyTorch's own guard is dropped."""
     dim, rank = arguments["dim"], len(base.shape)
     size = base.shape[dim] if -rank <= dim < rank else 0
     bounds = (arguments.get("start"), arguments.get("end"))
@@ -173,7 +173,7 @@ def _require_room(symbols: Symbols, base: Geometry, arguments: Mapping[str, Any]
 
 
 def _require_same_rank_at_every_size(recorder: Recorder, base: Geometry, dims: Any = None) -> None:
-    """`squeeze` is the one op whose meaning changes when a size is 1."""
+    """Guards on whether each dynamic size is 1, since the rank after `squeeze` depends on that."""
     if recorder.symbols is None or not base.shape:
         return
     chosen = range(len(base.shape)) if dims is None else dims if type(dims) is tuple else [dims]

@@ -24,7 +24,7 @@ aten: Any = torch.ops.aten
 def record_in_place(
     twin: Any, recorder: Recorder, op: Any, args: Arguments, kwargs: Keywords
 ) -> Any:
-    """The common case by the short way: `op` writes what the pure op `twin` returns."""
+    """Records the in-place `op` as its pure `variant` and a write. This is the fast path."""
     _check_overlap(recorder, op, args, kwargs, args[:1])
     value = recorder.call(twin, args, kwargs, writer=op)
     if value is not args[0]:
@@ -61,7 +61,7 @@ def record_write(recorder: Recorder, op: Any, args: Arguments, kwargs: Keywords)
 
 
 def returned(op: Any, arguments: Mapping[str, Any], results: Any) -> Any:
-    """What the writing op returns: its own argument, wherever the schema says so."""
+    """Returns the mutating op's result: its own argument, wherever the schema aliases one."""
     formal = torch_private.schema(op)
     by_alias = {
         frozenset(a.alias_info.before_set): arguments[a.name]
@@ -77,7 +77,7 @@ def returned(op: Any, arguments: Mapping[str, Any], results: Any) -> Any:
 
 
 def copy(recorder: Recorder, target: Any, source: Any) -> Any:
-    """`assign`, as the user's own op."""
+    """Records the user's own `copy_`: `assign` with an overlap check."""
     _check_overlap(recorder, aten.copy_.default, (target, source), {}, [target])
     storage, given = storage_of(target), recorder.value(source)
     before = storage.value
@@ -88,7 +88,7 @@ def copy(recorder: Recorder, target: Any, source: Any) -> Any:
 
 
 def assign(recorder: Recorder, target: Any, source: Any) -> Any:
-    """`target.copy_(source)`."""
+    """Writes `source` to `target`, with a cast and a broadcast as `copy_` does."""
     storage = storage_of(target)
     geometry, value = storage.geometry_of(target), recorder.value(source)
     if geometry.overlaps_itself:
@@ -112,7 +112,7 @@ def _check_overlap(
     kwargs: Keywords,
     targets: Sequence[Any],
 ) -> None:
-    """Most of eager's kernels refuse to read memory that they are writing."""
+    """Raises as eager does if an input overlaps a tensor that the op writes to."""
     tensors = [x for x in leaves((args, *kwargs.values())) if type(x) is LazyTensor]
     if len(tensors) < 2 or not recorder.is_users:
         return
@@ -124,7 +124,7 @@ def _check_overlap(
 
 
 def _require_unshared(recorder: Recorder, op: Any, arguments: Any, targets: Sequence[Any]) -> None:
-    """A user's op is given copies to write to, and may rely on seeing its writes in the rest."""
+    """Rejects aliased arguments. A custom op writes to copies, so aliases would miss its writes."""
     memories = [recorder.memory_of(x)[0] for x in leaves(arguments) if type(x) is LazyTensor]
     if any(memories.count(recorder.memory_of(x)[0]) > 1 for x in targets):
         raise ExplorerError(

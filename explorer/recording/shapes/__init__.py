@@ -1,1 +1,1 @@
-"""What an op would give, and whether eager takes the call, found without computing it."""
+"""Infers an op's results, and whether eager accepts the call, without computing them."""

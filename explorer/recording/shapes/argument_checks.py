@@ -1,6 +1,6 @@
-"""Arguments that eager refuses, though PyTorch's shape functions let them through.
+"""Detects arguments that eager rejects, though PyTorch's shape functions accept them.
 
-A doubt here decides nothing: the op goes to eager, which has the error that users know.
+A failed check decides nothing: the op is then run in eager, which raises its usual error.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ aten: Any = torch.ops.aten
 
 
 def is_doubtful(target: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
-    """The tensors are fake, so each comparison of free sizes becomes a guard."""
+    """Whether eager may reject the call. Each comparison of dynamic sizes here becomes a guard."""
     fits = _FITS.get(getattr(target, "overloadpacket", None))
     return fits is not None and not fits(*args, **kwargs)
 

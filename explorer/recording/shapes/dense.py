@@ -1,4 +1,4 @@
-"""The refusal of sparse, nested and quantized tensors."""
+"""Rejects sparse, nested and quantized tensors."""
 
 from __future__ import annotations
 

@@ -1,8 +1,8 @@
-"""Asks eager's kernels, on made-up values, whether they take a call and what strides they give.
+"""Probes eager's kernels with dummy values, to learn if they accept a call, and its strides.
 
 PyTorch's shape functions check less than its kernels do: few look at dtypes, none knows which
-dtypes a kernel was built for, and some give other strides. A large call is asked in miniature, so
-that recording stays cheap.
+dtypes a kernel was built for, and some give other strides. A large call is probed with a miniature:
+the same call at small sizes. That keeps recording cheap.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from explorer.recording.memo import Memo
 from explorer.recording.shapes import schemas
 from explorer.recording.shapes.dense import is_dense
 
-_SMALL = 2**14  # elements in all of a call's tensors, up to which it is asked as it is
+_SMALL = 2**14  # total elements up to which a call is probed at its real size
 _AFFORDABLE = 2**22  # the same, for a call that has no miniature
 _AFFORDABLE_SHUFFLE = 2**28  # the same, for one on a single tensor, which takes linear time
 _KEPT_SIZE = 4  # a miniature keeps the sizes up to this one
@@ -38,13 +38,13 @@ _COPY: Any = torch.ops.aten.copy_.default
 
 
 class Answer(NamedTuple):
-    """What eager did with a call, or with its miniature. It is empty if eager was not asked."""
+    """Eager's error or result geometries for a probe. Both are empty if eager was not run."""
 
     error: Exception | None = None
     results: tuple[Geometry, ...] = ()
 
 
-_answers: Memo[Answer] = Memo()  # to the calls that eager took
+_answers: Memo[Answer] = Memo()  # of the calls that eager accepted
 _taken_dtypes: Memo[bool] = Memo()
 
 
@@ -55,7 +55,7 @@ class Shared(NamedTuple):
 
 
 class Probe(NamedTuple):
-    """With a geometry of fixed sizes for each tensor."""
+    """A call to try in eager, with a static geometry in place of each tensor."""
 
     op: Any
     args: tuple[Any, ...]
@@ -74,19 +74,19 @@ class Probe(NamedTuple):
 
 
 def range_of(number: float) -> int:
-    """Equal for two numbers that have one sign and fit the same dtypes."""
+    """Returns a bucket that is equal for numbers of one sign that fit the same dtypes."""
     return bisect.bisect_left(_BOUNDS, number) if number == number else -1
 
 
 def answer(call: Probe, results: Any, has_shapes: Callable[[Probe], bool]) -> Answer:
-    """Asks eager about a call whose `results` have been inferred.
+    """Probes eager with a call whose `results` have been inferred.
 
-    `has_shapes` says whether PyTorch's shape functions take another call.
+    `has_shapes` says whether PyTorch's shape functions accept a call.
     """
     if getattr(call.op, "namespace", None) != "aten":
         return Answer()  # a user's own kernel may do more than compute
     if "backward" in call.op.name() and torch_private.running_autograd_node() is not None:
-        return Answer()  # its forward op has been asked, and made-up saved tensors could crash it
+        return Answer()  # its forward op was probed, and dummy saved tensors could crash it
     elements = _elements([*call.tensors, *_geometries(results)])
     small = _miniature(call) if elements > _SMALL else None
     if small is None:
@@ -107,7 +107,7 @@ def answer(call: Probe, results: Any, has_shapes: Callable[[Probe], bool]) -> An
 
 
 def overlap_error(call: Probe) -> Exception | None:
-    """Eager looks for overlap only between tensors that have no gaps, once `out=` is resized."""
+    """Returns any overlap error. Eager checks only dense tensors, after resizing `out=`."""
     dense = [x for x in call.shared if x._replace(offset=0).memory_order() is not None]
     meet = any(a.offset < b.span and b.offset < a.span for a, b in itertools.combinations(dense, 2))
     if not meet and not schemas.out_arguments(call.op):
@@ -119,7 +119,7 @@ def overlap_error(call: Probe) -> Exception | None:
 
 
 def error_of(call: Probe) -> Exception | None:
-    """What eager raises whatever the values are."""
+    """Returns the error that eager raises for all the dummy values tried, or None."""
     return _ask(call).error
 
 
@@ -141,7 +141,7 @@ def _ask(call: Probe) -> Answer:
 
 
 def _values_to_try(call: Probe) -> tuple[int, ...]:
-    """Zero is an index into anything, and takes no memory. One is a divisor, and a pivot."""
+    """Returns the dummy values. Zero is a valid index and needs no memory; one is a divisor."""
     if str(call.op).startswith(("aten.linalg", "aten._linalg", "aten.lu_")):
         return (1,)
     return (0, 1) if _elements(call.tensors) <= _AFFORDABLE else (0,)
@@ -176,7 +176,7 @@ def _filled(count: int, value: int, dtype: torch.dtype) -> torch.Tensor:
 
 
 def _miniature(call: Probe) -> Probe | None:
-    """The call with small sizes, which are equal and in order as its own are."""
+    """Returns the call at small sizes that keep their equalities and order, or None."""
     if any(part in call.op.name() for part in _TRUSTING) and not schemas.is_pointwise(call.op):
         return None
     formal = schemas.parameters(call.op)

@@ -1,4 +1,4 @@
-"""The geometry of an op's results, found without computing them."""
+"""Infers the geometry of an op's results, without computing them."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class NeedsData(Exception):
 def infer(
     target: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], symbols: Symbols | None
 ) -> Any:
-    """The results as geometries, for arguments that hold geometries in place of tensors."""
+    """Returns the results' geometries. The arguments hold geometries in place of tensors."""
     if symbols is not None and _mentions_symbols((args, *kwargs.values())):
         return _infer(target, args, kwargs, symbols)
     exact_args, exact_kwargs = map_arguments(exact, args, kwargs)
@@ -50,7 +50,7 @@ def infer(
 def confirmed(
     target: Any, args: Any, kwargs: Mapping[str, Any], results: Any, symbols: Symbols | None
 ) -> Any:
-    """The `results` that `infer` gave, with eager's strides. Raises if eager refuses the call."""
+    """Returns the inferred `results` with eager's strides. Raises if eager rejects the call."""
     call = _call(target, args, kwargs, symbols)
     error, eagers = _answer(call, results, symbols)
     if error:
@@ -62,7 +62,7 @@ def confirmed(
 
 
 def _laid_out_as(eagers: Geometry, inferred: Geometry, examples: Mapping[Any, int]) -> Geometry:
-    """Eager's result may have other sizes: those of a miniature, or of one example."""
+    """Returns `inferred` in the layout of eager's result, which may have other sizes."""
     if eagers.shape == inferred.shape:
         return inferred._replace(strides=eagers.strides)
     if len(eagers.shape) != len(inferred.shape) or 0 in (*eagers.shape, *inferred.shape):
@@ -95,7 +95,7 @@ def confirm_write(
 
 
 def confirm_overlap(op: Any, args: Any, kwargs: Mapping[str, Any], symbols: Symbols | None) -> None:
-    """Raises if eager refuses the way in which the `Shared` arguments lie in their storage."""
+    """Raises if eager rejects the overlap between the `Shared` arguments."""
     if error := eager_probe.overlap_error(_call(op, args, kwargs, symbols)):
         raise error
 
@@ -110,16 +110,16 @@ def _answer(call: Probe, results: Any, symbols: Symbols | None) -> eager_probe.A
 
 
 def promised(function: Any, args: tuple[Any, ...], symbols: Symbols | None) -> Any:
-    """The geometries that a user's shape function gives. Its errors are the user's to see."""
+    """Returns the geometries that a user's shape function gives. Its errors propagate."""
     return _run_symbolic(function, args, {}, symbols or Symbols(Source))
 
 
 def data_dependent_dims(
     target: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], symbols: Symbols | None
 ) -> list[list[Any]] | None:
-    """For each result and dimension, a token that is equal where data decides the same size.
+    """Returns a token for each result and dimension. Equal data-dependent sizes share a token.
 
-    The token is None for a fixed size. The whole answer is None if PyTorch cannot tell.
+    A static size's token is None. If PyTorch cannot tell, the function returns None.
     """
     examples = symbols.examples if symbols else {}
     args, kwargs = map_arguments(lambda leaf: _at_examples(leaf, examples), args, kwargs)
@@ -154,7 +154,7 @@ def _infer(
 
 
 def _settle(call: Probe, error: Exception | None) -> NoReturn:
-    """Made-up indices or counts could fail for a reason of their own, so real ones are tried."""
+    """Raises eager's error, or NeedsData if dummy indices or counts may have caused it."""
     has_counts = any(not x.dtype.is_floating_point for x in call.tensors)
     if error is None or (has_counts and not isinstance(error, NotImplementedError)):
         raise NeedsData

@@ -1,4 +1,4 @@
-"""What ATen's schemas say about an op: how it aliases, what it writes, its functional twin."""
+"""Reads ATen's schemas: how an op aliases, what it writes, and its functional variant."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ def out_arguments(op: OpOverload) -> tuple[str, ...]:
 
 @functools.cache
 def parameters(op: OpOverload) -> tuple[tuple[str, str, bool, Any], ...]:
-    """Each parameter's name, type, whether it is keyword-only, and default."""
+    """Returns each parameter's name, type, whether it is keyword-only, and default."""
     return tuple(
         (a.name, str(a.real_type), a.kwarg_only, map_leaves(lambda x: x, a.default_value))
         for a in schema(op).arguments
@@ -71,7 +71,7 @@ def parameters(op: OpOverload) -> tuple[tuple[str, str, bool, Any], ...]:
 
 
 def bind(op: OpOverload, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """Every argument by name, in the schema's order, with defaults filled in."""
+    """Returns every argument by name, in the schema's order, with defaults filled in."""
     return {
         name: args[position] if position < len(args) else kwargs.get(name, default)
         for position, (name, _, _, default) in enumerate(parameters(op))
@@ -87,7 +87,7 @@ _FACTORY_OPTIONS = ("dtype", "layout", "device", "pin_memory")
 
 @functools.cache
 def functional_variant(op: OpOverload) -> OpOverload | None:
-    """The op that returns what this one writes: `add` for `add_` and for `add.out`."""
+    """Returns the pure op that computes what `op` writes: `add` for `add_` and `add.out`."""
     name = schema(op).name.partition("::")[2]
     if name.startswith("__i"):
         name = "__" + name.removeprefix("__i")
@@ -115,7 +115,7 @@ def functional_variant(op: OpOverload) -> OpOverload | None:
 
 @functools.cache
 def in_place_functional_variant(op: OpOverload) -> OpOverload | None:
-    """The functional twin of an op that writes one tensor, its first argument, and returns it."""
+    """Returns the functional variant, if `op` only writes its first argument and returns it."""
     formal = schema(op)
     is_plain = written_arguments(op) == ("self",) and str(formal.arguments[0].type) == "Tensor"
     return functional_variant(op) if is_plain and len(formal.returns) == 1 else None
@@ -123,7 +123,7 @@ def in_place_functional_variant(op: OpOverload) -> OpOverload | None:
 
 @functools.cache
 def view_variant(op: OpOverload) -> OpOverload | None:
-    """The view that an op copies (`t` for `t_copy`), or that it takes in place (`t` for `t_`)."""
+    """Returns the view op behind a copying or in-place one: `t` for `t_copy` and for `t_`."""
     name = schema(op).name.partition("::")[2].removesuffix("_").removesuffix("_copy")
     types = [type_ for _, type_, _, _ in parameters(op)]
     for candidate in overloads(op.namespace, name):
@@ -141,7 +141,7 @@ def is_random(op: OpOverload, args: tuple[Any, ...], kwargs: Mapping[str, Any]) 
 
 @dataclass(frozen=True)
 class OnCopies:
-    """A writing op with no functional twin, as a function: its results, then what it wrote."""
+    """Functionalizes a mutating op by cloning. A call returns its results, then the clones."""
 
     op: OpOverload
 
@@ -167,7 +167,7 @@ def is_factory(op: OpOverload) -> bool:
 
 
 def call_by_name(op: OpOverload, arguments: Mapping[str, Any]) -> Any:
-    """The reverse of `bind`."""
+    """Calls the op with arguments in the form that `bind` returns."""
     formal = parameters(op)
     args = [arguments[name] for name, _, keyword_only, _ in formal if not keyword_only]
     return op(

@@ -13,7 +13,7 @@ from explorer.recording import torch_private
 
 
 class Symbols(torch_private.ShapeEnv):
-    """Answers each question about a size from its example value, and notes the answer.
+    """A ShapeEnv that evaluates each guard at the example sizes, and records it as a condition.
 
     PyTorch's own solver assumes that a symbolic size is at least 2, which would let a branch
     on `size == 1` pass unnoticed. This one assumes nothing.
@@ -43,7 +43,7 @@ class Symbols(torch_private.ShapeEnv):
 
     @contextlib.contextmanager
     def asked_by_torch(self) -> Iterator[None]:
-        """Questions inside come from PyTorch's own code, not from the model's."""
+        """Marks the guards inside as coming from PyTorch's own code, not from the model's."""
         self.inside_torch, was = True, self.inside_torch
         try:
             yield
@@ -71,9 +71,10 @@ class Symbols(torch_private.ShapeEnv):
         return answer, relation, self._only_rules_out_tiny_sizes(relation)
 
     def _only_rules_out_tiny_sizes(self, relation: Any) -> bool:
-        """PyTorch asks whether a size is 0 or 1 only to choose strides or to take a short cut.
+        """Whether the relation only excludes sizes 0 and 1.
 
-        The general path is right for those sizes too, so such a question constrains nothing.
+        PyTorch tests for those only to choose strides or a fast path. The general path is right for
+        them too, so no condition is needed.
         """
         if isinstance(relation, sympy.And | sympy.Or):
             combine = all if isinstance(relation, sympy.And) else any
@@ -96,7 +97,7 @@ def _holds_from_two(relation: Any, sizes: list[Any]) -> bool:
 
 
 def fixed_symbol(condition: Condition) -> sympy.Symbol | None:
-    """The symbol that the condition allows only one value of, if there is one."""
+    """Returns the symbol that the condition fixes to one value, or None."""
     relation = condition.holds
     if isinstance(relation, sympy.Eq) and len(relation.free_symbols) == 1:
         (symbol,) = relation.free_symbols
@@ -106,7 +107,7 @@ def fixed_symbol(condition: Condition) -> sympy.Symbol | None:
 
 
 def equal_symbols(conditions: Iterable[Condition], among: Container[Any]) -> dict[Any, Any]:
-    """For each symbol that the conditions equate with an earlier one, the earliest."""
+    """Maps each symbol that the conditions equate with an earlier one to the earliest."""
     merged: dict[Any, Any] = {}
     for relation in (x.holds for x in conditions if isinstance(x.holds, sympy.Eq)):
         difference = (relation.lhs - relation.rhs).xreplace(merged)

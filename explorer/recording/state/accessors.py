@@ -34,8 +34,8 @@ ATOMS = frozenset(
 class Accessor:
     name: str
     read: Callable[[Any], Contents]
-    write: Callable[[Any, Contents], None] | None  # None if it cannot be changed, or put back
-    step: str = "{path}"  # the path of what it holds
+    write: Callable[[Any, Contents], None] | None  # None if it is read-only
+    step: str = "{path}"  # the format of a child's path
 
     def path(self, outer: str, key: Any) -> str:
         return self.step.format(
@@ -125,7 +125,7 @@ def write_attributes(thing: Any, attributes: dict[str, Any]) -> None:
 
 
 def _read_class(kind: type) -> dict[str, Any]:
-    """Without the tables that Python and its libraries keep on a class."""
+    """Returns a class's members, without dunder data such as `__dict__` and `__doc__`."""
     return {k: x for k, x in vars(kind).items() if not k.startswith("__") or callable(x)}
 
 
@@ -151,7 +151,7 @@ BASES = Accessor("bases", lambda kind: list(kind.__bases__), None)
 
 @functools.lru_cache(maxsize=4096)
 def _global_names(code: types.CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """Those that the code assigns, and those that it only reads."""
+    """Returns the globals that the code assigns, and those that it only reads."""
     uses = [x for inner in code_within(code) for x in dis.get_instructions(inner)]
     assigned = {x.argval for x in uses if x.opname in ("STORE_GLOBAL", "DELETE_GLOBAL")}
     read = {x.argval for x in uses if x.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
@@ -248,7 +248,7 @@ RANDOM = Accessor("random", _read_generator, _write_generator)
 
 
 def _read_position(iterator: Any) -> list[Any]:
-    """Enough to tell that most kinds have moved, where no tape can be put in their place."""
+    """Returns a fingerprint that changes when most kinds of iterator advance."""
     frame = getattr(iterator, "gi_frame", None)
     parts = [frame.f_lasti, *frame.f_locals.values()] if frame else attributes_of(iterator).values()
     count = repr(iterator) if isinstance(iterator, itertools.count) else ""
@@ -278,7 +278,7 @@ _CONTAINERS: dict[Any, Accessor] = {dict: ITEMS, _COLLECTIONS: ELEMENTS, (tuple,
 
 
 def accessors_of(thing: Any, by_type: dict[type, tuple[Accessor, ...]]) -> tuple[Accessor, ...]:
-    """`by_type` remembers the answers that hold for a whole type."""
+    """Returns the accessors for an object's contents. `by_type` is a cache."""
     kind = type(thing)
     if (known := by_type.get(kind)) is not None:
         return known

@@ -1,4 +1,4 @@
-"""A copy of a model and of all that it reaches, closures and globals included."""
+"""Copies a model and all that it reaches, closures and globals included."""
 
 from __future__ import annotations
 
@@ -29,13 +29,16 @@ _NEVER_COPIED = (type, types.ModuleType)
 
 
 def private_copy(thing: T) -> T:
-    """Can be traced, or switched to `eval()`, unseen by the original. Tensors share their memory
-    with the original's, so it must not be run in eager."""
+    """Returns a copy that can be traced or put in `eval()` without affecting the original.
+
+    Its tensors share memory with the original's, so it must not be run in eager.
+    """
     return Copier(thing, torch.Tensor.detach).result
 
 
 class Copier:
-    """Classes cannot be copied, so what their methods reach by name is shared, modules apart."""
+    """Makes a deep copy. Classes cannot be copied, so the globals that their methods use stay
+    shared, except for modules and optimizers."""
 
     def __init__(self, thing: Any, copy_data: Callable[[torch.Tensor], torch.Tensor]) -> None:
         self._copy_data = copy_data
@@ -51,7 +54,7 @@ class Copier:
             self._fill()
 
     def of(self, thing: Any) -> Any:
-        """The copy of an object, or the object itself if it is shared."""
+        """Returns the copy of an object, or the object itself if it is shared."""
         if type(thing) in ATOMS or thing not in self._state:
             return thing
         if id(thing) not in self._copies:
@@ -62,7 +65,7 @@ class Copier:
         return self._copies[id(thing)]
 
     def _made(self, thing: Any, found: dict[Accessor, Contents]) -> Any:
-        """Whole if it is immutable, and otherwise blank, since it may hold itself."""
+        """Copies an immutable object. A mutable one is left blank for `_fill`, to allow cycles."""
         if accessors.TUPLE in found:
             parts = [self.of(part) for part in thing]
             if all(new is old for new, old in zip(parts, thing, strict=True)):
@@ -129,7 +132,7 @@ class Copier:
         return data.requires_grad_(True) if tensor.requires_grad else data
 
     def _fill(self) -> None:
-        """Sets and dicts come last, since a key's hash may depend on its attributes."""
+        """Fills the blank copies. Sets and dicts come last: a hash may depend on attributes."""
         hashed = []
         while self._unfilled:
             thing = self._unfilled.pop()

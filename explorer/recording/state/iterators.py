@@ -1,4 +1,4 @@
-"""Most iterators cannot be put back, so what a trace takes from one is put in front of it again."""
+"""Undoes a trace's reads from iterators, by chaining the items read in front of each one."""
 
 from __future__ import annotations
 

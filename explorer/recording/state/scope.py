@@ -1,5 +1,5 @@
-"""Which objects count as a model's state. A logger, a file or the notebook's kernel does not:
-other threads work on those, and putting one back as it was would break it."""
+"""Decides which objects count as a model's state. A logger, a file or the notebook's kernel does
+not: other threads use those, and restoring one would break it."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _NEVER_DATA = (enum.Enum, threading.Thread, torch.jit.ScriptModule, torch.fx.Gra
 
 @functools.lru_cache(maxsize=1024)
 def is_users_module(name: str | None) -> bool:
-    """A script, a notebook or a source tree, as opposed to an installed library."""
+    """Whether the module is a script, a notebook or a source tree, not an installed library."""
     package = (name or "__main__").partition(".")[0]
     if package == "__main__":
         return True

@@ -1,4 +1,4 @@
-"""What every object that a model can reach holds now, so that changes can be found and undone."""
+"""A snapshot of every object that a model can reach, to find and undo changes."""
 
 from __future__ import annotations
 
@@ -27,8 +27,10 @@ class Place(NamedTuple):
 
 
 class StateChange(NamedTuple):
-    """`old` has given way to `new`, at a `place` that is the last on the path that can be assigned
-    to. If that has no key, it is a change as a whole: a list has grown, say."""
+    """A change from `old` to `new`. `place` is the last assignable step of its path.
+
+    If the place has no key, the object changed as a whole, as when a list grows.
+    """
 
     path: str
     old: Any
@@ -52,8 +54,10 @@ class Snapshot:
         skips: Callable[[Any], bool] | None = None,
         data_types: Iterable[type] = (),
     ) -> None:
-        """The walk is breadth first, so each object is known by its shortest path. It does not
-        look into what it `skips`, and does look into `data_types`, wherever they are from."""
+        """Walks breadth first from the roots, so each object gets its shortest path.
+
+        It does not enter objects that it `skips`, and always enters instances of `data_types`.
+        """
         self.saved: dict[int, tuple[Any, dict[Accessor, Contents]]] = {}
         self._origins: dict[int, str | Place] = {}
         self._aliased: set[int] = set()
@@ -62,7 +66,7 @@ class Snapshot:
         self.add(roots)
 
     def again(self) -> Snapshot:
-        """From the same roots, as things are now."""
+        """Returns a new snapshot of the same roots."""
         return Snapshot(self._roots, self._skips)
 
     def add(self, roots: Mapping[str, Any]) -> None:
@@ -98,7 +102,7 @@ class Snapshot:
         return [thing for thing, _ in self.saved.values() if issubclass(type(thing), kind)]
 
     def path(self, thing: object) -> str:
-        """As Python would reach it: `self.layers['first']['h']`."""
+        """Returns the object's path in Python syntax, such as `self.layers['first']['h']`."""
         places = []
         while isinstance(origin := self._origins[id(thing)], Place):
             places.append(origin)
@@ -108,13 +112,13 @@ class Snapshot:
         return origin
 
     def change_of(self, thing: object) -> StateChange:
-        """For an object that has changed in a way that only the caller can see."""
+        """Returns a `StateChange` for an object whose change only the caller can detect."""
         return StateChange(
             self.path(thing), thing, thing, Place(thing, accessors.GRADIENT, MISSING)
         )
 
     def changed(self) -> Iterator[tuple[Any, Accessor, Contents]]:
-        """Each object whose own contents are no longer the saved ones, with those of now."""
+        """Yields each object whose own contents have changed, with the accessor and contents."""
         for thing, found in self.saved.values():
             for accessor, before in found.items():
                 now = accessor.read(thing)
@@ -134,7 +138,7 @@ class Snapshot:
             self.restore()
 
     def changes(self) -> list[StateChange]:
-        """A container that was rebuilt is looked into: only what differs inside it counts."""
+        """Returns the changes since the snapshot. A rebuilt container is compared by content."""
         found, paired = [], set()
         queue = [
             (StateChange(self.path(x), x, x, Place(x, accessor, MISSING)), accessor, now)
@@ -182,7 +186,7 @@ class Snapshot:
         return used <= _PLAIN
 
     def references(self, identities: Collection[int]) -> list[tuple[Place, Any]]:
-        """Each place that held one of the objects with these ids, and that object."""
+        """Returns each place that held an object with one of these ids, and that object."""
         return [
             (Place(thing, accessor, key), part)
             for thing, found in (self.saved.values() if identities else ())
@@ -193,7 +197,7 @@ class Snapshot:
 
     @contextlib.contextmanager
     def replacing(self, stand_ins: Mapping[int, Any]) -> Iterator[None]:
-        """Each assignable reference to an object whose id is a key leads to its stand-in."""
+        """Replaces each assignable reference to an object with the stand-in for its id."""
         undo = self.references(stand_ins)
         try:
             for place, part in undo:

@@ -31,7 +31,7 @@ from explorer.recording.structure import (
 
 _PRIMITIVES = (bool, int, float, complex, str, bytes, type(None))
 
-_Problem = tuple[Mismatch, str]  # and the same in words
+_Problem = tuple[Mismatch, str]  # a mismatch and its message
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,7 +98,7 @@ def is_array(thing: object) -> bool:
 
 
 def as_tensor(array: Any) -> torch.Tensor:
-    """A tensor over the same memory where that is possible, so that writes reach the caller."""
+    """Converts to a tensor that shares memory where possible, so that writes reach the caller."""
     if isinstance(array, Dynamic):
         return array.example
     if isinstance(array, torch.Tensor):
@@ -119,7 +119,7 @@ def positional_names(model: Any) -> tuple[str, ...]:
 
 
 def named(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """Arguments by name, so that `f(x)` and `f(x=x)` are the same call."""
+    """Returns the arguments by name, so that `f(x)` and `f(x=x)` are the same call."""
     labels = itertools.chain(names, (f"input{i}" for i in itertools.count(len(names))))
     arguments = dict(zip(labels, args, strict=False))
     if twice := arguments.keys() & kwargs.keys():
@@ -128,7 +128,7 @@ def named(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) 
 
 
 def overlap(a: torch.Tensor, b: torch.Tensor) -> int | None:
-    """How many bytes after `a` the tensor `b` starts, if their memory may overlap."""
+    """Returns the byte offset from `a` to `b` if their memory may overlap, or else None."""
     (a_start, a_end), (b_start, b_end) = _extent(a), _extent(b)
     return b_start - a_start if a_start < b_end and b_start < a_end else None
 
@@ -148,7 +148,7 @@ def same_view(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 def sharing(tensors: Sequence[torch.Tensor], written: Sequence[int]) -> dict[int, Any]:
-    """All that a write to each of the `written` tensors depends on, besides values."""
+    """Returns the layout of each `written` tensor, and how it overlaps the other tensors."""
     return {
         i: (
             tensors[i].is_contiguous(),
@@ -163,7 +163,7 @@ def sharing(tensors: Sequence[torch.Tensor], written: Sequence[int]) -> dict[int
 
 
 def layout_of(tensor: torch.Tensor) -> str:
-    """Describes how a tensor lies in memory, in words that hold at any size."""
+    """Describes a tensor's memory layout, in words that hold at any size."""
     geometry = Geometry.of(tensor)._replace(offset=0)
     if tensor.is_contiguous():
         return "contiguous"
@@ -188,7 +188,7 @@ class Signature:
     _by_value: set[str] = field(default_factory=set)
 
     def expect(self, path: str, part: Any, by_value: bool = False) -> None:
-        """An object that calls may change or replace is matched `by_value`."""
+        """Adds an expected argument. One that calls may change or replace is matched `by_value`."""
         self.expected[path] = private_copy(part) if by_value else frozen(part)
         self._attributes[path] = _settings(part)
         if by_value:
@@ -196,7 +196,7 @@ class Signature:
 
     @functools.cached_property
     def key(self) -> Hashable:
-        """Signatures with equal keys admit the same calls."""
+        """A hashable key. Signatures with equal keys admit the same calls."""
 
         def key_of(part: Any) -> Hashable:
             if isinstance(part, Slot):
@@ -212,7 +212,7 @@ class Signature:
     def match(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[list[torch.Tensor], dict[Any, int]]:
-        """The call's tensors, and the sizes that they give the symbols."""
+        """Returns the call's tensors and the symbols' sizes, or raises GuardError."""
         if not kwargs and self._is_plain and self._takes_as_they_are(args):
             return list(args), {}
         arrays: list[Any] = []
@@ -252,7 +252,7 @@ class Signature:
         return ordered, sizes
 
     def in_own_dtypes(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
-        """The call, with each tensor of floats cast to the kind of float that is expected."""
+        """Returns the args and kwargs with each float tensor cast to the expected dtype."""
 
         def converted(name: str, argument: Any) -> Any:
             arrays: list[Any] = []
@@ -272,7 +272,7 @@ class Signature:
 
     @functools.cached_property
     def _is_plain(self) -> bool:
-        """Whether the call was one of distinct tensors alone, none of them written to."""
+        """Whether the traced call had only distinct positional tensors, and wrote to none."""
         names = list(named(self.positional, self.types, {}))
         slots = {name: Slot(index) for index, name in enumerate(names)}
         is_flat = list(self.expected) == names and all(
@@ -338,7 +338,7 @@ class Signature:
                 yield Mismatch("aliasing", self.paths[i], tensor, tensors[i]), words
 
     def _describe(self, part: Any, arrays: Sequence[Any] | None = None) -> Any:
-        """A part of the traced call, or of one that has these arrays."""
+        """Describes a part of the traced call or, given its `arrays`, of a new call."""
         if isinstance(part, Slot):
             return (
                 TensorType.of(as_tensor(arrays[part.index])) if arrays else self.types[part.index]
@@ -349,7 +349,7 @@ class Signature:
 
 
 class _Outline(str):
-    """A container in words, as opposed to an argument that is a string."""
+    """The description of a container, which is printed without the quotes of a string."""
 
 
 def _shown(part: Any) -> str:
@@ -357,7 +357,7 @@ def _shown(part: Any) -> str:
 
 
 def _scalar_as(number: Any, type: TensorType) -> torch.Tensor | None:
-    """A Python number in the place of a 0-d tensor, if the dtype can hold it."""
+    """Converts a Python number to a 0-d tensor of this type, or returns None if it does not fit."""
     number = number.item() if isinstance(number, numpy.generic) else number
     if type.shape or not isinstance(number, bool | int | float):
         return None
@@ -379,7 +379,7 @@ def _same_part(a: Any, b: Any) -> bool:
 
 
 def _settings(part: Any) -> dict[str, Any]:
-    """What can change in an object, such as a config, while it stays the same object."""
+    """Returns the mutable attributes of an object such as a config, to detect later changes."""
     if isinstance(part, Slot | Container):
         return {}
     if is_plain_data(part):

@@ -64,7 +64,8 @@ def tracing(tracer: Tracer) -> Iterator[None]:
 class TracedCall:
     result: Any  # a structure whose slots index `returned`
     returned: list[Any]  # values, and expressions in symbolic sizes
-    orders: dict[int, tuple[int, ...]]  # in memory, of those that are not contiguous
+    # The dim order of each returned tensor that is not contiguous.
+    orders: dict[int, tuple[int, ...]]
     updates: Updates | None
     effects: list[IrNode]
     changes: list[StateChange]  # to the model's Python state
@@ -118,7 +119,7 @@ def _updates(
 
 
 def _final_value(tracer: Tracer, found: TracedInput) -> Pending:
-    """Assignment to `.data` gives a tensor another storage."""
+    """Returns an input's last value. Assignment to `.data` may have given it another storage."""
     moved = [x for x in found.stand_ins if storage_of(x) is not found.storage]
     return tracer.value(moved[-1]) if moved else found.storage.value
 

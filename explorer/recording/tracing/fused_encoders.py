@@ -25,7 +25,7 @@ LEFT_ALIGNED = "_nested_tensor_from_mask_left_aligned"  # the encoder's check of
 
 
 class _WouldFuse(Exception):
-    """Leaves a forward method at the point where eager would turn to the fused op."""
+    """Unwinds a forward method at the point where eager would call the fused op."""
 
 
 @contextlib.contextmanager
@@ -45,7 +45,7 @@ def patched() -> Iterator[None]:
 
 
 def _last_check(tensors: Any) -> bool:
-    """Each module asks this once its own settings allow the fused op."""
+    """Replaces `has_torch_function`, which is each module's last check before the fused op."""
     caller = sys._getframe(1).f_back
     if caller and caller.f_code is _unless_fused.__code__ and _is_recorded(tensors[0]):
         needs_gradient = any(x is not None and x.requires_grad for x in tensors)
@@ -55,7 +55,7 @@ def _last_check(tensors: Any) -> bool:
 
 
 def _is_recorded(src: torch.Tensor) -> bool:
-    """A weight, such as learned queries, is a real tensor until an op has met it."""
+    """Whether the tensor is being traced. A weight stays a real tensor until an op uses it."""
     return _HAS_TORCH_FUNCTION((src,)) and type(src.detach()) is LazyTensor
 
 

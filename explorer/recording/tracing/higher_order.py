@@ -91,7 +91,7 @@ def _generator_state(tracer: Tracer, op: Any, *args: Any) -> Any:
 
 
 def _save_rng_state(tracer: Tracer, op: Any, *args: Any, **kwargs: Any) -> Any:
-    """A checkpointed draw notes the generator's state, so that the backward pass can repeat it."""
+    """Saves the generator's state before a checkpointed draw, so that backward can repeat it."""
     return _generator_state(tracer, GET_STATE), op(*args, **kwargs)
 
 
@@ -110,7 +110,7 @@ _RECORDERS: dict[str, Callable[..., Any]] = {
     "run_with_rng_state": _with_rng_state,
     "invoke_subgraph": lambda tracer, function, name, *operands: function(*operands),
 }
-# The definitions of these are recorded, as any other code is.
+# These are recorded through their Python definitions, like any other code.
 _PLAIN_PYTORCH = (
     *("auto_functionalized", "auto_functionalized_v2"),  # a custom op that writes to its arguments
     *("flex_attention", "flex_attention_backward", "hints_wrapper", "out_dtype"),
@@ -132,8 +132,8 @@ def _require_alike(tracer: Tracer, one: str, other: str) -> None:
 
 
 class _Closure(TorchFunctionMode):
-    """Gives a region a leaf of its own for each tensor from outside that needs a gradient, so that
-    the gradient through the region can be taken alone."""
+    """Gives a region an autograd leaf for each captured tensor that needs a gradient, so that the
+    region can be differentiated on its own."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -158,13 +158,13 @@ class _Closure(TorchFunctionMode):
 
     @property
     def _sides(self) -> tuple[tuple[torch.Tensor, ...], ...]:
-        """The tensors from outside, and their leaves."""
+        """The captured tensors, and their autograd leaves."""
         return tuple(zip(*(x for key, x in self._pairs.items() if key == id(x[0])), strict=True))
 
     def attach(
         self, tracer: Tracer, results: list[Any], regions: Sequence[TracedRegion], backward: Any
     ) -> Sequence[torch.Tensor]:
-        """The results, with `backward` as their gradient."""
+        """Returns the results, with `backward` attached as their gradient function."""
         if not self._pairs or not any(x.requires_grad for y in regions for x in y.tensors):
             return results
         attached = _Attached.apply(results, backward, *self._sides[0])
@@ -181,7 +181,7 @@ class _Closure(TorchFunctionMode):
         return torch.autograd.grad(ends, leaves, weights, True, materialize_grads=True)
 
     def _require_closed(self, ends: Sequence[torch.Tensor]) -> None:
-        """`autograd.Function` takes its arguments unseen, and their gradient would be lost."""
+        """Rejects a capture by an `autograd.Function`, which we cannot see or differentiate."""
         stack, seen = [x.grad_fn for x in ends], set()
         while stack:
             if (node := stack.pop()) is None or node in seen:

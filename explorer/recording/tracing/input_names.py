@@ -44,7 +44,7 @@ def input_names(
 
 
 def _named_tensors(tracer: Tracer, model: Any) -> Iterator[tuple[int, str]]:
-    """The best names first."""
+    """Yields the id and a name of each of the model's tensors, the best names first."""
     variables: dict[str, Any] = {}
     if inspect.isfunction(model):
         with contextlib.suppress(ValueError):

@@ -1,4 +1,4 @@
-"""Puts stand-ins in the place of real tensors, before autograd or a direct read can see them."""
+"""Replaces real tensors with recorded stand-ins, before autograd or a direct read sees them."""
 
 from __future__ import annotations
 
@@ -104,7 +104,7 @@ _DATA, _GRADIENT = torch.Tensor.data, torch.Tensor.grad
 
 
 def _narrowed(function: Any, *args: Any, **kwargs: Any) -> Any:
-    """For an op whose eager kernel ends in a matmul, which autocast sees and we do not."""
+    """Casts the result as autocast would, for an op whose eager kernel ends in a matmul."""
     y = function(*args, **kwargs)
     return y.to(torch.get_autocast_dtype("cpu")) if y.dtype == torch.float32 else y
 

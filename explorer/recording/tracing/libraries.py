@@ -1,4 +1,4 @@
-"""Tells the libraries that would act otherwise if they knew that a trace is running."""
+"""Patches PyTorch and Transformers, which must behave differently while a trace is running."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from explorer.recording.tracing import fused_encoders
 
 
 class _PatchedTorch:
-    """Makes compiled code run as it is written, and fused modules give eager's results. Both hold
-    for the whole process, so the first trace sets them up and the last takes them down."""
+    """Turns `torch.compile` off and patches the fused encoders. Both are process-wide, so the first
+    trace applies the patches and the last removes them."""
 
     def __init__(self) -> None:
         self._lock = forks.released_in_child(threading.Lock())
@@ -42,13 +42,15 @@ patched_torch = _PatchedTorch()
 
 
 def keep_attention_masks() -> None:
-    """Transformers reads a mask, to drop it if nothing is padded, unless it knows that it is
-    being traced. It now knows that of our tensors; for any other, nothing changes."""
+    """Makes Transformers' `is_tracing` true for our masks, and for no other tensor.
+
+    It would otherwise read a mask's values, to drop the mask if nothing is padded.
+    """
     masks: Any = sys.modules.get("transformers.masking_utils")
     if hasattr(masks, "is_tracing") and not isinstance(masks.is_tracing, functools.partial):
         masks.is_tracing = functools.partial(_is_tracing, masks.is_tracing)
 
 
 def _is_tracing(otherwise: Callable[[Any], bool], tensor: Any = None) -> bool:
-    """It asks the same of positions, which it is right to read: they tell that a mask is causal."""
+    """Is true only for bool masks. Transformers may read positions, to find a causal mask."""
     return (type(tensor) is LazyTensor and tensor.dtype == torch.bool) or otherwise(tensor)

@@ -1,4 +1,4 @@
-"""The tensors that each module is passed, by the names and in the shapes that Python had."""
+"""Records the name and type of each tensor that is passed to a module."""
 
 import collections
 import functools
@@ -48,7 +48,7 @@ class ModuleArguments:
 
 
 def _in_graph(pending: Pending, extraction: Extraction) -> Value | None:
-    """A view that the module undoes is not in the graph, so the tensor behind it stands for it."""
+    """Returns the argument's value. For a view that the graph omits, it is the view's base."""
     while (node := pending.node) and node not in extraction.ops and not node.is_counted:
         if not node.operands:
             return None

@@ -24,7 +24,7 @@ class Origin:
     positional: int  # how many of them were passed by position
     state: Snapshot  # before the traced call
     tensors: Mapping[Value, torch.Tensor]  # the model's own, for each input that stands for one
-    volatile: frozenset[str]  # the paths that a call changes by itself
+    volatile: frozenset[str]  # the paths of the state that a call changes
     has_grad: bool = field(default_factory=torch.is_grad_enabled)
     autocast: torch.dtype | None = field(default_factory=_autocast_dtype)
 

@@ -1,4 +1,4 @@
-"""Gives each refusal to record something an `ExplorerError` that has the user's line."""
+"""Adds the user's line to each error about something that cannot be recorded."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from explorer.errors import ExplorerError
 from explorer.graph import Source
 from explorer.recording.provenance import frame_at, is_hidden_file
 
-# PyTorch's words for what it cannot do with a recorded tensor, and can with a real one.
+# PyTorch's messages for what it can do with a real tensor, but not with a recorded one.
 NO_MEMORY = re.compile("data is not allocated|invalid python storage|access data pointer of Tensor")
 _NO_SUBCLASS = re.compile("already associated to a python object of type LazyTensor")
 _PROBLEMS = {
@@ -23,7 +23,7 @@ _HAS_A_LINE = re.compile(r'^  (File "|Cell ).*, line \d+', re.M)
 
 @contextlib.contextmanager
 def explained(source: Source | None = None) -> Iterator[None]:
-    """The line is that of `source`, or else the one that the traceback ends in."""
+    """Adds a line to errors raised inside: that of `source`, or the traceback's last."""
     try:
         yield
     except ExplorerError as error:

@@ -23,13 +23,13 @@ class TracedRegion:
     tensors: list[torch.Tensor]
     outputs: list[Pending]
     nodes: list[IrNode]
-    spans: tuple[tuple[float, float], ...]  # the stretches of the recording that belong to it
+    spans: tuple[tuple[float, float], ...]  # the ranges of `IrNode.order` that belong to it
 
     @classmethod
     def of(
         cls, tracer: Tracer, function: Callable[[], Any], repeats: TracedRegion | None = None
     ) -> TracedRegion:
-        """What it needs of the region that it `repeats` is computed again, inside it."""
+        """Traces `function`. What it needs from the region `repeats` is recomputed inside it."""
         start, before, outer_effects = pending.now(), tracer.versions(), tracer.effects
         tensors: list[torch.Tensor] = []
         tracer.effects, tracer.open_regions = [], tracer.open_regions + 1
@@ -53,7 +53,7 @@ class TracedRegion:
         return cls(structure, tensors, outputs, nodes, spans)
 
     def captured(self) -> list[Pending]:
-        """What it reads from outside."""
+        """Returns the values that the region reads from outside."""
         own = set(self.nodes)
         read = (*(x for node in self.nodes for x in node.operands), *self.outputs)
         return [x for x in read if x.node not in own]
@@ -69,8 +69,11 @@ def record_with_regions(
     regions: Sequence[TracedRegion],
     carried: dict[Pending, Pending] | None = None,
 ) -> list[torch.Tensor]:
-    """The op takes `first`, and then the regions' inputs. `carried` has the start of each input
-    that changes from turn to turn. Its results are like those of the last region."""
+    """Records an op that takes `first` and then the regions' inputs, and returns its results.
+
+    `carried` maps each loop-carried input to its initial value. The results have the types of the
+    last region's outputs.
+    """
     carried = carried or {}
     inputs = list(dict.fromkeys([*carried, *(x for region in regions for x in region.captured())]))
     geometries = [Geometry.contiguous(x.type) for x in regions[-1].outputs]

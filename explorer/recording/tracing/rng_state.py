@@ -29,9 +29,9 @@ _SEED_BYTES = 8  # a generator's state begins with the seed it started from, whi
 
 
 class _SeedMark:
-    """While any thread traces, the default generator's note of its seed is changed.
+    """Flips bits in the default generator's stored seed, while any thread traces.
 
-    Its numbers stay the same, but `manual_seed` then always leaves a visible change, even
+    The random numbers stay the same, but `manual_seed` then always leaves a visible change, even
     when it is given the seed that was set just before the trace.
     """
 
@@ -59,7 +59,7 @@ class _SeedMark:
 
 
 class _Watched:
-    """One generator, and the place in the recording at which it had each state seen so far."""
+    """One generator, and the point in the recording at which it had each state seen so far."""
 
     def __init__(self, generator: torch.Generator, stream: GeneratorRef | None) -> None:
         self.stream = stream
@@ -104,7 +104,7 @@ class Seeds:
         watched.places.setdefault(watched.last, draw.order)
 
     def find(self, generator: torch.Generator | None) -> _Watched:
-        """Call it first with the user's own object: an op is handed a short-lived twin of that."""
+        """Returns the generator's record. Pass the user's own object first: ops get a temporary."""
         if generator is None or torch_private.same_generator(generator, torch.default_generator):
             return self._watched[0]
         for watched in self._watched:

@@ -1,4 +1,4 @@
-"""The arguments that a traced call gets in place of the user's, and what it does to them."""
+"""The stand-in arguments of a traced call, and the changes that the call makes to them."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from explorer.recording.tracing.updates import argument_objects
 
 
 class StandIns:
-    """Containers are rebuilt around recorded tensors. An object with no tensor is passed itself."""
+    """The arguments, rebuilt around recorded tensors. An object with no tensor is passed as is."""
 
     def __init__(self, tracer: Tracer, given: Mapping[str, Any]) -> None:
         self._tracer, self.given = tracer, given
@@ -34,9 +34,7 @@ class StandIns:
         self.paths: list[str] = []  # of the inputs
         self.by_name: dict[str, Any] = {}
         self.size_names: dict[tuple[int, int], str] = {}  # by input and dimension
-        self._named_sizes: dict[
-            str, tuple[str, int]
-        ] = {}  # the first input with each, and its size
+        self._named_sizes: dict[str, tuple[str, int]] = {}
         self._parts: dict[str, Any] = {}  # slots index `inputs`
         for name, argument in given.items():
             arrays: list[Any] = []
@@ -94,7 +92,7 @@ class StandIns:
         return gradient
 
     def take_gradients(self) -> None:
-        """After the call: an argument's `.grad` is an argument too, if it was read or added to."""
+        """Adds an argument's `.grad` as an input, if the finished call read or accumulated it."""
         for path, found, gradient in self._gradients:
             tensor, before = found.stand_ins[0], gradient and gradient.stand_ins[0]
             _, use, met = self._tracer.gradient_uses.get(id(tensor), (None, None, None))
@@ -107,13 +105,13 @@ class StandIns:
                     self.paths.append(f"{path}.grad")
 
     def is_written_argument(self, tensor: Any) -> bool:
-        """If the result holds such a one, it is the caller's own tensor that is returned."""
+        """Whether this is an argument written in place. A call then returns the original."""
         found = self._tracer.inputs.get(storage_of(tensor)) if self._tracer.owns(tensor) else None
         is_argument = found is not None and found.is_argument and tensor is found.stand_ins[0]
         return bool(found and is_argument and found.storage.history)
 
     def writes(self) -> list[tuple[Any, str, Any]]:
-        """Each object that the call has changed, with its new contents and their kind."""
+        """Returns each object that the call changed, with its accessor's name and new contents."""
         found = []
         for thing, accessor, now in self.snapshot.changed():
             if accessor is accessors.GRADIENT:
@@ -123,7 +121,7 @@ class StandIns:
         return found
 
     def shared(self, changed: list[str], model_state: Snapshot) -> str | None:
-        """The path of a changed argument that is also reached in some other way, if any.
+        """Returns the path of a changed argument that is also reachable another way, or None.
 
         The two would be one object in eager, and here they are two.
         """
@@ -140,7 +138,7 @@ class StandIns:
         return None
 
     def describe_to(self, signature: Signature, has_updates: bool, model_state: Snapshot) -> None:
-        """It is called once the arguments are as they were before the call."""
+        """Adds the arguments to the signature. Call it after they have been restored."""
         for path, part in self._parts.items():
             is_own = has_updates and is_plain_data(part) and part not in model_state
             signature.expect(path, part, by_value=is_own)

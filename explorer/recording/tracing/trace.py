@@ -48,12 +48,12 @@ class Recording:
     returned: tuple[Any, ...] = ()  # each a graph output, or an expression in symbolic sizes
     writes: Mapping[int, int] = field(default_factory=dict)  # output position -> input position
     examples: Mapping[Any, int] = field(default_factory=dict)  # a size for each symbol
-    single_use: str = ""  # why a second call would differ from eager's second call
+    single_use: str = ""  # why only one call can match eager; empty if all can
     updates: Updates | None = None  # of the caller's containers
-    refusal: str = ""  # why even a first call would differ from eager's
+    refusal: str = ""  # why not even one call can match eager; empty if one can
     origin: Origin | None = None
     module_arguments: Mapping[str, Mapping[Value, Argument]] = field(default_factory=dict)
-    # The order of the dimensions in memory, for those of `returned` that are not contiguous.
+    # The dim order in memory of each of `returned` that is not contiguous.
     orders: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
     size_names: Mapping[tuple[int, int], str] = field(default_factory=dict)  # by input and axis
     trainable: Mapping[int, bool] = field(default_factory=dict)  # by each parameter's position
@@ -67,13 +67,13 @@ class Recording:
             raise ExplorerError(f"This program cannot be {verb}, because {self.refusal}.")
 
     def paths(self, root: str) -> dict[int, str]:
-        """Where each of `returned` goes: into the result, which is named `root`, or an argument."""
+        """Returns the path of each of `returned`: in the result, named `root`, or an argument."""
         in_result = {x.index: path for path, x in by_path(self.result, root) if isinstance(x, Slot)}
         stored = self.updates.paths.items() if self.updates else ()
         return in_result | {index: path for index, path in stored if index not in in_result}
 
     def targets(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Mapping[str, Any] | None:
-        """The objects of a call that matches the signature, if it is to change any of them."""
+        """Returns the call's argument objects by path, or None if the program changes none."""
         if self.updates is None:
             return None
         return self.updates.targets(arguments.named(self.signature.positional, args, kwargs))
@@ -85,7 +85,7 @@ class Recording:
         as_tensor: Callable[[Any], Any] = lambda x: x,
         targets: Mapping[str, Any] | None = None,
     ) -> Any:
-        """What the model returns, given the graph's outputs. The `targets` are updated."""
+        """Builds the model's result from the graph's outputs, and updates the `targets`."""
         known = dict(zip(self.graph.outputs, outputs, strict=True))
 
         def made(index: int) -> Any:
@@ -101,7 +101,7 @@ class Recording:
 
 @recursion.with_headroom
 def record(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Recording:
-    """If the model raises, its exception has the graph so far as `partial_recording`."""
+    """Traces one call. If the model raises, the error has the graph so far: `partial_recording`."""
     if not callable(model):
         raise ExplorerError(
             f"trace() takes a module or a function, then its inputs, and was given "
@@ -215,7 +215,7 @@ class _Trace:
         )
 
     def _final_values(self, outcome: TracedCall) -> dict[TracedInput, Pending]:
-        """Of each input that was written to, or whose place another tensor has taken."""
+        """Returns the last value of each input that was written in place or rebound."""
         tracer, final = self._tracer, dict(outcome.written)
         rebound = {id(x.old): x for x in outcome.changes if x.is_of_tensors}
         # A tensor that moves along a queue is read by no op until it has reached the front.
@@ -231,7 +231,7 @@ class _Trace:
         }
 
     def judged(self, recording: Recording) -> Recording:
-        """With the reason why it cannot stand for every call, if there is one."""
+        """Returns the recording with `single_use` or `refusal` set, if later calls could differ."""
         if recording.refusal:
             return recording
         carried = {x: value for x, value in self._writes.items() if not x.is_argument}
@@ -256,7 +256,7 @@ _SHARED = (
 
 
 def _with_weights_unexpanded(recording: Recording) -> Recording:
-    """A weight that `expand` made is held at its real size, unless a call replaces it."""
+    """Stores each broadcast weight at its unexpanded size, unless a call replaces it."""
     graph, origin = recording.graph, recording.origin
     small = {x: y for x, data in recording.state.items() if (y := unexpanded(data)) is not data}
     if not small or not origin:
@@ -275,7 +275,7 @@ def _with_weights_unexpanded(recording: Recording) -> Recording:
 
 
 def _with_equal_sizes_merged(recording: Recording) -> Recording:
-    """Sizes that the model needs to be equal get one symbol."""
+    """Gives one symbol to sizes that the model needs to be equal."""
     graph, signature = recording.graph, recording.signature
     given = {size for type in signature.types for size in type.shape}
     if not (merged := equal_symbols(graph.conditions, given)):

@@ -53,7 +53,7 @@ class TracedInput:
 
 
 class NotARegion(ExplorerError):
-    """A function that a higher-order op is given does what a graph inside an op cannot."""
+    """A function passed to a higher-order op does something that a region cannot."""
 
     def __init__(
         self, tracer: Tracer, what: str, subject: str = "A function that stands for control flow"
@@ -87,7 +87,7 @@ class Tracer(Recorder):
         self._live = LiveStorages()
 
     def live_tensors(self) -> list[torch.Tensor]:
-        """The computed tensors that something still refers to."""
+        """Returns the computed tensors that something still refers to."""
         return [self.wrap(storage.value) for storage in self._live if storage.value.node]
 
     def versions(self) -> dict[Storage, Pending]:
@@ -102,14 +102,14 @@ class Tracer(Recorder):
         if next(self._count) > self._most_ops:
             raise ExplorerError(
                 f"The trace has passed {self._most_ops:,.0f} ops:\n{node.source.excerpt()}\n"
-                "A Python loop is unrolled, so trace one round of it, or raise EXPLORER_GRAPH_OPS."
+                "A Python loop is unrolled, so trace one iteration, or raise EXPLORER_GRAPH_OPS."
             )
 
     def locate(self) -> Source:
         return self.provenance.locate()
 
     def close(self) -> None:
-        """Tensors that outlive the trace, in a hook's list for instance, act as real ones."""
+        """Ends the trace. Tensors that outlive it, as in a hook's list, then act as real ones."""
         self.is_open = False
         # Storages refer back to us, so these would otherwise wait for a full garbage collection.
         for held in (self._results, self.inputs, self.pinned, self._stand_ins, self._by_memory):
@@ -119,7 +119,7 @@ class Tracer(Recorder):
         self.effects, self.provenance, self.snapshot = [], Provenance(), Snapshot({})
 
     def start_another_call(self) -> None:
-        """The model's tensors stay as the last call left them. Python ops are not called again."""
+        """Prepares to trace on from the model's current tensors. Python ops are not re-run."""
         self.inputs = {key: found for key, found in self.inputs.items() if not found.is_argument}
         self.effects, self.seeds, self._shared_sizes = [], Seeds(self), {}
         self._count, self._replayed = itertools.count(1), iter(self._python_results)
@@ -150,8 +150,8 @@ class Tracer(Recorder):
         container: object = None,
         names: Mapping[int, str] | None = None,
     ) -> TracedInput:
-        """Dynamic sizes share a symbol if they have one name, or if they are equal and on one
-        axis of a `container`'s tensors."""
+        """Adds an argument as an input. Dynamic sizes share a symbol if they have the same name, or
+        if they are equal and on the same axis of a `container`'s tensors."""
         values = _snapshot(real)
         geometry = Geometry.of(real)
         if dynamic_dims:
@@ -172,7 +172,7 @@ class Tracer(Recorder):
         return found
 
     def placeholder(self, real: torch.Tensor, geometry: Geometry) -> TracedInput:
-        """An argument whose symbolic sizes are settled, and which is not written to meanwhile."""
+        """Adds an argument with a given geometry and no copy, so it must not change meanwhile."""
         return self._add_input(real, real, geometry, is_argument=True)
 
     def adopt(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -198,13 +198,13 @@ class Tracer(Recorder):
         return self._stand_ins[id(real)][2] if id(real) in self._stand_ins else None
 
     def stand_in_for(self, tensor: torch.Tensor) -> torch.Tensor | None:
-        """The recorded tensor that holds this one's present value, if an op has met it."""
+        """Returns the recorded tensor that stands for this one, or None if no op has used it."""
         if self.owns(tensor):
             return tensor
         return self._stand_ins[id(tensor)][1] if id(tensor) in self._stand_ins else None
 
     def keeps_own_gradient(self, real: torch.Tensor) -> bool:
-        """Autograd sees a real weight itself, as `autograd.Function` offers no way to swap it."""
+        """Whether autograd sees the real weight: `autograd.Function` offers no way to swap it."""
         found = self.input_for(real)
         is_weight = found is not None and not found.is_argument
         return is_weight and real.requires_grad and real.is_leaf and real.device == self.device
@@ -236,7 +236,7 @@ class Tracer(Recorder):
         found.stand_ins.append(tensor)
 
     def _literal(self, tensor: torch.Tensor) -> torch.Tensor:
-        """What `torch.tensor(...)` made. It is new on each call, so a write to it is not state."""
+        """Records a `torch.tensor(...)` literal. It is new on each call, so it is never state."""
         values = real_values(tensor)
         if values.dim() == 0:
             with torch_private.plain_eager():
@@ -262,7 +262,7 @@ class Tracer(Recorder):
                     self._spread(self.inputs[storage], other)
 
     def _spread(self, written: TracedInput, other: TracedInput) -> None:
-        """Lets `other` see what was written, where the two overlap."""
+        """Propagates a write to `other`, where the two inputs overlap in memory."""
         distance = overlap(written.real, other.real)
         if distance is None:
             return
@@ -307,7 +307,7 @@ class Tracer(Recorder):
         return values
 
     def ask(self, op: Any, args: Arguments, kwargs: Keywords) -> Any:
-        """The answer is guarded, not the tensors behind it."""
+        """Runs an op that returns a Python value. For a comparison, only the answer is guarded."""
         if op is aten.equal.default:
             return args[0].shape == args[1].shape and bool((args[0] == args[1]).all())
         if op is aten.allclose.default:
@@ -345,7 +345,7 @@ class Tracer(Recorder):
         return self._python_results[-1]
 
     def result_geometries(self, node: IrNode, results: list[torch.Tensor]) -> list[Geometry]:
-        """The shapes in terms of symbols, wherever they may differ on another call."""
+        """Returns the results' geometries, with a symbol for each size that may vary by call."""
         geometries = super().result_geometries(node, results)
         if not results or (self.symbols is None and node.kind is not Kind.DATA_DEPENDENT):
             return geometries
@@ -379,7 +379,7 @@ class Tracer(Recorder):
         ]
 
     def _like_an_operand(self, node: IrNode, geometry: Geometry) -> Geometry:
-        """A Python op's size is taken to be a dynamic size of its operands, if it equals one."""
+        """Gives a Python op's result a dynamic size wherever an operand has the same size."""
         assert self.symbols is not None
         examples = self.symbols.examples
         known = {
@@ -411,7 +411,7 @@ def _snapshot(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _shared_copy(weight: torch.Tensor) -> torch.Tensor:
-    """Nothing writes to a copy, so an earlier trace's serves while it has the very same bits."""
+    """Returns a read-only copy, and reuses an earlier trace's if it has the same bits."""
     copy = _copies.get(id(weight))
     if copy is None or not has_same_bits(copy, weight):
         copy = _copies[id(weight)] = _snapshot(weight)
@@ -428,7 +428,7 @@ def has_same_bits(copy: torch.Tensor, weight: torch.Tensor) -> bool:
 
 
 def real_values(tensor: torch.Tensor) -> torch.Tensor:
-    """A private, contiguous copy on the CPU. A lazy tensor's pending work stays pending."""
+    """Returns a private, contiguous copy on the CPU. A lazy tensor's work stays pending."""
     with torch_private.plain_eager():
         if type(tensor) is LazyTensor:
             recorder = recorder_of(tensor)

@@ -1,4 +1,4 @@
-"""What a call changes in the containers and objects that it is passed, done to a later caller's."""
+"""Replays a traced call's changes to its arguments on the arguments of a later call."""
 
 from __future__ import annotations
 
@@ -22,10 +22,11 @@ WRITERS = {
 
 @dataclass(frozen=True)
 class Updates:
-    """`structure` is the call's result, then a list of (object, kind of contents, new contents).
+    """The changes that a call makes to its arguments.
 
-    Each of its slots indexes `leaves`: the path of one of the caller's own objects, or a position
-    in what the recording returns.
+    `structure` is the call's result, then a list of (object, accessor name, new contents). Each of
+    its slots indexes `leaves`: the path of one of the caller's own objects, or a position in what
+    the recording returns.
     """
 
     structure: Any
@@ -56,7 +57,7 @@ class Updates:
 
 
 def argument_objects(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Everything in the named arguments by its path, with the gradients of their tensors."""
+    """Returns every object in the arguments by its path, with their tensors' gradients."""
     objects = {
         path: thing
         for name, argument in arguments.items()

@@ -1,4 +1,4 @@
-"""The model's calls and the program's, side by side, as value numbers."""
+"""Compares the model's repeated calls with the program's, by value numbering."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class Lockstep:
         return list(self._tracer.symbols.examples) if self._tracer.symbols else []
 
     def follow(self, stand_ins: StandIns, outcome: TracedCall) -> list[IrNode] | None:
-        """Takes both one call on. If the model's `outcome` is not the program's, says where."""
+        """Advances both by one call. Returns the nodes that differ, or None if they agree."""
         self._calls += 1
         model, program, first = self._model, Numbering(self.table), self._first
         new_symbols = self._symbols()[self._known_symbols :]  # each call makes its own, in order
@@ -66,14 +66,14 @@ class Lockstep:
         return [*(x.node for x in values_among(theirs) if x.node), *outcome.effects]
 
     def is_followed(self, before: Pending, after: Pending) -> bool:
-        """Whether the program's last call, too, took a value from the one to the other."""
+        """Whether the program's last call also changed a value from `before` to `after`."""
         self._name_state()
         self._model.run(self._calls, [before, after], [])
         step = self._model.of(before), self._model.of(after)
         return step[0] == step[1] or step in self._steps
 
     def _name_state(self) -> None:
-        """The model's own tensors differ from each other, whatever they hold just now."""
+        """Gives each of the model's tensors a number of its own, whatever its contents."""
         for found in self._tracer.inputs.values():
             if not found.is_argument and found.real in self._tracer.snapshot:
                 self._model.given.setdefault(found.value, self._model.name("state", id(found.real)))
@@ -84,7 +84,7 @@ def values_among(things: Iterable[Any]) -> list[Pending]:
 
 
 def _results(outcome: TracedCall, stand_ins: StandIns) -> list[Any]:
-    """All that the caller gets to see."""
+    """Returns all that the caller can observe: results, and writes to arguments."""
     return [*outcome.returned, *(outcome.written.get(x) for x in stand_ins.inputs)]
 
 

@@ -18,7 +18,7 @@ CLOCKS = {"time", "time_ns", "perf_counter", "monotonic", "now", "uuid4"}
 
 
 def names_in_code(state: Snapshot) -> set[str]:
-    """Those that the user's own functions mention, constructors apart."""
+    """Returns the names used in the user's own functions, except in constructors."""
     return {
         name
         for function in state.objects(types.FunctionType)
@@ -29,8 +29,10 @@ def names_in_code(state: Snapshot) -> set[str]:
 
 
 def extremes(generators: Sequence[Any]) -> Iterator[None]:
-    """Sets the generators up for one call after another. Each of a call's first draws is tiny
-    once and huge once, so that a branch which is taken once in a thousand calls shows too."""
+    """Positions the generators for one call after another, to reveal rarely taken branches.
+
+    Each of a call's first few draws is made tiny in one call and huge in another.
+    """
     for place in range(_DRAWS_VARIED):
         for choose in (numpy.argmin, numpy.argmax):
             for generator in generators:

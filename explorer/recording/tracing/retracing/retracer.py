@@ -1,4 +1,4 @@
-"""Traces a model on from the state that its first call left."""
+"""Traces further calls of a model, from the state that its first call left."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from explorer.recording.tracing.tracer import TracedInput, Tracer
 
 
 class Differs(Exception):
-    """A call of the model is not the program's, because of what is at these paths."""
+    """A call of the model differs from the program's, because of the state at these paths."""
 
     def __init__(self, paths: Iterable[str]) -> None:
         self.paths = list(dict.fromkeys(paths))
@@ -43,10 +43,11 @@ class Retracer:
         self.state, self.stand_ins, self.first = tracer.snapshot, stand_ins, first
         self._lockstep = Lockstep(tracer, stand_ins, first, writes)
         self._history = [x for x in first.changes if not x.is_of_rng]
-        self.unsettled: list[StateChange] = []  # by the last call, which the next may notice
+        # Changes by the last call, which the next may notice.
+        self.unsettled: list[StateChange] = []
 
     def may_differ(self) -> bool:
-        """A call that only puts tensors in the place of their like meets the same state again."""
+        """Whether a second call may differ. It cannot if tensors were only replaced in kind."""
         if self._read_by_python(self.first.effects):
             return True
         if not all(map(self._is_carried, self._history)):
@@ -56,7 +57,7 @@ class Retracer:
         return any(has_writes or change.new.requires_grad for change in self._history)
 
     def arrays_behind_tensors(self) -> Iterator[str]:
-        """The paths of the arrays that are written to, and are also the memory of a tensor."""
+        """Yields the path of each written NumPy array whose memory a tensor shares."""
         tracer, changed = self._tracer, {id(change.old) for change in self._history}
         tensors = {storage: x.real for storage, x in tracer.inputs.items()} | tracer.borrowed
         for array in self.state.objects(numpy.ndarray):
@@ -112,7 +113,7 @@ class Retracer:
     def _not_followed(
         self, state: Snapshot, before: Mapping[int, tuple[Pending, Pending]], outcome: TracedCall
     ) -> list[StateChange]:
-        """The changes to tensors that a later result depends on, and that the graph does not make.
+        """Returns the changes to tensors that a later result needs, and that the graph omits.
 
         `before` has each tensor's value before the call, and that of its storage.
         """
@@ -140,7 +141,7 @@ class Retracer:
         return lost
 
     def _suspects(self, differing: list[IrNode]) -> list[str]:
-        """What the calls so far have changed. A tensor counts only if the difference uses it."""
+        """Returns the changed paths that may explain a difference. A tensor must be used by it."""
         if len(differing) == 1 and (read := self._read_by_python(differing)):
             return self._paths(read)
         used = _ancestors(_operands(differing))
@@ -163,7 +164,7 @@ class Retracer:
         return found in self._writes and _keeps_its_type(change) and not change.is_aliased
 
     def _read_by_python(self, effects: list[IrNode]) -> list[TracedInput]:
-        """The tensors that a call both changes and takes a guarded value from."""
+        """Returns the inputs that a call both changes and reads a guarded value from."""
         guards = [node for node in effects if node.target is GUARD]
         read = _ancestors(_operands(guards)) if self._writes else set()
         return [found for found in self._writes if found.value in read]

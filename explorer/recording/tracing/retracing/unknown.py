@@ -1,4 +1,4 @@
-"""A stand-in that shows whether a call's course depends on a counter, a log or their like."""
+"""A stand-in that detects whether a call's control flow depends on a counter, a log or the like."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ import torch
 
 
 class Observed(BaseException):
-    """Not an Exception, so that the model's own handlers let it through."""
+    """An `Unknown` was inspected. As a BaseException, it passes the model's own handlers."""
 
 
 class Unknown:
-    """It can be added to, stored and printed. Any use that could steer the code raises."""
+    """A value that can be added to, stored and printed. Any use that could branch raises."""
 
     __slots__ = ("_added", "_path", "_value")
 

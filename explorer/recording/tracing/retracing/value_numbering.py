@@ -33,7 +33,7 @@ _RESHAPES = {
 
 
 class Numbering:
-    """One run of calls, one after another. Those that share a `table` can be compared."""
+    """Numbers the values of consecutive calls. Numberings that share a `table` are comparable."""
 
     def __init__(self, table: dict[Any, int]) -> None:
         self.table = table
@@ -45,7 +45,7 @@ class Numbering:
         return self.table.setdefault(key, len(self.table))
 
     def run(self, call: int, values: Iterable[Pending], effects: list[IrNode]) -> None:
-        """A draw or a Python op gives other values each time, so its place is part of it."""
+        """Numbers one call's nodes. Random and Python ops are keyed by their position too."""
         ordered = [node for node in effects if node.kind in (Kind.RANDOM, Kind.PYTHON)]
         places = {node: (call, place) for place, node in enumerate(ordered)}
         for node in nodes_behind(values, effects):
@@ -93,7 +93,7 @@ class Numbering:
 
 
 def _passed_through(node: IrNode) -> Pending | None:
-    """The operand that has the very elements of the result, if there is one."""
+    """Returns the operand whose elements the node passes on unchanged, or None."""
     if getattr(node.target, "overloadpacket", None) in _RESHAPES:
         before, after = node.args[0].type, node.types[0]
         return node.args[0] if (before.dtype, before.numel) == (after.dtype, after.numel) else None

@@ -1,4 +1,4 @@
-"""How many calls a graph stands for, and what to tell the user if it is not all of them."""
+"""Decides how many calls a graph is valid for, and explains it if that is not all of them."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _WRITTEN_ARRAY = (
 
 
 class Verdict(NamedTuple):
-    """Each is a reason, or empty."""
+    """Why a graph serves only one call, or none. An empty string means no such limit."""
 
     single_use: str = ""
     refusal: str = ""
@@ -57,7 +57,7 @@ def judge(calls: Retracer, iterators_read: Sequence[str]) -> Verdict:
 
 
 def _settle(calls: Retracer, other_draws: Iterator[None]) -> None:
-    """Makes calls until the next is sure to meet the same kind of state as the last one did."""
+    """Retraces until the model's state reaches a fixed point. Raises `Differs` otherwise."""
     calls.start()
     for _ in range(_CALLS_TO_SETTLE):
         calls.make()
@@ -120,7 +120,7 @@ class _Muted:
 
 @contextlib.contextmanager
 def _muted() -> Iterator[None]:
-    """The user asked for one call, and should see the prints of one."""
+    """Mutes this thread: the user asked for one call, and expects the output of one."""
     muted: Any = _Muted(sys.stdout)
     try:
         with contextlib.redirect_stdout(muted):
