@@ -39,20 +39,20 @@ def replace(
     Without `sync` the write is quicker, and may not survive a power cut.
     """
     model = like if like and like.is_file() else None
-    draft = path.with_name(f"draft-{secrets.token_hex(6)}{path.suffix[:16]}")
+    temporary = path.with_name(f"draft-{secrets.token_hex(6)}{path.suffix[:16]}")
     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
     try:
-        with open(os.open(draft, flags, 0o600 if model else mode), "wb") as file:
+        with open(os.open(temporary, flags, 0o600 if model else mode), "wb") as file:
             if model:
-                copy_permissions(model, draft)
+                copy_permissions(model, temporary)
             file.write(data)
             if sync:
                 file.flush()
                 os.fsync(file.fileno())
-        os.replace(draft, path)
+        os.replace(temporary, path)
     except BaseException:
         with contextlib.suppress(OSError):
-            os.unlink(draft)
+            os.unlink(temporary)
         raise
 
 
@@ -67,7 +67,7 @@ def copy_permissions(source: Path, target: Path) -> None:
     os.utime(target)
 
 
-_BEGINNINGS = {
+_MAGIC_BYTES = {
     b"ML\xefR": "MLIR bytecode",
     b"\x89PNG": "a picture",
     b"%PDF": "a PDF",
@@ -79,7 +79,7 @@ _BEGINNINGS = {
     b"version https://git-lfs": "a Git LFS pointer",
     b"\x08": "an ONNX model",  # its first field, the version of the format
 }
-_MEMBERS = {
+_ZIP_MEMBERS = {
     "archive_format": "a .pt2 archive",
     "serialized_exported_program.json": "a .pt2 archive",
     "constants.pkl": "a TorchScript archive",
@@ -95,8 +95,8 @@ def kind_of_file(path: Path) -> str | None:
     if start.startswith(b"PK") and zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             names = {name.rpartition("/")[2] for name in archive.namelist()}
-        return next((kind for name, kind in _MEMBERS.items() if name in names), "a zip archive")
+        return next((kind for name, kind in _ZIP_MEMBERS.items() if name in names), "a zip archive")
     if start[4:10] == b'\0\0\0\0{"':
         return "a safetensors checkpoint"
-    known = (kind for first, kind in _BEGINNINGS.items() if start.startswith(first))
+    known = (kind for first, kind in _MAGIC_BYTES.items() if start.startswith(first))
     return next(known, None if start else "an empty file")

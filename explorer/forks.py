@@ -15,7 +15,7 @@ from explorer.errors import ExplorerError
 Lock = TypeVar("Lock")
 
 _released: weakref.WeakSet[Any] = weakref.WeakSet()
-_refusing: weakref.WeakKeyDictionary[Any, tuple[str, str]] = weakref.WeakKeyDictionary()
+_poisoned: weakref.WeakKeyDictionary[Any, tuple[str, str]] = weakref.WeakKeyDictionary()
 
 
 def released_in_child(lock: Lock) -> Lock:
@@ -26,7 +26,7 @@ def released_in_child(lock: Lock) -> Lock:
 
 def refuse_if_held(owner: object, attribute: str, what: str) -> None:
     """Makes the owner's lock raise in a child that was forked while the lock was held."""
-    _refusing[owner] = attribute, what
+    _poisoned[owner] = attribute, what
 
 
 def in_child(function: Callable[[], object]) -> None:
@@ -34,7 +34,7 @@ def in_child(function: Callable[[], object]) -> None:
         os.register_at_fork(after_in_child=function)
 
 
-class _Refusal:
+class _PoisonedLock:
     def __init__(self, what: str) -> None:
         self._what = what
 
@@ -55,12 +55,12 @@ def _is_held(lock: Any) -> bool:
     return not is_free
 
 
-def _mend_locks() -> None:
+def _reset_locks() -> None:
     for lock in filter(_is_held, list(_released)):
         lock._at_fork_reinit()  # as the standard library does for its own
-    for owner, (attribute, what) in list(_refusing.items()):
+    for owner, (attribute, what) in list(_poisoned.items()):
         if _is_held(getattr(owner, attribute)):
-            setattr(owner, attribute, _Refusal(what))
+            setattr(owner, attribute, _PoisonedLock(what))
 
 
-in_child(_mend_locks)
+in_child(_reset_locks)

@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 from explorer.errors import ExplorerError
 from explorer.files import write_atomically
 
-_MOST_PIXELS = 150e6
+_MAX_PIXELS = 150e6
 _NOTEBOOK_PIXELS = 4e6
 _NOTEBOOK_WIDTH = 820  # pixels
 _SIZE = re.compile(r'width="[\d.]+pt" height="[\d.]+pt"')
@@ -40,9 +40,9 @@ class SvgPicture:
     def to_png(self, dpi: float = 200) -> bytes:
         if not isinstance(dpi, Real) or not 1 <= dpi < math.inf:
             raise ExplorerError(f"dpi= must be a number, 1 or more, and is {dpi!r}.")
-        if dpi > (most := self._dpi_for(_MOST_PIXELS)):
+        if dpi > (most := self._dpi_for(_MAX_PIXELS)):
             raise ExplorerError(
-                f"At {dpi:g} dpi the picture has over {_MOST_PIXELS / 1e6:g} million pixels. "
+                f"At {dpi:g} dpi the picture has over {_MAX_PIXELS / 1e6:g} million pixels. "
                 f"Use at most {int(most)} dpi, or save it as SVG or PDF."
             )
         import vl_convert

@@ -18,10 +18,10 @@ Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 _OWN_FRAMES = 500  # for recording an op and compiling it at once
-_HIGHEST = 2**31 - 1
+_MAX_LIMIT = 2**31 - 1
 
 
-class _Room:
+class _Headroom:
     """The limit is process-wide, so the first user raises it and the last restores it."""
 
     def __init__(self) -> None:
@@ -32,7 +32,7 @@ class _Room:
         with self._lock:
             if sys.getrecursionlimit() != self._raised or not self._users:
                 self._usual = sys.getrecursionlimit()
-                self._raised = min(2 * self._usual + _OWN_FRAMES, _HIGHEST)
+                self._raised = min(2 * self._usual + _OWN_FRAMES, _MAX_LIMIT)
                 sys.setrecursionlimit(self._raised)
             self._users += 1
 
@@ -43,13 +43,13 @@ class _Room:
                 sys.setrecursionlimit(self._usual)
 
 
-headroom = _Room()
+headroom = _Headroom()
 
 
 def with_headroom(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     @functools.wraps(function)
-    def roomy(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+    def wrapper(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         with headroom:
             return function(*args, **kwargs)
 
-    return roomy
+    return wrapper

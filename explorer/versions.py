@@ -38,6 +38,6 @@ def warn_if_unsupported() -> None:
         if not is_supported(package):
             warnings.warn(
                 f"{complaint(package)}, so it may fail or give wrong results. "
-                f"To mend this: {remedy(package)}",
+                f"To fix this: {remedy(package)}",
                 stacklevel=3,
             )

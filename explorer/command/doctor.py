@@ -51,7 +51,7 @@ def run(options: argparse.Namespace) -> int:
         verdict = "ok" if works else "missing" if check.is_optional else "BROKEN"
         print(f"{verdict:7}  {check.name:{width}}  {detail}", flush=True)
         if not works:
-            print(f"{'':7}  {'':{width}}  To mend this: {check.remedy}")
+            print(f"{'':7}  {'':{width}}  To fix this: {check.remedy}")
             status = status if check.is_optional else _BROKEN
     return status
 

@@ -38,7 +38,7 @@ def run(options: argparse.Namespace) -> int:
     if options.copy_only or "JUPYTERHUB_USER" in os.environ:  # a hub has started Lab already
         return 0
     if not importlib.util.find_spec("jupyterlab"):
-        raise ExplorerError("JupyterLab is not installed. To mend this: pip install jupyterlab")
+        raise ExplorerError("JupyterLab is not installed. To fix this: pip install jupyterlab")
     first = next(file.name for file in files if file.suffix == ".ipynb")
     command = [sys.executable, "-P", "-m", "jupyterlab", f"--ServerApp.root_dir={folder}"]
     command.append(f"--LabApp.default_url=/lab/tree/{urllib.parse.quote(first)}")

@@ -145,12 +145,12 @@ def load(options: argparse.Namespace) -> Loaded:
         hint = (
             "Check --input." if options.input else "Give its inputs, such as --input 1x3x224x224."
         )
-        with _users_code("The model", hint):
+        with _reporting_user_errors("The model", hint):
             return Loaded(explorer.trace(model, *args, **kwargs), args, kwargs, options)
 
 
 @contextlib.contextmanager
-def _users_code(what: str, hint: str = "") -> Iterator[None]:
+def _reporting_user_errors(what: str, hint: str = "") -> Iterator[None]:
     try:
         yield
     except ExplorerError:
@@ -168,7 +168,7 @@ def _users_code(what: str, hint: str = "") -> Iterator[None]:
 def _module(place: str) -> ModuleType:
     if not place.lower().endswith(".py"):
         sys.path.insert(0, os.getcwd())  # as `python -m` does
-        with _users_code(f"Importing {place}"):
+        with _reporting_user_errors(f"Importing {place}"):
             return importlib.import_module(place)
     path = Path(place).expanduser().resolve()
     name = f"_{path.stem}" if path.stem in sys.modules else path.stem
@@ -178,7 +178,7 @@ def _module(place: str) -> ModuleType:
         raise ExplorerError(f"There is no file {place!r}.")
     sys.path.insert(0, str(path.parent))  # as `python file.py` does
     sys.modules[name] = module = importlib.util.module_from_spec(spec)
-    with _users_code(f"Importing {place}"):
+    with _reporting_user_errors(f"Importing {place}"):
         spec.loader.exec_module(module)
     return module
 
@@ -197,7 +197,7 @@ def _build(found: Any, name: str) -> tuple[Any, ...]:
     import torch
 
     if inspect.isclass(found) or (not isinstance(found, torch.nn.Module) and _is_factory(found)):
-        with _users_code(f"{name}()", "Name a factory that takes no arguments."):
+        with _reporting_user_errors(f"{name}()", "Name a factory that takes no arguments."):
             found = found()
     model, *inputs = found if isinstance(found, tuple) and found else (found,)
     if not callable(model) and type(model).__name__ != "ExportedProgram":

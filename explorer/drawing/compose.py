@@ -11,7 +11,10 @@ from typing import Any
 
 from explorer import recursion
 from explorer.drawing import font_metrics
-from explorer.drawing.drafts import Dispatches, Drafts
+from explorer.drawing.builder import DiagramBuilder, Dispatches
+from explorer.drawing.diagram.merging import Detail
+from explorer.drawing.diagram.model import Box, Diagram
+from explorer.drawing.diagram.parts import find_parts
 from explorer.drawing.figure import Figure, FigureEdge, FitWarning
 from explorer.drawing.formats.display_list import DisplayList, Shape
 from explorer.drawing.formats.dot import to_dot
@@ -20,14 +23,11 @@ from explorer.drawing.formats.svg import to_svg
 from explorer.drawing.layout.fit import Fitter, advice
 from explorer.drawing.layout.graphviz import Graphviz
 from explorer.drawing.options import DrawOptions, listed
-from explorer.drawing.structure.diagram import Box, Diagram
-from explorer.drawing.structure.merging import Detail
-from explorer.drawing.structure.parts import find_parts
 from explorer.drawing.structure.regions import with_regions_opened
 from explorer.drawing.structure.vertices import AnnotatedGraph
 from explorer.graph import Graph
 
-_MOST_NODES_UNASKED = 48
+_MAX_NODES_BY_DEFAULT = 48
 
 
 @recursion.with_headroom
@@ -41,15 +41,17 @@ def draw(
     with Graphviz() as graphviz:
         fitter = Fitter(options, graphviz)
         choose = functools.partial(_chosen_detail, fitter)
-        drafts = Drafts(annotated, options, dispatches, choose)
-        detail = choose(drafts)
-        diagram = drafts.diagram(detail)
+        builder = DiagramBuilder(annotated, options, dispatches, choose)
+        detail = choose(builder)
+        diagram = builder.diagram(detail)
         layout = fitter.best(diagram, detail.is_terse)
     font, page = font_metrics.SMALL * layout.scale, fitter.page
-    remedy = advice(diagram, page, font) if page and font < page.least_font - 1e-6 else ""
+    remedy = advice(diagram, page, font) if page and font < page.min_font - 1e-6 else ""
     if remedy:
         warnings.warn(FitWarning(remedy), stacklevel=5)
-    if (options.hide or options.collapse or options.focus) and (lost := _unshown(options, diagram)):
+    if (options.hide or options.collapse or options.focus) and (
+        lost := _undrawn_labels(options, diagram)
+    ):
         reason = "hide=, collapse= or focus= leaves out what it names"
         warnings.warn(f"The label for {listed(lost)} is not drawn, because {reason}.", stacklevel=5)
     parts = find_parts(annotated, diagram)
@@ -72,16 +74,16 @@ def draw(
     )
 
 
-def _chosen_detail(fitter: Fitter, drafts: Drafts) -> Detail:
+def _chosen_detail(fitter: Fitter, builder: DiagramBuilder) -> Detail:
     @functools.cache
     def penalty(detail: Detail) -> float:
-        diagram = drafts.diagram(detail)
+        diagram = builder.diagram(detail)
         if fitter.page:
             return fitter.penalty(diagram, detail.is_terse)
-        is_small = drafts.options.depth is not None or len(diagram.nodes) <= _MOST_NODES_UNASKED
+        is_small = builder.options.depth is not None or len(diagram.nodes) <= _MAX_NODES_BY_DEFAULT
         return 0 if is_small else math.inf
 
-    return drafts.chooser.choose(penalty, keeps_to_page=bool(fitter.page))
+    return builder.chooser.choose(penalty, keeps_to_page=bool(fitter.page))
 
 
 def _boxes(drawn: DisplayList) -> dict[str, Box]:
@@ -96,7 +98,7 @@ def _boxes(drawn: DisplayList) -> dict[str, Box]:
     return boxes
 
 
-def _unshown(options: DrawOptions, diagram: Diagram) -> list[str]:
+def _undrawn_labels(options: DrawOptions, diagram: Diagram) -> list[str]:
     """Returns the keys of the labels that are nowhere in the diagram."""
     closed = (cluster.closed for cluster in diagram.clusters if cluster.closed)
     texts = [x.label for x in (*diagram.nodes, *closed)] + [x.label for x in diagram.clusters]

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from explorer.drawing.diagram.parts import FigurePart
 from explorer.drawing.formats.display_list import DisplayList
 from explorer.drawing.formats.drawio import to_drawio
 from explorer.drawing.formats.tikz import to_tikz
-from explorer.drawing.structure.parts import FigurePart
 from explorer.pictures import SvgPicture
 
 

@@ -13,7 +13,7 @@ from explorer.drawing import formulas
 from explorer.drawing.themes import THEMES
 from explorer.errors import ExplorerError
 
-_LEAST_SIDE = 36
+_MIN_SIDE = 36
 
 
 @dataclass(frozen=True)
@@ -22,8 +22,8 @@ class Page:
 
     width: float
     height: float
-    least_font: float
-    greatest_font: float
+    min_font: float
+    max_font: float
     is_exact: bool
     name: str
 
@@ -105,7 +105,7 @@ class DrawOptions:
         wanted = f"{listed(PAGES)}, or (width, height) in points"
         _require("fit", self.fit, is_known or (is_pair and all(map(_is_size, self.fit))), wanted)
 
-        if is_pair and min(self.fit) < _LEAST_SIDE:
+        if is_pair and min(self.fit) < _MIN_SIDE:
             raise ExplorerError(f"fit={self.fit!r} is too small. It is in points, 72 to the inch.")
 
     @property
@@ -147,8 +147,8 @@ class DrawOptions:
             width, height = map(float, self.fit)
             least = min(16, max(7, min(width / 60, height / 34)))  # as on a slide of that size
             page = Page(width, height, round(least), least * 1.45, True, f"{width:g}×{height:g} pt")
-        least = self.min_font or page.least_font
-        greatest = max(least, page.greatest_font)
+        least = self.min_font or page.min_font
+        greatest = max(least, page.max_font)
         return Page(page.width, page.height, least, greatest, page.is_exact, page.name)
 
 

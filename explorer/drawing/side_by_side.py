@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from explorer.drawing.diagram.parts import FigurePart
 from explorer.drawing.figure import Figure, FigureEdge, FitWarning
 from explorer.drawing.formats.display_list import DisplayList, moved_box
 from explorer.drawing.formats.svg import to_svg
 from explorer.drawing.layout.scene import Point
 from explorer.drawing.options import DrawOptions
-from explorer.drawing.structure.parts import FigurePart
 from explorer.errors import ExplorerError
 
 _APART = 24.0  # points, at a notebook's size of text
@@ -35,12 +35,12 @@ def side_by_side(*figures: Figure, fit: Any = None, min_font: float | None = Non
     height = max(x.height + sum(gap.values()) for x, gap in zip(strips, gaps, strict=True))
     scale, size, advice = (min_font or 10.5) / 10.5, None, ""
     if page:
-        scale = min(page.width / width, page.height / height, page.greatest_font / 10.5)
+        scale = min(page.width / width, page.height / height, page.max_font / 10.5)
         size = page.width, page.height if page.is_exact else height * scale
-        if 10.5 * scale < page.least_font - 1e-6:
+        if 10.5 * scale < page.min_font - 1e-6:
             advice = (
                 f"On {page.name}, the figures have text of {10.5 * scale:.1f} pt, not "
-                f"{page.least_font:g}. Draw less in each, with focus= or a lower depth=."
+                f"{page.min_font:g}. Draw less in each, with focus= or a lower depth=."
             )
             warnings.warn(FitWarning(advice), stacklevel=2)
     size = size or (width * scale, height * scale)

@@ -35,7 +35,7 @@ def rewrite_violations(before: Graph, after: Graph) -> Iterator[str]:
         yield "the outputs' types have changed"
     if not _handles(after) <= _handles(before):
         yield "an op has a handle that is not in the original graph"
-    if list(map(_essence, _settled(after))) != list(map(_essence, _settled(before))):
+    if list(map(_identity, _fixed_ops(after))) != list(map(_identity, _fixed_ops(before))):
         yield "an op that no pass may rewrite is changed, moved or gone"
 
 
@@ -43,9 +43,9 @@ def _handles(graph: Graph) -> set[int]:
     return {handle for op in graph.all_ops for handle in op.handles}
 
 
-def _settled(graph: Graph) -> Iterator[Op]:
+def _fixed_ops(graph: Graph) -> Iterator[Op]:
     return (op for op in graph.ops if not op.is_rewritable)
 
 
-def _essence(op: Op) -> tuple[object, ...]:
+def _identity(op: Op) -> tuple[object, ...]:
     return op.target, op.handles, op.results

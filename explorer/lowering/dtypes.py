@@ -58,7 +58,7 @@ def normalizer(op: Op) -> Callable[..., Any] | None:
     if torch.Tag.pointwise in target.tags:
         return functools.partial(_pointwise, target)
     if type(op.args[0]) is Value or "dtype" in op.kwargs:
-        return functools.partial(_other, target)
+        return functools.partial(_non_pointwise, target)
     return None
 
 
@@ -105,7 +105,7 @@ def _is_same(new: Any, old: Any) -> bool:
     return new is old or (type(new) is type(old) and isinstance(old, int | float))
 
 
-def _other(op: Any, *args: Any, **kwargs: Any) -> Any:
+def _non_pointwise(op: Any, *args: Any, **kwargs: Any) -> Any:
     """Widens the first operand, and those of its dtype. The others are masks or indices."""
     arguments = schemas.bind(op, args, kwargs)
     first = args[0]

@@ -112,12 +112,14 @@ def expand(
                 return None
             flat = leaves(host.as_nested(found, lambda result: result))
             results = [x for i, x in enumerate(flat) if i not in op.absent] if op.results else []
-            results = [_as(x, value.type) for x, value in zip(results, op.results, strict=True)]
+            results = [
+                _with_type(x, value.type) for x, value in zip(results, op.results, strict=True)
+            ]
         outputs = [expander.value(result) for result in results]
     return Extraction(nodes_behind(outputs, expander.effects), inputs).graph(outputs)
 
 
-def _as(result: Any, type: TensorType) -> Any:
+def _with_type(result: Any, type: TensorType) -> Any:
     """Casts and reshapes a result to the op's recorded type. Decompositions may stray from it."""
     shape = torch_shape(type)
     if result is None or 0 in type.shape:

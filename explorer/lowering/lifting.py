@@ -57,7 +57,7 @@ _FORMS: dict[Any, tuple[tuple[str, ...], Any]] = {
     ]
     for op in ops
 }
-_MASK = "lifted"
+_PLACEHOLDER = "lifted"
 
 
 def _times(x: Any, alpha: Any) -> Any:
@@ -69,7 +69,7 @@ def is_flag(op: Op) -> bool:
     return op.target is aten.full.default and type(op.args[1]) is bool
 
 
-def _places(op: Op) -> Iterator[tuple[int | str, str]]:
+def _liftable_arguments(op: Op) -> Iterator[tuple[int | str, str]]:
     """Yields the position or keyword, and the name, of each number that could be lifted."""
     if op.target in _FORMS and (op.results[0].type.dtype != torch.bool or is_flag(op)):
         for position, (name, *_) in enumerate(schemas.parameters(op.target)):
@@ -80,17 +80,19 @@ def _places(op: Op) -> Iterator[tuple[int | str, str]]:
 
 
 def numbers(op: Op) -> tuple[Any, ...]:
-    return tuple(op.args[p] if isinstance(p, int) else op.kwargs[p] for p, _ in _places(op))
+    return tuple(
+        op.args[p] if isinstance(p, int) else op.kwargs[p] for p, _ in _liftable_arguments(op)
+    )
 
 
 def masked(op: Op) -> Op:
     """Returns the op with a placeholder for each number that could be lifted."""
-    places = {place for place, _ in _places(op)}
+    places = {place for place, _ in _liftable_arguments(op)}
     if not places:
         return op
-    args = tuple(_MASK if i in places else x for i, x in enumerate(op.args))
+    args = tuple(_PLACEHOLDER if i in places else x for i, x in enumerate(op.args))
     return replace(
-        op, args=args, kwargs={k: _MASK if k in places else x for k, x in op.kwargs.items()}
+        op, args=args, kwargs={k: _PLACEHOLDER if k in places else x for k, x in op.kwargs.items()}
     )
 
 
@@ -103,7 +105,7 @@ def number_dtype(op: Op) -> torch.dtype:
 
 def lifted_form(op: Op, offset: int) -> Callable[..., Any]:
     """Returns the op as a function that also takes a vector, with its numbers at `offset`."""
-    names: Sequence[str] = [name for _, name in _places(op)]
+    names: Sequence[str] = [name for _, name in _liftable_arguments(op)]
 
     def form(vector: Any, *args: Any, **kwargs: Any) -> Any:
         arguments = schemas.bind(op.target, args, kwargs)

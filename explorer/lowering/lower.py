@@ -21,8 +21,8 @@ from explorer.recording import torch_private
 from explorer.recording.shapes.symbols import Symbols, fixed_symbol
 from explorer.target import Target
 
-_DEEPEST_EXPANSION = 40
-_LARGEST_EXPANSION = 3000
+_MAX_EXPANSION_DEPTH = 40
+_MAX_EXPANSION_OPS = 3000
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Lowering:
             graph = self._lower_all(expansion, ())
         ops, results = _inlined(graph, (*extra, *op.operands), op)
         became = {old: new for old, new in zip(op.results, results, strict=True) if old in needed}
-        ops = _pruned(ops, became.values())
+        ops = _without_dead_ops(ops, became.values())
         for lowered in ops:
             if isinstance(lowered.target, Missing):
                 raise CannotLower(lowered.target.reason)
@@ -88,24 +88,24 @@ class Lowering:
 
     def _choose(self, op: Op, tried: tuple[Any, ...]) -> Graph:
         if op.kind is Kind.ASSERTION and not isinstance(op.target, torch_private.OpOverload):
-            return _alone(op)
+            return _single_op_graph(op)
         if op.results and all(0 in result.type.shape for result in op.results):
-            return replace(_alone(op), ops=())  # the runtime makes empty tensors itself
+            return replace(_single_op_graph(op), ops=())  # the runtime makes empty tensors itself
         try:
             self._require_supported(op)
             if isinstance(op.target, CpuKernel):
                 return self._own_kernel(op, tried)
             if isinstance(op.target, printer.SelfPrinting):
-                return self._as_it_is(op)
+                return self._unchanged(op)
             if not isinstance(op.target, torch_private.OpOverload):
                 raise CannotLower("it has no functional form")
             return self._first_that_works(op, tried)
         except CannotLower as refusal:
-            return _alone(replace(op, target=Missing(str(refusal))))
+            return _single_op_graph(replace(op, target=Missing(str(refusal))))
 
     def _own_kernel(self, op: Op, tried: tuple[Any, ...]) -> Graph:
         if self._target.registers and signature(op) not in self._rejected:
-            return self._as_it_is(op)
+            return self._unchanged(op)
         definition = self._expanded(op, "definition", op.target, tried)
         assert definition
         return definition
@@ -119,7 +119,7 @@ class Lowering:
             if function and (graph := self._expanded(op, step, function, tried)):
                 return graph
         try:
-            return self._as_it_is(op)
+            return self._unchanged(op)
         except CannotLower as refusal:
             try:
                 return self._decomposed(op, tried)
@@ -140,7 +140,7 @@ class Lowering:
         self, op: Op, step: str, function: Callable[..., Any], tried: tuple[Any, ...]
     ) -> Graph | None:
         attempt = (op.target, step, signature(op))
-        if attempt in tried or len(tried) > _DEEPEST_EXPANSION:
+        if attempt in tried or len(tried) > _MAX_EXPANSION_DEPTH:
             raise CannotLower(_NO_LOWERING)
         conditions = dict(self._symbols.conditions) if self._symbols else {}
         try:
@@ -154,7 +154,7 @@ class Lowering:
             raise CannotLower(
                 str(error) if isinstance(error, CannotLower) else f"{_NO_LOWERING} ({error!r})"
             ) from error
-        if expansion and len(expansion.ops) > _LARGEST_EXPANSION:
+        if expansion and len(expansion.ops) > _MAX_EXPANSION_OPS:
             raise CannotLower("its decomposition is too large")
         return expansion and self._lower_all(expansion, (*tried, attempt))
 
@@ -167,9 +167,9 @@ class Lowering:
             ops += parts
             values.update(zip(op.results, results, strict=True))
         outputs = tuple(values[output] for output in graph.outputs)
-        return Graph(graph.inputs, tuple(_pruned(ops, outputs)), outputs)
+        return Graph(graph.inputs, tuple(_without_dead_ops(ops, outputs)), outputs)
 
-    def _as_it_is(self, op: Op) -> Graph:
+    def _unchanged(self, op: Op) -> Graph:
         if complaint := self._rejected.get(signature(op)):
             raise CannotLower(f"the compiler rejects it ({complaint})")
         if any(0 in value.type.shape for value in (*op.operands, *op.results)):
@@ -180,7 +180,7 @@ class Lowering:
             if not rules.is_trusted(op) or not printer.is_in_dialect(op):
                 raise CannotLower(_NO_LOWERING)
             rules.require_precise(op, self._target)
-        return _alone(op)
+        return _single_op_graph(op)
 
     def _require_supported(self, op: Op) -> None:
         for value in (*op.operands, *op.results):
@@ -197,7 +197,7 @@ def _constants(op: Op) -> Iterator[Any]:
     return (x for x in leaves((op.args, *op.kwargs.values())) if type(x) is not Value)
 
 
-def _alone(op: Op) -> Graph:
+def _single_op_graph(op: Op) -> Graph:
     """Returns a graph of just this op, with one input for each use of an operand."""
     own = op.with_operands(lambda value: Value(value.type))
     return Graph(own.operands, (own,), own.results)
@@ -215,7 +215,7 @@ def _inlined(graph: Graph, operands: Sequence[Value], origin: Op) -> tuple[list[
     return ops, [named(output) for output in graph.outputs]
 
 
-def _pruned(ops: Sequence[Op], outputs: Collection[Value]) -> list[Op]:
+def _without_dead_ops(ops: Sequence[Op], outputs: Collection[Value]) -> list[Op]:
     needed, kept = set(outputs), []
     for op in reversed(ops):
         if op.kind is Kind.ASSERTION or not needed.isdisjoint(op.results):

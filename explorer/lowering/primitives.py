@@ -114,12 +114,12 @@ def _reshape(call: BuiltinCall) -> str:
     return f"flow.tensor.reshape {call.tensors[0][0]} : {types}"
 
 
-def _fence(call: BuiltinCall) -> str:
+def _fusion_barrier(call: BuiltinCall) -> str:
     """A fusion barrier: a copy, which IREE elides where that is safe."""
     return f"flow.tensor.clone {call.tensors[0][0]} : {call.sized(call.type)}"
 
 
-def _hidden(call: BuiltinCall) -> str:
+def _optimization_barrier(call: BuiltinCall) -> str:
     """Hides a constant from folding. Use it for constants only: the barrier also hides aliasing,
     and IREE then overwrites a tensor that is still live."""
     return f"util.optimization_barrier {_listed(call.tensors)}"
@@ -147,7 +147,7 @@ def _in_window(stride: Sequence[int], dilation: Sequence[int]) -> str:
     return f"n, c, h * {stride[0]} + i * {dilation[0]}, w * {stride[1]} + j * {dilation[1]}"
 
 
-def _patches(call: BuiltinCall) -> str:
+def _im2col(call: BuiltinCall) -> str:
     """im2col: [n, c, y, x] -> [c, i, j, n, h, w]. A gather would recompute each address."""
     loops = "c, i, j, n, h, w"
     return call.generic({"x": (call.tensors[0], _in_window(*call.args[1:]))}, loops, loops)
@@ -166,7 +166,7 @@ def _depthwise(call: BuiltinCall) -> str:
     return call.generic(ins, "n, c, m, h, w, i, j", "n, c, m, h, w", term, total, how="sum")
 
 
-def _integer_product(call: BuiltinCall) -> str:
+def _integer_matmul(call: BuiltinCall) -> str:
     """A matmul of i8 operands with an i32 accumulator."""
     body = (
         "%left = arith.extsi %a : i8 to i32",
@@ -268,15 +268,15 @@ POWER = _elementwise("math.powf")
 SHIFT_LEFT = _elementwise("arith.shli")
 SHIFT_RIGHT = _elementwise("arith.shrsi")
 BITCAST = Primitive("arith.bitcast", _bitcast)
-FENCE = Primitive("flow.tensor.clone", _fence)
-HIDDEN = Primitive("util.optimization_barrier", _hidden)
+FENCE = Primitive("flow.tensor.clone", _fusion_barrier)
+HIDDEN = Primitive("util.optimization_barrier", _optimization_barrier)
 REDUCE = Primitive("explorer.reduce", _reduce)
 SCAN = Primitive("iree_linalg_ext.scan", _scan, results=2)
 SEARCH = Primitive("explorer.search", _search)
 GATHER_ROWS = Primitive("explorer.gather_rows", _gather_rows)
-IM2COL = Primitive("explorer.patches", _patches)
+IM2COL = Primitive("explorer.patches", _im2col)
 DEPTHWISE = Primitive("explorer.depthwise", _depthwise)
-INTEGER_MATMUL = Primitive("explorer.integer_product", _integer_product)
+INTEGER_MATMUL = Primitive("explorer.integer_product", _integer_matmul)
 SCATTER_ROWS = Primitive("iree_linalg_ext.scatter", _scatter_rows)
 RESHAPE = Primitive("flow.tensor.reshape", _reshape)
 SIZE_AS_TENSOR = Primitive("flow.tensor.splat", _size_as_tensor)

@@ -43,14 +43,14 @@ class Geometry(NamedTuple):
 
     @classmethod
     def contiguous(cls, type: TensorType) -> Geometry:
-        return cls(type.shape, _packed_strides(type.shape), 0, type.dtype)
+        return cls(type.shape, _contiguous_strides(type.shape), 0, type.dtype)
 
     @classmethod
     def in_order(cls, type: TensorType, order: Sequence[int] | None) -> Geometry:
         """Returns a dense geometry with this dim order, outermost first. None means contiguous."""
         if order is None:
             return cls.contiguous(type)
-        strides = dict(zip(order, _packed_strides([type.shape[d] for d in order]), strict=True))
+        strides = dict(zip(order, _contiguous_strides([type.shape[d] for d in order]), strict=True))
         return cls(type.shape, tuple(strides[d] for d in sorted(order)), 0, type.dtype)
 
     @property
@@ -125,7 +125,7 @@ class Geometry(NamedTuple):
         )
 
 
-def _packed_strides(shape: Sequence[Dim]) -> tuple[Dim, ...]:
+def _contiguous_strides(shape: Sequence[Dim]) -> tuple[Dim, ...]:
     strides, stride = [], 1
     for size in reversed(shape):
         strides.append(stride)

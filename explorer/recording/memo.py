@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 Answer = TypeVar("Answer")
 
-_MOST_ENTRIES = 20_000
+_MAX_ENTRIES = 20_000
 
 
 class Memo(dict[Any, Answer]):
@@ -16,7 +16,7 @@ class Memo(dict[Any, Answer]):
     """
 
     def keep(self, key: Any, answer: Answer) -> Answer:
-        if len(self) >= _MOST_ENTRIES:
+        if len(self) >= _MAX_ENTRIES:
             self.clear()
         self[key] = answer
         return answer

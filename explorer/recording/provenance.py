@@ -29,10 +29,10 @@ _STACK_DEPTH = 12
 _FORWARD_OPS_KEPT = 20_000
 _MODULE_CALL_CODE = torch_private.MODULE_CALL
 _NOTE = "<explorer call>"
-_CALLS_TOLD_APART = 16  # per module; with more, a long loop would never reuse a cached source
+_MAX_DISTINCT_CALLS = 16  # per module; with more, a long loop would never reuse a cached source
 _TRACEBACK_LINE = re.compile(r'File "(.*)", line (\d+), in (.*)(?:\n {4}(.*))?')
 # PyTorch's own files, wherever it was installed when a graph was made, and FX's generated code.
-_NOT_THE_USERS = re.compile(rf"^{re.escape(_TORCH)}|(^|-packages[/\\])torch[/\\]|^<eval_with_key>")
+_NON_USER_FILE = re.compile(rf"^{re.escape(_TORCH)}|(^|-packages[/\\])torch[/\\]|^<eval_with_key>")
 _call_numbers = itertools.count()
 _frames: Memo[tuple[Frame, CodeType]] = Memo()
 
@@ -127,12 +127,12 @@ class Provenance:
 
     def _from_stack(self) -> Source:
         """Returns the current source, cached by a cheap key since training steps repeat."""
-        key = self._place(sys._getframe(2))
+        key = self._stack_key(sys._getframe(2))
         if (source := self._sources.get(key)) is None:
             source = self._sources.keep(key, self._describe_stack())
         return source
 
-    def _place(self, frame: FrameType | None) -> tuple[Any, ...]:
+    def _stack_key(self, frame: FrameType | None) -> tuple[Any, ...]:
         """Returns a key that is equal for stacks at the same instructions in the same modules."""
         places, call = _up_to_a_module_call(frame)
         return places if call is None else (*places, self._call_number(call))
@@ -156,7 +156,7 @@ class Provenance:
             if not (earlier := self._call_counts[id(module)]):
                 self.on_first_call(module, variables["args"], variables["kwargs"])
             self._call_counts[id(module)] += 1
-            key = (weakref.ref(module), earlier % _CALLS_TOLD_APART, places, number)
+            key = (weakref.ref(module), earlier % _MAX_DISTINCT_CALLS, places, number)
             if (known := self._calls.get(key)) is None:
                 known = self._calls.keep(key, next(_call_numbers))
             number, variables[_NOTE] = known, (known, key[1])
@@ -233,7 +233,7 @@ def is_hidden_file(file: str) -> bool:
 
 
 def is_users_file(file: str) -> bool:
-    return not _NOT_THE_USERS.search(file)
+    return not _NON_USER_FILE.search(file)
 
 
 def user_frames(traceback: str, make: Callable[..., Frame] = Frame.claimed) -> list[Frame]:
@@ -250,7 +250,7 @@ def modules_of(node: torch.fx.Node, own: Scope, path_of: Callable[[str], str] = 
     for key, (path, kind) in stack.items():
         name = getattr(kind, "__name__", None) or kind.rpartition(".")[2]
         if not name.startswith("_empty_nn_module_stack"):
-            call = int(key.partition("@")[2] or 0) % _CALLS_TOLD_APART
+            call = int(key.partition("@")[2] or 0) % _MAX_DISTINCT_CALLS
             scope = Scope(join_path(own.path, path_of(path)), name, call=call)
             scopes[scope.path] = scope
     return list(scopes.values())

@@ -21,7 +21,7 @@ _OPAQUE = (
     *(torch.nn.Module, torch.optim.Optimizer, type, types.ModuleType),
     *(types.FunctionType, types.MethodType, enum.Enum),
 )
-_NEAR = 6  # the nesting depth of objects past which only plain data is followed
+_MAX_OBJECT_DEPTH = 6  # the nesting depth of objects past which only plain data is followed
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,9 @@ def flatten(
             inner = tuple(walk(child, objects) for child in children)
             return Container(type(thing), tuple(keys), inner, context)
         # Only data is followed to any depth, and only once: an object graph has endless paths.
-        is_far = len(objects) >= _NEAR and (id(thing) in seen or not is_data(type(thing)))
+        is_far = len(objects) >= _MAX_OBJECT_DEPTH and (
+            id(thing) in seen or not is_data(type(thing))
+        )
         if is_far or id(thing) in objects:
             return thing
         seen.add(id(thing))

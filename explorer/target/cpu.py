@@ -5,7 +5,7 @@ import torch
 from explorer.target.model import Registers, Target, local_flags
 
 _FEATURES = torch.cpu.get_capabilities()
-_MOST_FOR_ONE_CORE = 2**21  # bytes; a larger L2 cache is shared between cores
+_MAX_PRIVATE_CACHE = 2**21  # bytes; a larger L2 cache is shared between cores
 PROCESSOR: str = _FEATURES.get("cpu_name") or _FEATURES["architecture"]
 
 
@@ -17,7 +17,7 @@ def _registers() -> Registers | None:
     return Registers(32, 4) if _FEATURES.get("neon") else None
 
 
-def _decides_code(feature: str) -> bool:
+def _affects_codegen(feature: str) -> bool:
     """Whether a feature affects generated code. Core counts and cache sizes do not."""
     return not feature.startswith("num_") and not feature.endswith("_cache_size")
 
@@ -36,6 +36,6 @@ TARGET = Target(
     code_stages=("llvm", "asm"),
     aliases=("llvm-cpu", "local-task", "local-sync", "dylib", "dylib-llvm-aot"),  # IREE's names
     registers=_registers(),
-    cache_bytes=min(_FEATURES.get("l2_cache_size") or Target.cache_bytes, _MOST_FOR_ONE_CORE),
-    host=" ".join(f"{x}={_FEATURES[x]}" for x in sorted(_FEATURES) if _decides_code(x)),
+    cache_bytes=min(_FEATURES.get("l2_cache_size") or Target.cache_bytes, _MAX_PRIVATE_CACHE),
+    host=" ".join(f"{x}={_FEATURES[x]}" for x in sorted(_FEATURES) if _affects_codegen(x)),
 )

@@ -34,7 +34,7 @@ _STORAGE = {
     "b16": "storageBuffer16BitAccess",
     "b8": "storageBuffer8BitAccess",
 }
-_FEWEST_THREADS = 64  # in a workgroup; subgroups of every size up to this fill it
+_MIN_THREADS = 64  # in a workgroup; subgroups of every size up to this fill it
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class Gpu:
         def having(table: dict[str, str], *always: str) -> str:
             return "|".join([*always, *(x for x in table if table[x] in self.features)])
 
-        threads = min(max(self.subgroup_size, _FEWEST_THREADS), self.max_threads)
+        threads = min(max(self.subgroup_size, _MIN_THREADS), self.max_threads)
         processor = (
             f"compute = {having(_COMPUTE, 'fp32', 'int32')}, storage = {having(_STORAGE, 'b32')}, "
             f"subgroup = none, subgroup_size_choices = [{threads}], "

@@ -23,7 +23,7 @@ _COMMON_FLAGS = (
     "--iree-opt-strip-assertions",
 )
 # Flags that avoid a fault. They apply at every optimization level, a user's own included.
-_FLAGS_AGAINST = {Fault.REPEATED_SUMS: "--iree-dispatch-creation-enable-aggressive-fusion=false"}
+_WORKAROUND_FLAGS = {Fault.REPEATED_SUMS: "--iree-dispatch-creation-enable-aggressive-fusion=false"}
 
 
 class Registers(NamedTuple):
@@ -61,7 +61,7 @@ class Target:
 
     @property
     def _workarounds(self) -> list[str]:
-        return [flag for fault, flag in _FLAGS_AGAINST.items() if fault in self.faults]
+        return [flag for fault, flag in _WORKAROUND_FLAGS.items() if fault in self.faults]
 
     def could_miscompile(self, flags: Collection[str]) -> bool:
         """Whether these flags optimize without the workarounds for this target's faults."""

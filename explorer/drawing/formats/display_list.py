@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from explorer.drawing.diagram.model import Box
 from explorer.drawing.layout.scene import Point
-from explorer.drawing.structure.diagram import Box
 
 
 class Pen(NamedTuple):
@@ -66,7 +66,7 @@ class Layer:
 
     kind: str
     marks: list[Shape | Stroke] = field(default_factory=list)
-    facts: Mapping[str, str] = field(default_factory=dict)  # data attributes, for a viewer's links
+    data: Mapping[str, str] = field(default_factory=dict)  # data attributes, for a viewer's links
     tip: str = ""
 
 
@@ -100,10 +100,10 @@ class DisplayList:
                 old, box=box, runs=runs, radius=old.radius * scale, inset=old.inset * scale
             )
 
-        def facts(old: Mapping[str, str]) -> dict[str, str]:
+        def data(old: Mapping[str, str]) -> dict[str, str]:
             return {k: prefix + x if k in ("id", "from", "to") else x for k, x in old.items()}
 
-        return [Layer(x.kind, list(map(mark, x.marks)), facts(x.facts), x.tip) for x in self.layers]
+        return [Layer(x.kind, list(map(mark, x.marks)), data(x.data), x.tip) for x in self.layers]
 
 
 def moved_box(box: Box, move: Callable[[Point], Point]) -> Box:

@@ -6,12 +6,12 @@ import html
 from collections.abc import Mapping, Sequence
 
 from explorer.drawing import font_metrics, formulas
+from explorer.drawing.diagram.model import Cluster, Diagram, Node
+from explorer.drawing.diagram.parts import FigurePart
 from explorer.drawing.layout import node_text
 from explorer.drawing.layout.ranks import arriving_stubs, rank, stub_names
 from explorer.drawing.options import DrawOptions
 from explorer.drawing.overlay.training import BADGES
-from explorer.drawing.structure.diagram import Cluster, Diagram, Node
-from explorer.drawing.structure.parts import FigurePart
 from explorer.drawing.themes import THEMES, Theme, ink_on
 
 
@@ -79,7 +79,7 @@ def _members(
 
 def _look(node: Node, theme: Theme) -> str:
     if node.form == "sign":
-        return f"label={_quoted(node.sequel)}, shape=circle, fixedsize=true, width=0.3"
+        return f"label={_quoted(node.second_line)}, shape=circle, fixedsize=true, width=0.3"
     fill = node.fill or theme.roles[node.role]
     label = _quoted(*(line.text for line in node_text.node_block(node).lines), *node.badges)
     extras = ", peripheries=2" if node.form == "stack" else ""

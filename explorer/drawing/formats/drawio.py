@@ -4,10 +4,10 @@ import itertools
 from xml.etree import ElementTree
 
 from explorer.drawing import font_metrics, formulas
+from explorer.drawing.diagram.model import Box
 from explorer.drawing.formats.display_list import DisplayList, Layer, Pen, Shape, Stroke, TextRun
 from explorer.drawing.formats.svg import number
 from explorer.drawing.layout.scene import Point
-from explorer.drawing.structure.diagram import Box
 
 _LAYER = "1"  # the cell that holds all others
 

@@ -5,6 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from explorer.drawing import font_metrics, formulas
+from explorer.drawing.diagram.model import Box, Cluster, Legend, Node
+from explorer.drawing.diagram.parts import FigurePart
 from explorer.drawing.formats.badges import badge
 from explorer.drawing.formats.display_list import DisplayList, Layer, Pen, Shape, Stroke, TextRun
 from explorer.drawing.layout import node_text
@@ -13,11 +15,9 @@ from explorer.drawing.layout.node_text import Line
 from explorer.drawing.layout.scene import ClusterBox, Scene
 from explorer.drawing.options import DrawOptions
 from explorer.drawing.overlay.training import BADGES
-from explorer.drawing.structure.diagram import Box, Cluster, Legend, Node
-from explorer.drawing.structure.parts import FigurePart
 from explorer.drawing.themes import THEMES, blended, ink_on
 
-_LEAST_LEGEND = 420.0
+_MIN_LEGEND_WIDTH = 420.0
 _BEND = 6.0
 _FRAME_TINT = 0.22  # of the author's colour, so that the nodes stand out from their frame
 
@@ -31,13 +31,13 @@ def render(
 ) -> DisplayList:
     """Returns the scene's display list. `scale` is in points per layout unit."""
     page = options.page
-    room = page.width / scale - 2 * EDGE if page else max(scene.width, _LEAST_LEGEND)
+    room = page.width / scale - 2 * EDGE if page else max(scene.width, _MIN_LEGEND_WIDTH)
     margins = Margins(options.title, legends, room)
     width = room if page else max(scene.width, margins.width)
     needed = scene.height + margins.top + margins.bottom
     height = page.height / scale - 2 * EDGE if page and page.is_exact else needed
     placed = Scene(width, height, scene.is_down)
-    placed.take(scene, (width - scene.width) / 2, margins.top + (height - needed) / 2)
+    placed.paste(scene, (width - scene.width) / 2, margins.top + (height - needed) / 2)
     renderer = _Renderer(placed, parts, options)
     layers = [*renderer.layers(), *renderer.margins(margins)]
     drawn = DisplayList(0, 0, "", 0, layers).moved(
@@ -60,7 +60,7 @@ class _Renderer:
         part = self._parts.get(node.origin or node)
         return part.id if part and not isinstance(node.origin, Cluster) else f"p{number}"
 
-    def _facts(self, item: Node | Cluster) -> tuple[dict[str, str], str]:
+    def _data(self, item: Node | Cluster) -> tuple[dict[str, str], str]:
         if (part := self._parts.get(item)) is None:
             return {}, ""
         return {
@@ -70,31 +70,31 @@ class _Renderer:
     def layers(self) -> list[Layer]:
         scene, theme = self._scene, self.theme
         frames = [self._cluster(*item) for item in scene.frames.items()]
-        layers = [x for x in frames if x.facts["kind"] != "kernel"]
+        layers = [x for x in frames if x.data["kind"] != "kernel"]
         for cluster, outline in scene.beams.items():
             beam = Stroke(tuple(outline), None, theme.frames[scene.depths[cluster] % 2])
             halves = (
                 Stroke(tuple(x), self._frame_pen(0.7, (2, 2))) for x in (outline[:3], outline[3:])
             )
             layers.append(Layer("beam", [beam, *halves]))
-        layers += (x for x in frames if x.facts["kind"] == "kernel")
+        layers += (x for x in frames if x.data["kind"] == "kernel")
         for edge, route in sorted(scene.routes.items(), key=lambda item: bool(item[0].look.colour)):
             ends = self._names[edge.source], self._names[edge.target]
             pen = Pen(
                 edge.look.colour or theme.line, theme.stroke * (1.6 if edge.look.colour else 1.1)
             )
             arrow = Stroke(tuple(route), pen, "", _BEND, True, ends)
-            facts = {"from": ends[0], "to": ends[1]}
+            data = {"from": ends[0], "to": ends[1]}
             joined = [self._parts.get(x.origin or x) for x in (edge.source, edge.target)]
-            facts |= {"link": " ".join(x.id for x in joined if x)} if all(joined) else {}
-            layers.append(Layer("edge", [arrow], facts, formulas.as_typed(edge.text)))
+            data |= {"link": " ".join(x.id for x in joined if x)} if all(joined) else {}
+            layers.append(Layer("edge", [arrow], data, formulas.as_typed(edge.text)))
         layers.append(Layer("shapes", [self._text(x.lines, x.x, x.y) for x in scene.shapes]))
         for stub in scene.stubs:
             arrow = Stroke(stub.arrow, Pen(theme.line, theme.stroke), is_arrow=True)
             runs = self._runs(stub.block.lines)
             label = Shape(stub.box, runs, theme.paper, self._frame_pen(1), 10, "stub")
-            facts = {"from" if stub.is_leaving else "to": self._names[stub.node]}
-            layers.append(Layer("stub", [arrow, label], facts))
+            data = {"from" if stub.is_leaving else "to": self._names[stub.node]}
+            layers.append(Layer("stub", [arrow, label], data))
         return layers + [self._node(*item) for item in scene.boxes.items()]
 
     def _frame_pen(self, weight: float, dashes: tuple[float, ...] = ()) -> Pen:
@@ -106,7 +106,7 @@ class _Renderer:
         fill = blended(cluster.colour, theme.paper, _FRAME_TINT) if cluster.colour else fill
         pen = self._frame_pen(1.3 if cluster.style == "repeat" else 0.8)
         pen = Pen(theme.accent, theme.stroke * 1.2, (5, 3)) if is_kernel else pen
-        layer, name = Layer("cluster", [], *self._facts(cluster)), self._parts[cluster].id
+        layer, name = Layer("cluster", [], *self._data(cluster)), self._parts[cluster].id
         for frame in frames:
             if frame.is_open_before or frame.is_open_after:
                 layer.marks.extend(self._cut_frame(frame, fill, pen, name))
@@ -136,13 +136,13 @@ class _Renderer:
     def _node(self, node: Node, box: Box) -> Layer:
         theme, is_anchor = self.theme, isinstance(node.origin, Cluster)
         kind = "anchor" if is_anchor else "node" if (node.origin or node) in self._parts else "port"
-        layer = Layer(kind, [], *self._facts(node.origin or node))
+        layer = Layer(kind, [], *self._data(node.origin or node))
         style = node.form if node.form in ("sign", "port") else node.role
         fill = node.fill or {**theme.roles, "sign": theme.paper, "port": theme.line}[style]
         pen = Pen(theme.line, theme.stroke * (1 if node.form == "sign" else 0.85))
         if node.is_marked and not node.fill:
             pen = Pen(theme.accent, theme.stroke + 2)
-        elif node.is_elsewhere:  # dotted, since dashes are a kernel's frame
+        elif node.runs_elsewhere:  # dotted, since dashes are a kernel's frame
             pen = Pen(theme.ink, theme.stroke + 0.8, (2, 2))
         radius = min(box.height / 2, 13) if node.form in ("sign", "end", "port") else 4
         shape = Shape(box, (), fill, pen, radius, style)
@@ -164,7 +164,7 @@ class _Renderer:
             layer.marks.append(Stroke(ring, Pen(theme.ink, theme.stroke + 1), bend=radius + 3))
         if node.form == "sign":
             (x, y), pen = box.centre, Pen(ink or theme.ink, theme.stroke * 1.3)
-            arms = ((6, 0), (0, 6)) if node.sequel == "+" else ((4.5, 4.5), (4.5, -4.5))
+            arms = ((6, 0), (0, 6)) if node.second_line == "+" else ((4.5, 4.5), (4.5, -4.5))
             layer.marks.extend(Stroke(((x - a, y - b), (x + a, y + b)), pen) for a, b in arms)
         return layer
 

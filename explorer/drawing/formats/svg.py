@@ -24,8 +24,8 @@ def to_svg(drawn: DisplayList) -> str:
     paper = _attributes(class_="background", width=width, height=height, fill=drawn.paper)
     lines = [f"<svg{root}>", f"<rect{paper}/>"]
     for layer in drawn.layers:
-        facts = {f"data_{key}": value for key, value in layer.facts.items()}
-        lines.append(f"<g{_attributes(class_=layer.kind, **facts)}>")
+        data = {f"data_{key}": value for key, value in layer.data.items()}
+        lines.append(f"<g{_attributes(class_=layer.kind, **data)}>")
         if layer.tip:
             tip = "\n".join(map(font_metrics.clean, layer.tip.split("\n")))
             lines.append(f"<title>{escape(tip)}</title>")

@@ -112,7 +112,7 @@ class _Picture:
         return options + ([f"rounded corners={number(radius)}bp"] if radius else [])
 
     def _run(self, run: TextRun, first: TextRun) -> str:
-        """Returns a line's TeX, with font commands where it differs from the node's first line."""
+        """Returns the TeX of a line, with font commands where it differs from the first."""
         changes = self._font(run) if run[1:3] != first[1:3] else ""
         changes += (
             f"\\color{{{self._colour(run.colour, 'text')}}}" if run.colour != first.colour else ""
@@ -168,7 +168,7 @@ class _Picture:
         return f"\\path[{style}{rounded}] {' -- '.join(places)};"
 
     def _anchor(self, shape_name: str, point: Point) -> str:
-        """Returns a point relative to the node's nearest side, so that the edge follows the node."""
+        """Returns a point relative to the nearest side, so that the edge follows the node."""
         name, shape = self._nodes[shape_name]
         box, (x, y) = shape.box, shape.box.centre
         sides = {

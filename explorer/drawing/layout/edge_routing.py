@@ -10,7 +10,7 @@ from explorer.drawing.layout.layered import (
     BESIDE,
     PAD,
     PORT,
-    SIDE_DOOR,
+    SIDE_ENTRY,
     TRACK,
     LayeredGraph,
     Link,
@@ -70,17 +70,17 @@ def _arrivals(links: list[Link], row: list[RankSlot]) -> tuple[dict[Link, float]
             places = _ports(target, sources, nearest)
         else:
             places = [target.x] * len(sources)
-            doors = {-1: not target.stub_in, 1: not target.stub_out}
+            free_sides = {-1: not target.stub_in, 1: not target.stub_out}
             for end, side in ((0, -1), (-1, 1)):
                 source = sources[end]
-                if source is nearest or not any(doors.values()):
+                if source is nearest or not any(free_sides.values()):
                     continue
-                if doors[side] and _is_open(source.x, side, target, row):
+                if free_sides[side] and _is_open(source.x, side, target, row):
                     places[end] = source.x
                 else:
-                    side = side if doors[side] else -side
-                    places[end] = target.x + side * (target.breadth / 2 + SIDE_DOOR)
-                doors[side] = False
+                    side = side if free_sides[side] else -side
+                    places[end] = target.x + side * (target.breadth / 2 + SIDE_ENTRY)
+                free_sides[side] = False
                 sideways.add((source, target))
         arrivals |= {(source, target): x for source, x in zip(sources, places, strict=True)}
     return arrivals, frozenset(sideways)

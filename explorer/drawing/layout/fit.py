@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from explorer.drawing import font_metrics
+from explorer.drawing.diagram.model import Diagram
 from explorer.drawing.layout import margins
 from explorer.drawing.layout.arranging import Arranger
 from explorer.drawing.layout.graphviz import Graphviz
 from explorer.drawing.layout.scene import Arrangement
 from explorer.drawing.options import DrawOptions, Page
-from explorer.drawing.structure.diagram import Diagram
 
 _NATURAL_FONT = 10.5  # 14 px, a notebook's own text
 _NODE_AREA = 4500  # a lower bound for a node with its edges
@@ -41,7 +41,7 @@ class Fitter:
         """Returns the lowest penalty of any layout on the page, or infinity if none fits."""
         page = self.page
         assert page
-        scale = page.least_font / font_metrics.SMALL
+        scale = page.min_font / font_metrics.SMALL
         if len(diagram.nodes) * _NODE_AREA > page.width * page.height / scale**2:
             return math.inf
         least = math.inf
@@ -54,7 +54,7 @@ class Fitter:
         """Returns the best layout. If none fits, its text is smaller than the page asks for."""
         if (page := self.page) is None:
             return max(self._natural(diagram, is_terse), key=lambda layout: layout.merit)
-        least, ratio = page.least_font / font_metrics.SMALL, page.greatest_font / page.least_font
+        least, ratio = page.min_font / font_metrics.SMALL, page.max_font / page.min_font
         scales = [least * ratio ** (step / (_SCALES - 1)) for step in range(_SCALES)]
         while not (found := [x for s in scales for x in self._at(diagram, is_terse, page, s)]):
             scales = [min(scales) * 0.9]
@@ -106,5 +106,5 @@ def advice(diagram: Diagram, page: Page, font: float) -> str:
         remedies.append("put its ops in submodules, which can be folded")
     return (
         f"On {page.name}, the {len(diagram.nodes)} nodes have text of {font:.1f} pt, "
-        f"not {page.least_font:g}. You can {', '.join(remedies)}, or choose a larger fit=."
+        f"not {page.min_font:g}. You can {', '.join(remedies)}, or choose a larger fit=."
     )

@@ -12,25 +12,25 @@ import math
 from dataclasses import dataclass, field
 
 from explorer.drawing import font_metrics
+from explorer.drawing.diagram.model import Cluster, Diagram, Edge, Node
 from explorer.drawing.layout import node_text
 from explorer.drawing.layout.graphviz import Graphviz
 from explorer.drawing.layout.node_text import TextBlock
 from explorer.drawing.layout.ranks import Ranking, arriving_stubs, stub_names
-from explorer.drawing.structure.diagram import Cluster, Diagram, Edge, Node
 
 PAD = 8.0  # between a cluster's frame and what it holds
 STUB = 15.0  # the length of a stub's arrow
 BESIDE = 6.0  # between a line and the text beside it
 TRACK = 7.0  # between parallel lines
 PORT = 11.0  # between the edges that enter one node
-SIDE_DOOR = 16.0  # beside a sign, for an edge that enters from the side
+SIDE_ENTRY = 16.0  # beside a sign, for an edge that enters from the side
 _APART = 14.0
 _COMMON_WIDTH = 175.0
-_MOST_SLOTS_TO_REORDER = 400
+_MAX_SLOTS_TO_REORDER = 400
 _NARROWER = 1.1  # the factor by which another order must be narrower than the code's
 _SHAPES_WIDTH = 150.0  # for the shapes of several tensors that leave one node
 # A node whose edges meet it off its middle, so that text on one side takes no room on the other.
-_LOPSIDED = (
+_OFF_CENTRE_NODE = (
     'shape=plain, fixedsize=false, label=<<table border="0" cellspacing="0" cellpadding="0"><tr>'
     '<td width="{}"></td><td port="line" width="2" height="7"></td><td width="{}"></td>'
     "</tr></table>>"
@@ -81,14 +81,14 @@ class LayeredGraph:
     links: list[list[Link]] = field(default_factory=list)  # those that leave each rank
     last_ranks: dict[Cluster, int] = field(default_factory=dict)
 
-    def turned(self, width: float, height: float) -> tuple[float, float]:
+    def oriented(self, width: float, height: float) -> tuple[float, float]:
         """Converts (width, height) to (across, along) the flow, or back."""
         return (width, height) if self.is_down else (height, width)
 
     def shape_room(self, slot: RankSlot) -> tuple[float, float]:
         if not slot.shape:
             return 0, 0
-        across, along = self.turned(font_metrics.width(slot.shape), font_metrics.LINE)
+        across, along = self.oriented(font_metrics.width(slot.shape), font_metrics.LINE)
         return across + slot.spread, along
 
     @property
@@ -109,11 +109,11 @@ def lay_out(
     _add_titles(layered)
     slots = {slot: f"s{i}" for i, slot in enumerate(itertools.chain(*layered.rows))}
     best: tuple[tuple[float, float], dict[RankSlot, float]] = (math.inf, 0), {}
-    for order in _Order if len(slots) <= _MOST_SLOTS_TO_REORDER else [_Order.CODE]:
+    for order in _Order if len(slots) <= _MAX_SLOTS_TO_REORDER else [_Order.CODE]:
         if order in (_Order.FREE, _Order.ANY) and not best[0][0]:
             break
         positions = graphviz.positions(_dot(layered, slots, order), len(diagram.nodes))
-        reaches = {slot: _reaches(layered, slot) for slot in slots}
+        reaches = {slot: _extents(layered, slot) for slot in slots}
         xs = {x: positions[slots[x]] + (left - right) / 2 for x, (left, right) in reaches.items()}
         breadth = max(xs[x] + reaches[x][1] for x in xs) - min(xs[x] - reaches[x][0] for x in xs)
         cost = _crossings(layered, xs), breadth * (1 if order is _Order.CODE else _NARROWER)
@@ -146,8 +146,8 @@ def _add_nodes(layered: LayeredGraph) -> None:
         width = block.width
         if node.form not in _SMALL_FORMS:
             width = max(width, 56, common[node.clusters[:1]] if counts[ranks[node]] == 1 else 0)
-        breadth, length = layered.turned(width, block.height)
-        reach = breadth / 2 + (SIDE_DOOR if entering[node] > 1 else 0)
+        breadth, length = layered.oriented(width, block.height)
+        reach = breadth / 2 + (SIDE_ENTRY if entering[node] > 1 else 0)
         if node.form not in ("sign", "port"):
             breadth = max(breadth, PORT * (entering[node] + 1))
             reach = breadth / 2
@@ -175,10 +175,10 @@ def _add_paths(layered: LayeredGraph) -> None:
                 layered.rows[rank].append(lanes[key])
             path.append(lanes[key])
         layered.paths[edge] = [*path, layered.slots[edge.target]]
-    abreast = collections.Counter((edge.source, edge.target) for edge in layered.paths)
+    edge_counts = collections.Counter((edge.source, edge.target) for edge in layered.paths)
     for edge, path in layered.paths.items():
         for slot in path[:-1]:
-            slot.spread = max(slot.spread, TRACK * (abreast[edge.source, edge.target] - 1) / 2)
+            slot.spread = max(slot.spread, TRACK * (edge_counts[edge.source, edge.target] - 1) / 2)
     layered.links = [[] for _ in layered.rows]
     for link in {x: None for path in layered.paths.values() for x in itertools.pairwise(path)}:
         layered.links[link[0].rank].append(link)
@@ -213,11 +213,11 @@ def _add_stubs(layered: LayeredGraph, is_terse: bool) -> None:
         if name != node.label or node.form != "end":  # an input is its own label
             slot = layered.slots[node]
             slot.stub_out = block = node_text.stub_block([name])
-            slot.right = slot.breadth / 2 + STUB + layered.turned(block.width, block.height)[0]
+            slot.right = slot.breadth / 2 + STUB + layered.oriented(block.width, block.height)[0]
     for node, sources in arriving.items():
         slot = layered.slots[node]
         slot.stub_in = block = node_text.stub_block(sources)
-        slot.left = slot.breadth / 2 + STUB + layered.turned(block.width, block.height)[0]
+        slot.left = slot.breadth / 2 + STUB + layered.oriented(block.width, block.height)[0]
 
 
 def _add_titles(layered: LayeredGraph) -> None:
@@ -285,7 +285,7 @@ def _residual_lanes(layered: LayeredGraph, spine: set[Link]) -> list[Link]:
     return [(a, b) for a, b in pairs if a is not b and a.clusters == b.clusters]
 
 
-def _ties(layered: LayeredGraph) -> list[tuple[RankSlot, RankSlot]]:
+def _invisible_links(layered: LayeredGraph) -> list[tuple[RankSlot, RankSlot]]:
     """Returns invisible links that connect the graph, so that Graphviz keeps every slot's rank."""
     leaders: dict[RankSlot, RankSlot] = {}
 
@@ -311,7 +311,7 @@ def _ties(layered: LayeredGraph) -> list[tuple[RankSlot, RankSlot]]:
     return ties
 
 
-def _reaches(layered: LayeredGraph, slot: RankSlot) -> tuple[float, float]:
+def _extents(layered: LayeredGraph, slot: RankSlot) -> tuple[float, float]:
     """Returns the room that a slot needs left and right of its line."""
     shape = layered.shape_room(slot)[0] + BESIDE if slot.shape else 0
     left, right = (max(x, slot.spread + 1) for x in (slot.left, max(slot.right, shape)))
@@ -330,8 +330,12 @@ def _dot(layered: LayeredGraph, names: dict[RankSlot, str], order: _Order) -> st
     inside: dict[tuple[Cluster, ...], list[str]] = collections.defaultdict(list)
     ports: dict[RankSlot, str] = {}
     for slot, name in names.items():
-        left, right = _reaches(layered, slot)
-        look = f"width={left / 36:.3f}" if left == right else _LOPSIDED.format(left - 1, right - 1)
+        left, right = _extents(layered, slot)
+        look = (
+            f"width={left / 36:.3f}"
+            if left == right
+            else _OFF_CENTRE_NODE.format(left - 1, right - 1)
+        )
         inside[slot.clusters].append(f"{name} [{look}]")
         ports[slot] = name if left == right else f"{name}:line:c"
     for number, clusters in sorted(enumerate(inside), key=lambda item: -len(item[1])):
@@ -353,5 +357,7 @@ def _dot(layered: LayeredGraph, names: dict[RankSlot, str], order: _Order) -> st
         lines.append(f"{ports[source]} -> {ports[target]} [weight={weight}]")
     for node, lane in _residual_lanes(layered, spine) if order is not _Order.ANY else ():
         lines.append(f"{names[node]} -> {names[lane]} [minlen=0]")
-    lines += [f"{names[upper]} -> {names[lower]} [weight=4]" for upper, lower in _ties(layered)]
+    lines += [
+        f"{names[upper]} -> {names[lower]} [weight=4]" for upper, lower in _invisible_links(layered)
+    ]
     return "\n".join([*lines, "}"])

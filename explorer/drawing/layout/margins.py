@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from explorer.drawing import font_metrics
+from explorer.drawing.diagram.model import Legend
 from explorer.drawing.layout.node_text import Line
-from explorer.drawing.structure.diagram import Legend
 
 EDGE = 8.0  # left blank all round
 SWATCH = 22.0

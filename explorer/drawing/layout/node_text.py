@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from explorer.drawing import font_metrics, formulas
+from explorer.drawing.diagram.model import Cluster, Node
 from explorer.drawing.font_metrics import SMALL
-from explorer.drawing.structure.diagram import Cluster, Node
 
 SIGN = 22.0
 PORT_DOT = 6.0
@@ -71,7 +71,7 @@ def node_block(node: Node) -> TextBlock:
     if vertex.kind == "input" and (vertex.is_learned or not vertex.inputs) and not node.is_labelled:
         label = _in_two_lines(label)  # it is beside the flow, where room is scarce
     lines = _lines(label, limit, Line("", font_metrics.LARGE, node.role == "block"))
-    lines += _lines(node.sequel, _LABEL_WIDTH, Line(""))
+    lines += _lines(node.second_line, _LABEL_WIDTH, Line(""))
     for caption in node.captions:
         is_path = caption.isascii() and "." in caption
         lines += _lines(caption, _LABEL_WIDTH if is_path else _NAME_WIDTH, Line("", is_muted=True))

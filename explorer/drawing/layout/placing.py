@@ -5,32 +5,32 @@ from __future__ import annotations
 import itertools
 
 from explorer.drawing import font_metrics
+from explorer.drawing.diagram.model import Box, Cluster, Edge, Node
 from explorer.drawing.layout import node_text
 from explorer.drawing.layout.edge_routing import ARROW
 from explorer.drawing.layout.layered import BESIDE, PAD, STUB, TRACK, Link, RankSlot
 from explorer.drawing.layout.node_text import Line
-from explorer.drawing.layout.scene import ClusterBox, Point, Scene, Stub, Words
-from explorer.drawing.layout.wrapping import GUTTER, Measures, Wrap
-from explorer.drawing.structure.diagram import Box, Cluster, Edge, Node
+from explorer.drawing.layout.scene import ClusterBox, PlacedText, Point, Scene, Stub
+from explorer.drawing.layout.wrapping import GUTTER, RankMetrics, Wrap
 
 
 class Placer:
-    def __init__(self, measures: Measures, wrap: Wrap) -> None:
-        self.measures, self.layered, self.strips = measures, measures.layered, wrap.strips
+    def __init__(self, metrics: RankMetrics, wrap: Wrap) -> None:
+        self.metrics, self.layered, self.strips = metrics, metrics.layered, wrap.strips
         self.shifts: list[float] = []  # for each rank, from the layered graph's x to the page's
         self.tops: list[float] = []
         self.gutters: dict[int, float] = {}  # the x of the gutter after each strip, by last rank
         self.ends: dict[int, float] = {}
         x = 0.0
         for strip in wrap.strips:
-            low, high = min(measures.lows[r] for r in strip), max(measures.highs[r] for r in strip)
+            low, high = min(metrics.lows[r] for r in strip), max(metrics.highs[r] for r in strip)
             self.shifts += [x - low] * len(strip)
-            start = measures.lead(strip[0]) - measures.starts[strip[0]]
-            self.tops += [start + measures.starts[rank] for rank in strip]
+            start = metrics.lead(strip[0]) - metrics.starts[strip[0]]
+            self.tops += [start + metrics.starts[rank] for rank in strip]
             self.gutters[strip[-1]] = x + high - low + GUTTER
-            self.ends[strip[-1]] = measures.end(strip)
-            x += high - low + measures.gutter(strip[-1])
-        self.scene = Scene(*self.layered.turned(x, wrap.length), self.layered.is_down)
+            self.ends[strip[-1]] = metrics.end(strip)
+            x += high - low + metrics.gutter(strip[-1])
+        self.scene = Scene(*self.layered.oriented(x, wrap.length), self.layered.is_down)
 
     def place(self) -> Scene:
         for node in self.layered.diagram.nodes:
@@ -39,50 +39,54 @@ class Placer:
             self._shape(slot)
         for cluster in self.layered.diagram.clusters:
             self._cluster(cluster, self.layered.slots[cluster])
-        abreast: dict[tuple[Node, Node], list[Edge]] = {}
+        by_ends: dict[tuple[Node, Node], list[Edge]] = {}
         for edge in self.layered.paths:
-            abreast.setdefault((edge.source, edge.target), []).append(edge)
+            by_ends.setdefault((edge.source, edge.target), []).append(edge)
         for edge, path in self.layered.paths.items():
             points = [(self._x(path[0]), self._middle(path[0]) + path[0].length / 2)]
             for link in itertools.pairwise(path):
-                points += self._turns(link)
+                points += self._bends(link)
             points += self._ending((path[-2], path[-1]))
-            twins = abreast[edge.source, edge.target]
-            points = moved_aside(points, TRACK * (twins.index(edge) - (len(twins) - 1) / 2))
-            self.scene.routes[edge] = [self.layered.turned(*point) for point in points]
+            parallel_edges = by_ends[edge.source, edge.target]
+            points = moved_aside(
+                points, TRACK * (parallel_edges.index(edge) - (len(parallel_edges) - 1) / 2)
+            )
+            self.scene.routes[edge] = [self.layered.oriented(*point) for point in points]
         return self.scene
 
     def _x(self, slot: RankSlot) -> float:
         return slot.x + self.shifts[slot.rank]
 
     def _middle(self, slot: RankSlot) -> float:
-        return self.tops[slot.rank] + self.measures.lengths[slot.rank] / 2
+        return self.tops[slot.rank] + self.metrics.lengths[slot.rank] / 2
 
     def _bottom(self, rank: int) -> float:
-        return self.tops[rank] + self.measures.lengths[rank]
+        return self.tops[rank] + self.metrics.lengths[rank]
 
     def _box(self, x: float, y: float, breadth: float, length: float) -> Box:
-        return Box(*self.layered.turned(x, y), *self.layered.turned(breadth, length))
+        return Box(*self.layered.oriented(x, y), *self.layered.oriented(breadth, length))
 
     def _node(self, node: Node, slot: RankSlot) -> None:
-        x, y, turned = self._x(slot), self._middle(slot), self.layered.turned
+        x, y, oriented = self._x(slot), self._middle(slot), self.layered.oriented
         half = slot.breadth / 2
         self.scene.boxes[node] = self._box(x - half, y - slot.length / 2, slot.breadth, slot.length)
         for block, side in ((slot.stub_in, -1), (slot.stub_out, 1)):
             if block:
-                breadth, length = turned(block.width, block.height)
+                breadth, length = oriented(block.width, block.height)
                 near, far = x + side * half, x + side * (half + STUB)
                 box = self._box(far - breadth if side < 0 else far, y - length / 2, breadth, length)
                 start, end = sorted((near, far))
                 self.scene.stubs.append(
-                    Stub(node, side > 0, block, box, (turned(start, y), turned(end, y)))
+                    Stub(node, side > 0, block, box, (oriented(start, y), oriented(end, y)))
                 )
 
     def _shape(self, slot: RankSlot) -> None:
         x = self._x(slot) + slot.spread
-        along = self._bottom(slot.rank) + self.measures.gaps[slot.rank].closing
+        along = self._bottom(slot.rank) + self.metrics.gaps[slot.rank].closing
         corner = (x + BESIDE, along + 2) if self.scene.is_down else (along + 4, x + 2)
-        self.scene.shapes.append(Words((Line(slot.shape, is_muted=not slot.is_label),), *corner))
+        self.scene.shapes.append(
+            PlacedText((Line(slot.shape, is_muted=not slot.is_label),), *corner)
+        )
 
     def _cluster(self, cluster: Cluster, title: RankSlot) -> None:
         layered, level = self.layered, len(title.clusters) - 1
@@ -109,10 +113,10 @@ class Placer:
     def _reach(self, slot: RankSlot, cluster: Cluster, level: int) -> tuple[float, float]:
         if level == 0 and self.layered.last_ranks[cluster] == slot.rank:  # its shape is outside
             margin = PAD * len(slot.clusters)
-            return self.measures.reach(slot, 0)[0], slot.x + slot.right + margin
-        return self.measures.reach(slot, level)
+            return self.metrics.reach(slot, 0)[0], slot.x + slot.right + margin
+        return self.metrics.reach(slot, level)
 
-    def _title(self, cluster: Cluster, slot: RankSlot, frame: Box) -> list[Words]:
+    def _title(self, cluster: Cluster, slot: RankSlot, frame: Box) -> list[PlacedText]:
         label, detail = node_text.title_blocks(cluster, not self.scene.is_down)
         left, right = frame.x + PAD, frame.right - PAD
         if self.scene.is_down:
@@ -124,11 +128,14 @@ class Placer:
         is_together = left + label.width + PAD + detail.width + BESIDE <= self._x(slot)
         after = left + label.width + PAD if is_together or not self.scene.is_down else None
         y = frame.y + (4 if self.scene.is_down else (PAD + font_metrics.LINE) / 2 - 9)
-        return [Words(label.lines, left, y), Words(detail.lines, after or right - detail.width, y)]
+        return [
+            PlacedText(label.lines, left, y),
+            PlacedText(detail.lines, after or right - detail.width, y),
+        ]
 
-    def _turns(self, link: Link) -> list[Point]:
+    def _bends(self, link: Link) -> list[Point]:
         source, target = link
-        gap = self.measures.gaps[source.rank]
+        gap = self.metrics.gaps[source.rank]
         start, end = self._x(source), gap.arrivals[link] + self.shifts[target.rank]
         if source.rank in self.gutters:
             # The lines nest like brackets, so that none crosses another on the way round.
@@ -144,7 +151,7 @@ class Placer:
 
     def _ending(self, link: Link) -> list[Point]:
         source, target = link
-        gap = self.measures.gaps[source.rank]
+        gap = self.metrics.gaps[source.rank]
         x, y = gap.arrivals[link] + self.shifts[target.rank], self._middle(target)
         if link not in gap.sideways:
             return [(x, y - target.length / 2)]

@@ -5,13 +5,13 @@ import itertools
 from collections.abc import Iterator
 
 from explorer.drawing import font_metrics
+from explorer.drawing.diagram.model import Box, Diagram, Edge, Node
+from explorer.drawing.diagram.topologies import Pyramid
 from explorer.drawing.layout import node_text
-from explorer.drawing.layout.finishing import beside, finished, frame_room
+from explorer.drawing.layout.grid_frames import edge_label, frame_room, framed_arrangements
 from explorer.drawing.layout.layered import BESIDE, PAD
 from explorer.drawing.layout.node_text import Line
 from explorer.drawing.layout.scene import Arrangement, Point, Scene
-from explorer.drawing.structure.diagram import Box, Diagram, Edge, Node
-from explorer.drawing.structure.shapes import Pyramid
 
 _GAP = 20.0
 _WRAPPED_STEM = 0.5  # the penalty
@@ -21,7 +21,7 @@ def pyramids(diagram: Diagram, pyramid: Pyramid, is_flipped: bool) -> Iterator[A
     """Yields the levels as rows, as in the FPN paper, and as columns, which suit a slide."""
     for in_rows, wraps_stem in ((True, False), (False, False), (False, True)):
         scene = _Grid(diagram, pyramid, in_rows, wraps_stem).scene()
-        yield from finished(scene, diagram, is_flipped, _WRAPPED_STEM * wraps_stem)
+        yield from framed_arrangements(scene, diagram, is_flipped, _WRAPPED_STEM * wraps_stem)
 
 
 class _Grid:
@@ -31,7 +31,7 @@ class _Grid:
         self._diagram, self._pyramid, self._in_rows = diagram, pyramid, in_rows
         self._wraps_stem = wraps_stem
         blocks = {node: node_text.node_block(node) for node in diagram.nodes}
-        self._sizes = {node: self._turned(x.width, x.height) for node, x in blocks.items()}
+        self._sizes = {node: self._oriented(x.width, x.height) for node, x in blocks.items()}
         self._cells, stem = dict(pyramid.cells), pyramid.stem
         last = max(depth for _, depth in self._cells.values())
         for place, node in enumerate(stem, -len(stem)):
@@ -43,7 +43,7 @@ class _Grid:
         self._texts = self._edge_texts()
         self._boxes: dict[Node, Box] = {}
 
-    def _turned(self, x: float, y: float) -> Point:
+    def _oriented(self, x: float, y: float) -> Point:
         return (y, x) if self._in_rows else (x, y)
 
     def _edge_texts(self) -> dict[Edge, Line]:
@@ -89,11 +89,13 @@ class _Grid:
             self._in_a_row(pyramid.outputs, middle - width / 2, ys[self._depths[head] + 1])
         scene = Scene(0, 0, True)
         for node, box in self._boxes.items():
-            scene.boxes[node] = Box(*self._turned(*box[:2]), *self._turned(*box[2:]))
+            scene.boxes[node] = Box(*self._oriented(*box[:2]), *self._oriented(*box[2:]))
         for edge in self._diagram.edges:
-            scene.routes[edge] = [self._turned(*point) for point in self._route(edge)]
+            scene.routes[edge] = [self._oriented(*point) for point in self._route(edge)]
         for edge, text in self._texts.items():
-            scene.shapes.append(beside(scene.routes[edge], text, PAD * self._leaves_frame(edge)))
+            scene.shapes.append(
+                edge_label(scene.routes[edge], text, PAD * self._leaves_frame(edge))
+            )
         return scene
 
     def _leaves_frame(self, edge: Edge) -> bool:

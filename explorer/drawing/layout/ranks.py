@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from explorer.drawing import font_metrics
-from explorer.drawing.structure.diagram import Cluster, Diagram, Edge, Node
+from explorer.drawing.diagram.model import Cluster, Diagram, Edge, Node
 
 Member = Node | Cluster
 _LONG = 4  # ranks of nodes that a long edge spans
 _VERY_LONG = 32
-_MOST_ABREAST = 6
+_MAX_PER_RANK = 6
 _NAME_WIDTH = 150
 
 
@@ -117,12 +117,12 @@ def _schedule(
     order = list(graphlib.TopologicalSorter(before).static_order())
     after: dict[Member, list[Member]] = {member: [] for member in order}
     ranks: dict[Member, int] = {}
-    abreast: collections.Counter[int] = collections.Counter()
+    per_rank: collections.Counter[int] = collections.Counter()
     for member in order:
         ranks[member] = max((ranks[x] + heights[x] for x in before[member]), default=0)
-        while (before[member] or member in fed) and abreast[ranks[member]] >= _MOST_ABREAST:
+        while (before[member] or member in fed) and per_rank[ranks[member]] >= _MAX_PER_RANK:
             ranks[member] += 1
-        abreast[ranks[member]] += bool(before[member] or member in fed)
+        per_rank[ranks[member]] += bool(before[member] or member in fed)
         for source in before[member]:
             after[source].append(member)
     loose: set[Member] = set()

@@ -6,14 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from explorer.drawing import font_metrics
+from explorer.drawing.diagram.model import Box, Cluster, Edge, Node
 from explorer.drawing.layout.node_text import Line, TextBlock
-from explorer.drawing.structure.diagram import Box, Cluster, Edge, Node
 
 Point = tuple[float, float]
 
 
 @dataclass(frozen=True)
-class Words:
+class PlacedText:
     """Lines of text, from the top left corner of the room that they take."""
 
     lines: tuple[Line, ...]
@@ -47,14 +47,14 @@ class Scene:
     boxes: dict[Node, Box] = field(default_factory=dict)
     frames: dict[Cluster, list[ClusterBox]] = field(default_factory=dict)
     depths: dict[Cluster, int] = field(default_factory=dict)
-    titles: dict[Cluster, list[Words]] = field(default_factory=dict)
+    titles: dict[Cluster, list[PlacedText]] = field(default_factory=dict)
     routes: dict[Edge, list[Point]] = field(default_factory=dict)
-    shapes: list[Words] = field(default_factory=list)
+    shapes: list[PlacedText] = field(default_factory=list)
     stubs: list[Stub] = field(default_factory=list)
     # For each callout, the outline of the beam from its closed node to its frame.
     beams: dict[Cluster, list[Point]] = field(default_factory=dict)
 
-    def take(self, other: Scene, x: float, y: float, is_flipped: bool = False) -> None:
+    def paste(self, other: Scene, x: float, y: float, is_flipped: bool = False) -> None:
         """Copies another scene in with its top left corner here, perhaps flipped to flow up."""
 
         def point(old: Point) -> Point:
@@ -63,8 +63,8 @@ class Scene:
         def box(old: Box) -> Box:
             return Box(*point((old.x, old.bottom if is_flipped else old.y)), old.width, old.height)
 
-        def words(old: Words) -> Words:
-            return Words(
+        def words(old: PlacedText) -> PlacedText:
+            return PlacedText(
                 old.lines, *box(Box(old.x, old.y, 0, len(old.lines) * font_metrics.LINE))[:2]
             )
 

@@ -4,18 +4,18 @@ import itertools
 from collections.abc import Iterator
 
 from explorer.drawing import font_metrics
+from explorer.drawing.diagram.model import Box, Diagram, Edge, Node
+from explorer.drawing.diagram.topologies import Pair, U
 from explorer.drawing.layout import node_text
-from explorer.drawing.layout.finishing import beside, finished, frame_room
+from explorer.drawing.layout.grid_frames import edge_label, frame_room, framed_arrangements
 from explorer.drawing.layout.layered import PAD
 from explorer.drawing.layout.node_text import Line
 from explorer.drawing.layout.placing import moved_aside
-from explorer.drawing.layout.scene import Arrangement, Point, Scene, Words
-from explorer.drawing.structure.diagram import Box, Diagram, Edge, Node
-from explorer.drawing.structure.shapes import Pair, U
+from explorer.drawing.layout.scene import Arrangement, PlacedText, Point, Scene
 
 _GAP = 18.0  # between rows
 _BESIDE = 18.0  # between neighbours in a row
-_LEAST_SKIP = 60.0
+_MIN_SKIP_WIDTH = 60.0
 _APART = 6.0  # between lines that enter one side of a node
 _STAIR = 22.0  # from where a stair turns to the decoder
 _NARROW = 3.0  # the penalty
@@ -24,13 +24,13 @@ _RAIL = 20.0  # from a rail to the nodes that it feeds
 
 def u_shapes(diagram: Diagram, u: U, is_flipped: bool) -> Iterator[Arrangement]:
     """Yields U layouts from the tallest to the widest. Stairs and rails allow only the tallest."""
-    for abreast in range(1 if u.stairs or u.rails else 4):
-        yield from finished(_scene(diagram, u, abreast, False), diagram, is_flipped, 0)
+    for per_row in range(1 if u.stair_skips or u.rails else 4):
+        yield from framed_arrangements(_scene(diagram, u, per_row, False), diagram, is_flipped, 0)
     if u.rails:
-        yield from finished(_scene(diagram, u, 0, True), diagram, is_flipped, _NARROW)
+        yield from framed_arrangements(_scene(diagram, u, 0, True), diagram, is_flipped, _NARROW)
 
 
-def _rows(u: U, abreast: int) -> list[tuple[list[Node], list[Node]]]:
+def _rows(u: U, per_row: int) -> list[tuple[list[Node], list[Node]]]:
     """Returns each row's left and right nodes, from the middle outwards. Up to `per_row` nodes go
     beside the end of a skip, and the rest get rows between the skips."""
     nodes, rows = u.chain, []
@@ -39,7 +39,7 @@ def _rows(u: U, abreast: int) -> list[tuple[list[Node], list[Node]]]:
         source, target = map(nodes.index, skip)
         sides = nodes[before + 1 : source + 1][::-1], nodes[target:after]
         is_top = before < 0  # below the top, a pooling or an upsampling keeps its row
-        kept = [min(1 + abreast, max(1, len(x) - (not is_top or abreast < 2))) for x in sides]
+        kept = [min(1 + per_row, max(1, len(x) - (not is_top or per_row < 2))) for x in sides]
         between = itertools.zip_longest(*(x[n:] for x, n in zip(sides, kept, strict=True)))
         rows += [([a] if a else [], [b] if b else []) for a, b in between][::-1]
         rows.append((sides[0][: kept[0]], sides[1][: kept[1]]))
@@ -50,17 +50,17 @@ def _rows(u: U, abreast: int) -> list[tuple[list[Node], list[Node]]]:
     return rows + ([([bottom[half]], [])] if len(bottom) % 2 else [])
 
 
-def _scene(diagram: Diagram, u: U, abreast: int, is_narrow: bool) -> Scene:
+def _scene(diagram: Diagram, u: U, per_row: int, is_narrow: bool) -> Scene:
     """Places one U. A narrow one has no shape labels, and its rails start above it."""
-    rows, scene = _rows(u, abreast), Scene(0, 0, True)
+    rows, scene = _rows(u, per_row), Scene(0, 0, True)
     edges: dict[Pair, list[Edge]] = {}
     for edge in diagram.edges:
         edges.setdefault((edge.source, edge.target), []).append(edge)
     texts = {pair: _skip_text(edges[pair], is_narrow) for pair in u.skips}
     sizes = {node: node_text.node_block(node) for node in diagram.nodes}
     halves = [max(sizes[row[side][0]].width for row in rows if row[side]) / 2 for side in (0, 1)]
-    skip = max(_LEAST_SKIP, *(line.width + 24 for line in texts.values()))
-    skip += _STAIR * bool(u.stairs) + 3 * PAD * bool(diagram.clusters)
+    skip = max(_MIN_SKIP_WIDTH, *(line.width + 24 for line in texts.values()))
+    skip += _STAIR * bool(u.stair_skips) + 3 * PAD * bool(diagram.clusters)
     columns, top = (0, sum(halves) + skip), 0.0
     rooms = frame_room([[*left, *right] for left, right in rows])
     for row, (before, after) in zip(rows, rooms, strict=True):
@@ -84,16 +84,16 @@ def _scene(diagram: Diagram, u: U, abreast: int, is_narrow: bool) -> Scene:
             if edge not in scene.routes:
                 route = (
                     _stair(source, target, lane)
-                    if pair in u.stairs
+                    if pair in u.stair_skips
                     else (_turn if is_turn else _route)(source, target)
                 )
                 scene.routes[edge] = moved_aside(route, _APART * (number - (len(alike) - 1) / 2))
         y = min(scene.routes[edge][0][1] for edge in alike)
         if (line := texts.get(pair)) and line.text:
-            x = (halves[0] + lane + _STAIR * (not u.stairs) - line.width) / 2
-            scene.shapes.append(Words((line,), x, y - font_metrics.LINE - 1))
+            x = (halves[0] + lane + _STAIR * (not u.stair_skips) - line.width) / 2
+            scene.shapes.append(PlacedText((line,), x, y - font_metrics.LINE - 1))
         elif alike[0].look.label:
-            words = beside(scene.routes[alike[0]], Line(alike[0].look.label))
+            words = edge_label(scene.routes[alike[0]], Line(alike[0].look.label))
             scene.shapes += [words] if words not in scene.shapes else []
     return scene
 

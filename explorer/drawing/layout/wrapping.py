@@ -20,7 +20,7 @@ class Wrap:
     penalty: float  # grows with the edges and the clusters that are cut
 
 
-class Measures:
+class RankMetrics:
     """The room that any run of a layered graph's ranks would take."""
 
     def __init__(self, layered: LayeredGraph) -> None:
@@ -40,7 +40,7 @@ class Measures:
 
     def _length(self, slot: RankSlot) -> float:
         stubs = (
-            self.layered.turned(x.width, x.height)[1] for x in (slot.stub_in, slot.stub_out) if x
+            self.layered.oriented(x.width, x.height)[1] for x in (slot.stub_in, slot.stub_out) if x
         )
         return max([slot.length, *stubs])
 
@@ -84,7 +84,7 @@ class Measures:
     def gutter(self, last: int) -> float:
         return 2 * GUTTER + TRACK * max(0, self.lines[last] - 1) if self.tail(last) else 0
 
-    def wrap(self, longest: float, thrift: float = 1) -> Wrap | None:
+    def wrap(self, longest: float, width_weight: float = 1) -> Wrap | None:
         """Returns the best cuts into strips of at most this length, by dynamic programming."""
         best: list[tuple[float, Wrap] | None] = [(0, Wrap((), 0, 0, 0))]
         for last, penalty in enumerate(self._penalties):
@@ -99,7 +99,7 @@ class Measures:
                     continue
                 breadth = high - low + self.gutter(last)
                 slack = 1 - length / longest if longest < math.inf else 0
-                cost = before[0] + penalty + thrift * breadth / 100 + 2 * slack**2
+                cost = before[0] + penalty + width_weight * breadth / 100 + 2 * slack**2
                 if not found or cost < found[0]:
                     so_far = before[1]
                     sizes = so_far.breadth + breadth, max(so_far.length, length)

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from explorer.drawing.structure.diagram import Cluster, Diagram, Legend, Node
+from explorer.drawing.diagram.model import Cluster, Diagram, Legend, Node
 from explorer.graph import Graph
 
 Member = Node | Cluster
@@ -17,12 +17,12 @@ class Fusion:
     def __init__(self, dispatches: Iterable[Any], graph: Graph) -> None:
         self._graph = graph
         self._kernels: dict[int, list[int]] = collections.defaultdict(list)
-        self._products: dict[int, int] = {}  # the kernel that runs each matmul, by handle
+        self._matmul_kernels: dict[int, int] = {}  # the kernel that runs each matmul, by handle
         for dispatch in dispatches:
             for handle in dispatch.handles:
                 self._kernels[handle].append(dispatch.index)
             if dispatch.matmul_flops and (op := dispatch.main_op):
-                self._products[op.handle] = dispatch.index
+                self._matmul_kernels[op.handle] = dispatch.index
 
     def paint(self, diagram: Diagram) -> None:
         sources = collections.defaultdict(list)
@@ -53,7 +53,9 @@ class Fusion:
                 node.notes.append(f"{len(kernels)} kernels{each}")
             elif kernels:
                 handles = (h for vertex in node.vertices if vertex.op for h in vertex.op.handles)
-                main = next((self._products[h] for h in handles if h in self._products), None)
+                main = next(
+                    (self._matmul_kernels[h] for h in handles if h in self._matmul_kernels), None
+                )
                 main = kernels[-1] if main is None else main
                 frame = frames.get(main)
                 if frame is None or _depends(feeders - {frame}, frame, above):

@@ -42,9 +42,12 @@ def as_overlay(wanted: Any, graph: Graph, dispatches: Callable[[], Any] | None) 
     if isinstance(wanted, Verification):
         return _error(wanted)
     if isinstance(wanted, Values):
-        born = wanted.first_nan and wanted.first_nan.op
-        remark = "the op that makes the first NaN is outlined" if born else ""
-        decades, outlined = (1, 10, 100, 1e4, math.inf), (born.handle,) if born else ()
+        first_nan_op = wanted.first_nan and wanted.first_nan.op
+        remark = "the op that makes the first NaN is outlined" if first_nan_op else ""
+        decades, outlined = (
+            (1, 10, 100, 1e4, math.inf),
+            (first_nan_op.handle,) if first_nan_op else (),
+        )
         return Overlay("Largest magnitude", wanted.by_handle(), "", max, remark, decades, outlined)
     if hasattr(wanted, "removed"):  # a diff is defined above this layer
         return _difference(wanted, graph)
@@ -65,8 +68,8 @@ def _by_op(graph: Graph, name: str, value: Callable[[Op], Any]) -> dict[int | st
 
 def _flops(graph: Graph) -> Overlay:
     counts = _by_op(graph, "flops", lambda op: cost.flops(op) if cost.is_product(op) else 0)
-    products = {handle: count for handle, count in counts.items() if count != 0}
-    return Overlay("FLOPs of matmuls and convolutions", products, "FLOP")
+    matmuls = {handle: count for handle, count in counts.items() if count != 0}
+    return Overlay("FLOPs of matmuls and convolutions", matmuls, "FLOP")
 
 
 def _memory(graph: Graph) -> Overlay:

@@ -11,8 +11,8 @@ from numbers import Integral
 from typing import Any
 
 from explorer.analysis.tables import amount
-from explorer.drawing.structure.addresses import is_named, require_matches
-from explorer.drawing.structure.diagram import Cluster, Diagram, Legend, Node
+from explorer.drawing.diagram.addresses import is_named, require_matches
+from explorer.drawing.diagram.model import Cluster, Diagram, Legend, Node
 from explorer.drawing.structure.vertices import Vertex
 from explorer.drawing.themes import Theme
 from explorer.errors import ExplorerError
@@ -24,7 +24,7 @@ _Painted = tuple[dict[Node, tuple[str, str]], list[tuple[str, str]]]  # notes an
 
 @dataclass(frozen=True)
 class Overlay:
-    """Numbers or words, by debug handle or by module path. None stands for an unknown number.
+    """Numbers or words to paint on a figure, by debug handle or module path. None is unknown.
 
     A node that stands for several keys shows `combine` of their numbers.
     """
@@ -75,7 +75,9 @@ class Painter:
     def _node_keys(self, node: Node) -> list[Key]:
         for vertex in node.vertices:
             if vertex not in self._keys:
-                found = (key for twin in (vertex, *vertex.twins) for key in self._own_keys(twin))
+                found = (
+                    key for twin in (vertex, *vertex.folded_copies) for key in self._own_keys(twin)
+                )
                 self._keys[vertex] = dict.fromkeys(found)
         return list({key: None for vertex in node.vertices for key in self._keys[vertex]})
 
@@ -97,8 +99,8 @@ class Painter:
             node.fill = (fill or self._theme.paper) if has_colours else node.fill
             if note:
                 node.notes.append(f"part of {note}" if node in shares and fill else note)
-                node.form, node.sequel = (
-                    ("box", "") if node.form == "sign" else (node.form, node.sequel)
+                node.form, node.second_line = (
+                    ("box", "") if node.form == "sign" else (node.form, node.second_line)
                 )
         title, remark = self._overlay.title, self._overlay.remark
         if not self._words and any(x.style == "repeat" for x in diagram.clusters):

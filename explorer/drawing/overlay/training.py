@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from explorer.drawing.structure.diagram import Diagram, Legend
+from explorer.drawing.diagram.model import Diagram, Legend
 from explorer.drawing.structure.vertices import AnnotatedGraph, Vertex
 
 BADGES = ("frozen", "trainable")
@@ -23,7 +23,9 @@ class Badges:
         if not self._trainable:
             return ()
         forward = (x for x in vertices if x.origin.phase == "forward")
-        weights = (n for vertex in forward for x in (vertex, *vertex.twins) for n in x.inputs)
+        weights = (
+            n for vertex in forward for x in (vertex, *vertex.folded_copies) for n in x.inputs
+        )
         found = {self._trainable[n] for n in weights if n in self._trainable}
         return tuple(BADGES[is_trainable] for is_trainable in sorted(found))
 

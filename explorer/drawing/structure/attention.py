@@ -15,12 +15,12 @@ from explorer.recording.shapes import schemas
 
 _NEAR = 8  # vertices between a projection or the scores and the op that takes them
 _MASKING = -100  # a score to which this or less is added counts for nothing
-_MOST_IN_A_MASK = 64  # values
+_MAX_MASK_VALUES = 64  # values
 
 
 class Attention(NamedTuple):
     core: Vertex  # the fused op, or the softmax
-    products: frozenset[Vertex]  # QK and PV, if the attention is not fused
+    matmuls: frozenset[Vertex]  # QK and PV, if the attention is not fused
     projections: tuple[Vertex | None, ...]  # of the query, the key and the value
     is_cross: bool
 
@@ -36,7 +36,7 @@ def mark_attention(graph: Graph, vertices: Sequence[Vertex]) -> list[Attention]:
                 found.append(_fused(vertex, masks))
             elif name.endswith("softmax") and (spelled := _spelled_out(vertex, readers, masks)):
                 found.append(spelled)
-            elif labels.is_grouped_product(vertex):
+            elif labels.is_grouped_matmul(vertex):
                 vertex.remark = f"{vertex.op.operands[1].type.shape[0]} experts"
     return found
 
@@ -60,9 +60,13 @@ class _MaskReader:
             elif op is None and value.type.dtype.is_floating_point:
                 found.add("masked" if "mask" in self._graph.names.get(value, "") else "with bias")
             elif op and value.type.dtype.is_floating_point:
-                queue += [x for x in op.operands if x not in queue and len(queue) < _MOST_IN_A_MASK]
+                queue += [
+                    x for x in op.operands if x not in queue and len(queue) < _MAX_MASK_VALUES
+                ]
             if op and base_name(op.name) in ("where", "masked_fill"):  # what it keeps may be a bias
-                queue += [x for x in op.operands if x not in queue and len(queue) < _MOST_IN_A_MASK]
+                queue += [
+                    x for x in op.operands if x not in queue and len(queue) < _MAX_MASK_VALUES
+                ]
         leaves = (self.producers.get(x) for x in queue)
         is_zero = all(x and (x.operands or base_name(x.name) == "zeros") for x in leaves)
         return found or (
@@ -184,4 +188,4 @@ def _upstream(vertex: Vertex) -> Iterator[Vertex]:
 
 
 def _multiplies_data(vertex: Vertex) -> bool:
-    return labels.is_product(vertex) and not vertex.inputs
+    return labels.is_matmul(vertex) and not vertex.inputs

@@ -5,12 +5,12 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 
-from explorer.drawing.structure.likeness import Comparer, Likeness
 from explorer.drawing.structure.outline import REPEAT, Group, vertices_of
 from explorer.drawing.structure.plumbing import is_in_linear
+from explorer.drawing.structure.similarity import BlockComparer, Similarity
 from explorer.drawing.structure.vertices import Vertex
 
-_LONGEST_PERIOD = 96
+_MAX_PERIOD = 96
 _MANY = 8  # parallel branches, which fold even if their constants differ
 
 
@@ -18,7 +18,10 @@ class RepeatFolder:
     """Keeps the first of each run of equal blocks. The others become its `folded_copies`."""
 
     def __init__(
-        self, comparer: Comparer, expand: Sequence[str], distinction: Callable[[Vertex], object]
+        self,
+        comparer: BlockComparer,
+        expand: Sequence[str],
+        distinction: Callable[[Vertex], object],
     ) -> None:
         """Vertices that differ in their `distinction` are not equal."""
         self._comparer, self._expand, self._distinction = comparer, expand, distinction
@@ -69,7 +72,7 @@ class RepeatFolder:
     ) -> list[list[Group | Vertex]]:
         """Returns the copies of the longest repeat that starts here; empty if there is none."""
         best: list[list[Group | Vertex]] = []
-        for period in range(1, min(_LONGEST_PERIOD, (len(children) - start) // 2) + 1):
+        for period in range(1, min(_MAX_PERIOD, (len(children) - start) // 2) + 1):
             end = start + period
             if signatures[end] != signatures[start] or (best and period % len(best[0]) == 0):
                 continue
@@ -84,23 +87,25 @@ class RepeatFolder:
             if len(copies) < _MANY or not _is_parallel(copies):
                 copies = self._equal_ones(copies)
             is_better = len(copies) * period > sum(map(len, best))
-            if is_better and len(copies) >= _least_copies(copies):
+            if is_better and len(copies) >= _min_copies(copies):
                 best = copies
-        follows_its_like = start > 0 and signatures[start - 1] == signatures[start]
-        return [] if best and follows_its_like and self._is_singled_out(best[0]) else best
+        follows_an_equal = start > 0 and signatures[start - 1] == signatures[start]
+        return [] if best and follows_an_equal and self._is_singled_out(best[0]) else best
 
     def _follows(self, copies: list[list[Group | Vertex]], copy: list[Group | Vertex]) -> bool:
         """Whether the copy is like the others, and is wired to them as each earlier one was."""
         first, key = vertices_of(copies[0])[0], self._comparer.key
-        if key(copy, Likeness.CONSTANTS) != key(copies[0], Likeness.CONSTANTS):
+        if key(copy, Similarity.CONSTANTS) != key(copies[0], Similarity.CONSTANTS):
             return False
-        taken, size = _taken(copy, first), len(vertices_of(copy))
+        taken, size = _edges_from_earlier_copies(copy, first), len(vertices_of(copy))
         return (
-            taken == _taken(copies[-1], first) if copies[1:] else all(n <= size for *_, n in taken)
+            taken == _edges_from_earlier_copies(copies[-1], first)
+            if copies[1:]
+            else all(n <= size for *_, n in taken)
         )
 
     def _equal_ones(self, copies: list[list[Group | Vertex]]) -> list[list[Group | Vertex]]:
-        keys = (self._comparer.key(copy, Likeness.EXACT) for copy in copies)
+        keys = (self._comparer.key(copy, Similarity.EXACT) for copy in copies)
         return copies[: len(list(next(itertools.groupby(keys))[1]))] if copies[1:] else copies
 
     def _is_singled_out(self, copy: Sequence[Group | Vertex]) -> bool:
@@ -110,12 +115,12 @@ class RepeatFolder:
 
     def _merge(self, parent: Group, copies: list[list[Group | Vertex]], start: int) -> Group:
         first, *others = [vertices_of(copy) for copy in copies]
-        is_parallel, likeness = _is_parallel(copies), self._comparer.likeness(copies)
+        is_parallel, similarity = _is_parallel(copies), self._comparer.similarity(copies)
         counts = {vertex: len(vertex.sources) for vertex in first}
         for vertices in others:
             for kept, twin in zip(first, vertices, strict=True):
                 self._first[twin] = kept
-                kept.twins += [twin, *twin.twins]
+                kept.folded_copies += [twin, *twin.folded_copies]
                 carries = len(twin.sources) > counts[kept]  # where the first copy has a constant
                 for source, views in twin.sources.items():
                     if source.index < first[0].index:
@@ -131,11 +136,13 @@ class RepeatFolder:
                     child.parent = group
         group.paths = tuple(getattr(copy[0], "path", "") if group.path else "" for copy in copies)
         group.is_parallel, group.weight = is_parallel, len(first) * len(copies)
-        group.difference = likeness.value if likeness else ""
+        group.difference = similarity.value if similarity else ""
         return group
 
 
-def _taken(copy: Sequence[Group | Vertex], first: Vertex) -> list[tuple[int, int, int]]:
+def _edges_from_earlier_copies(
+    copy: Sequence[Group | Vertex], first: Vertex
+) -> list[tuple[int, int, int]]:
     """Returns each edge from an earlier copy as (vertex, operand, distance back)."""
     vertices = vertices_of(copy)
     start = vertices[0].index
@@ -149,10 +156,10 @@ def _taken(copy: Sequence[Group | Vertex], first: Vertex) -> list[tuple[int, int
 
 def _is_parallel(copies: list[list[Group | Vertex]]) -> bool:
     first = vertices_of(copies[0])[0]
-    return not any(_taken(copy, first) for copy in copies[1:])
+    return not any(_edges_from_earlier_copies(copy, first) for copy in copies[1:])
 
 
-def _least_copies(copies: list[list[Group | Vertex]]) -> int:
+def _min_copies(copies: list[list[Group | Vertex]]) -> int:
     """Returns how many copies justify a fold: two blocks of a list do, but q, k and v do not."""
     parts = copies[0]
     if len({getattr(copy[0], "path", "") for copy in copies}) == 1 and len(parts) == 1:

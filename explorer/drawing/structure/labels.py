@@ -14,7 +14,7 @@ from explorer.graph.types import EdgeLabel
 
 SIGNS = {"add": "+", "mul": "×", "sub": "−", "div": "÷"}
 RECURRENT = ("LSTM", "GRU", "RNN")
-_PRODUCTS = ("addmm", "mm", "bmm", "matmul", "linear", "baddbmm", "mv", "addmv")
+_MATMULS = ("addmm", "mm", "bmm", "matmul", "linear", "baddbmm", "mv", "addmv")
 _POOL = re.compile(r"(max|avg)_pool(\d)d")
 _WORDS = {
     "cat": "Concat",
@@ -79,17 +79,17 @@ def shape_text(type: Any) -> str:
     return type if type.isalnum() else ""
 
 
-def is_product(vertex: Vertex) -> bool:
-    return vertex.op is not None and base_name(vertex.name) in _PRODUCTS
+def is_matmul(vertex: Vertex) -> bool:
+    return vertex.op is not None and base_name(vertex.name) in _MATMULS
 
 
 def is_weighted(vertex: Vertex) -> bool:
     """Whether it is a linear layer or a convolution."""
     is_convolution = vertex.op is not None and base_name(vertex.name) == "convolution"
-    return bool(vertex.inputs) and (is_convolution or is_product(vertex))
+    return bool(vertex.inputs) and (is_convolution or is_matmul(vertex))
 
 
-def is_grouped_product(vertex: Vertex) -> bool:
+def is_grouped_matmul(vertex: Vertex) -> bool:
     """Whether it multiplies each row by the weights of that row's expert."""
     return bool(vertex.op and vertex.inputs) and base_name(vertex.name) == "grouped_mm"
 
@@ -140,7 +140,7 @@ def layer_label(kind: str, vertices: Sequence[Vertex]) -> str:
 @functools.cache
 def _word(name: str) -> str:
     family = next((word for part, word in _FAMILIES.items() if part in name), "")
-    if name in _PRODUCTS:
+    if name in _MATMULS:
         return "MatMul"
     name = name.removeprefix("native_").removesuffix("_with_indices")
     return family or _WORDS.get(name) or "".join(x[:1].upper() + x[1:] for x in name.split("_"))
@@ -153,7 +153,7 @@ def _sized_label(vertex: Vertex, op: Op, name: str) -> str:
     if name == "convolution" and len(op.args) == 9:
         return _convolution(op, shape[1])
     is_linear = len(vertex.sources) <= 1 or is_in_linear(op, name)
-    if name in _PRODUCTS and vertex.inputs and is_linear:
+    if name in _MATMULS and vertex.inputs and is_linear:
         return f"Linear {shape[-1]}"
     if name == "mean" and op.args[1:] and _are_image_axes(op.args[0], op.args[1]):
         return "Global AvgPool"
@@ -171,13 +171,13 @@ def _are_image_axes(tensor: Any, axes: Any) -> bool:
     return is_batch_of_images and sorted(axis % 4 for axis in axes or ()) == [2, 3]
 
 
-def _convolution(op: Op, gaps: Any) -> str:
+def _convolution(op: Op, channels: Any) -> str:
     _, weight, _, stride, _, dilation, transposed, _, groups = op.args
     assert isinstance(weight, Value)
     _, per_group, *window = weight.type.shape
     is_depthwise = groups > 1 and per_group == 1
     name = "UpConv" if transposed else "DWConv" if is_depthwise else "Conv"
-    label = f"{name} {_window(window)}, {gaps}{_stride(stride, '×' if transposed else '/')}"
+    label = f"{name} {_window(window)}, {channels}{_stride(stride, '×' if transposed else '/')}"
     return label + _stride(dilation, "d") + _stride([1 if is_depthwise else groups], "g")
 
 

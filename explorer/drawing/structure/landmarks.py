@@ -10,13 +10,13 @@ from explorer.drawing.structure.plumbing import base_name
 from explorer.drawing.structure.vertices import Vertex, readers_of
 
 _BACKBONE_NAMES = ("backbone", "body", "trunk")
-_MOST_IN_AN_ADAPTER = 12  # ops
-_LEAST_BLOCKS = 4  # residual ones, in a backbone
-_LEAST_LAYERS = 4  # with weights, that follow a backbone
+_MAX_ADAPTER_OPS = 12  # ops
+_MIN_BLOCKS = 4  # residual ones, in a backbone
+_MIN_LAYERS = 4  # with weights, that follow a backbone
 
 
 def _count(vertices: Sequence[Vertex]) -> int:
-    return sum(1 + len(vertex.twins) for vertex in vertices)
+    return sum(1 + len(vertex.folded_copies) for vertex in vertices)
 
 
 def backbone(root: Group, residuals: Collection[Vertex]) -> list[Group]:
@@ -26,7 +26,7 @@ def backbone(root: Group, residuals: Collection[Vertex]) -> list[Group]:
     for group in root.descendants():
         sums = [x for x in group.vertices if x in residuals]
         layers = _count([x for x in group.vertices if labels.is_weighted(x)])
-        if group.copies > 1 or _count(sums) < _LEAST_BLOCKS or total - layers < _LEAST_LAYERS:
+        if group.copies > 1 or _count(sums) < _MIN_BLOCKS or total - layers < _MIN_LAYERS:
             continue
         inside = set(group.vertices)
         outside = [x for x in root.vertices if x not in inside]
@@ -71,7 +71,7 @@ def adapter(root: Group, trainable: Mapping[int, bool]) -> Group | None:
     for group in root.descendants():
         layers = (
             [x for x in group.vertices if labels.is_weighted(x)]
-            if group.path and len(group.vertices) < _MOST_IN_AN_ADAPTER
+            if group.path and len(group.vertices) < _MAX_ADAPTER_OPS
             else []
         )
         weights = ([trainable[n] for n in x.inputs if n in trainable] for x in layers)

@@ -20,7 +20,7 @@ from explorer.graph import Frame, Scope
 # The kinds of groups that are not modules.
 PHASE, UPDATE, REPEAT, FUSED, CHOSEN = "<phase>", "<update>", "<repeat>", "<fused>", "<chosen>"
 _CONTAINER = re.compile(r"Sequential|Module(List|Dict)?")
-_LEAST_VERTICES_IN_A_FUNCTION = 3
+_MIN_FUNCTION_VERTICES = 3
 
 
 @dataclass(eq=False)
@@ -59,7 +59,7 @@ class Group:
         paths = [scope.path for scope in first.origin.scopes]
         if not owner or owner not in paths or self.kind == CHOSEN:
             return (self.address,)
-        scopes = (x.origin.scopes[paths.index(owner) :][:1] for x in (first, *first.twins))
+        scopes = (x.origin.scopes[paths.index(owner) :][:1] for x in (first, *first.folded_copies))
         phase = "" if first.origin.phase == "forward" else f"{first.origin.phase}:"
         phase = phase if self.address.startswith(phase) else ""
         suffix = self.address.removeprefix(phase).removeprefix(owner)
@@ -79,7 +79,7 @@ class Group:
         if not self.is_leaf or self.is_region or not (self.kind == UPDATE or is_layer(self.kind)):
             return False
         if not self.is_lowered and not is_standard(self.kind) and self.kind != UPDATE:
-            return sum(map(labels.is_product, self.vertices)) < 2 or self._is_backward  # LoRALinear
+            return sum(map(labels.is_matmul, self.vertices)) < 2 or self._is_backward  # LoRALinear
         return not (self.is_lowered and self._is_all)
 
     @property
@@ -188,7 +188,7 @@ def nest(annotated: AnnotatedGraph, vertices: Sequence[Vertex]) -> Group:
     for group in (root, *root.descendants()):
         group.weight = len(group.vertices)
         own = sum(isinstance(child, Vertex) for child in group.children)
-        if own >= _LEAST_VERTICES_IN_A_FUNCTION and not group.is_layer and group.kind != UPDATE:
+        if own >= _MIN_FUNCTION_VERTICES and not group.is_layer and group.kind != UPDATE:
             _gather_functions(group)
     return root
 
@@ -243,7 +243,7 @@ def _gather_functions(group: Group) -> None:
     for call, run in itertools.groupby(group.children, _call):
         parts = list(run)
         vertices = [part for part in parts if isinstance(part, Vertex)]
-        if call and _LEAST_VERTICES_IN_A_FUNCTION <= len(vertices) < whole:
+        if call and _MIN_FUNCTION_VERTICES <= len(vertices) < whole:
             kind = f"{call[1].lstrip('_')}()"
             key = f"{group.key}.{kind}" if group.path else kind
             parts = [Group(key, "", kind, parts, vertices, group, weight=len(vertices))]

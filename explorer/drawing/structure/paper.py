@@ -84,7 +84,7 @@ class _Matcher:
         if group.parent and _is_mixture(group.parent.vertices):
             if "topk" in _names(ops) and sum(map(labels.is_weighted, ops)) == 1:
                 return "Router"
-            if "topk" not in _names(ops) and any(map(labels.is_grouped_product, ops)):
+            if "topk" not in _names(ops) and any(map(labels.is_grouped_matmul, ops)):
                 return "Feed-forward"
         if _is_feed_forward(ops):
             return "Feed-forward"
@@ -95,12 +95,12 @@ class _Matcher:
     def _attending(self, ops: list[Vertex], attention: list[Attention]) -> str:
         """Matches attention alone, or the sublayers of the Transformer with their residuals."""
         projections = {x for each in attention for x in each.projections}
-        products = {x for each in attention for x in each.products}
+        matmuls = {x for each in attention for x in each.matmuls}
         if None in projections or not projections <= set(ops):
             return ""
         if any(map(_attends_in_windows, attention)):
             return ""
-        if any(labels.is_product(x) and not x.inputs and x not in products for x in ops):
+        if any(labels.is_matmul(x) and not x.inputs and x not in matmuls for x in ops):
             return ""
         others = [x for x in ops if labels.is_weighted(x) and x not in projections]
         # A rotary embedding and a spelled-out GELU have sums too, but theirs go round no layer.
@@ -111,7 +111,7 @@ class _Matcher:
         is_projected_back = all(x.index > attention[0].core.index for x in others)
         if len(attention) == 1 and not sums and is_projected_back:
             return "" if others[1:] else "Cross-attention" if crossing[0] else "Attention"
-        if len(sums) != len(attention) + 1 or not all(map(labels.is_product, others)):
+        if len(sums) != len(attention) + 1 or not all(map(labels.is_matmul, others)):
             return ""
         tail = [x for x in ops if sums[-2].index < x.index < sums[-1].index]
         layers = [x for x in tail if labels.is_weighted(x)]
@@ -177,13 +177,13 @@ def _is_mixture(ops: Sequence[Vertex]) -> bool:
     if sum(map(labels.is_weighted, before)) != 1 or any("norm" in x or x == "rsqrt" for x in names):
         return False
     is_scattered = "index_add" in names and sum(map(labels.is_weighted, ops)) > 2
-    return is_scattered or any(map(labels.is_grouped_product, ops))
+    return is_scattered or any(map(labels.is_grouped_matmul, ops))
 
 
 def _is_feed_forward(ops: Sequence[Vertex]) -> bool:
     """Whether the ops are a widening Linear, an activation or gate, and a Linear back."""
     layers, names = [x for x in ops if labels.is_weighted(x)], set(_names(ops))
-    if len(layers) not in (2, 3) or not all(map(labels.is_product, layers)):
+    if len(layers) not in (2, 3) or not all(map(labels.is_matmul, layers)):
         return False
     *widening, last = layers
     entering = _entering(ops)

@@ -18,7 +18,7 @@ def _names_like(pattern: str) -> Callable[[str], bool]:
     return functools.cache(lambda name: bool(re.fullmatch(pattern, base_name(name), re.X | re.I)))
 
 
-moves = _names_like(
+is_data_movement = _names_like(
     r"""
     (unsafe_)?(view|reshape|split|chunk)(_as|_with_sizes|_as_real|_as_complex|_alias)?(_copy)?
     | (t|transpose|permute|movedim|expand|(un)?squeeze|(un)?flatten|alias|detach)(_copy)?
@@ -30,7 +30,7 @@ moves = _names_like(
     | encode | (un)?set_encoding | dim | size | sizeof | await | transfer | optimization_barrier
     """
 )
-takes_only_a_shape = _names_like(r"(ones|zeros|empty|full)_like|new_(ones|zeros|empty|full)")
+reads_only_a_shape = _names_like(r"(ones|zeros|empty|full)_like|new_(ones|zeros|empty|full)")
 _is_always_shown = _names_like(r"dispatch|execute|call|embedding|sin|cos|.*mm|.*matmul|conv.*")
 _INTEGER_TYPE = re.compile(r"\b(?:\S*x)?(?:s?i(?:1|32|64)|index)>?$")
 _LAYER_LIKE = re.compile(r"Norm(\dd)?$|Activation$|ELU|Conv1D$|Embedding$|Linear$|Depth$|DropPath")
@@ -90,14 +90,16 @@ def find_plumbing(graph: Graph, operands: Sequence[tuple[Value, ...]]) -> list[b
     masks = {x for x in graph.inputs if is_constant(graph, x) or _holds_indices(x.type)}
     carries, builds, read = [], [], set(graph.outputs).union(*operands)
     for op, used in zip(graph.ops, operands, strict=True):
-        is_move = moves(op.name) or _only_broadcasts(op) or is_in_linear(op, "add")
+        is_move = is_data_movement(op.name) or _only_broadcasts(op) or is_in_linear(op, "add")
         is_move |= op.kind is Kind.RANDOM and read.isdisjoint(op.results)  # as for LayerDrop
         carries.append(op.kind is Kind.ASSERTION or (op.kind is not Kind.EFFECT and is_move))
         builds.append(_builds_mask(op, masks.issuperset(used)))
         if builds[-1]:
             masks.update(op.results)
     if sum(not (move or build) for move, build in zip(carries, builds, strict=True)) > _LARGE:
-        carries = [move or _is_minor(op) for move, op in zip(carries, graph.ops, strict=True)]
+        carries = [
+            move or _is_index_math_or_no_op(op) for move, op in zip(carries, graph.ops, strict=True)
+        ]
     effects = (used for op, used in zip(graph.ops, operands, strict=True) if op.kind is Kind.EFFECT)
     returned = set(graph.outputs).union(*effects)
     for position in reversed(range(len(graph.ops))):
@@ -132,7 +134,7 @@ def _only_broadcasts(op: Op) -> bool:
     return name == "constant_pad_nd" and all(x == 0 for x in op.args[1])
 
 
-def _is_minor(op: Op) -> bool:
+def _is_index_math_or_no_op(op: Op) -> bool:
     if op.target is None or op.source.phase == "optimizer" or _makes_a_choice(op.name):
         return False
     neutral = _NEUTRAL.get(base_name(op.name))
@@ -141,5 +143,5 @@ def _is_minor(op: Op) -> bool:
 
 
 def _builds_mask(op: Op, has_only_masks: bool) -> bool:
-    needs_no_data = has_only_masks or takes_only_a_shape(op.name)
+    needs_no_data = has_only_masks or reads_only_a_shape(op.name)
     return needs_no_data and op.kind is Kind.PURE and not _is_always_shown(op.name)

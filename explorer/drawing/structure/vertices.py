@@ -19,13 +19,13 @@ from explorer.drawing.structure.plumbing import (
     is_constant,
     is_in_linear,
     is_layer,
-    takes_only_a_shape,
+    reads_only_a_shape,
 )
 from explorer.graph import Argument, Graph, Op, Scope, Source, Value
 from explorer.graph.names import join_path
 
 ModuleArguments = Mapping[str, Mapping[Value, Argument]]  # by the module's path
-_LONGEST_SKIP = 100  # vertices
+_MAX_SKIP = 100  # vertices
 _UNNAMED = re.compile(r"(p|%?arg)\d+|constant(_\d+)?")
 
 
@@ -51,7 +51,7 @@ class AnnotatedGraph:
             value for arguments in blocks for value, x in arguments.items() if "mask" not in x.name
         }
         return [
-            is_hidden and not (takes_only_a_shape(op.name) and op.results[0] in passed)
+            is_hidden and not (reads_only_a_shape(op.name) and op.results[0] in passed)
             for is_hidden, op in zip(hidden, graph.ops, strict=True)
         ]
 
@@ -111,7 +111,9 @@ class Vertex:
     index: int = 0
     # Sources in the previous copy or iteration.
     carried: dict[Vertex, None] = field(default_factory=dict)
-    twins: list[Vertex] = field(default_factory=list)  # the same vertex in the folded copies
+    folded_copies: list[Vertex] = field(
+        default_factory=list
+    )  # the same vertex in the folded copies
     path: str = ""  # its address: "encoder.add#2", "input:x" or "output:logits"
     is_learned: bool = False  # an input that is a weight, such as a position embedding
     title: str = ""  # an input's or an output's name in words
@@ -123,7 +125,7 @@ class Vertex:
 
 def paths_of(vertices: Sequence[Vertex]) -> tuple[str, ...]:
     """Returns the addresses of the vertices and of their folded copies."""
-    return tuple(copy.path for vertex in vertices for copy in (vertex, *vertex.twins))
+    return tuple(copy.path for vertex in vertices for copy in (vertex, *vertex.folded_copies))
 
 
 def readers_of(vertices: Sequence[Vertex]) -> dict[Vertex, list[Vertex]]:
@@ -145,7 +147,7 @@ def find_vertices(
     graph = annotated.graph
     removed, left = without_hidden_branches(graph, annotated.plumbing, removed)
     operands = [
-        () if takes_only_a_shape(op.name) and not plumbing else left.get(position, op.operands)
+        () if reads_only_a_shape(op.name) and not plumbing else left.get(position, op.operands)
         for position, op in enumerate(graph.ops)
     ]
     hidden = [
@@ -222,13 +224,13 @@ def find_vertices(
             found = behind.get(used[0], ()) if used else ()
             if used[1:]:
                 found = tuple(dict.fromkeys(x for value in used for x in behind.get(value, ())))
-            if is_in_linear(op, "add") and (product := _adopter(source, found[:1])):
-                product.inputs += (x for x in found if isinstance(x, int))
-                found = (product,)
+            if is_in_linear(op, "add") and (matmul := _reshaped_vertex(source, found[:1])):
+                matmul.inputs += (x for x in found if isinstance(x, int))
+                found = (matmul,)
             if position in removed:  # its weights go with it
                 data = [x for x in found if isinstance(x, Vertex)]
                 found = _without_skips(data) if base_name(op.name) == "add" else tuple(data)
-            owners.append(None if position in removed else _adopter(source, found))
+            owners.append(None if position in removed else _reshaped_vertex(source, found))
         else:
             type = op.results[0].type if op.results else None
             vertex = Vertex("op", op, op.name, type, origin=source, scopes=source.scopes)
@@ -249,7 +251,7 @@ def find_vertices(
         add(Vertex("output", None, name, value.type, path=f"output:{name}"), [value])
     for vertex, value in back_edges:
         vertex.carried.update((x, None) for x in behind.get(value, ()) if isinstance(x, Vertex))
-    _share_out(graph, operands, hidden, owners)
+    _assign_hidden_ops(graph, operands, hidden, owners)
     return _with_unshown_weights(annotated, vertices)
 
 
@@ -257,7 +259,7 @@ def _without_skips(sources: list[Vertex]) -> tuple[Vertex, ...]:
     """Drops a hidden sum's residual source, or each block would be joined to all before it."""
     earlier: dict[Vertex, None] = {}
     queue = list(sources) if sources[1:] else []
-    for vertex in itertools.islice(queue, _LONGEST_SKIP):
+    for vertex in itertools.islice(queue, _MAX_SKIP):
         queue += [x for x in vertex.sources if x not in earlier]
         earlier |= dict.fromkeys(vertex.sources)
     return tuple(x for x in sources if x not in earlier)
@@ -279,7 +281,7 @@ def _shown_outputs(annotated: AnnotatedGraph, views: Mapping[Value, ViewChain]) 
     return {position: names.get(position) or kind for position, kind in kinds.items()}
 
 
-def _adopter(source: Source, behind: tuple[Vertex | int, ...]) -> Vertex | None:
+def _reshaped_vertex(source: Source, behind: tuple[Vertex | int, ...]) -> Vertex | None:
     """Returns the vertex of the same layer or line whose result an op reshapes, as in `linear`."""
     vertex, scopes = behind[0] if len(behind) == 1 else None, source.scopes
     if not isinstance(vertex, Vertex) or vertex.op is None or vertex.scopes != scopes:
@@ -287,7 +289,7 @@ def _adopter(source: Source, behind: tuple[Vertex | int, ...]) -> Vertex | None:
     return vertex if (scopes and is_layer(scopes[-1].kind)) or vertex.origin == source else None
 
 
-def _share_out(
+def _assign_hidden_ops(
     graph: Graph,
     operands: Sequence[tuple[Value, ...]],
     hidden: Sequence[bool],

@@ -45,15 +45,15 @@ RULES[aten.div.Scalar_mode] = _with_tensor_operand(aten.div.Tensor_mode)
 RULES[aten.pow.Scalar] = _with_tensor_operand(aten.pow.Tensor_Tensor)
 
 
-def _logic(bitwise: Any, logical: Any) -> None:
+def _register_logical(bitwise: Any, logical: Any) -> None:
     RULES[bitwise] = lambda *xs: logical(*xs) if xs[0].dtype == torch.bool else NotImplemented
     RULES[logical] = lambda *xs: logical(*(x.bool() for x in xs))
 
 
-_logic(aten.bitwise_and.Tensor, aten.logical_and.default)
-_logic(aten.bitwise_or.Tensor, aten.logical_or.default)
-_logic(aten.bitwise_xor.Tensor, aten.logical_xor.default)
-_logic(aten.bitwise_not.default, aten.logical_not.default)
+_register_logical(aten.bitwise_and.Tensor, aten.logical_and.default)
+_register_logical(aten.bitwise_or.Tensor, aten.logical_or.default)
+_register_logical(aten.bitwise_xor.Tensor, aten.logical_xor.default)
+_register_logical(aten.bitwise_not.default, aten.logical_not.default)
 
 
 def _elementwise(primitive: Any, a: Tensor, b: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -144,7 +144,7 @@ def _neg(x: Tensor) -> Tensor:
 
 
 @rule(aten.floor.default, aten.ceil.default, aten.round.default)
-def _whole(x: Tensor) -> Tensor:
+def _round_integer(x: Tensor) -> Tensor:
     return NotImplemented if x.is_floating_point() else x
 
 
@@ -189,7 +189,7 @@ def _truncated_quotient(a: Tensor, b: Tensor) -> Tensor:
     return torch.where(b == -1, -a, _elementwise(INTEGER_DIVISION, a, b))
 
 
-def _rounds_the_other_way(rest: Tensor, divisor: Tensor) -> Tensor:
+def _floor_differs_from_trunc(rest: Tensor, divisor: Tensor) -> Tensor:
     return (rest != 0) & ((rest < 0) ^ (divisor < 0))
 
 
@@ -218,7 +218,7 @@ def _fmod_in_steps(a: Tensor, b: Tensor) -> Tensor:
 @rule(aten.remainder.Tensor)
 def _remainder(a: Tensor, b: Tensor) -> Tensor:
     rest = torch.fmod(a, b)
-    return torch.where(_rounds_the_other_way(rest, b), rest + b, rest)
+    return torch.where(_floor_differs_from_trunc(rest, b), rest + b, rest)
 
 
 @rule(aten.div.Tensor_mode)
@@ -229,11 +229,11 @@ def _divide(a: Tensor, b: Tensor, *, rounding_mode: str | None = None) -> Tensor
         quotient = _truncated_quotient(a, b)
         if rounding_mode == "trunc":
             return quotient
-        return quotient - _rounds_the_other_way(a - quotient * b, b).to(a.dtype)
+        return quotient - _floor_differs_from_trunc(a - quotient * b, b).to(a.dtype)
     if rounding_mode == "trunc":
         return (a / b).trunc()
     rest = torch.fmod(a, b)
-    quotient = (a - rest) / b - _rounds_the_other_way(rest, b).to(a.dtype)
+    quotient = (a - rest) / b - _floor_differs_from_trunc(rest, b).to(a.dtype)
     return torch.where(b == 0, a / b, quotient.round().copysign(a / b))  # also for a zero
 
 
@@ -259,7 +259,7 @@ RULES.update({aten.add.Tensor: _scaled(torch.add), aten.sub.Tensor: _scaled(torc
 
 
 @rule(aten.pow.Tensor_Scalar)
-def _power_of(x: Tensor, exponent: Any) -> Tensor:
+def _pow_scalar(x: Tensor, exponent: Any) -> Tensor:
     if not isinstance(exponent, int | float):
         return torch.pow(x, _tensor(exponent, x))
     if abs(exponent) == 0.5:
@@ -337,7 +337,7 @@ for _name in ("bitwise_right_shift", "__rshift__"):
 
 
 @rule(aten.mm.default, aten.bmm.default)
-def _product(a: Tensor, b: Tensor) -> Tensor:
+def _matmul(a: Tensor, b: Tensor) -> Tensor:
     if type(a.shape[-1]) is int and a.shape[-1] == 1:  # as IREE would, unseen by our workarounds
         return a * b
     if chunks.needs_split_k(a.shape[-1], a.dtype):
@@ -349,14 +349,14 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
 
 
 @rule(aten.addmm.default, aten.baddbmm.default)
-def _add_product(bias: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+def _addmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
     number = float if a.is_floating_point() else int
     product = a @ b if alpha == 1 else (a @ b) * number(alpha)
     return product if beta == 0 else product + (bias if beta == 1 else bias * number(beta))
 
 
 @rule(aten.addbmm.default)
-def _add_products(bias: Tensor, a: Tensor, b: Tensor, **scales: Any) -> Tensor:
+def _addbmm(bias: Tensor, a: Tensor, b: Tensor, **scales: Any) -> Tensor:
     return torch.addmm(bias, a.transpose(0, 1).flatten(1), b.flatten(0, 1), **scales)
 
 

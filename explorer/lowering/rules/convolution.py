@@ -27,47 +27,51 @@ def _convolution(
         size = torch_shape(result_types()[0])[2:]
         y = _transposed(x, weight, stride, padding, dilation, groups, size)
     else:
-        y = _plain(pad(x, padding, padding), weight, stride, dilation, groups)
+        y = _conv_unpadded(pad(x, padding, padding), weight, stride, dilation, groups)
     return y if bias is None else y + bias.view([-1] + [1] * rank)
 
 
-def _plain(x: Tensor, weight: Tensor, stride: Ints, dilation: Ints, groups: int) -> Tensor:
+def _conv_unpadded(x: Tensor, weight: Tensor, stride: Ints, dilation: Ints, groups: int) -> Tensor:
     """Convolves with no padding and no bias: directly if possible, or else by im2col and GEMM."""
     rank, kernel = len(stride), weight.shape[2:]
     if rank == 1:
         x, weight = x.unsqueeze(2), weight.unsqueeze(2)
-        return _plain(x, weight, [1, *stride], [1, *dilation], groups).squeeze(2)
-    counts = [
+        return _conv_unpadded(x, weight, [1, *stride], [1, *dilation], groups).squeeze(2)
+    output_sizes = [
         (x.shape[2 + d] - dilation[d] * (kernel[d] - 1) - 1) // stride[d] + 1 for d in range(rank)
     ]
-    shape = [x.shape[0], weight.shape[0], *counts]
+    shape = [x.shape[0], weight.shape[0], *output_sizes]
     is_direct = rank == 2 and not chunks.needs_split_k(math.prod(weight.shape[1:]), x.dtype)
-    y = tuned.convolution(x, weight, stride, dilation, groups, counts) if is_direct else None
+    y = tuned.convolution(x, weight, stride, dilation, groups, output_sizes) if is_direct else None
     if y is not None:
         return y
     if is_direct and x.is_floating_point() and groups in (1, x.shape[1]):
         faults = target_of(x).faults
         for d in range(rank):
-            if type(counts[d]) is int and counts[d] == 1 and Fault.UNREAD_ROWS in faults:
+            if (
+                type(output_sizes[d]) is int
+                and output_sizes[d] == 1
+                and Fault.UNREAD_ROWS in faults
+            ):
                 x = x.narrow(2 + d, 0, dilation[d] * (kernel[d] - 1) + 1)
         if groups != 1 and Fault.DEPTHWISE_RACE in faults:
             filters = weight.reshape(groups, -1, *kernel)
-            grouped = [x.shape[0], *filters.shape[:2], *counts]
+            grouped = [x.shape[0], *filters.shape[:2], *output_sizes]
             y = native(DEPTHWISE, x, filters, stride, dilation, shape=grouped)
             return y.flatten(1, 2)
         options = (stride, [0, 0], dilation, False, [0, 0], groups)
         return native(aten.convolution.default, x, weight, None, *options, shape=shape)
-    columns = _columns(x, kernel, stride, dilation, counts, groups)
+    columns = _im2col(x, kernel, stride, dilation, output_sizes, groups)
     product = columns @ weight.unflatten(0, (groups, -1)).flatten(2).mT
     return product.unflatten(1, (x.shape[0], -1)).permute(1, 0, 3, 2).reshape(shape)
 
 
-def _columns(
-    x: Tensor, kernel: Ints, stride: Ints, dilation: Ints, counts: Ints, groups: int
+def _im2col(
+    x: Tensor, kernel: Ints, stride: Ints, dilation: Ints, output_sizes: Ints, groups: int
 ) -> Tensor:
     """Returns the input's patches, as [group, batch * output positions, channel * kernel]."""
     rank = len(kernel)
-    patches = patches_of(x, kernel, stride, dilation, counts).unflatten(1, (groups, -1))
+    patches = patches_of(x, kernel, stride, dilation, output_sizes).unflatten(1, (groups, -1))
     return patches.movedim(2, 2 + rank).transpose(0, 1).flatten(2 + rank).flatten(1, 1 + rank)
 
 
@@ -77,7 +81,7 @@ def _transposed(
     """A transposed convolution. At stride 1 it is a plain one with flipped weights."""
     rank = len(stride)
     if any(step != 1 for step in stride):
-        return _overlap_add(x, weight, stride, padding, dilation, groups, size)
+        return _transposed_by_col2im(x, weight, stride, padding, dilation, groups, size)
     reach = [d * (k - 1) for d, k in zip(dilation, weight.shape[2:], strict=True)]
     before = [r - p for r, p in zip(reach, padding, strict=True)]
     after = [
@@ -85,10 +89,10 @@ def _transposed(
     ]
     mirrored = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
     mirrored = mirrored.flip(list(range(2, 2 + rank)))
-    return _plain(pad(x, before, after), mirrored, [1] * rank, dilation, groups)
+    return _conv_unpadded(pad(x, before, after), mirrored, [1] * rank, dilation, groups)
 
 
-def _overlap_add(
+def _transposed_by_col2im(
     x: Tensor, weight: Tensor, stride: Ints, padding: Ints, dilation: Ints, groups: int, size: Ints
 ) -> Tensor:
     """A strided transposed convolution as GEMM and col2im: a matmul gives each input pixel's patch,
@@ -125,7 +129,7 @@ def _weight_gradient(
         found = tuned.weight_gradient(x, gradient, shape, stride, dilation)
         if found is not None:
             return found
-    columns = _columns(x, shape[2:], stride, dilation, gradient.shape[2:], groups)
+    columns = _im2col(x, shape[2:], stride, dilation, gradient.shape[2:], groups)
     return (gradient.unflatten(1, (groups, -1)).movedim(0, 2).flatten(2) @ columns).reshape(shape)
 
 
@@ -137,7 +141,7 @@ def _convolution_backward(
     rank = weight.dim() - 2
     stride, padding, dilation = (per_axis(option, rank) for option in (stride, padding, dilation))
     if transposed:
-        for_x = _plain(pad(gradient, padding, padding), weight, stride, dilation, groups)
+        for_x = _conv_unpadded(pad(gradient, padding, padding), weight, stride, dilation, groups)
         for_x = for_x[(..., *(slice(size) for size in x.shape[2:]))]
     else:
         for_x = _transposed(gradient, weight, stride, padding, dilation, groups, x.shape[2:])

@@ -52,10 +52,10 @@ def _expm1_near_zero(x: Tensor) -> Tensor:
 @_for_f64(aten.exp.default)
 def _exp(x: Tensor) -> Tensor:
     bounded = x.clamp(-760, 720)
-    twos = (bounded / _LOG_2 + 0.5).floor()
-    result = 1 + _expm1_near_zero(bounded - twos * _LOG_2_HIGH - twos * _LOG_2_LOW)
-    half = (twos * 0.5).floor()
-    for part in (half, twos - half):  # in two steps, since 2**1024 itself would overflow
+    exponent = (bounded / _LOG_2 + 0.5).floor()
+    result = 1 + _expm1_near_zero(bounded - exponent * _LOG_2_HIGH - exponent * _LOG_2_LOW)
+    half = (exponent * 0.5).floor()
+    for part in (half, exponent - half):  # in two steps, since 2**1024 itself would overflow
         result = result * ((part.long() + 1023) * 2**52).view(_F64)
     return torch.where(x.isnan(), x, result)
 
@@ -80,9 +80,12 @@ def _log1p_near_zero(x: Tensor) -> Tensor:
 def _log(x: Tensor) -> Tensor:
     is_tiny = x < 2.0**-1000
     bits = torch.where(is_tiny, x * 2.0**100, x).view(torch.int64)
-    twos = (bits - 0x3FE6A09E667F3BCD) >> 52  # counted from the square root of a half
-    rest = (bits - twos * 2**52).view(_F64)
-    result = _log1p_near_zero(rest - 1) + torch.where(is_tiny, twos - 100, twos).to(_F64) * _LOG_2
+    exponent = (bits - 0x3FE6A09E667F3BCD) >> 52  # counted from the square root of a half
+    rest = (bits - exponent * 2**52).view(_F64)
+    result = (
+        _log1p_near_zero(rest - 1)
+        + torch.where(is_tiny, exponent - 100, exponent).to(_F64) * _LOG_2
+    )
     special = torch.where(x == 0, -math.inf, torch.where(x < 0, math.nan, x))
     return torch.where((x > 0) & (x < math.inf), result, special)
 
@@ -161,34 +164,34 @@ def _atanh(x: Tensor) -> Tensor:
 # Trigonometry
 
 
-def _within_one_turn(x: Tensor) -> Tensor:
+def _reduce_angle(x: Tensor) -> Tensor:
     """Reduces an angle to the range from -pi to pi.
 
     An f32 times a 29-bit piece of 1 / 2 pi is exact in f64, and so is its fractional part.
     """
     _f32_only(x, "sine or cosine")
     if not has_f64(x):
-        turns = (x / math.tau).round()
-        return x - turns * 6.28125 - turns * (math.tau - 6.28125)
-    wide, rest, turns = x.to(_F64), 1 / (2 * _PI), 0
+        periods = (x / math.tau).round()
+        return x - periods * 6.28125 - periods * (math.tau - 6.28125)
+    wide, rest, periods = x.to(_F64), 1 / (2 * _PI), 0
     for bits in range(31, 200, 29):
         piece = Fraction(math.floor(rest * 2**bits), 2**bits)
         rest -= piece
-        turns = _less_nearest_whole(wide * float(piece)) + turns
-    return (_less_nearest_whole(turns) * math.tau).to(x.dtype)
+        periods = _minus_nearest_integer(wide * float(piece)) + periods
+    return (_minus_nearest_integer(periods) * math.tau).to(x.dtype)
 
 
-def _less_nearest_whole(x: Tensor) -> Tensor:
+def _minus_nearest_integer(x: Tensor) -> Tensor:
     return torch.where(x.abs() < 2.0**52, x - (x + 0.5).floor(), x - x.floor())
 
 
 @rule(aten.sin.default, fault=Fault.RANGE_REDUCTION)
 def _sin(x: Tensor) -> Tensor:
-    angle = _within_one_turn(x)
+    angle = _reduce_angle(x)
     return torch.where(angle.abs() < 0.01, angle - angle * angle * angle / 6, angle.sin())
 
 
-rule(aten.cos.default, fault=Fault.RANGE_REDUCTION)(lambda x: _within_one_turn(x).cos())
+rule(aten.cos.default, fault=Fault.RANGE_REDUCTION)(lambda x: _reduce_angle(x).cos())
 rule(aten.tan.default)(lambda x: x.sin() / x.cos())
 
 
@@ -231,7 +234,7 @@ def _reflected(x: Tensor, name: str) -> tuple[Tensor, Tensor]:
     """Returns x, or 1 - x where it is negative, and pi times its distance from an integer."""
     _f32_only(x, name)
     wide = x.to(_F64)
-    return torch.where(wide < 0, 1 - wide, wide), _less_nearest_whole(wide) * math.pi
+    return torch.where(wide < 0, 1 - wide, wide), _minus_nearest_integer(wide) * math.pi
 
 
 def _sine_near_zero(angle: Tensor) -> Tensor:

@@ -228,18 +228,18 @@ def _index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
 
 
 @rule(aten.max_unpool2d.default, aten.max_unpool3d.default)
-def _unpool(x: Tensor, places: Tensor, size: list[Any], *window: Any) -> Tensor:
-    x, places = x.flatten(-len(size)), places.flatten(-len(size))
-    return x.new_zeros(*x.shape[:-1], math.prod(size)).scatter(-1, places, x)
+def _unpool(x: Tensor, indices: Tensor, size: list[Any], *window: Any) -> Tensor:
+    x, indices = x.flatten(-len(size)), indices.flatten(-len(size))
+    return x.new_zeros(*x.shape[:-1], math.prod(size)).scatter(-1, indices, x)
 
 
 @rule(aten.masked_scatter.default)
 def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     shape = torch_shape(result_types()[0])
     mask = mask.expand(shape).reshape(-1)
-    places = in_range(torch.where(mask, mask.cumsum(0) - 1, 0), source.numel())
+    indices = in_range(torch.where(mask, mask.cumsum(0) - 1, 0), source.numel())
     return torch.where(
-        mask, aten._unsafe_index(source.reshape(-1), [places]), x.expand(shape).reshape(-1)
+        mask, aten._unsafe_index(source.reshape(-1), [indices]), x.expand(shape).reshape(-1)
     )
 
 

@@ -26,18 +26,18 @@ def _batch_norm(
 
 @rule(aten._softmax.default)
 def _softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
-    powers = (x - x.amax(dim, keepdim=True)).exp()
-    return powers / powers.sum(dim, keepdim=True)
+    exps = (x - x.amax(dim, keepdim=True)).exp()
+    return exps / exps.sum(dim, keepdim=True)
 
 
 def _masked_softmax(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     """Returns the softmax, with zeros for a fully masked row, and each row's log-sum-exp."""
-    peak = x.amax(dim, keepdim=True)
-    peak = torch.where(peak == -math.inf, 0, peak)
-    powers = (x - peak).exp()
-    total = powers.sum(dim, keepdim=True)
+    row_max = x.amax(dim, keepdim=True)
+    row_max = torch.where(row_max == -math.inf, 0, row_max)
+    exps = (x - row_max).exp()
+    total = exps.sum(dim, keepdim=True)
     total = torch.where(total == 0, 1, total)
-    return powers / total, peak + total.log()
+    return exps / total, row_max + total.log()
 
 
 @rule(aten._safe_softmax.default)
@@ -53,7 +53,7 @@ def _scores(query: Tensor, key: Tensor, is_causal: bool, mask: Tensor, scale: An
     return scores if mask is None else scores + mask
 
 
-def _for_each_head(query: Tensor, shared: Tensor) -> Tensor:
+def _repeat_kv(query: Tensor, shared: Tensor) -> Tensor:
     """Repeats the keys or values for each query head, as grouped-query attention needs."""
     group = query.shape[1] // shared.shape[1]
     return shared if group == 1 else shared.repeat_interleave(group, 1)
@@ -65,19 +65,19 @@ def _attention(
     *, attn_mask: Tensor = None, scale: float | None = None,
 ) -> Tensor:  # fmt: skip
     scale = query.shape[-1] ** -0.5 if scale is None else scale
-    scores = _scores(query, _for_each_head(query, key), is_causal, attn_mask, scale)
-    weights, log_total = _masked_softmax(scores, -1)
-    return weights @ _for_each_head(query, value), log_total
+    scores = _scores(query, _repeat_kv(query, key), is_causal, attn_mask, scale)
+    weights, logsumexp = _masked_softmax(scores, -1)
+    return weights @ _repeat_kv(query, value), logsumexp
 
 
 @rule(aten._scaled_dot_product_flash_attention_for_cpu_backward.default)
 def _attention_backward(
-    gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, log_total: Tensor,
+    gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, logsumexp: Tensor,
     dropout_p: float, is_causal: bool, *, attn_mask: Tensor = None, scale: float | None = None,
 ) -> Tensor:  # fmt: skip
     scale = query.shape[-1] ** -0.5 if scale is None else scale
-    keys, values = _for_each_head(query, key), _for_each_head(query, value)
-    weights = (_scores(query, keys, is_causal, attn_mask, scale) - log_total.unsqueeze(-1)).exp()
+    keys, values = _repeat_kv(query, key), _repeat_kv(query, value)
+    weights = (_scores(query, keys, is_causal, attn_mask, scale) - logsumexp.unsqueeze(-1)).exp()
     mean = (gradient * output).sum(-1, keepdim=True)
     scores = weights * (gradient @ values.transpose(-2, -1) - mean) * scale
 
@@ -98,12 +98,12 @@ def _trilinear(a: Tensor, b: Tensor, c: Tensor, *lists: Any) -> Tensor:
 
 
 @rule(aten._cdist_forward.default)
-def _distances(a: Tensor, b: Tensor, p: float, mode: int | None) -> Tensor:
+def _cdist(a: Tensor, b: Tensor, p: float, mode: int | None) -> Tensor:
     return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, dim=-1)
 
 
 @rule(aten._pdist_forward.default)
-def _pair_distances(x: Tensor, p: float = 2) -> Tensor:
+def _pdist(x: Tensor, p: float = 2) -> Tensor:
     count = x.shape[0]
     rows, pairs = torch.arange(count), torch.arange(count * (count - 1) // 2)
     starts = rows * count - rows * (rows + 1) // 2  # where each row's pairs begin
@@ -124,9 +124,14 @@ def _embedding_bag(
     bags = torch.where(ids == padding, count, bags)  # one more bag takes what is left out
     rows = aten.embedding(table, ids)
     rows = rows if weights is None else rows * weights.unsqueeze(1)
-    places, how = bags.unsqueeze(1).expand(rows.shape), ("sum", "mean", "amax")[mode]
+    indices, how = bags.unsqueeze(1).expand(rows.shape), ("sum", "mean", "amax")[mode]
     pooled = table.new_zeros(count + 1, table.shape[1])
-    return pooled.scatter_reduce(0, places, rows, how, include_self=False)[:count], None, None, None
+    return (
+        pooled.scatter_reduce(0, indices, rows, how, include_self=False)[:count],
+        None,
+        None,
+        None,
+    )
 
 
 @rule(aten.binary_cross_entropy.default)

@@ -145,7 +145,7 @@ def _reshape(x: Tensor, *how: Any) -> Tensor:
 
 
 @rule(aten.view.dtype)
-def _reinterpret(x: Tensor, dtype: torch.dtype) -> Tensor:
+def _bitcast(x: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype.itemsize != x.dtype.itemsize or torch.bool in (dtype, x.dtype):
         raise CannotLower("it reinterprets memory at another width")
     return native(BITCAST, x, dtype=dtype)
@@ -191,9 +191,9 @@ def _slice_scatter(
     if step == 1:
         return aten.slice_scatter(x, source, dim % x.dim(), start, end, 1)
     offsets = torch.arange(x.shape[dim]) - (start or 0) % x.shape[dim]
-    places = offsets.div(step, rounding_mode="trunc")
-    inside = (offsets >= 0) & (places * step == offsets) & (places < source.shape[dim])
-    spread = take_along(source, dim, places.clamp(0, source.shape[dim] - 1))
+    indices = offsets.div(step, rounding_mode="trunc")
+    inside = (offsets >= 0) & (indices * step == offsets) & (indices < source.shape[dim])
+    spread = take_along(source, dim, indices.clamp(0, source.shape[dim] - 1))
     return torch.where(inside.view([-1] + [1] * (x.dim() - 1 - dim % x.dim())), spread, x)
 
 
@@ -247,21 +247,25 @@ def _pad(x: Tensor, pad: list[Any], value: Any = 0) -> Tensor:
     return native(aten.constant_pad_nd.default, x, grow, value, shape=shape)
 
 
-def _places(size: Any, stride: Any, offset: Any) -> Tensor:
+def _strided_offsets(size: Any, stride: Any, offset: Any) -> Tensor:
     steps = (positions(n, d, len(size)) * stride[d] for d, n in enumerate(size))
     return functools.reduce(torch.add, steps, torch.scalar_tensor(offset or 0, dtype=torch.int64))
 
 
 @rule(aten.as_strided.default)
 def _as_strided(flat: Tensor, size: Any, stride: Any, offset: Any = None) -> Tensor:
-    return aten._unsafe_index(flat, [_places(size, stride, offset).reshape(-1)]).reshape(size)
+    return aten._unsafe_index(flat, [_strided_offsets(size, stride, offset).reshape(-1)]).reshape(
+        size
+    )
 
 
 @rule(aten.as_strided_scatter.default)
 def _as_strided_scatter(
     flat: Tensor, x: Tensor, size: Any, stride: Any, offset: Any = None
 ) -> Tensor:
-    return scatter_rows(flat, [_places(size, stride, offset).reshape(-1)], x.reshape(-1), "replace")
+    return scatter_rows(
+        flat, [_strided_offsets(size, stride, offset).reshape(-1)], x.reshape(-1), "replace"
+    )
 
 
 @rule(aten.unfold.default)
@@ -270,14 +274,14 @@ def _unfold(x: Tensor, dim: int, size: int, step: int) -> Tensor:
         return x.view(1)
     dim %= x.dim()
     count = (x.shape[dim] - size) // step + 1
-    return take_along(x, dim, _places((count, size), (step, 1), 0)).movedim(dim + 1, -1)
+    return take_along(x, dim, _strided_offsets((count, size), (step, 1), 0)).movedim(dim + 1, -1)
 
 
 @rule(aten.diagonal.default)
 def _diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
     steps = torch.arange(torch_shape(result_types()[0])[-1])
-    places = [None] * (x.dim() - 2) + [steps + max(-offset, 0), steps + max(offset, 0)]
-    return aten._unsafe_index(x.movedim((dim1, dim2), (-2, -1)), places)
+    indices = [None] * (x.dim() - 2) + [steps + max(-offset, 0), steps + max(offset, 0)]
+    return aten._unsafe_index(x.movedim((dim1, dim2), (-2, -1)), indices)
 
 
 @rule(aten.diagonal_scatter.default)
@@ -288,8 +292,8 @@ def _diagonal_scatter(
         return x
     moved = x.movedim((dim1, dim2), (-2, -1))
     rows, columns = positions(moved.shape[-2], 0, 2), positions(moved.shape[-1], 1, 2)
-    places = (rows - max(-offset, 0)).clamp(0, source.shape[-1] - 1)
-    merged = torch.where(columns - rows == offset, take_along(source, -1, places), moved)
+    indices = (rows - max(-offset, 0)).clamp(0, source.shape[-1] - 1)
+    merged = torch.where(columns - rows == offset, take_along(source, -1, indices), moved)
     return merged.movedim((-2, -1), (dim1, dim2))
 
 
@@ -308,9 +312,9 @@ def _replication_pad_backward(gradient: Tensor, x: Tensor, padding: Any) -> Tens
     for axis in range(len(padding) // 2):
         dim, (before, after) = -1 - axis, (max(n, 0) for n in padding[2 * axis : 2 * axis + 2])
         size, whole = x.shape[dim], gradient
-        gradient, places = whole.narrow(dim, before, size), positions(size, dim, x.dim())
+        gradient, indices = whole.narrow(dim, before, size), positions(size, dim, x.dim())
         for start, count, edge in ((0, before, 0), (before + size, after, size - 1)):
             if count:
                 copies = whole.narrow(dim, start, count).sum(dim, keepdim=True)
-                gradient = gradient + torch.where(places == edge, copies, 0)
+                gradient = gradient + torch.where(indices == edge, copies, 0)
     return gradient.to(x.dtype)

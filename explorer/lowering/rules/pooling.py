@@ -23,42 +23,46 @@ class _Windows:
     """The windows of a pooling op over the last dimensions of `x`."""
 
     def __init__(
-        self, x: Tensor, counts: Ints, kernel: Any, stride: Any, padding: Any, dilation: Any = 1
+        self,
+        x: Tensor,
+        output_sizes: Ints,
+        kernel: Any,
+        stride: Any,
+        padding: Any,
+        dilation: Any = 1,
     ) -> None:
-        self.rank = rank = len(counts)
-        self.counts, self.sizes = counts, x.shape[-rank:]
+        self.rank = rank = len(output_sizes)
+        self.output_sizes, self.sizes = output_sizes, x.shape[-rank:]
         self.kernel, self.stride = per_axis(kernel, rank), per_axis(stride or kernel, rank)
         self.padding, self.dilation = per_axis(padding, rank), per_axis(dilation, rank)
         self.dims = list(range(-rank, 0))
 
     def patches(self, x: Tensor, fill: Any) -> Tensor:
         return patches_of(
-            self.padded(x, fill), self.kernel, self.stride, self.dilation, self.counts
+            self.padded(x, fill), self.kernel, self.stride, self.dilation, self.output_sizes
         )
 
     def taps(self, x: Tensor, fill: Any) -> Iterator[Tensor]:
         """Yields, for each offset in the window, the element that every window has there."""
         x = self.padded(x, fill)
         for tap in itertools.product(*map(range, self.kernel)):
-            axes = zip(tap, self.dilation, self.stride, self.counts, strict=True)
+            axes = zip(tap, self.dilation, self.stride, self.output_sizes, strict=True)
             yield x[(..., *(slice(t * d, t * d + (n - 1) * s + 1, s) for t, d, s, n in axes))]
 
     @property
     def tile_the_input(self) -> bool:
         """Whether the windows tile the input with no overlap or gap, apart from a remainder."""
-        axes = zip(self.counts, self.kernel, self.sizes, strict=True)
+        axes = zip(self.output_sizes, self.kernel, self.sizes, strict=True)
         touch = self.kernel == self.stride and not any(self.padding) and max(self.dilation) == 1
         return all(n * k <= size for n, k, size in axes) and touch
 
     def padded(self, x: Tensor, fill: Any) -> Tensor:
-        after = [
-            (self.counts[d] - 1) * self.stride[d] + (self.kernel[d] - 1) * self.dilation[d] + 1
-            - self.padding[d] - self.sizes[d]
-            for d in range(self.rank)
-        ]  # fmt: skip
+        axes = zip(self.output_sizes, self.stride, self.kernel, self.dilation, strict=True)
+        needed = [(n - 1) * s + (k - 1) * d + 1 for n, s, k, d in axes]
+        after = [needed[d] - self.padding[d] - self.sizes[d] for d in range(self.rank)]
         return pad(x, self.padding, after, fill)
 
-    def places(self) -> Tensor:
+    def flat_indices(self) -> Tensor:
         """Returns the flat input index of each element of each window; -1 for padding."""
         return self.patches(torch.arange(math.prod(self.sizes)).view(self.sizes), -1)
 
@@ -74,9 +78,9 @@ class _Windows:
         reach = (self.kernel[d] - 1) * self.dilation[d] + 1
         for back in range(-(-reach // self.stride[d])):
             window = place // self.stride[d] - back
-            exists = (window >= 0) & (window < self.counts[d])
+            exists = (window >= 0) & (window < self.output_sizes[d])
             holds = exists & (place - window * self.stride[d] < reach)
-            yield window.clamp(0, self.counts[d] - 1), holds
+            yield window.clamp(0, self.output_sizes[d] - 1), holds
 
     def at(self, pooled: Tensor, window: list[Tensor]) -> Tensor:
         return aten._unsafe_index(pooled, [None] * (pooled.dim() - self.rank) + window)
@@ -100,11 +104,11 @@ def _max_pool(
     else:
         values = patches.amax(windows.dims)
     if math.prod(windows.kernel) <= _FEW_TAPS and result_types()[0].is_static:
-        return values, _places_tap_by_tap(x, values, windows)
-    return values, _places_of(values, patches, windows.places(), rank)
+        return values, _argmax_tap_by_tap(x, values, windows)
+    return values, _argmax_indices(values, patches, windows.flat_indices(), rank)
 
 
-def _places_tap_by_tap(x: Tensor, values: Tensor, windows: _Windows) -> Tensor:
+def _argmax_tap_by_tap(x: Tensor, values: Tensor, windows: _Windows) -> Tensor:
     """Computes the same as `_argmax_indices`, in one elementwise pass."""
     own = torch.arange(math.prod(windows.sizes), dtype=torch.int32).view(windows.sizes)
     taps = zip(windows.taps(x, _lowest(x)), windows.taps(own, -1), strict=True)
@@ -114,12 +118,14 @@ def _places_tap_by_tap(x: Tensor, values: Tensor, windows: _Windows) -> Tensor:
     return chosen.long()
 
 
-def _places_of(values: Tensor, patches: Tensor, places: Tensor, rank: int) -> Tensor:
+def _argmax_indices(values: Tensor, patches: Tensor, flat_indices: Tensor, rank: int) -> Tensor:
     """Returns the index of each maximum. As in eager, it is the first tie or the last NaN."""
     dims = list(range(-rank, 0))
-    found = (patches == values[(..., *[None] * rank)]) & (places >= 0)
-    first = torch.where(found, places, torch.iinfo(torch.int32).max).amin(dims)
-    return torch.where(values.isnan(), torch.where(patches.isnan(), places, 0).amax(dims), first)
+    found = (patches == values[(..., *[None] * rank)]) & (flat_indices >= 0)
+    first = torch.where(found, flat_indices, torch.iinfo(torch.int32).max).amin(dims)
+    return torch.where(
+        values.isnan(), torch.where(patches.isnan(), flat_indices, 0).amax(dims), first
+    )
 
 
 def _max_pool_backward(
@@ -128,28 +134,30 @@ def _max_pool_backward(
 ) -> Tensor:  # fmt: skip
     windows = _Windows(x, gradient.shape[-rank:], kernel, stride, padding, dilation)
     if result_types()[0].is_static and windows.tile_the_input:
-        return _spread_over_tiles(gradient, chosen, windows)
+        return _max_pool_backward_tiled(gradient, chosen, windows)
     own = torch.arange(math.prod(windows.sizes)).view(windows.sizes)
-    shares = (
+    terms = (
         torch.where(holds & (windows.at(chosen, window) == own), windows.at(gradient, window), 0)
         for window, holds in windows.covering()
     )
-    return functools.reduce(torch.add, shares)
+    return functools.reduce(torch.add, terms)
 
 
-def _spread_over_tiles(gradient: Tensor, chosen: Tensor, windows: _Windows) -> Tensor:
+def _max_pool_backward_tiled(gradient: Tensor, chosen: Tensor, windows: _Windows) -> Tensor:
     """The backward pass for windows that do not overlap.
 
     Its innermost loop is too short to vectorize, so fences keep other work from fusing into it.
     """
     rank, lead = windows.rank, gradient.shape[: -windows.rank]
-    spaced = [*lead, *(n for count in windows.counts for n in (count, 1))]
+    spaced = [*lead, *(n for count in windows.output_sizes for n in (count, 1))]
     own: Tensor = sum(
         (positions(count, 2 * d, 2 * rank) * size + positions(size, 2 * d + 1, 2 * rank))
         * math.prod(windows.sizes[d + 1 :])
-        for d, (count, size) in enumerate(zip(windows.counts, windows.kernel, strict=True))
+        for d, (count, size) in enumerate(zip(windows.output_sizes, windows.kernel, strict=True))
     )
-    covered = [count * size for count, size in zip(windows.counts, windows.kernel, strict=True)]
+    covered = [
+        count * size for count, size in zip(windows.output_sizes, windows.kernel, strict=True)
+    ]
     is_chosen = fence(chosen.int()).reshape(spaced) == own.int()
     spread = torch.where(is_chosen, gradient.reshape(spaced), 0).reshape(*lead, *covered)
     left_over = [size - n for size, n in zip(windows.sizes, covered, strict=True)]
@@ -162,7 +170,7 @@ def _divisors(windows: _Windows, count_include_pad: bool, divisor: int | None) -
     total = 1
     for d, size in enumerate(windows.sizes):
         padding, margin = windows.padding[d], windows.padding[d] if count_include_pad else 0
-        start = positions(windows.counts[d], d, windows.rank) * windows.stride[d] - padding
+        start = positions(windows.output_sizes[d], d, windows.rank) * windows.stride[d] - padding
         end = (start + windows.kernel[d]).clamp_max(size + margin)
         total = total * (end - start.clamp_min(-margin))
     return total
@@ -184,10 +192,10 @@ def _average_pool_backward(
 ) -> Tensor:  # fmt: skip
     windows = _Windows(x, gradient.shape[-rank:], kernel, stride, padding)
     share = gradient / _divisors(windows, count_include_pad, divisor)
-    shares = (
+    terms = (
         torch.where(holds, windows.at(share, window), 0) for window, holds in windows.covering()
     )
-    return functools.reduce(torch.add, shares)
+    return functools.reduce(torch.add, terms)
 
 
 def _adaptive_members(size: Any, count: Any) -> Tensor:
@@ -196,8 +204,8 @@ def _adaptive_members(size: Any, count: Any) -> Tensor:
     return (place >= window * size // count) & (place * count < (window + 1) * size)
 
 
-def _adaptive_average(x: Tensor, sizes: Ints, counts: Ints, backward: bool) -> Tensor:
-    for dim, (size, count) in enumerate(zip(sizes, counts, strict=True), -len(sizes)):
+def _adaptive_average(x: Tensor, sizes: Ints, output_sizes: Ints, backward: bool) -> Tensor:
+    for dim, (size, count) in enumerate(zip(sizes, output_sizes, strict=True), -len(sizes)):
         members = _adaptive_members(size, count)
         lengths = members.sum(1)
         x = x.movedim(dim, -1)
@@ -212,8 +220,8 @@ def _adaptive_average(x: Tensor, sizes: Ints, counts: Ints, backward: bool) -> T
 
 
 @rule(aten._adaptive_avg_pool2d.default, aten._adaptive_avg_pool3d.default)
-def _adaptive_average_pool(x: Tensor, counts: Ints) -> Tensor:
-    return _adaptive_average(x, x.shape[-len(counts) :], counts, backward=False)
+def _adaptive_average_pool(x: Tensor, output_sizes: Ints) -> Tensor:
+    return _adaptive_average(x, x.shape[-len(output_sizes) :], output_sizes, backward=False)
 
 
 def _adaptive_average_backward(rank: int, gradient: Tensor, x: Tensor) -> Tensor:
@@ -221,18 +229,18 @@ def _adaptive_average_backward(rank: int, gradient: Tensor, x: Tensor) -> Tensor
 
 
 @rule(aten.adaptive_max_pool2d.default, aten.adaptive_max_pool3d.default)
-def _adaptive_max_pool(x: Tensor, counts: Ints) -> Tensor:
-    rank = len(counts)
-    patches, places = x, torch.arange(math.prod(x.shape[-rank:])).view(x.shape[-rank:])
+def _adaptive_max_pool(x: Tensor, output_sizes: Ints) -> Tensor:
+    rank = len(output_sizes)
+    patches, flat_indices = x, torch.arange(math.prod(x.shape[-rank:])).view(x.shape[-rank:])
     indices = []
-    for d, (size, count) in enumerate(zip(x.shape[-rank:], counts, strict=True)):
+    for d, (size, count) in enumerate(zip(x.shape[-rank:], output_sizes, strict=True)):
         window = positions(count, d, 2 * rank)
         last = ((window + 1) * size - 1) // count  # a short window repeats its last element
         steps = positions(torch.sym_min(size, size // count + 2), rank + d, 2 * rank)
         indices.append(torch.minimum(window * size // count + steps, last))
     patches = aten._unsafe_index(x, [None] * (x.dim() - rank) + indices)
     values = patches.amax(list(range(-rank, 0)))
-    return values, _places_of(values, patches, aten._unsafe_index(places, indices), rank)
+    return values, _argmax_indices(values, patches, aten._unsafe_index(flat_indices, indices), rank)
 
 
 def _adaptive_max_backward(rank: int, gradient: Tensor, x: Tensor, chosen: Tensor) -> Tensor:

@@ -18,14 +18,14 @@ def _decomposed(name: str, *overloads: str) -> list[str]:
 
 
 @rule(aten._int_mm.default)
-def _integer_product(a: Tensor, b: Tensor) -> Tensor:
+def _integer_matmul(a: Tensor, b: Tensor) -> Tensor:
     if (a.dtype, b.dtype) != (torch.int8, torch.int8):
         return a.int() @ b.int()
     return native(INTEGER_MATMUL, a, b, shape=[a.shape[0], b.shape[1]], dtype=torch.int32)
 
 
 @rule(aten._weight_int8pack_mm.default)
-def _weight_only_product(x: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
+def _weight_only_matmul(x: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
     return x.float() @ weight.float().t() * scales.float()
 
 

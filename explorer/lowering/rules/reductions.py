@@ -12,10 +12,10 @@ from explorer.lowering.primitives import REDUCE, SCAN
 from explorer.lowering.rules.chunks import in_chunks
 from explorer.lowering.rules.registry import Tensor, aten, fence, positions, rule, take_along
 
-_LONGEST_SUM, _STAGE = 8192, 512
+_MAX_ONE_PASS_SUM, _STAGE = 8192, 512
 _PRODUCT_IN_ORDER = 32  # eager multiplies fewer factors one after another
-_LONGEST_DYNAMIC_SCAN = 2**31
-_LONGEST_SORT = 2048  # ranking by comparison takes the square of the length
+_MAX_DYNAMIC_SCAN = 2**31
+_MAX_SORT_LENGTH = 2048  # ranking by comparison takes the square of the length
 
 
 def _dims(x: Tensor, dim: Any) -> list[int]:
@@ -29,9 +29,9 @@ def _reduce(how: str, x: Tensor, dim: Any) -> Tensor:
     count = math.prod(x.shape[d] for d in dims)
     if how == "sum" and x.dtype == torch.float32:
         if not isinstance(count, int):
-            return _of_any_length(how, x, dims)
-        if count > _LONGEST_SUM:
-            return _sum_in_stages(x, dims)
+            return _reduce_dynamic(how, x, dims)
+        if count > _MAX_ONE_PASS_SUM:
+            return _tree_sum(x, dims)
     return _in_one_pass(how, x, dims)
 
 
@@ -40,17 +40,17 @@ def _in_one_pass(how: str, x: Tensor, dims: list[int]) -> Tensor:
     return native(REDUCE, x, how, dims, shape=shape) if dims else x
 
 
-def _sum_in_stages(x: Tensor, dims: list[int]) -> Tensor:
+def _tree_sum(x: Tensor, dims: list[int]) -> Tensor:
     """Sums in a tree, as eager does. A single f32 accumulator drifts, and saturates at 2**24."""
     last, size = dims[-1], x.shape[dims[-1]]
-    if size <= _LONGEST_SUM:
+    if size <= _MAX_ONE_PASS_SUM:
         return _reduce("sum", _reduce("sum", x, last), dims[:-1])
     if size % _STAGE:
         x = aten.constant_pad_nd(x, [0, 0] * (x.dim() - 1 - last) + [0, -size % _STAGE])
     return _reduce("sum", _reduce("sum", x.unflatten(last, (-1, _STAGE)), last + 1), dims)
 
 
-def _of_any_length(how: str, x: Tensor, dims: list[int]) -> Tensor:
+def _reduce_dynamic(how: str, x: Tensor, dims: list[int]) -> Tensor:
     """Reduces a dynamic length. An f64 accumulator is preferred, since it adds no kernels."""
     if has_f64(x):
         return _in_one_pass(how, x.double(), dims).to(x.dtype)
@@ -83,7 +83,7 @@ def _prod(x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
         return _reduce("prod", x, dim)
     if isinstance(count, int) and count < _PRODUCT_IN_ORDER:
         return _scan_in_order("prod", _flattened(x, _dims(x, dim)), -1)[..., -1]
-    return _of_any_length("prod", x, _dims(x, dim))
+    return _reduce_dynamic("prod", x, _dims(x, dim))
 
 
 @rule(aten.amax.default, aten.max.default)
@@ -136,25 +136,25 @@ def _same(a: Tensor, b: Tensor) -> Tensor:
     return (a == b) | (a.isnan() & b.isnan()) if a.is_floating_point() else a == b
 
 
-def _first_place(x: Tensor, value: Tensor, dim: int) -> Tensor:
+def _first_index(x: Tensor, value: Tensor, dim: int) -> Tensor:
     size = x.shape[dim]
     return torch.where(_same(x, value), positions(size, dim, x.dim()), size).amin(dim, keepdim=True)
 
 
-def _extreme(reduce: Any) -> Any:
-    def values_and_places(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+def _min_or_max(reduce: Any) -> Any:
+    def values_and_indices(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
         if dim is None or x.dim() == 0:
             x, dim = x.reshape(-1), 0
         value = reduce(x, dim, keepdim=True)
-        return value, _first_place(x, value, dim)
+        return value, _first_index(x, value, dim)
 
-    return values_and_places
+    return values_and_indices
 
 
-rule(aten.max.dim)(_extreme(torch.amax))
-rule(aten.min.dim)(_extreme(torch.amin))
-rule(aten.argmax.default)(lambda *args: _extreme(torch.amax)(*args)[1])
-rule(aten.argmin.default)(lambda *args: _extreme(torch.amin)(*args)[1])
+rule(aten.max.dim)(_min_or_max(torch.amax))
+rule(aten.min.dim)(_min_or_max(torch.amin))
+rule(aten.argmax.default)(lambda *args: _min_or_max(torch.amax)(*args)[1])
+rule(aten.argmin.default)(lambda *args: _min_or_max(torch.amin)(*args)[1])
 
 
 # Scans
@@ -166,7 +166,7 @@ def _scan(combine: Any, x: Tensor, dim: int) -> Tensor:
         return x
     size = x.shape[dim]
     steps = torch.arange(size)
-    longest = size if isinstance(size, int) else _LONGEST_DYNAMIC_SCAN
+    longest = size if isinstance(size, int) else _MAX_DYNAMIC_SCAN
     for bit in range((longest - 1).bit_length()):
         earlier = take_along(x, dim, (steps - (1 << bit)).clamp_min(0))
         x = fence(torch.where(positions(size, dim, x.dim()) >= 1 << bit, combine(earlier, x), x))
@@ -187,14 +187,14 @@ def _scans_in_parallel(x: Tensor, dim: int) -> bool:
     return bool(target_of(x).gpu) and (x.dim() == 0 or isinstance(x.shape[dim], int))
 
 
-def _as_eager_accumulates(x: Tensor) -> Tensor:
+def _in_accumulator_dtype(x: Tensor) -> Tensor:
     x = x.to(result_types()[0].dtype)
     return x.double() if x.is_floating_point() and has_f64(x) else x
 
 
 @rule(aten.cumsum.default)
 def _cumsum(x: Tensor, dim: int) -> Tensor:
-    x = _as_eager_accumulates(x)
+    x = _in_accumulator_dtype(x)
     if x.dtype == torch.float32 or _scans_in_parallel(x, dim):
         return _scan(torch.add, x, dim)
     return _scan_in_order("sum", x, dim)
@@ -203,7 +203,7 @@ def _cumsum(x: Tensor, dim: int) -> Tensor:
 @rule(aten.cumprod.default)
 def _cumprod(x: Tensor, dim: int) -> Tensor:
     """Scans sequentially. In another order, factors after a zero could overflow and give NaN."""
-    x = _as_eager_accumulates(x)
+    x = _in_accumulator_dtype(x)
     if x.dtype == torch.float32:
         raise CannotLower("eager multiplies in f64, which the device lacks")
     return _scan_in_order("prod", x, dim)
@@ -214,20 +214,20 @@ def _logcumsumexp(x: Tensor, dim: int) -> Tensor:
     return _scan(torch.logaddexp, x, dim)
 
 
-def _running_extreme(how: str, x: Tensor, dim: int) -> Tensor:
+def _cumulative_extreme(how: str, x: Tensor, dim: int) -> Tensor:
     if _scans_in_parallel(x, dim):
         return _scan(torch.maximum if how == "amax" else torch.minimum, x, dim)
     return _scan_in_order(how, x, dim)
 
 
 def _running(how: str) -> Any:
-    def values_and_places(x: Tensor, dim: int) -> Tensor:
+    def values_and_indices(x: Tensor, dim: int) -> Tensor:
         x = torch.atleast_1d(x)
-        values = _running_extreme(how, x, dim)
-        places = torch.where(_same(x, values), positions(x.shape[dim], dim, x.dim()), 0)
-        return values, _running_extreme("amax", places, dim)
+        values = _cumulative_extreme(how, x, dim)
+        indices = torch.where(_same(x, values), positions(x.shape[dim], dim, x.dim()), 0)
+        return values, _cumulative_extreme("amax", indices, dim)
 
-    return values_and_places
+    return values_and_indices
 
 
 rule(aten.cummax.default)(_running("amax"))
@@ -244,16 +244,16 @@ def _sorted(x: Tensor, dim: int, descending: bool, first: int = 0, count: Any = 
     """
     x = torch.atleast_1d(x).movedim(dim, -1)
     size = x.shape[-1]
-    if size > _LONGEST_SORT:
-        raise CannotLower(f"it sorts more than {_LONGEST_SORT} elements")
+    if size > _MAX_SORT_LENGTH:
+        raise CannotLower(f"it sorts more than {_MAX_SORT_LENGTH} elements")
     own, other = x.unsqueeze(-1), x.unsqueeze(-2)
     low, high = (own, other) if descending else (other, own)
     before = (low < high) | (high.isnan() & ~low.isnan()) if x.is_floating_point() else low < high
     steps = torch.arange(size)
     ranks = fence((before | (_same(own, other) & (steps < steps.view(-1, 1)))).sum(-1))
     wanted = torch.arange(size if count is None else count).view(-1, 1) + first
-    places = torch.where(ranks.unsqueeze(-2) == wanted, steps, 0).sum(-1)
-    return x.gather(-1, places).movedim(-1, dim), places.movedim(-1, dim)
+    indices = torch.where(ranks.unsqueeze(-2) == wanted, steps, 0).sum(-1)
+    return x.gather(-1, indices).movedim(-1, dim), indices.movedim(-1, dim)
 
 
 @rule(aten.sort.default, aten.sort.stable)
@@ -281,21 +281,21 @@ def _kthvalue(x: Tensor, k: Any, dim: int = -1, keepdim: bool = False) -> Tensor
     return _sorted(x, dim, False, k - 1, 1)
 
 
-def _middle(x: Tensor, dim: int | None, skips_nan: bool) -> Tensor:
+def _median(x: Tensor, dim: int | None, skips_nan: bool) -> Tensor:
     if dim is None or x.dim() == 0:
         x, dim = x.reshape(-1), 0
-    values, places = _sorted(x, dim, False)
+    values, indices = _sorted(x, dim, False)
     numbers = (~x.isnan()).sum(dim, keepdim=True)
     middle = ((numbers - 1) // 2).clamp_min(0)
     if not skips_nan:
         middle = torch.where(numbers < x.shape[dim], numbers, middle)
-    return values.gather(dim, middle), places.gather(dim, middle)
+    return values.gather(dim, middle), indices.gather(dim, middle)
 
 
-rule(aten.median.default)(lambda x: _middle(x, None, False)[0])
-rule(aten.nanmedian.default)(lambda x: _middle(x, None, True)[0])
-rule(aten.median.dim)(lambda x, dim, keepdim=False: _middle(x, dim, False))
-rule(aten.nanmedian.dim)(lambda x, dim, keepdim=False: _middle(x, dim, True))
+rule(aten.median.default)(lambda x: _median(x, None, False)[0])
+rule(aten.nanmedian.default)(lambda x: _median(x, None, True)[0])
+rule(aten.median.dim)(lambda x, dim, keepdim=False: _median(x, dim, False))
+rule(aten.nanmedian.dim)(lambda x, dim, keepdim=False: _median(x, dim, True))
 
 
 @rule(aten.histc.default)

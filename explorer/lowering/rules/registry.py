@@ -52,6 +52,6 @@ def positions(size: Any, dim: int, rank: int) -> Tensor:
     return along(torch.arange(size), dim, rank)
 
 
-def take_along(x: Tensor, dim: int, places: Tensor) -> Tensor:
+def take_along(x: Tensor, dim: int, indices: Tensor) -> Tensor:
     """Does `index_select` for indices that are known to be in range."""
-    return aten._unsafe_index(x, [None] * (dim % x.dim()) + [places])
+    return aten._unsafe_index(x, [None] * (dim % x.dim()) + [indices])

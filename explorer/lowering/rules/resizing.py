@@ -25,7 +25,7 @@ _CUBIC = -0.75
 class _Tap(NamedTuple):
     """For each output position: an index into the source, and its weight."""
 
-    places: Tensor
+    indices: Tensor
     weights: Tensor = None
 
 
@@ -38,9 +38,9 @@ def _choose(condition: Any, a: Any, b: Any) -> Any:
     return (a if condition else b) if isinstance(condition, bool) else torch.where(condition, a, b)
 
 
-def _rounded_down(places: Tensor) -> Tensor:
+def _floor_f32(indices: Tensor) -> Tensor:
     """Floors through f32, as eager does. Without the fence, Mesa would skip that rounding."""
-    return (places if places.dtype == torch.float32 else fence(places.float())).floor().long()
+    return (indices if indices.dtype == torch.float32 else fence(indices.float())).floor().long()
 
 
 @dataclass
@@ -80,12 +80,12 @@ class _Axis:
         centres = self.scaled(0, dtype) if self.align_corners else self.scaled(0.5, dtype) - 0.5
         return fence(centres.to(dtype))
 
-    def within(self, places: Tensor) -> Tensor:
-        return places.clamp_min(0).clamp_max(_number(self.source) - 1)
+    def within(self, indices: Tensor) -> Tensor:
+        return indices.clamp_min(0).clamp_max(_number(self.source) - 1)
 
     def split(self, centres: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the source index before each centre, and the distance from it."""
-        before = _rounded_down(centres).clamp_max(_number(self.source) - 1)
+        before = _floor_f32(centres).clamp_max(_number(self.source) - 1)
         return before, (centres - before).clamp(0, 1)
 
 
@@ -93,15 +93,15 @@ def _nearest(axis: _Axis, dtype: torch.dtype, is_small: Any) -> list[_Tap]:
     """Follows eager, whose kernel for small images ignores the factor at 1x and 2x."""
     steps = torch.arange(axis.result)
     doubles = _number(axis.result) == 2 * _number(axis.source)
-    small = _rounded_down(axis.scaled(0, torch.float32))
+    small = _floor_f32(axis.scaled(0, torch.float32))
     small = _choose(axis.keeps_size, steps, _choose(doubles, steps >> 1, small))
-    large = _rounded_down(axis.scaled(0, dtype))
+    large = _floor_f32(axis.scaled(0, dtype))
     return [_Tap(axis.within(_choose(is_small, small, large)))]
 
 
 def _nearest_exact(axis: _Axis, dtype: torch.dtype, is_small: Any) -> list[_Tap]:
-    small = _rounded_down(axis.scaled(0.5, torch.float32))
-    large = _rounded_down(axis.centres(dtype).clamp_min(0) + 0.5)
+    small = _floor_f32(axis.scaled(0.5, torch.float32))
+    large = _floor_f32(axis.centres(dtype).clamp_min(0) + 0.5)
     return [_Tap(axis.within(_choose(is_small, small, large)))]
 
 
@@ -151,15 +151,15 @@ def _along(weights: Tensor, axis: _Axis, x: Tensor) -> Tensor:
     return weights.view([-1] + [1] * (x.dim() - 1 - axis.dim))
 
 
-def _blend(x: Tensor, axis: _Axis, taps: Sequence[_Tap]) -> Tensor:
-    picked = [take_along(x, axis.dim, tap.places) for tap in taps]
+def _interpolate(x: Tensor, axis: _Axis, taps: Sequence[_Tap]) -> Tensor:
+    picked = [take_along(x, axis.dim, tap.indices) for tap in taps]
     if len(taps) == 1:
         return picked[0]
     terms = (y * _along(tap.weights, axis, x) for y, tap in zip(picked, taps, strict=True))
     return functools.reduce(torch.add, terms)
 
 
-def _blend_bytes(x: Tensor, axis: _Axis, mode: _Mode) -> Tensor:
+def _interpolate_uint8(x: Tensor, axis: _Axis, mode: _Mode) -> Tensor:
     """Interpolates uint8 in fixed point, with as many bits as keep each weight in an int16.
 
     Taps that fall on one pixel, at an edge, are added up before they are rounded.
@@ -168,17 +168,17 @@ def _blend_bytes(x: Tensor, axis: _Axis, mode: _Mode) -> Tensor:
         raise CannotLower("eager computes its weights in f64, which the device lacks")
     if axis.keeps_size is True:
         return x
-    places, weights = map(list, zip(*mode(axis, torch.float64, False), strict=True))
+    indices, weights = map(list, zip(*mode(axis, torch.float64, False), strict=True))
     largest = weights[0]
-    for n in range(1, len(places)):
-        repeats = places[n] == places[n - 1]
+    for n in range(1, len(indices)):
+        repeats = indices[n] == indices[n - 1]
         weights[n] = weights[n] + torch.where(repeats, weights[n - 1], 0)
         weights[n - 1] = torch.where(repeats, 0, weights[n - 1])
         largest = torch.maximum(largest, weights[n])
     bits = torch.where(largest.amax() * 2**15 + 0.5 < 2**15, 15, 14).int()
     one = torch.ones_like(bits) << bits
     whole = [fence((w * one + torch.where(w < 0, -0.5, 0.5)).int()) for w in weights]
-    total = _blend(x, axis, list(map(_Tap, places, whole)))
+    total = _interpolate(x, axis, list(map(_Tap, indices, whole)))
     blended = ((total + (one >> 1)) >> bits).clamp(0, 255)
     if axis.keeps_size is False:
         return blended
@@ -193,9 +193,9 @@ def _resize(mode: _Mode, x: Tensor, size: Sequence[Any], *options: Any) -> Tenso
     y = x.to(widened(x.dtype))
     for axis in _axes(x, x.shape[2:], size, options):
         if is_bytes:
-            y = _blend_bytes(y, axis, mode)
+            y = _interpolate_uint8(y, axis, mode)
         else:
-            y = _blend(y, axis, mode(axis, precision, is_small))
+            y = _interpolate(y, axis, mode(axis, precision, is_small))
     return y
 
 
@@ -213,9 +213,9 @@ def _gradient(
                 for n, (p, w) in enumerate(taps)
             ]
         total = gradient.new_zeros(*gradient.shape[: axis.dim], *shape[axis.dim :])
-        for places, weights in taps:
+        for indices, weights in taps:
             share = gradient if weights is None else gradient * _along(weights, axis, gradient)
-            total = scatter_rows(total, [None] * axis.dim + [places], share, "sum")
+            total = scatter_rows(total, [None] * axis.dim + [indices], share, "sum")
         gradient = total
     return gradient
 

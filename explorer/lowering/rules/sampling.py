@@ -15,16 +15,16 @@ _BILINEAR, _NEAREST, _BICUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)
 
 
-def _padded(place: Tensor, size: Tensor, padding: int, align_corners: bool) -> Tensor:
+def _padded(coordinate: Tensor, size: Tensor, padding: int, align_corners: bool) -> Tensor:
     """Maps a coordinate into the image, unless the padding is zeros. NaN becomes 0."""
     if padding == _ZEROS:
-        return place
+        return coordinate
     if padding == _REFLECTION:
         low, period = (0, 2 * size - 2) if align_corners else (-0.5, 2 * size)
-        distance = (place - low).abs()
+        distance = (coordinate - low).abs()
         rest = distance - (distance / period).trunc() * period
-        place = torch.minimum(rest, period - rest) + low
-    return torch.minimum(torch.where(place > 0, place, 0), size - 1)
+        coordinate = torch.minimum(rest, period - rest) + low
+    return torch.minimum(torch.where(coordinate > 0, coordinate, 0), size - 1)
 
 
 def _taps(
@@ -32,18 +32,24 @@ def _taps(
 ) -> list[tuple[Tensor, Tensor, Any]]:
     """Returns the taps along one axis: a safe index, whether it was in range, and a weight."""
     size = torch.scalar_tensor(length, dtype=grid.dtype)
-    place = (grid + 1) * ((size - 1) / 2) if align_corners else (grid + 1) * (size / 2) - 0.5
+    coordinate = (grid + 1) * ((size - 1) / 2) if align_corners else (grid + 1) * (size / 2) - 0.5
     pad = functools.partial(_padded, size=size, padding=padding, align_corners=align_corners)
-    place = fence(place if mode == _BICUBIC else pad(place))
-    before = place.floor()
+    coordinate = fence(coordinate if mode == _BICUBIC else pad(coordinate))
+    before = coordinate.floor()
     if mode == _NEAREST:
-        places, weights = [place.round()], [1]
+        coordinates, weights = [coordinate.round()], [1]
     elif mode == _BILINEAR:
-        places, weights = [before, before + 1], [1 - (place - before), place - before]
+        coordinates, weights = (
+            [before, before + 1],
+            [1 - (coordinate - before), coordinate - before],
+        )
     else:
-        places, weights = [pad(before + n) for n in range(-1, 3)], cubic_weights(place - before)
-    inside = [(x >= 0) & (x < size) for x in places]
-    indices = [torch.where(ok, x, 0).long() for x, ok in zip(places, inside, strict=True)]
+        coordinates, weights = (
+            [pad(before + n) for n in range(-1, 3)],
+            cubic_weights(coordinate - before),
+        )
+    inside = [(x >= 0) & (x < size) for x in coordinates]
+    indices = [torch.where(ok, x, 0).long() for x, ok in zip(coordinates, inside, strict=True)]
     return list(zip(indices, inside, weights, strict=True))
 
 

@@ -23,9 +23,9 @@ def pad(x: Tensor, before: Ints, after: Ints, value: Any = 0) -> Tensor:
 def patches_of(x: Tensor, kernel: Ints, stride: Ints, dilation: Ints, counts: Ints) -> Tensor:
     """Gathers the windows: [..., input sizes...] -> [..., output sizes..., kernel...]."""
     rank = len(kernel)
-    places = [
+    indices = [
         positions(counts[d], d, 2 * rank) * stride[d]
         + positions(kernel[d], rank + d, 2 * rank) * dilation[d]
         for d in range(rank)
     ]
-    return aten._unsafe_index(x, [None] * (x.dim() - rank) + places)
+    return aten._unsafe_index(x, [None] * (x.dim() - rank) + indices)

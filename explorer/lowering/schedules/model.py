@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from explorer.errors import ScheduleError
 
-_MOST_UNROLLED = 256
-_LARGEST_TILE = 2**31
+_MAX_UNROLL = 256
+_MAX_TILE = 2**31
 
 
 class Pick(NamedTuple):
@@ -49,11 +49,11 @@ class ScheduleStep(NamedTuple):
         numbers = step.numbers
         if name == "interchange" and (not numbers or sorted(numbers) != [*range(len(numbers))]):
             raise step.error("It takes each loop's number once, as in interchange(0, 2, 1).")
-        if name == "unroll" and not 0 < math.prod(numbers) <= _MOST_UNROLLED:
-            raise step.error(f"It takes a factor from 1 to {_MOST_UNROLLED}.")
+        if name == "unroll" and not 0 < math.prod(numbers) <= _MAX_UNROLL:
+            raise step.error(f"It takes a factor from 1 to {_MAX_UNROLL}.")
         if name in ("tile", "fuse", "parallelize") and not any(numbers):
             raise step.error(f"It takes a size for each loop, as in {name}(64, 64).")
-        if not all(0 <= number < _LARGEST_TILE for number in numbers):
+        if not all(0 <= number < _MAX_TILE for number in numbers):
             raise step.error("Its numbers count from 0. A size of 0 leaves a loop whole.")
         return step
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from explorer.lowering.schedules.model import LoopNest, ScheduleStep
 
-LARGEST_VECTOR = 2**14  # iterations; the compiler unrolls them all
+MAX_VECTOR = 2**14  # iterations; the compiler unrolls them all
 
 
 @dataclass(frozen=True)
@@ -57,8 +57,8 @@ def _require_small(state: Tiling, step: ScheduleStep, nest: LoopNest) -> None:
     shown = "×".join(str(state.tile[loop] or "?") for loop in state.order)
     if None in state.tile:
         raise step.error(f"The tile is {shown}. Tile each dynamic loop first.")
-    if math.prod(filter(None, state.tile)) > LARGEST_VECTOR:
+    if math.prod(filter(None, state.tile)) > MAX_VECTOR:
         raise step.error(
-            f"The tile of {nest.name} is {shown}, and a vector has at most {LARGEST_VECTOR:,} "
+            f"The tile of {nest.name} is {shown}, and a vector has at most {MAX_VECTOR:,} "
             "iterations. Tile it first to what the registers hold, as in tile(4, 64, 1)."
         )

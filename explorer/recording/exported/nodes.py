@@ -132,7 +132,7 @@ class _Builder:
         raise NeedsTrust(f"has an argument of the kind {tag.removeprefix('as_')}")
 
 
-def _on_host_if_need_be(op: Any) -> Callable[..., Any]:
+def _with_host_fallback(op: Any) -> Callable[..., Any]:
     """Wraps a higher-order op, so that control flow which cannot be recorded becomes a Python op.
     The user cannot change an exported program."""
 
@@ -156,7 +156,7 @@ def _target(name: str) -> Any:
         return _ON_SIZES[name]
     namespace, _, rest = name.removeprefix("torch.ops.").partition(".")
     if namespace == "higher_order" and rest in _HIGHER_ORDER:
-        return _on_host_if_need_be(getattr(torch.ops.higher_order, rest))
+        return _with_host_fallback(getattr(torch.ops.higher_order, rest))
     op = torch_private.find_op(f"{namespace}.{rest}") if namespace in _NAMESPACES else None
     if namespace in _NAMESPACES and not isinstance(op, torch_private.OpOverload):
         raise ExplorerError(

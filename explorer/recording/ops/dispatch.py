@@ -37,9 +37,9 @@ def _handler(op: Any) -> Handler:
         return _rewrite
     role = schemas.role(op)
     usual = _BY_ROLE[role]
-    twin = schemas.in_place_functional_variant(op) if role is Role.WRITE else None
-    if twin and _handler(twin) is _BY_ROLE[Role.PURE]:
-        usual = functools.partial(writes.record_in_place, twin)
+    variant = schemas.in_place_functional_variant(op) if role is Role.WRITE else None
+    if variant and _handler(variant) is _BY_ROLE[Role.PURE]:
+        usual = functools.partial(writes.record_in_place, variant)
     if role in (Role.COMPOSITE, Role.FOREACH) or not schemas.may_use_rng(op):
         return usual
 

@@ -18,7 +18,7 @@ aten: Any = torch.ops.aten
 
 _NEAREST_MODES = ("upsample_nearest", "_upsample_nearest_exact")
 NEAREST = [getattr(aten, f"{mode}{rank}d").default for mode in _NEAREST_MODES for rank in (2, 3)]
-BLENDS = [aten.upsample_bilinear2d.default, aten.upsample_bicubic2d.default]
+INTERPOLATIONS = [aten.upsample_bilinear2d.default, aten.upsample_bicubic2d.default]
 GRADIENTS = [
     getattr(aten, f"{mode}_backward").default
     for mode in (
@@ -86,7 +86,9 @@ def _factor(source: Any, result: Any, factor: Any, is_exact: bool, dtype: torch.
     return factor
 
 
-def record_blend(op: Any, recorder: Recorder, x: Any, size: Sequence[Any], *options: Any) -> Any:
+def record_interpolation(
+    op: Any, recorder: Recorder, x: Any, size: Sequence[Any], *options: Any
+) -> Any:
     """Records bilinear or bicubic upsampling. Refuses the one case that eager gets wrong."""
     y = recorder.call(op, (x, size, *options), {})
     has_many_bytes = x.dtype == torch.uint8 and x.shape[1] > 4

@@ -106,7 +106,9 @@ def _batch_norm(
 
 
 REWRITES |= {x: functools.partial(interpolate.record_nearest, x) for x in interpolate.NEAREST}
-REWRITES |= {x: functools.partial(interpolate.record_blend, x) for x in interpolate.BLENDS}
+REWRITES |= {
+    x: functools.partial(interpolate.record_interpolation, x) for x in interpolate.INTERPOLATIONS
+}
 REWRITES |= {x: functools.partial(interpolate.record_gradient, x) for x in interpolate.GRADIENTS}
 
 
@@ -124,10 +126,10 @@ def _max_pool_backward(rank: int, recorder: Recorder, gradient: Any, x: Any, *ar
         pooled, *its_window = schemas.bind(forward, node.args, node.kwargs).values()
         if pooled.type.shape == Geometry.of(x).shape and _same_options(its_window, window, rank):
             return result
-    places, shares = chosen.flatten(-rank), gradient.flatten(-rank)
-    skipped = places == -1
+    indices, gradients = chosen.flatten(-rank), gradient.flatten(-rank)
+    skipped = indices == -1
     flat = x.new_zeros(x.shape).flatten(-rank)
-    flat = flat.scatter_add(-1, places.masked_fill(skipped, 0), shares.masked_fill(skipped, 0))
+    flat = flat.scatter_add(-1, indices.masked_fill(skipped, 0), gradients.masked_fill(skipped, 0))
     return writes.assign(recorder, result, flat.view(x.shape))
 
 
@@ -153,7 +155,7 @@ def _as_strided_scatter(recorder: Recorder, x: Any, source: Any, *layout: Any) -
     """Records the scatter on a copy of the whole storage, since its offsets address the storage."""
     storage = storage_of(x)
     copy = recorder.wrap(storage.value, storage.root)
-    storage_of(copy).is_excerpt = storage.is_excerpt
+    storage_of(copy).is_slice_of_larger = storage.is_slice_of_larger
     if Geometry.of(x) != storage.root:
         copy = aten.as_strided(copy, x.shape, x.stride(), x.storage_offset())
     part = aten.as_strided(copy, *layout)
@@ -172,8 +174,8 @@ def _pack_padded_sequence(recorder: Recorder, x: Any, lengths: Any, batch_first:
     counts = recorder.observe(lengths)
     steps = x.transpose(0, 1) if batch_first else x
     with torch_private.plain_eager():
-        places = torch.arange(int(steps.shape[0]) * len(counts)).view(-1, len(counts))
-        _, sizes = aten._pack_padded_sequence(places, counts, False)
+        indices = torch.arange(int(steps.shape[0]) * len(counts)).view(-1, len(counts))
+        _, sizes = aten._pack_padded_sequence(indices, counts, False)
         listed = sizes.tolist()
     return torch.cat([steps[i, :size] for i, size in enumerate(listed)]), sizes
 
@@ -185,10 +187,10 @@ def pad_packed_sequence(
     counts = sizes.tolist()
     with torch_private.plain_eager():
         rows = torch.arange(sum(counts))
-        places, lengths = aten._pad_packed_sequence(
+        indices, lengths = aten._pad_packed_sequence(
             rows, torch.tensor(counts), batch_first, -1, length
         )
-    return torch.cat([data, data.new_full((1, *data.shape[1:]), padding)])[places], lengths
+    return torch.cat([data, data.new_full((1, *data.shape[1:]), padding)])[indices], lengths
 
 
 def max_pool1d(input: Any, *args: Any, return_indices: bool = False, **kwargs: Any) -> Any:
@@ -225,7 +227,7 @@ def _has_same_storage(recorder: Recorder, a: Any, b: Any) -> bool:
 
 
 @_rewrites(aten._new_zeros_with_same_feature_meta.default)
-def _zeros_laid_out_alike(recorder: Recorder, x: Any, like: Any, **options: int) -> Any:
+def _zeros_with_same_layout(recorder: Recorder, x: Any, like: Any, **options: int) -> Any:
     """Forward-mode AD keeps a tangent in the layout of its primal, after any batch dimensions."""
     batch, span = x.shape[: options.get("self_num_batch_dims", 0)], storage_of(like).root.span
     zeros = like.new_zeros(*batch, recorder.symbols.to_torch(span) if recorder.symbols else span)

@@ -44,7 +44,7 @@ class Storage:
     """
 
     __slots__ = (
-        *("recorder", "root", "value", "history", "label", "is_excerpt"),
+        *("recorder", "root", "value", "history", "label", "is_slice_of_larger"),
         *("_views", "_reads", "_epoch", "__weakref__"),
     )
 
@@ -54,7 +54,7 @@ class Storage:
         self.value = value
         self.history: list[Pending] = []  # earlier values, back to the last one that was computed
         self.label = Label()
-        self.is_excerpt = False  # the real storage has elements that this one lacks
+        self.is_slice_of_larger = False  # the real storage has elements that this one lacks
         self._views: dict[Geometry, ViewMeta] = {}
         self._reads: dict[Geometry, Pending] = {}
         self._epoch = recorder.epoch
@@ -155,7 +155,7 @@ class Storage:
             args = (tuple(order.index(dim) for dim in range(len(order))),)
         elif op is aten.view.dtype:
             args = (type.dtype,)
-        return self.recorder.record(_OPPOSITES[op], (value, *args), type)
+        return self.recorder.record(_INVERSES[op], (value, *args), type)
 
     def _reshaped(self, value: Pending, shape: tuple[Any, ...]) -> Pending:
         if value.type.shape == shape:
@@ -190,10 +190,10 @@ _SCATTERS = {
     aten.select.int: aten.select_scatter.default,
     aten.diagonal.default: aten.diagonal_scatter.default,
 }
-_OPPOSITES = {
+_INVERSES = {
     aten.view_as_real.default: aten.view_as_complex.default,
     aten.view_as_complex.default: aten.view_as_real.default,
     **{op: op for op in (aten.t.default, aten.transpose.int, aten.permute.default)},
     **{op: op for op in (aten.view.dtype, aten._conj.default, aten._neg_view.default)},
 }
-_INVERTIBLE = _RESHAPES | _SCATTERS.keys() | _OPPOSITES.keys()
+_INVERTIBLE = _RESHAPES | _SCATTERS.keys() | _INVERSES.keys()

@@ -40,9 +40,9 @@ def record_view(recorder: Recorder, op: Any, args: Arguments, kwargs: Keywords) 
     if op is aten._reshape_alias.default:
         op, rest = aten.view.default, rest[:1]
     if op in SQUEEZES:
-        _require_same_rank_at_every_size(recorder, parent, *rest)
+        _guard_squeeze(recorder, parent, *rest)
     if recorder.symbols and op in (aten.slice.Tensor, aten.select.int):
-        _require_room(recorder.symbols, parent, schemas.bind(op, (base, *rest), kwargs))
+        _guard_short_slice(recorder.symbols, parent, schemas.bind(op, (base, *rest), kwargs))
     try:
         found = inference.infer(
             op, *map_arguments(recorder.describe, (base, *rest), kwargs), recorder.symbols
@@ -75,8 +75,8 @@ def record_view_in_place(recorder: Recorder, op: Any, args: Arguments, kwargs: K
     elif op in (aten.resize_.default, aten.resize_as_.default):
         shape = args[1] if op is aten.resize_.default else args[1].shape
         model = resized(recorder, tensor, shape, kwargs.get("memory_format"))
-    elif twin := schemas.view_variant(op):
-        model = record_view(recorder, twin, args, kwargs)
+    elif variant := schemas.view_variant(op):
+        model = record_view(recorder, variant, args, kwargs)
     else:
         raise ExplorerError(
             f"{torch_private.op_name(op)} works on raw storage, which a recorded tensor does not "
@@ -130,12 +130,12 @@ def _strided_view(
     if min((*sized.shape, *sized.strides, sized.offset)) < 0:
         with torch_private.plain_eager():  # for eager's error
             torch.empty(0, device="cpu").as_strided(sized.shape, sized.strides, sized.offset)
-    if _essential(geometry) == _essential(parent):
+    if _effective_layout(geometry) == _effective_layout(parent):
         return _alias(recorder, base, geometry, ViewMeta(parent, aten.view.default, (shape,)))
     is_outside = 0 not in shape and sized.span > resolve(storage.root.span, examples)
-    if is_outside and not storage.is_excerpt:
+    if is_outside and not storage.is_slice_of_larger:
         raise RuntimeError(f"as_strided: {geometry.type} is out of bounds for its storage")
-    if storage.is_excerpt and (
+    if storage.is_slice_of_larger and (
         is_outside or offset is not None or storage.root.memory_order() is None
     ):
         raise ExplorerError(
@@ -145,7 +145,7 @@ def _strided_view(
     return _alias(recorder, base, geometry, ViewMeta(None))
 
 
-def _essential(geometry: Geometry) -> tuple[Any, ...]:
+def _effective_layout(geometry: Geometry) -> tuple[Any, ...]:
     return geometry.offset, [n for n in geometry.shape if n != 1], geometry.significant_strides
 
 
@@ -163,7 +163,7 @@ def _piece_views(
     return views
 
 
-def _require_room(symbols: Symbols, base: Geometry, arguments: Mapping[str, Any]) -> None:
+def _guard_short_slice(symbols: Symbols, base: Geometry, arguments: Mapping[str, Any]) -> None:
     """Guards on `size >= 2` for `x[:2]` and the like, where PyTorch's own guard is dropped."""
     dim, rank = arguments["dim"], len(base.shape)
     size = base.shape[dim] if -rank <= dim < rank else 0
@@ -172,7 +172,7 @@ def _require_room(symbols: Symbols, base: Geometry, arguments: Mapping[str, Any]
         symbols.require(size >= 2 if resolve(size, symbols.examples) >= 2 else size < 2)
 
 
-def _require_same_rank_at_every_size(recorder: Recorder, base: Geometry, dims: Any = None) -> None:
+def _guard_squeeze(recorder: Recorder, base: Geometry, dims: Any = None) -> None:
     """Guards on whether each dynamic size is 1, since the rank after `squeeze` depends on that."""
     if recorder.symbols is None or not base.shape:
         return

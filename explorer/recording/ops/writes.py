@@ -22,11 +22,11 @@ aten: Any = torch.ops.aten
 
 
 def record_in_place(
-    twin: Any, recorder: Recorder, op: Any, args: Arguments, kwargs: Keywords
+    variant: Any, recorder: Recorder, op: Any, args: Arguments, kwargs: Keywords
 ) -> Any:
     """Records the in-place `op` as its pure `variant` and a write. This is the fast path."""
     _check_overlap(recorder, op, args, kwargs, args[:1])
-    value = recorder.call(twin, args, kwargs, writer=op)
+    value = recorder.call(variant, args, kwargs, writer=op)
     if value is not args[0]:
         _check_fits(args[0], value)
         assign(recorder, args[0], value)
@@ -37,17 +37,17 @@ def record_write(recorder: Recorder, op: Any, args: Arguments, kwargs: Keywords)
     arguments = schemas.bind(op, args, kwargs)
     written = [arguments[name] for name in schemas.written_arguments(op)]
     targets = [tensor for tensor in leaves(written) if tensor is not None]
-    twin = schemas.functional_variant(op)
-    if twin is None and op.namespace != "aten":
+    variant = schemas.functional_variant(op)
+    if variant is None and op.namespace != "aten":
         _require_unshared(recorder, op, (args, *kwargs.values()), targets)
     _check_overlap(recorder, op, args, kwargs, targets)
-    if twin is None:
+    if variant is None:
         results, *values = recorder.call(schemas.OnCopies(op), args, kwargs)
     else:
         options = schemas.without_outs(op, kwargs)
-        if schemas.out_arguments(op) and schemas.is_factory(twin):
+        if schemas.out_arguments(op) and schemas.is_factory(variant):
             options.setdefault("dtype", targets[0].dtype)
-        results, values = None, list(leaves(recorder.dispatch(twin, args, options)))
+        results, values = None, list(leaves(recorder.dispatch(variant, args, options)))
         if recorder.is_users:
             described = map_arguments(recorder.describe, args, kwargs)
             computed = list(map(recorder.describe, values))

@@ -25,27 +25,27 @@ from explorer.recording.shapes import schemas
 from explorer.recording.shapes.dense import is_dense
 
 _SMALL = 2**14  # total elements up to which a call is probed at its real size
-_AFFORDABLE = 2**22  # the same, for a call that has no miniature
-_AFFORDABLE_SHUFFLE = 2**28  # the same, for one on a single tensor, which takes linear time
+_MAX_ELEMENTS = 2**22  # the same, for a call that has no miniature
+_MAX_UNARY_ELEMENTS = 2**28  # the same, for one on a single tensor, which takes linear time
 _KEPT_SIZE = 4  # a miniature keeps the sizes up to this one
 _SIZE_TYPES = ("int", "SymInt", "List[int]", "List[SymInt]")
 # These kernels trust the sizes that PyTorch gives them, and a miniature keeps no sum or product.
-_TRUSTING = ("backward", "mkldnn", "pack", "_thnn", "_fft_")
+_UNCHECKED_SIZES = ("backward", "mkldnn", "pack", "_thnn", "_fft_")
 _LIMITS = [2.0**7 - 1, 2.0**8 - 1, 2.0**15 - 1, 65504.0, 2.0**31 - 1, 2.0**63, 3.4028235e38]
 _BOUNDS = sorted([-math.inf, *(-x for x in _LIMITS), -5e-324, 0.0, 1.0, *_LIMITS, 1.797e308])
 
 _COPY: Any = torch.ops.aten.copy_.default
 
 
-class Answer(NamedTuple):
+class ProbeResult(NamedTuple):
     """Eager's error or result geometries for a probe. Both are empty if eager was not run."""
 
     error: Exception | None = None
     results: tuple[Geometry, ...] = ()
 
 
-_answers: Memo[Answer] = Memo()  # of the calls that eager accepted
-_taken_dtypes: Memo[bool] = Memo()
+_answers: Memo[ProbeResult] = Memo()  # of the calls that eager accepted
+_accepted_dtypes: Memo[bool] = Memo()
 
 
 class Shared(NamedTuple):
@@ -78,31 +78,31 @@ def range_of(number: float) -> int:
     return bisect.bisect_left(_BOUNDS, number) if number == number else -1
 
 
-def answer(call: Probe, results: Any, has_shapes: Callable[[Probe], bool]) -> Answer:
+def answer(call: Probe, results: Any, has_shapes: Callable[[Probe], bool]) -> ProbeResult:
     """Probes eager with a call whose `results` have been inferred.
 
     `has_shapes` says whether PyTorch's shape functions accept a call.
     """
     if getattr(call.op, "namespace", None) != "aten":
-        return Answer()  # a user's own kernel may do more than compute
+        return ProbeResult()  # a user's own kernel may do more than compute
     if "backward" in call.op.name() and torch_private.running_autograd_node() is not None:
-        return Answer()  # its forward op was probed, and dummy saved tensors could crash it
+        return ProbeResult()  # its forward op was probed, and dummy saved tensors could crash it
     elements = _elements([*call.tensors, *_geometries(results)])
     small = _miniature(call) if elements > _SMALL else None
     if small is None:
-        return _ask(call) if elements <= _AFFORDABLE else Answer()
-    if not (found := _ask(small)).error:
+        return _run_probe(call) if elements <= _MAX_ELEMENTS else ProbeResult()
+    if not (found := _run_probe(small)).error:
         return found
     is_permuted = any(x.permuted_order() for x in call.tensors)
-    affordable = _AFFORDABLE_SHUFFLE if len(call.tensors) == 1 else _AFFORDABLE
+    affordable = _MAX_UNARY_ELEMENTS if len(call.tensors) == 1 else _MAX_ELEMENTS
     if has_shapes(small) or (is_permuted and elements <= affordable):  # for its strides
-        return _ask(call)
+        return _run_probe(call)
     # The miniature is at fault, as for a convolution in groups. The dtypes are left to be checked.
     key = call.op, (dtypes := tuple(x.dtype for x in call.tensors))
-    if _taken_dtypes.get(key) or (len(set(dtypes)) == 1 and dtypes[0].is_floating_point):
-        return Answer()
-    found = _ask(call)
-    _taken_dtypes.keep(key, not found.error)
+    if _accepted_dtypes.get(key) or (len(set(dtypes)) == 1 and dtypes[0].is_floating_point):
+        return ProbeResult()
+    found = _run_probe(call)
+    _accepted_dtypes.keep(key, not found.error)
     return found
 
 
@@ -120,10 +120,10 @@ def overlap_error(call: Probe) -> Exception | None:
 
 def error_of(call: Probe) -> Exception | None:
     """Returns the error that eager raises for all the dummy values tried, or None."""
-    return _ask(call).error
+    return _run_probe(call).error
 
 
-def _ask(call: Probe) -> Answer:
+def _run_probe(call: Probe) -> ProbeResult:
     args, kwargs = map_arguments(exact, call.args, call.kwargs)
     key = call.op, args, tuple(kwargs.items()), torch.get_default_dtype()
     if known := _answers.get(key):
@@ -131,23 +131,23 @@ def _ask(call: Probe) -> Answer:
     errors = []
     for value in _values_to_try(call):
         try:
-            with torch_private.plain_eager(), _keeping_the_seed(call):
-                return _answers.keep(key, Answer(results=_run(call, value)))
+            with torch_private.plain_eager(), _preserving_rng(call):
+                return _answers.keep(key, ProbeResult(results=_run(call, value)))
         except (torch.linalg.LinAlgError, MemoryError, Warning):
-            return _answers.keep(key, Answer())
+            return _answers.keep(key, ProbeResult())
         except Exception as error:
             errors.append(error)
-    return Answer(errors[0])
+    return ProbeResult(errors[0])
 
 
 def _values_to_try(call: Probe) -> tuple[int, ...]:
     """Returns the dummy values. Zero is a valid index and needs no memory; one is a divisor."""
     if str(call.op).startswith(("aten.linalg", "aten._linalg", "aten.lu_")):
         return (1,)
-    return (0, 1) if _elements(call.tensors) <= _AFFORDABLE else (0,)
+    return (0, 1) if _elements(call.tensors) <= _MAX_ELEMENTS else (0,)
 
 
-def _keeping_the_seed(call: Probe) -> Any:
+def _preserving_rng(call: Probe) -> Any:
     return torch.random.fork_rng(devices=()) if schemas.may_use_rng(call.op) else nullcontext()
 
 
@@ -177,7 +177,9 @@ def _filled(count: int, value: int, dtype: torch.dtype) -> torch.Tensor:
 
 def _miniature(call: Probe) -> Probe | None:
     """Returns the call at small sizes that keep their equalities and order, or None."""
-    if any(part in call.op.name() for part in _TRUSTING) and not schemas.is_pointwise(call.op):
+    if any(part in call.op.name() for part in _UNCHECKED_SIZES) and not schemas.is_pointwise(
+        call.op
+    ):
         return None
     formal = schemas.parameters(call.op)
     given = dict(zip((name for name, *_ in formal), call.args, strict=False)) | dict(call.kwargs)

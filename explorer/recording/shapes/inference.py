@@ -54,14 +54,14 @@ def confirmed(
     call = _call(target, args, kwargs, symbols)
     error, eagers = _answer(call, results, symbols)
     if error:
-        _settle(call, error)
+        _raise_or_need_data(call, error)
     if len(eagers) != sum(x is not None for x in leaves(results)):
         return results
     remaining, examples = iter(eagers), symbols.examples if symbols else {}
-    return as_nested(results, lambda inferred: _laid_out_as(next(remaining), inferred, examples))
+    return as_nested(results, lambda inferred: _with_layout_of(next(remaining), inferred, examples))
 
 
-def _laid_out_as(eagers: Geometry, inferred: Geometry, examples: Mapping[Any, int]) -> Geometry:
+def _with_layout_of(eagers: Geometry, inferred: Geometry, examples: Mapping[Any, int]) -> Geometry:
     """Returns `inferred` in the layout of eager's result, which may have other sizes."""
     if eagers.shape == inferred.shape:
         return inferred._replace(strides=eagers.strides)
@@ -87,10 +87,10 @@ def confirm_write(
     """Raises if eager would compute the `results`, but not write them where `op` does."""
     call = _call(op, args, kwargs, symbols)
     if error := _refusal(call, results, symbols):
-        twin = Probe(
+        variant = Probe(
             schemas.functional_variant(op), call.args, schemas.without_outs(op, call.kwargs)
         )
-        if not _refusal(twin, results, symbols):
+        if not _refusal(variant, results, symbols):
             raise error
 
 
@@ -104,7 +104,7 @@ def _refusal(call: Probe, results: Any, symbols: Symbols | None) -> Exception | 
     return _answer(call, results, symbols).error
 
 
-def _answer(call: Probe, results: Any, symbols: Symbols | None) -> eager_probe.Answer:
+def _answer(call: Probe, results: Any, symbols: Symbols | None) -> eager_probe.ProbeResult:
     sized = map_leaves(lambda x: _at_examples(x, symbols.examples), results) if symbols else results
     return eager_probe.answer(call, sized, _has_shapes)
 
@@ -150,10 +150,10 @@ def _infer(
         return results
     # Either the call is wrong, and eager has the error that users know, or inference is.
     call = _call(target, args, kwargs, symbols)
-    _settle(call, eager_probe.error_of(call))
+    _raise_or_need_data(call, eager_probe.error_of(call))
 
 
-def _settle(call: Probe, error: Exception | None) -> NoReturn:
+def _raise_or_need_data(call: Probe, error: Exception | None) -> NoReturn:
     """Raises eager's error, or NeedsData if dummy indices or counts may have caused it."""
     has_counts = any(not x.dtype.is_floating_point for x in call.tensors)
     if error is None or (has_counts and not isinstance(error, NotImplementedError)):

@@ -61,10 +61,10 @@ class Copier:
             is_model = isinstance(thing, torch.nn.Module | torch.optim.Optimizer)
             found = self._state.contents(thing)
             is_shared = not found or (thing in self._shared and not is_model)
-            self._copies[id(thing)] = thing if is_shared else self._made(thing, found)
+            self._copies[id(thing)] = thing if is_shared else self._copy_or_blank(thing, found)
         return self._copies[id(thing)]
 
-    def _made(self, thing: Any, found: dict[Accessor, Contents]) -> Any:
+    def _copy_or_blank(self, thing: Any, found: dict[Accessor, Contents]) -> Any:
         """Copies an immutable object. A mutable one is left blank for `_fill`, to allow cycles."""
         if accessors.TUPLE in found:
             parts = [self.of(part) for part in thing]

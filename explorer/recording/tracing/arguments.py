@@ -213,7 +213,7 @@ class Signature:
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[list[torch.Tensor], dict[Any, int]]:
         """Returns the call's tensors and the symbols' sizes, or raises GuardError."""
-        if not kwargs and self._is_plain and self._takes_as_they_are(args):
+        if not kwargs and self._is_plain and self._matches_exactly(args):
             return list(args), {}
         arrays: list[Any] = []
         given: dict[str, Any] = {}
@@ -278,10 +278,10 @@ class Signature:
         is_flat = list(self.expected) == names and all(
             type(x) is Slot for x in self.expected.values()
         )
-        minds_memory = self.sharing or self.pinned or self.layouts
-        return is_flat and self.expected == slots and not minds_memory
+        depends_on_memory = self.sharing or self.pinned or self.layouts
+        return is_flat and self.expected == slots and not depends_on_memory
 
-    def _takes_as_they_are(self, args: Sequence[Any]) -> bool:
+    def _matches_exactly(self, args: Sequence[Any]) -> bool:
         types = [isinstance(x, torch.Tensor) and is_dense(x) and (x.shape, x.dtype) for x in args]
         return types == self.types
 

@@ -38,13 +38,13 @@ def record_higher_order(tracer: Tracer, op: Any, *args: Any, **kwargs: Any) -> A
 def _cond(tracer: Tracer, predicate: Any, then: Any, otherwise: Any, operands: Any) -> Any:
     if not isinstance(predicate, torch.Tensor):  # it is about sizes, and becomes a condition
         return (then if predicate else otherwise)(*operands)
-    truth, closure = _truth(predicate), _Closure()
+    truth, closure = _as_predicate(predicate), _Closure()
     given = as_nested(operands, closure.leaf_for)
     with closure:
         branches = [
             TracedRegion.of(tracer, functools.partial(x, *given)) for x in (then, otherwise)
         ]
-    _require_alike(tracer, *(_outline(x.structure, x.outputs) for x in branches))
+    _require_same_types(tracer, *(_outline(x.structure, x.outputs) for x in branches))
     results = record_with_regions(tracer, COND, truth, branches)
 
     def backward(*gradients: torch.Tensor) -> Sequence[torch.Tensor]:
@@ -71,10 +71,12 @@ def _while_loop(
         closure.leaf_for(initial)
         tensor.requires_grad_(initial.requires_grad)
     with closure:
-        test = TracedRegion.of(tracer, lambda: _truth(condition(*given, *others)))
-        turn = TracedRegion.of(tracer, lambda: body(*given, *others))
-    _require_alike(tracer, *(", ".join(str(x.type) for x in y) for y in (carried, turn.outputs)))
-    results = record_with_regions(tracer, WHILE_LOOP, len(carried), [test, turn], carried)
+        test = TracedRegion.of(tracer, lambda: _as_predicate(condition(*given, *others)))
+        iteration = TracedRegion.of(tracer, lambda: body(*given, *others))
+    _require_same_types(
+        tracer, *(", ".join(str(x.type) for x in y) for y in (carried, iteration.outputs))
+    )
+    results = record_with_regions(tracer, WHILE_LOOP, len(carried), [test, iteration], carried)
 
     def backward(*gradients: torch.Tensor) -> Sequence[torch.Tensor]:
         raise ExplorerError(
@@ -82,7 +84,7 @@ def _while_loop(
             'torch.compile(backend="explorer").'
         )
 
-    return tuple(closure.attach(tracer, results, [turn], backward))
+    return tuple(closure.attach(tracer, results, [iteration], backward))
 
 
 def _generator_state(tracer: Tracer, op: Any, *args: Any) -> Any:
@@ -117,7 +119,7 @@ _PLAIN_PYTORCH = (
 )
 
 
-def _truth(predicate: Any) -> torch.Tensor:
+def _as_predicate(predicate: Any) -> torch.Tensor:
     return torch.as_tensor(predicate).detach().reshape(()).bool()
 
 
@@ -126,7 +128,7 @@ def _outline(structure: Any, outputs: Sequence[Pending]) -> str:
     return ", ".join(str(outputs[x.index].type if isinstance(x, Slot) else x) for x in parts)
 
 
-def _require_alike(tracer: Tracer, one: str, other: str) -> None:
+def _require_same_types(tracer: Tracer, one: str, other: str) -> None:
     if one != other:
         raise NotARegion(tracer, f"gives ({other}) in the place of ({one}). Make the two alike")
 

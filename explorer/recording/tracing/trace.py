@@ -127,7 +127,7 @@ def record(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Record
                 raise
             recording = trace.recording(result)
             _require_sizes_to_be_free(recording)
-            return _with_equal_sizes_merged(_with_weights_unexpanded(trace.judged(recording)))
+            return _with_equal_sizes_merged(_with_weights_unexpanded(trace.with_verdict(recording)))
 
 
 class _Trace:
@@ -230,7 +230,7 @@ class _Trace:
             x: new for x, new in final.items() if new is not x.value and new.type == x.value.type
         }
 
-    def judged(self, recording: Recording) -> Recording:
+    def with_verdict(self, recording: Recording) -> Recording:
         """Returns the recording with `single_use` or `refusal` set, if later calls could differ."""
         if recording.refusal:
             return recording

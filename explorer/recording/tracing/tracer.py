@@ -82,8 +82,8 @@ class Tracer(Recorder):
         self._by_memory: dict[tuple[int, Geometry], TracedInput] = {}
         self._results: dict[IrNode, Any] = {}
         self._shared_sizes: dict[tuple[object, int], Any] = {}
-        self._is_spreading = False
-        self._count, self._most_ops = itertools.count(1), limit("EXPLORER_GRAPH_OPS")
+        self._is_propagating = False
+        self._count, self._max_ops = itertools.count(1), limit("EXPLORER_GRAPH_OPS")
         self._live = LiveStorages()
 
     def live_tensors(self) -> list[torch.Tensor]:
@@ -99,9 +99,9 @@ class Tracer(Recorder):
         return any(storage.value is not value for storage, value in {**inputs, **versions}.items())
 
     def recorded(self, node: IrNode, tensors: Any) -> None:
-        if next(self._count) > self._most_ops:
+        if next(self._count) > self._max_ops:
             raise ExplorerError(
-                f"The trace has passed {self._most_ops:,.0f} ops:\n{node.source.excerpt()}\n"
+                f"The trace has passed {self._max_ops:,.0f} ops:\n{node.source.excerpt()}\n"
                 "A Python loop is unrolled, so trace one iteration, or raise EXPLORER_GRAPH_OPS."
             )
 
@@ -217,11 +217,13 @@ class Tracer(Recorder):
     ) -> TracedInput:
         value = Pending(geometry.type, data=values)
         storage = storage_of(self.wrap(value, geometry))
-        storage.is_excerpt = real.untyped_storage().nbytes() > real.numel() * real.element_size()
+        storage.is_slice_of_larger = (
+            real.untyped_storage().nbytes() > real.numel() * real.element_size()
+        )
         new = TracedInput(real, value, storage, is_argument)
         for other in self.inputs.values():
             if other.storage.history:
-                self._spread(other, new)
+                self._propagate_write(other, new)
         self.inputs[storage] = new
         self._add_stand_in(new, real)
         return new
@@ -256,12 +258,12 @@ class Tracer(Recorder):
 
     def changed(self, storage: Storage) -> None:
         self._live.add(storage)
-        if storage in self.inputs and not self._is_spreading:
+        if storage in self.inputs and not self._is_propagating:
             for other in self.inputs.values():
                 if other.storage is not storage:
-                    self._spread(self.inputs[storage], other)
+                    self._propagate_write(self.inputs[storage], other)
 
-    def _spread(self, written: TracedInput, other: TracedInput) -> None:
+    def _propagate_write(self, written: TracedInput, other: TracedInput) -> None:
         """Propagates a write to `other`, where the two inputs overlap in memory."""
         distance = overlap(written.real, other.real)
         if distance is None:
@@ -279,11 +281,11 @@ class Tracer(Recorder):
         there = target.root._replace(offset=max(0, shift))
         memory = self.emit(aten.zeros.default, (max(here.span, there.span),), dtype=here.dtype)
         memory = source.scattered(target.scattered(memory, there, target.value), here, source.value)
-        self._is_spreading = True
+        self._is_propagating = True
         try:
             target.replace(target.strided(memory, there))
         finally:
-            self._is_spreading = False
+            self._is_propagating = False
 
     # Values that Python needs
 

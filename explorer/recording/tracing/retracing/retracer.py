@@ -70,7 +70,7 @@ class Retracer:
     def start(self) -> None:
         self._lockstep.follow(self.stand_ins, self.first)
 
-    def make(self) -> None:
+    def trace_next_call(self) -> None:
         tracer = self._tracer
         tracer.start_another_call()
         stand_ins, state = StandIns(tracer, self.stand_ins.given), self.state.again()

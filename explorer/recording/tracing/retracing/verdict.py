@@ -47,7 +47,7 @@ def judge(calls: Retracer, iterators_read: Sequence[str]) -> Verdict:
     extremes = python_rng.extremes([x.old for x in generators]) if is_random else iter(())
     try:
         with _muted():
-            _settle(calls, extremes)
+            _run_to_fixed_point(calls, extremes)
     except Differs as difference:
         if generators or (names and not difference.paths):
             sources = [change.path for change in generators] or sorted(names)
@@ -56,20 +56,20 @@ def judge(calls: Retracer, iterators_read: Sequence[str]) -> Verdict:
     return Verdict()
 
 
-def _settle(calls: Retracer, other_draws: Iterator[None]) -> None:
+def _run_to_fixed_point(calls: Retracer, other_draws: Iterator[None]) -> None:
     """Retraces until the model's state reaches a fixed point. Raises `Differs` otherwise."""
     calls.start()
     for _ in range(_CALLS_TO_SETTLE):
-        calls.make()
+        calls.trace_next_call()
         if not calls.unsettled:
             break
     for _ in other_draws:
-        calls.make()
+        calls.trace_next_call()
     with contextlib.ExitStack() as stack:
         for _ in range(_CALLS_TO_SETTLE):
             if calls.unsettled:
                 stack.enter_context(calls.with_unknowns())
-                calls.make()
+                calls.trace_next_call()
     if calls.unsettled:
         raise Differs(change.path for change in calls.unsettled)
 

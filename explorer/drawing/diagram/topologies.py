@@ -6,18 +6,18 @@ import collections
 import itertools
 from typing import Any, NamedTuple
 
-from explorer.drawing.structure.diagram import Diagram, Node
+from explorer.drawing.diagram.model import Diagram, Node
 
 Pair = tuple[Node, Node]
-_LEAST_TAPS = 3  # the nodes that a rail feeds
-_MOST_RAILS = 2
-_MOST_NODES = 60
+_MIN_TAPS = 3  # the nodes that a rail feeds
+_MAX_RAILS = 2
+_MAX_NODES = 60
 
 
 class U(NamedTuple):
     chain: list[Node]
     skips: list[Pair]  # one for each level, the outermost first
-    stairs: list[Pair]  # skips that end on another level, as when a block returns several
+    stair_skips: list[Pair]  # skips that end on another level, as when a block returns several
     rails: list[list[Node]]  # chains whose last node feeds the levels, such as a time embedding
 
 
@@ -51,7 +51,7 @@ class _Neighbours:
 def _is_flat(diagram: Diagram) -> bool:
     """Whether its only frames are single ones that must stay in place, such as the author's."""
     is_nested = any(x.clusters[1:] or any(y.closed for y in x.clusters) for x in diagram.nodes)
-    return len(diagram.nodes) <= _MOST_NODES and not is_nested and not diagram.carries
+    return len(diagram.nodes) <= _MAX_NODES and not is_nested and not diagram.carries
 
 
 def find_u(diagram: Diagram) -> U | None:
@@ -59,9 +59,9 @@ def find_u(diagram: Diagram) -> U | None:
     if not _is_flat(diagram):
         return None
     near = _Neighbours(diagram)
-    feeders = (x for x in diagram.nodes if len(near.targets[x]) >= _LEAST_TAPS)
+    feeders = (x for x in diagram.nodes if len(near.targets[x]) >= _MIN_TAPS)
     candidates = list(filter(None, map(near.chain_to, feeders)))
-    for count in range(min(len(candidates), _MOST_RAILS) + 1):
+    for count in range(min(len(candidates), _MAX_RAILS) + 1):
         for rails in itertools.combinations(candidates, count):
             if found := _u_beside(diagram, near, list(rails)):
                 return found
@@ -80,12 +80,14 @@ def _u_beside(diagram: Diagram, near: _Neighbours, rails: list[list[Node]]) -> U
         if any((a - x) * (b - y) > 0 for x, y in spans):  # it crosses another, or follows it
             return None
         levels += [(a, b)] if all(a != x and b != y for x, y in levels) else []
-    stairs = [span for span in spans if span not in levels]
-    if len(levels) < 2 or any(len(set(ends)) < len(stairs) for ends in zip(*stairs, strict=True)):
+    stair_skips = [span for span in spans if span not in levels]
+    if len(levels) < 2 or any(
+        len(set(ends)) < len(stair_skips) for ends in zip(*stair_skips, strict=True)
+    ):
         return None
-    if any(a > max(levels)[0] or b < max(levels)[1] for a, b in stairs):
+    if any(a > max(levels)[0] or b < max(levels)[1] for a, b in stair_skips):
         return None
-    skips, others = ([(chain[a], chain[b]) for a, b in sorted(x)] for x in (levels, stairs))
+    skips, others = ([(chain[a], chain[b]) for a, b in sorted(x)] for x in (levels, stair_skips))
     return U(chain, skips, others, rails)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from explorer.drawing.structure import labels
 from explorer.drawing.structure.outline import Group, vertices_of
-from explorer.drawing.structure.plumbing import base_name, is_in_linear, moves
+from explorer.drawing.structure.plumbing import base_name, is_data_movement, is_in_linear
 from explorer.drawing.structure.vertices import Vertex
 from explorer.graph import Graph, Op, Value, exact, map_leaves
 from explorer.recording.host import Blank, GeneratorRef
@@ -21,7 +21,7 @@ _TAKE_SIZES = ("view", "expand", "conv", "pool", "norm", "upsample", "pad", "zer
 _ZEROS = -1  # the value number of a loop's zero state, where later iterations take a tensor
 
 
-class Likeness(enum.Enum):
+class Similarity(enum.Enum):
     """What may differ between copies. Each value is its caption."""
 
     EXACT = ""
@@ -29,24 +29,24 @@ class Likeness(enum.Enum):
     SIZES = "sizes differ"
 
 
-class Comparer:
+class BlockComparer:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._numbers: dict[Any, int] = {}
-        self._forms: dict[tuple[int, Likeness], int] = {}
+        self._forms: dict[tuple[int, Similarity], int] = {}
         self._known: dict[Any, int] = {}
 
-    def likeness(self, copies: Sequence[Sequence[Group | Vertex]]) -> Likeness | None:
+    def similarity(self, copies: Sequence[Sequence[Group | Vertex]]) -> Similarity | None:
         """Returns the strictest similarity that holds for all the copies, or None."""
-        return next((x for x in Likeness if len({self.key(c, x) for c in copies}) == 1), None)
+        return next((x for x in Similarity if len({self.key(c, x) for c in copies}) == 1), None)
 
-    def key(self, parts: Sequence[Group | Vertex], likeness: Likeness) -> int:
+    def key(self, parts: Sequence[Group | Vertex], similarity: Similarity) -> int:
         """Returns a number that is equal for parts with the same ops, constants and wiring."""
-        if (asked := (*parts, likeness)) not in self._known:
-            self._known[asked] = self._key(parts, likeness)
+        if (asked := (*parts, similarity)) not in self._known:
+            self._known[asked] = self._key(parts, similarity)
         return self._known[asked]
 
-    def _key(self, parts: Sequence[Group | Vertex], likeness: Likeness) -> int:
+    def _key(self, parts: Sequence[Group | Vertex], similarity: Similarity) -> int:
         ops, positions = self._graph.ops, self._positions(parts)
         own, kinds = set(positions), {x.kind for x in parts if isinstance(x, Group)}
         places: dict[Value, int] = {}
@@ -64,13 +64,13 @@ class Comparer:
                 value = ops[view].operands[0]
             if value not in places:
                 is_mask = (
-                    likeness is not Likeness.SIZES and self._masks.get(value, _ZEROS) != _ZEROS
+                    similarity is not Similarity.SIZES and self._masks.get(value, _ZEROS) != _ZEROS
                 )
                 origin = ("mask", self._masks[value]) if is_mask else ("taken", next(count))
                 places[value] = self._number(*origin)
             number = places[value]
             for result, view in reversed(views):
-                number = places[result] = self._number(self._form(view, likeness), number)
+                number = places[result] = self._number(self._form(view, similarity), number)
             return number
 
         read, found = {x for position in positions for x in ops[position].operands}, []
@@ -78,7 +78,7 @@ class Comparer:
             op = ops[position]
             if not op.results or op.results[0] not in self._views:
                 used = op.operands[-2:] if is_in_linear(op, "addmm") else op.operands
-                found.append((self._form(position, likeness), *map(place, used)))
+                found.append((self._form(position, similarity), *map(place, used)))
                 places |= {x: self._number("made", next(count)) for x in op.results}
             elif op.results[0] not in read and not _is_reshape(op):
                 found.append((place(op.results[0]),))
@@ -91,7 +91,7 @@ class Comparer:
             op.results[0]: position
             for position, op in enumerate(self._graph.ops)
             if labels.is_recorded(op) and len(op.results) == 1
-            if (moves(op.name) and len(op.operands) == 1) or is_in_linear(op, "add")
+            if (is_data_movement(op.name) and len(op.operands) == 1) or is_in_linear(op, "add")
         }
 
     @functools.cached_property
@@ -115,7 +115,7 @@ class Comparer:
         for part in parts:
             scope = part.scope if isinstance(part, Group) and part.path else None
             for vertex in vertices_of([part]):
-                for own, *plumbing in (x.ops for x in (vertex, *vertex.twins) if x.ops):
+                for own, *plumbing in (x.ops for x in (vertex, *vertex.folded_copies) if x.ops):
                     found.append(own)
                     found += (
                         x
@@ -133,23 +133,25 @@ class Comparer:
         for position, op in enumerate(self._graph.ops):
             operands = op.operands
             if op.target is not None and op.kind.name == "PURE" and masks.keys() >= set(operands):
-                key = self._form(position, Likeness.EXACT), *map(masks.get, operands)
-                is_zero = "zeros" in op.name or (moves(op.name) and set(key[1:]) == {_ZEROS})
+                key = self._form(position, Similarity.EXACT), *map(masks.get, operands)
+                is_zero = "zeros" in op.name or (
+                    is_data_movement(op.name) and set(key[1:]) == {_ZEROS}
+                )
                 for index, result in enumerate(op.results):
                     masks[result] = _ZEROS if is_zero else self._number(key, index)
         return masks
 
-    def _form(self, position: int, likeness: Likeness) -> int:
-        if (position, likeness) not in self._forms:
+    def _form(self, position: int, similarity: Similarity) -> int:
+        if (position, similarity) not in self._forms:
             op = self._graph.ops[position]
-            types = () if likeness is Likeness.SIZES else [x.type for x in op.results]
+            types = () if similarity is Similarity.SIZES else [x.type for x in op.results]
             is_linear = is_in_linear(op, "mm", "addmm")
-            what = ["linear"] if is_linear else [op.name, _constants(op, likeness)]
-            if is_linear and likeness is not Likeness.SIZES:
+            what = ["linear"] if is_linear else [op.name, _constants(op, similarity)]
+            if is_linear and similarity is not Similarity.SIZES:
                 what.append(op.operands[-1].type)
             form = self._number(*what, op.tier, *types)
-            self._forms[position, likeness] = form
-        return self._forms[position, likeness]
+            self._forms[position, similarity] = form
+        return self._forms[position, similarity]
 
     def _number(self, *key: Any) -> int:
         return self._numbers.setdefault(key, len(self._numbers))
@@ -166,19 +168,19 @@ def _is_reshape(op: Op) -> bool:
     )
 
 
-def _constants(op: Op, likeness: Likeness) -> Any:
+def _constants(op: Op, similarity: Similarity) -> Any:
     if not labels.is_recorded(op):
         return op.kwargs.get("label")
     name, args = base_name(op.name), op.args
     if name in _PIECES:
         args = args[: 3 if name.endswith("scatter") else 2]
-    if likeness is Likeness.SIZES and any(word in name for word in _TAKE_SIZES):
+    if similarity is Similarity.SIZES and any(word in name for word in _TAKE_SIZES):
         return None
-    has_any_numbers = likeness is Likeness.CONSTANTS and name in labels.SIGNS
+    has_any_numbers = similarity is Similarity.CONSTANTS and name in labels.SIGNS
 
     def key(leaf: Any) -> Any:
         if type(leaf) is Value:
-            return None if likeness is Likeness.SIZES else leaf.type
+            return None if similarity is Similarity.SIZES else leaf.type
         return type(leaf) if has_any_numbers or type(leaf) in (Blank, GeneratorRef) else exact(leaf)
 
     return map_leaves(key, (args, *op.kwargs.items()))

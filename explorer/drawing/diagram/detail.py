@@ -7,45 +7,45 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from explorer.drawing.diagram.authoring import VisibilityGoal
+from explorer.drawing.diagram.merging import Detail
+from explorer.drawing.diagram.model import Diagram
+from explorer.drawing.diagram.panels import with_callouts
+from explorer.drawing.diagram.sketch import Sketcher, has_inner_structure
+from explorer.drawing.diagram.topologies import find_pyramid, find_u
 from explorer.drawing.options import DrawOptions, NoSuchModule
 from explorer.drawing.structure import landmarks
-from explorer.drawing.structure.authoring import Wish
-from explorer.drawing.structure.diagram import Diagram
-from explorer.drawing.structure.merging import Detail
 from explorer.drawing.structure.outline import CHOSEN, PHASE, Group, matches
-from explorer.drawing.structure.panels import with_callouts
-from explorer.drawing.structure.shapes import find_pyramid, find_u
-from explorer.drawing.structure.sketch import Sketcher, is_intricate
 from explorer.drawing.structure.vertices import Vertex
 
 _ENOUGH = 16  # nodes, beyond which only the showcase (the sample block) is opened further
 _FEW = 12
 _SMALL = 30  # ops, in a graph that is opened as far as it fits
-_MOST_IN_REGIONS = 44
-_MOST_REFUSALS = 5
-_MOST_FRAMES = 10  # one inside another, unless they are asked for
+_MAX_REGION_NODES = 44
+_MAX_REFUSALS = 5
+_MAX_NESTED_FRAMES = 10  # one inside another, unless they are asked for
 
 _OPENING = 8  # the penalty worth paying to open a part of a residual block
 _SPARSE = 20  # the same, to open anything in a sparse figure
 # The price of each simplification of `Detail`, in the order in which they are tried.
-_ECONOMIES = {"drops_taps": 1, "merges": 2.5, "fuses": 4, "is_terse": 6}
-_ECONOMIES |= {"fuses_sums": 8, "drops_inner_shapes": 10}
-_LESS_TELLING = 18  # the price of falling back to the next plainer starting detail
+_SIMPLIFICATIONS = {"drops_taps": 1, "merges": 2.5, "fuses": 4, "is_terse": 6}
+_SIMPLIFICATIONS |= {"fuses_sums": 8, "drops_inner_shapes": 10}
+_PLAINER_START = 18  # the price of falling back to the next plainer starting detail
 
 Penalty = Callable[[Detail], float]  # infinite for a detail that does not fit
 
 
-class Chooser:
+class DetailChooser:
     def __init__(
         self,
         sketcher: Sketcher,
         options: DrawOptions,
         keys: set[str],
-        wishes: Sequence[Wish],
+        goals: Sequence[VisibilityGoal],
         callouts: Sequence[Group],
     ) -> None:
         """`keys` has the key of every group, folded or not."""
-        self._wishes, self._callouts = wishes, callouts
+        self._goals, self._callouts = goals, callouts
         self._sketcher, self._options, self._root = sketcher, options, sketcher.root
         self._groups = list(sketcher.root.descendants())
         for option in ("expand", "collapse"):
@@ -53,7 +53,7 @@ class Chooser:
                 if not any(matches(key, [pattern]) or _leads_to(pattern, key) for key in keys):
                     raise NoSuchModule(option, pattern, keys)
         closed = {group for group in self._groups if _is_named(group, options.collapse)}
-        self._shut = closed | {x for group in closed for x in group.descendants()}
+        self._collapsed = closed | {x for group in closed for x in group.descendants()}
         self._backbone = set(landmarks.backbone(self._root, sketcher.residuals))
         self._towers = landmarks.towers(self._root, self._backbone)
 
@@ -61,7 +61,7 @@ class Chooser:
     def _is_adjusted(self) -> bool:
         return bool(self._options.expand or self._options.collapse)
 
-    def _asked(self, needed: Iterable[Group]) -> Detail:
+    def _requested(self, needed: Iterable[Group]) -> Detail:
         """Returns what the options demand. The `needed` groups hold what the author has named."""
         depth, patterns = self._options.depth, self._options.expand
         wanted = [
@@ -86,54 +86,54 @@ class Chooser:
         """Returns the most informative detail that fits, or else the minimal one."""
         needed: list[Group] = []
         while True:
-            detail = self._choose(self._asked(needed), penalty, keeps_to_page)
-            possible = ([x for x in wish if self._shut.isdisjoint(x)] for wish in self._wishes)
+            detail = self._choose(self._requested(needed), penalty, keeps_to_page)
+            possible = ([x for x in goal if self._collapsed.isdisjoint(x)] for goal in self._goals)
             unmet = [x for x in possible if x and not any(map(detail.opened.issuperset, x))]
             if not unmet:
                 return detail
-            needed += (group for wish in unmet for group in min(wish, key=len))
+            needed += (group for goal in unmet for group in min(goal, key=len))
 
-    def _choose(self, least: Detail, penalty: Penalty, keeps_to_page: bool) -> Detail:
+    def _choose(self, minimal: Detail, penalty: Penalty, keeps_to_page: bool) -> Detail:
         if self._options.depth is None and not keeps_to_page and self._is_adjusted:
             # With no page to keep to, opening one module leaves the others as they were.
             plain = replace(self._options, expand=(), collapse=())
-            usual = Chooser(self._sketcher, plain, set(), self._wishes, self._callouts).choose(
+            usual = DetailChooser(self._sketcher, plain, set(), self._goals, self._callouts).choose(
                 penalty, False
             )
-            opened = (usual.opened - self._shut) | least.opened
+            opened = (usual.opened - self._collapsed) | minimal.opened
             named = {x for x in opened if matches(x.key, self._options.expand)}
-            frameless = (usual.frameless | (least.frameless - usual.opened)) - named
-            return replace(usual, opened=opened, frameless=frameless, in_place=least.in_place)
+            frameless = (usual.frameless | (minimal.frameless - usual.opened)) - named
+            return replace(usual, opened=opened, frameless=frameless, in_place=minimal.in_place)
         if self._options.depth is not None:
-            return self._tidiest(least, penalty)[0]
+            return self._simplified(minimal, penalty)[0]
         best, lowest, showcase = None, math.inf, None
         handicap = 0
-        for start, block in self._starts(least):
+        for start, block in self._starts(minimal):
             if handicap >= lowest:
                 break
-            detail, cost = self._tidiest(start, penalty)
+            detail, cost = self._simplified(start, penalty)
             if handicap + cost < lowest:
                 best, lowest, showcase = detail, handicap + cost, block
-            handicap += _LESS_TELLING * (cost < math.inf)
+            handicap += _PLAINER_START * (cost < math.inf)
         if best is None:
-            return replace(least, drops_taps=True, merges=True, fuses=True)
+            return replace(minimal, drops_taps=True, merges=True, fuses=True)
         return self._enriched(best, showcase, penalty)
 
-    def _starts(self, least: Detail) -> Iterator[tuple[Detail, Group | None]]:
+    def _starts(self, minimal: Detail) -> Iterator[tuple[Detail, Group | None]]:
         """Yields starting details, most informative first, each with its showcase block."""
-        overview = self._opening(least, [*self._wrappers(), *self._towers])
+        overview = self._opening(minimal, [*self._wrappers(), *self._towers])
         overview = replace(overview, in_place=overview.in_place.union(self._towers))
         if regions := self._regions():
             yield self._opening(overview, regions), None
         if pyramid := landmarks.pyramid(self._root):
-            start = self._opening(least, pyramid)
+            start = self._opening(minimal, pyramid)
             unframed = (
                 start.opened
-                - least.opened
+                - minimal.opened
                 - {x for x in start.opened if x.label or x is pyramid[0]}
             )
             start = replace(start, frameless=start.frameless | unframed, in_place=start.opened)
-            if self._has_shape(start):
+            if self._has_topology(start):
                 yield start, None
         adapter = self._sketcher.adapter
         if (
@@ -148,13 +148,13 @@ class Chooser:
         yield overview, None
         for tower in self._towers[-1:]:
             inside = [x for x in self._wrappers() if tower in x.ancestors()]
-            yield self._opening(least, [tower, *inside]), None
-        yield least, None
+            yield self._opening(minimal, [tower, *inside]), None
+        yield minimal, None
 
     def _enriched(self, detail: Detail, showcase: Group | None, penalty: Penalty) -> Detail:
         is_residual = showcase and any(x in self._sketcher.residuals for x in showcase.vertices)
         refused: set[Group] = set()
-        while len(refused) < _MOST_REFUSALS and (group := self._next(detail, showcase, refused)):
+        while len(refused) < _MAX_REFUSALS and (group := self._next(detail, showcase, refused)):
             more = self._opening(detail, [group])
             count = len(self._sketcher.sketch(detail).nodes)
             has_weights = any(x.inputs for x in group.vertices) or group.is_lowered
@@ -162,13 +162,13 @@ class Chooser:
                 (count < _FEW or self._root.weight <= _SMALL) if has_weights else count < _FEW / 2
             )
             is_worth_more = is_residual and showcase in group.ancestors()
-            if self._has_shape(detail) and not self._has_shape(more):
+            if self._has_topology(detail) and not self._has_topology(more):
                 refused.add(group)
             elif (
                 is_sparse
-                and (thrifty := self._tidiest(more, penalty))[1] < penalty(detail) + _SPARSE
+                and (simplified := self._simplified(more, penalty))[1] < penalty(detail) + _SPARSE
             ):
-                detail = thrifty[0]
+                detail = simplified[0]
             elif penalty(more) <= penalty(detail) + (_OPENING if is_worth_more else 0):
                 detail = more
             elif is_worth_more and penalty(terse := replace(more, is_terse=True)) <= _OPENING:
@@ -177,31 +177,31 @@ class Chooser:
                 refused.add(group)
         return detail
 
-    def _tidiest(self, detail: Detail, penalty: Penalty) -> tuple[Detail, float]:
+    def _simplified(self, detail: Detail, penalty: Penalty) -> tuple[Detail, float]:
         """Returns the detail with the simplifications that pay for themselves, and its penalty
         including their price. None of them may break up a U or a pyramid."""
-        best, least = detail, penalty(detail)
-        steps, has_shape = [], least > 0 and self._has_shape(detail)
-        for economy, price in _ECONOMIES.items():
-            thriftier = replace(detail, **{economy: True})  # type: ignore[arg-type]
-            if not has_shape or self._has_shape(thriftier):
-                steps.append((detail := thriftier, price))
-        if least == math.inf and penalty(detail) == math.inf:
-            return best, least
+        best, minimal = detail, penalty(detail)
+        steps, has_topology = [], minimal > 0 and self._has_topology(detail)
+        for simplification, price in _SIMPLIFICATIONS.items():
+            simpler = replace(detail, **{simplification: True})  # type: ignore[arg-type]
+            if not has_topology or self._has_topology(simpler):
+                steps.append((detail := simpler, price))
+        if minimal == math.inf and penalty(detail) == math.inf:
+            return best, minimal
         for step, price in steps:
-            if price < least and price + penalty(step) < least:
-                best, least = step, price + penalty(step)
-        return best, least
+            if price < minimal and price + penalty(step) < minimal:
+                best, minimal = step, price + penalty(step)
+        return best, minimal
 
-    def _has_shape(self, detail: Detail) -> bool:
+    def _has_topology(self, detail: Detail) -> bool:
         main = with_callouts(self._sketcher.sketch(detail), lambda *_: True).diagram
         return bool(find_u(main) or find_pyramid(main))
 
     def _opening(self, detail: Detail, groups: Iterable[Group], is_asked: bool = False) -> Detail:
         fresh = {x for group in groups for x in (*group.ancestors(), group)}
-        fresh -= self._shut | detail.opened
+        fresh -= self._collapsed | detail.opened
         lone = (_only_child(x) for x in fresh if not is_asked and x not in self._towers)
-        fresh |= set(filter(None, lone)) - self._shut
+        fresh |= set(filter(None, lone)) - self._collapsed
         frameless = {group for group in fresh if self._needs_no_frame(group, is_asked)}
         return replace(detail, opened=detail.opened | fresh, frameless=detail.frameless | frameless)
 
@@ -248,10 +248,12 @@ class Chooser:
 
     def _regions(self) -> list[Group]:
         """Returns the loops, branches, blocks and functions to open; none if they are too many."""
-        regions = [x for x in self._groups if x.is_region and len(x.ancestors()) < _MOST_FRAMES]
+        regions = [
+            x for x in self._groups if x.is_region and len(x.ancestors()) < _MAX_NESTED_FRAMES
+        ]
         calls = {x for x in regions if x.kind.startswith("@") and x.vertices[0].name[:1] != "%"}
         opened = [x for x in regions if calls.isdisjoint((x, *x.ancestors()))]
-        return opened if sum(len(x.children) for x in opened) <= _MOST_IN_REGIONS else []
+        return opened if sum(len(x.children) for x in opened) <= _MAX_REGION_NODES else []
 
     def _wrappers(self) -> list[Group]:
         return [x for x in self._groups if x.kind == PHASE or self._is_wrapper(x)]
@@ -259,7 +261,7 @@ class Chooser:
     def _showcases(self, tower: Group) -> Iterator[list[Group]]:
         """Yields the blocks to draw open, best first, with the parts that hold residual sums."""
         residuals = self._sketcher.residuals
-        left_closed = self._shut | self._backbone
+        left_closed = self._collapsed | self._backbone
         blocks = [
             group
             for group in self._groups
@@ -289,16 +291,16 @@ class Chooser:
         seen = {group.kind for group in detail.opened if not group.is_container}
         repeated = {x.kind for x in self._groups if x.copies > 1 and not x.is_container}
         is_small = self._root.weight <= _SMALL
-        ranked, settled = [], detail.opened | refused | self._shut
+        ranked, settled = [], detail.opened | refused | self._collapsed
         for number, group in enumerate(self._groups):
             is_reachable = group.parent is self._root or group.parent in detail.opened
             if group in settled or not is_reachable or (group in self._backbone and count >= _FEW):
                 continue
-            if len(set(group.ancestors()) - detail.frameless) >= _MOST_FRAMES:
+            if len(set(group.ancestors()) - detail.frameless) >= _MAX_NESTED_FRAMES:
                 continue
-            is_telling = is_intricate(group) or (group.is_lowered and group.weight > 1)
+            is_informative = has_inner_structure(group) or (group.is_lowered and group.weight > 1)
             has_room = (count < _ENOUGH or is_small) if group.is_lowered else count < _FEW
-            if group.is_layer and not (has_room and is_telling):
+            if group.is_layer and not (has_room and is_informative):
                 continue
             in_showcase = showcase in group.ancestors()
             is_one_op = group.weight == 1 and (group.is_container or group.is_lowered)

@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from explorer.drawing.structure.diagram import Cluster, Diagram, Edge, Node, Passed
-from explorer.drawing.structure.edges import distinct
+from explorer.drawing.diagram.edges import distinct
+from explorer.drawing.diagram.model import Cluster, Diagram, Edge, Node, PassedArgument
 from explorer.drawing.structure.vertices import Vertex
 
-_LEAST_TOWER = 3  # nodes
-_MOST_IN_TOWERS = 80
+_MIN_TOWER_NODES = 3  # nodes
+_MAX_TOWER_NODES = 80
 
 
 @dataclass(eq=False)
@@ -105,10 +105,12 @@ def _entries(cluster: Cluster, entering: Sequence[Edge]) -> dict[Edge, Node]:
     for edge in entering:
         readers[edge.tensor].add(edge.target)
     by_argument: dict[tuple[Node, str], dict[frozenset[Node], list[Edge]]] = {}
-    passed: dict[Edge, Passed] = {}
+    passed: dict[Edge, PassedArgument] = {}
     for edge in entering:
         known = (cluster.arguments.get(view.value) for view in edge.views)
-        passed[edge] = next(filter(None, known), Passed(edge.source.name or edge.source.label))
+        passed[edge] = next(
+            filter(None, known), PassedArgument(edge.source.name or edge.source.label)
+        )
         if not passed[edge].look.is_hidden:
             tensors = by_argument.setdefault((edge.source, passed[edge].name), {})
             is_whole = _is_bundle(edge.source) and not passed[edge].item
@@ -146,7 +148,7 @@ def _port(kind: Literal["input", "output"], name: str) -> Node:
 
 def towers(diagram: Diagram) -> tuple[Diagram, Diagram, list[Edge]] | None:
     """Returns an encoder, a decoder with its own input, and the edges between them, or None."""
-    if len(diagram.nodes) > _MOST_IN_TOWERS:
+    if len(diagram.nodes) > _MAX_TOWER_NODES:
         return None
     roots: dict[Node, frozenset[Node]] = {}
     for node in diagram.nodes:
@@ -162,7 +164,7 @@ def towers(diagram: Diagram) -> tuple[Diagram, Diagram, list[Edge]] | None:
             c for x in second for c in x.clusters
         )
         attends = all(x.target.role in ("block", "attention", "weights") for x in across)
-        is_high = min(len(first), len(joined), len(own) + 1) >= _LEAST_TOWER
+        is_high = min(len(first), len(joined), len(own) + 1) >= _MIN_TOWER_NODES
         has_input = joined and any(x.form == "end" for x in roots[joined[0]] - roots[end])
         if is_parted and is_high and attends and has_input and {x.source for x in across} == {end}:
             return _part(diagram, first), _part(diagram, second), across

@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from explorer.drawing import font_metrics
+from explorer.drawing.diagram.model import Box, Cluster, Diagram, Node
 from explorer.drawing.layout import node_text
 from explorer.drawing.layout.layered import BESIDE, PAD
 from explorer.drawing.layout.node_text import Line
-from explorer.drawing.layout.scene import Arrangement, ClusterBox, Point, Scene, Words
-from explorer.drawing.structure.diagram import Box, Cluster, Diagram, Node
+from explorer.drawing.layout.scene import Arrangement, ClusterBox, PlacedText, Point, Scene
 
 TITLE = font_metrics.LINE + PAD  # between the top of a frame and its nodes
 
@@ -22,17 +22,17 @@ def frame_room(rows: Sequence[Sequence[Node]]) -> list[tuple[float, float]]:
     ]
 
 
-def beside(route: Sequence[Point], line: Line, skipped: float = 0) -> Words:
+def edge_label(route: Sequence[Point], line: Line, skipped: float = 0) -> PlacedText:
     """Returns the text at the start of a route: right of a vertical line, or above another."""
     (x, y), (to_x, to_y) = route[:2]
     if x == to_x:
         top = y + skipped + 1 if y < to_y else y - skipped - font_metrics.LINE - 1
-        return Words((line,), x + BESIDE, top)
+        return PlacedText((line,), x + BESIDE, top)
     left = x + PAD + BESIDE if x < to_x else x - PAD - BESIDE - line.width
-    return Words((line,), left, y - font_metrics.LINE - 1)
+    return PlacedText((line,), left, y - font_metrics.LINE - 1)
 
 
-def finished(
+def framed_arrangements(
     scene: Scene, diagram: Diagram, is_flipped: bool, penalty: float
 ) -> Iterator[Arrangement]:
     """Yields the scene with its frames, moved to the origin, unless things would overlap in it."""
@@ -45,23 +45,23 @@ def finished(
     pairs += itertools.combinations(frames.values(), 2)
     for cluster, frame in frames.items():
         pairs += ((frame, box) for x, box in scene.boxes.items() if cluster not in x.clusters)
-    if any(itertools.starmap(_meet, pairs)):
+    if any(itertools.starmap(_overlap, pairs)):
         return
-    whole = _around([*solids, *strokes, *frames.values()])
+    whole = _bounding_box([*solids, *strokes, *frames.values()])
     placed = Scene(whole.width, whole.height, True)
-    placed.take(scene, -whole.x, whole.bottom if is_flipped else -whole.y, is_flipped)
+    placed.paste(scene, -whole.x, whole.bottom if is_flipped else -whole.y, is_flipped)
     yield Arrangement(whole.width, whole.height, penalty, lambda: placed)
 
 
 def _frame(scene: Scene, cluster: Cluster, members: Sequence[Node]) -> None:
     """Adds a frame. Its title takes the first gap between edges on top, or widens the frame."""
-    inner = _around([scene.boxes[node] for node in members])
+    inner = _bounding_box([scene.boxes[node] for node in members])
     left, top, right = inner.x - PAD, inner.y - TITLE, inner.right + PAD
     label, detail = node_text.title_blocks(cluster, True)
     needed = label.width + (PAD + detail.width if detail.lines else 0) + 2 * PAD
     band = Box(left, top, right - left, TITLE - 2)
-    stops = sorted({left, right, *(x.x for x in _strokes(scene) if _meet(band, x))})
-    is_on_the_right = inner.centre[0] > _around(list(scene.boxes.values())).centre[0]
+    stops = sorted({left, right, *(x.x for x in _strokes(scene) if _overlap(band, x))})
+    is_on_the_right = inner.centre[0] > _bounding_box(list(scene.boxes.values())).centre[0]
     outwards = stops[-2] if is_on_the_right else stops[1] - needed
     start = next((a for a, b in itertools.pairwise(stops) if b - a >= needed), outwards)
     left, right = min(left, start), max(right, start + needed)
@@ -69,21 +69,21 @@ def _frame(scene: Scene, cluster: Cluster, members: Sequence[Node]) -> None:
     scene.frames[cluster], scene.depths[cluster] = [ClusterBox(frame, False, False)], 0
     after = start + 2 * PAD + label.width
     scene.titles[cluster] = [
-        Words(label.lines, start + PAD, top + 4),
-        Words(detail.lines, after, top + 4),
+        PlacedText(label.lines, start + PAD, top + 4),
+        PlacedText(detail.lines, after, top + 4),
     ]
 
 
 def _strokes(scene: Scene) -> list[Box]:
     """Returns each straight piece of an edge, as a box without thickness."""
     pairs = (pair for route in scene.routes.values() for pair in itertools.pairwise(route))
-    return [_around([Box(*point, 0, 0) for point in pair]) for pair in pairs]
+    return [_bounding_box([Box(*point, 0, 0) for point in pair]) for pair in pairs]
 
 
-def _around(boxes: Sequence[Box]) -> Box:
+def _bounding_box(boxes: Sequence[Box]) -> Box:
     left, top = min(box.x for box in boxes), min(box.y for box in boxes)
     return Box(left, top, max(x.right for x in boxes) - left, max(x.bottom for x in boxes) - top)
 
 
-def _meet(a: Box, b: Box) -> bool:
+def _overlap(a: Box, b: Box) -> bool:
     return a.x < b.right - 1 and b.x < a.right - 1 and a.y < b.bottom - 1 and b.y < a.bottom - 1

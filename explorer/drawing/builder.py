@@ -7,23 +7,23 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from explorer.drawing.diagram.addresses import Catalog
+from explorer.drawing.diagram.authoring import Authoring
+from explorer.drawing.diagram.detail import DetailChooser
+from explorer.drawing.diagram.merging import Detail
+from explorer.drawing.diagram.model import Diagram, Node
+from explorer.drawing.diagram.sketch import Sketcher
 from explorer.drawing.options import DrawOptions, NoSuchModule
 from explorer.drawing.overlay.fusion import Fusion
 from explorer.drawing.overlay.measurements import as_overlay
 from explorer.drawing.overlay.painting import Painter
 from explorer.drawing.overlay.training import Badges
 from explorer.drawing.structure import paper
-from explorer.drawing.structure.addresses import Catalog
 from explorer.drawing.structure.attention import mark_attention
-from explorer.drawing.structure.authoring import Authoring
-from explorer.drawing.structure.detail import Chooser
-from explorer.drawing.structure.diagram import Diagram, Node
 from explorer.drawing.structure.focus import focused
 from explorer.drawing.structure.folding import RepeatFolder
-from explorer.drawing.structure.likeness import Comparer
-from explorer.drawing.structure.merging import Detail
 from explorer.drawing.structure.outline import Group, nest
-from explorer.drawing.structure.sketch import Sketcher
+from explorer.drawing.structure.similarity import BlockComparer
 from explorer.drawing.structure.vertices import AnnotatedGraph, Vertex, find_vertices
 from explorer.drawing.themes import THEMES
 from explorer.errors import ExplorerError
@@ -33,7 +33,7 @@ Dispatches = Callable[[], Iterable[Any]]
 
 
 @dataclass
-class _Survey:
+class _GraphFacts:
     """Facts about the graph before the author's edits, which may remove ops."""
 
     catalog: Catalog
@@ -41,75 +41,77 @@ class _Survey:
     names: paper.Names = field(default_factory=dict)
 
     @classmethod
-    def blank(cls, annotated: AnnotatedGraph) -> _Survey:
+    def blank(cls, annotated: AnnotatedGraph) -> _GraphFacts:
         passed = (x for each in annotated.module_arguments.values() for x in each.values())
         arguments = {x.name.partition("[")[0].lower() for x in passed}
         return cls(Catalog(annotated.graph.module_paths() - {""}, annotated.op_paths, arguments))
 
-    def take(self, graph: Graph, root: Group, is_for_paper: bool) -> None:
+    def collect(self, graph: Graph, root: Group, is_for_paper: bool) -> None:
         attention = mark_attention(graph, root.vertices)
         self.remarks = {vertex.path: vertex.remark for vertex in root.vertices if vertex.remark}
         if is_for_paper:
             self.names = paper.conventional_names(graph, root, attention)
 
 
-class Drafts:
+class DiagramBuilder:
     diagram: Callable[[Detail], Diagram]
-    _survey: _Survey
+    _facts: _GraphFacts
 
     def __init__(
         self,
         annotated: AnnotatedGraph,
         options: DrawOptions,
         dispatches: Dispatches | None,
-        choose: Callable[[Drafts], Detail],
+        choose: Callable[[DiagramBuilder], Detail],
         is_catalogued: bool = False,
     ) -> None:
         """`choose` picks the detail of the unedited figure, in which an edit's key may be looked
         up. `is_catalogued` is set only for that unedited figure."""
         graph, self.options = annotated.graph, options
         if options.is_authored:
-            unedited = Drafts(annotated, options.unedited(), dispatches, choose, True)
-            survey = self._survey = unedited._survey
-            survey.catalog.drawn = functools.cache(lambda: unedited.diagram(choose(unedited)))
+            unedited = DiagramBuilder(annotated, options.unedited(), dispatches, choose, True)
+            facts = self._facts = unedited._facts
+            facts.catalog.drawn = functools.cache(lambda: unedited.diagram(choose(unedited)))
         else:
-            survey = self._survey = _Survey.blank(annotated)
-        authoring = self._authoring = Authoring(options, survey.catalog)
+            facts = self._facts = _GraphFacts.blank(annotated)
+        authoring = self._authoring = Authoring(options, facts.catalog)
         vertices = _vertices(annotated, options, authoring)
         self._painters = _painters(graph, options, dispatches)
         self._fusion = _fusion(graph, dispatches) if options.shows_fusion else None
         self._badges = Badges(annotated, options.mark_frozen)
         blamed = (handle for painter in self._painters for handle in painter.marked)
         self._marked = _marked(graph, vertices, (*options.highlight, *blamed))
-        root, comparer = nest(annotated, authoring.arranged(vertices)), Comparer(graph)
+        root, comparer = nest(annotated, authoring.arranged(vertices)), BlockComparer(graph)
         keys = {group.key for group in root.descendants()}
         self._name_and_fold(graph, root, comparer, is_catalogued)
-        self._marked = {x for x in root.vertices if not self._marked.isdisjoint((x, *x.twins))}
+        self._marked = {
+            x for x in root.vertices if not self._marked.isdisjoint((x, *x.folded_copies))
+        }
         looks = authoring.edge_looks(root)
         self._sketcher = Sketcher(annotated, root, comparer, options, looks, authoring.look)
         authoring.name(root)
         keys |= {group.key for group in root.descendants()}
-        wishes, callouts = authoring.wishes(root), authoring.callouts(root)
-        self.chooser = Chooser(self._sketcher, options, keys, wishes, callouts)
+        goals, callouts = authoring.goals(root), authoring.callouts(root)
+        self.chooser = DetailChooser(self._sketcher, options, keys, goals, callouts)
         self.diagram = functools.cache(self._diagram)
 
     def _name_and_fold(
-        self, graph: Graph, root: Group, comparer: Comparer, is_catalogued: bool
+        self, graph: Graph, root: Group, comparer: BlockComparer, is_catalogued: bool
     ) -> None:
         """An unedited figure fills the survey as it goes, and an edited one reads it."""
-        options, survey = self.options, self._survey
+        options, facts = self.options, self._facts
         if not options.is_authored:
-            survey.take(graph, root, options.style == "paper")
+            facts.collect(graph, root, options.style == "paper")
         for vertex in root.vertices:
-            vertex.remark = survey.remarks.get(vertex.path, "")
+            vertex.remark = facts.remarks.get(vertex.path, "")
         if options.style == "paper":
-            paper.name_groups(root, survey.names)
+            paper.name_groups(root, facts.names)
         if is_catalogued:
-            survey.catalog.add_outline(root)
+            facts.catalog.add_outline(root)
         if options.fold:
             RepeatFolder(comparer, options.expand, self._distinction).fold(root)
         if is_catalogued:
-            survey.catalog.add_folds(root)
+            facts.catalog.add_folds(root)
 
     def _distinction(self, vertex: Vertex) -> object:
         painted = tuple(painter.distinction(vertex) for painter in self._painters)

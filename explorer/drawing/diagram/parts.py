@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from explorer.drawing import formulas
-from explorer.drawing.structure.diagram import Box, Cluster, Diagram, Node
+from explorer.drawing.diagram.model import Box, Cluster, Diagram, Node
 from explorer.drawing.structure.vertices import AnnotatedGraph, Vertex
 from explorer.graph import Graph
 
-_MOST_LISTED = 12
+_MAX_LISTED = 12
 _UNPLACED = Box(0, 0, 0, 0)
 
 
@@ -43,7 +43,7 @@ class _Covered(NamedTuple):
 
     @classmethod
     def of(cls, vertex: Vertex, graph: Graph) -> _Covered:
-        copies = (vertex, *vertex.twins)
+        copies = (vertex, *vertex.folded_copies)
         ops = [position for copy in copies for position in copy.ops]
         return cls(
             ops,
@@ -85,7 +85,7 @@ def _part(
         label,
         _some(list(paths)) if item.key else _some(item.paths),
         _some(names),
-        _some([annotated.name(position) for position in inputs[: _MOST_LISTED + 1]])
+        _some([annotated.name(position) for position in inputs[: _MAX_LISTED + 1]])
         if names
         else "",
         _place(shown[0]) if len(shown) == 1 else "",
@@ -104,4 +104,4 @@ def _place(vertex: Vertex) -> str:
 
 
 def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:_MOST_LISTED]) + (", …" if len(names) > _MOST_LISTED else "")
+    return ", ".join(names[:_MAX_LISTED]) + (", …" if len(names) > _MAX_LISTED else "")

@@ -5,10 +5,10 @@ import itertools
 from collections.abc import Mapping, Sequence
 
 from explorer.drawing import font_metrics
+from explorer.drawing.diagram.model import Box, Cluster, Edge, Node
 from explorer.drawing.layout import node_text
 from explorer.drawing.layout.node_text import Line
-from explorer.drawing.layout.scene import Arrangement, ClusterBox, Point, Scene, Words
-from explorer.drawing.structure.diagram import Box, Cluster, Edge, Node
+from explorer.drawing.layout.scene import Arrangement, ClusterBox, PlacedText, Point, Scene
 
 _BEAM = 26.0  # the gap that a callout's beam crosses
 _TOWERS_APART = 40.0
@@ -31,8 +31,11 @@ def framed(inner: Arrangement, cluster: Cluster) -> Arrangement:
         whole = Scene(width, height, placed.is_down)
         whole.frames[cluster] = [ClusterBox(Box(0, 0, width, height), False, False)]
         after = _PAD if is_stacked else 2 * _PAD + label.width
-        whole.titles[cluster] = [Words(label.lines, _PAD, 5), Words(detail.lines, after, 5 + more)]
-        whole.take(placed, (width - inner.width) / 2, height - inner.height - _PAD)
+        whole.titles[cluster] = [
+            PlacedText(label.lines, _PAD, 5),
+            PlacedText(detail.lines, after, 5 + more),
+        ]
+        whole.paste(placed, (width - inner.width) / 2, height - inner.height - _PAD)
         whole.depths = {cluster: 0} | {x: depth + 1 for x, depth in whole.depths.items()}
         return whole
 
@@ -42,18 +45,18 @@ def framed(inner: Arrangement, cluster: Cluster) -> Arrangement:
 def stacked(callouts: Sequence[Arrangement], side: str) -> Arrangement:
     """Returns the callouts of one side as one, with their near edges in line."""
 
-    def turned(x: float, y: float) -> Point:
+    def oriented(x: float, y: float) -> Point:
         return (y, x) if side == "below" else (x, y)
 
-    breadths, lengths = zip(*(turned(x.width, x.height) for x in callouts), strict=True)
+    breadths, lengths = zip(*(oriented(x.width, x.height) for x in callouts), strict=True)
     starts = [0.0, *itertools.accumulate(length + _STACKED_APART for length in lengths)]
-    size = turned(max(breadths), starts[-1] - _STACKED_APART)
+    size = oriented(max(breadths), starts[-1] - _STACKED_APART)
 
     def scene() -> Scene:
         whole = Scene(*size, side != "below")
         for callout, breadth, start in zip(callouts, breadths, starts, strict=False):
-            whole.take(
-                callout.scene(), *turned((max(breadths) - breadth) * (side == "left"), start)
+            whole.paste(
+                callout.scene(), *oriented((max(breadths) - breadth) * (side == "left"), start)
             )
         return whole
 
@@ -71,30 +74,30 @@ def with_callouts(
     is_beside, callout = "below" not in forms, next(iter(forms.values()))
     anchor, cluster = beams[0]
 
-    def turned(x: float, y: float) -> Point:
+    def oriented(x: float, y: float) -> Point:
         return (x, y) if is_beside else (y, x)
 
-    (near, length), (far, own_length) = (turned(x.width, x.height) for x in (main, callout))
-    size = turned(near + _BEAM + far, max(length, own_length))
+    (near, length), (far, own_length) = (oriented(x.width, x.height) for x in (main, callout))
+    size = oriented(near + _BEAM + far, max(length, own_length))
 
     def scene() -> Scene:
         first = main.scene()
         side = min(forms, key=functools.partial(_in_the_way, first, first.boxes[anchor]))
         second = forms[side].scene()
         whole = Scene(*size, first.is_down)
-        middle = turned(*first.boxes[anchor].centre)[1]
-        centre = turned(*second.frames[cluster][0].box.centre)[1]
+        middle = oriented(*first.boxes[anchor].centre)[1]
+        centre = oriented(*second.frames[cluster][0].box.centre)[1]
         spare = length - own_length
         shift = min(max(middle - centre, min(0, spare)), max(0, spare))
         starts = (far + _BEAM, 0.0) if side == "left" else (0.0, near + _BEAM)
-        whole.take(first, *turned(starts[0], max(0, -shift)))
-        whole.take(second, *turned(starts[1], max(0, shift)))
+        whole.paste(first, *oriented(starts[0], max(0, -shift)))
+        whole.paste(second, *oriented(starts[1], max(0, shift)))
         for closed, opened in beams:
             ends = (_edge(x, side) for x in (whole.boxes[closed], whole.frames[opened][0].box))
             (inner, _, low, high), (_, outer, start, end) = ends
             bend = outer + (_BEAM if side == "left" else -_BEAM)
             half = [(inner, low), (bend, low), (outer, start + 7), (outer, end - 7), (bend, high)]
-            whole.beams[opened] = [turned(*point) for point in [*half, (inner, high)]]
+            whole.beams[opened] = [oriented(*point) for point in [*half, (inner, high)]]
         return whole
 
     return Arrangement(*size, main.penalty + callout.penalty, scene)
@@ -113,7 +116,7 @@ def _edge(box: Box, side: str) -> tuple[float, float, float, float]:
     return box.centre[0], box.right if side == "left" else box.x, box.y, box.bottom
 
 
-def abreast(
+def two_towers(
     first: Arrangement, second: Arrangement, across: Sequence[Edge], is_flipped: bool
 ) -> Arrangement | None:
     """Places two towers side by side. Returns None if an edge between them would cross a node."""
@@ -122,7 +125,7 @@ def abreast(
     width, height = first.width + apart + second.width, max(first.height, second.height)
     whole = Scene(width, height, True)
     for tower, x in ((first, 0), (second, first.width + apart)):
-        whole.take(tower.scene(), x, height - tower.height if is_flipped else 0)
+        whole.paste(tower.scene(), x, height - tower.height if is_flipped else 0)
     lane = first.width + _TOWERS_APART * 0.4
     for edge in across:
         source, target = whole.boxes[edge.source], whole.boxes[edge.target]
@@ -131,7 +134,7 @@ def abreast(
             return None
         whole.routes[edge] = [(source.right, start), (lane, start), (lane, end), (target.x, end)]
         if edge in labels:
-            whole.shapes.append(Words((labels[edge],), lane + 7, end - font_metrics.LINE - 3))
+            whole.shapes.append(PlacedText((labels[edge],), lane + 7, end - font_metrics.LINE - 3))
     return Arrangement(width, height, first.penalty + second.penalty, lambda: whole)
 
 

@@ -13,9 +13,9 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from explorer.drawing.diagram.model import Diagram
 from explorer.drawing.options import NoSuchModule
 from explorer.drawing.structure import captions, labels
-from explorer.drawing.structure.diagram import Diagram
 from explorer.drawing.structure.outline import REPEAT, Group, matches
 from explorer.drawing.structure.vertices import paths_of
 
@@ -69,7 +69,7 @@ class Catalog:
         for group in (x for x in root.descendants() if x.kind == REPEAT):
             self._others.add(group.address)
             self._add_names(group.address, captions.kind_label(group))
-            for vertex in (x for own in group.vertices for x in (own, *own.twins)):
+            for vertex in (x for own in group.vertices for x in (own, *own.folded_copies)):
                 self.around[vertex.path].append(group.address)
 
     def _add_names(self, address: str, *names: str) -> None:
@@ -142,7 +142,7 @@ class Catalog:
         """Matches text that appears only in a drawn figure, such as "2 BasicBlocks"."""
         diagram, wanted = self.drawn(), _normal(key)
         nodes = [*diagram.nodes, *(x.closed for x in diagram.clusters if x.closed)]
-        shown = [(x, (x.label, f"{x.label} {x.sequel}", *x.captions[:1])) for x in nodes]
+        shown = [(x, (x.label, f"{x.label} {x.second_line}", *x.captions[:1])) for x in nodes]
         found = [node.paths for node, texts in shown if wanted in map(_normal, texts)]
         found += [x.paths for x in diagram.clusters if _normal(x.label) == wanted]
         return set(itertools.chain(*found))

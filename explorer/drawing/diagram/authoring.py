@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from explorer.drawing import formulas
+from explorer.drawing.diagram.addresses import Catalog, EdgeMatch, Match
+from explorer.drawing.diagram.model import Look
 from explorer.drawing.options import DrawOptions, NoSuchEdge, NotInGraph
-from explorer.drawing.structure.addresses import Catalog, EdgeMatch, Match
-from explorer.drawing.structure.diagram import Look
 from explorer.drawing.structure.grouping import grouped
 from explorer.drawing.structure.outline import CHOSEN, REPEAT, Group
 from explorer.drawing.structure.vertices import Vertex
@@ -17,7 +17,7 @@ from explorer.graph import Graph
 
 Link = tuple[Vertex, Vertex]  # a source and its reader
 # The alternative ways to bring something into view. Each is a list of groups to open.
-Wish = list[list[Group]]
+VisibilityGoal = list[list[Group]]
 
 
 class Authoring:
@@ -174,14 +174,14 @@ class Authoring:
         return Look(self._labels.get(address, ""), self._colours.get(address, ""), is_hidden)
 
     def edge_looks(self, root: Group) -> dict[Link, Look]:
-        first = {x: vertex for vertex in root.vertices for x in (vertex, *vertex.twins)}
+        first = {x: vertex for vertex in root.vertices for x in (vertex, *vertex.folded_copies)}
         looks: dict[Link, Look] = {}
         for links, look in self._links:
             for link in ((first[source], first[target]) for source, target in links):
                 looks[link] = replace(looks.get(link, Look()), **look)  # type: ignore[arg-type]
         return looks
 
-    def wishes(self, root: Group) -> list[Wish]:
+    def goals(self, root: Group) -> list[VisibilityGoal]:
         """Returns what must be open for all that the author has named to be in view."""
         around: dict[str, list[list[Group]]] = collections.defaultdict(list)
         homes: dict[Vertex, list[Group]] = {}
@@ -194,19 +194,19 @@ class Authoring:
                     around[child.address].append(inside)
                 else:
                     around[child.path].append(inside)
-                    homes |= dict.fromkeys((child, *child.twins), inside)
-        wishes: list[Wish] = []
+                    homes |= dict.fromkeys((child, *child.folded_copies), inside)
+        goals: list[VisibilityGoal] = []
         for addresses, is_any in self._to_show:
             ways = [found for address, found in around.items() if address in addresses]
-            wishes += [[way for found in ways for way in found]] if is_any else ways
+            goals += [[way for found in ways for way in found]] if is_any else ways
         for links, look in self._links:
             shared = [[x for x in homes[a] if x in homes[b]] for a, b in links]
-            wishes += [] if "is_hidden" in look else [shared]
-        return [wish for wish in wishes if wish]
+            goals += [] if "is_hidden" in look else [shared]
+        return [goal for goal in goals if goal]
 
     def callouts(self, root: Group) -> list[Group]:
         """Returns one group for each key. Any copy of a folded block names the fold."""
-        kept = {x.path: vertex for vertex in root.vertices for x in (vertex, *vertex.twins)}
+        kept = {x.path: vertex for vertex in root.vertices for x in (vertex, *vertex.folded_copies)}
         found = []
         for match in self._callouts:
             inside = [

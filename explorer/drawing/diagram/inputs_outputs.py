@@ -3,7 +3,7 @@
 import re
 from typing import cast
 
-from explorer.drawing.structure.diagram import Edge, Node
+from explorer.drawing.diagram.model import Edge, Node
 from explorer.drawing.structure.vertices import paths_of
 
 

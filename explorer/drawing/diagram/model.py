@@ -38,7 +38,7 @@ class Look:
     is_hidden: bool = False
 
 
-class Passed(NamedTuple):
+class PassedArgument(NamedTuple):
     """The argument in which a module gets a tensor."""
 
     name: str
@@ -56,7 +56,7 @@ class Cluster:
     module: str = ""
     style: str = "module"  # or "repeat", "kernel"
     closed: Node | None = None  # the node that stands for it on the main path, if it is a callout
-    arguments: Mapping[Value, Passed] = field(default_factory=dict)
+    arguments: Mapping[Value, PassedArgument] = field(default_factory=dict)
     paths: tuple[str, ...] = ()  # the addresses of its copies
     colour: str = ""  # the author's
     is_called_out: bool | None = None  # None leaves it to the layout
@@ -69,7 +69,7 @@ class Node:
     clusters: tuple[Cluster, ...]  # outermost first
     role: str = "op"
     form: str = "box"  # or "sign", "end" (an input or an output), "block", "stack", "port"
-    sequel: str = ""  # a second line of the label
+    second_line: str = ""  # a second line of the label
     captions: list[str] = field(default_factory=list)
     name: str = ""  # short, for the stubs of its edges
     key: str = ""
@@ -81,7 +81,7 @@ class Node:
     origin: Node | Cluster | None = None
     is_labelled: bool = False  # by the author
     is_marked: bool = False
-    is_elsewhere: bool = False  # some of its ops run on the host or in a custom kernel
+    runs_elsewhere: bool = False  # some of its ops run on the host or in a custom kernel
     paths: tuple[str, ...] = ()  # the addresses of all that it stands for
     badges: tuple[str, ...] = ()  # "frozen", "trainable" or both, for its weights
 

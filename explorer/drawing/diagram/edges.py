@@ -5,13 +5,13 @@ import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from explorer.drawing.diagram.model import Edge, Look, Node
 from explorer.drawing.structure import labels
-from explorer.drawing.structure.diagram import Edge, Look, Node
 from explorer.drawing.structure.plumbing import is_layer
 from explorer.drawing.structure.vertices import ModuleArguments, Vertex, ViewChain
 from explorer.graph import Scope, Source
 
-_MOST_ABREAST = 3  # edges between two nodes; more, such as a cache's, share a line
+_MAX_PARALLEL_EDGES = 3  # edges between two nodes; more, such as a cache's, share a line
 _PLAIN = Look()
 
 
@@ -42,7 +42,10 @@ def edges_between(
                     for path, x in _at_frames(home, node, vertex, chain, passed)
                 }
                 is_stack = home.form == "stack" or any(x.style == "repeat" for x in home.clusters)
-                tensor = source, None if (source.twins and is_stack) or not home.key else leaving
+                tensor = (
+                    source,
+                    None if (source.folded_copies and is_stack) or not home.key else leaving,
+                )
                 found.append(Edge(home, node, shape, skips, tensor, chain, look, outer))
     return distinct(found)
 
@@ -58,7 +61,7 @@ def distinct(edges: Iterable[Edge]) -> list[Edge]:
         first, *_ = alike.values()
         count = f"{len(alike)} tensors"
         many = Edge(*ends, count, False, tuple(alike), first.views, _merged(alike.values()))
-        found += alike.values() if len(alike) <= _MOST_ABREAST else [many]
+        found += alike.values() if len(alike) <= _MAX_PARALLEL_EDGES else [many]
     return found
 
 
@@ -101,9 +104,13 @@ def _arriving(
         if known := next((arguments[x.value] for x in chain if x.value in arguments), None):
             return known.type
         chain = next((x for x in chain if scope not in x.source.scopes), chain)
-    if vertex.op and labels.is_recorded(vertex.op) and labels.is_product(vertex):
+    if vertex.op and labels.is_recorded(vertex.op) and labels.is_matmul(vertex):
         axes = 2 if "bmm" in vertex.name else 1  # `matmul` itself flattens the axes before these
-        while chain.earlier and _is_like(chain.source, vertex.origin) and not chain.restores_batch:
+        while (
+            chain.earlier
+            and _is_readers_own(chain.source, vertex.origin)
+            and not chain.restores_batch
+        ):
             if chain.value.type.shape[-axes:] != chain.earlier.value.type.shape[-axes:]:
                 break
             chain = chain.earlier
@@ -123,7 +130,7 @@ def _at_frames(
             yield from ((cluster.module, x.value.type) for x in itertools.islice(own, 1))
 
 
-def _is_like(view: Source, reader: Source) -> bool:
+def _is_readers_own(view: Source, reader: Source) -> bool:
     """Whether the view is the reader's own. Equal views are shared between sibling layers."""
     kinds = {scope.kind for source in (view, reader) for scope in source.scopes[-1:]}
     return view == reader or (len(kinds) == 1 and is_layer(kinds.pop()))

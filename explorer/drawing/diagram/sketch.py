@@ -9,14 +9,14 @@ from dataclasses import replace
 
 from explorer.analysis.tables import plural
 from explorer.drawing import font_metrics
+from explorer.drawing.diagram.edges import edges_between
+from explorer.drawing.diagram.inputs_outputs import find_taps, join_ends
+from explorer.drawing.diagram.merging import Detail, fused, runs
+from explorer.drawing.diagram.model import Cluster, Diagram, Edge, Look, Node, PassedArgument
+from explorer.drawing.diagram.shape_labels import ShapeWriter
 from explorer.drawing.options import DrawOptions
 from explorer.drawing.structure import captions, labels, landmarks
 from explorer.drawing.structure.attention import closed_scale, unusual_scale
-from explorer.drawing.structure.diagram import Cluster, Diagram, Edge, Look, Node, Passed
-from explorer.drawing.structure.edges import edges_between
-from explorer.drawing.structure.ends import find_taps, join_ends
-from explorer.drawing.structure.likeness import Comparer, Likeness
-from explorer.drawing.structure.merging import Detail, fused, runs
 from explorer.drawing.structure.outline import (
     CHOSEN,
     FUSED,
@@ -28,13 +28,13 @@ from explorer.drawing.structure.outline import (
     residual_span,
 )
 from explorer.drawing.structure.plumbing import base_name
-from explorer.drawing.structure.sizes import ShapeWriter
+from explorer.drawing.structure.similarity import BlockComparer, Similarity
 from explorer.drawing.structure.vertices import AnnotatedGraph, Vertex, chosen_names, paths_of
 from explorer.graph import Kind, Tier
 from explorer.graph.names import few
 
 _PURPOSE_WIDTH = 180
-_MOST_CHOSEN_NAMES = 8  # on one node, besides those given by `set_parameter_name`
+_MAX_CHOSEN_NAMES = 8  # on one node, besides those given by `set_parameter_name`
 
 
 class Sketcher:
@@ -42,7 +42,7 @@ class Sketcher:
         self,
         annotated: AnnotatedGraph,
         root: Group,
-        comparer: Comparer,
+        comparer: BlockComparer,
         options: DrawOptions,
         looks: Mapping[tuple[Vertex, Vertex], Look],
         look_of: Callable[[str], Look],
@@ -61,7 +61,9 @@ class Sketcher:
         chosen = chosen_names(annotated)
         # Computed once, because the folded copies cover all the model's ops.
         self._chosen = {
-            vertex: [x for twin in (vertex, *vertex.twins) for x in twin.inputs if x in chosen]
+            vertex: [
+                x for twin in (vertex, *vertex.folded_copies) for x in twin.inputs if x in chosen
+            ]
             for vertex in root.vertices
         }
 
@@ -148,7 +150,9 @@ class Sketcher:
         for value, argument in passed:
             name = argument.name.partition("[")[0]
             look = self._look_of(f"argument:{name.lower()}")
-            arguments[value] = Passed(self._in_words(name), argument.name[len(name) :], look)
+            arguments[value] = PassedArgument(
+                self._in_words(name), argument.name[len(name) :], look
+            )
         return Cluster(
             label,
             path,
@@ -190,7 +194,7 @@ class Sketcher:
                 node.captions = self._weights([vertex], detail, within)
             return node
         is_plain = self._plain_names or (
-            group.parent is not None and group.is_layer and not is_intricate(group)
+            group.parent is not None and group.is_layer and not has_inner_structure(group)
         )
         label = labels.plain_label(vertex.op) if is_plain else labels.vertex_label(vertex)
         node = Node(label, [vertex], clusters, labels.role_of(label), module=vertex.origin.module)
@@ -208,7 +212,7 @@ class Sketcher:
         if vertex.label:
             node.label, node.name, node.is_labelled = vertex.label, vertex.label, True
         elif sign in ("+", "×") and joins and label.isalpha() and not (is_plain or node.captions):
-            node.form, node.sequel = "sign", sign
+            node.form, node.second_line = "sign", sign
         return node
 
     def _closed_node(
@@ -218,14 +222,16 @@ class Sketcher:
         is_one = group.is_layer or (len(vertices) == 1 and not group.is_region)
         if group.is_lowered and is_one and group.copies == 1:
             return self._lowered_layer(group, detail, clusters, within)
-        copies, likeness = sum(group.copies for group in run), self._likeness(run)
-        label, sequel = captions.closed_label(group, likeness is not None)
+        copies, similarity = sum(group.copies for group in run), self._similarity(run)
+        label, second_line = captions.closed_label(group, similarity is not None)
         if len(run) > 1:
             name = captions.kind_label(group)
-            label, sequel = captions.counted(name, copies, likeness is not None), ""
+            label, second_line = captions.counted(name, copies, similarity is not None), ""
         paths = [path for group in run for path in group.paths or [group.path]]
         path = captions.path_range(paths, within)
-        node = Node(label, vertices, clusters, sequel=sequel, key=group.key, module=group.path)
+        node = Node(
+            label, vertices, clusters, second_line=second_line, key=group.key, module=group.path
+        )
         node.name = ("∂ " if vertices[0].origin.phase == "backward" else "") + path
         node.name = node.name.replace("_", " ") if self._is_for_paper else node.name
         is_fused = group.is_compound or (group.is_container and group.weight == 1)
@@ -238,7 +244,7 @@ class Sketcher:
         node.role = labels.role_of(label) if group.is_layer or is_fused else "block"
         if group.title and node.role == "block" and "block" not in group.title:
             node.role = labels.role_of(group.title).replace("op", "block")
-        is_stack = copies > 1 and (likeness or len(run) == 1)
+        is_stack = copies > 1 and (similarity or len(run) == 1)
         node.form = "stack" if is_stack else "box" if group.is_layer else "block"
         shows_weights = group.is_layer and copies == 1 and vertices[0].origin.phase != "backward"
         if (shows_weights and group.kind != UPDATE) or group.kind == FUSED:
@@ -249,16 +255,18 @@ class Sketcher:
             node.name = group.kind if group.kind.startswith("^") else path
             node.captions = [plural(sum(not x.name.startswith("%") for x in vertices), "op")]
         else:
-            is_vague = sequel.endswith("more") and not (path[-1:].isdigit() or group.label)
+            is_vague = second_line.endswith("more") and not (path[-1:].isdigit() or group.label)
             is_shown = path not in ("", label) and (is_vague or not detail.is_terse)
             is_shown &= group.kind not in (PHASE, REPEAT, CHOSEN)
             node.captions = ([path] if is_shown else []) + self._chosen_names(vertices)
         node.captions += _about_copies(group) if len(run) == 1 else []
-        node.captions += [likeness.value] if likeness and likeness.value and "×" in label else []
+        node.captions += (
+            [similarity.value] if similarity and similarity.value and "×" in label else []
+        )
         if copies == 1 and not any(x in self.residuals for x in vertices[:-1]):
             node.captions += closed_scale(vertices) if vertices[0].origin.phase == "forward" else []
             _add_remark(node, vertices)
-            if labels.is_grouped_product(next((x for x in vertices if x.inputs), vertices[0])):
+            if labels.is_grouped_matmul(next((x for x in vertices if x.inputs), vertices[0])):
                 node.form = "stack"
         node.colour = group.colour or next(
             (x.colour for x in group.ancestors()[::-1] if x.colour), ""
@@ -277,9 +285,9 @@ class Sketcher:
             )
             node.captions.append(f"{captions.kind_label(adapters[0])} in {places}")
         if group.label:
-            node.label = captions.counted(group.label, copies, len(run) == 1 or bool(likeness))
+            node.label = captions.counted(group.label, copies, len(run) == 1 or bool(similarity))
             is_partly_named = group.kind == FUSED and not all(x.label for x in group.children)
-            node.name, node.sequel = group.label, node.sequel * is_partly_named
+            node.name, node.second_line = group.label, node.second_line * is_partly_named
             node.is_labelled = True
         return node
 
@@ -295,14 +303,14 @@ class Sketcher:
         words = self._in_words(names[0].rpartition(".")[2]) if names else ""
         return words and f"{labels.SIGNS[name]} {words}"
 
-    def _likeness(self, run: list[Group]) -> Likeness | None:
+    def _similarity(self, run: list[Group]) -> Similarity | None:
         """Returns how similar the parts that a closed node counts are."""
         group = run[0]
         is_counted = len(run) == 1 and (group.is_container or group.kind == REPEAT)
         parts = dict.fromkeys(captions.contents(group) if is_counted else run)
         if len(parts) == 1:
-            return Likeness.EXACT
-        return self._comparer.likeness([[part] for part in parts])
+            return Similarity.EXACT
+        return self._comparer.similarity([[part] for part in parts])
 
     def _lowered_layer(
         self, group: Group, detail: Detail, clusters: tuple[Cluster, ...], within: str
@@ -334,8 +342,8 @@ class Sketcher:
         if vertices[0].origin.phase != "forward":  # they are on the forward op already
             return []
         others = [x for x in chosen if x not in renamed and not self._is_for_paper]
-        more = len(others) - _MOST_CHOSEN_NAMES
-        names = [annotated.name(x) for x in renamed + others[:_MOST_CHOSEN_NAMES]]
+        more = len(others) - _MAX_CHOSEN_NAMES
+        names = [annotated.name(x) for x in renamed + others[:_MAX_CHOSEN_NAMES]]
         return [*names, f"+{more} more"] if more > 0 else names
 
     def _weights(self, vertices: list[Vertex], detail: Detail, within: str) -> list[str]:
@@ -373,9 +381,9 @@ def _mark_tiers(node: Node) -> None:
         if count := tiers[tier]:
             is_whole = count == tiers.total()
             node.captions.append(words if is_whole else f"{plural(count, 'op')} {words}")
-            node.is_elsewhere = True
+            node.runs_elsewhere = True
             if node.form == "sign":
-                node.form, node.sequel = "box", ""
+                node.form, node.second_line = "box", ""
 
 
 def _about_copies(group: Group) -> list[str]:
@@ -394,6 +402,6 @@ def _add_remark(node: Node, vertices: list[Vertex]) -> None:
         node.label = f"{remarks[0]}: {node.label}"
 
 
-def is_intricate(layer: Group) -> bool:
+def has_inner_structure(layer: Group) -> bool:
     """Whether a layer of PyTorch's has a structure of its own that is worth a picture."""
     return layer.kind in (*labels.RECURRENT, "MultiheadAttention") or "Transformer" in layer.kind
