@@ -182,9 +182,7 @@ class NoSuchModule(NotInGraph):
 class NoSuchEdge(NotInGraph):
     def __init__(self, option: str, path: str) -> None:
         remedy = "Name the two ends of one arrow, its source first, or write * for either."
-        super().__init__(
-            option, path, f"no tensor goes straight from the one to the other. {remedy}"
-        )
+        super().__init__(option, path, f"no edge goes from the first to the second. {remedy}")
 
 
 def _require(option: str, value: object, is_valid: bool, wanted: str) -> None:

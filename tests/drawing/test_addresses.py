@@ -110,7 +110,7 @@ def test_an_edge_is_labelled_coloured_and_hidden(pooler, direction):
         "#ff0000"
     ) == 2
     assert ("offset", "Add") not in named_edges(figure) and list(picture.faults()) == []
-    with pytest.raises(explorer.ExplorerError, match="no tensor goes straight"):
+    with pytest.raises(explorer.ExplorerError, match="no edge goes from"):
         pooler.draw(labels={"fc -> image": "backwards"})
 
 

@@ -130,7 +130,7 @@ def _outline(structure: Any, outputs: Sequence[Pending]) -> str:
 
 def _require_same_types(tracer: Tracer, one: str, other: str) -> None:
     if one != other:
-        raise NotARegion(tracer, f"gives ({other}) in the place of ({one}). Make the two alike")
+        raise NotARegion(tracer, f"returns ({other}) and not ({one}). Make the types match")
 
 
 class _Closure(TorchFunctionMode):

@@ -56,7 +56,7 @@ class NotARegion(ExplorerError):
     """A function passed to a higher-order op does something that a region cannot."""
 
     def __init__(
-        self, tracer: Tracer, what: str, subject: str = "A function that stands for control flow"
+        self, tracer: Tracer, what: str, subject: str = "A branch or a loop's body"
     ) -> None:
         """`what` says what the subject does, and then in a second sentence what to do instead."""
         line = tracer.source().excerpt()
