@@ -108,3 +108,14 @@ def test_attention_and_pooling_have_flops_as_recorded():
     attention, pooling = explorer.trace(model, torch.randn(2, 3, 8, 4)).graph.ops
     assert cost.flops(attention) == 2 * (2 * 2 * 3 * 8 * 8 * 4)
     assert cost.flops(pooling) == 2 * 3 * 8 * 4
+
+
+def test_a_shared_constant_does_not_link_a_kernel_to_its_first_user():
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "vocab_size": 50}
+    model = transformers.LlamaModel(transformers.LlamaConfig(**sizes, num_hidden_layers=2))
+    ids = torch.ones(1, 8, dtype=torch.long)
+    lowered = explorer.trace(model.eval().bfloat16(), ids, use_cache=False).lower("cpu")
+    later = [x for x in lowered.dispatches if any("layers.1.mlp" in y for y in x.modules)]
+    assert later and not [x for x in later if any(y.startswith("layers.0") for y in x.modules)]
+    embedding = [x for x in lowered.dispatches if "embed_tokens" in x.modules]
+    assert embedding and not [x for x in embedding if any("layers" in y for y in x.modules)]

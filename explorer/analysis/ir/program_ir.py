@@ -19,7 +19,8 @@ from explorer.compiler.listing import Entry, Listing, Mark, marks_of
 from explorer.compiler.toolchain import START
 from explorer.errors import MlirError
 from explorer.execution.plan import HostSegment
-from explorer.graph import Frame, Graph, Value
+from explorer.graph import Frame, Graph, Sizes, Value
+from explorer.graph.sizes import Resizer
 from explorer.lowering.passes.pipeline import Rewrite
 from explorer.lowering.printer import ENTRY_POINT
 from explorer.target import Target
@@ -105,6 +106,12 @@ class SegmentIr:
             if self._launches is None:
                 self._launches = launches.launches(self.compilation, self.graph)
             return self._launches
+
+    def call(self, sizes: Sizes) -> launches.Call:
+        """Returns the evaluator of a call whose dynamic sizes have these values."""
+        types = map(Resizer.to(sizes).type, (x.type for x in self.graph.inputs)) if sizes else ()
+        shapes = [tuple(n if type(n) is int else None for n in x.shape) for x in types]
+        return launches.Call(self.compilation, self.function, shapes)
 
     def launches_in(self, text: Listing) -> dict[Entry, Launch]:
         """The ops of a stage that launch a kernel."""

@@ -2,27 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import collections
+import functools
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from explorer.analysis.ir.program_ir import ProgramIr, SegmentIr
-from explorer.analysis.kernels import cost
+from explorer.analysis.kernels import cost, kernel_cost
+from explorer.analysis.kernels.evaluator import inner_type
+from explorer.analysis.kernels.kernel_cost import LOAD, STORE
 from explorer.analysis.kernels.launches import Launch
 from explorer.analysis.tables import op_names
 from explorer.compiler import listing
+from explorer.compiler.listing import marks_of, positions_in
 from explorer.compiler.loop_nests import is_linalg
 from explorer.compiler.signatures import type_of
 from explorer.execution.plan import HostSegment
-from explorer.graph import Op, Source
-from explorer.lowering.syntax import MlirType
+from explorer.graph import Op, Source, Tier, Value
 
 _REASONS = {
     "result": "The result of {this} is returned, and no op after it is left to fuse.",
     "host": "{next} runs on the host, so the result of {this} must be in memory.",
     "check": "It gives a flag, which the host reads to check {this}.",
-    "own kernel": "{own} runs in one of our own kernels, which the compiler cannot look into.",
+    "own kernel": "{own} runs in a handwritten kernel, which the compiler cannot fuse with others.",
     "barrier": "A barrier follows {this}. We put it there, to avoid wrong or slow code.",
     "several users": "The result of {this} has several users ({all}). Each would compute it again.",
     "gather": "{next} reads the result of {this} at places that it computes as it runs.",
@@ -42,7 +46,6 @@ _PASSING = {
     "flow.tensor.clone": "",
     "util.optimization_barrier": "barrier",
 }
-_LOAD, _STORE = "iree_tensor_ext.dispatch.tensor.load", "iree_tensor_ext.dispatch.tensor.store"
 
 
 class Boundary(str):
@@ -57,13 +60,19 @@ class Boundary(str):
 
 
 class _Use(NamedTuple):
-    user: Any  # a launch, or what takes the value out of the segment
+    user: Any  # a launch, or the op that takes the value out of the segment
     operand: int
-    passes: frozenset[str]  # what it goes through on its way
+    passes: frozenset[str]  # what the value goes through on its way
+
+
+class _Reason(NamedTuple):
+    kind: str
+    this: Op  # in the kernel that ends
+    next: Op  # after it
 
 
 class Boundaries:
-    """Of one compiled segment."""
+    """Explains the kernels of one compiled segment."""
 
     def __init__(self, program: ProgramIr, segment: SegmentIr) -> None:
         self._program, self._segment = program, segment
@@ -77,93 +86,167 @@ class Boundaries:
     def after(self, launch: Launch) -> Boundary | None:
         if (call := self._calls.get(launch)) is None or launch.kernel not in self._kernels:
             return None
-        uses = [use for result in call.results for use in _uses(result, frozenset())]
-        inner = [use for use in uses if use.user in self._launches]
-        later = [self._launches[use.user] for use in inner]
-        ops, theirs = self._ops(launch), [self._ops(x) for x in later]
-        if not ops or not uses:
+        by_result = [list(_uses(result, frozenset())) for result in call.results]
+        if not self._ops(launch) or not any(by_result):
             return None
-        on_host = self._host_reader(ops)
-        kind = self._kind(launch, inner) if inner else "host" if on_host else "result"
-        is_flag = all(type_of(x).dtype in (torch.bool, torch.int8) for x in call.results)
-        if not inner and is_flag and not self._on_host.isdisjoint(op.handle for op in ops):
-            kind = "check"
-        if kind is None or (kind == "result" and not uses[0].user.name.startswith("hal.")):
+        # The reason is that of one result: the one with most readers among the kernels.
+        inner = ([use for use in uses if use.user in self._launches] for uses in by_result)
+        uses = max(inner, key=lambda uses: len({use.user for use in uses}))
+        later = list(dict.fromkeys(self._launches[use.user] for use in uses))
+        leaving = next(use for uses in by_result for use in uses)
+        reason = self._between(launch, later, uses) if later else self._at_end(launch, leaving)
+        if reason is None:
             return None
-        last, readers = (
-            ops[-1],
-            [self._reader(x, y, ops) for x, y in zip(later, theirs, strict=True)],
-        )
-        following = readers[0] if readers else on_host or last
-        is_ours = self._is_own(launch)
+        kind, this, following = reason
+        is_ours = self._is_handwritten(launch)
+        is_split = following is this and "{next}" in _REASONS[kind]
+        readers = (self._edge(launch, x)[1] for x in later)
+        users = collections.Counter("the rest of it" if x is this else _named(x) for x in readers)
         sentence = _REASONS[kind].format(
-            this=_named(last),
-            next="the rest of it" if following is last else _named(following),
-            own=_named(last if is_ours else following),
-            all=", ".join(dict.fromkeys(map(_named, readers))),
+            this="this part" if is_split else _named(this),
+            next="the next part" if is_split else _named(following),
+            own=_named(self._main_op(launch if is_ours or not later else later[0]) or following),
+            all=", ".join(x if n == 1 else f"{x} in {n} kernels" for x, n in users.items()),
         )
+        if is_split:
+            sentence = f"{_named(this)} takes several kernels. {sentence.capitalize()}"
         is_pointwise = torch.Tag.pointwise in getattr(following.target, "tags", ())
-        remedy = _PLAIN_REMEDY if is_ours and is_pointwise and len(later) == 1 else None
-        sentence = sentence.replace("the rest", "The rest", sentence.startswith("the rest"))
+        is_optional = is_ours and all(x.tier is not Tier.KERNEL for x in self._ops(launch))
+        remedy = _PLAIN_REMEDY if is_optional and is_pointwise and len(later) == 1 else None
         found = Boundary(f"{sentence} {remedy or ''}".strip())
         found.kind, found.source, found.remedy = kind, following.source, remedy
         return found
 
-    def _kind(self, launch: Launch, uses: Sequence[_Use]) -> str | None:
-        later = list(dict.fromkeys(self._launches[use.user] for use in uses))
-        passes = frozenset().union(*(use.passes for use in uses))
-        if self._is_own(launch) or self._is_own(later[0]):
-            return "own kernel"
-        if "barrier" in passes:
-            return "barrier"
-        if len(later) > 1:
-            return "several users"
-        ours, theirs = self._kernels[launch.kernel], self._kernels.get(later[0].kernel)
-        loads = [x for use in uses for x in _loads(theirs, use)] if theirs else []
-        readers = [use.owner.operation for x in loads for use in x.result.uses]
-        if any(x.name == "tensor.extract" for x in readers):
-            return "gather"
-        if "update" in passes or _writes_a_part(ours) or any(x.name == _STORE for x in readers):
-            return "update"
-        if any(_reduces(x) and len(x.operands) > 2 for x in readers) and (
-            later[0].cost.matmul_flops or "pool" in op_names(self._ops(later[0]), 99)
-        ):
-            return "product"
-        if any(map(_reduces, listing.children(ours))) and theirs:
-            sizes = [type_of(x.results[0]).numel or 0 for x in readers if x.results]
-            if any(map(_reduces, listing.children(theirs))):
-                return "two reductions"
-            if loads and max(sizes, default=0) > (type_of(loads[0].result).numel or 2**62):
-                return "reduction"
-        if "slice" in passes or any(_is_part(x.result, x.operands[0]) for x in loads):
-            return "slice"
-        return "reshape" if "reshape" in passes else None
+    def _at_end(self, launch: Launch, use: _Use) -> _Reason | None:
+        """Returns the reason for a kernel whose results no other kernel reads."""
+        ops, results = self._ops(launch), self._calls[launch].results
+        is_flag = all(type_of(x).dtype in (torch.bool, torch.int8) for x in results)
+        if is_flag and (checked := [op for op in ops if op.handle in self._on_host]):
+            return _Reason("check", checked[-1], checked[-1])
+        if edge := self._first_edge(ops, self._on_host):
+            return _Reason("host", *edge)
+        outputs = set(self._program.graph.outputs)
+        returned = [op for op in ops if not outputs.isdisjoint(self._aliases(op))]
+        if self._program.opened and use.user.name.startswith("hal."):
+            returned = ops
+        return _Reason("result", returned[-1], returned[-1]) if returned else None
 
-    def _is_own(self, launch: Launch) -> bool:
+    def _between(
+        self, launch: Launch, later: Sequence[Launch], uses: Sequence[_Use]
+    ) -> _Reason | None:
+        passes, reader = frozenset().union(*(use.passes for use in uses)), later[0]
+        this, following = self._edge(launch, reader)
+        if self._is_handwritten(launch) or self._is_handwritten(reader):
+            return _Reason("own kernel", this, following)
+        if "barrier" in passes:
+            return _Reason("barrier", this, following)
+        if len(later) > 1:
+            return _Reason("several users", this, following)
+        ours, theirs = self._kernels[launch.kernel], self._kernels.get(reader.kernel)
+        loads = [x for use in uses for x in _loads(theirs, use)] if theirs else []
+        users = [use.owner.operation for x in loads for use in x.result.uses]
+        if gathers := [x for x in users if x.name == "tensor.extract"]:
+            op = self._op_behind(reader, gathers[0])
+            if op is None or cost.is_view(op):  # the compiler made the gather out of other ops
+                op = next((x for x in self._ops(reader) if cost.flops(x) == 0), following)
+            return _Reason("gather", this, op)
+        if "update" in passes or _writes_a_part(ours) or any(x.name == STORE for x in users):
+            return _Reason("update", this, following)
+        for user in (x for x in users if _reduces(x) and len(x.operands) > 2):
+            op = self._op_behind(reader, user) or following
+            if cost.is_product(op) or "pool" in op.name or kernel_cost.is_contraction(user):
+                return _Reason("product", this, op)
+        if (reductions := [x for x in listing.children(ours) if _reduces(x)]) and theirs:
+            reducing = self._op_behind(launch, reductions[-1]) or this
+            if others := [x for x in listing.children(theirs) if _reduces(x)]:
+                second = self._op_behind(reader, others[0]) or following
+                return _Reason("two reductions", reducing, second)
+            sizes = [type_of(x.results[0]).numel or 0 for x in users if x.results]
+            if loads and max(sizes, default=0) > (type_of(loads[0].result).numel or 2**62):
+                later_ops = (op for op in self._ops(reader) if op.handle >= following.handle)
+                return _Reason(
+                    "reduction", reducing, next(filter(_broadcasts, later_ops), following)
+                )
+        if "slice" in passes or any(_is_part(x.result, x.operands[0]) for x in loads):
+            return _Reason("slice", this, following)
+        return _Reason("reshape", this, following) if "reshape" in passes else None
+
+    def _is_handwritten(self, launch: Launch) -> bool:
         kernel = self._kernels.get(launch.kernel)
-        return kernel is not None and cost.is_own_kernel(kernel)
+        return kernel is not None and kernel_cost.is_handwritten(kernel)
 
     def _ops(self, launch: Launch) -> list[Op]:
-        ops = [self._program.graph.all_ops[h] for h in self._segment.handles(launch.positions)]
+        return self._recorded(launch.positions)
+
+    def _recorded(self, positions: Any) -> list[Op]:
+        ops = [self._program.graph.all_ops[h] for h in self._segment.handles(positions)]
         return [op for op in ops if not cost.is_view(op)] or ops
 
-    def _reader(self, launch: Launch, theirs: Sequence[Op], ours: Sequence[Op]) -> Op:
-        """A product's own kernel stands for the product; any other for the first op that is new."""
-        main = cost.main_op(theirs, True) if launch.cost.matmul_flops else None
-        return main or next((op for op in theirs if op not in ours), ours[-1])
+    def _main_op(self, launch: Launch) -> Op | None:
+        ops = self._ops(launch)
+        return cost.main_op(ops, any(map(cost.is_product, ops)))
 
-    def _host_reader(self, ours: Sequence[Op]) -> Op | None:
-        graph, made = self._program.graph, {x for op in ours for x in op.results}
-        for op in graph.ops:
-            if not made.isdisjoint(op.operands):
-                if op.handle in self._on_host:
-                    return op
-                made.update(op.results if cost.is_view(op) else ())
-        return None
+    def _op_behind(self, launch: Launch, operation: Any) -> Op | None:
+        """Returns the recorded op that an op in a kernel's IR stands for. A fused reduction
+        stands for the op that updates its accumulator, and not for the elementwise ones in it."""
+        if operation.name == "linalg.generic":
+            accumulator = listing.body_of(operation).arguments[-1]
+            updates = (use.owner.operation for use in accumulator.uses)
+            operation = next((x for x in updates if positions_in(marks_of(x.location))), operation)
+        named = self._segment.in_kernel(launch.kernel, positions_in(marks_of(operation.location)))
+        ops = self._recorded(named & launch.positions)
+        return cost.main_op(ops, any(map(cost.is_product, ops)))
+
+    def _edge(self, launch: Launch, reader: Launch) -> tuple[Op, Op]:
+        """Returns the op whose result goes from one kernel to the other, and the op that reads it.
+        They are the same if both kernels compute parts of one op."""
+        ours, theirs = self._ops(launch), self._ops(reader)
+        if shared := [op for op in ours if op in theirs and self._is_last(op, ours)]:
+            return shared[-1], shared[-1]
+        edge = self._first_edge(ours, {op.handle for op in theirs if op not in ours})
+        return edge or (ours[-1], next((op for op in theirs if op not in ours), ours[-1]))
+
+    def _is_last(self, op: Op, ops: Sequence[Op]) -> bool:
+        return self._first_edge([op], {x.handle for x in ops}) is None
+
+    def _first_edge(self, ops: Sequence[Op], readers: Container[int]) -> tuple[Op, Op] | None:
+        """Returns the last of `ops` that one of the `readers` reads, perhaps through views."""
+        edges = ((op, x) for op in ops[::-1] for y in self._aliases(op) for x in self._users[y])
+        return next((edge for edge in edges if edge[1].handle in readers), None)
+
+    def _aliases(self, op: Op) -> list[Value]:
+        """Returns an op's results, and what views and ops that need no kernel make of them."""
+        values = list(op.results)
+        for value in values:
+            free = (x for x in self._users[value] if cost.is_view(x) or x.handle not in self._run)
+            values += (result for user in free for result in user.results if result not in values)
+        return values
+
+    @functools.cached_property
+    def _run(self) -> set[int]:
+        """The handles of the ops that a kernel or the host computes."""
+        launched = (
+            part.handles(x.positions) for part in self._program.segments for x in part.launches
+        )
+        return self._on_host.union(*launched)
+
+    @functools.cached_property
+    def _users(self) -> dict[Value, list[Op]]:
+        found = collections.defaultdict(list)
+        for op in self._program.graph.all_ops:
+            for operand in op.operands:
+                found[operand].append(op)
+        return found
 
 
 def _named(op: Op) -> str:
     return f"{op_names([op])} at {op.source.place}"
+
+
+def _broadcasts(op: Op) -> bool:
+    return torch.Tag.pointwise in getattr(op.target, "tags", ()) and any(
+        x.type.shape and x.type.numel != op.results[0].type.numel for x in op.operands
+    )
 
 
 def _uses(value: Any, passes: frozenset[str]) -> Iterator[_Use]:
@@ -176,12 +259,12 @@ def _uses(value: Any, passes: frozenset[str]) -> Iterator[_Use]:
 
 
 def _loads(kernel: Any, use: _Use) -> list[Any]:
-    """Of the binding that a launch's operand becomes. Its workload comes before the arguments."""
-    number = use.operand - use.user.attributes["operandSegmentSizes"][0]
+    """Returns the kernel's loads from the binding that a launch's operand becomes."""
+    number = use.operand - use.user.attributes["operandSegmentSizes"][0]  # after the workload
     found, queue = [], [listing.body_of(kernel).arguments[number]]
     for binding in queue:
         for user in (x.owner.operation for x in binding.uses):
-            found += [user] * (user.name == _LOAD)
+            found += [user] * (user.name == LOAD)
             queue += user.results if user.name.endswith("tie_shape") else ()
     return found
 
@@ -193,9 +276,8 @@ def _reduces(op: Any) -> bool:
 
 
 def _writes_a_part(kernel: Any) -> bool:
-    return any(_is_part(*x.operands[:2]) for x in listing.children(kernel) if x.name == _STORE)
+    return any(_is_part(*x.operands[:2]) for x in listing.children(kernel) if x.name == STORE)
 
 
 def _is_part(tensor: Any, binding: Any) -> bool:
-    whole = MlirType.parse(str(binding.type).partition(":")[2].removesuffix(">"))
-    return (type_of(tensor).numel or 0) < (whole.numel or 0)
+    return (type_of(tensor).numel or 2**62) < (inner_type(binding).numel or 0)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import functools
+import itertools
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,9 +14,10 @@ from explorer import files
 from explorer.analysis.ir.program_ir import ProgramIr, SegmentIr
 from explorer.analysis.ir.stage_ir import StageIr
 from explorer.analysis.ir.stage_text import short_name
-from explorer.analysis.kernels import cost, launches, sized_cost
+from explorer.analysis.kernels import cost, launches
 from explorer.analysis.kernels.boundaries import Boundaries, Boundary
 from explorer.analysis.kernels.buffers import Buffers, lifetimes
+from explorer.analysis.kernels.cost import Work
 from explorer.analysis.kernels.launches import Launch, Size3
 from explorer.analysis.tables import UNKNOWN, Rows, Table, amount, op_names, plural, where
 from explorer.compiler import reproducers
@@ -50,6 +53,7 @@ class Dispatch(MadeOfOps):
     flops: int | None
     matmul_flops: int | None
     bytes: int | None
+    runs: int | None  # in one call; the counts above are those of all its runs
     _origin: tuple[Dispatches, SegmentIr, Launch]
 
     @property
@@ -81,32 +85,63 @@ class Dispatch(MadeOfOps):
 class Dispatches(Rows[Dispatch]):
     """A program's kernel launches, in the order in which they run."""
 
-    def __init__(self, program: ProgramIr) -> None:
-        self._program = program
+    def __init__(self, program: ProgramIr, sizes: Sizes | None = None) -> None:
+        """`sizes` gives the values of dynamic sizes. Counts that depend on others are None."""
+        self._program, self._sizes = program, sizes or {}
         self._launches: dict[Launch, Dispatch] = {}
         self.boundaries = functools.cache(functools.partial(Boundaries, program))
         names: dict[str, None] = {}
         for segment in program.segments:
-            geometries = launches.geometries(segment.compilation)
+            call, geometries = segment.call(self._sizes), launches.Geometries(segment.compilation)
             for launch in segment.launches:
-                kernel = program.prefix_of(segment) + launch.kernel
+                kernel, counts = program.prefix_of(segment) + launch.kernel, launch.counts(call)
                 names[name := unique(kernel, names)] = None
                 self._launches[launch] = Dispatch(
                     len(self._launches),
                     name,
                     kernel,
-                    tuple(
-                        program.graph.all_ops[handle]
-                        for handle in segment.handles(launch.positions)
-                    ),
-                    *geometries.get(launch.kernel, (None, None)),
-                    *launch.cost,
+                    tuple(program.graph.all_ops[h] for h in segment.handles(launch.positions)),
+                    *geometries.of(launch.kernel, counts.workload),
+                    *self._with_stated_flops(counts.each, segment, launch).times(counts.runs),
+                    counts.runs,
                     (self, segment, launch),
                 )
+        self._discount_padding()
         super().__init__(self._launches.values())
 
+    def _with_stated_flops(self, work: Work, segment: SegmentIr, launch: Launch) -> Work:
+        """A kernel whose FLOPs depend on dynamic sizes states them through its op."""
+        if work.flops is not None or not self._sizes:
+            return work
+        ops, resizer = segment.graph.all_ops, Resizer.to(self._sizes)
+        stated = (cost.stated_flops(resizer.op(ops[n])) for n in launch.positions if n < len(ops))
+        return Work(*next(filter(None, stated), work[:2]), work.bytes)
+
+    def _discount_padding(self) -> None:
+        """Caps `matmul_flops` at what the recorded ops define. A kernel may also multiply padding,
+        as that of a transposed convolution does, and `flops` keeps that work."""
+        resizer = Resizer.to(self._sizes)
+        sharing: dict[tuple[Op, ...], list[Launch]] = collections.defaultdict(list)
+        for launch, dispatch in self._launches.items():
+            if dispatch.matmul_flops and (ops := tuple(filter(cost.is_product, dispatch.ops))):
+                sharing[ops].append(launch)
+        for ops, group in sharing.items():
+            counts = [self._launches[launch].matmul_flops or 0 for launch in group]
+            defined, done = cost.total(cost.flops(resizer.op(op)) for op in ops), sum(counts)
+            is_in_loop = ops[0].handle >= len(self._program.graph.ops)
+            if defined and defined < done and not is_in_loop:
+                ends = [defined * x // done for x in itertools.accumulate(counts, initial=0)]
+                for launch, (low, high) in zip(group, itertools.pairwise(ends), strict=True):
+                    self._launches[launch] = replace(
+                        self._launches[launch], matmul_flops=high - low
+                    )
+
+    def at(self, sizes: Sizes) -> Dispatches:
+        """Returns the same launches, counted for these values of the dynamic sizes."""
+        return Dispatches(self._program, sizes) if sizes else self
+
     def find(self, wanted: Any) -> Dispatch:
-        """By name or index. With none wanted, the one with most FLOPs."""
+        """Returns the dispatch with this name or index, or for None the one with most FLOPs."""
         if wanted is None and self:
             return max(self, key=lambda dispatch: dispatch.flops or 0)
         key = wanted.name if isinstance(wanted, Dispatch) else wanted
@@ -119,20 +154,8 @@ class Dispatches(Rows[Dispatch]):
             f"index below {len(self)}."
         )
 
-    def by_segment(self, sizes: Sizes) -> list[list[Dispatch]]:
-        """A cost that depends on dynamic sizes is the one at these."""
-        found = []
-        for segment in self._program.segments:
-            graph = Resizer.to(sizes).graph(segment.graph) if sizes else None
-            found.append([self._sized(launch, graph) for launch in segment.launches])
-        return found
-
-    def _sized(self, launch: Launch, graph: Graph | None) -> Dispatch:
-        dispatch = self._launches[launch]
-        if graph is None or None not in launch.cost:
-            return dispatch
-        sized = sized_cost.of_ops(graph, launch.positions)._asdict()
-        return replace(dispatch, **{x: y for x, y in sized.items() if getattr(dispatch, x) is None})
+    def by_segment(self) -> list[list[Dispatch]]:
+        return [[self._launches[x] for x in part.launches] for part in self._program.segments]
 
     @property
     def graph(self) -> Graph:
@@ -140,7 +163,7 @@ class Dispatches(Rows[Dispatch]):
 
     @functools.cached_property
     def _stage(self) -> StageIr:
-        """The one in which launches are joined by the tensors that they pass."""
+        """The stage in which launches are joined by the tensors that they pass."""
         toolchains = (x.compilation.toolchain for x in self._program.segments)
         specs = (x for each in toolchains for x in each.stages if x.name == each.launch_stage)
         return StageIr(next(specs, TORCH), self._program)
@@ -148,7 +171,8 @@ class Dispatches(Rows[Dispatch]):
     @functools.cached_property
     def peak_bytes(self) -> int | None:
         """The most temporary memory that the compiler allocates at once, in any segment."""
-        return cost.most(launches.peak_bytes(x.compilation) for x in self._program.segments)
+        calls = (segment.call(self._sizes) for segment in self._program.segments)
+        return cost.most(launches.allocations(call).temporaries for call in calls)
 
     @functools.cached_property
     def buffers(self) -> Buffers:
@@ -170,7 +194,8 @@ class Dispatches(Rows[Dispatch]):
                 short_name(x.kernel),
                 op_names(x.ops),
                 where(x.sources),
-                f"{geometry(x.workgroups)} of {geometry(x.workgroup_size)}",
+                f"{geometry(x.workgroups)} of {geometry(x.workgroup_size)}"
+                + ("" if x.runs == 1 else f", {UNKNOWN if x.runs is None else x.runs} times"),
                 amount(x.flops),
                 amount(x.bytes, "B"),
             )

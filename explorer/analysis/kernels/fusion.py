@@ -1,13 +1,15 @@
 """Which lowered ops went into which kernel launch.
 
-Locations alone mislead in three ways. An op that the compiler shares, such as the zero fill of
-two matmuls, keeps its first user's location. Of two ops that compute the same, one is dropped.
-And a pattern that is raised to one op, such as a softmax, keeps only its last op's location.
+Locations alone mislead in three ways. An op that the compiler shares, such as a constant or the
+zero fill of two matmuls, keeps its first user's location, and passes it to whatever it is fused
+into. Of two ops that compute the same, one is dropped. And a pattern that is raised to one op, such
+as a softmax, keeps only its last op's location.
 """
 
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +24,8 @@ _SHARED = (
     *("tensor.expand_shape", "tensor.collapse_shape", "tensor.cast"),
     *("iree_tensor_ext.", "flow.", "util."),
 )
+_SCALAR = ("arith.", "math.")
+_ROTATE_HALF = {"tensor.extract", "arith.negf", "arith.select"}  # IREE's form of rotary embedding
 _RAISED = ("linalg.softmax", "iree_linalg_ext.")
 
 
@@ -32,6 +36,7 @@ class Region:
     marks: frozenset[Mark]
     steps: tuple[set[int], ...]  # for each op in it, the positions that its location names
     is_raised: bool
+    computed: set[int]  # the positions that its scalar arithmetic names, which is sure evidence
 
     @classmethod
     def of(cls, dispatch: Any) -> Region:
@@ -41,17 +46,19 @@ class Region:
             if not x.name.startswith(_SHARED) and x.parent.name != "linalg.fill"
         ]
         steps = tuple(positions_in(marks_of(x.location)) for x in body)
-        return cls(
-            marks_of(dispatch.location), steps, any(x.name.startswith(_RAISED) for x in body)
-        )
+        names = {x.name for x in body}
+        is_raised = names >= _ROTATE_HALF or any(name.startswith(_RAISED) for name in names)
+        pairs = zip(body, steps, strict=True)
+        computed = set().union(*(step for x, step in pairs if x.name.startswith(_SCALAR)))
+        return cls(marks_of(dispatch.location), steps, is_raised, computed)
 
-    @property
+    @functools.cached_property
     def positions(self) -> set[int]:
         return set().union(*self.steps) or positions_in(self.marks)
 
 
 def duplicates(graph: Graph) -> list[set[int]]:
-    """For each op, the positions of all that compute the same from the same values."""
+    """Returns, for each op, the positions of all that compute the same from the same values."""
     first: dict[Value, Value] = {}
     classes: dict[Any, set[int]] = collections.defaultdict(set)
     found = []
@@ -65,12 +72,13 @@ def duplicates(graph: Graph) -> list[set[int]]:
 
 
 def members(graph: Graph, regions: Sequence[Region], elsewhere: Collection[int]) -> list[set[int]]:
-    """The positions of the ops in each region. Those `elsewhere` are known to be outside any."""
+    """Returns the positions of the ops in each region. Ops `elsewhere` are outside all regions."""
     named: dict[int, set[int]] = collections.defaultdict(set)
     for index, region in enumerate(regions):
         for position in region.positions:
             named[position].add(index)
-    constant, givers = _constant_ops(graph), _givers(graph, named)
+    constant = _constant_ops(graph)
+    givers, escaping = _givers(graph, named, constant), set(graph.outputs)
     of_constants = {index for index, x in enumerate(regions) if x.positions <= constant}
     found: list[set[int]] = [set() for _ in regions]
     wanted_by: dict[Value, set[int]] = collections.defaultdict(set)
@@ -78,10 +86,16 @@ def members(graph: Graph, regions: Sequence[Region], elsewhere: Collection[int])
         op = graph.all_ops[position]
         takers = set().union(*(wanted_by[result] for result in op.results))
         if holders := set().union(*(named[twin] for twin in alike)):
+            sure = {x for x in holders if regions[x].computed & alike}
             if position in constant:  # its location is also on the equal numbers of other ops
-                holders &= takers | of_constants
-            elif len(holders) > 1:  # as is that of whichever op first used a number
+                holders &= takers | of_constants | sure
+            else:  # as is that of whichever op first used a number
                 own = {x for x in holders if regions[x].positions <= alike | constant}
+                if sure:
+                    holders = sure | {x for x in own if not regions[x].computed}
+                if takers and len(alike) == 1 and escaping.isdisjoint(op.results):
+                    # Regions are in order, so none that follows the op's last user computes it.
+                    holders = {x for x in holders if x <= max(takers)} | sure
                 holders = holders & (takers | givers[position] | own) or holders
             owners = counted = holders if len(alike) == 1 else (holders & takers or holders)
         else:
@@ -89,23 +103,28 @@ def members(graph: Graph, regions: Sequence[Region], elsewhere: Collection[int])
             counted = {index for index in owners if regions[index].is_raised and not is_view(op)}
         for index in counted:
             found[index].add(position)
+        if not owners and position not in elsewhere:
+            owners = takers  # the compiler folded it away
+        if position in elsewhere or not owners or not (counted or escaping.isdisjoint(op.results)):
+            escaping.update(op.operands)
         for operand in op.operands:
             wanted_by[operand] |= owners
     return found
 
 
-def _givers(graph: Graph, named: Mapping[int, set[int]]) -> list[set[int]]:
-    """For each op, the regions that make its operands."""
+def _givers(graph: Graph, named: Mapping[int, set[int]], constant: set[int]) -> list[set[int]]:
+    """Returns, for each op, the regions that make its operands, constants aside."""
     made_by: dict[Value, set[int]] = collections.defaultdict(set)
     found: list[set[int]] = []
     for position, op in enumerate(graph.all_ops):
         found.append(set().union(*(made_by[x] for x in op.operands)))
-        made_by.update(dict.fromkeys(op.results, named.get(position) or found[-1]))
+        if position not in constant:
+            made_by.update(dict.fromkeys(op.results, named.get(position) or found[-1]))
     return found
 
 
 def _constant_ops(graph: Graph) -> set[int]:
-    """The positions of those that depend on no input, and are not returned."""
+    """Returns the positions of the ops that depend on no input and are not returned."""
     varying, found = {*graph.inputs, *graph.outputs}, set()
     for position, op in enumerate(graph.all_ops):
         if varying.isdisjoint((*op.operands, *op.results)):
@@ -118,7 +137,7 @@ def _constant_ops(graph: Graph) -> set[int]:
 def pair(
     wanted: Sequence[tuple[frozenset[Mark], str]], offered: Sequence[tuple[frozenset[Mark], str]]
 ) -> list[int | None]:
-    """For each launch at one stage, the index of the same launch at another.
+    """Returns, for each launch at one stage, the index of the same launch at another.
 
     Each is known by its location and, where the stage tells it, its kernel. Those that agree in
     both are in the same order, and the last also serves for copies that the compiler made.

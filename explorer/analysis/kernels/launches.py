@@ -2,22 +2,52 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from explorer.analysis.kernels import cost, fusion
-from explorer.analysis.kernels.cost import Cost
+from explorer.analysis.kernels import cost, fusion, kernel_cost
+from explorer.analysis.kernels.cost import Work
+from explorer.analysis.kernels.evaluator import Evaluator, multiply, operand_groups
 from explorer.compiler import listing, loop_nests
 from explorer.compiler.compilation import Compilation
 from explorer.compiler.listing import Entry, Listing, Mark, marks_of, positions_in
 from explorer.compiler.mlir_tools import MlirModule
 from explorer.compiler.signatures import type_of
-from explorer.compiler.toolchain import START
 from explorer.graph import Graph
 
 Size3 = tuple[int, ...]
 _LAUNCH = "flow.dispatch"
+
+
+class Call:
+    """Evaluates a module's host code for one call. Without arguments, dynamic sizes are unknown."""
+
+    def __init__(
+        self, compilation: Compilation, function: str = "", arguments: Sequence[Any] = ()
+    ) -> None:
+        """Each argument is a tensor's shape or an integer."""
+        self.compilation, self._function, self._arguments = compilation, function, arguments
+        self._evaluators: dict[Listing, Evaluator] = {}
+
+    def values_in(self, text: Listing) -> Evaluator:
+        if text not in self._evaluators:
+            entry = text.function(self._function) if self._arguments else None
+            self._evaluators[text] = Evaluator(entry and entry.operation, self._arguments)
+        return self._evaluators[text]
+
+
+class Counts(NamedTuple):
+    """What one place in the host code launches during a call."""
+
+    each: Work  # of one launch
+    runs: int | None = 1  # more in a loop
+    workload: tuple[int | None, ...] = ()  # from which the number of workgroups is computed
+
+    @property
+    def work(self) -> Work:
+        return self.each.times(self.runs)
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,19 +55,26 @@ class Launch:
     kernel: str
     marks: frozenset[Mark]
     positions: frozenset[int]  # of the lowered ops in it
-    cost: Cost
+    counts: Callable[[Call], Counts]
     steps: tuple[set[int], ...] = ()  # as in `fusion.Region`
 
 
+class Allocations(NamedTuple):
+    """The bytes that a module allocates during a call."""
+
+    temporaries: int | None  # the most at once
+    results: int | None
+
+
 def launches(compilation: Compilation, graph: Graph) -> list[Launch]:
-    """Where no kernel is compiled apart, each nest of loops counts as one."""
+    """Where no kernel is compiled apart, each outermost loop nest counts as one."""
     if compilation.toolchain.codegen:
         return list(_dispatches(compilation, graph))
     return list(_loop_nests(compilation))
 
 
 def calls_in(text: Listing) -> list[tuple[Entry, str]]:
-    """Each launch, with as much of its kernel's name as the stage tells."""
+    """Returns each launch, with as much of its kernel's name as the stage tells."""
     found = []
     is_on_buffers = "memref<" in text.module.text and ".executable " not in text.module.text
     nests = set(loop_nests.outermost(text.root)) if is_on_buffers else ()
@@ -58,30 +95,51 @@ def keys(calls: Sequence[tuple[Entry, str]]) -> list[tuple[frozenset[Mark], str]
     return [(entry.marks, kernel) for entry, kernel in calls]
 
 
-def geometries(compilation: Compilation) -> dict[str, tuple[Size3 | None, Size3 | None]]:
-    """For each kernel, how many workgroups there are and how large each is."""
-    if not compilation.toolchain.codegen:
-        return {}
-    module = compilation.module(compilation.toolchain.codegen[1]).parse()
-    variants = [x for y in _named(module.operation, "hal.executable") for x in listing.children(y)]
-    exports = [x for variant in variants for x in _named(variant, "hal.executable.export")]
-    return {listing.symbol_of(export): _geometry(export) for export in exports}
+class Geometries:
+    """The workgroup count and workgroup size of each kernel in a compile."""
+
+    def __init__(self, compilation: Compilation) -> None:
+        phases = compilation.toolchain.codegen
+        # The module must be kept for as long as its ops are used.
+        self._module = compilation.module(phases[1]).parse() if phases else None
+        executables = _named(self._module.operation, "hal.executable") if self._module else []
+        variants = (x for executable in executables for x in listing.children(executable))
+        exports = (x for variant in variants for x in _named(variant, "hal.executable.export"))
+        self._exports = {listing.symbol_of(export): export for export in exports}
+
+    def of(self, kernel: str, workload: Sequence[int | None]) -> tuple[Size3 | None, Size3 | None]:
+        if (export := self._exports.get(kernel)) is None:
+            return None, None
+        counts = _workgroups(export, (None, *workload))  # the device comes first
+        has_size = "workgroup_size" in export.attributes
+        size = tuple(x.value for x in export.attributes["workgroup_size"]) if has_size else None
+        return (None if None in counts else counts), size
 
 
-def peak_bytes(compilation: Compilation) -> int | None:
-    """The most that is allocated at once for values that are not results."""
-    held: dict[Any, int | None] = {}
-    peaks = []
-    for entry in compilation.listing(compilation.toolchain.buffer_phase).entries:
+def allocations(call: Call) -> Allocations:
+    text = call.compilation.listing(call.compilation.toolchain.buffer_phase)
+    values, held, peaks, results = call.values_in(text), {}, [], []
+    for entry in text.entries:
         op = entry.operation
-        if entry.name == "stream.resource.alloca" and "transient" in str(op.results[0].type):
-            held[op.results[0]] = _constant(op.operands[0])
-        elif entry.name == "memref.alloc" and _is_freed(op.result):
-            held[op.result] = type_of(op.result).bytes
-        elif entry.name in ("stream.resource.dealloca", "memref.dealloc"):
+        if entry.name in ("stream.resource.alloca", "stream.resource.alloc"):
+            size, is_temporary = (
+                values.integer(op.operands[0]),
+                "transient" in str(op.results[0].type),
+            )
+        elif entry.name == "memref.alloc":
+            dtype, is_temporary = type_of(op.result).dtype, _is_freed(op.result)
+            size = multiply(values.numel(op.result), dtype and dtype.itemsize)
+        else:
+            if entry.name in ("stream.resource.dealloca", "memref.dealloc"):
+                held.pop(op.operands[0], None)
+            continue
+        size = size if type(size) is int else None
+        if is_temporary:
+            held[op.results[0]] = size
             peaks.append(cost.total(held.values()))
-            held.pop(op.operands[0], None)
-    return cost.most(peaks)
+        else:
+            results.append(size)
+    return Allocations(cost.most(peaks), cost.total(results))
 
 
 def _dispatches(compilation: Compilation, graph: Graph) -> Iterator[Launch]:
@@ -95,45 +153,77 @@ def _dispatches(compilation: Compilation, graph: Graph) -> Iterator[Launch]:
     # The flow stage has the regions' order, and the stream stage has the true one.
     flow, stream = (calls_in(compilation.listing(phase)) for phase in ("flow", "stream"))
     region_of = fusion.pair(keys(flow), [(region.marks, "") for region in regions])
-    functions = (x for x in compilation.listing("stream").entries if x.name == "func.func")
-    costs = {function.symbol: cost.of_kernel(function.operation) for function in functions}
-    turns = _turns_on_host(compilation)
+    counter = _Counter(compilation)
     for (entry, kernel), origin in zip(stream, fusion.pair(keys(stream), keys(flow)), strict=True):
         region = None if origin is None else region_of[origin]
         fused, steps = ((), ()) if region is None else (members[region], regions[region].steps)
         positions = frozenset(fused or positions_in(entry.marks))
-        each, own = costs.get(kernel, Cost(None, None, None)), (turns.get(x, 1) for x in positions)
-        yield Launch(kernel, entry.marks, positions, each.times(cost.most([1, *own])), steps)
+        in_flow = None if origin is None else flow[origin][0].operation
+        counts = functools.partial(counter.counts, kernel, entry.operation, in_flow)
+        yield Launch(kernel, entry.marks, positions, counts, steps)
 
 
-def _turns_on_host(compilation: Compilation) -> dict[int, int | None]:
-    """Of the ops that a loop launches, by position. At the stream stage a loop is branches."""
-    if "cf.br" not in compilation.module("stream").text:
-        return {}
-    start = compilation.listing(START)
-    inner = (x for x in start.entries if loop_nests.is_linalg(x.name) and x.name != "linalg.fill")
-    return {n: cost.turns_around(x.operation) for x in inner for n in positions_in(x.marks)}
+class _Counter:
+    """Counts the work of the launches in a module that IREE compiled."""
+
+    def __init__(self, compilation: Compilation) -> None:
+        self._flow, self._stream = map(compilation.listing, ("flow", "stream"))
+        self._functions, self._exports = (
+            {x.symbol: x.operation for x in self._stream.entries if x.name == name}
+            for name in ("func.func", "stream.executable.export")
+        )
+        self._work = functools.lru_cache(maxsize=4096)(self._count)
+
+    def counts(self, kernel: str, launch: Any, in_flow: Any, call: Call) -> Counts:
+        """Host loops are read at the flow stage, since the stream stage has only branches."""
+        values = call.values_in(self._stream)
+        workload, arguments = (tuple(map(values.integer, x)) for x in operand_groups(launch)[:2])
+        runs = 1 if in_flow is None else kernel_cost.runs_of(call.values_in(self._flow), in_flow)
+        each = self._work(kernel, (), ())  # most kernels do the same whatever they are given
+        if None in each:
+            each = self._work(kernel, arguments, workload)
+        return Counts(each, runs, workload)
+
+    def _count(self, kernel: str, arguments: tuple[Any, ...], workload: tuple[Any, ...]) -> Work:
+        if kernel not in self._functions:
+            return Work(None, None, None)
+        workgroups = _workgroups(self._exports[kernel], workload)
+        return kernel_cost.of_kernel(self._functions[kernel], arguments, workgroups)
+
+
+def _workgroups(export: Any, arguments: Sequence[int | None]) -> tuple[Any, ...]:
+    if not (body := listing.children(export)):
+        return (None,) * 3
+    return tuple(map(Evaluator(export, arguments).integer, body[-1].operands))
 
 
 def _loop_nests(compilation: Compilation) -> Iterator[Launch]:
     toolchain = compilation.toolchain
     text = compilation.listing(toolchain.buffer_phase)
-    # Where a schedule's tiles are ragged or are vectors, the ops before it tell the work.
+    general = _general(text.module)
+    # A schedule may pad or mask its tiles, so the ops before it tell the useful work.
     unscheduled = (
         _general(compilation.module(toolchain.linalg_phase)) if compilation.steps() else None
     )
-    nests = zip(*(loop_nests.outermost(x.root) for x in (text, _general(text.module))), strict=True)
-    for index, (nest, general) in enumerate(nests):
-        positions = positions_in([mark for entry in nest.walk() for mark in entry.marks])
-        work = cost.of_loop_nest(general.operation)
-        if unscheduled and work.flops is None:
+
+    def counts(nest: Entry, same: Entry, call: Call) -> Counts:
+        values = call.values_in(general)
+        work = kernel_cost.of_loop_nest(values, same.operation)
+        if unscheduled and (work.flops is None or any("vector." in x.name for x in nest.walk())):
             marks = {mark for x in nest.walk() if x.name != "linalg.fill" for mark in x.marks}
             own = (x for x in loop_nests.outermost(unscheduled.root) if x.marks & marks)
-            parts = [cost.of_loop_nest(x.operation) for x in own]
-            counts = (cost.total(x.flops for x in parts), cost.total(x.matmul_flops for x in parts))
-            work = Cost(*counts, work.bytes)
+            before = [
+                kernel_cost.of_loop_nest(call.values_in(unscheduled), x.operation) for x in own
+            ]
+            matmul_flops = cost.total(x.matmul_flops for x in before)
+            work = Work(cost.total(x.flops for x in before), matmul_flops, work.bytes)
+        return Counts(work, kernel_cost.runs_of(values, same.operation))
+
+    nests = zip(*(loop_nests.outermost(x.root) for x in (text, general)), strict=True)
+    for index, (nest, same) in enumerate(nests):
+        positions = positions_in([mark for entry in nest.walk() for mark in entry.marks])
         name = f"loops_{index}_{nest.name.partition('.')[2]}"
-        yield Launch(name, nest.marks, frozenset(positions), work)
+        yield Launch(name, nest.marks, frozenset(positions), functools.partial(counts, nest, same))
 
 
 def _general(module: MlirModule) -> Listing:
@@ -153,16 +243,3 @@ def _named(parent: Any, name: str) -> list[Any]:
 
 def _is_freed(buffer: Any) -> bool:
     return any(use.owner.operation.name == "memref.dealloc" for use in buffer.uses)
-
-
-def _constant(value: Any) -> int | None:
-    owner = getattr(value.owner, "operation", None)
-    return owner.attributes["value"].value if owner and owner.name == "arith.constant" else None
-
-
-def _geometry(export: Any) -> tuple[Size3 | None, Size3 | None]:
-    counts = [_constant(x) for last in listing.children(export)[-1:] for x in last.operands]
-    known = tuple(count for count in counts if count is not None)
-    has_size = "workgroup_size" in export.attributes
-    size = tuple(x.value for x in export.attributes["workgroup_size"]) if has_size else None
-    return (known if counts and len(known) == len(counts) else None), size

@@ -52,7 +52,7 @@ def measure(call: Trial, dispatches: Dispatches, arguments: int) -> Profile:
         replay = call.eager_replay(lambda op, seconds: by_op[op.handle].append(seconds))
         replay()
         eager = _median(replay)
-        launched = dispatches.by_segment(timer.sizes)
+        launched = dispatches.at(timer.sizes).by_segment()
         rows = [
             row
             for spy, own in zip(timer.spies.values(), launched, strict=True)

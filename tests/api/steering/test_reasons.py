@@ -1,5 +1,7 @@
 """Why two ops did not fuse, and which step changed the answer."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -77,3 +79,18 @@ def test_verify_names_the_pass_in_opened_mlir():
     passes = f"convert-elementwise-to-linalg, {DEMOTE}, linalg-fuse-elementwise-ops"
     found = explorer.open_mlir(text).apply(passes).compile("cpu").verify(torch.ones(4))
     assert not found and found.step == DEMOTE and 3 <= found.source.line <= 5
+
+
+@pytest.mark.parametrize(
+    ("function", "named"),
+    [
+        (lambda a: (a @ a).relu().sum(1), ["mm", "sum"]),
+        (lambda a: (a.sum(0).exp()[:, None] * torch.ones(3, 1, 5)).sin(), ["mul", "sum"]),
+        (lambda a: F.max_pool2d(a[None].exp().sin(), 3, 1).cos(), ["max_pool2d", "sin"]),
+    ],
+)
+def test_a_boundary_names_the_ops_that_are_its_reason(function, named):
+    boundary = (
+        explorer.trace(function, A[:16, :16]).lower("cpu", optimize=False).dispatches[0].boundary
+    )
+    assert re.findall(r"(\S+) at test_reasons", boundary) == named
