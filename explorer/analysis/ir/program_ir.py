@@ -12,7 +12,7 @@ import torch
 
 from explorer import forks
 from explorer.analysis.kernels import fusion, launches
-from explorer.analysis.kernels.launches import Launch
+from explorer.analysis.kernels.launches import Call, Launch
 from explorer.compiler import listing
 from explorer.compiler.compilation import Compilation
 from explorer.compiler.listing import Entry, Listing, Mark, marks_of
@@ -107,11 +107,11 @@ class SegmentIr:
                 self._launches = launches.launches(self.compilation, self.graph)
             return self._launches
 
-    def call(self, sizes: Sizes) -> launches.Call:
+    def call(self, sizes: Sizes) -> Call:
         """Returns the evaluator of a call whose dynamic sizes have these values."""
         types = map(Resizer.to(sizes).type, (x.type for x in self.graph.inputs)) if sizes else ()
         shapes = [tuple(n if type(n) is int else None for n in x.shape) for x in types]
-        return launches.Call(self.compilation, self.function, shapes)
+        return Call(self.compilation, self.function, shapes)
 
     def launches_in(self, text: Listing) -> dict[Entry, Launch]:
         """The ops of a stage that launch a kernel."""

@@ -118,7 +118,8 @@ class Geometries:
 
 def allocations(call: Call) -> Allocations:
     text = call.compilation.listing(call.compilation.toolchain.buffer_phase)
-    values, held, peaks, results = call.values_in(text), {}, [], []
+    values, peaks, results = call.values_in(text), [], []
+    held: dict[Any, int | None] = {}
     for entry in text.entries:
         op = entry.operation
         if entry.name in ("stream.resource.alloca", "stream.resource.alloc"):

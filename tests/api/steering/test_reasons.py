@@ -85,7 +85,7 @@ def test_verify_names_the_pass_in_opened_mlir():
     ("function", "named"),
     [
         (lambda a: (a @ a).relu().sum(1), ["mm", "sum"]),
-        (lambda a: (a.sum(0).exp()[:, None] * torch.ones(3, 1, 5)).sin(), ["mul", "sum"]),
+        (lambda a: (a.sum(0).exp()[:, None] * a[:3, None, :5]).sin(), ["mul", "sum"]),
         (lambda a: F.max_pool2d(a[None].exp().sin(), 3, 1).cos(), ["max_pool2d", "sin"]),
     ],
 )
