@@ -29,9 +29,12 @@ _NAMES = {
     "drawing": "Figure FitWarning Overlay",
     "drawing.side_by_side": "side_by_side",
     "errors": "Cancelled CompileError DeviceError ExplorerError FallbackWarning GuardError "
-    "InvalidValueError Mismatch MlirError OutOfMemoryError OutOfRangeError ScheduleError",
+    "InvalidValueError Mismatch MlirError OutOfMemoryError OutOfRangeError PassError "
+    "ScheduleError",
     "graph": "Op Source",
     "lowering.schedules.schedule": "Schedule",
+    "lowering.user_passes.editor": "GraphEditor",
+    "lowering.user_passes.rewrite": "Rewrite",
     "recording.tracing.arguments": "dynamic",
     "recording.tracing.python_op": "python_op",
     "runtime.call_log": "record_calls",

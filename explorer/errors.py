@@ -57,6 +57,10 @@ class ScheduleError(CompileError):
         return [f"ScheduleError: {self}"]
 
 
+class PassError(CompileError):
+    """A user's pass or rewrite is malformed, has raised, or has made an invalid graph."""
+
+
 class DeviceError(ExplorerError):
     """A device is unknown, cannot be opened, or failed while running."""
 

@@ -4,9 +4,11 @@ import explorer
 from explorer import lazy
 
 PUBLIC = """BackendError Cancelled CompileError Computation Device DeviceError Difference Dispatch
-    Dispatches Explorer ExplorerError FallbackWarning Figure FitWarning GuardError InvalidValueError
+    Dispatches Explorer ExplorerError FallbackWarning Figure FitWarning GraphEditor
+    GuardError InvalidValueError
     Lowered LoweredModule Mismatch MlirError MlirProgram Op OutOfMemoryError OutOfRangeError Overlay
-    Pass Passes Profile Program Schedule ScheduleError Selection Source Stage Stages Sweep Target
+    Pass PassError Passes Profile Program Rewrite
+    Schedule ScheduleError Selection Source Stage Stages Sweep Target
     Verification devices diff dynamic dynamo explore lazy load load_vmfb open_mlir open_onnx
     python_op record_calls register_backend side_by_side sweep targets to_backend trace"""
 LAZY = "get_latest_computation history initialize mark_step metrics set_parameter_name shutdown"

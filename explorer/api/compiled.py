@@ -154,6 +154,7 @@ class CompiledGraph(Compiled):
                 callers=self.recording.signature.source.stack,
                 made_from=made,
                 folded=plan.folded,
+                misses=plan.misses,
             )
             specs = [ATEN, TORCH, *stages_for(self.target, bool(plan.options.schedules))]
             self._stages = names, Stages(program, specs, self.resumed, self.draw)

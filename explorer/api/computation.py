@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
+import sys
+import traceback
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -32,6 +35,15 @@ def trace(model: Any, /, *args: Any, **kwargs: Any) -> Computation:
     return Computation(record(model, args, kwargs))
 
 
+def _complain(messages: Iterable[str], strict: bool) -> None:
+    for message in messages:
+        if strict:
+            raise CompileError(message)
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        own = itertools.takewhile(lambda frame: frame.f_code.co_filename == __file__, frames)
+        warnings.warn(message, stacklevel=1 + len(list(own)))
+
+
 class Computation(Recorded):
     """One graph, with its guards, random ops and writes."""
 
@@ -45,6 +57,7 @@ class Computation(Recorded):
         schedule: Any = None,
         flags: Sequence[str] = (),
         disable: str | Sequence[str] = (),
+        passes: Any = (),
     ) -> Lowered:
         """Compiles for one of `explorer.targets()`, and opens no device.
 
@@ -52,21 +65,25 @@ class Computation(Recorded):
         or to pass over a given kernel;
         `kernels` maps an op's name to MLIR text, a `.mlir` file or a Python function;
         `schedule` is a `Schedule`, a transform script or a list; `flags` go to the compiler;
-        `disable` names optimizations of ours to leave out, such as "fuse-attention".
+        `disable` names optimizations of ours to leave out, such as "fuse-attention";
+        `passes` is a list of `Rewrite`s and of functions of a graph, which run before ours.
         """
         target, recording = with_flags(find_target(target), flags), self.recording
-        options = Options.checked(target, optimize, strict, kernels, disable)
+        options = Options.checked(target, optimize, strict, kernels, disable, passes)
         options = replace(options, schedules=picks.placed(schedule, recording.graph))
         graph = recording.graph
-        for unused in options.kernels.unused_in(graph):
-            if strict:
-                raise CompileError(unused)
-            warnings.warn(unused, stacklevel=2)
+        _complain(() if options.passes else options.kernels.unused_in(graph), strict)
         written = {graph.inputs[i]: graph.outputs[o] for o, i in recording.writes.items()}
         graph = replace(
             graph, constants=frozenset(recording.state.keys() - written), donated=written
         )
         plan = plan_for(graph, target, options, recording.examples)
+        if options.passes:  # a kernel may be for an op that a pass makes
+            last = [
+                graph,
+                *(x.after for x in plan.rewrites if x.name in {y.name for y in plan.edits}),
+            ]
+            _complain([*plan.misses.values(), *options.kernels.unused_in(last[-1])], strict)
         warn_of_fallbacks(plan, graph, set())
         return Lowered(self, plan)
 
@@ -80,6 +97,7 @@ class Computation(Recorded):
         schedule: Any = None,
         flags: Sequence[str] = (),
         disable: str | Sequence[str] = (),
+        passes: Any = (),
     ) -> Program:
         """Lowers for the device's own target, as `lower` does, and loads the result on it."""
         opened = open_device(device)
@@ -91,6 +109,7 @@ class Computation(Recorded):
             schedule=schedule,
             flags=flags,
             disable=disable,
+            passes=passes,
         )
         return lowered.load(opened)
 

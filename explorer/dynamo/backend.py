@@ -12,14 +12,14 @@ from explorer.api.computation import Computation
 from explorer.dynamo.compiled_graph import CompiledFxGraph, Journal
 from explorer.dynamo.frames import DynamoOrigin
 from explorer.errors import ExplorerError
-from explorer.execution.plan import Options
 from explorer.graph.names import did_you_mean
 from explorer.recording import torch_private
 from explorer.runtime.devices import open_device
 from explorer.steps.log import History
+from explorer.steps.planning import StepOptions
 from explorer.steps.reporting import Metrics
 
-_OPTIONS = ("device", "optimize", "strict", "kernels", "disable")
+_OPTIONS = ("device", "optimize", "strict", "kernels", "disable", "passes", "schedule", "flags")
 _journal = Journal()
 
 
@@ -37,7 +37,7 @@ def backend(
             f"{did_you_mean(name, _OPTIONS)}"
         )
     device = open_device(given.pop("device", None))
-    checked, origin = Options.checked(device.target, **given), DynamoOrigin.of(graph)
+    checked, origin = StepOptions.checked(device.target, **given), DynamoOrigin.of(graph)
     forward, backward = (
         functools.partial(CompiledFxGraph, x, device, checked, _journal)
         for x in (origin, origin.of_backward())

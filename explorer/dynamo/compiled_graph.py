@@ -15,10 +15,16 @@ from explorer.dynamo.capture import Capture, Result, capture
 from explorer.dynamo.frames import DynamoOrigin
 from explorer.dynamo.python_floats import hoist_floats
 from explorer.dynamo.result_views import split_views
-from explorer.errors import Cancelled, CompileError, ExplorerError, FallbackWarning, GuardError
+from explorer.errors import (
+    Cancelled,
+    CompileError,
+    ExplorerError,
+    FallbackWarning,
+    GuardError,
+    PassError,
+    ScheduleError,
+)
 from explorer.execution.expanded_arguments import ExpandedArguments
-from explorer.execution.plan import Options
-from explorer.execution.plan_cache import plan_for
 from explorer.execution.planner import warn_of_fallbacks
 from explorer.execution.run import Executable, Run, write_back
 from explorer.execution.transaction import Transaction
@@ -29,9 +35,11 @@ from explorer.recording.tracing.tracer import NotARegion
 from explorer.runtime.buffers import Buffer
 from explorer.runtime.devices import Device
 from explorer.steps.log import Log
+from explorer.steps.planning import StepOptions
 from explorer.steps.reporting import Metrics
 
 _MOST_VARIANTS = 8  # as many as Dynamo allows a function
+_USERS_OWN = PassError | ScheduleError  # mistakes that running the graph in eager would hide
 
 
 class Journal:
@@ -59,11 +67,12 @@ class CompiledFxGraph:
         self,
         origin: DynamoOrigin,
         device: Device,
-        options: Options,
+        options: StepOptions,
         journal: Journal,
         module: torch.fx.GraphModule,
     ) -> None:
-        self._origin, self._device, self._options = origin, device, options
+        self._origin, self._device, self._options = origin, device, options.options
+        self._steps = options
         self._journal, self._module = journal, module
         self._count = len(module.graph.find_nodes(op="placeholder"))  # of Dynamo's own arguments
         has_f64 = torch.float64 in device.target.dtypes
@@ -89,7 +98,9 @@ class CompiledFxGraph:
         try:
             new = self._new_variant(args)
         except Exception as error:  # whatever has stopped us, eager may be able to run the graph
-            if isinstance(error, Cancelled | CompileError if self._options.strict else Cancelled):
+            if isinstance(
+                error, Cancelled | (CompileError if self._options.strict else _USERS_OWN)
+            ):
                 raise
             refusal = _reason(error)
         else:
@@ -113,7 +124,8 @@ class CompiledFxGraph:
         given = list(zip(graph.inputs, captured.inputs, strict=True))
         live = [args[position] for x, position in given if x in graph.weights]
         target, alignment = weights.target_for(live, self._device.target)
-        plan = plan_for(graph, target, self._options, recording.examples)
+        plan = self._steps.plan(graph, self._device, recording.examples, target=target)
+        self._steps.warn_of_misses(plan)
         executable = Executable.load(plan, self._device).with_constants({})
         places = {x: n for x, n in given if type(n) is int and 0 in args[n].stride()}
         expanded = ExpandedArguments(executable, places, recording.examples, {}) if places else None

@@ -14,8 +14,9 @@ from explorer.errors import ExplorerError
 from explorer.graph import Condition, Dim, Graph, Kind, Op, Sizes, Tier, Value, is_symbolic
 from explorer.lowering.kernels import Kernels
 from explorer.lowering.lifting import LiftedNumbers
-from explorer.lowering.passes.pipeline import Rewrite, optimizations_named
+from explorer.lowering.passes.pipeline import PassResult, optimizations_named
 from explorer.lowering.schedules.schedule import Placed
+from explorer.lowering.user_passes import running
 from explorer.recording.ops.control_flow import WHILE_LOOP
 from explorer.target import Target
 
@@ -27,11 +28,12 @@ class Options:
     kernels: Kernels = field(default_factory=Kernels)
     schedules: tuple[Placed, ...] = ()
     disabled: frozenset[str] = frozenset()  # graph passes
+    passes: tuple[running.UserPass, ...] = ()
 
     @classmethod
     def checked(
         cls, target: Target, optimize: object = True, strict: bool = False, kernels: Any = None,
-        disable: object = (),
+        disable: object = (), passes: object = (),
     ) -> Options:  # fmt: skip
         if optimize not in (True, False):
             raise ExplorerError(
@@ -39,14 +41,14 @@ class Options:
                 f"{optimize!r}."
             )
         kernels, disabled = Kernels(kernels, target.name), optimizations_named(disable or ())
-        return cls(bool(optimize), bool(strict), kernels, disabled=disabled)
+        return cls(bool(optimize), bool(strict), kernels, (), disabled, running.checked(passes))
 
 
 @dataclass(frozen=True, eq=False)
 class CompiledSegment:
     graph: Graph  # of lowered ops
     binary: Binary
-    rewrites: tuple[Rewrite, ...] = ()  # that led to the graph
+    rewrites: tuple[PassResult, ...] = ()  # that led to the graph
 
     @functools.cached_property
     def dynamic_dims(self) -> set[Dim]:
@@ -81,8 +83,10 @@ class Plan:
     fallbacks: Mapping[int, str] = field(default_factory=dict)  # why the host does an op's work
     conditions: tuple[Condition, ...] = ()
     lifted: LiftedNumbers = field(default_factory=LiftedNumbers)
-    rewrites: tuple[Rewrite, ...] = ()  # of the recorded graph, before it was lowered
+    rewrites: tuple[PassResult, ...] = ()  # of the recorded graph, before it was lowered
     unfit_kernels: Mapping[int, str] = field(default_factory=dict)  # why none took an op
+    edits: tuple[running.PassEdit, ...] = ()  # that the user's passes made
+    misses: Mapping[str, str] = field(default_factory=dict)  # why one of those did nothing, by name
 
     @functools.cached_property
     def inputs(self) -> tuple[Value, ...]:

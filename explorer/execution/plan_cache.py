@@ -10,7 +10,7 @@ from explorer.execution.plan import CompiledSegment, Options, Plan, Segment
 from explorer.execution.planner import make_plan
 from explorer.graph import Graph, Op, Sizes, Value, fingerprint
 from explorer.lowering.lifting import LiftedNumbers
-from explorer.lowering.passes.pipeline import Rewrite, passes_for
+from explorer.lowering.passes.pipeline import PassResult, passes_for
 from explorer.target import Target
 
 # A plan may hold the user's functions, so it is kept only while someone else keeps it.
@@ -25,6 +25,8 @@ def plan_for(
     lifted: Collection[int] = (),
 ) -> Plan:
     """`examples` has a size for each symbol, and `lifted` the ops whose numbers are passed in."""
+    if options.passes:  # a function may do something else each time; its binaries are still cached
+        return make_plan(graph, target, options, examples, LiftedNumbers.of(graph, lifted))
     constants = tuple((x in graph.constants, x in graph.donated) for x in graph.inputs)
     settings = target, options, passes_for(target, options.optimize), frozenset(lifted)
     key = fingerprint(graph), constants, frozenset((examples or {}).items()), settings
@@ -54,8 +56,8 @@ def _rebound(plan: Plan, recorded: Graph) -> Plan:
         at_load = frozenset(map(value, old.at_load))
         return Graph(inputs, tuple(map(op, old.ops)), outputs, at_load=at_load, donated=donated)
 
-    def rewrites(old: tuple[Rewrite, ...]) -> tuple[Rewrite, ...]:
-        return tuple(Rewrite(name, graph(before), graph(after)) for name, before, after in old)
+    def rewrites(old: tuple[PassResult, ...]) -> tuple[PassResult, ...]:
+        return tuple(PassResult(name, graph(before), graph(after)) for name, before, after in old)
 
     def segment(old: Segment) -> Segment:
         if not isinstance(old, CompiledSegment):

@@ -17,12 +17,14 @@ from explorer.execution.plan import CompiledSegment, HostSegment, Options, Plan,
 from explorer.graph import Graph, Kind, Op, Sizes, Tier, Value, signature
 from explorer.lowering import printer
 from explorer.lowering.cpu_kernels.kernel import CpuKernel
+from explorer.lowering.kernels import Kernels
 from explorer.lowering.lifting import LiftedNumbers
 from explorer.lowering.lower import Lowering
 from explorer.lowering.passes import pipeline
 from explorer.lowering.passes.fusion_limits import limit_fan_in, unfuse
-from explorer.lowering.passes.pipeline import GraphPass, Rewrite
+from explorer.lowering.passes.pipeline import GraphPass, PassResult
 from explorer.lowering.portable import portable_mlir
+from explorer.lowering.user_passes import running
 from explorer.recording import memory, torch_private
 from explorer.recording.shapes.symbols import Symbols
 from explorer.target import Target
@@ -42,22 +44,33 @@ def make_plan(
     examples: Sizes | None = None,
     lifted: LiftedNumbers | None = None,
     exposes_values: bool = False,
+    start: Graph | None = None,
 ) -> Plan:
-    """One that `exposes_values` returns each recorded value that the graph passes leave."""
+    """One that `exposes_values` returns each recorded value that the graph passes leave. The
+    passes begin at `start`, if that is given: a graph that earlier passes made of `graph`."""
     lifted = lifted or LiftedNumbers()
     passes = pipeline.passes_for(target, options.optimize, options.disabled)
     compiler = _SegmentCompiler(target, options, [x for x in passes if x.on_segments])
 
-    def rewritten() -> tuple[Graph, list[Rewrite]]:
+    def after_user_passes() -> running.PassOutcome:
+        """They come first, so that kernels and schedules apply to the ops that they make."""
+        if not options.passes:
+            return running.PassOutcome(start or graph)
+        settled = tiers.with_settled_tiers(graph, Kernels(), lifted, ())
+        return running.run(options.passes, settled, examples)
+
+    def rewritten(own: Graph) -> tuple[Graph, list[PassResult]]:
         kept = compiler.picked | compiler.refused.keys()
-        settled = tiers.with_settled_tiers(graph, options.kernels, lifted, kept)
+        settled = tiers.with_settled_tiers(own, options.kernels, lifted, kept)
         return pipeline.run((x for x in passes if not x.on_segments), settled, target)
 
     with torch_private.plain_eager():
         if exposes_values:
-            graph = replace(graph, outputs=_survivors(graph, rewritten()[0]))
+            optimized, _ = rewritten(after_user_passes().graph)
+            graph = replace(graph, outputs=_survivors(graph, optimized))
+        own = after_user_passes()
         while True:
-            optimized, rewrites = rewritten()
+            optimized, rewrites = rewritten(own.graph)
             symbols = _symbols(graph, examples) if examples else None
             lowering = compiler.lowerings(symbols)
             assigned = tiers.assign(optimized, lowering, options.kernels, lifted, compiler.refused)
@@ -69,11 +82,17 @@ def make_plan(
                 (),
                 assigned.values | dict(zip(graph.outputs, outputs, strict=True)),
                 {op.handle: Tier.COMPILED for op in graph.ops} | assigned.tiers,
-                assigned.fallbacks,
-                (*graph.conditions, *(symbols.conditions.values() if symbols else ())),
+                _with_replacements_named(assigned, graph),
+                (
+                    *graph.conditions,
+                    *own.conditions,
+                    *(symbols.conditions.values() if symbols else ()),
+                ),
                 lifted,
-                tuple(rewrites),
+                (*own.results, *rewrites),
                 assigned.unfit_kernels,
+                tuple(own.edits),
+                own.misses,
             )
             if options.strict:
                 _refuse_fallbacks(plan)
@@ -88,6 +107,16 @@ def make_plan(
             plan = replace(plan, segments=(*early, *segments))
             _require_applied(plan)
             return plan
+
+
+def _with_replacements_named(assigned: tiers.Assignment, graph: Graph) -> dict[int, str]:
+    """Returns why each recorded op falls back, which may be the fault of an op that a pass made."""
+    reasons = dict(assigned.fallbacks)
+    on_host = {op.handle: op for op in assigned.ops if op.tier is Tier.HOST and op.results}
+    for handle in reasons.keys() & on_host.keys():
+        if (name := on_host[handle].name) != graph.all_ops[handle].name:
+            reasons[handle] = f"a pass replaced it with {name}, and {reasons[handle]}"
+    return reasons
 
 
 def _survivors(graph: Graph, optimized: Graph) -> tuple[Value, ...]:

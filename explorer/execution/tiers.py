@@ -84,7 +84,10 @@ def assign(
                 done.fallbacks[op.handle] = str(refusal)
         done.ops += [p if p.kind is Kind.PURE else replace(p, tier=Tier.HOST) for p in parts]
         done.values.update(became)
-        done.tiers.update(dict.fromkeys(op.handles, tier))
+        # Ops that a pass made share their handles, and one on the host must not be hidden.
+        done.tiers |= {
+            x: tier for x in op.handles if done.tiers.get(x, Tier.COMPILED) is Tier.COMPILED
+        }
         if kernel is not None and tier is Tier.HOST:
             done.unfit_kernels.setdefault(op.handle, "an MLIR kernel cannot take a host op's place")
     for op in graph.all_ops[len(graph.ops) :]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,12 +12,12 @@ from explorer import forks
 from explorer.api.computation import Computation
 from explorer.api.recorded import require_name
 from explorer.errors import ExplorerError
-from explorer.execution.plan import Options
 from explorer.lazy.executor import Executor
 from explorer.lazy.recorder import DeviceRecorder
 from explorer.lazy.registration import Registration
 from explorer.runtime.devices import Device, open_device
 from explorer.steps.log import History
+from explorer.steps.planning import StepOptions
 from explorer.steps.reporting import Metrics, report
 
 _MODES = ("graph", "op-by-op")
@@ -36,6 +36,10 @@ def initialize(
     optimize: bool = True,
     strict: bool = False,
     kernels: Mapping[Any, Any] | None = None,
+    disable: str | Sequence[str] = (),
+    passes: Any = (),
+    schedule: Any = None,
+    flags: Sequence[str] = (),
 ) -> None:
     """Makes `"lazy"` a device that runs on `device`. Calling it again alike changes nothing.
 
@@ -47,9 +51,12 @@ def initialize(
     with _lock:
         keeps_device = device is None and _registration is not None
         opened = _recorder.executor.device if keeps_device else open_device(device)
-        options = Options.checked(opened.target, optimize, strict, kernels)
+        options = StepOptions.checked(
+            opened.target, optimize=optimize, strict=strict, kernels=kernels, disable=disable,
+            passes=passes, schedule=schedule, flags=flags,
+        )  # fmt: skip
         settings = (opened, mode, options)
-        is_bare_repeat = keeps_device and (mode, options) == ("graph", Options())
+        is_bare_repeat = keeps_device and (mode, options) == ("graph", StepOptions())
         if _registration is None:
             _registration = Registration(_recorder)
             _recorder.reset()

@@ -11,8 +11,7 @@ from typing import Any
 import torch
 
 from explorer.errors import ExplorerError, FallbackWarning
-from explorer.execution.plan import Options, Plan
-from explorer.execution.plan_cache import plan_for
+from explorer.execution.plan import Plan
 from explorer.execution.planner import host_plan, warn_of_fallbacks
 from explorer.execution.run import Executable, Run
 from explorer.graph import Graph, Op, Sizes, exact, fingerprint, map_leaves
@@ -22,6 +21,7 @@ from explorer.lowering import lifting
 from explorer.recording import torch_private
 from explorer.runtime.buffers import Buffer, as_buffers
 from explorer.runtime.devices import Device
+from explorer.steps.planning import StepOptions
 from explorer.steps.reporting import Metrics
 
 _GRAPHS_KEPT = 512
@@ -61,10 +61,13 @@ class _Kin:
 
 
 class Executor:
-    def __init__(self, device: Device, options: Options, metrics: Metrics) -> None:
-        self.device, self._options, self._metrics = device, options, metrics
+    def __init__(self, device: Device, options: StepOptions, metrics: Metrics) -> None:
+        self.device, self._options, self._metrics = device, options.options, metrics
+        self._steps = options
         # Whether to compile with dynamic shapes, so that a new size reuses the binary.
         self.generalizes = False
+        # A pass or a schedule may depend on sizes, so with one, each size is compiled by itself.
+        self._is_steered = bool(options.options.passes or options.schedules)
         self._has_overflowed = False
         self._families: collections.OrderedDict[Any, _Family] = collections.OrderedDict()
         self._kin: dict[Any, _Kin] = {}  # by outline, least recent first
@@ -77,6 +80,7 @@ class Executor:
         is_new = family.executable is None and self._provide(graph, family)
         assert family.executable
         plan = family.executable.plan
+        self._steps.warn_of_misses(plan)
         warn_of_fallbacks(plan, graph, self._warned)
         buffers = as_buffers(inputs)
         compiled = is_new and any(segment.binary.seconds for segment in plan.compiled)
@@ -89,7 +93,7 @@ class Executor:
         logic, and the host answers it exactly."""
         types = (value.type for value in graph.values())
         is_logic = all(x.numel == 1 and x.dtype in (torch.bool, torch.int64) for x in types)
-        if not is_logic or self._options.strict or self._options.kernels.given:
+        if not is_logic or self._options.strict or self._options.kernels.given or self._is_steered:
             return self.execute(graph, inputs, known)
         plan = host_plan(graph, self.device.target, self._options)
         return self._run(Run(self._load(plan), as_buffers(inputs), known=known), compiled=False)
@@ -174,12 +178,13 @@ class Executor:
         """For a graph that differs from earlier ones in its sizes, unless that costs a fallback."""
         if kin.attempts == _MOST_ATTEMPTS or not dynamic_sizes.differ_in_size(kin.samples):
             return None
+        if self._is_steered:
+            return None
         kin.attempts += 1
         if not (general := dynamic_sizes.fit(graph, kin.samples, family.lifted)):
             return None
-        lenient = replace(self._options, strict=False)
-        plan = plan_for(
-            general.graph, self.device.target, lenient, general.examples, general.lifted
+        plan = self._steps.lenient().plan(
+            general.graph, self.device, general.examples, general.lifted
         )
         if (missed := _missed(plan)) and missed - _missed(self._plan(graph, family)):
             return None
@@ -191,14 +196,12 @@ class Executor:
         return self._options.kernels.for_op(op) is None and bool(lifting.numbers(op))
 
     def _plan(self, graph: Graph, family: _Family) -> Plan:
-        target = self.device.target
-        if self.generalizes and (general := generalized(graph)):
-            lenient = replace(self._options, strict=False)
-            plan = plan_for(general[0], target, lenient, general[1], family.lifted)
+        if self.generalizes and not self._is_steered and (general := generalized(graph)):
+            plan = self._steps.lenient().plan(general[0], self.device, general[1], family.lifted)
             if not _missed(plan):
                 family.sizes = general[1]
                 return plan
-        return plan_for(graph, target, self._options, lifted=family.lifted)
+        return self._steps.plan(graph, self.device, lifted=family.lifted)
 
 
 def _missed(plan: Plan) -> set[int]:

@@ -21,7 +21,7 @@ from explorer.errors import MlirError
 from explorer.execution.plan import HostSegment
 from explorer.graph import Frame, Graph, Sizes, Value
 from explorer.graph.sizes import Resizer
-from explorer.lowering.passes.pipeline import Rewrite
+from explorer.lowering.passes.pipeline import PassResult
 from explorer.lowering.printer import ENTRY_POINT
 from explorer.target import Target
 
@@ -50,11 +50,12 @@ class ProgramIr:
     names: Mapping[Value, str] = field(default_factory=dict)  # of the values that parts take
     weights: frozenset[Value] = frozenset()
     outputs: tuple[Value, ...] = ()
-    rewrites: Sequence[Rewrite] = ()  # of the recorded graph
+    rewrites: Sequence[PassResult] = ()  # of the recorded graph
     opened: OpenedFile | None = None
     callers: tuple[Frame, ...] = ()  # the line that asked for the trace
     made_from: Mapping[Value, tuple[str, ...]] = field(default_factory=dict)  # weights, at load
     folded: Sequence[int] = ()  # the handles of ops that run only at load
+    misses: Mapping[str, str] = field(default_factory=dict)  # why a user's pass did nothing
 
     def parameters_behind(self, value: Value) -> tuple[str, ...]:
         return self.made_from.get(value, (self.names[value],) if value in self.names else ())
@@ -74,7 +75,7 @@ class SegmentIr:
 
     compilation: Compilation
     graph: Graph
-    rewrites: Sequence[Rewrite] = ()  # that led to the graph
+    rewrites: Sequence[PassResult] = ()  # that led to the graph
     function: str = ENTRY_POINT
 
     def __post_init__(self) -> None:

@@ -25,9 +25,11 @@ from explorer.lowering import printer
 class Passes(Rows[Pass]):
     """In the order in which they ran. A name gives the first of that name."""
 
-    def __init__(self, title: str, found: Iterable[Pass]) -> None:
+    def __init__(
+        self, title: str, found: Iterable[Pass], misses: Mapping[str, str] | None = None
+    ) -> None:
         super().__init__(found)
-        self.title = title
+        self.title, self.misses = title, dict(misses or {})
 
     def __getitem__(self, key: Any) -> Any:
         if not isinstance(key, str):
@@ -36,20 +38,22 @@ class Passes(Rows[Pass]):
             if each.name == key:
                 return each
         raise ExplorerError(
-            f"No pass named {key!r} changed anything here. Print the list to see those that did."
+            self.misses.get(key)
+            or f"No pass named {key!r} changed anything here. Print the list to see those that did."
         )
 
     def table(self) -> Table:
         rows = [(i, x.name, x.ops_before, f"{x.op_change:+}") for i, x in enumerate(self)]
         title = f"{self.title}: {plural(len(self), 'pass')} changed something"
-        return Table(title, (">#", "pass", ">ops that it ran on", ">change"), rows)
+        notes = [line for miss in self.misses.values() for line in miss.splitlines()]
+        return Table(title, (">#", "pass", ">ops that it ran on", ">change"), rows, notes)
 
 
 def of_stage(stage: StageIr, parent: StageSpec) -> Passes:
     spec, program = stage.spec, stage.program
     spans = (x.compilation.passes(parent.phase, spec.phase) for x in program.segments)
     found = _graph_passes(program) if spec is TORCH else (x for span in spans for x in span)
-    return Passes(f"On the way to {spec.name}", found)
+    return Passes(f"On the way to {spec.name}", found, program.misses if spec is TORCH else None)
 
 
 def of_dispatch(stage: StageIr, wanted: Any) -> Passes:

@@ -19,6 +19,7 @@ from explorer.analysis.numerics.closeness import (
     tolerance_for,
 )
 from explorer.analysis.numerics.edit_bisection import EditHistory
+from explorer.analysis.numerics.pass_history import of_user_passes
 from explorer.analysis.numerics.precise import in_float64
 from explorer.analysis.trials import Trial
 from explorer.execution.interpreter import evaluate
@@ -62,11 +63,21 @@ class Side:
         made = tuple(x for op in self.graph.ops for x in op.results if x in used)
         return self.call.given() | self._computed(replace(self.graph, outputs=made))
 
+    def histories(self) -> Iterator[EditHistory]:
+        """Yields the user's changes to the graph, and then those to the IR."""
+        if not self.is_eager and self.call.executable.plan.edits:
+            yield of_user_passes(self.call, self._examples(self.graph))
+        if self.history:
+            yield self.history
+
+    def _examples(self, graph: Graph) -> dict[Any, int] | None:
+        sizes = self._eager[1] if any(not x.type.is_static for x in graph.values()) else None
+        return sizes and {symbol: max(size, 2) for symbol, size in sizes.items()}
+
     def _computed(self, graph: Graph, exposes_values: bool = False) -> dict[Value, Any]:
         """The outputs of a part of the graph, compiled as the whole was."""
         own = self.call.executable.plan
-        sizes = self._eager[1] if any(not x.type.is_static for x in graph.values()) else None
-        examples = sizes and {symbol: max(size, 2) for symbol, size in sizes.items()}
+        examples = self._examples(graph)
         schedules = tuple(replace(x, is_required=False) for x in own.options.schedules)
         options = replace(own.options, strict=False, schedules=schedules)
         # As the passes met it at first, so that they fuse and hoist the same ops.

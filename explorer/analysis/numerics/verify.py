@@ -216,7 +216,9 @@ class Verification(Tabular):
         """Those to which the playground or a schedule gave another value."""
         usual = tolerances(side.graph)
         differ = self._differ([usual[output] for output in side.graph.outputs])
-        for culprit in side.history.culprits(side.call.on_device, differ) if side.history else ():
+        for culprit in (
+            x for y in side.histories() for x in y.culprits(side.call.on_device, differ)
+        ):
             yield _blamed(culprit, list(suspects.values()) or side.graph.ops[:1])
 
     def _differ(self, usual: Sequence[Tolerance]) -> Callable[[Outputs, Outputs], bool]:

@@ -27,6 +27,7 @@ from explorer.execution.plan import CompiledSegment, HostSegment, Options, Plan,
 from explorer.execution.run import Executable
 from explorer.graph import Argument, Condition, Graph, TensorType, Tier, Value
 from explorer.lowering.schedules.schedule import Placed
+from explorer.lowering.user_passes.running import PassEdit
 from explorer.recording import torch_private
 from explorer.recording.tracing.trace import Recording
 from explorer.recording.tracing.updates import Updates
@@ -186,6 +187,7 @@ class _Reader:
             {handle: Tier(tier) for handle, tier in data["tiers"]},
             dict(data["fallbacks"]),
             self._conditions(data["conditions"], "plan_conditions"),
+            edits=tuple(PassEdit(name, frozenset(x)) for name, x in data.get("edits", ())),
         )
 
     def _segment(self, data: Mapping[str, Any], optimize: bool) -> Segment:

@@ -159,6 +159,7 @@ class _Contents:
                 for segment in plan.segments
             ],
             "disabled": sorted(plan.options.disabled),
+            "edits": [[x.name, sorted(x.handles)] for x in plan.edits],
             "became": [self._ops.numbers(pair) for pair in plan.values.items()],
             "tiers": list(plan.tiers.items()),
             "fallbacks": each_string(without_folders, list(plan.fallbacks.items())),

@@ -38,7 +38,7 @@ class GraphPass:
     on_segments: bool = False  # it takes each segment's lowered ops, and not the recorded graph
 
 
-class Rewrite(NamedTuple):
+class PassResult(NamedTuple):
     name: str
     before: Graph
     after: Graph
@@ -69,14 +69,16 @@ def optimizations_named(names: object) -> frozenset[str]:
     return frozenset(found)
 
 
-def run(passes: Iterable[GraphPass], graph: Graph, target: Target) -> tuple[Graph, list[Rewrite]]:
+def run(
+    passes: Iterable[GraphPass], graph: Graph, target: Target
+) -> tuple[Graph, list[PassResult]]:
     """The last graph, and what each pass that changed something did."""
     rewrites = []
     for each in passes:
         if (after := _applied(each, graph, target)) is not graph:
             if problem := next(rewrite_violations(graph, after), None):
                 raise CompileError(f"The graph is not valid after the pass {each.name}: {problem}.")
-            rewrites.append(Rewrite(each.name, graph, after))
+            rewrites.append(PassResult(each.name, graph, after))
             graph = after
     return graph, rewrites
 

@@ -173,6 +173,7 @@ def _passes(state: ViewState, stage: str, kernel: str) -> Document:
             {"name": each.name, "diff": each.diff, "ops": (each.ops_before, each.ops_after)}
             for each in passes
         ]
+        listed += ({"name": name, "diff": "", "miss": x} for name, x in passes.misses.items())
     kernels = [("", "This stage"), *((dispatch.name, dispatch.name) for dispatch in dispatches)]
     return {"passes": listed, "title": passes.title, "kernels": kernels}
 

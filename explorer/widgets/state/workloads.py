@@ -208,7 +208,7 @@ class Workload:
         if (device, optimize) not in self._setups:
             target, usual = open_device(device).target, self._options
             options = Options.checked(
-                target, optimize, usual.strict, usual.kernels.given, usual.disabled
+                target, optimize, usual.strict, usual.kernels.given, usual.disabled, usual.passes
             )
             self._setups[device, optimize] = Setup(device, options)
         is_chosen = self.stage and self.opened and function in self.stage.functions
@@ -219,8 +219,11 @@ class Workload:
         setup = self._setups[device, options.optimize] = Setup(device, options)
         setup = setup._replace(steering=Steering.of(program))
         self.programs[setup], self._options = program, options
-        self._is_unrepeatable = program.is_edited or (
-            Tier.KERNEL in program.plan.tiers.values() and not options.kernels.given
+        has_lost_passes = bool(program.plan.edits and not options.passes)
+        self._is_unrepeatable = (
+            program.is_edited
+            or has_lost_passes
+            or (Tier.KERNEL in program.plan.tiers.values() and not options.kernels.given)
         )
 
     def compile(self, setup: Setup) -> Any:
@@ -229,13 +232,14 @@ class Workload:
             last = next(reversed(self.programs))
             level = "optimised" if last.options.optimize else "with plain IR"
             raise ExplorerError(
-                "Another compile would lose this program's edited IR or saved kernels. Go back to "
-                f"{last.device}, {level}, or explore the model."
+                "Another compile would lose this program's edited IR, or the kernels or passes "
+                f"that it was saved with. Go back to {last.device}, {level}, or explore the model."
             )
         own = {
             "strict": options.strict,
             "kernels": options.kernels.given,
             "disable": options.disabled,
+            "passes": options.passes,
         }
         workload: Any = self.stage or self.computation
         compile = workload.lower if steering.target else workload.compile

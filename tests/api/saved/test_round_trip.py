@@ -290,8 +290,8 @@ SAVED_FIELDS = {
     Frame: "file line function code cell is_witnessed",
     Scope: "path kind settings call",
     Plan: "target options graph segments values tiers fallbacks conditions lifted rewrites "
-    "unfit_kernels",
-    Options: "optimize strict kernels schedules disabled",
+    "unfit_kernels edits misses",
+    Options: "optimize strict kernels schedules disabled passes",
     CompiledSegment: "graph binary rewrites",
     HostSegment: "ops at_load",
 }

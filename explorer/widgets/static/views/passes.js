@@ -81,7 +81,7 @@ export class PassesView extends View {
 
   goTo(index) {
     this.index = Math.max(0, Math.min(this.passes.length - 1, index));
-    const titles = this.passes.map(({ name }, i) => [i, `${i + 1}/${this.passes.length} ${name}`]);
+    const titles = this.passes.map(({ name, miss }, i) => [i, `${i + 1}/${this.passes.length} ${name}${miss ? " (no match)" : ""}`]);
     offer(this.chooser, titles, this.index);
     const pass = this.passes[this.index];
     const diff = diffContent(pass?.diff ?? "");
@@ -92,6 +92,7 @@ export class PassesView extends View {
     }
     const [before, after] = pass?.ops ?? [];
     if (!pass) return fill(this.note, `No pass changes the IR on the way to ${this.pane.stage}. Choose a later stage.`);
+    if (pass.miss) return fill(this.note, pass.miss);
     fill(this.note, h("strong", {}, `${after === before ? "±0" : signed(after - before)} ops`), ` (${before} → ${after}) · ${this.title}`);
   }
 
