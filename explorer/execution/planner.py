@@ -83,11 +83,7 @@ def make_plan(
                 assigned.values | dict(zip(graph.outputs, outputs, strict=True)),
                 {op.handle: Tier.COMPILED for op in graph.ops} | assigned.tiers,
                 _with_replacements_named(assigned, graph),
-                (
-                    *graph.conditions,
-                    *own.conditions,
-                    *(symbols.conditions.values() if symbols else ()),
-                ),
+                (*graph.conditions, *(symbols.conditions.values() if symbols else ())),
                 lifted,
                 (*own.results, *rewrites),
                 assigned.unfit_kernels,

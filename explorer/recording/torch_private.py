@@ -132,6 +132,7 @@ def lstm_decomposition() -> Callable[..., Any]:
 
 NO_TORCH_FUNCTION = _C._disabled_torch_function_impl
 without_torch_function = _C.DisableTorchFunction
+with_torch_function = _C._EnableTorchFunction  # type: ignore[attr-defined]
 without_dispatch_modes = _python_dispatch._disable_current_modes
 
 

@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import sympy
 import torch
 
 from explorer.errors import ExplorerError
@@ -39,7 +38,7 @@ class Sizing(NamedTuple):
     """What is known about the dynamic sizes of the graph that a pass runs on."""
 
     examples: Sizes
-    facts: set[Any]  # the relations that a call must satisfy; a recording may add to them
+    facts: frozenset[Any] = frozenset()  # the relations that the model already requires
 
 
 class RecordedCall(NamedTuple):
@@ -112,16 +111,14 @@ def record(
             return tracer.value(tracer.own(leaf)) if isinstance(leaf, torch.Tensor) else leaf
 
         given = map_leaves(argument, tuple(args))
-        with tracing(tracer):
+        with torch_private.with_torch_function(), tracing(tracer):
             result = function(*given)
         with tracer.recording():
             result = _map_result(pending, result)
         outputs = [x for x in leaves(result) if type(x) is Pending]
         extraction = Extraction(nodes_behind(outputs), inputs)
         result = _map_result(lambda x: extraction.value(x) if type(x) is Pending else x, result)
-        relations = [x for x in (symbols.conditions if symbols else ()) if x not in sizing.facts]
-        sizing.facts.update(filter(_holds_unless_empty, relations))
-        assumed = (x for x in relations if x not in sizing.facts)
+        assumed = (x for x in (symbols.conditions if symbols else ()) if x not in sizing.facts)
         graph = extraction.graph(outputs)
         return RecordedCall(graph, result, bool(tracer.effects), next(assumed, None))
 
@@ -132,12 +129,6 @@ def require_pure(recorded: RecordedCall) -> None:
             "it calls a Python op, or an op that checks its operands and may raise. A pass can "
             "add only ops that have no effects"
         )
-
-
-def _holds_unless_empty(relation: Any) -> bool:
-    """A matmul asks such things. They become guards of the program, as they do in a model."""
-    positive = {x: sympy.Dummy(integer=True, positive=True) for x in relation.free_symbols}
-    return relation.xreplace(positive) is sympy.true
 
 
 def _map_result(convert: Callable[[Any], Any], result: Any) -> Any:

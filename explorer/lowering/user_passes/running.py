@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from explorer.errors import Cancelled, PassError
-from explorer.graph import Condition, Graph, Sizes
+from explorer.graph import Graph, Sizes
 from explorer.graph.verifier import rewrite_violations
 from explorer.lowering.passes.pipeline import PassResult
 from explorer.lowering.user_passes.blame import pass_error
@@ -38,7 +38,6 @@ class PassOutcome:
     results: list[PassResult] = field(default_factory=list)
     edits: list[PassEdit] = field(default_factory=list)
     misses: dict[str, str] = field(default_factory=dict)  # a message, by the name of the pass
-    conditions: list[Condition] = field(default_factory=list)  # on sizes, beyond the graph's own
 
 
 def checked(given: Any) -> tuple[UserPass, ...]:
@@ -63,8 +62,7 @@ def name_of(each: UserPass) -> str:
 
 
 def run(passes: Sequence[UserPass], graph: Graph, examples: Sizes | None) -> PassOutcome:
-    facts = {x.holds for x in graph.conditions}
-    sizing = Sizing(examples or {}, set(facts))
+    sizing = Sizing(examples or {}, frozenset(x.holds for x in graph.conditions))
     outcome = PassOutcome(graph)
     for each in passes:
         name, before = name_of(each), outcome.graph
@@ -85,9 +83,6 @@ def run(passes: Sequence[UserPass], graph: Graph, examples: Sizes | None) -> Pas
         outcome.edits += edits
     for result in outcome.results:  # a pass may be listed twice
         outcome.misses.pop(result.name, None)
-    for edit in outcome.edits[:1]:
-        source = graph.all_ops[min(edit.handles)].source
-        outcome.conditions += (Condition(x, source) for x in sorted(sizing.facts - facts, key=str))
     return outcome
 
 

@@ -119,7 +119,7 @@ def _canonical(op: Op) -> tuple[str, dict[str, Any]]:
         return name.replace("_unsafe_", ""), {"self": op.args[0]}
     rank = max(len(x.type.shape) for x in (*op.operands[:1], *op.results[:1]))
     for key in given.keys() & _DIMS:
-        given[key] = map_leaves(lambda d: d % rank if rank and type(d) is int else d, given[key])
+        given[key] = map_leaves(lambda d: d + rank if type(d) is int and d < 0 else d, given[key])
     if given.get("stride") == () and "kernel_size" in given:
         given["stride"] = given["kernel_size"]
     if op.target is aten.slice.Tensor:  # the result's size says where it ends

@@ -148,9 +148,7 @@ class SketchFinder:
                 return self._pattern(*args)
 
         try:
-            recorded = functions.record(
-                watched, arguments, functions.Sizing({}, set()), is_trial=True
-            )
+            recorded = functions.record(watched, arguments, functions.Sizing({}), is_trial=True)
         except Exception as error:  # the made-up arguments may be at fault, whatever it is
             tensors = set(progress.positions.values())
             suspects = sorted((progress.rejected or tensors) - progress.accepted)
@@ -159,10 +157,10 @@ class SketchFinder:
             return _Failure(error, (progress.calls, has_parsed), suspects)
         self._slices |= progress.has_sliced
         if any(type(x) is not Value for x in leaves(recorded.result)) or not recorded.result:
-            error = ExplorerError(
+            wrong = ExplorerError(
                 f"it returns {recorded.result!r}, not a tensor or a tuple of them"
             )
-            return _Failure(error, (progress.calls, True), [])
+            return _Failure(wrong, (progress.calls, True), [])
         return Sketch(recorded.graph, arguments)
 
 
