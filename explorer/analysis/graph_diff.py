@@ -48,7 +48,7 @@ def diff_graphs(a: Graph, b: Graph) -> GraphDiff:
 
 
 def _paired(old: Any, new: Any, level: int = 0) -> Iterator[tuple[Op, Op]]:
-    """By all that is known of the ops, and those left between by less and less of it."""
+    """Pairs ops by the strictest key, and the ops left between those by looser and looser keys."""
     keys = [[_KEYS[level](op) for op in ops] for ops in (old, new)]
     for left, right in hunks(matched(*keys)):
         if (

@@ -63,7 +63,7 @@ class Table:
 
 
 def escaped(text: object) -> str:
-    """Kernels' names hold `$`, which MathJax would take for mathematics."""
+    """Escapes text for HTML, and the `$` in kernels' names, which MathJax takes for math."""
     return html.escape(str(text)).replace("$", "<span>$</span>")
 
 
@@ -100,7 +100,7 @@ def plural(number: int, noun: str) -> str:
 
 
 def amount(number: float | None, unit: str = "") -> str:
-    """Three digits and a prefix of the SI."""
+    """Formats a number with three digits and an SI prefix."""
     if number is None:
         return UNKNOWN
     number = float(f"{number:.3g}")
@@ -110,16 +110,17 @@ def amount(number: float | None, unit: str = "") -> str:
 
 
 def op_names(ops: Iterable[Op], most: int = 4) -> str:
-    """As a person would say them: `aten._native_batch_norm_legit_no_training` is `batch_norm`."""
+    """Lists ops by their short names: `aten._native_batch_norm_legit_no_training` is
+    `batch_norm`."""
     names = (op.name.split(".")[:2][-1].strip("_") for op in ops)
     return few((_JARGON.sub("", name) for name in names), most)
 
 
 def where(sources: Sequence[Source]) -> str:
-    """Their modules, or their lines where they are in none."""
+    """Lists the sources' modules, or their lines where they are in no module."""
     return few(module_label(source.module) or source.place for source in sources)
 
 
 def module_label(path: str) -> str:
-    """A child of a Sequential is `[0]`, as in figures, so that it is not taken for a count."""
+    """Writes a Sequential's child as `[0]`, as figures do, so that it is not taken for a count."""
     return f"[{path}]" if path.isdigit() else path

@@ -30,7 +30,7 @@ class Trial:
     sizes: Sizes
 
     def on_device(self, executable: Executable | None = None) -> list[torch.Tensor]:
-        """The outputs of the program's executable, or of another for the same inputs."""
+        """Returns the outputs of the program's executable, or of another for the same inputs."""
         with self.same_rng(), torch_private.plain_eager():
             run = Run(executable or self.executable, self.inputs, self.sizes, self.graph)
             outputs = run.execute()
@@ -47,14 +47,15 @@ class Trial:
             }
 
     def in_eager(self) -> tuple[dict[Value, torch.Tensor], dict[Any, int]]:
-        """Every value, and the size that each symbol had."""
+        """Runs the recorded ops in eager PyTorch, and returns every value and each symbol's
+        size."""
         tensors, sizes = self.given(), dict(self.sizes)
         with self.same_rng():
             evaluate(self.graph.ops, tensors, sizes)
         return tensors, sizes
 
     def eager_replay(self, note: Callable[[Op, float], None]) -> Callable[[], None]:
-        """The recorded ops at eager's own speed: views stay views, and values are freed early."""
+        """Returns a function that runs the recorded ops at eager's speed, and times each."""
         run, given = interpreter(self.graph.ops, kept=(), note_seconds=note), self.given()
         return lambda: run(dict(given), dict(self.sizes))
 

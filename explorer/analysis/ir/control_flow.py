@@ -30,7 +30,7 @@ class BlockOps(NamedTuple):
 
 
 def blocks_in(entry: Entry) -> list[list[BlockOps]]:
-    """For each region that is not empty."""
+    """Returns the blocks of each of an op's regions that is not empty."""
     inside: dict[Any, list[Entry]] = {}
     for child in entry.children:
         inside.setdefault(child.operation.block, []).append(child)
@@ -51,13 +51,13 @@ def _ends_a_block(entry: Entry) -> bool:
 
 
 def rank_class(value: Any) -> int:
-    """0 for a scalar, 1 for a tensor of rank 0, and 2 for any other."""
+    """Returns 0 for a scalar, 1 for a tensor of rank 0, and 2 for any other tensor."""
     shape = type_of(value).shape
     return 0 if shape is None else 1 + bool(shape)
 
 
 def has_elementwise_body(entry: Entry) -> bool:
-    """Whether its region only says what becomes of one element, as in `linalg.generic`."""
+    """Whether an op's region only computes one element, as in `linalg.generic`."""
     operation = entry.operation
     arguments = [x for block in listing.blocks_of(operation) for x in block.arguments]
     outside = max(map(rank_class, [*operation.operands, *operation.results]), default=0)
@@ -78,7 +78,7 @@ def ends_with(values: Sequence[Any], tail: Sequence[Any]) -> bool:
 
 
 def header(entry: Entry, spellings: Mapping[str, str]) -> str:
-    """A loop as its own printer begins it, such as "scf.for i = 0 to 512 step 64"."""
+    """Returns the start of a loop as it is printed, such as "scf.for i = 0 to 512 step 64"."""
     line = _HEADER_END.split(_RESULTS.sub("", entry.lines[entry.line - 1]))[0]
     words = re.sub(r"%([\w.$#-]+)", lambda use: spellings.get(use[1], use[1]), line)
     return words if len(words) <= _LONGEST_TITLE and words[:1] != '"' else name_of(entry)
@@ -106,12 +106,12 @@ def branch_label(targets: Sequence[str]) -> str:
 
 
 def named_value(words: str) -> Value:
-    """For an edge that carries control."""
+    """Returns a value for a control-flow edge, labelled with these words."""
     return Value(EdgeLabel(words))  # type: ignore[arg-type]
 
 
 def in_reverse_postorder(successors: Mapping[Key, Sequence[Key]]) -> list[Key]:
-    """From the first block, so that only a loop's edges lead back. The unreachable come last."""
+    """Orders blocks so that only a loop's edges lead back. Unreachable blocks come last."""
     first = next(iter(successors))
     seen, finished = {first}, []
     stack = [(first, list(successors[first]))]

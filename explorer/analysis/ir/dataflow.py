@@ -15,7 +15,7 @@ from explorer.graph import Graph, Op, Value
 
 
 def of_program(program: ProgramIr, listings: Sequence[Listing], linked: StageText) -> Graph:
-    """`listings` has one for each segment, and `linked` is made from them."""
+    """Returns a program's graph at a stage. `linked` is made from the segments' `listings`."""
     ops: list[Op] = []
     computed: dict[Value, Value] = {}  # what stands for each output of a segment
     texts = iter(listings)
@@ -39,7 +39,8 @@ def of_program(program: ProgramIr, listings: Sequence[Listing], linked: StageTex
 def of_functions(
     program: ProgramIr, functions: Mapping[str, tuple[int, Entry]], linked: StageText
 ) -> Graph:
-    """Each comes with the number of its segment. Several get a frame each."""
+    """Returns the graph of functions, each given with its segment's number. If there are several,
+    each gets a frame."""
     ops: list[Op] = []
     for name, (number, function) in functions.items():
         chains, segment = DefUse(program, linked, function), program.segments[number]
@@ -66,7 +67,7 @@ def of_functions(
 
 
 def _siblings(function: Entry) -> dict[str, Entry]:
-    """The functions that it can call."""
+    """Returns the functions that this one can call."""
     around = function.parent.children if function.parent else function.children
     return {x.symbol: x for x in around if x.has_body and "function_type" in x.operation.attributes}
 
@@ -77,7 +78,7 @@ def _closed(
     names: Mapping[Value, str],
     weights: frozenset[Value],
 ) -> Graph:
-    """Whatever is used and not made is an input."""
+    """Returns a graph whose inputs are all the values that the ops use and do not make."""
     made = {result for op in ops for result in op.results}
     used = [*(operand for op in ops for operand in op.operands), *outputs]
     inputs = tuple(x for x in dict.fromkeys([*names, *used]) if x not in made)

@@ -11,7 +11,7 @@ from explorer.analysis.ir import memory_effects
 from explorer.analysis.ir.control_flow import name_of, named_value, rank_class
 from explorer.analysis.ir.memory_effects import is_buffer
 from explorer.analysis.ir.program_ir import ProgramIr
-from explorer.analysis.ir.stage_text import StageOp, StageText, short_name, started_by
+from explorer.analysis.ir.stage_text import StageOp, StageText, initialized_by, short_name
 from explorer.compiler import listing
 from explorer.compiler.listing import Entry
 from explorer.compiler.signatures import type_of
@@ -31,7 +31,7 @@ _SCALAR = re.compile(r"(?:dense<)?(-?[\d.]+(?:e[-+]\d+)?|true|false)>?(?: : .*)?
 
 
 class DefUse:
-    """Of one function, with those that it calls."""
+    """The def-use chains of one function and of those that it calls."""
 
     def __init__(self, program: ProgramIr, linked: StageText, function: Entry) -> None:
         self.ops: list[Op] = []
@@ -60,7 +60,7 @@ class DefUse:
             self.aliases[argument] = self.base(operand)
 
     def arguments(self, entry: Entry) -> dict[Any, str]:
-        """Those of the op's first block, with their names."""
+        """Returns the arguments of the op's first block, with their names."""
         blocks = listing.blocks_of(entry.operation)
         names = self.argument_names(entry)
         return {x: names[x] for x in blocks[0].arguments} if blocks else {}
@@ -78,7 +78,7 @@ class DefUse:
         return {x: new for x, (_, new) in names.items()}
 
     def is_shown(self, value: Any) -> bool:
-        """Beside tensors and buffers, the working out of indices is beside the point."""
+        """Whether a value is drawn. Index arithmetic is left out of code on tensors or buffers."""
         return self.is_scalar_code or str(value.type) not in ("index", "!torch.int")
 
     def add(self, entry: Entry) -> None:
@@ -95,7 +95,7 @@ class DefUse:
             self.held.update(dict.fromkeys(results, self.read(operands)))
         elif name.endswith(("onstant", "literal")) or ".const" in name:
             self._add_constant(entry, is_opened and any(rank_class(x) == 2 for x in results))
-        elif is_opened or not started_by(entry):
+        elif is_opened or not initialized_by(entry):
             self._add_computation(entry)
 
     def _add_constant(self, entry: Entry, is_shown: bool) -> None:
@@ -134,7 +134,7 @@ class DefUse:
         self.ops.append(replace(op, args=read, results=results, kwargs=label, kind=kind))
 
     def define(self, entry: Entry, written: list[Any]) -> Values:
-        """New values for an op's results, and then for the buffers that it writes."""
+        """Returns new values for an op's results, and then for the buffers that it writes."""
         results, op = list(entry.operation.results), self.linked.entries[entry]
         source = self._source(op)  # an ONNX node knows its sizes' names
         is_declared = source.name == op.name and len(source.results) == len(results)
@@ -149,7 +149,7 @@ class DefUse:
         return self._program.graph.ops[op.handle] if is_own else Op("", (), ())
 
     def label(self, entry: Entry, op: StageOp) -> str:
-        """A kernel's or a callee's name, what a generic op computes, or a scalar op's numbers."""
+        """Returns a kernel's or callee's name, a generic op's arithmetic, or an op's constants."""
         operation = entry.operation
         if entry.name == "flow.dispatch":
             return short_name(op.kernel or operation.attributes["entry_points"][0].value[-1])

@@ -22,7 +22,7 @@ from explorer.lowering.printer import HANDLE_FILE
 
 
 def applied(modules: list[MlirModule], steps: Sequence[str]) -> tuple[list[MlirModule], list[Pass]]:
-    """The modules after all the steps, and those steps that changed something."""
+    """Runs the passes, and returns the modules and those passes that changed something."""
     found = []
     texts = [_readable(module) for module in modules]
     for step in steps:
@@ -34,7 +34,7 @@ def applied(modules: list[MlirModule], steps: Sequence[str]) -> tuple[list[MlirM
 
 
 def edited(stage: StageIr, text: str) -> list[MlirModule]:
-    """A module for each of the stage's own, from the text of them all."""
+    """Parses a stage's edited text into one module for each compiled segment."""
     originals = stage.listings if stage.modules else []
     if not isinstance(text, str):
         raise ExplorerError(f"edit() takes the stage's new text, not a {type(text).__name__}.")
@@ -92,7 +92,7 @@ def _with_constants(lines: list[str], originals: Sequence[str]) -> list[str]:
 
 
 def _relinked(new: Listing, old: Listing) -> str:
-    """The new text, in which each op has the location of the one that it is or replaces."""
+    """Returns the new text, in which each op has the location of the op that it replaces."""
     starts = {entry.line - 1: entry for entry in old.entries}
     marks: dict[int, frozenset[Mark]] = {}
     for left, right in hunks(aligned(old.lines, new.lines)):

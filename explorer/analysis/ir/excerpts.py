@@ -24,7 +24,7 @@ _COLOURS = (None, "#888", "#2b86c5", "#2e9e5b", "#c9681a")  # plain text, then e
 
 @dataclass(frozen=True, repr=False)
 class Excerpt:
-    """`str()` gives all of it, and a notebook shows the first few hundred lines."""
+    """Numbered lines of a stage. `str()` gives all, and a notebook shows the first few hundred."""
 
     _lines: Sequence[tuple[int, str]]
     _sources_at: Callable[[int], Sequence[Source]]
@@ -58,7 +58,7 @@ def excerpt_of(
     chosen: Sequence[int],
     sources_at: Callable[[int], Sequence[Source]],
 ) -> Excerpt:
-    """The chosen lines, after the definitions of the aliases that they use."""
+    """Returns the chosen lines, after the definitions of the aliases that they use."""
     body = textwrap.dedent("\n".join(lines[number - 1] for number in chosen))
     used, aliases = set(ALIAS.findall(body)), []
     for number, line in reversed(list(enumerate(lines, 1))):  # one may use those above it

@@ -12,8 +12,8 @@ from explorer.graph.names import closest
 
 
 def users(graph: Graph) -> dict[str, list[int]]:
-    """For each input, by name, the ops that use it. It is followed through views and casts, so
-    that a Linear's weight reaches the matrix product and not just the transpose."""
+    """Returns the handles of the ops that use each input, by name. An input is followed through
+    views and casts, so that a Linear's weight reaches the matmul and not just the transpose."""
     carried = dict(graph.names)
     found: dict[str, list[int]] = {name: [] for name in carried.values()}
     for op in graph.ops:
@@ -32,7 +32,7 @@ def select(
     parameter: str | None = None,
     op: Any = None,
 ) -> set[int]:
-    """The handles of the recorded ops that meet every condition that is given."""
+    """Returns the handles of the recorded ops that meet every condition that is given."""
     chosen: list[set[int]] = []
     if line is not None or file is not None:
         stacks = ((x.handle, frame) for x in graph.all_ops for y in x.sources for frame in y.stack)
@@ -52,7 +52,7 @@ def select(
 
 
 def _modules_around(source: Source) -> set[str]:
-    """With containers such as a ModuleList, which are never called."""
+    """Returns the paths of the modules around an op, with containers such as a ModuleList."""
     paths = (scope.path.split(".") for scope in source.scopes)
     return {".".join(parts[:length]) for parts in paths for length in range(len(parts) + 1)}
 

@@ -20,7 +20,7 @@ _INCOMING = re.compile(rf"\[ ([^\[\]]+), %({_NAME}) \]")
 
 
 def graph_of(text: StageText, first: int, last: int) -> Graph:
-    """One op for each block. An edge has the values that it gives to phis."""
+    """Returns a graph with one op for each basic block. An edge shows what it gives to phis."""
     blocks: dict[str, list[int]] = {}
     name = "entry"
     for number in range(first + 1, last):

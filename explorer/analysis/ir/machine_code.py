@@ -35,7 +35,7 @@ _ASM_NOISE = re.compile(r"\s*\.(?:loc|file|cfi_\w+)\b|\.L(?:tmp|func_)")
 def add_machine_code(
     linked: StageText, program: ProgramIr, segment: SegmentIr, text: str, language: str
 ) -> None:
-    """The kernels, then any functions that they call. IREE links in many that none does."""
+    """Adds the kernels and the functions that they call, and skips the rest of IREE's library."""
     kernels = {launch.kernel for launch in segment.launches}
     respelled = {re.sub(r"\W", "_", kernel): kernel for kernel in kernels}  # as C needs it
     functions = {respelled.get(x[1], x[1]): x[0] for x in _FUNCTIONS[language].finditer(text)}

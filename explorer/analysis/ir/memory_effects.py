@@ -1,4 +1,4 @@
-"""Which buffers an MLIR op looks into, and which it writes."""
+"""Which buffers an MLIR op aliases, and which it writes."""
 
 from __future__ import annotations
 
@@ -20,14 +20,14 @@ def is_view(operation: Any) -> bool:
 
 
 def base_of(value: Any) -> Any:
-    """The buffer that a view looks into."""
+    """Returns the buffer that a view aliases."""
     while (maker := getattr(value.owner, "operation", None)) is not None and is_view(maker):
         value = maker.operands[0]
     return value
 
 
 def written_by(entry: Entry) -> list[Any]:
-    """By the op itself, and not by those in its regions."""
+    """Returns the buffers that an op itself writes, without those that its regions write."""
     operation = entry.operation
     if not (buffers := [x for x in operation.operands if is_buffer(x)]):
         return []

@@ -12,18 +12,18 @@ from explorer.lowering.schedules.model import Pick
 from explorer.lowering.schedules.schedule import Placed, schedules_of
 
 # What a name that a user knows is recorded as.
-_PRODUCTS = ("mm", "addmm", "linalg.matmul")
+_MATMULS = ("mm", "addmm", "linalg.matmul")
 _BATCHED = ("bmm", "baddbmm", "linalg.batch_matmul")
 _FAMILIES = {
-    "mm": _PRODUCTS,
+    "mm": _MATMULS,
     "bmm": _BATCHED,
-    **dict.fromkeys(("matmul", "linear"), (*_PRODUCTS, *_BATCHED)),
+    **dict.fromkeys(("matmul", "linear"), (*_MATMULS, *_BATCHED)),
     **dict.fromkeys(("conv", "conv1d", "conv2d", "conv3d"), ("convolution",)),
 }
 
 
 def placed(given: Any, graph: Graph) -> tuple[Placed, ...]:
-    """`given` is what `schedule=` takes. A script with no pick may match any op."""
+    """Finds the ops that each of `schedule=`'s schedules picks. With no pick, any op may match."""
     return tuple(
         Placed(x, tuple(frozenset({h}) for h in _handles(x.pick or Pick(), graph)))
         for x in schedules_of(given)

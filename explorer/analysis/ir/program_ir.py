@@ -65,13 +65,14 @@ class ProgramIr:
         return [part for part in self.parts if isinstance(part, SegmentIr)]
 
     def prefix_of(self, segment: SegmentIr) -> str:
-        """Each segment numbers its kernels from 0."""
+        """Returns the prefix that tells segments' kernels apart, since each numbers its own from
+        0."""
         return f"segment{self.segments.index(segment)}/" if len(self.segments) > 1 else ""
 
 
 @dataclass(eq=False)
 class SegmentIr:
-    """It knows ops only by handle, so it outlives renames and serves every graph of its plan."""
+    """One compiled segment's IR. It knows ops only by handle, so it outlives renames."""
 
     compilation: Compilation
     graph: Graph
@@ -83,7 +84,7 @@ class SegmentIr:
         self._lock = forks.released_in_child(threading.Lock())
 
     def handles(self, positions: Collection[int]) -> tuple[int, ...]:
-        """Code that only serves an opened function's arguments has the function's location."""
+        """Returns the handles behind these lowered ops, leaving out an opened function's own."""
         known = (self.graph.all_ops[n] for n in positions if n < len(self.graph.all_ops))
         return tuple(
             sorted({h for op in known if not op.name.endswith(".func") for h in op.handles})
@@ -95,7 +96,7 @@ class SegmentIr:
 
     @functools.cached_property
     def parameter_marks(self) -> dict[Mark, Value]:
-        """An op that only takes in an argument has the argument's place as its location."""
+        """The input behind each argument's location, which the ops that import it share."""
         function = self.graph.inputs and self.compilation.listing(START).function(self.function)
         arguments = listing.body_of(function.operation).arguments if function else ()
         pairs = zip(arguments, self.graph.inputs, strict=False)
@@ -115,7 +116,7 @@ class SegmentIr:
         return Call(self.compilation, self.function, shapes)
 
     def launches_in(self, text: Listing) -> dict[Entry, Launch]:
-        """The ops of a stage that launch a kernel."""
+        """Returns the ops of a stage that launch a kernel, each with its launch."""
         if not (calls := launches.calls_in(text)):
             return {}
         found = fusion.pair(launches.keys(calls), [(x.marks, x.kernel) for x in self.launches])
@@ -123,10 +124,10 @@ class SegmentIr:
         return {entry: self.launches[index] for (entry, _), index in pairs if index is not None}
 
     def in_kernel(self, kernel: str, named: Collection[int]) -> set[int]:
-        """The ops behind a piece of a kernel's code whose location names these positions.
+        """Returns the ops behind a piece of a kernel's code whose location names these positions.
 
-        Code that several launches share has the first one's locations. A piece that names none
-        of the kernel's own ops serves them all.
+        Code that several launches share has the first one's locations. A piece that names none of
+        the kernel's own ops serves them all.
         """
         owned, twins = self._kernels.get(kernel, (set(named), {}))
         stood_for = set(named).union(*(twins.get(position, ()) for position in named))

@@ -27,7 +27,7 @@ class RegionReader:
         self._called_lines = 0
 
     def function_body(self, function: Entry) -> list[Values]:
-        """What it returns."""
+        """Reads a function's ops, and returns the values that it returns."""
         (region, *_), chains = blocks_in(function) or [[]], self._chains
         if len(region) < 2:
             self._add_all(function, region[0].entries if region else ())
@@ -39,7 +39,7 @@ class RegionReader:
         return list(zip(results))
 
     def add_definition(self, function: Entry, name: str) -> None:
-        """A function in a frame, from its arguments to its return."""
+        """Adds a function in a frame, from its arguments to its return."""
         chains, start = self._chains, len(self._chains.ops)
         names = {x: n for x, n in chains.arguments(function).items() if "fence" not in str(x.type)}
         entry = [self._argument(function, self._fresh(x), name, ()) for x, name in names.items()]
@@ -90,7 +90,7 @@ class RegionReader:
             self._add_branches(entry, regions)
 
     def _add_for(self, loop: Entry, body: BlockOps) -> None:
-        """Its arguments are counters, and then the values that it carries."""
+        """Adds a counted loop, whose arguments are induction variables and then carried values."""
         chains, start, before = self._chains, len(self._chains.ops), dict(self._chains.memory)
         names, operands = chains.arguments(loop), list(loop.operation.operands)
         arguments, results = list(names), list(loop.operation.results)
@@ -112,7 +112,7 @@ class RegionReader:
         self._finish(loop, before, [self._block(start, (title,), entry)], returned)
 
     def _add_while(self, loop: Entry, test: BlockOps, body: BlockOps) -> None:
-        """The test gives a flag and, in some dialects, the body's arguments."""
+        """Adds a while loop. Its test yields a flag and, in some dialects, the body's arguments."""
         chains, start, before = self._chains, len(self._chains.ops), dict(self._chains.memory)
         names, title = chains.argument_names(loop), name_of(loop)
         carried, own = list(test.block.arguments), list(body.block.arguments)
@@ -135,7 +135,7 @@ class RegionReader:
         self._finish(loop, before, [first, self._block(start, (title,))], returned)
 
     def _add_branches(self, entry: Entry, regions: list[list[BlockOps]]) -> None:
-        """Any one of the regions may run, or none."""
+        """Adds an op of which any one region may run, or none."""
         chains, start, before = self._chains, len(self._chains.ops), dict(self._chains.memory)
         names, blocks, ends = chains.argument_names(entry), [], []
         operands = [x for x in entry.operation.operands if str(x.type) != "index"]
@@ -145,14 +145,18 @@ class RegionReader:
             arguments = [x for x in region[0].block.arguments if str(x.type) != "index"]
             sources = [chains.read([x]) for x in operands] + [()] * len(arguments)
             pairs = zip(arguments, sources, strict=False)
-            pills = [self._argument(entry, self._fresh(x), names[x], given) for x, given in pairs]
+            parameters = [
+                self._argument(entry, self._fresh(x), names[x], given) for x, given in pairs
+            ]
             if region[1:]:
                 inner, returned = self._cfg(entry, region)
-                blocks += [self._block(start, (title,), pills, _union(returned))]
+                blocks += [self._block(start, (title,), parameters, _union(returned))]
                 blocks += [replace(x, titles=(title, *x.titles)) for x in inner]
             else:
                 self._add_all(entry, [*region[0].entries, *_inside(region[0].terminator)])
-                blocks.append(self._block(start, (title,), pills, chains.read(region[0].yielded)))
+                blocks.append(
+                    self._block(start, (title,), parameters, chains.read(region[0].yielded))
+                )
             ends.append(chains.memory)
         chains.memory = _merged(ends)
         is_passed = any(block.entry for block in blocks)
@@ -161,7 +165,7 @@ class RegionReader:
         )
 
     def _cfg(self, owner: Entry, region: list[BlockOps]) -> tuple[list[Block], list[Values]]:
-        """Each branch gives a value to each of its successors. Also gives what is returned."""
+        """Returns a region's basic blocks, joined by their branches, and the returned values."""
         chains, start, names = (
             self._chains,
             len(self._chains.ops),
@@ -212,7 +216,7 @@ class RegionReader:
     def _enter(
         self, carried: Sequence[Any], initial: Iterable[Any], given: Sequence[Any]
     ) -> dict[Any, Any]:
-        """What each carried value starts as, but for those that go round unchanged."""
+        """Returns the initial value of each loop-carried value that the body changes."""
         starts = {}
         for index, (argument, operand) in enumerate(zip(carried, initial, strict=False)):
             is_unchanged = index < len(given) and given[index] == argument
@@ -252,7 +256,7 @@ class RegionReader:
         outputs: Values = (),
         gives: tuple[Values, ...] | None = None,
     ) -> Block:
-        """Takes the ops from `start` on."""
+        """Moves the ops from `start` on into a new block."""
         ops = tuple(self._chains.ops[start:])
         del self._chains.ops[start:]
         made = {x for op in ops for x in op.results}
@@ -268,7 +272,8 @@ class RegionReader:
         returned: Sequence[Values] | None,
         own: Values = (),
     ) -> None:
-        """The op gives what is `returned`, or else joins what its blocks give with its `own`."""
+        """Adds an op with regions. Its results are `returned`, or else join its blocks' outputs
+        with its `own` operands."""
         chains, last = self._chains, blocks[-1]
         written = [x for x, values in chains.memory.items() if values != before.get(x)]
         stored = [chains.memory[x] for x in written]
@@ -296,7 +301,8 @@ class RegionReader:
 
 
 def _inside(terminator: Entry | None) -> list[Entry]:
-    """The ops in one such as `scf.forall.in_parallel`; or itself, if it reduces."""
+    """Returns the ops in a terminator such as `scf.forall.in_parallel`, or a reducing one
+    itself."""
     if terminator and terminator.children:
         return [terminator] if terminator.operation.operands else terminator.children
     return []

@@ -29,7 +29,7 @@ class StageIr:
 
     @property
     def listings(self) -> list[Listing]:
-        """One for each compiled segment."""
+        """The listing of each compiled segment."""
         if self.revised is not None:
             return self.revised
         spec = self.spec
@@ -37,11 +37,11 @@ class StageIr:
 
     @property
     def modules(self) -> list[MlirModule]:
-        """From which a compile can be taken up."""
+        """The modules from which a compile can be resumed."""
         if not self.spec.is_editable:
             last = [x for x in stages_for(self.program.target) if x.is_editable][-1]
             raise ExplorerError(
-                f"The compile cannot be taken up from {self.spec.name}. "
+                f"The compile cannot be resumed from {self.spec.name}. "
                 f"Choose a stage from {TORCH.name} to {last.name}."
             )
         return [listing.module for listing in self.listings]
@@ -53,7 +53,7 @@ class StageIr:
 
     @functools.cached_property
     def lines(self) -> list[str]:
-        """Linking each op to its origin takes far longer than the text alone."""
+        """The text alone, which is far quicker than linking each op to its origin."""
         is_mlir = self.spec.language == "mlir"
         return (self._written(stage_text.add_text) if is_mlir else self.text).lines
 
@@ -68,7 +68,8 @@ class StageIr:
 
     @functools.cached_property
     def functions(self) -> dict[str, tuple[int, Entry]]:
-        """Those with a body, each with its segment's number. A name that recurs gets a suffix."""
+        """The functions that have a body, with their segments' numbers. Repeated names get a
+        suffix."""
         found: dict[str, tuple[int, Entry]] = {}
         for number, text in enumerate(self.listings if self.spec.language == "mlir" else ()):
             for name, function in text.functions.items():
@@ -77,11 +78,11 @@ class StageIr:
 
     @property
     def function_names(self) -> list[str]:
-        """Those that can be drawn."""
+        """The names of the functions that can be drawn."""
         return list(self.text.kernels if self.spec.language == "llvm" else self.functions)
 
     def function_named(self, given: object) -> str:
-        """It may come with its @, as a dispatch, or as a kernel's short name."""
+        """Finds a function by its name, with or without @, by a dispatch, or by a short name."""
         name, known = str(getattr(given, "kernel", given)).removeprefix("@"), self.function_names
         spellings = (name, name.rpartition("/")[2])
         for spelled in (str, stage_text.short_name):
@@ -92,7 +93,7 @@ class StageIr:
         )
 
     def default_function(self) -> str:
-        """To compile. Raises if that is in doubt."""
+        """Returns the function to compile, and raises if there is not exactly one."""
         first, *others = names = [x.removesuffix("$async") for x in self._entry_points()]
         if others or first not in self.functions:
             raise which_function([x for x in names if x in self.functions])
@@ -104,7 +105,7 @@ class StageIr:
         return dataflow.of_functions(self.program, {function: self.functions[function]}, self.text)
 
     def _entry_points(self) -> dict[str, tuple[int, Entry]]:
-        """`main`, or else the outermost public functions, or else all the outermost."""
+        """Returns `main`, or else the outermost public functions, or else all the outermost."""
         functions = self.functions
         depths = {name: indentation(x.lines[x.line - 1]) for name, (_, x) in functions.items()}
         least = min(depths.values(), default=0)

@@ -23,7 +23,7 @@ from explorer.lowering import printer
 
 
 class Passes(Rows[Pass]):
-    """In the order in which they ran. A name gives the first of that name."""
+    """The passes that changed something, in order. Indexing by name gives the first so named."""
 
     def __init__(
         self, title: str, found: Iterable[Pass], misses: Mapping[str, str] | None = None
@@ -57,7 +57,7 @@ def of_stage(stage: StageIr, parent: StageSpec) -> Passes:
 
 
 def of_dispatch(stage: StageIr, wanted: Any) -> Passes:
-    """With none `wanted`, the dispatch with most FLOPs."""
+    """Returns the passes on one kernel; by default, the one with most FLOPs."""
     program = stage.program
     for segment in program.segments:
         if not segment.compilation.toolchain.codegen:

@@ -47,7 +47,8 @@ class StageText(LinkedText):
     def add_op(
         self, graph: Graph, name: str, first: int, last: int, handles: Sequence[int], **more: Any
     ) -> StageOp:
-        """Its lines are there already. Each is linked to the innermost op that has handles."""
+        """Records an op whose lines are in the text. A line links to its innermost op with
+        handles."""
         ops = [graph.all_ops[handle] for handle in handles]
         more.setdefault(
             "tier", Tier.KERNEL if Tier.KERNEL in (x.tier for x in ops) else Tier.COMPILED
@@ -83,7 +84,7 @@ def of_graph(graph: Graph) -> StageText:
 
 
 def add_folded_ops(linked: StageText, program: ProgramIr, comment: str) -> None:
-    """They are in no code, and a line of Python must still lead somewhere."""
+    """Adds a comment for each op that runs only at load, so that its Python line has a link."""
     for op in map(program.graph.all_ops.__getitem__, program.folded):
         linked.add(f"{comment} once, at load: {printable(op.name)}")
         line, names = len(linked.lines), program.graph.names
@@ -112,7 +113,8 @@ def add_mlir(
     text: Listing,
     is_compiled: bool = True,
 ) -> None:
-    """The text, and its ops. In IR that no compiler has touched, each is what its location says."""
+    """Adds a module's text and ops. In IR that was not compiled, locations are taken as they
+    are."""
     offset, function, prefix = (
         len(linked.lines),
         text.function(segment.function),
@@ -140,7 +142,7 @@ def add_mlir(
 
 
 def repointed(ops: Sequence[Op], linked: StageText) -> tuple[Op, ...]:
-    """An earlier stage's ops, each with the lines that stand for it on this linked."""
+    """Returns an earlier stage's ops, each with the lines that stand for it in `linked`."""
     places: dict[Any, tuple[int, int]] = {}
     for own in reversed(linked.ops):
         for key in (*own.handles, (own.kernel, own.handles)):
@@ -155,7 +157,7 @@ def repointed(ops: Sequence[Op], linked: StageText) -> tuple[Op, ...]:
 
 
 def _attributed(segment: SegmentIr, text: Listing) -> Iterator[tuple[Entry, str, set[int]]]:
-    """Each op, its kernel, and the positions of the lowered ops behind it."""
+    """Yields each op, its kernel, and the positions of the lowered ops behind it."""
     launches = segment.launches_in(text)
     present = positions_in([mark for entry in text.entries for mark in entry.marks])
 
@@ -174,28 +176,28 @@ def _attributed(segment: SegmentIr, text: Listing) -> Iterator[tuple[Entry, str,
                 yield entry, kernel, segment.in_kernel(kernel, named)
             elif entry in launches:
                 yield entry, launches[entry].kernel, set(launches[entry].positions)
-            elif _is_set_up(entry):
+            elif _runs_at_load(entry):
                 yield entry, "", set()
             else:
                 yield entry, "", with_dropped_twins(_named_by(entry))
 
 
-def _is_set_up(entry: Entry | None) -> bool:
-    """Code that runs at load for all kernels has the location of any one of them."""
+def _runs_at_load(entry: Entry | None) -> bool:
+    """Whether an op runs at load. Such code serves all kernels, and has any one's location."""
     if entry is None:
         return False
     is_initializer = entry.name == "vm.func" and entry.symbol == "__init"
-    return is_initializer or entry.name.startswith(_AT_LOAD) or _is_set_up(entry.parent)
+    return is_initializer or entry.name.startswith(_AT_LOAD) or _runs_at_load(entry.parent)
 
 
 def short_name(kernel: str) -> str:
-    """Without the name of the function, which all kernels share."""
+    """Returns a kernel's name without its function's name, which all kernels share."""
     short = re.sub(r"[\w$]*?(?:\$async)?_(?=dispatch_\d)", "", kernel, count=1)
     return short.replace("graph$async_", "").removesuffix("_dispatch_tensor_store").lstrip("_")
 
 
-def started_by(entry: Entry) -> list[Any]:
-    """If this is a fill that only gives reductions their first value: those reductions."""
+def initialized_by(entry: Entry) -> list[Any]:
+    """Returns the reductions that a fill initializes, if it does nothing else."""
     results = entry.operation.results if entry.name == "linalg.fill" else ()
     uses = [(use.owner.operation, use.operand_number) for result in results for use in result.uses]
     is_start = all(x.name.startswith("linalg.") and n == len(x.operands) - 1 for x, n in uses)
@@ -213,13 +215,13 @@ def _named_by(entry: Entry) -> set[int]:
         return set()
     if entry.name.startswith(_BOOKKEEPING):
         return own if len(own) == 1 and not entry.children else set()
-    if started := started_by(entry):
+    if started := initialized_by(entry):
         return own.union(*(positions_in(listing.marks_of(x.location)) for x in started))
     return own.union(*map(_named_by, entry.children))
 
 
 def _takes_inputs(function: Entry) -> bool:
-    """Whether it still takes one argument for each input."""
+    """Whether a function still takes one argument for each of the graph's inputs."""
     return function.name in ("func.func", "util.func") and function.has_body
 
 

@@ -31,7 +31,7 @@ class Lifetime:
 
 
 def lifetimes(graph: Graph, linked: StageText, launched: Mapping[Entry, int]) -> Iterator[Lifetime]:
-    """Of a stage whose launches pass tensors or memrefs. `launched` numbers the launches."""
+    """Yields the buffers of a stage that passes tensors or memrefs. `launched` numbers launches."""
     entries = {op.line: entry for entry, op in linked.entries.items() if isinstance(entry, Entry)}
     last_reader = {operand: op for op in graph.ops for operand in op.operands}
     splats = {op.results[0] for op in graph.ops if op.name == "flow.tensor.splat"}
@@ -66,7 +66,7 @@ def lifetimes(graph: Graph, linked: StageText, launched: Mapping[Entry, int]) ->
 
 
 def _overwritten(entry: Entry, op: Op) -> list[Value]:
-    """For each result, the operand in whose buffer it lies, or the result itself."""
+    """Returns, for each result, the operand whose buffer it reuses, or else the result itself."""
     attributes, operands = entry.operation.attributes, op.operands
     is_update = entry.name == "flow.tensor.update" and len(operands) > 1
     if operands and (is_update or entry.name in _SAME_BUFFER):
@@ -81,7 +81,8 @@ def _overwritten(entry: Entry, op: Op) -> list[Value]:
 
 
 class Buffers(Rows[Lifetime]):
-    """Sizes are those of the tensors. The compiler may pad them, and places them in one slab."""
+    """The temporary tensors and their sizes. The compiler may pad them, and puts them in one
+    slab."""
 
     def __init__(self, found: Iterable[Lifetime], dispatches: int, allocated: int | None) -> None:
         super().__init__(sorted(found, key=lambda x: (x.first, x.last)))
@@ -89,7 +90,7 @@ class Buffers(Rows[Lifetime]):
 
     @property
     def live_bytes(self) -> list[int | None]:
-        """During each dispatch."""
+        """The bytes that are live during each dispatch."""
         moments = range(self._dispatches)
         return [cost.total(x.bytes for x in self if x.first <= now <= x.last) for now in moments]
 

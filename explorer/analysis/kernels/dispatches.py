@@ -71,7 +71,7 @@ class Dispatch(MadeOfOps):
 
     @property
     def main_op(self) -> Op | None:
-        """A fused kernel's time and traffic cannot be split, so roll-ups give them to this op."""
+        """The op with most FLOPs. Sums give it all of a fused kernel's time and traffic."""
         return cost.main_op(self.ops, bool(self.matmul_flops))
 
     @property

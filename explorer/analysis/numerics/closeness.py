@@ -44,9 +44,9 @@ def tolerance_for(dtypes: Iterable[torch.dtype]) -> Tolerance:
 
 
 def gap(name: str, actual: torch.Tensor, expected: Any, tolerance: Tolerance) -> Gap:
-    """An element may be off by `atol + rtol * (its size + the median size of the others)`: one
-    that is near 0 because large terms cancelled has their error. Integers must be equal, and
-    NaNs and infinities must be in the same places."""
+    """Compares two tensors. An element may be off by `atol + rtol * (its size + the median size)`,
+    since one that is near 0 because large terms cancelled has their error. Integers must be equal,
+    and NaNs and infinities must be in the same places."""
     if not isinstance(expected, torch.Tensor):
         return Gap(name, False, math.inf, math.inf, f"is a tensor, not {expected!r:.40}")
     if (mine := TensorType.of(actual)) != (theirs := TensorType.of(expected)):

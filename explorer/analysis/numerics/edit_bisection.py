@@ -49,7 +49,7 @@ class EditHistory:
     def culprits(
         self, run: Callable[[Executable], Outputs], differ: Callable[[Outputs, Outputs], bool]
     ) -> list[GuiltyEdit]:
-        """Of each change that moves the outputs, the first ops that do."""
+        """Returns, for each change that alters the outputs, the first ops whose edit does so."""
         if not self.changes:
             return []
         found: list[GuiltyEdit] = []
@@ -78,7 +78,7 @@ class _Trials:
         self.outputs = functools.cache(self._outputs)
 
     def _outputs(self, index: int) -> Outputs | None:
-        """None for a part of an edit that cannot stand without the rest."""
+        """Returns a step's outputs, or None if that part of the edit does not run by itself."""
         try:
             return self._run(self.steps[index].compile())
         except Cancelled:
@@ -89,7 +89,8 @@ class _Trials:
     def first_to_differ(
         self, before: Outputs, start: int, differ: Callable[[Outputs, Outputs], bool]
     ) -> tuple[GuiltyEdit, int, Outputs]:
-        """Also the index of the step after it, and its outputs. The last step must differ."""
+        """Bisects to the first step that differs, given that the last does. Also returns the index
+        of the step after it, and its outputs."""
 
         def next_to_run(index: int) -> tuple[int, Outputs]:
             while (outputs := self.outputs(index)) is None:
@@ -120,7 +121,7 @@ def changed_handles(before: StageText, after: StageText) -> frozenset[int]:
 def partial_edits(
     linked: StageText, text: str
 ) -> Iterator[tuple[frozenset[int], Callable[[], str]]]:
-    """For each op that `text` changes, its handles, and the stage with the changes up to it."""
+    """Yields, for each op that `text` changes, its handles and the stage as edited up to it."""
     old, new = list(map(listing.elided, linked.lines)), text.split("\n")
     handles = linked.handles
     pairs = aligned(old, list(map(listing.elided, new)))

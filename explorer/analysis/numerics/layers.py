@@ -18,7 +18,7 @@ Tensors = Mapping[Value, torch.Tensor]
 
 @dataclass(frozen=True)
 class LayerError:
-    """Of what one call of a module returns, with all that earlier modules added to it."""
+    """The error in what one call of a module returns, including that of earlier modules."""
 
     module: str
     kind: str
@@ -45,7 +45,7 @@ class LayerErrors(Rows[LayerError]):
 
 
 def layer_errors(ours: tuple[Graph, Tensors], theirs: tuple[Graph, Tensors]) -> LayerErrors:
-    """The calls of a module are paired in order, and their results by size."""
+    """Compares each module's results. Calls are paired in order, and results by size."""
     others = collections.defaultdict(list)
     for scope, _, results in _calls(*theirs):
         others[scope.path].append(results)
@@ -63,7 +63,7 @@ def layer_errors(ours: tuple[Graph, Tensors], theirs: tuple[Graph, Tensors]) -> 
 
 
 def _calls(graph: Graph, tensors: Tensors) -> Iterator[tuple[Scope, Op, list[torch.Tensor]]]:
-    """Each call of a module as it ends, its last op, and the floats that leave it, last first."""
+    """Yields each call of a module as it ends, its last op, and its float results, last first."""
     last_uses = {x: position for position, op in enumerate(graph.ops) for x in op.operands}
     last_uses |= dict.fromkeys(graph.outputs, len(graph.ops))
     starts: list[int] = []

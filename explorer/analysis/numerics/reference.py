@@ -44,7 +44,7 @@ class Reference:
 
 @recursion.with_headroom
 def reference(recording: Recording, call: Trial, given: Mapping[str, Any]) -> Reference:
-    """State that the program has moved on is given to the copy, if the model's has not moved."""
+    """Calls a copy of the model. The copy gets any state that only the program has advanced."""
     origin, inputs = recording.origin, recording.graph.inputs
     assert origin is not None
     ours = dict(zip(inputs, call.given().values(), strict=True))
@@ -84,7 +84,7 @@ def reference(recording: Recording, call: Trial, given: Mapping[str, Any]) -> Re
 def _following(
     tensors: Mapping[Value, torch.Tensor], changes: list[StateChange]
 ) -> dict[Value, Any]:
-    """The tensors that now stand in the places of these."""
+    """Returns the tensors that the model now holds in the places of these."""
     successors = {id(change.old): change.new for change in changes if change.is_of_tensors}
     return {value: successors.get(id(tensor), tensor) for value, tensor in tensors.items()}
 
@@ -98,7 +98,7 @@ def _differences(
 
 
 def _as_traced(recording: Recording, given: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments in the traced order, with tensors where the model was given tensors."""
+    """Returns the arguments in the traced order, with tensors where the trace had tensors."""
     assert recording.origin is not None
     signature = recording.signature
 
@@ -167,7 +167,7 @@ class _Clones:
 
 @contextlib.contextmanager
 def _kept(tensors: list[torch.Tensor]) -> Iterator[None]:
-    """The copy can still reach some of the model's own, such as a global that a method names."""
+    """Restores tensors on exit. A copied model can still reach some originals, such as globals."""
     saved = [(x, x.detach().clone()) for x in tensors if type(x) is not LazyTensor]
     try:
         yield

@@ -58,7 +58,7 @@ class Side:
         return self.call.given() | self._computed(self.graph, exposes_values=True)
 
     def unfused_values(self) -> Tensors:
-        """Every value that is used, from a compile in which no pass may fuse one away."""
+        """Returns every value that is used, from a compile in which none may be fused away."""
         used = self.graph.used_values()
         made = tuple(x for op in self.graph.ops for x in op.results if x in used)
         return self.call.given() | self._computed(replace(self.graph, outputs=made))
@@ -75,7 +75,7 @@ class Side:
         return sizes and {symbol: max(size, 2) for symbol, size in sizes.items()}
 
     def _computed(self, graph: Graph, exposes_values: bool = False) -> dict[Value, Any]:
-        """The outputs of a part of the graph, compiled as the whole was."""
+        """Compiles a part of the graph with the program's options, and returns its outputs."""
         own = self.call.executable.plan
         examples = self._examples(graph)
         schedules = tuple(replace(x, is_required=False) for x in own.options.schedules)
@@ -88,8 +88,8 @@ class Side:
         return dict(zip(plan.graph.outputs, outputs, strict=True))
 
     def end_of_wrong_fusion(self, allowed: Mapping[Value, Tolerance]) -> Op:
-        """The op after which a program that is cut short there goes wrong. Only the values that
-        cross the cut are returned, so the compiler fuses what comes before it as it did."""
+        """Returns the first op at which a truncated program goes wrong. Only the values that cross
+        the cut are returned, so the compiler fuses what comes before it as it did."""
         ops = self.graph.ops
 
         def is_wrong(last: int) -> bool:

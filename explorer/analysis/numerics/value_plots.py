@@ -48,7 +48,7 @@ def _part_shown(tensor: torch.Tensor) -> str:
 
 
 def _shrunk(matrix: torch.Tensor, most: int) -> torch.Tensor:
-    """Each pixel is the element of largest magnitude under it, so no outlier or NaN is lost."""
+    """Downsamples to the element of largest magnitude, so that no outlier or NaN is lost."""
     size = [min(length, most) for length in matrix.shape]
     high, low = (F.adaptive_max_pool2d(x[None], size)[0] for x in (matrix, -matrix))
     return torch.where(high >= low, high, -low)

@@ -48,7 +48,7 @@ class Flow:
 
     @property
     def range(self) -> tuple[float, float] | None:
-        """Of its finite elements, if it has any."""
+        """The least and the greatest of the finite elements, if there are any."""
         return self._statistics[2]
 
     @functools.cached_property
@@ -68,7 +68,7 @@ class Flow:
         }
 
     def plot(self) -> Plot:
-        """A histogram, and a heat map or the feature maps of ours, eager's and the difference."""
+        """Plots a histogram, and heat maps or feature maps of ours, eager's and the difference."""
         with torch_private.plain_eager():
             return plot_of(self.name, self.ours, self.eager if self.op else None)
 
@@ -96,7 +96,7 @@ class Values(Rows[Flow]):
         super().__init__(self._by_value.values())
 
     def at(self, *, parameter: str | None = None, **query: Any) -> Flow:
-        """An input or a weight by name; or the last result of a `line`, `module` or `op`."""
+        """Returns an input or weight by name, or the last result of a `line`, `module` or `op`."""
         if parameter is not None:
             inputs = {flow.name: flow for flow in self if flow.op is None}
             if parameter not in inputs:
@@ -116,7 +116,7 @@ class Values(Rows[Flow]):
         return next((flow for flow in self if flow.nans), None)
 
     def by_handle(self) -> dict[int, float]:
-        """The largest finite magnitude in each op's results."""
+        """Returns the largest finite magnitude in each op's results."""
         largest: dict[int, float] = {}
         for flow in self:
             if flow.op and flow.range:

@@ -1,4 +1,4 @@
-"""Compares a program with eager PyTorch or with another program, and finds where they part."""
+"""Compares a program with eager PyTorch or with another program, and finds where they diverge."""
 
 from __future__ import annotations
 
@@ -99,7 +99,7 @@ class Verification(Tabular):
 
     @functools.cached_property
     def _against_recording(self) -> list[Gap]:
-        """No op is to blame for an output that is wrong only because the model has changed."""
+        """The gaps to the recorded ops' outputs, so no op is blamed for a change to the model."""
         if self._model is None or self._sides is None or self.ok:
             return self.outputs[: len(self._outputs)]
         return self._gaps(self._sides[1].outputs())
@@ -142,13 +142,13 @@ class Verification(Tabular):
         return self._finding.step if self._finding else None
 
     def within(self, rtol: float, atol: float = 0.0) -> Verification:
-        """The same results, judged by other tolerances."""
+        """Returns the same results, judged by other tolerances."""
         if not all(isinstance(x, int | float) and x >= 0 for x in (rtol, atol)):
             raise ExplorerError(f"Tolerances are numbers from 0 up, not {rtol!r} and {atol!r}.")
         return replace(self, _tolerance=(rtol, atol))
 
     def by_module(self) -> LayerErrors:
-        """The error after each module. The two sides may differ in their ops and their dtypes."""
+        """Returns the error after each module. The two sides may differ in ops and dtypes."""
         if not (sides := self._sides or self._unlike):
             return LayerErrors(())
         ours, theirs = ((side.graph, side.values) for side in sides)
@@ -156,7 +156,7 @@ class Verification(Tabular):
             return layer_errors(ours, theirs)
 
     def by_handle(self) -> dict[int, float]:
-        """The relative error of each op's results, with all that earlier ops added to it."""
+        """Returns the relative error of each op's results, including that of earlier ops."""
         errors: dict[int, float] = {}
         with torch_private.plain_eager():
             for op, found in self._accumulated_errors():
@@ -213,7 +213,7 @@ class Verification(Tabular):
         return Finding(ours.end_of_wrong_fusion(allowed), self.error, sentence)
 
     def _changed_ops(self, side: Side, suspects: Mapping[int, Op]) -> Iterator[Finding]:
-        """Those to which the playground or a schedule gave another value."""
+        """Yields the ops whose value an edit, a pass or a schedule changed."""
         usual = tolerances(side.graph)
         differ = self._differ([usual[output] for output in side.graph.outputs])
         for culprit in (
@@ -222,7 +222,7 @@ class Verification(Tabular):
             yield _blamed(culprit, list(suspects.values()) or side.graph.ops[:1])
 
     def _differ(self, usual: Sequence[Tolerance]) -> Callable[[Outputs, Outputs], bool]:
-        """In one of the outputs that are wrong."""
+        """Returns a test of whether two runs differ in one of the outputs that are wrong."""
         wrong = [index for index, found in enumerate(self._against_recording) if not found.ok]
         return lambda first, second: (
             not all(gap("", second[i], first[i], self._tolerance or usual[i]).ok for i in wrong)
@@ -232,8 +232,8 @@ class Verification(Tabular):
         assert self._sides is not None
         side = self._sides[1]
         pairs = zip(side.graph.outputs, self._outputs, strict=True)
-        spoiled = [value for value, (_, actual, *_) in pairs if actual.isnan().any()]
-        for op in side.graph.ancestors(spoiled):
+        with_nans = [value for value, (_, actual, *_) in pairs if actual.isnan().any()]
+        for op in side.graph.ancestors(with_nans):
             if any(side.values[x].isnan().any() for x in op.results if x in side.values):
                 given = [
                     x for x in op.operands if x in side.graph.names and side.values[x].isnan().any()
@@ -320,7 +320,7 @@ def tolerances(graph: Graph) -> dict[Value, Tolerance]:
 
 
 def _precision(graph: Graph) -> str:
-    """Such as "f32 and i8"."""
+    """Names the types that a graph computes in, such as "f32 and i8"."""
     dtypes = {x.type.dtype for x in graph.values()}
     held = [x for x in dtypes if x.is_floating_point or x is torch.int8]
     return " and ".join(sorted(map(dtype_name, held)))
@@ -338,7 +338,8 @@ def compared(
     model: Reference | None = None,
     single_use: str = "",
 ) -> Verification:
-    """`names` has one for each output. With a `model`, `theirs` serves only to find the op."""
+    """Compares two sides, with a name for each output. A `model` gives the expected outputs, and
+    `theirs` then serves only to find the op."""
     graph = ours.graph
     if len(graph.outputs) != len(theirs.graph.outputs):
         raise ExplorerError(

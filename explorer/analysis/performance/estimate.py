@@ -1,4 +1,4 @@
-"""What llvm-mca expects of a kernel's hot loop, with all its data in the first cache."""
+"""What llvm-mca expects of a kernel's hot loop, with all its data in the L1 cache."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from explorer.analysis.tables import Table, Tabular, plural
 from explorer.compiler import llvm_tools, process
 from explorer.errors import ExplorerError
 
-_TURNS = 100  # that are simulated, so that the start counts for little
+_ITERATIONS = 100  # that are simulated, so that the start counts for little
 _NEAR = 0.85  # of the cycles: what is this busy is the limit
 _LABEL = re.compile(r"\.LBB\w+")
 _WHOLE_VECTORS = "vsetivli zero, 8, e32, m1, ta, ma"
@@ -33,7 +33,7 @@ class _Simulation(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Estimate(Tabular):
-    """All figures are for one turn of the loop. A kernel with no loop counts as one turn."""
+    """The cost of one iteration of a hot loop. A kernel with no loop counts as one iteration."""
 
     kernel: str
     processor: str
@@ -49,15 +49,15 @@ class Estimate(Tabular):
         busy = sorted(self.ports.items(), key=lambda port: -port[1])
         mix = ", ".join(f"{count} {name}" for name, count in list(self.instructions.items())[:8])
         return Table(
-            f"{self.cycles:.3g} cycles a turn, {self.share_of_peak:.0%} of peak, "
+            f"{self.cycles:.3g} cycles per iteration, {self.share_of_peak:.0%} of peak, "
             f"limited by {self.limit}",
             ("port", ">busy cycles", ">share"),
             [(name, f"{cycles:.3g}", f"{cycles / self.cycles:.0%}") for name, cycles in busy[:8]],
             [
                 f"Lines {self.lines[0]} to {self.lines[-1]}, in {short_name(self.kernel)}: "
                 f"{plural(sum(self.instructions.values()), 'instruction')} and "
-                f"{plural(self.flops, 'FLOP')} a turn ({mix}).",
-                f"By llvm-mca's model of {self.processor}, with all data in the first cache.",
+                f"{plural(self.flops, 'FLOP')} per iteration ({mix}).",
+                f"By llvm-mca's model of {self.processor}, with all data in the L1 cache.",
             ],
         )
 
@@ -100,8 +100,8 @@ def estimate(stage: StageIr, wanted: Any) -> Estimate:
 
 
 def _hot_loop(stage: StageIr, dispatch: Dispatch, machine: InstructionSet) -> range:
-    """Of the dispatch's innermost loops, the densest of those with much arithmetic. An activation
-    can have more than the product before it, and runs far less often."""
+    """Returns the densest of the innermost loops that have much arithmetic. The most is not enough:
+    an activation can have more than the matmul before it, and runs far less often."""
     text = stage.text
     spans = (
         [text.kernels[dispatch.kernel]]
@@ -119,7 +119,7 @@ def _hot_loop(stage: StageIr, dispatch: Dispatch, machine: InstructionSet) -> ra
 
 
 def _innermost(lines: Sequence[str], first: int, last: int) -> list[range]:
-    """From a label to a branch back to it, with no such pair between."""
+    """Returns the lines from each label to a branch back to it, with no such pair between."""
     labels, loops = {}, list[range]()
     for number in range(first, last + 1):
         if label := _LABEL.search(line := lines[number - 1].partition("# ")[0]):
@@ -136,7 +136,7 @@ def _instructions(stage: StageIr, numbers: range) -> list[str]:
 
 
 def _flops(stage: StageIr, numbers: range, machine: InstructionSet) -> tuple[int, str]:
-    """Also the instruction that set the length of vectors before these, where there is one."""
+    """Returns the FLOPs of these lines, and the RISC-V `vset` instruction before them, if any."""
     earlier = (stage.text.lines[n - 1].strip() for n in range(numbers.start, 0, -1))
     flops, setting = 0, (first := next((x for x in earlier if x.startswith("vset")), ""))
     for line in _instructions(stage, numbers):
@@ -147,7 +147,7 @@ def _flops(stage: StageIr, numbers: range, machine: InstructionSet) -> tuple[int
 
 @functools.cache
 def _peak(machine: InstructionSet) -> float:
-    """In FLOPs a cycle."""
+    """Returns the processor's peak FLOPs per cycle."""
     body = [machine.multiply_add.format(register) for register in range(14)]
     setting = [_WHOLE_VECTORS] * machine.multiply_add.startswith("vfmacc")
     flops = sum(machine.flops(line, _WHOLE_VECTORS) for line in body)
@@ -155,7 +155,7 @@ def _peak(machine: InstructionSet) -> float:
 
 
 def _simulated(body: Sequence[str], machine: InstructionSet) -> _Simulation:
-    command = [llvm_tools.tool("llvm-mca"), *machine.options, f"-iterations={_TURNS}", "-json"]
+    command = [llvm_tools.tool("llvm-mca"), *machine.options, f"-iterations={_ITERATIONS}", "-json"]
     command += ["-skip-unsupported-instructions=any", "-instruction-info=false"]
     try:
         report = json.loads(process.output_of(command, "\n".join(body) + "\n"))
@@ -171,4 +171,4 @@ def _simulated(body: Sequence[str], machine: InstructionSet) -> _Simulation:
         if x["InstructionIndex"] == whole
     }
     issue = summary["TotaluOps"] / summary["DispatchWidth"]
-    return _Simulation(summary["TotalCycles"] / _TURNS, ports, issue / _TURNS)
+    return _Simulation(summary["TotalCycles"] / _ITERATIONS, ports, issue / _ITERATIONS)

@@ -49,7 +49,7 @@ def _riscv_flops(line: str, setting: str) -> int:
 
 
 def of(target: Target) -> InstructionSet | None:
-    """None for code that is compiled again before it runs."""
+    """Returns a target's instruction set, or None if its code is compiled again to run."""
     triple, name = target.setting(TRIPLE), target.setting(CPU) or "host"
     architecture = triple.partition("-")[0] or torch.cpu.get_capabilities()["architecture"]
     if architecture == "riscv64":

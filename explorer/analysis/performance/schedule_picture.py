@@ -68,7 +68,7 @@ def _letters(nest: LoopNest) -> str:
 def _loops(
     steps: Sequence[ScheduleStep], nest: LoopNest, levels: Sequence[_Level]
 ) -> Iterator[tuple[str, str]]:
-    """Each line of the nest, with its level's colour."""
+    """Yields each line of the loop nest, with its level's colour."""
     names, level, depth = _letters(nest), 0, 0
     order: Sequence[int] = range(len(nest.extents))
     for step, state in zip(steps, tilings(steps, nest), strict=True):
@@ -89,25 +89,25 @@ def _loops(
     tile = levels[level].tile
     if any(step.name == "vectorize" for step in steps):
         sizes = "×".join(str(tile[loop]) for loop in order)
-        yield f"{'  ' * depth}all {sizes} turns at once, in vectors", "black"
+        yield f"{'  ' * depth}all {sizes} iterations at once, in vectors", "black"
     else:
         for loop in (n for n in order if tile[n] > 1):
             yield f"{'  ' * depth}for {names[loop]} in range({tile[loop]}):", "black"
             depth += 1
-        yield f"{'  ' * depth}one turn of {nest.name}", "black"
+        yield f"{'  ' * depth}one iteration of {nest.name}", "black"
     if steps[0].name == "fuse":
         indent = "  " * len(list(filter(None, steps[0].numbers)))
         yield f"{indent}the elementwise ops that follow, on this tile", levels[1].colour
 
 
 def _footprint(operand: NestOperand, tile: Sequence[int]) -> list[int]:
-    """How far each index, such as d2 * 2 + d5, reaches within one tile."""
+    """Returns how far each index, such as d2 * 2 + d5, reaches within one tile."""
     terms = (re.findall(r"d(\d+)(?: \* (\d+))?", index) for index in operand.indices)
     return [1 + sum((tile[int(loop)] - 1) * int(step or 1) for loop, step in x) for x in terms]
 
 
 def _draw_tiles(axes: Any, name: str, operand: NestOperand, levels: Sequence[_Level]) -> None:
-    """Its last two axes. Each level's tiles are ruled within the first tile of the level above."""
+    """Draws an operand's last two axes, with each level's tiles inside the first tile above it."""
     sizes = [[1, 1, *_footprint(operand, level.tile)][-2:] for level in levels]
     axes.set(xlim=(0, sizes[0][1]), ylim=(sizes[0][0], 0), xticks=[], yticks=[])
     axes.set_box_aspect(min(max(sizes[0][0] / sizes[0][1], 1 / 3), 3))

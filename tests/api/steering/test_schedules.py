@@ -196,7 +196,7 @@ def test_the_jit_times_each_nest_of_loops():
 
 def test_the_picture_has_the_nest_and_each_working_set(product):
     svg = product[0].lower("mlir-jit", schedule=FAST).draw_schedule().to_svg()
-    assert "for k1 in range(0, 29, 8):" in svg and "all 4×8×1 turns at once" in svg
+    assert "for k1 in range(0, 29, 8):" in svg and "all 4×8×1 iterations at once" in svg
     assert f"{4 * (4 + 8 + 4 * 8)} B" in svg
 
 
