@@ -8,7 +8,9 @@ dependencies:
   - numpy
   - safetensors
   - webencodings
+  - cachetools
   - filelock
+  - fonttools
   - platformdirs
   - psutil
   # Upstream MLIR, for the pass playground and the mlir-jit device. PyPI's package of
@@ -34,6 +36,7 @@ dependencies:
   - notebook
   - ruff
   - mypy
+  - types-cachetools
   - nodejs # checks the widget's JavaScript
   - pip
   - pip:

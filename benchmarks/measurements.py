@@ -99,14 +99,14 @@ def against_bare_runtime(model: Any, inputs: Inputs, device: str = "cpu") -> Sec
     """The peer has its weights on the device too, and takes and gives host arrays."""
     import iree.runtime as iree
 
-    from explorer.runtime.session import Session
+    from explorer.runtime.drivers.session import Session
 
     program = explorer.trace(model, inputs()).compile(device, strict=True)
     # The peer's lavapipe spins from the moment it is opened, so ours is timed before that.
     ours = warm(inputs, ours=program) if device == "vulkan" else None
     session = Session("vulkan") if device == "vulkan" else program.device.session
     (segment,), config = program.plan.compiled, iree.Config(device=session.hal)
-    module = iree.VmModule.copy_buffer(config.vm_instance, segment.binary.vmfb)
+    module = iree.VmModule.copy_buffer(config.vm_instance, segment.binary.code)
     function = iree.load_vm_module(module, config).graph
     packed = {x: buffer.to_host() for x, buffer in program.executable.preloaded.items()}
     state = {**program.recording.state, **packed}

@@ -19,7 +19,6 @@ _NAMES = {
     "api.lowered": "Lowered",
     "api.opened.mlir": "open_mlir",
     "api.opened.onnx": "open_onnx",
-    "api.opened.program": "MlirProgram",
     "api.program": "Program",
     "api.saved.reading": "load",
     "api.stage": "Stage",

@@ -39,7 +39,7 @@ def main(folder: Path) -> None:
     computation = explorer.trace(model, x)
     lowered = computation.lower("aarch64")
     (segment,) = lowered.plan.compiled
-    (folder / "model.vmfb").write_bytes(segment.binary.vmfb)
+    (folder / "model.vmfb").write_bytes(segment.binary.code)
     given = dict(zip(lowered.plan.inputs, (x, *computation.recording.state.values()), strict=True))
     evaluate(lowered.plan.at_load.ops, given, {})
     for number, value in enumerate(segment.graph.inputs):

@@ -6,7 +6,7 @@ from explorer import lazy
 PUBLIC = """BackendError Cancelled CompileError Computation Device DeviceError Difference Dispatch
     Dispatches Explorer ExplorerError FallbackWarning Figure FitWarning GraphEditor
     GuardError InvalidValueError
-    Lowered LoweredModule Mismatch MlirError MlirProgram Op OutOfMemoryError OutOfRangeError Overlay
+    Lowered LoweredModule Mismatch MlirError Op OutOfMemoryError OutOfRangeError Overlay
     Pass PassError Passes Profile Program Rewrite
     Schedule ScheduleError Selection Source Stage Stages Sweep Target
     Verification devices diff dynamic dynamo explore lazy load load_vmfb open_mlir open_onnx

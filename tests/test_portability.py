@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import explorer
-from explorer.runtime import other_gpus
-from explorer.runtime.remote import RemoteSession
+from explorer.runtime.drivers import other_gpus
+from explorer.runtime.drivers.remote import RemoteSession
 from explorer.target import cpu
 
 SCRIPT = """

@@ -28,11 +28,13 @@ class Trial:
     graph: Graph  # as recorded, with today's names
     inputs: Sequence[Buffer]  # the call's tensors, then the program's state
     sizes: Sizes
+    function: str = ""  # of opened MLIR, whose inputs may also be numbers
 
     def on_device(self, executable: Executable | None = None) -> list[torch.Tensor]:
         """Returns the outputs of the program's executable, or of another for the same inputs."""
         with self.same_rng(), torch_private.plain_eager():
-            run = Run(executable or self.executable, self.inputs, self.sizes, self.graph)
+            code = executable or self.executable
+            run = Run(code, self.inputs, self.sizes, self.graph, function=self.function)
             outputs = run.execute()
             return [output.to_host() for output in outputs]
 

@@ -16,7 +16,6 @@ from explorer.analysis.performance.profile import Profile
 from explorer.analysis.tables import Table, Tabular, amount, plural
 from explorer.api.compiled import Compiled
 from explorer.api.computation import Computation
-from explorer.api.opened.lowered import LoweredMlir
 from explorer.api.stage import Stage
 from explorer.compiler.text_diff import Diff, unified
 from explorer.errors import ExplorerError
@@ -130,7 +129,7 @@ def diff(a: Any, b: Any, /, *args: Any, **kwargs: Any) -> Difference:
         x.profile(*args, **kwargs) if args or kwargs else getattr(x, "latest_profile", None)
         for x in (a, b)
     )
-    ops = diff_graphs(*(x.unit.graph if isinstance(x, LoweredMlir) else x.graph for x in (a, b)))
+    ops = diff_graphs(a.graph, b.graph)
     return Difference(a, b, ops.added, ops.removed, ops.changed, profiles)
 
 

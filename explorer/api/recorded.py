@@ -1,24 +1,30 @@
-"""A recorded graph under today's names, as text and as a figure."""
+"""A recorded graph as a compilation unit: its names, text, figure and signature."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from explorer.analysis.ir.program_ir import ProgramIr, SegmentIr
+from explorer.api.examples import random_inputs
+from explorer.api.unit import BoundCall, Unit
+from explorer.compiler.toolchain import ATEN, TORCH
 from explorer.errors import ExplorerError
-from explorer.graph import Dim, Graph, LinkedText, Value
+from explorer.execution.plan import HostSegment, Plan
+from explorer.execution.run import Executable
+from explorer.graph import Dim, Graph, LinkedText, Sizes, Value
 from explorer.graph.names import closest, dotted
 from explorer.graph.text import graph_text, printable
 from explorer.lowering import printer
 from explorer.recording.tracing.trace import Recording
+from explorer.runtime.buffers import Buffer
 
 if TYPE_CHECKING:
     from explorer.drawing import Figure
-    from explorer.execution.run import Executable
 
 
 @dataclass(frozen=True)
@@ -30,20 +36,22 @@ class Parameter:
     dtype: torch.dtype
 
 
-class Recorded:
-    """The part of a Computation that all that is compiled from it shares."""
+class Recorded(Unit):
+    """The part of a Computation that its programs share, so that a rename reaches them."""
+
+    first_stages = (ATEN, TORCH)
 
     def __init__(
         self, recording: Recording, ran_as: Executable | None = None, in_mark_step: bool = False
     ) -> None:
-        """A step of the lazy device has the executable that it `ran_as`."""
+        """`ran_as` is the executable of a step that the lazy device or Dynamo has run."""
         self.recording, self.ran_as, self._in_mark_step = recording, ran_as, in_mark_step
         self.names = dict(recording.graph.names)
         self.on_rename: list[Callable[[Value, str, str], None]] = []  # the old name, then the new
 
     @property
     def graph(self) -> Graph:
-        """With today's names, and with tiers if a device has run it."""
+        """The recorded graph with the current names, and with tiers if a device has run it."""
         graph = replace(self.recording.graph, names=dict(self.names))
         return self.ran_as.plan.with_tiers(graph) if self.ran_as else graph
 
@@ -85,8 +93,50 @@ class Recorded:
         text.add("", f"In Mark Step: {str(self._in_mark_step).lower()}", "")
         return text
 
+    def planned_graph(self, plan: Plan) -> Graph:
+        return replace(plan.with_tiers(self.graph), constants=plan.graph.constants)
+
+    def program_ir(self, plan: Plan, parts: Sequence[SegmentIr | HostSegment]) -> ProgramIr:
+        graph = self.planned_graph(plan)
+        inputs = dict(zip(graph.inputs, plan.graph.inputs, strict=False))
+        named = dict(zip(plan.graph.inputs, self.input_names(), strict=False))
+        made = _made_at_load(plan.at_load, named)
+        return ProgramIr(
+            graph,
+            plan.target,
+            parts,
+            named | {x: f"{own[0] if own else 'constant'}@load" for x, own in made.items()},
+            frozenset((*(inputs[weight] for weight in graph.weights), *made)),
+            tuple(plan.values[output] for output in plan.graph.outputs),
+            plan.rewrites,
+            callers=self.recording.signature.source.stack,
+            made_from=made,
+            folded=plan.folded,
+            misses=plan.misses,
+        )
+
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> BoundCall:
+        return BoundCall(*self.recording.signature.match(args, kwargs))
+
+    def result(
+        self, outputs: Sequence[Buffer], sizes: Sizes, targets: Mapping[str, Any] | None
+    ) -> Any:
+        return self.recording.result_from(outputs, sizes, Buffer.copy, targets)
+
+    def example_inputs(self) -> list[Any]:
+        signature, sizes = self.recording.signature, self.recording.examples
+        if list(signature.expected) != signature.paths:
+            raise ExplorerError(
+                "Inputs can be made up only for a model whose arguments are all tensors. Pass "
+                "inputs of your own."
+            )
+        return random_inputs([type.resolved(sizes) for type in signature.types])
+
+    def input_names(self) -> list[str]:
+        return [self.names[x] for x in self.recording.graph.inputs]
+
     def output_names(self) -> list[str]:
-        """Such as "output.logits" and "write to x"."""
+        """Names each output of the graph, as in "output.logits" and "write to x"."""
         recording, graph = self.recording, self.recording.graph
         paths = {
             recording.returned[index]: re.sub(r"\['(\w+)'\]", r".\1", path)
@@ -116,7 +166,6 @@ class Recorded:
     def draw_graph(
         self, graph: Graph, dispatches: Callable[[], Iterable[Any]] | None = None, /, **options: Any
     ) -> Figure:
-        """`graph` is this computation's, perhaps with a program's tiers."""
         from explorer.drawing import AnnotatedGraph, draw
 
         recording = self.recording
@@ -127,8 +176,17 @@ class Recorded:
         return draw(annotated, dispatches, **options)
 
 
+def _made_at_load(graph: Graph, names: Mapping[Value, str]) -> dict[Value, tuple[str, ...]]:
+    """Returns the names of the weights behind each value that was folded or packed."""
+    behind: dict[Value, tuple[str, ...]] = {x: (names[x],) for x in graph.inputs}
+    for op in graph.ops:
+        own = tuple(dict.fromkeys(name for x in op.operands for name in behind[x]))
+        behind.update(dict.fromkeys(op.results, own))
+    return {x: behind[x] for x in graph.outputs}
+
+
 def _output_labels(recording: Recording) -> dict[int, str]:
-    """By position: "logits" for a field of the result, "output 1" for an item of a tuple."""
+    """Labels outputs by position: "logits" for a field, "output 1" for an item of a tuple."""
     tensors = [index for index, x in enumerate(recording.returned) if type(x) is Value]
     paths = recording.paths("")
     names = {}

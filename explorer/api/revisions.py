@@ -4,25 +4,45 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
 
+from explorer.analysis.ir import edits
 from explorer.analysis.numerics import edit_bisection
 from explorer.analysis.numerics.edit_bisection import EditHistory, EditStep, changed_handles
 from explorer.api.compiled import Compiled
 from explorer.api.stage import Stage
 from explorer.compiler.toolchain import SCHEDULED
+from explorer.execution.plan import CompiledSegment, Plan
+from explorer.execution.run import Executable
 from explorer.lowering.mlir_files import normalize_text
 
-Compile = Callable[[Stage], Any]
+Compile = Callable[[Stage], Executable]
 
 
-def with_revisions(history: EditHistory, stage: Stage, compile: Compile) -> EditHistory:
+def resumed_plan(plan: Plan, stage: Stage) -> Plan:
+    """Returns the plan with the binaries that the stage's modules compile to."""
+    modules, phase, graph = iter(stage.ir.modules), stage.ir.spec.phase, stage.ir.program.graph
+    segments = (
+        replace(x, binary=edits.resumed(x.binary.compilation, phase, next(modules), graph))
+        if isinstance(x, CompiledSegment)
+        else x
+        for x in plan.segments
+    )
+    return replace(plan, segments=tuple(segments))
+
+
+def _compile(stage: Stage) -> Executable:
+    return stage.compile().executable
+
+
+def with_revisions(history: EditHistory, stage: Stage, compile: Compile = _compile) -> EditHistory:
+    """Returns the history, followed by each pass and edit that led to the stage."""
     made = (functools.partial(_steps_to, revised, compile) for revised in stage.revisions())
     return EditHistory(history.original, (*history.changes, *made))
 
 
-def of_schedules(program: Compiled, compile: Compile) -> EditHistory:
-    """It starts from the same program with no schedule."""
+def of_schedules(program: Compiled) -> EditHistory:
+    """Returns the history that leads from the unscheduled program through each schedule step."""
 
     def unscheduled() -> Stage:
         scheduled = program.stages[SCHEDULED.name]
@@ -38,15 +58,15 @@ def of_schedules(program: Compiled, compile: Compile) -> EditHistory:
                 before, stage = stage, stage.with_modules(modules)
                 picked = frozenset().union(*program.plan.options.schedules[number].groups)
                 changed = changed_handles(before.ir.text, stage.ir.text)
-                run = functools.partial(compile, stage)
+                run = functools.partial(_compile, stage)
                 found.append(EditStep(changed & picked or changed, run, step.name))
         return found
 
-    return EditHistory(lambda: compile(unscheduled()), (steps,))
+    return EditHistory(lambda: _compile(unscheduled()), (steps,))
 
 
 def _steps_to(stage: Stage, compile: Compile) -> list[EditStep]:
-    """From the stage that this one is a revision of."""
+    """Returns the steps to a stage from the one that it is a revision of."""
     assert stage.revision
     original, passes, text = stage.revision
     if text is None:
@@ -57,7 +77,7 @@ def _steps_to(stage: Stage, compile: Compile) -> list[EditStep]:
             steps.append(EditStep(handles, functools.partial(compile, revised), each.name))
         return steps
 
-    def part(text_of: Callable[[], str]) -> Any:
+    def part(text_of: Callable[[], str]) -> Executable:
         return compile(original.edit(text_of()))
 
     parts = list(edit_bisection.partial_edits(original.ir.text, normalize_text(text)))

@@ -31,7 +31,7 @@ def run(options: argparse.Namespace) -> int:
     program, args, kwargs = loaded.program, loaded.inputs, loaded.kwargs
     print(program)
     # The call comes last, since it may change its arguments, or be the only one that is served.
-    only_prints = loaded.is_opened and not any(map(any, program.functions.values()))
+    only_prints = loaded.is_opened and not any(map(any, program.unit.functions.values()))
     verification = None if options.no_verify or only_prints else program.verify(*args, **kwargs)
     profile = program.profile(*args, **kwargs) if options.profile else None
     for path, tensor in named_tensors(program(*args, **kwargs)):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import functools
 import io
 import json
@@ -11,8 +10,10 @@ import shlex
 import threading
 import time
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+
+import cachetools
 
 from explorer import forks
 from explorer.compiler import cache, process
@@ -20,7 +21,15 @@ from explorer.compiler.listing import Listing
 from explorer.compiler.mlir_tools import EMPTY, MlirModule
 from explorer.compiler.passes import Pass
 from explorer.compiler.scheduling import pipeline as scheduling
-from explorer.compiler.toolchain import SCHEDULED, START, AppliedStep, Dumps, Job, toolchain_of
+from explorer.compiler.toolchain import (
+    SCHEDULED,
+    START,
+    AppliedStep,
+    BinaryFormat,
+    Dumps,
+    Job,
+    toolchain_of,
+)
 from explorer.errors import CompileError
 from explorer.lowering.printer import HANDLE_FILE
 from explorer.lowering.schedules.schedule import Placed
@@ -28,11 +37,10 @@ from explorer.recording.memory import is_out_of_memory
 from explorer.target import Target
 from explorer.target.model import flag_name
 
-_KEPT_IN_MEMORY = 256
 _REJECTION = b"rejected\n"
 _CRASHES = {"SIGSEGV", "SIGABRT", "SIGILL", "SIGFPE", "SIGBUS", "SIGTRAP"}
 
-_recent: collections.OrderedDict[str, bytes] = collections.OrderedDict()
+_recent = cachetools.LRUCache[str, bytes](maxsize=256)
 _lock = forks.released_in_child(threading.Lock())
 
 
@@ -59,9 +67,13 @@ class CompilerOutOfMemory(CompileError):
 @dataclass(frozen=True, eq=False)
 class Binary:
     compilation: Compilation
-    vmfb: bytes  # for mlir-jit, the text of the module in the LLVM dialect
+    code: bytes  # in its `format`
     seconds: float = 0.0  # spent compiling it just now; 0 if it came from a cache
     portable: Callable[[], str] | None = None  # MLIR for any device, where its own is for CPUs
+
+    @property
+    def format(self) -> BinaryFormat:
+        return self.compilation.toolchain.binary_format
 
     @property
     def mlir(self) -> str:
@@ -97,7 +109,7 @@ class Compilation:
 
     def binary(self) -> Binary:
         with _lock:
-            payload = _recent.pop(self.key, None)
+            payload = _recent.get(self.key)
         seconds, started = 0.0, time.perf_counter()
         if payload is None and (payload := cache.read(self.key)) is None:
             payload, seconds = self._compile(), time.perf_counter() - started
@@ -106,8 +118,6 @@ class Compilation:
             raise Rejected(payload.removeprefix(_REJECTION).decode())
         with _lock:
             _recent[self.key] = payload
-            if len(_recent) > _KEPT_IN_MEMORY:
-                _recent.popitem(last=False)
         return Binary(self, payload, seconds)
 
     def module(self, phase: str) -> MlirModule:
@@ -140,7 +150,7 @@ class Compilation:
 
         Only the last of the compile is run again for them, and it gives the same binary.
         """
-        job = self.job_after((self.toolchain.codegen or self.toolchain.phases)[-1])
+        job = self.job_after(self.toolchain.codegen_phase)
         files = self._dumps("machine code", lambda: self.toolchain.machine_code(job))
         names = [name for name in files.namelist() if name.endswith(suffix)]
         names.sort(key=lambda name: [int(number) for number in re.findall(r"\d+", name)])
@@ -156,10 +166,18 @@ class Compilation:
             return [
                 Pass(x.name, [(a, b)]) for x, a, b in zip(steps, texts, texts[1:], strict=False)
             ]
-        spans, place = [(first, last)], self.toolchain.phases.index
-        if (gap := self.toolchain.codegen) and place(first) < place(gap[0]) < place(last):
-            spans = [(first, gap[0]), (gap[1], last)]
-        return [x for a, b in spans for x in self.toolchain.passes(self.job_after(a), b)]
+        toolchain, spans = self.toolchain, [(first, last)]
+        place, outlined = toolchain.phases.index, toolchain.outlining_phase
+        if toolchain.outlines_kernels and place(first) < place(outlined) < place(last):
+            spans = [(first, outlined), (toolchain.codegen_phase, last)]
+        return [x for a, b in spans for x in toolchain.passes(self.job_after(a), b)]
+
+    def kernel_passes(self, kernel: str) -> Mapping[str, list[Pass]]:
+        return self.toolchain.kernel_passes(self.job_after(self.toolchain.outlining_phase), kernel)
+
+    def kernel_reproducer(self, kernel: str, file: str) -> str:
+        job = self.job_after(self.toolchain.buffer_phase)
+        return self.toolchain.kernel_reproducer(job, kernel, file)
 
     def fits_bindings(self) -> bool:
         return self.toolchain.fits_bindings(self.job, self.module)

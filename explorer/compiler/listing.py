@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from explorer import forks
-from explorer.compiler.mlir_tools import IREE, MlirModule, bindings
+from explorer.compiler.mlir_tools import IREE, MlirModule, bindings, walk
 from explorer.graph.names import unique
 from explorer.lowering.printer import HANDLE_FILE
 
@@ -184,12 +184,7 @@ def children(operation: Any) -> list[Any]:
         found.append(each)
         return ir.WalkResult.SKIP if len(found) > 1 else ir.WalkResult.ADVANCE
 
-    try:
-        operation.walk(visit, ir.WalkOrder.PRE_ORDER)
-    except RuntimeError as error:  # the bindings wrap whatever is raised in `visit`, with its type
-        if KeyboardInterrupt.__name__ in str(error):
-            raise KeyboardInterrupt from None
-        raise
+    walk(operation, visit)
     return found[1:]
 
 

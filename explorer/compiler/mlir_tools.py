@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import re
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from explorer.compiler import process
@@ -53,14 +53,34 @@ class MlirTools:
 IREE = MlirTools()
 
 
+class ModuleContents(NamedTuple):
+    """What a module holds outside its kernels, which decides how it is compiled and called."""
+
+    ops: frozenset[str]
+    symbols: frozenset[str]
+    has_memrefs: bool
+    has_torch_types: bool
+    has_mutable_globals: bool
+
+    @property
+    def prints(self) -> bool:
+        """Whether it has `vector.print`, or declares a runner utility such as `printMemrefF32`."""
+        utilities = (x for x in self.symbols if x.startswith("print") and x[5:6].isupper())
+        return "vector.print" in self.ops or any(utilities)
+
+
 class MlirModule(NamedTuple):
     text: str  # valid, and with locations
     tools: MlirTools = IREE  # in whose syntax it is
 
     @property
+    def contents(self) -> ModuleContents:
+        return _contents(self)
+
+    @property
     def suits_iree(self) -> bool:
-        """IREE compiles only tensors, and only in its own syntax. Its programs cannot print."""
-        return self.tools is IREE and not re.search(r"memref<|vector\.print|@print[A-Z]", self.text)
+        """Whether IREE can compile it: it is in IREE's syntax, on tensors, and prints nothing."""
+        return self.tools is IREE and not (self.contents.has_memrefs or self.contents.prints)
 
     @property
     def is_onnx(self) -> bool:
@@ -71,6 +91,42 @@ class MlirModule(NamedTuple):
 
     def printed(self, generic: bool = False) -> str:
         return self.tools.printed(self.text, generic)
+
+
+@functools.lru_cache(maxsize=8)
+def _contents(module: MlirModule) -> ModuleContents:
+    ir, parsed = bindings(), module.parse()
+    ops, symbols, types, mutable = set(), set(), set(), []
+
+    def visit(op: Any) -> Any:
+        name, attributes = op.name, op.attributes
+        ops.add(name)
+        types.update(op.results.types)
+        if "sym_name" in attributes:
+            symbols.add(attributes["sym_name"].value)
+        if name in ("func.func", "util.func"):
+            type = attributes["function_type"].value
+            types.update((*type.inputs, *type.results))
+        elif name in ("memref.global", "llvm.mlir.global"):
+            mutable.append("constant" not in attributes)
+        elif name.endswith(".global"):
+            mutable.append("is_mutable" in attributes)
+        return ir.WalkResult.SKIP if ".executable" in name else ir.WalkResult.ADVANCE
+
+    walk(parsed.operation, visit)
+    has_memrefs = any(isinstance(x, ir.MemRefType | ir.UnrankedMemRefType) for x in types)
+    has_torch = any(str(x).startswith("!torch.") for x in types)  # these have no Python classes
+    return ModuleContents(frozenset(ops), frozenset(symbols), has_memrefs, has_torch, any(mutable))
+
+
+def walk(operation: Any, visit: Callable[[Any], Any]) -> None:
+    """Visits an op and those in it, in pre-order. `visit` returns a `WalkResult`."""
+    try:
+        operation.walk(visit, bindings().WalkOrder.PRE_ORDER)
+    except RuntimeError as error:  # the bindings wrap whatever is raised in `visit`, with its type
+        if KeyboardInterrupt.__name__ in str(error):
+            raise KeyboardInterrupt from None
+        raise
 
 
 EMPTY = MlirModule("func.func @empty() { return }")

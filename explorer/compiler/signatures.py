@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from explorer.compiler import listing
-from explorer.compiler.mlir_tools import MlirModule
+from explorer.compiler.mlir_tools import MlirModule, bindings
 from explorer.lowering.syntax import MlirType
 
 
@@ -18,15 +18,37 @@ Functions = dict[str, FunctionType]  # by name
 
 
 def type_of(value: Any) -> MlirType:
-    return MlirType.parse(str(value.type))
+    return _described(value.type)
 
 
 def public_functions(module: MlirModule) -> Functions:
-    found, parsed = {}, module.parse()
-    for function in listing.children(parsed.operation):
-        attributes = function.attributes
-        if function.name in ("func.func", "util.func") and listing.is_public(function):
-            type = attributes["function_type"].value
-            sides = (tuple(MlirType.parse(str(x)) for x in s) for s in (type.inputs, type.results))
-            found[listing.symbol_of(function)] = FunctionType(*sides)
-    return found
+    parsed = module.parse()
+    public = (x for x in _functions_in(parsed) if listing.is_public(x))
+    types = {listing.symbol_of(x): x.attributes["function_type"].value for x in public}
+    return {
+        name: FunctionType(*(tuple(map(_described, x)) for x in (type.inputs, type.results)))
+        for name, type in types.items()
+    }
+
+
+def with_entry_point(module: MlirModule, name: str) -> MlirModule:
+    """Returns the module with only this function public, and with what it does not use removed."""
+    parsed = module.parse()
+    for function in _functions_in(parsed):
+        if (is_entry := listing.symbol_of(function) == name) != listing.is_public(function):
+            word = "public" if is_entry else "private"
+            function.attributes["sym_visibility"] = bindings().StringAttr.get(word, parsed.context)
+    text = parsed.operation.get_asm(enable_debug_info=True)
+    return module._replace(text=module.tools.run(text, "symbol-dce"))
+
+
+def _functions_in(parsed: Any) -> list[Any]:
+    return [x for x in listing.children(parsed.operation) if x.name in ("func.func", "util.func")]
+
+
+def _described(type: Any) -> MlirType:
+    ir = bindings()
+    if not isinstance(type, ir.RankedTensorType | ir.MemRefType):
+        return MlirType.parse(str(type))  # a scalar, or a torch type, which has no Python class
+    shape = tuple(None if type.is_dynamic_size(size) else size for size in type.shape)
+    return MlirType(str(type), str(type.element_type), shape)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import enum
 import importlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ from typing import NamedTuple
 
 from explorer.compiler.mlir_tools import IREE, MlirModule, MlirTools
 from explorer.compiler.passes import Pass
+from explorer.errors import ExplorerError
 from explorer.lowering.schedules.schedule import Placed
 from explorer.target import Target
 
@@ -21,6 +23,13 @@ MODULES = {
 START = "start"  # the phase of the text that a compile is given
 
 Dumps = Mapping[str, bytes]
+
+
+class BinaryFormat(enum.Enum):
+    """What a toolchain's compile ends in, which decides the runtime that loads it."""
+
+    VMFB = "a flatbuffer for IREE's runtime"
+    LLVM_DIALECT = "MLIR text in the LLVM dialect, for upstream's ExecutionEngine"
 
 
 @dataclass(frozen=True)
@@ -84,8 +93,10 @@ class Toolchain(abc.ABC):
     linalg_phase: str  # after which schedules apply
     launch_stage: str  # in which launches are joined by the tensors that they pass
     buffer_phase: str  # in which temporary buffers are allocated and freed
-    # The phases before and after the code of kernels is generated, if that is done apart.
-    codegen: tuple[str, str] | None = None
+    codegen_phase: str  # after which only machine code is left to be emitted
+    binary_format: BinaryFormat
+    outlines_kernels = False  # whether each kernel is cut out and compiled by itself
+    outlining_phase = ""  # after which they are cut out, and have no code yet
 
     @abc.abstractmethod
     def identity(self, job: Job) -> Sequence[str]:
@@ -125,6 +136,10 @@ class Toolchain(abc.ABC):
     def kernel_passes(self, job: Job, kernel: str) -> Mapping[str, list[Pass]]:
         """By the language that they work in."""
         return {}
+
+    def kernel_reproducer(self, job: Job, kernel: str, file: str) -> str:
+        """Returns a module that launches one kernel alone. The job starts after `buffer_phase`."""
+        raise ExplorerError(f"{job.target.name} compiles no kernel by itself. Save a stage's text.")
 
     def first_phase(self, module: MlirModule, phase: str) -> str:
         """Where a compile takes up a module that was written for `phase`."""

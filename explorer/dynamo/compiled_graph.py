@@ -24,10 +24,10 @@ from explorer.errors import (
     PassError,
     ScheduleError,
 )
+from explorer.execution.call import call
 from explorer.execution.expanded_arguments import ExpandedArguments
 from explorer.execution.planner import warn_of_fallbacks
-from explorer.execution.run import Executable, Run, write_back
-from explorer.execution.transaction import Transaction
+from explorer.execution.run import Executable, Run
 from explorer.graph import Sizes, is_symbolic, resolve
 from explorer.recording import host, torch_private
 from explorer.recording.geometry import Geometry
@@ -137,26 +137,18 @@ class CompiledFxGraph:
     ) -> list[Any]:
         captured, plan, journal = variant.capture, variant.executable.plan, self._journal
         writes = captured.recording.writes
-        with Transaction(plan) as call, torch_private.plain_eager():
+        with torch_private.plain_eager():
             code, taken = (
                 variant.expanded.fitted(args) if variant.expanded else (variant.executable, args)
             )
-            inputs = [
-                self._buffer(variant, index, taken, sizes) for index in range(len(plan.inputs))
-            ]
+            inputs = [self._buffer(variant, n, taken, sizes) for n in range(len(plan.inputs))]
             run = Run(code, inputs, sizes, given_up={inputs[i] for i in writes.values()})
-            outputs = run.execute(call)
-            computed = [_result(x, outputs, run.sizes) for x in captured.results]
-            # All are read before any is written, since one may lie in another's input.
-            final = {
-                captured.inputs[i]: outputs[o].to_host()
-                if plan.inputs[i] in run.plan.donated
-                else outputs[o].copy()
-                for o, i in writes.items()
-            }
-            for position, values in final.items():
-                call.defer()
-                write_back(args[position], values)
+            computed = call(
+                run,
+                lambda outputs: [_result(x, outputs, run.sizes) for x in captured.results],
+                {output: args[captured.inputs[i]] for output, i in writes.items()},
+                may_alias=True,
+            )
         results = self._split.finish(*args, *computed)
         args.clear()  # autograd's saved tensors can now be freed
         compiled = bool(changes) and any(segment.binary.seconds for segment in plan.compiled)

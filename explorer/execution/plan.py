@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from explorer.compiler.compilation import Binary
+from explorer.compiler.signatures import Functions
 from explorer.errors import ExplorerError
 from explorer.graph import Condition, Dim, Graph, Kind, Op, Sizes, Tier, Value, is_symbolic
 from explorer.lowering.kernels import Kernels
@@ -49,6 +50,7 @@ class CompiledSegment:
     graph: Graph  # of lowered ops
     binary: Binary
     rewrites: tuple[PassResult, ...] = ()  # that led to the graph
+    functions: Functions | None = None  # of opened MLIR, whose graph is only a table of sources
 
     @functools.cached_property
     def dynamic_dims(self) -> set[Dim]:

@@ -49,24 +49,24 @@ class Executable:
 
     @classmethod
     def load(cls, plan: Plan, device: Device, isolated: bool = False) -> Executable:
-        load = loading.load_isolated if isolated else loading.load
-        return cls(plan, device, {x: load(x.binary, device) for x in plan.compiled}, isolated)
+        """Loads each segment. If `isolated`, as opened MLIR always is, they share one child."""
+        segments = plan.compiled
+        if not (isolated or any(x.functions for x in segments)):
+            return cls(plan, device, {x: loading.load(x.binary, device) for x in segments})
+        child = tuple(x.binary.code for x in segments)
+        modules = {x: loading.load_isolated(x.binary, device, x.functions, child) for x in segments}
+        return cls(plan, device, modules, is_isolated=True)
+
+    @property
+    def printed(self) -> str:
+        """What the latest call printed. Only hand-written IR can print."""
+        return "".join(x.printed for x in self.modules.values()) if self.is_isolated else ""
 
     def with_constants(self, constants: Mapping[Value, Buffer]) -> Executable:
         """After the ops that run once. They must, before the first call."""
         run = Run(self, [constants.get(x) for x in self.plan.inputs])
         with torch_private.plain_eager():
             return replace(self, preloaded=run.preload())
-
-
-def write_back(target: torch.Tensor, values: torch.Tensor) -> None:
-    """Gives a caller's tensor its new values, which it has already if it was given up."""
-    with torch.inference_mode(target.is_inference()), torch.no_grad():
-        is_plain = type(target) in (torch.Tensor, torch.nn.Parameter) and target.is_contiguous()
-        if not (is_plain and target.data_ptr() == values.data_ptr()):
-            target.copy_(values)
-        elif not target.is_inference():
-            torch.autograd.graph.increment_version(target)
 
 
 class Run:
@@ -80,17 +80,20 @@ class Run:
         graph: Graph | None = None,
         known: Mapping[int, Sequence[torch.Tensor]] | None = None,
         given_up: Container[Buffer] = (),
+        function: str = "",
     ) -> None:
         """`graph` may be another than the planned one, if only its sources and lifted numbers
         differ. `known` has the results of the ops that have run already, by handle. The inputs
-        that are `given_up` may be overwritten, once nothing can fail."""
+        that are `given_up` may be overwritten, once nothing can fail. For opened MLIR, `function`
+        names the function to call."""
         self.executable, self.plan = executable, executable.plan
         self.graph, self.sizes = graph or self.plan.graph, dict(sizes or {})
         self.failed: int | None = None
         if len(inputs) < len(self.plan.inputs):
             further = self.plan.further_inputs(len(inputs), self.graph, self.sizes)
             inputs = [*inputs, *map(Buffer, further)]
-        self._buffers, self._given_up = dict(zip(self.plan.inputs, inputs, strict=True)), given_up
+        self._inputs, self._function, self._given_up = inputs, function, given_up
+        self._buffers = dict(zip(self.plan.inputs, inputs, strict=not function))
         self._buffers.update(executable.preloaded)
         self._known = known or {}
         self.host_results: dict[int, Any] = {}  # of ops that must not run twice
@@ -100,6 +103,9 @@ class Run:
 
         Compiled code cannot be stopped, so `interrupts` are deferred if it overwrites an input.
         """
+        if self._function:
+            (module,) = self.executable.modules.values()
+            return module.call(self._function, self._inputs)
         self._interrupts = interrupts
         require_conditions(self.plan.conditions, self.sizes)
         try:

@@ -15,7 +15,7 @@ import numpy
 import torch
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
-from explorer.errors import DeviceError
+from explorer.errors import DeviceError, ExplorerError
 from explorer.graph import TensorType
 from explorer.runtime.devices import Device
 
@@ -30,6 +30,14 @@ _ELEMENTS = {
     torch.bfloat16: iree.HalElementType.BFLOAT_16,
     torch.float32: iree.HalElementType.FLOAT_32,
     torch.float64: iree.HalElementType.FLOAT_64,
+}
+# Types that other people's modules take, and that ours never do.
+_FOREIGN = {
+    torch.uint16: iree.HalElementType.UINT_16,
+    torch.uint32: iree.HalElementType.UINT_32,
+    torch.uint64: iree.HalElementType.UINT_64,
+    torch.complex64: iree.HalElementType.COMPLEX_64,
+    torch.complex128: iree.HalElementType.COMPLEX_128,
 }
 _STAND_INS = {torch.bool: torch.uint8, torch.bfloat16: torch.int16}
 _SHARED_DTYPES = _ELEMENTS.keys() - {torch.bool}  # a device's bools have undefined upper bits
@@ -101,7 +109,7 @@ class Buffer:
                     to_dlpack(host), memory_access=_ANY_ACCESS | _UNALIGNED_ACCESS
                 )
             else:
-                self._view = _upload(host, session, device.name)
+                self._view = self._upload(device)
             self._device, self._session = device, session
         return self._view
 
@@ -121,16 +129,16 @@ class Buffer:
         return tensor if tensor.dtype is self.dtype else tensor.view(self.dtype)
 
     def _download(self) -> torch.Tensor:
-        tensor = torch.empty(self._view.shape, dtype=self.dtype)
-        target = _array_of(tensor)
-        if target.size:
-            try:
-                target[...] = self._session.download(self._view, target.dtype)
-            except (RuntimeError, ValueError) as error:
-                raise DeviceError(f"{self.type} cannot be read from the device: {error}") from None
-        if self.dtype == torch.bool:
-            target &= 1  # only the lowest bit of an i1 is defined
-        return tensor
+        try:
+            return download(self._view, self.dtype, self._session)
+        except (RuntimeError, ValueError) as error:
+            raise DeviceError(f"{self.type} cannot be read from the device: {error}") from None
+
+    def _upload(self, device: Device) -> Any:
+        try:
+            return upload(self.to_host(), device.session)
+        except (RuntimeError, ValueError) as error:
+            raise DeviceError(f"{device.name} has no room for {self.type}: {error}") from None
 
 
 def shared_buffer(weight: Buffer | torch.Tensor, device: Device) -> Buffer:
@@ -154,12 +162,30 @@ def _copied(values: torch.Tensor) -> torch.Tensor:
     return copy
 
 
-def _upload(host: torch.Tensor, session: Any, device: str) -> Any:
-    data = _array_of(host).ravel().view("u1")
-    try:
-        return session.upload(data, tuple(host.shape), int(_ELEMENTS[host.dtype]))
-    except (RuntimeError, ValueError) as error:
-        raise DeviceError(f"{device} has no room for {TensorType.of(host)}: {error}") from None
+def upload(tensor: torch.Tensor, session: Any) -> Any:
+    """Copies a contiguous tensor to a new buffer view."""
+    data, element = _array_of(tensor).ravel().view("u1"), (_ELEMENTS | _FOREIGN)[tensor.dtype]
+    return session.upload(data, tuple(tensor.shape), int(element))
+
+
+def download(view: Any, dtype: torch.dtype, session: Any) -> torch.Tensor:
+    """Copies a buffer view to a new tensor."""
+    tensor = torch.empty(view.shape, dtype=dtype)
+    target = _array_of(tensor)
+    if target.size:
+        target[...] = session.download(view, target.dtype)
+    if dtype == torch.bool:
+        target &= 1  # only the lowest bit of an i1 is defined
+    return tensor
+
+
+def dtype_of(view: Any) -> torch.dtype:
+    element = iree.HalElementType(view.element_type).name  # such as SINT_32
+    spelled = element.lower().replace("_", "").replace("sint", "int").replace("bool8", "bool")
+    dtype = vars(torch).get(spelled)
+    if not isinstance(dtype, torch.dtype) or element.endswith("_4"):
+        raise ExplorerError(f"A result has elements of type {element}, which PyTorch lacks.")
+    return dtype
 
 
 def _array_of(tensor: torch.Tensor) -> numpy.ndarray:

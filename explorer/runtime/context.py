@@ -13,7 +13,7 @@ from explorer.compiler.compilation import Binary
 from explorer.errors import DeviceError, ExplorerError
 from explorer.runtime import hardware
 from explorer.runtime.devices import Device
-from explorer.runtime.session import Session, vm_instance
+from explorer.runtime.drivers.session import Session, vm_instance
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,12 +14,12 @@ from typing import Any
 import torch
 
 from explorer import forks
+from explorer.compiler.toolchain import BinaryFormat, toolchain_of
 from explorer.compiler.upstream import client as upstream
 from explorer.errors import CompileError, DeviceError
 from explorer.graph.names import did_you_mean
-from explorer.runtime import other_gpus, subnormals
-from explorer.runtime.remote import RemoteSession
-from explorer.runtime.session import Session
+from explorer.runtime.drivers import other_gpus, subnormals
+from explorer.runtime.drivers.session import Session
 from explorer.runtime.vulkan.discovery import Discovery
 from explorer.target import Target, cpu, mlir_jit, registry, vmvx, vulkan
 
@@ -39,27 +39,31 @@ class Device:
     target: Target = field(repr=False)
     uri: str = field(default="", repr=False)  # as IREE's own tools take it
     _session: Any = field(default=None, repr=False)
-    _connect: Callable[[], Session | RemoteSession] | None = field(default=None, repr=False)
+    connect: Callable[[], Any] | None = field(default=None, repr=False)  # opens a new session
 
     @property
     def session(self) -> Any:
         """A new one after a fork, or after the driver has crashed."""
-        if self._connect and not self._session.is_alive:
+        if self.connect and not self._session.is_alive:
             with _lock:
                 if not self._session.is_alive:
-                    self._session = self._reconnected(self._connect)
+                    self._session = self._reconnected(self.connect)
         return self._session
 
-    def _reconnected(self, connect: Callable[[], Session | RemoteSession]) -> Any:
+    def _reconnected(self, connect: Callable[[], Any]) -> Any:
         try:
             return connect()
         except (RuntimeError, ValueError) as error:
             raise DeviceError(f"The {self.name} device cannot be opened again: {error}") from None
 
     @property
-    def hal(self) -> Any:
-        """IREE's own device, or its stand-in; None if this one does not run IREE's modules."""
-        return self._session and self._session.hal
+    def runs_vmfb(self) -> bool:
+        """Whether IREE's runtime drives this device. If not, it has no session."""
+        return toolchain_of(self.target).binary_format is BinaryFormat.VMFB
+
+    def require_vmfb(self) -> None:
+        if not self.runs_vmfb:
+            raise DeviceError(f"{self.name} does not run IREE modules. Choose another device.")
 
     @functools.cached_property
     def shares_memory(self) -> bool:

@@ -48,8 +48,8 @@ def replay(
         )
     report = Report()
     chosen = open_device(device) if device else None
-    if chosen and chosen.hal is None:
-        raise DeviceError(f"{chosen.name} does not run IREE modules. Choose another device.")
+    if chosen:
+        chosen.require_vmfb()
     with call_log.paused():
         for path in logs:
             if not report.difference:
@@ -106,7 +106,7 @@ class _Replay:
         if event["mlir"] and (is_elsewhere or is_other_gpu or hardware.obstacle(vmfb, device)):
             mlir = self._data(event["mlir"]).decode()
             try:
-                vmfb = stored.compile_again(mlir, device.target, event["optimize"]).vmfb
+                vmfb = stored.compile_again(mlir, device.target, event["optimize"]).code
             except ExplorerError as error:
                 raise ExplorerError(
                     f"{label} does not compile for {device.name}: {error}"
@@ -129,7 +129,7 @@ class _Replay:
         expected = [self._value(result) for result in outcome.get("results", ())]
         dtypes = [x.dtype if isinstance(x, Buffer) else None for x in expected]
         try:
-            results = module.call_with_numbers(call["function"], arguments, dtypes)
+            results = module.call(call["function"], arguments, dtypes)
         except ExplorerError as error:
             problems = [] if outcome["event"] == "error" else [f"it now fails: {error}"]
         else:

@@ -55,8 +55,7 @@ def load_vmfb(
 def _context(device: str | Device | None, beside: Module | None) -> Context:
     if beside is None:
         opened = open_device(device)
-        if opened.hal is None:
-            raise DeviceError(f"{opened.name} does not run IREE modules. Choose another device.")
+        opened.require_vmfb()
         return Context(opened)
     if not isinstance(beside, Module):
         raise ExplorerError(f"context= takes a module from load_vmfb(), not {beside!r}.")
@@ -144,7 +143,7 @@ class Function:
         try:
             inputs = [port.to_vm(x) for port, x in zip(self._parameters, values, strict=True)]
             dtypes = [port.dtype if port.is_tensor else None for port in self._results]
-            results = self._module.call_with_numbers(self._name, inputs, dtypes)
+            results = self._module.call(self._name, inputs, dtypes)
         except ExplorerError as error:
             raise type(error)(f"{error}\nThe function is {self._signature}.") from None
         return [port.from_vm(x) for port, x in zip(self._results, results, strict=True)]

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import os
 from types import ModuleType
-from typing import Any, cast
+from typing import Any
 
 import torch
 
 from explorer.api.backends import LoweredModule
 from explorer.api.computation import Computation
 from explorer.api.lowered import Lowered
-from explorer.api.opened.lowered import LoweredMlir
 from explorer.api.opened.mlir import contents_of
 from explorer.api.opened.onnx import is_onnx, open_onnx
 from explorer.api.opened.stage import OpenedStage
+from explorer.api.opened.unit import MlirUnit
 from explorer.api.program import Program
 from explorer.api.stage import Stage
 from explorer.errors import DeviceError, ExplorerError
@@ -50,23 +50,8 @@ def explore(subject: Any, /, *args: Any, **kwargs: Any) -> Explorer:
         return Explorer(workloads.of_backend(subject))
     if isinstance(subject, Computation):
         return Explorer(workloads.of_computation(subject, given))
-    if isinstance(subject, Lowered | LoweredMlir) and not _is_here(subject):
-        origin = subject.computation if isinstance(subject, Lowered) else subject.stage
-        widget = explore(origin, *args, **kwargs)
-        widget.optimize = subject.plan.options.optimize
-        widget.steer(widget.device, Steering.of(subject, is_absent=True))
-        return widget
-    if isinstance(subject, Lowered):
-        subject = subject.load()
-    if isinstance(subject, Program):
-        traced = workloads.of_computation(cast(Computation, subject.computation), given)
-        traced.add_program(subject)
-        return Explorer(traced)
-    if isinstance(subject, LoweredMlir):
-        widget = explore(subject.stage, *args, **kwargs)
-        widget.steer(getattr(subject, "device", subject.target).name, Steering.of(subject))
-        widget.optimize, widget.function = subject.plan.options.optimize, subject.function or ""
-        return widget
+    if isinstance(subject, Lowered | Program):
+        return _of_compiled(subject, call)
     if isinstance(subject, OpenedStage):
         return Explorer(workloads.of_opened(subject, given))
     if isinstance(subject, Stage):
@@ -82,8 +67,24 @@ def explore(subject: Any, /, *args: Any, **kwargs: Any) -> Explorer:
     )
 
 
-def _is_here(lowered: Lowered | LoweredMlir) -> bool:
+def _of_compiled(compiled: Lowered | Program, call: Inputs) -> Explorer:
+    unit, is_here = compiled.unit, isinstance(compiled, Program) or _has_device(compiled)
+    if is_here and isinstance(unit, Computation):
+        subject = workloads.of_computation(unit, call if call.args or call.kwargs else None)
+        subject.add_program(compiled if isinstance(compiled, Program) else compiled.load())
+        return Explorer(subject)
+    widget = explore(unit.stage if isinstance(unit, MlirUnit) else unit, *call.args, **call.kwargs)
+    widget.optimize = compiled.plan.options.optimize
+    if is_here and isinstance(unit, MlirUnit):
+        widget.steer(getattr(compiled, "device", compiled.target).name, Steering.of(compiled))
+        widget.function = unit.function or ""
+    else:
+        widget.steer(widget.device, Steering.of(compiled, is_absent=True))
+    return widget
+
+
+def _has_device(lowered: Lowered) -> bool:
     try:
-        return bool(getattr(lowered, "device", None) or open_device(lowered.target.name))
+        return bool(open_device(lowered.target.name))
     except DeviceError:
         return False

@@ -17,7 +17,7 @@ import traitlets
 from IPython.display import display
 
 from explorer.api.computation import Computation
-from explorer.api.opened.lowered import default_device
+from explorer.api.opened.unit import default_device
 from explorer.drawing import Figure
 from explorer.drawing.layout.graphviz import one_time_limit
 from explorer.errors import ExplorerError

@@ -56,7 +56,7 @@ def test_machine_code_is_that_of_the_binary_that_runs(device):
     )
     suffix = list(program.stages.values())[-1].ir.spec.suffix
     expected = "\n".join(text.decode() for name, text in files.items() if name.endswith(suffix))
-    assert vmfb == segment.binary.vmfb and expected
+    assert vmfb == segment.binary.code and expected
     assert sorted(compilation.machine_code(suffix).split("\n")) == sorted(expected.split("\n"))
 
 

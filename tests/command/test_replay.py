@@ -95,7 +95,7 @@ os.kill(os.getpid(), signal.SIGKILL)
 def test_shared_contexts_scalars_and_failures_replay(tmp_path, replay):
     arithmetic = explorer.load_vmfb(compiled(ARITHMETIC), "vmvx")
     program = explorer.trace(torch.neg, torch.ones(2)).compile("vmvx")
-    untyped = explorer.load_vmfb(program.plan.compiled[0].binary.vmfb, "vmvx")
+    untyped = explorer.load_vmfb(program.plan.compiled[0].binary.code, "vmvx")
     with explorer.record_calls(tmp_path):
         counter = explorer.load_vmfb(compiled(COUNTER), context=arithmetic)
         counter.double([float("nan")]), counter.double([2.0])

@@ -136,7 +136,7 @@ def threads(lowered):
 
 
 def code_size(lowered):
-    return len(lowered.plan.compiled[0].binary.vmfb)
+    return len(lowered.plan.compiled[0].binary.code)
 
 
 # Lavapipe gets these right by luck, so they show only in the code: in what is measured first.

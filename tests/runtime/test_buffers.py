@@ -30,7 +30,7 @@ def test_values_come_back_whatever_their_type_and_alignment(dtype, part):
 
 def test_read_only_memory_is_copied():
     x, device = torch.arange(6.0), open_device("cpu")
-    view = device.hal.from_dlpack_capsule(torch.to_dlpack(x), memory_access=1)
+    view = device.session.hal.from_dlpack_capsule(torch.to_dlpack(x), memory_access=1)
     assert torch.equal(Buffer.on_device(device, view, x.dtype).to_host(), x)
 
 

@@ -104,7 +104,7 @@ def test_a_module_without_declared_types_checks_its_own_arguments():
     program = explorer.trace(lambda x, y: (x * y, x > 0), torch.ones(2), torch.ones(())).compile(
         "cpu"
     )
-    module = explorer.load_vmfb(program.plan.compiled[0].binary.vmfb)
+    module = explorer.load_vmfb(program.plan.compiled[0].binary.code)
     assert list(module) == ["graph"]
     product, positive = module.graph(torch.tensor([-1.0, 2.0]), 3.0)
     assert (product.tolist(), positive.tolist()) == ([-3, 6], [False, True])

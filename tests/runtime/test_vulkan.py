@@ -21,7 +21,7 @@ from explorer.compiler import process
 from explorer.errors import DeviceError, FallbackWarning
 from explorer.runtime import devices
 from explorer.runtime.buffers import Buffer
-from explorer.runtime.remote import RemoteSession
+from explorer.runtime.drivers.remote import RemoteSession
 from explorer.runtime.vulkan import discovery
 from explorer.target import gpus, vulkan
 

@@ -39,7 +39,7 @@ def add_machine_code(
     kernels = {launch.kernel for launch in segment.launches}
     respelled = {re.sub(r"\W", "_", kernel): kernel for kernel in kernels}  # as C needs it
     functions = {respelled.get(x[1], x[1]): x[0] for x in _FUNCTIONS[language].finditer(text)}
-    if not segment.compilation.toolchain.codegen:  # its functions hold all their loops
+    if not segment.compilation.toolchain.outlines_kernels:  # its functions hold all their loops
         kernels = {name for name in functions if not name.startswith("_mlir_")}
     shown = [name for name in functions if name in kernels]
     for name in shown:  # grows as callees are found

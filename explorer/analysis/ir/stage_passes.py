@@ -60,7 +60,7 @@ def of_dispatch(stage: StageIr, wanted: Any) -> Passes:
     """Returns the passes on one kernel; by default, the one with most FLOPs."""
     program = stage.program
     for segment in program.segments:
-        if not segment.compilation.toolchain.codegen:
+        if not segment.compilation.toolchain.outlines_kernels:
             name = segment.compilation.job.target.name
             raise ExplorerError(
                 f"{name} compiles no dispatch by itself. Call passes() without one."
@@ -103,6 +103,4 @@ def _graph_passes(program: ProgramIr) -> Iterator[Pass]:
 
 @functools.lru_cache(maxsize=8)
 def _in_kernel(compilation: Compilation, kernel: str) -> Mapping[str, list[Pass]]:
-    assert compilation.toolchain.codegen
-    job = compilation.job_after(compilation.toolchain.codegen[0])
-    return compilation.toolchain.kernel_passes(job, kernel)
+    return compilation.kernel_passes(kernel)

@@ -20,7 +20,6 @@ from explorer.analysis.kernels.buffers import Buffers, lifetimes
 from explorer.analysis.kernels.cost import Work
 from explorer.analysis.kernels.launches import Launch, Size3
 from explorer.analysis.tables import UNKNOWN, Rows, Table, amount, op_names, plural, where
-from explorer.compiler import reproducers
 from explorer.compiler.toolchain import TORCH
 from explorer.errors import ExplorerError
 from explorer.graph import Graph, Op, Sizes, Source
@@ -60,13 +59,13 @@ class Dispatch(MadeOfOps):
     def boundary(self) -> Boundary | None:
         """Why the next op is not in this kernel; None if that is not known."""
         owner, segment, launch = self._origin
-        is_fused = segment.compilation.toolchain.codegen
+        is_fused = segment.compilation.toolchain.outlines_kernels
         return owner.boundaries(segment).after(launch) if is_fused else None
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes MLIR of this kernel alone. Its first lines say how IREE's tools run it."""
         _, segment, launch = self._origin
-        text = reproducers.of_kernel(segment.compilation, launch.kernel, Path(path).name)
+        text = segment.compilation.kernel_reproducer(launch.kernel, Path(path).name)
         files.write_atomically(path, text.encode())
 
     @property

@@ -68,7 +68,7 @@ class Allocations(NamedTuple):
 
 def launches(compilation: Compilation, graph: Graph) -> list[Launch]:
     """Where no kernel is compiled apart, each outermost loop nest counts as one."""
-    if compilation.toolchain.codegen:
+    if compilation.toolchain.outlines_kernels:
         return list(_dispatches(compilation, graph))
     return list(_loop_nests(compilation))
 
@@ -99,9 +99,10 @@ class Geometries:
     """The workgroup count and workgroup size of each kernel in a compile."""
 
     def __init__(self, compilation: Compilation) -> None:
-        phases = compilation.toolchain.codegen
+        toolchain = compilation.toolchain
+        phase = toolchain.outlines_kernels and toolchain.codegen_phase
         # The module must be kept for as long as its ops are used.
-        self._module = compilation.module(phases[1]).parse() if phases else None
+        self._module = compilation.module(phase).parse() if phase else None
         executables = _named(self._module.operation, "hal.executable") if self._module else []
         variants = (x for executable in executables for x in listing.children(executable))
         exports = (x for variant in variants for x in _named(variant, "hal.executable.export"))

@@ -19,10 +19,11 @@ from explorer.graph import Op
 from explorer.graph.sizes import Resizer
 from explorer.lowering.expansion import Check
 from explorer.recording import torch_private
-from explorer.runtime import isolated, loading
+from explorer.runtime import loading
 from explorer.runtime.buffers import Buffer
-from explorer.runtime.child_module import ChildModule
-from explorer.runtime.jit import JitModule
+from explorer.runtime.children.jit import JitModule
+from explorer.runtime.children.kernel_events import kernel_events
+from explorer.runtime.children.module import ChildModule
 
 _BUDGET_SECONDS = 0.4  # for the repeats of one measurement
 _MOST_REPEATS = 50
@@ -33,11 +34,12 @@ def measure(call: Trial, dispatches: Dispatches, arguments: int) -> Profile:
     """So many inputs are `arguments`."""
     executable = call.executable
     device, segments = executable.device, executable.plan.compiled
+    is_here = device.runs_vmfb and not executable.is_isolated
     with call.same_rng(), torch_private.plain_eager():
         inputs = _inputs_of(call)
         taken = {value for segment in segments for value in segment.graph.inputs}
         sent = [
-            seconds_for(functools.partial(data.on, device)) if device.hal and value in taken else 0
+            seconds_for(functools.partial(data.on, device)) if is_here and value in taken else 0
             for value, data in zip(executable.plan.inputs, inputs, strict=False)
         ]
         started = time.perf_counter()
@@ -46,12 +48,14 @@ def measure(call: Trial, dispatches: Dispatches, arguments: int) -> Profile:
         first_call = time.perf_counter() - started
         transfer = sum(sent[:arguments]) + sum(seconds_for(output.copy) for output in outputs)
         warm = timer.warm(_BUDGET_SECONDS)
-        if not (device.hal or executable.is_isolated):  # its tensors go to another process
+        if not (is_here or call.function):  # its tensors go to another process
             transfer = max(_median(timer.run) - warm, 0)
         by_op: dict[int, list[float]] = collections.defaultdict(list)
-        replay = call.eager_replay(lambda op, seconds: by_op[op.handle].append(seconds))
-        replay()
-        eager = _median(replay)
+        eager = None  # opened MLIR has no eager form
+        if not call.function:
+            replay = call.eager_replay(lambda op, seconds: by_op[op.handle].append(seconds))
+            replay()
+            eager = _median(replay)
         launched = dispatches.at(timer.sizes).by_segment()
         rows = [
             row
@@ -63,7 +67,7 @@ def measure(call: Trial, dispatches: Dispatches, arguments: int) -> Profile:
     rows += [_host_row(op, resizer.op(recorded[op.handle]), x) for op, x in timer.on_host.items()]
     return Profile(
         device,
-        Times(_beside_eager(rows, by_op), "dispatch"),
+        Times(rows if eager is None else _beside_eager(rows, by_op), "dispatch"),
         warm,
         eager,
         None if executable.is_isolated else first_call,
@@ -93,6 +97,8 @@ def warm_seconds(call: Trial) -> float:
 
 
 def _inputs_of(call: Trial) -> list[Buffer]:
+    if call.function:
+        return list(call.inputs)
     plan = call.executable.plan
     pairs = zip(plan.inputs, call.inputs, strict=False)
     return [Buffer(data.copy() if x in plan.donated else data.to_host()) for x, data in pairs]
@@ -130,15 +136,6 @@ def _on_host(inputs: Sequence[Any]) -> list[Any]:
     return [x.to_host() if isinstance(x, Buffer) else x for x in inputs]
 
 
-def measure_module(
-    module: ChildModule, name: str, arguments: Sequence[Any], dispatches: Dispatches, compile: float
-) -> Profile:
-    """Of opened MLIR, which has no eager form. Its compile took so many seconds."""
-    warm = module.seconds(name, arguments)
-    rows = _kernel_rows(module, name, arguments, list(dispatches), _calls_to_time(warm))
-    return Profile(module.device, Times(rows, "dispatch"), warm, None, None, compile, None, 0)
-
-
 def _calls_to_time(warm: float) -> int:
     fewest = 3 if warm < _SLOW_SECONDS else 1  # a median of three sheds one interruption
     return 1 + min(max(int(_BUDGET_SECONDS / warm), fewest), _MOST_REPEATS)
@@ -160,7 +157,9 @@ class _TimedRun(Run):
     def __init__(
         self, code: Executable, inputs: Any, call: Trial, seconds: dict[Op, list[float]]
     ) -> None:
-        super().__init__(code, inputs, call.sizes, call.graph, given_up=inputs)
+        super().__init__(
+            code, inputs, call.sizes, call.graph, given_up=inputs, function=call.function
+        )
         self._seconds = seconds
 
     def _run_on_host(self, op: Op) -> None:
@@ -193,7 +192,7 @@ def _kernel_rows(
             yield Row(nest.name, seconds, nest.ops, nest.flops, nest.bytes, nest)
         return
     durations: dict[str, list[float]] = collections.defaultdict(list)
-    for kernel, seconds in isolated.kernel_events(module.vmfb, module.device, name, given, calls):
+    for kernel, seconds in kernel_events(module.binary.code, module.device, name, given, calls):
         durations[kernel].append(seconds)
     for dispatch in dispatches:
         sharing = [other for other in dispatches if other.kernel == dispatch.kernel]

@@ -13,8 +13,6 @@ from explorer.errors import GuardError, Mismatch
 from explorer.graph import Graph, TensorType, is_symbolic
 from explorer.lowering.syntax import MlirType
 
-_EXAMPLE_SIZE = 8
-
 
 def in_order(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
     """As tensors and numbers. Keywords are for the arguments after the positional ones."""
@@ -54,20 +52,6 @@ def require_equal_sizes(declared: Graph, given: Sequence[Any]) -> None:
             if known != size:
                 message = f"The size {dim} is {known} in {other}, and {size} in {name}."
                 raise GuardError(message, [Mismatch("size", name, known, size)])
-
-
-def examples(parameters: Sequence[MlirType]) -> list[Any]:
-    """The same each time. Integers are 0 or 1: safe as indices."""
-    generator = torch.Generator().manual_seed(0)
-
-    def example(type: MlirType) -> Any:
-        dtype = type.dtype or torch.float32
-        shape = [_EXAMPLE_SIZE if size is None else size for size in type.shape or ()]
-        values = torch.randn(shape, generator=generator, device="cpu")
-        tensor = (values if dtype.is_floating_point else values > 0).to(dtype)
-        return tensor if type.shape is not None else abs(tensor.item())
-
-    return list(map(example, parameters))
 
 
 def _as_tensor(argument: Any) -> torch.Tensor:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -11,34 +10,32 @@ from typing import Any
 import sympy
 
 from explorer.analysis.ir.program_ir import OpenedFile
-from explorer.api.opened.lowered import LoweredMlir
+from explorer.api.opened.unit import MlirUnit
 from explorer.api.saved import folder, source_map
-from explorer.api.saved.paths import FileNames, without_folders
-from explorer.api.saved.writing import described_schedules
+from explorer.api.saved.paths import FileNames, described_schedules, without_folders
 from explorer.compiler.mlir_tools import MlirModule
 from explorer.compiler.parsing import installed
-from explorer.compiler.process import iree_version
 from explorer.errors import ExplorerError
+from explorer.execution.plan import Plan
 from explorer.graph import Graph, Op, Source, TensorType, Value, is_symbolic
 from explorer.graph.types import dtype_label
 from explorer.runtime import stored
-from explorer.runtime.devices import Device
 
 KIND = "opened"
 MODULE, BINARY, _ONNX = "module.mlir", "module.vmfb", "model.onnx"
 
 
-def save(path: str | os.PathLike[str], lowered: LoweredMlir, device: Device) -> None:
-    (module,), table, facts = lowered.unit.ir.modules, lowered.plan.graph, lowered.stage.facts
+def contents(unit: MlirUnit, plan: Plan) -> folder.Contents:
+    (module,), table, facts = unit.selected.ir.modules, plan.graph, unit.facts
     file_names = FileNames()
     described = {
         "file": file_names[facts.file],
         "text": without_folders(facts.text),
         "syntax": module.tools.owner,
-        "optimize": lowered.plan.options.optimize,
-        "flags": lowered.target.flags_for(lowered.plan.options.optimize),
-        "user_flags": lowered.flags,
-        "schedules": described_schedules(lowered.plan.options.schedules),
+        "optimize": plan.options.optimize,
+        "flags": plan.target.flags_for(plan.options.optimize),
+        "user_flags": plan.target.user_flags,
+        "schedules": described_schedules(plan.options.schedules),
         "ops": [
             [op.name, len(op.sources), [_described(x) for x in op.results]] for op in table.ops
         ],
@@ -47,16 +44,14 @@ def save(path: str | os.PathLike[str], lowered: LoweredMlir, device: Device) -> 
         "output_names": facts.output_names,
     }
     sources = [_without_claims(x, facts.file) for op in table.ops for x in op.sources]
-    files: folder.Contents = {
+    return {
         folder.PROGRAM: json.dumps(described).encode(),
         folder.SOURCE_MAP: json.dumps(source_map.encode(file_names, handles=sources)).encode(),
         folder.WEIGHTS: {str(n): x for n, x in enumerate(facts.weights)},
         MODULE: module.text.encode(),
-        BINARY: lowered.plan.compiled[0].binary.vmfb,
+        BINARY: plan.compiled[0].binary.code,
         **({_ONNX: facts.onnx_model} if facts.onnx_model else {}),
     }
-    made = {"device": device.name, "hardware": device.description, "kind": KIND}
-    folder.write(folder.as_path(path), {**made, "made_with": {"iree": iree_version()}}, files)
 
 
 def read(files: Mapping[str, Any]) -> tuple[MlirModule, Graph, OpenedFile, dict[str, Any]]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -11,9 +10,11 @@ from explorer.analysis.ir import picks
 from explorer.analysis.ir.program_ir import OpenedFile, ProgramIr, SegmentIr
 from explorer.analysis.ir.stage_ir import StageIr
 from explorer.analysis.tables import escaped, plural
-from explorer.api.opened.lowered import LoweredMlir, default_device, job_for
-from explorer.api.opened.program import MlirProgram
+from explorer.api.lowered import Lowered
+from explorer.api.opened.unit import MlirUnit, default_device, job_for
+from explorer.api.program import Program
 from explorer.api.stage import Stage
+from explorer.compiler import signatures
 from explorer.compiler.compilation import Compilation
 from explorer.compiler.flags import with_flags
 from explorer.compiler.mlir_tools import MlirModule
@@ -28,7 +29,6 @@ if TYPE_CHECKING:
     from explorer.drawing import Figure
 
 _MOST_OPS_WITH_PLUMBING = 24
-_FUNCTION = re.compile(r'^( *(?:func|util)\.func) (?:\w+ )?@("[^"]*"|[^(]+)\(', re.M)
 
 
 class OpenedStage(Stage):
@@ -63,13 +63,14 @@ class OpenedStage(Stage):
         function: str | None = None,
         schedule: Any = None,
         flags: Sequence[str] = (),
-    ) -> LoweredMlir:
+    ) -> Lowered:
         """Compiles for one of `explorer.targets()`, and opens no device."""
-        unit = self.only(function)
-        target = with_flags(find_target(target or default_device(*unit.ir.modules) or "cpu"), flags)
+        unit = MlirUnit(self, self.only(function), function)
+        target = target or default_device(*unit.selected.ir.modules) or "cpu"
+        target = with_flags(find_target(target), flags)
         schedules = picks.placed(schedule, self.ir.program.graph)
         options = replace(Options.checked(target, optimize), schedules=schedules)
-        return LoweredMlir.of(self, unit, target, options, function)
+        return Lowered(unit, unit.plan(target, options))
 
     def compile(  # type: ignore[override]
         self,
@@ -79,15 +80,12 @@ class OpenedStage(Stage):
         function: str | None = None,
         schedule: Any = None,
         flags: Sequence[str] = (),
-    ) -> MlirProgram:
+    ) -> Program:
         """With a `function`, only that is compiled, with those that it calls."""
         opened = open_device(device or default_device(*self.only(function).ir.modules))
         return self.lower(
             opened.target, optimize=optimize, function=function, schedule=schedule, flags=flags
         ).load(opened)
-
-    def loaded(self, lowered: LoweredMlir, device: Device) -> MlirProgram:
-        return MlirProgram(lowered, device)
 
     def only(self, function: str | None) -> Stage:
         """One module. If a function is named, no other is public."""
@@ -96,15 +94,9 @@ class OpenedStage(Stage):
             return self
         name = ir.function_named(function) if function else ir.default_function()
         number, entry = ir.functions[name]
-        module = modules[number]
-
-        def visibility(found: re.Match[str]) -> str:
-            is_chosen = found[2].strip('"') == entry.symbol
-            return f"{found[1]} {'' if is_chosen else 'private '}@{found[2]}("
-
-        text = module.tools.run(_FUNCTION.sub(visibility, module.text), "symbol-dce")
+        module = signatures.with_entry_point(modules[number], entry.symbol)
         program = replace(ir.program, parts=ir.program.parts[number : number + 1])
-        return self._revised(program, [module._replace(text=text)], self.revision)
+        return self._revised(program, [module], self.revision)
 
     def draw(self, function: Any = None, **options: Any) -> Figure:
         """A small graph shows its reshapes and constants too."""

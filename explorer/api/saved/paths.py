@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import PureWindowsPath
 from typing import Any
 
+from explorer.lowering.schedules.schedule import Placed
 from explorer.runtime import stored
 
 _ROOT = r"(?:(?:file://|~\w*)?/(?!/)|[A-Za-z]:[/\\]|\\\\(?:\\\\)?(?=\w\w))"
@@ -43,6 +44,10 @@ def each_string(change: Callable[[str], str], data: Any) -> Any:
     if isinstance(data, list | tuple):
         return [each_string(change, x) for x in data]
     return change(data) if isinstance(data, str) else data
+
+
+def described_schedules(schedules: Sequence[Placed]) -> Any:
+    return each_string(without_folders, [placed.encoded() for placed in schedules])
 
 
 class FileNames(dict[str, str]):

@@ -12,9 +12,8 @@ import safetensors
 
 from explorer.api.computation import Computation
 from explorer.api.opened import saving
-from explorer.api.opened.lowered import LoweredMlir
-from explorer.api.opened.program import MlirProgram
 from explorer.api.opened.stage import OpenedStage
+from explorer.api.opened.unit import MlirUnit
 from explorer.api.program import Program
 from explorer.api.saved import constants, folder, signatures, source_map, structures
 from explorer.api.saved.ops import OpReader, Unregistered
@@ -40,8 +39,8 @@ _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, safetensors.Sa
 
 def load(
     path: str | os.PathLike[str], /, device: str | Device | None = None, *, recompile: bool = False
-) -> Any:
-    """The program that `Program.save` wrote, on the device that it was compiled for.
+) -> Program:
+    """Loads the program that `Program.save` wrote, on the device that it was compiled for.
 
     Binaries that the device cannot run are refused. With `recompile=True`, the saved MLIR is
     compiled for it instead.
@@ -84,7 +83,7 @@ def _require_runnable(saved: folder.Folder, vmfb: bytes, device: Device) -> None
         )
 
 
-def _of_opened_file(saved: folder.Folder, device: Device, recompile: bool) -> MlirProgram:
+def _of_opened_file(saved: folder.Folder, device: Device, recompile: bool) -> Program:
     files = saved.read_all()
     module, table, facts, data = saving.read(files)
     stage, vmfb = OpenedStage.of([module], table, facts), files[saving.BINARY]
@@ -94,8 +93,9 @@ def _of_opened_file(saved: folder.Folder, device: Device, recompile: bool) -> Ml
     options = Options(data["optimize"], schedules=_placed(data))
     flags = data.get("flags", [*(target.tuning if options.optimize else ()), *target.user_flags])
     recompile = recompile or target.could_miscompile(flags)
-    binary = b"" if recompile or not device.hal else vmfb  # the JIT has only text
-    return MlirProgram(LoweredMlir.of(stage, stage, target, options, None, binary), device)
+    binary = b"" if recompile or not device.runs_vmfb else vmfb
+    unit = MlirUnit(stage, stage)
+    return Program(unit, Executable.load(unit.plan(target, options, binary), device))
 
 
 def _target(saved: folder.Folder, device: Device, data: Mapping[str, Any]) -> Target:

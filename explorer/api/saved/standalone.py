@@ -51,7 +51,7 @@ def files(computation: Recorded, code: Executable, keys: Mapping[Value, str]) ->
     plan, graph = code.plan, computation.graph
     on_host = [op for x in plan.each_call if isinstance(x, HostSegment) for op in x.ops]
     only_checks = all(op.kind is Kind.ASSERTION for op in on_host)
-    if len(plan.compiled) != 1 or code.device.hal is None or not only_checks:
+    if len(plan.compiled) != 1 or not code.device.runs_vmfb or not only_checks:
         return {}
     segment = plan.compiled[0].graph
     outputs = [(plan.values[x], meaning) for x, meaning in _outputs(computation)]
@@ -77,7 +77,7 @@ def files(computation: Recorded, code: Executable, keys: Mapping[Value, str]) ->
         return {}
     return {
         "main.mlir": mlir.encode(),
-        "main.vmfb": main.vmfb,
+        "main.vmfb": main.code,
         **load,
         SCRIPT: _script(computation, code, arguments, outputs, notes).encode(),
     }
@@ -89,7 +89,7 @@ def _load_module(plan: Plan) -> bytes:
     graph = lowering.lower_some(replace(plan.at_load, ops=ops), lambda op: True)
     graph, _ = pipeline.run(pipeline.passes_for(plan.target, optimize=False), graph, plan.target)
     mlir = f"module @load {{\n{printer.for_compiler(graph)}}}"
-    return compile_mlir(mlir, plan.target, optimize=False).vmfb
+    return compile_mlir(mlir, plan.target, optimize=False).code
 
 
 def _outputs(computation: Recorded) -> list[tuple[Value, str]]:

@@ -11,18 +11,20 @@ from typing import Any
 
 import torch
 
+from explorer.api.opened import saving
+from explorer.api.opened.unit import MlirUnit
 from explorer.api.recorded import Recorded
 from explorer.api.saved import constants, folder, signatures, source_map, standalone, structures
 from explorer.api.saved.constants import Unsavable
 from explorer.api.saved.ops import OpWriter
-from explorer.api.saved.paths import FileNames, each_string, without_folders
+from explorer.api.saved.paths import FileNames, described_schedules, each_string, without_folders
+from explorer.api.unit import Unit
 from explorer.compiler.process import iree_version
 from explorer.errors import ExplorerError
 from explorer.execution.plan import CompiledSegment, Plan
 from explorer.execution.run import Executable
 from explorer.graph import Graph
 from explorer.graph.names import unique
-from explorer.lowering.schedules.schedule import Placed
 from explorer.recording import torch_private
 from explorer.recording.tracing.trace import Recording
 from explorer.runtime.buffers import Buffer
@@ -32,31 +34,29 @@ _OWN_NAMESPACES = ("aten.", "prims.", "higher_order.", "explorer.")
 
 def save(
     path: str | os.PathLike[str],
-    computation: Recorded,
+    unit: Unit,
     executable: Executable,
     state: Sequence[Buffer],
     was_called: bool,
 ) -> None:
-    target = folder.as_path(path)
-    computation.recording.require_runnable("saved")
-    if computation.recording.is_meta:
+    target, device = folder.as_path(path), executable.device
+    unit.recording.require_runnable("saved")
+    if unit.recording.is_meta:
         raise ExplorerError(
             "The program cannot be saved: its weights are on the meta device, and have no values. "
             "Trace a model that has real weights."
         )
-    if executable.is_isolated:
-        raise ExplorerError(
-            "The program cannot be saved: its IR was edited, so it is not safe to run outside a "
-            "child process. Save the original program, and the edited stage's to_string()."
-        )
-    with torch_private.plain_eager():
-        files = _Contents(computation, executable, state, was_called).files
-    device = executable.device
     facts = {
         "device": device.name,
         "hardware": device.description,
         "made_with": {"torch": torch.__version__, "iree": iree_version()},
     }
+    if isinstance(unit, MlirUnit):
+        facts["kind"], files = saving.KIND, saving.contents(unit, executable.plan)
+    else:
+        assert isinstance(unit, Recorded)
+        with torch_private.plain_eager():
+            files = _Contents(unit, executable, state, was_called).files
     folder.write(target, facts, files)
     _warn_of_libraries(executable.plan)
 
@@ -168,7 +168,7 @@ class _Contents:
 
     def _compiled(self, segment: CompiledSegment, name: str) -> dict[str, Any]:
         graph, binary = segment.graph, segment.binary
-        self.files |= {f"{name}.vmfb": binary.vmfb, f"{name}.mlir": binary.mlir.encode()}
+        self.files |= {f"{name}.vmfb": binary.code, f"{name}.mlir": binary.mlir.encode()}
         if binary.portable:
             self.files[f"{name}.portable.mlir"] = binary.portable().encode()
         return {
@@ -178,10 +178,6 @@ class _Contents:
             **self._ops.graph(graph, self._ops.lowered),
             "donated": [self._ops.numbers(pair) for pair in graph.donated.items()],
         }
-
-
-def described_schedules(schedules: Sequence[Placed]) -> Any:
-    return each_string(without_folders, [placed.encoded() for placed in schedules])
 
 
 def _warn_of_libraries(plan: Plan) -> None:

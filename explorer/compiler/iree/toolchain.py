@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from explorer.compiler import process
-from explorer.compiler.iree import driver, flags, pass_dumps, repairs, schedules
+from explorer.compiler.iree import driver, flags, pass_dumps, repairs, reproducers, schedules
 from explorer.compiler.mlir_tools import MlirModule
 from explorer.compiler.passes import Pass
 from explorer.compiler.toolchain import (
@@ -16,6 +16,7 @@ from explorer.compiler.toolchain import (
     SCHEDULED,
     START,
     AppliedStep,
+    BinaryFormat,
     Dumps,
     Job,
     StageSpec,
@@ -36,7 +37,8 @@ _ALL_PHASES = (
 class Iree(Toolchain):
     package = "iree-base-compiler"
     linalg_phase, launch_stage, buffer_phase = driver.LINALG_PHASE, "flow", "stream"
-    codegen = ("executable-sources", "executable-targets")
+    outlining_phase, codegen_phase = "executable-sources", "executable-targets"
+    binary_format, outlines_kernels = BinaryFormat.VMFB, True
     stages = (
         StageSpec("linalg", "torch", "input", LINALG_PURPOSE),
         StageSpec(
@@ -88,7 +90,13 @@ class Iree(Toolchain):
     )  # fmt: skip
 
     def __init__(self) -> None:
-        kept = {START, SCHEDULED.phase, "dispatch-creation", *self.codegen}
+        kept = {
+            START,
+            SCHEDULED.phase,
+            "dispatch-creation",
+            self.outlining_phase,
+            self.codegen_phase,
+        }
         kept.update(stage.phase for stage in self.stages)
         self.phases = [phase for phase in _ALL_PHASES if phase in kept]
 
@@ -100,7 +108,7 @@ class Iree(Toolchain):
     def compile(self, job: Job) -> tuple[bytes, Dumps | None]:
         binary, dumps = self._compiled(job)
         if dumps and job.first == SCHEDULED.phase:
-            schedules.require_obeyed(job.module.text, dumps[self.codegen[0]].decode())
+            schedules.require_obeyed(job.module.text, dumps[self.outlining_phase].decode())
         return binary, dumps
 
     def to_linalg(self, job: Job) -> MlirModule:
@@ -131,9 +139,9 @@ class Iree(Toolchain):
     def fits_bindings(self, job: Job, ir_after: Callable[[str], MlirModule]) -> bool:
         """IREE's compiler does not check this, and its runtime would crash."""
         try:
-            kernels = ir_after(self.codegen[0]).text
+            kernels = ir_after(self.outlining_phase).text
         except CompileError:  # the disk has no room for dumps, but a compile can do without them
-            kernels = driver.run(job, driver.PHASES, self.codegen[0])[0].decode()
+            kernels = driver.run(job, driver.PHASES, self.outlining_phase)[0].decode()
         return all(
             buffers.count("#hal.pipeline.binding") <= job.target.max_buffers
             and int(constants or 0) <= job.target.max_constants
@@ -145,6 +153,9 @@ class Iree(Toolchain):
 
     def kernel_passes(self, job: Job, kernel: str) -> Mapping[str, list[Pass]]:
         return pass_dumps.in_kernel(driver.command(job), job.module.text, kernel)
+
+    def kernel_reproducer(self, job: Job, kernel: str, file: str) -> str:
+        return reproducers.of_kernel(job, kernel, file)
 
     def command(self, job: Job, file: str, stage: StageSpec | None) -> str:
         ending = ["-o", f"{Path(file).stem}.vmfb"]

@@ -5,12 +5,10 @@ Its passes and its JIT can crash.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib.util
 import tempfile
 import threading
-from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,16 +19,15 @@ from explorer.compiler import process
 from explorer.compiler.mlir_tools import MlirTools, bindings
 from explorer.compiler.upstream.worker import engine, loops, passes, transforms
 from explorer.compiler.upstream.worker.engine import Arena
-from explorer.processes import Worker
+from explorer.processes import Worker, WorkerPool
 
 REMEDY = (
     "It needs upstream MLIR's Python bindings, which only conda-forge has: "
     "conda install -c conda-forge mlir-python-bindings=19"
 )
-_MOST_CALLS = 1000  # after which a new process frees what the old one has kept in memory
 
-_shared: _Upstream | None = None
-_lock = forks.released_in_child(threading.Lock())
+_shared = WorkerPool(size=1)
+_lock = forks.released_in_child(threading.Lock())  # one caller at a time, so one process serves
 
 
 class _UpstreamTools(MlirTools):
@@ -63,21 +60,16 @@ def version() -> str:
     return " ".join(sorted(path.name for path in found))
 
 
-def ask(function: str, *args: Any, alone: bool = False) -> Any:
-    """Calls a function of `worker`. Raises `process.Failed`.
-
-    Code that may corrupt memory runs `alone`, in a process that serves nothing else.
-    """
-    with process.time_limit() as seconds, _Upstream() if alone else _shared_worker() as child:
+def ask(function: str, *args: Any) -> Any:
+    """Calls a function of the `worker` package in the shared process. Raises `process.Failed`."""
+    with process.time_limit() as seconds, _lock, _shared.lend(None, UpstreamWorker) as worker:
         try:
-            if function == "call":
-                return child.run(seconds, *args)
-            return child.call(function, *args, timeout=seconds)
+            return worker.call(function, *args, timeout=seconds)
         except RuntimeError as error:
             raise process.Failed(str(error)) from None
 
 
-class _Upstream(Worker):
+class UpstreamWorker(Worker):
     def __init__(self) -> None:
         # The threads of a parallel loop must not spin on after it, while PyTorch wants the cores.
         settings = {"OMP_NUM_THREADS": str(torch.get_num_threads()), "KMP_BLOCKTIME": "2"}
@@ -87,29 +79,20 @@ class _Upstream(Worker):
         super().__init__(files, process.environment() | settings)
         self._arena: Arena | None = None
 
-    def _shared_arena(self, timeout: float) -> Arena:
+    def call(self, function: str, *arguments: Any, timeout: float | None = None) -> Any:
+        """The arrays of `engine.call` pass through shared memory, and not through the pipe."""
+        if function != "call":
+            return super().call(function, *arguments, timeout=timeout)
+        text, name, arrays, slots = arguments
+        arena = self._arena = self._arena or self._map_arena(timeout)
+        arena.used = 0
+        sent = list(map(arena.put, arrays))
+        results, printed = super().call(function, text, name, sent, slots, timeout=timeout)
+        return [arena.get(x).copy() if isinstance(x, tuple) else x for x in results], printed
+
+    def _map_arena(self, timeout: float | None) -> Arena:
         with tempfile.NamedTemporaryFile(prefix="explorer-") as file:
             file.write(bytes(Arena.BYTES))  # a full disk shows now, and not as a crash
             file.flush()
             self.call("map_arena", file.name, timeout=timeout)
             return Arena(file.fileno())
-
-    def run(self, timeout: float, text: str, name: str, arrays: Sequence[Any], results: Any) -> Any:
-        """`engine.call`, with the arrays passed through the arena."""
-        self._arena = self._arena or self._shared_arena(timeout)
-        self._arena.used = 0
-        sent = list(map(self._arena.put, arrays))
-        found, printed = self.call("call", text, name, sent, results, timeout=timeout)
-        return [self._arena.get(x).copy() if isinstance(x, tuple) else x for x in found], printed
-
-
-@contextlib.contextmanager
-def _shared_worker() -> Iterator[_Upstream]:
-    """For one caller at a time, since a call that is cancelled ends it."""
-    global _shared
-    with _lock:
-        if _shared and (_shared.calls >= _MOST_CALLS or _shared.process.poll() is not None):
-            _shared.close()
-        if not (_shared and _shared.is_alive):
-            _shared = _Upstream()
-        yield _shared

@@ -32,7 +32,7 @@ def to_upstream(text: str) -> str:
 def _make_callable(function: Any) -> None:
     """Whatever passes follow, Python can call it, and bufferization leaves the weights alone."""
     ir = bindings()
-    if "sym_visibility" not in function.attributes:
+    if listing.is_public(function):
         function.attributes["llvm.emit_c_interface"] = ir.UnitAttr.get()
         read_only = {"bufferization.writable": ir.BoolAttr.get(False)}
         function.attributes["arg_attrs"] = ir.ArrayAttr.get(

@@ -15,6 +15,7 @@ from explorer.compiler.toolchain import (
     SCHEDULED,
     START,
     AppliedStep,
+    BinaryFormat,
     Dumps,
     Job,
     StageSpec,
@@ -96,7 +97,7 @@ _PASSES = {
 class Upstream(Toolchain):
     package, tools = "mlir-python-bindings", client.UPSTREAM
     phases = (START, "linalg", SCHEDULED.phase, *_PASSES)
-    linalg_phase = "linalg"
+    linalg_phase, codegen_phase, binary_format = "linalg", "llvm", BinaryFormat.LLVM_DIALECT
     launch_stage = buffer_phase = "bufferized"
     stages = (
         StageSpec("linalg", "torch", "linalg", LINALG_PURPOSE),

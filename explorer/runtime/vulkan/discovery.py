@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from explorer.errors import DeviceError
 from explorer.processes import ChildFailed, Worker
-from explorer.runtime import self_test
-from explorer.runtime.remote import RemoteSession
+from explorer.runtime.drivers import self_test
+from explorer.runtime.drivers.remote import RemoteSession
 from explorer.runtime.vulkan import report
 from explorer.target.gpus import Gpu
 

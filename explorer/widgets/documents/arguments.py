@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from explorer.api.examples import random_inputs
 from explorer.api.opened import calls
 from explorer.compiler.signatures import public_functions
 from explorer.errors import ExplorerError
@@ -64,7 +65,7 @@ def _present(state: ViewState) -> list[tuple[str, MlirType, Any]]:
         zip(
             names,
             types,
-            given if calls.takes(types, given) else calls.examples(types),
+            given if calls.takes(types, given) else random_inputs(types),
             strict=False,
         )
     )

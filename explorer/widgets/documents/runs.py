@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from explorer.api.program import Program
 from explorer.errors import Cancelled
 from explorer.graph import TensorType
 from explorer.graph.names import few
@@ -51,7 +50,7 @@ def run_card(program: Any, state: ViewState) -> RunCard:
     device, call, jobs = program.device, state.call(program), state.jobs
     with jobs.between_cells(f"Running on {device.name}"):
         started = time.perf_counter()
-        result = program.rehearse(*call.args, **call.kwargs)
+        result = program.dry_run(*call.args, **call.kwargs)
         seconds = time.perf_counter() - started
     outputs = list(named_tensors(result))
     card: RunCard = {
@@ -62,7 +61,7 @@ def run_card(program: Any, state: ViewState) -> RunCard:
             {"name": name, "type": str(TensorType.of(tensor)), "values": preview(tensor)}
             for name, tensor in outputs[:_OUTPUTS_SHOWN]
         ],
-        "printed": getattr(program, "printed", ""),
+        "printed": program.printed,
         "notes": _notes(program, call, len(outputs)),
         "failures": {},
         "isPlain": False,
@@ -149,9 +148,9 @@ def preview(tensor: torch.Tensor) -> str:
 def _notes(program: Any, call: Inputs, outputs: int) -> list[str]:
     notes = []
     if call.is_made_up:
-        remedy = "Give your own to explore()" if isinstance(program, Program) else "See Inputs"
+        remedy = "Give your own to explore()" if hasattr(program, "computation") else "See Inputs"
         notes += [f"The inputs are made up. {remedy}."] if call.args or call.kwargs else []
-    if isinstance(program, Program) and (reason := program.recording.single_use):
+    if reason := program.recording.single_use:
         notes.append(f"The program stands for one call only, because {reason}.".partition("\n")[0])
     if fallbacks := program.fallbacks:
         listed = ", ".join(f"{name} ×{count}" for name, count in fallbacks.items())

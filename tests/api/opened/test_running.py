@@ -1,5 +1,6 @@
 """Choosing a function, printing, timing, lowering and saving."""
 
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -38,11 +39,63 @@ def test_an_upstream_test_shows_what_it_prints(capsys):
     assert program.printed.endswith("[0.5,  0.5,  0.5]\n0.5( 7, 9 )\n")
 
 
-def test_code_that_never_ends_is_stopped(monkeypatch):
-    program = explorer.open_mlir(FILES / "collatz.mlir").compile("mlir-jit")
+@pytest.mark.parametrize("device", ["cpu", "mlir-jit"])
+def test_code_that_never_ends_is_stopped_and_the_next_call_runs(device, monkeypatch):
+    program = explorer.open_mlir(FILES / "collatz.mlir").compile(device)
     monkeypatch.setenv("EXPLORER_COMPILE_SECONDS", "1")
     with pytest.raises(explorer.DeviceError, match=r"stopped after 1 s.*never ends"):
         program(0)
+    monkeypatch.undo()
+    assert program(27) == 111
+
+
+@pytest.mark.parametrize("device", ["cpu", "mlir-jit"])
+def test_later_calls_start_no_process(device, monkeypatch):
+    program, x = explorer.open_mlir(UNARY.format("@main", "exp")).compile(device), torch.randn(4)
+    program(x)
+    monkeypatch.setattr(subprocess, "Popen", None)
+    assert_close(program(-x), (-x).exp())
+    assert program.time(x) > 0
+
+
+COUNTERS = {
+    "cpu": """util.global private mutable @n = 0 : i32
+    func.func @main(%step: i32) -> i32 {
+      %old = util.global.load @n : i32
+      %new = arith.addi %old, %step : i32
+      util.global.store %new, @n : i32
+      return %new : i32
+    }""",
+    "mlir-jit": """memref.global "private" @n : memref<i32> = dense<0>
+    func.func @main(%step: i32) -> i32 {
+      %n = memref.get_global @n : memref<i32>
+      %old = memref.load %n[] : memref<i32>
+      %new = arith.addi %old, %step : i32
+      memref.store %new, %n[] : memref<i32>
+      return %new : i32
+    }""",
+}
+
+
+@pytest.mark.parametrize("device", COUNTERS)
+def test_each_call_starts_from_the_initial_globals(device):
+    program = explorer.open_mlir(COUNTERS[device]).compile()
+    assert program.device.name == device and [program(-3), program(4)] == [-3, 4]
+
+
+def test_a_word_in_a_string_does_not_choose_the_compiler():
+    noted = UNARY.format("@main", "exp").replace("%x :", '%x {note = "memref<4xf32>"} :')
+    assert explorer.open_mlir(noted).lower().target.name == "cpu"
+
+
+def test_a_traced_program_is_compared_with_a_function_or_with_opened_mlir():
+    x = torch.randn(4)
+    traced = explorer.trace(torch.exp, x).compile("cpu")
+    opened = explorer.open_mlir(UNARY.format("@main", "exp")).compile("cpu")
+    assert type(opened) is type(traced) is explorer.Program
+    assert traced.compare(opened, x) and opened.compare(traced, x)
+    assert traced.compare(torch.Tensor.exp_, x) and traced.compare(torch.exp, x)
+    assert not traced.compare(torch.sin, *traced.example_inputs())
 
 
 @pytest.mark.parametrize("device", ["cpu", "mlir-jit"])

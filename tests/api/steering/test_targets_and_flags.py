@@ -97,7 +97,7 @@ def test_irees_tools_run_a_saved_kernel(net, tmp_path):
 def test_flags_reach_the_compiler_and_our_tiles(net, flags):
     lowered, usual = net.lower("avx512", flags=flags), net.lower("avx512")
     assert "%zmm" not in lowered.stages["asm"].to_string() and lowered.target.registers.lanes == 8
-    assert lowered.plan.compiled[0].binary.vmfb != usual.plan.compiled[0].binary.vmfb
+    assert lowered.plan.compiled[0].binary.code != usual.plan.compiled[0].binary.code
     assert "haswell" in lowered.stages.command
 
 

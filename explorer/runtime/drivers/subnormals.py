@@ -13,7 +13,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from explorer.compiler.compilation import compile_mlir
-from explorer.runtime.session import Session
+from explorer.runtime.drivers.remote import RemoteSession
+from explorer.runtime.drivers.session import Session
 from explorer.target import cpu
 
 _RESET_X86 = """%one = llvm.mlir.constant(1 : i32) : i32
@@ -92,7 +93,7 @@ def module() -> bytes:
     if path.is_file():
         return path.read_bytes()
     generic = tuple(flag.replace("=host", "=generic") for flag in cpu.TARGET.flags)
-    return compile_mlir(source, replace(cpu.TARGET, flags=generic), optimize=False).vmfb
+    return compile_mlir(source, replace(cpu.TARGET, flags=generic), optimize=False).code
 
 
 def _source_and_path() -> tuple[str, Path]:
@@ -103,7 +104,7 @@ def _source_and_path() -> tuple[str, Path]:
     return source, Path(__file__).with_name(name)
 
 
-def keep(session: Session) -> None:
+def keep(session: Session | RemoteSession) -> None:
     context = session.new_context()
     loaded = session.register(context, module())
     if session.invoke(context, session.lookup(loaded, "has_failed"), []) != [0]:

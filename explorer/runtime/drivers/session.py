@@ -11,6 +11,8 @@ import ctypes
 import functools
 import itertools
 import os
+import statistics
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -21,6 +23,7 @@ from iree.runtime._binding import disable_leak_checker
 # Buffers that are still alive when Python exits would be listed at length as leaks.
 disable_leak_checker()
 
+_TIMING_SECONDS, _MAX_TIMED_CALLS = 0.2, 1000
 _DEVICE_LOCAL, _ANY_USE = int(iree.MemoryType.DEVICE_LOCAL), int(iree.BufferUsage.DEFAULT)
 
 
@@ -80,6 +83,16 @@ class Session:
         finally:
             self._running.remove(token)
         return [_unwrapped(results.get_variant(index)) for index in range(len(results))]
+
+    def seconds(self, context: Any, function: Any, inputs: Sequence[Any]) -> float:
+        """Returns the median time of some calls, after one that warms up."""
+        self.invoke(context, function, inputs)
+        times: list[float] = []
+        while sum(times) < _TIMING_SECONDS and len(times) < _MAX_TIMED_CALLS:
+            started = time.perf_counter()
+            self.invoke(context, function, inputs)
+            times.append(time.perf_counter() - started)
+        return statistics.median(times)
 
     def upload(self, data: numpy.ndarray, shape: Sequence[int], element: int) -> Any:
         """`data` is bytes, in one dimension."""

@@ -6,21 +6,18 @@ import re
 import shlex
 from pathlib import Path
 
-from explorer.compiler.compilation import Compilation
 from explorer.compiler.iree import driver
 from explorer.compiler.mlir_tools import MlirModule
+from explorer.compiler.toolchain import Job
 from explorer.errors import ExplorerError
 from explorer.graph.text import printable
 
 _BENCHMARKS = "--iree-hal-dump-executable-benchmarks-to="
 
 
-def of_kernel(compilation: Compilation, kernel: str, file: str) -> str:
-    """It launches the kernel as the program does, on buffers of the same sizes."""
-    target = compilation.job.target
-    if not compilation.toolchain.codegen:
-        raise ExplorerError(f"{target.name} compiles no kernel by itself. Save a stage's text.")
-    job = compilation.job_after("stream")
+def of_kernel(job: Job, kernel: str, file: str) -> str:
+    """Returns a module that launches the kernel as the program does, on buffers of those sizes."""
+    target = job.target
     dumps = driver.run(job, _BENCHMARKS, "executable-configurations")[1] or {}
     own = re.compile(rf'hal\.executable\.export public @"?{re.escape(kernel)}"? ')
     if not (text := next((x for x in map(bytes.decode, dumps.values()) if own.search(x)), "")):

@@ -1,4 +1,4 @@
-"""Runs binaries in a child process: to time their kernels, or because a hand edit may crash."""
+"""Times a module's kernels with IREE's own tools, since its Python bindings have no profiler."""
 
 from __future__ import annotations
 
@@ -9,50 +9,20 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import iree.runtime
-import numpy
 import torch
 
 from explorer.compiler import process
 from explorer.lowering import syntax
-from explorer.runtime import openmp, subnormals
-from explorer.runtime.child_module import Argument, ChildModule, failures_of
+from explorer.runtime import openmp
+from explorer.runtime.children.module import Argument, as_device_errors
 from explorer.runtime.devices import Device
-
-
-class IsolatedModule(ChildModule):
-    """Each call starts a process, so it takes a fraction of a second however small it is."""
-
-    def _run(self, name: str, arguments: Sequence[Argument]) -> list[torch.Tensor]:
-        signature = self.functions[name]
-        with tempfile.TemporaryDirectory(prefix="explorer-") as folder:
-            command = _command("iree-run-module", self.vmfb, self.device, name, arguments, folder)
-            # NumPy's format has the shape, and no bfloat16.
-            kinds = ["bin" if x.dtype == torch.bfloat16 else "npy" for x in signature.results]
-            paths = [Path(folder, f"result{i}.{kind}") for i, kind in enumerate(kinds)]
-            process.output_of([*command, *(f"--output=@{path}" for path in paths)])
-            return [
-                torch.from_numpy(numpy.load(path))
-                if path.suffix == ".npy"
-                else torch.from_numpy(numpy.fromfile(path, numpy.int16))
-                .view(torch.bfloat16)
-                .view([-1 if size is None else size for size in type.shape or ()])
-                for path, type in zip(paths, signature.results, strict=True)
-            ]
-
-    def seconds(self, name: str, arguments: Sequence[Argument]) -> float:
-        openmp.rest_idle_threads()
-        with tempfile.TemporaryDirectory(prefix="explorer-") as folder, failures_of(self.device):
-            tool = "iree-benchmark-module"
-            command = _command(tool, self.vmfb, self.device, name, arguments, folder)
-            options = ["--benchmark_format=json", "--benchmark_min_time=0.2s", "--time_unit=ns"]
-            report = json.loads(process.output_of([*command, *options]))
-        return report["benchmarks"][0]["real_time"] / 1e9
+from explorer.runtime.drivers import subnormals
 
 
 def kernel_events(
     vmfb: bytes, device: Device, name: str, arguments: Sequence[Argument], calls: int
 ) -> list[tuple[str, float]]:
-    """The kernel and the seconds of each launch in so many calls, in the order of submission."""
+    """Returns the kernel and the seconds of each launch in `calls` calls, in submission order."""
     mode = "host-execution" if device.shares_memory else "dispatch-events"
     openmp.rest_idle_threads()
     with tempfile.TemporaryDirectory(prefix="explorer-") as folder:
@@ -63,8 +33,8 @@ def kernel_events(
             f"--benchmark_min_time={calls}x",
         ]
         report = [_tool("iree-profile"), "dispatch", "--format=jsonl", "--dispatch_events", capture]
-        with failures_of(device):
-            benchmark = _command("iree-benchmark-module", vmfb, device, name, arguments, folder)
+        with as_device_errors(device):
+            benchmark = _benchmark_command(vmfb, device, name, arguments, folder)
             process.output_of([*benchmark, *options])
             records = map(json.loads, process.output_of(report).splitlines())
     events = [x for x in records if x["type"].endswith("dispatch_event") and "duration_ns" in x]
@@ -72,12 +42,13 @@ def kernel_events(
     return [(event["key"], event["duration_ns"] / 1e9) for event in events]
 
 
-def _command(
-    tool: str, vmfb: bytes, device: Device, name: str, arguments: Sequence[Argument], folder: str
+def _benchmark_command(
+    vmfb: bytes, device: Device, name: str, arguments: Sequence[Argument], folder: str
 ) -> list[str]:
     module = Path(folder, "module.vmfb")
     module.write_bytes(vmfb)
-    command = [_tool(tool), f"--module={module}", f"--function={name}", f"--device={device.uri}"]
+    command = [_tool("iree-benchmark-module"), f"--module={module}", f"--function={name}"]
+    command.append(f"--device={device.uri}")
     if device.uri == "local-task":
         command.append(f"--task_topology_group_count={torch.get_num_threads()}")  # as we run it
         (first := Path(folder, "subnormals.vmfb")).write_bytes(subnormals.module())

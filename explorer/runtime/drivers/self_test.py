@@ -21,7 +21,7 @@ import torch
 from explorer.compiler import cache
 from explorer.compiler.compilation import Rejected, compile_mlir
 from explorer.errors import DeviceError
-from explorer.runtime.remote import RemoteSession
+from explorer.runtime.drivers.remote import RemoteSession
 from explorer.target import Target, gpus, vulkan
 from explorer.target.gpus import Gpu
 
@@ -167,7 +167,7 @@ def _results(
     with closing(connect()) as session:
         try:
             mlir = "".join(check.function() for check in checks)
-            vmfb = compile_mlir(mlir, target, optimize=False).vmfb
+            vmfb = compile_mlir(mlir, target, optimize=False).code
             module = session.register(context := session.new_context(), vmfb)
             results: list[numpy.ndarray | None] = []
             for check in checks:

@@ -9,8 +9,8 @@ from dataclasses import replace
 import iree.runtime as iree
 
 from explorer.errors import CompileError, DeviceError
-from explorer.runtime import self_test
-from explorer.runtime.remote import RemoteSession
+from explorer.runtime.drivers import self_test
+from explorer.runtime.drivers.remote import RemoteSession
 from explorer.target import Target
 
 # IREE's runtime does not tell a GPU's model, so the first whose code passes the self-test is taken.

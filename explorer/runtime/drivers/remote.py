@@ -22,7 +22,7 @@ import psutil
 from explorer.errors import DeviceError
 from explorer.processes.child import ChildFailed
 from explorer.processes.worker import Request, Worker
-from explorer.runtime import session
+from explorer.runtime.drivers import session
 
 _IDLE_SECONDS = 0.05
 _TIDY_SECONDS = 1.0  # between looks, while idle, for objects to free and for a driver that died
@@ -38,7 +38,9 @@ class Proxy:
 
 
 class RemoteSession(Worker):
-    """It has the methods of `Session`."""
+    """A proxy that has the methods of `Session`."""
+
+    timeout: float | None = None  # of each request; whoever sets one also reports a crash
 
     def __init__(
         self, address: Sequence[str], environment: Mapping[str, str], spins: bool = False
@@ -63,8 +65,10 @@ class RemoteSession(Worker):
                 'Read it before the fork, or start workers with multiprocessing_context="spawn".'
             )
         try:
-            return self.call(method, *arguments)
+            return self.call(method, *arguments, timeout=self.timeout)
         except ChildFailed as failure:
+            if self.timeout is not None:
+                raise
             raise DeviceError(
                 f"The {self._driver} driver crashed ({failure.crash or failure.status}), and the "
                 "tensors that only it held are lost. The next call starts it afresh; if that fails "
@@ -75,6 +79,7 @@ class RemoteSession(Worker):
     register = partialmethod(_ask, "register")
     lookup = partialmethod(_ask, "lookup")
     invoke = partialmethod(_ask, "invoke")
+    seconds = partialmethod(_ask, "seconds")
     upload = partialmethod(_ask, "upload")
     download = partialmethod(_ask, "download")
 

@@ -1,0 +1,1 @@
+"""Modules that run in a child process: the JIT's, and IREE's when the IR is hand-written."""

@@ -1,0 +1,1 @@
+"""Sessions with IREE's drivers, in this process or a child, and the checks that they work."""
