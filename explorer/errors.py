@@ -42,7 +42,7 @@ class MlirError(CompileError):
         self.line, self.column = line, column
 
     def _render_traceback_(self) -> list[str]:
-        """For IPython. The fault is in the MLIR, so Python's frames would only hide it."""
+        """Shows only the message in IPython. Python's frames would hide an error in the MLIR."""
         return [f"MlirError: {self}"]
 
 

@@ -84,9 +84,7 @@ class DiagramBuilder:
         root, comparer = nest(annotated, authoring.arranged(vertices)), BlockComparer(graph)
         keys = {group.key for group in root.descendants()}
         self._name_and_fold(graph, root, comparer, is_catalogued)
-        self._marked = {
-            x for x in root.vertices if not self._marked.isdisjoint((x, *x.folded_copies))
-        }
+        self._marked = {x for x in root.vertices if not self._marked.isdisjoint(x.all_copies)}
         looks = authoring.edge_looks(root)
         self._sketcher = Sketcher(annotated, root, comparer, options, looks, authoring.look)
         authoring.name(root)
@@ -98,7 +96,7 @@ class DiagramBuilder:
     def _name_and_fold(
         self, graph: Graph, root: Group, comparer: BlockComparer, is_catalogued: bool
     ) -> None:
-        """An unedited figure fills the survey as it goes, and an edited one reads it."""
+        """Names and folds the groups. An unedited figure collects the facts for an edited one."""
         options, facts = self.options, self._facts
         if not options.is_authored:
             facts.collect(graph, root, options.style == "paper")
@@ -127,7 +125,7 @@ class DiagramBuilder:
         if self._fusion:
             self._fusion.paint(diagram)
         self._badges.paint(diagram)
-        for node in [*diagram.nodes, *(x.closed for x in diagram.clusters if x.closed)]:
+        for node in diagram.nodes_and_anchors:
             node.is_marked = not self._marked.isdisjoint(node.vertices)
             node.fill = node.colour or node.fill
         return diagram

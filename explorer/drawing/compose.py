@@ -88,20 +88,13 @@ def _chosen_detail(fitter: Fitter, builder: DiagramBuilder) -> Detail:
 
 def _boxes(drawn: DisplayList) -> dict[str, Box]:
     """Returns each mark's box by name. A frame that is split gets the box of its first piece."""
-    boxes = {}
-    for mark in reversed(drawn.marks):
-        if isinstance(mark, Shape):
-            boxes[mark.name] = mark.box
-        elif mark.name:
-            xs, ys = zip(*mark.points, strict=True)
-            boxes[mark.name] = Box(min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys))
-    return boxes
+    marks = (x for x in reversed(drawn.marks) if x.name)
+    return {x.name: x.box if isinstance(x, Shape) else Box.around(x.points) for x in marks}
 
 
 def _undrawn_labels(options: DrawOptions, diagram: Diagram) -> list[str]:
     """Returns the keys of the labels that are nowhere in the diagram."""
-    closed = (cluster.closed for cluster in diagram.clusters if cluster.closed)
-    texts = [x.label for x in (*diagram.nodes, *closed)] + [x.label for x in diagram.clusters]
+    texts = [x.label for x in diagram.nodes_and_anchors] + [x.label for x in diagram.clusters]
     texts += (passed.look.label for x in diagram.clusters for passed in x.arguments.values())
 
     def is_shown(label: str) -> bool:

@@ -114,19 +114,12 @@ class DrawOptions:
 
     def unedited(self) -> DrawOptions:
         """Returns the options without the author's edits, or keys that refer to those."""
-        edits: dict[str, Any] = {
-            "labels": {},
-            "colors": {},
-            "groups": {},
-            "hide": (),
-            "callouts": None,
-        }
-        own = {
-            x: [k for k in getattr(self, x) if k not in self.groups and "#" not in k]
-            for x in ("expand", "collapse")
-        }
-        edits |= own
-        return replace(self, **edits)
+
+        def unedited(keys: Iterable[str]) -> list[str]:
+            return [key for key in keys if key not in self.groups and "#" not in key]
+
+        plain = replace(self, labels={}, colors={}, groups={}, hide=(), callouts=None)
+        return replace(plain, expand=unedited(self.expand), collapse=unedited(self.collapse))
 
     @property
     def overlays(self) -> list[Any]:

@@ -112,7 +112,7 @@ class Source:
         warnings.warn_explicit(message, category, file, self.line)
 
     def excerpt(self) -> str:
-        """The line as a traceback prints it. Inside a library, the user's own line comes first."""
+        """Formats the line as a traceback does. Inside a library, the user's line comes first."""
         own = [frame for frame in self.stack if not frame.is_in_library]
         lines = []
         for frame in dict.fromkeys((*own[-1:], *self.stack[-1:])):

@@ -33,6 +33,8 @@ class Missing:
 
 
 class Lowering:
+    """Lowers ops for one target, and caches the result by op signature."""
+
     def __init__(
         self, target: Target, rejected: Mapping[Any, str], symbols: Symbols | None = None
     ) -> None:

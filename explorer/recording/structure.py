@@ -128,6 +128,7 @@ def is_plain_data(thing: Any) -> bool:
 
 
 def unflatten(structure: Any, leaves: Sequence[Any]) -> Any:
+    """Rebuilds what `flatten` took apart, with these leaves in its slots."""
     if isinstance(structure, Slot):
         return leaves[structure.index]
     if not isinstance(structure, Container):

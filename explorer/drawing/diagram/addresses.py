@@ -69,7 +69,7 @@ class Catalog:
         for group in (x for x in root.descendants() if x.kind == REPEAT):
             self._others.add(group.address)
             self._add_names(group.address, captions.kind_label(group))
-            for vertex in (x for own in group.vertices for x in (own, *own.folded_copies)):
+            for vertex in (x for own in group.vertices for x in own.all_copies):
                 self.around[vertex.path].append(group.address)
 
     def _add_names(self, address: str, *names: str) -> None:
@@ -141,7 +141,7 @@ class Catalog:
     def _in_figure(self, key: str) -> set[str]:
         """Matches text that appears only in a drawn figure, such as "2 BasicBlocks"."""
         diagram, wanted = self.drawn(), _normal(key)
-        nodes = [*diagram.nodes, *(x.closed for x in diagram.clusters if x.closed)]
+        nodes = diagram.nodes_and_anchors
         shown = [(x, (x.label, f"{x.label} {x.second_line}", *x.captions[:1])) for x in nodes]
         found = [node.paths for node, texts in shown if wanted in map(_normal, texts)]
         found += [x.paths for x in diagram.clusters if _normal(x.label) == wanted]

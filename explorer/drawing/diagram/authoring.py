@@ -164,7 +164,7 @@ class Authoring:
     def name(self, root: Group) -> None:
         for group in root.descendants():
             own = formulas.marked("groups", group.path) if group.kind == CHOSEN else ""
-            if group.vertices[0].origin.phase == "backward" and group.path in self._labels:
+            if group.phase == "backward" and group.path in self._labels:
                 own = f"∂ {self._labels[group.path]}"
             group.label = self._labels.get(group.address, own)
             group.colour = self._colours.get(group.address, "")
@@ -174,7 +174,7 @@ class Authoring:
         return Look(self._labels.get(address, ""), self._colours.get(address, ""), is_hidden)
 
     def edge_looks(self, root: Group) -> dict[Link, Look]:
-        first = {x: vertex for vertex in root.vertices for x in (vertex, *vertex.folded_copies)}
+        first = {x: vertex for vertex in root.vertices for x in vertex.all_copies}
         looks: dict[Link, Look] = {}
         for links, look in self._links:
             for link in ((first[source], first[target]) for source, target in links):
@@ -194,7 +194,7 @@ class Authoring:
                     around[child.address].append(inside)
                 else:
                     around[child.path].append(inside)
-                    homes |= dict.fromkeys((child, *child.folded_copies), inside)
+                    homes |= dict.fromkeys(child.all_copies, inside)
         goals: list[VisibilityGoal] = []
         for addresses, is_any in self._to_show:
             ways = [found for address, found in around.items() if address in addresses]
@@ -206,7 +206,7 @@ class Authoring:
 
     def callouts(self, root: Group) -> list[Group]:
         """Returns one group for each key. Any copy of a folded block names the fold."""
-        kept = {x.path: vertex for vertex in root.vertices for x in (vertex, *vertex.folded_copies)}
+        kept = {x.path: vertex for vertex in root.vertices for x in vertex.all_copies}
         found = []
         for match in self._callouts:
             inside = [

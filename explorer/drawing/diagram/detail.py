@@ -266,7 +266,7 @@ class DetailChooser:
             group
             for group in self._groups
             if not (group.is_layer or group.is_compound or group in left_closed)
-            if group.kind not in (PHASE, CHOSEN) and group.vertices[0].origin.phase == "forward"
+            if group.kind not in (PHASE, CHOSEN) and group.phase == "forward"
             if tower is self._root or tower in group.ancestors()
         ]
         direct = [x for x in blocks if any(child in residuals for child in x.children)]

@@ -14,7 +14,7 @@ def find_taps(nodes: list[Node], edges: list[Edge]) -> set[Node]:
     going_on = {
         edge.source
         for edge in edges
-        if edge.target not in outputs and edge.target.vertices[0].origin.phase == "forward"
+        if edge.target not in outputs and edge.target.phase == "forward"
     }
     final = {edge.target for edge in edges if edge.source not in going_on} & outputs
     taps = {edge.target for edge in edges if edge.target.label not in states} & outputs

@@ -16,6 +16,11 @@ class Box(NamedTuple):
     width: float
     height: float
 
+    @classmethod
+    def around(cls, points: Iterable[tuple[float, float]]) -> Box:
+        xs, ys = zip(*points, strict=True)
+        return cls(min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys))
+
     @property
     def right(self) -> float:
         return self.x + self.width
@@ -85,6 +90,10 @@ class Node:
     paths: tuple[str, ...] = ()  # the addresses of all that it stands for
     badges: tuple[str, ...] = ()  # "frozen", "trainable" or both, for its weights
 
+    @property
+    def phase(self) -> str:
+        return self.vertices[0].origin.phase
+
 
 @dataclass(eq=False)
 class Edge:
@@ -120,3 +129,8 @@ class Diagram:
     def clusters(self) -> list[Cluster]:
         """All clusters, outer ones before those inside them."""
         return list({cluster: None for node in self.nodes for cluster in node.clusters})
+
+    @property
+    def nodes_and_anchors(self) -> list[Node]:
+        """The nodes, and the closed node that each cluster has if it becomes a callout."""
+        return [*self.nodes, *(x.closed for x in self.clusters if x.closed)]

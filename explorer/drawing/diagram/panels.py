@@ -138,7 +138,7 @@ def _is_bundle(node: Node) -> bool:
 
 def _is_aside(edge: Edge) -> bool:
     """Whether the edge crosses phases, as a tensor that autograd saves does."""
-    return edge.source.vertices[0].origin.phase != edge.target.vertices[0].origin.phase
+    return edge.source.phase != edge.target.phase
 
 
 def _port(kind: Literal["input", "output"], name: str) -> Node:

@@ -43,7 +43,7 @@ class _Covered(NamedTuple):
 
     @classmethod
     def of(cls, vertex: Vertex, graph: Graph) -> _Covered:
-        copies = (vertex, *vertex.folded_copies)
+        copies = vertex.all_copies
         ops = [position for copy in copies for position in copy.ops]
         return cls(
             ops,

@@ -1,4 +1,4 @@
-"""Turns an outline into a diagram, given which of its groups are open."""
+"""Builds the diagram of an outline at a given `Detail`: the nodes, their text and the edges."""
 
 from __future__ import annotations
 
@@ -61,9 +61,7 @@ class Sketcher:
         chosen = chosen_names(annotated)
         # Computed once, because the folded copies cover all the model's ops.
         self._chosen = {
-            vertex: [
-                x for twin in (vertex, *vertex.folded_copies) for x in twin.inputs if x in chosen
-            ]
+            vertex: [x for copy in vertex.all_copies for x in copy.inputs if x in chosen]
             for vertex in root.vertices
         }
 
@@ -84,13 +82,8 @@ class Sketcher:
         }
         for source, _ in carries:
             source.name = source.name or base_name(source.label)
-        edges = edges_between(
-            nodes,
-            self._is_residual,
-            self.annotated.module_arguments,
-            self._write_shape,
-            self._looks,
-        )
+        passed = self.annotated.module_arguments
+        edges = edges_between(nodes, self._is_residual, passed, self._write_shape, self._looks)
         if detail.drops_taps and (taps := find_taps(nodes, edges)):
             nodes = [node for node in nodes if node not in taps]
             edges = [edge for edge in edges if edge.target not in taps]
@@ -133,7 +126,7 @@ class Sketcher:
                 nodes = list(self._nodes(first, detail, inner, first.path or within))
                 if first.is_region:
                     nodes[-1].name = first.kind if first.kind.startswith("^") else nodes[-1].name
-                elif first.path and first.vertices[0].origin.phase == "forward":
+                elif first.path and first.phase == "forward":
                     nodes[-1].name = captions.shortened(first.path, within)
                 yield from nodes
 
@@ -153,17 +146,8 @@ class Sketcher:
             arguments[value] = PassedArgument(
                 self._in_words(name), argument.name[len(name) :], look
             )
-        return Cluster(
-            label,
-            path,
-            group.key,
-            group.path,
-            style,
-            None,
-            arguments,
-            group.addresses,
-            group.colour,
-        )
+        names = label, path, group.key, group.path
+        return Cluster(*names, style, None, arguments, group.addresses, group.colour)
 
     def _in_words(self, name: str) -> str:
         return captions.name_in_words(name) if self._is_for_paper else name
@@ -274,15 +258,7 @@ class Sketcher:
         if adapters := [
             x for x in group.children if isinstance(x, Group) and x.kind == self._adapter
         ]:
-            places = few(
-                (
-                    captions.name_in_words(x.path)
-                    if self._is_for_paper
-                    else x.path.rpartition(".")[2]
-                    for x in adapters
-                ),
-                2,
-            )
+            places = few((self._in_words(x.path).rpartition(".")[2] for x in adapters), 2)
             node.captions.append(f"{captions.kind_label(adapters[0])} in {places}")
         if group.label:
             node.label = captions.counted(group.label, copies, len(run) == 1 or bool(similarity))
@@ -353,11 +329,8 @@ class Sketcher:
         if detail.is_terse and not any(vertex.sources for vertex in vertices):
             # Nothing else would say what such a node starts from.
             names_it = vertices[0].label or self._is_for_paper
-            usual = (
-                []
-                if names_it
-                else [x.removesuffix(".weight").rpartition(".")[2] for x in usual[:1]]
-            )
+            short = [x.removesuffix(".weight").rpartition(".")[2] for x in usual[:1]]
+            usual = [] if names_it else short
         elif detail.is_terse:
             usual = []
         return chosen + captions.weight_lines(usual, within)

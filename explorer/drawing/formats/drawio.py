@@ -55,19 +55,13 @@ class _Document:
             key if x is None else f"{key}={number(x) if isinstance(x, float) else x}"
             for key, x in style.items()
         )
-        named = {
-            "id": id or str(next(self._numbers)),
-            "parent": parent,
-            "style": ";".join(settings),
-        }
+        id = id or str(next(self._numbers))
+        named = {"id": id, "parent": parent, "style": ";".join(settings)}
         return ElementTree.SubElement(self._root, "mxCell", named | more)
 
     def _shape(self, shape: Shape, parent: str, origin: Point) -> None:
-        style = _look(shape.fill, shape.pen) | {
-            "html": 1,
-            "spacing": 0,
-            "spacingRight": shape.inset,
-        }
+        style = _look(shape.fill, shape.pen)
+        style |= {"html": 1, "spacing": 0, "spacingRight": shape.inset}
         style |= {"rounded": 1, "absoluteArcSize": 1, "arcSize": 2 * shape.radius}
         style |= {"align": "center" if shape.is_centred else "left", "fontFamily": "Helvetica"}
         for run in shape.runs[:1]:
@@ -82,8 +76,7 @@ class _Document:
         return f'<div style="{look}">{formulas.as_html(run.text)}</div>'
 
     def _polygon(self, stroke: Stroke, parent: str, origin: Point) -> None:
-        xs, ys = zip(*stroke.corners, strict=True)
-        box = Box(min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys))
+        box = Box.around(stroke.corners)
         corners = [[round(x, 4) for x in _within(box, point)] for point in stroke.corners]
         style = _look(stroke.fill, stroke.pen) | {"shape": "mxgraph.basic.polygon"}
         style["polyline"] = int(stroke.pen is not None)  # a frame that is cut stays open
@@ -92,10 +85,8 @@ class _Document:
 
     def _line(self, stroke: Stroke, parent: str, origin: Point) -> None:
         corners, ends = stroke.corners, {}
-        style = _look("", stroke.pen) | {
-            "rounded": int(stroke.bend > 0),
-            "arcSize": 2 * stroke.bend,
-        }
+        style = _look("", stroke.pen)
+        style |= {"rounded": int(stroke.bend > 0), "arcSize": 2 * stroke.bend}
         style |= {"endArrow": "block" if stroke.is_arrow else "none", "endFill": 1}
         style |= {"endSize": 4 * self._leading / font_metrics.LINE}
         if all(stroke.ends):
@@ -121,11 +112,8 @@ class _Document:
 def _look(fill: str, pen: Pen | None) -> dict[str, object]:
     look: dict[str, object] = {"fillColor": fill or "none", "strokeColor": "none"}
     if pen:
-        look |= {
-            "strokeColor": pen.colour,
-            "strokeWidth": pen.width,
-            "dashed": int(bool(pen.dashes)),
-        }
+        dashed = int(bool(pen.dashes))
+        look |= {"strokeColor": pen.colour, "strokeWidth": pen.width, "dashed": dashed}
     return look
 
 

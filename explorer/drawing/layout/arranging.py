@@ -58,11 +58,8 @@ class Arranger:
         inner = length - (panel_placement.FRAME[direction != "right"] if panel.cluster else 0)
         cut = _CUT_BESIDE_A_CALLOUT if panel.callouts else _CUT_IN_A_CALLOUT if panel.cluster else 0
         loss = _STRIP_FOR_A_TOPOLOGY if self._has_topology and not panel.cluster else 0
-        found = (
-            []
-            if direction == "right"
-            else list(self._special_layouts(panel.diagram, inner, direction))
-        )
+        special = self._special_layouts(panel.diagram, inner, direction)
+        found = [] if direction == "right" else list(special)
         found += self._strips(panel.diagram, inner, direction, loss, cut)
         found = (
             [panel_placement.framed(x, panel.cluster) for x in found] if panel.cluster else found

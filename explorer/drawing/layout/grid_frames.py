@@ -77,12 +77,11 @@ def _frame(scene: Scene, cluster: Cluster, members: Sequence[Node]) -> None:
 def _strokes(scene: Scene) -> list[Box]:
     """Returns each straight piece of an edge, as a box without thickness."""
     pairs = (pair for route in scene.routes.values() for pair in itertools.pairwise(route))
-    return [_bounding_box([Box(*point, 0, 0) for point in pair]) for pair in pairs]
+    return list(map(Box.around, pairs))
 
 
 def _bounding_box(boxes: Sequence[Box]) -> Box:
-    left, top = min(box.x for box in boxes), min(box.y for box in boxes)
-    return Box(left, top, max(x.right for x in boxes) - left, max(x.bottom for x in boxes) - top)
+    return Box.around(corner for x in boxes for corner in ((x.x, x.y), (x.right, x.bottom)))
 
 
 def _overlap(a: Box, b: Box) -> bool:

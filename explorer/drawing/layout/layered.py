@@ -72,6 +72,8 @@ Link = tuple[RankSlot, RankSlot]
 
 @dataclass(eq=False)
 class LayeredGraph:
+    """A diagram in ranks, where each edge has a slot (a dummy node) in every rank it crosses."""
+
     diagram: Diagram
     ranking: Ranking
     is_down: bool
@@ -331,11 +333,8 @@ def _dot(layered: LayeredGraph, names: dict[RankSlot, str], order: _Order) -> st
     ports: dict[RankSlot, str] = {}
     for slot, name in names.items():
         left, right = _extents(layered, slot)
-        look = (
-            f"width={left / 36:.3f}"
-            if left == right
-            else _OFF_CENTRE_NODE.format(left - 1, right - 1)
-        )
+        off_centre = _OFF_CENTRE_NODE.format(left - 1, right - 1)
+        look = f"width={left / 36:.3f}" if left == right else off_centre
         inside[slot.clusters].append(f"{name} [{look}]")
         ports[slot] = name if left == right else f"{name}:line:c"
     for number, clusters in sorted(enumerate(inside), key=lambda item: -len(item[1])):

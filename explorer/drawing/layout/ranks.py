@@ -43,7 +43,7 @@ def rank(diagram: Diagram, stubs_for_all_long_edges: bool) -> Ranking:
     long = {edge for edge in diagram.edges if span(edge) >= _LONG and not edge.is_residual}
     stubs: dict[Edge, None] = {}
     for edge in diagram.edges:
-        phases = [node.vertices[0].origin.phase for node in (edge.source, edge.target)]
+        phases = [node.phase for node in (edge.source, edge.target)]
         if phases[0] != phases[1]:
             # The gradient's way back from the loss is the one edge that joins two phases.
             is_stub = phases[1] == "optimizer" and len(edge.target.clusters) > 0
@@ -149,13 +149,12 @@ def _clear_of_clusters(input: Node, ranks: dict[Member, int], heights: dict[Memb
 
 def stub_names(diagram: Diagram, stubs: Sequence[Edge], letters_only: bool) -> dict[Node, str]:
     """Returns a label for each source of stubs: its name if short and unique, or a letter.
-    `letters_only` saves room in a training step, where every layer has stubs.
 
     `letters_only` saves room in a training step, where every layer has stubs.
     """
     needed = {edge.source for edge in (*stubs, *diagram.carries)}
     sources = [node for node in diagram.nodes if node in needed]
-    letters_only &= len({node.vertices[0].origin.phase for node in diagram.nodes}) > 1
+    letters_only &= len({node.phase for node in diagram.nodes}) > 1
     own = {node: node.name or _short_name(node) for node in sources}
     counts = collections.Counter(own.values())
     letters = (
@@ -175,7 +174,7 @@ def stub_names(diagram: Diagram, stubs: Sequence[Edge], letters_only: bool) -> d
 
 def _short_name(node: Node) -> str:
     """Returns the label of a forward op, which has no name of its own."""
-    return node.label if node.vertices[0].origin.phase == "forward" and node.form != "sign" else ""
+    return node.label if node.phase == "forward" and node.form != "sign" else ""
 
 
 def arriving_stubs(

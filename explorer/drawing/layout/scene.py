@@ -1,4 +1,4 @@
-"""Where every part of a diagram lies on the page, in layout units."""
+"""The position of every part of a diagram on the page, in layout units."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ class PlacedText:
 
 @dataclass(frozen=True)
 class Stub:
+    """The labelled oval that stands for one end of a long edge."""
+
     node: Node
     is_leaving: bool
     block: TextBlock

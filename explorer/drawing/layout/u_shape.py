@@ -111,12 +111,8 @@ def _stair(source: Box, target: Box, lane: float) -> list[Point]:
     if abs(y - to_y) < 1:
         return _route(source, target)
     aside = 1.6 * _APART * (1 if y < to_y else -1)
-    return [
-        (source.right, y + aside),
-        (lane, y + aside),
-        (lane, to_y - aside),
-        (target.x, to_y - aside),
-    ]
+    y, to_y = y + aside, to_y - aside
+    return [(source.right, y), (lane, y), (lane, to_y), (target.x, to_y)]
 
 
 def _add_rail(
@@ -150,13 +146,8 @@ def _add_rail(
         elif box.x < middle:
             scene.routes[edge] = [start, (left, bottom), (x, bottom), (x, box.bottom)]
         else:
-            scene.routes[edge] = [
-                start,
-                (left, bottom),
-                (right, bottom),
-                (right, y),
-                (box.right, y),
-            ]
+            around = (left, bottom), (right, bottom), (right, y)
+            scene.routes[edge] = [start, *around, (box.right, y)]
 
 
 def _route(source: Box, target: Box) -> list[Point]:
@@ -168,17 +159,11 @@ def _route(source: Box, target: Box) -> list[Point]:
     start, end = (source.bottom, target.y) if y < to_y else (source.y, target.bottom)
     if abs(x - to_x) < 1:
         return [(x, start), (x, end)]
-    if y < to_y:  # out to the side, and down into a node that stands further out
-        return (
-            [(source.x, y), (to_x, y), (to_x, end)]
-            if to_x < source.x - 8
-            else _jog(x, start, to_x, end)
-        )
-    return (
-        [(x, start), (x, to_y), (target.right, to_y)]
-        if x > target.right + 16
-        else _jog(x, start, to_x, end)
-    )
+    if y < to_y and to_x < source.x - 8:  # out to the side, and down into a node further out
+        return [(source.x, y), (to_x, y), (to_x, end)]
+    if y > to_y and x > target.right + 16:
+        return [(x, start), (x, to_y), (target.right, to_y)]
+    return _jog(x, start, to_x, end)
 
 
 def _jog(x: float, start: float, to_x: float, end: float) -> list[Point]:

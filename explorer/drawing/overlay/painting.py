@@ -75,9 +75,7 @@ class Painter:
     def _node_keys(self, node: Node) -> list[Key]:
         for vertex in node.vertices:
             if vertex not in self._keys:
-                found = (
-                    key for twin in (vertex, *vertex.folded_copies) for key in self._own_keys(twin)
-                )
+                found = (key for copy in vertex.all_copies for key in self._own_keys(copy))
                 self._keys[vertex] = dict.fromkeys(found)
         return list({key: None for vertex in node.vertices for key in self._keys[vertex]})
 

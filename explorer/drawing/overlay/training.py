@@ -23,14 +23,12 @@ class Badges:
         if not self._trainable:
             return ()
         forward = (x for x in vertices if x.origin.phase == "forward")
-        weights = (
-            n for vertex in forward for x in (vertex, *vertex.folded_copies) for n in x.inputs
-        )
+        weights = (n for vertex in forward for x in vertex.all_copies for n in x.inputs)
         found = {self._trainable[n] for n in weights if n in self._trainable}
         return tuple(BADGES[is_trainable] for is_trainable in sorted(found))
 
     def paint(self, diagram: Diagram) -> None:
-        nodes = [*diagram.nodes, *(x.closed for x in diagram.clusters if x.closed)]
+        nodes = diagram.nodes_and_anchors
         for node in nodes:
             node.badges = self.of(node.vertices)
         if shown := [badge for badge in BADGES if any(badge in x.badges for x in nodes)]:

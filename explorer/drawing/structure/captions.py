@@ -45,7 +45,7 @@ def kind_label(group: Group) -> str:
     around = group.vertices[0].origin.scopes[-1:]
     if group.kind == REPEAT and any(scope.kind in labels.RECURRENT for scope in around):
         kind = "Step"
-    return f"∂ {kind}" if group.vertices[0].origin.phase == "backward" else kind
+    return f"∂ {kind}" if group.phase == "backward" else kind
 
 
 def class_in_words(kind: str) -> str:

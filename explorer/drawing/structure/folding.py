@@ -118,11 +118,11 @@ class RepeatFolder:
         is_parallel, similarity = _is_parallel(copies), self._comparer.similarity(copies)
         counts = {vertex: len(vertex.sources) for vertex in first}
         for vertices in others:
-            for kept, twin in zip(first, vertices, strict=True):
-                self._first[twin] = kept
-                kept.folded_copies += [twin, *twin.folded_copies]
-                carries = len(twin.sources) > counts[kept]  # where the first copy has a constant
-                for source, views in twin.sources.items():
+            for kept, folded in zip(first, vertices, strict=True):
+                self._first[folded] = kept
+                kept.folded_copies += [folded, *folded.folded_copies]
+                carries = len(folded.sources) > counts[kept]  # where the first copy has a constant
+                for source, views in folded.sources.items():
                     if source.index < first[0].index:
                         kept.sources.setdefault(source, views)
                     elif carries and source.index < vertices[0].index:

@@ -11,6 +11,7 @@ from explorer.drawing.structure.plumbing import base_name, is_in_linear
 from explorer.drawing.structure.vertices import Vertex
 from explorer.graph import Op, Value, is_symbolic
 from explorer.graph.types import EdgeLabel
+from explorer.recording.shapes.schemas import per_axis
 
 SIGNS = {"add": "+", "mul": "×", "sub": "−", "div": "÷"}
 RECURRENT = ("LSTM", "GRU", "RNN")
@@ -160,8 +161,8 @@ def _sized_label(vertex: Vertex, op: Op, name: str) -> str:
     if name == "embedding":
         return f"Embedding {shape[-1]}"
     if (pool := _POOL.match(name)) and len(op.args) > 1:
-        window = _per_axis(op.args[1], int(pool[2]))
-        stride = _per_axis(op.args[2], int(pool[2])) if op.args[2:] and op.args[2] else window
+        window = per_axis(op.args[1], int(pool[2]))
+        stride = per_axis(op.args[2], int(pool[2])) if op.args[2:] and op.args[2] else window
         return f"{pool[1].title()}Pool {_window(window)}{_stride(stride, '/')}"
     return ""
 
@@ -179,11 +180,6 @@ def _convolution(op: Op, channels: Any) -> str:
     name = "UpConv" if transposed else "DWConv" if is_depthwise else "Conv"
     label = f"{name} {_window(window)}, {channels}{_stride(stride, '×' if transposed else '/')}"
     return label + _stride(dilation, "d") + _stride([1 if is_depthwise else groups], "g")
-
-
-def _per_axis(sizes: Any, axes: int) -> Sequence[Any]:
-    sizes = sizes if isinstance(sizes, tuple | list) else [sizes]
-    return list(sizes) * axes if len(sizes) == 1 else sizes
 
 
 def _window(sizes: Sequence[Any]) -> str:

@@ -69,11 +69,8 @@ def adapter(root: Group, trainable: Mapping[int, bool]) -> Group | None:
     if all(trainable.values()):
         return None
     for group in root.descendants():
-        layers = (
-            [x for x in group.vertices if labels.is_weighted(x)]
-            if group.path and len(group.vertices) < _MAX_ADAPTER_OPS
-            else []
-        )
+        is_small = group.path and len(group.vertices) < _MAX_ADAPTER_OPS
+        layers = filter(labels.is_weighted, group.vertices if is_small else ())
         weights = ([trainable[n] for n in x.inputs if n in trainable] for x in layers)
         if sorted(map(any, weights)) == [False, True, True] and any(map(is_sum, group.vertices)):
             return group

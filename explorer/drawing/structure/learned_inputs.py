@@ -22,17 +22,11 @@ def is_taken_as_data(op: Op, operand: Value, weight: Value, name: str) -> bool:
         if is_own and is_layer(scopes[-1].kind) and not scopes[-1].kind.endswith("Embedding"):
             return False
         if kind in _DATA_OPERANDS:
-            return (
-                not is_own
-                and is_layer(scopes[-1].kind)
-                and op.args[_DATA_OPERANDS[kind]] is operand
-            )
+            is_data = op.args[_DATA_OPERANDS[kind]] is operand
+            return is_data and not is_own and is_layer(scopes[-1].kind)
     if kind == "add":  # a bias has one axis, however it is broadcast
-        return (
-            sum(size != 1 for size in operand.type.shape) > 1
-            and len(op.operands) > 1
-            and (sum(size != 1 for size in weight.type.shape) > 1)
-        )
+        axes = (sum(size != 1 for size in x.type.shape) for x in (operand, weight))
+        return len(op.operands) > 1 and min(axes) > 1
     return any(word in kind for word in _JOINS)
 
 

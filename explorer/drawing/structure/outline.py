@@ -59,7 +59,7 @@ class Group:
         paths = [scope.path for scope in first.origin.scopes]
         if not owner or owner not in paths or self.kind == CHOSEN:
             return (self.address,)
-        scopes = (x.origin.scopes[paths.index(owner) :][:1] for x in (first, *first.folded_copies))
+        scopes = (x.origin.scopes[paths.index(owner) :][:1] for x in first.all_copies)
         phase = "" if first.origin.phase == "forward" else f"{first.origin.phase}:"
         phase = phase if self.address.startswith(phase) else ""
         suffix = self.address.removeprefix(phase).removeprefix(owner)
@@ -68,6 +68,10 @@ class Group:
     @property
     def copies(self) -> int:
         return len(self.paths) or 1
+
+    @property
+    def phase(self) -> str:
+        return self.vertices[0].origin.phase
 
     @property
     def is_region(self) -> bool:
@@ -79,12 +83,9 @@ class Group:
         if not self.is_leaf or self.is_region or not (self.kind == UPDATE or is_layer(self.kind)):
             return False
         if not self.is_lowered and not is_standard(self.kind) and self.kind != UPDATE:
-            return sum(map(labels.is_matmul, self.vertices)) < 2 or self._is_backward  # LoRALinear
+            # A class with several matmuls, such as LoRALinear, is more than a layer.
+            return sum(map(labels.is_matmul, self.vertices)) < 2 or self.phase == "backward"
         return not (self.is_lowered and self._is_all)
-
-    @property
-    def _is_backward(self) -> bool:
-        return self.vertices[0].origin.phase == "backward"
 
     @property
     def _is_all(self) -> bool:

@@ -20,11 +20,8 @@ _ACTIVATIONS |= {"hardswish", "mish", "softplus", "prelu_kernel"}
 _DROPOUT = {"native_dropout", "bernoulli"}
 # By whether each attention of the block is a cross-attention.
 _BLOCKS = {(False,): "Transformer block", (False, True): "Decoder block"}
-_OWN_NAMES = (
-    "encoder",
-    "decoder",
-    "backbone",
-)  # as attributes, these say more than the class that they hold
+# As attribute names, these say more than the class of the module.
+_OWN_NAMES = ("encoder", "decoder", "backbone")
 
 Names = dict[tuple[str, str], str]  # by a module's path and its class
 
@@ -34,7 +31,7 @@ def conventional_names(graph: Graph, root: Group, attention: Sequence[Attention]
     matcher, names, unmatched = _Matcher(graph, root, attention), {}, set()
     for group in root.descendants():
         is_plain = group.kind in (PHASE, UPDATE) or group.is_lowered or group.is_compound
-        if not is_plain and group.vertices[0].origin.phase == "forward":
+        if not is_plain and group.phase == "forward":
             name = matcher.name(group)
             names[group.address, group.kind] = name
             is_own_class = not (group.is_layer or group.is_container or is_standard(group.kind))
@@ -47,7 +44,7 @@ def conventional_names(graph: Graph, root: Group, attention: Sequence[Attention]
 
 def name_groups(root: Group, names: Names) -> None:
     for group in root.descendants():
-        if group.vertices[0].origin.phase == "forward" and group.kind != CHOSEN:
+        if group.phase == "forward" and group.kind != CHOSEN:
             group.title = names.get((group.address, group.kind), "")
             if group.kind.endswith("()"):
                 group.words = captions.class_in_words(group.kind.removesuffix("()"))
@@ -192,11 +189,8 @@ def _is_feed_forward(ops: Sequence[Vertex]) -> bool:
     rest = [x for x in ops if x not in layers]
     if not set(_names(rest)) <= _ARITHMETIC | _ACTIVATIONS | _DROPOUT or not names & _ACTIVATIONS:
         return False
-    after = set(_names([x for x in rest if x.index > last.index]))
-    if any(not entering.isdisjoint(x.sources) for x in rest) or not after <= _DROPOUT | {
-        "mul",
-        "div",
-    }:
+    after = set(_names([x for x in rest if x.index > last.index])) - _DROPOUT - {"mul", "div"}
+    if after or any(not entering.isdisjoint(x.sources) for x in rest):
         return False
     assert widening[0].op and last.op
     width, hidden = widening[0].op.operands[-2].type.shape[-1], last.op.operands[-2].type.shape[-1]

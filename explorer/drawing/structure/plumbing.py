@@ -82,10 +82,10 @@ def _holds_indices(type: Any) -> bool:
 
 
 def find_plumbing(graph: Graph, operands: Sequence[tuple[Value, ...]]) -> list[bool]:
-    """In a large graph, index arithmetic and no-op arithmetic are plumbing too. A mask is whatever
-    is computed from constants and integer inputs alone, unless it is returned.
+    """Returns, for each op, whether it is a view, cast, check, constant or part of a mask.
 
-    A mask is whatever is computed from constants and integer inputs alone, unless it is returned.
+    In a large graph, index arithmetic and no-op arithmetic are plumbing too. A mask is whatever is
+    computed from constants and integer inputs alone, unless it is returned.
     """
     masks = {x for x in graph.inputs if is_constant(graph, x) or _holds_indices(x.type)}
     carries, builds, read = [], [], set(graph.outputs).union(*operands)

@@ -15,6 +15,7 @@ from explorer.recording.host import Blank, GeneratorRef
 
 # A loop's iterations take one slice after another, so only the axis is compared.
 _PIECES = ("select", "slice", "select_scatter", "slice_scatter")
+_RESHAPES = ("view", "unsafe_view", "squeeze", "unsqueeze", "clone")
 _TAKE_SIZES = ("view", "expand", "conv", "pool", "norm", "upsample", "pad", "zeros", "empty")
 
 
@@ -115,7 +116,7 @@ class BlockComparer:
         for part in parts:
             scope = part.scope if isinstance(part, Group) and part.path else None
             for vertex in vertices_of([part]):
-                for own, *plumbing in (x.ops for x in (vertex, *vertex.folded_copies) if x.ops):
+                for own, *plumbing in (x.ops for x in vertex.all_copies if x.ops):
                     found.append(own)
                     found += (
                         x
@@ -159,13 +160,7 @@ class BlockComparer:
 
 def _is_reshape(op: Op) -> bool:
     """Whether the op only reshapes, which its reader's types already show."""
-    return is_in_linear(op, "add") or base_name(op.name) in (
-        "view",
-        "unsafe_view",
-        "squeeze",
-        "unsqueeze",
-        "clone",
-    )
+    return is_in_linear(op, "add") or base_name(op.name) in _RESHAPES
 
 
 def _constants(op: Op, similarity: Similarity) -> Any:

@@ -122,10 +122,14 @@ class Vertex:
     is_named: bool = False  # the author has grouped it, or labelled an edge that enters it
     remark: str = ""  # such as "12 heads, causal"
 
+    @property
+    def all_copies(self) -> tuple[Vertex, ...]:
+        return self, *self.folded_copies
+
 
 def paths_of(vertices: Sequence[Vertex]) -> tuple[str, ...]:
     """Returns the addresses of the vertices and of their folded copies."""
-    return tuple(copy.path for vertex in vertices for copy in (vertex, *vertex.folded_copies))
+    return tuple(copy.path for vertex in vertices for copy in vertex.all_copies)
 
 
 def readers_of(vertices: Sequence[Vertex]) -> dict[Vertex, list[Vertex]]:
@@ -177,11 +181,8 @@ def find_vertices(
         scopes = owner_scopes(name, reader.scopes)
         if (position, scopes) not in learned:
             vertex = Vertex("input", None, name, type, {}, [position], scopes=scopes)
-            vertex.path, vertex.is_learned, vertex.origin = (
-                f"input:{name}",
-                True,
-                Source((), scopes),
-            )
+            vertex.path, vertex.origin = f"input:{name}", Source((), scopes)
+            vertex.is_learned = True
             part, place = reader.scopes[: len(scopes) + 1], len(vertices)
             while place and part != scopes and vertices[place - 1].scopes[: len(part)] == part:
                 place -= 1

@@ -15,8 +15,8 @@ from explorer.lowering.cpu_kernels.window import Window
 from explorer.lowering.passes.pipeline import GraphPass
 from explorer.lowering.passes.products import channelwise
 from explorer.lowering.passes.rewriter import Rewriter, arguments, aten, permutation
-from explorer.lowering.rules.windows import per_axis
 from explorer.recording.shapes import schemas
+from explorer.recording.shapes.schemas import per_axis
 from explorer.target import Registers, Target
 
 _POOLS = (aten.max_pool2d_with_indices.default, aten.max_pool2d.default, aten.avg_pool2d.default)

@@ -20,7 +20,7 @@ from explorer.lowering.passes.linear import Linear, as_linear
 from explorer.lowering.passes.pipeline import GraphPass
 from explorer.lowering.passes.rewriter import Rewriter, arguments, aten, typical
 from explorer.lowering.rules import chunks, tuned
-from explorer.lowering.rules.windows import per_axis
+from explorer.recording.shapes.schemas import per_axis
 from explorer.target import Registers, Target
 
 FEW_ROWS = 4

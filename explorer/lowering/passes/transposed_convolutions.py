@@ -17,7 +17,7 @@ from explorer.lowering.cpu_kernels.code import steps_over
 from explorer.lowering.passes.pipeline import GraphPass
 from explorer.lowering.passes.rewriter import Rewriter, arguments, aten, typical
 from explorer.lowering.rules import tuned
-from explorer.lowering.rules.windows import per_axis
+from explorer.recording.shapes.schemas import per_axis
 from explorer.target import Target
 
 

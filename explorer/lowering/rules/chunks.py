@@ -14,7 +14,7 @@ _CHUNK = 4096
 
 
 def in_chunks(x: Tensor, dim: int, longest: int, fill: Any = 0) -> Tensor:
-    """[..., n, ...] -> [..., chunks, length, ...], with little padding however short it is."""
+    """Reshapes [..., n, ...] to [..., chunks, length, ...], with as little padding as it can."""
     size = x.shape[dim]
     if isinstance(size, int):
         chunks = -(-size // longest)

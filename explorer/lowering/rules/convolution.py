@@ -12,7 +12,8 @@ from explorer.lowering.expansion import native, result_types, target_of, torch_s
 from explorer.lowering.primitives import DEPTHWISE
 from explorer.lowering.rules import chunks, tuned
 from explorer.lowering.rules.registry import Tensor, aten, positions, rule
-from explorer.lowering.rules.windows import Ints, pad, patches_of, per_axis
+from explorer.lowering.rules.windows import Ints, pad, patches_of
+from explorer.recording.shapes.schemas import per_axis
 from explorer.target import Fault
 
 

@@ -221,7 +221,7 @@ def _index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
 
 @rule(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
 def _index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
-    """Unlike `index_add` and `index_copy`, this op takes negative indices."""
+    """Accepts negative indices, unlike `index_add` and `index_copy`."""
     x = torch.atleast_1d(x)
     value = value if isinstance(value, torch.Tensor) else torch.scalar_tensor(value, dtype=x.dtype)
     return _index_put(x, [None] * (dim % x.dim()) + [index.reshape(-1)], value)

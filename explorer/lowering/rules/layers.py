@@ -126,12 +126,8 @@ def _embedding_bag(
     rows = rows if weights is None else rows * weights.unsqueeze(1)
     indices, how = bags.unsqueeze(1).expand(rows.shape), ("sum", "mean", "amax")[mode]
     pooled = table.new_zeros(count + 1, table.shape[1])
-    return (
-        pooled.scatter_reduce(0, indices, rows, how, include_self=False)[:count],
-        None,
-        None,
-        None,
-    )
+    pooled = pooled.scatter_reduce(0, indices, rows, how, include_self=False)
+    return pooled[:count], None, None, None
 
 
 @rule(aten.binary_cross_entropy.default)

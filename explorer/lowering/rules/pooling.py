@@ -14,7 +14,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from explorer.lowering.expansion import native, result_types, torch_shape
 from explorer.lowering.primitives import neutral_element
 from explorer.lowering.rules.registry import RULES, Tensor, aten, fence, positions, rule
-from explorer.lowering.rules.windows import Ints, pad, patches_of, per_axis
+from explorer.lowering.rules.windows import Ints, pad, patches_of
+from explorer.recording.shapes.schemas import per_axis
 
 _FEW_TAPS = 9
 

@@ -10,11 +10,6 @@ from explorer.lowering.rules.registry import Tensor, aten, positions
 Ints = Sequence[int]
 
 
-def per_axis(option: Any, rank: int) -> list[int]:
-    option = [option] if isinstance(option, int) else list(option)
-    return option * rank if len(option) == 1 else option
-
-
 def pad(x: Tensor, before: Ints, after: Ints, value: Any = 0) -> Tensor:
     amounts = [n for pair in zip(before[::-1], after[::-1], strict=True) for n in pair]
     return aten.constant_pad_nd(x, amounts, value)

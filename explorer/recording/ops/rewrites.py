@@ -63,7 +63,7 @@ def _dropout(recorder: Recorder, x: Any, p: float, train: bool | None) -> Any:
 
 @_rewrites(aten.bernoulli.default)
 def _bernoulli(recorder: Recorder, p: Any, **options: Any) -> Any:
-    """Eager compares one uniform draw with each probability, so only the draw needs the host."""
+    """Compares a uniform draw with each probability, as eager does, so the rest is compiled."""
     aten._assert_async(((p >= 0) & (p <= 1)).all(), "Expected p_in >= 0 && p_in <= 1 to be true")
     dtype = torch.float64 if p.dtype == torch.float64 else torch.float32
     return (p.new_empty(p.shape, dtype=dtype).uniform_(**options) < p).to(p.dtype)
@@ -134,11 +134,7 @@ def _max_pool_backward(rank: int, recorder: Recorder, gradient: Any, x: Any, *ar
 
 
 def _same_options(ours: Sequence[Any], theirs: Sequence[Any], rank: int) -> bool:
-    def per_axis(option: Any) -> list[Any]:
-        listed = list(option) if isinstance(option, list | tuple) else [option]
-        return listed * rank if len(listed) == 1 else listed
-
-    return list(map(per_axis, ours)) == list(map(per_axis, theirs))
+    return [schemas.per_axis(x, rank) for x in ours] == [schemas.per_axis(x, rank) for x in theirs]
 
 
 REWRITES[aten.max_pool2d_with_indices_backward.default] = functools.partial(_max_pool_backward, 2)
@@ -228,7 +224,7 @@ def _has_same_storage(recorder: Recorder, a: Any, b: Any) -> bool:
 
 @_rewrites(aten._new_zeros_with_same_feature_meta.default)
 def _zeros_with_same_layout(recorder: Recorder, x: Any, like: Any, **options: int) -> Any:
-    """Forward-mode AD keeps a tangent in the layout of its primal, after any batch dimensions."""
+    """Returns zeros in the layout of `like`, after any batch dimensions, for forward-mode AD."""
     batch, span = x.shape[: options.get("self_num_batch_dims", 0)], storage_of(like).root.span
     zeros = like.new_zeros(*batch, recorder.symbols.to_torch(span) if recorder.symbols else span)
     layout = (*batch, *like.shape), (*zeros.stride()[:-1], *like.stride()), like.storage_offset()

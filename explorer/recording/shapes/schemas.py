@@ -78,6 +78,12 @@ def bind(op: OpOverload, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> di
     }
 
 
+def per_axis(option: Any, rank: int) -> list[Any]:
+    """Expands an argument such as `int[2] stride`, for which one number may stand."""
+    listed = list(option) if isinstance(option, list | tuple) else [option]
+    return listed * rank if len(listed) == 1 else listed
+
+
 def without_outs(op: OpOverload, kwargs: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in kwargs.items() if name not in out_arguments(op)}
 

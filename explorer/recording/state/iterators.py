@@ -27,6 +27,8 @@ class _Tape:
 
 
 class Tapes:
+    """Wraps each iterator that a model can reach, to note the items that a trace takes."""
+
     def __init__(self, state: Snapshot) -> None:
         found = (x for x in state.objects() if accessors.POSITION in state.contents(x))
         self._state, self._tapes = state, {id(iterator): _Tape(iterator) for iterator in found}

@@ -52,5 +52,5 @@ def keep_attention_masks() -> None:
 
 
 def _is_tracing(otherwise: Callable[[Any], bool], tensor: Any = None) -> bool:
-    """Is true only for bool masks. Transformers may read positions, to find a causal mask."""
+    """Returns true for our bool masks. Transformers may read positions, to find a causal mask."""
     return (type(tensor) is LazyTensor and tensor.dtype == torch.bool) or otherwise(tensor)

@@ -69,6 +69,8 @@ class _Watched:
 
 
 class Seeds:
+    """Records a change to a generator's state between two draws, as a node that sets the state."""
+
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._watched: list[_Watched] = []

@@ -71,6 +71,7 @@ class Retracer:
         self._lockstep.follow(self.stand_ins, self.first)
 
     def trace_next_call(self) -> None:
+        """Traces one more call, and raises `Differs` unless it computes what the graph does."""
         tracer = self._tracer
         tracer.start_another_call()
         stand_ins, state = StandIns(tracer, self.stand_ins.given), self.state.again()
@@ -100,6 +101,7 @@ class Retracer:
 
     @contextlib.contextmanager
     def with_unknowns(self) -> Iterator[None]:
+        """Replaces the state that is still changing with `Unknown` stand-ins."""
         whole = {
             id(x.new): Unknown(x.path, x.new) for x in self.unsettled if x.place.key is MISSING
         }
