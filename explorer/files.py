@@ -33,11 +33,8 @@ def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
 def replace(
     path: Path, data: bytes, *, mode: int = 0o666, like: Path | None = None, sync: bool = True
 ) -> None:
-    """Writes a temporary file and renames it to `path`.
-
-    It gets the owner and permissions of `like` if that exists, or else `mode` less the umask.
-    Without `sync` the write is quicker, and may not survive a power cut.
-    """
+    """Writes a temporary file and renames it to `path`. It gets the owner and permissions of `like`
+    if that exists, or else `mode`. Without `sync`, it may not survive a power cut."""
     model = like if like and like.is_file() else None
     temporary = path.with_name(f"draft-{secrets.token_hex(6)}{path.suffix[:16]}")
     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL

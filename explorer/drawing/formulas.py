@@ -120,7 +120,6 @@ def as_html(text: str) -> str:
 
 
 def _spans(element: Any, level: int) -> Iterator[TextSpan]:
-    """Converts a MathML element to text spans."""
     tag, children = element.tag, list(element)
 
     def bracketed(child: Any) -> list[TextSpan]:

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 
 @dataclass(frozen=True)
 class Theme:
-    paper: str
-    ink: str
+    paper: str  # the background
+    ink: str  # text
     muted: str  # captions and shapes
     line: str
     accent: str  # kernels' frames and marked nodes

@@ -5,7 +5,6 @@ from typing import Any
 
 
 def leaves(nest: Any) -> Iterator[Any]:
-    """Yields the leaves of nested plain tuples and lists."""
     if type(nest) in (tuple, list):
         for item in nest:
             if type(item) in (tuple, list):

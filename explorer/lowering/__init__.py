@@ -1,1 +1,5 @@
-"""A graph to MLIR: decompositions, corrections, kernels, and the torch dialect."""
+"""Turns a graph into MLIR.
+
+`passes/` rewrite the whole graph. Then each op is *expanded*: a *rule* of ours or a decomposition
+of PyTorch's is traced in its place, down to ops that `printer` can write in the torch dialect.
+"""

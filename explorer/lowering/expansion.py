@@ -87,11 +87,8 @@ def expand(
     symbols: Symbols | None,
     extra: Sequence[Value] = (),
 ) -> Graph | None:
-    """Returns the graph of `function` from the op's operands to its results, or None if it
-    declines.
-
-    The function is called as the op was, after a tensor for each `extra` input.
-    """
+    """Traces `function` in the op's place, and returns its graph, or None if it declines. It is
+    called with the op's arguments, after a tensor for each `extra` input."""
     expander = _thread.expander = _Expander(op, target, symbols)
     inputs: list[Pending] = []
 

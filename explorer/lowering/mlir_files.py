@@ -19,7 +19,6 @@ _SHIPPED = next(
 
 
 def read_mlir(given: str | os.PathLike[str]) -> tuple[str, Path]:
-    """Returns the text and the path of a file."""
     data, path = read_bytes(given)
     return text_of(data), path
 

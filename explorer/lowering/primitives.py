@@ -68,11 +68,8 @@ class BuiltinCall:
     def generic(
         self, ins: dict[str, tuple[Operand, str]], loops: str, kept: str, *body: str, how: str = ""
     ) -> str:
-        """Returns a `linalg.generic` whose body yields `%x`.
-
-        `ins` maps each name in the body to its tensor and indices. The `loops` that are not `kept`
-        are reductions into `%old`, which starts as the identity of `how`.
-        """
+        """Returns a `linalg.generic` that yields `%x`. `ins` maps each name in the body to its
+        tensor and indices. The `loops` that are not `kept` reduce into `%old`."""
         out, result, element = self.empty(self.type), self.result, self.element
         if how:
             neutral = neutral_element(how, self.type.dtype)
@@ -115,7 +112,7 @@ def _reshape(call: BuiltinCall) -> str:
 
 
 def _fusion_barrier(call: BuiltinCall) -> str:
-    """A fusion barrier: a copy, which IREE elides where that is safe."""
+    """Prints a copy, which no fusion crosses, and which IREE elides where that is safe."""
     return f"flow.tensor.clone {call.tensors[0][0]} : {call.sized(call.type)}"
 
 
@@ -148,17 +145,14 @@ def _in_window(stride: Sequence[int], dilation: Sequence[int]) -> str:
 
 
 def _im2col(call: BuiltinCall) -> str:
-    """im2col: [n, c, y, x] -> [c, i, j, n, h, w]. A gather would recompute each address."""
+    """Maps [n, c, y, x] to [c, i, j, n, h, w]. A gather would recompute each address."""
     loops = "c, i, j, n, h, w"
     return call.generic({"x": (call.tensors[0], _in_window(*call.args[1:]))}, loops, loops)
 
 
 def _depthwise(call: BuiltinCall) -> str:
-    """Depthwise convolution: [n, c, y, x] and [c, m, i, j] -> [n, c, m, h, w].
-
-    The loops are in the result's order. Linalg's own op is NHWC, and for SPIR-V IREE then has one
-    thread zero an element while another adds to it.
-    """
+    """Convolves [n, c, y, x] with [c, m, i, j] to [n, c, m, h, w]. Linalg's own op is NHWC, and for
+    SPIR-V IREE then has one thread zero an element while another adds to it."""
     image, filters = call.tensors
     ins = {"pixel": (image, _in_window(*call.args[2:])), "weight": (filters, "c, m, i, j")}
     term = f"%term = arith.mulf %pixel, %weight : {call.element}"
@@ -167,7 +161,6 @@ def _depthwise(call: BuiltinCall) -> str:
 
 
 def _integer_matmul(call: BuiltinCall) -> str:
-    """A matmul of i8 operands with an i32 accumulator."""
     body = (
         "%left = arith.extsi %a : i8 to i32",
         "%right = arith.extsi %b : i8 to i32",
@@ -191,7 +184,7 @@ def _scatter_rows(call: BuiltinCall) -> str:
 
 
 def _reduce(call: BuiltinCall) -> str:
-    """A reduction. torch-mlir's start from the wrong value for some types, or count in f64."""
+    """Prints a reduction. torch-mlir's have wrong identities for some types, or count in f64."""
     source, how, dims = call.args
     axes = range(len(source.type.shape))
     loops, kept = (", ".join(f"d{d}" for d in axes if d not in gone) for gone in ((), dims))
@@ -200,7 +193,7 @@ def _reduce(call: BuiltinCall) -> str:
 
 
 def _scan(call: BuiltinCall) -> str:
-    """A sequential inclusive scan along each row of a matrix."""
+    """Prints a sequential inclusive scan along each row of a matrix."""
     element, totals = call.element, TensorType(call.type.shape[:1], call.type.dtype)
     types = f"{call.result}, {builtin_type(totals)}"
     return (
@@ -212,7 +205,7 @@ def _scan(call: BuiltinCall) -> str:
 
 
 def _search(call: BuiltinCall) -> str:
-    """A binary search of each row of a matrix for each value in that row of another."""
+    """Prints a binary search of each row of a matrix for each value in that row of another."""
     (sequence, sequence_type), values = call.tensors
     (_, length), dtype = call.args[0].type
     compare = f"{'cmpf o' if dtype.is_floating_point else 'cmpi s'}{'gt' if call.args[2] else 'ge'}"
@@ -237,10 +230,8 @@ def _search(call: BuiltinCall) -> str:
 
 
 def _integer_division(call: BuiltinCall) -> str:
-    """Signed division, in which a divisor of 0 or -1 counts as 1, since hardware can trap on it.
-
-    The select is in the division's own body, because IREE also divides by a vector's zero padding.
-    """
+    """Divides, with a divisor of 0 or -1 taken as 1, since hardware can trap on those. The select
+    is in the division's own body, because IREE also divides by a vector's zero padding."""
     axes, element = ", ".join(f"d{d}" for d in range(len(call.type.shape))), call.element
     body = (
         f"%one = arith.constant 1 : {element}",

@@ -23,10 +23,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def as_tensor(op: Op) -> Callable[..., Any] | None:
-    """Returns an expansion that computes the op's symbolic float as a tensor, or None.
-
-    The torch dialect would compute it in f32 on the host, or not at all.
-    """
+    """Returns an expansion that computes the op's symbolic float as a tensor, or None. The torch
+    dialect would compute it in f32 on the host, or not at all."""
     function, number = _OPS.get(op.name.rpartition(".")[0]), op.args[-1] if op.args else None
     if not function or not is_symbolic(number) or is_printable_size(number) or op.kwargs:
         return None

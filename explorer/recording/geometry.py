@@ -87,10 +87,8 @@ class Geometry(NamedTuple):
         return order if self.offset == 0 else None
 
     def permuted_order(self) -> tuple[int, ...] | None:
-        """Returns the dim order, outermost first, or None for a contiguous or expanded order.
-
-        The tensor need not be dense, but its sizes must be static.
-        """
+        """Returns the dim order, outermost first, or None for a contiguous or expanded order. The
+        tensor need not be dense, but its sizes must be static."""
         strides = list(self.significant_strides)
         if strides == sorted(strides, reverse=True) or 0 in (*strides, *self.shape):
             return None

@@ -30,10 +30,7 @@ def raise_if_out_of_memory(
     source: Source | None = None,
     place: str = "the host",
 ) -> None:
-    """Raises OutOfMemoryError if `error` is a failed allocation for tensors of these types.
-
-    `source` defaults to the user's current line.
-    """
+    """Reports a failed allocation for tensors of these types, at `source` or the user's line."""
     if not is_out_of_memory(error):
         return
     asked = _ASKED.search(str(error))

@@ -28,7 +28,7 @@ _OPTIMIZERS = (_TORCH + "optim" + os.sep, os.path.join(_TORCH, "nn", "utils", "c
 _STACK_DEPTH = 12
 _FORWARD_OPS_KEPT = 20_000
 _MODULE_CALL_CODE = torch_private.MODULE_CALL
-_NOTE = "<explorer call>"
+_NOTE = "<explorer call>"  # our key among the locals of a module call's frame
 _MAX_DISTINCT_CALLS = 16  # per module; with more, a long loop would never reuse a cached source
 _TRACEBACK_LINE = re.compile(r'File "(.*)", line (\d+), in (.*)(?:\n {4}(.*))?')
 # PyTorch's own files, wherever it was installed when a graph was made, and FX's generated code.

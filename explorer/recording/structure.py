@@ -47,10 +47,8 @@ def flatten(
     found: list[Any],
     opens: Callable[[Any], bool] | None = None,
 ) -> Any:
-    """Returns the structure of `thing`, with a `Slot` for each leaf. Appends the leaves to `found`.
-
-    An object that holds no leaf stays a constant, unless `opens` returns true for it.
-    """
+    """Returns `thing` with a `Slot` for each leaf, and appends the leaves to `found`. An object
+    that holds no leaf stays a constant, unless `opens` returns true for it."""
     opened: list[Any] = []
     seen: set[int] = set()
 
@@ -128,7 +126,6 @@ def is_plain_data(thing: Any) -> bool:
 
 
 def unflatten(structure: Any, leaves: Sequence[Any]) -> Any:
-    """Rebuilds what `flatten` took apart, with these leaves in its slots."""
     if isinstance(structure, Slot):
         return leaves[structure.index]
     if not isinstance(structure, Container):

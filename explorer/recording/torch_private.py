@@ -433,11 +433,8 @@ def dynamo_frame(graph: Any) -> DynamoFrame:
 
 
 def through_aot_autograd(graph: Any, inputs: Any, forward: Any, backward: Any) -> Any:
-    """Passes Dynamo's graph through AOTAutograd, to the `forward` and `backward` compilers.
-
-    Each gets a functional ATen graph, and returns a function of one list. An inference graph ends
-    in the writes to its inputs.
-    """
+    """Gives AOTAutograd's functional ATen graphs to the `forward` and `backward` compilers, whose
+    results take one list. An inference graph ends in the writes to its inputs."""
     aot: Any = importlib.import_module("torch._dynamo.backends.common").aot_autograd
 
     def boxed(compiler: Any) -> Any:

@@ -71,11 +71,8 @@ class Gpu:
 
     @property
     def launch_limits(self) -> tuple[int, ...]:
-        """The workgroup counts past which IREE makes a kernel loop over its workgroups.
-
-        That loop would use up a driver's iteration limit, so such a driver gets no count limit, and
-        the self-test checks that it needs none.
-        """
+        """The workgroup counts past which IREE makes a kernel loop. That would use up a driver's
+        iteration limit, so such a driver gets none, and the self-test checks that it needs none."""
         return (2**31 - 1,) * 3 if self.max_loop_turns else self.max_workgroup_counts
 
     def portable(self) -> Gpu:
@@ -84,11 +81,8 @@ class Gpu:
         return Gpu(*identity, self.subgroup_size, self.features & BYTES)
 
     def attribute(self) -> str:
-        """Returns IREE's `#hal.device.target` attribute for this device.
-
-        It enables no subgroup ops: IREE never tells the driver which subgroup size its code
-        assumes, and a driver may choose a different size for each kernel.
-        """
+        """Returns IREE's target attribute. It enables no subgroup ops: IREE never tells the driver
+        which subgroup size its code assumes, and a driver may choose one for each kernel."""
 
         def having(table: dict[str, str], *always: str) -> str:
             return "|".join([*always, *(x for x in table if table[x] in self.features)])

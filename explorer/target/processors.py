@@ -38,10 +38,8 @@ def _processor(
 
 
 def as_flagged(target: Target) -> Target:
-    """Returns the target with the registers of the processor that the user's flags select.
-
-    If that processor is unknown, `registers` is None, which turns our own kernels off.
-    """
+    """Returns the target with the registers of the processor that the user's flags select. If that
+    processor is unknown, `registers` is None, which turns our own kernels off."""
     if {CPU, FEATURES}.isdisjoint(map(flag_name, target.user_flags)):
         return target
     if target.registers not in (_AVX2, _AVX512):

@@ -85,9 +85,7 @@ class Authoring:
 
     def hidden_and_shown(self, graph: Graph, paths: Sequence[str]) -> tuple[set[int], set[int]]:
         """Returns the positions of the ops to hide, and of the plumbing to show since it is named.
-
-        `paths` has the address of each op.
-        """
+        `paths` has the address of each op."""
         around = self._catalog.around
         drawn = {x for path, groups in around.items() for x in (path, *groups)}
         named = {x for match in self._to_show for x in match.addresses}.union(

@@ -19,10 +19,10 @@ from explorer.drawing.structure.outline import CHOSEN, PHASE, Group, matches
 from explorer.drawing.structure.vertices import Vertex
 
 _ENOUGH = 16  # nodes, beyond which only the showcase (the sample block) is opened further
-_FEW = 12
+_FEW = 12  # nodes, below which a figure counts as sparse
 _SMALL = 30  # ops, in a graph that is opened as far as it fits
-_MAX_REGION_NODES = 44
-_MAX_REFUSALS = 5
+_MAX_REGION_NODES = 44  # past this, regions start closed
+_MAX_REFUSALS = 5  # groups that fail to fit, before the search stops
 _MAX_NESTED_FRAMES = 10  # one inside another, unless they are asked for
 
 _OPENING = 8  # the penalty worth paying to open a part of a residual block

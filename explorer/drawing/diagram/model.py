@@ -72,12 +72,12 @@ class Node:
     label: str
     vertices: list[Vertex]
     clusters: tuple[Cluster, ...]  # outermost first
-    role: str = "op"
+    role: str = "op"  # picks its colour from `Theme.roles`
     form: str = "box"  # or "sign", "end" (an input or an output), "block", "stack", "port"
     second_line: str = ""  # a second line of the label
     captions: list[str] = field(default_factory=list)
     name: str = ""  # short, for the stubs of its edges
-    key: str = ""
+    key: str = ""  # its name in `expand=`, if it is a closed group
     module: str = ""
     notes: list[str] = field(default_factory=list)  # what the overlays say of it
     fill: str = ""  # the overlay's colour, or the author's

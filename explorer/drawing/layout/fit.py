@@ -18,7 +18,7 @@ from explorer.drawing.options import DrawOptions, Page
 
 _NATURAL_FONT = 10.5  # 14 px, a notebook's own text
 _NODE_AREA = 4500  # a lower bound for a node with its edges
-_SCALES = 7
+_SCALES = 7  # font sizes that are tried, from the page's minimum to its maximum
 _LONG = 800  # a strip with no page is wrapped from this length on
 
 
@@ -27,7 +27,7 @@ class Layout:
     arrangement: Arrangement
     direction: str
     scale: float  # points for each layout unit
-    merit: float
+    merit: float  # higher is better
 
 
 class Fitter:

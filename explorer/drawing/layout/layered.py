@@ -24,8 +24,8 @@ BESIDE = 6.0  # between a line and the text beside it
 TRACK = 7.0  # between parallel lines
 PORT = 11.0  # between the edges that enter one node
 SIDE_ENTRY = 16.0  # beside a sign, for an edge that enters from the side
-_APART = 14.0
-_COMMON_WIDTH = 175.0
+_APART = 14.0  # between neighbours in a rank
+_COMMON_WIDTH = 175.0  # boxes up to this wide get equal widths
 _MAX_SLOTS_TO_REORDER = 400
 _NARROWER = 1.1  # the factor by which another order must be narrower than the code's
 _SHAPES_WIDTH = 150.0  # for the shapes of several tensors that leave one node
@@ -55,8 +55,8 @@ class RankSlot:
     clusters: tuple[Cluster, ...]
     node: Node | None = None
     title: Cluster | None = None
-    breadth: float = 0
-    length: float = 0
+    breadth: float = 0  # across the flow
+    length: float = 0  # along the flow
     left: float = 0  # how far it reaches from x, with its stubs
     right: float = 0
     shape: str = ""  # written beside the edge that leaves it

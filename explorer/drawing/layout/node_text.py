@@ -10,7 +10,7 @@ from explorer.drawing import font_metrics, formulas
 from explorer.drawing.diagram.model import Cluster, Node
 from explorer.drawing.font_metrics import SMALL
 
-SIGN = 22.0
+SIGN = 22.0  # the diameter of a round + or × node
 PORT_DOT = 6.0
 BADGE = 15.0  # the room for a mark of frozen or trainable weights
 STACK = 4.0  # by which the card behind a repeated block sticks out

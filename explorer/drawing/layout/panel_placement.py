@@ -66,11 +66,8 @@ def stacked(callouts: Sequence[Arrangement], side: str) -> Arrangement:
 def with_callouts(
     main: Arrangement, forms: Mapping[str, Arrangement], beams: Sequence[tuple[Node, Cluster]]
 ) -> Arrangement:
-    """Places a callout next to the main path, as near to its anchor as their sizes allow.
-
-    `forms` has the callout for "below", or for "left" and "right". Of those two, the side with
-    fewer nodes in the way is used.
-    """
+    """Places a callout next to the main path, near its anchor. `forms` has it for "below", or for
+    "left" and "right", of which the side with fewer nodes in the way is used."""
     is_beside, callout = "below" not in forms, next(iter(forms.values()))
     anchor, cluster = beams[0]
 

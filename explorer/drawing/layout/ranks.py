@@ -14,7 +14,7 @@ from explorer.drawing.diagram.model import Cluster, Diagram, Edge, Node
 
 Member = Node | Cluster
 _LONG = 4  # ranks of nodes that a long edge spans
-_VERY_LONG = 32
+_VERY_LONG = 32  # an edge that spans more is always a stub
 _MAX_PER_RANK = 6
 _NAME_WIDTH = 150
 
@@ -149,9 +149,7 @@ def _clear_of_clusters(input: Node, ranks: dict[Member, int], heights: dict[Memb
 
 def stub_names(diagram: Diagram, stubs: Sequence[Edge], letters_only: bool) -> dict[Node, str]:
     """Returns a label for each source of stubs: its name if short and unique, or a letter.
-
-    `letters_only` saves room in a training step, where every layer has stubs.
-    """
+    `letters_only` saves room in a training step, where every layer has stubs."""
     needed = {edge.source for edge in (*stubs, *diagram.carries)}
     sources = [node for node in diagram.nodes if node in needed]
     letters_only &= len({node.phase for node in diagram.nodes}) > 1

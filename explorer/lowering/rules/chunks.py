@@ -10,7 +10,7 @@ from explorer.lowering.expansion import native
 from explorer.lowering.rules.registry import Tensor, aten
 
 MAX_UNSPLIT_K = 32768  # past this, one f32 accumulator can be off by more than 1 in 3,000
-_CHUNK = 4096
+_CHUNK = 4096  # the K of each partial matmul
 
 
 def in_chunks(x: Tensor, dim: int, longest: int, fill: Any = 0) -> Tensor:

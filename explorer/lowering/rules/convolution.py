@@ -79,7 +79,7 @@ def _im2col(
 def _transposed(
     x: Tensor, weight: Tensor, stride: Ints, padding: Ints, dilation: Ints, groups: int, size: Ints
 ) -> Tensor:
-    """A transposed convolution. At stride 1 it is a plain one with flipped weights."""
+    """Computes a transposed convolution. At stride 1 it is a plain one with flipped weights."""
     rank = len(stride)
     if any(step != 1 for step in stride):
         return _transposed_by_col2im(x, weight, stride, padding, dilation, groups, size)
@@ -96,11 +96,8 @@ def _transposed(
 def _transposed_by_col2im(
     x: Tensor, weight: Tensor, stride: Ints, padding: Ints, dilation: Ints, groups: int, size: Ints
 ) -> Tensor:
-    """A strided transposed convolution as GEMM and col2im: a matmul gives each input pixel's patch,
-    and each output pixel sums the patches that cover it.
-
-    Spreading the input or the weights out with zeros would turn an infinity's neighbours into NaN.
-    """
+    """Computes each input pixel's patch by GEMM, and sums the patches over each output pixel.
+    Dilating the input or the weights with zeros would turn an infinity's neighbours into NaN."""
     (batch, _, *image), (_, filters, *kernel), rank = x.shape, weight.shape, len(stride)
     pixels = x.unflatten(1, (groups, -1)).flatten(3).permute(1, 0, 3, 2).flatten(1, 2)
     patches = pixels @ weight.unflatten(0, (groups, -1)).flatten(3).mT.flatten(2)

@@ -165,10 +165,8 @@ def _atanh(x: Tensor) -> Tensor:
 
 
 def _reduce_angle(x: Tensor) -> Tensor:
-    """Reduces an angle to the range from -pi to pi.
-
-    An f32 times a 29-bit piece of 1 / 2 pi is exact in f64, and so is its fractional part.
-    """
+    """Reduces an angle to the range from -pi to pi. An f32 times a 29-bit piece of 1 / 2 pi is
+    exact in f64, and so is its fractional part."""
     _f32_only(x, "sine or cosine")
     if not has_f64(x):
         periods = (x / math.tau).round()

@@ -17,7 +17,7 @@ from explorer.lowering.rules.registry import RULES, Tensor, aten, fence, positio
 from explorer.lowering.rules.windows import Ints, pad, patches_of
 from explorer.recording.shapes.schemas import per_axis
 
-_FEW_TAPS = 9
+_FEW_TAPS = 9  # a window of up to this many elements is unrolled
 
 
 class _Windows:
@@ -145,10 +145,8 @@ def _max_pool_backward(
 
 
 def _max_pool_backward_tiled(gradient: Tensor, chosen: Tensor, windows: _Windows) -> Tensor:
-    """The backward pass for windows that do not overlap.
-
-    Its innermost loop is too short to vectorize, so fences keep other work from fusing into it.
-    """
+    """Serves windows that do not overlap. Its innermost loop is too short to vectorize, so fences
+    keep other work from fusing into it."""
     rank, lead = windows.rank, gradient.shape[: -windows.rank]
     spaced = [*lead, *(n for count in windows.output_sizes for n in (count, 1))]
     own: Tensor = sum(

@@ -12,7 +12,7 @@ from explorer.lowering.primitives import REDUCE, SCAN
 from explorer.lowering.rules.chunks import in_chunks
 from explorer.lowering.rules.registry import Tensor, aten, fence, positions, rule, take_along
 
-_MAX_ONE_PASS_SUM, _STAGE = 8192, 512
+_MAX_ONE_PASS_SUM, _STAGE = 8192, 512  # elements; a longer sum is done in chunks of `_STAGE`
 _PRODUCT_IN_ORDER = 32  # eager multiplies fewer factors one after another
 _MAX_DYNAMIC_SCAN = 2**31
 _MAX_SORT_LENGTH = 2048  # ranking by comparison takes the square of the length
@@ -112,10 +112,8 @@ def _mean(x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
 
 
 def _corrected_mean(x: Tensor, dims: list[int]) -> Tensor:
-    """Computes the mean in two passes, so that equal values have exactly their own mean.
-
-    A norm would divide the first pass's rounding error by a deviation that may be far smaller.
-    """
+    """Computes the mean in two passes, so that equal values are exactly their own mean. A norm
+    would divide the first pass's rounding error by a deviation that may be far smaller."""
     rough = (x / _count(x, dims)).sum(dims, keepdim=True)  # a plain sum could overflow
     return torch.where(rough.isinf(), rough, rough + (x - rough).mean(dims, keepdim=True))
 
@@ -238,10 +236,8 @@ rule(aten.cummin.default)(_running("amin"))
 
 
 def _sorted(x: Tensor, dim: int, descending: bool, first: int = 0, count: Any = None) -> Tensor:
-    """Returns `count` values and indices of a stable sort from rank `first`. NaN is largest.
-
-    Each element's rank is the number of elements that sort before it.
-    """
+    """Returns `count` values and indices of a stable sort from rank `first`, with NaN largest. Each
+    element's rank is the number of elements that sort before it."""
     x = torch.atleast_1d(x).movedim(dim, -1)
     size = x.shape[-1]
     if size > _MAX_SORT_LENGTH:

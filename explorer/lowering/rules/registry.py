@@ -38,7 +38,7 @@ def rule(*ops: Any, fault: Fault | None = None) -> Callable[[Rule], Rule]:
 
 
 def fence(x: Tensor) -> Tensor:
-    """Keeps the compiler from fusing `x` into its uses, or computing it anew at each."""
+    """Keeps the compiler from fusing `x` into its uses, or recomputing it at each."""
     return native(FENCE, x)
 
 

@@ -19,7 +19,7 @@ from explorer.lowering.rules.registry import RULES, Tensor, aten, fence, take_al
 from explorer.recording import torch_private
 
 _SMALL_IMAGE = 128  # up to this height plus width of the result, eager takes another kernel
-_CUBIC = -0.75
+_CUBIC = -0.75  # the coefficient of Keys' cubic kernel, as in eager
 
 
 class _Tap(NamedTuple):
@@ -160,10 +160,8 @@ def _interpolate(x: Tensor, axis: _Axis, taps: Sequence[_Tap]) -> Tensor:
 
 
 def _interpolate_uint8(x: Tensor, axis: _Axis, mode: _Mode) -> Tensor:
-    """Interpolates uint8 in fixed point, with as many bits as keep each weight in an int16.
-
-    Taps that fall on one pixel, at an edge, are added up before they are rounded.
-    """
+    """Interpolates in fixed point, with as many bits as keep each weight in an int16. Taps that
+    fall on one pixel, at an edge, are added up before they are rounded."""
     if not axis.has_f64:
         raise CannotLower("eager computes its weights in f64, which the device lacks")
     if axis.keeps_size is True:

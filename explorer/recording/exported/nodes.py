@@ -36,7 +36,7 @@ _LISTS = {
     **{f"as_{x}s": f"as_{x}" for x in ("tensor", "float", "sym_int", "sym_bool", "sym_float")},
     **{"as_nested_tensors": "as_tensors", "as_float_lists": "as_floats"},
 }
-_KEYWORD = 2
+_KEYWORD = 2  # the file's code for a keyword argument
 
 
 class NeedsTrust(Exception):

@@ -51,11 +51,8 @@ def _resize(op: Any, x: Any, size: Any, *options: Any) -> Any:
 
 
 def record_nearest(op: Any, recorder: Recorder, x: Any, size: Sequence[Any], *factors: Any) -> Any:
-    """Records nearest-neighbour upsampling.
-
-    Eager picks different pixels for an NHWC image of more than three channels. A graph's values
-    have no layout, so the op is given the scale factors that pick those pixels.
-    """
+    """Records nearest upsampling. Eager picks other pixels for an NHWC image of more than three
+    channels. A graph's values have no layout, so the op gets the factors that pick those."""
     if x.dim() == len(size) + 2 and Geometry.of(x).shape[1] not in (1, 2, 3):
         given = [*factors, *[None] * (len(size) - len(factors))]
         is_exact = "exact" in op.name()

@@ -94,7 +94,7 @@ class Recorder:
     def __init__(self) -> None:
         self.effects: list[IrNode] = []  # nodes that must run even if nothing uses them
         self.symbols: Symbols | None = None
-        self.epoch = 0
+        self.epoch = 0  # the lazy device's step; each one replays its own views
         self.depends_on_layout = False  # with inputs in another memory order, values would differ
         self.lock = threading.RLock()
         self._thread = _Nesting()
@@ -162,11 +162,8 @@ class Recorder:
         return thread.source
 
     def call(self, target: Any, args: Arguments, kwargs: Keywords, writer: Any = None) -> Any:
-        """Records a pure op, and returns its results as new tensors.
-
-        `writer` is the op's in-place variant, if that was called. A result that can replace the
-        whole first argument then does so instead.
-        """
+        """Records a pure op, and returns its results as new tensors. If its in-place variant
+        `writer` was called, a result that can replace the whole first argument does so instead."""
         kinds: list[Any] = [writer or target, self.is_users, torch.get_default_dtype()]
         operands, options = self._operands(args, kinds), {}
         if kwargs:

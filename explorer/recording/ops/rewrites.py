@@ -113,11 +113,8 @@ REWRITES |= {x: functools.partial(interpolate.record_gradient, x) for x in inter
 
 
 def _max_pool_backward(rank: int, recorder: Recorder, gradient: Any, x: Any, *args: Any) -> Any:
-    """Records max pooling's backward op, whose lowering assumes each index is in its own window.
-
-    Indices that did not come from the matching forward op may point anywhere, so they are scattered
-    instead. Eager skips an index of -1.
-    """
+    """Scatters unless the indices come from the matching forward op, since the usual lowering looks
+    for each index only in its own window. Eager skips an index of -1."""
     *window, chosen = args
     name = f"max_pool{rank}d_with_indices"
     result = recorder.call(getattr(aten, f"{name}_backward").default, (gradient, x, *args), {})
@@ -190,10 +187,8 @@ def pad_packed_sequence(
 
 
 def max_pool1d(input: Any, *args: Any, return_indices: bool = False, **kwargs: Any) -> Any:
-    """Records `max_pool1d` as the variant with indices, since the other needs static sizes.
-
-    That variant accepts integers and eager's does not, so eager is called to raise its error.
-    """
+    """Records the variant with indices, since the other needs static sizes. That variant accepts
+    integers, so for those eager is called to raise its error."""
     if not input.is_floating_point() and input.numel():
         with torch_private.plain_eager():
             torch.max_pool1d(torch.zeros(1, 1, dtype=input.dtype, device="cpu"), 1)

@@ -71,11 +71,8 @@ class Symbols(torch_private.ShapeEnv):
         return answer, relation, self._only_rules_out_tiny_sizes(relation)
 
     def _only_rules_out_tiny_sizes(self, relation: Any) -> bool:
-        """Whether the relation only excludes sizes 0 and 1.
-
-        PyTorch tests for those only to choose strides or a fast path. The general path is right for
-        them too, so no condition is needed.
-        """
+        """Whether the relation only excludes sizes 0 and 1. PyTorch tests for those to choose
+        strides or a fast path, and the general path is right for them too."""
         if isinstance(relation, sympy.And | sympy.Or):
             combine = all if isinstance(relation, sympy.And) else any
             return combine(self._only_rules_out_tiny_sizes(part) for part in relation.args)

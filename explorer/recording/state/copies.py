@@ -29,10 +29,8 @@ _NEVER_COPIED = (type, types.ModuleType)
 
 
 def private_copy(thing: T) -> T:
-    """Returns a copy that can be traced or put in `eval()` without affecting the original.
-
-    Its tensors share memory with the original's, so it must not be run in eager.
-    """
+    """Returns a copy that can be traced or put in `eval()` without affecting the original. Its
+    tensors share memory with the original's, so it must not be run in eager."""
     return Copier(thing, torch.Tensor.detach).result
 
 

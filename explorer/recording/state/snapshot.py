@@ -27,10 +27,8 @@ class Place(NamedTuple):
 
 
 class StateChange(NamedTuple):
-    """A change from `old` to `new`. `place` is the last assignable step of its path.
-
-    If the place has no key, the object changed as a whole, as when a list grows.
-    """
+    """A change from `old` to `new`. `place` is the last assignable step of its path. If that has no
+    key, the object changed as a whole, as when a list grows."""
 
     path: str
     old: Any
@@ -54,10 +52,8 @@ class Snapshot:
         skips: Callable[[Any], bool] | None = None,
         data_types: Iterable[type] = (),
     ) -> None:
-        """Walks breadth first from the roots, so each object gets its shortest path.
-
-        It does not enter objects that it `skips`, and always enters instances of `data_types`.
-        """
+        """Walks breadth first from the roots, so each object gets its shortest path. It does not
+        enter objects that it `skips`, and always enters instances of `data_types`."""
         self.saved: dict[int, tuple[Any, dict[Accessor, Contents]]] = {}
         self._origins: dict[int, str | Place] = {}
         self._aliased: set[int] = set()

@@ -23,10 +23,8 @@ def unfinished(state: Snapshot) -> list[Any]:
 def initialize(
     layers: Sequence[Any], model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> None:
-    """Initializes the layers in the model itself, so that the program has the same weights.
-
-    A copy of the model is called, to learn what each layer is passed.
-    """
+    """Initializes the layers in the model itself, so that the program has the same weights. A copy
+    of the model is called, to learn what each layer is passed."""
     arrays: list[Any] = []
     structure = flatten((args, dict(kwargs)), arguments.is_array, arrays)
     given = unflatten(structure, [arguments.as_tensor(x) for x in arrays])

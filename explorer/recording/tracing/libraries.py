@@ -42,10 +42,8 @@ patched_torch = _PatchedTorch()
 
 
 def keep_attention_masks() -> None:
-    """Makes Transformers' `is_tracing` true for our masks, and for no other tensor.
-
-    It would otherwise read a mask's values, to drop the mask if nothing is padded.
-    """
+    """Makes Transformers' `is_tracing` true for our masks, and for no other tensor. It would
+    otherwise read a mask's values, to drop the mask if nothing is padded."""
     masks: Any = sys.modules.get("transformers.masking_utils")
     if hasattr(masks, "is_tracing") and not isinstance(masks.is_tracing, functools.partial):
         masks.is_tracing = functools.partial(_is_tracing, masks.is_tracing)

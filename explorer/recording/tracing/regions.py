@@ -69,11 +69,8 @@ def record_with_regions(
     regions: Sequence[TracedRegion],
     carried: dict[Pending, Pending] | None = None,
 ) -> list[torch.Tensor]:
-    """Records an op that takes `first` and then the regions' inputs, and returns its results.
-
-    `carried` maps each loop-carried input to its initial value. The results have the types of the
-    last region's outputs.
-    """
+    """Records an op on `first` and the regions' inputs, with results like the last region's.
+    `carried` maps each loop-carried input to its initial value."""
     carried = carried or {}
     inputs = list(dict.fromkeys([*carried, *(x for region in regions for x in region.captured())]))
     geometries = [Geometry.contiguous(x.type) for x in regions[-1].outputs]

@@ -22,12 +22,9 @@ WRITERS = {
 
 @dataclass(frozen=True)
 class Updates:
-    """The changes that a call makes to its arguments.
-
-    `structure` is the call's result, then a list of (object, accessor name, new contents). Each of
-    its slots indexes `leaves`: the path of one of the caller's own objects, or a position in what
-    the recording returns.
-    """
+    """A call's changes to its arguments. `structure` is its result, then a list of (object,
+    accessor name, new contents). Each slot indexes `leaves`: the path of one of the caller's own
+    objects, or a position in what the recording returns."""
 
     structure: Any
     leaves: tuple[str | int, ...]

@@ -29,10 +29,8 @@ def names_in_code(state: Snapshot) -> set[str]:
 
 
 def extremes(generators: Sequence[Any]) -> Iterator[None]:
-    """Positions the generators for one call after another, to reveal rarely taken branches.
-
-    Each of a call's first few draws is made tiny in one call and huge in another.
-    """
+    """Sets the generators up for one call after another, to reveal rarely taken branches: each of a
+    call's first few draws is tiny in one call and huge in another."""
     for place in range(_DRAWS_VARIED):
         for choose in (numpy.argmin, numpy.argmax):
             for generator in generators:

@@ -13,7 +13,7 @@ from explorer.recording.state import accessors
 from explorer.recording.tracing.retracing import python_rng
 from explorer.recording.tracing.retracing.retracer import Differs, Retracer
 
-_CALLS_TO_SETTLE = 3
+_CALLS_TO_SETTLE = 3  # retraces in which the state must reach a fixed point
 _WRITTEN_ARRAY = (
     "a call writes to the NumPy array {path}, whose memory a tensor shares. Keep that state in a "
     "tensor alone"
