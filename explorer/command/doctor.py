@@ -78,10 +78,7 @@ def _checks() -> list[Diagnostic]:
         Diagnostic("tracing", _tracing, versions.remedy("torch")),
         Diagnostic("cpu", device("cpu"), pinned("iree-base-compiler", "iree-base-runtime")),
         Diagnostic(
-            "vulkan",
-            device("vulkan"),
-            _VULKAN.get(sys.platform, _LINUX_VULKAN),
-            is_optional=True,
+            "vulkan", device("vulkan"), _VULKAN.get(sys.platform, _LINUX_VULKAN), is_optional=True
         ),
         Diagnostic(
             "mlir-jit",

@@ -140,9 +140,8 @@ class DrawOptions:
             width, height = map(float, self.fit)
             least = min(16, max(7, min(width / 60, height / 34)))  # as on a slide of that size
             page = Page(width, height, round(least), least * 1.45, True, f"{width:g}×{height:g} pt")
-        least = self.min_font or page.min_font
-        greatest = max(least, page.max_font)
-        return Page(page.width, page.height, least, greatest, page.is_exact, page.name)
+        min_font = self.min_font or page.min_font
+        return replace(page, min_font=min_font, max_font=max(min_font, page.max_font))
 
 
 def listed(names: Iterable[str]) -> str:

@@ -331,9 +331,8 @@ def _typical(blocks: list[Group]) -> list[Group]:
 
 
 def _only_child(group: Group) -> Group | None:
-    child = group.children[0]
-    is_block = len(group.children) == 1 and isinstance(child, Group) and not child.is_layer
-    return child if is_block and isinstance(child, Group) else None
+    child, *others = group.children
+    return child if not others and isinstance(child, Group) and not child.is_layer else None
 
 
 def _leads_to(pattern: str, key: str) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 
 from explorer.drawing.structure import labels
 from explorer.drawing.structure.outline import PHASE, Group, is_sum
@@ -15,7 +15,7 @@ _MIN_BLOCKS = 4  # residual ones, in a backbone
 _MIN_LAYERS = 4  # with weights, that follow a backbone
 
 
-def _count(vertices: Sequence[Vertex]) -> int:
+def _count(vertices: Iterable[Vertex]) -> int:
     return sum(1 + len(vertex.folded_copies) for vertex in vertices)
 
 
@@ -39,9 +39,7 @@ def backbone(root: Group, residuals: Collection[Vertex]) -> list[Group]:
         )
         if not (earlier or is_shared) and (is_named or not attends):
             # Of nested ones, the outermost that holds no more layers than the innermost.
-            is_same = found and layers == _count(
-                [x for x in found[0].vertices if labels.is_weighted(x)]
-            )
+            is_same = found and layers == _count(filter(labels.is_weighted, found[0].vertices))
             found = found if is_same else [group, *group.descendants()]
     return found
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import itertools
+import operator
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -35,7 +36,7 @@ class _Opener:
         """Yields the inlined ops. `frames` replace the `outer` scopes of the enclosing op."""
         for op in ops:
             own = op.source.scopes
-            shared = len(list(itertools.takewhile(_are_equal, zip(own, outer, strict=False))))
+            shared = sum(itertools.takewhile(bool, map(operator.eq, own, outer)))
             scopes = (*frames, *own[shared:])
             sources = (replace(op.source, scopes=scopes), *op.sources[1:])
             op = op.with_operands(lambda x: given.get(x, x), sources=sources)
@@ -78,7 +79,3 @@ class _Opener:
         self._counts[path] += 1
         suffix = f"_{self._counts[path]}" if self._counts[path] > 1 else ""
         return (*scopes, Scope(path + suffix, title, REGION))
-
-
-def _are_equal(pair: tuple[Scope, Scope]) -> bool:
-    return pair[0] == pair[1]

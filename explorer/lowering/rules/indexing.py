@@ -13,13 +13,7 @@ import torch
 
 from explorer.errors import OutOfRangeError
 from explorer.lowering.dtypes import widened
-from explorer.lowering.expansion import (
-    CannotLower,
-    check,
-    native,
-    result_types,
-    torch_shape,
-)
+from explorer.lowering.expansion import CannotLower, check, native, result_types, torch_shape
 from explorer.lowering.primitives import GATHER_ROWS, SCATTER_ROWS, SEARCH, neutral_element
 from explorer.lowering.rules.registry import Tensor, along, aten, fence, positions, rule
 

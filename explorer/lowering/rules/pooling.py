@@ -230,7 +230,7 @@ def _adaptive_average_backward(rank: int, gradient: Tensor, x: Tensor) -> Tensor
 @rule(aten.adaptive_max_pool2d.default, aten.adaptive_max_pool3d.default)
 def _adaptive_max_pool(x: Tensor, output_sizes: Ints) -> Tensor:
     rank = len(output_sizes)
-    patches, flat_indices = x, torch.arange(math.prod(x.shape[-rank:])).view(x.shape[-rank:])
+    flat_indices = torch.arange(math.prod(x.shape[-rank:])).view(x.shape[-rank:])
     indices = []
     for d, (size, count) in enumerate(zip(x.shape[-rank:], output_sizes, strict=True)):
         window = positions(count, d, 2 * rank)

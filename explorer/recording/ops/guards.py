@@ -14,7 +14,7 @@ def _guard(actual: torch.Tensor, expected: Any) -> None:
     wanted = torch.as_tensor(expected, dtype=actual.dtype)
     if wanted.dim() == 0 and actual.numel() == 1:
         actual = actual.reshape(())
-    if actual.shape != wanted.shape or not _same(actual, wanted):
+    if not same_values(actual, wanted):
         raise GuardError(
             f"Python read the value {_brief(wanted)} when the model was traced, and this call "
             f"gives {_brief(actual)}, so the model might now do something else. Trace it again "
@@ -24,8 +24,8 @@ def _guard(actual: torch.Tensor, expected: Any) -> None:
         )
 
 
-def _same(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return bool(((a == b) | (a.isnan() & b.isnan())).all())
+def same_values(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.shape == b.shape and bool(((a == b) | (a.isnan() & b.isnan())).all())
 
 
 def _brief(values: torch.Tensor) -> str:

@@ -125,14 +125,13 @@ def _strided_view(
     )
     if len(shape) != len(strides):
         raise RuntimeError("mismatch in length of strides and shape")
-    examples = recorder.symbols.examples if recorder.symbols else {}
-    sized = geometry.map(lambda dim: resolve(dim, examples))
+    sized = geometry.map(lambda dim: resolve(dim, recorder.examples))
     if min((*sized.shape, *sized.strides, sized.offset)) < 0:
         with torch_private.plain_eager():  # for eager's error
             torch.empty(0, device="cpu").as_strided(sized.shape, sized.strides, sized.offset)
     if _effective_layout(geometry) == _effective_layout(parent):
         return _alias(recorder, base, geometry, ViewMeta(parent, aten.view.default, (shape,)))
-    is_outside = 0 not in shape and sized.span > resolve(storage.root.span, examples)
+    is_outside = 0 not in shape and sized.span > resolve(storage.root.span, recorder.examples)
     if is_outside and not storage.is_slice_of_larger:
         raise RuntimeError(f"as_strided: {geometry.type} is out of bounds for its storage")
     if storage.is_slice_of_larger and (

@@ -106,11 +106,7 @@ def assign(recorder: Recorder, target: Any, source: Any) -> Any:
 
 
 def _check_overlap(
-    recorder: Recorder,
-    op: Any,
-    args: Arguments,
-    kwargs: Keywords,
-    targets: Sequence[Any],
+    recorder: Recorder, op: Any, args: Arguments, kwargs: Keywords, targets: Sequence[Any]
 ) -> None:
     """Raises as eager does if an input overlaps a tensor that the op writes to."""
     tensors = [x for x in leaves((args, *kwargs.values())) if type(x) is LazyTensor]

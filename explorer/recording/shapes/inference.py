@@ -77,7 +77,7 @@ def confirm_call(
     op: Any, args: Any, kwargs: Mapping[str, Any], results: Any, symbols: Symbols | None
 ) -> None:
     """Raises if eager refuses a call that takes no indices or counts."""
-    if error := _refusal(_call(op, args, kwargs, symbols), results, symbols):
+    if error := _answer(_call(op, args, kwargs, symbols), results, symbols).error:
         raise error
 
 
@@ -86,11 +86,11 @@ def confirm_write(
 ) -> None:
     """Raises if eager would compute the `results`, but not write them where `op` does."""
     call = _call(op, args, kwargs, symbols)
-    if error := _refusal(call, results, symbols):
+    if error := _answer(call, results, symbols).error:
         variant = Probe(
             schemas.functional_variant(op), call.args, schemas.without_outs(op, call.kwargs)
         )
-        if not _refusal(variant, results, symbols):
+        if not _answer(variant, results, symbols).error:
             raise error
 
 
@@ -98,10 +98,6 @@ def confirm_overlap(op: Any, args: Any, kwargs: Mapping[str, Any], symbols: Symb
     """Raises if eager rejects the overlap between the `Shared` arguments."""
     if error := eager_probe.overlap_error(_call(op, args, kwargs, symbols)):
         raise error
-
-
-def _refusal(call: Probe, results: Any, symbols: Symbols | None) -> Exception | None:
-    return _answer(call, results, symbols).error
 
 
 def _answer(call: Probe, results: Any, symbols: Symbols | None) -> eager_probe.ProbeResult:

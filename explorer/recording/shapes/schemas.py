@@ -160,9 +160,8 @@ class OnCopies:
         written = written_arguments(self.op)
         for name in written:
             arguments[name] = map_leaves(lambda t: t if t is None else t.clone(), arguments[name])
-        results = self.op(
-            *list(arguments.values())[: len(args)], **{k: arguments[k] for k in kwargs}
-        )
+        positional = list(arguments.values())[: len(args)]
+        results = self.op(*positional, **{name: arguments[name] for name in kwargs})
         copies = [t for name in written for t in leaves(arguments[name]) if t is not None]
         return (results, *copies)
 

@@ -46,7 +46,8 @@ def tracing(tracer: Tracer) -> Iterator[None]:
     has_grad, dtype = torch.is_grad_enabled(), torch.get_default_dtype()
     try:
         with (
-            libraries.patched_torch,
+            libraries.compile_disabled,
+            libraries.encoders_patched,
             tracer.seeds.watching(),
             Capturing(tracer),
             Interception(tracer),

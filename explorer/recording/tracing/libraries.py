@@ -16,29 +16,28 @@ from explorer.recording.ops.tensor import LazyTensor
 from explorer.recording.tracing import fused_encoders
 
 
-class _PatchedTorch:
-    """Turns `torch.compile` off and patches the fused encoders. Both are process-wide, so the first
-    trace applies the patches and the last removes them."""
+class ProcessWide:
+    """A context that all traces share: the first one enters it, and the last one exits it."""
 
-    def __init__(self) -> None:
+    def __init__(self, context: Callable[[], contextlib.AbstractContextManager[Any]]) -> None:
         self._lock = forks.released_in_child(threading.Lock())
-        self._traces, self._patches = 0, contextlib.ExitStack()
+        self._context, self._traces, self._entered = context, 0, contextlib.ExitStack()
 
     def __enter__(self) -> None:
         with self._lock:
             if not self._traces:
-                self._patches.enter_context(torch.compiler.set_stance("force_eager"))
-                self._patches.enter_context(fused_encoders.patched())
+                self._entered.enter_context(self._context())
             self._traces += 1
 
     def __exit__(self, *error: Any) -> None:
         with self._lock:
             self._traces -= 1
             if not self._traces:
-                self._patches.close()
+                self._entered.close()
 
 
-patched_torch = _PatchedTorch()
+compile_disabled = ProcessWide(lambda: torch.compiler.set_stance("force_eager"))
+encoders_patched = ProcessWide(fused_encoders.patched)
 
 
 def keep_attention_masks() -> None:

@@ -15,6 +15,7 @@ from explorer.graph import Kind, leaves, map_arguments
 from explorer.recording import torch_private
 from explorer.recording.geometry import plain_number
 from explorer.recording.host import as_nested
+from explorer.recording.ops.guards import same_values
 from explorer.recording.ops.tensor import LazyTensor, recorder_of
 from explorer.recording.shapes import inference
 from explorer.recording.structure import flatten, unflatten
@@ -34,7 +35,7 @@ class PythonCall:
         args, kwargs = unflatten(self.structure, copies)
         results = self.function(*args, **kwargs)
         for before, after in zip(operands, copies, strict=True):
-            if isinstance(before, torch.Tensor) and _differs(before, after):
+            if isinstance(before, torch.Tensor) and not same_values(before, after):
                 raise ExplorerError(
                     f"{self.name} wrote to one of its arguments, which the graph cannot see. "
                     "Return the new values instead."
@@ -143,7 +144,3 @@ def python_op(
 
 def _is_operand(thing: object) -> bool:
     return isinstance(thing, torch.Tensor) or plain_number(thing) is not thing
-
-
-def _differs(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return a.shape != b.shape or bool(((a != b) & ~(a.isnan() & b.isnan())).any())

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections.abc import Iterator
 
 import torch
 
-from explorer import forks
 from explorer.graph import Kind, TensorType
 from explorer.recording import torch_private
 from explorer.recording.host import Builtin, GeneratorRef
 from explorer.recording.ops.pending import IrNode, Pending
 from explorer.recording.ops.recorder import Recorder
+from explorer.recording.tracing.libraries import ProcessWide
 
 
 def _set_state(generator: torch.Generator | None, state: torch.Tensor) -> None:
@@ -28,34 +27,17 @@ SET_STATE = Builtin("explorer.set_generator_state", _set_state)
 _SEED_BYTES = 8  # a generator's state begins with the seed it started from, which draws ignore
 
 
-class _SeedMark:
-    """Flips bits in the default generator's stored seed, while any thread traces.
-
-    The random numbers stay the same, but `manual_seed` then always leaves a visible change, even
-    when it is given the seed that was set just before the trace.
-    """
-
-    lock = forks.released_in_child(threading.Lock())
-    traces = 0
-    original = torch.empty(0)
-
-    @classmethod
-    @contextlib.contextmanager
-    def held(cls) -> Iterator[None]:
-        with cls.lock:
-            if not cls.traces:
-                cls.original = torch.get_rng_state()
-                marked = cls.original.clone()
-                marked[_SEED_BYTES - 1] ^= 0x55
-                torch.set_rng_state(marked)
-            cls.traces += 1
-        try:
-            yield
-        finally:
-            with cls.lock:
-                cls.traces -= 1
-                if not cls.traces:
-                    torch.set_rng_state(cls.original)
+@ProcessWide
+@contextlib.contextmanager
+def _marked_seed() -> Iterator[None]:
+    """Flips bits in the default generator's stored seed. The random numbers stay the same, but
+    `manual_seed` then leaves a visible change even if it is given the seed that was set before."""
+    original = torch.get_rng_state()
+    marked = original.clone()
+    marked[_SEED_BYTES - 1] ^= 0x55
+    torch.set_rng_state(marked)
+    yield
+    torch.set_rng_state(original)
 
 
 class _Watched:
@@ -77,7 +59,7 @@ class Seeds:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        with _SeedMark.held():
+        with _marked_seed:
             self._watched.append(_Watched(torch.default_generator, None))
             try:
                 yield

@@ -11,14 +11,7 @@ import torch
 from explorer.errors import ExplorerError
 from explorer.recording.ops.tensor import storage_of
 from explorer.recording.state import Snapshot, accessors
-from explorer.recording.structure import (
-    Container,
-    Slot,
-    by_path,
-    flatten,
-    is_plain_data,
-    unflatten,
-)
+from explorer.recording.structure import Container, Slot, by_path, flatten, is_plain_data, unflatten
 from explorer.recording.tracing import arguments
 from explorer.recording.tracing.arguments import Dynamic, Signature
 from explorer.recording.tracing.tracer import TracedInput, Tracer
