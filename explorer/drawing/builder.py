@@ -107,13 +107,13 @@ class DiagramBuilder:
         if is_catalogued:
             facts.catalog.add_outline(root)
         if options.fold:
-            RepeatFolder(comparer, options.expand, self._distinction).fold(root)
+            RepeatFolder(comparer, options.expand, self._fold_key).fold(root)
         if is_catalogued:
             facts.catalog.add_folds(root)
 
-    def _distinction(self, vertex: Vertex) -> object:
-        painted = tuple(painter.distinction(vertex) for painter in self._painters)
-        authored = self._authoring.distinction(vertex)
+    def _fold_key(self, vertex: Vertex) -> object:
+        painted = tuple(painter.fold_key(vertex) for painter in self._painters)
+        authored = self._authoring.fold_key(vertex)
         return painted, vertex in self._marked, authored, self._badges.of([vertex])
 
     def _diagram(self, detail: Detail) -> Diagram:

@@ -61,7 +61,7 @@ class Catalog:
                 self._ends[child.path] = child.name
             elif group.parent is None or not group.is_layer:
                 label, name = labels.vertex_label(child), _op_name(child.path)
-                sign = labels.SIGNS.get(name, "") if len(child.sources) > 1 else ""
+                sign = labels.SIGNS.get(name, "") if len(child.preds) > 1 else ""
                 self._add_names(child.path, label, captions.family(label), name, sign)
 
     def add_folds(self, root: Group) -> None:

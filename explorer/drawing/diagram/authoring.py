@@ -11,7 +11,7 @@ from explorer.drawing.diagram.addresses import Catalog, EdgeMatch, Match
 from explorer.drawing.diagram.model import Look
 from explorer.drawing.options import DrawOptions, NoSuchEdge, NotInGraph
 from explorer.drawing.structure.grouping import grouped
-from explorer.drawing.structure.outline import CHOSEN, REPEAT, Group
+from explorer.drawing.structure.outline import REPEAT, USER_GROUP, Group
 from explorer.drawing.structure.vertices import Vertex
 from explorer.graph import Graph
 
@@ -76,7 +76,7 @@ class Authoring:
 
     def _addresses(self, vertex: Vertex) -> list[str]:
         """Returns the addresses of the vertex and of its enclosing groups, outermost first."""
-        scopes = [f"group:{x.path}" if x.kind == CHOSEN else x.path for x in vertex.scopes]
+        scopes = [f"group:{x.path}" if x.kind == USER_GROUP else x.path for x in vertex.scopes]
         others = [x for x in self._catalog.around.get(vertex.path, ()) if x not in scopes]
         phases = [x for x in others if x == vertex.origin.phase]
         return [*phases, *scopes, *(x for x in others if x not in phases), vertex.path]
@@ -111,7 +111,7 @@ class Authoring:
         if gone := {x for x in ends if not self._hidden.isdisjoint(self._addresses(x))}:
             vertices = [x for x in vertices if x not in gone]
             for vertex in vertices:
-                vertex.sources = {x: views for x, views in vertex.sources.items() if x not in gone}
+                vertex.preds = {x: views for x, views in vertex.preds.items() if x not in gone}
         for name, members in self._groups.items():
             vertices = grouped(vertices, name, lambda x, members=members: self._level(x, members))  # type: ignore[misc]
         for vertex in vertices:
@@ -134,14 +134,14 @@ class Authoring:
         addresses = self._addresses(vertex)
         if members.isdisjoint(addresses):
             return None
-        scopes = (f"group:{x.path}" if x.kind == CHOSEN else x.path for x in vertex.scopes)
+        scopes = (f"group:{x.path}" if x.kind == USER_GROUP else x.path for x in vertex.scopes)
         return next((n for n, x in enumerate(scopes) if x in members), len(vertex.scopes))
 
     def _links_of(self, edge: EdgeMatch, vertices: list[Vertex]) -> Iterator[Link]:
         """Yields the edges that leave the match's sources and enter its targets."""
         for target in vertices:
             inner = set(self._addresses(target))
-            for source in target.sources if inner & edge.targets else ():
+            for source in target.preds if inner & edge.targets else ():
                 outer = set(self._addresses(source))
                 if (outer - inner) & edge.sources and (inner - outer) & edge.targets:
                     yield source, target
@@ -151,7 +151,7 @@ class Authoring:
         there = {address for vertex in vertices for address in self._addresses(vertex)}
         return any(map(there.isdisjoint, edge))
 
-    def distinction(self, vertex: Vertex) -> object:
+    def fold_key(self, vertex: Vertex) -> object:
         """Returns a key that must be equal for blocks to be folded together."""
         addresses = self._addresses(vertex) if self._labels else ()
         labels = tuple(self._labels.get(x) for x in addresses if not x.startswith(REPEAT))
@@ -161,7 +161,7 @@ class Authoring:
 
     def name(self, root: Group) -> None:
         for group in root.descendants():
-            own = formulas.marked("groups", group.path) if group.kind == CHOSEN else ""
+            own = formulas.marked("groups", group.path) if group.kind == USER_GROUP else ""
             if group.phase == "backward" and group.path in self._labels:
                 own = f"∂ {self._labels[group.path]}"
             group.label = self._labels.get(group.address, own)

@@ -15,7 +15,7 @@ from explorer.drawing.diagram.sketch import Sketcher, has_inner_structure
 from explorer.drawing.diagram.topologies import find_pyramid, find_u
 from explorer.drawing.options import DrawOptions, NoSuchModule
 from explorer.drawing.structure import landmarks
-from explorer.drawing.structure.outline import CHOSEN, PHASE, Group, matches
+from explorer.drawing.structure.outline import PHASE, USER_GROUP, Group, matches
 from explorer.drawing.structure.vertices import Vertex
 
 _ENOUGH = 16  # nodes, beyond which only the showcase (the sample block) is opened further
@@ -28,7 +28,7 @@ _MAX_NESTED_FRAMES = 10  # one inside another, unless they are asked for
 _OPENING = 8  # the penalty worth paying to open a part of a residual block
 _SPARSE = 20  # the same, to open anything in a sparse figure
 # The price of each simplification of `Detail`, in the order in which they are tried.
-_SIMPLIFICATIONS = {"drops_taps": 1, "merges": 2.5, "fuses": 4, "is_terse": 6}
+_SIMPLIFICATIONS = {"drops_side_outputs": 1, "merges": 2.5, "fuses": 4, "is_terse": 6}
 _SIMPLIFICATIONS |= {"fuses_sums": 8, "drops_inner_shapes": 10}
 _PLAINER_START = 18  # the price of falling back to the next plainer starting detail
 
@@ -68,7 +68,7 @@ class DetailChooser:
             group
             for group in self._groups
             if _is_named(group, patterns)
-            or group.kind == CHOSEN
+            or group.kind == USER_GROUP
             or (depth is not None and self._level(group) < depth and not group.is_layer)
         ]
         if self._options.focus:
@@ -116,8 +116,8 @@ class DetailChooser:
                 best, lowest, showcase = detail, handicap + cost, block
             handicap += _PLAINER_START * (cost < math.inf)
         if best is None:
-            return replace(minimal, drops_taps=True, merges=True, fuses=True)
-        return self._enriched(best, showcase, penalty)
+            return replace(minimal, drops_side_outputs=True, merges=True, fuses=True)
+        return self._opened_further(best, showcase, penalty)
 
     def _starts(self, minimal: Detail) -> Iterator[tuple[Detail, Group | None]]:
         """Yields starting details, most informative first, each with its showcase block."""
@@ -151,15 +151,17 @@ class DetailChooser:
             yield self._opening(minimal, [tower, *inside]), None
         yield minimal, None
 
-    def _enriched(self, detail: Detail, showcase: Group | None, penalty: Penalty) -> Detail:
+    def _opened_further(self, detail: Detail, showcase: Group | None, penalty: Penalty) -> Detail:
         is_residual = showcase and any(x in self._sketcher.residuals for x in showcase.vertices)
         refused: set[Group] = set()
-        while len(refused) < _MAX_REFUSALS and (group := self._next(detail, showcase, refused)):
+        while len(refused) < _MAX_REFUSALS and (
+            group := self._next_to_open(detail, showcase, refused)
+        ):
             more = self._opening(detail, [group])
             count = len(self._sketcher.sketch(detail).nodes)
             has_weights = any(x.inputs for x in group.vertices) or group.is_lowered
             is_sparse = (
-                (count < _FEW or self._root.weight <= _SMALL) if has_weights else count < _FEW / 2
+                (count < _FEW or self._root.size <= _SMALL) if has_weights else count < _FEW / 2
             )
             is_worth_more = is_residual and showcase in group.ancestors()
             if self._has_topology(detail) and not self._has_topology(more):
@@ -180,18 +182,18 @@ class DetailChooser:
     def _simplified(self, detail: Detail, penalty: Penalty) -> tuple[Detail, float]:
         """Returns the detail with the simplifications that pay for themselves, and its penalty
         including their price. None of them may break up a U or a pyramid."""
-        best, minimal = detail, penalty(detail)
-        steps, has_topology = [], minimal > 0 and self._has_topology(detail)
+        best, lowest = detail, penalty(detail)
+        steps, has_topology = [], lowest > 0 and self._has_topology(detail)
         for simplification, price in _SIMPLIFICATIONS.items():
             simpler = replace(detail, **{simplification: True})  # type: ignore[arg-type]
             if not has_topology or self._has_topology(simpler):
                 steps.append((detail := simpler, price))
-        if minimal == math.inf and penalty(detail) == math.inf:
-            return best, minimal
+        if lowest == math.inf and penalty(detail) == math.inf:
+            return best, lowest
         for step, price in steps:
-            if price < minimal and price + penalty(step) < minimal:
-                best, minimal = step, price + penalty(step)
-        return best, minimal
+            if price < lowest and price + penalty(step) < lowest:
+                best, lowest = step, price + penalty(step)
+        return best, lowest
 
     def _has_topology(self, detail: Detail) -> bool:
         main = with_callouts(self._sketcher.sketch(detail), lambda *_: True).diagram
@@ -210,7 +212,7 @@ class DetailChooser:
             return False
         if group.path == self._options.focus and not group.is_layer:
             return True
-        if group.kind == CHOSEN or group.is_region or group.colour:
+        if group.kind == USER_GROUP or group.is_region or group.colour:
             return False
         if group in self._towers:  # a tower that holds little but its stack needs no frame
             return (
@@ -243,7 +245,7 @@ class DetailChooser:
         whole = around[-1] if around else self._root
         is_alone = group.copies == 1 and all(x.copies == 1 for x in group.ancestors())
         has_blocks = any(x.copies > 1 or not x.is_layer for x in group.descendants())
-        is_most = group.weight > 0.6 * whole.weight and group not in self._backbone
+        is_most = group.size > 0.6 * whole.size and group not in self._backbone
         return is_alone and has_blocks and not group.is_layer and is_most
 
     def _regions(self) -> list[Group]:
@@ -266,14 +268,14 @@ class DetailChooser:
             group
             for group in self._groups
             if not (group.is_layer or group.is_compound or group in left_closed)
-            if group.kind not in (PHASE, CHOSEN) and group.phase == "forward"
+            if group.kind not in (PHASE, USER_GROUP) and group.phase == "forward"
             if tower is self._root or tower in group.ancestors()
         ]
         direct = [x for x in blocks if any(child in residuals for child in x.children)]
         holders = {x for block in direct for x in (block, *block.ancestors())}
         repeats = [x for x in blocks if x.copies > 1 and (x in holders or not holders)]
-        heaviest = max((x.weight for x in repeats), default=0)
-        for block in [x for x in repeats if x.weight >= heaviest / 3][:1]:
+        largest = max((x.size for x in repeats), default=0)
+        for block in [x for x in repeats if x.size >= largest / 3][:1]:
             inside = [x for x in block.descendants() if x in direct]
             if len(inside) <= 4:  # more would be a stage of several blocks, and one is enough
                 yield [block, *inside]
@@ -285,12 +287,14 @@ class DetailChooser:
             if not repeats:
                 yield [block]
 
-    def _next(self, detail: Detail, showcase: Group | None, refused: set[Group]) -> Group | None:
+    def _next_to_open(
+        self, detail: Detail, showcase: Group | None, refused: set[Group]
+    ) -> Group | None:
         diagram: Diagram = self._sketcher.sketch(detail)
         count = len(diagram.nodes)
         seen = {group.kind for group in detail.opened if not group.is_container}
         repeated = {x.kind for x in self._groups if x.copies > 1 and not x.is_container}
-        is_small = self._root.weight <= _SMALL
+        is_small = self._root.size <= _SMALL
         ranked, settled = [], detail.opened | refused | self._collapsed
         for number, group in enumerate(self._groups):
             is_reachable = group.parent is self._root or group.parent in detail.opened
@@ -298,12 +302,12 @@ class DetailChooser:
                 continue
             if len(set(group.ancestors()) - detail.frameless) >= _MAX_NESTED_FRAMES:
                 continue
-            is_informative = has_inner_structure(group) or (group.is_lowered and group.weight > 1)
+            is_informative = has_inner_structure(group) or (group.is_lowered and group.size > 1)
             has_room = (count < _ENOUGH or is_small) if group.is_lowered else count < _FEW
             if group.is_layer and not (has_room and is_informative):
                 continue
             in_showcase = showcase in group.ancestors()
-            is_one_op = group.weight == 1 and (group.is_container or group.is_lowered)
+            is_one_op = group.size == 1 and (group.is_container or group.is_lowered)
             if (is_one_op and not group.is_region) or (group.is_compound and count >= _FEW):
                 continue
             is_arithmetic = not (group.is_lowered or any(x.inputs for x in group.vertices))
@@ -326,7 +330,7 @@ def _typical(blocks: list[Group]) -> list[Group]:
         block
         for block in blocks
         if counts[block.kind] > 1 and not block.is_container
-        if any(isinstance(part, Vertex) and len(part.sources) > 1 for part in block.children)
+        if any(isinstance(part, Vertex) and len(part.preds) > 1 for part in block.children)
     ]
 
 

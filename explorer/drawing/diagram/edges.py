@@ -25,7 +25,7 @@ def edges_between(
     homes = {vertex: node for node in nodes for vertex in node.vertices}
     found = []
     for vertex, node in homes.items():
-        for source, chains in vertex.sources.items():
+        for source, chains in vertex.preds.items():
             look = looks.get((source, vertex), _PLAIN)
             if (home := homes[source]) is node or look.is_hidden:
                 continue

@@ -7,7 +7,7 @@ from explorer.drawing.diagram.model import Edge, Node
 from explorer.drawing.structure.vertices import paths_of
 
 
-def find_taps(nodes: list[Node], edges: list[Edge]) -> set[Node]:
+def find_side_outputs(nodes: list[Node], edges: list[Edge]) -> set[Node]:
     """Returns the outputs that only expose an intermediate result, except for carried state."""
     states = {node.label for node in nodes if node.vertices[0].kind == "input"}
     outputs = {x for x in nodes if x.vertices[0].kind == "output"}
@@ -17,9 +17,9 @@ def find_taps(nodes: list[Node], edges: list[Edge]) -> set[Node]:
         if edge.target not in outputs and edge.target.phase == "forward"
     }
     final = {edge.target for edge in edges if edge.source not in going_on} & outputs
-    taps = {edge.target for edge in edges if edge.target.label not in states} & outputs
-    named = {x for x in taps for y in x.vertices if y.label or y.colour or y.is_named}
-    return taps - final - named if final else set()
+    side_outputs = {edge.target for edge in edges if edge.target.label not in states} & outputs
+    named = {x for x in side_outputs for y in x.vertices if y.label or y.colour or y.is_named}
+    return side_outputs - final - named if final else set()
 
 
 def join_ends(nodes: list[Node]) -> list[Node]:
@@ -32,11 +32,9 @@ def join_ends(nodes: list[Node]) -> list[Node]:
             key = vertex.label, _stem(vertex.name)
         elif vertex.is_learned or node.form != "end" or (vertex.is_named and not node.clusters):
             pass
-        elif vertex.kind == "output" and vertex.sources and not node.captions:
+        elif vertex.kind == "output" and vertex.preds and not node.captions:
             key = (
-                _stem(node.label)
-                if "." in node.label
-                else frozenset(map(homes.get, vertex.sources))
+                _stem(node.label) if "." in node.label else frozenset(map(homes.get, vertex.preds))
             )
         elif vertex.kind == "input" and _stem(node.label) != node.label:
             key = _stem(node.label)

@@ -17,7 +17,9 @@ class Detail:
     frameless: frozenset[Group] = frozenset()
     in_place: frozenset[Group] = frozenset()  # open where they are, and never in a callout
     called_out: frozenset[Group] | None = None  # the author's callouts, and then no others
-    drops_taps: bool = False  # leaves out the outputs that only expose an intermediate result
+    drops_side_outputs: bool = (
+        False  # leaves out the outputs that only expose an intermediate result
+    )
     merges: bool = False  # closed neighbours of one class share a node, though their sizes differ
     fuses: bool = False  # a layer shares a node with the norm and the activation after it
     is_terse: bool = False  # leaves out the weights and paths that nobody chose
@@ -45,7 +47,7 @@ def fused(group: Group, detail: Detail, readers: Mapping[Vertex, int]) -> list[G
             vertices = part.vertices if isinstance(part, Group) else [part]
             both = Group("", last.path, FUSED, [*layers, part], last.vertices + vertices, group)
             end, is_single = last.vertices[-1], last.copies == getattr(part, "copies", 1) == 1
-            is_only_reader = readers[end] == 1 and end in vertices[0].sources
+            is_only_reader = readers[end] == 1 and end in vertices[0].preds
             if is_only_reader and both.is_compound and is_single and _look_alike(last, part):
                 both.label = last.label
                 parts[-1] = both
@@ -60,7 +62,7 @@ def _is_add_and_norm(
     if isinstance(second, Vertex) or second in detail.opened or second.copies > 1:
         return False
     is_norm = second.is_layer and labels.role_of(second.kind) == "norm"
-    is_only_reader = readers[first] == 1 and first in second.vertices[0].sources
+    is_only_reader = readers[first] == 1 and first in second.vertices[0].preds
     return is_norm and is_only_reader and is_sum(first) and _look_alike(first, second)
 
 
@@ -83,7 +85,7 @@ def runs(parts: list[Group | Vertex], detail: Detail) -> Iterator[list[Group | V
         if not skipping.isdisjoint((part, last)):
             return False
         inside = set(last.vertices)
-        return part.kind != PHASE and any(not inside.isdisjoint(x.sources) for x in part.vertices)
+        return part.kind != PHASE and any(not inside.isdisjoint(x.preds) for x in part.vertices)
 
     run, skipping = parts[:1], _ends_of_skips(parts) if detail.merges else set()
     for part in parts[1:]:
@@ -101,7 +103,7 @@ def _ends_of_skips(parts: list[Group | Vertex]) -> set[Group]:
     places = {vertex: place for place, group in enumerate(groups) for vertex in group.vertices}
     far: dict[Group, set[Group]] = collections.defaultdict(set)
     for vertex, place in places.items():
-        for earlier in (places.get(source, place) for source in vertex.sources):
+        for earlier in (places.get(source, place) for source in vertex.preds):
             if place - earlier > 1 and groups[place].kind != groups[earlier].kind:
                 far[groups[earlier]].add(groups[place])
     return {x for source, ends in far.items() if len(ends) == 1 for x in (source, *ends)}

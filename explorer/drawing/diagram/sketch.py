@@ -10,7 +10,7 @@ from dataclasses import replace
 from explorer.analysis.tables import plural
 from explorer.drawing import font_metrics
 from explorer.drawing.diagram.edges import edges_between
-from explorer.drawing.diagram.inputs_outputs import find_taps, join_ends
+from explorer.drawing.diagram.inputs_outputs import find_side_outputs, join_ends
 from explorer.drawing.diagram.merging import Detail, fused, runs
 from explorer.drawing.diagram.model import Cluster, Diagram, Edge, Look, Node, PassedArgument
 from explorer.drawing.diagram.shape_labels import ShapeWriter
@@ -18,11 +18,11 @@ from explorer.drawing.options import DrawOptions
 from explorer.drawing.structure import captions, labels, landmarks
 from explorer.drawing.structure.attention import closed_scale, unusual_scale
 from explorer.drawing.structure.outline import (
-    CHOSEN,
     FUSED,
     PHASE,
     REPEAT,
     UPDATE,
+    USER_GROUP,
     Group,
     is_sum,
     residual_span,
@@ -55,7 +55,7 @@ class Sketcher:
         self.residuals = {
             vertex: start for vertex in root.vertices if (start := residual_span(vertex))
         }
-        self._readers = collections.Counter(x for vertex in root.vertices for x in vertex.sources)
+        self._readers = collections.Counter(x for vertex in root.vertices for x in vertex.preds)
         self.adapter = landmarks.adapter(root, annotated.trainable)
         self._adapter = self.adapter and self.adapter.kind
         chosen = chosen_names(annotated)
@@ -84,13 +84,13 @@ class Sketcher:
             source.name = source.name or base_name(source.label)
         passed = self.annotated.module_arguments
         edges = edges_between(nodes, self._is_residual, passed, self._write_shape, self._looks)
-        if detail.drops_taps and (taps := find_taps(nodes, edges)):
-            nodes = [node for node in nodes if node not in taps]
-            edges = [edge for edge in edges if edge.target not in taps]
+        if detail.drops_side_outputs and (side_outputs := find_side_outputs(nodes, edges)):
+            nodes = [node for node in nodes if node not in side_outputs]
+            edges = [edge for edge in edges if edge.target not in side_outputs]
         for edge in edges:
             start = edge.source.vertices[0]
             is_aside = start.is_learned or (
-                start.op and not any(x.sources for x in edge.source.vertices)
+                start.op and not any(x.preds for x in edge.source.vertices)
             )
             if detail.drops_inner_shapes and (
                 is_aside or any(x.closed for x in edge.target.clusters)
@@ -135,7 +135,7 @@ class Sketcher:
         path = captions.path_range(group.paths or [group.path], within)
         if group.is_container and group.copies == 1 and not group.label:
             label, path = path, ""
-        path = "" if self._is_for_paper or group.kind == CHOSEN or group.is_region else path
+        path = "" if self._is_for_paper or group.kind == USER_GROUP or group.is_region else path
         path = ", ".join(filter(None, (path * (path != label), *_about_copies(group))))
         style = "repeat" if group.copies > 1 else "module"
         passed = self.annotated.module_arguments.get(group.path, {}).items()
@@ -192,7 +192,7 @@ class Sketcher:
             node.name, node.role = label, "block" if node.captions else "end"
             node.form = "box" if node.captions else "end"
         sign = labels.SIGNS.get(base_name(vertex.name)) if labels.is_recorded(vertex.op) else None
-        joins = len(vertex.sources) + len(vertex.carried) > 1
+        joins = len(vertex.preds) + len(vertex.carried) > 1
         if vertex.label:
             node.label, node.name, node.is_labelled = vertex.label, vertex.label, True
         elif sign in ("+", "×") and joins and label.isalpha() and not (is_plain or node.captions):
@@ -218,7 +218,7 @@ class Sketcher:
         )
         node.name = ("∂ " if vertices[0].origin.phase == "backward" else "") + path
         node.name = node.name.replace("_", " ") if self._is_for_paper else node.name
-        is_fused = group.is_compound or (group.is_container and group.weight == 1)
+        is_fused = group.is_compound or (group.is_container and group.size == 1)
         layers = group.children if group.kind == FUSED else run
         node.paths = tuple(
             path
@@ -241,7 +241,7 @@ class Sketcher:
         else:
             is_vague = second_line.endswith("more") and not (path[-1:].isdigit() or group.label)
             is_shown = path not in ("", label) and (is_vague or not detail.is_terse)
-            is_shown &= group.kind not in (PHASE, REPEAT, CHOSEN)
+            is_shown &= group.kind not in (PHASE, REPEAT, USER_GROUP)
             node.captions = ([path] if is_shown else []) + self._chosen_names(vertices)
         node.captions += _about_copies(group) if len(run) == 1 else []
         node.captions += (
@@ -270,7 +270,7 @@ class Sketcher:
     def _scale(self, vertex: Vertex, layer: list[Vertex]) -> str:
         """Returns "× 8" or "× embed_scale" if a layer is one op, which this vertex scales."""
         name = base_name(vertex.name)
-        if not vertex.op or name not in ("mul", "div") or [*vertex.sources, vertex] != layer:
+        if not vertex.op or name not in ("mul", "div") or [*vertex.preds, vertex] != layer:
             return ""
         if type(factor := vertex.op.args[1]) in (int, float):
             return f"{labels.SIGNS[name]} {factor:.3g}"
@@ -326,7 +326,7 @@ class Sketcher:
         chosen = self._chosen_names(vertices)
         names = dict.fromkeys(self.annotated.name(x) for vertex in vertices for x in vertex.inputs)
         usual = [name for name in names if name not in chosen]
-        if detail.is_terse and not any(vertex.sources for vertex in vertices):
+        if detail.is_terse and not any(vertex.preds for vertex in vertices):
             # Nothing else would say what such a node starts from.
             names_it = vertices[0].label or self._is_for_paper
             short = [x.removesuffix(".weight").rpartition(".")[2] for x in usual[:1]]

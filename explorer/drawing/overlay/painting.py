@@ -60,7 +60,7 @@ class Painter:
         self._keys: dict[Vertex, dict[Key, None]] = {}
         self.marked = overlay.marked
 
-    def distinction(self, vertex: Vertex) -> object:
+    def fold_key(self, vertex: Vertex) -> object:
         """Returns a key that must be equal for blocks to be folded together."""
         return tuple(self._values[key] for key in self._own_keys(vertex)) if self._words else None
 

@@ -122,12 +122,12 @@ def _spelled_out(
     path = [*before[: before.index(scores) + 1]]
     for vertex, source in zip(path, [*path[1:], None], strict=True):
         assert vertex.op
-        name, own = base_name(vertex.name), [x.value for x in vertex.sources.get(source, ())]  # type: ignore[arg-type]
+        name, own = base_name(vertex.name), [x.value for x in vertex.preds.get(source, ())]  # type: ignore[arg-type]
         if name in ("masked_fill", "where"):
             words.add("masked")
         elif name == "add":
             words.update(*(masks.words(x) for x in vertex.op.operands if x not in own))
-        elif name == "sub" and not any(scores in _upstream(x) for x in [*vertex.sources][1:]):
+        elif name == "sub" and not any(scores in _upstream(x) for x in [*vertex.preds][1:]):
             # What is made of the scores themselves, such as their maximum, is no bias.
             words.update(*(masks.words(x, -1) for x in vertex.op.operands if x not in own))
         elif name == "baddbmm" and vertex.op.kwargs.get("beta", 1) != 0:
@@ -155,11 +155,11 @@ def _marked(
 
 def _projection(vertex: Vertex, operand: Value) -> Vertex | None:
     """Returns the nearest layer that the operand is made from, if it is the attention's own."""
-    queue = [x for x, views in vertex.sources.items() if any(v.value is operand for v in views)]
+    queue = [x for x, views in vertex.preds.items() if any(v.value is operand for v in views)]
     for found in queue:
         if labels.is_weighted(found):
             return found if _is_within(found, vertex, slack=1) else None
-        queue += [x for x in found.sources if x not in queue and len(queue) < 2 * _NEAR]
+        queue += [x for x in found.preds if x not in queue and len(queue) < 2 * _NEAR]
     return None
 
 
@@ -174,17 +174,17 @@ def _origins(projection: Vertex, core: Vertex) -> set[Vertex]:
     queue = [projection]
     for found in queue:
         is_own = len(core.origin.scopes) > 1 and _is_within(found, core, slack=0)
-        adds_position = found in projection.sources and base_name(found.name) == "add"
+        adds_position = found in projection.preds and base_name(found.name) == "add"
         if found is projection or is_own or adds_position:
-            queue += [x for x in found.sources if x not in queue and len(queue) < 2 * _NEAR]
+            queue += [x for x in found.preds if x not in queue and len(queue) < 2 * _NEAR]
     return set(queue)
 
 
 def _upstream(vertex: Vertex) -> Iterator[Vertex]:
     for _ in range(_NEAR):
-        if not vertex.sources or labels.is_weighted(vertex):
+        if not vertex.preds or labels.is_weighted(vertex):
             return
-        yield (vertex := next(iter(vertex.sources)))
+        yield (vertex := next(iter(vertex.preds)))
 
 
 def _multiplies_data(vertex: Vertex) -> bool:

@@ -18,14 +18,14 @@ def focused(
                 break
     inputs: dict[Vertex, Vertex] = {}
     for vertex in inside:
-        for source in vertex.sources:
+        for source in vertex.preds:
             if source not in inside and source not in inputs:
                 inputs[source] = _input(vertex, source, arguments)
     returned = {
         (source, view): None
         for vertex in vertices
         if vertex not in inside
-        for source, chains in vertex.sources.items()
+        for source, chains in vertex.preds.items()
         if source in inside
         for view in [_returned(chain, path) for chain in chains] or [None]
     }
@@ -33,11 +33,11 @@ def focused(
         Vertex("output", None, "", x.type, {x: [view] if view else []}) for x, view in returned
     ]
     for vertex in inside:
-        vertex.sources = {
+        vertex.preds = {
             inputs.get(x, x): [_from_input(inputs[x], c, path) for c in chains]
             if x in inputs
             else chains
-            for x, chains in vertex.sources.items()
+            for x, chains in vertex.preds.items()
         }
     for ends in (list(inputs.values()), outputs):
         for number, end in enumerate(ends):
@@ -68,7 +68,7 @@ def _from_input(input: Vertex, chain: ViewChain, path: str) -> ViewChain:
 
 def _input(vertex: Vertex, source: Vertex, arguments: Mapping[Value, Argument]) -> Vertex:
     """Returns an input for the tensor from `source`, as it enters `vertex`'s outermost module."""
-    views = [view for chain in vertex.sources[source][:1] for view in chain]
+    views = [view for chain in vertex.preds[source][:1] for view in chain]
     passed = next((x.value for x in views if vertex.scopes[0] not in x.source.scopes), None)
     own_name, own_inputs = (source.name, source.inputs) if source.kind == "input" else ("", [])
     unnamed = Argument(own_name, passed.type if passed else source.type)

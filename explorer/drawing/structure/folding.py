@@ -21,10 +21,10 @@ class RepeatFolder:
         self,
         comparer: BlockComparer,
         expand: Sequence[str],
-        distinction: Callable[[Vertex], object],
+        fold_key: Callable[[Vertex], object],
     ) -> None:
-        """Vertices that differ in their `distinction` are not equal."""
-        self._comparer, self._expand, self._distinction = comparer, expand, distinction
+        """Vertices that differ in their `fold_key` are not equal."""
+        self._comparer, self._expand, self._fold_key = comparer, expand, fold_key
         self._numbers: dict[object, int] = {}
         self._signatures: dict[Group | Vertex, int] = {}
         self._first: dict[Vertex, Vertex] = {}
@@ -34,7 +34,7 @@ class RepeatFolder:
         for group in (root, *root.descendants()):
             group.vertices = [vertex for vertex in group.vertices if vertex not in self._first]
         for vertex in root.vertices:
-            vertex.sources = {self._kept(x): views for x, views in vertex.sources.items()}
+            vertex.preds = {self._kept(x): views for x, views in vertex.preds.items()}
             vertex.carried = {self._kept(source): None for source in vertex.carried}
 
     def _kept(self, vertex: Vertex) -> Vertex:
@@ -49,7 +49,7 @@ class RepeatFolder:
                 key = (part.kind, *map(self._signature, part.children))
             elif part.op or part.is_learned:
                 name = part.op and ("linear" if is_in_linear(part.op, "mm", "addmm") else part.name)
-                key = (name, part.type, len(part.inputs), self._distinction(part))
+                key = (name, part.type, len(part.inputs), self._fold_key(part))
             else:
                 key = part
             self._signatures[part] = self._numbers.setdefault(key, len(self._numbers))
@@ -116,15 +116,15 @@ class RepeatFolder:
     def _merge(self, parent: Group, copies: list[list[Group | Vertex]], start: int) -> Group:
         first, *others = [vertices_of(copy) for copy in copies]
         is_parallel, similarity = _is_parallel(copies), self._comparer.similarity(copies)
-        counts = {vertex: len(vertex.sources) for vertex in first}
+        counts = {vertex: len(vertex.preds) for vertex in first}
         for vertices in others:
             for kept, folded in zip(first, vertices, strict=True):
                 self._first[folded] = kept
                 kept.folded_copies += [folded, *folded.folded_copies]
-                carries = len(folded.sources) > counts[kept]  # where the first copy has a constant
-                for source, views in folded.sources.items():
+                carries = len(folded.preds) > counts[kept]  # where the first copy has a constant
+                for source, views in folded.preds.items():
                     if source.index < first[0].index:
-                        kept.sources.setdefault(source, views)
+                        kept.preds.setdefault(source, views)
                     elif carries and source.index < vertices[0].index:
                         kept.carried[source] = None
         group = copies[0][0]
@@ -135,7 +135,7 @@ class RepeatFolder:
                 if isinstance(child, Group):
                     child.parent = group
         group.paths = tuple(getattr(copy[0], "path", "") if group.path else "" for copy in copies)
-        group.is_parallel, group.weight = is_parallel, len(first) * len(copies)
+        group.is_parallel, group.size = is_parallel, len(first) * len(copies)
         group.difference = similarity.value if similarity else ""
         return group
 
@@ -149,7 +149,7 @@ def _edges_from_earlier_copies(
     return [
         (vertex.index - start, operand, start - source.index)
         for vertex in vertices
-        for operand, source in enumerate(vertex.sources)
+        for operand, source in enumerate(vertex.preds)
         if first.index <= source.index < start
     ]
 

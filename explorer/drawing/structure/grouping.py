@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Sequence
 
-from explorer.drawing.structure.outline import CHOSEN
+from explorer.drawing.structure.outline import USER_GROUP
 from explorer.drawing.structure.vertices import Vertex
 from explorer.graph import Scope
 
@@ -34,7 +34,7 @@ def grouped(
             if vertex in members or vertex.scopes == parent:
                 vertex.is_named = True
                 own = vertex.scopes[levels.get(vertex, len(parent)) :]
-                vertex.scopes = (*parent, Scope(name, CHOSEN), *own)
+                vertex.scopes = (*parent, Scope(name, USER_GROUP), *own)
     return ordered
 
 
@@ -49,10 +49,10 @@ def _gathered(
     units = [list(run) for _, run in itertools.groupby(stretch, unit)]
     below, above = set(members), set(members)
     for run in units:
-        below.update(run if any(not below.isdisjoint(x.sources) for x in run) else ())
+        below.update(run if any(not below.isdisjoint(x.preds) for x in run) else ())
     for run in reversed(units):
         if not above.isdisjoint(run):
-            above.update(run, *(x.sources for x in run))
+            above.update(run, *(x.preds for x in run))
     return (
         [x for x in stretch if x not in below],
         [x for x in stretch if x in below and x in above],

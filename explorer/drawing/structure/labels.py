@@ -153,7 +153,7 @@ def _sized_label(vertex: Vertex, op: Op, name: str) -> str:
         return ""
     if name == "convolution" and len(op.args) == 9:
         return _convolution(op, shape[1])
-    is_linear = len(vertex.sources) <= 1 or is_in_linear(op, name)
+    is_linear = len(vertex.preds) <= 1 or is_in_linear(op, name)
     if name in _MATMULS and vertex.inputs and is_linear:
         return f"Linear {shape[-1]}"
     if name == "mean" and op.args[1:] and _are_image_axes(op.args[0], op.args[1]):

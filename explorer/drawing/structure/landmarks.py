@@ -48,14 +48,14 @@ def pyramid(root: Group) -> list[Group]:
     """Returns the modules to open for a feature pyramid to show, its own first."""
     readers = readers_of(root.vertices)
     for neck in (root, *root.descendants()):
-        own = [x for x in neck.children if isinstance(x, Vertex) and len(x.sources) == 2]
-        merges = [x for x in own if any("upsample" in base_name(y.name) for y in x.sources)]
+        own = [x for x in neck.children if isinstance(x, Vertex) and len(x.preds) == 2]
+        merges = [x for x in own if any("upsample" in base_name(y.name) for y in x.preds)]
         if len(merges) < 2 or neck.copies > 1:
             continue
         taps = set()
-        for vertex in (x for merge in merges for x in merge.sources if "upsample" not in x.name):
-            while len(readers[vertex]) == len(vertex.sources) == 1:
-                [vertex] = vertex.sources
+        for vertex in (x for merge in merges for x in merge.preds if "upsample" not in x.name):
+            while len(readers[vertex]) == len(vertex.preds) == 1:
+                [vertex] = vertex.preds
             taps.add(vertex)
         stages = [x for x in root.descendants() if len(taps.intersection(x.vertices)) > 1]
         return [x for x in (neck, *stages) if x is not root]
@@ -88,7 +88,7 @@ def towers(group: Group, closed: Collection[Group]) -> list[Group]:
     ]
     if len(stacks) != 2:
         return towers(stacks[0], closed) if len(stacks) == 1 else []
-    first, second = ({x for vertex in stack.vertices for x in vertex.sources} for stack in stacks)
+    first, second = ({x for vertex in stack.vertices for x in vertex.preds} for stack in stacks)
     inputs = [
         {x for x in own - other if x.kind == "input"}
         for own, other in ((first, second), (second, first))

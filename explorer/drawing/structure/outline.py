@@ -18,7 +18,7 @@ from explorer.drawing.structure.vertices import AnnotatedGraph, Vertex
 from explorer.graph import Frame, Scope
 
 # The kinds of groups that are not modules.
-PHASE, UPDATE, REPEAT, FUSED, CHOSEN = "<phase>", "<update>", "<repeat>", "<fused>", "<chosen>"
+PHASE, UPDATE, REPEAT, FUSED, USER_GROUP = "<phase>", "<update>", "<repeat>", "<fused>", "<chosen>"
 _CONTAINER = re.compile(r"Sequential|Module(List|Dict)?")
 _MIN_FUNCTION_VERTICES = 3
 
@@ -35,7 +35,7 @@ class Group:
     parent: Group | None = None
     paths: tuple[str, ...] = ()  # of every copy, if it repeats
     is_parallel: bool = False  # no copy reads another
-    weight: int = 0  # the number of vertices, in all copies
+    size: int = 0  # the number of vertices, in all copies
     is_leaf: bool = True
     scope: Scope | None = None
     difference: str = ""  # between its copies, in words
@@ -49,7 +49,7 @@ class Group:
         """The group's name in `labels=`."""
         if self.kind == REPEAT:
             return f"{REPEAT}{self.vertices[0].path}"
-        return f"group:{self.path}" if self.kind == CHOSEN else self.key or self.path
+        return f"group:{self.path}" if self.kind == USER_GROUP else self.key or self.path
 
     @functools.cached_property
     def addresses(self) -> tuple[str, ...]:
@@ -57,7 +57,7 @@ class Group:
         first, is_function = self.vertices[0], self.kind.endswith("()")
         owner = self.parent.path if is_function and self.parent else self.path
         paths = [scope.path for scope in first.origin.scopes]
-        if not owner or owner not in paths or self.kind == CHOSEN:
+        if not owner or owner not in paths or self.kind == USER_GROUP:
             return (self.address,)
         scopes = (x.origin.scopes[paths.index(owner) :][:1] for x in first.all_copies)
         phase = "" if first.origin.phase == "forward" else f"{first.origin.phase}:"
@@ -103,7 +103,7 @@ class Group:
     def is_compound(self) -> bool:
         """Whether it is a layer with its norm and activation, which papers draw as one box."""
         layers = [x for x in self.children if isinstance(x, Vertex) or x.is_layer]
-        if not len(layers) == len(self.children) <= 3 or self.kind in (REPEAT, CHOSEN):
+        if not len(layers) == len(self.children) <= 3 or self.kind in (REPEAT, USER_GROUP):
             return False
         if len(layers) == 1 and not self.kind.endswith("NormActivation"):  # torchvision's
             return False
@@ -113,7 +113,7 @@ class Group:
             labels.role_of(labels.vertex_label(x) if isinstance(x, Vertex) else x.kind)
             for x in layers
         )
-        is_chain = all(len(vertex.sources) <= 1 for vertex in self.vertices)
+        is_chain = all(len(vertex.preds) <= 1 for vertex in self.vertices)
         return is_chain and first == "weights" and set(rest) <= {"norm", "activation"}
 
     @property
@@ -178,7 +178,7 @@ def nest(annotated: AnnotatedGraph, vertices: Sequence[Vertex]) -> Group:
                     scope.path if is_phase or phase in ("", "forward") else f"{phase}:{scope.path}"
                 )
                 group = Group(key, "" if is_phase else scope.path, scope.kind, parent=stack[-1])
-                group.scope = None if scope.kind in (UPDATE, CHOSEN) else scope
+                group.scope = None if scope.kind in (UPDATE, USER_GROUP) else scope
                 stack[-1].children.append(group)
                 stack[-1].is_leaf = False
                 stack.append(group)
@@ -187,7 +187,7 @@ def nest(annotated: AnnotatedGraph, vertices: Sequence[Vertex]) -> Group:
         for group in stack:
             group.vertices.append(vertex)
     for group in (root, *root.descendants()):
-        group.weight = len(group.vertices)
+        group.size = len(group.vertices)
         own = sum(isinstance(child, Vertex) for child in group.children)
         if own >= _MIN_FUNCTION_VERTICES and not group.is_layer and group.kind != UPDATE:
             _gather_functions(group)
@@ -205,7 +205,7 @@ def _in_source_order(vertices: Sequence[Vertex]) -> list[Vertex]:
     ordered: dict[Vertex, None] = {}
     stack = sorted(vertices, key=place)[::-1]
     while stack:
-        if waiting := [source for source in stack[-1].sources if source not in ordered]:
+        if waiting := [source for source in stack[-1].preds if source not in ordered]:
             stack += sorted(waiting, key=place)[::-1]
         else:
             ordered[stack.pop()] = None
@@ -216,7 +216,7 @@ def _with_outputs_in_their_phases(vertices: Sequence[Vertex]) -> list[Vertex]:
     """Moves each output to the end of its own phase, so the loss precedes the backward pass."""
     ordered = [vertex for vertex in vertices if vertex.kind != "output"]
     for output in (vertex for vertex in vertices if vertex.kind == "output"):
-        last = max(map(ordered.index, output.sources), default=len(ordered) - 1)
+        last = max(map(ordered.index, output.preds), default=len(ordered) - 1)
         phase = ordered[last].origin.phase
         output.origin = replace(output.origin, phase=phase)
         later = (i for i in range(last, len(ordered)) if ordered[i].origin.phase != phase)
@@ -247,7 +247,7 @@ def _gather_functions(group: Group) -> None:
         if call and _MIN_FUNCTION_VERTICES <= len(vertices) < whole:
             kind = f"{call[1].lstrip('_')}()"
             key = f"{group.key}.{kind}" if group.path else kind
-            parts = [Group(key, "", kind, parts, vertices, group, weight=len(vertices))]
+            parts = [Group(key, "", kind, parts, vertices, group, size=len(vertices))]
         children += parts
     group.children = children
 
@@ -265,19 +265,19 @@ def _scope_updates(annotated: AnnotatedGraph, vertices: Sequence[Vertex]) -> Non
     for vertex in updates:
         names = [annotated.name(position) for position in vertex.inputs]
         known = [layers.get(name) or layers.get(name.rpartition(".")[0]) for name in names]
-        known += [found.get(source) for source in vertex.sources]
+        known += [found.get(source) for source in vertex.preds]
         if len(paths := {path for path in known if path}) == 1:
             found[vertex] = paths.pop()
     for vertex in reversed(updates):
         if vertex in found:
             vertex.scopes = (Scope(found[vertex], UPDATE),)
-            for source in vertex.sources:
-                if not source.inputs and not source.sources:
+            for source in vertex.preds:
+                if not source.inputs and not source.preds:
                     found.setdefault(source, found[vertex])
 
 
 def is_sum(vertex: Vertex) -> bool:
-    if not vertex.op or len(vertex.sources) < 2:
+    if not vertex.op or len(vertex.preds) < 2:
         return False
     return base_name(vertex.name) == "add" or vertex.op.kwargs.get("label") == "addf"
 
@@ -286,12 +286,12 @@ def residual_span(vertex: Vertex) -> Vertex | None:
     """Returns the start of the residual connection that ends in this sum, or None."""
     if not is_sum(vertex):
         return None
-    late, *others = sorted(vertex.sources, key=lambda source: -source.index)
+    late, *others = sorted(vertex.preds, key=lambda source: -source.index)
     seen, queue = {late}, [late]
     for found in itertools.islice(queue, 400):
         if found in others:
             return found if vertex.origin.phase == "forward" else None
-        fresh = [x for x in found.sources if x not in seen and x.index >= others[-1].index]
+        fresh = [x for x in found.preds if x not in seen and x.index >= others[-1].index]
         seen.update(fresh)
         queue += fresh
     return None

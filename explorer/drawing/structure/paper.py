@@ -8,7 +8,14 @@ from collections.abc import Collection, Mapping, Sequence
 
 from explorer.drawing.structure import captions, labels
 from explorer.drawing.structure.attention import Attention
-from explorer.drawing.structure.outline import CHOSEN, PHASE, UPDATE, Group, is_sum, residual_span
+from explorer.drawing.structure.outline import (
+    PHASE,
+    UPDATE,
+    USER_GROUP,
+    Group,
+    is_sum,
+    residual_span,
+)
 from explorer.drawing.structure.plumbing import base_name, is_standard
 from explorer.drawing.structure.vertices import Vertex, readers_of
 from explorer.graph import Graph
@@ -44,7 +51,7 @@ def conventional_names(graph: Graph, root: Group, attention: Sequence[Attention]
 
 def name_groups(root: Group, names: Names) -> None:
     for group in root.descendants():
-        if group.phase == "forward" and group.kind != CHOSEN:
+        if group.phase == "forward" and group.kind != USER_GROUP:
             group.title = names.get((group.address, group.kind), "")
             if group.kind.endswith("()"):
                 group.words = captions.class_in_words(group.kind.removesuffix("()"))
@@ -121,24 +128,24 @@ class _Matcher:
         """Whether the ops are convolutions of one input, plus that input or its projection."""
         sums, entering = [x for x in ops if is_sum(x)], _entering(ops)
         allowed = {"convolution", "add"} | _ACTIVATIONS | _DROPOUT
-        joins = [x for x in ops if len(x.sources) > 1]
+        joins = [x for x in ops if len(x.preds) > 1]
         if len(sums) != 1 or len(entering) != 1 or joins != sums:
             return False
         if not all(name in allowed or "norm" in name for name in _names(ops)):
             return False
 
         def convolutions(vertex: Vertex) -> int:
-            if vertex in entering or not vertex.sources:
+            if vertex in entering or not vertex.preds:
                 return 0
-            return labels.is_weighted(vertex) + convolutions(next(iter(vertex.sources)))
+            return labels.is_weighted(vertex) + convolutions(next(iter(vertex.preds)))
 
-        counts = sorted(map(convolutions, sums[0].sources))
+        counts = sorted(map(convolutions, sums[0].preds))
         is_whole = sum(counts) == sum(map(labels.is_weighted, ops))
         return is_whole and len(counts) == 2 and counts[0] <= 1 and 2 <= counts[1] <= 3
 
     def _embeds_positions(self, ops: list[Vertex]) -> bool:
         """Whether the ops look a table up at 0, 1, 2... to add to the tokens' embedding."""
-        if _names(ops) != ["embedding"] or ops[0].sources or not ops[0].op:
+        if _names(ops) != ["embedding"] or ops[0].preds or not ops[0].op:
             return False
         indices = self._producers.get(ops[0].op.operands[1])
         while indices and len(indices.operands) == 1:
@@ -153,14 +160,14 @@ def _names(ops: Collection[Vertex]) -> list[str]:
 
 
 def _entering(ops: Collection[Vertex]) -> set[Vertex]:
-    return {source for vertex in ops for source in vertex.sources} - set(ops)
+    return {source for vertex in ops for source in vertex.preds} - set(ops)
 
 
 def _attends_in_windows(attention: Attention) -> bool:
     """Whether an image was cut into windows on its way to the projections."""
     query = attention.projections[0]
     views = (
-        [x for chains in query.sources.values() for chain in chains for x in chain] if query else []
+        [x for chains in query.preds.values() for chain in chains for x in chain] if query else []
     )
     return any(len(view.value.type.shape) > 4 for view in views)
 
@@ -184,13 +191,13 @@ def _is_feed_forward(ops: Sequence[Vertex]) -> bool:
         return False
     *widening, last = layers
     entering = _entering(ops)
-    if len(entering) != 1 or any(x.sources.keys() != entering for x in widening):
+    if len(entering) != 1 or any(x.preds.keys() != entering for x in widening):
         return False
     rest = [x for x in ops if x not in layers]
     if not set(_names(rest)) <= _ARITHMETIC | _ACTIVATIONS | _DROPOUT or not names & _ACTIVATIONS:
         return False
     after = set(_names([x for x in rest if x.index > last.index])) - _DROPOUT - {"mul", "div"}
-    if after or any(not entering.isdisjoint(x.sources) for x in rest):
+    if after or any(not entering.isdisjoint(x.preds) for x in rest):
         return False
     assert widening[0].op and last.op
     width, hidden = widening[0].op.operands[-2].type.shape[-1], last.op.operands[-2].type.shape[-1]

@@ -97,13 +97,13 @@ class ViewChain:
 
 @dataclass(eq=False, slots=True)
 class Vertex:
-    """A visible op, an input or an output. `sources` are the vertices that it takes data from."""
+    """A visible op, an input or an output. It takes data from `preds`, its predecessors."""
 
     kind: Literal["input", "op", "output"]
     op: Op | None = None
     name: str = ""
     type: Any = None  # of its first result
-    sources: dict[Vertex, list[ViewChain]] = field(default_factory=dict)  # and their tensors
+    preds: dict[Vertex, list[ViewChain]] = field(default_factory=dict)  # and their tensors
     inputs: list[int] = field(default_factory=list)  # the input that it is, or its weights
     ops: list[int] = field(default_factory=list)  # its op, then the plumbing that it stands for
     origin: Source = field(default_factory=Source)
@@ -135,7 +135,7 @@ def paths_of(vertices: Sequence[Vertex]) -> tuple[str, ...]:
 def readers_of(vertices: Sequence[Vertex]) -> dict[Vertex, list[Vertex]]:
     readers: dict[Vertex, list[Vertex]] = collections.defaultdict(list)
     for vertex in vertices:
-        for source in vertex.sources:
+        for source in vertex.preds:
             readers[source].append(vertex)
     return readers
 
@@ -146,7 +146,7 @@ def find_vertices(
     removed: Collection[int] = (),
     shown: Collection[int] = (),
 ) -> list[Vertex]:
-    """Returns the vertices in an order in which each follows its sources. The author has `removed`
+    """Returns the vertices in an order in which each follows its `preds`. The author has `removed`
     the ops at some positions, and has had some plumbing `shown`."""
     graph = annotated.graph
     removed, left = without_hidden_branches(graph, annotated.plumbing, removed)
@@ -199,7 +199,7 @@ def find_vertices(
                     if is_taken_as_data(vertex.op, value, weight, name):
                         found = learned_input(found, vertex)
                 if isinstance(found, Vertex):
-                    taken = vertex.sources.setdefault(found, [])
+                    taken = vertex.preds.setdefault(found, [])
                     taken += [reaching(value, vertex.origin)] if value in views else []
                 elif found not in vertex.inputs:
                     vertex.inputs.append(found)
@@ -261,8 +261,8 @@ def _without_skips(sources: list[Vertex]) -> tuple[Vertex, ...]:
     earlier: dict[Vertex, None] = {}
     queue = list(sources) if sources[1:] else []
     for vertex in itertools.islice(queue, _MAX_SKIP):
-        queue += [x for x in vertex.sources if x not in earlier]
-        earlier |= dict.fromkeys(vertex.sources)
+        queue += [x for x in vertex.preds if x not in earlier]
+        earlier |= dict.fromkeys(vertex.preds)
     return tuple(x for x in sources if x not in earlier)
 
 

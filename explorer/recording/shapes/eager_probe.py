@@ -31,8 +31,10 @@ _KEPT_SIZE = 4  # a miniature keeps the sizes up to this one
 _SIZE_TYPES = ("int", "SymInt", "List[int]", "List[SymInt]")
 # These kernels trust the sizes that PyTorch gives them, and a miniature keeps no sum or product.
 _UNCHECKED_SIZES = ("backward", "mkldnn", "pack", "_thnn", "_fft_")
-_LIMITS = [2.0**7 - 1, 2.0**8 - 1, 2.0**15 - 1, 65504.0, 2.0**31 - 1, 2.0**63, 3.4028235e38]
-_BOUNDS = sorted([-math.inf, *(-x for x in _LIMITS), -5e-324, 0.0, 1.0, *_LIMITS, 1.797e308])
+_DTYPE_MAXIMA = [2.0**7 - 1, 2.0**8 - 1, 2.0**15 - 1, 65504.0, 2.0**31 - 1, 2.0**63, 3.4028235e38]
+_BOUNDS = sorted(
+    [-math.inf, *(-x for x in _DTYPE_MAXIMA), -5e-324, 0.0, 1.0, *_DTYPE_MAXIMA, 1.797e308]
+)
 
 _COPY: Any = torch.ops.aten.copy_.default
 
@@ -44,7 +46,7 @@ class ProbeResult(NamedTuple):
     results: tuple[Geometry, ...] = ()
 
 
-_answers: Memo[ProbeResult] = Memo()  # of the calls that eager accepted
+_results: Memo[ProbeResult] = Memo()  # of the calls that eager accepted
 _accepted_dtypes: Memo[bool] = Memo()
 
 
@@ -126,15 +128,15 @@ def error_of(call: Probe) -> Exception | None:
 def _run_probe(call: Probe) -> ProbeResult:
     args, kwargs = map_arguments(exact, call.args, call.kwargs)
     key = call.op, args, tuple(kwargs.items()), torch.get_default_dtype()
-    if known := _answers.get(key):
+    if known := _results.get(key):
         return known
     errors = []
     for value in _values_to_try(call):
         try:
             with torch_private.plain_eager(), _preserving_rng(call):
-                return _answers.keep(key, ProbeResult(results=_run(call, value)))
+                return _results.keep(key, ProbeResult(results=_run(call, value)))
         except (torch.linalg.LinAlgError, MemoryError, Warning):
-            return _answers.keep(key, ProbeResult())
+            return _results.keep(key, ProbeResult())
         except Exception as error:
             errors.append(error)
     return ProbeResult(errors[0])
