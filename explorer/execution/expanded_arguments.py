@@ -42,7 +42,8 @@ class ExpandedArguments:
             full = arguments[position := self._positions[value]]
             taken[position] = full.detach()[tuple(slice(1 if n == 1 else None) for n in shape)]
             saving += full.nbytes - taken[position].nbytes
-        if saving < self._price:
+        # A user's pass or schedule might treat the other graph differently.
+        if saving < self._price or plan.options.passes or plan.options.schedules:
             return general, arguments
         if (key := tuple(shapes.items())) not in self._variants:
             graph = with_unexpanded_inputs(plan.graph, shapes)

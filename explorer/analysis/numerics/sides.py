@@ -22,6 +22,7 @@ from explorer.analysis.numerics.edit_bisection import EditHistory
 from explorer.analysis.numerics.pass_history import of_user_passes
 from explorer.analysis.numerics.precise import in_float64
 from explorer.analysis.trials import Trial
+from explorer.errors import ExplorerError
 from explorer.execution.interpreter import evaluate
 from explorer.execution.planner import make_plan
 from explorer.graph import Graph, Kind, Op, Tier, Value
@@ -59,7 +60,12 @@ class Side:
 
     def unfused_values(self) -> Tensors:
         """Returns every value that is used, from a compile in which none may be fused away."""
-        used = self.graph.used_values()
+        plan, used = self.call.executable.plan, self.graph.used_values()
+        if plan.edits and not plan.options.passes:
+            raise ExplorerError(
+                f"The values need another compile with the pass {plan.edits[0].name!r}, and a "
+                "saved program holds no Python code. Compile the model with its passes again."
+            )
         made = tuple(x for op in self.graph.ops for x in op.results if x in used)
         return self.call.given() | self._computed(replace(self.graph, outputs=made))
 

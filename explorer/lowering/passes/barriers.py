@@ -1,4 +1,4 @@
-"""Ops that hand a value on unchanged, and that the compiler cannot see through."""
+"""Optimization barriers: ops that pass a value on unchanged, and are opaque to the compiler."""
 
 from __future__ import annotations
 
@@ -14,12 +14,13 @@ from explorer.lowering.primitives import FENCE, HIDDEN
 
 aten: Any = torch.ops.aten
 
-Use = tuple[Op, int]  # an op, and the place of one of its operands
-# The ops that compute a stand-in for a value, on behalf of the op that takes it.
+Use = tuple[Op, int]  # an op, and the index of one of its operands
+# Takes a value and the op that uses it, and returns the ops that compute what it uses instead.
 Barrier = Callable[[Value, Op], list[Op]]
 
 
 def inserted(graph: Graph, uses: Iterable[Use], barrier: Barrier) -> Graph:
+    """Returns the graph with a barrier before each of these uses."""
     places: dict[Op, list[int]] = collections.defaultdict(list)
     for op, place in uses:
         places[op].append(place)
@@ -37,19 +38,19 @@ def inserted(graph: Graph, uses: Iterable[Use], barrier: Barrier) -> Graph:
 
 
 def fence(value: Value, origin: Op) -> list[Op]:
-    """No fusion crosses it."""
+    """Returns a barrier that no fusion crosses."""
     return [part_of(origin, FENCE.name, FENCE, (value,), value.type)]
 
 
 def plus_hidden_zero(value: Value, origin: Op) -> list[Op]:
-    """The compiler cannot see the zero, so the sum is not a constant to it."""
+    """Returns a barrier against constant folding, which adds an opaque zero."""
     zero = _hidden_zero(value.type.dtype, origin)
     terms = (value, *zero[-1].results)
     return [*zero, part_of(origin, "aten.add.Tensor", aten.add.Tensor, terms, value.type)]
 
 
 def copy(value: Value, origin: Op) -> list[Op]:
-    """A choice that always falls on the value: a copy that the compiler cannot leave out."""
+    """Returns a copy that the compiler cannot elide: a select on an opaque, true condition."""
     zero, hidden = _hidden_zero(torch.int32, origin)
     truth = TensorType((), torch.bool)
     holds = part_of(origin, "aten.eq.Tensor", aten.eq.Tensor, zero.results + hidden.results, truth)
@@ -70,6 +71,7 @@ def _hidden_zero(dtype: torch.dtype, origin: Op) -> list[Op]:
 
 
 def part_of(origin: Op, name: str, target: Any, args: tuple[Any, ...], type: TensorType) -> Op:
+    """Returns a new op that has the handles and the sources of `origin`."""
     return Op(
         name, args, (Value(type),), {}, target, handles=origin.handles, sources=origin.sources
     )

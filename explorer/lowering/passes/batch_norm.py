@@ -11,7 +11,7 @@ from explorer.target import Target
 
 
 def _fold_batch_norm(graph: Graph, target: Target) -> Graph:
-    """One that follows no convolution becomes a scale and a shift."""
+    """A batch norm that follows no convolution becomes a scale and a shift."""
     new = Rewriter(graph)
 
     def rewrite(op: Op) -> Value | None:
@@ -56,7 +56,7 @@ def _scaled_convolution(new: Rewriter, op: Op, scale: Value, shift: Value) -> Va
 
 
 def _along(new: Rewriter, vector: Value, rank: int) -> Value:
-    """The first of so many dimensions."""
+    """Reshapes the vector to this rank, with its elements along the first dimension."""
     return new.reshape(vector, *vector.type.shape, *[1] * (rank - 1))
 
 

@@ -10,7 +10,7 @@ from explorer.graph import Op, Value
 from explorer.lowering.passes.rewriter import RESHAPES, Rewriter, arguments, aten, permutation
 from explorer.recording.shapes import schemas
 
-_FARTHEST = 24  # ops between the `expand` and the value
+_MAX_DISTANCE = 24  # ops between the `expand` and the value
 _FILLS = (aten.masked_fill.Scalar, aten.masked_fill.Tensor)
 _ALSO_ELEMENTWISE = (
     *(aten._to_copy.default, *_FILLS),
@@ -24,7 +24,7 @@ def unexpanded(new: Rewriter, value: Value) -> Value:
 
     @functools.cache
     def shrunk(x: Value, distance: int) -> Value:
-        op = new.maker(x) if distance < _FARTHEST else None
+        op = new.maker(x) if distance < _MAX_DISTANCE else None
         return (op and _shrunk_result(new, op, lambda y: shrunk(y, distance + 1))) or x
 
     return shrunk(value, 0)

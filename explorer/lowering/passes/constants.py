@@ -18,20 +18,21 @@ _SMALL = 2**18  # bytes; a larger result is kept only if it is little larger tha
 _MOST_GROWTH = 1.75
 _SPARE = 2**24  # bytes that all results together may take, on top of twice the weights
 
-Weights = Mapping[Value, set[Value]]  # for each constant, those that it is made of
+Weights = Mapping[Value, set[Value]]  # for each constant value, the weights that it depends on
 
 
 def _fold_constants(graph: Graph, target: Target) -> Graph:
     weights = _weights_behind(graph)
     if not (wanted := _worth_keeping(graph, weights)):
         return graph
-    firsts = _first_equals(ops := graph.ancestors(wanted))
+    firsts = _value_numbers(ops := graph.ancestors(wanted))
     kept = _within_budget(graph, {firsts[x] for x in wanted}, weights)
     return replace(_merged(graph, ops, firsts), at_load=frozenset(kept))
 
 
 def _weights_behind(graph: Graph) -> Weights:
-    """What comes after a large `expand` is left out, since eager would copy it at full size."""
+    """Maps each constant value to the weights that it depends on. Values after a large `expand`
+    are left out, since eager would materialize them."""
     constants, weights = constant_values(graph), {x: {x} for x in graph.constants}
     for op in graph.ops if graph.constants else ():
         if op.results and op.results[0] in constants and all(x in weights for x in op.operands):
@@ -42,7 +43,8 @@ def _weights_behind(graph: Graph) -> Weights:
 
 
 def _worth_keeping(graph: Graph, weights: Weights) -> set[Value]:
-    """What only the outputs need stays, so that a product of two weights can still be timed."""
+    """Returns the constants to precompute. Those that only the outputs use are not among them, so
+    that a matmul of two weights can still be timed."""
     makers = graph.producers()
 
     def is_worth_keeping(value: Value, user: Op) -> bool:
@@ -61,8 +63,8 @@ def _worth_keeping(graph: Graph, weights: Weights) -> set[Value]:
     return wanted
 
 
-def _first_equals(ops: Collection[Op]) -> dict[Value, Value]:
-    """Maps each result to the first that is computed in the same way, as a loop's steps are."""
+def _value_numbers(ops: Collection[Op]) -> dict[Value, Value]:
+    """Maps each result to the first identical one, as in the iterations of an unrolled loop."""
     firsts: dict[Value, Value] = {}
     by_recipe: dict[object, Op] = {}
     for op in ops:
@@ -73,7 +75,7 @@ def _first_equals(ops: Collection[Op]) -> dict[Value, Value]:
 
 def _within_budget(graph: Graph, values: set[Value], weights: Weights) -> list[Value]:
     """Returns as many of the values as the program can afford to hold. A loop may derive another
-    matrix from one weight at each step, and the values of such a weight come last."""
+    matrix from one weight per iteration, and the values of such a weight come last."""
     origins = {x: max(weights[x], key=_bytes, default=None) for x in graph.values() if x in values}
     counts = collections.Counter(origins.values())
     room, kept = 2 * sum(map(_bytes, graph.constants)) + _SPARE, []
@@ -85,7 +87,7 @@ def _within_budget(graph: Graph, values: set[Value], weights: Weights) -> list[V
 
 
 def _merged(graph: Graph, ops: Collection[Op], firsts: Mapping[Value, Value]) -> Graph:
-    """Returns the graph in which the first of any equal `ops` stands for them all."""
+    """Eliminates common subexpressions among `ops`, and merges their sources."""
     equals: dict[Value, list[Op]] = collections.defaultdict(list)
     for op in ops:
         equals[firsts[op.results[0]]].append(op)
@@ -107,7 +109,7 @@ def _merged(graph: Graph, ops: Collection[Op], firsts: Mapping[Value, Value]) ->
 
 
 def _is_free(op: Op) -> bool:
-    """A view costs IREE's kernels nothing, and nor does a tensor that is made of no other."""
+    """Returns whether IREE fuses the op at no cost: it is a view, or has no tensor operand."""
     is_view = isinstance(op.target, OpOverload) and schemas.role(op.target) is schemas.Role.VIEW
     return is_view or not op.operands
 

@@ -22,7 +22,8 @@ _ELEMENTWISE = {aten.broadcast_to.default, aten.to.dtype}
 
 
 def crossed_reads(graph: Graph, reducing: Collection[Any]) -> Iterator[tuple[Op, int]]:
-    """Each such op, and the place of an operand that disagrees with an earlier one."""
+    """Yields each such op, with the index of an operand that reads the reduction along other axes
+    than an earlier operand does."""
     reads: dict[Value, dict[Op, _Axes]] = {}
     for op in graph.ops:
         if len(op.results) != 1 or op.target is FENCE:
@@ -42,7 +43,7 @@ def crossed_reads(graph: Graph, reducing: Collection[Any]) -> Iterator[tuple[Op,
 
 
 def _moved(axes: _Axes, operand: Value, op: Op) -> _Axes | None:
-    """The axes as they lie in the op's result. None for an op that is not fused in this way."""
+    """Maps an operand's axes to the op's result. Returns None if IREE does not fuse through it."""
     old, new = operand.type.shape, op.results[0].type.shape
     if op.target is REDUCE:
         is_lost = any(axes[d] is not None for d in op.args[2])

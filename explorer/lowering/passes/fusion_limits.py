@@ -24,7 +24,7 @@ _LONGEST_CHAIN = 120  # many numbers divide it, so an unrolled loop is cut into 
 
 
 def _limit_chains(graph: Graph, target: Target) -> Graph:
-    """IREE takes time that grows with the square of the ops that it fuses into one."""
+    """Cuts long elementwise chains, since IREE's compile time is quadratic in a fusion's size."""
     depths: dict[Value, int] = {}
     uses: list[barriers.Use] = []
     for op in graph.ops:
@@ -42,7 +42,7 @@ def limit_fan_in(most: int) -> GraphPass:
 
 
 def unfuse(handles: Collection[int]) -> GraphPass:
-    """Nothing is fused with the results of the ops that have these handles."""
+    """Returns a pass that stops the ops with these handles from fusing into their users."""
 
     def apply(graph: Graph, _: object) -> Graph:
         chosen = {x for op in graph.ops if op.handle in handles for x in op.results}
@@ -53,9 +53,9 @@ def unfuse(handles: Collection[int]) -> GraphPass:
 
 
 def _with_fan_in_of(graph: Graph, most: int) -> Graph:
-    """A graph in which at most about `most` tensors lie behind each op, up to the nearest fences.
+    """Inserts fences until each op reads about `most` tensors at most, through its fused producers.
 
-    It takes every op to be fused with all that it can reach, so IREE's kernels have no more.
+    It assumes that every op is fused with all that it can reach, so IREE's kernels bind no more.
     """
     uses = collections.Counter((*graph.outputs, *(x for op in graph.ops for x in op.operands)))
     uses.update(graph.outputs)
@@ -72,7 +72,7 @@ def _with_fan_in_of(graph: Graph, most: int) -> Graph:
             (fenced[value],) = ops[-1].results
             behind[fenced[value]] = frozenset(ops[-1].results)
 
-    scalar_operands = 0  # IREE also joins ops on single numbers that merely follow each other
+    scalar_operands = 0  # IREE also joins scalar ops that are merely adjacent
     for op in graph.ops:
         fusible = () if op.target in _COPIED else op.operands
         for operand in sorted(fusible, key=lambda x: -len(behind[x])):

@@ -1,7 +1,7 @@
-"""Keeps a loop over the rows of a tensor from copying the whole tensor at each step.
+"""Keeps a loop over the rows of a tensor from copying the whole tensor in each iteration.
 
 Its backward pass reads each row between two writes, and adds up tensors that are zero but for one
-row. Without these, the writes lie side by side, and share one copy.
+row. Once those reads and sums are gone, the writes are consecutive, and share one copy.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from explorer.target import Target
 
 
 class _Overwritten(NamedTuple):
-    """A tensor, as another in which some rows are replaced. None stands for zeros."""
+    """A tensor that equals `base` but for some rows. A base of None stands for zeros."""
 
     base: Value | None
     dim: int
@@ -29,7 +29,7 @@ def _forward_rows(graph: Graph, target: Target) -> Graph:
     def rewrite(op: Op) -> Value | None:
         if op.target is aten.add.Tensor and not op.kwargs and len(op.operands) == 2:
             return added(op, *op.operands) or added(op, *op.operands[::-1])
-        if not (place := _place(op)):
+        if not (place := _row_of(op)):
             return None
         (dim, index), x, (result,) = place, op.args[0], op.results
         rows = latest.get(x)
@@ -58,8 +58,8 @@ def _forward_rows(graph: Graph, target: Target) -> Graph:
     return new.run(rewrite)
 
 
-def _place(op: Op) -> tuple[int, int] | None:
-    """The dimension and the index of the one row that the op reads or writes, if they are fixed."""
+def _row_of(op: Op) -> tuple[int, int] | None:
+    """Returns the dimension and the index of the row that the op reads or writes, if static."""
     if op.target not in (
         aten.select.int,
         aten.select_scatter.default,

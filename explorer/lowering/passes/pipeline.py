@@ -1,4 +1,4 @@
-"""Runs the registered passes, and verifies what each gives."""
+"""Runs the registered graph passes, and verifies the graph after each."""
 
 from __future__ import annotations
 
@@ -33,9 +33,9 @@ MODULES = [
 @dataclass(frozen=True)
 class GraphPass:
     name: str
-    apply: Callable[[Graph, Target], Graph]  # gives the same graph if it changes nothing
-    fault: Fault | None = None  # that it works around; a pass with none is an optimization
-    on_segments: bool = False  # it takes each segment's lowered ops, and not the recorded graph
+    apply: Callable[[Graph, Target], Graph]  # returns its argument if it changes nothing
+    fault: Fault | None = None  # the bug that it works around; None for an optimization
+    on_segments: bool = False  # whether it runs on lowered segments, not the recorded graph
 
 
 class PassResult(NamedTuple):
@@ -56,7 +56,7 @@ def passes_for(
 
 
 def optimizations_named(names: object) -> frozenset[str]:
-    """From a name or several, as a user types them."""
+    """Parses `disable=`: a name, a list of names, or names separated by commas."""
     known = [x.name for x in registered() if not x.fault]
     given = names if isinstance(names, list | tuple | set | frozenset) else str(names).split(",")
     found = {str(x).strip().lower().replace("_", "-") for x in given} - {""}
@@ -72,7 +72,7 @@ def optimizations_named(names: object) -> frozenset[str]:
 def run(
     passes: Iterable[GraphPass], graph: Graph, target: Target
 ) -> tuple[Graph, list[PassResult]]:
-    """The last graph, and what each pass that changed something did."""
+    """Returns the final graph, and a result for each pass that changed something."""
     rewrites = []
     for each in passes:
         if (after := _applied(each, graph, target)) is not graph:
@@ -84,7 +84,7 @@ def run(
 
 
 def _applied(each: GraphPass, graph: Graph, target: Target) -> Graph:
-    """A segment's pass is applied to each region too."""
+    """Applies one pass. A pass on segments is also applied inside each region."""
     if each.on_segments and len(graph.all_ops) > len(graph.ops):
         inner = [tuple(_applied(each, x, target) for x in op.regions) for op in graph.ops]
         if inner != [op.regions for op in graph.ops]:

@@ -1,4 +1,4 @@
-"""Builds the graph that a pass gives, from the ops that it keeps and those that it makes."""
+"""The builder that our own passes use: it copies a graph op by op, and emits replacements."""
 
 from __future__ import annotations
 
@@ -24,12 +24,12 @@ RESHAPES = {
 
 
 def arguments(op: Op) -> dict[str, Any]:
-    """By name, with the defaults."""
+    """Returns the op's arguments by name, with defaults filled in."""
     return schemas.bind(op.target, op.args, op.kwargs)
 
 
 def permutation(op: Op) -> tuple[int, ...] | None:
-    """If all that the op does is to reorder dimensions."""
+    """Returns the permutation of a transpose or a permute, and None for any other op."""
     if op.target not in (aten.permute.default, aten.t.default, aten.transpose.int):
         return None
     if not (rank := len(op.results[0].type.shape)):
@@ -41,7 +41,7 @@ def permutation(op: Op) -> tuple[int, ...] | None:
 
 
 def is_reshape(op: Op) -> bool:
-    """Whether its result has the same elements in the same order."""
+    """Returns whether the op's result has its operand's elements in the same order."""
     if order := permutation(op):
         moved = [d for d in order if op.args[0].type.shape[d] != 1]
         return moved == sorted(moved)
@@ -49,24 +49,25 @@ def is_reshape(op: Op) -> bool:
 
 
 def typical(size: Dim) -> int:
-    """For a choice of kernel or tile, where a dynamic size counts as a middling one."""
+    """Returns the size that heuristics assume: a dynamic dimension counts as 192."""
     return size if isinstance(size, int) else int(size.subs(dict.fromkeys(size.free_symbols, 192)))
 
 
 class Rewriter:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.ops = graph, list[Op]()
-        self.origins: Sequence[Op] = ()  # that new ops stand for; the first gives the source
+        self.origins: Sequence[Op] = ()  # the ops whose handles and sources new ops get
         self._makers = graph.producers()
         self._made: dict[Any, Value] = {}
 
     def run(self, rewrite: Callable[[Op], Value | None]) -> Graph:
-        """`rewrite` may give a value to take the place of an op's first result. The graph stays the
-        same one if it never does. What never changes is left for `fold-constants`."""
+        """Calls `rewrite` on each op, and replaces the op's first result with the value that it
+        returns, if any. Constant ops are left for `fold-constants`. Returns the original graph if
+        nothing was replaced."""
         is_changed = False
         for op in self.graph.ops:
             self.origins = (op,)
-            is_open = op.is_rewritable and _is_whole(op) and not self.is_constant(op.results[0])
+            is_open = op.is_rewritable and _is_nonempty(op) and not self.is_constant(op.results[0])
             if is_open and (value := rewrite(op)) is not None:
                 self._define(op.results[0], value)
                 is_changed = True
@@ -76,7 +77,7 @@ class Rewriter:
 
     @functools.cached_property
     def users(self) -> dict[Value, list[Op | None]]:
-        """None stands for the graph's caller."""
+        """The ops that take each value. None marks a use as an output of the graph."""
         found: dict[Value, list[Op | None]] = collections.defaultdict(list)
         for op in self.graph.ops:
             for operand in op.operands:
@@ -96,12 +97,13 @@ class Rewriter:
         return all(x is None or x in self._constants for x in values)
 
     def maker(self, value: Value) -> Op | None:
-        """If a pass may look through it."""
+        """Returns the op that produces the value, if a pass may rewrite that op."""
         op = self._makers.get(value)
         return op if op and op.is_rewritable else None
 
     def emit(self, target: Any, *args: Any, shape: Iterable[Dim], **kwargs: Any) -> Value:
-        """By default it has the dtype of its first operand. An equal op is made only once."""
+        """Adds an op and returns its result, which by default has the first operand's dtype. An
+        identical op that was emitted before is reused."""
         name = op_name(target) if isinstance(target, OpOverload) else target.name
         op = Op(name, args, (), kwargs, target)
         type = TensorType(tuple(shape), kwargs.get("dtype", op.operands[0].type.dtype))
@@ -126,7 +128,7 @@ class Rewriter:
         return self.reshape(x, *[1] * (rank - len(x.type.shape)), *x.type.shape)
 
     def permute(self, x: Value, *dims: int) -> Value:
-        """One that follows another is merged with it."""
+        """Emits a permute, merged with the one that produces `x` if there is one."""
         if (maker := self.maker(x)) and (earlier := permutation(maker)):
             return self.permute(maker.args[0], *(earlier[d] for d in dims))
         if list(dims) == sorted(dims):
@@ -147,7 +149,7 @@ class Rewriter:
         return self.emit(aten.slice.Tensor, x, dim, start, start + length, shape=shape)
 
     def pad(self, x: Value, *shape: int) -> Value:
-        """With zeros at the ends, up to this shape."""
+        """Pads the end of each dimension with zeros, up to this shape."""
         if shape == x.type.shape:
             return x
         more = [n - have for n, have in zip(shape, x.type.shape, strict=True)]
@@ -165,11 +167,11 @@ class Rewriter:
         return self.emit(aten._to_copy.default, x, shape=x.type.shape, dtype=dtype)
 
     def pointwise(self, target: Any, x: Value, *others: Any) -> Value:
-        """The others are broadcast to the shape of `x`."""
+        """Emits an elementwise op whose other operands broadcast to the shape of `x`."""
         return self.emit(target, x, *others, shape=x.type.shape)
 
     def _define(self, result: Value, value: Value) -> None:
-        """The op that makes the value is repeated for the result, and pruned if nothing uses it."""
+        """Makes `result` hold the value, by cloning its producer, which is pruned if unused."""
         value = self.reshape(value, *result.type.shape)
         if not (self.ops and self.ops[-1].results == (value,)):
             value = self.emit(aten.alias.default, value, shape=value.type.shape)
@@ -177,13 +179,14 @@ class Rewriter:
         self._makers[result] = self.ops[-1]
 
 
-def _is_whole(op: Op) -> bool:
-    """Empty tensors are left to the lowering, which has rules for them."""
+def _is_nonempty(op: Op) -> bool:
+    """Returns whether the op has results and no empty tensor. Lowering has rules for those."""
     return bool(op.results) and not any(0 in x.type.shape for x in (*op.operands, op.results[0]))
 
 
 def constant_values(graph: Graph) -> set[Value]:
-    """Those that are the same in every call. A library's op might keep state."""
+    """Returns the values that are the same in every call. Custom ops may keep state, so their
+    results never count."""
     found = set(graph.constants)
     for op in graph.ops:
         is_own = op.is_rewritable and op.name.startswith(("aten.", "quantized_decomposed."))
@@ -193,6 +196,7 @@ def constant_values(graph: Graph) -> set[Value]:
 
 
 def pruned(graph: Graph) -> Graph:
+    """Returns the graph without dead ops."""
     needed, kept = set(graph.outputs), []
     for op in reversed(graph.ops):
         if not op.is_rewritable or not needed.isdisjoint(op.results):

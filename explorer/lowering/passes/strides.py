@@ -1,4 +1,4 @@
-"""Where a value's elements lie in an earlier one, so that a kernel can read them with no copy."""
+"""Describes a value as a strided view of an earlier one, so that a kernel reads it with no copy."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ _VIEWS = (*RESHAPES, *_CUTS, aten.expand.default)
 
 
 def where_it_lies(new: Rewriter, value: Value) -> tuple[Value, Geometry]:
-    """The earliest value of which it is a strided view with a packed last dimension."""
+    """Returns the earliest value of which this is a view with a contiguous last dimension, and the
+    view's geometry."""
     chain: list[tuple[Op, Value]] = []
     base, found = value, (value, Geometry.contiguous(value.type))
     while (op := new.maker(base)) and (op.target in _VIEWS or permutation(op)):
@@ -49,7 +50,7 @@ def _after(view: Geometry, op: Op, result: Value) -> Geometry | None:
 
 
 def _reshaped(view: Geometry, shape: Sequence[Dim]) -> tuple[Dim, ...] | None:
-    """None if a new dimension would span old ones that do not follow each other in memory."""
+    """Returns the view's strides in another shape, or None if the reshape needs a copy."""
     runs: list[tuple[Dim, Dim]] = []  # the length and the stride of each, from the innermost
     for size, stride in zip(view.shape[::-1], view.strides[::-1], strict=True):
         if runs and runs[-1][0] * runs[-1][1] == stride:

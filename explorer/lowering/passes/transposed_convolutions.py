@@ -1,6 +1,6 @@
 """A transposed convolution of stride s is s × s plain ones, whose results are interleaved.
 
-The lowering's own way stores each input pixel's patch and gathers from those, which is slower.
+The default lowering stores each input pixel's patch and gathers from those, which is slower.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from explorer.target import Target
 
 
 def _split_transposed(graph: Graph, target: Target) -> Graph:
-    """The gradient of a convolution's input is one too."""
+    """Also splits the gradient of a convolution's input, which is a transposed convolution."""
     new = Rewriter(graph)
 
     def rewrite(op: Op) -> Value | None:
@@ -77,7 +77,7 @@ def _interleaved(new: Rewriter, op: Op, shape: Sequence[Dim]) -> Value | None:
         columns, ones = groups * math.prod(phases) * filters, (1,) * rank
         weight = new.reshape(weight, columns, channels // groups, *taps)
         options = ones, tuple(span - 1 for span in spans), ones, False, (0,) * rank, groups
-        early = list(map(sub, spans, taps))  # results that lie before q = 0
+        early = list(map(sub, spans, taps))  # the number of results before q = 0
         padded = batch, columns, *map(add, counts, early)
         y = new.emit(aten.convolution.default, x, weight, None, *options, shape=padded)
         for d in range(rank):

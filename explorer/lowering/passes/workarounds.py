@@ -29,7 +29,7 @@ _TILED = {
     INTEGER_MATMUL,
 }
 _REDUCING = {*_TILED, REDUCE, aten.cumsum.default, aten.argmax.default, aten.argmin.default}
-OVERWRITING = (SCATTER_ROWS, aten.slice_scatter.default)  # their first operand, in place
+OVERWRITING = (SCATTER_ROWS, aten.slice_scatter.default)  # these write their first operand in place
 _CANCELLING = {aten.sub.Tensor, aten.div.Tensor}
 
 
@@ -41,7 +41,7 @@ def _constant_terms(graph: Graph) -> Iterator[Use]:
 
 
 def _constants_for_regions(graph: Graph) -> Iterator[Use]:
-    """The passes take a region's inputs to vary."""
+    """Yields the constants that enter a region, whose inputs the other passes assume to vary."""
     varying = _varying(graph)
     for op in (op for op in graph.ops if op.regions):
         yield from ((op, n) for n, x in enumerate(op.operands) if x not in varying and x.type.shape)
@@ -65,7 +65,8 @@ def _varying(graph: Graph) -> set[Value]:
 
 
 def _surely_varies(op: Op, varying: set[Value]) -> bool:
-    """Floats are never folded away, as integers are in `x * 0` or `x == x`."""
+    """Returns whether the compiler cannot fold the op to a constant. It folds integer expressions
+    such as `x * 0` and `x == x`, and never those of floats."""
     operands = op.operands
     if op.target is aten.where.self:
         return operands[0] in varying or varying.issuperset(operands[1:])
@@ -108,7 +109,7 @@ def _shared_destinations(graph: Graph) -> Iterator[Use]:
         elif op.target is aten.slice_scatter.default:
             span = _Span(*op.args[2:5])
             before = spans.get(op.args[0]) if uses[op.args[0]] == 1 else None
-            if before and span.lies_beside(before):
+            if before and span.is_disjoint_from(before):
                 span = _Span(span.dim, min(span.start, before.start), max(span.end, before.end))
             else:
                 yield op, 0
@@ -120,15 +121,15 @@ class _Span(NamedTuple):
     start: Any
     end: Any
 
-    def lies_beside(self, other: _Span) -> bool:
+    def is_disjoint_from(self, other: _Span) -> bool:
         is_fixed = all(type(n) is int and n >= 0 for n in (*self, *other))
         is_along = is_fixed and self.dim == other.dim
         return is_along and (self.start >= other.end or self.end <= other.start)
 
 
 def _copies_beside_sources(graph: Graph) -> Iterator[Use]:
-    """If one kernel made both that copy and the slice to go into it, it would write them to the
-    same memory, in any order."""
+    """If one kernel computed both the copy of a write's destination and the slice to go into it, it
+    would write them to the same memory, in any order."""
     producers = graph.producers()
     for op in graph.ops:
         if op.target is aten.slice_scatter.default:
@@ -137,9 +138,9 @@ def _copies_beside_sources(graph: Graph) -> Iterator[Use]:
                 yield made_by, 1
 
 
-def _shared_beginnings(graph: Graph) -> Iterator[Use]:
-    """A concatenation is a run of writes too. IREE merges the equal beginnings of two that have one
-    size, as in a GRU's gradients, and then lets both write their ends into the one."""
+def _shared_prefixes(graph: Graph) -> Iterator[Use]:
+    """IREE lowers a concatenation to a series of writes. It merges the common prefix of two of
+    equal size, as in a GRU's gradients, and then lets both write the rest into that one buffer."""
     sizes = set()
     for op in graph.ops:
         if op.target is aten.cat.default:
@@ -161,7 +162,7 @@ def _cancelling_operands(graph: Graph) -> Iterator[Use]:
 
 
 def _widened_operands(graph: Graph) -> Iterator[Use]:
-    """As in `ints.float() @ w`."""
+    """Yields tiled ops' operands that are widened from a narrower type: `ints.float() @ w`."""
     read = {value: _bits(value) for value in graph.inputs}  # the widest tensor that it is made of
     for op in graph.ops:
         if op.target in _TILED:
@@ -170,7 +171,7 @@ def _widened_operands(graph: Graph) -> Iterator[Use]:
             if op.target in _REDUCING or op.target is FENCE:
                 read[result] = _bits(result)
             else:
-                whole = (read[x] for x in op.operands if not _is_spread(x, result, op))
+                whole = (read[x] for x in op.operands if not _is_broadcast(x, result, op))
                 read[result] = max(whole, default=0)
 
 
@@ -178,8 +179,8 @@ def _bits(value: Value) -> int:
     return 1 if value.type.dtype == torch.bool else 8 * value.type.dtype.itemsize
 
 
-def _is_spread(operand: Value, result: Value, op: Op) -> bool:
-    """Whether the op repeats the operand's elements."""
+def _is_broadcast(operand: Value, result: Value, op: Op) -> bool:
+    """Returns whether the op broadcasts the operand."""
     is_elementwise = op.target is aten.broadcast_to.default or schemas.is_pointwise(op.target)
     return is_elementwise and operand.type.numel != result.type.numel
 
@@ -197,7 +198,7 @@ PASSES = [
     _avoiding(Fault.STRIDED_SLICE_FUSION, _strided_slices, fence),
     _avoiding(Fault.IN_PLACE_WRITES, _shared_destinations, copy),
     _avoiding(Fault.OVERLAPPING_RESULTS, _copies_beside_sources, fence),
-    _avoiding(Fault.MERGED_CONCATENATIONS, _shared_beginnings, copy),
+    _avoiding(Fault.MERGED_CONCATENATIONS, _shared_prefixes, copy),
     _avoiding(Fault.NAN_FOLDING, _cancelling_operands, plus_hidden_zero),
     _avoiding(Fault.WIDENED_OPERANDS, _widened_operands, fence),
 ]

@@ -19,6 +19,7 @@ from explorer.lowering.user_passes.mutable_graph import EditableOp, MutableGraph
 from explorer.lowering.user_passes.rewrite import Rewrite
 from explorer.lowering.user_passes.terms import Terms, is_adapter, keeps_elements
 from explorer.lowering.user_passes.trials import SketchFinder
+from explorer.recording.shapes import schemas
 
 _MOST_PROPOSALS = 256  # ways to pair the operands at one op, and choices of arguments for each
 # How near a miss is: the step that it reached, and then the number of ops that matched in it.
@@ -181,13 +182,13 @@ class RewriteDriver:
         pattern, graph = matcher.pattern, self._graph
         last = pattern.of(pattern.chain(matcher.sketch.graph.outputs[0], matcher.skips)[-1])
         assert last
-        for node in graph.nodes:
-            for wanted, found in itertools.product(last.op.operands, node.operands):
-                if not matcher.skips(node.op) and node.name != last.op.name:
-                    state = next(matcher.match(wanted, found, START, node.op), START)
-                    self._report(
-                        _SKETCH, state, node.op, f"stands for the pattern's {last.op.name}"
-                    )
+        reason = f"stands where the pattern has {last.op.name}"
+        is_elementwise = schemas.is_pointwise(last.op.target)
+        others = (x.op for x in graph.nodes if x.name != last.op.name and not matcher.skips(x.op))
+        for op in sorted(others, key=lambda x: schemas.is_pointwise(x.target) != is_elementwise):
+            for wanted, found in itertools.product(last.op.operands, op.operands):
+                state = next(matcher.match(wanted, found, START, op), START)
+                self._report(_SKETCH, state, op, reason)
 
     # Replacing
 

@@ -153,8 +153,9 @@ class SketchMatcher(_PatternMatcher):
         candidates = dict(state.candidates)
         for position, number in enumerate(self.sketch.arguments):
             if type(number) is not Value and any(are_equal(x, number) for x in leaves(wanted)):
-                earlier = candidates.get(position, ())
-                candidates[position] = list(dict.fromkeys((*earlier, *leaves(found), found)))
+                given = dict.fromkeys((*candidates.get(position, ()), *leaves(found), found))
+                is_int = self._parameters[position].kind is int
+                candidates[position] = [x for x in given if not (is_int and type(x) is float)]
         return state._replace(candidates=candidates)
 
 

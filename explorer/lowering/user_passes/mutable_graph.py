@@ -25,6 +25,10 @@ class EditableOp:
         return self.op.name
 
     @property
+    def target(self) -> Any:
+        return self.op.target
+
+    @property
     def args(self) -> tuple[Any, ...]:
         return self.op.args
 
@@ -59,6 +63,7 @@ class EditableOp:
 class MutableGraph:
     def __init__(self, graph: Graph) -> None:
         self.original, self.outputs = graph, graph.outputs
+        self._is_output = set(graph.outputs).__contains__
         self.nodes = [EditableOp(op, position) for position, op in enumerate(graph.ops)]
         self.producers = {x: node for node in self.nodes for x in node.results}
         # Only live nodes count as users. The inner dicts are ordered sets.
@@ -75,7 +80,7 @@ class MutableGraph:
         return node in self._live
 
     def is_used(self, value: Value) -> bool:
-        return bool(self.users[value]) or value in self.outputs
+        return bool(self.users[value]) or self._is_output(value)
 
     def insert(self, graph: Graph, operands: Sequence[Value]) -> dict[Value, Value]:
         """Adds a copy of the graph's ops, which stay dead until a replacement uses them. Returns
@@ -103,7 +108,7 @@ class MutableGraph:
             start = self._position(old)
             late = self._ancestors([new], start)
             users = [x for x in self.users[old] if x not in late]
-            if old is new or not (users or old in self.outputs):
+            if old is new or not (users or self._is_output(old)):
                 continue
             fresh += (x for x in late if x.position == math.inf)
             origins += (x.op for x in ([self.producers[old]] if old in self.producers else users))
@@ -154,7 +159,9 @@ class MutableGraph:
             self._update(node, node.op.with_operands(swap), node.position)
             del self.users[old][node]
             self.users[new][node] = None
-        self.outputs = tuple(map(swap, self.outputs))
+        if self._is_output(old):
+            self.outputs = tuple(map(swap, self.outputs))
+            self._is_output = set(self.outputs).__contains__
 
     def _revive(self, value: Value) -> None:
         queue = [value]

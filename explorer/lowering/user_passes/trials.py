@@ -119,7 +119,7 @@ class SketchFinder:
                 variants = map(tuple, _variants(kinds, outcome.suspects, known))
                 if (best := self._best(kinds, variants)) == kinds:
                     break
-                kinds = best
+                kinds = self._with_fewest_changes(kinds, best)
             if isinstance(outcome, Sketch) and _computes_its_results(outcome):
                 found.append(kinds)
         return found
@@ -128,11 +128,19 @@ class SketchFinder:
         """Returns the first of the arguments on which the pattern gets farthest."""
         progress = {}
         for each in (kinds, *variants):
-            if each in self._outcomes or len(self._outcomes) < self._budget:
+            if not progress or each in self._outcomes or len(self._outcomes) < self._budget:
                 if isinstance(outcome := self._trial(each), Sketch):
                     return each
                 progress[each] = outcome.progress
         return max(progress, key=progress.__getitem__)
+
+    def _with_fewest_changes(self, old: tuple[Any, ...], new: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Takes back each change that does not help, since a later call may be hurt by it."""
+        for position in reversed(range(len(new))):
+            undone = tuple(_with(new, [position], old[position]))
+            if isinstance(self._trial(new), _Failure):
+                new = self._best(undone, [new])
+        return new
 
     def _trial(self, kinds: tuple[Any, ...]) -> Sketch | _Failure:
         if kinds not in self._outcomes:

@@ -44,6 +44,8 @@ def test_verify_names_the_pass_and_the_match_that_is_wrong(tmp_path):
     loaded = explorer.load(tmp_path / "saved")
     assert_close(loaded(X), program(X))
     assert "drop-relu" in loaded.verify(X).step
+    with pytest.raises(explorer.ExplorerError, match="holds no Python code"):
+        loaded.values(X)
 
 
 def test_an_edited_rewrite_does_not_get_the_old_plan():

@@ -60,6 +60,10 @@ def strided(x, w, b, stride: int, padding: int):
     return F.conv2d(x, w, b, stride, padding).relu()
 
 
+def times_int(x: torch.Tensor, n: int):
+    return x * n
+
+
 def rotated(x):
     return torch.cat((-x[..., x.shape[-1] // 2 :], x[..., : x.shape[-1] // 2]), -1)
 
@@ -85,6 +89,7 @@ CASES = {
     "constant": (lambda x: x * 2, lambda x: (2.0 * x) * 3, [(3,)], 1),
     "negative zero": (lambda x: x * 0.0, lambda x: x * -0.0, [(3,)], 0),
     "number": (lambda x, c: x.exp() * c, lambda x: x.exp() * 3, [(3,)], 1),
+    "annotated": (times_int, lambda x: x * 3 * 2.5 * x, [(3,)], 1),
     "number first": (lambda c, x: c - x, lambda x: 1 - x, [(3,)], 1),
     "number over": (lambda c, x: c / x, lambda x: 2 / x, [(3,)], 1),
     "slope": (lambda x, s: F.leaky_relu(x, s), lambda x: F.leaky_relu(x, 0.2), [(3,)], 1),
@@ -130,6 +135,12 @@ CASES = {
         strided,
         nn.Sequential(nn.Conv2d(3, 4, 3, 2, 1, bias=False), nn.ReLU()),
         [(1, 3, 8, 8)],
+        1,
+    ),
+    "options and norm": (
+        lambda x, w, s, p, b: F.batch_norm(F.conv2d(x, w, None, s, p), b, b),
+        lambda x, w, b: F.batch_norm(F.conv2d(x, w, None, 2, 1), (v := b.exp()), v),
+        [(1, 3, 8, 8), (4, 3, 3, 3), (4,)],
         1,
     ),
     "pool": (lambda x: F.max_pool2d(x.relu(), 2), CONV, [(1, 3, 8, 8)], 1),
