@@ -250,3 +250,14 @@ def test_all_that_explore_draws_shares_one_time_limit(monkeypatch):
     )
     explorer.explore(lambda x: x.sin() + x.cos(), torch.ones(2)).close()
     assert len(starts) == 1
+
+
+@pytest.mark.filterwarnings("ignore:The rewrite")
+def test_a_users_passes_are_listed_and_survive_another_compile():
+    passes = [explorer.Rewrite(x.__name__, x, torch.sin) for x in (torch.tanh, torch.cos)]
+    x = torch.randn(2, 8)
+    view = explorer.explore(explorer.trace(Net().eval(), x).compile("cpu", passes=passes), x)
+    for view.optimize in (True, False):
+        made, *_, missed = view._answer(GetDocument(["passes", "torch", ""]))["passes"]
+        assert made["name"] == "tanh" and "aten.sin" in made["diff"]
+        assert "'cos' matches nothing" in missed["miss"]

@@ -183,9 +183,8 @@ class RewriteDriver:
         last = pattern.of(pattern.chain(matcher.sketch.graph.outputs[0], matcher.skips)[-1])
         assert last
         reason = f"stands where the pattern has {last.op.name}"
-        is_elementwise = schemas.is_pointwise(last.op.target)
         others = (x.op for x in graph.nodes if x.name != last.op.name and not matcher.skips(x.op))
-        for op in sorted(others, key=lambda x: schemas.is_pointwise(x.target) != is_elementwise):
+        for op in sorted(others, key=lambda x: _kind(x) != _kind(last.op)):
             for wanted, found in itertools.product(last.op.operands, op.operands):
                 state = next(matcher.match(wanted, found, START, op), START)
                 self._report(_SKETCH, state, op, reason)
@@ -287,6 +286,11 @@ class RewriteDriver:
     def _described(self, match: _Match) -> str:
         pairs = zip(self._rewrite.parameters, match.arguments, strict=True)
         return ", ".join(f"{x.name} = {y.type if type(y) is Value else y}" for x, y in pairs)
+
+
+def _kind(op: Op) -> tuple[bool, int]:
+    """Returns what ops that could be mistaken for each other have in common."""
+    return schemas.is_pointwise(op.target), len(op.operands)
 
 
 def _require_same_results(pattern: Graph, replacement: RecordedCall) -> None:

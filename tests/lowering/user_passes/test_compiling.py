@@ -103,6 +103,13 @@ def test_a_write_to_an_input_survives_a_rewrite():
     assert_close([program(x), x], [2 * X + 1, 2 * X])
 
 
+def test_a_result_that_became_an_input_is_still_a_copy():
+    cancel = Rewrite("cancel", DOUBLE.pattern, lambda x: x)
+    program = explorer.trace(lambda x: x.exp().log(), X).compile("cpu", passes=[cancel])
+    result = program(x := X.clone()).add_(1)
+    assert_close([result, x], [X + 1, X])
+
+
 def test_a_fallback_in_a_replacement_is_named():
     rewrite = Rewrite("r", lambda x: x.exp().log(), lambda x: torch.linalg.matrix_exp(x) + 1)
     with pytest.raises(explorer.CompileError, match=r"replaced it with aten\.linalg_matrix_exp"):

@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 
 import pytest
 import torch
@@ -235,7 +236,7 @@ def test_a_replacement_may_hold_a_small_tensor():
     [
         (marked(lambda x: x.exp2().log()), "aten.log, which takes aten.exp where .* aten.exp2"),
         (marked(lambda x: x.exp().log() * 2), "has other=3 where the pattern has other=2"),
-        (marked(lambda x: x.exp().log().tanh()), "aten.mul.Tensor, .* the pattern's aten.tanh"),
+        (marked(lambda x: x.exp().log().tanh()), "aten.mul.Tensor, .* pattern has aten.tanh"),
         (marked(torch.exp, condition=lambda x: x.dim() > 1), r"condition is false .* f32\[3\]"),
         (marked(lambda x: x.cos().sin()), "recorded as aten.cos, aten.sin"),
         (marked(lambda x: x.t().t()), "no op at all"),
@@ -244,7 +245,7 @@ def test_a_replacement_may_hold_a_small_tensor():
 )
 def test_a_miss_is_explained(rewrite, words):
     (miss,) = applied(rewrite, lambda x: x.exp().log() * 3, R(3)).misses.values()
-    assert pytest.RaisesExc(ValueError, match=words).matches(ValueError(miss)), miss
+    assert re.search(words, miss), miss
     assert "nearest" not in miss or "x.exp().log() * 3" in miss
 
 
