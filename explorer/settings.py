@@ -12,6 +12,7 @@ _DEFAULTS = {
     "EXPLORER_FILE_MEGABYTES": 256,  # of an MLIR file
     "EXPLORER_GRAPH_OPS": 200_000,  # recorded by one trace
     "EXPLORER_PENDING_OPS": 20_000,  # recorded on the lazy device before a step runs
+    "EXPLORER_STEP_MEGABYTES": 512,  # of the inputs of earlier steps, which a widget keeps
 }
 
 

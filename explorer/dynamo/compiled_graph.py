@@ -34,6 +34,7 @@ from explorer.recording.geometry import Geometry
 from explorer.recording.tracing.tracer import NotARegion
 from explorer.runtime.buffers import Buffer
 from explorer.runtime.devices import Device
+from explorer.steps import log
 from explorer.steps.log import Log
 from explorer.steps.planning import StepOptions
 from explorer.steps.reporting import Metrics
@@ -138,6 +139,7 @@ class CompiledFxGraph:
         captured, plan, journal = variant.capture, variant.executable.plan, self._journal
         writes = captured.recording.writes
         with torch_private.plain_eager():
+            observed = self._observed_inputs(variant, args, sizes)
             code, taken = (
                 variant.expanded.fitted(args) if variant.expanded else (variant.executable, args)
             )
@@ -154,8 +156,16 @@ class CompiledFxGraph:
         compiled = bool(changes) and any(segment.binary.seconds for segment in plan.compiled)
         journal.metrics.count(plan, compiled)
         journal.latest, seconds = variant.computation, time.perf_counter() - started
-        journal.log.add(variant.computation, compiled, changes, self._origin.cut, seconds)
+        journal.log.add(variant.computation, compiled, changes, self._origin.cut, seconds, observed)
         return results
+
+    def _observed_inputs(self, variant: _Variant, args: Sequence[Any], sizes: Sizes) -> Any:
+        """Copies the inputs if a widget follows the steps, since later code overwrites them."""
+        if not log.observers:
+            return None
+        indices = range(len(variant.capture.inputs))
+        inputs = [self._buffer(variant, index, args, sizes).to_host() for index in indices]
+        return log.copies_for_observers(inputs)
 
     def _buffer(self, variant: _Variant, index: int, args: Sequence[Any], sizes: Sizes) -> Buffer:
         origin, recording = variant.capture.inputs[index], variant.capture.recording

@@ -82,6 +82,10 @@ def mark_step() -> None:
     _recorder.step()
 
 
+def forget_graphs() -> None:
+    _recorder.forget_graphs()
+
+
 def get_latest_computation() -> Computation | None:
     """The graph that ran last, for a step or for a read. None before the first."""
     return _recorder.latest

@@ -56,6 +56,10 @@ class DeviceRecorder(Recorder):
         with torch_private.plain_eager():
             self._no_bytes = Buffer(torch.empty(0, dtype=torch.uint8, device="cpu"))
 
+    def forget_graphs(self) -> None:
+        """Makes the next step a first graph, which is compared with no earlier one."""
+        self._novelty = Novelty()
+
     def reset(self) -> None:
         self.metrics, self.log, self._novelty, self.latest = Metrics(), Log(), Novelty(), None
 

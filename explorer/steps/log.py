@@ -5,19 +5,34 @@ from __future__ import annotations
 import collections
 import itertools
 import weakref
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
+
+import torch
 
 from explorer.analysis.tables import Rows, Table, amount, plural
 from explorer.api.computation import Computation
 from explorer.graph import Source
 from explorer.graph.names import few
+from explorer.settings import limit
 
 _STEPS_KEPT = 200
 
 # Each is called with every new record, on the thread that ran the step.
 observers: list[Callable[[StepRecord], None]] = []
+
+
+def input_budget() -> float:
+    """Returns how many bytes of the steps' inputs an observer may keep."""
+    return limit("EXPLORER_STEP_MEGABYTES") * 2**20
+
+
+def copies_for_observers(inputs: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...] | None:
+    """Returns copies of a step's inputs, or None if they are over the budget."""
+    if sum(x.nbytes for x in inputs) > input_budget():
+        return None
+    return tuple(x.clone() for x in inputs)
 
 
 class Cut(NamedTuple):
@@ -39,6 +54,8 @@ class StepRecord:
     ops: int
     _computation: Callable[[], Computation | None] = field(repr=False, compare=False)
     reason: str = ""  # for a graph break
+    # The graph's inputs, for observers only. Empty if the computation holds them, None if lost.
+    inputs: tuple[torch.Tensor, ...] | None = field(default=(), repr=False, compare=False)
 
     @property
     def computation(self) -> Computation | None:
@@ -93,14 +110,16 @@ class Log:
         changes: Iterable[str],
         cut: Cut,
         seconds: float,
+        inputs: tuple[torch.Tensor, ...] | None = (),
     ) -> None:
         assert computation.ran_as
         has_code = computation.ran_as.plan.compiled
         outcome = "compiled" if compiled else "cache hit" if has_code else "host"
         facts = outcome, tuple(changes), cut.kind, cut.source, seconds
         ops, kept = len(computation.recording.graph.ops), weakref.ref(computation)
-        self._latest.append(step := StepRecord(next(self._numbers), *facts, ops, kept, cut.reason))
+        step = StepRecord(next(self._numbers), *facts, ops, kept, cut.reason, inputs)
+        self._latest.append(record := replace(step, inputs=None) if inputs else step)
         if step.changes:
-            self._new.append(step)
+            self._new.append(record)
         for observer in list(observers):
             observer(step)

@@ -69,17 +69,17 @@ def explore(subject: Any, /, *args: Any, **kwargs: Any) -> Explorer:
 
 def _of_compiled(compiled: Lowered | Program, call: Inputs) -> Explorer:
     unit, is_here = compiled.unit, isinstance(compiled, Program) or _has_device(compiled)
-    if is_here and isinstance(unit, Computation):
-        subject = workloads.of_computation(unit, call if call.args or call.kwargs else None)
-        subject.add_program(compiled if isinstance(compiled, Program) else compiled.load())
-        return Explorer(subject)
-    widget = explore(unit.stage if isinstance(unit, MlirUnit) else unit, *call.args, **call.kwargs)
-    widget.optimize = compiled.plan.options.optimize
-    if is_here and isinstance(unit, MlirUnit):
-        widget.steer(getattr(compiled, "device", compiled.target).name, Steering.of(compiled))
-        widget.function = unit.function or ""
-    else:
-        widget.steer(widget.device, Steering.of(compiled, is_absent=True))
+    if isinstance(unit, Computation):
+        workload = workloads.of_computation(unit, call if call.args or call.kwargs else None)
+        workload.add_program(
+            compiled.load() if is_here and isinstance(compiled, Lowered) else compiled
+        )
+        return Explorer(workload)
+    assert isinstance(unit, MlirUnit)
+    widget = explore(unit.stage, *call.args, **call.kwargs)
+    widget.optimize, widget.function = compiled.plan.options.optimize, unit.function or ""
+    device = getattr(compiled, "device", compiled.target).name if is_here else widget.device
+    widget.steer(device, Steering.of(compiled, is_absent=not is_here))
     return widget
 
 

@@ -12,12 +12,15 @@ from explorer import lazy
 from explorer.api.opened.onnx import is_onnx
 from explorer.api.stage import Stage
 from explorer.errors import ExplorerError
+from explorer.lazy.backend import forget_graphs
 from explorer.recording import exported
+from explorer.runtime.devices import open_device
+from explorer.target import registry
 from explorer.widgets.explore import explore
 from explorer.widgets.widget import Explorer
 
 _name = argument("name", nargs="?", default="_view", help="the variable that gets the widget")
-_DEVICES = ("cpu", "vulkan", "vmvx", "mlir-jit")
+_OTHER_DEVICES = ("gpu", "mps", "rocm", "tpu", "xla", "xpu")  # that a user may expect us to have
 _device = argument("-d", "--device", help="such as cpu or vulkan")
 
 
@@ -30,7 +33,8 @@ def register(shell: Any) -> None:
         torch.compile. If it took none, it shows what its last line opened or exported."""
         options = _parse(explore_cell, line)
         lazy.initialize(options.device)
-        widget = shell.user_ns[options.name] = Explorer.following("the lazy device")
+        forget_graphs()
+        widget = shell.user_ns[options.name] = Explorer.following("the lazy device", from_one=True)
         display(widget)
         try:
             result = _execute(shell, f"# %%explore {line}\n{cell}")  # keeps the line numbers
@@ -77,8 +81,11 @@ def _execute(shell: Any, cell: str) -> Any:
 
 def _parse(magic: Any, line: str) -> Any:
     options = parse_argstring(magic, line)
-    if not options.device and options.name.lower().partition(":")[0] in _DEVICES:
+    word = options.name.lower().partition(":")[0]
+    if not options.device and (registry.named(word) or word in _OTHER_DEVICES):
         options.name, options.device = "_view", options.name
+    if options.device:
+        open_device(options.device)  # a missing one is reported before the cell has any effect
     if not options.name.isidentifier():
         raise ExplorerError(f"{options.name!r} cannot name a variable.")
     return options

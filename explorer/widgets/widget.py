@@ -21,7 +21,7 @@ from explorer.api.opened.unit import default_device
 from explorer.drawing import Figure
 from explorer.drawing.layout.graphviz import one_time_limit
 from explorer.errors import ExplorerError
-from explorer.execution.plan import Options
+from explorer.lowering.passes.pipeline import optimizations_named
 from explorer.runtime.devices import open_device
 from explorer.steps.log import StepRecord
 from explorer.widgets import selection
@@ -34,53 +34,56 @@ from explorer.widgets.notebook import cells, naming
 from explorer.widgets.notebook.jobs import Jobs
 from explorer.widgets.selection import Selection
 from explorer.widgets.state import workloads
+from explorer.widgets.state.stamps import ResultCache, is_current
 from explorer.widgets.state.steering import NO_STEERING, Steering
 from explorer.widgets.state.steps import StepFollower
-from explorer.widgets.state.view_state import ViewState
+from explorer.widgets.state.view_state import CODE, RUN, Services, ViewState
 from explorer.widgets.state.watch import Watch
-from explorer.widgets.state.workloads import Workload
+from explorer.widgets.state.workloads import Settings, Workload
 
 _STILL_PIXELS = 1400  # the longer side of the picture for readers with no kernel
 _MOST_OPS_DRAWN_AT_ONCE = 20_000
+_MOST_VARIANTS = 50
 
 
 class Explorer(SyncedWidget):
-    """Read, set or observe `selection`, `stage`, `panes`, `device`, `optimize`, `function`,
-    `theme` and `presenting`, as with any widget."""
+    """Read, set or observe `selection`, `stage`, `panes`, `device`, `optimize`, `disable`,
+    `function`, `theme` and `presenting`, as with any widget."""
 
     selection = traitlets.Instance(Selection, allow_none=True)
 
     def __init__(self, workload: Workload, device: str | None = None, **traits: Any) -> None:
-        self._workload = workload
-        self._steps = StepFollower(self._show_step) if Feature.STEPS in workload.features else None
         self._jobs = Jobs(lambda text: setattr(self, "_activity", text))
-        self._publishing = threading.RLock()
-        self._seen: list[tuple[protocol.DocumentKey, protocol.Document]] = []
+        self._steps: StepFollower | None = None
+        self._updating = threading.RLock()
         self._is_ready, self._drawing_seconds = False, 0.0
         self._watch: Watch | None = None
         self._watched: tuple[Any, ...] = ()
-        self._epoch = 0  # a result is shown only in the epoch in which its run began
-        unchosen = device, Options(), "", NO_STEERING
-        device, options, _, self._steering = next(reversed(workload.programs), unchosen)
         if workload.failure:
             traits["panes"] = ("source", "graph")
         elif workload.unopened or (workload.opened and not workload.opened.onnx_model):
             traits["panes"], device = ("edit", "graph"), _device_for(workload)
-        super().__init__(device=open_device(device).name, optimize=options.optimize, **traits)
-        self._is_ready = True
+        settings = next(reversed(workload.programs), None) or Settings(open_device(device).name)
+        self._state = ViewState(
+            Services(self._jobs, ResultCache(), self._start_watching), workload, settings
+        )
+        self._steerings: dict[str, Steering] = {}  # by device
+        super().__init__(_steer_form=settings.typed, **traits)
         naming.keep_named(self, self._still[:8])
-        self._show(workload, self._steering)
-        if self._steps:
-            self._show_step()
-            self._steps.start()
+        self._show(workload, settings)
 
     @classmethod
-    def following(cls, runner: str, earlier: Sequence[StepRecord] = ()) -> Explorer:
+    def following(
+        cls, runner: str, earlier: Sequence[StepRecord] = (), from_one: bool = False
+    ) -> Explorer:
+        """Returns a widget that shows each new step. With `from_one`, it numbers them itself."""
         widget = cls(workloads.of_steps(runner), panes=("steps", "graph"))
-        assert widget._steps
+        widget._steps = StepFollower(widget._show_step, from_one)
         for step in earlier:
             widget._steps.add(step)
+        widget._steps.follow()
         widget._show_step()
+        widget._steps.start()
         return widget
 
     # For Python
@@ -111,11 +114,11 @@ class Explorer(SyncedWidget):
 
     @property
     def args(self) -> tuple[Any, ...]:
-        return self._workload.call.args if self._workload.call else ()
+        return self._state.inputs.args if self._state.inputs else ()
 
     @property
     def kwargs(self) -> Mapping[str, Any]:
-        return self._workload.call.kwargs if self._workload.call else {}
+        return self._state.inputs.kwargs if self._state.inputs else {}
 
     @property
     def edits(self) -> dict[str, Any]:
@@ -135,7 +138,8 @@ class Explorer(SyncedWidget):
     def draw(self, stage: str = "", function: str = "", **options: Any) -> Figure:
         """Draws the graph that the widget holds, by default at the chosen stage. It takes the
         options of `Computation.draw`, and also the overlays "time", "error" and "magnitude"."""
-        state, theme = replace(self._state, function=function), options.pop("theme", "light")
+        state = self._state.using(self._state.settings._replace(function=function))
+        theme = options.pop("theme", "light")
         with self._jobs.cancellable():
             return figures.figure(state, stage or self.stage, theme, {"wrap": True, **options})
 
@@ -181,7 +185,8 @@ class Explorer(SyncedWidget):
         source, but no other code, no weights, no outputs and no local paths. With `values`, it
         has the summaries that the Values view has shown, and that of the selection."""
         traits = {name: getattr(self, name) for name in SyncedWidget.class_own_traits(sync=True)}
-        seen = [(key, document) for key, document in self._seen if values or key[0] != "value"]
+        kinds, cached = ("passes", "value")[: 1 + values], self._state.services.cache.items()
+        seen = [x for name, x in cached if name[0] == "seen" and x[0][0] in kinds]
         if values:
             chosen = self._selection or {}
             key = "value", list(chosen.get("handles", ())), list(chosen.get("inputs", ()))
@@ -189,7 +194,7 @@ class Explorer(SyncedWidget):
         print(page.save(path, self._state, traits, seen))
 
     def close(self) -> None:
-        if getattr(self, "_is_ready", False):
+        if hasattr(self, "_state"):
             self._jobs.cancel()
             if self._steps:
                 self._steps.stop()
@@ -221,27 +226,45 @@ class Explorer(SyncedWidget):
         )
         display({"text/html": image, "image/png": png, "text/plain": caption}, raw=True)
 
-    # State
+    # State. Every change goes through `_update`.
 
     @property
-    def _state(self) -> ViewState:
-        return ViewState(
-            self._workload,
-            self.device,
-            self.optimize,
-            self._jobs,
-            self._start_watching,
-            tuple(self._drafts),
-            self.function,
-            self._steering,
-        )
+    def _workload(self) -> Workload:
+        return self._state.workload
+
+    def _update(self, **changes: Any) -> None:
+        """Makes the next state, from the traits and the `changes`, and drops what it outdates."""
+        with self._updating, self.hold_sync():
+            steering = self._steerings.get(self.device, NO_STEERING)
+            settings = Settings(self.device, self.optimize, self.disable, self.function, steering)
+            old = self._state
+            state = replace(old, settings=settings, drafts=tuple(self._drafts), **changes)
+            self._state, self._versions = state, state.stamp()
+            state.services.cache.advance(self._versions)
+            if not is_current(self._runs.get("stamp", {}), self._versions):
+                self._runs = {}
+            self._variants = variants.described(state)
+            if settings.target != old.settings.target:
+                self._steer_form = [settings.target, *self._steer_form[1:]]
+            if not self._overview or not is_current(self._overview["stamp"], self._versions):
+                self._publish(
+                    with_documents=not self._overview or state.workload is not old.workload
+                )
+
+    def _use(self, settings: Settings, **changes: Any) -> None:
+        """Sets the traits to these settings, in one change of state."""
+        with self._updating, self.hold_sync():
+            self._steerings[settings.device], self._is_ready = settings.steering, False
+            if variants.may_replace_form(self._steer_form, self._state, settings):
+                self._steer_form = settings.typed
+            try:
+                self.device, self.optimize, self.disable, self.function = settings[:4]
+            finally:  # a user's observer may raise
+                self._is_ready = True
+                self._update(**changes)
 
     def steer(self, device: str, steering: Steering) -> None:
-        with self._publishing, self.hold_sync():
-            self.device = device  # which forgets the steering, as it may not suit that device
-            self._steering = steering
-            self._drop_results()
-            self._publish()
+        self._use(self._state.settings._replace(device=device, steering=steering))
 
     @property
     def _is_quick(self) -> bool:
@@ -254,51 +277,43 @@ class Explorer(SyncedWidget):
 
     @traitlets.validate("stage")
     def _known_stage(self, proposal: Any) -> str:
-        if proposal["value"] not in (known := self._workload.stages(self.device, self._steering)):
+        if proposal["value"] not in (known := self._state.stages):
             raise ExplorerError(f"The stages are {', '.join(known)}, not {proposal['value']!r}.")
         return proposal["value"]
 
-    @traitlets.observe("device", "optimize", "function")
-    def _on_target(self, change: Any) -> None:
-        if self._is_ready:
-            self._steering = NO_STEERING if change["name"] == "device" else self._steering
-            self._drop_results()
-            self._publish()
+    @traitlets.validate("disable")
+    def _known_optimizations(self, proposal: Any) -> tuple[str, ...]:
+        return tuple(sorted(optimizations_named(proposal["value"] or ())))
 
-    @traitlets.observe("_drafts")
-    def _on_edit(self, change: Any) -> None:
-        if self._state.draft != replace(self._state, drafts=change["old"]).draft:
-            self._drop_results()
+    @traitlets.observe("device", "optimize", "disable", "function", "_drafts")
+    def _on_setting(self, _: Any) -> None:
+        with self._updating:
+            if self._is_ready:
+                self._update()
 
     def _start_watching(self) -> None:
-        with self._publishing:
-            watched = (self._workload, *self._workload.programs)
+        with self._updating:
+            state = self._state
+            watched = (state.workload, id(state.inputs), *state.workload.programs)
             if self._watch and self._watch.is_on and watched == self._watched:
                 return
             if self._watch:
                 self._watch.look()
                 self._watch.end()
-            self._watch, self._watched = (
-                Watch(self._workload.live_objects(), self._on_change),
-                watched,
-            )
+            self._watch = Watch(state.workload.live_objects(state.inputs), self._on_new_data)
+            self._watched = watched
 
-    def _on_change(self) -> None:
-        """A cell has changed the model, its weights or the inputs."""
-        with self._publishing, self.hold_sync():
-            workload = self._workload
-            self._changes += 1
-            for variant in workload.variants.values():
-                variant.update(verdict="out of date" if variant["seconds"] else variant["verdict"])
-            self._drop_results()
-            if workload.verifications or workload.statistics or workload.values:
-                workload.verifications, workload.statistics, workload.values = {}, None, {}
-                self._publish()
+    def _on_new_data(self, **changes: Any) -> None:
+        """Called when the model, its weights or the inputs have changed."""
+        with self._updating:
+            self._update(data_version=self._state.data_version + 1, **changes)
 
-    def _drop_results(self) -> None:
-        with self._publishing:
-            self._epoch += 1
-            self._runs = {}
+    def _latest_state(self) -> ViewState:
+        """Returns the state after a look for changes that the watch has not yet reported."""
+        with self._updating:
+            if self._watch:
+                self._watch.look()
+            return self._state
 
     @traitlets.observe("selection")
     def _on_selection(self, _: Any) -> None:
@@ -309,20 +324,20 @@ class Explorer(SyncedWidget):
     def _on_click(self, _: Any) -> None:
         self.selection = selection.from_browser(self._selection, self._workload.graph)
 
-    def _show(self, workload: Workload, steering: Steering = NO_STEERING) -> None:
-        with self._publishing, self.hold_sync():
+    def _show(self, workload: Workload, settings: Settings, keeps_selection: bool = False) -> None:
+        with self._updating, self.hold_sync():
             if self._watch:
                 self._watch.end()
-            self._workload, self._drafts, self._selection = workload, (), None
-            self._steering = steering
-            self._drop_results()
+            if not keeps_selection:
+                self._selection = None
             workload.watch_names(self._on_rename)
-            self._publish(with_documents=True)
+            self._use(settings, workload=workload, inputs=workload.call)
+            self._on_click(None)  # so that `selection` has the ops of this graph
 
-    def _publish(self, with_documents: bool = False) -> None:
-        """Makes every view ask again. The first documents go along, to need no kernel."""
-        with self._publishing, self.hold_sync():
-            state, self._seen = self._state, []
+    def _publish(self, with_documents: bool) -> None:
+        """Sends the overview. The first documents go with it, so that they need no request."""
+        with self._updating, self.hold_sync():
+            state = self._state
             first, stages = state.workload.first_stages, state.stages
             if stages and self.stage not in stages:
                 self.stage = stages[-1] if self.stage else first[-1]
@@ -337,52 +352,65 @@ class Explorer(SyncedWidget):
                         with contextlib.suppress(ExplorerError):  # the pane will ask, and be told
                             included.append((request, catalog.make(state, request)))
                 self._drawing_seconds = time.monotonic() - started
-            revision = self._overview.get("revision", 0) + 1
             self._overview = {
                 **catalog.overview(state),
-                "revision": revision,
+                "stamp": state.stamp(CODE),
                 "documents": included,
             }
 
     def _on_rename(self, workload: Workload, old: str, new: str) -> None:
         if workload is self._workload:
-            self._publish()
+            with self._updating:
+                self._update(names_version=self._state.names_version + 1)
             if self._selection and self._selection["label"] == old:
                 self._selection = {**self._selection, "label": new}
 
     def _show_step(self) -> None:
         assert self._steps
         try:
-            with self._publishing:
-                computation, self._history = self._steps.current()
-                shown = self.computation
-                if computation and (not shown or computation.ran_as is not shown.ran_as):
-                    workload = workloads.of_computation(computation, None, "step")
-                    workload.features |= Feature.STEPS
-                    self.device, options, *_ = next(iter(workload.programs))
-                    self.optimize = options.optimize
-                    self._show(workload)
+            with self._updating, self.hold_sync():
+                step, self._history = self._steps.current()
+                if step and step.number != self._workload.step:
+                    workload, shown = workloads.of_step(step), self.computation
+                    is_same = bool(shown and shown.ran_as is step.computation.ran_as)
+                    settings = self._state.settings if is_same else next(iter(workload.programs))
+                    self._show(workload, settings, keeps_selection=is_same)
         except Exception as error:  # this may be a timer's thread, whose errors nobody would see
             self._problem = describe_error(error)
 
     def stop_following(self) -> None:
-        """Stays on the largest graph of those that ran."""
+        """Stays on the latest step of the main graph, and takes no further steps."""
         assert self._steps
         self._steps.stop()
-        self._steps.choose_largest()
+        self._steps.follow()
         self._show_step()
         self._display_still()
 
     def _run(self, devices: Sequence[str]) -> None:
-        with self._jobs.between_cells("Starting"), self._publishing:
-            if self._watch:
-                self._watch.look()  # or an earlier change would be held against this run
-            epoch, states = self._epoch, [replace(self._state, device=x) for x in devices]
-        for results in runs.side_by_side(states):
-            with self._publishing:
-                if epoch != self._epoch:
+        with self._jobs.between_cells("Starting"), self._updating:
+            self._update(run_number=self._latest_state().run_number + 1)
+            state = self._state
+        for results in runs.side_by_side([state.on(device) for device in devices]):
+            with self._updating:
+                if not is_current(state.stamp(RUN), self._versions):
                     return
-                self._runs = results
+                self._runs = {**results, "stamp": state.stamp(RUN)}
+
+    def _try(self, state: ViewState, settings: Settings) -> None:
+        """Compiles, checks and times a variant, lists it, and shows it in every view."""
+        variants.compiled(state, settings)
+        with self._jobs.between_cells(f"Checking and timing it on {settings.device}"):
+            latest = self._latest_state()
+            variant = variants.judged(
+                latest if latest.workload is state.workload else state, settings
+            )
+        with self._updating:
+            known = self._state.variants
+            same = (number for number, x in known.items() if x.settings == settings)
+            listed = {**known, next(same, max(known, default=0) + 1): variant}
+            for number in list(listed)[:-_MOST_VARIANTS]:
+                state.workload.programs.pop(listed.pop(number).settings, None)
+            self._use(settings, variants=listed)
 
     # For the browser
 
@@ -397,11 +425,14 @@ class Explorer(SyncedWidget):
             self._jobs.start(lambda: reply(lambda: self._answer(request)))
 
     def _answer(self, request: protocol.Request) -> object:
-        state, seen = self._state, self._seen
+        state = self._state
         match request:
             case protocol.GetDocument(key):
                 document = catalog.make(state, key)
-                seen += [(key, document)] if key[0] in ("passes", "value") else []
+                if key[0] in ("passes", "value"):  # for a handout
+                    state.services.cache.put(
+                        ("seen", repr(key)), document["stamp"], (key, document)
+                    )
                 return document
             case protocol.Export(format, stage, theme, options):
                 return figures.figure(state, stage, theme, options).to_bytes(format)
@@ -410,9 +441,17 @@ class Explorer(SyncedWidget):
             case protocol.TryEdit():
                 return catalog.tried_edit(state, request)
             case protocol.TryVariant():
-                variant = variants.tried(state, request, self._name)
-                if variant.workload is self._workload:
-                    self.steer(variant.device, variant.steering)
+                self._try(state, variants.as_typed(state, request))
+            case protocol.TryExample(target):
+                self._try(state, variants.example(state, target))
+            case protocol.RemoveSteering():
+                self.steer(self.device, NO_STEERING)
+            case protocol.ShowVariant(number):
+                settings = variants.numbered(state, number).settings
+                if state.is_current(state.variants[number]):
+                    self._use(settings)
+                else:
+                    self._try(state, settings)
             case protocol.DrawEdit(theme, stage, text, pipeline, step):
                 passes = catalog.passes_of_edit(state, stage, text, pipeline)
                 return figures.before_and_after(state, passes, step, theme)
@@ -420,12 +459,10 @@ class Explorer(SyncedWidget):
                 passes = list(state.stage(stage).passes(kernel or None))
                 return figures.before_and_after(state, passes, step, theme)
             case protocol.SetInputs(typed):
-                self._workload.call = arguments.as_typed(state, typed)
-                self._workload.profiles.clear()
-                self._on_change()
-                self._publish()
-            case protocol.Choose():
-                self.device, self.optimize, self._drafts, self.function = request
+                self._on_new_data(inputs=arguments.as_typed(state, typed))
+            case protocol.Choose(device, optimize, drafts, function, disable):
+                self.device, self.optimize, self.disable = device, optimize, disable
+                self._drafts, self.function = drafts, function
             case protocol.RunOn(devices):
                 self._run(devices)
             case protocol.Cancel():
@@ -436,27 +473,29 @@ class Explorer(SyncedWidget):
                 self.computation.set_parameter_name(old, name)
             case protocol.Retrace():
                 self._retrace(request)
-            case protocol.OpenStep(number):
+            case protocol.OpenStep(step):
                 assert self._steps
-                self._steps.choose(number)
+                if step is None:
+                    self._steps.follow()
+                else:
+                    self._steps.choose(step)
                 self._show_step()
             case _:
                 assert_never(request)
         return None
 
     def _reopen(self, text: str, file: str) -> None:
-        workload = workloads.of_mlir(text, file, self._workload.call)
+        workload = workloads.of_mlir(text, file, self._state.inputs)
         if workload.unopened:
             raise workload.unopened.error
-        self.device = _device_for(workload) or self.device
-        self._show(workload)
+        self._show(workload, self._state.on(_device_for(workload) or self.device).settings)
 
     def _retrace(self, request: protocol.Retrace) -> None:
         assert self._workload.trace
         with self._jobs.between_cells("Tracing"):
             workload = workloads.of_model(self._workload.trace.again(*request))
         self._jobs.cancel()
-        self._show(workload)
+        self._show(workload, self._state.settings)
         if workload.failure:  # a view with nothing to show gives way to the line that failed
             views = workload.views
             self.panes = tuple(x if x.partition(":")[0] in views else "source" for x in self.panes)

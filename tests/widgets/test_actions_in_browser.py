@@ -93,6 +93,9 @@ def test_a_green_mark_is_for_the_ir_and_the_device_on_show(lab, widget):
     expect(edit.get_by_label("Pass pipeline")).to_have_value("")
     widget.button("Run on cpu").click()
     expect(marks).to_have_count(1)
+    widget.button("Bring it here").click()
+    expect(editor).to_have_value(re.compile("math.sin"))
+    expect(marks).to_have_count(0)
 
 
 TRAINING = """

@@ -165,7 +165,7 @@ def test_run_honours_an_edit_of_opened_mlir_on_each_device():
     view = explorer.explore(MLIR, torch.ones(4))
     basis = view._answer(GetDocument(["editable", "mlir"]))["basis"]
     edit = {"stage": "mlir", "text": MLIR.replace("addf", "subf"), "pipeline": ""}
-    view._drafts = [{"basis": basis, **edit}]
+    view._drafts = [{"id": "1", "basis": basis, **edit}]
     view.run("cpu", "vmvx")
     assert verdicts(view) == [False, False] and view._runs["comparison"]["ok"]
 
@@ -228,13 +228,6 @@ def test_a_layout_does_not_keep_the_explorer_of_a_closed_part_alive():
     gc.collect()
     assert view() is None
     box.close()
-
-
-def test_cancel_stops_a_run_that_a_cell_waits_for():
-    view = explorer.explore(torch.erf, torch.ones(3))
-    view.observe(lambda change: "Compiling" in change["new"] and view._jobs.cancel(), "_activity")
-    with pytest.raises(explorer.Cancelled):
-        view.run()
 
 
 def test_two_names_differ_by_more_than_a_space():

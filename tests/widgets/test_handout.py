@@ -121,3 +121,29 @@ def test_values_go_in_only_when_they_are_asked_for(tmp_path, capsys):
         view.save_html(tmp_path / "page.html", values=values)
         assert ("heat maps" in capsys.readouterr().out) == values
         assert ('[["value",' in (tmp_path / "page.html").read_text()) == values
+
+
+WITH_CONSTANTS = """func.func @f(%x: tensor<2x2xf32>) -> (tensor<2x2xf32>, tensor<2xi64>) {
+  %w = arith.constant dense<[[1.718281, 2.718281],
+                             [3.718281, 4.718281]]> : tensor<2x2xf32>
+  %b = arith.constant dense_resource<bias> : tensor<2x2xf32>
+  %axes = arith.constant dense<[1, 0]> : tensor<2xi64>
+  %y = linalg.matmul ins(%x, %w : tensor<2x2xf32>, tensor<2x2xf32>) outs(%b : tensor<2x2xf32>)
+    -> tensor<2x2xf32>
+  return %y, %axes : tensor<2x2xf32>, tensor<2xi64>
+}
+{-# dialect_resources: { builtin: { bias: "0x04000000ADDEAA3FADDEAB3FADDEAC3FADDEAD3F" } } #-}
+"""
+
+
+def test_an_opened_files_constants_are_left_out(tmp_path, capsys):
+    explorer.explore(WITH_CONSTANTS).save_html(tmp_path / "page.html")
+    state = re.search(r'id="state">(.*?)</script>', (tmp_path / "page.html").read_text())[1]
+    assert "constants are left out" in capsys.readouterr().out
+    documents = {tuple(key[:2]): x for key, x in json.loads(state)["_overview"]["documents"]}
+    source = documents["source",]["lines"]
+    assert len(source) == WITH_CONSTANTS.count("\n") + 1 and "dense<[1, 0]>" in source[5]
+    texts = (line for x in documents.values() for line in x.get("lines", ()))
+    labels = (y for x in documents.values() for y in re.findall(">([^<]+)<", x.get("svg", "")))
+    bits = f"{torch.tensor(2.718281).view(torch.int32).item():x}"
+    assert re.findall(rf"(?i).*(?:\d\.718|ADDEA|{bits}).*", "\n".join([*texts, *labels])) == []

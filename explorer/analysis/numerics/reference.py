@@ -48,12 +48,8 @@ def reference(recording: Recording, call: Trial, given: Mapping[str, Any]) -> Re
     origin, inputs = recording.origin, recording.graph.inputs
     assert origin is not None
     ours = dict(zip(inputs, call.given().values(), strict=True))
-    changes = origin.state.changes()
-    present = _following(origin.tensors, changes)
+    changes, present, moved, edited = _compared_with_trace(recording, ours)
     written = [inputs[target] for target in recording.writes.values()]
-    with torch_private.plain_eager():
-        moved = [x for x in present if not _is_close(present[x], recording.state[x], (0, 0))]
-        edited = [x for x in moved if x not in written or not _is_close(present[x], ours[x])]
     copier = Copier((origin.model, _as_traced(recording, given)), _Clones())
     model, named = copier.result
     tensors = {value: copier.of(tensor) for value, tensor in present.items()}
@@ -79,6 +75,32 @@ def reference(recording: Recording, call: Trial, given: Mapping[str, Any]) -> Re
             dict(_other_constants(recording.result, found)),
             *_differences(origin, changes, [call.graph.names[x] for x in edited]),
         )
+
+
+def changed_since_trace(
+    recording: Recording, names: Mapping[Value, str], state: Mapping[Value, torch.Tensor]
+) -> tuple[str, ...]:
+    """Returns the attributes and weights in which the user's model now differs from the traced
+    one. `state` holds a program's present weights. Nothing is run."""
+    if recording.origin is None or recording.is_meta:
+        return ()
+    changes, _, _, edited = _compared_with_trace(recording, state)
+    return _differences(recording.origin, changes, [names[x] for x in edited])[0]
+
+
+def _compared_with_trace(
+    recording: Recording, ours: Mapping[Value, torch.Tensor]
+) -> tuple[list[StateChange], dict[Value, Any], list[Value], list[Value]]:
+    """Returns the changes to the model's objects, its present tensors, those that have new values,
+    and those of them whose values the program's own writes do not explain."""
+    assert recording.origin is not None
+    changes = recording.origin.state.changes()
+    present = _following(recording.origin.tensors, changes)
+    written = {recording.graph.inputs[target] for target in recording.writes.values()}
+    with torch_private.plain_eager():
+        moved = [x for x in present if not _is_close(present[x], recording.state[x], (0, 0))]
+        edited = [x for x in moved if x not in written or not _is_close(present[x], ours[x])]
+    return changes, present, moved, edited
 
 
 def _following(

@@ -51,6 +51,11 @@ class Verification(Tabular):
             for name, (ours, theirs) in constants.items()
         ]
 
+    @property
+    def actual(self) -> list[tuple[str, torch.Tensor]]:
+        """The name and the value of each output of the program that was checked."""
+        return [(name, actual) for name, actual, *_ in self._outputs]
+
     def _gaps(self, expected: Sequence[Any]) -> list[Gap]:
         with torch_private.plain_eager():
             gaps = [

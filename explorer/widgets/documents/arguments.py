@@ -59,7 +59,7 @@ def _present(state: ViewState) -> list[tuple[str, MlirType, Any]]:
     )
     names = [graph.names[x] for x in graph.inputs if x not in graph.weights]
     types = next(iter(signatures.values())).parameters[: len(names)] if signatures else ()
-    call = state.workload.call
+    call = state.inputs
     given = calls.in_order(names, call.args, call.kwargs) if call else []
     return list(
         zip(

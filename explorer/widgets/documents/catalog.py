@@ -15,35 +15,51 @@ from explorer.compiler import text_diff
 from explorer.compiler.passes import Pass
 from explorer.errors import ExplorerError
 from explorer.graph import Op
+from explorer.lowering.passes.pipeline import registered
 from explorer.lowering.printer import ENTRY_POINT
 from explorer.runtime.buffers import Buffer
 from explorer.runtime.devices import devices
 from explorer.widgets.documents import arguments, runs, variants
-from explorer.widgets.documents.figures import FIRST_OVERLAYS, graph_document, overlays
+from explorer.widgets.documents.figures import (
+    FIRST_OVERLAYS,
+    graph_document,
+    overlay_dependencies,
+    overlays,
+)
 from explorer.widgets.documents.source_text import source_document
 from explorer.widgets.frontend.protocol import Document, DocumentKey, Link, TextDocument, TryEdit
 from explorer.widgets.frontend.synced import describe_error
 from explorer.widgets.frontend.views import Feature
 from explorer.widgets.state.inputs import DTYPES
-from explorer.widgets.state.view_state import ViewState
+from explorer.widgets.state.stamps import Depends
+from explorer.widgets.state.view_state import CODE, TIMES, VALUES, VERDICT, ViewState
 from explorer.widgets.state.workloads import Described, described
 
 
 def make(state: ViewState, key: DocumentKey) -> Document:
-    return _MAKERS[key[0]](state, *key[1:])
+    """Returns a document with its stamp. An error that this raises has the stamp too."""
+    maker, depends = _MAKERS[key[0]]
+    if key[0] == "graph":
+        depends |= overlay_dependencies(key[3])
+    try:
+        return {**maker(state, *key[1:]), "stamp": state.stamp(depends)}
+    except Exception as error:
+        error.stamp = state.stamp(depends)  # type: ignore[attr-defined]
+        raise
 
 
 def overview(state: ViewState) -> Document:
     """All that the browser needs to name and link a selection."""
     workload, graph = state.workload, state.workload.graph
     used_by, is_module = users(graph), isinstance(workload.model, torch.nn.Module)
-    hint = " Click a node or a line to follow it through every view." if graph.ops else ""
     errors = workload.opened.errors if workload.opened else ()
     errors = (workload.unopened.error,) if workload.unopened else errors
     return {
         "trace": workload.serial_number,
         "title": workload.title,
-        "summary": f"{workload.title}: {plural(len(graph.ops), 'op')}.{hint}",
+        "summary": _summary_line(state),
+        "steering": ", ".join(state.settings.steering.in_words),
+        "hasSchedulePicture": "Schedule(" in state.settings.steering.schedule,
         "errors": [describe_error(x) for x in errors],
         "views": workload.views,
         "excuse": workload.excuse,
@@ -52,9 +68,9 @@ def overview(state: ViewState) -> Document:
         "firstStages": workload.first_stages,
         "overlays": overlays(workload),
         "firstOverlays": FIRST_OVERLAYS if workload.computation else (),
-        "canRun": workload.can_run and not state.steering.target,
+        "canRun": state.can_run,
         "refusal": workload.refusal,
-        "canProfile": workload.can_profile and not state.steering.target,
+        "canProfile": state.can_profile,
         "failure": workload.failure and workload.failure.describe(),
         "ops": [_op(op) for op in graph.all_ops],
         "parameters": [
@@ -76,6 +92,17 @@ def overview(state: ViewState) -> Document:
         "dtypes": DTYPES,
         "mode": workload.trace.mode if workload.trace and is_module else None,
     }
+
+
+def _summary_line(state: ViewState) -> str:
+    """Returns the status bar's text, which names all that makes this state an unusual one."""
+    workload, settings = state.workload, state.compiled_as
+    if not (count := len(workload.graph.ops)):
+        return f"{workload.title}: no ops."
+    unusual = [*settings.options_in_words, *settings.steering.in_words]
+    unusual += ["with made-up inputs"] if state.inputs and state.inputs.is_made_up else []
+    hint = "" if unusual else " Click a node or a line to follow it through every view."
+    return f"{workload.title}: {', '.join([plural(count, 'op'), *unusual])}.{hint}"
 
 
 def _op(op: Op) -> Document:
@@ -103,8 +130,7 @@ def _ir(state: ViewState, stage: str, lowered: bool = False) -> TextDocument:
 def _debug(state: ViewState) -> TextDocument:
     computation = state.workload.computation
     assert computation
-    graph = state.workload.programs.get(state.setup, computation).graph
-    return _linked(state, Described(computation.debug_text(graph), "aten"))
+    return _linked(state, Described(computation.debug_text(computation.graph), "aten"))
 
 
 def _linked(state: ViewState, described: Described) -> TextDocument:
@@ -141,7 +167,7 @@ def _editable(state: ViewState, stage: str) -> Document:
 
 
 def tried_edit(state: ViewState, edit: TryEdit) -> Document:
-    before, after = state.stage(edit.stage), state.changed(edit.stage, edit.text, edit.pipeline)
+    before, after = state.stage(edit.stage), state.edited(edit.stage, edit.text, edit.pipeline)
     counts = {
         name: after.op_counts.get(name, 0) - before.op_counts.get(name, 0)
         for name in {**before.op_counts, **after.op_counts}
@@ -152,11 +178,12 @@ def tried_edit(state: ViewState, edit: TryEdit) -> Document:
         "steps": [each.name for each in _passes_between(before, after)],
         "counts": {name: change for name, change in counts.items() if change},
         "run": runs.run_card(state.compile_edit(after), state) if edit.runs else None,
+        "stamp": state.stamp(VERDICT if edit.runs else Depends.PROGRAM),
     }
 
 
 def passes_of_edit(state: ViewState, stage: str, text: str | None, pipeline: str) -> list[Pass]:
-    return _passes_between(state.stage(stage), state.changed(stage, text, pipeline))
+    return _passes_between(state.stage(stage), state.edited(stage, text, pipeline))
 
 
 def _passes_between(before: Stage, after: Stage) -> list[Pass]:
@@ -186,27 +213,47 @@ def _kernels(state: ViewState) -> Document:
     with state.reading("Finding why each kernel ends"):
         for kernel, dispatch in zip(kernels, state.dispatches(), strict=True):
             kernel["boundary"] = str(dispatch.boundary or "")
-    fallbacks = list(state.program().fallbacks)
-    return {"kernels": kernels, "device": state.target, "fallbacks": fallbacks}
+    return {
+        "kernels": kernels,
+        "device": state.settings.target,
+        "fallbacks": list(state.program().fallbacks),
+        "optimizations": _optimizations(state),
+    }
+
+
+def _optimizations(state: ViewState) -> list[str]:
+    """Returns the names that `disable=` could take for this program: the graph passes that
+    changed it, and those that are off."""
+    if not state.workload.computation or not state.settings.optimize:
+        return []
+    plan = state.program().plan
+    rewrites = (*plan.rewrites, *(x for segment in plan.compiled for x in segment.rewrites))
+    relevant = {*(x.name for x in rewrites), *state.settings.disable}
+    return [*dict.fromkeys(x.name for x in registered() if not x.fault and x.name in relevant)]
 
 
 def _profile(state: ViewState) -> Document:
     profile = state.profile()
-    seconds = {row.dispatch.index: row.seconds for row in profile.rows if row.dispatch}
-    kernels = [seconds.get(dispatch.index) for dispatch in state.dispatches()]
+    rows = {row.dispatch.index: row for row in profile.rows if row.dispatch}
+    timed = [rows.get(dispatch.index) for dispatch in state.dispatches()]
+    kernels = [{"seconds": row.seconds, "eager": row.eager} if row else {} for row in timed]
     return {"seconds": profile.warm, "eager": profile.eager, "kernels": kernels}
 
 
 def _statistics(state: ViewState) -> Document:
-    workload = state.workload
+    """Returns a summary of each input and traced weight, and where the model now differs."""
+    workload, inputs = state.workload, state.inputs
     assert workload.computation
-    if workload.statistics is None:
-        recording, call = workload.computation.recording, workload.call
+    recording = workload.computation.recording
+    with state.jobs.between_cells("Reading the weights"):
+        state.services.watch()
         given: list[Any] = [None] * len(recording.signature.types)
-        if call and not call.is_made_up:
-            given, _ = recording.signature.match(call.args, call.kwargs)
-        workload.statistics = [_summary(data) for data in (*given, *recording.state.values())]
-    return {"statistics": workload.statistics}
+        if inputs and not inputs.is_made_up:
+            given, _ = recording.signature.match(inputs.args, inputs.kwargs)
+        return {
+            "statistics": [_summary(data) for data in (*given, *recording.state.values())],
+            "changes": workload.changes(),
+        }
 
 
 def _summary(data: torch.Tensor | Buffer | None) -> tuple[str, str]:
@@ -230,7 +277,8 @@ def _value(state: ViewState, handles: list[int], inputs: list[int]) -> Document:
         flow = named or values.of_ops(set(handles or range(len(graph.all_ops))))
         born = values.first_nan
         return {
-            "facts": list(flow.facts.items()),
+            "facts": [("step", state.workload.step), *flow.facts.items()],
+            "isMadeUp": bool(state.inputs and state.inputs.is_made_up),
             "svg": flow.plot().to_svg(),
             "nan": born and {"name": born.name, "handles": [born.op.handle] if born.op else []},
         }
@@ -240,22 +288,28 @@ def _devices(state: ViewState) -> Document:
     return {"devices": [{"name": x.name, "description": x.description} for x in devices()]}
 
 
-_MAKERS: dict[str, Callable[..., Document]] = {
-    "source": lambda state: source_document(state.workload),
-    "graph": graph_document,
-    "ir": _ir,
-    "debug": _debug,
-    "editable": _editable,
-    "functions": _functions,
-    "arguments": lambda state: {"arguments": arguments.describe(state)},
-    "passes": _passes,
-    "kernels": _kernels,
-    "profile": _profile,
-    "statistics": _statistics,
-    "value": _value,
-    "devices": _devices,
-    "steering": lambda state, _changes: variants.document(state),
-    "variant": lambda state, number, stage: _ir(variants.numbered(state, number), stage),
-    "difference": variants.difference,
-    "schedule": variants.picture,
+def _variant(state: ViewState, number: int, stage: str) -> Document:
+    own = variants.numbered(state, number)
+    return {**_ir(own, stage := variants.nearest_stage(own, stage)), "stage": stage}
+
+
+# The function that makes each kind of document, and what the document depends on.
+_MAKERS: dict[str, tuple[Callable[..., Document], Depends]] = {
+    "source": (lambda state: source_document(state.workload), CODE),
+    "graph": (graph_document, CODE),
+    "ir": (_ir, CODE),
+    "debug": (_debug, CODE),
+    "editable": (_editable, CODE),
+    "functions": (_functions, CODE),
+    "arguments": (lambda state: {"arguments": arguments.describe(state)}, CODE | Depends.DATA),
+    "passes": (_passes, CODE),
+    "kernels": (_kernels, CODE),
+    "profile": (_profile, TIMES),
+    "statistics": (_statistics, CODE | Depends.DATA),
+    "value": (_value, VALUES),
+    "devices": (_devices, Depends(0)),
+    "targets": (variants.targets_document, Depends(0)),
+    "variant": (_variant, CODE),
+    "difference": (variants.difference, CODE),
+    "schedule": (variants.picture, CODE),
 }

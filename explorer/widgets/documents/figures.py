@@ -19,7 +19,8 @@ from explorer.errors import ExplorerError, MlirError
 from explorer.widgets.documents import figure_edits
 from explorer.widgets.frontend.protocol import FigureSettings, GraphDocument
 from explorer.widgets.frontend.views import Feature
-from explorer.widgets.state.view_state import ViewState
+from explorer.widgets.state.stamps import Depends
+from explorer.widgets.state.view_state import TIMES, VALUES, VERDICT, ViewState
 from explorer.widgets.state.workloads import Workload
 
 _RECORDED_OVERLAYS = {"flops": "FLOPs", "memory": "Memory", "phase": "Phase"}
@@ -44,6 +45,14 @@ def overlays(workload: Workload) -> list[tuple[str, str]]:
     compiled = _COMPILED_OVERLAYS if Feature.PROGRAM in workload.features else {}
     measured = _MEASURED_OVERLAYS if workload.can_profile else {}
     return list({**compiled, **measured, **_RECORDED_OVERLAYS}.items())
+
+
+def overlay_dependencies(options: FigureSettings) -> Depends:
+    """Returns the parts of the state that a figure's measured overlays depend on."""
+    names, depends = options.get("overlay") or (), Depends(0)
+    for name in [names] if isinstance(names, str) else names:
+        depends |= {"time": TIMES, "error": VERDICT, "magnitude": VALUES}.get(name, depends)
+    return depends
 
 
 def figure(state: ViewState, stage: str, theme: str, options: Mapping[str, Any]) -> Figure:
@@ -194,7 +203,12 @@ def file_stem(workload: Workload) -> str:
 
 def _call(state: ViewState, stage: str, theme: str, options: FigureSettings) -> str:
     """Returns the call of the widget's `draw` that gives this very figure, and saves it."""
-    settings = {"stage": stage, **_with_layout(options), "theme": theme, "function": state.function}
+    settings = {
+        "stage": stage,
+        **_with_layout(options),
+        "theme": theme,
+        "function": state.settings.function,
+    }
     usual = {"theme": "light", "function": "", "wrap": True}
     keywords = ", ".join(f"{key}={x!r}" for key, x in settings.items() if x != usual.get(key))
     return f"draw({keywords}).save({file_stem(state.workload) + '.svg'!r})"

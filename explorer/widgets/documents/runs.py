@@ -31,15 +31,14 @@ def side_by_side(states: Sequence[ViewState]) -> Iterator[Results]:
     for state in states:
         programs.append(program := state.program_to_run())
         cards.append(run_card(program, state))
-        cards[-1]["isPlain"] = not state.optimize
-        cards[-1]["edited"] = state.draft["stage"] if state.draft else None
+        cards[-1]["options"] += [f"edited {state.draft['stage']}"] if state.draft else []
         yield copy.deepcopy(results)
-        if state.workload.can_profile:
+        if state.can_profile:
             add_times(cards[-1], state, program)
             yield copy.deepcopy(results)
     if len(states) == 2:
-        first, second = (f"edited {x.device}" if x.draft else x.device for x in states)
-        call = states[0].call(programs[0])
+        first, second = ("edited " * bool(x.draft) + x.settings.device for x in states)
+        call = states[0].inputs_for(programs[0])
         with states[0].jobs.between_cells(f"Comparing {first} with {second}"):
             compared = programs[1].compare(programs[0], *call.args, **call.kwargs)
         yield {**results, "comparison": agreement(compared, first, second)}
@@ -47,7 +46,7 @@ def side_by_side(states: Sequence[ViewState]) -> Iterator[Results]:
 
 def run_card(program: Any, state: ViewState) -> RunCard:
     """The outputs and their error against eager."""
-    device, call, jobs = program.device, state.call(program), state.jobs
+    device, call, jobs = program.device, state.inputs_for(program), state.jobs
     with jobs.between_cells(f"Running on {device.name}"):
         started = time.perf_counter()
         result = program.dry_run(*call.args, **call.kwargs)
@@ -62,10 +61,9 @@ def run_card(program: Any, state: ViewState) -> RunCard:
             for name, tensor in outputs[:_OUTPUTS_SHOWN]
         ],
         "printed": program.printed,
-        "notes": _notes(program, call, len(outputs)),
+        "notes": _notes(state, program, call, len(outputs)),
         "failures": {},
-        "isPlain": False,
-        "edited": None,
+        "options": [*state.compiled_as.options_in_words, *state.settings.steering.in_words],
         "agreement": None,
     }
     if not outputs and card["printed"]:  # there is nothing to compare
@@ -73,7 +71,7 @@ def run_card(program: Any, state: ViewState) -> RunCard:
     with noting_failure(card, "Not checked"):
         with jobs.between_cells(f"Checking the result of {device.name}"):
             verification = program.verify(*call.args, **call.kwargs)
-            stale = state.workload.stale(verification)
+            stale = [*dict.fromkeys((*state.workload.changes(program), *verification.stale))]
         verdict = agreement(verification, verification.labels[1])
         card["agreement"] = _outdated(verdict, stale) if stale else verdict
     return card
@@ -83,9 +81,10 @@ def add_times(card: RunCard, state: ViewState, program: Any) -> None:
     with noting_failure(card, "Not profiled"):
         if state.draft:  # it runs in a child process, so only its kernels can be timed
             what = "Warm call" if state.workload.opened else "Kernels alone"
-            card["times"] = {what: state.measure(program).warm}
+            inputs = state.inputs_for(program)
+            with state.jobs.between_cells(f"Timing the edit on {state.settings.device}"):
+                card["times"] = {what: program.profile(*inputs.args, **inputs.kwargs).warm}
             return
-        state.workload.profiles.pop(state.setup, None)  # each run is timed anew
         profile = state.profile()
         card["times"] = {
             "Warm call": profile.warm,
@@ -99,10 +98,37 @@ def agreement(verification: Any, reference: str, checked: str = "") -> Agreement
     if verification.ok:
         verb = f"{checked} matches" if checked else "Matches"
         detail = f"Largest error: {verification.error:.2g}"
+        if spoiled := _not_finite(verification):
+            op = verification.op
+            return {
+                "ok": True,
+                "isWarning": True,
+                "summary": f"{verb} {reference}, but {spoiled}.",
+                "detail": f"The NaN comes from {op.name} at {op.source}." if op else "",
+                "handles": [op.handle] if op else [],
+            }
         return {"ok": True, "summary": f"{verb} {reference}.", "detail": detail, "handles": []}
     summary, _, detail = str(verification).partition("\n")
     handles = [verification.op.handle] if verification.op else []
     return {"ok": False, "summary": summary, "detail": detail, "handles": handles}
+
+
+def _not_finite(verification: Any) -> str:
+    """Describes the first output that has NaNs or is all infinite, since agreement on those says
+    little about the program."""
+    for name, tensor in verification.actual:
+        if not tensor.numel():
+            continue
+        if nans := int(tensor.isnan().sum()):
+            share = (
+                "all NaN"
+                if nans == tensor.numel()
+                else f"NaN in {nans:,} of {tensor.numel():,} places"
+            )
+            return f"{name} is {share}"
+        if tensor.isinf().all():
+            return f"{name} is all infinite"
+    return ""
 
 
 def _outdated(agreement: Agreement, stale: Sequence[str]) -> Agreement:
@@ -145,8 +171,8 @@ def preview(tensor: torch.Tensor) -> str:
     return "\n".join([f"[{'0, ' * leading}:, :]", *lines] if leading else lines)
 
 
-def _notes(program: Any, call: Inputs, outputs: int) -> list[str]:
-    notes = []
+def _notes(state: ViewState, program: Any, call: Inputs, outputs: int) -> list[str]:
+    notes = [f"The inputs are those of step {state.workload.step}."] if state.workload.step else []
     if call.is_made_up:
         remedy = "Give your own to explore()" if hasattr(program, "computation") else "See Inputs"
         notes += [f"The inputs are made up. {remedy}."] if call.args or call.kwargs else []

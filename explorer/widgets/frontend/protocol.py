@@ -10,6 +10,7 @@ DocumentKey = Sequence[Any]  # the kind of a document, then its arguments
 
 
 class Draft(TypedDict):
+    id: str  # new with each change
     basis: str
     stage: str
     text: str | None
@@ -45,6 +46,18 @@ class TryVariant(NamedTuple):
     schedule: str
 
 
+class TryExample(NamedTuple):
+    target: str
+
+
+class ShowVariant(NamedTuple):
+    number: int
+
+
+class RemoveSteering(NamedTuple):
+    pass
+
+
 class DrawEdit(NamedTuple):
     """The graph before and after one step of a change."""
 
@@ -68,7 +81,8 @@ class Choose(NamedTuple):
     device: str
     optimize: bool
     drafts: Sequence[Draft]
-    function: str = ""
+    function: str
+    disable: Sequence[str]
 
 
 class RunOn(NamedTuple):
@@ -99,7 +113,8 @@ class OpenStep(NamedTuple):
 
 Immediate = Choose | Cancel | Rename | OpenStep  # these are served at once, and in order
 Drawing = Export | DrawEdit | DrawPass
-Request = Immediate | Drawing | GetDocument | TryEdit | TryVariant | RunOn | Retrace | SetInputs
+Steer = TryVariant | TryExample | ShowVariant | RemoveSteering
+Request = Immediate | Drawing | Steer | GetDocument | TryEdit | RunOn | Retrace | SetInputs
 ACTIONS = {kind.__name__: kind for kind in Request.__args__}  # type: ignore[attr-defined]
 
 
@@ -111,6 +126,8 @@ class Problem(TypedDict):
     details: NotRequired[str]
     line: NotRequired[int | None]
     isCancellation: NotRequired[bool]
+    isStale: NotRequired[bool]  # a new trace is the remedy
+    stamp: NotRequired[Mapping[str, str]]
 
 
 class Link(TypedDict, total=False):
@@ -152,13 +169,13 @@ class Agreement(TypedDict):
     detail: str
     handles: list[int]
     isStale: NotRequired[bool]
+    isWarning: NotRequired[bool]  # the two agree, but on NaNs
 
 
 class RunCard(TypedDict):
     device: str
     description: str
-    isPlain: bool
-    edited: str | None  # the stage
+    options: list[str]  # such as "plain IR" and "edited linalg"
     times: dict[str, float | None]
     outputs: list[dict[str, str]]
     printed: str
@@ -170,6 +187,7 @@ class RunCard(TypedDict):
 class Results(TypedDict, total=False):
     runs: list[RunCard]
     comparison: Agreement | None
+    stamp: Mapping[str, str]
 
 
-Document = Mapping[str, object]  # any of these, or a table whose only reader is one view
+Document = Mapping[str, Any]  # any of these, or a table whose only reader is one view

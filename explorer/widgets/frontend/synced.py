@@ -16,6 +16,7 @@ from explorer.widgets.frontend.outbox import Outbox
 from explorer.widgets.frontend.protocol import ACTIONS, Problem, Request
 from explorer.widgets.frontend.views import VIEWS
 from explorer.widgets.notebook.lifetime import Transient
+from explorer.widgets.state.stamps import OutdatedTrace
 
 _LONGEST_MESSAGE = 1000
 
@@ -31,6 +32,7 @@ class SyncedWidget(Transient):
     device = traitlets.Unicode().tag(sync=True)
     function = traitlets.Unicode().tag(sync=True)
     optimize = traitlets.Bool(True).tag(sync=True)
+    disable = traitlets.Any(()).tag(sync=True)
     theme = traitlets.Enum(["auto", "light", "dark"], "auto").tag(sync=True)
     presenting = traitlets.Bool(False).tag(sync=True)
 
@@ -42,7 +44,9 @@ class SyncedWidget(Transient):
     _drafts = traitlets.Any(()).tag(sync=True, echo_update=False)  # an echo would undo typing
     _edits = traitlets.Any(({},)).tag(sync=True, echo_update=False)  # each state, for undo
     _name = traitlets.Unicode().tag(sync=True)  # a Python expression that means the widget
-    _changes = traitlets.Int().tag(sync=True)  # how often the model or its inputs have changed
+    _versions: Any = traitlets.Dict().tag(sync=True)  # what a result's stamp is compared with
+    _variants: Any = traitlets.List().tag(sync=True)
+    _steer_form = traitlets.Any(()).tag(sync=True, echo_update=False)  # target, flags, schedule
     _history = traitlets.Dict().tag(sync=True)
     _is_part = traitlets.Bool(False).tag(sync=True)
     _still = traitlets.Unicode().tag(sync=True)  # names the picture that the live widget hides
@@ -53,6 +57,13 @@ class SyncedWidget(Transient):
         self._outbox = Outbox()
         super().__init__(_still=uuid.uuid4().hex, layout=layout, **traits)
         self.on_msg(self._on_request)
+
+    def open(self) -> None:
+        super().open()
+        # ipykernel 7.4 hands a comm's messages to the thread that last sent on it. While a cell
+        # waits in run(), Cancel would queue behind that cell. Use the subshell that it was sent to.
+        if hasattr(self.comm, "_reply_subshell_for"):
+            self.comm._reply_subshell_for = lambda _, chosen_by_browser: chosen_by_browser
 
     @traitlets.validate("panes")
     def _known_views(self, proposal: Any) -> tuple[str, ...]:
@@ -145,10 +156,17 @@ def _refuse_as_closed() -> None:
 
 def describe_error(error: BaseException) -> Problem:
     """An error of ours explains itself. Any other comes with its type and its traceback."""
+    stamped: Any = {"stamp": error.stamp} if hasattr(error, "stamp") else {}
     if isinstance(error, ExplorerError):
-        line = getattr(error, "line", None)
-        return {"message": str(error), "line": line, "isCancellation": isinstance(error, Cancelled)}
+        return {
+            **stamped,
+            "message": str(error),
+            "line": getattr(error, "line", None),
+            "isCancellation": isinstance(error, Cancelled),
+            "isStale": isinstance(error, OutdatedTrace),
+        }
     return {
+        **stamped,
         "message": f"{type(error).__name__}: {error}"[:_LONGEST_MESSAGE],
         "details": "".join(traceback.format_exception(error)),
     }

@@ -28,14 +28,15 @@ from explorer.widgets.frontend.protocol import (
     RunCard,
 )
 from explorer.widgets.frontend.views import CHANGE, VIEWS, Feature
+from explorer.widgets.handout import constants
 from explorer.widgets.handout.published_source import PublishedSource
 from explorer.widgets.state.view_state import ViewState
 from explorer.widgets.state.workloads import Workload
 
 FORMAT_VERSION = 1
 _PUBLIC_TRAITS = (
-    *("stage", "device", "optimize", "function", "theme", "presenting"),
-    *("_selection", "_is_part", "_still"),
+    *("stage", "device", "optimize", "disable", "function", "theme", "presenting"),
+    *("_selection", "_is_part", "_still", "_versions"),
 )
 
 # With no kernel to lay a graph out, the page has these in place of opening modules one by one.
@@ -96,7 +97,7 @@ def save(
     dropped.update(() if traits["_runs"] else ["results"])
     views = [view for view in traits["_overview"]["views"] if view not in dropped]
     spare = iter(view for view in ("ir", "graph", "source") if view not in traits["panes"])
-    overview = {**catalog.overview(state), "views": views, "revision": 1, "documents": included}
+    overview = {**catalog.overview(state), "views": views, "stamp": {}, "documents": included}
     overview["refusal"] = ""
     overview["failure"] = workload.failure and workload.failure.describe_in_public()
     steps = [{**row, "code": ""} for row in traits["_history"].get("rows", ())]
@@ -109,11 +110,14 @@ def save(
         "_history": {**traits["_history"], "rows": steps},
         "_drafts": [],
         "_edits": traits["_edits"][-1:],
-        "_changes": 0,
+        "_variants": [],
         "_activity": "",
         "_problem": None,
     }
     contents = _contents(traits, [workload.title] if workload.opened else source.contents)
+    if workload.opened and constants.are_in(workload.opened.text):
+        overview["documents"] = constants.left_out(included)
+        contents += f"\n{constants.NOTICE}"
     stacks = (source.stack for op in workload.graph.all_ops for source in op.sources)
     lists: dict[tuple[int, ...], int] = {}
     traits |= {"_overview": _with_shared_handles(overview, lists), "handleLists": list(lists)}
@@ -158,7 +162,7 @@ def _public_results(results: Results, workload: Workload) -> Results:
     """A mismatch or an error quotes values and lines of code."""
 
     def verdict(agreement: Agreement | None) -> Agreement | None:
-        if not agreement or agreement["ok"]:
+        if not agreement or (agreement["ok"] and not agreement["handles"]):
             return agreement
         ops = (workload.graph.all_ops[handle] for handle in agreement["handles"])
         return {**agreement, "detail": "".join(f"See {op.name} at {op.source}." for op in ops)}
@@ -184,7 +188,7 @@ def _documents(state: ViewState, edits: FigureSettings) -> Iterator[tuple[Docume
         **{("ir", stage): True for stage in stages},
         ("ir", "torch", True): has_program and "torch" in stages,
         ("kernels",): has_program,
-        ("profile",): state.setup in workload.profiles,
+        ("profile",): bool(state.known_profile),
     }
     yield from ((key, catalog.make(state, key)) for key in wanted if wanted[key])
     for stage, theme in itertools.product(stages, ("light", "dark")):

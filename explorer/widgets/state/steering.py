@@ -32,6 +32,15 @@ class Steering(NamedTuple):
         """For `compile` and `lower`."""
         return {"flags": self.flags, "schedule": _ScheduleReader(self.schedule).schedules}
 
+    @property
+    def in_words(self) -> list[str]:
+        steered = " and ".join(
+            x for x, on in (("a schedule", self.schedule), ("flags", self.flags)) if on
+        )
+        return [
+            x for x in (self.target and f"for {self.target}", steered and f"with {steered}") if x
+        ]
+
     @contextlib.contextmanager
     def placing_errors(self) -> Iterator[None]:
         """An error at a step gets the line that the step was typed on."""

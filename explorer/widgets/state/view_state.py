@@ -1,64 +1,118 @@
-"""A workload on one device. Each step of compiling and measuring is done when first needed."""
+"""The immutable description of what a widget shows. Every document is computed from one."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from explorer.api.stage import Stage
 from explorer.errors import ExplorerError
-from explorer.graph.names import few
 from explorer.widgets.frontend.protocol import Draft
 from explorer.widgets.frontend.views import Feature
 from explorer.widgets.notebook.jobs import Jobs
 from explorer.widgets.state.inputs import Inputs
-from explorer.widgets.state.steering import NO_STEERING, Steering
-from explorer.widgets.state.workloads import STALE, Setup, Workload
+from explorer.widgets.state.stamps import Depends, ResultCache, Stamp
+from explorer.widgets.state.steering import NO_STEERING
+from explorer.widgets.state.workloads import Settings, Workload
+
+# What each kind of result depends on.
+CODE = Depends.PROGRAM | Depends.DISPLAY
+VERDICT = Depends.PROGRAM | Depends.DATA
+VALUES = CODE | Depends.DATA | Depends.EDIT
+TIMES = VERDICT | Depends.TIMING
+RUN = TIMES | Depends.EDIT
+EVERYTHING = RUN | CODE
+
+
+class Services(NamedTuple):
+    """What all the states of one widget share."""
+
+    jobs: Jobs
+    cache: ResultCache
+    watch: Callable[[], None]  # starts watching for changes to the model and the inputs
+
+
+class Variant(NamedTuple):
+    """Settings that were tried under Steer. They outlive a new trace, but the verdict does not."""
+
+    settings: Settings
+    stamp: Stamp
+    verdict: str  # "verified", "NaN", "not run", "stale", or what went wrong
+    seconds: float | None = None
 
 
 @dataclass(frozen=True)
 class ViewState:
-    """Immutable, so that work in progress is not confused by a new trace or another device."""
+    """A change makes a new state, so work in progress keeps the one that it started with.
+    Compiling and measuring are done when first needed."""
 
+    services: Services
     workload: Workload
-    device: str
-    optimize: bool
-    jobs: Jobs
-    watch: Callable[[], None]  # from now on, for changes to the model and the inputs
+    settings: Settings
+    inputs: Inputs | None = None
     drafts: Sequence[Draft] = ()  # what the Edit view holds, the latest last
-    function: str = ""
-    steering: Steering = NO_STEERING
+    variants: Mapping[int, Variant] = field(default_factory=dict)  # by number
+    data_version: int = 0  # counts changes to the model, its weights and the inputs
+    names_version: int = 0
+    run_number: int = 0
+
+    def stamp(self, depends: Depends = EVERYTHING) -> Stamp:
+        """Returns the versions of these parts of the state; by default, of all."""
+        versions = {
+            Depends.PROGRAM: f"{self.workload.serial_number} {hash(self.compiled_as):x}",
+            Depends.DISPLAY: f"{self.names_version} {self.settings.function}",
+            Depends.DATA: str(self.data_version),
+            Depends.EDIT: self.draft["id"] if self.draft else "",
+            Depends.TIMING: str(self.run_number),
+        }
+        return {str(part.name).lower(): versions[part] for part in depends}
+
+    def using(self, settings: Settings) -> ViewState:
+        return replace(self, settings=settings)
+
+    def on(self, device: str) -> ViewState:
+        """Returns this state on another device, without the steering, which is for one device."""
+        if device == self.settings.device:
+            return self
+        return self.using(self.settings._replace(device=device, steering=NO_STEERING))
+
+    def is_current(self, variant: Variant) -> bool:
+        return variant.stamp == self.using(variant.settings).stamp(VERDICT)
 
     @property
-    def setup(self) -> Setup:
-        setup = self.workload.setup(self.device, self.optimize, self.function)
-        return setup._replace(steering=self.steering)
+    def jobs(self) -> Jobs:
+        return self.services.jobs
+
+    @property
+    def compiled_as(self) -> Settings:
+        """The settings, without a function that is chosen only to be drawn."""
+        stage = self.workload.opened and self.workload.stage
+        return self.settings._replace(function=(stage and self.function_in(stage)) or "")
 
     @property
     def stages(self) -> tuple[str, ...]:
-        return self.workload.stages(self.device, self.steering)
-
-    @property
-    def target(self) -> str:
-        return self.steering.target or self.device
+        return self.workload.stages(self.settings)
 
     def function_in(self, stage: Stage) -> str | None:
-        return self.function if self.function and self.function in stage.functions else None
+        function = self.settings.function
+        return function if function and function in stage.functions else None
+
+    # Code
 
     def program(self) -> Any:
-        workload = self.workload
+        workload, settings = self.workload, self.compiled_as
         if Feature.PROGRAM not in workload.features:
             raise ExplorerError(workload.excuse)
-        if self.setup not in workload.programs:
-            with self.jobs.task(f"Compiling for {self.target}"), workload.compiling:
-                if self.setup not in workload.programs:
-                    workload.programs[self.setup] = workload.compile(self.setup)
-        return workload.programs[self.setup]
+        if settings not in workload.programs:
+            with self.jobs.task(f"Compiling for {settings.target}"), workload.compiling:
+                if settings not in workload.programs:
+                    workload.programs[settings] = workload.compile(settings)
+        return workload.programs[settings]
 
     def _opened(self, name: str) -> Stage | None:
-        """The stage of this name, if it can be edited with no program."""
+        """Returns the stage of this name if the user opened it, so that it needs no compile."""
         stage = self.workload.stage
         return stage if stage and stage.name == name else None
 
@@ -73,10 +127,9 @@ class ViewState:
             return list(program.dispatches)
 
     def stage(self, name: str) -> Stage:
-        known = self.stages
-        if name not in known:
+        if name not in (known := self.stages):
             raise ExplorerError(
-                f"On {self.target} the stages are {', '.join(known)}, not {name!r}."
+                f"On {self.settings.target} the stages are {', '.join(known)}, not {name!r}."
             )
         opened = self._opened(name)
         program: Any = None if opened else self.program()
@@ -85,80 +138,100 @@ class ViewState:
             stage.to_string()  # the first look at a stage runs the compiler
         return stage
 
+    # Edited IR
+
     def basis(self, stage: str) -> str:
-        """Names the text of a stage. A draft holds only while this stays the same."""
-        how = f" {self.device} {self.optimize} {self.setup.function} {hash(self.steering)}"
-        return f"{self.workload.serial_number} {stage}{'' if self._opened(stage) else how}"
+        """Returns a key for the text of a stage. A draft applies only to the text it began from."""
+        settings = "" if self._opened(stage) else f" {hash(self.compiled_as):x}"
+        return f"{self.workload.serial_number} {stage}{settings}"
 
     @property
     def draft(self) -> Draft | None:
-        """The one that Run honours."""
+        """The edit that Run uses: the latest one of a stage that is on show."""
         return next((x for x in self.drafts[::-1] if x["basis"] == self.basis(x["stage"])), None)
 
-    def changed(self, stage: str, edited: str | None, pipeline: str) -> Stage:
+    def edited(self, stage: str, text: str | None, pipeline: str) -> Stage:
         found = self.stage(stage)
         with self.jobs.task(f"Changing {stage}"):
-            found = found if edited is None else found.edit(edited)
+            found = found if text is None else found.edit(text)
             return found.apply(pipeline) if pipeline.strip() else found
 
-    def program_to_run(self) -> Any:
-        if self.workload.refusal:  # known without a compile
-            raise ExplorerError(self.workload.refusal)
-        self._require_device()
-        if (draft := self.draft) is None:
-            return self.program()
-        return self.compile_edit(self.changed(draft["stage"], draft["text"], draft["pipeline"]))
-
     def compile_edit(self, stage: Stage) -> Any:
-        with self.jobs.task(f"Compiling the edit for {self.device}"):
+        settings = self.settings
+        with self.jobs.task(f"Compiling the edit for {settings.device}"):
             if stage.ir.program.opened and self._opened(stage.name):
-                function = self.function_in(stage)
-                options = {"optimize": self.optimize, "function": function, **self.steering.options}
-                return stage.compile(self.device, **options)
+                options = {"optimize": settings.optimize, "function": self.function_in(stage)}
+                return stage.compile(settings.device, **options, **settings.steering.options)
             return stage.compile()
 
-    def call(self, program: Any) -> Inputs:
-        """The inputs, for a verdict that must not outlive them."""
-        self._require_device()
-        self.watch()
-        return self.workload.call_for(program)
+    # Running
 
-    def _require_device(self) -> None:
-        if self.steering.target:
-            raise ExplorerError(f"No device here runs {self.target}. Choose another under Steer.")
+    @property
+    def can_run(self) -> bool:
+        return self.workload.can_run and not self.settings.steering.target
+
+    @property
+    def can_profile(self) -> bool:
+        return self.can_run and self.workload.can_profile
+
+    def _require_runnable(self) -> None:
+        if self.workload.refusal:
+            raise ExplorerError(self.workload.refusal)
+        if target := self.settings.steering.target:
+            raise ExplorerError(f"No device here runs {target}. Choose another target under Steer.")
+
+    def program_to_run(self) -> Any:
+        self._require_runnable()
+        if (draft := self.draft) is None:
+            return self.program()
+        return self.compile_edit(self.edited(draft["stage"], draft["text"], draft["pipeline"]))
+
+    def inputs_for(self, program: Any) -> Inputs:
+        """Returns the inputs to run on. From now on, a change to them or the model is noticed."""
+        self._require_runnable()
+        if self.inputs is None and not self.workload.stage:
+            raise ExplorerError("Running needs inputs. Write explorer.explore(program, *inputs).")
+        self.services.watch()
+        return self.inputs or Inputs(tuple(program.example_inputs()), is_made_up=True)
 
     def profile(self) -> Any:
-        profiles, key = self.workload.profiles, self.setup
-        if key not in profiles:
-            self.dispatches()  # read apart, so that stages can still be read during the timing
-            profiles[key] = self.measure(self.program())
-        return profiles[key]
+        self._require_runnable()
+        self.dispatches()  # read first, so that stages can still be read during the timing
+        task = f"Timing the kernels on {self.settings.device}"
+        return self._cached("profile", TIMES, task, lambda x, args, kw: x.profile(*args, **kw))
 
-    def measure(self, program: Any) -> Any:
-        call = self.call(program)
-        with self.jobs.between_cells(f"Timing the kernels on {self.device}"):
-            return program.profile(*call.args, **call.kwargs)
+    @property
+    def known_profile(self) -> Any:
+        return self.services.cache.get("profile", self.stamp(TIMES))
 
     def values(self) -> Any:
         if self.draft:
             raise ExplorerError("Edited IR gives only its outputs. Reset the edit to see values.")
-        program = self.program()
-        if (found := self.workload.values.get(self.setup)) is None:
-            call = self.call(program)
-            with self.jobs.between_cells(f"Running each op on {self.device}"):
-                found = program.values(*call.args, **call.kwargs)
-            self.workload.values = {self.setup: found}
-        return found
+
+        def compute(program: Any, args: Any, kwargs: Any) -> Any:
+            self.workload.require_unchanged(program)
+            return program.values(*args, **kwargs)
+
+        return self._cached("values", VALUES, f"Running each op on {self.settings.device}", compute)
 
     def verification(self) -> Any:
-        program = self.program()
-        verifications, key = self.workload.verifications, self.setup
-        if key not in verifications:
-            call = self.call(program)
-            with self.jobs.between_cells("Comparing each op with eager"):
-                verification = program.verify(*call.args, **call.kwargs)
-                if stale := self.workload.stale(verification):
-                    raise ExplorerError(f"{STALE} It differs in {few(stale)}. Trace it again.")
-                verification.by_handle()
-            verifications[key] = verification
-        return verifications[key]
+        def compute(program: Any, args: Any, kwargs: Any) -> Any:
+            self.workload.require_unchanged(program)
+            verification = program.verify(*args, **kwargs)
+            verification.by_handle()  # runs each op, which must happen between cells
+            return verification
+
+        return self._cached("verification", VERDICT, "Comparing each op with eager", compute)
+
+    def _cached(self, name: str, depends: Depends, task: str, compute: Callable[..., Any]) -> Any:
+        """Calls `compute(program, args, kwargs)` between cells, unless its result is cached."""
+        cache, stamp = self.services.cache, self.stamp(depends)
+        if (result := cache.get(name, stamp)) is None:
+            self._require_runnable()
+            program = self.program()
+            with self.jobs.between_cells(task):
+                inputs = self.inputs_for(program)
+                if (result := cache.get(name, stamp)) is None:  # another job may have been first
+                    result = compute(program, inputs.args, inputs.kwargs)
+                    cache.put(name, stamp, result)
+        return result

@@ -1,4 +1,4 @@
-"""What a widget shows: a trace, a stage, or both a trace and a backend's blob."""
+"""A workload is the thing that a widget explores: a trace, a step, a stage or an opened file."""
 
 from __future__ import annotations
 
@@ -6,16 +6,16 @@ import functools
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from explorer.analysis.ir.program_ir import OpenedFile
-from explorer.analysis.numerics.verify import Verification
-from explorer.analysis.performance.profile import Profile
+from explorer.analysis.numerics.reference import changed_since_trace
 from explorer.api.backends import LoweredModule
 from explorer.api.computation import Computation
+from explorer.api.lowered import Lowered
 from explorer.api.opened.mlir import opened
 from explorer.api.opened.stage import OpenedStage
 from explorer.api.program import Program
@@ -24,16 +24,19 @@ from explorer.compiler.toolchain import ATEN, OPENED, TORCH, stages_for
 from explorer.errors import ExplorerError, MlirError
 from explorer.execution.plan import Options
 from explorer.graph import Frame, Graph, LinkedText, Tier, Value
-from explorer.graph.names import unique
+from explorer.graph.names import few, unique
 from explorer.graph.text import graph_text
 from explorer.lowering import printer
 from explorer.lowering.schedules.schedule import schedules_of
 from explorer.recording.tracing.arguments import as_tensor
 from explorer.runtime.devices import open_device
+from explorer.settings import limit
 from explorer.target import find_target
 from explorer.widgets.frontend.views import VIEWS, Feature
 from explorer.widgets.state.inputs import Inputs, made_up_inputs
+from explorer.widgets.state.stamps import OutdatedTrace
 from explorer.widgets.state.steering import NO_STEERING, Steering
+from explorer.widgets.state.steps import KeptStep
 from explorer.widgets.state.traced_model import Failure, TracedModel
 
 STALE = "The model is no longer the one that was traced."
@@ -42,13 +45,30 @@ _STAGES = Feature.GRAPH | Feature.STAGES | Feature.TEXT
 _COMPILES = _STAGES | Feature.PROGRAM
 
 
-class Setup(NamedTuple):
-    """All that a program depends on, besides its workload."""
+class Settings(NamedTuple):
+    """How a workload is compiled."""
 
     device: str
-    options: Options
+    optimize: bool = True
+    disable: tuple[str, ...] = ()  # graph passes, sorted
     function: str = ""
     steering: Steering = NO_STEERING
+
+    @property
+    def target(self) -> str:
+        return self.steering.target or self.device
+
+    @property
+    def typed(self) -> list[str]:
+        """The three fields of the Steer view."""
+        return [self.target, self.steering.flags, self.steering.schedule]
+
+    @property
+    def options_in_words(self) -> list[str]:
+        """The options other than the steering, where they are not the defaults."""
+        without = f"without {', '.join(self.disable)}" if self.disable and self.optimize else ""
+        function = self.function and f"@{self.function}"
+        return [x for x in ("" if self.optimize else "plain IR", without, function) if x]
 
 
 class Described(NamedTuple):
@@ -83,22 +103,17 @@ class Workload:
     stage: Stage | None = None  # in place of a computation
     blob: tuple[str, Described] | None = None  # a further stage, with its name
     trace: TracedModel | None = None
-    call: Inputs | None = None
+    call: Inputs | None = None  # the inputs that it came with
+    step: int | None = None  # its number, for a step of the lazy device or of torch.compile
     unopened: Unopened | None = None
     serial_number: int = field(default_factory=itertools.count().__next__)
 
     def __post_init__(self) -> None:
-        self.programs: dict[Setup, Any] = {}
-        self.profiles: dict[Setup, Profile] = {}
-        self.verifications: dict[Setup, Verification] = {}
-        self.variants: dict[Setup, dict[str, Any]] = {}  # as the Variants view shows them
-        self.values: dict[Setup, Any] = {}  # of the latest setup only, since they are large
-        self.statistics: list[tuple[str, str]] | None = None
+        self.programs: dict[Settings, Any] = {}
         self.compact_figures: dict[Any, bool] = {}  # whether an unedited figure is cut into columns
         self.reading = threading.RLock()  # stages build their caches on first use
         self.compiling = threading.Lock()
-        self._setups: dict[tuple[str, bool], Setup] = {}
-        self._options = Options()  # but for the level, those of every compile
+        self._options = Options()  # of the user's own program, which go with every compile
         self._is_unrepeatable = False
 
     @property
@@ -133,6 +148,12 @@ class Workload:
     @property
     def refusal(self) -> str:
         """Why a graph that can be read and compiled cannot be run."""
+        if self.step and self.call is None:
+            return (
+                f"The inputs of step {self.step} were not kept, so it cannot be run. Choose a "
+                "later step, or run the loop again while this widget follows it. It keeps "
+                f"{limit('EXPLORER_STEP_MEGABYTES'):g} MB of inputs (EXPLORER_STEP_MEGABYTES)."
+            )
         reason = self.computation and self.computation.recording.refusal
         return f"This program cannot be run, because {reason}." if reason else ""
 
@@ -146,19 +167,24 @@ class Workload:
     def can_profile(self) -> bool:
         return self.can_run and bool(self.computation or self.opened)
 
-    def call_for(self, program: Any) -> Inputs:
-        if self.call is None and not self.stage:
-            raise ExplorerError("Running needs inputs. Write explorer.explore(program, *inputs).")
-        return self.call or Inputs(tuple(program.example_inputs()), is_made_up=True)
+    def changes(self, program: Any = None) -> list[str]:
+        """Returns the attributes and weights in which the model differs from the traced one."""
+        if not self.computation or not (recording := self.computation.recording).origin:
+            return []
+        state = recording.state
+        if program:  # its calls may have moved its state on, in step with the model's
+            state = {x: data.to_host() for x, data in zip(state, program.state, strict=True)}
+        found = changed_since_trace(recording, self.computation.names, state)
+        return [*dict.fromkeys((*(self.trace.changes_since() if self.trace else ()), *found))]
 
-    def stale(self, verification: Verification) -> Sequence[str]:
-        """Where the user's model now differs from the traced one."""
-        changes = self.trace.changes_since() if self.trace else ()
-        return [*dict.fromkeys((*changes, *verification.stale))]
+    def require_unchanged(self, program: Any = None) -> None:
+        if changes := self.changes(program):
+            remedy = "" if self.trace else " Trace it again, and explore the new trace."
+            raise OutdatedTrace(f"{STALE} It differs in {few(changes)}.{remedy}")
 
-    def live_objects(self) -> dict[str, Any]:
-        """What a cell can change under a verdict."""
-        call, given = self.call or Inputs(), self.trace.given if self.trace else Inputs()
+    def live_objects(self, inputs: Inputs | None) -> dict[str, Any]:
+        """Returns the objects that a cell could change, and that results depend on."""
+        call, given = inputs or Inputs(), self.trace.given if self.trace else Inputs()
         origin = self.computation and self.computation.recording.origin
         return {
             "models": (self.model, origin and origin.model),
@@ -186,10 +212,11 @@ class Workload:
         own = (ATEN.name, TORCH.name) if self.computation else (OPENED.name,) * bool(self.unopened)
         return (self.stage.name,) if self.stage else own + (self.blob or ())[:1]
 
-    def stages(self, device: str, steering: Steering) -> tuple[str, ...]:
+    def stages(self, settings: Settings) -> tuple[str, ...]:
         if Feature.PROGRAM not in self.features:
             return self.first_stages
-        target = find_target(steering.target or open_device(device).target)
+        steering = settings.steering
+        target = find_target(steering.target or open_device(settings.device).target)
         later = stages_for(target, bool(schedules_of(steering.options["schedule"])))
         return (*self.first_stages, *(spec.name for spec in later))
 
@@ -204,33 +231,25 @@ class Workload:
             return Described(graph_text(self.graph), ATEN.language, ATEN.purpose)
         return Described(printer.for_reading(self.graph), TORCH.language, _AS_RECORDED)
 
-    def setup(self, device: str, optimize: bool, function: str = "") -> Setup:
-        if (device, optimize) not in self._setups:
-            target, usual = open_device(device).target, self._options
-            options = Options.checked(
-                target, optimize, usual.strict, usual.kernels.given, usual.disabled, usual.passes
-            )
-            self._setups[device, optimize] = Setup(device, options)
-        is_chosen = self.stage and self.opened and function in self.stage.functions
-        return self._setups[device, optimize]._replace(function=function if is_chosen else "")
-
-    def add_program(self, program: Program) -> None:
-        device, options = program.device.name, program.plan.options
-        setup = self._setups[device, options.optimize] = Setup(device, options)
-        setup = setup._replace(steering=Steering.of(program))
-        self.programs[setup], self._options = program, options
+    def add_program(self, program: Program | Lowered) -> None:
+        """Adds the user's own program. A `Lowered` is one for a target that no device here runs."""
+        options = self._options = program.plan.options
+        device = open_device(getattr(program, "device", None)).name
+        steering = Steering.of(program, is_absent=not isinstance(program, Program))
+        settings = Settings(device, options.optimize, tuple(sorted(options.disabled)), "", steering)
+        self.programs[settings] = program
         has_lost_passes = bool(program.plan.edits and not options.passes)
         self._is_unrepeatable = (
-            program.is_edited
+            getattr(program, "is_edited", False)
             or has_lost_passes
             or (Tier.KERNEL in program.plan.tiers.values() and not options.kernels.given)
         )
 
-    def compile(self, setup: Setup) -> Any:
-        device, options, function, steering = setup
+    def compile(self, settings: Settings) -> Any:
+        options, steering = self._options, settings.steering
         if self._is_unrepeatable:
             last = next(reversed(self.programs))
-            level = "optimised" if last.options.optimize else "with plain IR"
+            level = "optimised" if last.optimize else "with plain IR"
             raise ExplorerError(
                 "Another compile would lose this program's edited IR, or the kernels or passes "
                 f"that it was saved with. Go back to {last.device}, {level}, or explore the model."
@@ -238,15 +257,15 @@ class Workload:
         own = {
             "strict": options.strict,
             "kernels": options.kernels.given,
-            "disable": options.disabled,
+            "disable": settings.disable,
             "passes": options.passes,
         }
         workload: Any = self.stage or self.computation
         compile = workload.lower if steering.target else workload.compile
         return compile(
-            steering.target or device,
-            optimize=options.optimize,
-            **({"function": function or None} if self.stage else own),
+            settings.target,
+            optimize=settings.optimize,
+            **({"function": settings.function or None} if self.stage else own),
             **steering.options,
         )
 
@@ -255,15 +274,26 @@ def of_steps(runner: str) -> Workload:
     return Workload(runner, excuse=f"No step has run through {runner} yet.")
 
 
-def of_computation(computation: Computation, call: Inputs | None, title: str = "") -> Workload:
+def of_step(step: KeptStep) -> Workload:
+    workload = _of_recording(step.computation, step.inputs)
+    workload.title, workload.step = f"step {step.number}", step.number
+    workload.features |= Feature.STEPS
+    return workload
+
+
+def of_computation(computation: Computation, call: Inputs | None) -> Workload:
+    return _of_recording(computation, call or made_up_inputs(computation.recording))
+
+
+def _of_recording(computation: Computation, call: Inputs | None) -> Workload:
     recording = computation.recording
     kinds = {x.kind for op in recording.graph.ops for x in op.source.scopes[:1] if not x.path}
     workload = Workload(
-        title or (kinds.pop() if len(kinds) == 1 else "the computation"),
+        kinds.pop() if len(kinds) == 1 else "the computation",
         _COMPILES | Feature.TRACE,
         "To trace again, give explore() the model itself, with its inputs.",
         computation,
-        call=call or made_up_inputs(recording),
+        call=call,
     )
     if computation.ran_as:
         workload.add_program(Program(computation, computation.ran_as))

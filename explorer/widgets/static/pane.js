@@ -1,10 +1,12 @@
 // One half of the widget: a choice of view, that view's tools, and the view.
 
 import { button, fill, h, menu, offer, press } from "./dom.js";
+import { retraceButton } from "./status.js";
+import { Subscription } from "./subscription.js";
 
 export class Pane {
   store; position; getTheme;
-  name; view; viewEndings; turn = 0;
+  name; view;
 
   /** The trait `panes` has a view's name for each pane; "ir:linalg" pins it to a stage. */
   constructor(store, position, getTheme) {
@@ -24,6 +26,8 @@ export class Pane {
       h("div.stack", {}, this.content, this.notice),
     );
     const { signal } = this.endings;
+    const handlers = { wait: () => this.wait(), show: (content) => this.show(content), fail: (error) => this.fail(error) };
+    this.subscription = new Subscription(store, handlers, signal);
     store.watch("panes stage _overview", () => this.update(), signal);
     store.watch("_selection", () => this.isShown && this.view.mark(store.origin !== this.view), signal);
     this.update();
@@ -51,7 +55,7 @@ export class Pane {
     const { isStaged, isThemed } = this.view.constructor;
     press(this.pin, pinned).hidden = !isStaged || overview.stages.length < 2;
     this.pin.textContent = pinned ? `Pinned: ${pinned}` : "Pin";
-    const state = `${name} ${overview.revision} ${isStaged && this.stage} ${isThemed && this.theme}`;
+    const state = `${name} ${JSON.stringify(overview.stamp)} ${isStaged && this.stage} ${isThemed && this.theme}`;
     if (state !== this.state) this.refresh();
     this.state = state;
   }
@@ -59,52 +63,53 @@ export class Pane {
   open(name) {
     this.closeView();
     const View = VIEWS[name][1];
-    Object.assign(this, { name, view: new View(this.store, this), viewEndings: new AbortController() });
-    if (View.follows) this.store.watch(View.follows, () => this.refresh(), this.viewEndings.signal);
+    Object.assign(this, { name, view: new View(this.store, this) });
+    if (View.follows) this.store.watch(View.follows, () => this.refresh(), this.view.signal);
     this.element.dataset.view = name;
     fill(this.tools, this.view.tools);
     fill(this.content, this.view.body);
   }
 
-  async refresh() {
+  refresh() {
     const { store, view } = this;
-    const turn = ++this.turn;
-    try {
-      if (!store.overview.views.includes(this.name)) throw new Error(store.overview.excuse);
-      view.prepare?.();
-      const request = view.request();
-      let content = request && store.peek(request);
-      if (request && !content) {
-        this.element.setAttribute("aria-busy", "true");
-        this.tell("waiting", h("progress"), "Working…");
-        content = await store.document(request);
-        if (turn !== this.turn) return;
-      }
-      if (content?.refusal) throw new Error(content.refusal);
-      this.tell(null);
-      view.show(content);
-      this.isShown = true;
-      view.mark(true);
-    } catch (error) {
-      if (turn !== this.turn) return;
-      const canRetry = store.isLive && store.overview.views.includes(this.name);
-      const details = error.details && h("details", {}, h("summary", {}, "Traceback"), h("pre", {}, error.details));
-      this.tell("failed", h("pre.message", { role: "alert" }, error.message), details, canRetry && button("Try again", () => this.refresh()));
-    }
-    this.element.setAttribute("aria-busy", "false");
+    this.subscription.stop();
+    if (!store.overview.views.includes(this.name)) return this.fail(new Error(store.overview.excuse));
+    view.prepare();
+    return this.subscription.load(view.request());
+  }
+
+  wait() {
+    this.tell("waiting", h("progress"), "Working…");
+  }
+
+  show(content) {
+    if (content?.refusal) throw new Error(content.refusal);
+    this.tell(null);
+    this.view.show(content);
+    this.isShown = true;
+    this.view.mark(true);
+  }
+
+  fail(error) {
+    const [{ store }, { message, details, isStale }] = [this, error];
+    const canRetry = store.isLive && store.overview.views.includes(this.name);
+    const traceback = details && h("details", {}, h("summary", {}, "Traceback"), h("pre", {}, details));
+    const remedy = isStale ? retraceButton(store) : canRetry && button("Try again", () => this.refresh());
+    this.tell("failed", h("pre.message", { role: "alert" }, message), traceback, remedy);
   }
 
   tell(kind, ...children) {
+    this.element.setAttribute("aria-busy", String(kind === "waiting"));
     fill(this.notice, children).hidden = !kind;
     this.notice.className = `notice ${kind}`;
     this.content.inert = kind === "failed";
   }
 
   closeView() {
-    this.turn++;
+    this.subscription.stop();
     this.isShown = false;
     this.view?.close();
-    this.viewEndings?.abort();
+    this.view?.endings.abort();
   }
 
   close() {

@@ -11,6 +11,11 @@ function selectionSummary(store) {
   return [h("strong", {}, "▸ ", label), what];
 }
 
+/** Only a widget that was given the model itself can trace it again. */
+export function retraceButton(store) {
+  return store.overview.views.includes("inputs") && button("Trace it again", () => store.retrace());
+}
+
 export function statusBar(store) {
   const selection = h("span.selection.grow", { "aria-live": "polite" });
   const clear = button("Clear", () => {

@@ -17,9 +17,7 @@ export class Store {
     this.asked = 0;
     this.mayLackTraits = false;
     this.origin = null; // the view in which the present selection was made
-    this.readOverview();
     this.readSelection();
-    this.watch("_overview", () => this.readOverview());
     this.watch("_selection", () => this.readSelection());
     this.listen("msg:custom", (reply, buffers) => this.receive(reply, buffers));
   }
@@ -49,11 +47,39 @@ export class Store {
     return this.memory.get(key);
   }
 
-  readOverview() {
-    const overview = this.get("_overview");
-    if (overview.revision !== this.overview?.revision) this.documents = new Map();
-    this.overview = overview;
-    for (const [request, content] of overview.documents) this.documents.set(JSON.stringify(request), content);
+  get overview() {
+    return this.get("_overview");
+  }
+
+  /** Those that have arrived, and promises of the others. Another program starts afresh, so that
+   * no view waits for a compile that it no longer needs. */
+  get documents() {
+    const { stamp, documents } = this.overview;
+    if (this.documentsStamp !== JSON.stringify(stamp)) {
+      this.documentsStamp = JSON.stringify(stamp);
+      this.documentCache = new Map(documents.map(([request, content]) => [JSON.stringify(request), content]));
+    }
+    return this.documentCache;
+  }
+
+  /** The version of each part of the state. An edit counts before a busy kernel has heard of it. */
+  get versions() {
+    return { ...this.get("_versions"), edit: this.draft?.id ?? "" };
+  }
+
+  /** Whether a document, a result or an error was made for the present state. */
+  isCurrent({ stamp = {} }) {
+    const { versions } = this;
+    return Object.entries(stamp).every(([part, version]) => versions[part] === version);
+  }
+
+  /** Changes whenever the state does, here or in the kernel. */
+  get epoch() {
+    return JSON.stringify([this.get("_versions"), this.draft?.id]);
+  }
+
+  watchVersions(callback, signal) {
+    this.watch("_versions _drafts", callback, signal);
   }
 
   /** The edit that Run honours: the latest of those made to this trace, device and level. */
@@ -107,12 +133,12 @@ export class Store {
   /** The document if it is here already. A request is its kind, then its arguments. */
   peek(request) {
     const known = this.documents.get(JSON.stringify(request));
-    return known instanceof Promise ? undefined : known;
+    return known && !(known instanceof Promise) && this.isCurrent(known) ? known : undefined;
   }
 
   async document(request) {
     const [key, documents] = [JSON.stringify(request), this.documents];
-    if (!documents.has(key)) documents.set(key, this.ask("GetDocument", request));
+    if (!(documents.get(key) instanceof Promise || this.peek(request))) documents.set(key, this.ask("GetDocument", request));
     try {
       const content = await documents.get(key);
       documents.set(key, content);
@@ -154,6 +180,12 @@ export class Store {
   /** For an action that has no place of its own to show an error in. */
   act(action, ...values) {
     return this.ask(action, ...values).catch((error) => this.report(error));
+  }
+
+  /** Traces the model again as it is now, on the same inputs. */
+  retrace() {
+    const { inputs, mode } = this.overview;
+    return this.act("Retrace", inputs.map(({ shape, dtype }) => [shape, dtype]), mode ?? "");
   }
 
   report(error) {

@@ -47,17 +47,16 @@ export class EditView extends View {
       button("Reset", () => this.reset()),
     );
     this.body = h("div.column", {}, controls, this.editor, this.listing.element, this.steps, this.comparison.element, this.card, this.note);
-    this.endings = new AbortController();
     this.attempts = 0;
-    store.watch("device optimize _changes", () => this.forgetOutcome(), this.endings.signal);
-    store.watch("_drafts", () => this.showDraft(), this.endings.signal);
+    store.watchVersions(() => this.tried && !store.isCurrent(this.tried) && this.forgetOutcome(), this.signal);
+    store.watch("_drafts", () => this.showDraft(), this.signal);
   }
 
   request() {
     return ["editable", this.pane.stage];
   }
 
-  /** An edit outlives a look at another view, stage or device, but not a new trace. */
+  /** The edit of the text on show. Edits of other stages, devices and traces are kept too. */
   get draft() {
     return this.store.get("_drafts").find(({ basis }) => basis === this.basis);
   }
@@ -67,11 +66,21 @@ export class EditView extends View {
     const text = this.editor.value === this.original ? null : this.editor.value;
     const pipeline = this.pipeline.value;
     const others = store.get("_drafts").filter((draft) => draft.basis !== basis);
-    const before = JSON.stringify(store.draft);
-    store.set("_drafts", text === null && !pipeline.trim() ? others : [...others, { basis, stage, text, pipeline }]);
-    if (JSON.stringify(store.draft) === before) return;
-    store.set("_runs", {}); // without waiting for a kernel that may be busy
-    this.forgetOutcome();
+    const isSame = text === (this.draft?.text ?? null) && pipeline === (this.draft?.pipeline ?? "");
+    const draft = { id: isSame ? this.draft?.id : Math.random().toString(36).slice(2), basis, stage, text, pipeline };
+    store.set("_drafts", text === null && !pipeline.trim() ? others : [...others, draft]);
+    if (!isSame) this.forgetOutcome();
+  }
+
+  /** An edit of this stage from an earlier trace, or for another device or level, is offered. */
+  earlierEdit() {
+    const earlier = !this.draft && this.store.get("_drafts").findLast(({ stage }) => stage === this.stage);
+    const restore = () => {
+      this.editor.value = earlier.text ?? this.original;
+      this.pipeline.value = earlier.pipeline;
+      this.keepDraft();
+    };
+    return earlier && h("p", {}, "Your last edit was of another trace, device or level. ", button("Bring it here", restore, { class: "link" }));
   }
 
   /** It may have been typed in another pane. */
@@ -101,7 +110,7 @@ export class EditView extends View {
     const { errors, views } = this.store.overview;
     const isOpen = views.includes("graph");
     const heading = isOpen && errors.length > 0 && `${plural(errors.length, "part")} of the file did not open.`;
-    fill(this.note, heading, errors.map(({ message }) => h("pre.error", { role: "alert" }, message)));
+    fill(this.note, this.earlierEdit(), heading, errors.map(({ message }) => h("pre.error", { role: "alert" }, message)));
     if (!isOpen && errors[0]?.line) this.pointAt(errors[0].line, false);
   }
 
@@ -137,11 +146,14 @@ export class EditView extends View {
     const { stage } = this;
     const edited = this.editor.value === this.original ? null : this.editor.value;
     const change = [stage, edited, this.pipeline.value];
-    const attempt = ++this.attempts;
+    const [attempt, epoch] = [++this.attempts, this.store.epoch];
     fill(this.note, "Working…");
     try {
       const tried = { change, ...(await this.store.ask("TryEdit", ...change, runs)) };
       if (attempt !== this.attempts || !tried.steps) return; // mended text is shown anew
+      if (!this.store.isCurrent(tried) && epoch !== this.store.epoch) {
+        return fill(this.note, "The model or the settings changed meanwhile. Try it again.");
+      }
       this.tried = tried;
       fill(this.card, tried.run && runCard(tried.run, this));
       fill(this.note, tried.diff ? describeCounts(tried.counts) || "The op counts are unchanged." : "Nothing changed.");
@@ -160,7 +172,6 @@ export class EditView extends View {
   }
 
   close() {
-    this.endings.abort();
     this.listing.close();
   }
 }

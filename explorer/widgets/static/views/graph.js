@@ -38,8 +38,7 @@ export class GraphView extends View {
     this.details = h("div.note.details", { "aria-live": "polite" });
     const editing = [this.editor.element, h("div.row", {}, this.editor.choices, this.secondOverlays)];
     this.exports = new FigureExport(store, pane, () => this.latest(), editing, this.editor.undo);
-    this.endings = new AbortController();
-    store.watch("_name", () => this.exports.show(this.content), this.endings.signal);
+    store.watch("_name", () => this.exports.show(this.content), this.signal);
     const zooms = h(
       "div.zooms",
       {},
@@ -317,6 +316,5 @@ export class GraphView extends View {
 
   close() {
     this.viewport.close();
-    this.endings.abort();
   }
 }

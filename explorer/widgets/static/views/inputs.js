@@ -40,7 +40,12 @@ export class InputsView extends View {
   }
 
   show(content) {
-    if (content) return this.showArguments(content.arguments);
+    if (content) {
+      const given = JSON.stringify(content.arguments); // what is typed stays while these do
+      if (given !== this.given) this.showArguments(content.arguments);
+      this.given = given;
+      return;
+    }
     const { inputs, dtypes, mode, trace, ops } = this.store.overview;
     fill(this.note, `This trace has ${plural(ops.length, "op")}.`);
     if (trace === this.trace) return;

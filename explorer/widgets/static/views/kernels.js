@@ -1,7 +1,8 @@
-// The fused kernels, with the user's ops in each and the time that it takes.
+// The fused kernels, with the user's ops in each, its time, and eager's time for the same ops.
 
-import { button, fill, h } from "../dom.js";
+import { button, fill, h, press } from "../dom.js";
 import { amount, byteSize, duration, few, plural, shortKernelName, shortOpName } from "../format.js";
+import { Subscription } from "../subscription.js";
 import { Table, twoLines } from "../table.js";
 import { View } from "./view.js";
 
@@ -13,10 +14,23 @@ export class KernelsView extends View {
       fill(this.boundary, kernel.boundary && [h("strong", {}, "Why it ends here: "), kernel.boundary]).hidden = !kernel.boundary;
     });
     this.boundary = h("div.note.boundary", { "aria-live": "polite", hidden: true });
-    this.order = button("Slowest first", () => this.sort(!this.isSorted), { "aria-pressed": "false" });
+    this.order = button("Slowest first", () => this.list(!this.isSorted), { "aria-pressed": "false" });
+    this.switches = h("div.row.bar.switches", { role: "group", "aria-label": "Optimizations", hidden: true });
+    this.opener = button("Optimizations", () => press(this.opener, !(this.switches.hidden = !this.switches.hidden)));
     this.note = h("div.note", { "aria-live": "polite" });
-    this.tools = [this.order];
-    this.body = h("div.column", {}, this.table.element, this.boundary, this.note);
+    this.tools = [store.isLive && press(this.opener, false), this.order];
+    this.body = h("div.column", {}, this.switches, this.table.element, this.boundary, this.note);
+    const measure = () => button("Measure", () => this.times.load(), { class: "link" });
+    const handlers = {
+      wait: () => this.showTimes(null, " Measuring…"),
+      show: (profile) => this.showTimes(profile),
+      fail: (error) => this.showTimes(null, [` No times: ${error.message} `, measure()]),
+    };
+    this.times = new Subscription(store, handlers, this.signal);
+  }
+
+  prepare() {
+    this.times.stop();
   }
 
   request() {
@@ -24,36 +38,41 @@ export class KernelsView extends View {
   }
 
   /** The kernels show at once, and their times when they have been measured. */
-  async show(content) {
+  show(content) {
+    const { store } = this;
     this.content = content;
     this.boundary.hidden = true;
-    this.profile = this.store.peek(["profile"]);
-    this.sort(this.isSorted);
-    const summary = `${plural(content.kernels.length, "kernel")} on ${content.device}.`;
-    const onHost = content.fallbacks.length > 0 && ` On the host: ${few(content.fallbacks)}.`;
-    fill(this.note, summary, onHost);
-    if (!this.profile && !(this.store.isLive && this.store.overview.canProfile)) return;
-    try {
-      const profile = await this.store.document(["profile"]);
-      if (content !== this.content) return;
-      this.profile = profile;
-      this.sort(this.isSorted);
-      this.mark(true);
-      const eager = profile.eager != null ? `; eager PyTorch takes ${duration(profile.eager)}` : "";
-      fill(this.note, summary, ` A call takes ${duration(profile.seconds)}${eager}.`, onHost);
-    } catch (error) {
-      const again = button("Measure", () => this.show(content));
-      if (content === this.content) fill(this.note, summary, ` No times: ${error.message} `, again);
-    }
+    this.showSwitches(content.optimizations);
+    const hasTimes = store.isLive ? store.overview.canProfile : store.peek(["profile"]);
+    this.times.load(hasTimes ? ["profile"] : null);
   }
 
-  sort(isSorted) {
+  /** A cleared box is a name in `disable=`. */
+  showSwitches(names) {
+    const { store } = this;
+    const toggle = (name, isOn) => store.set("disable", [...store.get("disable").filter((x) => x !== name), ...(isOn ? [] : [name])]);
+    const box = (name) => h("input", { type: "checkbox", name, checked: !store.get("disable").includes(name), onchange: (event) => toggle(name, event.target.checked) });
+    const focused = this.switches.querySelector(":focus")?.name;
+    fill(this.switches, names.map((name) => h("label.field", {}, box(name), name)), !names.length && "None of our graph passes changed this program.");
+    [...this.switches.querySelectorAll("input")].find(({ name }) => name === focused)?.focus({ preventScroll: true });
+  }
+
+  showTimes(profile, remark) {
+    const { kernels, device, fallbacks } = this.content;
+    this.profile = profile;
+    this.list(this.isSorted);
+    const eager = profile?.eager != null ? `; eager PyTorch takes ${duration(profile.eager)}` : "";
+    const call = profile && ` A call takes ${duration(profile.seconds)}${eager}.`;
+    const onHost = fallbacks.length > 0 && ` On the host: ${few(fallbacks)}.`;
+    fill(this.note, `${plural(kernels.length, "kernel")} on ${device}.`, call, onHost, remark);
+  }
+
+  list(isSorted) {
     this.isSorted = isSorted;
-    this.order.setAttribute("aria-pressed", String(Boolean(isSorted)));
-    this.order.disabled = !this.profile;
-    const kernels = this.content.kernels.map((kernel, index) => ({ ...kernel, seconds: this.profile?.kernels[index] }));
+    press(this.order, isSorted).disabled = !this.profile;
+    const kernels = this.content.kernels.map((kernel, index) => ({ ...kernel, ...this.profile?.kernels[index] }));
     const total = kernels.reduce((sum, { seconds }) => sum + (seconds ?? 0), 0);
-    if (isSorted) kernels.sort((a, b) => b.seconds - a.seconds);
+    if (isSorted) kernels.sort((a, b) => (b.seconds ?? 0) - (a.seconds ?? 0));
     const contents = ({ handles, name }) => {
       const ops = this.store.opsOf(handles);
       const fused = few(ops.map((op) => shortOpName(op.name)), 4).replaceAll(", ", " + ");
@@ -69,6 +88,7 @@ export class KernelsView extends View {
         ["Fused ops", contents, "wide"],
         ["Work", work, "number extra"],
         ["Time", (kernel) => [duration(kernel.seconds), share(kernel)], "number"],
+        ...(this.profile?.eager != null ? [["Eager", ({ eager }) => duration(eager), "number quiet"]] : []),
       ],
       kernels,
     );

@@ -1,11 +1,15 @@
 // The graph's inputs, which are renamed in place.
 
 import { fill, h, searchBox } from "../dom.js";
-import { amount, plural } from "../format.js";
+import { amount, few, plural } from "../format.js";
+import { retraceButton } from "../status.js";
+import { Subscription } from "../subscription.js";
 import { Table, twoLines } from "../table.js";
 import { View } from "./view.js";
 
 export class ParametersView extends View {
+  trace;
+
   constructor(store, pane) {
     super(store, pane);
     this.query = "";
@@ -17,16 +21,19 @@ export class ParametersView extends View {
     });
     this.note = h("div.note", { "aria-live": "polite" });
     this.tools = [searchBox((query) => ((this.query = query), this.list())).element];
-    this.body = h("div.column", {}, this.table.element, this.note);
-  }
-
-  request() {
-    return this.store.isLive ? ["statistics"] : null;
+    this.changes = h("div.note");
+    this.body = h("div.column", {}, this.table.element, this.changes, this.note);
+    const handlers = {
+      wait: () => this.showStatistics(),
+      show: (content) => this.showStatistics(content),
+      fail: (error) => fill(this.changes, `No statistics: ${error.message}`),
+    };
+    this.summaries = new Subscription(store, handlers, this.signal);
   }
 
   /** A rename leaves the rows as they are, so the field that has the focus keeps it. */
-  show(content) {
-    const { trace, parameters } = this.store.overview;
+  show() {
+    const { isLive, overview: { trace, parameters } } = this.store;
     if (trace === this.trace) {
       for (const [row, item] of this.table.items.entries()) {
         const input = this.table.rows.children[row].querySelector("input");
@@ -34,22 +41,31 @@ export class ParametersView extends View {
         item.name = parameters[item.index].name;
       }
     } else {
-      this.trace = trace;
-      this.statistics = content?.statistics;
+      Object.assign(this, { trace, statistics: null });
       this.list();
     }
     const weights = parameters.filter(({ isWeight }) => isWeight);
     const total = weights.reduce((sum, { size }) => sum + (size ?? 0), 0);
-    const hint = this.store.isLive ? " Edit a name to rename it." : "";
-    fill(this.note, `${plural(weights.length, "weight")} with ${amount(total)} values.${hint}`);
+    fill(this.note, `${plural(weights.length, "weight")} with ${amount(total)} values.`, isLive && " Edit a name to rename it.");
+    if (isLive) this.summaries.load(["statistics"]);
+  }
+
+  showStatistics({ statistics = null, changes = [] } = {}) {
+    this.statistics = statistics;
+    for (const [row, cell] of this.table.rows.querySelectorAll("td.number").entries()) fill(cell, this.summaryOf(this.table.items[row]));
+    const warning = h("span.warning", {}, `⚠ These are the weights as traced. The model now differs in ${few(changes)}. `);
+    fill(this.changes, changes.length > 0 && [warning, retraceButton(this.store)]);
+  }
+
+  summaryOf({ index }) {
+    return twoLines(...(this.statistics?.[index] ?? ["…"]));
   }
 
   list() {
     const all = this.store.overview.parameters.map((parameter, index) => ({ ...parameter, index }));
-    const values = ({ index }) => twoLines(...this.statistics[index]);
     const columns = [
       ["Name and type", (x) => twoLines(this.nameField(x), `${x.type}${x.isWeight ? "" : " · input"}`), "wide"],
-      ...(this.statistics ? [["Mean ± sd, range", values, "number extra"]] : []),
+      ...(this.store.isLive ? [["Mean ± sd, range", (x) => this.summaryOf(x), "number extra"]] : []),
     ];
     this.table.show(columns, all.filter(({ name }) => name.toLowerCase().includes(this.query)));
     this.mark(false);

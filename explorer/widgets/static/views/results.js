@@ -2,18 +2,16 @@
 
 import { button, facts, field, fill, h, menu, offer } from "../dom.js";
 import { duration } from "../format.js";
+import { retraceButton } from "../status.js";
 import { View } from "./view.js";
 
 const LEVELS = [["fast", "Optimised"], ["plain", "Plain IR"]];
 
 function verdict(agreement, view) {
-  const { ok, isStale, summary, detail, handles } = agreement;
-  const locate = handles?.length > 0 && button("Select that op", () => view.store.select("first mismatch", agreement, view));
-  const { store } = view;
-  const { inputs, mode, views } = store.overview;
-  const retrace = () => store.act("Retrace", inputs.map(({ shape, dtype }) => [shape, dtype]), mode ?? "");
-  const again = isStale && views.includes("inputs") && button("Trace it again", retrace);
-  return h("div.verdict", {}, h(`strong.${ok ? "good" : "error"}`, {}, ok ? "✓ " : "✗ ", summary), h("p", {}, detail), again, locate);
+  const { ok, isStale, isWarning, summary, detail, handles } = agreement;
+  const [style, sign, label] = isWarning ? ["warning", "⚠ ", "first NaN"] : ok ? ["good", "✓ "] : ["error", "✗ ", "first mismatch"];
+  const locate = handles?.length > 0 && button("Select that op", () => view.store.select(label, agreement, view));
+  return h("div.verdict", {}, h(`strong.${style}`, {}, sign, summary), h("p", {}, detail), isStale && retraceButton(view.store), locate);
 }
 
 export function runCard(run, view) {
@@ -22,7 +20,7 @@ export function runCard(run, view) {
   return h(
     "section.card",
     { "data-device": run.device },
-    h("div", {}, h("strong", {}, run.device), run.isPlain && " (plain IR)", run.edited && ` (edited ${run.edited})`, h("div.quiet", {}, run.description)),
+    h("div", {}, h("strong", {}, run.device), run.options.length > 0 && ` (${run.options.join(", ")})`, h("div.quiet", {}, run.description)),
     run.agreement ? verdict(run.agreement, view) : h("div"),
     facts(Object.entries(run.times).map(([name, seconds]) => [name, seconds != null && duration(seconds)])),
     h("div.outputs", {}, notes.map((note) => h("p.quiet", {}, note)), run.printed && h("pre.printed", {}, run.printed), run.outputs.map(output)),
@@ -30,7 +28,7 @@ export function runCard(run, view) {
 }
 
 export class ResultsView extends View {
-  static follows = "_runs _changes device optimize";
+  static follows = "_runs _versions _drafts device optimize";
 
   constructor(store, pane) {
     super(store, pane);
@@ -66,10 +64,10 @@ export class ResultsView extends View {
     const { refusal } = store.overview;
     fill(this.refusal, refusal).hidden = !refusal;
     this.start.disabled = Boolean(refusal);
-    const { runs = [], comparison } = store.get("_runs");
+    const { runs = [], comparison } = store.isCurrent(store.get("_runs")) ? store.get("_runs") : {};
     fill(this.cards, runs.map((each) => runCard(each, this)));
     const memory = store.kept("results", { hasRun: false });
-    memory.hasRun ||= runs.length > 0 || store.get("_changes") > 0;
+    memory.hasRun ||= runs.length > 0 || store.versions.data !== "0";
     const idle = memory.hasRun ? "Nothing has run since the last change to the IR, device, inputs or model." : "Nothing has run yet.";
     const empty = store.isLive ? idle : "Nothing had run when this page was saved.";
     fill(this.note, comparison && verdict(comparison, this), !runs.length && !refusal && empty);
@@ -78,6 +76,6 @@ export class ResultsView extends View {
 
 export function run(store) {
   store.set("_problem", null);
-  store.act("Choose", store.get("device"), store.get("optimize"), store.get("_drafts"), store.get("function"));
+  store.act("Choose", store.get("device"), store.get("optimize"), store.get("_drafts"), store.get("function"), store.get("disable"));
   return store.act("RunOn", [store.get("device"), store.rival].filter(Boolean));
 }

@@ -1,13 +1,12 @@
 // Choose a target, flags and a schedule. Every other view then shows that variant.
 
 import { button, copyButton, field, fill, h, menu, offer, press, selectLine, svgImage } from "../dom.js";
-import { verdictOf } from "./variants.js";
+import { recipeOf, verdictOf, whyNotChecked } from "./variants.js";
 import { View } from "./view.js";
 
-const EXAMPLE = 'Schedule(op="aten.mm")\n.tile(64, 64, 128)\n.tile(4, 64, 1)\n.vectorize()';
 
 export class SteerView extends View {
-  static follows = "_changes";
+  static follows = "_variants _steer_form";
 
   constructor(store, pane) {
     super(store, pane);
@@ -20,7 +19,7 @@ export class SteerView extends View {
     const plain = { spellcheck: "false", autocapitalize: "off", onkeydown, oninput: () => this.keep() };
     this.target = menu("Target", () => this.keep());
     this.flags = h("input.grow.mono", { ...plain, placeholder: "Flags: --iree-opt-level=O1", "aria-label": "Compiler flags" });
-    const placeholder = `A schedule, or a transform script:\n\n${EXAMPLE}`;
+    const placeholder = "A schedule or a transform script, if you want one";
     this.editor = h("textarea.editor", { ...plain, wrap: "off", placeholder, "aria-label": "Schedule" });
     this.picture = h("div.form.picture", { hidden: true });
     this.drawing = button("Picture", () => this.draw(this.picture.hidden));
@@ -29,35 +28,50 @@ export class SteerView extends View {
     const start = button("Try", () => this.attempt(), { class: "primary" });
     const rows = [h("div.row.bar.target", {}, field("Target", this.target)), h("div.row.bar", {}, this.flags, start)];
     this.body = h("div.column", {}, rows, this.editor, this.picture, this.note);
-    this.memory = store.kept("steer", {});
   }
 
   request() {
-    return ["steering", this.store.get("_changes")];
+    return ["targets"];
   }
 
   get typed() {
     return [this.target.value, this.flags.value, this.editor.value];
   }
 
-  /** What is typed outlives a look at another view. A verdict goes with the first key. */
+  /** The kernel keeps what is typed, through other views, devices, traces and a reload. */
   keep() {
-    this.memory.typed = this.typed;
-    fill(this.note);
+    this.failure = null;
+    this.store.set("_steer_form", this.typed);
   }
 
-  show({ targets, typed, variants }) {
-    const key = JSON.stringify(typed);
-    if (key !== this.memory.key) Object.assign(this.memory, { key, typed });
-    offer(this.target, targets, this.memory.typed[0]);
-    [, this.flags.value, this.editor.value] = this.memory.typed;
-    const isPlain = !this.store.get("optimize");
-    const own = variants.find((x) => JSON.stringify(x.typed) === JSON.stringify(this.typed) && x.isPlain === isPlain);
-    const copy = own && copyButton(() => own.recipe, "Copy as Python");
-    copy?.classList.add("link");
-    fill(this.note, own ? h("p", {}, `Variant ${own.number}: `, verdictOf(own), " ", copy) : "Try compiles it, checks its result and times it.");
-    this.drawing.disabled = !typed[2].includes("Schedule(");
+  show({ targets }) {
+    const { store } = this;
+    const [target, flags, schedule] = store.get("_steer_form");
+    offer(this.target, targets, target);
+    if (this.flags.value !== flags) this.flags.value = flags;
+    if (this.editor.value !== schedule) this.editor.value = schedule;
+    const typed = JSON.stringify([target, flags.trim(), schedule.trimEnd()]);
+    const own = store.get("_variants").find((x) => x.hasSameOptions && JSON.stringify(x.typed) === typed);
+    this.drawing.disabled = !store.overview.hasSchedulePicture;
     this.draw(!this.picture.hidden && !this.drawing.disabled);
+    if (this.failure) return fill(this.note, h("pre.message.error", { role: "alert" }, this.failure));
+    const link = (text, action) => [" ", button(text, action, { class: "link" })];
+    const example = !(schedule + flags).trim() && link("Try an example", () => this.attempt("TryExample", target));
+    const copy = own && copyButton(() => recipeOf(own, store), "Copy as Python");
+    copy?.classList.add("link");
+    const { steering } = store.overview;
+    const shown = own?.isShown ? steering && "Every view shows it." : `The other views show the program ${steering || "with no steering"}.`;
+    fill(
+      this.note,
+      h("p", {}, own ? [`Variant ${own.number}: `, verdictOf(own), " ", copy] : "Try compiles it, checks its result and times it.", example),
+      own && whyNotChecked(own, store),
+      (steering || schedule || flags) && h("p.quiet", {}, shown, steering && link("Remove the steering", () => store.act("RemoveSteering"))),
+    );
+  }
+
+  /** The pane may have gone on to another view during a compile. */
+  refresh() {
+    if (!this.signal.aborted) this.pane.refresh();
   }
 
   async draw(isShown) {
@@ -72,13 +86,15 @@ export class SteerView extends View {
     }
   }
 
-  async attempt() {
-    this.memory.typed = [this.target.value, this.flags.value.trim(), this.editor.value.trimEnd()];
+  async attempt(action = "TryVariant", ...values) {
+    this.failure = null;
     fill(this.note, "Working…");
     try {
-      await this.store.ask("TryVariant", ...this.typed);
+      await this.store.ask(action, ...(values.length ? values : this.typed));
+      this.refresh();
     } catch (error) {
-      fill(this.note, h("pre.error", { role: "alert" }, error.message));
+      this.failure = error.message;
+      this.refresh();
       if (!error.line) return;
       this.draw(false);
       this.editor.focus({ preventScroll: true });

@@ -1,6 +1,6 @@
 // The steps of the lazy device or of torch.compile: which hit the cache, which compiled, and why.
 
-import { button, fill, h, press } from "../dom.js";
+import { button, fill, h, menu, offer, press } from "../dom.js";
 import { duration, plural } from "../format.js";
 import { Table, twoLines } from "../table.js";
 import { View } from "./view.js";
@@ -12,16 +12,17 @@ export class StepsView extends View {
 
   constructor(store, pane) {
     super(store, pane);
-    this.table = new Table("Steps", (entry) => store.act("OpenStep", entry.first));
+    this.table = new Table("Steps", (row) => store.act("OpenStep", row.kept.at(-1) ?? row.last));
+    this.numbers = menu("Step", (number) => store.act("OpenStep", Number(number)));
     this.note = h("div.note", { "aria-live": "off" });
     this.latest = button("Follow the latest", () => store.act("OpenStep", null));
-    this.tools = [store.isLive && this.latest];
+    this.tools = store.isLive ? [this.numbers, this.latest] : [];
     this.body = h("div.column", {}, this.table.element, this.note);
   }
 
-  /** The cache hits on one graph share a row. */
+  /** The cache hits on one graph share a row. A click opens its last step, and the menu any other. */
   show() {
-    const { rows, counts, shown, isFollowing } = this.store.get("_history");
+    const { rows, counts, shown, shownRow, isFollowing } = this.store.get("_history");
     const box = this.table.element;
     const wasAtEnd = box.scrollTop + box.clientHeight >= box.scrollHeight - 4;
     const range = ({ first, last }) => (first === last ? String(first) : `${first}–${last}`);
@@ -37,9 +38,12 @@ export class StepsView extends View {
       ],
       rows,
     );
-    this.table.mark(({ first }) => first === shown);
+    this.table.mark(({ first }) => first === shownRow);
     box.querySelector(".selected")?.classList.add("cursor");
     if (wasAtEnd && isFollowing) box.scrollTop = box.scrollHeight;
+    const kept = rows.find(({ first }) => first === shownRow)?.kept ?? [];
+    const numbers = [...new Set([...kept, shown])].sort((a, b) => a - b);
+    offer(this.numbers, numbers.map((number) => [number, `Step ${number}`]), shown).hidden = !shown;
     press(this.latest, isFollowing);
     const steps = Object.values(counts).reduce((a, b) => a + b);
     const summary = `${plural(steps, "step")}: ${plural(counts.compiled, "compile")}, ${plural(counts["cache hit"], "cache hit")}.`;

@@ -18,9 +18,10 @@ export class ValuesView extends View {
     return ["value", [...handles], [...inputs]];
   }
 
-  show({ facts: pairs, svg, nan }) {
+  show({ facts: pairs, svg, nan, isMadeUp }) {
     fill(this.picture, svgImage(svg, "A histogram and heat maps of the value"));
     const locate = nan?.handles.length > 0 && button("Select it", () => this.store.select("first NaN", nan, this));
-    fill(this.note, facts(pairs), nan && h("p.error", {}, `The first NaN is in ${nan.name}. `, locate));
+    const madeUp = isMadeUp && h("p.warning", {}, "⚠ These numbers come from made-up inputs. Give your own to explore().");
+    fill(this.note, madeUp, facts(pairs), nan && h("p.error", {}, `The first NaN${isMadeUp ? " on those inputs" : ""} is in ${nan.name}. `, locate));
   }
 }

@@ -2,21 +2,32 @@
 
 import { button, copyButton, fill, h, menu, offer, press } from "../dom.js";
 import { duration } from "../format.js";
+import { retraceButton } from "../status.js";
 import { Table, twoLines } from "../table.js";
 import { IrView } from "./text.js";
 import { View } from "./view.js";
 
+const QUIET_VERDICTS = { "not run": "not run", "out of date": "out of date", stale: "not checked" };
+
 export function verdictOf({ verdict, seconds }) {
   if (verdict === "verified") return h("strong.good", {}, `✓ ${duration(seconds)}`);
-  return ["not run", "out of date"].includes(verdict) ? h("span.quiet", {}, verdict) : h("span.error", {}, `✗ ${verdict}`);
+  if (verdict === "NaN") return h("strong.warning", {}, `⚠ ${duration(seconds)}, NaN as in eager`);
+  return verdict in QUIET_VERDICTS ? h("span.quiet", {}, QUIET_VERDICTS[verdict]) : h("span.error", {}, `✗ ${verdict}`);
 }
+
+/** A variant that could not be checked is not at fault. */
+export function whyNotChecked({ verdict }, store) {
+  return verdict === "stale" && h("p", {}, "The model has changed since it was traced. ", retraceButton(store));
+}
+
+export const recipeOf = ({ recipe }, store) => `${store.get("_name")}.${recipe}`;
 
 function stepsOf(schedule) {
   return schedule.includes("transform.") ? "A transform script" : schedule.replace(/\s*\n\s*/g, "").replaceAll(").", ")\u200b.");
 }
 
 export class VariantsView extends View {
-  static follows = "_changes";
+  static follows = "_variants";
   static isStaged = true;
 
   constructor(store, pane) {
@@ -34,23 +45,22 @@ export class VariantsView extends View {
     this.body = h("div.column", {}, this.table.element, this.pair, this.note);
   }
 
-  request() {
-    return ["steering", this.store.get("_changes")];
-  }
-
-  show({ variants }) {
-    if (variants.length !== this.memory.count) this.memory.numbers = variants.slice(-2).map(({ number }) => number);
-    this.memory.count = variants.length;
+  show() {
+    const variants = this.store.get("_variants");
+    if (variants.at(-1)?.number !== this.memory.latest) this.memory.numbers = variants.slice(-2).map(({ number }) => number);
+    this.memory.latest = variants.at(-1)?.number;
     this.variants = variants;
-    const how = ({ typed: [target, flags, schedule], isPlain }) => twoLines([target, isPlain && "plain IR", flags].filter(Boolean).join(" "), stepsOf(schedule));
+    const how = ({ typed: [target, flags, schedule], options }) => twoLines([target, ...options, flags].filter(Boolean).join(", "), stepsOf(schedule));
     this.table.show([["#", ({ number }) => number, "number"], ["Variant", how, "wide"], ["Time", verdictOf, "number"]], variants);
+    this.table.mark(({ isShown }) => isShown);
     this.comparing.disabled = variants.length < 2;
     this.compare(this.memory.isCompared && variants.length > 1);
   }
 
   describe(variant) {
-    const use = button("Show it in every view", () => this.store.act("TryVariant", ...variant.typed));
-    fill(this.note, h("div.row", {}, use, copyButton(() => variant.recipe, "Copy as Python")), h("code.recipe", {}, variant.recipe));
+    const { store } = this;
+    const [use, recipe] = [button("Show it in every view", () => store.act("ShowVariant", variant.number)), recipeOf(variant, store)];
+    fill(this.note, whyNotChecked(variant, store), h("div.row", {}, use, copyButton(() => recipe, "Copy as Python")), h("code.recipe", {}, recipe));
   }
 
   choose(side, number) {
@@ -70,11 +80,9 @@ export class VariantsView extends View {
     try {
       const shown = [];
       for (const [side, { chooser, code }] of this.sides.entries()) {
-        const { number, stages } = this.variants.find((x) => x.number === memory.numbers[side]);
-        offer(chooser, labels, number);
-        const missing = this.pane.stage === "scheduled" ? "linalg" : stages.at(-1);
-        shown.push(stages.includes(this.pane.stage) ? this.pane.stage : missing);
-        const content = await store.document(["variant", number, shown[side]]);
+        offer(chooser, labels, memory.numbers[side]);
+        const content = await store.document(["variant", memory.numbers[side], this.pane.stage]);
+        shown.push(content.stage);
         if (turn !== this.turn) return;
         code.show(content);
         code.mark(true);

@@ -10,11 +10,17 @@ export class View {
 
   tools = [];
   body = null;
+  endings = new AbortController();
+  /** Aborts when the pane closes the view. */
+  signal = this.endings.signal;
 
   constructor(store, pane) {
     this.store = store;
     this.pane = pane;
   }
+
+  /** Called before each request. */
+  prepare() {}
 
   /** The document to show, if the view needs one. */
   request() {
