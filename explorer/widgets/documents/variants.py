@@ -13,7 +13,7 @@ from explorer.target import find_target, targets
 from explorer.widgets.frontend.protocol import Document, TryVariant
 from explorer.widgets.state.stamps import OutdatedTrace
 from explorer.widgets.state.steering import NO_STEERING, Steering
-from explorer.widgets.state.view_state import VERDICT, Variant, ViewState
+from explorer.widgets.state.view_state import VERDICT, TriedVariant, ViewState
 from explorer.widgets.state.workloads import Settings
 
 _TAKES_EVERY_STEP = "mlir-jit"
@@ -98,10 +98,10 @@ def _examples(target: str) -> Iterator[TryVariant]:
     yield TryVariant(_TAKES_EVERY_STEP, "", "Schedule()\n.tile(8)")
 
 
-def judged(state: ViewState, settings: Settings) -> Variant:
+def judged(state: ViewState, settings: Settings) -> TriedVariant:
     """Checks and times a variant. To be called between cells."""
     state = replace(state, settings=settings, drafts=())
-    return Variant(settings, state.stamp(VERDICT), *_verdict(state, state.program()))
+    return TriedVariant(settings, state.stamp(VERDICT), *_verdict(state, state.program()))
 
 
 def _verdict(state: ViewState, program: Any) -> tuple[str, float | None]:

@@ -34,7 +34,7 @@ class Services(NamedTuple):
     watch: Callable[[], None]  # starts watching for changes to the model and the inputs
 
 
-class Variant(NamedTuple):
+class TriedVariant(NamedTuple):
     """Settings that were tried under Steer. They outlive a new trace, but the verdict does not."""
 
     settings: Settings
@@ -53,7 +53,7 @@ class ViewState:
     settings: Settings
     inputs: Inputs | None = None
     drafts: Sequence[Draft] = ()  # what the Edit view holds, the latest last
-    variants: Mapping[int, Variant] = field(default_factory=dict)  # by number
+    variants: Mapping[int, TriedVariant] = field(default_factory=dict)  # by number
     data_version: int = 0  # counts changes to the model, its weights and the inputs
     names_version: int = 0
     run_number: int = 0
@@ -78,7 +78,7 @@ class ViewState:
             return self
         return self.using(self.settings._replace(device=device, steering=NO_STEERING))
 
-    def is_current(self, variant: Variant) -> bool:
+    def is_current(self, variant: TriedVariant) -> bool:
         return variant.stamp == self.using(variant.settings).stamp(VERDICT)
 
     @property

@@ -123,10 +123,11 @@ export class GraphView extends View {
   }
 
   /** The strip cut into columns, if there is such a form and the pane is wide enough for it. */
-  formOf({ compact }) {
+  formOf(forms) {
+    const { compact } = forms;
     const { clientWidth } = this.viewport.element;
     const fits = compact && clientWidth >= compact.options.fit[0] * (this.store.get("presenting") ? 2 : 1);
-    return fits ? compact : this.forms;
+    return fits ? compact : forms;
   }
 
   adapt() {
