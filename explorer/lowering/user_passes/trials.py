@@ -126,7 +126,7 @@ class SketchFinder:
 
     def _best(self, kinds: tuple[Any, ...], variants: Iterable[tuple[Any, ...]]) -> tuple[Any, ...]:
         """Returns the first of the arguments on which the pattern gets farthest."""
-        progress = {}
+        progress: dict[tuple[Any, ...], tuple[int, bool]] = {}
         for each in (kinds, *variants):
             if not progress or each in self._outcomes or len(self._outcomes) < self._budget:
                 if isinstance(outcome := self._trial(each), Sketch):

@@ -92,7 +92,7 @@ export class PassesView extends View {
     }
     const [before, after] = pass?.ops ?? [];
     if (!pass) return fill(this.note, `No pass changes the IR on the way to ${this.pane.stage}. Choose a later stage.`);
-    if (pass.miss) return fill(this.note, pass.miss);
+    if (pass.miss) return fill(this.note, h("div.miss", {}, pass.miss));
     fill(this.note, h("strong", {}, `${after === before ? "±0" : signed(after - before)} ops`), ` (${before} → ${after}) · ${this.title}`);
   }
 
