@@ -28,9 +28,10 @@ _NAMES = {
     "drawing": "Figure FitWarning Overlay",
     "drawing.side_by_side": "side_by_side",
     "errors": "Cancelled CompileError DeviceError ExplorerError FallbackWarning GuardError "
-    "InvalidValueError Mismatch MlirError OutOfMemoryError OutOfRangeError PassError "
-    "ScheduleError",
+    "InvalidValueError KernelError Mismatch MlirError OutOfMemoryError OutOfRangeError "
+    "PassError ScheduleError",
     "graph": "Op Source",
+    "language.kernel": "Kernel kernel",
     "lowering.schedules.schedule": "Schedule",
     "lowering.user_passes.editor": "GraphEditor",
     "lowering.user_passes.rewrite": "Rewrite",
@@ -47,12 +48,12 @@ _NAMES = {
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
 
-__all__ = ["dynamo", "lazy"]
+__all__ = ["dynamo", "language", "lazy"]
 __all__ += _HOMES
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("dynamo", "lazy"):
+    if name in ("dynamo", "language", "lazy"):
         return importlib.import_module(f"explorer.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'explorer' has no attribute {name!r}")

@@ -61,6 +61,17 @@ class PassError(CompileError):
     """A user's pass or rewrite is malformed, has raised, or has made an invalid graph."""
 
 
+class KernelError(CompileError):
+    """A kernel in Python cannot be compiled. `line` is the line at fault, or 0."""
+
+    def __init__(self, message: str, line: int = 0) -> None:
+        super().__init__(message)
+        self.line = line
+
+    def _render_traceback_(self) -> list[str]:
+        return [f"KernelError: {self}"]
+
+
 class DeviceError(ExplorerError):
     """A device is unknown, cannot be opened, or failed while running."""
 

@@ -24,6 +24,7 @@ from explorer.execution.interpreter import bind_sizes, evaluate, located, requir
 from explorer.execution.plan import CompiledSegment, Plan
 from explorer.graph import Graph, Kind, Op, Sizes, TensorType, Tier, Value, resolve
 from explorer.lowering.expansion import Check
+from explorer.lowering.launches import KernelStatus
 from explorer.lowering.printer import ENTRY_POINT
 from explorer.processes.interrupts import DeferredInterrupts
 from explorer.recording import host, memory, torch_private
@@ -185,7 +186,7 @@ class Run:
             raise  # it has the line
         except Exception as error:
             recorded = self.graph.all_ops[op.handle]
-            if isinstance(op.target, Check) or op.target is GUARD:
+            if isinstance(op.target, Check | KernelStatus) or op.target is GUARD:
                 name = "" if op.target is GUARD else f"{recorded.name}: "
                 raise located(error, recorded, name) from None
             error.add_note(

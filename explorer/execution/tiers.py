@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from explorer.graph import Graph, Kind, Op, TensorType, Tier, Value, leaves
+from explorer.language.calls import KernelCall
 from explorer.lowering import kernel_function, lifting
 from explorer.lowering.expansion import CannotLower, opaque, torch_shape
 from explorer.lowering.kernel_function import KernelFunction
@@ -128,7 +129,8 @@ def _lowered(
         reasons.append(f"{function.name}: {fit}")
     if reasons:
         done.unfit_kernels[op.handle] = "; ".join(reasons)
-    return Tier.COMPILED, *lowering.lower(op, needed)
+    tier = Tier.KERNEL if isinstance(op.target, KernelCall) else Tier.COMPILED
+    return tier, *lowering.lower(op, needed)
 
 
 def _calling(

@@ -167,7 +167,11 @@ def opaque(target: Any, args: Arguments, types: Sequence[TensorType]) -> list[An
 
 def check(failed: torch.Tensor, error: type[Exception], message: str) -> None:
     """Makes the call raise if any element of `failed` is true."""
-    expander = _thread.expander
     if failed.numel() != 0:
-        flag = failed.any() if failed.dim() else failed
-        expander.effects.append(expander.node(Check(error, message), (flag,), {}, Kind.ASSERTION))
+        assertion(Check(error, message), failed.any() if failed.dim() else failed)
+
+
+def assertion(target: Callable[[torch.Tensor], None], operand: torch.Tensor) -> None:
+    """Has the host call a function that may raise, once the operand is computed."""
+    expander = _thread.expander
+    expander.effects.append(expander.node(target, (operand,), {}, Kind.ASSERTION))

@@ -12,7 +12,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from explorer.graph import Graph, Kind, Op, Value, dtype_name, is_symbolic, leaves, signature
-from explorer.lowering import dtypes, printer, real_sizes, rules
+from explorer.language.calls import KernelCall
+from explorer.language.codegen.executable import executable
+from explorer.language.frontend.specialization import refusal
+from explorer.lowering import dtypes, launches, printer, real_sizes, rules
 from explorer.lowering.cpu_kernels.kernel import CpuKernel
 from explorer.lowering.expansion import CannotLower, expand
 from explorer.lowering.operands import is_printable_size
@@ -95,6 +98,8 @@ class Lowering:
             return replace(_single_op_graph(op), ops=())  # the runtime makes empty tensors itself
         try:
             self._require_supported(op)
+            if isinstance(op.target, KernelCall):
+                return self._users_kernel(op, tried)
             if isinstance(op.target, CpuKernel):
                 return self._own_kernel(op, tried)
             if isinstance(op.target, printer.SelfPrinting):
@@ -102,8 +107,20 @@ class Lowering:
             if not isinstance(op.target, torch_private.OpOverload):
                 raise CannotLower("it has no functional form")
             return self._first_that_works(op, tried)
-        except CannotLower as refusal:
-            return _single_op_graph(replace(op, target=Missing(str(refusal))))
+        except CannotLower as cannot:
+            return _single_op_graph(replace(op, target=Missing(str(cannot))))
+
+    def _users_kernel(self, op: Op, tried: tuple[Any, ...]) -> Graph:
+        call = op.target
+        code = executable(call.ir, self._target)
+        for (target, *_), complaint in self._rejected.items():
+            if getattr(target, "executable", None) == code:
+                reason = f"IREE rejects it for {self._target.name}: {complaint}"
+                raise refusal(call.ir.name, reason, [call.ir.frame])
+        launch = functools.partial(launches.launch, call.name, call.ir, code)
+        graph = self._expanded(op, "launch", lambda *args: launch(args), tried)
+        assert graph
+        return graph
 
     def _own_kernel(self, op: Op, tried: tuple[Any, ...]) -> Graph:
         if self._target.registers and signature(op) not in self._rejected:
@@ -122,11 +139,11 @@ class Lowering:
                 return graph
         try:
             return self._unchanged(op)
-        except CannotLower as refusal:
+        except CannotLower as cannot:
             try:
                 return self._decomposed(op, tried)
             except CannotLower as other:
-                raise (other if str(refusal) == _NO_LOWERING else refusal) from None
+                raise (other if str(cannot) == _NO_LOWERING else cannot) from None
 
     def _decomposed(self, op: Op, tried: tuple[Any, ...]) -> Graph:
         function = torch_private.DECOMPOSITIONS.get(op.target)

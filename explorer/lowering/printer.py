@@ -20,6 +20,7 @@ from explorer.lowering.control_flow import print_regions
 from explorer.lowering.cpu_kernels.kernel import CpuKernel
 from explorer.lowering.cpu_kernels.tiled_product import TiledProduct
 from explorer.lowering.kernel_function import KernelFunction
+from explorer.lowering.launches import KernelLaunch
 from explorer.lowering.operands import Operand, Operands
 from explorer.lowering.primitives import Primitive
 from explorer.recording.shapes import schemas
@@ -29,7 +30,7 @@ ENTRY_POINT = "graph"
 # A location is HANDLE_FILE:handle:position, where position counts the printed graph's `all_ops`.
 HANDLE_FILE = "handle"
 
-SelfPrinting = KernelFunction | Primitive | TiledProduct | CpuKernel
+SelfPrinting = KernelFunction | KernelLaunch | Primitive | TiledProduct | CpuKernel
 
 
 def for_reading(graph: Graph) -> LinkedText:
@@ -97,6 +98,8 @@ class _Function:
             self._comment = comment
         if isinstance(op.target, KernelFunction):
             self._kernels[op.target.definition] = None
+        elif isinstance(op.target, KernelLaunch):
+            self._kernels[op.target.executable.text] = None
         elif isinstance(op.target, TiledProduct | CpuKernel):
             self._kernels[op.target.executable(op).text] = None
         if isinstance(op.target, SelfPrinting):

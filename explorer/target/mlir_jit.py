@@ -9,5 +9,6 @@ TARGET = Target(
     tuning=("--fuse",),
     toolchain="upstream",
     code_stages=("llvm-ir", "asm"),
+    has_kernels=False,
     dtypes=ALL_DTYPES - {torch.float16, torch.bfloat16},
 )

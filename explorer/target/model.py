@@ -26,6 +26,17 @@ _COMMON_FLAGS = (
 _WORKAROUND_FLAGS = {Fault.REPEATED_SUMS: "--iree-dispatch-creation-enable-aggressive-fusion=false"}
 
 
+class KernelDialect(NamedTuple):
+    """How a hand-written kernel asks one of IREE's GPU backends for what it needs."""
+
+    pipeline: str = ""
+    local_space: str = ""  # the memory space of a thread's own arrays
+
+
+SPIRV = KernelDialect("#iree_gpu.spirv_pipeline<BaseLowering>", "#spirv.storage_class<Function>")
+LLVM_GPU = KernelDialect("#iree_gpu.pipeline<BaseLowering>", "#gpu.address_space<private>")
+
+
 class Registers(NamedTuple):
     number: int  # of vector registers
     lanes: int  # of f32
@@ -51,6 +62,10 @@ class Target:
     registers: Registers | None = None  # None where our own CPU kernels cannot be used
     cache_bytes: int = 2**19  # of one core's L2 cache, which a GEMM's blocks should fit
     gpu: Gpu | None = None
+    # For kernels in Python: whether it runs them, and for a GPU its limits and its dialect.
+    has_kernels: bool = True
+    gpu_limits: Gpu | None = None
+    kernel_dialect: KernelDialect = KernelDialect()  # noqa: RUF009
     host: str = ""  # the processor that "host" in the flags stands for
     user_flags: tuple[str, ...] = ()  # each replaces any earlier one of its name
 

@@ -2,7 +2,7 @@
 
 from explorer.target.faults import Culprit, Fault
 from explorer.target.gpus import Gpu
-from explorer.target.model import Target
+from explorer.target.model import SPIRV, Target
 
 
 def target_for(gpu: Gpu) -> Target:
@@ -24,6 +24,8 @@ def target_for(gpu: Gpu) -> Target:
         max_buffers=16,  # drivers bind this many or more
         max_constants=32,  # Vulkan promises 128 bytes of them
         gpu=gpu,
+        gpu_limits=gpu,
+        kernel_dialect=SPIRV,
     )
 
 

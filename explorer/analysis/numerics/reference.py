@@ -13,6 +13,7 @@ from explorer import recursion
 from explorer.analysis.numerics.closeness import gap, tolerance_for
 from explorer.analysis.trials import Trial
 from explorer.graph import Value
+from explorer.language.calls import references_only
 from explorer.recording import torch_private
 from explorer.recording.ops.tensor import LazyTensor
 from explorer.recording.shapes.dense import is_dense
@@ -60,7 +61,7 @@ def reference(recording: Recording, call: Trial, given: Mapping[str, Any]) -> Re
         for value in set(written) & present.keys() - set(moved):
             tensors[value].detach().copy_(ours[value])
         try:
-            with origin.traced_modes():
+            with origin.traced_modes(), references_only():
                 result = model(*positional, **keywords)
         except Exception as error:
             error.add_note("verify() called the model itself, in eager PyTorch.")

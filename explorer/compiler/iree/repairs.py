@@ -24,7 +24,7 @@ from explorer.target.gpus import Gpu
 PHASE = "executable-targets"
 REVISION = "7"  # of what the repairs do, for the cache
 
-_KERNEL_REPAIRS: dict[Fault, Callable[[kernels.Kernel, Gpu], None]] = {
+_KERNEL_REPAIRS: dict[Fault, Callable[[kernels.SpirvKernel, Gpu], None]] = {
     Fault.LOOP_LIMIT: limits.require_short_loops,
     Fault.TWIN_THREADS: races.drop_twin_threads,
     Fault.MISSING_BARRIERS: races.add_barriers,
@@ -33,6 +33,8 @@ _KERNEL_REPAIRS: dict[Fault, Callable[[kernels.Kernel, Gpu], None]] = {
     Fault.ZERO_DIVISOR: float_controls.avoid_zero_divisors,
     Fault.NO_FLOAT_CONTROLS: float_controls.request,
 }
+# A kernel that was written by hand keeps its threads and barriers as they were written.
+_OF_GENERATED_CODE = Fault.TWIN_THREADS, Fault.MISSING_BARRIERS
 # WebAssembly's own maximum passes a NaN on, as PyTorch's does.
 _WITHOUT_FMAXF = {
     "llvm.intr.maxnum": "llvm.intr.maximum",
@@ -70,7 +72,8 @@ def with_repairs(mlir: str, target: Target) -> MlirModule:
             _avoid_fmaxf(module)
         for kernel in kernels.kernels_of(module) if target.gpu else ():
             for fault, repair in _KERNEL_REPAIRS.items():
-                if target.gpu and fault in target.faults:
+                is_affected = fault not in _OF_GENERATED_CODE or "_dispatch_" in kernel.name
+                if target.gpu and fault in target.faults and is_affected:
                     repair(kernel, target.gpu)
     return _printed(module)
 

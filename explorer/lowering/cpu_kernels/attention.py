@@ -16,7 +16,7 @@ import torch
 
 from explorer.graph import TensorType
 from explorer.lowering.cpu_kernels.code import Code, Memory, Size, Vector, least, steps_over
-from explorer.lowering.cpu_kernels.kernel import CpuKernel, Tile
+from explorer.lowering.cpu_kernels.kernel import CpuKernel, RegisterTile
 
 aten: Any = torch.ops.aten
 
@@ -44,7 +44,7 @@ class FusedAttention(CpuKernel):
 
     scale: float
     is_causal: bool
-    tile: Tile
+    tile: RegisterTile
 
     name = "explorer.fused_attention"
 

@@ -12,7 +12,7 @@ import torch
 
 from explorer.graph import TensorType, exact, map_leaves
 from explorer.lowering.cpu_kernels.code import Code, Memory, Size, Vector
-from explorer.lowering.cpu_kernels.kernel import CpuKernel, Tile
+from explorer.lowering.cpu_kernels.kernel import CpuKernel, RegisterTile
 
 aten: Any = torch.ops.aten
 
@@ -82,7 +82,7 @@ class EpilogueStep:
 class FusibleKernel(CpuKernel):
     """Its result has rows of so many `columns`, in any shape. Its last operands are the extras."""
 
-    tile: Tile
+    tile: RegisterTile
     columns: int
     epilogue: tuple[EpilogueStep, ...] = ()
 

@@ -23,7 +23,7 @@ STATED_FLOPS, STATED_MATMUL_FLOPS = "explorer.flops", "explorer.matmul_flops"
 _BUSY_ACCUMULATORS = 10  # fewer leave the multipliers waiting for their own results
 
 
-class Tile(NamedTuple):
+class RegisterTile(NamedTuple):
     """The part of a result that stays in registers."""
 
     rows: int
@@ -37,17 +37,17 @@ class Tile(NamedTuple):
 
 def best_tile(
     rows: int, places: int, registers: Registers, most_rows: int = 12, most_vectors: int = 4
-) -> Tile:
+) -> RegisterTile:
     """The tile that fits the registers and covers the result in the fewest cycles."""
 
-    def cycles(tile: Tile) -> tuple[float, int]:
+    def cycles(tile: RegisterTile) -> tuple[float, int]:
         loads = tile.rows + 2 * tile.vectors  # a vector may straddle two cache lines
         each = max(tile.rows * tile.vectors, loads, _BUSY_ACCUMULATORS) + loads / 8
         return steps_over(rows, tile.rows) * steps_over(places, tile.places) * each, loads
 
     return min(
         (
-            Tile(r, v, registers.lanes)
+            RegisterTile(r, v, registers.lanes)
             for v in range(1, max(1, min(most_vectors, places // registers.lanes)) + 1)
             for r in range(1, min(most_rows, rows) + 1)
             if r * v + v + 1 <= registers.number

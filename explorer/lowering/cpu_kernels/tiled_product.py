@@ -17,7 +17,7 @@ from dataclasses import dataclass
 
 from explorer.graph import Op
 from explorer.lowering.cpu_kernels.code import steps_over
-from explorer.lowering.cpu_kernels.kernel import KernelText, Tile, print_launch
+from explorer.lowering.cpu_kernels.kernel import KernelText, RegisterTile, print_launch
 from explorer.lowering.operands import Operands
 
 _CACHED_FLOATS = 48 * 1024  # of data that a workgroup goes through for each tile of rows
@@ -40,7 +40,7 @@ class TiledProduct:
     plane: int  # elements in each channel of the data
     places: int  # computed in each row of the result
     stride: int  # elements in each row of the result; those past `places` are left unwritten
-    tile: Tile
+    tile: RegisterTile
     flops: int  # of the op that it stands for, without the padding
     panels: int = 1
     height: int = 1  # of the filter

@@ -6,7 +6,7 @@ import torch
 
 from explorer.graph import Graph, Op, Value, is_symbolic
 from explorer.lowering.cpu_kernels.code import steps_over
-from explorer.lowering.cpu_kernels.kernel import Tile
+from explorer.lowering.cpu_kernels.kernel import RegisterTile
 from explorer.lowering.cpu_kernels.layer_norm import LayerNorm
 from explorer.lowering.passes.pipeline import GraphPass
 from explorer.lowering.passes.rewriter import Rewriter, aten
@@ -26,7 +26,7 @@ def _fuse_layer_norm(graph: Graph, target: Target) -> Graph:
             return None
         if not registers or any(each.type.dtype != torch.float32 for each in op.operands):
             return None
-        tile = Tile(1, steps_over(columns, registers.lanes), registers.lanes)
+        tile = RegisterTile(1, steps_over(columns, registers.lanes), registers.lanes)
         y = new.pointwise(LayerNorm(tile=tile, columns=columns, epsilon=epsilon), x)
         y = y if weight is None else new.pointwise(aten.mul.Tensor, y, weight)
         return y if bias is None else new.pointwise(aten.add.Tensor, y, bias)

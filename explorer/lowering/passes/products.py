@@ -12,7 +12,7 @@ import torch
 from explorer.graph import Graph, Op, Value, is_symbolic
 from explorer.lowering.cpu_kernels.channelwise import Channelwise
 from explorer.lowering.cpu_kernels.code import steps_over
-from explorer.lowering.cpu_kernels.kernel import Tile, best_tile
+from explorer.lowering.cpu_kernels.kernel import RegisterTile, best_tile
 from explorer.lowering.cpu_kernels.packed_product import PackedProduct
 from explorer.lowering.cpu_kernels.row_product import RowProduct
 from explorer.lowering.cpu_kernels.window import Window
@@ -88,7 +88,7 @@ def _row_product(registers: Registers, new: Rewriter, x: Value, linear: Linear) 
     rows, accumulators = min(typical(x.type.shape[0]), FEW_ROWS), registers.number * 3 // 4
     vectors = min(accumulators // rows, linear.columns // registers.lanes)
     kernel = RowProduct(
-        tile=Tile(rows, 1 if linear.is_transposed else vectors, registers.lanes),
+        tile=RegisterTile(rows, 1 if linear.is_transposed else vectors, registers.lanes),
         columns=linear.columns,
         is_transposed=linear.is_transposed,
         accumulators=accumulators,
@@ -162,7 +162,7 @@ def _convolution(new: Rewriter, op: Op, target: Target) -> Value | None:
 def channelwise(kind: Any, window: Window, channels: int, registers: Registers) -> Channelwise:
     vectors = steps_over(channels, registers.lanes)
     widest = next(n for n in (4, 3, 2, 1) if vectors % n == 0)
-    tile = Tile(min(4, (registers.number - 3) // widest), widest, registers.lanes)
+    tile = RegisterTile(min(4, (registers.number - 3) // widest), widest, registers.lanes)
     return Channelwise(tile=tile, columns=channels, window=window, kind=kind)
 
 

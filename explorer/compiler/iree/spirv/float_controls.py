@@ -11,7 +11,7 @@ from typing import Any
 
 from explorer.compiler.iree.spirv.kernels import (
     LOAD,
-    Kernel,
+    SpirvKernel,
     array_of,
     build,
     constant,
@@ -22,7 +22,7 @@ from explorer.compiler.mlir_tools import bindings
 from explorer.target.gpus import Gpu
 
 
-def avoid_zero_divisors(kernel: Kernel, gpu: Gpu) -> None:
+def avoid_zero_divisors(kernel: SpirvKernel, gpu: Gpu) -> None:
     """Computes x / +0 as x * inf. The driver may find a divisor to be constant where IREE does not,
     as by unrolling a loop, so this covers each one that is computed."""
     ir = bindings()
@@ -59,13 +59,13 @@ def _alike(type: Any, element: Any) -> Any:
     return vector.get(type.shape, element) if isinstance(type, vector) else element
 
 
-def request(kernel: Kernel, gpu: Gpu) -> None:
+def request(kernel: SpirvKernel, gpu: Gpu) -> None:
     _forbid_algebra(kernel)
     if gpu.float_controls:
         _add_execution_modes(kernel, gpu)
 
 
-def _forbid_algebra(kernel: Kernel) -> None:
+def _forbid_algebra(kernel: SpirvKernel) -> None:
     """Marks arithmetic NoContraction, except where a multiply and an add may be fused."""
     fusible = set()
     for product in kernel.ops("spirv.FMul"):
@@ -77,7 +77,7 @@ def _forbid_algebra(kernel: Kernel) -> None:
             op.attributes["no_contraction"] = bindings().UnitAttr.get()
 
 
-def _add_execution_modes(kernel: Kernel, gpu: Gpu) -> None:
+def _add_execution_modes(kernel: SpirvKernel, gpu: Gpu) -> None:
     ir, module = bindings(), kernel.function.parent
     with ir.InsertionPoint(kernel.size_mode), kernel.size_mode.location:
         for mode, bits in gpu.float_controls:

@@ -14,7 +14,7 @@ _POINTER_STEPS = ("spirv.AccessChain", "spirv.Bitcast")
 
 
 @dataclass(frozen=True)
-class Kernel:
+class SpirvKernel:
     function: Any
     export: Any  # its region computes the number of workgroups
     size_mode: Any  # the spirv.ExecutionMode that has the workgroup's size
@@ -38,7 +38,7 @@ class Kernel:
         return [op.result for op in self.ops(LOAD) if is_builtin(op.operands[0], builtin)]
 
 
-def kernels_of(module: Any) -> Iterator[Kernel]:
+def kernels_of(module: Any) -> Iterator[SpirvKernel]:
     """A kernel without an export or a workgroup size raises, so that no repair passes over it."""
     local_size = bindings().Attribute.parse("#spirv.execution_mode<LocalSize>")
     for variant in within(module.operation, "hal.executable.variant"):
@@ -51,7 +51,7 @@ def kernels_of(module: Any) -> Iterator[Kernel]:
             else:
                 table = functions if op.name == "spirv.func" else exports
                 table[op.attributes["sym_name"].value] = op
-        yield from (Kernel(functions[name], exports[name], modes[name]) for name in exports)
+        yield from (SpirvKernel(functions[name], exports[name], modes[name]) for name in exports)
 
 
 def within(root: Any, *names: str) -> list[Any]:

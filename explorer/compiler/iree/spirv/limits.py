@@ -10,7 +10,7 @@ from explorer.compiler.iree.spirv.kernels import (
     BRANCH,
     LOAD,
     LOOP,
-    Kernel,
+    SpirvKernel,
     array_of,
     build,
     build_if,
@@ -24,7 +24,7 @@ from explorer.compiler.mlir_tools import bindings
 from explorer.target.gpus import Gpu
 
 
-def fold_workgroups(kernel: Kernel, gpu: Gpu) -> None:
+def fold_workgroups(kernel: SpirvKernel, gpu: Gpu) -> None:
     """Folds a launch that is too long into several rows.
 
     IREE launches all workgroups in one row, and shortens only a row of dynamic length.
@@ -62,7 +62,7 @@ def _unfold(load: Any, count: int, columns: int) -> None:
     load.erase()
 
 
-def require_short_loops(kernel: Kernel, gpu: Gpu) -> None:
+def require_short_loops(kernel: SpirvKernel, gpu: Gpu) -> None:
     """Refuses a kernel whose loops may take more iterations than the driver lets them."""
     iterations, limit = _iterations_in(kernel.function), gpu.max_loop_turns
     if limit and iterations >= limit:

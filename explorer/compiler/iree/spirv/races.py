@@ -16,7 +16,7 @@ from explorer.compiler.iree.spirv.kernels import (
     LOOP,
     SELECTION,
     STORE,
-    Kernel,
+    SpirvKernel,
     build,
     build_if,
     constant,
@@ -37,7 +37,7 @@ _BARRIER = "spirv.ControlBarrier"
 _THREAD_IDS = ("LocalInvocationId", "GlobalInvocationId", "LocalInvocationIndex")
 
 
-def drop_twin_threads(kernel: Kernel, gpu: Gpu) -> None:
+def drop_twin_threads(kernel: SpirvKernel, gpu: Gpu) -> None:
     """Leaves one thread along each axis that the kernel, or one stage of it, never reads.
 
     The threads along it all do the same work, so an addition to memory happens several times.
@@ -78,7 +78,7 @@ def _run_on_first_thread(stage: Any, id: Any) -> None:
         stage.move_before(build_if(build("spirv.IEqual", truth, own, constant(id.type, 0))))
 
 
-def add_barriers(kernel: Kernel, gpu: Gpu) -> None:
+def add_barriers(kernel: SpirvKernel, gpu: Gpu) -> None:
     """Puts a barrier before each access to shared memory, in a kernel that needs and has none."""
     if kernel.workgroup_size == [1, 1, 1] or kernel.ops(_BARRIER) or not _shares_cells(kernel):
         return
@@ -112,12 +112,12 @@ def _updates(root: Any, memory: Collection[str]) -> bool:
     return bool(arrays[LOAD] & arrays[STORE])
 
 
-def _thread_axes(kernel: Kernel) -> list[Any]:
+def _thread_axes(kernel: SpirvKernel) -> list[Any]:
     """Returns the values that are one axis each of the thread's id."""
     return [use.owner.result for id in kernel.loads_of(_THREAD_IDS[0]) for use in id.uses]
 
 
-def _shares_cells(kernel: Kernel) -> bool:
+def _shares_cells(kernel: SpirvKernel) -> bool:
     """Not so if each array in workgroup memory is reached through one pointer, which counts through
     all the threads. A convolution keeps its sum in that way, and barriers would slow it tenfold."""
     pointers = {op.operands[0] for op in _accesses(kernel.function, [_SHARED])}
@@ -139,7 +139,7 @@ def _terms(value: Any) -> list[Any]:
     return [term for operand in op.operands for term in _terms(operand)]
 
 
-def _divergent_values(kernel: Kernel, ids: Collection[Any] = ()) -> set[Any]:
+def _divergent_values(kernel: SpirvKernel, ids: Collection[Any] = ()) -> set[Any]:
     """Returns the values that may differ between any threads, or those that differ in the `ids`."""
     divergent = set(ids or (id for builtin in _THREAD_IDS for id in kernel.loads_of(builtin)))
     for op in kernel.ops():

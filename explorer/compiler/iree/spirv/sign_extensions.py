@@ -7,12 +7,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from explorer.compiler.iree.spirv.kernels import Kernel, build, constant, replace
+from explorer.compiler.iree.spirv.kernels import SpirvKernel, build, constant, replace
 from explorer.compiler.mlir_tools import bindings
 from explorer.target.gpus import Gpu
 
 
-def hide(kernel: Kernel, gpu: Gpu) -> None:
+def hide(kernel: SpirvKernel, gpu: Gpu) -> None:
     """Rewrites each widening as (zero_extend(x) ^ sign) - sign."""
     for op in kernel.ops("spirv.SConvert"):
         (narrow,), wide = op.operands, op.result.type

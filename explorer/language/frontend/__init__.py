@@ -1,0 +1,1 @@
+"""Turns a kernel's Python source into kernel IR."""

@@ -1,0 +1,196 @@
+"""`@explorer.kernel`: a Python function that is compiled for a CPU or a GPU."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import cachetools
+import torch
+
+import explorer
+from explorer.errors import ExplorerError, KernelError
+from explorer.graph import TensorType, exact, is_symbolic, leaves, map_leaves
+from explorer.graph.names import did_you_mean
+from explorer.language import calls, ir
+from explorer.language.calls import KernelCall
+from explorer.language.frontend import python
+from explorer.language.frontend.specialization import Definition, Specialization, specialize
+from explorer.recording import torch_private
+from explorer.recording.geometry import Geometry
+from explorer.recording.ops.recorder import Recorder
+from explorer.recording.ops.tensor import LazyTensor, recorder_of
+from explorer.recording.shapes import inference
+from explorer.recording.tracing.call import active_tracer
+
+_calls: cachetools.LRUCache[Any, tuple[Specialization, KernelCall]] = cachetools.LRUCache(256)
+_programs: cachetools.LRUCache[Any, Any] = cachetools.LRUCache(64)
+
+
+def kernel(
+    function: None = None,
+    /,
+    *,
+    reference: Callable[..., Any] | None = None,
+    grid: Any = 1,
+    workgroup: Any = 1,
+    checked: bool = True,
+) -> Callable[[Callable[..., None]], Kernel]:
+    """Compiles a function of the inputs, then the results, then compile-time parameters.
+
+    `reference` computes the same in PyTorch. It gives the results' shapes and dtypes, the gradient,
+    and what `verify` compares with. `grid` counts workgroups and `workgroup` the threads in each,
+    along up to three axes; either may be a function of the inputs. `checked=False` leaves out the
+    bounds checks and the zeroing of results.
+    """
+    if function is not None or not callable(reference):
+        raise KernelError(
+            "A kernel needs a reference: a PyTorch function of its inputs, which gives the shapes "
+            "of its results. Write, for example, @explorer.kernel(reference=lambda x: x.sum(1), "
+            "grid=lambda x: x.shape[0])."
+        )
+
+    def decorate(function: Callable[..., None]) -> Kernel:
+        if not inspect.isfunction(function):
+            raise KernelError(f"@explorer.kernel takes a function, not {function!r}.")
+        groups, threads = (tuple(x) if isinstance(x, list) else x for x in (grid, workgroup))
+        return Kernel(Definition(function, reference, groups, threads, bool(checked)))
+
+    return decorate
+
+
+class Kernel:
+    """A function marked `@explorer.kernel`. Call it with its inputs to get its results."""
+
+    __name__: str
+
+    def __init__(self, definition: Definition) -> None:
+        functools.update_wrapper(self, definition.function, updated=())
+        del self.__wrapped__  # type: ignore[attr-defined]  # its signature has the results too
+        self.definition = definition
+        self._own = inspect.signature(definition.function).parameters
+        self.parameters = {
+            x.name: x.default for x in self._own.values() if x.default is not x.empty
+        }
+
+    def with_parameters(self, **parameters: Any) -> Kernel:
+        """Returns the kernel with other defaults for its compile-time parameters."""
+        other = copy.copy(self)
+        other.parameters = self.bind((), parameters)[1]
+        return other
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        args, parameters = self.bind(args, kwargs)
+        reference = functools.partial(calls.call_reference, self.definition, parameters=parameters)
+        if calls.uses_references():
+            return reference(args)
+        tensors = [x for x in leaves(args) if isinstance(x, torch.Tensor)]
+        if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+            run = functools.partial(self._run, parameters=parameters)
+            return calls.WithGradient.apply(run, reference, args, *tensors)
+        return self._run(args, parameters)
+
+    def bind(
+        self, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Returns a call's inputs, and its compile-time parameters with their defaults."""
+        given = dict(kwargs)
+        for name in list(self._own)[len(args) :]:
+            if not isinstance(given.get(name), torch.Tensor):
+                break
+            args += (given.pop(name),)
+        for name, value in given.items():
+            if name not in self._own:
+                near = did_you_mean(name, self._own)
+                raise KernelError(f"The kernel {self.__name__} has no parameter {name}.{near}")
+            if isinstance(value, torch.Tensor):
+                raise KernelError(f"{name} is a tensor, so pass it to {self.__name__} by position.")
+        for x in leaves(args):
+            if not isinstance(
+                x, torch.Tensor | torch.SymInt | int | float | str | torch.dtype | None
+            ):
+                raise KernelError(
+                    f"The inputs of {self.__name__} are tensors and numbers, and one is a "
+                    f"{type(x).__name__}. Convert an array with torch.as_tensor, and pass anything "
+                    "else by keyword, as a compile-time parameter."
+                )
+        return args, self.parameters | given
+
+    def specialized(
+        self, args: tuple[Any, ...], parameters: Mapping[str, Any], symbols: Any = None
+    ) -> KernelCall:
+        """Compiles to kernel IR. `args` has a `TensorType` in the place of each tensor."""
+        values = tuple(parameters.values())
+        is_kept = python.is_immutable(values) and not symbols
+        key = self.definition, *(map_leaves(exact, x) for x in (args, tuple(parameters), values))
+        if is_kept and (kept := _calls.get(key)) and kept[0].is_current():
+            return kept[1]
+        results, is_tuple = self._result_types(args, parameters, symbols)
+        found = specialize(self.definition, args, results, parameters)
+        fingerprint = ir.fingerprint(found.ir)
+        call = KernelCall(self.definition, parameters, found.ir, results, is_tuple, fingerprint)
+        if is_kept:
+            _calls[key] = found, call
+        return call
+
+    def _result_types(
+        self, args: tuple[Any, ...], parameters: Mapping[str, Any], symbols: Any
+    ) -> tuple[tuple[TensorType, ...], bool]:
+        def reference(*tensors: Any) -> Any:
+            found = calls.call_reference(self.definition, tensors, parameters)
+            each = found if isinstance(found, tuple | list) else [found]
+            if not each or not all(isinstance(x, torch.Tensor) for x in each):
+                raise TypeError(f"it returned a {type(found).__name__}, not one or more tensors")
+            return found if isinstance(found, torch.Tensor) else tuple(found)
+
+        described = map_leaves(
+            lambda x: Geometry.contiguous(x) if isinstance(x, TensorType) else x, args
+        )
+        try:
+            found = inference.promised(reference, described, symbols)
+        except Exception as error:
+            listed = ", ".join(map(str, args))
+            raise KernelError(
+                f"The reference of {self.__name__} cannot give the shapes of its results for "
+                f"({listed}): {error}\nIt takes the kernel's inputs, and is run on shapes alone."
+            ) from error
+        return tuple(x.type for x in leaves(found)), type(found) is not Geometry
+
+    def _run(self, args: tuple[Any, ...], parameters: Mapping[str, Any]) -> Any:
+        lazy = (recorder_of(x) for x in leaves(args) if type(x) is LazyTensor)
+        if recorder := next((x for x in lazy if x.is_open), None) or active_tracer():
+            return self._record(recorder, args, parameters)
+        with torch_private.plain_eager():
+            args = map_leaves(lambda x: x.detach().contiguous() if torch.is_tensor(x) else x, args)
+        types = map_leaves(lambda x: TensorType.of(x) if torch.is_tensor(x) else x, args)
+        key = self.specialized(types, parameters), map_leaves(exact, types)
+        tensors = tuple(x.view(x.shape) if torch.is_tensor(x) else x for x in args)
+        if key not in _programs:
+            bound = self.with_parameters(**parameters)
+            _programs[key] = explorer.trace(bound, *tensors).compile()
+        return _programs[key](*tensors)
+
+    def _record(self, recorder: Recorder, args: tuple[Any, ...], parameters: Any) -> Any:
+        with recorder.recording(), torch_private.without_dispatch_modes():
+            args = map_leaves(recorder.own, args)
+            described = map_leaves(recorder.describe, args)
+            types = map_leaves(lambda x: x.type if type(x) is Geometry else x, described)
+            sizes = leaves(map_leaves(lambda x: getattr(x, "shape", x), types))
+            symbols = recorder.symbols if any(map(is_symbolic, sizes)) else None
+            for name, value in parameters.items():
+                if isinstance(value, torch.SymInt | torch.SymFloat):
+                    raise ExplorerError(
+                        f"{name} is a compile-time parameter of {self.__name__}, and was given a "
+                        "dynamic size. Read it from a tensor's shape inside the kernel."
+                    )
+            return self.specialized(types, parameters, symbols).record(recorder, args)
+
+    def __deepcopy__(self, memo: Any) -> Kernel:
+        return self
+
+    def __repr__(self) -> str:
+        listed = ", ".join(f"{name}={value!r}" for name, value in self.parameters.items())
+        return f"<Kernel {self.__name__}{f': {listed}' if listed else ''}>"
