@@ -1,10 +1,11 @@
-"""Measures text from a table, so that a layout does not depend on the fonts installed."""
+"""Measures text by Helvetica's metrics, so that a layout does not depend on the installed fonts."""
 
 from __future__ import annotations
 
 import functools
 import re
 import unicodedata
+from pathlib import Path
 
 from explorer.drawing import formulas
 
@@ -17,41 +18,6 @@ WIDE_FONTS = "'Noto Sans CJK SC', 'PingFang SC', 'Microsoft YaHei', " + FONTS
 # Where none of those is installed, a browser scales its own font until a digit is as wide as ours.
 SAME_WIDTH = "font-size-adjust: ch-width 0.556"
 
-# Thousandths of an em. Helvetica, Arial and Liberation Sans have the same advances.
-_REGULAR = {
-    222: "'ijl",
-    278: " !,./:;I[\\]ft·|",
-    334: "()-`r{}",
-    389: '"*',
-    500: "^∂Jcksvxyz",
-    556: "#$0123456789?L_abdeghnopqu–",
-    584: "+<=>~×µ−÷",
-    611: "FTZ",
-    667: "&ABEKPSVXY",
-    722: "CDHNRUw",
-    778: "GOQ",
-    833: "Mm",
-    944: "%W",
-    1015: "@…→",
-}
-_BOLD = {
-    280: "' ,./I\\ijl·|",
-    333: "!()-:;[]`ft",
-    389: "*r{}",
-    500: '"∂z',
-    556: "#$0123456789J_aceksvxy–",
-    584: "+<=>^~×µ−÷",
-    611: "?FLTZbdghnopqu",
-    667: "EPSVXY",
-    722: "&ABCDHKNRU",
-    778: "GOQw",
-    889: "%Mm",
-    1000: "W@…→",
-}
-_ADVANCES = [
-    {char: advance / 1000 for advance, chars in table.items() for char in chars}
-    for table in (_REGULAR, _BOLD)
-]
 # Controls, line breaks, direction overrides, and what XML cannot hold.
 _UNSAFE = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 _BREAK = re.compile(
@@ -73,7 +39,7 @@ def is_wide(text: str) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def width(text: str, size: float = SMALL, bold: bool = False) -> float:
-    advances = _ADVANCES[bold]
+    advances = _advances(bold)
     ems = sum(
         formulas.outline(piece).width
         if is_formula
@@ -90,6 +56,17 @@ def overhang(text: str, size: float = SMALL) -> tuple[float, float]:
     ys = [y for outline in outlines for _, points in outline.segments for y in points[1::2]]
     above, below = -min(ys, default=0) - _ASCENT, max(ys, default=0) - _DESCENT
     return max(above, 0) * size, max(below, 0) * size
+
+
+@functools.cache
+def _advances(bold: bool) -> dict[str, float]:
+    """Returns each character's width in ems. Arial and Liberation Sans have the same widths."""
+    import matplotlib
+    from fontTools import afmLib, agl
+
+    file = "Helvetica-Bold.afm" if bold else "Helvetica.afm"
+    font = afmLib.AFM(str(Path(matplotlib.get_data_path(), "fonts", "pdfcorefonts", file)))
+    return {agl.toUnicode(glyph): font[glyph][1] / 1000 for glyph in font.chars()}
 
 
 def _guess(char: str) -> float:

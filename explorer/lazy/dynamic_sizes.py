@@ -1,11 +1,12 @@
-"""Finds one graph with symbolic sizes for steps that differ only in their sizes.
+"""Restates a static graph with symbolic sizes, so that one binary serves steps of any size.
 
-How the numbers go together is a guess from a few samples. That is safe, because the graph serves
-a later step only if it has, at that step's sizes, each of that step's numbers.
+Which numbers are the same size is a guess, from a few steps or from one. That is safe, because the
+graph serves a step only if, at that step's sizes, it has each of that step's numbers.
 """
 
 from __future__ import annotations
 
+import abc
 import functools
 import itertools
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
@@ -28,6 +29,7 @@ from explorer.graph import (
     is_symbolic,
     leaves,
     map_arguments,
+    map_leaves,
     resolve,
 )
 from explorer.lowering import lifting
@@ -35,19 +37,21 @@ from explorer.recording.geometry import Geometry
 from explorer.recording.host import Blank
 from explorer.recording.shapes import inference, schemas
 from explorer.recording.shapes.symbols import Symbols, fixed_symbol
+from explorer.recording.torch_private import OpOverload
 
-_LONGEST_CARRIER = 2**20  # a size that no input has comes in as the length of a further one
+_MAX_CARRIED_SIZE = 2**20  # a size that no input has is passed as the length of an extra input
+_SHAPE_PARAMETERS = ("size", "shape", "input_sizes")
 
 
 class Numbers(NamedTuple):
-    """Of a graph: the sizes of each input and result, and the numbers that each op takes."""
+    """All the numbers in a graph."""
 
-    sizes: list[tuple[Any, ...]]
-    taken: list[list[Any]]
+    shapes: list[tuple[Any, ...]]  # of each input and result
+    arguments: list[list[Any]]  # of each op
 
 
-def outline(graph: Graph, is_liftable: Callable[[Op], bool]) -> tuple[Hashable, Numbers]:
-    """A key that is equal for graphs that differ only in their numbers, and those."""
+def skeleton(graph: Graph, is_liftable: Callable[[Op], bool]) -> tuple[Hashable, Numbers]:
+    """Returns a key that is equal for graphs that differ only in numbers, and those numbers."""
     places = {value: place for place, value in enumerate(graph.values())}
     taken: list[list[Any]] = []
 
@@ -75,18 +79,18 @@ def _liftable_kinds(op: Op) -> tuple[type, ...]:
 
 
 def differ_in_size(samples: Sequence[Numbers]) -> bool:
-    return any(sample.sizes != samples[0].sizes for sample in samples)
+    return any(sample.shapes != samples[0].shapes for sample in samples)
 
 
 @dataclass(frozen=True)
-class General:
+class DynamicGraph:
     graph: Graph
     examples: Sizes
     lifted: frozenset[int]  # the ops whose numbers are passed in
-    pattern: Numbers  # in terms of the symbols
+    pattern: Numbers  # the graph's numbers, in terms of its symbols
 
     def sizes_for(self, numbers: Numbers, conditions: Iterable[Condition]) -> Sizes | None:
-        """Those at which the graph is the one that has these numbers, if there are any."""
+        """Returns the sizes at which this dynamic graph matches a step's numbers, or None."""
         pairs = set(zip(self._flat(self.pattern), self._flat(numbers), strict=True))
         sizes = {ours: theirs for ours, theirs in pairs if is_symbolic(ours) and ours.is_Symbol}
         if min(sizes.values()) < 1 or any(resolve(ours, sizes) != theirs for ours, theirs in pairs):
@@ -94,87 +98,154 @@ class General:
         return sizes if all(resolve(x.holds, sizes) for x in conditions) else None
 
     def _flat(self, numbers: Numbers) -> Iterator[Any]:
-        fixed = (x for handle, x in enumerate(numbers.taken) if handle not in self.lifted)
-        return map(exact, itertools.chain(*numbers.sizes, *fixed))
+        fixed = (x for handle, x in enumerate(numbers.arguments) if handle not in self.lifted)
+        return map(exact, itertools.chain(*numbers.shapes, *fixed))
 
 
-def fit(graph: Graph, samples: Sequence[Numbers], lifted: Collection[int]) -> General | None:
-    """The last sample is the graph's own."""
-    try:
-        return _Fit(samples, lifted).of(graph)
-    except Exception:  # an op that cannot reason about symbolic sizes, or numbers that are no sizes
+def fit(graph: Graph, samples: Sequence[Numbers], lifted: Collection[int]) -> DynamicGraph | None:
+    """Makes the sizes that vary over the samples dynamic. The last sample is the graph's own."""
+    guess = _FromSamples(samples, lifted, len(graph.inputs))
+    if (dynamic := guess.restate(graph)) is None or any(map(fixed_symbol, dynamic.conditions)):
         return None
+    pattern = Numbers(guess.shapes, guess.arguments)
+    return DynamicGraph(dynamic, guess.symbols.examples, frozenset(guess.lifted), pattern)
 
 
-class _Fit:
-    def __init__(self, samples: Sequence[Numbers], lifted: Collection[int]) -> None:
-        self._symbols, self._lifted = Symbols(Source), set(lifted)
-        # Each number as the series of its values in the samples.
-        self._sizes = [_series(x) for x in zip(*(x.sizes for x in samples), strict=True)]
-        self._taken = [_series(x) for x in zip(*(x.taken for x in samples), strict=True)]
-        self._known: dict[tuple[int, ...], Any] = {}
-        self._pattern = Numbers([], [])
+def generalize(graph: Graph) -> tuple[Graph, Sizes] | None:
+    """Makes as many sizes dynamic as the ops allow, and returns the graph with their values.
 
-    def of(self, graph: Graph) -> General:
-        for series in sorted({*itertools.chain(*self._sizes[: len(graph.inputs)])}):
-            self._size(series)
-        values = {x: self._next_value(x) for x in graph.inputs}
-        ops = []
-        for op in graph.ops:
-            ops.append(self._op(op.with_operands(values.__getitem__)))
-            values.update(zip(op.results, ops[-1].results, strict=True))
+    The result only ever runs at those sizes. It pays because the same ops at other sizes give the
+    same MLIR, and so find the binary in the cache.
+    """
+    if any(op.kind is not Kind.PURE for op in graph.ops):
+        return None
+    given = [size for value in graph.inputs for size in value.type.shape]
+    made = [size for op in graph.ops if _shape_arguments(op) for size in op.results[0].type.shape]
+    free = list(dict.fromkeys(size for size in (given or made) if size > 1))
+    while free and (dynamic := (guess := _FromEqualSizes(free)).restate(graph)):
+        if not (fixed := set(map(fixed_symbol, dynamic.conditions)) - {None}):
+            return dynamic, guess.symbols.examples
+        free = [size for size in free if guess.by_size[size] not in fixed]
+    return None
+
+
+class _Guess(abc.ABC):
+    """Restates a graph by symbolic shape inference. A subclass says which numbers are symbols."""
+
+    def __init__(self) -> None:
+        self.symbols = Symbols(Source)
+        self.shapes: list[tuple[Any, ...]] = []  # of each value that has been restated
+
+    @abc.abstractmethod
+    def _shape(self, old: Value, inferred: tuple[Any, ...] | None) -> tuple[Any, ...]:
+        """Returns the next value's symbolic shape, which is guessed if none was inferred."""
+
+    @abc.abstractmethod
+    def _with_symbolic_arguments(self, op: Op) -> Op: ...
+
+    def restate(self, graph: Graph) -> Graph | None:
+        """Returns None if an op cannot take symbolic sizes, or the guess does not hold."""
+        try:
+            values, ops = {x: self._value(x) for x in graph.inputs}, []
+            for op in graph.ops:
+                ops.append(self._op(op.with_operands(values.__getitem__)))
+                values.update(zip(op.results, ops[-1].results, strict=True))
+        except Exception:  # PyTorch's shape functions raise errors of many classes
+            return None
         inputs, outputs = (tuple(values[x] for x in side) for side in (graph.inputs, graph.outputs))
-        examples, conditions = self._symbols.examples, tuple(self._symbols.conditions.values())
-        further = [s for s in examples if not any(s in x.type.shape for x in inputs)]
-        if any(map(fixed_symbol, conditions)) or any(
-            examples[s] > _LONGEST_CARRIER for s in further
-        ):
-            raise ValueError("a size is not free")
-        inputs += tuple(Value(TensorType((size,), torch.float32)) for size in further)
-        general = Graph(inputs, tuple(ops), outputs, conditions=conditions)
-        return General(general, examples, frozenset(self._lifted), self._pattern)
+        examples, conditions = self.symbols.examples, tuple(self.symbols.conditions.values())
+        uncarried = [s for s in examples if not any(s in x.type.shape for x in inputs)]
+        if any(examples[size] > _MAX_CARRIED_SIZE for size in uncarried):
+            return None
+        carriers = (Value(TensorType((size,), torch.float32)) for size in uncarried)
+        return Graph((*inputs, *carriers), tuple(ops), outputs, conditions=conditions)
 
     def _op(self, op: Op) -> Op:
-        taken, place = self._taken[op.handle], len(self._pattern.sizes)
-        if self._is_better_lifted(op, taken, self._sizes[place : place + len(op.results)]):
-            self._lifted.add(op.handle)
-        own: list[Any] = []
-        self._pattern.taken.append(own)
-        if op.handle not in self._lifted:
-            own += map(self._size, taken)
-            sizes = (x for x, series in zip(own, taken, strict=True) if type(series[0]) is int)
-            args, kwargs = map_arguments(
-                lambda x: next(sizes) if type(x) is int else x, op.args, op.kwargs
-            )
-            op = replace(op, args=args, kwargs=kwargs)
+        op = self._with_symbolic_arguments(op)
         if op.kind is not Kind.PURE:  # it has run already, or has no results
-            return replace(op, results=tuple(map(self._next_value, op.results)))
+            return replace(op, results=tuple(map(self._value, op.results)))
         described = map_arguments(
             lambda x: Geometry.contiguous(x.type) if type(x) is Value else x, op.args, op.kwargs
         )
-        found = (x for x in leaves(inference.infer(op.target, *described, self._symbols)) if x)
-        pairs = zip(op.results, found, strict=True)
-        return replace(op, results=tuple(self._next_value(x, y.shape) for x, y in pairs))
+        inferred = enumerate(leaves(inference.infer(op.target, *described, self.symbols)))
+        pairs = zip(op.results, (x for n, x in inferred if x and n not in op.absent), strict=True)
+        return replace(op, results=tuple(self._value(x, tuple(y.shape)) for x, y in pairs))
 
-    def _is_better_lifted(self, op: Op, taken: Sequence[Any], results: Sequence[Any]) -> bool:
-        """A number that changes is passed in as it is, unless it decides a size."""
-        numbers = lifting.numbers(op)
-        changing = [series[-1] for series in taken if len(set(map(exact, series))) > 1]
-        is_resized = any(len(set(series)) > 1 for shape in results for series in shape)
-        decides = is_resized and (schemas.is_factory(op.target) or cost.is_view(op))
-        if decides:
-            self._lifted.discard(op.handle)
-        return bool(numbers and (changing or lifting.is_flag(op))) and not decides
-
-    def _next_value(self, old: Value, inferred: Sequence[Any] | None = None) -> Value:
-        serieses = self._sizes[len(self._pattern.sizes)]
-        shape = tuple(map(self._size, serieses) if inferred is None else inferred)
-        type = TensorType(shape, old.type.dtype)
-        if type.resolved(self._symbols.examples) != old.type:
+    def _value(self, old: Value, inferred: tuple[Any, ...] | None = None) -> Value:
+        type = TensorType(self._shape(old, inferred), old.type.dtype)
+        if type.resolved(self.symbols.examples) != old.type:
             raise ValueError("the symbolic shapes disagree with the real ones")
-        self._known = dict(zip(serieses, shape, strict=True)) | self._known
-        self._pattern.sizes.append(shape)
+        self.shapes.append(type.shape)
         return Value(type)
+
+
+class _FromEqualSizes(_Guess):
+    """Gives each of the `free` sizes a symbol, wherever it occurs in a shape."""
+
+    def __init__(self, free: Iterable[int]) -> None:
+        super().__init__()
+        self.by_size = {size: self.symbols.new_size(size) for size in free}
+
+    def _shape(self, old: Value, inferred: tuple[Any, ...] | None) -> tuple[Any, ...]:
+        return self._symbolic(old.type.shape) if inferred is None else inferred
+
+    def _with_symbolic_arguments(self, op: Op) -> Op:
+        shapes = _shape_arguments(op)
+        args = (self._symbolic(x) if n in shapes else x for n, x in enumerate(op.args))
+        return replace(op, args=tuple(args))
+
+    def _symbolic(self, shape: Any) -> Any:
+        return map_leaves(lambda size: self.by_size.get(size, size), shape)
+
+
+def _shape_arguments(op: Op) -> list[int]:
+    """Returns the positions of the op's arguments that are shapes."""
+    parameters = schemas.parameters(op.target) if isinstance(op.target, OpOverload) else ()
+    return [n for n, (name, *_) in enumerate(parameters) if name in _SHAPE_PARAMETERS]
+
+
+class _FromSamples(_Guess):
+    """Takes each number as the series of its values in the samples. A series that varies is a
+    multiple, a product or an offset of earlier ones, or else a new symbol."""
+
+    def __init__(self, samples: Sequence[Numbers], lifted: Collection[int], inputs: int) -> None:
+        super().__init__()
+        self.lifted, self.arguments = set(lifted), list[list[Any]]()
+        self._sizes = [_series(x) for x in zip(*(x.shapes for x in samples), strict=True)]
+        self._arguments = [_series(x) for x in zip(*(x.arguments for x in samples), strict=True)]
+        self._known: dict[tuple[int, ...], Any] = {}
+        self._input_sizes = sorted({*itertools.chain(*self._sizes[:inputs])})
+
+    def _shape(self, old: Value, inferred: tuple[Any, ...] | None) -> tuple[Any, ...]:
+        for series in () if self.shapes else self._input_sizes:
+            self._size(series)  # smallest first, so that the larger ones can be their multiples
+        sizes = self._sizes[len(self.shapes)]
+        shape = tuple(map(self._size, sizes)) if inferred is None else inferred
+        self._known = dict(zip(sizes, shape, strict=True)) | self._known
+        return shape
+
+    def _with_symbolic_arguments(self, op: Op) -> Op:
+        numbers, first = self._arguments[op.handle], len(self.shapes)
+        if self._should_lift(op, numbers, self._sizes[first : first + len(op.results)]):
+            self.lifted.add(op.handle)
+        self.arguments.append([] if op.handle in self.lifted else list(map(self._size, numbers)))
+        if op.handle in self.lifted:
+            return op
+        pairs = zip(self.arguments[-1], numbers, strict=True)
+        sizes = (size for size, series in pairs if type(series[0]) is int)
+        args, kwargs = map_arguments(
+            lambda x: next(sizes) if type(x) is int else x, op.args, op.kwargs
+        )
+        return replace(op, args=args, kwargs=kwargs)
+
+    def _should_lift(self, op: Op, numbers: Sequence[Any], results: Sequence[Any]) -> bool:
+        """A number that changes becomes an input, unless it decides a result's size."""
+        changes = any(len(set(map(exact, series))) > 1 for series in numbers)
+        is_resized = any(len(set(series)) > 1 for shape in results for series in shape)
+        if is_resized and (schemas.is_factory(op.target) or cost.is_view(op)):
+            self.lifted.discard(op.handle)
+            return False
+        return bool(lifting.numbers(op)) and (changes or lifting.is_flag(op))
 
     def _size(self, series: tuple[Any, ...]) -> Any:
         if len(set(map(exact, series))) == 1:
@@ -197,8 +268,8 @@ class _Fit:
 
     def _new_size(self, series: tuple[int, ...]) -> Any:
         if min(series) < 1 or series[-1] < 2:
-            raise ValueError("PyTorch takes these for special cases")
-        return self._symbols.new_size(series[-1])
+            raise ValueError("PyTorch specializes on the sizes 0 and 1")
+        return self.symbols.new_size(series[-1])
 
 
 def _series(samples: Sequence[Sequence[Any]]) -> list[tuple[Any, ...]]:

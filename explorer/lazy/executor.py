@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import collections
+import functools
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,7 +16,6 @@ from explorer.execution.planner import host_plan, warn_of_fallbacks
 from explorer.execution.run import Executable, Run
 from explorer.graph import Graph, Op, Sizes, exact, fingerprint, map_leaves
 from explorer.lazy import dynamic_sizes
-from explorer.lazy.generalize import generalized
 from explorer.lowering import lifting
 from explorer.recording import torch_private
 from explorer.runtime.buffers import Buffer, as_buffers
@@ -26,7 +25,7 @@ from explorer.steps.reporting import Metrics
 
 _GRAPHS_KEPT = 512
 _SAMPLES_KEPT = 4
-_MOST_ATTEMPTS = 4  # at dynamic sizes, for one outline
+_MAX_ATTEMPTS = 4  # at dynamic sizes, for one skeleton
 
 HostResults = Mapping[int, Any]
 
@@ -45,18 +44,18 @@ class _Family:
     An op's numbers are compiled in until they are seen to change.
     """
 
-    numbers: dict[int, Any]
-    lifted: set[int]
+    numbers: dict[int, Any] | None = None  # by handle
+    lifted: set[int] = field(default_factory=set)
     executable: Executable | None = None
     sizes: Sizes = field(default_factory=dict)
 
 
 @dataclass
-class _Kin:
+class _ShapeFamily:
     """The graphs that differ only in sizes and other numbers."""
 
     samples: list[dynamic_sizes.Numbers] = field(default_factory=list)
-    dynamic: list[tuple[dynamic_sizes.General, Executable]] = field(default_factory=list)
+    dynamic: list[tuple[dynamic_sizes.DynamicGraph, Executable]] = field(default_factory=list)
     attempts: int = 0
 
 
@@ -69,8 +68,9 @@ class Executor:
         # A pass or a schedule may depend on sizes, so with one, each size is compiled by itself.
         self._is_steered = bool(options.options.passes or options.schedules)
         self._has_overflowed = False
-        self._families: collections.OrderedDict[Any, _Family] = collections.OrderedDict()
-        self._kin: dict[Any, _Kin] = {}  # by outline, least recent first
+        # A key is as large as its graph, and this cache hashes it only once for each step.
+        self._families = functools.lru_cache(_GRAPHS_KEPT)(lambda key: _Family())
+        self._shape_families = functools.lru_cache(_GRAPHS_KEPT)(lambda key: _ShapeFamily())
         self._warned: set[Any] = set()
 
     def execute(
@@ -135,17 +135,15 @@ class Executor:
             op.handle: map_leaves(exact, found) for op in ops if (found := lifting.numbers(op))
         }
         masked = tuple(lifting.masked(op) if op.handle in numbers else op for op in graph.ops)
-        key = fingerprint(replace(graph, ops=masked))
-        family = self._families.pop(key, None)
-        if family is None:
-            family = _Family(numbers, {h for h in numbers if self._will_change(graph.ops[h])})
+        family = self._families(fingerprint(replace(graph, ops=masked)))
+        if family.numbers is None:
+            family.lifted = {h for h in numbers if self._will_change(graph.ops[h])}
+            family.numbers = numbers
         elif changed := {
             h for h in numbers.keys() - family.lifted if numbers[h] != family.numbers[h]
         }:
-            family = _Family(numbers, family.lifted | changed)
-        self._families[key] = family
-        if len(self._families) > _GRAPHS_KEPT:
-            self._families.popitem(last=False)
+            family.executable, family.sizes = None, {}
+            family.numbers, family.lifted = numbers, family.lifted | changed
         return family
 
     def _will_change(self, op: Op) -> bool:
@@ -155,52 +153,46 @@ class Executor:
         return self.generalizes and op.source.phase == "backward" and op.name.startswith("aten.div")
 
     def _provide(self, graph: Graph, family: _Family) -> bool:
-        """Gives the family an executable, and says whether that is a new one."""
-        if self.generalizes:
-            family.executable = self._load(self._plan(graph, family))
-            return True
-        outline, numbers = dynamic_sizes.outline(graph, self._is_liftable)
-        kin = self._kin[outline] = self._kin.pop(outline, _Kin())
-        if len(self._kin) > _GRAPHS_KEPT:
-            del self._kin[next(iter(self._kin))]
-        for general, executable in kin.dynamic:
-            if sizes := general.sizes_for(numbers, executable.plan.conditions):
-                family.executable, family.sizes = executable, sizes
-                family.lifted = set(general.lifted)
-                return False
-        kin.samples = [*kin.samples[1 - _SAMPLES_KEPT :], numbers]
-        family.executable = self._dynamic(graph, family, kin) or self._load(
-            self._plan(graph, family)
-        )
+        """Gives the family an executable, and returns whether that was planned just now."""
+        if not (self.generalizes or self._is_steered):
+            skeleton, numbers = dynamic_sizes.skeleton(graph, self._is_liftable)
+            shapes = self._shape_families(skeleton)
+            for dynamic, executable in shapes.dynamic:
+                if sizes := dynamic.sizes_for(numbers, executable.plan.conditions):
+                    family.sizes, family.lifted = sizes, set(dynamic.lifted)
+                    family.executable = executable
+                    return False
+            shapes.samples = [*shapes.samples[1 - _SAMPLES_KEPT :], numbers]
+            family.executable = self._fit_dynamic(graph, family, shapes)
+        elif not self._is_steered and (general := dynamic_sizes.generalize(graph)):
+            plan = self._steps.lenient().plan(general[0], self.device, general[1], family.lifted)
+            if not _missed(plan):
+                family.sizes, family.executable = general[1], self._load(plan)
+        family.executable = family.executable or self._load(self._static_plan(graph, family))
         return True
 
-    def _dynamic(self, graph: Graph, family: _Family, kin: _Kin) -> Executable | None:
-        """For a graph that differs from earlier ones in its sizes, unless that costs a fallback."""
-        if kin.attempts == _MOST_ATTEMPTS or not dynamic_sizes.differ_in_size(kin.samples):
+    def _fit_dynamic(
+        self, graph: Graph, family: _Family, shapes: _ShapeFamily
+    ) -> Executable | None:
+        """Compiles for dynamic sizes once they have varied, unless that costs a fallback."""
+        if shapes.attempts == _MAX_ATTEMPTS or not dynamic_sizes.differ_in_size(shapes.samples):
             return None
-        if self._is_steered:
-            return None
-        kin.attempts += 1
-        if not (general := dynamic_sizes.fit(graph, kin.samples, family.lifted)):
+        shapes.attempts += 1
+        if not (dynamic := dynamic_sizes.fit(graph, shapes.samples, family.lifted)):
             return None
         plan = self._steps.lenient().plan(
-            general.graph, self.device, general.examples, general.lifted
+            dynamic.graph, self.device, dynamic.examples, dynamic.lifted
         )
-        if (missed := _missed(plan)) and missed - _missed(self._plan(graph, family)):
+        if (missed := _missed(plan)) and missed - _missed(self._static_plan(graph, family)):
             return None
-        kin.dynamic.append((general, executable := self._load(plan)))
-        family.sizes, family.lifted = general.examples, set(general.lifted)
+        shapes.dynamic.append((dynamic, executable := self._load(plan)))
+        family.sizes, family.lifted = dynamic.examples, set(dynamic.lifted)
         return executable
 
     def _is_liftable(self, op: Op) -> bool:
         return self._options.kernels.for_op(op) is None and bool(lifting.numbers(op))
 
-    def _plan(self, graph: Graph, family: _Family) -> Plan:
-        if self.generalizes and not self._is_steered and (general := generalized(graph)):
-            plan = self._steps.lenient().plan(general[0], self.device, general[1], family.lifted)
-            if not _missed(plan):
-                family.sizes = general[1]
-                return plan
+    def _static_plan(self, graph: Graph, family: _Family) -> Plan:
         return self._steps.plan(graph, self.device, lifted=family.lifted)
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterator
 
+import cachetools
+
 from explorer.analysis.graph_diff import diff_graphs
 from explorer.analysis.tables import plural
 from explorer.execution.plan import Plan
@@ -18,15 +20,14 @@ _CHANGES_TOLD = 3
 class Novelty:
     def __init__(self) -> None:
         self._known: weakref.WeakSet[Plan] = weakref.WeakSet()
-        self._graphs: dict[tuple[str, int], Graph] = {}  # the last cut at each line, oldest first
+        self._by_line = cachetools.LRUCache[tuple[str, int], Graph](_PLACES_KEPT)
+        self._latest: Graph | None = None
 
     def of(self, graph: Graph, plan: Plan, cut_at: Source) -> list[str]:
         """A graph is compared with the last that its line cut, since a loop may cut several."""
         place = cut_at.file, cut_at.line
-        earlier = self._graphs.pop(place, None) or next(reversed(self._graphs.values()), None)
-        self._graphs[place] = graph
-        if len(self._graphs) > _PLACES_KEPT:
-            del self._graphs[next(iter(self._graphs))]
+        earlier = self._by_line.get(place) or self._latest
+        self._by_line[place] = self._latest = graph
         if plan in self._known:
             return []
         self._known.add(plan)
