@@ -26,7 +26,7 @@ def compare(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
 ) -> Verification:
-    """`trial` is the program's call with these arguments, and the baseline gets copies of them."""
+    """Compares the results of `trial` with the baseline's on copies of the same arguments."""
 
     def results(code: Executable) -> list[torch.Tensor]:
         outputs = [Buffer(x) for x in trial.on_device(code)]

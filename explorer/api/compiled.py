@@ -73,11 +73,11 @@ class Compiled(abc.ABC):
         return self._stages[1]
 
     def debug_string(self) -> str:
-        """The computation's debug string, with the tier of each op that is not compiled."""
+        """Returns the computation's debug string, with the tier of each op that is not compiled."""
         return str(self.computation.debug_text(self.graph))
 
     def draw(self, **options: Any) -> Figure:
-        """As `Computation.draw`, with tiers marked. `overlay="fusion"` shows the dispatches."""
+        """Draws as `Computation.draw` does, with tiers. `overlay="fusion"` shows the dispatches."""
         return self.unit.draw_graph(self.graph, lambda: self.dispatches, **options)
 
     @property
@@ -114,7 +114,7 @@ class Compiled(abc.ABC):
         if device.target.toolchain != target.toolchain:
             reason = f"was compiled for {target.name}, not for {device.name}"
         elif device.target != target:
-            reasons = (hardware.obstacle(x.binary.code, device) for x in self.plan.compiled)
+            reasons = (hardware.incompatibility(x.binary.code, device) for x in self.plan.compiled)
             reason = next(filter(None, reasons), None)
         if reason:
             without = " without those flags" if target.user_flags else ""

@@ -35,7 +35,7 @@ def trace(model: Any, /, *args: Any, **kwargs: Any) -> Computation:
     return Computation(record(model, args, kwargs))
 
 
-def _complain(messages: Iterable[str], strict: bool) -> None:
+def _warn_or_raise(messages: Iterable[str], strict: bool) -> None:
     for message in messages:
         if strict:
             raise CompileError(message)
@@ -45,7 +45,7 @@ def _complain(messages: Iterable[str], strict: bool) -> None:
 
 
 class Computation(Recorded):
-    """One graph, with its guards, random ops and writes."""
+    """A recorded graph with its guards, random ops and writes, not yet compiled for a target."""
 
     def lower(
         self,
@@ -72,7 +72,7 @@ class Computation(Recorded):
         options = Options.checked(target, optimize, strict, kernels, disable, passes)
         options = replace(options, schedules=picks.placed(schedule, recording.graph))
         graph = recording.graph
-        _complain(() if options.passes else options.kernels.unused_in(graph), strict)
+        _warn_or_raise(() if options.passes else options.kernels.unused_in(graph), strict)
         written = {graph.inputs[i]: graph.outputs[o] for o, i in recording.writes.items()}
         graph = replace(
             graph, constants=frozenset(recording.state.keys() - written), donated=written
@@ -83,7 +83,7 @@ class Computation(Recorded):
                 graph,
                 *(x.after for x in plan.rewrites if x.name in {y.name for y in plan.edits}),
             ]
-            _complain([*plan.misses.values(), *options.kernels.unused_in(last[-1])], strict)
+            _warn_or_raise([*plan.misses.values(), *options.kernels.unused_in(last[-1])], strict)
         warn_of_fallbacks(plan, graph, set())
         return Lowered(self, plan)
 

@@ -26,7 +26,7 @@ from explorer.lowering.schedules.schedule import Script
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Difference(Tabular):
-    """From `a` to `b`. Each pair has None for a side that is not compiled, or not timed."""
+    """The changes from `a` to `b`. A pair has None for a side that is not compiled or timed."""
 
     a: Any
     b: Any
@@ -43,17 +43,17 @@ class Difference(Tabular):
 
     @property
     def schedule(self) -> Diff:
-        """Of the steps, one to a line."""
+        """The diff of the two schedules, with one step to a line."""
         return unified(*map(_steps, self._compiled))
 
     @functools.cached_property
     def assembly(self) -> Diff:
-        """Of the kernels' last stage, with the names of registers and labels left out."""
-        return unified(*("\n".join(_anonymous(_code(x))) for x in self._compiled))
+        """The diff of the kernels' last stage, ignoring the names of registers and labels."""
+        return unified(*("\n".join(_normalized_lines(_code(x))) for x in self._compiled))
 
     @functools.cached_property
     def instructions(self) -> dict[str, tuple[int, int]]:
-        """How many of each there are on each side, where that differs, by the largest change."""
+        """Both counts of each instruction whose count differs, largest change first."""
         first, second = (collections.Counter(_code(x).op_counts) for x in self._compiled)
         names = sorted(first | second, key=lambda name: (-abs(first[name] - second[name]), name))
         return {
@@ -114,7 +114,7 @@ class Difference(Tabular):
 
 
 def diff(a: Any, b: Any, /, *args: Any, **kwargs: Any) -> Difference:
-    """Given inputs, it times both programs on them. Otherwise it shows their latest profiles."""
+    """Compares two computations or programs. Given inputs, it also times both programs."""
     for side in (a, b):
         if not isinstance(side, Computation | Compiled):
             raise ExplorerError(
@@ -144,8 +144,8 @@ def _code(side: Compiled) -> Stage:
     return list(side.stages.values())[-1]
 
 
-def _anonymous(stage: Stage) -> Iterator[str]:
-    """A register keeps its kind, since that tells a vector's width."""
+def _normalized_lines(stage: Stage) -> Iterator[str]:
+    """Yields the lines without comments, labels or register numbers. Register kinds are kept."""
     for line in stage.to_string().split("\n"):
         line = re.sub(r"\s+(?:#|//|;) .*", "", line)
         line = REGISTER.sub(lambda found: re.sub(r"(?<=%)[re]\w+|\d+", "", found[0]), line)
@@ -153,5 +153,5 @@ def _anonymous(stage: Stage) -> Iterator[str]:
 
 
 def _kind(kernel: str) -> str:
-    """`matmul_4x16x8_f32`, wherever it stands in the program."""
+    """Returns a kernel's name without its number, such as `matmul_4x16x8_f32`."""
     return re.sub(r"^(.*/)?(dispatch|loops)_\d+_?", "", short_name(kernel)) or "other"

@@ -72,14 +72,14 @@ class Recorded(Unit):
             listener(by_name[old], old, new)
 
     def to_string(self) -> str:
-        """The ops as recorded, in MLIR's torch dialect."""
+        """Returns the ops as recorded, in MLIR's torch dialect."""
         return str(printer.for_reading(self.graph))
 
     def debug_string(self) -> str:
         return str(self.debug_text(self.graph))
 
     def debug_text(self, graph: Graph) -> LinkedText:
-        """The five sections of torch-mlir's reference lazy backend."""
+        """Returns the five sections that torch-mlir's reference lazy backend prints."""
         text = LinkedText()
         text.add("JIT Graph:")
         text.extend(graph_text(graph))

@@ -1,4 +1,4 @@
-"""The programs on the way to a revised or a scheduled stage, for `verify` to run one by one."""
+"""Rebuilds the programs on the way to an edited or scheduled stage, for `verify` to bisect."""
 
 from __future__ import annotations
 

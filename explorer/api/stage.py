@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 
 class Revision(NamedTuple):
-    """What the playground made of a stage."""
+    """The `apply` or `edit` that made a stage from another."""
 
     original: Stage
     passes: list[Pass]
@@ -42,7 +42,7 @@ class Revision(NamedTuple):
 
 
 class Stage:
-    """Lines count from 1, and are the same with and without locations."""
+    """A program's IR at one stage. Lines count from 1, with and without locations alike."""
 
     def __init__(
         self,
@@ -61,7 +61,7 @@ class Stage:
     # Reading
 
     def to_string(self, locations: bool = False, elide: bool = True) -> str:
-        """`locations=True` adds each op's Python lines; `elide=False` keeps big constants."""
+        """Returns the IR. `locations=True` adds Python lines; `elide=False` keeps big constants."""
         lines = list(map(listing.elided, self.ir.lines) if elide else self.ir.lines)
         for op in self.ops if locations and self.language != "aten" else ():
             if self.language != "mlir" and op.sources and op.line == op.end_line:
@@ -98,7 +98,7 @@ class Stage:
 
     @functools.cached_property
     def graph(self) -> Graph:
-        """Once values have become addresses, this is the graph of the last stage that had them."""
+        """The dataflow graph. A stage that works on addresses has that of the last on values."""
         donor = self
         while donor.parent and not donor.ir.spec.has_dataflow:
             donor = donor.parent
@@ -109,7 +109,7 @@ class Stage:
 
     @property
     def functions(self) -> list[str]:
-        """Those that `draw` can show, such as the code of each dispatch."""
+        """The names of the functions that `draw` can show, such as each dispatch's code."""
         return self.ir.function_names
 
     def graph_of(self, function: Dispatch | str | None) -> Graph:
@@ -120,7 +120,7 @@ class Stage:
         return self._graphs[name]
 
     def draw(self, function: Dispatch | str | None = None, **options: Any) -> Figure:
-        """The whole program, or one `function`. Takes the options of `Computation.draw`."""
+        """Draws the whole program, or one `function`. Takes the options of `Computation.draw`."""
         from explorer.drawing import AnnotatedGraph, draw
 
         if self._draw and not function:
@@ -132,7 +132,7 @@ class Stage:
         return draw(AnnotatedGraph(graph, names), dispatches, **options)
 
     def estimate(self, dispatch: Dispatch | str | int | None = None) -> Estimate:
-        """What llvm-mca expects of a dispatch's hot loop; by default, the one with most FLOPs."""
+        """Runs llvm-mca on a dispatch's hot loop; by default, the dispatch with the most FLOPs."""
         return estimate(self.ir, dispatch)
 
     # Links
@@ -146,18 +146,19 @@ class Stage:
         parameter: str | None = None,
         op: Any = None,
     ) -> list[int]:
-        """The lines that come from a Python line, a module and those in it, a parameter, or an
-        op: one of any stage, a dispatch, or a name such as "aten.relu". Conditions combine."""
+        """Returns the numbers of the lines that come from a Python line, a module, a parameter or
+        an op, which may be of any stage, a dispatch, or a name such as "aten.relu". Conditions
+        combine."""
         wanted = links.select(self.ir.program.graph, line, file, module, parameter, op)
         is_alone = (line, file, module, op) == (None,) * 4
         return self.ir.text.lines_of(wanted, parameter if is_alone else None)
 
     def excerpt(self, **query: Any) -> Excerpt:
-        """The text of `lines(**query)`, numbered, after the aliases such as `#map` that it uses."""
+        """Returns the text of `lines(**query)`, numbered, after the `#map` aliases it uses."""
         return excerpt_of(self.to_string().split("\n"), self.lines(**query), self.sources_at)
 
     def sources_at(self, line: int) -> tuple[Source, ...]:
-        """Where a line of this stage came from."""
+        """Returns the sources that a line of this stage came from."""
         handles, ops = self.ir.text.handles, self.ir.program.graph.all_ops
         if not isinstance(line, int) or not 1 <= line <= len(handles):
             raise ExplorerError(f"{self.name} has lines 1 to {len(handles)}, not {line!r}.")
@@ -166,7 +167,7 @@ class Stage:
     # Passes and the playground
 
     def passes(self, dispatch: Dispatch | str | int | None = None) -> Passes:
-        """The passes that made this stage from the one before, or that compiled one dispatch."""
+        """Returns the passes that made this stage from its parent, or that compiled a dispatch."""
         if self.revision:
             return Passes(f"Applied to {self.name}", self.revision.passes)
         if dispatch is None and not self.ir.spec.suffix:
@@ -176,12 +177,12 @@ class Stage:
         return stage_passes.of_dispatch(self.ir, dispatch)
 
     def apply(self, pipeline: str | Sequence[str]) -> Stage:
-        """This stage after a pipeline such as `"canonicalize,cse"`. The original is unchanged."""
+        """Returns a new stage: this one after a pipeline such as `"canonicalize,cse"`."""
         modules, passes = edits.applied(self.ir.modules, pipelines.split(pipeline))
         return self._revised(self.ir.program, modules, Revision(self, passes, None))
 
     def edit(self, text: str) -> Stage:
-        """This stage with other text. Lines that stay, or replace others, keep their sources."""
+        """Returns a new stage with this text. Kept and replaced lines keep their sources."""
         modules = edits.edited(self.ir, text)
         program = self.ir.program
         if program.opened:  # the text may have other names
@@ -193,17 +194,17 @@ class Stage:
         return self._revised(self.ir.program, modules, None)
 
     def revisions(self) -> list[Stage]:
-        """What each `apply` and `edit` gave on the way to this stage, which is the last."""
+        """Returns the stage after each `apply` and `edit` so far, ending with this one."""
         return [*self.revision.original.revisions(), self] if self.revision else []
 
     @property
     def diff(self) -> Diff:
-        """What `apply` or `edit` changed."""
+        """The diff of what `apply` or `edit` changed."""
         before = self.revision.original if self.revision else self
         return unified(before.to_string(), self.to_string())
 
     def compile(self, *args: Any, **options: Any) -> Any:
-        """A program that takes up the compile from this stage. Its code runs in a child process."""
+        """Resumes the compile from this stage. The program's code runs in a child process."""
         return self._compile(self, *args, **options)
 
     def __str__(self) -> str:
@@ -239,7 +240,7 @@ class Stage:
 
 
 def commands(program: ProgramIr, stage: StageSpec | None) -> str:
-    """For each compiled segment, what makes a stage of it, or its binary."""
+    """Returns the shell commands that make a stage, or the binary, of each compiled segment."""
     lines = []
     for number, segment in enumerate(program.segments):
         compilation, file = segment.compilation, "graph"

@@ -21,7 +21,7 @@ class NoSuchStage(ExplorerError, KeyError):
 
 
 class Stages(Tabular, Mapping[str, Stage]):
-    """Nothing is compiled or read until a stage's contents are asked for."""
+    """A program's stages by name. Nothing is compiled or parsed until a stage is read."""
 
     def __init__(
         self,
@@ -56,7 +56,7 @@ class Stages(Tabular, Mapping[str, Stage]):
         return commands(self._program, None)
 
     def lines(self, **query: Any) -> dict[str, list[int]]:
-        """`Stage.lines` at every stage."""
+        """Returns `Stage.lines` at every stage."""
         return {name: stage.lines(**query) for name, stage in self.items()}
 
     @functools.cached_property

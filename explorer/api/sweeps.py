@@ -14,7 +14,7 @@ from explorer.analysis.performance import charts
 from explorer.analysis.tables import Table, Tabular, amount, plural
 from explorer.errors import Cancelled, DeviceError, ExplorerError, ScheduleError
 
-_MOST_VARIANTS = 10_000
+_MAX_VARIANTS = 10_000
 VERIFIED = "verified"
 
 
@@ -37,7 +37,7 @@ def verdict_and_time(program: Any, args: Sequence[Any], kwargs: Any) -> tuple[st
 
 
 class Sweep(Tabular, Sequence[Variant]):
-    """It runs in the background, and whatever reads it waits. An interrupt cancels the rest."""
+    """A schedule's variants, tried in the background. Reading waits, and an interrupt cancels."""
 
     def __init__(
         self,
@@ -54,7 +54,7 @@ class Sweep(Tabular, Sequence[Variant]):
         self._work = processes.in_thread(self._run, "explorer sweep", daemon=True)
 
     def cancel(self) -> None:
-        """Keeps the variants that are done."""
+        """Stops the sweep, and keeps the variants that are done."""
         self._cancel.set()
 
     def wait(self) -> list[Variant]:
@@ -140,9 +140,9 @@ def _points(grid: Mapping[str, Iterable[Any]]) -> list[dict[str, Any]]:
     usage = 'The parameters of a sweep are a dict of lists, such as {"rows": [2, 4, 8]}.'
     if not isinstance(grid, Mapping) or not all(isinstance(x, Iterable) for x in grid.values()):
         raise ExplorerError(usage)
-    axes = [list(itertools.islice(values, _MOST_VARIANTS + 1)) for values in grid.values()]
+    axes = [list(itertools.islice(values, _MAX_VARIANTS + 1)) for values in grid.values()]
     if not (axes and all(axes)):
         raise ExplorerError(usage)
-    if math.prod(map(len, axes)) > _MOST_VARIANTS:
-        raise ExplorerError(f"A sweep has at most {_MOST_VARIANTS:,} variants. Give fewer values.")
+    if math.prod(map(len, axes)) > _MAX_VARIANTS:
+        raise ExplorerError(f"A sweep has at most {_MAX_VARIANTS:,} variants. Give fewer values.")
     return [dict(zip(grid, values, strict=True)) for values in itertools.product(*axes)]

@@ -28,15 +28,15 @@ def key_for(*parts: str) -> str:
 
 
 def read(key: str) -> bytes | None:
-    """From the user's own cache, or else from the read-only one that `explorer warm` filled."""
+    """Returns an entry of the user's cache or of the one that `explorer warm` filled, or None."""
     own, shared = folder() / (key + _SUFFIX), os.environ.get("EXPLORER_SHARED_CACHE")
     payload = _payload(own) if _is_ours(own) else None
     return _payload(Path(shared, key + _SUFFIX)) if payload is None and shared else payload
 
 
 def _is_ours(path: Path) -> bool:
-    """An entry is machine code, so one that another user put in our folder is not run.
-    Windows has no such owners, and keeps others out of the folder."""
+    """Returns whether this user owns an entry. It is machine code, so another's is not run. Windows
+    has no such owners, and keeps others out of the folder."""
     try:
         return not hasattr(os, "getuid") or path.stat().st_uid == os.getuid()
     except OSError:

@@ -12,7 +12,7 @@ CODE_STYLE = (
 
 
 def code_row(margin: str, markup: str, indent: int, tint: str = "none") -> str:
-    """A long line wraps, and goes on a little to the right of where its text began."""
+    """Returns one line as HTML. A long line wraps with a hanging indent."""
     hang = len(margin) + indent + 4
     return (
         f'<div style="padding-left:{hang}ch;text-indent:-{hang}ch;background:{tint}">'
@@ -21,6 +21,6 @@ def code_row(margin: str, markup: str, indent: int, tint: str = "none") -> str:
 
 
 def code_block(rows: Iterable[str]) -> str:
-    """MathJax leaves the `$` in a kernel's name alone inside these classes."""
+    """Returns rows as a scrolling block, whose classes keep MathJax off the `$` in names."""
     style = f"{CODE_STYLE};max-height:64em;overflow:auto;margin:.5em 0"
     return f'<div class="tex2jax_ignore mathjax_ignore" style="{style}">{"".join(rows)}</div>'

@@ -1,4 +1,4 @@
-"""A compile, through a cache in memory and one on disk, and all that it makes on its way."""
+"""One compile, cached in memory and on disk, and the IR that it dumps on its way."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ class Rejected(CompileError):
 
 
 class CompilerOutOfMemory(CompileError):
-    """No op is to blame, and the same compile may work later."""
+    """The compiler ran out of memory. No op is to blame, and the same compile may work later."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,8 +92,8 @@ def compile_mlir(
 
 
 class Compilation:
-    """It is run again if the cache no longer has its dumps. One that resumes from edited IR has
-    the `earlier` one's phases before that."""
+    """A job's binary and dumps, which are made again if the cache has lost them. When it resumes
+    from edited IR, the phases before that come from the `earlier` compilation."""
 
     def __init__(self, job: Job, earlier: Compilation | None = None) -> None:
         self.job, self.toolchain, self._earlier = job, toolchain_of(job.target), earlier
@@ -103,8 +103,8 @@ class Compilation:
 
     @functools.cached_property
     def key(self) -> str:
-        job, is_due = self.job, scheduling.is_due(self.job)
-        steps = [repr(x.encoded()) + x.schedule.to_string() for x in job.schedules if is_due]
+        job, is_pending = self.job, scheduling.has_pending_schedules(self.job)
+        steps = [repr(x.encoded()) + x.schedule.to_string() for x in job.schedules if is_pending]
         return cache.key_for(*self.toolchain.identity(job), *steps, job.module.text)
 
     def binary(self) -> Binary:
@@ -128,8 +128,8 @@ class Compilation:
         return MlirModule(self._dump(phase), self.toolchain.tools)
 
     def steps(self) -> list[tuple[int, AppliedStep]]:
-        """What each step of the schedules gave, with its schedule's number."""
-        if not scheduling.is_due(self.job):
+        """Returns the IR after each step of the schedules, with its schedule's number."""
+        if not scheduling.has_pending_schedules(self.job):
             return self._earlier.steps() if self._earlier else []
         listed, tools = json.loads(self._dump(scheduling.STEPS)), self.toolchain.tools
         return [(n, AppliedStep(name, MlirModule(text, tools))) for n, name, text in listed]
@@ -139,16 +139,16 @@ class Compilation:
         return dumps.read(name).decode()
 
     def listing(self, phase: str, suffix: str = "") -> Listing:
-        """Of a phase, or of the machine code that has this suffix."""
+        """Returns the listing of a phase, or of the machine code that has this suffix."""
         if (key := suffix or phase) not in self._listings:
             module = MlirModule(self.machine_code(suffix)) if suffix else self.module(phase)
             self._listings.setdefault(key, Listing(module))  # threads agree on one
         return self._listings[key]
 
     def machine_code(self, suffix: str) -> str:
-        """The files of one kind, in the order of their dispatches.
+        """Returns the files that have this suffix, joined in the order of their dispatches.
 
-        Only the last of the compile is run again for them, and it gives the same binary.
+        Only the end of the compile is run again for them, and it gives the same binary.
         """
         job = self.job_after(self.toolchain.codegen_phase)
         files = self._dumps("machine code", lambda: self.toolchain.machine_code(job))
@@ -157,7 +157,7 @@ class Compilation:
         return "\n".join(files.read(name).decode(errors="replace") for name in names)
 
     def passes(self, first: str, last: str) -> list[Pass]:
-        """Those between two phases. The code generation of kernels is left out."""
+        """Returns the passes between two phases, leaving out the kernels' code generation."""
         if self._earlier and (last == self.job.first or self._came_before(last)):
             return self._earlier.passes(first, last)
         if last == SCHEDULED.phase:
@@ -192,13 +192,13 @@ class Compilation:
         try:
             binary, dumps = scheduling.compiled(self.job)
         except process.Failed as failure:
-            return _REJECTION + self._complaint(failure).encode()
+            return _REJECTION + self._diagnostics(failure).encode()
         if dumps is not None:
             self._keep(self._phases, dumps)
         return binary
 
-    def _complaint(self, failure: process.Failed) -> str:
-        """Raises if the input is not at fault, since a rejection is remembered."""
+    def _diagnostics(self, failure: process.Failed) -> str:
+        """Returns the diagnostics to cache as a rejection. Raises unless the input is at fault."""
         if failure.crash and is_out_of_memory(failure.diagnostics):
             raise CompilerOutOfMemory(
                 "The compiler ran out of memory. Free some, or try a smaller model."
@@ -209,20 +209,20 @@ class Compilation:
                 "again, or try a smaller model."
             ) from None
         crash = f"the compiler crashed ({failure.crash})\n" if failure.crash else ""
-        complaint = crash + failure.diagnostics[:20_000]
+        message = crash + failure.diagnostics[:20_000]
         try:
             self.toolchain.compile(replace(self.job, module=EMPTY, first=START))
         except process.Failed:
             raise CompileError(
-                f"The compiler fails even on an empty program: {Rejected(complaint)}. "
+                f"The compiler fails even on an empty program: {Rejected(message)}. "
                 f"Reinstall {self.toolchain.package}."
             ) from None
         if self.job.target.user_flags and self._compiles_without_flags():
             raise CompileError(
                 f"With {shlex.join(self.job.target.user_flags)}, the compiler rejects what it "
-                f"takes without: {Rejected(complaint)}."
+                f"takes without: {Rejected(message)}."
             )
-        return complaint
+        return message
 
     def _compiles_without_flags(self) -> bool:
         job, given = self.job, self.job.target.user_flags

@@ -11,7 +11,7 @@ from typing import Any
 
 from explorer.compiler import pipelines, process
 from explorer.compiler.mlir_tools import EMPTY, IREE
-from explorer.compiler.parsing import complaint
+from explorer.compiler.parsing import first_error
 from explorer.compiler.toolchain import Job, toolchain_of
 from explorer.errors import CompileError
 from explorer.target import Target, processors
@@ -21,7 +21,7 @@ _DASHES = "-\N{EN DASH}\N{EM DASH}"  # a slide or a web page may have joined two
 
 
 def with_flags(target: Target, given: Any) -> Target:
-    """`given` is a list, or text as it is typed in a shell."""
+    """Returns the target with the user's flags, given as a list or as shell text."""
     if not given:
         return target
     if not isinstance(given, str | list | tuple) or not all(isinstance(x, str) for x in given):
@@ -56,13 +56,13 @@ def _checked(target: Target, flags: tuple[str, ...]) -> Target:
     try:
         toolchain.compile(Job(EMPTY, steered, steered.flags_for(optimize=True)))
     except process.Failed as failure:
-        reason = re.sub(r"^\S*iree-compile\S*: ", "", complaint(failure))
+        reason = re.sub(r"^\S*iree-compile\S*: ", "", first_error(failure))
         raise CompileError(f"The compiler refuses {shlex.join(flags)}: {reason}.") from None
     return steered
 
 
 def _require_passes(flag: str) -> None:
-    """IREE would go on in silence without a pipeline that it cannot read."""
+    """Checks a pipeline's passes, since IREE silently ignores a pipeline that it cannot read."""
     pipeline = flag.partition("=")[2]
     for name in pipelines.names_in(pipeline):
         if not IREE.accepts("", f"any({name})"):

@@ -33,7 +33,7 @@ class Mark(NamedTuple):
 
 
 def marks_of(location: Any) -> frozenset[Mark]:
-    """Read from its text, which is quicker than taking a nested location apart."""
+    """Returns a location's places. Its text is quicker to read than its nested attributes."""
     return _marks_in(str(location))
 
 
@@ -47,7 +47,7 @@ def _marks_in(location: str) -> frozenset[Mark]:
 
 
 def positions_in(marks: Collection[Mark]) -> set[int]:
-    """The positions of the lowered ops that the marks name."""
+    """Returns the positions of the lowered ops that the marks name."""
     return {mark.column for mark in marks if mark.file == HANDLE_FILE}
 
 
@@ -81,7 +81,7 @@ class Entry:
 
     @property
     def children(self) -> list[Entry]:
-        """Read when first asked for. Entries are compared by identity, so only one thread may."""
+        """The nested entries, read lazily and by one thread, as they are compared by identity."""
         with _reading:
             if self._children is None:
                 pairs = zip(children(self.operation), children(self.printed), strict=False)
@@ -99,7 +99,7 @@ class Entry:
             yield from child.walk()
 
     def _shows(self, child: Any) -> bool:
-        """A terminator that is not printed has the place of its parent, or of a brace."""
+        """Returns whether a child is printed. An implicit terminator has its parent's location."""
         line = _line_of(child)
         return self.line < line < self.end_line and self.lines[line - 1].lstrip()[:1] != "}"
 
@@ -126,7 +126,7 @@ class Listing:
 
     @functools.cached_property
     def functions(self) -> dict[str, Entry]:
-        """Those with a body, by name, the outermost first."""
+        """The functions that have a body, by name, outermost first."""
         found: dict[str, Entry] = {}
         queue = list(self.root.children)
         for entry in queue:
@@ -137,7 +137,7 @@ class Listing:
         return found
 
     def function(self, name: str) -> Entry | None:
-        """IREE moves a function's body to `name$async`, and leaves a wrapper under `name`."""
+        """Returns a function's body, which IREE moves to `name$async`, leaving a wrapper."""
         return self.functions.get(f"{name}$async") or self.functions.get(name)
 
     def with_locations(self, marks_for: Callable[[Entry], Collection[Mark]]) -> str:
@@ -148,8 +148,8 @@ class Listing:
 
 
 def end_of_op(lines: list[str], first: int, following: int | None = None) -> int:
-    """The index of an op's last line. MLIR's printer indents what an op holds, but an op's own
-    syntax can go on at its level, as far as the op that is `following`."""
+    """Returns the index of an op's last line. MLIR's printer indents an op's regions, but its
+    custom syntax can continue at its own level, as far as the line `following`."""
     depth, last = indentation(lines[first]), first
     for index in range(first + 1, following or len(lines)):
         if line := lines[index]:
@@ -176,7 +176,7 @@ def elided(line: str) -> str:
 
 
 def children(operation: Any) -> list[Any]:
-    """By a walk, since listing a block imports each dialect's Python classes, which is slow."""
+    """Returns the ops directly inside one. Iterating a block would import dialects, slowly."""
     ir = bindings()
     found: list[Any] = []
 
@@ -209,8 +209,8 @@ def blocks_of(operation: Any) -> list[Any]:
 
 
 def argument_names(parsed: Any, lines: Sequence[str]) -> list[str]:
-    """Of all the blocks of an op that was parsed from `lines`. MLIR forgets names as it parses,
-    but it keeps the place of each."""
+    """Returns the names of the block arguments of an op that was parsed from `lines`. MLIR forgets
+    names as it parses, but keeps each one's location."""
 
     def name(argument: Any) -> str:
         for file, line, column in marks_of(argument.location):

@@ -11,7 +11,7 @@ from explorer.errors import CompileError
 
 
 def tool(name: str) -> str:
-    """This environment's own, even if it is not activated."""
+    """Returns the path of a tool, preferring this environment's even if it is not activated."""
     folders = [str(Path(sys.executable).parent), os.environ.get("PATH", "")]
     if found := shutil.which(name, path=os.pathsep.join(folders)):
         return found

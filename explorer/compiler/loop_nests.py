@@ -1,4 +1,4 @@
-"""A module's outermost nests of loops, which stand for kernels where none is compiled apart."""
+"""Finds a module's outermost loop nests, which count as kernels where none is outlined."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def is_linalg(name: str) -> bool:
 
 @functools.lru_cache(maxsize=4)
 def generalized(module: MlirModule) -> MlirModule:
-    """Only a generic op states its loops."""
+    """Returns the module with named linalg ops made generic, so that they state their loops."""
     return module._replace(text=module.tools.run(module.text, "linalg-generalize-named-ops"))
 
 
@@ -30,7 +30,7 @@ def outermost(entry: Entry) -> Iterator[Entry]:
 
 
 def with_ticks(text: Listing) -> str:
-    """It calls the JIT's clock before and after each nest."""
+    """Returns the text with a call of the JIT's timer before and after each loop nest."""
     lines, declaration = list(text.lines), "(i64) attributes {llvm.emit_c_interface}"
     for number, nest in enumerate(outermost(text.root)):
         before, after = (

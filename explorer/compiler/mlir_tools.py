@@ -1,4 +1,4 @@
-"""A build of MLIR: its parser, its printer and its passes. IREE has one, and upstream an older."""
+"""A build of MLIR: its parser, printer and passes. IREE has one, and upstream an older one."""
 
 from __future__ import annotations
 
@@ -16,26 +16,26 @@ def bindings() -> Any:
 
 
 class MlirTools:
-    """These are IREE's, whose bindings also hold what any other build has read."""
+    """IREE's build of MLIR, whose bindings also hold the IR that any other build has read."""
 
     owner = "IREE"
 
     def parse(self, text: str) -> Any:
-        """In a context of its own, so that any thread can use the module."""
+        """Parses in a new context, so that any thread can use the module."""
         context = bindings().Context(load_on_create_dialects=[])
         context.allow_unregistered_dialects = True
         context.enable_multithreading(False)
         return bindings().Module.parse(text, context)
 
     def printed(self, text: str, generic: bool = False) -> str:
-        """Without locations; or with them, in the form that changes least between releases."""
+        """Prints without locations; or, if `generic`, in the generic form with locations."""
         module = self.parse(text).operation
         return module.get_asm(print_generic_op_form=generic, enable_debug_info=generic)
 
     def run(self, text: str | bytes, pipeline: str = "", strict: bool = False) -> str:
-        """The module, with locations, after the passes. Raises `process.Failed`.
+        """Runs a pipeline, and returns the module with locations. Raises `process.Failed`.
 
-        Unless it is `strict`, it takes generic ops of dialects that it does not know.
+        Unless `strict`, generic ops of unregistered dialects are allowed.
         """
         options = [f"--pass-pipeline=builtin.module({pipeline})", "--mlir-print-debuginfo"]
         options += ["--mlir-print-op-on-diagnostic=false", "--mlir-print-assume-verified"]

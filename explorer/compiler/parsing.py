@@ -1,4 +1,4 @@
-"""Has a user's MLIR read by whichever MLIR can, in a child process, and says why none can."""
+"""Parses a user's MLIR in a child process, with whichever build can, or says why none can."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from explorer.graph.text import printable
 
 SEPARATOR = "// -----"
 BYTECODE = b"ML\xefR"
-MOST_BRACES, MOST_BRACKETS = 100, 500  # one inside another
+MAX_BRACES, MAX_BRACKETS = 100, 500  # one inside another
 
 _STRING_OR_COMMENT = r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"|//.*'
 _BRACKET = re.compile(rf"{_STRING_OR_COMMENT}|[{{}}()\[\]]")
@@ -33,7 +33,7 @@ def installed(preferred: MlirTools = IREE) -> list[MlirTools]:
 
 
 def parts_of(text: str) -> list[str]:
-    """What lies between separators, unless it is only comments. Each keeps its lines' numbers."""
+    """Splits a test file at `// -----`, dropping parts of only comments. Line numbers are kept."""
     lines = text.split("\n")
     cuts = [n for n, line in enumerate(lines) if line.strip() == SEPARATOR]
     return [
@@ -44,8 +44,8 @@ def parts_of(text: str) -> list[str]:
 
 
 def checked(given: str | bytes, label: str, preferred: MlirTools = IREE) -> MlirModule:
-    """Text or bytecode, as the first MLIR that can read it prints it. One that knows all of its
-    dialects comes before one that takes some on trust."""
+    """Parses and verifies text or bytecode with the first build that can. A build that knows all of
+    its dialects is preferred to one that has to allow unregistered ones."""
     if isinstance(given, str):
         _require_shallow(given, label)
     failures: dict[MlirTools, process.Failed] = {}
@@ -60,26 +60,26 @@ def checked(given: str | bytes, label: str, preferred: MlirTools = IREE) -> Mlir
     raise max(errors, key=lambda x: (x.line, x.column))  # whichever understood more
 
 
-def restated(module: MlirModule, tools: MlirTools) -> MlirModule:
-    """In another MLIR's syntax. Some ops have kept their own form since, and some the generic."""
+def convert_syntax(module: MlirModule, tools: MlirTools) -> MlirModule:
+    """Converts a module to another build's syntax, trying its custom and then its generic form."""
     if module.tools is tools:
         return module
-    complaints = []
+    errors = []
     forms = module.text, module.printed(generic=True)
     for text, strict in ((text, strict) for strict in (True, False) for text in forms):
         if strict or has_unknown_dialect(module):
             try:
                 return MlirModule(tools.run(text, "", strict), tools)
             except process.Failed as failure:
-                complaints.append(complaint(failure))
+                errors.append(first_error(failure))
     raise CompileError(
         f"This IR is in the syntax of {module.tools.owner}'s MLIR, and {tools.owner}'s cannot read "
-        f"it: {'; nor in its generic form: '.join(dict.fromkeys(complaints))}."
+        f"it: {'; nor in its generic form: '.join(dict.fromkeys(errors))}."
     )
 
 
 def without_locations(text: str) -> str:
-    """With blanks in their place, so that parsing it gives each op its own line and column."""
+    """Blanks out each `loc(...)`, so that parsing gives each op its own line and column."""
     pieces, kept, depth = [], 0, 0
     for token in _LOCATION_OR_PARENTHESIS.finditer(text) if "loc(" in text else ():
         if token[0] == "loc(" and not depth:
@@ -94,7 +94,7 @@ def without_locations(text: str) -> str:
     return "".join([*pieces, text[kept:]])
 
 
-def complaint(failure: process.Failed) -> str:
+def first_error(failure: process.Failed) -> str:
     found = re.search(r'error: (?:(?:"[^"]*":\d+:\d+|unknown): )?(.*)', str(failure))
     return (found[1] if found else str(failure).partition("\n")[0])[:400].rstrip(".")
 
@@ -107,8 +107,8 @@ def has_unknown_dialect(module: MlirModule) -> bool:
 
 
 def _in_stablehlo(module: MlirModule, label: str) -> MlirModule:
-    """A portable artifact is in the versioned dialect. IREE has the pass that reads it only inside
-    a pipeline."""
+    """Converts a portable artifact from VHLO to StableHLO. IREE has that pass only inside a
+    pipeline, so its result is read from a dump."""
     _require_shallow(module.text, label)
     if "vhlo.func_v" not in module.text:
         return module
@@ -128,11 +128,11 @@ def _require_shallow(text: str, label: str) -> None:
         sign = token[0]
         braces += (sign == "{") - (sign == "}")
         brackets += (sign in "([") - (sign in ")]")
-        if braces > MOST_BRACES or brackets > MOST_BRACKETS:
+        if braces > MAX_BRACES or brackets > MAX_BRACKETS:
             line = text.count("\n", 0, token.start()) + 1
             raise MlirError(
-                f"{label}, line {line}: it is nested past the limit of {MOST_BRACES} regions or "
-                f"{MOST_BRACKETS} brackets. Move the inner part into a function of its own.",
+                f"{label}, line {line}: it is nested past the limit of {MAX_BRACES} regions or "
+                f"{MAX_BRACKETS} brackets. Move the inner part into a function of its own.",
                 line,
             )
 
@@ -140,7 +140,7 @@ def _require_shallow(text: str, label: str) -> None:
 def _explained(label: str, given: str | bytes, failure: process.Failed) -> MlirError:
     if isinstance(given, bytes):
         return MlirError(
-            f"{label} is MLIR bytecode that cannot be read: {complaint(failure)}. It is damaged, "
+            f"{label} is MLIR bytecode that cannot be read: {first_error(failure)}. It is damaged, "
             f"or comes from another version of MLIR or a tool with other dialects. {_GENERIC_FORM}."
         )
     found = re.search(r'(?:<stdin>|"-"):(\d+):(\d+)\)?: (?:error: )?(.*)', str(failure))
@@ -150,7 +150,7 @@ def _explained(label: str, given: str | bytes, failure: process.Failed) -> MlirE
         except process.Failed as own:
             return _explained(label, bare, own)
     if not found:
-        return MlirError(f"{label} is not valid MLIR: {failure.crash or complaint(failure)}")
+        return MlirError(f"{label} is not valid MLIR: {failure.crash or first_error(failure)}")
     line, column = int(found[1]), int(found[2])
     shown = "".join(given.split("\n")[line - 1 : line]).encode()
     # Columns count bytes, and a long line is shown only near the place.

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from explorer.compiler import listing, process
 from explorer.compiler.mlir_tools import MlirModule
-from explorer.compiler.parsing import complaint, installed, restated
+from explorer.compiler.parsing import convert_syntax, first_error, installed
 from explorer.compiler.upstream import client
 from explorer.errors import CompileError, ExplorerError
 from explorer.graph.names import did_you_mean
@@ -18,7 +18,7 @@ _TRIVIAL = "func.func @f() { return }"
 
 
 def split(pipeline: str | Sequence[str]) -> list[str]:
-    """The steps of a pipeline in MLIR's syntax, of `mlir-opt`'s flags, or of a list of either."""
+    """Returns the steps of a pipeline in MLIR's syntax, in `mlir-opt`'s flags, or in a list."""
     if isinstance(pipeline, list | tuple) and all(isinstance(part, str) for part in pipeline):
         pipeline = ",".join(pipeline)
     if not isinstance(pipeline, str):
@@ -64,14 +64,14 @@ def apply(module: MlirModule, step: str) -> MlirModule:
         )
     note = "" if tools is module.tools else f" Only {tools.owner}'s MLIR has it."
     try:
-        module = restated(module, tools)
+        module = convert_syntax(module, tools)
         return MlirModule(tools.run(module.text, _anchored(step, bare, module)), tools)
     except process.Failed as failure:
         if failure.crash:
             raise CompileError(
                 f"{step} crashed ({failure.crash}) in a child process. Nothing was changed."
             ) from None
-        raise CompileError(f"{step} failed: {complaint(failure)}.{note}") from None
+        raise CompileError(f"{step} failed: {first_error(failure)}.{note}") from None
     except CompileError as error:
         raise CompileError(f"{step} failed. {error}{note}") from None
 
@@ -81,19 +81,19 @@ def names_in(pipeline: str) -> list[str]:
 
 
 def nearest_pass(name: str) -> str:
-    """A sentence that suggests one, if any is near."""
+    """Returns a sentence that suggests a pass of a similar name, if there is one."""
     return did_you_mean(name.lower().replace("_", "-"), _pass_names())
 
 
 @functools.cache
 def _pass_names() -> list[str]:
-    """IREE has most of upstream's passes too."""
+    """Returns the names of IREE's passes, which include most of upstream's."""
     text = process.output_of([process.tool("iree-opt"), "--help"]).decode()
     return re.findall(r"^ {6}--([\w-]+)", text, re.M)
 
 
 def _anchored(step: str, name: str, module: MlirModule) -> str:
-    """A pass for functions is nested under them, as `mlir-opt` does it for a flag."""
+    """Nests a function pass under the module's functions, as `mlir-opt` does for a flag."""
     tools = module.tools
     if "(" in name or tools.accepts(_TRIVIAL, name):
         return step

@@ -22,7 +22,7 @@ class Failed(processes.ChildFailed, CompileError):
 
 @functools.cache
 def tool(name: str) -> str:
-    """The binary itself: the command on PATH is a Python wrapper that is slow to start."""
+    """Returns the path of an IREE binary. The command on PATH is a slow Python wrapper."""
     from iree.compiler.tools import binaries
 
     return binaries.find_tool(name)
@@ -38,7 +38,7 @@ class TimedOut(CompileError):
 
 
 def run(command: Sequence[str], text: str | bytes = "") -> tuple[bytes, str]:
-    """Feeds `text` to the command, and gives its output and its diagnostics. Raises `Failed`."""
+    """Feeds `text` to a command, and returns its output and diagnostics. Raises `Failed`."""
     data = text.encode() if isinstance(text, str) else text
     with time_limit() as seconds:
         try:
@@ -49,8 +49,8 @@ def run(command: Sequence[str], text: str | bytes = "") -> tuple[bytes, str]:
 
 
 def _quoting_only(given: bytes, diagnostics: str) -> str:
-    """MLIR's tools quote the line of any local file that a location names. This drops each quote
-    that is not from the tool's own input."""
+    """Drops the quoted lines that are not from the tool's own input. MLIR's tools quote the line of
+    any local file that a location names."""
     return _QUOTE.sub(lambda x: x[0] if x[1].strip().encode() in given else "", diagnostics)
 
 

@@ -56,10 +56,10 @@ def unified(before: str, after: str) -> Diff:
 
 
 def aligned(old: Sequence[str], new: Sequence[str]) -> Pairs:
-    """The indices of the lines of both, in order; a removed or added line is paired with None.
+    """Pairs the indices of equal lines, in order. A removed or added line is paired with None.
 
-    Lines are matched with their names blanked, and a match stands only if each name in it refers
-    to what the other does. So swapped operands are a change, and `%7` becoming `%6` is not.
+    Lines are matched with their names blanked, and a match stands only if each name in it refers to
+    what the other does. So swapped operands are a change, and `%7` becoming `%6` is not.
     """
     partner: dict[str, str] = {}  # old name -> new name
     origin: dict[str, str] = {}
@@ -91,7 +91,7 @@ def aligned(old: Sequence[str], new: Sequence[str]) -> Pairs:
 
 
 def matched(old: Sequence[Hashable], new: Sequence[Hashable]) -> Pairs:
-    """The indices of equal items side by side, and of the others beside None."""
+    """Pairs the indices of equal items, and each other item's index with None."""
     shortest = min(len(old), len(new))
     head = next((n for n in range(shortest) if old[n] != new[n]), shortest)
     tail = next((n for n in range(shortest - head) if old[~n] != new[~n]), shortest - head)
@@ -108,7 +108,7 @@ def matched(old: Sequence[Hashable], new: Sequence[Hashable]) -> Pairs:
 
 
 def hunks(pairs: Pairs) -> Iterator[tuple[list[int], list[int]]]:
-    """Each matched pair, and each run of changes, as its indices on either side."""
+    """Yields each matched pair, and each run of changes, as its indices on either side."""
     left: list[int] = []
     right: list[int] = []
     for i, j in pairs:
@@ -125,7 +125,7 @@ def hunks(pairs: Pairs) -> Iterator[tuple[list[int], list[int]]]:
 
 
 def _blanked(lines: Sequence[str]) -> list[str]:
-    """Without the names of values, and with each alias known by what it stands for."""
+    """Returns the lines with value names blanked, and each alias replaced by its meaning."""
     meanings: dict[str, str] = {}
 
     def spelled(text: str) -> str:

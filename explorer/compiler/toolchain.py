@@ -1,4 +1,4 @@
-"""What a toolchain has to say of itself: its stages, and how it compiles."""
+"""The interface of a toolchain: its stages, its binary format, and how it compiles."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class StageSpec:
 
     @property
     def is_editable(self) -> bool:
-        """Whether it is MLIR of the whole program, from which a compile can be taken up."""
+        """Whether this is MLIR of the whole program, from which a compile can resume."""
         return self.language == "mlir" and not self.suffix
 
 
@@ -68,7 +68,7 @@ LINALG_PURPOSE = "Each op as a nest of loops over tensors, in a form that can be
 
 @dataclass(frozen=True)
 class Job:
-    """A compile of the IR that stands after the phase `first`."""
+    """A compile of a module, which holds the IR after the phase `first`."""
 
     module: MlirModule
     target: Target
@@ -84,7 +84,7 @@ class AppliedStep(NamedTuple):
 
 
 class Toolchain(abc.ABC):
-    """It keeps no state, and its methods raise `process.Failed`."""
+    """A compiler from MLIR to a binary. It has no state, and its methods raise `process.Failed`."""
 
     package: str  # that installs it
     tools: MlirTools = IREE  # that read its IR
@@ -100,41 +100,41 @@ class Toolchain(abc.ABC):
 
     @abc.abstractmethod
     def identity(self, job: Job) -> Sequence[str]:
-        """What the binary depends on, besides the text."""
+        """Returns all that the binary depends on besides the text, for the cache key."""
 
     @abc.abstractmethod
     def compile(self, job: Job) -> tuple[bytes, Dumps | None]:
-        """The binary, and the IR after each phase, by name, unless the disk had no room for it."""
+        """Returns the binary, and the IR after each phase unless the disk is full."""
 
     @abc.abstractmethod
     def to_linalg(self, job: Job) -> MlirModule:
-        """The IR after `linalg_phase`."""
+        """Returns the IR after `linalg_phase`."""
 
     @abc.abstractmethod
     def schedule(self, placed: Placed, module: MlirModule, target: Target) -> list[AppliedStep]:
-        """None if it matches nothing. Raises `ScheduleError`."""
+        """Returns the IR after each step; nothing if it matches no op. Raises `ScheduleError`."""
 
     @abc.abstractmethod
     def known_flags(self) -> Mapping[str, str]:
-        """Those that a user may add, by name. One that is refused has the reason."""
+        """Maps each flag's name to why a user may not give it, or to "" if they may."""
 
     @abc.abstractmethod
     def passes(self, job: Job, last: str) -> list[Pass]:
-        """Those that change something on the way to the phase `last`."""
+        """Returns the passes that change something on the way to the phase `last`."""
 
     @abc.abstractmethod
     def command(self, job: Job, file: str, stage: StageSpec | None) -> str:
-        """For a shell. It takes `file`, which holds the job's text, to a stage or to a binary."""
+        """Returns the shell command from the job's text in `file` to a stage or a binary."""
 
     def machine_code(self, job: Job) -> Dumps | None:
         return {}
 
     def fits_bindings(self, job: Job, ir_after: Callable[[str], MlirModule]) -> bool:
-        """Whether no kernel has more buffers and constants than the target can give it."""
+        """Returns whether each kernel's buffers and constants are within the target's limits."""
         return True
 
     def kernel_passes(self, job: Job, kernel: str) -> Mapping[str, list[Pass]]:
-        """By the language that they work in."""
+        """Returns the passes that compile one outlined kernel, by the language they work in."""
         return {}
 
     def kernel_reproducer(self, job: Job, kernel: str, file: str) -> str:
@@ -142,7 +142,7 @@ class Toolchain(abc.ABC):
         raise ExplorerError(f"{job.target.name} compiles no kernel by itself. Save a stage's text.")
 
     def first_phase(self, module: MlirModule, phase: str) -> str:
-        """Where a compile takes up a module that was written for `phase`."""
+        """Returns the phase at which a compile resumes, for a module written for `phase`."""
         return phase
 
 
@@ -151,7 +151,7 @@ def toolchain_of(target: Target) -> Toolchain:
 
 
 def stages_for(target: Target, is_scheduled: bool = False) -> list[StageSpec]:
-    """Those after the first MLIR."""
+    """Returns the stages that follow the first MLIR, for this target."""
     own = [x for x in toolchain_of(target).stages if not x.suffix or x.name in target.code_stages]
     if not is_scheduled:
         return own

@@ -29,7 +29,7 @@ def backend(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Any:
-    """`options` are those of `Computation.compile`. A `mode` is Inductor's, and is ignored."""
+    """Compiles one of Dynamo's graphs. `options` are `Computation.compile`'s; `mode` is ignored."""
     given = dict(options or {})
     for name in given.keys() - _OPTIONS:
         raise ExplorerError(
@@ -46,17 +46,17 @@ def backend(
 
 
 def get_latest_computation() -> Computation | None:
-    """The graph that ran last. None before the first."""
+    """Returns the graph that ran last, or None before the first."""
     return _journal.latest
 
 
 def metrics() -> Metrics:
-    """A copy of the counts since `reset`."""
+    """Returns a copy of the counts since `reset`."""
     return _journal.metrics.copy()
 
 
 def history() -> History:
-    """Each graph's first execution, with why it broke or was compiled again, and the last 200."""
+    """Returns the last 200 executions and each graph's first, with why it broke or recompiled."""
     return _journal.log.history()
 
 

@@ -50,7 +50,7 @@ class Capture:
     results: tuple[Result, ...]
 
     def sizes_for(self, args: Sequence[Any]) -> Sizes | None:
-        """None if the graph is not for these arguments."""
+        """Returns the dynamic sizes of a call, or None if this graph does not serve it."""
         sizes = {s: args[i] if d is None else args[i].shape[d] for s, (i, d) in self.places.items()}
         are_lengths = all(args[i] in _LENGTHS for i, d in self.places.values() if d is None)
         is_same = all(args[i] == x for i, x in self.pinned.items()) and all(
@@ -62,14 +62,14 @@ class Capture:
 def capture(
     graph: torch.fx.Graph, module: torch.fx.GraphModule, args: Sequence[Any], origin: DynamoOrigin
 ) -> Capture:
-    """The `module` has the graph's constants and subgraphs. No two results share memory."""
+    """Records a graph whose results share no memory. `module` has its constants and subgraphs."""
     _require_cpu(module)
     with contextlib.closing(Tracer(Provenance())) as tracer, torch_private.plain_eager():
         return _Capturer(tracer, graph, args, origin).capture(module)
 
 
 def _require_cpu(module: torch.fx.GraphModule) -> None:
-    """Our graphs do not say where a tensor is, and compiled code can read only the host's."""
+    """Raises unless all tensors are dense and on the CPU, as our graphs record no device."""
     graphs = (x.graph for x in module.modules() if isinstance(x, torch.fx.GraphModule))
     examples = [node.meta.get("val") for graph in graphs for node in graph.nodes]
     for tensor in filter(torch.is_tensor, leaves(examples)):
@@ -117,7 +117,7 @@ class _Capturer:
                 self._places[self._sizes[size]] = position, dim
 
     def _ours(self, size: Any) -> Any:
-        """None if the arguments do not tell it."""
+        """Returns one of Dynamo's sizes in our symbols, or None if the arguments do not fix it."""
         if not is_symbolic(size) or size in self._sizes:
             return self._sizes.get(size, size)
         if not size.free_symbols <= self._sizes.keys():
@@ -166,7 +166,7 @@ class _Capturer:
         return Capture(recording, inputs, self._places, self._pinned, self._offsets(), results)
 
     def _offsets(self) -> dict[int, int]:
-        """`as_strided` counts from the start of a storage, and Dynamo does not guard an offset."""
+        """Returns the storage offsets that `as_strided` depends on, since Dynamo guards none."""
         calls = (x for x in self._graph.nodes if str(x.target).startswith("aten.as_strided"))
         owners = {chain_of_views(x.all_input_nodes[0])[-1] for x in calls}
         return {i: self._args[i].storage_offset() for i in self._inputs if self._nodes[i] in owners}
@@ -184,7 +184,7 @@ class _Capturer:
     def _recording(
         self, graph: Graph, values: Mapping[Pending, Value], writes: Mapping[int, Value]
     ) -> tuple[Recording, tuple[Any, ...]]:
-        """With the inputs in a trace's order: arguments, and then weights and constants."""
+        """Returns the recording and its inputs' origins: arguments, then weights and constants."""
         positions = {found.value: position for position, found in self._inputs.items()}
         inputs: dict[Value, Any] = {}
         labels, weights, state = {}, set(), {}

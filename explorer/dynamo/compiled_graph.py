@@ -39,8 +39,8 @@ from explorer.steps.log import Log
 from explorer.steps.planning import StepOptions
 from explorer.steps.reporting import Metrics
 
-_MOST_VARIANTS = 8  # as many as Dynamo allows a function
-_USERS_OWN = PassError | ScheduleError  # mistakes that running the graph in eager would hide
+_MAX_VARIANTS = 8  # as many as Dynamo allows a function
+_USER_ERRORS = PassError | ScheduleError  # mistakes that running the graph in eager would hide
 
 
 class Journal:
@@ -54,7 +54,7 @@ class Journal:
 
 @dataclass(frozen=True)
 class _Variant:
-    """Our recording may rely on more than Dynamo guards, such as a number that is no size."""
+    """One recording of the graph, which may assume more than Dynamo guards, such as a scalar."""
 
     capture: Capture
     computation: Computation
@@ -100,7 +100,7 @@ class CompiledFxGraph:
             new = self._new_variant(args)
         except Exception as error:  # whatever has stopped us, eager may be able to run the graph
             if isinstance(
-                error, Cancelled | (CompileError if self._options.strict else _USERS_OWN)
+                error, Cancelled | (CompileError if self._options.strict else _USER_ERRORS)
             ):
                 raise
             refusal = _reason(error)
@@ -114,9 +114,9 @@ class CompiledFxGraph:
         return self._in_eager(args, refusal)
 
     def _new_variant(self, args: Sequence[Any]) -> _Variant:
-        if len(self._variants) == _MOST_VARIANTS:
+        if len(self._variants) == _MAX_VARIANTS:
             raise ExplorerError(
-                f"it has needed {_MOST_VARIANTS} compiles, for a value that changes."
+                f"it has needed {_MAX_VARIANTS} compiles, for a value that changes."
             )
         captured = capture(self._split.computed, self._module, args, self._origin)
         recording, graph = captured.recording, captured.recording.graph
@@ -144,7 +144,7 @@ class CompiledFxGraph:
                 variant.expanded.fitted(args) if variant.expanded else (variant.executable, args)
             )
             inputs = [self._buffer(variant, n, taken, sizes) for n in range(len(plan.inputs))]
-            run = Run(code, inputs, sizes, given_up={inputs[i] for i in writes.values()})
+            run = Run(code, inputs, sizes, donated={inputs[i] for i in writes.values()})
             computed = call(
                 run,
                 lambda outputs: [_result(x, outputs, run.sizes) for x in captured.results],

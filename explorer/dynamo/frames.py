@@ -31,7 +31,7 @@ class DynamoOrigin:
 
     @classmethod
     def of(cls, graph: torch.fx.GraphModule) -> DynamoOrigin:
-        """To be called while Dynamo waits for the backend."""
+        """Reads the frame that Dynamo is compiling, so it must be called from the backend."""
         frame, stack = torch_private.dynamo_frame(graph), Provenance().locate().stack
         callers = tuple([x for x in stack if not x.is_in_library][-1:])
         ends = (Frame.witnessed(x.filename, x.lineno, x.name) for x in frame.stack)
@@ -60,12 +60,12 @@ class DynamoOrigin:
         return Source(stack, scopes, self.phase)
 
     def _frame(self, file: str, line: int, function: str, code: str) -> Frame:
-        """Dynamo passes on the stack traces of an exported program, which are only claims."""
+        """Makes a frame. One that Dynamo did not trace is an exported program's unproven claim."""
         make = Frame.witnessed if (file, line) in self.lines else Frame.claimed
         return make(file, line, function, code)
 
     def input(self, node: torch.fx.Node) -> tuple[str, bool]:
-        """A placeholder's name, and whether it is a weight."""
+        """Returns a placeholder's name, and whether it is a weight."""
         if (found := torch_private.aot_input(node)) is None:
             return node.name.replace("tangents", "gradient"), False
         python = self.inputs[found[0]]
@@ -73,7 +73,7 @@ class DynamoOrigin:
         return join_path(self._path(python), *found[1]), is_weight
 
     def _path(self, python: str) -> str:
-        """Such as "fc.bias"."""
+        """Turns Dynamo's expression for a member into a path such as "fc.bias"."""
         while (plainer := _GETATTR.sub(r"\1[\2]", python)) != python:
             python = plainer
         variable, dot, rest = dotted(_plain(python)).partition(".")
@@ -85,7 +85,7 @@ def _plain(python: str) -> str:
 
 
 def _in_words(message: str) -> str:
-    """The first line of one of Dynamo's, without its numbering and its spelling of variables."""
+    """Returns the first line of a Dynamo message, without its numbering and `L['x']` spellings."""
     if message.startswith("generic_jump"):
         return "Python branches on a tensor's value"
     line = re.sub(r"^\d+/\d+: ", "", message.strip().partition("\n")[0])

@@ -47,7 +47,7 @@ def hoist_floats(original: torch.fx.Graph) -> tuple[torch.fx.Graph, Callable[...
 
 
 def _cast_before_comparisons(graph: torch.fx.Graph) -> None:
-    """Dynamo casts a float for arithmetic with a tensor, but not for a comparison with one."""
+    """Casts a float that is compared with a tensor. Dynamo does that only for arithmetic."""
     for node in graph.nodes:
         if len(node.all_input_nodes) == 2 and _is_float(number := node.all_input_nodes[1]):
             other, result = (x.meta.get("val") for x in (node.all_input_nodes[0], node))

@@ -52,7 +52,7 @@ def split_views(graph: torch.fx.Graph) -> SplitGraph:
 
 
 def _final_views(results: Sequence[Node]) -> dict[Node, None]:
-    """A reshape of a tensor that no other result shares stays, so that figures end in its shape."""
+    """Returns the views to split off. An unshared reshape stays, so figures end in its shape."""
     chains = [chain_of_views(x) for x in dict.fromkeys(results)]
     sharers = collections.Counter(root for *_, root in chains)
     return {

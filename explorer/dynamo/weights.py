@@ -15,13 +15,13 @@ from explorer.errors import ExplorerError
 from explorer.graph import TensorType
 from explorer.recording import host
 from explorer.recording.tracing.tracer import has_same_bits, real_values
-from explorer.runtime.buffers import LEAST_ALIGNMENT, SHARED_ALIGNMENT, Buffer
+from explorer.runtime.buffers import MIN_ALIGNMENT, SHARED_ALIGNMENT, Buffer
 from explorer.runtime.devices import Device
 from explorer.target import Target
 
 
 class LiveWeight(Buffer):
-    """For a computation to show. It does not keep the model alive."""
+    """A weak reference to a model's weight, for a computation to show."""
 
     __slots__ = ("_weight",)
 
@@ -38,12 +38,12 @@ class LiveWeight(Buffer):
 
 
 def target_for(weights: Iterable[torch.Tensor], target: Target) -> tuple[Target, int]:
-    """Returns the target for code that reads these weights where they lie, and the alignment that
+    """Returns the target for code that reads these weights in place, and the alignment that
     it assumes. A weight that is mapped from a checkpoint is seldom aligned as usual. It is never
     moved, since NumPy or the mapping's owner may be using its memory."""
     offsets = {x.data_ptr() % SHARED_ALIGNMENT for x in weights}
-    if target.unaligned and any(x and x % LEAST_ALIGNMENT == 0 for x in offsets):
-        return replace(target, flags=(*target.flags, *target.unaligned)), LEAST_ALIGNMENT
+    if target.unaligned and any(x and x % MIN_ALIGNMENT == 0 for x in offsets):
+        return replace(target, flags=(*target.flags, *target.unaligned)), MIN_ALIGNMENT
     return target, SHARED_ALIGNMENT
 
 

@@ -1,1 +1,1 @@
-"""A graph to a plan of segments, a plan to an executable on a device, and that to results."""
+"""Plans a graph as segments, loads the plan on a device, and runs it."""

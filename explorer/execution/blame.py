@@ -15,9 +15,9 @@ from explorer.target import Target
 
 
 def guilty_ops(graph: Graph, rejection: Rejected, target: Target) -> dict[Any, str]:
-    """The compiler's complaint about each op, by signature, that it rejects even alone.
+    """Returns the compiler's error for each op that it rejects even alone, by signature.
 
-    None may be: then it is the way in which ops were fused that fails.
+    The result is empty if only the way in which the ops were fused fails.
     """
     distinct = list({signature(op): op for op in graph.ops}.values())
     found = _bisect(named_ops(graph, rejection), target) or _bisect(distinct, target)
@@ -34,7 +34,7 @@ def named_ops(graph: Graph, rejection: Rejected) -> list[Op]:
 def _bisect(ops: Sequence[Op], target: Target) -> dict[Any, str]:
     if not ops:
         return {}
-    apart = _apart(ops)
+    apart = _unfused(ops)
     try:
         compile_mlir(printer.for_compiler(apart), target, optimize=False)
     except Rejected as rejection:
@@ -46,8 +46,8 @@ def _bisect(ops: Sequence[Op], target: Target) -> dict[Any, str]:
     return {}
 
 
-def _apart(ops: Sequence[Op]) -> Graph:
-    """The ops side by side, each with inputs of its own, so that none is fused with another."""
+def _unfused(ops: Sequence[Op]) -> Graph:
+    """Returns a graph of the ops, each with inputs of its own, so that none can be fused."""
     alone = [op.with_operands(lambda value: Value(value.type), handles=(0,)) for op in ops]
     symbols = dict.fromkeys(symbol for op in ops for symbol in symbols_of(op))
     sizes = [Value(TensorType((symbol,), torch.float32)) for symbol in symbols]

@@ -1,7 +1,4 @@
-"""One call of compiled code, whose effects all happen or none does, whenever an interrupt comes.
-
-Programs and `torch.compile` both call through here.
-"""
+"""Calls compiled code atomically: all of a call's effects happen or none, even on an interrupt."""
 
 from __future__ import annotations
 

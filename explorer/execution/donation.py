@@ -1,4 +1,4 @@
-"""Buffer donation: the writes into an input that can be done where it lies, with no copy."""
+"""Buffer donation: finds the writes to an input that can be done in place, with no copy."""
 
 from __future__ import annotations
 
@@ -20,8 +20,10 @@ _SAME_MEMORY = (*OVERWRITING, aten.view.default, RESHAPE)
 def in_place_ops(
     ops: Sequence[Op], outputs: Sequence[Value], donated: Mapping[Value, Value]
 ) -> set[Op]:
-    """The lowered ops that lead from a donated input to its successor, if nothing else reads what
-    they overwrite. No op of the host may wait for one: if it raised, the input would be spoiled."""
+    """Returns the lowered ops that may overwrite a donated input, as nothing else reads it.
+
+    No host op may depend on one of them: if it raised, the input would be left half written.
+    """
     if not donated:
         return set()
     uses = collections.Counter((*outputs, *(x for op in ops for x in op.operands)))

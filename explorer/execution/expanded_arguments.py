@@ -18,8 +18,8 @@ WORTH_A_COMPILE = 2**25  # bytes of copies
 
 
 class ExpandedArguments:
-    """A program's code takes contiguous tensors, as any call may pass. For each way in which calls
-    expand them, this compiles the same ops once more, to take the tensors at their real size."""
+    """Compiles a graph again for each pattern of broadcast (stride 0) arguments that calls pass.
+    The usual code takes contiguous tensors, so it would need them copied at full size."""
 
     def __init__(
         self,
@@ -43,7 +43,7 @@ class ExpandedArguments:
             taken[position] = full.detach()[tuple(slice(1 if n == 1 else None) for n in shape)]
             saving += full.nbytes - taken[position].nbytes
         # A user's pass or schedule might treat the other graph differently.
-        if saving < self._price or plan.options.passes or plan.options.schedules:
+        if saving < self._min_saving or plan.options.passes or plan.options.schedules:
             return general, arguments
         if (key := tuple(shapes.items())) not in self._variants:
             graph = with_unexpanded_inputs(plan.graph, shapes)
@@ -53,8 +53,8 @@ class ExpandedArguments:
         return self._variants[key], taken
 
     @functools.cached_property
-    def _price(self) -> int:
-        """In bytes. Another executable folds and packs its own weights."""
+    def _min_saving(self) -> int:
+        """The bytes that a variant must save. It folds and packs its own copy of the weights."""
         return WORTH_A_COMPILE + sum(x.to_host().nbytes for x in self._general.preloaded.values())
 
     def _real_shapes(self, tensors: Mapping[Value, torch.Tensor]) -> dict[Value, tuple[Dim, ...]]:

@@ -21,10 +21,11 @@ def interpreter(
     kept: Collection[Value] | None = None,
     note_seconds: Callable[[Op, float], None] | None = None,
 ) -> Callable[[Tensors, Sizes], None]:
-    """A function that adds the ops' results to its tensors, and their new sizes to its sizes.
+    """Returns a function that runs the ops, adding their results and sizes to its arguments.
 
-    Given the values to be `kept`, it frees the others. One that is to `note_seconds` keeps views,
-    for eager's own speed. It is only for timing: in a graph, a view is taken of packed data.
+    Given `kept`, it frees all other values after their last use. Given `note_seconds`, it leaves
+    views uncopied to match eager's speed, which suits only timing: a graph's views assume
+    contiguous operands.
     """
     keeps_views = note_seconds is not None
     dying = Graph((), tuple(ops), ()).last_uses() if kept is not None else {}
@@ -40,7 +41,7 @@ def interpreter(
         with torch_private.plain_eager():
             for op, is_direct, dead in steps:
                 started = time.perf_counter()
-                if not (results := is_direct and _directly(op, tensors)):
+                if not (results := is_direct and _call_on_views(op, tensors)):
                     bind_sizes(op, results := host.run(op, fetch, sizes), sizes)
                 tensors.update(zip(op.results, results, strict=False))
                 for value in dead:
@@ -64,7 +65,7 @@ def bind_sizes(op: Op, results: Sequence[torch.Tensor], sizes: Sizes) -> None:
 
 
 def require_conditions(conditions: Iterable[Condition], sizes: Sizes) -> None:
-    """Those whose sizes are all known."""
+    """Raises `GuardError` for a false condition. Those with an unknown size are skipped."""
     for condition in conditions:
         symbols = condition.holds.free_symbols
         if symbols <= sizes.keys() and not resolve(condition.holds, sizes):
@@ -79,7 +80,7 @@ def require_conditions(conditions: Iterable[Condition], sizes: Sizes) -> None:
 
 
 def located(error: Exception, op: Op, prefix: str = "") -> Exception:
-    """An error of a guard or a check, with the line that it stands for."""
+    """Returns a guard's or a check's error, with the source line of its op added."""
     message = f"{prefix}{error}\n{op.source.excerpt()}"
     if isinstance(error, GuardError):
         return GuardError(message, error.mismatches, op.source)
@@ -94,8 +95,8 @@ def _is_plain(op: Op) -> bool:
     return is_simple and not any(isinstance(x, special) or is_symbolic(x) for x in nested)
 
 
-def _directly(op: Op, tensors: Tensors) -> Any:
-    """None for a view that needs its operand packed."""
+def _call_on_views(op: Op, tensors: Tensors) -> Any:
+    """Calls the op on its operands as they are, or returns None if it needs them contiguous."""
     try:
         result = op.target(*[tensors[x] if type(x) is Value else x for x in op.args], **op.kwargs)
     except RuntimeError:

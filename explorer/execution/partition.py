@@ -14,7 +14,7 @@ from explorer.graph.sizes import symbols_of
 def partition(
     inputs: Sequence[Value], ops: Sequence[Op], kept: Collection[Value], in_place: Collection[Op]
 ) -> Iterator[Graph | HostSegment]:
-    """A graph for each segment to compile. The `kept` values are still there at the end.
+    """Yields the segments in order: a graph for each one to compile. `kept` values stay live.
 
     The ops that overwrite an input `in_place` wait until nothing is left that could raise.
     """
@@ -45,7 +45,7 @@ def partition(
 
 
 def _round_numbers(ops: Sequence[Op], not_before: Mapping[Op, int]) -> dict[Op, int]:
-    """Each op runs as early as it can: the host's in even rounds, the device's in odd ones.
+    """Schedules each op as early as it can run: the host's in even rounds, the device's in odd.
 
     Random ops keep their order, so a seed means what it does in eager. Checks and guards keep
     theirs, and come before any later Python op, which must not see what they would refuse.
@@ -74,7 +74,7 @@ def _round_numbers(ops: Sequence[Op], not_before: Mapping[Op, int]) -> dict[Op, 
 
 
 def _size_carriers(inputs: Sequence[Value], ops: Sequence[Op]) -> dict[object, Value]:
-    """For each symbol, the first value that has it as a size."""
+    """Maps each symbol to the first value that has it as a size."""
     values = [*inputs, *(x for op in ops if op.kind is Kind.DATA_DEPENDENT for x in op.results)]
     return {
         dim: value for value in reversed(values) for dim in value.type.shape if is_symbolic(dim)

@@ -94,8 +94,8 @@ class Plan:
     def inputs(self) -> tuple[Value, ...]:
         return (*self.graph.inputs, *self.lifted.vectors.values())
 
-    def further_inputs(self, given: int, graph: Graph, sizes: Sizes) -> list[torch.Tensor]:
-        """After so many that a step has: those whose length is a size, and the lifted numbers."""
+    def extra_inputs(self, given: int, graph: Graph, sizes: Sizes) -> list[torch.Tensor]:
+        """Returns the inputs after the first `given`: size carriers, then the lifted numbers."""
         types = (x.type.resolved(sizes) for x in self.graph.inputs[given:])
         lengths = [torch.zeros(x.shape, dtype=x.dtype, device="cpu") for x in types]
         return [*lengths, *self.lifted.gather(graph)]
@@ -106,7 +106,7 @@ class Plan:
 
     @functools.cached_property
     def donated(self) -> set[Value]:
-        """What the compiled code overwrites."""
+        """The inputs that the compiled code overwrites."""
         return {value for segment in self.compiled for value in segment.graph.donated}
 
     @functools.cached_property
@@ -123,7 +123,7 @@ class Plan:
 
     @functools.cached_property
     def at_load(self) -> Graph:
-        """From the weights to what was folded or packed."""
+        """The graph that runs once, at load, to fold constants and pack weights."""
         early = (x for x in self.segments if isinstance(x, HostSegment) and x.at_load)
         ops = tuple(op for segment in early for op in segment.ops)
         later = {x for segment in self.each_call for op in _ops_of(segment) for x in op.operands}
@@ -144,7 +144,7 @@ class Plan:
 
     @functools.cached_property
     def dead_after(self) -> dict[Op, list[Value]]:
-        """The results of the host's pure ops that nothing needs after each of its ops."""
+        """For each host op, the results of pure host ops that can be freed after it."""
         kept = {x for segment in self.compiled for x in segment.graph.inputs}
         kept.update(self.values[output] for output in self.graph.outputs)
         kept.update(self.at_load.outputs)
@@ -154,6 +154,6 @@ class Plan:
         return {op: [x for x in dying if x in made] for op, dying in last_uses.items()}
 
     def with_tiers(self, graph: Graph) -> Graph:
-        """The recorded graph, or one like it, with each op's tier filled in."""
+        """Returns the recorded graph, or one like it, with each op's tier filled in."""
         ops = tuple(replace(op, tier=self.tiers.get(op.handle)) for op in graph.ops)
         return replace(graph, ops=ops)

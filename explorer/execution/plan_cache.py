@@ -24,7 +24,8 @@ def plan_for(
     examples: Sizes | None = None,
     lifted: Collection[int] = (),
 ) -> Plan:
-    """`examples` has a size for each symbol, and `lifted` the ops whose numbers are passed in."""
+    """Returns a cached or a new plan. `examples` has a size for each symbol, and `lifted` the
+    handles of the ops whose numbers are inputs."""
     if options.passes:  # a function may do something else each time; its binaries are still cached
         return make_plan(graph, target, options, examples, LiftedNumbers.of(graph, lifted))
     constants = tuple((x in graph.constants, x in graph.donated) for x in graph.inputs)
@@ -39,11 +40,11 @@ def plan_for(
 
 
 def _rebound(plan: Plan, recorded: Graph) -> Plan:
-    """The same plan, with the values and the sources of another graph."""
-    twins = dict(zip(plan.graph.values(), recorded.values(), strict=True))
+    """Returns the same plan, with the values and the sources of another graph."""
+    renamed = dict(zip(plan.graph.values(), recorded.values(), strict=True))
 
     def value(x: Value) -> Value:
-        return twins.get(x, x)
+        return renamed.get(x, x)
 
     def op(old: Op) -> Op:
         sources = tuple(dict.fromkeys(x for h in old.handles for x in recorded.all_ops[h].sources))

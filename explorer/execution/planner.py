@@ -46,14 +46,17 @@ def make_plan(
     exposes_values: bool = False,
     start: Graph | None = None,
 ) -> Plan:
-    """One that `exposes_values` returns each recorded value that the graph passes leave. The
-    passes begin at `start`, if that is given: a graph that earlier passes made of `graph`."""
+    """Rewrites, lowers, partitions and compiles a graph.
+
+    With `exposes_values`, the plan outputs each recorded value that the graph passes leave. The
+    passes begin at `start`, if that is given: a graph that earlier passes made of `graph`.
+    """
     lifted = lifted or LiftedNumbers()
     passes = pipeline.passes_for(target, options.optimize, options.disabled)
     compiler = _SegmentCompiler(target, options, [x for x in passes if x.on_segments])
 
     def after_user_passes() -> running.PassOutcome:
-        """They come first, so that kernels and schedules apply to the ops that they make."""
+        """Runs the user's passes first, so that kernels and schedules apply to their ops."""
         if not options.passes:
             return running.PassOutcome(start or graph)
         settled = tiers.with_settled_tiers(graph, Kernels(), lifted, ())
@@ -116,7 +119,7 @@ def _with_replacements_named(assigned: tiers.Assignment, graph: Graph) -> dict[i
 
 
 def _survivors(graph: Graph, optimized: Graph) -> tuple[Value, ...]:
-    """The recorded values that can be had without undoing a fusion, if only in another layout."""
+    """Returns the recorded values that can be had without undoing a fusion, in any layout."""
     used, left = graph.used_values(), optimized.used_values()
     inner = {handle for op in optimized.ops for handle in op.handles[:-1]}
     ends = {op.handles[-1] for op in optimized.ops} - inner
@@ -125,7 +128,7 @@ def _survivors(graph: Graph, optimized: Graph) -> tuple[Value, ...]:
 
 
 def _require_applied(plan: Plan) -> None:
-    """Each schedule, in one segment at least."""
+    """Raises `ScheduleError` if a required schedule applied in no segment."""
     for number, placed in enumerate(plan.options.schedules):
         steps = (step for x in plan.compiled for step in x.binary.compilation.steps())
         if placed.is_required and all(own != number for own, _ in steps):
@@ -133,7 +136,7 @@ def _require_applied(plan: Plan) -> None:
 
 
 def host_plan(graph: Graph, target: Target, options: Options, why: str = "") -> Plan:
-    """Nothing is compiled. Given a reason, the ops that a device could run are fallbacks."""
+    """Returns a plan that compiles nothing. Given a reason, pure ops count as fallbacks."""
     tier_of = {op.handle: Tier.HOST for op in graph.ops}
     fallbacks = {op.handle: why for op in graph.ops if why and op.kind is Kind.PURE}
     values = {x: x for x in graph.outputs}
@@ -141,7 +144,7 @@ def host_plan(graph: Graph, target: Target, options: Options, why: str = "") -> 
 
 
 def warn_of_fallbacks(plan: Plan, graph: Graph, warned: set[Any]) -> None:
-    """Once for each op and line. `warned` remembers which."""
+    """Warns of host fallbacks and unused kernels, once for each op and line in `warned`."""
 
     def warn(op: Op, message: str, category: type[Warning]) -> None:
         if (key := (op.name, op.source.file, op.source.line, category)) not in warned:
@@ -159,7 +162,7 @@ def warn_of_fallbacks(plan: Plan, graph: Graph, warned: set[Any]) -> None:
 
 
 def _unasked_fallbacks(plan: Plan, graph: Graph) -> list[Op]:
-    """Python ops and Python kernels are on the host by the user's own choice."""
+    """Returns the ops that fell back to the host, other than the user's own Python ones."""
     ops = (graph.ops[handle] for handle in plan.fallbacks if plan.tiers[handle] is Tier.HOST)
     return [op for op in ops if op.kind is not Kind.PYTHON]
 
@@ -188,7 +191,7 @@ def _symbols(graph: Graph, examples: Sizes) -> Symbols:
 
 
 class _SegmentCompiler:
-    """It learns, over the attempts at one plan, what the compiler will not take."""
+    """Compiles a plan's segments, and remembers across replans what the compiler rejected."""
 
     def __init__(self, target: Target, options: Options, passes: Sequence[GraphPass]) -> None:
         self._target, self._optimize, self._passes = target, options.optimize, passes
@@ -197,7 +200,7 @@ class _SegmentCompiler:
         self.picked = {h for placed in options.schedules for x in placed.groups for h in x}
         self._untuned = replace(target, registers=None)
         self._symbols: Symbols | None = None
-        self.rejected: dict[Any, str] = {}  # its complaint, by the signature of a lowered op
+        self.rejected: dict[Any, str] = {}  # its error, by the signature of a lowered op
         self.refused: dict[int, str] = {}  # why a recorded op goes to the host, by handle
 
     def lowerings(self, symbols: Symbols | None) -> Callable[[Op], Lowering]:
@@ -265,8 +268,8 @@ class _SegmentCompiler:
         return compile_mlir(printer.for_compiler(graph), self._target, optimize, schedules)
 
     def _learn(self, graph: Graph, guilty: Mapping[Any, str]) -> None:
-        """The lowering avoids what it knows to be rejected. If a pass brings that back, its op
-        goes to the host, or planning would never end."""
+        """Notes rejected ops for the lowering to avoid. If a pass brings one back, its op goes to
+        the host, or planning would never end."""
         for op in graph.ops:
             if (key := signature(op)) in guilty and key in self.rejected:
                 self.refused[op.handle] = f"the compiler rejects it ({guilty[key]})"

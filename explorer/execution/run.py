@@ -1,7 +1,4 @@
-"""Loads a plan on a device, and runs it.
-
-Callers apply the writes once all has gone well. Only what they give up is changed here.
-"""
+"""Loads a plan on a device, and runs it. Of its inputs, only donated ones are written to."""
 
 from __future__ import annotations
 
@@ -64,7 +61,7 @@ class Executable:
         return "".join(x.printed for x in self.modules.values()) if self.is_isolated else ""
 
     def with_constants(self, constants: Mapping[Value, Buffer]) -> Executable:
-        """After the ops that run once. They must, before the first call."""
+        """Folds constants and packs weights, which must be done before the first call."""
         run = Run(self, [constants.get(x) for x in self.plan.inputs])
         with torch_private.plain_eager():
             return replace(self, preloaded=run.preload())
@@ -80,20 +77,20 @@ class Run:
         sizes: Sizes | None = None,
         graph: Graph | None = None,
         known: Mapping[int, Sequence[torch.Tensor]] | None = None,
-        given_up: Container[Buffer] = (),
+        donated: Container[Buffer] = (),
         function: str = "",
     ) -> None:
-        """`graph` may be another than the planned one, if only its sources and lifted numbers
-        differ. `known` has the results of the ops that have run already, by handle. The inputs
-        that are `given_up` may be overwritten, once nothing can fail. For opened MLIR, `function`
-        names the function to call."""
+        """`graph` may differ from the planned one in its sources and lifted numbers. `known` has
+        the results of ops that have run already, by handle. The `donated` inputs may be
+        overwritten, once nothing can fail. For opened MLIR, `function` names the function to
+        call."""
         self.executable, self.plan = executable, executable.plan
         self.graph, self.sizes = graph or self.plan.graph, dict(sizes or {})
         self.failed: int | None = None
         if len(inputs) < len(self.plan.inputs):
-            further = self.plan.further_inputs(len(inputs), self.graph, self.sizes)
+            further = self.plan.extra_inputs(len(inputs), self.graph, self.sizes)
             inputs = [*inputs, *map(Buffer, further)]
-        self._inputs, self._function, self._given_up = inputs, function, given_up
+        self._inputs, self._function, self._donated = inputs, function, donated
         self._buffers = dict(zip(self.plan.inputs, inputs, strict=not function))
         self._buffers.update(executable.preloaded)
         self._known = known or {}
@@ -132,7 +129,7 @@ class Run:
         self.failed = None
 
     def _finish_in_eager(self) -> list[Buffer]:
-        """Compiled code assumes that no dynamic size is 0, so such a call goes down a tier."""
+        """Runs the rest in eager PyTorch, as compiled code assumes that no dynamic size is 0."""
         name = self.executable.device.name
         message = f"A dynamic size is 0 in this call, so eager PyTorch runs it, not {name}."
         if self.plan.options.strict:
@@ -159,7 +156,7 @@ class Run:
             raise _EmptyTensor
         for value in graph.donated.keys() & self._buffers.keys():
             # An endless loop must stay interruptible, so it works on a copy.
-            if self._buffers[value] in self._given_up and not self.plan.may_never_end:
+            if self._buffers[value] in self._donated and not self.plan.may_never_end:
                 assert self._interrupts, "only a call that can defer interrupts gives inputs up"
                 self._interrupts.defer()
             else:
@@ -201,12 +198,12 @@ class Run:
         try:
             return host.run(self._current(op), self._fetch, self.sizes)
         except GuardError:
-            if op.target is not GUARD or not self._eager_passes(op):
+            if op.target is not GUARD or not self._holds_in_eager(op):
                 raise
             return []
 
     def _current(self, op: Op) -> Op:
-        """The op with the numbers of the graph that is being run."""
+        """Returns the op with the lifted numbers of the graph that is being run."""
         now = self.graph.all_ops[op.handle]
         is_lifted = op.handle in self.plan.lifted.offsets and now.target is op.target
         return now.taking(op.operands) if is_lifted else op
@@ -214,8 +211,8 @@ class Run:
     def _fetch(self, leaf: Any) -> Any:
         return self.buffer(leaf).to_host() if type(leaf) is Value else leaf
 
-    def _eager_passes(self, guard: Op) -> bool:
-        """The device rounds differently from eager, which is whose value Python would read."""
+    def _holds_in_eager(self, guard: Op) -> bool:
+        """Returns whether a failed guard holds for eager's value, which rounds differently."""
         graph, recorded = self.plan.graph, self.plan.graph.ops[guard.handle]
         given = [
             *graph.inputs,

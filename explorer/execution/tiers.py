@@ -37,8 +37,8 @@ class Assignment:
 def with_settled_tiers(
     graph: Graph, given: Kernels, lifted: LiftedNumbers, kept: Collection[int]
 ) -> Graph:
-    """So that no pass rewrites an op that has a kernel, whose numbers change between calls, or
-    whose handle is among the `kept`."""
+    """Sets the tier of each op that has a kernel, has lifted numbers or is `kept`, so that no pass
+    rewrites it."""
 
     def settled(op: Op) -> Op:
         if op.handle not in lifted.offsets and given.for_op(op) is not None:
@@ -56,7 +56,7 @@ def assign(
     lifted: LiftedNumbers,
     refused: Mapping[int, str],
 ) -> Assignment:
-    """`refused` has the ops that the compiler cannot take in this graph, by handle."""
+    """Lowers each op in the first tier that takes it. `refused` ops go straight to the host."""
     needed, early = graph.used_values(), set(graph.ancestors(graph.at_load))
     done = Assignment(values={value: value for value in graph.inputs})
     for recorded in graph.ops:

@@ -87,7 +87,7 @@ def forget_graphs() -> None:
 
 
 def get_latest_computation() -> Computation | None:
-    """The graph that ran last, for a step or for a read. None before the first."""
+    """Returns the graph that ran last, for a step or for a read, or None before the first."""
     return _recorder.latest
 
 
@@ -104,10 +104,10 @@ def set_parameter_name(tensor: torch.Tensor, name: str) -> bool:
 
 
 def metrics() -> Metrics:
-    """A copy of the counts since `initialize`."""
+    """Returns a copy of the counts since `initialize`."""
     return _recorder.metrics.copy()
 
 
 def history() -> History:
-    """The last 200 executions: the line that cut each graph, and what made a graph new."""
+    """Returns the last 200 executions, with the line that cut each graph and why it was new."""
     return _recorder.log.history()

@@ -239,7 +239,7 @@ class _FromSamples(_Guess):
         return replace(op, args=args, kwargs=kwargs)
 
     def _should_lift(self, op: Op, numbers: Sequence[Any], results: Sequence[Any]) -> bool:
-        """A number that changes becomes an input, unless it decides a result's size."""
+        """Returns whether the op's numbers become inputs: if they vary, and decide no shape."""
         changes = any(len(set(map(exact, series))) > 1 for series in numbers)
         is_resized = any(len(set(series)) > 1 for shape in results for series in shape)
         if is_resized and (schemas.is_factory(op.target) or cost.is_view(op)):

@@ -89,8 +89,8 @@ class Executor:
     def read(
         self, graph: Graph, inputs: Sequence[Any], known: HostResults
     ) -> tuple[Run, list[Buffer]]:
-        """A question about single integers, such as whether a token is the last, is Python's own
-        logic, and the host answers it exactly."""
+        """Runs a graph for a read. Scalar integer logic, such as a test for the last token, is run
+        on the host, which is exact."""
         types = (value.type for value in graph.values())
         is_logic = all(x.numel == 1 and x.dtype in (torch.bool, torch.int64) for x in types)
         if not is_logic or self._options.strict or self._options.kernels.given or self._is_steered:
@@ -101,11 +101,11 @@ class Executor:
     def execute_in_eager(
         self, graph: Graph, inputs: Sequence[Any], known: HostResults
     ) -> tuple[Run, list[Buffer]]:
-        """For a graph that has grown too large to compile while the user waits."""
+        """Runs a graph on the host, when it has grown too large to compile while the user waits."""
         message = (
             f"{len(graph.ops):,} ops are waiting for a step, the last from:\n"
             f"{graph.ops[-1].source.excerpt()}\n"
-            "Call lazy.mark_step() once in each round of the loop, or raise EXPLORER_PENDING_OPS."
+            "Call lazy.mark_step() once in each iteration, or raise EXPLORER_PENDING_OPS."
         )
         if self._options.strict:
             raise ExplorerError(message)
@@ -117,7 +117,7 @@ class Executor:
         return self._run(Run(self._load(plan), as_buffers(inputs), known=known), compiled=False)
 
     def _load(self, plan: Plan) -> Executable:
-        """A step reads the live weights, so none of its inputs is a constant."""
+        """Loads a plan with no constants, since a step reads the live weights."""
         return Executable.load(plan, self.device).with_constants({})
 
     def _run(self, run: Run, compiled: bool) -> tuple[Run, list[Buffer]]:
@@ -147,7 +147,7 @@ class Executor:
         return family
 
     def _will_change(self, op: Op) -> bool:
-        """An optimizer's step size does, as does the count that a mean's gradient divides by."""
+        """Predicts that an op's numbers will vary: an optimizer's step size, or a mean's count."""
         if op.source.phase == "optimizer":
             return any(type(number) is float for number in lifting.numbers(op))
         return self.generalizes and op.source.phase == "backward" and op.name.startswith("aten.div")

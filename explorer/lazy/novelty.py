@@ -14,7 +14,7 @@ from explorer.graph import Graph, Op, Source
 from explorer.graph.names import few
 
 _PLACES_KEPT = 16
-_CHANGES_TOLD = 3
+_MAX_CHANGES_LISTED = 3
 
 
 class Novelty:
@@ -24,7 +24,7 @@ class Novelty:
         self._latest: Graph | None = None
 
     def of(self, graph: Graph, plan: Plan, cut_at: Source) -> list[str]:
-        """A graph is compared with the last that its line cut, since a loop may cut several."""
+        """Returns how a graph differs from the last one that was cut at the same line."""
         place = cut_at.file, cut_at.line
         earlier = self._by_line.get(place) or self._latest
         self._by_line[place] = self._latest = graph
@@ -60,9 +60,9 @@ def _changes(before: Graph | None, after: Graph) -> list[str]:
     found = [
         *_listed("added", ops.added),
         *_listed("removed", ops.removed),
-        *resized[:_CHANGES_TOLD],
+        *resized[:_MAX_CHANGES_LISTED],
     ]
-    told = 1 if resized else _CHANGES_TOLD  # the rest follow from the inputs
+    told = 1 if resized else _MAX_CHANGES_LISTED  # the rest follow from the inputs
     found += changed[:told]
     if len(changed) > told:
         found.append(f"{plural(len(changed) - told, 'more op')} changed")
@@ -74,6 +74,6 @@ def _changes(before: Graph | None, after: Graph) -> list[str]:
 
 def _listed(verb: str, ops: list[Op]) -> Iterator[str]:
     if ops:
-        names = few((op.name.split(".")[:2][-1] for op in ops), _CHANGES_TOLD)
+        names = few((op.name.split(".")[:2][-1] for op in ops), _MAX_CHANGES_LISTED)
         places = few((op.source.place for op in ops), 2)
         yield f"{plural(len(ops), 'op')} {verb} ({names}) at {places}"

@@ -33,7 +33,7 @@ from explorer.steps.reporting import Metrics
 
 _OVERFLOW = "overflow"
 # Counting is slow, so work that hovers just under the limit is then counted at every tenth of it.
-_MOST_EXACT_COUNTS = 64
+_MAX_EXACT_COUNTS = 64
 _NO_BYTES = Geometry((0,), (1,), 0, torch.uint8)
 _TO_COPY: Any = torch.ops.aten._to_copy.default
 
@@ -52,7 +52,7 @@ class DeviceRecorder(Recorder):
         self._op_by_op = False
         self._waiting = 0  # a rough count of the ops that wait for a step, views aside
         self._counts = 0  # since the last step
-        self._most_waiting = math.inf
+        self._max_waiting = math.inf
         with torch_private.plain_eager():
             self._no_bytes = Buffer(torch.empty(0, dtype=torch.uint8, device="cpu"))
 
@@ -66,7 +66,7 @@ class DeviceRecorder(Recorder):
     def configure(self, executor: Executor, op_by_op: bool) -> None:
         self.executor, self._op_by_op = executor, op_by_op
         executor.generalizes = op_by_op
-        self._most_waiting = limit("EXPLORER_PENDING_OPS")
+        self._max_waiting = limit("EXPLORER_PENDING_OPS")
 
     def locate(self) -> Source:
         return self._provenance.locate()
@@ -81,7 +81,7 @@ class DeviceRecorder(Recorder):
                 with torch_private.plain_eager():
                     return self.adopt(op(args[0], **without_placement(kwargs)))
             results = record_op(self, op, args, kwargs)
-        if self._waiting > self._most_waiting and not self._thread.depth:
+        if self._waiting > self._max_waiting and not self._thread.depth:
             self._bound_waiting_work()
         return results
 
@@ -95,14 +95,14 @@ class DeviceRecorder(Recorder):
             self._execute(values, self.effects, "op-by-op")
 
     def adopt(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A copy, since later edits to a CPU tensor cannot be noticed."""
+        """Copies a CPU tensor to the device, since later edits to it could not be noticed."""
         if tensor.is_meta:
             raise NotImplementedError("Cannot copy out of meta tensor; no data!")
         value = Pending(TensorType.of(tensor), data=Buffer(real_values(tensor)))
         return self.wrap(value, Geometry.of(tensor))
 
     def no_bytes(self) -> torch.Tensor:
-        """An empty tensor of bytes, which needs no op."""
+        """Returns an empty uint8 tensor, without recording an op."""
         return self.wrap(Pending(_NO_BYTES.type, data=self._no_bytes), _NO_BYTES)
 
     def changed(self, storage: Storage) -> None:
@@ -164,16 +164,16 @@ class DeviceRecorder(Recorder):
         return [storage.value for storage in self._pending if storage.value.node]
 
     def _bound_waiting_work(self) -> None:
-        """Work that nothing refers to has freed itself, so what is left is counted first."""
+        """Runs the pending ops if they are over the limit. Dead ones are gone, so it recounts."""
         with self.recording():
             values = self._live_values()
             waiting = sum(node.is_counted for node in nodes_behind(values, self.effects))
-            if waiting > self._most_waiting:
+            if waiting > self._max_waiting:
                 self._execute(values, self.effects, _OVERFLOW)
                 waiting = self._counts = 0
             self._waiting, self._counts = waiting, self._counts + 1
-            if self._counts > _MOST_EXACT_COUNTS:
-                self._waiting = min(waiting, int(self._most_waiting * 0.9))
+            if self._counts > _MAX_EXACT_COUNTS:
+                self._waiting = min(waiting, int(self._max_waiting * 0.9))
             self._provenance.forget_modules()
 
     def compute(self, values: Sequence[Pending]) -> list[torch.Tensor]:
@@ -184,13 +184,13 @@ class DeviceRecorder(Recorder):
             return evaluate(values, {}, {})
 
     def _execute(self, wanted: Sequence[Pending], effects: Sequence[IrNode], cut: str) -> None:
-        """`cut` says what made the graph end here."""
+        """Runs the graph that computes `wanted` and `effects`. `cut` says what ended it here."""
         nodes = nodes_behind(wanted, effects)
         if not nodes:
             return
         if failed := next((node for node in nodes if node.error), None):
             assert failed.error is not None
-            self._contain(failed, failed.error)
+            self._roll_back(failed, failed.error)
             raise failed.error.with_traceback(None)
         if any(node.kind is Kind.PYTHON and node.known is None for node in nodes):
             last = nodes[-1].order  # Python ops are called in order, so earlier ones come along
@@ -216,7 +216,7 @@ class DeviceRecorder(Recorder):
             for handle, results in failure.host_results.items():
                 nodes[handle].known = results
             if failure.handle is not None and isinstance(failure.error, Exception):
-                self._contain(nodes[failure.handle], failure.error)
+                self._roll_back(nodes[failure.handle], failure.error)
             raise failure.error from failure.error.__cause__
         with DeferredInterrupts() as interrupts:
             interrupts.defer()
@@ -239,9 +239,9 @@ class DeviceRecorder(Recorder):
         changes = self._novelty.of(step.graph, run.plan, source)
         self.log.add(self.latest, compiled, changes, Cut(cut, source), seconds)
 
-    def _contain(self, failed: IrNode, error: Exception) -> None:
-        """After an op has raised: undoes the writes that depend on it, as eager would never have
-        made them, and leaves all other work pending. Reading its results raises again."""
+    def _roll_back(self, failed: IrNode, error: Exception) -> None:
+        """Rolls back the writes that depend on an op that raised, as eager would never have made
+        them. Other work stays pending, and reading the op's results raises again."""
         tainted = {failed}
         versions = [
             value for storage in self._pending for value in (*storage.history, storage.value)
@@ -260,7 +260,7 @@ class DeviceRecorder(Recorder):
 
 
 def _behind_views(value: Pending) -> Pending:
-    """The computed data that the value is a view of; failing that, the value itself."""
+    """Returns the computed data that the value is a view of, or else the value itself."""
     base = value
     while base.node and _is_view(base.node.target):
         base = base.node.args[0]

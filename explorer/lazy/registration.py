@@ -62,7 +62,7 @@ class Registration:
         self._recorder.step()
 
     def _register_kernels(self) -> None:
-        """For the ops that would not reach our tensors: factories, and one that is unfolded."""
+        """Registers the ops that would not reach our tensors: factories and some composites."""
         library = torch.library.Library("aten", "IMPL")
         self._undo.callback(torch_private.unregister, library)
         like = [
@@ -101,8 +101,8 @@ def _refuse_another_backend() -> None:
 
 
 def _keeping_ties(move: Callable[..., Any]) -> Callable[..., Any]:
-    """`Module.to` makes a new Parameter for each place that a tied one is in. We tie them
-    again, and name each weight by its path."""
+    """Wraps `Module.to`, which makes a new Parameter for each use of a tied one, to tie them again
+    and to name each weight by its path."""
     thread = threading.local()
 
     @functools.wraps(move)
@@ -135,7 +135,7 @@ def _keeping_ties(move: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _without_lazy_autocast(initialize: Callable[..., None]) -> Callable[..., None]:
-    """Many models turn autocast off for their tensors' device, which PyTorch refuses for `lazy`."""
+    """Lets `autocast("lazy", enabled=False)` pass. Many models do that, and PyTorch refuses it."""
 
     @functools.wraps(initialize)
     def wrapper(

@@ -65,7 +65,7 @@ class Step:
         return computation
 
     def _names(self) -> dict[Value, str]:
-        """Where two inputs have one name, the one that the user chose keeps it."""
+        """Names the inputs uniquely. Of two with one name, the one that the user named keeps it."""
         numbered = sorted(
             enumerate(self._labels.items()), key=lambda item: not item[1][1].is_chosen
         )

@@ -87,9 +87,9 @@ class Child:
 
 
 def run(command: Sequence[str], input: bytes, timeout: float, **options: Any) -> tuple[bytes, str]:
-    """The standard output and the diagnostics. Raises `ChildFailed`, `TimeoutError` or `Cancelled`.
+    """Runs a command, and returns its standard output and diagnostics. No process is left behind.
 
-    Whatever happens, no process is left behind.
+    Raises `ChildFailed`, `TimeoutError` or `Cancelled`.
     """
     child = Child(command, stderr=PIPE, **options)
 
@@ -110,8 +110,8 @@ def run(command: Sequence[str], input: bytes, timeout: float, **options: Any) ->
 
 
 def _disown_all() -> None:
-    """A forked process must neither keep its parent's children alive, nor kill them, nor send them
-    what was waiting in a buffer."""
+    """Forgets the children after a fork, so the copy neither keeps them alive, kills them, nor
+    flushes buffered input to them."""
     for process in list(_ours):
         process.stdin.raw.close()
     _ours.clear()

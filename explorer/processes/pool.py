@@ -25,7 +25,7 @@ class _IdleWorkers(cachetools.LRUCache[Hashable, Any]):
 
 
 class WorkerPool:
-    """At most `size` idle workers, one for each key. The least recently used is closed first."""
+    """Holds up to `size` idle workers, one for each key, and closes the least recently used."""
 
     def __init__(self, size: int) -> None:
         self._idle = _IdleWorkers(size)

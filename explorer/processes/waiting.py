@@ -21,7 +21,7 @@ _cancel = contextvars.ContextVar[threading.Event | None]("cancel", default=None)
 
 @contextlib.contextmanager
 def cancellable(event: threading.Event) -> Iterator[None]:
-    """Once `event` is set, this thread's waits that have a timeout raise `Cancelled`."""
+    """Makes this thread's waits that have a timeout raise `Cancelled` once `event` is set."""
     token = _cancel.set(event)
     try:
         yield
@@ -35,7 +35,7 @@ def check_cancelled() -> None:
 
 
 def wait(future: Future[Result], timeout: float | None = None) -> Result:
-    """With a `timeout`, it may raise `TimeoutError` or `Cancelled`."""
+    """Returns a future's result. With a `timeout`, it may raise `TimeoutError` or `Cancelled`."""
     started = time.monotonic()
     while True:
         if timeout is not None:
@@ -65,7 +65,7 @@ def in_thread(function: Callable[[], Result], name: str, *, daemon: bool) -> Fut
 
 
 def _uninterrupted() -> DeferredInterrupts:
-    """An interrupt inside a `threading.Condition` can leave it held, and its other thread stuck."""
+    """Defers interrupts. One inside a `threading.Condition` can leave it held for ever."""
     interrupts = DeferredInterrupts()
     interrupts.defer()
     return interrupts

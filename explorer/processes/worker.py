@@ -23,10 +23,8 @@ _MAIN = Path(__file__).with_name("worker_main.py")
 
 
 class Worker:
-    """Each file is loaded alone, with no package around it, so that it starts without PyTorch.
-
-    One thread does all the talking, so an interrupt never cuts a message in two.
-    """
+    """A child that serves the functions of some files, each loaded without its package, so that it
+    starts without PyTorch. One thread does all the I/O, so an interrupt never splits a message."""
 
     def __init__(
         self,
@@ -50,7 +48,7 @@ class Worker:
         return self._status is None and self._parent == os.getpid()
 
     def call(self, function: str, *arguments: Any, timeout: float | None = None) -> Any:
-        """Raises `RuntimeError` with the text of what the function raised, or `ChildFailed`.
+        """Calls a function in the child. Raises `RuntimeError` with its error, or `ChildFailed`.
 
         With a `timeout`, whatever cuts the wait short also ends the worker. With none, the call
         cannot be cancelled, and after an interrupt it is left to finish.

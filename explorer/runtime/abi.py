@@ -53,7 +53,7 @@ class Port:
 
     def to_vm(self, value: Any) -> Buffer | int | float:
         if self.is_tensor:
-            return Buffer(self._fitting(self._as_tensor(value)))
+            return Buffer(self._type_checked(self._as_tensor(value)))
         if is_array(value) and not value.shape:
             value = value.item()
         dtype = self.dtype or DTYPES[_REGISTERS[self.register]]
@@ -67,7 +67,7 @@ class Port:
         return int(tensor.view(torch.int16) if dtype.is_floating_point else tensor)
 
     def from_vm(self, value: Any) -> Any:
-        """A narrow number comes in a wider register, whose other bits mean nothing."""
+        """Converts a result, dropping the undefined upper bits of a narrow number's register."""
         if self.is_tensor:
             return value.copy()
         if self.register != "i" or self.dtype is None or self.dtype == torch.int64:
@@ -89,8 +89,8 @@ class Port:
             raise self._mismatch("a tensor on the meta device, which has no values")
         return real_values(as_tensor(value).detach())
 
-    def _fitting(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A tensor is never converted. A signless type takes the bits of either signedness."""
+    def _type_checked(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Checks a tensor's type, and never converts. A signless type takes either sign."""
         element = ELEMENT_TYPES.get(tensor.dtype)
         if element is None or element.startswith(("f8", "complex<f16")):
             raise self._mismatch(str(TensorType.of(tensor)))
@@ -102,15 +102,17 @@ class Port:
         return tensor if self.dtype is None else tensor.view(self.dtype)
 
     def _converted(self, value: Any, dtype: torch.dtype | None) -> torch.Tensor:
-        """A number, or nested lists of them, if the dtype holds each one."""
+        """Converts a number, or nested lists of them, and raises if the dtype cannot hold one."""
         numbers = numpy.array(value.tolist() if is_array(value) else value, dtype=object)
         flat = [x.item() if isinstance(x, numpy.generic) else x for x in numbers.flat]
         if not all(isinstance(x, bool | int | float | complex) for x in flat):
             raise self._mismatch(f"a {type(value).__name__}")
         dtype = dtype or torch.tensor([type(x)() for x in flat]).dtype
-        return torch.tensor([self._held(x, dtype) for x in flat], dtype=dtype).view(numbers.shape)
+        return torch.tensor([self._range_checked(x, dtype) for x in flat], dtype=dtype).view(
+            numbers.shape
+        )
 
-    def _held(self, number: Any, dtype: torch.dtype) -> Any:
+    def _range_checked(self, number: Any, dtype: torch.dtype) -> Any:
         if isinstance(number, complex) and not dtype.is_complex:
             raise self._mismatch(repr(number))
         if dtype.is_floating_point or dtype.is_complex:
@@ -134,7 +136,7 @@ class Port:
 
 
 def signature(function: Any) -> tuple[list[Port], list[Port]]:
-    """The parameters and results. Modules compiled from the torch dialect declare only how many."""
+    """Returns a VM function's parameters and results. Torch modules declare only their number."""
     # IREE's bindings give the calling convention nowhere but in the repr.
     convention = re.search(r"\(0(\w*?)_(\w*)\), reflection", repr(function))
     if convention is None or not set(convention[1] + convention[2]) <= {*_REGISTERS, "v"}:

@@ -42,7 +42,7 @@ _FOREIGN = {
 _STAND_INS = {torch.bool: torch.uint8, torch.bfloat16: torch.int16}
 _SHARED_DTYPES = _ELEMENTS.keys() - {torch.bool}  # a device's bools have undefined upper bits
 SHARED_ALIGNMENT = 64  # what IREE asks for, and PyTorch's own allocations have
-LEAST_ALIGNMENT = 8  # what code needs that was compiled with its target's `unaligned` flags
+MIN_ALIGNMENT = 8  # what code needs that was compiled with its target's `unaligned` flags
 _COPIED_BY_ONE_THREAD = range(2**16, 2**23)  # bytes
 _DLPACK_CPU = 1
 _ANY_ACCESS = 7  # read, write and discard: other people's modules may write to their arguments
@@ -80,23 +80,23 @@ class Buffer:
         )
 
     def to_host(self) -> torch.Tensor:
-        """The values, which must not be written to."""
+        """Returns the values, which must not be written to."""
         if self._host is None:
             shared = self._shared()
             self._host = self._download() if shared is None else shared
         return self._host
 
     def copy(self) -> torch.Tensor:
-        """The values in a tensor of the caller's own."""
+        """Returns the values in a tensor of the caller's own."""
         values = self._shared() if self._host is None else self._host
         return self._download() if values is None else _copied(values)
 
     def settled(self) -> Buffer:
-        """With the present values, for good."""
+        """Returns a buffer whose values will not change: this one, unless it is a live weight."""
         return self
 
     def on(self, device: Device) -> Any:
-        """The values as a buffer view of the device, where they then stay."""
+        """Returns the values as a buffer view on the device, uploading them only the first time."""
         if self._session is not (session := device.session):
             host = self.to_host()
             if not host.is_cpu:  # its address would mean nothing to the host
@@ -117,7 +117,7 @@ class Buffer:
         return device.shares_memory and self.dtype in _SHARED_DTYPES
 
     def _shared(self) -> torch.Tensor | None:
-        """A tensor over the device's own memory, if there can be one."""
+        """Returns a tensor that aliases the device's memory, or None if there can be none."""
         assert self._device is not None
         if not self._is_shared_by(self._device):
             return None
@@ -142,7 +142,7 @@ class Buffer:
 
 
 def shared_buffer(weight: Buffer | torch.Tensor, device: Device) -> Buffer:
-    """Programs that have the same tensor for a weight have one copy of it on the device."""
+    """Returns a weight's buffer, which all programs on the device that use that tensor share."""
     if isinstance(weight, Buffer):
         return weight.settled()
     return _weights.setdefault((id(weight), device), Buffer(weight))
@@ -153,7 +153,7 @@ def as_buffers(data: Iterable[Buffer | torch.Tensor]) -> list[Buffer]:
 
 
 def _copied(values: torch.Tensor) -> torch.Tensor:
-    """PyTorch's threads would go on spinning after their share, on the next call's cores."""
+    """Copies on one thread, as PyTorch's pool would go on spinning on the next call's cores."""
     is_plain = values.dtype in _ELEMENTS and values.layout == torch.strided and values.is_cpu
     if not (is_plain and values.nbytes in _COPIED_BY_ONE_THREAD and values.is_contiguous()):
         return values.clone()
@@ -189,5 +189,5 @@ def dtype_of(view: Any) -> torch.dtype:
 
 
 def _array_of(tensor: torch.Tensor) -> numpy.ndarray:
-    """The same memory, in a type that IREE's bindings take."""
+    """Returns a NumPy view of the tensor, in a type that IREE's bindings take."""
     return (tensor.view(_STAND_INS[tensor.dtype]) if tensor.dtype in _STAND_INS else tensor).numpy()

@@ -50,7 +50,7 @@ def record_calls(folder: str | os.PathLike[str]) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
-    """This thread's calls are not logged."""
+    """Stops logging this thread's calls inside the block."""
     _thread.is_paused = True
     try:
         yield
@@ -67,7 +67,7 @@ def note_modules(context: Context) -> None:
 def logged(
     context: Context, image: Image, function: str, inputs: Sequence[Any], invoke: Callable[[], Any]
 ) -> list[Any]:
-    """The call is logged before it is made, since it may be the one that ends the process."""
+    """Makes a call and logs it. The call is logged first, since it may end the process."""
     if not (logs := _active()):
         return invoke()
     calls = {}
@@ -131,7 +131,7 @@ class _Log:
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
-        """A full disk ends the log, not the user's run."""
+        """Holds the lock. A full disk ends the log with a warning, and not the user's run."""
         try:
             with _lock:
                 yield
@@ -144,7 +144,7 @@ class _Log:
             file.write(json.dumps(event) + "\n")
 
     def note_modules(self, context: Context) -> None:
-        """Also those that were loaded before the log began, since a call may need them."""
+        """Logs a context's new modules, including any that were loaded before the log began."""
         images = list(context.images.values())
         for image in images:
             if image in self._numbers:
@@ -189,7 +189,7 @@ class _Log:
         }
 
     def _keep(self, data: Any, suffix: str) -> str:
-        """A file is named by its contents, so weights that do not change are stored once."""
+        """Stores data under its digest, so unchanged weights are stored once. Returns the name."""
         path = self.folder / DATA_FOLDER / (stored.digest(data) + suffix)
         if not path.exists() or path.stat().st_size != len(data):
             files.replace(path, data, sync=False)

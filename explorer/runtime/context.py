@@ -51,7 +51,7 @@ class Context:
         return session.register(self.vm_context, code)
 
     def session(self) -> Any:
-        """If the device has a new one, the modules are loaded into that. Hold `busy`."""
+        """Returns the device's session, reloading the modules if it is new. Hold `busy`."""
         if self._session is not (session := self.device.session):
             if any(image.may_have_state for image in self.images.values()):
                 raise DeviceError(
@@ -62,14 +62,14 @@ class Context:
         return session
 
     def invoke(self, image: Image, name: str, arguments: Sequence[Any]) -> list[Any]:
-        """Hold `busy`, and take the arguments from `session()`."""
+        """Calls a function. Hold `busy`, and make the arguments in `session()`."""
         if (image, name) not in self._functions:
             module = self._modules[image.vm_module.name]
             self._functions[image, name] = self._session.lookup(module, name)
         return self._session.invoke(self.vm_context, self._functions[image, name], arguments)
 
     def add(self, vmfb: Any, binary: Binary | None, label: str) -> Image:
-        """Bytes are copied, since they may be misaligned. A mapped file is used where it lies."""
+        """Loads a module. Bytes are copied, as they may be misaligned; a mapped file is not."""
         read = iree.VmModule.copy_buffer if isinstance(vmfb, bytes) else iree.VmModule.wrap_buffer
         try:
             image = Image(vmfb, read(vm_instance(), vmfb), binary)
@@ -78,7 +78,7 @@ class Context:
                 f"{label} is truncated, or is not a module that this version of IREE reads "
                 f"({reason_of(error)}). Compile it again."
             ) from None
-        if reason := hardware.obstacle(vmfb, self.device):
+        if reason := hardware.incompatibility(vmfb, self.device):
             raise DeviceError(f"{label} {reason}. Choose another device, or compile it again.")
         name = image.vm_module.name
         with self.lock:
@@ -102,5 +102,5 @@ class Context:
 
 
 def reason_of(error: Exception) -> str:
-    """IREE's message, without its place in IREE's own source or its long account of the target."""
+    """Returns IREE's message, without its C source location or its long target description."""
     return re.sub(r"^.*?:\d+: (?=[A-Z_]+;)|: #hal\.device\.target.*", "", str(error).strip())

@@ -43,7 +43,7 @@ class Device:
 
     @property
     def session(self) -> Any:
-        """A new one after a fork, or after the driver has crashed."""
+        """The session with IREE's driver. It is replaced after a fork or a crash of the driver."""
         if self.connect and not self._session.is_alive:
             with _lock:
                 if not self._session.is_alive:
@@ -67,7 +67,7 @@ class Device:
 
     @functools.cached_property
     def shares_memory(self) -> bool:
-        """Whether its code can work on the host's tensors where they lie."""
+        """Whether the device's code can read the host's tensors with no copy."""
         return self.uri.startswith("local-")
 
 
@@ -76,7 +76,7 @@ _lock = forks.released_in_child(threading.RLock())
 
 
 def devices() -> list[Device]:
-    """The devices that really open here. Further Vulkan devices are `vulkan:1`, `vulkan:2`, ..."""
+    """Returns the devices that open here. Further Vulkan devices are `vulkan:1`, `vulkan:2`, ..."""
     found = []
     for name in _OPENERS:
         for index in range(16 if name == "vulkan" else 1):
@@ -88,7 +88,7 @@ def devices() -> list[Device]:
 
 
 def open_device(wanted: str | Device | None = None) -> Device:
-    """The named device and no other; with no name, the first default that works."""
+    """Opens the named device and no other; with no name, the first default that works."""
     if isinstance(wanted, Device):
         return wanted
     if wanted is None:
@@ -139,16 +139,16 @@ def _default_device() -> Device:
 
 def _local(driver: str) -> Session:
     session = Session(driver)
-    forks.in_child(session.mend_in_child)
+    forks.in_child(session.after_fork)
     return session
 
 
-def _on_callers_thread() -> Session:
-    """This is also what a forked process gets, to which IREE's own threads are lost."""
+def _single_threaded() -> Session:
+    """Opens a session with no worker threads. A forked process, which loses them, gets one too."""
     return _local("local-sync")
 
 
-def _on_workers() -> Session | None:
+def _multithreaded() -> Session | None:
     session = _local("local-task")
     try:
         subnormals.keep(session)
@@ -160,21 +160,21 @@ def _on_workers() -> Session | None:
 
 
 def _open_cpu(name: str, index: int) -> Device:
-    """With as many threads as PyTorch has now, so that one setting serves a shared server."""
+    """Opens the CPU with PyTorch's thread count, so that one setting serves a shared server."""
     import iree.runtime.flags
 
     threads = torch.get_num_threads()
     if "task_topology" not in os.environ.get("IREE_PY_RUNTIME_FLAGS", ""):
         # Given a count, IREE leaves its workers unpinned, and processes spread over the cores.
         iree.runtime.flags.parse_flags(f"--task_topology_group_count={threads}")
-    session = _on_workers() if threads > 1 else None
-    uri, session = ("local-task", session) if session else ("local-sync", _on_callers_thread())
-    return Device(name, cpu.PROCESSOR, cpu.TARGET, uri, session, _on_callers_thread)
+    session = _multithreaded() if threads > 1 else None
+    uri, session = ("local-task", session) if session else ("local-sync", _single_threaded())
+    return Device(name, cpu.PROCESSOR, cpu.TARGET, uri, session, _single_threaded)
 
 
 def _open_vmvx(name: str, index: int) -> Device:
-    description, session = vmvx.TARGET.description, _on_callers_thread()
-    return Device(name, description, vmvx.TARGET, "local-sync", session, _on_callers_thread)
+    description, session = vmvx.TARGET.description, _single_threaded()
+    return Device(name, description, vmvx.TARGET, "local-sync", session, _single_threaded)
 
 
 _vulkan = functools.cache(Discovery)

@@ -27,23 +27,23 @@ _ARCHITECTURES = {"x86_64": "x86_64", "arm64": "arm_64", "aarch64": "arm_64"}
 _LLVM_NAMES = {"fma3": "fma", "dot": "dotprod", "fp16arith": "fullfp16"}
 
 
-def obstacle(vmfb: Any, device: Device) -> str | None:
-    """Why the device cannot run the binary, as words to follow "it"; None if nothing says so."""
+def incompatibility(vmfb: Any, device: Device) -> str | None:
+    """Returns why the device cannot run the binary, as words to follow "it", or None."""
     reasons = [
-        _obstacle(backend.decode(), format.decode(), settings, device)
+        _target_mismatch(backend.decode(), format.decode(), settings, device)
         for backend, format, settings in _TARGET.findall(vmfb, 0, _SEARCHED_BYTES)
     ]
     # Of several variants for the processor, IREE may take one that it cannot run.
     fatal = next((reason for reason in reasons if reason and _LACKS in reason), None)
     if fatal or (reasons and all(reasons)):
         return fatal or reasons[0]
-    return fit.obstacle(vmfb, _SEARCHED_BYTES, gpu) if (gpu := device.target.gpu) else None
+    return fit.incompatibility(vmfb, _SEARCHED_BYTES, gpu) if (gpu := device.target.gpu) else None
 
 
 _LACKS = "which this one lacks"
 
 
-def _obstacle(backend: str, format: str, settings: bytes, device: Device) -> str | None:
+def _target_mismatch(backend: str, format: str, settings: bytes, device: Device) -> str | None:
     suited = _DEVICES.get(backend, (backend,))
     if device.target.name not in suited:
         return f"was compiled for the {suited[0]} device, not for {device.name}"
@@ -60,7 +60,7 @@ def _obstacle(backend: str, format: str, settings: bytes, device: Device) -> str
 
 
 def _features_in_use(settings: bytes) -> set[str]:
-    """A feature's last mention decides, as in LLVM.
+    """Returns the enabled CPU features. A feature's last mention decides, as in LLVM.
 
     "host" lists all that the processor's model has, then turns off what a virtual machine hides.
     """

@@ -16,8 +16,9 @@ _QUICK_SECONDS = 0.1
 
 
 class InterruptibleCalls:
-    """Python handles an interrupt only between its own instructions, so a long call runs in
-    another thread and is left to finish there. A call like the last quick one is just made."""
+    """Runs long calls in another thread, since Python handles an interrupt only between its own
+    instructions. An interrupted call is left to finish. One like the last quick call runs
+    directly."""
 
     def __init__(self) -> None:
         self.last_seconds = math.inf  # that a call took

@@ -16,7 +16,7 @@ from explorer.runtime.modules import LoadedModule
 
 
 def load(binary: Binary, device: Device, fresh: bool = False) -> LoadedModule | ChildModule:
-    """A `fresh` module is shared with no other program, so its first call is a true first."""
+    """Loads a binary. A `fresh` module is not shared, so its first call can be timed."""
     if binary.format is BinaryFormat.LLVM_DIALECT:
         return JitModule(binary, device)
     return (LoadedModule if fresh else modules.load)(binary.code, device, binary)

@@ -26,7 +26,7 @@ _loaded: weakref.WeakValueDictionary[tuple[Device, bytes], LoadedModule] = (
 
 
 def load(vmfb: bytes, device: Device, binary: Binary | None = None) -> LoadedModule:
-    """Programs that have the same binary share one module."""
+    """Loads a binary, or returns the module of another program that has the same one."""
     module = _loaded.get((device, vmfb)) or _loaded.setdefault(
         (device, vmfb), LoadedModule(vmfb, device, binary)
     )

@@ -39,7 +39,7 @@ class Report:
 def replay(
     folder: Path, device: str | None = None, rtol: float | None = None, atol: float | None = None
 ) -> Report:
-    """Each call gets its logged arguments, so an error does not carry over to later calls."""
+    """Replays a folder's logs. Each call gets its logged arguments, so errors do not spread."""
     logs = sorted(folder.glob(call_log.LOG_FILES))
     if not logs:
         raise ExplorerError(
@@ -103,7 +103,9 @@ class _Replay:
         vmfb = self._data(event["vmfb"])
         is_elsewhere = device.name != event["device"]
         is_other_gpu = device.target.gpu and device.description != event["hardware"]
-        if event["mlir"] and (is_elsewhere or is_other_gpu or hardware.obstacle(vmfb, device)):
+        if event["mlir"] and (
+            is_elsewhere or is_other_gpu or hardware.incompatibility(vmfb, device)
+        ):
             mlir = self._data(event["mlir"]).decode()
             try:
                 vmfb = stored.compile_again(mlir, device.target, event["optimize"]).code
@@ -113,7 +115,7 @@ class _Replay:
                 ) from None
             if not is_elsewhere:
                 self._report.notes.append(f"{label} is compiled again, for this hardware.")
-        elif reason := hardware.obstacle(vmfb, device):
+        elif reason := hardware.incompatibility(vmfb, device):
             raise DeviceError(
                 f"{label} {reason}, and the log has no MLIR for a module from load_vmfb(). "
                 f"Replay it where it was recorded, on {event['device']}."

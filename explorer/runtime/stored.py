@@ -32,7 +32,7 @@ def require_format(header: Any, format: str, version: int, path: Path) -> None:
 def compile_again(
     mlir: str, target: Target, optimize: bool, schedules: tuple[Placed, ...] = ()
 ) -> Binary:
-    """Plainly, if the compiler rejects it with optimizations, as a first compile would."""
+    """Compiles stored MLIR; without optimizations if it is rejected with them, as at first."""
     if not target.registers:
         mlir = without_cpu_kernels(mlir)
     if optimize:
@@ -53,7 +53,7 @@ def dtype_named(label: str) -> torch.dtype:
 
 
 def as_real(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Safetensors lacks some complex types, so those get a last dimension of two real parts."""
+    """Views complex tensors as pairs of reals, since safetensors lacks some complex types."""
     return {name: torch.view_as_real(x) if x.is_complex() else x for name, x in tensors.items()}
 
 
@@ -66,5 +66,5 @@ def tensors_from_bytes(data: bytes) -> dict[str, torch.Tensor]:
 
 
 def restored(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """The tensor as it was before `as_real`."""
+    """Undoes `as_real` for one tensor."""
     return torch.view_as_complex(tensor) if dtype.is_complex else tensor

@@ -69,10 +69,8 @@ def _context(device: str | Device | None, beside: Module | None) -> Context:
 
 
 class Module:
-    """Its functions are its attributes and its items, and iterating gives their names.
-
-    It has no other attribute, so that a function may have any name.
-    """
+    """A loaded IREE module. Its functions are its attributes and items, and it iterates over their
+    names. It has no other attribute, so that a function may have any name."""
 
     def __init__(self, loaded: LoadedModule) -> None:
         self._loaded, vm_module = loaded, loaded.image.vm_module
@@ -153,12 +151,12 @@ class Function:
 
 
 def _as_numpy(result: Any) -> Any:
-    """NumPy has no bfloat16, so such a tensor stays as it is."""
+    """Converts a tensor to an array, unless it is bfloat16, which NumPy lacks."""
     return result.numpy() if torch.is_tensor(result) and result.dtype != torch.bfloat16 else result
 
 
 class _MappedFile:
-    """Compiling to the same path again overwrites the mapping, and IREE must not read it then."""
+    """A mapped file that notices when it is overwritten, after which IREE must not read it."""
 
     def __init__(self, path: str) -> None:
         self.path = os.path.abspath(os.path.expanduser(path))
@@ -182,7 +180,7 @@ class _MappedFile:
         return self._current_stamp() != self._stamp
 
     def release(self, *readers: Any) -> None:
-        """IREE reads a module as it frees it, so one that was overwritten is never freed."""
+        """Leaks the readers of an overwritten file, since IREE reads a module as it frees it."""
         for reader in readers if self.has_changed else ():
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(reader))
 

@@ -1,1 +1,1 @@
-"""What the two ways to capture a running program, `lazy/` and `dynamo/`, tell of their steps."""
+"""The options, history and metrics that `lazy/` and `dynamo/` share."""

@@ -59,7 +59,7 @@ class StepRecord:
 
     @property
     def computation(self) -> Computation | None:
-        """A lazy step's holds its weights, so it is here only while something else keeps it."""
+        """The step's graph, or None. A lazy step's holds its weights, so it is only weakly kept."""
         return self._computation()
 
     def __str__(self) -> str:
@@ -94,7 +94,7 @@ class History(Rows[StepRecord]):
 
 class Log:
     def __init__(self, keeps_new_graphs: bool = False) -> None:
-        """One that `keeps_new_graphs` forgets cache hits before it forgets those."""
+        """With `keeps_new_graphs`, each graph's first step is kept longer than cache hits are."""
         self._latest: collections.deque[StepRecord] = collections.deque(maxlen=_STEPS_KEPT)
         self._new = collections.deque(self._latest, maxlen=_STEPS_KEPT * keeps_new_graphs)
         self._numbers = itertools.count(1)

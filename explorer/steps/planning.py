@@ -55,7 +55,7 @@ class StepOptions:
         steered = with_flags(target or device.target, self.flags)
         plan = plan_for(graph, steered, options, examples, lifted)
         for segment in plan.compiled if self.flags else ():
-            if reason := hardware.obstacle(segment.binary.code, device):
+            if reason := hardware.incompatibility(segment.binary.code, device):
                 raise DeviceError(f"The graph {reason}. Leave out those flags.")
         return plan
 

@@ -21,7 +21,7 @@ class Metrics:
     reads: int = 0
 
     def count(self, plan: Plan, compiled: bool) -> None:
-        """One execution."""
+        """Counts one execution of a plan."""
         self.executions += 1
         self.compiles += compiled
         self.cache_hits += bool(plan.compiled) and not compiled

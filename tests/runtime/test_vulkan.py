@@ -230,7 +230,7 @@ def test_a_binary_from_elsewhere_is_refused_only_where_it_would_be_wrong(opened)
     )
     device = opened(LP_NATIVE_VECTOR_WIDTH="256")
     assert explorer.load_vmfb(shuffles, device).sums(torch.ones(4, 256)).tolist() == [256] * 4
-    with pytest.raises(DeviceError, match="loops that may outlast"):
+    with pytest.raises(DeviceError, match="loops that may exceed"):
         explorer.load_vmfb(loops, with_gpu(device, max_loop_turns=65535))
     device = opened(LP_NATIVE_VECTOR_WIDTH="128")
     assert explorer.load_vmfb(loops, device).sums(torch.ones(4, 8192)).tolist() == [8192] * 4

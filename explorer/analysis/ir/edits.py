@@ -56,7 +56,7 @@ def resumed(earlier: Compilation, phase: str, module: MlirModule, graph: Graph) 
     """Compiles a module that stands in for what the `earlier` compile had after `phase`."""
     module = without_scripts(module)
     phase = earlier.toolchain.first_phase(module, phase)
-    module = parsing.restated(module, IREE if phase == START else earlier.toolchain.tools)
+    module = parsing.convert_syntax(module, IREE if phase == START else earlier.toolchain.tools)
     try:
         return Compilation(replace(earlier.job, module=module, first=phase), earlier).binary()
     except Rejected as rejection:

@@ -158,7 +158,7 @@ class _TimedRun(Run):
         self, code: Executable, inputs: Any, call: Trial, seconds: dict[Op, list[float]]
     ) -> None:
         super().__init__(
-            code, inputs, call.sizes, call.graph, given_up=inputs, function=call.function
+            code, inputs, call.sizes, call.graph, donated=inputs, function=call.function
         )
         self._seconds = seconds
 

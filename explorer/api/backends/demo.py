@@ -71,7 +71,7 @@ def execute(blob: str, inputs: list[torch.Tensor]) -> list[Any]:
 
 
 def _spell(value: Any) -> str:
-    """A number as Python writes it, or a tensor as `float32[2 1]0.5 1.0`."""
+    """Formats a number as Python does, or a tensor as `float32[2 1]0.5 1.0`."""
     if not isinstance(value, torch.Tensor):
         return repr(value)
     shape, numbers = (" ".join(map(repr, x)) for x in (value.shape, value.flatten().tolist()))

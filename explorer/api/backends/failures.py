@@ -25,10 +25,10 @@ class BackendError(ExplorerError):
 
 @contextlib.contextmanager
 def reported(failure: str, nodes: Sequence[MethodNode]) -> Iterator[None]:
-    """`nodes` are listed by debug handle.
+    """Turns a backend's exception into a `BackendError`. `nodes` are indexed by debug handle.
 
-    An exception blames a node by having it among its arguments, by its attribute `debug_handle`,
-    or by a `<debug_handle>N` in its message or notes, as in an instruction that it quotes.
+    An exception blames a node by having it among its arguments, by its attribute `debug_handle`, or
+    by a `<debug_handle>N` in its message or notes, as in an instruction that it quotes.
     """
     try:
         yield

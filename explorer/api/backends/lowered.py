@@ -24,7 +24,7 @@ _BYTES_PER_LINE = 16
 
 
 class LoweredModule(torch.nn.Module):
-    """Each lowered method runs its blob. In a traced model, such a call is one Python op."""
+    """A module whose methods run a backend's blobs. A trace records each call as one Python op."""
 
     def __init__(
         self,
@@ -51,7 +51,7 @@ class LoweredModule(torch.nn.Module):
 
     @property
     def graphs(self) -> Mapping[str, MethodGraph]:
-        """What the backend was given."""
+        """The graph that the backend was given for each method."""
         return {name: method.graph for name, method in self._methods.items()}
 
     @property
@@ -83,7 +83,7 @@ class LoweredModule(torch.nn.Module):
                 return self._execute(self._blobs[name], inputs)
 
         def run(*inputs: torch.Tensor) -> list[torch.Tensor]:
-            """A program that holds this op calls it again, so it relies on nothing from outside."""
+            """Runs the blob on its inputs alone, since a traced program calls this again."""
             found = method.sizes_of(inputs)
             outputs = method.outputs(execute, inputs, found)
             sizes.update(found | sizes)

@@ -1,4 +1,4 @@
-"""One traced method: the graph for its backend, and all around the blob that a call needs."""
+"""One traced method: the graph for its backend, and the guards and writes around its blob."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from explorer.recording.tracing.trace import Recording
 
 
 class Method:
-    """Guards are kept from the backend: what they check is added to the graph's outputs."""
+    """A lowered method. The backend sees no guards: what they check is added to its outputs."""
 
     def __init__(self, name: str, recording: Recording, options: Mapping[str, Any]) -> None:
         self.name, self.recording, graph = name, recording, recording.graph
@@ -59,10 +59,10 @@ class Method:
         tensors: Sequence[torch.Tensor],
         sizes: dict[Any, int],
     ) -> list[torch.Tensor]:
-        """The recorded graph's outputs, once every guard has passed. `sizes` is completed."""
+        """Runs the blob and the guards, and returns the outputs. New sizes are added to `sizes`."""
         graph = self.recording.graph
         require_conditions(graph.conditions, sizes)
-        results = self._fitting(execute([tensor.clone() for tensor in tensors]), sizes)
+        results = self._type_checked(execute([tensor.clone() for tensor in tensors]), sizes)
         require_conditions(graph.conditions, sizes)
         known = dict(zip(graph.inputs, (*tensors, *self.recording.state.values()), strict=True))
         known.update(zip(self._outputs, results, strict=True))
@@ -80,7 +80,7 @@ class Method:
         sizes: dict[Any, int],
         targets: Mapping[str, Any] | None,
     ) -> Any:
-        """Writes to the caller's tensors, and gives the result in the method's own structure."""
+        """Writes back to the caller's tensors, and returns the result in the method's structure."""
         recording = self.recording
         with DeferredInterrupts() as interrupts:
             interrupts.defer()
@@ -89,7 +89,7 @@ class Method:
                     tensors[target].copy_(outputs[output])
             return recording.result_from(outputs, sizes, targets=targets)
 
-    def _fitting(self, returned: Any, sizes: dict[Any, int]) -> list[torch.Tensor]:
+    def _type_checked(self, returned: Any, sizes: dict[Any, int]) -> list[torch.Tensor]:
         given = [] if returned is None else returned
         given = given if isinstance(given, list | tuple) else [given]
         if len(given) != len(self._outputs):
@@ -113,7 +113,7 @@ class Method:
 
 
 def _own_tensor(result: Any) -> torch.Tensor | None:
-    """A copy, since a backend may well reuse its memory on the next call."""
+    """Copies a result, since a backend may reuse its memory. Returns None for a non-tensor."""
     try:
         return torch.asarray(result, copy=True, requires_grad=False)
     except (TypeError, ValueError, RuntimeError):

@@ -37,7 +37,7 @@ class MethodNode:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class MethodGraph:
-    """Iterating gives the nodes, each after its inputs."""
+    """A method's flat graph. Iterating over it gives the nodes in topological order."""
 
     inputs: tuple[MethodNode, ...]
     nodes: tuple[MethodNode, ...]
@@ -61,7 +61,7 @@ class MethodGraph:
 
 
 class DebugHandles:
-    """Numbers the nodes of each graph that it is called on, going on from the graph before."""
+    """Assigns debug handles to each graph's nodes, continuing from the previous graph."""
 
     def __init__(self) -> None:
         self.nodes: list[MethodNode] = []  # by handle

@@ -31,10 +31,10 @@ _backends = {"backend_with_compiler_demo": _Backend(demo.preprocess, demo.execut
 def register_backend(
     name: str, preprocess: Callable[..., Mapping[str, Blob]], execute: Callable[..., Any]
 ) -> None:
-    """`preprocess(graphs, generate_debug_handles)` returns a blob for each method's graph, and
-    `execute(blob, inputs)` returns a tensor for each of that graph's outputs.
+    """Registers a backend for `to_backend`, replacing any of that name.
 
-    Registering a name again replaces it, so that a notebook cell can be run again.
+    `preprocess(graphs, generate_debug_handles)` returns a blob for each method's graph, and
+    `execute(blob, inputs)` returns a tensor for each of that graph's outputs.
     """
     if not isinstance(name, str) or not name.strip():
         raise ExplorerError(f"A backend's name is a string that is not blank, not {name!r}.")

@@ -29,7 +29,7 @@ _MARKED_CODE = re.compile(r"^(.*)\n *~+ <--- HERE", re.M)
 
 
 def traceable(module: Any, name: str) -> Callable[..., Any] | None:
-    """A function that does what the method does, if that is TorchScript."""
+    """Returns a traceable function for a TorchScript method, or None for any other method."""
     if isinstance(module, torch.jit.ScriptFunction) and name == "forward":
         return _Traceable(module, None, name)
     if not isinstance(module, torch.jit.ScriptModule):
@@ -79,7 +79,7 @@ class _Walker:
         self._paths: dict[int, tuple[Any, str]] = {}  # of submodules, by identity
 
     def call(self, graph: Any, name: str, arguments: Sequence[Any], path: str | None) -> Any:
-        """`path` is that of the module whose method this is."""
+        """Interprets a graph. `path` is the module path of its owner, or None for a function."""
         source = self._provenance.locate()
         if path is not None and arguments and torch_private.is_script_module(arguments[0]):
             self._paths[id(arguments[0])] = (arguments[0], path)
@@ -156,7 +156,7 @@ class _Walker:
 
 
 def _run_natively(node: Any, known: dict[int, Any]) -> Sequence[Any]:
-    """TorchScript works on copies of lists and dicts, so what it does to them is copied back."""
+    """Runs one node in TorchScript, and copies back what it did to its copies of containers."""
     inputs = _distinct(list(node.inputs()))
     mutable = [
         x for x in inputs if "!" in node.schema() and type(known[x.unique()]) in (list, dict)
@@ -180,7 +180,7 @@ def _is_function(value: Any) -> bool:
 
 
 def _frames(node: Any, function: str) -> list[Frame]:
-    """A scripted node quotes its line, and a traced one has the stack that made it."""
+    """Returns a node's frame: a scripted node quotes its line, and a traced one has a stack."""
     text, was_loaded, _ = node.sourceRange().partition("Serialized ")
     if place := _SCRIPTED_PLACE.search(text):
         code = _MARKED_CODE.search(text)

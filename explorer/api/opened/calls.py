@@ -1,4 +1,4 @@
-"""Which of an opened file's functions a call is for, and its arguments."""
+"""Matches a call's arguments to one of an opened file's functions."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from explorer.lowering.syntax import MlirType
 
 
 def in_order(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-    """As tensors and numbers. Keywords are for the arguments after the positional ones."""
+    """Returns the arguments as tensors and numbers, in the order of the parameters' `names`."""
     rest = names[len(args) :]
     if kwargs and set(kwargs) != set(rest):
         message = f"The inputs are {', '.join(names)}, and the call names {', '.join(kwargs)}."
@@ -25,7 +25,7 @@ def in_order(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any
 
 
 def function_for(functions: Functions, given: Sequence[Any]) -> str:
-    """`main` if it takes the arguments, and otherwise the only one that does."""
+    """Returns `main` if it takes the arguments, and otherwise the only function that does."""
     names = [name for name, signature in functions.items() if takes(signature.parameters, given)]
     if "main" in names or len(names) == 1:
         return "main" if "main" in names else names[0]
@@ -43,7 +43,7 @@ def function_for(functions: Functions, given: Sequence[Any]) -> str:
 
 
 def require_equal_sizes(declared: Graph, given: Sequence[Any]) -> None:
-    """Where an ONNX file gives them one name."""
+    """Raises `GuardError` if dimensions that an ONNX file names alike differ in size."""
     first: dict[Any, tuple[str, int]] = {}
     for value, tensor in zip(declared.inputs, given, strict=False):
         name = declared.names[value]

@@ -16,7 +16,7 @@ from pathlib import Path
 from types import CodeType
 from typing import NamedTuple
 
-_LARGEST_SOURCE = 2**22  # bytes
+_MAX_SOURCE_BYTES = 2**22  # bytes
 _OPERATIONS = ("CALL", "BINARY_", "COMPARE_", "UNARY_", "LOAD_ATTR")  # prefixes of opcode names
 
 
@@ -32,7 +32,7 @@ class Span(NamedTuple):
 
 class ClaimedLines:
     def __init__(self, folder: Path) -> None:
-        """A relative path is first looked for in `folder`."""
+        """Relative paths are first looked for in `folder`."""
         self._folder = folder
         self._files: dict[str, _PythonFile] = {}
 
@@ -54,7 +54,7 @@ class ClaimedLines:
 
 class _PythonFile:
     def __init__(self, path: str) -> None:
-        is_small = os.path.isfile(path) and os.path.getsize(path) <= _LARGEST_SOURCE
+        is_small = os.path.isfile(path) and os.path.getsize(path) <= _MAX_SOURCE_BYTES
         linecache.checkcache(path)
         lines = linecache.getlines(path) if is_small or path in linecache.cache else []
         try:
@@ -68,13 +68,13 @@ class _PythonFile:
         self._operation_lines = {span.line for span in self._operations}
 
     def line_of(self, span: Span) -> str:
-        """One wrong span discredits all later claims, so that the right one cannot be guessed."""
+        """Returns the span's line. After one wrong span no line is given, to prevent guessing."""
         if span not in self._spans:
             self._lines = {}
         return self._lines.get(span.line, "") if span in self._operations else ""
 
     def line_that_calls(self, number: int, op: str) -> str:
-        """A line and a name are easy to guess, so no string or comment is given for them."""
+        """Returns the line if it calls `op`. That is easy to guess, so strings are withheld."""
         code = self._lines.get(number, "").partition("#")[0]
         is_call = re.search(rf"\b{re.escape(op)}\(", code) and op.isidentifier()
         is_plain = number in self._operation_lines and not re.search("['\"]", code)

@@ -1,4 +1,4 @@
-"""What a file claims of an op's origin, as sources. The claim may name anybody's file."""
+"""Turns MLIR locations into sources. A location is untrusted, and may name anybody's file."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ from explorer.graph.names import join_path
 from explorer.lowering.printer import HANDLE_FILE
 
 _NO_FILES = ("-", "<stdin>", HANDLE_FILE)
-_MOST_FRAMES = 64  # aliases can make a location grow by doubling
+_MAX_FRAMES = 64  # aliases can make a location grow by doubling
 
 Stack = tuple[Frame, ...]
 
 
 def scopes_named(names: Sequence[str], outer: tuple[Scope, ...] = ()) -> tuple[Scope, ...]:
-    """From such as ["layer1", "layer1.0", "conv"]. Copies of a block differ only in a number."""
+    """Makes scopes of names like ["layer1", "layer1.0", "conv"]. A kind omits the number."""
     scopes, previous = list(outer), ""
     for name in filter(None, names):
         own = name.removeprefix(f"{previous}.")
@@ -37,8 +37,8 @@ class LocationReader:
         self._stacks = functools.cache(self._read)
 
     def sources(self, op: Any, around: tuple[str, Source]) -> tuple[str, list[Source]]:
-        """The op's name, such as "jit(f)/dense/add", and its sources, the first of which has its
-        scopes. `around` is the same of the op that holds it."""
+        """Returns the op's name, such as "jit(f)/dense/add", and its sources. `around` is the name
+        and the first source of the enclosing op."""
         name, (outer_name, outer) = _name_of(op.location), around
         *scopes, _ = name.split("/")
         if outer_name and name.startswith(f"{outer_name}/"):  # next comes the region, as "body"
@@ -51,7 +51,7 @@ class LocationReader:
         return name, [Source(stack, named) for stack in stacks]
 
     def _read(self, attribute: Any, function: str, op: str) -> list[Stack]:
-        """A fused location gives several. A name around a place is its function's."""
+        """Returns a location's call stacks: several if it is fused. A NameLoc names a function."""
         ir = bindings()
         location = ir.Location.from_attr(attribute, attribute.context)
         if isinstance(location, ir.FileLineColLoc):
@@ -68,10 +68,10 @@ class LocationReader:
                 self._stacks(x.attr, "", op) for x in (location.caller, location.callee)
             )
             outer = callers[0] if callers else ()
-            return [tuple(dict.fromkeys((*outer, *x)))[-_MOST_FRAMES:] for x in callees] or callers
+            return [tuple(dict.fromkeys((*outer, *x)))[-_MAX_FRAMES:] for x in callees] or callers
         parts = location.locations if isinstance(location, ir.FusedLoc) else ()
         found = (stack for part in parts for stack in self._stacks(part.attr, function, op))
-        return list(dict.fromkeys(found))[:_MOST_FRAMES]
+        return list(dict.fromkeys(found))[:_MAX_FRAMES]
 
 
 def _name_of(location: Any) -> str:

@@ -28,7 +28,7 @@ _OTHER_WAYS = {
 
 
 def open_mlir(text_or_path: str | bytes | os.PathLike[str], /) -> OpenedStage:
-    """A stage whose sources are its own lines, and those that its locations name.
+    """Opens MLIR as a stage, whose sources are its own lines and those that its locations name.
 
     It takes text, bytecode, or a file with either. `"softmax.mlir"` finds a shipped kernel. The
     parts of a test file are opened one by one, and those that fail are in `.errors`.
@@ -54,7 +54,7 @@ def opened(given: str | bytes, file: str) -> OpenedStage:
 
 
 def contents_of(given: Any) -> tuple[str | bytes, str]:
-    """Text or bytecode, and the name of its file."""
+    """Returns the text or bytecode that `given` holds or names, and its file's name."""
     if isinstance(given, bytes | bytearray):
         data, file = bytes(given), "mlir"
     elif not isinstance(given, str | os.PathLike):
@@ -77,7 +77,7 @@ def _is_text(given: str) -> bool:
 
 
 class _Linker:
-    """Makes the table of sources, and gives each op its place in that as its location."""
+    """Builds the table of sources, and sets each op's location to its index in that table."""
 
     def __init__(self, file: str) -> None:
         self.ops: list[Op] = []
@@ -111,20 +111,20 @@ class _Linker:
 
 
 def _as_written(read: Listing, written: str | bytes) -> dict[Any, Any]:
-    """For each op, its twin whose location is its place in the user's text, if there is one."""
+    """Maps each op to the same op located in the user's own text; empty if they do not match."""
     if isinstance(written, bytes):
         return {}
     try:
-        twin = read.module.tools.parse(parsing.without_locations(written)).operation
+        reparsed = read.module.tools.parse(parsing.without_locations(written)).operation
     except (bindings().MLIRError, ExplorerError):
         return {}
-    ours, theirs = ([x, *listing.descendants(x)] for x in (read.root.operation, twin))
+    ours, theirs = ([x, *listing.descendants(x)] for x in (read.root.operation, reparsed))
     is_same = [x.name for x in ours] == [x.name for x in theirs]
     return dict(zip(ours, theirs, strict=True)) if is_same else {}
 
 
 def _argument_names(entry: Entry, parsed: Any, lines: list[str]) -> list[str]:
-    """JAX gives an argument's name as its location."""
+    """Returns the names of an op's block arguments. JAX puts them in the locations."""
     arguments = (x for block in listing.blocks_of(entry.operation) for x in block.arguments)
     pairs = zip(arguments, listing.argument_names(parsed, lines), strict=False)
     return [getattr(argument.location, "name_str", "") or name for argument, name in pairs]

@@ -1,4 +1,4 @@
-"""An opened file's program in a saved program's folder."""
+"""Saves and reads the files of a program that was compiled from opened MLIR."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def contents(unit: MlirUnit, plan: Plan) -> folder.Contents:
 
 
 def read(files: Mapping[str, Any]) -> tuple[MlirModule, Graph, OpenedFile, dict[str, Any]]:
-    """The module, its table of sources, what else is known of it, and how it was compiled."""
+    """Returns the module, its table of sources, the file's facts and the compile options."""
     data = json.loads(files[folder.PROGRAM])
     sources = iter(source_map.decode(json.loads(files[folder.SOURCE_MAP]), "handles"))
     ops = tuple(
@@ -87,7 +87,7 @@ def read(files: Mapping[str, Any]) -> tuple[MlirModule, Graph, OpenedFile, dict[
 
 
 def _without_claims(source: Source, own: str) -> Source:
-    """No line of a local file goes along just because a location names it."""
+    """Drops the code of other files' lines, so a location cannot leak a local file by saving."""
     stack = tuple(x if x.file == own else replace(x, code="") for x in source.stack)
     return replace(source, stack=stack)
 

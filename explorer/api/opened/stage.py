@@ -28,13 +28,13 @@ from explorer.target import Target, find_target
 if TYPE_CHECKING:
     from explorer.drawing import Figure
 
-_MOST_OPS_WITH_PLUMBING = 24
+_MAX_OPS_WITH_PLUMBING = 24
 
 
 class OpenedStage(Stage):
     @classmethod
     def of(cls, modules: Sequence[MlirModule], table: Graph, facts: OpenedFile) -> OpenedStage:
-        """The modules' locations are positions in the `table` of sources."""
+        """Makes the stage from modules whose locations are indices into the `table` of sources."""
         target = find_target("cpu")
         segments = [
             SegmentIr(
@@ -52,7 +52,7 @@ class OpenedStage(Stage):
 
     @property
     def errors(self) -> list[MlirError]:
-        """Why each part of a test file that is left out does not open."""
+        """The error of each part of a test file that could not be opened."""
         return list(self.facts.errors)
 
     def lower(
@@ -81,14 +81,14 @@ class OpenedStage(Stage):
         schedule: Any = None,
         flags: Sequence[str] = (),
     ) -> Program:
-        """With a `function`, only that is compiled, with those that it calls."""
+        """Compiles and loads the MLIR. With `function`, only that and its callees are compiled."""
         opened = open_device(device or default_device(*self.only(function).ir.modules))
         return self.lower(
             opened.target, optimize=optimize, function=function, schedule=schedule, flags=flags
         ).load(opened)
 
     def only(self, function: str | None) -> Stage:
-        """One module. If a function is named, no other is public."""
+        """Returns a stage of one module, in which only `function` is public, if one is named."""
         ir, modules = self.ir, self.ir.modules
         if function is None and len(modules) == 1:
             return self
@@ -99,8 +99,8 @@ class OpenedStage(Stage):
         return self._revised(program, [module], self.revision)
 
     def draw(self, function: Any = None, **options: Any) -> Figure:
-        """A small graph shows its reshapes and constants too."""
-        is_small = len(self.graph_of(function).all_ops) <= _MOST_OPS_WITH_PLUMBING
+        """Draws as `Stage.draw` does. A small graph shows its reshapes and constants too."""
+        is_small = len(self.graph_of(function).all_ops) <= _MAX_OPS_WITH_PLUMBING
         return super().draw(function, **{"plumbing": is_small, **options})
 
     def _summary(self) -> str:

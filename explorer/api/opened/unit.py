@@ -106,8 +106,7 @@ class MlirUnit(Unit):
         return random_inputs(self._without_weights[self._main].parameters)
 
     def baseline(self, code: Executable) -> Baseline:
-        """ONNX is compared with ONNX Runtime, edited MLIR with the file as it was opened, and
-        that with the other toolchain."""
+        """Returns ONNX Runtime for ONNX, the original for edited MLIR, or the other toolchain."""
         if self.facts.onnx_model:
             session = onnx_runtime.session(self.facts.onnx_model, self.facts.weights)
             return Baseline("ONNX Runtime", session)

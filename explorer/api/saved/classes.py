@@ -34,7 +34,7 @@ class Record(dict[Any, Any]):
 
 
 def imported(described: Mapping[str, Any]) -> type | None:
-    """The class, if this process has it already and nothing runs when an instance is freed."""
+    """Returns the class if it is already imported and has no `__del__`, or else None."""
     module = sys.modules.get(described.get("module", ""))
     found = getattr(module, "__dict__", {}).get(described["class"])
     return found if isinstance(found, type) and not hasattr(found, "__del__") else None
@@ -46,13 +46,13 @@ def stand_in(described: Mapping[str, Any], base: type = Attributes, **attributes
 
 
 def for_object(described: Mapping[str, Any]) -> type:
-    """A class whose instances can be made by filling in their attributes."""
+    """Returns a class, or its stand-in, whose instances can be made by setting attributes."""
     found = imported(described)
     return found if found and _is_plain(found) else stand_in(described)
 
 
 def is_plain_object(thing: Any) -> bool:
-    """Whether its attributes are all that there is to it."""
+    """Returns whether an object's whole state is in its `__dict__`."""
     return hasattr(thing, "__dict__") and not callable(thing) and _is_plain(type(thing))
 
 

@@ -20,13 +20,13 @@ from explorer.graph.types import dtype_label
 from explorer.recording import torch_private
 from explorer.runtime.stored import dtype_named
 
-_DEEPEST = 40
+_MAX_DEPTH = 40
 _COLLECTIONS: dict[str, Any] = {x.__name__.lower(): x for x in (list, set, frozenset, torch.Size)}
 _COLLECTION_TAGS = {kind: tag for tag, kind in _COLLECTIONS.items()}
 
 
 class Unsavable(Exception):
-    """The message names the kind of thing that has no saved form."""
+    """Something has no saved form. The message names its kind."""
 
 
 def class_name(kind: type, with_modules: bool = True) -> dict[str, str]:
@@ -34,13 +34,13 @@ def class_name(kind: type, with_modules: bool = True) -> dict[str, str]:
 
 
 def encode(thing: Any, with_modules: bool = True, depth: int = 0) -> Any:
-    """Without modules, two classes of the same name are the same."""
+    """Returns a constant as JSON data. Without modules, classes are known by name alone."""
 
     def inner(part: Any) -> Any:
         return encode(part, with_modules, depth + 1)
 
     kind = type(thing)
-    if depth > _DEEPEST:
+    if depth > _MAX_DEPTH:
         raise Unsavable(f"a {kind.__name__} that contains itself")
     if thing is None or kind in (bool, int, str):
         return thing
@@ -115,7 +115,7 @@ def _function_tables() -> dict[str, dict[str, Any]]:
 
 
 def _expression(tag: str, content: list[Any]) -> Any:
-    """Only an expression is built, and only from expressions: sympy would evaluate text."""
+    """Builds a size expression from expressions only, since sympy would evaluate a string."""
     function, arguments = _function_tables()[tag][content[0]], decode(content[1:])
     if not issubclass(function, sympy.Basic) or not all(map(is_symbolic, arguments)):
         raise ValueError(f"{content[0]} is not a function of sizes")

@@ -4,7 +4,7 @@ The folder is the user's, so it is never replaced, and nothing else in it moves.
 written into a draft folder inside it. One rename makes that the `_NEXT` folder, and from then on it
 is the saved program: its files are moved out one by one, and are read from wherever they are.
 
-Savers take turns by a lock. A loader takes none, so it needs no right to write; it reads again if a
+Savers hold a lock in turn. A loader takes none, so it needs no right to write; it reads again if a
 save has come in between.
 """
 
@@ -49,7 +49,7 @@ def as_path(folder: object) -> Path:
 def write(folder: Path, facts: Mapping[str, Any], contents: Contents) -> None:
     """Replaces an earlier saved program, and keeps what the user has put beside it."""
     try:
-        _write_alone(Path(os.path.realpath(folder)), facts, contents)
+        _write_locked(Path(os.path.realpath(folder)), facts, contents)
     except (OSError, ValueError) as error:
         raise ExplorerError(
             f"The program cannot be saved in {folder}: {getattr(error, 'strerror', error)}. Choose "
@@ -57,13 +57,13 @@ def write(folder: Path, facts: Mapping[str, Any], contents: Contents) -> None:
         ) from None
 
 
-def _write_alone(target: Path, facts: Mapping[str, Any], contents: Contents) -> None:
-    """Writes with no other save at work in the folder. A new one goes again if it stays empty."""
+def _write_locked(target: Path, facts: Mapping[str, Any], contents: Contents) -> None:
+    """Writes while holding the folder's lock. A folder made for a failed save is removed."""
     is_new, lock = not target.exists(), lock_for(target)
     if not (is_new or target.is_dir()):
         raise NotADirectoryError(errno.ENOTDIR, "Not a directory")
     try:
-        lock.wait_for_turn()  # which makes the folder
+        lock.acquire_with_retries()  # which makes the folder
         _replace(target, facts, contents)
         lock.release()
     except BaseException:
@@ -126,7 +126,7 @@ def _measured(path: Path) -> dict[str, Any]:
 
 
 def _settle(target: Path) -> None:
-    """Drops a draft, and moves the next program into place. It can be cut short and begun again."""
+    """Removes any draft, and moves a published program into place. It is safe to rerun."""
     shutil.rmtree(target / _DRAFT, ignore_errors=True)
     waiting = target / _NEXT
     if new := _own_files(waiting):

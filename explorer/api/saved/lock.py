@@ -1,4 +1,4 @@
-"""The lock by which the savers of one folder take turns."""
+"""The lock that serializes saves to one folder."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ _ATTEMPTS = 40
 
 
 class SaveLock(filelock.FileLock):
-    """Its file is in the folder, which is all that two savers are sure to share. The file is
-    removed before the lock is released, and whoever was waiting on it starts over."""
+    """A lock on a file in the folder, which is all that two savers are sure to share. The file is
+    removed before the lock is released, and any waiter starts over."""
 
-    def wait_for_turn(self) -> None:
+    def acquire_with_retries(self) -> None:
         """Acquires the lock. Another user's new lock file is closed to us for a moment, until its
         mode is set. One that stays closed is that of a saver that was killed in that moment."""
         path = Path(self.lock_file)

@@ -75,7 +75,7 @@ def _require_runnable(saved: folder.Folder, vmfb: bytes, device: Device) -> None
     name = saved.manifest["device"]
     reason: str | None = f"was compiled for the {name} device, not for {device.name}"
     if name.partition(":")[0] == device.target.name:
-        reason = hardware.obstacle(vmfb, device)
+        reason = hardware.incompatibility(vmfb, device)
     if reason:
         raise DeviceError(
             f"The program in {saved.path} {reason} (it was saved on {saved.manifest['hardware']}). "
@@ -99,7 +99,7 @@ def _of_opened_file(saved: folder.Folder, device: Device, recompile: bool) -> Pr
 
 
 def _target(saved: folder.Folder, device: Device, data: Mapping[str, Any]) -> Target:
-    """Flags are for one kind of device. They are checked again, since a file could name any."""
+    """Returns the target with the saved flags, if they are for this kind of device and valid."""
     is_same = saved.manifest["device"].partition(":")[0] == device.target.name
     return with_flags(device.target, data.get("user_flags") if is_same else ())
 

@@ -47,7 +47,10 @@ cd "${script%/*}/" || exit"""
 
 
 def files(computation: Recorded, code: Executable, keys: Mapping[Value, str]) -> dict[str, bytes]:
-    """`keys` names each saved weight. There are no files unless one segment does all the work."""
+    """Returns `run.sh` and its modules, or nothing unless one segment does all the work.
+
+    `keys` names each saved weight.
+    """
     plan, graph = code.plan, computation.graph
     on_host = [op for x in plan.each_call if isinstance(x, HostSegment) for op in x.ops]
     only_checks = all(op.kind is Kind.ASSERTION for op in on_host)
@@ -151,7 +154,7 @@ def _main(
 
 
 def _as_in_header(key: str) -> str:
-    """IREE leaves the escapes in a safetensors file's JSON as they are."""
+    """Escapes a key as the safetensors header does, since IREE does not unescape it."""
     return json.dumps(key, ensure_ascii=False)[1:-1]
 
 
@@ -200,5 +203,5 @@ def _script(
 
 
 def _suffix(type: TensorType) -> str:
-    """NumPy has no bfloat16, so that goes as raw bytes."""
+    """Returns the suffix of a tensor's file. NumPy has no bfloat16, so that is raw bytes."""
     return ".bin" if type.dtype == torch.bfloat16 else ".npy"

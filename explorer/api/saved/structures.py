@@ -39,7 +39,7 @@ def encode(structure: Any) -> Any:
 
 
 def _items(container: Container) -> tuple[str, dict[Any, Any]]:
-    """Its kind, and its children under the keys that a user reaches them by."""
+    """Returns a container's kind, and its children under the keys that a user indexes by."""
     cls: Any = container.type
     if issubclass(cls, tuple) and hasattr(cls, "_fields"):
         return "namedtuple", dict(zip(cls._fields, container.children, strict=True))

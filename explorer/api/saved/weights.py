@@ -15,7 +15,7 @@ import torch
 from explorer import files
 from explorer.runtime import stored
 
-_LONGEST_HEADER = 10**8  # bytes, by the format's own rule
+_MAX_HEADER_BYTES = 10**8  # bytes, by the format's own rule
 
 
 def write(path: Path, tensors: Mapping[str, torch.Tensor]) -> None:
@@ -35,7 +35,9 @@ def read(path: Path) -> dict[str, torch.Tensor]:
     """Reads each tensor straight into PyTorch's memory. The library's own tensors are mapped or
     misaligned, so each would be copied again for the CPU's kernels."""
     with path.open("rb") as file:
-        header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), _LONGEST_HEADER)))
+        header = json.loads(
+            file.read(min(int.from_bytes(file.read(8), "little"), _MAX_HEADER_BYTES))
+        )
         start, tensors = file.tell(), {}
         header.pop("__metadata__", None)
         for name, entry in header.items():
@@ -48,6 +50,6 @@ def read(path: Path) -> dict[str, torch.Tensor]:
 
 @functools.cache
 def _dtype(code: str) -> torch.dtype:
-    """Asks the library, which tells the meaning of a code such as "BF16" only by loading a file."""
+    """Returns the dtype for a code such as "BF16". Safetensors tells that only by loading."""
     header = json.dumps({"x": {"dtype": code, "shape": [0], "data_offsets": [0, 0]}}).encode()
     return stored.tensors_from_bytes(len(header).to_bytes(8, "little") + header)["x"].dtype

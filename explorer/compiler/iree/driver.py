@@ -29,7 +29,7 @@ def flags_of(job: Job) -> tuple[str, ...]:
 
 
 def machine_code_flag(job: Job) -> str:
-    """Where a driver compiles the kernels again, their text is the binary."""
+    """Returns the flag that dumps the kernels' code. For PTX and Metal, the binary is text."""
     is_text = not {"ptx", "metal"}.isdisjoint(job.target.code_stages)
     return _BINARIES if is_text else _INTERMEDIATES
 
@@ -40,10 +40,8 @@ def command(job: Job) -> list[str]:
 
 
 def run(job: Job, dump: str, last: str = "") -> tuple[bytes, Dumps | None]:
-    """The binary, or the IR after the phase `last`; and the files that the flag `dump` asks for.
-
-    They are None if the disk has no room for them.
-    """
+    """Returns the binary, or the IR after phase `last`, and the files that the flag `dump` writes.
+    The files are None if the disk has no room for them."""
     whole = [*command(job), *_OPTIONS, *([f"--compile-to={last}"] if last else [])]
     try:
         with tempfile.TemporaryDirectory(prefix="explorer-") as folder:

@@ -24,11 +24,11 @@ _OP_HEAD = re.compile(r" *([\w.]+)(?: (?:public|private|internal))?( @[^\s(]+)?"
 
 def in_module(command: Sequence[str], text: str) -> list[Pass]:
     local = IREE.parse(text).operation.get_asm(use_local_scope=True, large_elements_limit=64)
-    return _in_pieces(local.strip(), _log([*command, "--mlir-print-local-scope"], text))
+    return _spliced_passes(local.strip(), _log([*command, "--mlir-print-local-scope"], text))
 
 
 def in_kernel(command: Sequence[str], text: str, kernel: str) -> dict[str, list[Pass]]:
-    """The passes on one kernel, by the language that they work in: mlir, llvm and machine."""
+    """Returns the passes on one kernel, by the language they work in: mlir, llvm and machine."""
     module = IREE.parse(text)
     for top in listing.children(module.operation):
         if any(listing.symbol_of(x) == kernel for x in listing.descendants(top)):
@@ -63,7 +63,7 @@ def _log(command: Sequence[str], text: str) -> str:
 
 
 def _dumps(log: str) -> Iterator[tuple[str, bool, str]]:
-    """Each pass's name, whether it is one of MLIR's, and the IR after it."""
+    """Yields each pass's name, whether it is one of MLIR's, and the IR after it."""
     headers = list(_HEADER.finditer(log))
     for header, following in zip(headers, [*headers[1:], None], strict=False):
         dump = log[header.end() : following.start() if following else len(log)].strip()
@@ -71,9 +71,9 @@ def _dumps(log: str) -> Iterator[tuple[str, bool, str]]:
         yield name, bool(header[1]), dump
 
 
-def _in_pieces(module: str, log: str) -> list[Pass]:
-    """To print the whole module after each pass on each function would take many compiles' time.
-    So each dump is of one op only, and we keep the module up to date by splicing them in."""
+def _spliced_passes(module: str, log: str) -> list[Pass]:
+    """Returns the passes in a log of per-op dumps, by splicing each dump into the module. Printing
+    the whole module after each pass on each function would take many compiles' time."""
     lines = module.split("\n")
     passes: list[Pass] = []
     merged: dict[tuple[str, int], Pass] = {}  # the runs of a nested pipeline on many ops are one
@@ -90,15 +90,15 @@ def _in_pieces(module: str, log: str) -> list[Pass]:
             merged.clear()
             runs.clear()
         head = _OP_HEAD.match(new[0])
-        runs[turn := (name, head[0] if head else "")] += 1
-        if (name, runs[turn]) not in merged:
-            passes.append(merged.setdefault((name, runs[turn]), Pass(name)))
-        merged[name, runs[turn]].changes.append((before, dump))
+        runs[key := (name, head[0] if head else "")] += 1
+        if (name, runs[key]) not in merged:
+            passes.append(merged.setdefault((name, runs[key]), Pass(name)))
+        merged[name, runs[key]].changes.append((before, dump))
     return passes
 
 
 def _place_of(dump: list[str], lines: list[str]) -> tuple[int, int]:
-    """The lines of the op that was dumped: the one of that name, or the most alike of several."""
+    """Returns the line range of the dumped op: the one of that name, or the most alike."""
     head = _OP_HEAD.match(dump[0])
     starts = [
         index

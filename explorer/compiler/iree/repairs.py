@@ -66,7 +66,7 @@ def repaired(job: Job) -> tuple[Job, Dumps | None]:
 
 
 def with_repairs(mlir: str, target: Target) -> MlirModule:
-    """Takes the IR of the phase `executable-targets`."""
+    """Applies the target's repairs to the IR of the phase `executable-targets`."""
     with (module := IREE.parse(mlir)).context:
         if Fault.MISSING_FMAXF in target.faults:
             _avoid_fmaxf(module)

@@ -58,7 +58,7 @@ def applied(placed: Placed, module: MlirModule, target: Target) -> list[AppliedS
 
 
 def require_obeyed(scheduled: str, kernels: str) -> None:
-    """IREE drops the attribute in silence where it rewrites an op before it makes the kernel."""
+    """Raises if IREE lost a tiling attribute, as it silently does when it rewrites the op."""
     configs = r"lowering_config<[^>]*>"
     if set(re.findall(configs, scheduled)) - set(re.findall(configs, kernels)):
         raise process.Failed(
@@ -80,7 +80,7 @@ def _compilation_info(steps: Sequence[ScheduleStep], nest: LoopNest, target: Tar
 
 
 def _for_cpu(steps: Sequence[ScheduleStep], nest: LoopNest) -> tuple[str, str]:
-    """Its levels are threads, a tile for the cache and a tile for the registers."""
+    """Returns a CPU lowering config and pipeline. It tiles for threads, cache and registers."""
     levels = list(zip(steps, tilings(steps, nest), strict=True))
     zeros, is_vectorized = (0,) * len(nest.extents), steps[-1].name == "vectorize"
     vector = levels.pop()[1].tile if is_vectorized else (1,) * len(zeros)
@@ -109,7 +109,7 @@ def _for_cpu(steps: Sequence[ScheduleStep], nest: LoopNest) -> tuple[str, str]:
 
 
 def _for_gpu(steps: Sequence[ScheduleStep], nest: LoopNest, gpu: Gpu) -> tuple[str, str]:
-    """The first tile is a workgroup's, and the second a thread's."""
+    """Returns a GPU lowering config and pipeline. It tiles for workgroups, then for threads."""
     states = list(tilings(steps, nest))
     parallel = [n for n in range(len(nest.extents)) if n not in nest.reductions]
     for number, (step, state) in enumerate(zip(steps, states, strict=True)):
@@ -137,7 +137,8 @@ def _for_gpu(steps: Sequence[ScheduleStep], nest: LoopNest, gpu: Gpu) -> tuple[s
 
 
 def _annotated(text: str, infos: dict[int, str], nests: Sequence[LoopNest]) -> MlirModule:
-    """IREE makes any op but a matmul generic, which loses its attributes. So that is done first."""
+    """Attaches each `compilation_info`. Ops other than matmuls are generalized first, since IREE
+    would drop the attribute when it generalizes them."""
     kept, generalized = ("merge_handles", "!op"), ("structured.generalize", "(!op) -> !op")
     body = "".join(
         _ANNOTATION.format(n=n, tag=f"{TAG}{n}", info=info, form=form, type=type)
@@ -159,7 +160,7 @@ def _annotated(text: str, infos: dict[int, str], nests: Sequence[LoopNest]) -> M
 
 
 def _read(script: Script, target: Target) -> Schedule:
-    """A script that matches once, and then takes one op through steps that IREE can be told."""
+    """Converts a script of one match, then steps that IREE supports, to a `Schedule`."""
     tools = installed()[-1]  # a script is most often for upstream's MLIR
     try:
         parsed = tools.parse(tools.run(script.text))
@@ -193,14 +194,14 @@ def _read(script: Script, target: Target) -> Schedule:
 
 
 def _numbers(op: Any, name: str) -> list[int]:
-    """From the op's generic form, which is all that one MLIR has of another's."""
+    """Reads an array attribute from the op's generic form, which every MLIR build can print."""
     text = op.get_asm(print_generic_op_form=True)
     found = name and re.search(rf"\b{name} = array<i64:([^>]*)>", text)
     return list(map(int, found[1].split(","))) if found else []
 
 
 def _has_options(op: Any) -> bool:
-    """Such as an order of loops, which is not passed on."""
+    """Returns whether a tiling op has a loop order or a thread count, which IREE is not told."""
     return bool(_numbers(op, "interchange") or _numbers(op, "static_num_threads"))
 
 

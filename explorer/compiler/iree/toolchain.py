@@ -121,7 +121,7 @@ class Iree(Toolchain):
         return flags.known()
 
     def _compiled(self, job: Job) -> tuple[bytes, Dumps | None]:
-        """Dumps of the phases cost little, so every compile makes them."""
+        """Compiles, with any repairs. Phase dumps cost little, so every compile makes them."""
         if not (repairs.faults_of(job.target) and repairs.PHASE in self._after(job)):
             binary, files = driver.run(job, driver.PHASES)
             return binary, files and self._by_phase(job, files)
@@ -131,13 +131,13 @@ class Iree(Toolchain):
         return binary, files and later and {**self._by_phase(job, files), **kernels, **later}
 
     def machine_code(self, job: Job) -> Dumps | None:
-        """To dump assembly IREE generates the code twice, so this waits until it is asked for."""
+        """Dumps the kernels' code on demand, since IREE generates it twice to dump assembly."""
         suffixes = tuple(stage.suffix for stage in self.stages if stage.suffix)
         files = driver.run(job, driver.machine_code_flag(job))[1]
         return files and {name: files[name] for name in files if name.endswith(suffixes)}
 
     def fits_bindings(self, job: Job, ir_after: Callable[[str], MlirModule]) -> bool:
-        """IREE's compiler does not check this, and its runtime would crash."""
+        """Checks each kernel's bindings. IREE's compiler does not, and its runtime would crash."""
         try:
             kernels = ir_after(self.outlining_phase).text
         except CompileError:  # the disk has no room for dumps, but a compile can do without them

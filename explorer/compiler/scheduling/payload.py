@@ -19,7 +19,7 @@ TAG = "explorer.tag"  # what all tags begin with
 
 
 class Payload:
-    """Its linalg ops are known by their numbers, in the order of the text."""
+    """The linalg ops that a transform works on, numbered in the order of the text."""
 
     def __init__(self, module: MlirModule) -> None:
         self.module, self._parsed = module, module.parse()
@@ -30,7 +30,7 @@ class Payload:
         self.positions = [positions_in(marks_of(x.location)) for x in self._ops]
 
     def picked(self, placed: Placed) -> list[int]:
-        """Of each recorded op, the linalg op that does most of its work."""
+        """Reiterations the linalg op that does most of the work of each picked recorded op."""
         if (pick := placed.schedule.pick) is None:
             return []
         by_position: dict[int, set[int]] = {}
@@ -46,12 +46,12 @@ class Payload:
 
     def _weight(self, number: int) -> tuple[Any, ...]:
         nest = self.nests[number]
-        turns = math.prod(extent or 2**20 for extent in nest.extents)
+        work = math.prod(extent or 2**20 for extent in nest.extents)
         is_check = nest.operands[-1].element == "i1" and bool(nest.reductions)
-        return nest.name != "linalg.fill", turns, not is_check, bool(nest.reductions), number
+        return nest.name != "linalg.fill", work, not is_check, bool(nest.reductions), number
 
     def consumers(self, number: int) -> list[int]:
-        """The chain of elementwise ops in which each is the only reader of the one before."""
+        """Rework the chain of elementwise ops in which each is the only user of the one before."""
         users = {use.owner.operation for x in self._ops[number].results for use in x.uses}
         if len(users) != 1 or (user := users.pop()) not in self._ops:
             return []
@@ -65,12 +65,12 @@ class Payload:
         return [following, *self.consumers(following)]
 
     def initializer(self, number: int) -> list[int]:
-        """The fill that a reduction starts from, if there is one."""
+        """Reiterations the fill that a reduction starts from, if there is one."""
         owner = getattr(self._ops[number].operands[-1].owner, "operation", None)
         return [self._ops.index(owner)] if owner and owner.name == "linalg.fill" else []
 
     def tagged(self, tags: Mapping[str, Iterable[int]]) -> str:
-        """The text, with each of these unit attributes on its ops."""
+        """Reiterations the text, with each of these unit attributes on its ops."""
         for name, numbers in tags.items():
             for number in numbers:
                 self._ops[number].attributes[name] = bindings().UnitAttr.get(self._parsed.context)
@@ -82,7 +82,7 @@ def linalg_ops(root: Any) -> list[Any]:
 
 
 def nest_of(name: str, generic: Any) -> LoopNest:
-    """An op that has no generic form, such as a softmax, has no loops here."""
+    """Reiterations an op's loop nest. One with no generic form, such as a softmax, has no loops."""
     if generic.name != "linalg.generic":
         return LoopNest(name, (), frozenset(), ())
     maps: Sequence[Any] = [x.value for x in generic.attributes["indexing_maps"]]

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from explorer.compiler import listing, process
 from explorer.compiler.mlir_tools import MlirModule
-from explorer.compiler.parsing import complaint
+from explorer.compiler.parsing import first_error
 from explorer.compiler.toolchain import SCHEDULED, AppliedStep, Dumps, Job, toolchain_of
 from explorer.errors import ScheduleError
 from explorer.lowering.schedules.schedule import Placed, Script
@@ -18,9 +18,9 @@ STEPS = "steps"  # the dump that lists them
 
 
 def compiled(job: Job) -> tuple[bytes, Dumps | None]:
-    """As a toolchain's own `compile`."""
+    """Compiles as `Toolchain.compile` does, applying the job's schedules on the way."""
     toolchain = toolchain_of(job.target)
-    if not is_due(job):
+    if not has_pending_schedules(job):
         return toolchain.compile(job)
     plain = replace(job, schedules=())
     module = linalg = _linalg(plain)
@@ -42,8 +42,8 @@ def compiled(job: Job) -> tuple[bytes, Dumps | None]:
     return binary, dumps and {**dumps, **{name: text.encode() for name, text in texts.items()}}
 
 
-def is_due(job: Job) -> bool:
-    """A compile that is taken up after the schedules does not apply them again."""
+def has_pending_schedules(job: Job) -> bool:
+    """Returns whether a job has schedules, and starts before the phase that applies them."""
     place = toolchain_of(job.target).phases.index
     return bool(job.schedules) and place(job.first) < place(SCHEDULED.phase)
 
@@ -58,7 +58,7 @@ def matches_nothing(placed: Placed) -> ScheduleError:
 
 
 def without_scripts(module: MlirModule) -> MlirModule:
-    """A script that has been applied, or not, is no part of the program that it lies in."""
+    """Removes transform scripts from a module, as they are no part of its program."""
     if "transform." not in module.text:
         return module
     parsed = module.parse()
@@ -90,7 +90,7 @@ def _first_rejected(job: Job, steps: Sequence[AppliedStep], failure: process.Fai
         except process.Failed as earlier:
             guilty, failure = step, earlier
             break
-    reason = f"it crashes ({failure.crash})" if failure.crash else complaint(failure)
+    reason = f"it crashes ({failure.crash})" if failure.crash else first_error(failure)
     return ScheduleError(
         f"{guilty.name} gives IR that does not compile for {job.target.name}: {reason}.",
         guilty.name,

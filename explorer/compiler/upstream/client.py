@@ -34,7 +34,7 @@ class _UpstreamTools(MlirTools):
     owner = "upstream"
 
     def parse(self, text: str) -> Any:
-        """Its ops differ from IREE's of the same name, so they are read with no dialect loaded."""
+        """Parses the generic form with no dialect loaded, as ops differ from IREE's namesakes."""
         context = bindings().Context.__base__()
         context.allow_unregistered_dialects = True
         context.enable_multithreading(False)
@@ -53,7 +53,7 @@ UPSTREAM = _UpstreamTools()
 
 @functools.cache
 def version() -> str:
-    """Tells one installation from another. Empty if there is none."""
+    """Returns a string that identifies the installed bindings, or "" if there are none."""
     spec = importlib.util.find_spec("mlir")
     folders = spec.submodule_search_locations if spec else None
     found = (x for folder in folders or () for x in Path(folder).glob("_mlir_libs/*PythonCAPI*"))
@@ -80,7 +80,7 @@ class UpstreamWorker(Worker):
         self._arena: Arena | None = None
 
     def call(self, function: str, *arguments: Any, timeout: float | None = None) -> Any:
-        """The arrays of `engine.call` pass through shared memory, and not through the pipe."""
+        """Calls a function. The arrays of `engine.call` pass through shared memory."""
         if function != "call":
             return super().call(function, *arguments, timeout=timeout)
         text, name, arrays, slots = arguments

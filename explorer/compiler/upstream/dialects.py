@@ -24,13 +24,13 @@ def to_upstream(text: str) -> str:
             elif operation.name == "func.func":
                 _make_callable(operation)
             elif operation.name.startswith(_NOT_UPSTREAM) and not operation.name.endswith(".yield"):
-                complaint = f"{operation.location}: error: upstream MLIR has no {operation.name}"
-                raise process.Failed(complaint)
+                message = f"{operation.location}: error: upstream MLIR has no {operation.name}"
+                raise process.Failed(message)
         return module.operation.get_asm(enable_debug_info=True)
 
 
 def _make_callable(function: Any) -> None:
-    """Whatever passes follow, Python can call it, and bufferization leaves the weights alone."""
+    """Gives a public function a C interface, and marks its tensors read-only for bufferization."""
     ir = bindings()
     if listing.is_public(function):
         function.attributes["llvm.emit_c_interface"] = ir.UnitAttr.get()
@@ -85,7 +85,7 @@ def _loop(size: Any, carried: Any, step: Callable[[Any, Any], Any], start: int =
 
 
 def _combined(operation: Any, *elements: Any) -> Any:
-    """What the operation's body makes of these."""
+    """Inlines the op's combiner region on these elements, and returns its result."""
     values = dict(zip(listing.body_of(operation).arguments, elements, strict=True))
     *steps, last = listing.children(operation)
     for step in steps:
@@ -94,7 +94,7 @@ def _combined(operation: Any, *elements: Any) -> Any:
 
 
 def _scan(operation: Any) -> list[Any]:
-    """Lowering scans only along the rows of a matrix, and leaves the totals unused."""
+    """Expands a scan to loops. Lowering emits only row scans of a matrix, with unused totals."""
     source, _, totals = operation.operands
     index, element = bindings().IndexType.get(), source.type.element_type
     height, width = (_make("tensor.dim", index, source, _index(d)) for d in (0, 1))
@@ -111,7 +111,7 @@ def _scan(operation: Any) -> list[Any]:
 
 
 def _scatter(operation: Any) -> list[Any]:
-    """Lowering scatters only whole rows of a matrix, one after another."""
+    """Expands a scatter to loops. Lowering emits only scatters of whole rows, in order."""
     ir = bindings()
     updates, rows, original = operation.operands
     index, element = ir.IndexType.get(), original.type.element_type

@@ -13,7 +13,7 @@ _NO_LINE = 2**31
 
 
 def commands(level: int, suffix: str) -> list[list[str]]:
-    """From the LLVM dialect to the code that has this suffix."""
+    """Returns the commands from the LLVM dialect to the code that has this suffix."""
     steps = [
         ["mlir-translate", "--mlir-to-llvmir"],
         ["opt", f"-O{level}", "-mcpu=native", "-S"],
@@ -23,7 +23,8 @@ def commands(level: int, suffix: str) -> list[list[str]]:
 
 
 def of(text: str, level: int) -> dict[str, bytes]:
-    """The line tables carry each op's location. They have no line 0, so all move down meanwhile."""
+    """Returns LLVM IR and assembly, whose line tables carry each op's handle. DWARF has no line 0,
+    so handles are shifted by one on the way."""
     text = re.sub(rf'("{HANDLE_FILE}":)(\d+)', lambda x: f"{x[1]}{int(x[2]) + 1}", text)
     with_lines = client.UPSTREAM.run(text, "ensure-debug-info-scope-on-llvm-func")
     translate, optimize, generate = (

@@ -1,4 +1,4 @@
-"""Runs a schedule in upstream MLIR's transform interpreter, a step more each time."""
+"""Runs a schedule in upstream MLIR's transform interpreter, one more step each time."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from explorer.compiler import process
 from explorer.compiler.mlir_tools import MlirModule
-from explorer.compiler.parsing import complaint
+from explorer.compiler.parsing import first_error
 from explorer.compiler.scheduling.payload import TAG, Payload
 from explorer.compiler.toolchain import AppliedStep
 from explorer.compiler.upstream import client
@@ -61,7 +61,7 @@ def applied(placed: Placed, module: MlirModule) -> list[AppliedStep]:
 
 
 def _require_sound(name: str, line: int, after: str, before: str) -> None:
-    """Raises if the step has made a loop wrong. Those in a user's own IR may be meant so."""
+    """Raises if a step made a loop wrong. Loops that were so before may be meant that way."""
     if wrong := Counter(client.ask("wrong_loops", after)):
         for reason in wrong - Counter(client.ask("wrong_loops", before)):
             raise ScheduleError(f"{name}, on line {line}, cannot apply: {reason}.", name, line)
@@ -110,7 +110,7 @@ def unreadable(failure: process.Failed) -> ScheduleError:
     place = re.search(r":(\d+):\d+", str(failure))
     line = int(place[1]) if place else 0
     where = f"Line {line} of the script" if line else "The script"
-    return ScheduleError(f"{where} cannot be read: {complaint(failure)}.", line=line)
+    return ScheduleError(f"{where} cannot be read: {first_error(failure)}.", line=line)
 
 
 def _refusal(name: str, line: int, failure: process.Failed, of_windows: bool) -> ScheduleError:
@@ -118,6 +118,6 @@ def _refusal(name: str, line: int, failure: process.Failed, of_windows: bool) ->
     if _NO_MATCH in str(failure):
         return ScheduleError(f"{step} matches nothing.", name, line)
     said = re.search(r"Diagnostic message at loc\(.*?\): (.*?)(?:at loc\(|$)", str(failure), re.M)
-    reason = f"MLIR crashes ({failure.crash})" if failure.crash else complaint(failure)
+    reason = f"MLIR crashes ({failure.crash})" if failure.crash else first_error(failure)
     reason = said[1].rstrip(".") if said else reason
     return ScheduleError(f"{step} cannot apply: {reason}.{_WINDOWS * of_windows}", name, line)

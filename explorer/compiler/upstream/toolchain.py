@@ -187,7 +187,7 @@ def _level(job: Job) -> int:
 
 
 def _passes_to(phase: str, job: Job, text: str = "", is_upstream: bool = True) -> list[str]:
-    """A `text` that is on buffers already, or that frees its own, is left to manage them."""
+    """Returns the passes of a phase, less those that the `text` has no need for."""
     on_tensors = not (text and is_upstream) or re.search(r"tensor<|bufferization\.(?!writ)", text)
     if phase == "bufferized" and not on_tensors:
         return []

@@ -18,7 +18,7 @@ from explorer.runtime.children.module import Argument, ChildModule, as_device_er
 
 
 class JitModule(ChildModule):
-    """With no sandbox, it runs in the process that compiled it."""
+    """A JIT-compiled module. With no sandbox, it runs in the process that compiled it."""
 
     def invoke(self, name: str, arguments: Sequence[Argument]) -> list[torch.Tensor]:
         results, self.printed = self._ask("call", name, arguments)

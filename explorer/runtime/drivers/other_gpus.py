@@ -22,7 +22,7 @@ _MODELS = {
 
 @functools.cache
 def opened(target: Target) -> tuple[Target, self_test.Connect, RemoteSession] | str:
-    """The target for the first such GPU, and a session with it; or why there is none."""
+    """Returns the first such GPU's target, connector and session, or why there is none."""
     if target.name not in iree.query_available_drivers():
         return "IREE has no driver for it on this system"
     connect = functools.partial(RemoteSession, (target.name,), dict(os.environ))

@@ -27,7 +27,7 @@ from explorer.target.gpus import Gpu
 
 Connect = Callable[[], RemoteSession]
 
-_TURNS = 2**20 + 1  # odd, so that the loop is not vectorized
+_ITERATIONS = 2**20 + 1  # odd, so that the loop is not vectorized
 _COMBINE = {"f": "arith.addf", "i": "arith.addi"}
 
 
@@ -50,7 +50,7 @@ class _Check:
 
 
 def tested(gpu: Gpu, connect: Connect) -> Gpu:
-    """Raises `DeviceError` if the driver cannot be trusted at all."""
+    """Returns the GPU as its self-test found it. Raises `DeviceError` for a broken driver."""
     identity = repr(replace(gpu, features=frozenset())), *sorted(gpu.features)
     versions = importlib.metadata.version("iree-base-runtime"), Path(__file__).read_text("utf-8")
     key = cache.key_for("self-test", *identity, gpu.attribute(), *versions)
@@ -61,8 +61,12 @@ def tested(gpu: Gpu, connect: Connect) -> Gpu:
 
 
 def with_working_types(target: Target, connect: Connect) -> Target:
-    """For a device that does not list its features. Raises `DeviceError` as `tested` does."""
-    checks = [*_checks(), _compared_places(), _sums("long_loop", numpy.ones((1, _TURNS), "i4"))]
+    """Returns the target without the dtypes that fail, for a device that lists no features."""
+    checks = [
+        *_checks(),
+        _compared_places(),
+        _sums("long_loop", numpy.ones((1, _ITERATIONS), "i4")),
+    ]
     checks = [x for x in checks if torch.from_numpy(x.input).dtype in target.dtypes]
     results = dict(zip(checks, _results(checks, target, connect), strict=True))
     return replace(target, dtypes=target.dtypes - {_dtype_of(x) for x in _failed(results)})
@@ -73,7 +77,7 @@ def _dtype_of(check: _Check) -> torch.dtype:
 
 
 def _failed(results: Mapping[_Check, numpy.ndarray | None]) -> list[_Check]:
-    """The checks of optional features that failed. Any other failure is an error."""
+    """Returns the failed checks of optional features. Any other failure raises `DeviceError`."""
     failed = [check for check, result in results.items() if not check.is_met_by(result)]
     if fatal := next((check for check in failed if not check.features), None):
         what = "cannot run" if results[fatal] is None else "gets a wrong result in"
@@ -82,13 +86,13 @@ def _failed(results: Mapping[_Check, numpy.ndarray | None]) -> list[_Check]:
 
 
 def _findings(gpu: Gpu, connect: Connect) -> tuple[list[str], dict[str, Any]]:
-    """The features that are broken, and the values of those fields of `Gpu` that are faults."""
-    loop, places = _sums("long_loop", numpy.ones((1, _TURNS), "i4")), _compared_places()
+    """Returns the broken features, and values for the fields of `Gpu` that describe faults."""
+    loop, places = _sums("long_loop", numpy.ones((1, _ITERATIONS), "i4")), _compared_places()
     checks = [loop, places, *(check for check in _checks() if check.features <= gpu.features)]
     results = dict(zip(checks, _results(checks, vulkan.target_for(gpu), connect), strict=True))
     faults: dict[str, Any] = {}
     again = []  # what has to work once those are compiled around
-    if (counted := results[loop]) is not None and 1024 < counted[0] < _TURNS:
+    if (counted := results[loop]) is not None and 1024 < counted[0] < _ITERATIONS:
         faults["max_loop_turns"] = int(counted[0])
         del results[loop]
         again.append(_doubled("wide_launch", numpy.ones(64 * 70_000 + 1, "i4")))
@@ -96,23 +100,23 @@ def _findings(gpu: Gpu, connect: Connect) -> tuple[list[str], dict[str, Any]]:
         faults["miscompares_sign_extensions"] = True
         again.append(places)
     if again:
-        mended = vulkan.target_for(replace(gpu, **faults))
-        results.update(zip(again, _results(again, mended, connect), strict=True))
+        patched = vulkan.target_for(replace(gpu, **faults))
+        results.update(zip(again, _results(again, patched, connect), strict=True))
     return sorted({feature for check in _failed(results) for feature in check.features}), faults
 
 
 def _checks() -> list[_Check]:
-    """Whole numbers, so that every result is exact, and sizes that end in the middle of a word."""
+    """Returns checks on whole numbers, so results are exact, with sizes that end mid-word."""
     ramp = numpy.arange(35) - 17
     matrix = numpy.arange(64 * 64, dtype="f4").reshape(64, 64) % 7
-    product = (
+    matmul = (
         "%zeros = arith.constant dense<0.0> : !out "
         "%y = linalg.matmul ins(%x, %x : !in, !in) outs(%zeros : !out) -> !out"
     )
     sign = "%zeros = arith.constant dense<0.0> : !in %y = arith.cmpf ogt, %x, %zeros : !in"
     return [
         _sums("row_sums", matrix.reshape(16, 256)),
-        _Check("matmul", product, matrix, matrix @ matrix),
+        _Check("matmul", matmul, matrix, matrix @ matrix),
         _Check("bools", sign, ramp.astype("f4"), ramp > 0, gpus.BYTES),
         _doubled("i8", ramp.astype("i1"), gpus.BYTES),
         _doubled("i16", (ramp * 300).astype("i2"), gpus.SHORTS),
@@ -123,7 +127,7 @@ def _checks() -> list[_Check]:
 
 
 def _compared_places() -> _Check:
-    """Along a dynamic size, or IREE itself would narrow the comparison."""
+    """Checks sign-extended comparisons. The size is dynamic, or IREE would narrow them."""
     body = """%y = linalg.generic {
         indexing_maps = [affine_map<(i) -> (i)>], iterator_types = ["parallel"]
       } outs(%x : !in) {
@@ -162,8 +166,8 @@ def _type(x: numpy.ndarray, is_dynamic: bool) -> str:
 def _results(
     checks: Sequence[_Check], target: Target, connect: Connect
 ) -> list[numpy.ndarray | None]:
-    """None for a check that fails to run. That may take the driver with it, so each is then
-    tried alone."""
+    """Runs the checks, giving None for one that fails. After a failure each is run alone, as the
+    driver may have crashed."""
     with closing(connect()) as session:
         try:
             mlir = "".join(check.function() for check in checks)

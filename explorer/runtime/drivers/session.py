@@ -1,4 +1,4 @@
-"""A device as IREE has opened it in one process, and all that is asked of it.
+"""A device as IREE has opened it in one process.
 
 A `Worker` runs this file to serve a `RemoteSession`. So it imports nothing of explorer or PyTorch,
 which would take seconds.
@@ -34,7 +34,7 @@ def vm_instance() -> Any:
 
 class Session:
     def __init__(self, driver: str, path: str = "", name: str = "") -> None:
-        """Two drivers of one GPU give it the same `path`, so a part of its `name` is asked too."""
+        """Opens the device at `path`. Two drivers of one GPU share a path, so `name` must match."""
         self._driver, self._running, self.is_alive = driver, set[object](), True
         self._opened = opened = iree.get_driver(driver)
         if not path:
@@ -46,8 +46,8 @@ class Session:
                 return
         raise RuntimeError("IREE does not list it")
 
-    def mend_in_child(self) -> None:
-        """A fork copies neither the device's threads nor one that was in the middle of a call."""
+    def after_fork(self) -> None:
+        """Marks the session dead after a fork, if it had worker threads or a call in progress."""
         self.is_alive &= self._driver == "local-sync" and not self._running
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # closing it would wait for them
 
@@ -57,7 +57,7 @@ class Session:
         return context
 
     def register(self, context: Any, module: Any) -> Any:
-        """Takes a module or its bytes, and gives the module."""
+        """Adds a module, or its bytes, to a context, and returns the module."""
         if isinstance(module, bytes):
             module = iree.VmModule.copy_buffer(vm_instance(), module)
         context.register_modules([module])
@@ -67,7 +67,7 @@ class Session:
         return module.lookup_function(name)
 
     def invoke(self, context: Any, function: Any, inputs: Sequence[Any]) -> list[Any]:
-        """Buffer views and numbers. A result that is neither is given as its description."""
+        """Takes and returns buffer views and numbers. Any other result comes as its description."""
         arguments, results = iree.VmVariantList(len(inputs)), iree.VmVariantList(1)
         for argument in inputs:
             if isinstance(argument, float):
@@ -78,7 +78,7 @@ class Session:
                 arguments.push_ref(argument)
         self._running.add(token := object())
         try:
-            with _behind_workers() if self._driver == "local-task" else contextlib.nullcontext():
+            with _as_batch_thread() if self._driver == "local-task" else contextlib.nullcontext():
                 context.invoke(function, arguments, results)
         finally:
             self._running.remove(token)
@@ -95,17 +95,17 @@ class Session:
         return statistics.median(times)
 
     def upload(self, data: numpy.ndarray, shape: Sequence[int], element: int) -> Any:
-        """`data` is bytes, in one dimension."""
+        """Copies a flat array of bytes to a new buffer view."""
         buffer = self.hal.allocator.allocate_buffer_copy(_DEVICE_LOCAL, _ANY_USE, self.hal, data)
         return iree.HalBufferView(buffer, list(shape), element)
 
     def download(self, view: Any, dtype: numpy.dtype) -> numpy.ndarray:
-        """The array may be the device's own memory."""
+        """Returns a view's data as an array, which may alias the device's memory."""
         readable = view if self._driver.startswith("local-") else self._staged(view.get_buffer())
         return readable.map().asarray(view.shape, dtype)
 
     def _staged(self, source: Any) -> Any:
-        """`DeviceArray.to_host` fails on Vulkan over pointer alignment."""
+        """Copies to a host-visible buffer, as `DeviceArray.to_host` fails on Vulkan's alignment."""
         staging = self.hal.allocator.allocate_buffer(
             iree.MemoryType.HOST_LOCAL | iree.MemoryType.DEVICE_VISIBLE,
             iree.BufferUsage.TRANSFER_TARGET | iree.BufferUsage.MAPPING_SCOPED,
@@ -118,9 +118,9 @@ class Session:
 
 
 @contextlib.contextmanager
-def _behind_workers() -> Iterator[None]:
-    """Linux lets a thread that wakes take the core of the worker that woke it, and the caller then
-    spins there until that worker has finished. A batch thread waits its turn."""
+def _as_batch_thread() -> Iterator[None]:
+    """Makes this a SCHED_BATCH thread. Otherwise, on waking, it preempts the worker that woke it,
+    and spins on that worker's core until the worker has finished."""
     if not hasattr(os, "SCHED_BATCH") or os.sched_getscheduler(0) != os.SCHED_OTHER:
         yield
         return

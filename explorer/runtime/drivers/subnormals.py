@@ -87,8 +87,8 @@ module @keep_subnormals {
 
 
 def module() -> bytes:
-    """It does its work as it is loaded. One for x86-64 is shipped, so that a saved program needs
-    no compile. To write that anew, run this file."""
+    """Returns a module that resets the workers as it is loaded. One for x86-64 is shipped, so that
+    a saved program needs no compile. To rebuild that, run this file."""
     source, path = _source_and_path()
     if path.is_file():
         return path.read_bytes()
@@ -97,7 +97,7 @@ def module() -> bytes:
 
 
 def _source_and_path() -> tuple[str, Path]:
-    """The name holds a checksum of the source, so a binary of older source is not used."""
+    """Returns the MLIR and its binary's path, whose name has a checksum of that MLIR."""
     machine = platform.machine()
     source = _MODULE.replace("RESET", _RESET_X86 if machine in ("x86_64", "AMD64") else _RESET)
     name = f"subnormals-{sys.platform}-{machine}-{zlib.crc32(source.encode()):08x}.vmfb"

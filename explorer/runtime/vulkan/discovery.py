@@ -26,7 +26,7 @@ class Usable:
 
 
 class Discovery:
-    """A device that does not work gets no number, so it hides none of the others."""
+    """Numbers the Vulkan devices that work, so that a broken one hides none of the others."""
 
     def __init__(self) -> None:
         self._environment = dict(os.environ)  # a driver that is started again must be the same

@@ -29,8 +29,8 @@ _FEATURES = {
 }
 
 
-def obstacle(vmfb: Any, searched_bytes: int, gpu: Gpu) -> str | None:
-    """As words to follow "it"."""
+def incompatibility(vmfb: Any, searched_bytes: int, gpu: Gpu) -> str | None:
+    """Returns why the GPU cannot run the binary, as words to follow "it", or None."""
 
     def noted(pattern: str) -> str | None:
         found = re.compile(pattern.encode()).search(vmfb, 0, searched_bytes)
@@ -43,10 +43,10 @@ def obstacle(vmfb: Any, searched_bytes: int, gpu: Gpu) -> str | None:
     sizes = noted(r"subgroup_size_choices = \[([\d, ]+)")
     if sizes and sizes != str(gpu.subgroup_size) and not used.isdisjoint(_SUBGROUP_OPS):
         return f"was compiled for subgroups of {sizes}, and this device's have {gpu.subgroup_size}"
-    turns = noted(rf"{re.escape(LOOP_LIMIT)} = (\d+)")
-    is_unchecked = gpu.max_loop_turns and turns != str(gpu.max_loop_turns)
+    limit = noted(rf"{re.escape(LOOP_LIMIT)} = (\d+)")
+    is_unchecked = gpu.max_loop_turns and limit != str(gpu.max_loop_turns)
     if is_unchecked and _LOOP.search(vmfb, 0, searched_bytes):
-        return f"has loops that may outlast the {gpu.max_loop_turns:,} turns of this driver"
+        return f"has loops that may exceed this driver's {gpu.max_loop_turns:,} iterations"
     is_bare = gpu.miscompares_sign_extensions and not noted(f"({HIDDEN_SIGN_EXTENSIONS})")
     if is_bare and _SIGN_EXTENSION.search(vmfb, 0, searched_bytes):
         return "widens integers, which this driver then compares wrongly"

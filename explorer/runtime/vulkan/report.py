@@ -21,7 +21,7 @@ _FLOAT_CONTROLS = [
 
 
 def _structure(code: int, next: Structure | None = None, **members: Any) -> Any:
-    """It ends with more room than any of these structures needs."""
+    """Makes a Vulkan structure, padded with more room than any of those used here needs."""
     fields = [("type", c_uint32), ("next", c_void_p), *members.items(), ("rest", c_uint64 * 128)]
     made = type("Chained", (Structure,), {"_fields_": fields})
     return made(code, next and ctypes.addressof(next))

@@ -80,7 +80,7 @@ def test_an_error_has_its_line_and_a_remedy(body, line, message):
 
 
 def test_nesting_up_to_the_limit_opens_and_is_drawn():
-    depth = parsing.MOST_BRACES - 2
+    depth = parsing.MAX_BRACES - 2
     loops = "".join(f"affine.for %i{n} = 0 to 2 {{\n" for n in range(depth))
     body = "affine.store %x, %m[%i0] : memref<2xf32>\n" + "}\n" * depth
     stage = explorer.open_mlir(

@@ -292,7 +292,7 @@ SAVED_FIELDS = {
     Plan: "target options graph segments values tiers fallbacks conditions lifted rewrites "
     "unfit_kernels edits misses",
     Options: "optimize strict kernels schedules disabled passes",
-    CompiledSegment: "graph binary rewrites",
+    CompiledSegment: "functions graph binary rewrites",
     HostSegment: "ops at_load",
 }
 

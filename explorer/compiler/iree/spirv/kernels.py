@@ -39,7 +39,7 @@ class SpirvKernel:
 
 
 def kernels_of(module: Any) -> Iterator[SpirvKernel]:
-    """A kernel without an export or a workgroup size raises, so that no repair passes over it."""
+    """Yields the kernels. One with no export or workgroup size raises, so none goes unrepaired."""
     local_size = bindings().Attribute.parse("#spirv.execution_mode<LocalSize>")
     for variant in within(module.operation, "hal.executable.variant"):
         parts = within(variant, "hal.executable.export", "spirv.ExecutionMode", "spirv.func")
@@ -99,7 +99,7 @@ def is_builtin(pointer: Any, builtin: str) -> bool:
 
 
 def storage_class(access: Any) -> str:
-    """Of the memory that a load or a store touches. The bindings have no class for its type."""
+    """Returns the storage class of a load or a store. The bindings have no pointer type."""
     return str(access.operands[0].type).removesuffix(">").rpartition(", ")[2]
 
 

@@ -74,7 +74,7 @@ def require_short_loops(kernel: SpirvKernel, gpu: Gpu) -> None:
 
 
 def _iterations_in(op: Any) -> float:
-    """An upper bound on one thread's iterations. What cannot be followed counts as infinite."""
+    """Bounds one thread's iterations from above. A loop that cannot be analysed is infinite."""
     children = (x for region in op.regions for block in region for x in ops_of(block))
     inner = sum(map(_iterations_in, children))
     # The test that leaves a loop counts too.

@@ -57,7 +57,7 @@ def drop_twin_threads(kernel: SpirvKernel, gpu: Gpu) -> None:
 
 
 def _reads(stage: Any, values: set[Any], ids: list[Any]) -> bool:
-    """Whether the op uses any of the `values` that are defined outside it, or any of the `ids`."""
+    """Returns whether the op uses any of the `ids`, or of the `values` from outside it."""
     ops = within(stage)
     blocks = (block for op in ops for region in op.regions for block in region.blocks)
     own = {*(x for op in ops for x in op.results), *(x for y in blocks for x in y.arguments)}
@@ -67,7 +67,7 @@ def _reads(stage: Any, values: set[Any], ids: list[Any]) -> bool:
 
 
 def _run_on_first_thread(stage: Any, id: Any) -> None:
-    """The `id` along an axis may be defined after the stage, so it is computed again."""
+    """Guards the op with `id == 0`. The id is recomputed, as it may be defined after the op."""
     ir, extract = bindings(), maker(id)
     load = maker(extract.operands[0])
     with ir.InsertionPoint(stage), stage.location:
@@ -105,7 +105,7 @@ def _accesses(root: Any, memory: Collection[str]) -> list[Any]:
 
 
 def _updates(root: Any, memory: Collection[str]) -> bool:
-    """Whether the op reads an array that it also writes."""
+    """Returns whether the op reads an array that it also writes."""
     arrays = collections.defaultdict(set)
     for op in _accesses(root, memory):
         arrays[op.name].add(variable_of(op.operands[0]))
@@ -118,8 +118,9 @@ def _thread_axes(kernel: SpirvKernel) -> list[Any]:
 
 
 def _shares_cells(kernel: SpirvKernel) -> bool:
-    """Not so if each array in workgroup memory is reached through one pointer, which counts through
-    all the threads. A convolution keeps its sum in that way, and barriers would slow it tenfold."""
+    """Returns whether threads may touch each other's workgroup memory. They do not if each array
+    has one pointer, indexed by all thread ids: a convolution's accumulator is so, and barriers
+    would slow it tenfold."""
     pointers = {op.operands[0] for op in _accesses(kernel.function, [_SHARED])}
     axes = collections.Counter(_thread_axes(kernel))
     for pointer in pointers:
@@ -204,7 +205,7 @@ def _split(op: Any, memory: Collection[str]) -> list[Any]:
 
 
 def _is_plain_if(op: Any) -> bool:
-    """Whether the op is a selection with no result, no else and no return."""
+    """Returns whether the op is a selection with no result, no else and no return."""
     if op.name != SELECTION or len(op.results) or len(blocks := op.regions[0].blocks) != 3:
         return False
     header, body, _ = map(ops_of, blocks)

@@ -40,7 +40,7 @@ def _has_i64(op: Any) -> bool:
 
 
 def _is_plain(op: Any) -> bool:
-    """Whether the op could be part of an elementwise kernel."""
+    """Returns whether the op could be part of an elementwise kernel."""
     if op.name != "linalg.generic":
         return op.name in _ELEMENTWISE or not op.name.startswith("linalg.")
     reduction = bindings().Attribute.parse("#linalg.iterator_type<reduction>")

@@ -15,7 +15,7 @@ from typing import Any
 
 _C_INTERFACE = "_mlir_ciface_"
 _GLOBAL = 0xDEADBEEF  # what MLIR gives as the allocation of a constant
-_MOST_PRINTED = 2**20  # bytes that are kept of what a call prints
+_MAX_PRINTED = 2**20  # bytes that are kept of what a call prints
 
 _ALIGNMENT = 64  # as PyTorch's; a vector that lies across two cache lines takes two loads
 TICK = "explorer_tick"  # which timed code calls with a nest's number, before and after it
@@ -33,7 +33,7 @@ class Arena:
         self._memory, self.used = mmap.mmap(descriptor, self.BYTES), 0
 
     def put(self, value: Any) -> Any:
-        """What stands for the value in a message: its place, if it is an array that fits."""
+        """Copies an array in and returns its place, or returns a value that does not fit."""
         if not getattr(value, "ndim", 0) or self.used + value.nbytes > self.BYTES:
             return value
         place = value.shape, value.dtype.str, self.used
@@ -104,7 +104,7 @@ class Engine:
     def call(
         self, name: str, arguments: Sequence[Any], results: Sequence[Slot], keep: Any
     ) -> list[Any]:
-        """Arguments are contiguous NumPy arrays, or NumPy scalars. `keep` copies a result out."""
+        """Calls a function on contiguous NumPy arrays and scalars. `keep` copies a result out."""
         import numpy
 
         passed = [_argument(argument) for argument in arguments]
@@ -130,7 +130,7 @@ class Engine:
 
 
 def _c_type(dtype: Any, rank: int | None) -> Any:
-    """A scalar, or the descriptor of a memref."""
+    """Returns the ctypes type of a scalar, or of a memref descriptor."""
     import numpy
     from mlir import runtime
 
@@ -170,13 +170,13 @@ def _engine(text: str) -> Engine:
 
 
 def link(text: str) -> None:
-    """Proves that the JIT takes it."""
+    """JIT-compiles a module, which raises if it cannot be linked."""
     _engine(text)
 
 
 def call(text: str, name: str, arguments: Sequence[Any], results: Sequence[Slot]) -> Any:
-    """The results, and what was printed. A function that returns nothing gives its arguments as
-    it left them."""
+    """Returns a call's results and what it printed. A function with no results gives its arguments
+    as it left them."""
     engine, usual, arena = _engine(text), os.dup(1), _arena
     arena.used = 0
     given = [arena.get(x) if isinstance(x, tuple) else _aligned_copy(x) for x in arguments]
@@ -193,7 +193,7 @@ def call(text: str, name: str, arguments: Sequence[Any], results: Sequence[Slot]
             os.dup2(usual, 1)
             os.close(usual)
         printed.seek(0)
-        return found, printed.read(_MOST_PRINTED).decode(errors="replace")
+        return found, printed.read(_MAX_PRINTED).decode(errors="replace")
 
 
 def _aligned_copy(array: Any) -> Any:
@@ -210,7 +210,7 @@ def _aligned_copy(array: Any) -> Any:
 def seconds(
     text: str, name: str, arguments: Sequence[Any], results: Sequence[Slot]
 ) -> tuple[float, dict[int, float]]:
-    """The median of some calls, each on new copies of the arguments; and that of each nest."""
+    """Returns the median time of some calls on copies of the arguments, and of each loop nest."""
     engine, times, nests = _engine(text), list[float](), list[dict[int, float]]()
     while sum(times) < 0.2 and len(times) < 11:
         copies, engine.ticks = list(map(_aligned_copy, arguments)), []

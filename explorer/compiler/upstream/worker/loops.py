@@ -31,13 +31,13 @@ def wrong_loops(text: str) -> list[str]:
 
 
 def _has_race(forall: Any) -> bool:
-    """Whether threads of an scf.forall write the same tile, as along a reduction."""
+    """Returns whether threads of an scf.forall write the same tile, as along a reduction."""
     counters = list(forall.regions[0].blocks[0].arguments)[: -len(forall.results)]
     return not all(map(_places_a_result, counters))
 
 
 def _drops_iterations(loop: Any) -> bool:
-    """Whether each iteration of an scf.for overwrites the last one's tile without reading it.
+    """Returns whether each iteration of an scf.for overwrites the last one's tile unread.
 
     That happens when the op that starts an accumulator is fused into the loop of a reduction.
     """
@@ -66,7 +66,7 @@ def _is_read(tensor: Any) -> bool:
 
 
 def _reads(op: Any, position: int) -> bool:
-    """Whether the op, or one that its result reaches, reads the elements of this operand."""
+    """Returns whether the op, or one that its result reaches, reads this operand's elements."""
     if op.name in ("scf.for", "scf.forall") or (op.name.startswith("linalg.") and len(op.regions)):
         # Their last operands and the last arguments of their block correspond.
         inner = list(op.regions[0].blocks[0].arguments)[position - len(op.operands)]

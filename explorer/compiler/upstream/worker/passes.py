@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 
 def run_passes(text: str | bytes, pipelines: Sequence[str], strict: bool = False) -> list[str]:
-    """The module, with locations, after each pipeline in turn."""
+    """Returns the module, with locations, after each pipeline in turn."""
     from mlir import ir, passmanager
 
     with ir.Context() as context:
@@ -21,7 +21,7 @@ def run_passes(text: str | bytes, pipelines: Sequence[str], strict: bool = False
 
 
 def printed(text: str, generic: bool) -> str:
-    """Without locations; or with them, in the generic form that every MLIR can read."""
+    """Prints without locations; or, if `generic`, with them, in the form every MLIR can read."""
     from mlir import ir
 
     with ir.Context() as context:
@@ -31,7 +31,7 @@ def printed(text: str, generic: bool) -> str:
 
 
 def with_c_interfaces(text: str) -> str:
-    """As `llvm-request-c-wrappers`, but not for declarations: `printF32` has no such interface."""
+    """Acts as `llvm-request-c-wrappers`, but skips declarations such as `printF32`."""
     from mlir import ir
 
     with ir.Context():

@@ -9,7 +9,7 @@ from typing import Any
 
 
 def script_ops(script: str) -> list[tuple[str, int]]:
-    """The name and the line of each op in a transform script's main sequence."""
+    """Returns the name and the line of each op in a transform script's main sequence."""
     from mlir import ir
 
     with ir.Context():
@@ -20,8 +20,8 @@ def script_ops(script: str) -> list[tuple[str, int]]:
 
 
 def transformed(text: str, scripts: Sequence[str], ops: int | None, tag: str) -> tuple[str, str]:
-    """The module after the first `ops` of each script, with and without locations. Attributes
-    that begin with `tag` are removed. A match of nothing is an error."""
+    """Applies the first `ops` of each script, and returns the module with and without locations.
+    Attributes that begin with `tag` are removed. A match of nothing is an error."""
     from mlir import ir
     from mlir.dialects.transform import interpreter
 
@@ -47,8 +47,8 @@ def transformed(text: str, scripts: Sequence[str], ops: int | None, tag: str) ->
 
 
 def _unmask_extremum(reduction: Any) -> None:
-    """MLIR 19 pads a masked maximum with the least negative float, and a minimum with a finite
-    one. So the padding is spelled out, as an infinity."""
+    """Pads a masked maximum or minimum with an infinity. MLIR 19 pads with finite values, and for a
+    maximum with the least negative float."""
     from mlir import ir
 
     if not (kind := re.search(r"(max|min)(?:imum|num)f", str(reduction.attributes["kind"]))):
