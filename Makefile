@@ -46,6 +46,7 @@ bench: $(ENVIRONMENT)
 	$(BIN)/python benchmarks/figures.py
 	$(BIN)/python benchmarks/generation.py
 	$(BIN)/python benchmarks/steering.py
+	$(BIN)/python benchmarks/memory.py
 
 gallery: $(ENVIRONMENT)
 	$(BIN)/python docs/gallery/make.py

@@ -3,14 +3,15 @@
 import explorer
 from explorer import lazy
 
-PUBLIC = """BackendError Cancelled CompileError Computation Device DeviceError Difference Dispatch
-    Dispatches Explorer ExplorerError FallbackWarning Figure FitWarning GraphEditor
+PUBLIC = """BackendError Cancelled CompileError Computation Cost Device DeviceError Difference
+    Dispatch Dispatches Explorer ExplorerError FallbackWarning Figure FitWarning GraphEditor
     GuardError InvalidValueError Kernel KernelError
     Lowered LoweredModule Mismatch MlirError Op OutOfMemoryError OutOfRangeError Overlay
     Pass PassError Passes Profile Program Rewrite
     Schedule ScheduleError Selection Source Stage Stages Sweep Target
     Verification devices diff dynamic dynamo explore kernel language lazy load load_vmfb open_mlir
-    open_onnx python_op record_calls register_backend side_by_side sweep targets to_backend trace"""
+    open_onnx python_op record_calls register_backend roofline side_by_side
+    sweep targets to_backend trace"""
 LAZY = "get_latest_computation history initialize mark_step metrics set_parameter_name shutdown"
 
 

@@ -61,15 +61,19 @@ class Trial:
         run, given = interpreter(self.graph.ops, kept=(), note_seconds=note), self.given()
         return lambda: run(dict(given), dict(self.sizes))
 
-    @contextlib.contextmanager
-    def same_rng(self) -> Iterator[None]:
-        """Puts back every generator that an op may use, and the state of Python ops."""
-        states = [(x, x.get_state()) for x in host.generators_of(self.graph.ops)]
-        calls = [op.target for op in self.graph.ops if isinstance(op.target, PythonCall)]
-        reached = [[x.function, *(part for _, part in by_path(x.structure, ""))] for x in calls]
-        try:
-            with Snapshot({"": [random, numpy.random, reached]}).restoring():
-                yield
-        finally:
-            for generator, state in states:
-                generator.set_state(state)
+    def same_rng(self) -> contextlib.AbstractContextManager[None]:
+        return same_rng(self.graph)
+
+
+@contextlib.contextmanager
+def same_rng(graph: Graph) -> Iterator[None]:
+    """Puts back every generator that an op may use, and the state of Python ops."""
+    states = [(x, x.get_state()) for x in host.generators_of(graph.ops)]
+    calls = [op.target for op in graph.ops if isinstance(op.target, PythonCall)]
+    reached = [[x.function, *(part for _, part in by_path(x.structure, ""))] for x in calls]
+    try:
+        with Snapshot({"": [random, numpy.random, reached]}).restoring():
+            yield
+    finally:
+        for generator, state in states:
+            generator.set_state(state)

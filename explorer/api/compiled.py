@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from explorer.analysis.ir.program_ir import SegmentIr
 from explorer.analysis.kernels.dispatches import Dispatches
 from explorer.analysis.performance.charts import Plot
+from explorer.analysis.performance.program_cost import Cost
 from explorer.analysis.performance.schedule_picture import picture
 from explorer.analysis.tables import plural
 from explorer.api.recorded import Recorded
@@ -124,6 +125,16 @@ class Compiled(abc.ABC):
     def dispatches(self) -> Dispatches:
         """The launches of fused kernels, in order."""
         return self.stages.dispatches
+
+    def cost(self, /, *args: Any, **kwargs: Any) -> Cost:
+        """Returns the FLOPs, bytes moved and peak memory of a call, without running anything.
+
+        Only the inputs' sizes count, so they may be on "meta". With none, they are the traced ones.
+        """
+        computation = self.computation
+        sizes = computation.bind(args, kwargs).sizes if args or kwargs else {}
+        program = computation.program_ir(self.plan, self._parts)
+        return Cost.of(program, self.plan, self.recording, sizes)
 
     @property
     def fallbacks(self) -> dict[str, int]:

@@ -13,7 +13,7 @@ import torch
 
 from explorer import forks
 from explorer.analysis.numerics.edit_bisection import EditHistory
-from explorer.analysis.numerics.reference import reference
+from explorer.analysis.numerics.reference import ModelCopy, reference
 from explorer.analysis.numerics.sides import Side
 from explorer.analysis.numerics.values import Values
 from explorer.analysis.numerics.verify import Verification, compared
@@ -30,11 +30,12 @@ from explorer.errors import DeviceError, ExplorerError, GuardError, Mismatch
 from explorer.execution.call import call
 from explorer.execution.expanded_arguments import ExpandedArguments
 from explorer.execution.run import Executable, Run
-from explorer.graph import TensorType
+from explorer.graph import Sizes, TensorType
 from explorer.recording import host, memory, torch_private
 from explorer.recording.ops.tensor import LazyTensor
 from explorer.recording.tracing import arguments
 from explorer.recording.tracing.call import active_tracer
+from explorer.recording.tracing.trace import Recording
 from explorer.recording.tracing.tracer import real_values
 from explorer.runtime.buffers import Buffer, shared_buffer
 from explorer.runtime.devices import Device, open_device
@@ -171,7 +172,9 @@ class Program(Compiled):
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Times a warm call and each dispatch on these inputs. No state changes."""
         trial = self._trial(self._or_examples(args, kwargs), kwargs)
-        self.latest_profile = measure(trial, self.dispatches, len(trial.inputs) - len(self.state))
+        copy = functools.partial(_model_copy, self.recording, args, kwargs, trial.sizes)
+        count, model = len(trial.inputs) - len(self.state), copy if self.recording.origin else None
+        self.latest_profile = measure(trial, self.dispatches, count, model)
         return self.latest_profile
 
     def time(self, /, *args: Any, **kwargs: Any) -> float:
@@ -296,6 +299,14 @@ class Program(Compiled):
 
     def __repr__(self) -> str:
         return f"<Program for {self.device.name}: {self._summary}>"
+
+
+def _model_copy(
+    recording: Recording, args: Sequence[Any], kwargs: Mapping[str, Any], sizes: Sizes
+) -> ModelCopy:
+    if not recording.signature.match(args, kwargs)[1].items() <= sizes.items():
+        raise ExplorerError("The inputs have changed size since the profile. Profile them again.")
+    return ModelCopy(recording, arguments.named(recording.signature.positional, args, kwargs))
 
 
 def _as_input(argument: Any, private: bool) -> Any:

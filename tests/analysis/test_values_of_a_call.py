@@ -31,7 +31,7 @@ def test_the_overlay_shows_where_a_nan_is_born():
     values = program.values(x)
     born = values.first_nan
     assert (born.op.name, born.nans, born.infinities) == ("aten.log", 1, 1)
-    assert values.by_handle()[0] == 200 and "first NaN is in log" in repr(values)
+    assert values.by_handle()[0] == 200 and "reaches an output is in log" in repr(values)
     assert "first NaN" in program.draw(overlay=values).to_svg() and born.plot().to_svg()
 
 
@@ -44,3 +44,36 @@ def test_gradients_are_values_too():
     last = explorer.trace(gradient, x).compile("cpu").values(x)[-1]
     assert last.op.source.phase == "backward"
     assert_close(last.ours, gradient(x))
+
+
+def masked_then_real(x):
+    safe = torch.where(x > 0, x.log(), 0)
+    return safe + (x - 1).sqrt()
+
+
+def sliced_away(x):
+    return torch.cat([x.log(), x.acos()])[3:] * 2
+
+
+def meeting_in_one_op(x):
+    y = torch.stack([x[:1].log(), x[2:] / 0])
+    return (y - y)[1]
+
+
+@pytest.mark.parametrize(
+    ("function", "blamed"),
+    [(masked_then_real, "aten.sqrt"), (sliced_away, "aten.acos"), (meeting_in_one_op, "aten.sub")],
+)
+def test_the_nan_that_reaches_the_output_is_blamed(function, blamed):
+    x = torch.tensor([-1.0, 0.5, 4.0])
+    program = explorer.trace(function, x).compile("cpu")
+    assert program.values(x).first_nan.op.name.startswith(blamed)
+    assert program.verify(x).op.name.startswith(blamed)
+
+
+def test_a_masked_nan_is_not_blamed_and_one_in_an_input_is():
+    x = torch.tensor([-1.0, 2.0])
+    program = explorer.trace(lambda x: torch.where(x < 0, 0, x.log()), x).compile("cpu")
+    values = program.values(x)
+    assert values.first_nan is None and "no output has one" in repr(values)
+    assert program.values(torch.tensor([-1.0, torch.nan])).first_nan.name == "x"

@@ -53,6 +53,7 @@ class Dispatch(MadeOfOps):
     matmul_flops: int | None
     bytes: int | None
     runs: int | None  # in one call; the counts above are those of all its runs
+    each: Work  # of one run
     _origin: tuple[Dispatches, SegmentIr, Launch]
 
     @property
@@ -94,6 +95,7 @@ class Dispatches(Rows[Dispatch]):
             call, geometries = segment.call(self._sizes), launches.Geometries(segment.compilation)
             for launch in segment.launches:
                 kernel, counts = program.prefix_of(segment) + launch.kernel, launch.counts(call)
+                each = self._with_stated_flops(counts.each, segment, launch)
                 names[name := unique(kernel, names)] = None
                 self._launches[launch] = Dispatch(
                     len(self._launches),
@@ -101,8 +103,9 @@ class Dispatches(Rows[Dispatch]):
                     kernel,
                     tuple(program.graph.all_ops[h] for h in segment.handles(launch.positions)),
                     *geometries.of(launch.kernel, counts.workload),
-                    *self._with_stated_flops(counts.each, segment, launch).times(counts.runs),
+                    *each.times(counts.runs),
                     counts.runs,
+                    each,
                     (self, segment, launch),
                 )
         self._discount_padding()
@@ -201,12 +204,15 @@ class Dispatches(Rows[Dispatch]):
             for x in self
         ]
         flops, moved = cost.total(x.flops for x in self), cost.total(x.bytes for x in self)
+        inputs = () if self._sizes or self._program.opened else self._program.graph.inputs
+        hint = "Sizes are dynamic. To count at given sizes, use .cost(*inputs).dispatches."
         return Table(
             f"{plural(len(self), 'dispatch')} of {plural(len({x.kernel for x in self}), 'kernel')}",
             (">#", "kernel", "ops", "from", ">workgroups", ">FLOPs", ">bytes"),
             rows,
             [
                 f"In all {amount(flops, 'FLOP')} and {amount(moved, 'B')}. Temporary memory peaks "
-                f"at {amount(self.peak_bytes, 'B')}; see .buffers."
+                f"at {amount(self.peak_bytes, 'B')}; see .buffers.",
+                *[hint] * any(not x.type.is_static for x in inputs),
             ],
         )

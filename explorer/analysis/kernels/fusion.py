@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -139,21 +139,28 @@ def pair(
 ) -> list[int | None]:
     """Returns, for each launch at one stage, the index of the same launch at another.
 
-    Each is known by its location and, where the stage tells it, its kernel. Those that agree in
-    both are in the same order, and the last also serves for copies that the compiler made.
+    Each is known by its location and, where the stage tells it, its kernel. A shared constant puts
+    one mark on many, so the location that is most alike wins. Launches that agree in both are in
+    the same order, and the last also serves for copies that the compiler made.
     """
-    by_mark: dict[Mark | None, list[int]] = collections.defaultdict(list)
+    by_mark: dict[Any, list[int]] = collections.defaultdict(list)
     for index, (marks, _) in enumerate(offered):
-        for mark in marks or (None,):
-            by_mark[mark].append(index)
-    taken: set[int] = set()
+        for key in (marks, *marks):
+            by_mark[key].append(index)
+    taken: set[int | None] = set()
     found: list[int | None] = []
+
+    def fitting(indices: Iterable[int], kernel: str) -> list[int]:
+        names = ((i, offered[i][1]) for i in indices)
+        return [i for i, name in names if kernel.startswith(name) or name.startswith(kernel)]
+
     for marks, kernel in wanted:
-        near = sorted({index for mark in marks or (None,) for index in by_mark[mark]})
-        fitting = [
-            i for i in near if kernel.startswith(offered[i][1]) or offered[i][1].startswith(kernel)
-        ]
-        choice = next((i for i in fitting if i not in taken), fitting[-1] if fitting else None)
-        taken.add(-1 if choice is None else choice)
+        if not (candidates := fitting(by_mark[marks], kernel)):
+            near = fitting(sorted({i for mark in marks for i in by_mark[mark]}), kernel)
+            likeness = {i: len(marks & offered[i][0]) / len(marks | offered[i][0]) for i in near}
+            best = max(likeness.values(), default=0)
+            candidates = [i for i in near if likeness[i] == best]
+        last = candidates[-1] if candidates else None
+        taken.add(choice := next((i for i in candidates if i not in taken), last))
         found.append(choice)
     return found

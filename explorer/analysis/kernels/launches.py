@@ -45,10 +45,6 @@ class Counts(NamedTuple):
     runs: int | None = 1  # more in a loop
     workload: tuple[int | None, ...] = ()  # from which the number of workgroups is computed
 
-    @property
-    def work(self) -> Work:
-        return self.each.times(self.runs)
-
 
 @dataclass(frozen=True, eq=False)
 class Launch:
@@ -154,10 +150,13 @@ def _dispatches(compilation: Compilation, graph: Graph) -> Iterator[Launch]:
     members = fusion.members(graph, regions, elsewhere)
     # The flow stage has the regions' order, and the stream stage has the true one.
     flow, stream = (calls_in(compilation.listing(phase)) for phase in ("flow", "stream"))
-    region_of = fusion.pair(keys(flow), [(region.marks, "") for region in regions])
+    ready_made = {x.attributes["entry_points"][0].value[-1] for x in outside if x.name == _LAUNCH}
+    formed = [n for n, (_, kernel) in enumerate(flow) if kernel not in ready_made]
+    paired = fusion.pair(keys([flow[n] for n in formed]), [(x.marks, "") for x in regions])
+    region_of = dict(zip(formed, paired, strict=True))
     counter = _Counter(compilation)
     for (entry, kernel), origin in zip(stream, fusion.pair(keys(stream), keys(flow)), strict=True):
-        region = None if origin is None else region_of[origin]
+        region = None if origin is None else region_of.get(origin)
         fused, steps = ((), ()) if region is None else (members[region], regions[region].steps)
         positions = frozenset(fused or positions_in(entry.marks))
         in_flow = None if origin is None else flow[origin][0].operation

@@ -11,7 +11,7 @@ import torch
 
 from explorer import recursion
 from explorer.analysis.numerics.closeness import gap, tolerance_for
-from explorer.analysis.trials import Trial
+from explorer.analysis.trials import Trial, same_rng
 from explorer.graph import Value
 from explorer.language.calls import references_only
 from explorer.recording import torch_private
@@ -102,6 +102,36 @@ def _compared_with_trace(
         moved = [x for x in present if not _is_close(present[x], recording.state[x], (0, 0))]
         edited = [x for x in moved if x not in written or not _is_close(present[x], ours[x])]
     return changes, present, moved, edited
+
+
+class ModelCopy:
+    """A copy of the user's model and of a call's arguments, which can be called again and again."""
+
+    @recursion.with_headroom
+    def __init__(self, recording: Recording, given: Mapping[str, Any]) -> None:
+        origin = recording.origin
+        assert origin is not None
+        present = _following(origin.tensors, origin.state.changes())
+        copier = Copier((origin.model, _as_traced(recording, given)), _Clones())
+        self.model, self._named = copier.result
+        copies = {x: copier.of(tensor) for x, tensor in present.items()}
+        copies |= _argument_tensors(recording, self._named)
+        written = [recording.graph.inputs[target] for target in recording.writes.values()]
+        self._written = [own[x] for own in (present, copies) for x in written if x in own]
+        self._origin, self._graph = origin, recording.graph
+        self._state = Snapshot({"model": self.model, "arguments": self._named})
+
+    @contextlib.contextmanager
+    def restoring(self) -> Iterator[tuple[Any, Any]]:
+        """Yields the positional and keyword arguments, and undoes what a call with them changes."""
+        origin = self._origin
+        with (
+            same_rng(self._graph),
+            self._state.restoring(),
+            _kept(self._written),
+            origin.traced_modes(),
+        ):
+            yield split(self._named, origin.positional)
 
 
 def _following(

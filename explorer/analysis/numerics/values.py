@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from explorer.analysis.ir import links
+from explorer.analysis.numerics import nans
 from explorer.analysis.numerics.closeness import gap
 from explorer.analysis.numerics.value_plots import plot_of
 from explorer.analysis.performance.charts import Plot
@@ -111,9 +112,12 @@ class Values(Rows[Flow]):
             raise ExplorerError("No value comes from there, or none that the program keeps.")
         return next(flow for flow in found if flow.op is found[-1].op)
 
-    @property
+    @functools.cached_property
     def first_nan(self) -> Flow | None:
-        return next((flow for flow in self if flow.nans), None)
+        """The input or result in which a NaN that reaches an output is made."""
+        with torch_private.plain_eager():
+            found = nans.origin(self._graph, {x: flow.ours for x, flow in self._by_value.items()})
+        return found and self._by_value[found]
 
     def by_handle(self) -> dict[int, float]:
         """Returns the largest finite magnitude in each op's results."""
@@ -126,6 +130,10 @@ class Values(Rows[Flow]):
 
     def table(self) -> Table:
         rows = [(flow.name, *flow.facts.values()) for flow in self]
-        born = [f"The first NaN is in {flow.name}." for flow in filter(None, [self.first_nan])]
+        born = []
+        if self.first_nan:
+            born = [f"The first NaN that reaches an output is in {self.first_nan.name}."]
+        elif masked := next((flow for flow in self if flow.nans), None):
+            born = [f"There is a NaN in {masked.name}, but no output has one."]
         columns = ("value", "type", ">range", ">not finite", ">error")
         return Table(plural(len(self), "value"), columns, rows, born)

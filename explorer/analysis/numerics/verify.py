@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from explorer.analysis.numerics import nans
 from explorer.analysis.numerics.closeness import Gap, Tolerance, gap, judged, tolerance_for
 from explorer.analysis.numerics.edit_bisection import BY_HAND, GuiltyEdit, Outputs
 from explorer.analysis.numerics.layers import LayerErrors, layer_errors
@@ -236,17 +237,15 @@ class Verification(Tabular):
     def _first_nan(self) -> Finding | None:
         assert self._sides is not None
         side = self._sides[1]
-        pairs = zip(side.graph.outputs, self._outputs, strict=True)
-        with_nans = [value for value, (_, actual, *_) in pairs if actual.isnan().any()]
-        for op in side.graph.ancestors(with_nans):
-            if any(side.values[x].isnan().any() for x in op.results if x in side.values):
-                given = [
-                    x for x in op.operands if x in side.graph.names and side.values[x].isnan().any()
-                ]
-                origin = f" It comes from the input {side.graph.names[given[0]]}." if given else ""
-                return Finding(
-                    op, 0.0, f"is the first op whose result has a NaN, on both sides.{origin}"
-                )
+        if not any(actual.isnan().any() for _, actual, *_ in self._outputs):
+            return None
+        graph, value = side.graph, nans.origin(side.graph, side.values)
+        is_input = value in graph.inputs
+        for op in graph.ancestors(graph.outputs):
+            if value in (op.operands if is_input else op.results):
+                origin = f" It comes from the input {graph.names[value]}." if is_input else ""
+                words = "is the first op whose result has a NaN that reaches an output"
+                return Finding(op, 0.0, f"{words}, on both sides.{origin}")
         return None
 
     def table(self) -> Table:

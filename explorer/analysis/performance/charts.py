@@ -1,14 +1,14 @@
-"""Charts, drawn by Matplotlib: a roofline, the lifetimes of buffers, and the times of variants."""
+"""Charts, drawn by Matplotlib: rooflines, memory, buffers' lifetimes, and the times of variants."""
 
 from __future__ import annotations
 
 import contextlib
 import html
 import io
+import itertools
 import re
-import textwrap
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,8 +16,9 @@ from explorer.analysis.tables import amount
 from explorer.graph.text import printable
 from explorer.pictures import SvgPicture
 
-WIDTH = 540  # points
+WIDTH, ROOFLINE_WIDTH = 540, 612  # points
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")  # Okabe and Ito's
+_MARKERS = "os^Dvp"
 _STYLE = {
     "svg.fonttype": "none",  # text stays text
     "svg.hashsalt": "explorer",  # the same chart has the same bytes
@@ -41,40 +42,112 @@ class Plot(SvgPicture):
 
 
 class Point(NamedTuple):
-    label: str
+    hint: str
     flops: int
     bytes: int
     seconds: float
-    is_matmul: bool
 
 
-def roofline(title: str, points: Sequence[Point], peak: float, bandwidth: float) -> Plot:
-    """`peak` is in FLOP/s and `bandwidth` in bytes a second. The slowest points are named."""
-    slowest, ridge = sorted(points, key=lambda point: -point.seconds), peak / bandwidth
-    intensities = [ridge / 4, ridge * 4, *(point.flops / point.bytes for point in points)]
-    low, high = min(intensities) / 2, max(intensities) * 2
-    with _axes() as axes:
-        roofs = f"{amount(bandwidth, 'B/s')}, {amount(peak, 'FLOP/s')}"
-        axes.loglog([low, ridge, high], [low * bandwidth, peak, peak], "k", label=roofs)
-        for index, point in enumerate(slowest):
-            label = textwrap.fill(printable(point.label), 24, break_long_words=False)
-            axes.scatter(
-                point.flops / point.bytes,
-                point.flops / point.seconds,
-                s=20 + 160 * point.seconds / slowest[0].seconds,
-                marker="o" if point.is_matmul else "s",
-                color=COLOURS[index] if index < len(COLOURS) else "grey",
-                alpha=0.7,
-                label=label.lstrip("_") if index < len(COLOURS) else None,
-                gid=f"mark{index}",
-            )
+class Kernels(NamedTuple):
+    """Points that share one entry in a roofline's legend."""
+
+    label: str
+    points: Sequence[Point]
+
+
+def roofline(
+    title: str, series: Mapping[str, Sequence[Kernels]], roofs: Mapping[str, tuple[float, float]]
+) -> Plot:
+    """Each series is a program, with its slowest kernels first; only those are in the legend.
+    Each roof is a peak in FLOP/s and a bandwidth in bytes per second."""
+    from matplotlib.colors import to_rgba
+
+    groups = [group for own in series.values() for group in own]
+    longest = max(sum(x.seconds for x in group.points) for group in groups)
+    intensities = [x.flops / x.bytes for group in groups for x in group.points]
+    intensities += [peak / rate * scale for peak, rate in roofs.values() for scale in (1 / 4, 4)]
+    low, high, hints = min(intensities) / 2, max(intensities) * 2, []
+    named = max(len(COLOURS) // len(series), 1)
+    with _axes(ROOFLINE_WIDTH) as axes:
+        for (name, (peak, rate)), dashes in zip(roofs.items(), itertools.cycle(("-", "--", ":"))):
+            text = f"{name and f'{name}: '}{amount(rate, 'B/s')}, {amount(peak, 'FLOP/s')}"
+            corners = [low, peak / rate, high], [low * rate, peak, peak]
+            axes.loglog(*corners, f"k{dashes}", linewidth=1.2, label=printable(text))
+        for number, (name, own) in enumerate(series.items()):
+            for rank, (label, points) in enumerate(own):
+                is_named, seconds = rank < named, sum(x.seconds for x in points)
+                colour = COLOURS[(number if len(series) > 1 else rank) % len(COLOURS)]
+                colour = colour if is_named or len(series) > 1 else "grey"
+                what, where = (_shortened(x) for x in label.partition("\n")[::2])
+                place = ", ".join(filter(None, (_shortened(name), where, amount(seconds, "s"))))
+                legend = f"{what}\n{place}".lstrip("_")
+                for point in points:
+                    axes.scatter(
+                        point.flops / point.bytes,
+                        point.flops / point.seconds,
+                        s=16 + 170 * seconds / longest,
+                        marker=_MARKERS[rank] if is_named else "o",
+                        facecolors=to_rgba(colour, 0.3 / len(points) ** 0.5),
+                        edgecolors=to_rgba(colour, 1 if is_named else 0.45),
+                        linewidths=1.2 if is_named else 0.7,
+                        zorder=3 + is_named + rank / len(own),
+                        label=legend if is_named and point is points[0] else None,
+                        gid=f"mark{len(hints)}",
+                    )
+                    hints.append(f"{name} {point.hint}: {amount(point.seconds, 's')}".strip())
         axes.set(xlim=(low, high), xlabel="Arithmetic intensity (FLOPs per byte)", ylabel="FLOP/s")
+        axes.set_ylim(top=1.25 * axes.get_ylim()[1])
         for axis, text in ((axes.xaxis, "{x:g}"), (axes.yaxis, lambda value, _: amount(value))):
             axis.set_major_formatter(text)
             axis.set_minor_formatter("")
-        key = "Size shows time. Circles are\nproducts and convolutions."
-        axes.legend(title=key, loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=9)
-        return _plot(axes, title, [f"{x.label}: {amount(x.seconds, 's')}" for x in slowest])
+        slope, note = max(rate for _, rate in roofs.values()), "A marker's size shows time."
+        if any(x.bytes / x.seconds > 1.05 * slope for group in groups for x in group.points):
+            note += "\nAbove the slope, data comes from a cache."
+        key = _legend(axes, title=note, labelspacing=0.8)
+        for marker in key.legend_handles[len(roofs) :]:
+            marker.set_sizes([50])
+        return _plot(axes, title, hints)
+
+
+def memory(
+    title: str, name: str, sizes: Sequence[int], parts: Mapping[str, Sequence[int]],
+    capacity: float | None,
+) -> Plot:  # fmt: skip
+    """Stacks the parts of the memory, in bytes, against the dynamic size that has this name."""
+    totals = [sum(each) for each in zip(*parts.values(), strict=True)]
+    top = 1.12 * max(*totals, capacity or 0)
+    pairs = zip(parts.items(), COLOURS, strict=True)
+    visible = [(label, own, colour) for (label, own), colour in pairs if any(own)]
+    with _axes() as axes:
+        labels = [f"{x}: {_span(own[0], own[-1])}" for x, own, _ in visible]
+        _, layers, colours = zip(*visible, strict=True)
+        axes.stackplot(sizes, *layers, labels=labels, colors=colours, alpha=0.85)
+        total = f"total: {_span(totals[0], totals[-1])}"
+        axes.plot(sizes, totals, "k.-", linewidth=1, label=total, clip_on=False)
+        if capacity:
+            label = f"capacity: {amount(capacity, 'B')}"
+            axes.axhline(capacity, color="k", linestyle="--", linewidth=1, label=label)
+        axes.set(xlim=(sizes[0], sizes[-1]), ylim=(0, top), xlabel=printable(name))
+        axes.locator_params("x", integer=True, nbins=5)
+        axes.xaxis.set_major_formatter("{x:,.0f}")
+        axes.yaxis.set_major_formatter(lambda value, _: amount(value, "B"))
+        _legend(axes, reverse=True)
+        return _plot(axes, title, ())
+
+
+def _span(first: int, last: int) -> str:
+    return " to ".join(dict.fromkeys(amount(x, "B") for x in (first, last)))
+
+
+def _shortened(text: str, most: int = 40) -> str:
+    """Cuts out the middle, since both ends of a module's path tell most."""
+    text = printable(text)
+    return text if len(text) <= most else f"{text[: most // 3]}…{text[-2 * most // 3 :]}"
+
+
+def _legend(axes: Any, **look: Any) -> Any:
+    place = {"loc": "upper left", "bbox_to_anchor": (1, 1), "alignment": "left"}
+    return axes.legend(**place, frameon=False, fontsize=8.5, title_fontsize=8.5, **look)
 
 
 def lifetimes(bars: Sequence[tuple[int, int, int, Sequence[str]]]) -> Plot:
@@ -116,7 +189,7 @@ def times(title: str, bars: Sequence[tuple[str, float]]) -> Plot:
 
 @contextlib.contextmanager
 def figure(size: tuple[float, float]) -> Iterator[Any]:
-    """Without pyplot, and whatever style the user's own plots have. The size is in points."""
+    """Yields a figure of a size in points, untouched by pyplot and by the user's own style."""
     from matplotlib import style
     from matplotlib.figure import Figure
 
@@ -126,8 +199,8 @@ def figure(size: tuple[float, float]) -> Iterator[Any]:
 
 
 @contextlib.contextmanager
-def _axes() -> Iterator[Any]:
-    with figure((WIDTH, 315)) as page:
+def _axes(width: int = WIDTH) -> Iterator[Any]:
+    with figure((width, 315)) as page:
         yield page.subplots()
 
 
@@ -137,7 +210,7 @@ def _plot(axes: Any, title: str, hints: Sequence[str]) -> Plot:
 
 
 def plot(page: Any, title: str, hints: Sequence[str] = ()) -> Plot:
-    """Each mark shows its hint under the pointer."""
+    """Returns the figure as SVG, in which each mark shows its hint under the pointer."""
     file, (width, height) = io.StringIO(), page.get_size_inches() * 72
     page.savefig(file, format="svg", metadata=dict.fromkeys(("Date", "Creator")))
     svg = re.sub(

@@ -1,77 +1,34 @@
-"""Where a program's time goes: by dispatch, module and line, beside eager PyTorch's."""
+"""Where a program's time goes: by dispatch, module, line and op, beside eager PyTorch's."""
 
 from __future__ import annotations
 
 import collections
-import functools
+import os
 import time
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
 
-import torch
-
-from explorer.analysis.ir.stage_text import short_name
-from explorer.analysis.kernels import cost
-from explorer.analysis.kernels.dispatches import Dispatch, MadeOfOps
-from explorer.analysis.performance import charts
-from explorer.analysis.tables import Rows, Table, Tabular, amount, module_label, op_names, where
+from explorer import files
+from explorer.analysis.performance import charts, timeline
+from explorer.analysis.performance.roofs import Roofs, roofs_of
+from explorer.analysis.performance.rows import Times
+from explorer.analysis.tables import Table, Tabular, amount
 from explorer.errors import ExplorerError
-from explorer.graph import Op, Source
-from explorer.recording import torch_private
 from explorer.runtime.devices import Device
 
-
-@dataclass(frozen=True)
-class Row(MadeOfOps):
-    name: str
-    seconds: float
-    ops: tuple[Op, ...]
-    flops: int | None
-    bytes: int | None
-    dispatch: Dispatch | None = None
-    parts: tuple[Row, ...] = ()  # that it sums
-    eager: float | None = None  # PyTorch's seconds for the same ops
-
-    @property
-    def main_op(self) -> Op | None:
-        if self.dispatch:
-            return self.dispatch.main_op
-        if self.parts:
-            return max(self.parts, key=lambda row: row.seconds).main_op
-        return cost.main_op(self.ops, any(map(cost.is_product, self.ops)))
-
-    @property
-    def source(self) -> Source:
-        return op.source if (op := self.main_op) else Source()
-
-
-class Times(Rows[Row]):
-    def __init__(self, rows: Iterable[Row], kind: str) -> None:
-        super().__init__(rows)
-        self._kind = kind
-
-    def table(self) -> Table:
-        whole = sum(row.seconds for row in self) or 1
-        has_eager = any(row.eager is not None for row in self)
-        times = (">time", ">in eager") if has_eager else (">time",)
-        columns = (self._kind, *times, ">share", ">FLOP/s", ">bytes/s", "ops", "mainly from")
-        rows = [
-            (
-                module_label(short_name(row.name)),
-                *(amount(x, "s") for x in (row.seconds, row.eager)[: len(times)]),
-                f"{row.seconds / whole:.1%}",
-                *(amount(x and x / (row.seconds or 1e-9)) for x in (row.flops, row.bytes)),
-                op_names(row.ops, 3),
-                " in ".join(filter(None, (row.source.place, module_label(row.source.module)))),
-            )
-            for row in sorted(self, key=lambda row: -row.seconds)
-        ]
-        return Table(f"Warm time by {self._kind}", columns, rows)
+OVERHEADS = {
+    "between kernels": "barriers, copies and fills between kernels",
+    "runtime": "the runtime's allocating, recording of commands and waiting",
+    "python": "Python around the compiled code",
+    "other": "passing arguments, and noise between the runs that measured these",
+}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Profile(Tabular):
-    """Seconds. Warm times are medians, with the inputs already on the device."""
+    """The times of one call, in seconds. Warm times are medians, with the inputs on the device."""
 
     device: Device
     rows: Times  # dispatches in order, then ops on the host
@@ -81,6 +38,10 @@ class Profile(Tabular):
     compile: float  # 0 if the binaries came from the cache
     transfer: float | None  # one call's arguments to the device, and its results back
     upload: float  # the weights, once
+    inductor: float | None = None  # set by `with_inductor`
+    measured_overheads: Mapping[str, float] = field(default_factory=dict)
+    spans: Sequence[timeline.Span] = ()
+    time_inductor: Callable[[], float] | None = None
 
     @property
     def host(self) -> float:
@@ -88,17 +49,35 @@ class Profile(Tabular):
 
     @property
     def overhead(self) -> float:
-        """What a warm call spends outside its rows: on launches, copies, fills and waiting."""
+        """The part of a warm call that is in no row."""
         return max(self.warm - sum(row.seconds for row in self.rows), 0.0)
 
+    @property
+    def overheads(self) -> dict[str, float]:
+        """The measured parts of the overhead. "other" is the rest; noise can make it negative."""
+        known = sum(row.seconds for row in self.rows) + sum(self.measured_overheads.values())
+        return {**self.measured_overheads, "other": self.warm - known}
+
+    def folded(self) -> Times:
+        """Returns the rows, with one for each set of kernels in repeated layers."""
+        return self.rows.folded()
+
     def by_module(self, depth: int | None = None) -> Times:
-        """`depth=1` sums `layer1.0.conv1` into `layer1`."""
-        return self._rolled_up(
-            "module", lambda x: ".".join(x.module.split(".")[:depth]) or "(model)"
+        """Sums the rows of each module. `depth=1` sums `layer1.0.conv1` into `layer1`."""
+        return self.rows.summed_by(
+            "module", lambda row: ".".join(row.module.split(".")[:depth]) or "(model)"
         )
 
+    def by_class(self) -> Times:
+        """Sums the rows of each class of module, such as `Linear`."""
+        return self.rows.summed_by("class", lambda row: row.module_class or "(no module)")
+
+    def by_op(self) -> Times:
+        """Sums the rows by their main op, such as `mm`."""
+        return self.rows.summed_by("op", lambda row: row.op_name or "(no op)")
+
     def by_line(self) -> Times:
-        return self._rolled_up("line", lambda source: source.place)
+        return self.rows.summed_by("line", lambda row: row.source.place)
 
     def by_handle(self) -> dict[int, float]:
         seconds: dict[int, float] = collections.defaultdict(float)
@@ -107,54 +86,34 @@ class Profile(Tabular):
                 seconds[op.handle] += row.seconds
         return dict(seconds)
 
+    def records(self) -> list[dict[str, Any]]:
+        """Returns a dict for each row. `pandas.DataFrame(profile.records())` makes a table."""
+        return self.rows.records()
+
+    def save_timeline(self, path: str | os.PathLike[str]) -> Path:
+        """Writes one call as Trace Event JSON, which Perfetto and chrome://tracing open."""
+        title = f"One call on {self.device.name}"
+        files.write_atomically(path, timeline.trace_events(title, self.spans).encode())
+        return Path(path)
+
+    def with_inductor(self) -> Profile:
+        """Returns this profile with the time of the model under `torch.compile`'s own backend."""
+        if self.time_inductor is None:
+            raise ExplorerError(
+                "Inductor needs the PyTorch model, and this program has none. Profile a program "
+                "that was traced from the model in this process."
+            )
+        return replace(self, inductor=self.time_inductor())
+
+    def roofs(self, remeasure: bool = False) -> Roofs:
+        """Returns the device's peak FLOP/s and bytes per second, which are measured only once."""
+        return roofs_of(self.device, remeasure)
+
     def roofline(
         self, peak_flops: float | None = None, bandwidth: float | None = None
     ) -> charts.Plot:
-        """The roofs, in FLOP/s and bytes a second, default to the best that has been measured."""
-        points = [
-            charts.Point(
-                f"{op_names([x.main_op] if x.main_op else [])} {where([x.source])}",
-                x.flops,
-                x.bytes,
-                x.seconds,
-                bool(x.dispatch.matmul_flops),
-            )
-            for x in self.rows
-            if x.dispatch and x.flops and x.bytes and x.seconds
-        ]
-        if not points:
-            raise ExplorerError(
-                "No dispatch has a time and a count of FLOPs to plot. That needs arithmetic on "
-                "floats."
-            )
-        if any(roof is not None and not roof > 0 for roof in (peak_flops, bandwidth)):
-            raise ExplorerError("peak_flops= and bandwidth= are positive numbers, such as 2e11.")
-        gpu = self.device.target.gpu
-        flops, bytes = _host_roofs() if not gpu or gpu.kind == "cpu" else (0, 0)
-        return charts.roofline(
-            f"Roofline on {self.device.name}",
-            points,
-            peak_flops or max(flops, *(point.flops / point.seconds for point in points)),
-            bandwidth or max(bytes, *(point.bytes / point.seconds for point in points)),
-        )
-
-    def _rolled_up(self, kind: str, key: Callable[[Source], str]) -> Times:
-        groups: dict[str, list[Row]] = collections.defaultdict(list)
-        for row in self.rows:
-            groups[key(row.source)].append(row)
-        rows = [
-            Row(
-                name,
-                sum(row.seconds for row in group),
-                tuple(dict.fromkeys(op for row in group for op in row.ops)),
-                cost.total(row.flops for row in group),
-                cost.total(row.bytes for row in group),
-                parts=tuple(group),
-                eager=None if self.eager is None else sum(row.eager or 0 for row in group),
-            )
-            for name, group in groups.items()
-        ]
-        return Times(sorted(rows, key=lambda row: -row.seconds), kind)
+        """Plots each kernel's rate against its FLOPs per byte, under the device's roofs."""
+        return roofline(self, peak_flops=peak_flops, bandwidth=bandwidth)
 
     def table(self) -> Table:
         weights = f", weights {amount(self.upload, 's')} once" if self.upload else ""
@@ -164,26 +123,48 @@ class Profile(Tabular):
             title += f", {amount(self.eager, 's')} in eager PyTorch"
             apart += f", first call {amount(self.first_call, 's')}"
             apart += f", transfer {amount(self.transfer, 's')} a call{weights}"
-        apart += "."
-        rest = f"Launching, copying and waiting take the other {amount(self.overhead, 's')}."
-        notes = [rest, apart] if self.overhead else [apart]
-        return replace(self.rows.table(), title=title, notes=notes)
+        if self.inductor is not None:
+            title += f", {amount(self.inductor, 's')} with Inductor"
+        parts = [
+            f"  {'-' * (x < 0) + amount(abs(x), 's'):>9}  {OVERHEADS[name]}"
+            for name, x in self.overheads.items()
+        ]
+        overhead = [f"The other {amount(self.overhead, 's')} is overhead:", *parts]
+        notes = [*(overhead if self.overhead else ()), f"{apart}."]
+        return replace(self.folded().table(), title=title, notes=notes)
+
+
+def roofline(
+    *profiles: Profile,
+    peak_flops: float | None = None,
+    bandwidth: float | None = None,
+    **named: Profile,
+) -> charts.Plot:
+    """Plots the kernels of several profiles on one roofline: `roofline(naive=a, fused=b)`."""
+    numbered = {f"program {n + 1}": x for n, x in enumerate(profiles)}
+    everything = {"": profiles[0]} if len(profiles) == 1 and not named else numbered | named
+    if not everything or not all(isinstance(x, Profile) for x in everything.values()):
+        raise ExplorerError(
+            "roofline() takes profiles, as in roofline(before=a.profile(x), after=b.profile(x))."
+        )
+    series = {name: profile.rows.kernels() for name, profile in everything.items()}
+    if not any(series.values()):
+        raise ExplorerError(
+            "No dispatch has a time and a count of FLOPs to plot. That needs arithmetic on floats."
+        )
+    devices = {x.device.name: x.device for x in everything.values()}
+    roofs: dict[Roofs, list[str]] = collections.defaultdict(list)
+    for name, device in devices.items():
+        own = Roofs.checked(
+            roofs_of(device).peak_flops if peak_flops is None else peak_flops,
+            roofs_of(device).bandwidth if bandwidth is None else bandwidth,
+        )
+        roofs[own].append(name)
+    lines = {", ".join(names) if len(roofs) > 1 else "": x for x, names in roofs.items()}
+    return charts.roofline(f"Roofline on {' and '.join(devices)}", series, lines)
 
 
 def seconds_for(work: Callable[[], object]) -> float:
     started = time.perf_counter()
     work()
     return time.perf_counter() - started
-
-
-@functools.cache
-def _host_roofs() -> tuple[float, float]:
-    """What PyTorch reaches on this processor: in a large matmul, and in a large copy."""
-    with torch_private.plain_eager():
-        square, long = (
-            torch.ones(x, dtype=torch.float32, device="cpu") for x in ((1024, 1024), 2**23)
-        )
-        copy = long.clone()
-        multiplying = min(seconds_for(lambda: square @ square) for _ in range(4))
-        copying = min(seconds_for(lambda: copy.copy_(long)) for _ in range(4))
-    return 2 * 1024**3 / multiplying, 2 * long.nbytes / copying

@@ -10,10 +10,18 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from explorer.analysis.kernels import cost
-from explorer.analysis.kernels.dispatches import Dispatch, Dispatches
-from explorer.analysis.performance.profile import Profile, Row, Times, seconds_for
+from explorer.analysis.kernels.dispatches import Dispatches
+from explorer.analysis.numerics.reference import ModelCopy
+from explorer.analysis.performance.kernel_times import KernelTimes, measure_kernels
+from explorer.analysis.performance.profile import Profile, seconds_for
+from explorer.analysis.performance.rows import Row, Times
+from explorer.analysis.performance.timeline import Span
 from explorer.analysis.trials import Trial
+from explorer.errors import ExplorerError
+from explorer.execution.plan import HostSegment, Plan
 from explorer.execution.run import Executable, Run
 from explorer.graph import Op
 from explorer.graph.sizes import Resizer
@@ -21,8 +29,6 @@ from explorer.lowering.expansion import Check
 from explorer.recording import torch_private
 from explorer.runtime import loading
 from explorer.runtime.buffers import Buffer
-from explorer.runtime.children.jit import JitModule
-from explorer.runtime.children.kernel_events import kernel_events
 from explorer.runtime.children.module import ChildModule
 
 _BUDGET_SECONDS = 0.4  # for the repeats of one measurement
@@ -30,8 +36,11 @@ _MOST_REPEATS = 50
 _SLOW_SECONDS = 2
 
 
-def measure(call: Trial, dispatches: Dispatches, arguments: int) -> Profile:
-    """So many inputs are `arguments`."""
+def measure(
+    call: Trial, dispatches: Dispatches, arguments: int, model: Callable[[], ModelCopy] | None
+) -> Profile:
+    """The first `arguments` inputs are the call's, and the rest are state. `model` makes a copy of
+    the user's model, for Inductor."""
     executable = call.executable
     device, segments = executable.device, executable.plan.compiled
     is_here = device.runs_vmfb and not executable.is_isolated
@@ -56,15 +65,20 @@ def measure(call: Trial, dispatches: Dispatches, arguments: int) -> Profile:
             replay = call.eager_replay(lambda op, seconds: by_op[op.handle].append(seconds))
             replay()
             eager = _median(replay)
-        launched = dispatches.at(timer.sizes).by_segment()
-        rows = [
-            row
-            for spy, own in zip(timer.spies.values(), launched, strict=True)
-            if spy.last_call
-            for row in _kernel_rows(spy.module, *spy.last_call, own, _calls_to_time(warm))
-        ]
+        launched, calls = dispatches.at(timer.sizes).by_segment(), _calls_to_time(warm)
+        kernels = {
+            segment: measure_kernels(spy.module, name, _on_host(given), own, calls)
+            for (segment, spy), own in zip(timer.spies.items(), launched, strict=True)
+            for name, given in filter(None, [spy.last_call])
+        }
     recorded, resizer = call.graph.all_ops, Resizer.to(timer.sizes)
-    rows += [_host_row(op, resizer.op(recorded[op.handle]), x) for op, x in timer.on_host.items()]
+    on_host = {
+        op: _host_row(op, resizer.op(recorded[op.handle]), x) for op, x in timer.on_host.items()
+    }
+    rows = [*(row for times in kernels.values() for row in times.rows), *on_host.values()]
+    overheads = collections.defaultdict[str, float](float)
+    for name, seconds in (x for times in kernels.values() for x in times.overheads.items()):
+        overheads[name] += seconds
     return Profile(
         device,
         Times(rows if eager is None else _beside_eager(rows, by_op), "dispatch"),
@@ -74,11 +88,50 @@ def measure(call: Trial, dispatches: Dispatches, arguments: int) -> Profile:
         sum(segment.binary.seconds for segment in segments),
         transfer,
         sum(sent[arguments:]),
+        measured_overheads={**overheads, **({"python": timer.in_python} if is_here else {})},
+        spans=list(_timeline(executable.plan, kernels, on_host)),
+        time_inductor=model and functools.partial(_time_inductor, model),
     )
 
 
+def _timeline(
+    plan: Plan, kernels: Mapping[Any, KernelTimes], on_host: Mapping[Op, Row]
+) -> Iterator[Span]:
+    """Lays the segments, which were timed apart, end to end."""
+    now = 0.0
+    for segment in plan.each_call:
+        if isinstance(segment, HostSegment):
+            for row in filter(None, map(on_host.get, segment.ops)):
+                yield Span(row, now, row.seconds)
+                now += row.seconds
+        elif times := kernels.get(segment):
+            now += times.overheads.get("runtime", 0.0)
+            yield from (span._replace(start=now + span.start) for span in times.spans)
+            now += max((span.end for span in times.spans), default=0.0)
+
+
+def _time_inductor(model: Callable[[], ModelCopy]) -> float:
+    copy = model()
+    # Isolated, so that it neither uses up nor is stopped by the model's limit of recompiles.
+    compiled = torch.compile(copy.model, backend="inductor", dynamic=False, isolate_recompiles=True)
+
+    def timed() -> float:
+        with copy.restoring() as (positional, keywords):
+            return seconds_for(lambda: compiled(*positional, **keywords))
+
+    try:
+        timed()
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise ExplorerError(
+            f"Inductor cannot compile the model: {reason}\nIt needs a C++ compiler on the PATH."
+        ) from error
+    timed()
+    return _median_of(timed, _BUDGET_SECONDS)
+
+
 def _beside_eager(rows: Sequence[Row], by_op: Mapping[int, Sequence[float]]) -> Iterator[Row]:
-    """An op that is in several rows is shared out as our own time is."""
+    """Gives each row eager's time for its ops. An op in several rows is split as our time is."""
     ours: dict[int, float] = collections.defaultdict(float)
     for row in rows:
         for handle in row.handles:
@@ -116,12 +169,22 @@ class _Timer:
         self._watched = replace(own, modules=self.spies)
         self.on_host: dict[Op, list[float]] = collections.defaultdict(list)
         self.sizes: dict[Any, int] = {}  # with those that the data decides
+        self._in_python: list[float] = []
 
     def run(self) -> list[Buffer]:
+        started = time.perf_counter()
         timed = _TimedRun(self._watched, self._inputs, self._call, self.on_host)
         outputs = timed.execute()
+        whole = time.perf_counter() - started
+        in_modules = sum(spy.last_seconds for spy in self.spies.values())
+        self._in_python.append(whole - in_modules - sum(x[-1] for x in self.on_host.values()))
         self.sizes.update(timed.sizes)
         return outputs
+
+    @property
+    def in_python(self) -> float:
+        """The seconds of a call that are in neither a module nor a host op."""
+        return statistics.median(self._in_python)
 
     def warm(self, budget: float) -> float:
         """Code that runs in a child process is timed there."""
@@ -142,15 +205,18 @@ def _calls_to_time(warm: float) -> int:
 
 
 class _Spy:
-    """A segment's module, that keeps the arguments of its last call."""
+    """A segment's module, that keeps the arguments and the duration of its last call."""
 
     def __init__(self, module: Any) -> None:
         self.module = module
         self.last_call: tuple[str, Sequence[Buffer]] | None = None
+        self.last_seconds = 0.0
 
     def call(self, name: str, inputs: Any, dtypes: Any = ()) -> list[Any]:
-        self.last_call = name, inputs
-        return self.module.call(name, inputs, dtypes)
+        self.last_call, started = (name, inputs), time.perf_counter()
+        results = self.module.call(name, inputs, dtypes)
+        self.last_seconds = time.perf_counter() - started
+        return results
 
 
 class _TimedRun(Run):
@@ -175,37 +241,12 @@ def _host_row(op: Op, recorded: Op, times: Sequence[float]) -> Row:
     return Row(f"host: {recorded.name}", seconds, (recorded,), *work)
 
 
-def _kernel_rows(
-    module: Any,
-    name: str,
-    inputs: Sequence[Any],
-    dispatches: Sequence[Dispatch],
-    calls: int,
-) -> Iterator[Row]:
-    """From the device's own timestamps. The first of the calls only warms it up."""
-    if not dispatches:
-        return
-    given = _on_host(inputs)
-    if isinstance(module, JitModule):
-        for number, seconds in sorted(module.nest_seconds(name, given).items()):
-            nest = dispatches[number]
-            yield Row(nest.name, seconds, nest.ops, nest.flops, nest.bytes, nest)
-        return
-    durations: dict[str, list[float]] = collections.defaultdict(list)
-    for kernel, seconds in kernel_events(module.binary.code, module.device, name, given, calls):
-        durations[kernel].append(seconds)
-    for dispatch in dispatches:
-        sharing = [other for other in dispatches if other.kernel == dispatch.kernel]
-        events = durations[dispatch.kernel.rpartition("/")[2]]
-        if len(events) == calls * len(sharing):
-            seconds = statistics.median(events[sharing.index(dispatch) :: len(sharing)][1:])
-        else:  # it is launched in a loop or under a condition
-            seconds = sum(events[len(events) // calls :]) / (calls - 1) / len(sharing)
-        yield Row(dispatch.name, seconds, dispatch.ops, dispatch.flops, dispatch.bytes, dispatch)
-
-
 def _median(work: Callable[[], object], budget: float = _BUDGET_SECONDS) -> float:
-    times = [seconds_for(work)]
+    return _median_of(functools.partial(seconds_for, work), budget)
+
+
+def _median_of(timed: Callable[[], float], budget: float) -> float:
+    times = [timed()]
     while sum(times) < budget * (1 if len(times) > 2 else 5) and len(times) < _MOST_REPEATS:
-        times.append(seconds_for(work))
+        times.append(timed())
     return statistics.median(times)

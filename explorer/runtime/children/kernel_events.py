@@ -7,6 +7,7 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import iree.runtime
 import torch
@@ -19,10 +20,20 @@ from explorer.runtime.devices import Device
 from explorer.runtime.drivers import subnormals
 
 
+class KernelEvent(NamedTuple):
+    kernel: str
+    start: float  # in seconds, by the device's clock
+    seconds: float
+
+    @property
+    def end(self) -> float:
+        return self.start + self.seconds
+
+
 def kernel_events(
     vmfb: bytes, device: Device, name: str, arguments: Sequence[Argument], calls: int
-) -> list[tuple[str, float]]:
-    """Returns the kernel and the seconds of each launch in `calls` calls, in submission order."""
+) -> list[KernelEvent]:
+    """Returns each launch of a kernel in `calls` calls, in submission order."""
     mode = "host-execution" if device.shares_memory else "dispatch-events"
     openmp.rest_idle_threads()
     with tempfile.TemporaryDirectory(prefix="explorer-") as folder:
@@ -39,7 +50,14 @@ def kernel_events(
             records = map(json.loads, process.output_of(report).splitlines())
     events = [x for x in records if x["type"].endswith("dispatch_event") and "duration_ns" in x]
     events.sort(key=lambda x: (x["submission_id"], x.get("command_index") or 0, x["event_id"]))
-    return [(event["key"], event["duration_ns"] / 1e9) for event in events]
+    # A GPU counts ticks of its own length, and the CPU nanoseconds.
+    ticks = sum(x.get("duration_ticks", 0) for x in events)
+    tick = sum(x["duration_ns"] for x in events) / ticks if ticks else 1
+    starts = [x.get("start_host_time_ns") or x["start_tick"] for x in events]
+    return [
+        KernelEvent(event["key"], (start - starts[0]) * tick / 1e9, event["duration_ns"] / 1e9)
+        for event, start in zip(events, starts, strict=True)
+    ]
 
 
 def _benchmark_command(
