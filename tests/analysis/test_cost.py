@@ -63,7 +63,8 @@ def test_state_is_counted_apart_from_weights():
 
 def test_what_the_data_decides_is_unknown():
     x = torch.ones(8)
-    cost = explorer.trace(lambda x: x[x > 0].exp(), x).lower("cpu").cost(x)
+    with pytest.warns(explorer.FallbackWarning):
+        cost = explorer.trace(lambda x: x[x > 0].exp(), x).lower("cpu").cost(x)
     assert (cost.flops, cost.peak_bytes) == (None, None) and "is not counted" in repr(cost)
 
 
