@@ -30,7 +30,7 @@ _NAMES = {
     "drawing.side_by_side": "side_by_side",
     "errors": "Cancelled CompileError DeviceError ExplorerError FallbackWarning GuardError "
     "InvalidValueError KernelError Mismatch MlirError OutOfMemoryError OutOfRangeError "
-    "PassError ScheduleError",
+    "PassError ScheduleError SimulationError",
     "graph": "Op Source",
     "language.kernel": "Kernel kernel",
     "lowering.schedules.schedule": "Schedule",

@@ -72,6 +72,13 @@ class KernelError(CompileError):
         return [f"KernelError: {self}"]
 
 
+class SimulationError(ExplorerError):
+    """A simulated kernel has a mistake, such as a race, or is too large to simulate."""
+
+    def _render_traceback_(self) -> list[str]:
+        return [f"SimulationError: {self}"]
+
+
 class DeviceError(ExplorerError):
     """A device is unknown, cannot be opened, or failed while running."""
 

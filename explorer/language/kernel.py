@@ -19,6 +19,8 @@ from explorer.language import calls, ir
 from explorer.language.calls import KernelCall
 from explorer.language.frontend import python
 from explorer.language.frontend.specialization import Definition, Specialization, specialize
+from explorer.language.simulator.machine import WORK_LIMIT
+from explorer.language.simulator.simulation import Simulation
 from explorer.recording import torch_private
 from explorer.recording.geometry import Geometry
 from explorer.recording.ops.recorder import Recorder
@@ -92,6 +94,18 @@ class Kernel:
             run = functools.partial(self._run, parameters=parameters)
             return calls.WithGradient.apply(run, reference, args, *tensors)
         return self._run(args, parameters)
+
+    def simulate(self, *args: Any, work_limit: float = WORK_LIMIT, **kwargs: Any) -> Simulation:
+        """Interprets a call on the host, and checks and counts every access to memory."""
+        args, parameters = self.bind(args, kwargs)
+        if active_tracer() or any(getattr(x, "is_meta", False) for x in leaves(args)):
+            raise ExplorerError(
+                "simulate needs the values of its inputs, so call it on real tensors and outside "
+                "any trace."
+            )
+        args = map_leaves(lambda x: x.detach().cpu() if torch.is_tensor(x) else x, args)
+        types = map_leaves(lambda x: TensorType.of(x) if torch.is_tensor(x) else x, args)
+        return Simulation(self.specialized(types, parameters), args, work_limit)
 
     def bind(
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any]

@@ -1,0 +1,1 @@
+"""Interprets kernel IR with NumPy, and finds what a device would let pass."""

@@ -1,0 +1,124 @@
+"""What `kernel.simulate` gives."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterator, Sequence
+from numbers import Real
+from typing import Any
+
+import numpy
+import torch
+
+from explorer.errors import ExplorerError, SimulationError
+from explorer.graph import leaves, map_leaves
+from explorer.language.calls import KernelCall
+from explorer.language.simulator import stamps
+from explorer.language.simulator.findings import (
+    WorkCounts,
+    KernelProblem,
+    Uncoalesced,
+    element_name,
+)
+from explorer.language.simulator.machine import Machine, launch_of
+from explorer.language.simulator.memory import Observer, SimulatedMemory
+
+MAX_ELEMENTS = 2**25  # of all tensors together
+
+
+class Simulation:
+    """A run of a kernel in which every access was checked and counted."""
+
+    def __init__(self, call: KernelCall, args: Sequence[Any], work_limit: float) -> None:
+        self._call, self._work_limit = call, work_limit
+        self.name, self.launch = call.ir.name, launch_of(call.ir)
+        _require_feasible(call, self.launch.groups, work_limit)
+        self._args = map_leaves(lambda x: x.clone() if torch.is_tensor(x) else x, tuple(args))
+        machine = self._run(range(self.launch.groups))
+        self._memory = memory = machine.memory
+        self.problems = list(self._problems(machine))
+        by_line: dict[Any, WorkCounts] = collections.defaultdict(WorkCounts)
+        for stack, counts in machine.counts_by_stack():
+            if counts != WorkCounts():
+                by_line[stack[0]] += counts
+        self._by_frame = sorted(by_line.items(), key=lambda pair: pair[0].line)
+        self.counts = sum(by_line.values(), WorkCounts())
+        self.counts_by_line = {frame.line: counts for frame, counts in self._by_frame}
+        self.counts_by_tensor = {
+            x.name: sum((site.counts for site in memory.sites if site.storage is x), WorkCounts())
+            for x in memory.storages.values()
+            if x.space != "local"
+        }
+        self.uncoalesced = [
+            Uncoalesced(site.stack, site.storage.name, site.is_write, x.stride, x.used / x.moved)
+            for site in memory.sites
+            if (x := site.coalescing).is_poor
+        ]
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    @property
+    def result(self) -> Any:
+        """The kernel's results. If it has a problem they mean nothing, and this raises."""
+        if self.problems:
+            listed = "\n".join(map(str, self.problems))
+            raise SimulationError(f"The kernel {self.name} has no sound result.\n{listed}")
+        found = tuple(
+            torch.tensor(x.data).to(x.dtype).view(x.shape)
+            for x in self._memory.storages.values()
+            if x.space == "result"
+        )
+        return found if self._call.is_tuple else found[0]
+
+    def _run(self, groups: range, observer: Observer | None = None) -> Machine:
+        tensors = [x for x in leaves(self._args) if torch.is_tensor(x)]
+        memory = SimulatedMemory(self._call.ir, self.launch, tensors, observer)
+        (machine := Machine(self._call.ir, memory, self._work_limit)).run(groups)
+        return machine
+
+    def _problems(self, machine: Machine) -> Iterator[KernelProblem]:
+        """Leaves out the problems that only follow from another."""
+        found = list(machine.memory.problems.values())
+        racing = {(x.tensor, y) for x in found if x.other_stack for y in (x.stack, x.other_stack)}
+        has_ended = any(x.kind in ("out of bounds", "divergent barrier") for x in found[:1])
+        for x in found:
+            if x.kind != "uninitialized" or not (has_ended or (x.tensor, x.stack) in racing):
+                yield x
+        if machine.is_complete:
+            yield from self._unwritten(machine.memory)
+
+    def _unwritten(self, memory: SimulatedMemory) -> Iterator[KernelProblem]:
+        kernel = self._call.ir
+        for n, buffer in enumerate(kernel.buffers_in("result")):
+            storage = memory.storages[buffer]
+            missed = storage.writers.latest == 0
+            if missed.any() and kernel.is_checked:  # results start at zero, which may be right
+                expected = self._call(*self._args)
+                expected = expected if torch.is_tensor(expected) else expected[n]
+                missed &= (expected != 0).flatten().numpy()
+            if missed.any():
+                element, count = storage.element_at(int(missed.argmax())), numpy.sum(missed)
+                message = f"no thread writes {element_name(storage.name, element)}"
+                message += f", nor {count - 1:,} more of its {storage.length:,} elements" * int(
+                    count > 1
+                )
+                stores = (x.stack for x in memory.sites if x.storage is storage and x.is_write)
+                stack = next(stores, (kernel.frame,))
+                yield KernelProblem("unwritten", f"{message}.", stack, (), storage.name, element)
+
+
+def _require_feasible(call: KernelCall, groups: int, work_limit: Any) -> None:
+    if not isinstance(work_limit, Real) or not work_limit > 0:  # type: ignore[operator]
+        raise ExplorerError(f"work_limit= must be a positive number, and is {work_limit!r}.")
+    elements = sum(x.static_length or 0 for x in call.ir.buffers)
+    for count, most, what in (
+        (groups, stamps.MAX_WORKGROUPS, "workgroups"),
+        (elements, MAX_ELEMENTS, "elements in its tensors"),
+    ):
+        if count > most:
+            raise SimulationError(
+                f"A simulation has at most {most:,} {what}, and this call of {call.ir.name} has "
+                f"{count:,}. Simulate smaller inputs."
+            )
