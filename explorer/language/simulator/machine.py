@@ -20,7 +20,7 @@ from explorer.language import ir
 from explorer.language.ir import Access, KernelBlock, KernelIr, KernelOp, KernelValue
 from explorer.language.simulator import arithmetic, stamps
 from explorer.language.simulator.arithmetic import Array
-from explorer.language.simulator.findings import WorkCounts, KernelProblem, Kind, LaunchShape, Stack
+from explorer.language.simulator.findings import KernelProblem, Kind, LaunchShape, Stack, WorkCounts
 from explorer.language.simulator.memory import AccessSite, SimulatedMemory
 
 WORK_LIMIT = 3 * 10**10  # elements computed, in all threads together

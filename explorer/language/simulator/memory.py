@@ -19,10 +19,10 @@ from explorer.language.simulator import stamps
 from explorer.language.simulator.arithmetic import Array, narrowed
 from explorer.language.simulator.coalescing import Coalescing
 from explorer.language.simulator.findings import (
-    WorkCounts,
     KernelProblem,
     LaunchShape,
     Stack,
+    WorkCounts,
     element_name,
 )
 from explorer.language.simulator.stamps import Accessors

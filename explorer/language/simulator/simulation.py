@@ -15,9 +15,9 @@ from explorer.graph import leaves, map_leaves
 from explorer.language.calls import KernelCall
 from explorer.language.simulator import stamps
 from explorer.language.simulator.findings import (
-    WorkCounts,
     KernelProblem,
     Uncoalesced,
+    WorkCounts,
     element_name,
 )
 from explorer.language.simulator.machine import Machine, launch_of
