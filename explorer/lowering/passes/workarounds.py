@@ -36,7 +36,9 @@ _CANCELLING = {aten.sub.Tensor, aten.div.Tensor}
 def _constant_terms(graph: Graph) -> Iterator[Use]:
     varying = _varying(graph)
     for op in graph.ops:
-        if op.target is REDUCE and op.args[1] in ("sum", "prod") and op.args[0] not in varying:
+        is_sum = op.target is REDUCE and op.args[1] in ("sum", "prod")
+        is_matmul = op.target in (aten.mm.default, aten.bmm.default)
+        if (is_sum or is_matmul) and varying.isdisjoint(op.operands):
             yield op, 0
 
 
