@@ -81,8 +81,13 @@ class Symbols(torch_private.ShapeEnv):
         parts, sizes = list(sympy.preorder_traversal(relation)), list(self.examples)
         sizes += [x for x in parts if type(x).__name__ == "TruncToInt"]  # resized dimensions
         in_strides = [x for x in parts if type(x).__name__ == "Max" and 1 in x.args]
-        return _holds_from_two(relation, sizes) or (
-            bool(in_strides) and _holds_from_two(relation, sizes + in_strides)
+        extremes = list[Any]()  # of sizes, which are at least 2 if those are; sympy misses that
+        for part in (x for x in reversed(parts) if type(x).__name__ in ("Max", "Min")):
+            if all(x in sizes or x in extremes or (x.is_Integer and x >= 2) for x in part.args):
+                extremes.append(part)
+        return _holds_from_two(relation, sizes) or any(
+            more and _holds_from_two(relation, sizes + more)
+            for more in (in_strides, extremes and in_strides + extremes)
         )
 
 
