@@ -19,7 +19,7 @@ from explorer.errors import CompileError
 from explorer.execution.plan import Options
 from explorer.execution.plan_cache import plan_for
 from explorer.execution.planner import warn_of_fallbacks
-from explorer.recording import exported
+from explorer.recording import exported, onnx
 from explorer.recording.tracing.trace import record
 from explorer.runtime.devices import Device, open_device
 from explorer.target import Target, find_target
@@ -30,6 +30,8 @@ def trace(model: Any, /, *args: Any, **kwargs: Any) -> Computation:
 
     It also takes an `ExportedProgram` or a .pt2 file, whose own examples are the default inputs.
     """
+    if onnx.is_onnx(model):
+        return open_onnx(model, *args, **kwargs)
     if exported.is_exported(model):
         model, args, kwargs = exported.as_call(model, args, kwargs)
     return Computation(record(model, args, kwargs))
@@ -42,6 +44,17 @@ def _warn_or_raise(messages: Iterable[str], strict: bool) -> None:
         frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
         own = itertools.takewhile(lambda frame: frame.f_code.co_filename == __file__, frames)
         warnings.warn(message, stacklevel=1 + len(list(own)))
+
+
+def open_onnx(path: Any, /, *args: Any, **kwargs: Any) -> Computation:
+    """Records an ONNX file or a `ModelProto` as PyTorch ops, each with its node as its source.
+
+    Sizes that the file leaves open are dynamic. Example inputs fix them, as they do for `trace`.
+    """
+    onnx.require("onnx")
+    from explorer.recording.onnx.model import record_onnx
+
+    return Computation(record_onnx(path, args, kwargs))
 
 
 class Computation(Recorded):

@@ -13,7 +13,7 @@ import torch
 
 from explorer import forks
 from explorer.analysis.numerics.edit_bisection import EditHistory
-from explorer.analysis.numerics.reference import ModelCopy, reference
+from explorer.analysis.numerics.reference import ModelCopy, file_reference, reference
 from explorer.analysis.numerics.sides import Side
 from explorer.analysis.numerics.values import Values
 from explorer.analysis.numerics.verify import Verification, compared
@@ -184,7 +184,7 @@ class Program(Compiled):
     def verify(self, /, *args: Any, **kwargs: Any) -> Verification:
         """Compares the next call with the model's own, in eager PyTorch. No state changes.
 
-        A program that has no model, such as a loaded one, is compared with its recorded ops.
+        An ONNX file is compared with ONNX Runtime, and a loaded program with its recorded ops.
         Opened MLIR is compared with the file as it was opened, and that with the other compiler.
         """
         self._require_another_call()
@@ -198,6 +198,7 @@ class Program(Compiled):
         ours = self.side(args, kwargs)
         given = arguments.named(recording.signature.positional, args, kwargs)
         model = reference(recording, ours.call, given) if recording.origin else None
+        model = file_reference(recording.file, given) if recording.file else model
         names, eager = self.unit.output_names(), Side(ours.call, is_eager=True)
         return compared(ours, eager, names, model, recording.single_use)
 

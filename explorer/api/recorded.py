@@ -12,14 +12,16 @@ import torch
 from explorer.analysis.ir.program_ir import ProgramIr, SegmentIr
 from explorer.api.examples import random_inputs
 from explorer.api.unit import BoundCall, Unit
-from explorer.compiler.toolchain import ATEN, TORCH
-from explorer.errors import ExplorerError
+from explorer.compiler.toolchain import ATEN, ONNX, TORCH
+from explorer.errors import ExplorerError, GuardError
 from explorer.execution.plan import HostSegment, Plan
 from explorer.execution.run import Executable
 from explorer.graph import Dim, Graph, LinkedText, Sizes, Value
 from explorer.graph.names import closest, dotted
 from explorer.graph.text import graph_text, printable
 from explorer.lowering import printer
+from explorer.recording.onnx import calls
+from explorer.recording.tracing import arguments
 from explorer.recording.tracing.trace import Recording
 from explorer.runtime.buffers import Buffer
 
@@ -39,13 +41,13 @@ class Parameter:
 class Recorded(Unit):
     """The part of a Computation that its programs share, so that a rename reaches them."""
 
-    first_stages = (ATEN, TORCH)
-
     def __init__(
         self, recording: Recording, ran_as: Executable | None = None, in_mark_step: bool = False
     ) -> None:
         """`ran_as` is the executable of a step that the lazy device or Dynamo has run."""
         self.recording, self.ran_as, self._in_mark_step = recording, ran_as, in_mark_step
+        self.first_stages = (ONNX, ATEN, TORCH) if recording.file else (ATEN, TORCH)
+        self.defaults_to_examples = bool(recording.file)
         self.names = dict(recording.graph.names)
         self.on_rename: list[Callable[[Value, str, str], None]] = []  # the old name, then the new
 
@@ -113,10 +115,18 @@ class Recorded(Unit):
             made_from=made,
             folded=plan.folded,
             misses=plan.misses,
+            file=self.recording.file,
         )
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> BoundCall:
-        return BoundCall(*self.recording.signature.match(args, kwargs))
+        signature = self.recording.signature
+        try:
+            return BoundCall(*signature.match(args, kwargs))
+        except GuardError as error:
+            if not self.recording.file:
+                raise
+            given = arguments.named(signature.positional, args, kwargs)
+            raise calls.explained(error, self.recording, given) from None
 
     def result(
         self, outputs: Sequence[Buffer], sizes: Sizes, targets: Mapping[str, Any] | None

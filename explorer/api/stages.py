@@ -11,7 +11,7 @@ from explorer.analysis.ir.stage_ir import StageIr
 from explorer.analysis.kernels.dispatches import Dispatches
 from explorer.analysis.tables import Table, Tabular
 from explorer.api.stage import Stage, commands
-from explorer.compiler.toolchain import ATEN, StageSpec
+from explorer.compiler.toolchain import ATEN, ONNX, StageSpec
 from explorer.errors import ExplorerError
 
 
@@ -36,7 +36,7 @@ class Stages(Tabular, Mapping[str, Stage]):
         for spec in specs:
             # Opened MLIR takes the place of the torch stage.
             parent = self._stages.get(spec.parent) or next(iter(self._stages.values()), None)
-            own_draw = draw if spec is ATEN else None
+            parent, own_draw = (None, draw) if spec in (ONNX, ATEN) else (parent, None)
             self._stages[spec.name] = Stage(StageIr(spec, program), compile, parent, own_draw)
 
     def __getitem__(self, name: str) -> Stage:

@@ -100,8 +100,10 @@ class Loaded:
 
     @functools.cached_property
     def inputs(self) -> tuple[Any, ...]:
-        """The positional inputs. MLIR states its own types, so it needs no --input."""
-        has_none = self.is_opened and not (self.args or self.kwargs)
+        """The positional inputs. MLIR and ONNX state their types, so they need no --input."""
+        has_none = (self.is_opened or self.subject.defaults_to_examples) and not (
+            self.args or self.kwargs
+        )
         return tuple(self.program.example_inputs()) if has_none else self.args
 
     def stage(self, name: str) -> Any:
@@ -121,7 +123,7 @@ def load(options: argparse.Namespace) -> Loaded:
         )
     import torch
 
-    from explorer.recording import exported
+    from explorer.recording import exported, onnx
 
     torch.manual_seed(0)
     # What the user's code prints must not end up in a figure or in IR on standard output.
@@ -135,9 +137,10 @@ def load(options: argparse.Namespace) -> Loaded:
         if exported.is_exported(model):
             model, args, kwargs = exported.as_call(model, args, kwargs)
             return Loaded(explorer.trace(model, *args, **kwargs), args, kwargs, options)
+        if onnx.is_onnx(model):
+            return Loaded(explorer.open_onnx(model), args, kwargs, options)
         if is_file:
-            opener = explorer.open_onnx if path.suffix.lower() == ".onnx" else explorer.open_mlir
-            stage = opener(path)
+            stage = explorer.open_mlir(path)
             sys.stderr.writelines(f"Left out: {error}\n" for error in stage.errors)
             return Loaded(stage, args, kwargs, options)
         if isinstance(model, torch.nn.Module):

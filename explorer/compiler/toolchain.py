@@ -52,6 +52,7 @@ class StageSpec:
         return self.language == "mlir" and not self.suffix
 
 
+ONNX = StageSpec("onnx", "", START, "The nodes of the ONNX file, without its weights.", "onnx")
 ATEN = StageSpec(
     "aten", "", START,
     "The ops that PyTorch ran, as recorded, with views and writes made functional.", "aten",

@@ -26,6 +26,7 @@ from explorer.lowering.passes.pipeline import GraphPass, PassResult
 from explorer.lowering.portable import portable_mlir
 from explorer.lowering.user_passes import running
 from explorer.recording import memory, torch_private
+from explorer.recording.onnx.host_node import HostNode
 from explorer.recording.shapes.symbols import Symbols
 from explorer.target import Target
 
@@ -156,7 +157,8 @@ def warn_of_fallbacks(plan: Plan, graph: Graph, warned: set[Any]) -> None:
         message = f"No given kernel fits {op.name} at {op.source}, so it runs as usual"
         warn(op, f"{message} ({reasons}).", UserWarning)
     for op in _unasked_fallbacks(plan, graph):
-        message = f"{op.name} at {op.source} runs in eager PyTorch on the host"
+        runner = op.target.runner if isinstance(op.target, HostNode) else "eager PyTorch"
+        message = f"{op.name} at {op.source} runs in {runner} on the host"
         why = plan.fallbacks[op.handle]
         warn(op, f"{message}, not on {plan.target.name}: {why}.", FallbackWarning)
 

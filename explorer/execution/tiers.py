@@ -18,6 +18,7 @@ from explorer.lowering.lifting import LiftedNumbers
 from explorer.lowering.lower import Lowering
 from explorer.recording import host
 from explorer.recording.host import Builtin
+from explorer.recording.onnx.host_node import HostNode
 from explorer.recording.ops.guards import GUARD
 
 
@@ -69,6 +70,8 @@ def assign(
         try:
             if callable(kernel):
                 raise CannotLower("its kernel is a Python function")
+            if isinstance(op.target, HostNode):
+                raise CannotLower(op.target.reason)
             if op.kind is Kind.DATA_DEPENDENT:
                 raise CannotLower(_why_it_ran_at_once(op))
             is_hosts = isinstance(op.target, Builtin) and not op.regions

@@ -21,6 +21,7 @@ from explorer.lowering.expansion import CannotLower, expand
 from explorer.lowering.operands import is_printable_size
 from explorer.lowering.regions import lower_with_regions
 from explorer.recording import torch_private
+from explorer.recording.onnx.host_node import HostNode
 from explorer.recording.shapes.symbols import Symbols, fixed_symbol
 from explorer.target import Target
 
@@ -104,6 +105,8 @@ class Lowering:
                 return self._own_kernel(op, tried)
             if isinstance(op.target, printer.SelfPrinting):
                 return self._unchanged(op)
+            if isinstance(op.target, HostNode):
+                raise CannotLower(op.target.reason)
             if not isinstance(op.target, torch_private.OpOverload):
                 raise CannotLower("it has no functional form")
             return self._first_that_works(op, tried)

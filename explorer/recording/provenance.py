@@ -10,7 +10,7 @@ import os
 import re
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from types import CodeType, FrameType
 from typing import Any
@@ -241,6 +241,18 @@ def user_frames(traceback: str, make: Callable[..., Frame] = Frame.claimed) -> l
     default they are only claims."""
     found = (x for x in _TRACEBACK_LINE.findall(traceback) if is_users_file(x[0]))
     return [make(file, int(line), name, code) for file, line, name, code in found]
+
+
+def scopes_named(names: Sequence[str], outer: tuple[Scope, ...] = ()) -> tuple[Scope, ...]:
+    """Returns modules for a path such as ["layer1", "layer1.0", "conv"]. A module's kind is its
+    name without a number, since that is all that copies of a block differ in."""
+    scopes, previous = list(outer), ""
+    for name in filter(None, names):
+        own = name.removeprefix(f"{previous}.")
+        kind = re.sub(r"[._]\d+$", "", name).rpartition(".")[2] or name
+        scopes.append(Scope(join_path(scopes[-1].path if scopes else "", own), kind))
+        previous = name
+    return tuple(scopes)
 
 
 def modules_of(node: torch.fx.Node, own: Scope, path_of: Callable[[str], str] = str) -> list[Scope]:

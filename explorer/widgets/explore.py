@@ -9,16 +9,16 @@ from typing import Any
 import torch
 
 from explorer.api.backends import LoweredModule
-from explorer.api.computation import Computation
+from explorer.api.computation import Computation, open_onnx
 from explorer.api.lowered import Lowered
 from explorer.api.opened.mlir import contents_of
-from explorer.api.opened.onnx import is_onnx, open_onnx
 from explorer.api.opened.stage import OpenedStage
 from explorer.api.opened.unit import MlirUnit
 from explorer.api.program import Program
 from explorer.api.stage import Stage
 from explorer.errors import DeviceError, ExplorerError
 from explorer.recording import exported
+from explorer.recording.onnx import is_onnx
 from explorer.runtime.devices import open_device
 from explorer.widgets.state import workloads
 from explorer.widgets.state.inputs import Inputs

@@ -9,11 +9,12 @@ from IPython.core.magic_arguments import argument, magic_arguments, parse_argstr
 from IPython.display import clear_output, display
 
 from explorer import lazy
-from explorer.api.opened.onnx import is_onnx
+from explorer.api.computation import Computation
 from explorer.api.stage import Stage
 from explorer.errors import ExplorerError
 from explorer.lazy.backend import forget_graphs
 from explorer.recording import exported
+from explorer.recording.onnx import is_onnx
 from explorer.runtime.devices import open_device
 from explorer.target import registry
 from explorer.widgets.explore import explore
@@ -42,6 +43,7 @@ def register(shell: Any) -> None:
         finally:
             widget.stop_following()
         is_file = isinstance(result, Stage) or exported.is_exported(result) or is_onnx(result)
+        is_file |= isinstance(result, Computation) and bool(result.recording.file)
         if widget.computation or not is_file:
             return result
         widget.close()

@@ -61,7 +61,7 @@ class Explorer(SyncedWidget):
         self._watched: tuple[Any, ...] = ()
         if workload.failure:
             traits["panes"] = ("source", "graph")
-        elif workload.unopened or (workload.opened and not workload.opened.onnx_model):
+        elif workload.unopened or workload.opened:
             traits["panes"], device = ("edit", "graph"), _device_for(workload)
         settings = next(reversed(workload.programs), None) or Settings(open_device(device).name)
         self._state = ViewState(
@@ -99,7 +99,7 @@ class Explorer(SyncedWidget):
 
     @property
     def opened(self) -> Any:
-        """The MLIR or ONNX that is shown, if it is no PyTorch model."""
+        """The MLIR that is shown, if it is no recorded model."""
         return self._workload.stage
 
     @property

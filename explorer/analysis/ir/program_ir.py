@@ -23,18 +23,20 @@ from explorer.graph import Frame, Graph, Sizes, Value
 from explorer.graph.sizes import Resizer
 from explorer.lowering.passes.pipeline import PassResult
 from explorer.lowering.printer import ENTRY_POINT
+from explorer.recording.tracing.trace import ModelFile
 from explorer.target import Target
 
 
 @dataclass(frozen=True)
 class OpenedFile:
-    """What is known of MLIR or ONNX that was opened, besides its IR."""
+    """What is known of MLIR that was opened, besides its IR."""
 
     file: str
     text: str = ""  # whose lines are the ops' own: as it was written, or else as it is printed
     errors: tuple[MlirError, ...] = ()  # of the parts that did not open
     # Of each op's blocks, by its handle, as they were written.
     argument_names: Mapping[int, Sequence[str]] = field(default_factory=dict)
+    # Only a saved program has these, if its MLIR is an ONNX file as IREE imports it.
     output_names: tuple[str, ...] = ()
     weights: tuple[torch.Tensor, ...] = ()  # the last arguments of the function
     onnx_model: bytes = b""  # that takes the weights as inputs
@@ -56,6 +58,7 @@ class ProgramIr:
     made_from: Mapping[Value, tuple[str, ...]] = field(default_factory=dict)  # weights, at load
     folded: Sequence[int] = ()  # the handles of ops that run only at load
     misses: Mapping[str, str] = field(default_factory=dict)  # why a user's pass did nothing
+    file: ModelFile | None = None  # that the graph was recorded from
 
     def parameters_behind(self, value: Value) -> tuple[str, ...]:
         return self.made_from.get(value, (self.names[value],) if value in self.names else ())

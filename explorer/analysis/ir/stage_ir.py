@@ -13,12 +13,13 @@ from explorer.analysis.ir.stage_text import StageText
 from explorer.compiler.listing import Entry, Listing, indentation, is_public
 from explorer.compiler.mlir_tools import MlirModule
 from explorer.compiler.parsing import SEPARATOR
-from explorer.compiler.toolchain import ATEN, OPENED, TORCH, StageSpec, stages_for
+from explorer.compiler.toolchain import ATEN, ONNX, OPENED, TORCH, StageSpec, stages_for
 from explorer.errors import ExplorerError
 from explorer.graph import Graph
 from explorer.graph.names import closest, few, unique
 
 COMMENTS = {"mlir": "//", "llvm": ";", "asm": "#", "ptx": "//", "amdgpu": ";", "metal": "//"}
+COMMENTS["onnx"] = "#"
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +63,9 @@ class StageIr:
         if self.spec is ATEN:
             graph = self.program.graph
             return replace(graph, ops=tuple(self.text.ops[: len(graph.ops)]))
+        if self.spec is ONNX:
+            graph = StageIr(ATEN, self.program).graph
+            return replace(graph, ops=stage_text.repointed(graph.ops, self.text))
         if self.program.opened:
             return dataflow.of_functions(self.program, self._entry_points(), self.text)
         return dataflow.of_program(self.program, self.listings, self.text)
@@ -122,6 +126,8 @@ class StageIr:
         program, spec, text = self.program, self.spec, StageText()
         if spec is ATEN:
             return stage_text.of_graph(program.graph)
+        if spec is ONNX and program.file:
+            return stage_text.of_file(program.file, program.graph)
         stage_text.add_folded_ops(text, program, COMMENTS[spec.language])
         for part in program.parts:
             if not isinstance(part, SegmentIr):

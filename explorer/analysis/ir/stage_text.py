@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,6 +17,7 @@ from explorer.graph import Graph, LinkedText, Op, Tier
 from explorer.graph.names import few, unique
 from explorer.graph.text import graph_text, printable
 from explorer.lowering import syntax
+from explorer.recording.tracing.trace import ModelFile
 
 _EXECUTABLES = ("flow.executable", "stream.executable", "spirv.module")
 # Made once for all who need them, so their location is only that of the first.
@@ -81,6 +83,23 @@ def of_graph(graph: Graph) -> StageText:
 
     ops: Any = replace(graph, ops=tuple(map(located, graph.ops))).all_ops
     return StageText(text.lines, text.handles, text.parameters, list(ops))
+
+
+def of_file(file: ModelFile, graph: Graph) -> StageText:
+    """Links each ONNX node to the ops that were recorded for it. Arithmetic on shapes has none."""
+    text, handles = StageText(), collections.defaultdict(list)
+    text.add(*file.lines)
+    for op in graph.all_ops:
+        for line in {x.line for x in op.source.stack if x.file == file.name}:
+            handles[line].append(op.handle)
+    for position, line in file.declarations.items():
+        name = graph.names[graph.inputs[position]]
+        text.parameters[line - 1] = (*text.parameters.get(line - 1, ()), name)
+    for line, name in file.nodes.items():
+        operands = (x for handle in handles[line] for x in graph.all_ops[handle].operands)
+        taken = tuple(dict.fromkeys(graph.names[x] for x in operands if x in graph.names))
+        text.add_op(graph, name, line, line, handles[line], parameters=taken)
+    return text
 
 
 def add_folded_ops(linked: StageText, program: ProgramIr, comment: str) -> None:

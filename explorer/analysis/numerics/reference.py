@@ -30,7 +30,7 @@ from explorer.recording.structure import (
 from explorer.recording.tracing import arguments
 from explorer.recording.tracing.call import split
 from explorer.recording.tracing.origin import Origin
-from explorer.recording.tracing.trace import Recording
+from explorer.recording.tracing.trace import ModelFile, Recording
 from explorer.recording.tracing.tracer import real_values
 from explorer.recording.tracing.updates import argument_objects
 
@@ -41,6 +41,18 @@ class Reference:
     constants: dict[str, tuple[Any, Any]]  # the program's and the model's, where they differ
     stale: tuple[str, ...]  # what has changed in the model since it was traced
     advanced: tuple[str, ...]  # likewise, but of the things that its own calls change
+    runtime: str = ""  # what ran an ONNX file; empty for a model in eager PyTorch
+
+
+def file_reference(file: ModelFile, given: Mapping[str, Any]) -> Reference | None:
+    """Runs an ONNX file in another runtime, unless it draws random numbers or was not kept."""
+    if file.reference is None:
+        return None
+    outputs: list[Any] = []
+    with torch_private.plain_eager():
+        runtime, results = file.reference(given)
+    flatten(results, torch.is_tensor, outputs)
+    return Reference(outputs, {}, (), (), runtime)
 
 
 @recursion.with_headroom

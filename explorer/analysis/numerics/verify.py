@@ -268,6 +268,11 @@ class Verification(Tabular):
         if finding := self._finding:
             yield f"{finding.op.name} at {finding.op.source} {finding.sentence}"
             yield finding.op.source.excerpt()
+        elif self._model and self._model.runtime and not self.ok:
+            yield (
+                "The program agrees with its recorded ops in eager PyTorch. So a node was "
+                f"recorded with another meaning or rounding than it has in {self._model.runtime}."
+            )
         elif self._model and not self.ok and not self.stale:
             yield (
                 "The program computes what was recorded, but the model now does something else. "
@@ -363,7 +368,7 @@ def compared(
     outputs = list(zip(names, actual, expected, usual, strict=True))
     is_one_graph = theirs.is_eager or fingerprint(graph) == fingerprint(theirs.graph)
     sides = (ours, theirs) if is_one_graph and graph.ops else None
-    labels = ours.name, "eager PyTorch" if model else theirs.name
+    labels = ours.name, (model.runtime or "eager PyTorch") if model else theirs.name
     if not is_one_graph and (kinds := (_precision(graph), _precision(theirs.graph)))[0] != kinds[1]:
         labels = f"{labels[0]} in {kinds[0]}", f"{labels[1]} in {kinds[1]}"
     unlike = None if is_one_graph else (ours, theirs)

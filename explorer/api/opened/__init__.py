@@ -1,1 +1,1 @@
-"""MLIR and ONNX that others wrote: opened as a stage, then lowered, run and saved."""
+"""MLIR that others wrote: opened as a stage, then lowered, run and saved."""

@@ -3,32 +3,19 @@
 from __future__ import annotations
 
 import functools
-import re
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from explorer.api.opened.claimed_lines import ClaimedLines, Span
 from explorer.compiler.mlir_tools import bindings
-from explorer.graph import Frame, Scope, Source
-from explorer.graph.names import join_path
+from explorer.graph import Frame, Source
 from explorer.lowering.printer import HANDLE_FILE
+from explorer.recording.provenance import scopes_named
 
 _NO_FILES = ("-", "<stdin>", HANDLE_FILE)
 _MAX_FRAMES = 64  # aliases can make a location grow by doubling
 
 Stack = tuple[Frame, ...]
-
-
-def scopes_named(names: Sequence[str], outer: tuple[Scope, ...] = ()) -> tuple[Scope, ...]:
-    """Makes scopes of names like ["layer1", "layer1.0", "conv"]. A kind omits the number."""
-    scopes, previous = list(outer), ""
-    for name in filter(None, names):
-        own = name.removeprefix(f"{previous}.")
-        kind = re.sub(r"[._]\d+$", "", name).rpartition(".")[2] or name
-        scopes.append(Scope(join_path(scopes[-1].path if scopes else "", own), kind))
-        previous = name
-    return tuple(scopes)
 
 
 class LocationReader:

@@ -11,7 +11,7 @@ from explorer.analysis.ir.program_ir import OpenedFile, ProgramIr, SegmentIr
 from explorer.analysis.numerics.edit_bisection import EditHistory
 from explorer.api import revisions
 from explorer.api.examples import random_inputs
-from explorer.api.opened import calls, onnx_runtime
+from explorer.api.opened import calls
 from explorer.api.stage import Stage
 from explorer.api.unit import Baseline, BoundCall, Unit
 from explorer.compiler import signatures
@@ -23,6 +23,7 @@ from explorer.errors import DeviceError, ExplorerError
 from explorer.execution.plan import CompiledSegment, HostSegment, Options, Plan
 from explorer.execution.run import Executable
 from explorer.graph import Graph, Sizes, Value
+from explorer.recording import onnx
 from explorer.recording.tracing.trace import Recording
 from explorer.runtime.buffers import Buffer
 from explorer.target import Target
@@ -108,8 +109,7 @@ class MlirUnit(Unit):
     def baseline(self, code: Executable) -> Baseline:
         """Returns ONNX Runtime for ONNX, the original for edited MLIR, or the other toolchain."""
         if self.facts.onnx_model:
-            session = onnx_runtime.session(self.facts.onnx_model, self.facts.weights)
-            return Baseline("ONNX Runtime", session)
+            return Baseline("ONNX Runtime", self._in_onnx_runtime)
         if self.stage.revision or code.plan.options.schedules:
             original = self._compile_alike(code, self._as_opened)
             return Baseline("the MLIR as it was opened", original.dry_run)
@@ -121,6 +121,13 @@ class MlirUnit(Unit):
                 f"There is nothing to verify against, as {other} cannot take this MLIR: {error}\n"
                 "Use compare(function, *inputs) with a PyTorch function."
             ) from None
+
+    def _in_onnx_runtime(self, *args: Any) -> list[Any]:
+        onnx.require("onnx")
+        from explorer.recording.onnx import reference
+
+        inputs = zip(self.input_names(), (*args, *self.facts.weights), strict=True)
+        return reference.run(self.facts.onnx_model, dict(inputs))[1]
 
     def with_own_edits(self, history: EditHistory, code: Executable) -> EditHistory:
         def compile(stage: Stage) -> Executable:

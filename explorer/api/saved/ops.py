@@ -6,6 +6,7 @@ ever looked at, so it keeps just its name and its edges, and the format outlives
 
 from __future__ import annotations
 
+import base64
 import builtins
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from explorer.lowering.expansion import Check
 from explorer.recording import torch_private
 from explorer.recording.geometry import Geometry
 from explorer.recording.host import Blank, GeneratorRef
+from explorer.recording.onnx.host_node import HostNode
 from explorer.recording.ops.control_flow import COND, WHILE_LOOP
 from explorer.recording.ops.guards import GUARD
 from explorer.recording.shapes.schemas import OnCopies
@@ -94,6 +96,8 @@ def _target_fields(op: Op) -> dict[str, Any]:
     target = op.target
     if isinstance(target, Check):
         return {"error": target.error.__name__, "message": target.message}
+    if isinstance(target, HostNode):
+        return {"onnx": [base64.b64encode(target.model).decode(), target.reason, target.runner]}
     if isinstance(target, OnCopies):
         return {"on_copies": True}
     if isinstance(target, torch_private.OpOverload | Unregistered) or op.name in _BUILTINS:
@@ -175,6 +179,9 @@ def _target(data: dict[str, Any]) -> Any:
         if not issubclass(error, Exception):
             raise ValueError(f"{data['error']} is not an exception")
         return Check(error, data["message"])
+    if "onnx" in data:
+        model, reason, runner = data["onnx"]
+        return HostNode(name, base64.b64decode(model), reason, runner)
     if name in _BUILTINS:
         return _BUILTINS[name]
     op = torch_private.find_op(name)

@@ -28,7 +28,7 @@ from explorer.graph import Argument, Condition, Graph, TensorType, Tier, Value
 from explorer.lowering.schedules.schedule import Placed
 from explorer.lowering.user_passes.running import PassEdit
 from explorer.recording import torch_private
-from explorer.recording.tracing.trace import Recording
+from explorer.recording.tracing.trace import ModelFile, Recording
 from explorer.recording.tracing.updates import Updates
 from explorer.runtime import hardware, stored
 from explorer.runtime.devices import Device, open_device
@@ -113,6 +113,11 @@ def _updates(data: Mapping[str, Any]) -> Updates:
     return Updates(structure, tuple(data["leaves"]), tuple(data["changed"]), dict(data["paths"]))
 
 
+def _model_file(data: Mapping[str, Any]) -> ModelFile:
+    tables = dict(data["nodes"]), dict(data["declarations"])
+    return ModelFile(data["name"], tuple(data["lines"]), *tables, tuple(data["outputs"]))
+
+
 class _Reader:
     def __init__(self, saved: folder.Folder, device: Device, recompile: bool) -> None:
         self._saved, self._device, self._recompile = saved, device, recompile
@@ -173,6 +178,7 @@ class _Reader:
             size_names={(input, axis): name for input, axis, name in data.get("size_names", ())},
             trainable=dict(data.get("trainable", ())),
             orders={index: tuple(order) for index, order in data.get("orders", ())},
+            file=_model_file(self._data["onnx"]) if "onnx" in self._data else None,
         )
 
     def _plan(self, graph: Graph, data: Mapping[str, Any]) -> Plan:

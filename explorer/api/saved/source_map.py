@@ -13,7 +13,8 @@ _FRAME_FIELDS = ("file", "line", "function", "code", "cell")
 _SCOPE_FIELDS = ("path", "kind", "settings", "call")
 
 
-def encode(files: FileNames, **groups: Sequence[Source]) -> dict[str, Any]:
+def encode(files: FileNames, onnx_file: str = "", **groups: Sequence[Source]) -> dict[str, Any]:
+    """The lines of the `onnx_file` stay as they are: its names only look like paths."""
     frames: dict[Frame, int] = {}
     scopes: dict[Scope, int] = {}
     listed = {
@@ -32,7 +33,11 @@ def encode(files: FileNames, **groups: Sequence[Source]) -> dict[str, Any]:
         "frames": [{name: getattr(frame, name) for name in _FRAME_FIELDS} for frame in renamed],
         "modules": [{name: getattr(scope, name) for name in _SCOPE_FIELDS} for scope in scopes],
     }
-    return each_string(without_folders, tables) | listed
+    tables = each_string(without_folders, tables)
+    for frame, saved in zip(frames, tables["frames"], strict=True):
+        if onnx_file and frame.file == onnx_file:
+            saved["code"] = frame.code
+    return tables | listed
 
 
 def decode(data: dict[str, Any], group: str) -> list[Source]:

@@ -29,7 +29,7 @@ from explorer.recording import torch_private
 from explorer.recording.tracing.trace import Recording
 from explorer.runtime.buffers import Buffer
 
-_OWN_NAMESPACES = ("aten.", "prims.", "higher_order.", "explorer.")
+_OWN_NAMESPACES = ("aten.", "prims.", "higher_order.", "explorer.", "onnx.")
 
 
 def save(
@@ -82,8 +82,17 @@ class _Contents:
             "generators": [self._keep("generator", g.get_state()) for g in self._ops.generators],
             "values": self._ops.types(),
         }
+        if file := recording.file:
+            described["onnx"] = {
+                "name": file.name,
+                "lines": file.lines,
+                "nodes": list(file.nodes.items()),
+                "declarations": list(file.declarations.items()),
+                "outputs": file.outputs,
+            }
         sources = source_map.encode(
-            FileNames(),
+            FileNames({file.name: file.name} if file else {}),
+            file.name if file else "",
             handles=[op.source for op in graph.all_ops],
             conditions=[condition.source for condition in graph.conditions],
             plan_conditions=[condition.source for condition in plan.conditions],

@@ -29,7 +29,13 @@ from explorer.drawing.structure.outline import (
 )
 from explorer.drawing.structure.plumbing import base_name
 from explorer.drawing.structure.similarity import BlockComparer, Similarity
-from explorer.drawing.structure.vertices import AnnotatedGraph, Vertex, chosen_names, paths_of
+from explorer.drawing.structure.vertices import (
+    NUMBERED,
+    AnnotatedGraph,
+    Vertex,
+    chosen_names,
+    paths_of,
+)
 from explorer.graph import Kind, Tier
 from explorer.graph.names import few
 
@@ -325,7 +331,7 @@ class Sketcher:
     def _weights(self, vertices: list[Vertex], detail: Detail, within: str) -> list[str]:
         chosen = self._chosen_names(vertices)
         names = dict.fromkeys(self.annotated.name(x) for vertex in vertices for x in vertex.inputs)
-        usual = [name for name in names if name not in chosen]
+        usual = [name for name in names if name not in chosen and not NUMBERED.fullmatch(name)]
         if detail.is_terse and not any(vertex.preds for vertex in vertices):
             # Nothing else would say what such a node starts from.
             names_it = vertices[0].label or self._is_for_paper

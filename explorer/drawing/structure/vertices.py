@@ -27,6 +27,8 @@ from explorer.graph.names import join_path
 ModuleArguments = Mapping[str, Mapping[Value, Argument]]  # by the module's path
 _MAX_SKIP = 100  # vertices
 _UNNAMED = re.compile(r"(p|%?arg)\d+|constant(_\d+)?")
+# The names that ONNX exporters make up, such as "onnx::MatMul_712", "val_3" and "193".
+NUMBERED = re.compile(r"(\w+::\w+|\d+|(val|_v|permute)_\d+)(_quantized|_scale|_zero_point)?|/.+")
 
 
 @dataclass(frozen=True)
@@ -351,7 +353,7 @@ def chosen_names(annotated: AnnotatedGraph) -> set[int]:
         if name.endswith((".weight", ".bias")):  # if tied, named after a module that never ran
             return True
         is_path = "." in name and (not roots() or name.partition(".")[0] in roots())
-        return is_path or bool(_UNNAMED.fullmatch(name))
+        return is_path or bool(_UNNAMED.fullmatch(name) or NUMBERED.fullmatch(name))
 
     return {
         position

@@ -38,6 +38,19 @@ from explorer.recording.tracing.updates import Updates
 
 
 @dataclass(frozen=True, eq=False)
+class ModelFile:
+    """The ONNX file that a graph was recorded from."""
+
+    name: str
+    lines: tuple[str, ...]  # its text, whose lines the ops' sources name
+    nodes: Mapping[int, str]  # each node's op, by its line
+    declarations: Mapping[int, int]  # the line of each of the graph's inputs, by its position
+    outputs: tuple[str, ...]
+    # Takes the inputs by name. Returns the name of an independent runtime, and its outputs.
+    reference: Callable[[Mapping[str, Any]], tuple[str, list[Any]]] | None = None
+
+
+@dataclass(frozen=True, eq=False)
 class Recording:
     """A graph, and all that is needed to call it as the model was called."""
 
@@ -57,6 +70,7 @@ class Recording:
     orders: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
     size_names: Mapping[tuple[int, int], str] = field(default_factory=dict)  # by input and axis
     trainable: Mapping[int, bool] = field(default_factory=dict)  # by each parameter's position
+    file: ModelFile | None = None
 
     @functools.cached_property
     def is_meta(self) -> bool:
@@ -67,8 +81,16 @@ class Recording:
             raise ExplorerError(f"This program cannot be {verb}, because {self.refusal}.")
 
     def paths(self, root: str) -> dict[int, str]:
-        """Returns the path of each of `returned`: in the result, named `root`, or an argument."""
-        in_result = {x.index: path for path, x in by_path(self.result, root) if isinstance(x, Slot)}
+        """Returns the path of each of `returned`: in the result, named `root`, or an argument.
+        The outputs of an ONNX file have their own names."""
+        roots = [(root, self.result)]
+        if self.file and len(self.file.outputs) > 1:
+            parts = dict(by_path(self.result, ""))
+            roots = [(name, parts[f"[{n}]"]) for n, name in enumerate(self.file.outputs)]
+        elif self.file:
+            roots = [(self.file.outputs[0], self.result)]
+        leaves = (each for name, part in roots for each in by_path(part, name))
+        in_result = {x.index: path for path, x in leaves if isinstance(x, Slot)}
         stored = self.updates.paths.items() if self.updates else ()
         return in_result | {index: path for index, path in stored if index not in in_result}
 

@@ -52,6 +52,10 @@ class TracedInput:
     stand_ins: list[torch.Tensor] = field(default_factory=list)
 
 
+class NoValues(ExplorerError):
+    """Recording needs the value of a tensor that is on the meta device."""
+
+
 class NotARegion(ExplorerError):
     """A function passed to a higher-order op does something that a region cannot."""
 
@@ -296,7 +300,7 @@ class Tracer(Recorder):
             operand.data is not None and operand.data.is_meta
             for operand in (*values, *(x for n in pending.nodes_behind(values) for x in n.operands))
         ):
-            raise ExplorerError(
+            raise NoValues(
                 "The model reads a value that depends on a tensor on the meta device, which has "
                 f"none. Give that tensor real values.\n{self.source().excerpt()}"
             )

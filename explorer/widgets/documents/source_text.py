@@ -37,13 +37,14 @@ def source_document(
             link_of(stack[-1])["own"].append(handle)
     failures = [link_of(frame) for frame in (workload.failure.stack if workload.failure else ())]
 
-    opened = workload.opened
-    is_mlir = opened and not any(
-        x.code for file in frames.keys() - {opened.file} for x in frames[file]
-    )
-    document = TextDocument(
-        lines=[], numbers=[], kinds={}, links={}, language="mlir" if is_mlir else "python"
-    )
+    opened, own_file, own_text, language = workload.opened, "", list[str](), "python"
+    if opened:
+        own_file, own_text, language = opened.file, opened.text.rstrip("\n").split("\n"), "mlir"
+    elif workload.file:
+        own_file, own_text, language = workload.file.name, list(workload.file.lines), "onnx"
+    if any(x.code for file in frames.keys() - {own_file} for x in frames[file]):
+        language = "python"
+    document = TextDocument(lines=[], numbers=[], kinds={}, links={}, language=language)
 
     def add(text: str, number: int = 0, link: Link | None = None) -> None:
         index = len(document["lines"])
@@ -55,15 +56,13 @@ def source_document(
             document["kinds"][index] = "failed" if number else "heading"
 
     def lines_of(file: str, its_frames: Collection[Frame]) -> dict[int, str]:
-        if opened and file == opened.file:
-            return dict(enumerate(opened.text.rstrip("\n").split("\n"), 1))
+        if own_text and file == own_file:
+            return dict(enumerate(own_text, 1))
         if opened and excerpt:  # that a location names a line is no reason to publish it
             return dict.fromkeys(sorted(x.line for x in its_frames), WITHHELD)
         return (excerpt or _excerpt)(file, its_frames)
 
-    for file, its_frames in sorted(
-        frames.items(), key=lambda x: bool(opened and x[0] == opened.file)
-    ):
+    for file, its_frames in sorted(frames.items(), key=lambda x: x[0] == own_file):
         add(next(iter(its_frames)).place.rpartition(":")[0])
         previous = None
         for number, text in lines_of(file, its_frames).items():

@@ -114,7 +114,8 @@ def save(
         "_activity": "",
         "_problem": None,
     }
-    contents = _contents(traits, [workload.title] if workload.opened else source.contents)
+    whole_file = [workload.title] if workload.opened or workload.file else []
+    contents = _contents(traits, whole_file + source.contents)
     if workload.opened and constants.are_in(workload.opened.text):
         overview["documents"] = constants.left_out(included)
         contents += f"\n{constants.NOTICE}"

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
+from explorer.analysis.ir import stage_text
 from explorer.analysis.ir.program_ir import OpenedFile
 from explorer.analysis.numerics.reference import changed_since_trace
 from explorer.api.backends import LoweredModule
@@ -20,7 +21,7 @@ from explorer.api.opened.mlir import opened
 from explorer.api.opened.stage import OpenedStage
 from explorer.api.program import Program
 from explorer.api.stage import Stage
-from explorer.compiler.toolchain import ATEN, OPENED, TORCH, stages_for
+from explorer.compiler.toolchain import ATEN, ONNX, OPENED, TORCH, stages_for
 from explorer.errors import ExplorerError, MlirError
 from explorer.execution.plan import Options
 from explorer.graph import Frame, Graph, LinkedText, Tier, Value
@@ -29,6 +30,7 @@ from explorer.graph.text import graph_text
 from explorer.lowering import printer
 from explorer.lowering.schedules.schedule import schedules_of
 from explorer.recording.tracing.arguments import as_tensor
+from explorer.recording.tracing.trace import ModelFile
 from explorer.runtime.devices import open_device
 from explorer.settings import limit
 from explorer.target import find_target
@@ -131,6 +133,14 @@ class Workload:
         return self.stage.ir.program.opened if self.stage else None
 
     @property
+    def file(self) -> ModelFile | None:
+        """The ONNX file that the graph was recorded from."""
+        holder = (
+            self.computation.recording if self.computation else self.stage and self.stage.ir.program
+        )
+        return holder.file if holder else None
+
+    @property
     def callers(self) -> tuple[Frame, ...]:
         """The line that asked for the trace."""
         if self.computation:
@@ -209,7 +219,8 @@ class Workload:
     @functools.cached_property
     def first_stages(self) -> tuple[str, ...]:
         """Those that need no compile."""
-        own = (ATEN.name, TORCH.name) if self.computation else (OPENED.name,) * bool(self.unopened)
+        specs = self.computation.first_stages if self.computation else ()
+        own = (OPENED.name,) if self.unopened else tuple(spec.name for spec in specs)
         return (self.stage.name,) if self.stage else own + (self.blob or ())[:1]
 
     def stages(self, settings: Settings) -> tuple[str, ...]:
@@ -227,6 +238,8 @@ class Workload:
             return described(self.stage)
         if self.blob and name == self.blob[0]:
             return self.blob[1]
+        if name == ONNX.name and self.file:
+            return Described(stage_text.of_file(self.file, self.graph), ONNX.language, ONNX.purpose)
         if name == ATEN.name:
             return Described(graph_text(self.graph), ATEN.language, ATEN.purpose)
         return Described(printer.for_reading(self.graph), TORCH.language, _AS_RECORDED)
@@ -288,8 +301,9 @@ def of_computation(computation: Computation, call: Inputs | None) -> Workload:
 def _of_recording(computation: Computation, call: Inputs | None) -> Workload:
     recording = computation.recording
     kinds = {x.kind for op in recording.graph.ops for x in op.source.scopes[:1] if not x.path}
+    title = kinds.pop() if len(kinds) == 1 else "the computation"
     workload = Workload(
-        kinds.pop() if len(kinds) == 1 else "the computation",
+        recording.file.name if recording.file else title,
         _COMPILES | Feature.TRACE,
         "To trace again, give explore() the model itself, with its inputs.",
         computation,

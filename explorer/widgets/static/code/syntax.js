@@ -30,6 +30,15 @@ const GRAMMARS = {
     number: NUMBER,
     plain: /\w+/,
   },
+  onnx: {
+    string: STRING,
+    keyword: /(?<=^\s*)initializer\b/,
+    op: /(?<== )[A-Za-z][\w.]*(?= [<(])/,
+    attribute: /(?<=<|, )\w+(?= = )/,
+    type: /\b(?:b?float\w*|double|u?int\d+|bool|string)\b(?:\[[^\]]*\])?/,
+    number: NUMBER,
+    plain: /\w+/,
+  },
   llvm: {
     comment: /;.*/,
     string: STRING,
