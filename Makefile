@@ -1,7 +1,7 @@
 BIN := .venv/bin
 ENVIRONMENT := .venv/.built
 
-.PHONY: lab test long-tests lessons-without-vulkan lint install-check conformance refusals layouts fuzz bench gallery export-check screenshots course
+.PHONY: lab test long-tests lessons-without-vulkan lint install-check conformance onnx-conformance refusals layouts fuzz bench gallery export-check screenshots course
 
 lab: $(ENVIRONMENT)
 	$(BIN)/jupyter lab notebooks/01-first-look.ipynb $(LAB_FLAGS)
@@ -28,6 +28,9 @@ install-check:
 
 conformance: $(ENVIRONMENT)
 	PYTHONPATH=tests $(BIN)/python tests/conformance/sweep.py --table docs/conformance.md $(SWEEP_FLAGS)
+
+onnx-conformance: $(ENVIRONMENT)
+	PYTHONPATH=tests $(BIN)/python tests/conformance/onnx_nodes.py --table docs/conformance.md $(SWEEP_FLAGS)
 
 refusals: $(ENVIRONMENT)
 	PYTHONPATH=tests $(BIN)/python tests/conformance/refusals.py $(SWEEP_FLAGS)

@@ -110,7 +110,9 @@ def main():
             if outcome != "compiled":
                 print(f"{case} {label}: {outcome}: {details}", flush=True)
     if options.table:
-        options.table.write_text(table(results, options.threads))
+        old = options.table.read_text("utf-8") if options.table.exists() else ""
+        kept = "".join(old.partition("\n## ONNX")[1:])  # which onnx_nodes.py writes
+        options.table.write_text(table(results, options.threads) + kept, "utf-8")
     print(dict(counts))
     return any(counts[outcome] for outcome in FAULTS)
 
