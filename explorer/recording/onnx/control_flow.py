@@ -18,7 +18,7 @@ from explorer.recording.host import as_nested
 from explorer.recording.onnx import sizes, values
 from explorer.recording.onnx.evaluator import ResultType
 from explorer.recording.onnx.fallbacks import NeedsHost
-from explorer.recording.onnx.nodes import Node
+from explorer.recording.onnx.nodes import OnnxNode
 from explorer.recording.onnx.ops import loops
 from explorer.recording.onnx.values import Constant, RunTimeValue, as_tensor
 from explorer.recording.tracing.higher_order import record_higher_order
@@ -82,7 +82,7 @@ def _merged(a: ResultType, b: ResultType) -> ResultType:
     )
 
 
-def _if(tracer: Tracer | None, node: Node, run: Run, condition: Any) -> list[Any]:
+def _if(tracer: Tracer | None, node: OnnxNode, run: Run, condition: Any) -> list[Any]:
     names = "then_branch", "else_branch"
     if tracer is None or isinstance(condition, Constant):
         return run(names[not _truth(condition)])
@@ -102,7 +102,7 @@ def _if(tracer: Tracer | None, node: Node, run: Run, condition: Any) -> list[Any
 
 
 def _loop(
-    tracer: Tracer | None, node: Node, run: Run, trips: Any = None, go: Any = None, *state: Any
+    tracer: Tracer | None, node: OnnxNode, run: Run, trips: Any = None, go: Any = None, *state: Any
 ) -> list[Any]:
     go = values.known([True], [], torch.bool) if go is None else go
     if tracer is None:
@@ -129,7 +129,7 @@ def _type_of(value: Any) -> ResultType:
 
 
 def _unrolled(
-    node: Node, run: Run, trips: Any, go: Any, state: Sequence[Any], numbers: Iterator[int]
+    node: OnnxNode, run: Run, trips: Any, go: Any, state: Sequence[Any], numbers: Iterator[int]
 ) -> list[Any]:
     if trips is not None and not isinstance(trips, Constant):
         raise RunTimeValue
@@ -175,7 +175,7 @@ def _as_scan(run: Run, trips: Any, go: Any, state: loops.Tensors) -> list[Any]:
     return [*finals, *stacked]
 
 
-def _scan(tracer: Tracer | None, node: Node, run: Run, *inputs: Any) -> list[Any]:
+def _scan(tracer: Tracer | None, node: OnnxNode, run: Run, *inputs: Any) -> list[Any]:
     options = node.attributes
     count = len(inputs) - options["num_scan_inputs"]
 

@@ -18,7 +18,7 @@ from explorer.graph import is_symbolic
 from explorer.recording.geometry import plain_number
 from explorer.recording.onnx import tensors, values
 from explorer.recording.onnx.file import first_line
-from explorer.recording.onnx.nodes import Node, without_notes
+from explorer.recording.onnx.nodes import OnnxNode, without_notes
 
 
 class ResultType(NamedTuple):
@@ -41,7 +41,7 @@ def is_embedded(value: Any) -> bool:
     return isinstance(value, values.Constant) and value.size <= values.SMALL and not value.is_weight
 
 
-def model_of(node: Node, given: Mapping[str, Any], functions: Iterable[Any] = ()) -> Any:
+def model_of(node: OnnxNode, given: Mapping[str, Any], functions: Iterable[Any] = ()) -> Any:
     """`given` has a value for each name that the node reads."""
     if any(x is None or isinstance(x, list) for x in given.values()):
         raise ExplorerError(
@@ -60,7 +60,7 @@ def model_of(node: Node, given: Mapping[str, Any], functions: Iterable[Any] = ()
     return without_notes(helper.make_model(graph, opset_imports=imports, functions=list(functions)))
 
 
-def result_types(node: Node, model: Any, given: Mapping[str, Any]) -> list[ResultType]:
+def result_types(node: OnnxNode, model: Any, given: Mapping[str, Any]) -> list[ResultType]:
     try:
         outputs = onnx.shape_inference.infer_shapes(model, strict_mode=True).graph.output
     except onnx.shape_inference.InferenceError as error:
@@ -99,7 +99,7 @@ def _with_sample_integers(model: Any, given: Mapping[str, Any]) -> list[ResultTy
     ]
 
 
-def _rank(node: Node, x: Any = None, axes: Any = None, *_: Any) -> int | None:
+def _rank(node: OnnxNode, x: Any = None, axes: Any = None, *_: Any) -> int | None:
     """ONNX infers no shape for unknown axes, though their number tells the rank."""
     is_reduction = node.op.startswith("Reduce")
     if not (is_reduction or node.op in ("Squeeze", "Unsqueeze")) or axes is None:
@@ -112,7 +112,7 @@ def _rank(node: Node, x: Any = None, axes: Any = None, *_: Any) -> int | None:
     )
 
 
-def with_known_sizes(node: Node, found: ResultType, x: Any, parts: Sequence[Any]) -> ResultType:
+def with_known_sizes(node: OnnxNode, found: ResultType, x: Any, parts: Sequence[Any]) -> ResultType:
     """Fills in what is known of a shape that is concatenated from `parts`, of which only some
     depend on the data. `x` is the node's first input."""
     sizes: list[Any] = []
@@ -140,7 +140,7 @@ def declared_type(proto: Any, dynamic: Mapping[str, Any]) -> ResultType:
     )
 
 
-def evaluator_for(node: Node, model: Any) -> ReferenceEvaluator:
+def evaluator_for(node: OnnxNode, model: Any) -> ReferenceEvaluator:
     try:
         return ReferenceEvaluator(model)
     except (NotImplementedError, RuntimeError) as error:

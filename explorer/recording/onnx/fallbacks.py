@@ -13,7 +13,7 @@ from explorer.recording.geometry import Geometry
 from explorer.recording.onnx import evaluator, sizes, values
 from explorer.recording.onnx.evaluator import ResultType
 from explorer.recording.onnx.host_node import HostNode
-from explorer.recording.onnx.nodes import Body, Node
+from explorer.recording.onnx.nodes import Body, OnnxNode
 from explorer.recording.tracing.call import active_tracer
 from explorer.recording.tracing.tracer import Tracer
 
@@ -35,7 +35,7 @@ class Fallbacks:
         self._earlier: dict[Any, tuple[Any, list[Any]]] = {}
 
     def record(
-        self, body: Body, node: Node, found: Mapping[str, Any], need: NeedsHost, functions: Any
+        self, body: Body, node: OnnxNode, found: Mapping[str, Any], need: NeedsHost, functions: Any
     ) -> list[Any]:
         """`found` has the values so far, and `functions` the FunctionProtos that may be called."""
         tracer, given = active_tracer(), {name: found[name] for name in node.reads}
@@ -75,7 +75,7 @@ def _identity(value: Any) -> Any:
 
 
 def _types(
-    body: Body, node: Node, found: Mapping[str, Any], model: Any, need: NeedsHost
+    body: Body, node: OnnxNode, found: Mapping[str, Any], model: Any, need: NeedsHost
 ) -> list[ResultType]:
     if need.types:
         return [x for x, name in zip(need.types, node.outputs, strict=False) if name]
@@ -89,7 +89,7 @@ def _types(
 
 
 def _with_symbols(
-    tracer: Tracer, body: Body, node: Node, name: str, found: ResultType
+    tracer: Tracer, body: Body, node: OnnxNode, name: str, found: ResultType
 ) -> TensorType:
     """Files often declare sizes that are no longer true, so those serve only as examples."""
     declared = body.declared.get(name)

@@ -26,7 +26,7 @@ from explorer.recording.onnx import evaluator, tensors, values
 from explorer.recording.onnx.control_flow import CONTROL_FLOW
 from explorer.recording.onnx.fallbacks import Fallbacks, NeedsHost
 from explorer.recording.onnx.file import first_line
-from explorer.recording.onnx.nodes import Body, Node, Reader, function_key
+from explorer.recording.onnx.nodes import Body, OnnxNode, Reader, function_key
 from explorer.recording.onnx.ops.registry import CONVERTERS, convert
 from explorer.recording.onnx.patterns import Matcher
 from explorer.recording.onnx.values import Constant, RunTimeValue, Symbolic
@@ -49,7 +49,7 @@ class Initializers:
         self.names: dict[int, tuple[str, torch.Tensor]] = {}  # of the weights, by their ids
 
 
-class Interpreter:
+class OnnxInterpreter:
     def __init__(
         self,
         functions: Functions,
@@ -57,12 +57,12 @@ class Interpreter:
         initializers: Initializers | None = None,
     ) -> None:
         self._functions, self._tracer = functions, tracer
-        self._eager = Interpreter(functions) if tracer else self
+        self._eager = OnnxInterpreter(functions) if tracer else self
         self._initializers = initializers or Initializers()
         self._source, self._depth, self._definitions = Source(), 0, 0
         self._calls: dict[str, None] = {}  # the paths of the calls of local functions
         self._fallbacks = Fallbacks()
-        self._evaluators: dict[Node, Any] = {}
+        self._evaluators: dict[OnnxNode, Any] = {}
 
     def run(
         self,
@@ -88,7 +88,7 @@ class Interpreter:
         return [self._load(body, name, found) for name in body.outputs]
 
     @contextlib.contextmanager
-    def _at(self, node: Node, caller: Source | None) -> Iterator[None]:
+    def _at(self, node: OnnxNode, caller: Source | None) -> Iterator[None]:
         """Makes the node the source of the ops that are recorded, and of any error."""
         outer = self._source
         if self._tracer and node.frame:
@@ -118,7 +118,7 @@ class Interpreter:
         with recorded, refusals.explained(source):
             yield
 
-    def _load(self, body: Body, name: str, found: Any, user: Node | None = None) -> Any:
+    def _load(self, body: Body, name: str, found: Any, user: OnnxNode | None = None) -> Any:
         if name in body.initializers and name not in found.maps[0]:
             proto = body.initializers[name]
             # DequantizeLinear reads 4-bit weights as their values, so a wider type can hold them.
@@ -152,7 +152,7 @@ class Interpreter:
             is_packed = Geometry.of(result) == Geometry.contiguous(value.type)
             return result if is_packed else self._tracer.wrap(value)
 
-    def _node(self, body: Body, node: Node, found: Any, caller: Source | None) -> list[Any]:
+    def _node(self, body: Body, node: OnnxNode, found: Any, caller: Source | None) -> list[Any]:
         inputs = [found[name] if name else None for name in node.inputs]
         if function_key(node.proto) in self._functions:
             return self._call_function(node, inputs)
@@ -178,7 +178,7 @@ class Interpreter:
             functions = [x for x, _ in self._functions.values()] if node.bodies else []
             return self._fallbacks.record(body, node, found, need, functions)
 
-    def _folded(self, node: Node, inputs: Sequence[Any]) -> list[Any] | None:
+    def _folded(self, node: OnnxNode, inputs: Sequence[Any]) -> list[Any] | None:
         if node.op == "CastLike":  # which reads only the type of its second input
             inputs = [inputs[0], values.known([], [0], inputs[1].dtype)]
         given = [x for x in inputs if x is not None]
@@ -206,7 +206,9 @@ class Interpreter:
             return None
         return values.moved(inputs[:count], lambda data: eagerly([*data, *inputs[count:]]))
 
-    def _convert(self, node: Node, inputs: Sequence[Any], found: Mapping[str, Any]) -> list[Any]:
+    def _convert(
+        self, node: OnnxNode, inputs: Sequence[Any], found: Mapping[str, Any]
+    ) -> list[Any]:
         reason = "it has no lowering"
         dtypes = {x.dtype for x in inputs if hasattr(x, "dtype")}.difference(tensors.COMPUTABLE)
         if dtypes and not node.op.startswith(_TAKE_ANY_TYPE):
@@ -235,7 +237,7 @@ class Interpreter:
         )
         return [next(found_results) if name else None for name in node.outputs]
 
-    def _call_definition(self, node: Node, function: Any, inputs: Sequence[Any]) -> list[Any]:
+    def _call_definition(self, node: OnnxNode, function: Any, inputs: Sequence[Any]) -> list[Any]:
         defaults = {
             k: x.default_value for k, x in node.schema.attributes.items() if x.default_value.type
         }
@@ -251,7 +253,7 @@ class Interpreter:
             self._definitions -= 1
         return [next(results) if name else None for name in node.outputs]
 
-    def _call_function(self, node: Node, inputs: Sequence[Any]) -> list[Any]:
+    def _call_function(self, node: OnnxNode, inputs: Sequence[Any]) -> list[Any]:
         """Each call of one of the file's own functions is a module, of the function's name."""
         function, body = self._functions[function_key(node.proto)]
         if self._depth > _MAX_CALL_DEPTH:
@@ -273,7 +275,7 @@ class Interpreter:
             self._depth -= 1
 
 
-def _definition(node: Node, inputs: Sequence[Any]) -> Any:
+def _definition(node: OnnxNode, inputs: Sequence[Any]) -> Any:
     """Returns the FunctionProto by which ONNX defines the op in simpler ones, if it has one."""
     if not (schema := node.schema):
         return None
@@ -297,7 +299,7 @@ def _definition(node: Node, inputs: Sequence[Any]) -> Any:
 def eager_function(model: Any) -> Callable[..., list[torch.Tensor]]:
     """Returns a function that computes the model's outputs from its inputs, with no tracer."""
     body, functions = Reader().model(model)
-    run = functools.partial(Interpreter(functions).run, body)
+    run = functools.partial(OnnxInterpreter(functions).run, body)
 
     def call(*inputs: torch.Tensor) -> list[torch.Tensor]:
         with torch_private.plain_eager():

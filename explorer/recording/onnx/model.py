@@ -15,7 +15,7 @@ from explorer.graph.names import closest, few, unique
 from explorer.recording.geometry import plain_number
 from explorer.recording.host import as_nested
 from explorer.recording.onnx import file, ops, sizes, tensors, values  # noqa: F401 (ops registers)
-from explorer.recording.onnx.interpreter import Initializers, Interpreter
+from explorer.recording.onnx.interpreter import Initializers, OnnxInterpreter
 from explorer.recording.onnx.nodes import Body, Reader
 from explorer.recording.onnx.reference import OnnxReference
 from explorer.recording.tracing import arguments
@@ -35,7 +35,7 @@ def record_onnx(given: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> R
     own = _in_order(body, args, kwargs) if args or kwargs else None
 
     def run(**inputs: Any) -> Any:
-        interpreter = Interpreter(functions, active_tracer(), initializers)
+        interpreter = OnnxInterpreter(functions, active_tracer(), initializers)
         _note_symbols(body, inputs, examples, is_declared=own is None)
         outputs = as_nested(interpreter.run(body, list(inputs.values())), values.as_tensor)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)

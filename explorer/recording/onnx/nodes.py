@@ -25,7 +25,7 @@ _SHOWN_ELEMENTS = 8
 
 
 @dataclass(eq=False)
-class Node:
+class OnnxNode:
     proto: Any
     opsets: Mapping[str, int]
     bodies: dict[str, Body]  # its subgraphs, by attribute
@@ -67,7 +67,7 @@ class Node:
         noted = user_frames(modules.notes_of(self.proto).get("stack_trace", ""))
         return Source((*filter(None, [self.frame]), *noted), self.scopes)
 
-    def bound(self, given: Mapping[str, Any]) -> Node:
+    def bound(self, given: Mapping[str, Any]) -> OnnxNode:
         """Returns this node of a function, with the attributes that a call has `given` to it."""
         if not self.bodies and not any(x.ref_attr_name for x in self.proto.attribute):
             return self
@@ -81,7 +81,7 @@ class Node:
                 else:
                     node.attribute.remove(each)
         bodies = {name: body.bound(given) for name, body in self.bodies.items()}
-        return Node(proto, self.opsets, bodies, self.frame, self.scopes)
+        return OnnxNode(proto, self.opsets, bodies, self.frame, self.scopes)
 
 
 @dataclass(eq=False)
@@ -90,12 +90,12 @@ class Body:
 
     inputs: list[str]
     outputs: list[str]
-    nodes: list[Node]
+    nodes: list[OnnxNode]
     initializers: Mapping[str, Any] = field(default_factory=dict)
     declared: Mapping[str, Any] = field(default_factory=dict)  # the file's TypeProtos, by value
 
     @functools.cached_property
-    def producers(self) -> dict[str, Node]:
+    def producers(self) -> dict[str, OnnxNode]:
         return {name: node for node in self.nodes for name in node.outputs if name}
 
     @functools.cached_property
@@ -105,7 +105,7 @@ class Body:
         return [name for name in dict.fromkeys(read) if name not in own]
 
     @functools.cached_property
-    def schedule(self) -> list[Node]:
+    def schedule(self) -> list[OnnxNode]:
         """The nodes that the outputs need, each after those that it reads from."""
         makers = {
             x: [self.producers[y] for y in x.reads if y in self.producers] for x in self.nodes
@@ -178,10 +178,12 @@ class Reader:
         nodes = self._nodes(function.node, {**opsets, **opsets_of(function)}, "", function.name)
         return Body(list(function.input), list(function.output), nodes)
 
-    def _nodes(self, protos: Any, opsets: Mapping[str, int], indent: str, name: str) -> list[Node]:
+    def _nodes(
+        self, protos: Any, opsets: Mapping[str, int], indent: str, name: str
+    ) -> list[OnnxNode]:
         nodes, inner = [], indent + "  "
         for proto, scopes in zip(protos, modules.scopes_of(protos, self._weights), strict=True):
-            node = Node(proto, opsets, {}, scopes=scopes)
+            node = OnnxNode(proto, opsets, {}, scopes=scopes)
             if self.file:
                 plain = (x for x in proto.attribute if not x.HasField("g"))
                 attributes = ", ".join(f"{x.name} = {_attribute(x)}" for x in plain)

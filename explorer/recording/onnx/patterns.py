@@ -15,7 +15,7 @@ import torch
 from torch.nn import functional
 
 from explorer.recording.onnx import sizes
-from explorer.recording.onnx.nodes import Body, Node
+from explorer.recording.onnx.nodes import Body, OnnxNode
 from explorer.recording.onnx.ops.layers import linear
 from explorer.recording.onnx.ops.reductions import log_softmax, softmax_axis
 from explorer.recording.onnx.ops.registry import widened
@@ -38,9 +38,9 @@ class Matcher:
     """Looks back from a node. `nodes` collects those that the match has passed through."""
 
     def __init__(self, body: Body, values: Mapping[str, Any]) -> None:
-        self.producers, self.values, self.nodes = body.producers, values, list[Node]()
+        self.producers, self.values, self.nodes = body.producers, values, list[OnnxNode]()
 
-    def match(self, node: Node) -> Record | None:
+    def match(self, node: OnnxNode) -> Record | None:
         for pattern in _PATTERNS.get(node.op, ()):
             self.nodes = []
             try:
@@ -49,7 +49,7 @@ class Matcher:
                 continue
         return None
 
-    def maker(self, name: str) -> Node | None:
+    def maker(self, name: str) -> OnnxNode | None:
         """Returns the node that computes a value, behind any that only hand it on."""
         node = self.producers.get(name)
         while (
@@ -61,7 +61,7 @@ class Matcher:
     def is_op(self, name: str, *ops: str) -> bool:
         return (node := self.maker(name)) is not None and node.op in ops
 
-    def node(self, name: str, op: str) -> Node:
+    def node(self, name: str, op: str) -> OnnxNode:
         _require(self.is_op(name, op))
         self.nodes.append(node := self.maker(name))  # type: ignore[arg-type]
         return node  # type: ignore[return-value]

@@ -12,7 +12,7 @@ import torch
 from torch.nn import functional
 
 from explorer.recording.onnx import values
-from explorer.recording.onnx.nodes import Node
+from explorer.recording.onnx.nodes import OnnxNode
 from explorer.recording.onnx.ops.registry import Number, Operand, Tensor, Value, converts
 from explorer.recording.onnx.sizes import broadcastable
 from explorer.recording.onnx.tensors import COMPUTABLE, dtype_of
@@ -38,7 +38,7 @@ _VARIADIC["Mean"] = torch.add
 
 
 @converts(*_UNARY)
-def _unary(x: Tensor, *, node: Node) -> Tensor:
+def _unary(x: Tensor, *, node: OnnxNode) -> Tensor:
     y = _UNARY[node.op](x)
     return y if y.dtype == torch.bool else y.to(x.dtype)
 
@@ -60,7 +60,7 @@ def _operands(a: Value, b: Value) -> list[Any]:
 
 
 @converts(*_BINARY)
-def _binary(a: Value, b: Value, *, node: Node) -> Tensor:
+def _binary(a: Value, b: Value, *, node: OnnxNode) -> Tensor:
     return _BINARY[node.op](*_operands(a, b))
 
 
@@ -90,7 +90,7 @@ def _power(x: Tensor, exponent: Operand) -> Tensor:
 
 
 @converts(*_VARIADIC)
-def _variadic(*tensors: Tensor, node: Node) -> Tensor:
+def _variadic(*tensors: Tensor, node: OnnxNode) -> Tensor:
     y = functools.reduce(_VARIADIC[node.op], broadcastable(*tensors))
     return y / len(tensors) if node.op == "Mean" else y
 
@@ -184,7 +184,7 @@ def _hard_sigmoid(x: Tensor, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
 
 @converts("Dropout")
 def _dropout(
-    x: Value, ratio: Value = None, training: Number = False, *, seed: int = 0, node: Node
+    x: Value, ratio: Value = None, training: Number = False, *, seed: int = 0, node: OnnxNode
 ) -> Value:
     if training:
         raise NotImplementedError("it is in training mode")

@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 
 from explorer.recording.onnx import sizes
-from explorer.recording.onnx.nodes import Node
+from explorer.recording.onnx.nodes import OnnxNode
 from explorer.recording.onnx.ops.registry import Number, Tensor, along, axis_of, converts, widened
 from explorer.recording.onnx.sizes import reshaped
 
@@ -66,7 +66,7 @@ def _determinant(x: Tensor) -> Tensor:
 def _batch_norm(
     x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, *,
     epsilon: float = 1e-5, momentum: float = 0.9, training_mode: int = 0, spatial: int = 1,
-    node: Node,
+    node: OnnxNode,
 ) -> Any:  # fmt: skip
     if not spatial or (any(node.outputs[1:]) and not training_mode):
         raise NotImplementedError("it is a form from before opset 14")
@@ -93,7 +93,7 @@ def _instance_norm(x: Tensor, scale: Tensor, bias: Tensor, epsilon: float = 1e-5
 @converts("GroupNormalization")
 def _group_norm(
     x: Tensor, scale: Tensor, bias: Tensor, *,
-    num_groups: int, epsilon: float = 1e-5, stash_type: int = 1, node: Node,
+    num_groups: int, epsilon: float = 1e-5, stash_type: int = 1, node: OnnxNode,
 ) -> Tensor:  # fmt: skip
     if node.opset < 21:  # which has a scale and a bias for each group
         scale, bias = (each.repeat_interleave(x.shape[1] // num_groups) for each in (scale, bias))
@@ -103,7 +103,7 @@ def _group_norm(
 @converts("LayerNormalization")
 def _layer_norm(
     x: Tensor, scale: Tensor, bias: Tensor = None, *,
-    axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1, node: Node,
+    axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1, node: OnnxNode,
 ) -> Any:  # fmt: skip
     shape = x.shape[axis_of(axis, x.dim()) :]
     if all(each is None or sizes.are_same(each.shape, shape) for each in (scale, bias)):
@@ -136,7 +136,7 @@ def _local_response_norm(
 @converts("Attention")
 def _attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor = None, *, is_causal: int = 0,
-    scale: float | None = None, q_num_heads: int = 0, kv_num_heads: int = 0, node: Node,
+    scale: float | None = None, q_num_heads: int = 0, kv_num_heads: int = 0, node: OnnxNode,
 ) -> Tensor:  # fmt: skip
     """The plain form, which has a fused kernel. The op's function body defines all the others."""
     is_plain = not any(node.outputs[1:])

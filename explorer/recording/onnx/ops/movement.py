@@ -14,7 +14,7 @@ from torch.nn import functional
 from explorer.recording import torch_private
 from explorer.recording.geometry import plain_number
 from explorer.recording.onnx import sizes, values
-from explorer.recording.onnx.nodes import Node
+from explorer.recording.onnx.nodes import OnnxNode
 from explorer.recording.onnx.ops.registry import (
     Number,
     Numbers,
@@ -176,7 +176,7 @@ def _concat(*tensors: Tensor, axis: int) -> Tensor:
 
 @converts("Split")
 def _split(
-    x: Tensor, split: Numbers = None, *, axis: int = 0, num_outputs: int = 0, node: Node
+    x: Tensor, split: Numbers = None, *, axis: int = 0, num_outputs: int = 0, node: OnnxNode
 ) -> Any:
     total, count = x.shape[axis], len(node.outputs)
     if not split:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from explorer.recording.onnx import sizes
-from explorer.recording.onnx.nodes import Node
+from explorer.recording.onnx.nodes import OnnxNode
 from explorer.recording.onnx.ops import layers, windows
 from explorer.recording.onnx.ops.registry import Tensor, along, converts
 from explorer.recording.onnx.tensors import COMPUTABLE, dtype_of
@@ -87,7 +87,7 @@ def _integer_matmul(a: Tensor, b: Tensor, a_zero: Tensor = None, b_zero: Tensor 
 @converts("ConvInteger")
 def _integer_convolution(
     x: Tensor, weight: Tensor, x_zero: Tensor = None, weight_zero: Tensor = None, *,
-    group: int = 1, node: Node, auto_pad: str = "", dilations: Any = (), kernel_shape: Any = (),
+    group: int = 1, node: OnnxNode, auto_pad: str = "", dilations: Any = (), kernel_shape: Any = (),
     pads: Any = (), strides: Any = (),
 ) -> Tensor:  # fmt: skip
     """It is computed in floats that are wide enough to hold every sum exactly."""
@@ -110,7 +110,7 @@ def _quantized_matmul(
 def _quantized_convolution(
     x: Tensor, x_scale: Tensor, x_zero: Tensor, weight: Tensor, weight_scale: Tensor,
     weight_zero: Tensor, scale: Tensor, zero_point: Tensor, bias: Tensor = None, *,
-    group: int = 1, node: Node, auto_pad: str = "", dilations: Any = (), kernel_shape: Any = (),
+    group: int = 1, node: OnnxNode, auto_pad: str = "", dilations: Any = (), kernel_shape: Any = (),
     pads: Any = (), strides: Any = (),
 ) -> Tensor:  # fmt: skip
     y = _integer_convolution(x, weight, x_zero, weight_zero, group=group, node=node)

@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional
 
 from explorer.recording.onnx import sizes
-from explorer.recording.onnx.nodes import Node
+from explorer.recording.onnx.nodes import OnnxNode
 from explorer.recording.onnx.ops.layers import linear
 from explorer.recording.onnx.ops.loops import scan
 from explorer.recording.onnx.ops.movement import reversed_within
@@ -35,7 +35,7 @@ class _Cell:
 
     def __init__(
         self,
-        node: Node,
+        node: OnnxNode,
         activations: Sequence[Any],
         matrix: Tensor,
         bias: Tensor,
@@ -83,7 +83,7 @@ def _recurrent(
     hidden: Tensor = None, cell: Tensor = None, peepholes: Tensor = None, *,
     direction: str = "forward", layout: int = 0, activations: Any = (), activation_alpha: Any = (),
     activation_beta: Any = (), hidden_size: int = 0, clip: float = 0.0, input_forget: int = 0,
-    linear_before_reset: int = 0, node: Node,
+    linear_before_reset: int = 0, node: OnnxNode,
 ) -> Any:  # fmt: skip
     x, count, width = x.transpose(0, 1) if layout else x, len(_DEFAULTS[node.op]), r.shape[2]
     functions = _activations(

@@ -10,7 +10,7 @@ import torch
 
 from explorer.recording.geometry import plain_number
 from explorer.recording.onnx import sizes
-from explorer.recording.onnx.nodes import Node
+from explorer.recording.onnx.nodes import OnnxNode
 from explorer.recording.onnx.ops.registry import (
     Number,
     Numbers,
@@ -61,7 +61,12 @@ _REDUCTIONS: dict[str, Callable[..., torch.Tensor]] = {
 
 @converts(*_REDUCTIONS)
 def _reduce(
-    x: Tensor, axes: Numbers = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0, node: Node
+    x: Tensor,
+    axes: Numbers = None,
+    *,
+    keepdims: int = 1,
+    noop_with_empty_axes: int = 0,
+    node: OnnxNode,
 ) -> Tensor:
     axes = [axis_of(n, x.dim()) for n in axes or range(0 if noop_with_empty_axes else x.dim())]
     if not axes:  # to PyTorch, no axes would mean all of them
@@ -71,7 +76,7 @@ def _reduce(
 
 @converts("ArgMax", "ArgMin")
 def _position_of_extreme(
-    x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0, node: Node
+    x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0, node: OnnxNode
 ) -> Tensor:
     find = torch.argmax if node.op == "ArgMax" else torch.argmin
     if select_last_index:
@@ -81,7 +86,7 @@ def _position_of_extreme(
 
 @converts("CumSum", "CumProd")
 def _cumulative(
-    x: Tensor, axis: Number, *, exclusive: int = 0, reverse: int = 0, node: Node
+    x: Tensor, axis: Number, *, exclusive: int = 0, reverse: int = 0, node: OnnxNode
 ) -> Tensor:
     is_sum = node.op == "CumSum"
     x = x.flip(axis) if reverse else x
@@ -109,7 +114,7 @@ _NORMALIZERS: dict[str, Any] = dict(Softmax=torch.softmax, LogSoftmax=log_softma
 
 
 @converts(*_NORMALIZERS)
-def _softmax(x: Tensor, *, axis: int | None = None, node: Node) -> Tensor:
+def _softmax(x: Tensor, *, axis: int | None = None, node: OnnxNode) -> Tensor:
     """Before opset 13, these work on all the dimensions from `axis` on."""
     axis = axis_of(softmax_axis(node), x.dim())
     if node.opset >= 13 or axis == x.dim() - 1:
@@ -117,7 +122,7 @@ def _softmax(x: Tensor, *, axis: int | None = None, node: Node) -> Tensor:
     return sizes.reshaped(_NORMALIZERS[node.op](sizes.flattened(x, axis), 1), x.shape)
 
 
-def softmax_axis(node: Node) -> int:
+def softmax_axis(node: OnnxNode) -> int:
     return node.attributes.get("axis", -1 if node.opset >= 13 else 1)
 
 

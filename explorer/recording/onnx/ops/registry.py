@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import torch
 
 from explorer.recording.onnx import values
-from explorer.recording.onnx.nodes import Node
+from explorer.recording.onnx.nodes import OnnxNode
 
 Tensor = Any  # a torch.Tensor, or None for an input that is left out
 Operand = Any  # a tensor, or a Python number if it is a constant scalar
@@ -36,7 +36,7 @@ def converts(*ops: str) -> Callable[[_Function], _Function]:
     return register
 
 
-def convert(node: Node, inputs: Sequence[Any]) -> list[Any]:
+def convert(node: OnnxNode, inputs: Sequence[Any]) -> list[Any]:
     """Calls the node's converter. A parameter named `node` is given the node itself."""
     function = CONVERTERS[node.op]
     parameters = _parameters(function)

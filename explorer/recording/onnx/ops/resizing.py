@@ -11,7 +11,7 @@ import torch
 from torch.nn import functional
 
 from explorer.recording.onnx import values
-from explorer.recording.onnx.nodes import Node
+from explorer.recording.onnx.nodes import OnnxNode
 from explorer.recording.onnx.ops.registry import Numbers, Tensor, Value, along, converts
 from explorer.recording.onnx.sizes import Size, are_same, number
 
@@ -36,7 +36,7 @@ def _resize(
     mode: str = "nearest", coordinate_transformation_mode: str = "half_pixel",
     nearest_mode: str = "round_prefer_floor", cubic_coeff_a: float = -0.75, axes: Any = None,
     exclude_outside: int = 0, keep_aspect_ratio_policy: str = "stretch", antialias: int = 0,
-    extrapolation_value: float = 0.0, node: Node,
+    extrapolation_value: float = 0.0, node: OnnxNode,
 ) -> Tensor:  # fmt: skip
     if node.opset < 11:  # whose second input is the scales
         return _upsample(x, values.numbers_in(roi), mode)

@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional
 
 from explorer.recording.onnx import sizes
-from explorer.recording.onnx.nodes import Node
+from explorer.recording.onnx.nodes import OnnxNode
 from explorer.recording.onnx.ops.registry import Tensor, along, converts, widened
 from explorer.recording.onnx.sizes import Size
 
@@ -20,7 +20,7 @@ Margins = list[tuple[Size, Size]]  # before and after, for each spatial axis
 class _Window:
     """A node's sliding window over the spatial axes of `x`."""
 
-    def __init__(self, x: torch.Tensor, kernel: Sequence[int], node: Node) -> None:
+    def __init__(self, x: torch.Tensor, kernel: Sequence[int], node: OnnxNode) -> None:
         given, self.rank = node.attributes, x.dim() - 2
         if not 1 <= self.rank <= 3:
             raise NotImplementedError(f"it has {self.rank} spatial axes")
@@ -73,7 +73,7 @@ def _padded(x: torch.Tensor, margins: Margins, value: float = 0) -> torch.Tensor
 
 @converts("Conv")
 def convolution(
-    x: Tensor, weight: Tensor, bias: Tensor = None, *, group: int = 1, node: Node,
+    x: Tensor, weight: Tensor, bias: Tensor = None, *, group: int = 1, node: OnnxNode,
     auto_pad: str = "", dilations: Any = (), kernel_shape: Any = (), pads: Any = (),
     strides: Any = (),
 ) -> Tensor:  # fmt: skip
@@ -87,7 +87,7 @@ def convolution(
 
 @converts("ConvTranspose")
 def _transposed_convolution(
-    x: Tensor, weight: Tensor, bias: Tensor = None, *, group: int = 1, node: Node,
+    x: Tensor, weight: Tensor, bias: Tensor = None, *, group: int = 1, node: OnnxNode,
     output_padding: Any = (), output_shape: Any = (), auto_pad: str = "", dilations: Any = (),
     kernel_shape: Any = (), pads: Any = (), strides: Any = (),
 ) -> Tensor:  # fmt: skip
@@ -116,7 +116,7 @@ def _transposed_convolution(
 
 @converts("MaxPool")
 def _max_pool(
-    x: Tensor, *, kernel_shape: Sequence[int], ceil_mode: int = 0, node: Node,
+    x: Tensor, *, kernel_shape: Sequence[int], ceil_mode: int = 0, node: OnnxNode,
     auto_pad: str = "", dilations: Any = (), pads: Any = (), strides: Any = (),
     storage_order: int = 0,
 ) -> Any:  # fmt: skip
@@ -143,7 +143,7 @@ def _max_pool(
 @converts("AveragePool", "LpPool")
 def _summing_pool(
     x: Tensor, *, kernel_shape: Sequence[int], ceil_mode: int = 0, count_include_pad: int = 0,
-    p: int = 2, node: Node, auto_pad: str = "", dilations: Any = (), pads: Any = (),
+    p: int = 2, node: OnnxNode, auto_pad: str = "", dilations: Any = (), pads: Any = (),
     strides: Any = (),
 ) -> Tensor:  # fmt: skip
     window = _Window(x, kernel_shape, node)
@@ -175,7 +175,7 @@ def _summing_pool(
 
 
 @converts("GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool")
-def _global_pool(x: Tensor, *, p: int = 2, node: Node) -> Tensor:
+def _global_pool(x: Tensor, *, p: int = 2, node: OnnxNode) -> Tensor:
     if not (axes := list(range(2, x.dim()))):
         raise NotImplementedError("it has no spatial axes")
     if node.op == "GlobalLpPool":
