@@ -77,8 +77,8 @@ func.func @main(%x: tensor<3xf32> loc("{folder}/model.py":1:1)) -> tensor<3xf32>
 }}""")
     loaded = saved_and_loaded(explorer.open_mlir(folder / "twice.mlir").compile("cpu"), tmp_path)
     assert loaded(torch.ones(3)).tolist() == [2] * 3
-    assert 'loc("model.py":4:2)' in loaded.stage.facts.text
-    assert "arith.addf" in str(loaded.stage.excerpt(file=folder / "twice.mlir", line=3))
+    assert 'loc("model.py":4:2)' in loaded.unit.stage.facts.text
+    assert "arith.addf" in str(loaded.unit.stage.excerpt(file=folder / "twice.mlir", line=3))
 
 
 def test_an_onnx_file_loses_its_exporters_notes(folder, tmp_path):
