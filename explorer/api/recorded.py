@@ -96,7 +96,8 @@ class Recorded(Unit):
         return text
 
     def planned_graph(self, plan: Plan) -> Graph:
-        return replace(plan.with_tiers(self.graph), constants=plan.graph.constants)
+        graph = plan.with_tiers(self.graph)
+        return replace(graph, constants=plan.graph.constants, launches=plan.launches)
 
     def program_ir(self, plan: Plan, parts: Sequence[SegmentIr | HostSegment]) -> ProgramIr:
         graph = self.planned_graph(plan)

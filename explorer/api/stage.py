@@ -159,10 +159,10 @@ class Stage:
 
     def sources_at(self, line: int) -> tuple[Source, ...]:
         """Returns the sources that a line of this stage came from."""
-        handles, ops = self.ir.text.handles, self.ir.program.graph.all_ops
+        handles = self.ir.text.handles
         if not isinstance(line, int) or not 1 <= line <= len(handles):
             raise ExplorerError(f"{self.name} has lines 1 to {len(handles)}, not {line!r}.")
-        return tuple(dict.fromkeys(x for h in handles[line - 1] for x in ops[h].sources))
+        return self.ir.program.graph.sources_of(handles[line - 1])
 
     # Passes and the playground
 

@@ -14,6 +14,7 @@ from explorer.compiler.signatures import Functions
 from explorer.errors import ExplorerError
 from explorer.graph import Condition, Dim, Graph, Kind, Op, Sizes, Tier, Value, is_symbolic
 from explorer.lowering.kernels import Kernels
+from explorer.lowering.launches import KernelLaunch
 from explorer.lowering.lifting import LiftedNumbers
 from explorer.lowering.passes.pipeline import PassResult, optimizations_named
 from explorer.lowering.schedules.schedule import Placed
@@ -108,6 +109,12 @@ class Plan:
     def donated(self) -> set[Value]:
         """The inputs that the compiled code overwrites."""
         return {value for segment in self.compiled for value in segment.graph.donated}
+
+    @functools.cached_property
+    def launches(self) -> tuple[Op, ...]:
+        """The lowered ops that launch a user's kernel in Python."""
+        ops = (op for segment in self.compiled for op in segment.graph.all_ops)
+        return tuple(x for x in ops if isinstance(x.target, KernelLaunch) and x.target.kernel)
 
     @functools.cached_property
     def may_never_end(self) -> bool:

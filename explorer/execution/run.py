@@ -20,6 +20,7 @@ from explorer.errors import (
 from explorer.execution.interpreter import bind_sizes, evaluate, located, require_conditions
 from explorer.execution.plan import CompiledSegment, Plan
 from explorer.graph import Graph, Kind, Op, Sizes, TensorType, Tier, Value, resolve
+from explorer.language.duration import may_not_end
 from explorer.lowering.expansion import Check
 from explorer.lowering.launches import KernelStatus
 from explorer.lowering.printer import ENTRY_POINT
@@ -47,8 +48,10 @@ class Executable:
 
     @classmethod
     def load(cls, plan: Plan, device: Device, isolated: bool = False) -> Executable:
-        """Loads each segment. If `isolated`, as opened MLIR always is, they share one child."""
+        """Loads each segment. If `isolated`, they share one child. So they do for opened MLIR, and
+        for a kernel that may not end, since only a process can be stopped."""
         segments = plan.compiled
+        isolated = isolated or any(may_not_end(op.target.kernel) for op in plan.launches)
         if not (isolated or any(x.functions for x in segments)):
             return cls(plan, device, {x: loading.load(x.binary, device) for x in segments})
         child = tuple(x.binary.code for x in segments)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from explorer.graph.nests import exact, leaves, map_arguments
-from explorer.graph.source import Source
+from explorer.graph.source import Frame, Source
 from explorer.graph.types import TensorType
 
 
@@ -123,11 +123,38 @@ class Graph:
     at_load: frozenset[Value] = frozenset()  # results that are computed from those, once
     # Inputs whose memory may be overwritten, each with the value that is to take its place.
     donated: Mapping[Value, Value] = field(default_factory=dict)
+    launches: tuple[Op, ...] = ()  # lowered ops, whose kernels may not be among the recorded ops
 
     @functools.cached_property
     def all_ops(self) -> tuple[Op, ...]:
         """The top-level ops, followed by those in their regions."""
         return (*self.ops, *(x for op in self.ops for body in op.regions for x in body.all_ops))
+
+    @functools.cached_property
+    def kernel_lines(self) -> dict[tuple[int, tuple[Frame, ...]], Op]:
+        """An op that stands for each line of a user's kernel, by its call's handle and its stack.
+
+        Their handles follow those of `all_ops`. Nothing runs them: they only link source to IR.
+        """
+        found: dict[tuple[int, tuple[Frame, ...]], Op] = {}
+        for call in (*self.all_ops, *self.launches):
+            for stack in kernel_stacks(call):
+                source = replace(call.source, stack=(*call.source.stack, *stack))
+                handles = (len(self.all_ops) + len(found),)
+                line = Op(call.name, (), (), handles=handles, sources=(source,), tier=Tier.KERNEL)
+                found.setdefault((call.handle, stack), line)
+        return found
+
+    @functools.cached_property
+    def linked_ops(self) -> tuple[Op, ...]:
+        """The op for each handle that a line of IR may have."""
+        return (*self.all_ops, *self.kernel_lines.values())
+
+    def sources_of(self, handles: Iterable[int]) -> tuple[Source, ...]:
+        """Returns the handles' sources. A line of a kernel takes the place of the kernel's call."""
+        ops = [self.linked_ops[handle] for handle in handles]
+        lines = [op for op in ops if op.handle >= len(self.all_ops)]
+        return tuple(dict.fromkeys(source for op in lines or ops for source in op.sources))
 
     def values(self) -> list[Value]:
         return [*self.inputs, *(result for op in self.ops for result in op.results)]
@@ -170,6 +197,11 @@ class Block(Graph):
     # Set on an op's last block: the values yielded for each result. If None, the op's results merge
     # the outputs of all its blocks.
     gives: tuple[tuple[Value, ...], ...] | None = None
+
+
+def kernel_stacks(op: Op) -> tuple[tuple[Frame, ...], ...]:
+    """Returns the lines of the user's kernel that an op calls or launches, with their callers."""
+    return getattr(op.target, "stacks", ())
 
 
 def signature(op: Op) -> tuple[Any, ...]:

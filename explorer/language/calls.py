@@ -11,11 +11,13 @@ from typing import Any
 
 import torch
 
-from explorer.graph import Kind, Op, TensorType, Value, leaves, map_leaves
+from explorer.graph import Frame, Kind, Op, TensorType, Value, leaves, map_leaves
 from explorer.language.frontend.specialization import Definition, keywords_for
 from explorer.language.ir import KernelIr
 from explorer.recording.geometry import Geometry
 from explorer.recording.ops.recorder import Recorder
+
+CALLED_AT = "\nIt was called at:"  # ends the error of a failed check; the call's line follows
 
 _uses_references = contextvars.ContextVar("kernels run their references", default=False)
 
@@ -55,6 +57,10 @@ class KernelCall:
     @property
     def name(self) -> str:
         return f"kernel.{self.ir.name}"
+
+    @property
+    def stacks(self) -> tuple[tuple[Frame, ...], ...]:
+        return self.ir.stacks
 
     def __call__(self, *args: Any) -> Any:
         return call_reference(self.definition, args, self.parameters)

@@ -25,6 +25,7 @@ values alone. Each yields the carried values. A loop also ends once the carried 
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -166,10 +167,10 @@ class KernelIr:
     def checks(self) -> list[KernelOp]:
         return [op for op in self.body.walk() if op.name == "check"]
 
-    @property
-    def stacks(self) -> list[tuple[Frame, ...]]:
+    @functools.cached_property
+    def stacks(self) -> tuple[tuple[Frame, ...], ...]:
         """Returns the distinct source lines behind the body's ops, each with its callers."""
-        return list(dict.fromkeys(op.stack for op in self.body.walk()))
+        return tuple(dict.fromkeys(op.stack for op in self.body.walk() if op.stack))
 
 
 def constant(number: Any, dtype: torch.dtype) -> KernelValue:

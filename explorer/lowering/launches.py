@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from explorer.errors import InvalidValueError, OutOfRangeError
-from explorer.graph import Op, TensorType
-from explorer.language.calls import argument_types
+from explorer.graph import Frame, Op, TensorType
+from explorer.language.calls import CALLED_AT, argument_types
 from explorer.language.codegen.body import STATUS_WORDS
 from explorer.language.codegen.executable import KernelExecutable
 from explorer.language.frontend.specialization import sizes_of
@@ -29,6 +29,11 @@ class KernelLaunch:
     executable: KernelExecutable
     sizes: tuple[int, ...]  # as in `KernelIr`
     zeroes_results: bool
+    kernel: KernelIr | None = field(default=None, compare=False)  # if it is a user's
+
+    @property
+    def stacks(self) -> tuple[tuple[Frame, ...], ...]:
+        return self.kernel.stacks if self.kernel else ()
 
     def print_call(self, op: Op, operands: Operands) -> list[str]:
         call, types = BuiltinCall(op, operands), [x.type for x in op.results]
@@ -87,7 +92,7 @@ def launch(name: str, kernel: KernelIr, code: KernelExecutable, args: Sequence[A
     """Records the launch inside an expansion, with a look at the status after it."""
     types, checks = expansion.result_types(), kernel.checks
     status = [TensorType((len(checks), STATUS_WORDS), torch.int32)] if checks else []
-    target = KernelLaunch(name, code, kernel.sizes, kernel.is_checked)
+    target = KernelLaunch(name, code, kernel.sizes, kernel.is_checked, kernel)
     results = expansion.opaque(target, tuple(args), [*types, *status])
     if checks:
         expansion.assertion(KernelStatus(tuple(map(_fault_of, checks))), results[-1])
@@ -98,4 +103,4 @@ def _fault_of(check: Any) -> tuple[bool, str]:
     error, message = check.attributes["fault"]
     lines = (f"\n  {x.place}, in {x.function}\n    {x.code}" for x in dict.fromkeys(check.stack))
     where = "".join(lines).replace("{", "{{").replace("}", "}}")
-    return error is OutOfRangeError, f"{message}{where}\nIt was called at:"
+    return error is OutOfRangeError, f"{message}{where}{CALLED_AT}"

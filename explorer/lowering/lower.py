@@ -115,7 +115,7 @@ class Lowering:
 
     def _users_kernel(self, op: Op, tried: tuple[Any, ...]) -> Graph:
         call = op.target
-        code = executable(call.ir, self._target)
+        code = executable(call.ir, self._target, is_users=True)
         for (target, *_), complaint in self._rejected.items():
             if getattr(target, "executable", None) == code:
                 reason = f"IREE rejects it for {self._target.name}: {complaint}"

@@ -32,9 +32,9 @@ def from_browser(state: Link | None, graph: Graph) -> Selection | None:
     """Positions that the graph lacks are dropped: a click can cross a new trace on its way."""
     if not state:
         return None
-    handles = sorted({handle for handle in state["handles"] if handle < len(graph.all_ops)})
+    handles = sorted({handle for handle in state["handles"] if handle < len(graph.linked_ops)})
     names = [graph.names[x] for index, x in enumerate(graph.inputs) if index in state["inputs"]]
-    ops = tuple(graph.all_ops[handle] for handle in handles)
+    ops = tuple(graph.linked_ops[handle] for handle in handles)
     return Selection(state["label"], tuple(handles), tuple(names), ops)
 
 
@@ -49,7 +49,7 @@ def of_line(graph: Graph, line: int, file: str | None) -> Selection:
     """With no `file`, the one that makes most ops on a line of that number."""
     places: dict[str, set[int]] = {}
     others = set()
-    for handle, op in enumerate(graph.all_ops):
+    for handle, op in enumerate(graph.linked_ops):
         for frame in (frame for source in op.sources for frame in source.stack):
             if frame.line == line and (file is None or frame.is_in(file)):
                 places.setdefault(frame.place, set()).add(handle)
@@ -57,7 +57,7 @@ def of_line(graph: Graph, line: int, file: str | None) -> Selection:
     if not places:
         wanted = f"{PurePath(file).name}:{line}" if file else f"line {line}"
         raise ExplorerError(f"No op comes from {wanted}. {closest(wanted, others)}")
-    place = max(places, key=lambda x: sum(graph.all_ops[h].source.place == x for h in places[x]))
+    place = max(places, key=lambda x: sum(graph.linked_ops[h].source.place == x for h in places[x]))
     return _selection(graph, place, places[place])
 
 
@@ -72,9 +72,9 @@ def of_parameter(graph: Graph, name: str) -> Selection:
 def of_op(graph: Graph, op: Any) -> Selection:
     """`op` is a handle, an op's name, an op of any stage, a dispatch or a row of a profile."""
     handles = links.select(graph, op=op)
-    if not handles or max(handles) >= len(graph.all_ops):
+    if not handles or max(handles) >= len(graph.linked_ops):
         raise ExplorerError(f"No recorded op of this graph stands behind {op!r}.")
-    label = graph.all_ops[op].name if isinstance(op, int) else getattr(op, "name", op)
+    label = graph.linked_ops[op].name if isinstance(op, int) else getattr(op, "name", op)
     return _selection(graph, label, handles)
 
 
@@ -82,4 +82,4 @@ def _selection(
     graph: Graph, label: str, handles: Iterable[int], parameters: tuple[str, ...] = ()
 ) -> Selection:
     ordered = tuple(sorted(handles))
-    return Selection(label, ordered, parameters, tuple(graph.all_ops[handle] for handle in ordered))
+    return Selection(label, ordered, parameters, tuple(graph.linked_ops[handle] for handle in ordered))

@@ -35,10 +35,11 @@ def select(
     """Returns the handles of the recorded ops that meet every condition that is given."""
     chosen: list[set[int]] = []
     if line is not None or file is not None:
-        stacks = ((x.handle, frame) for x in graph.all_ops for y in x.sources for frame in y.stack)
+        ops = graph.linked_ops
+        stacks = ((x.handle, frame) for x in ops for y in x.sources for frame in y.stack)
         chosen.append({handle for handle, frame in stacks if _is_at(frame, line, file)})
     if module is not None:
-        paths = {x.handle: _modules_around(x.source) for x in graph.all_ops}
+        paths = {x.handle: _modules_around(x.source) for x in graph.linked_ops}
         _require("module", module, set().union(*paths.values()))
         chosen.append({handle for handle, around in paths.items() if module in around})
     if parameter is not None:
@@ -48,6 +49,8 @@ def select(
         chosen.append(_handles_of(graph, op))
     if not chosen:
         raise ExplorerError("lines() needs one of line=, file=, module=, parameter= and op=.")
+    for handles in chosen if len(chosen) > 1 else ():  # a kernel's call stands for all its lines
+        handles.update(x.handle for (call, _), x in graph.kernel_lines.items() if call in handles)
     return set.intersection(*chosen)
 
 

@@ -1,6 +1,7 @@
 """LLVM IR and assembly without their debug tables, linked through those tables to the source.
 
 A location `"handle":HANDLE:POSITION` reaches the line table as line HANDLE, column POSITION.
+In a user's kernel, the column is 0 and the line is the number of one of the kernel's own.
 """
 
 from __future__ import annotations
@@ -66,7 +67,9 @@ def add_machine_code(
                 if place not in by_place:
                     is_ours = place and segment.handles(place[1:])[:1] == place[:1]
                     named = segment.in_kernel(name, place[1:] if place and is_ours else ())
-                    by_place[place] = segment.handles(named) if kernel else ()
+                    numbers = place[:1] if place and not place[1] else ()
+                    own = segment.line_handles(program.graph, named, numbers)
+                    by_place[place] = (*segment.handles(named), *own) if kernel else ()
                 linked.add_op(
                     program.graph, instruction, number, number, by_place[place], kernel=kernel
                 )

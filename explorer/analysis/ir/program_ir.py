@@ -20,6 +20,7 @@ from explorer.compiler.toolchain import START
 from explorer.errors import MlirError
 from explorer.execution.plan import HostSegment
 from explorer.graph import Frame, Graph, Sizes, Value
+from explorer.graph.model import kernel_stacks
 from explorer.graph.sizes import Resizer
 from explorer.lowering.passes.pipeline import PassResult
 from explorer.lowering.printer import ENTRY_POINT
@@ -92,6 +93,19 @@ class SegmentIr:
         return tuple(
             sorted({h for op in known if not op.name.endswith(".func") for h in op.handles})
         )
+
+    def line_handles(
+        self, recorded: Graph, positions: Collection[int], numbers: Collection[int]
+    ) -> list[int]:
+        """Returns the handles of the lines, counted from 1, of the kernels that these ops launch."""
+        ops = (self.graph.all_ops[n] for n in positions if n < len(self.graph.all_ops))
+        keys = (
+            (op.handle, stacks[n - 1])
+            for op in ops
+            for n in numbers
+            if 0 < n <= len(stacks := kernel_stacks(op))
+        )
+        return sorted({recorded.kernel_lines[key].handle for key in keys})
 
     @functools.cached_property
     def duplicates(self) -> list[set[int]]:

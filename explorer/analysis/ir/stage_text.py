@@ -16,6 +16,7 @@ from explorer.execution.plan import HostSegment
 from explorer.graph import Graph, LinkedText, Op, Tier
 from explorer.graph.names import few, unique
 from explorer.graph.text import graph_text, printable
+from explorer.language.codegen.executable import LINE_FILE
 from explorer.lowering import syntax
 from explorer.recording.tracing.trace import ModelFile
 
@@ -51,11 +52,11 @@ class StageText(LinkedText):
     ) -> StageOp:
         """Records an op whose lines are in the text. A line links to its innermost op with
         handles."""
-        ops = [graph.all_ops[handle] for handle in handles]
+        ops = [graph.linked_ops[handle] for handle in handles]
         more.setdefault(
             "tier", Tier.KERNEL if Tier.KERNEL in (x.tier for x in ops) else Tier.COMPILED
         )
-        sources = tuple(dict.fromkeys(source for op in ops for source in op.sources))
+        sources = graph.sources_of(handles)
         op = StageOp(
             name, (), (), handles=tuple(handles), sources=sources, line=first, end_line=last, **more
         )
@@ -151,6 +152,9 @@ def add_mlir(
         first, last = entry.line + offset, entry.end_line + offset
         names = tuple(dict.fromkeys(y for x in taken if x for y in program.parameters_behind(x)))
         handles = segment.handles(positions) if is_compiled else sorted(positions)
+        if kernel and program.graph.kernel_lines:
+            numbers = [mark.line for mark in entry.marks if mark.file == LINE_FILE]
+            handles = (*handles, *segment.line_handles(program.graph, positions, numbers))
         kernel = kernel and prefix + kernel
         name = entry.name if is_compiled else name_of(entry)
         op = linked.entries[entry] = linked.add_op(

@@ -15,6 +15,7 @@ from explorer.analysis.kernels.evaluator import Evaluator, Integer, Shape, add, 
 from explorer.compiler import listing
 from explorer.compiler.loop_nests import is_linalg
 from explorer.compiler.signatures import type_of
+from explorer.language.codegen.executable import COUNTS_ACCESSES, STATUS_FILE
 from explorer.lowering.syntax import MlirType
 
 LOAD, STORE = "iree_tensor_ext.dispatch.tensor.load", "iree_tensor_ext.dispatch.tensor.store"
@@ -54,6 +55,9 @@ def of_kernel(function: Any, arguments: Sequence[Integer], workgroups: Shape) ->
     size = _WORKGROUP_SIZE.search(" ".join(attributes))
     threads = tuple(map(int, size[1].split(","))) if size else ()
     grid = (values.count_grid(function, x, workgroups, threads) for x in (_flops, _matmul_flops))
+    if COUNTS_ACCESSES in function.attributes:
+        accessed = values.count_grid(function, _accessed_bytes, workgroups, threads)
+        moved = moved if accessed is None else accessed
     return _work(*grid, moved)
 
 
@@ -93,6 +97,18 @@ def _bytes(values: Evaluator, tensor: Any) -> Integer:
     if vector := re.search(r"vector<([\dx]+x\w+)>", text):  # a memref of vectors
         return multiply(values.numel(tensor), MlirType.parse(f"tensor<{vector[1]}>").bytes)
     return multiply(values.numel(tensor), dtype and dtype.itemsize)
+
+
+def _accessed_bytes(values: Evaluator, op: Any) -> Integer:
+    """Returns the bytes that a load or a store moves, if it is in an input or a result."""
+    if not op.name.startswith(("memref.", "vector.")) or not op.name.endswith(("load", "store")):
+        return 0
+    memref = next(x for x in op.operands if str(x.type).startswith("memref<"))
+    is_status = any(mark.file == STATUS_FILE for mark in listing.marks_of(memref.location))
+    if is_status or getattr(producer(memref), "name", "").startswith("memref.alloc"):
+        return 0
+    moved = op.results[0] if op.results else op.operands[-("masked" in op.name)]
+    return math.prod(_vector_shape(moved)) * int(re.findall(r"\d+", str(moved.type))[-1]) // 8
 
 
 def _tensor_traffic(values: Evaluator, function: Any) -> Integer:

@@ -21,6 +21,8 @@ from explorer.target import Target
 
 # An op's location is LINE_FILE:n:0, where n counts from 1 through the kernel's `stacks`.
 LINE_FILE = "kernel"
+STATUS_FILE = "status"  # in the location of the status's memref
+COUNTS_ACCESSES = "explorer.counts_accesses"  # on a function whose bytes are those of every access
 _STACK_BYTES = 120 * 1024  # IREE's workers have small stacks
 _CPU_GRID = (2**15, 2**8, 2**8)  # IREE counts a launch's workgroups in 32 bits
 _DEFAULT_LANES = 4
@@ -37,10 +39,12 @@ class KernelExecutable(NamedTuple):
 
 
 def executable(
-    kernel: KernelIr, target: Target, label: str = "", attributes: Mapping[str, Any] | None = None
-) -> KernelExecutable:
-    """`label` goes into the symbol, and `attributes` on the function."""
-    lines = {stack: n for n, stack in enumerate(kernel.stacks, 1) if stack and kernel.is_checked}
+    kernel: KernelIr, target: Target, label: str = "", attributes: Mapping[str, Any] | None = None,
+    is_users: bool = False,
+) -> KernelExecutable:  # fmt: skip
+    """`label` goes into the symbol, and `attributes` on the function. A user's kernel has its lines
+    as locations, and takes the same arguments on every target, so that a saved one can move."""
+    lines = {stack: n for n, stack in enumerate(kernel.stacks, 1) if is_users}
     faults, gpu = [op.attributes["fault"] for op in kernel.checks], target.gpu_limits
     _require_runnable(kernel, target)
     kernel = threads.within_grid_limits(kernel, gpu.launch_limits if gpu else _CPU_GRID)
@@ -55,9 +59,10 @@ def executable(
     printer = BodyPrinter(Text(lanes, bool(gpu)), location_of)
     printer.checks = faults
     printer.ops(kernel.launch.ops)
-    parameters = ", ".join(_declare_memory(kernel, printer, target.kernel_dialect.local_space))
+    takes_start = bool(gpu) or is_users
+    parameters = ", ".join(_declare_memory(kernel, printer, takes_start, target.kernel_dialect.local_space))
     printer.ops(kernel.body.ops)
-    given = dict(attributes or {})
+    given = dict(attributes or {}) | ({COUNTS_ACCESSES: "unit"} if is_users else {})
     if gpu:
         given["translation_info"] = (
             f"#iree_codegen.translation_info<pipeline = {target.kernel_dialect.pipeline} "
@@ -78,7 +83,7 @@ stream.executable private @{symbol} {{
     }}
   }}
 }}"""
-    return KernelExecutable(symbol, text, bool(gpu))
+    return KernelExecutable(symbol, text, takes_start)
 
 
 def _identifier(name: str) -> str:
@@ -105,7 +110,7 @@ def _workgroup_count(kernel: KernelIr) -> str:
     return f"({sizes}) -> (index, index, index) {{\n{_indented(text, 4)}"
 
 
-def _declare_memory(kernel: KernelIr, printer: BodyPrinter, local_space: str) -> Iterator[str]:
+def _declare_memory(kernel: KernelIr, printer: BodyPrinter, takes_start: bool, local_space: str) -> Iterator[str]:
     """Prints a memref for each buffer, and yields the function's parameters."""
     text = printer.text
 
@@ -145,10 +150,12 @@ def _declare_memory(kernel: KernelIr, printer: BodyPrinter, local_space: str) ->
 
     yield from map(argument, kernel.buffers_in("input"))
     yield from _size_parameters(kernel)
-    yield from ["%start: index"] * text.is_gpu
+    yield from ["%start: index"] * takes_start
     yield from map(argument, kernel.buffers_in("result"))
     if printer.checks:
+        text.location = f' loc("{STATUS_FILE}":0:0)'
         printer.status = bound("%status", "i32", STATUS_WORDS * len(printer.checks))
+        text.location = ""
         yield "%status_binding: !stream.binding"
         if any(op.name == "while" for op in kernel.body.walk()):
             printer.failed = scratch("failed", "i32", 1, is_shared=False, is_zeroed=True)

@@ -72,7 +72,7 @@ def overview(state: ViewState) -> Document:
         "refusal": workload.refusal,
         "canProfile": state.can_profile,
         "failure": workload.failure and workload.failure.describe(),
-        "ops": [_op(op) for op in graph.all_ops],
+        "ops": [_op(op) for op in graph.linked_ops],
         "parameters": [
             {
                 "name": graph.names[value],
@@ -137,6 +137,9 @@ def _linked(state: ViewState, described: Described) -> TextDocument:
     (text, language, purpose, command), graph = described, state.workload.graph
     positions = {graph.names[value]: position for position, value in enumerate(graph.inputs)}
     links = {index: Link(handles=list(own)) for index, own in enumerate(text.handles) if own}
+    for link in links.values() if graph.kernel_lines else ():
+        if own := [x for x in link["handles"] if len(graph.all_ops) <= x < len(graph.linked_ops)]:
+            link["selects"] = own
     for index, names in text.parameters.items():
         links.setdefault(index, {})["inputs"] = [positions[x] for x in names if x in positions]
     lines = str(text).rstrip("\n").split("\n")

@@ -30,7 +30,7 @@ def source_document(
         empty: Link = {"place": frame.place, "handles": [], "own": []}
         return links.setdefault((frame.file, frame.line), empty)
 
-    for handle, op in enumerate(graph.all_ops):
+    for handle, op in enumerate(graph.linked_ops):
         for stack in (source.stack for source in op.sources if source.stack):
             for frame in dict.fromkeys(x for x in stack if x is stack[-1] or x not in callers):
                 link_of(frame)["handles"].append(handle)

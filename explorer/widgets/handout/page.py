@@ -119,7 +119,7 @@ def save(
     if workload.opened and constants.are_in(workload.opened.text):
         overview["documents"] = constants.left_out(included)
         contents += f"\n{constants.NOTICE}"
-    stacks = (source.stack for op in workload.graph.all_ops for source in op.sources)
+    stacks = (source.stack for op in workload.graph.linked_ops for source in op.sources)
     lists: dict[tuple[int, ...], int] = {}
     traits |= {"_overview": _with_shared_handles(overview, lists), "handleLists": list(lists)}
     text = _page(traits, contents, {frame.file for stack in stacks for frame in stack})

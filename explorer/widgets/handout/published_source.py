@@ -22,7 +22,7 @@ class PublishedSource:
     def __init__(self, workload: Workload) -> None:
         self.contents: list[str] = []  # each piece that was taken, in words
         self._callers = workload.callers
-        stacks = {source.stack for op in workload.graph.all_ops for source in op.sources}
+        stacks = {source.stack for op in workload.graph.linked_ops for source in op.sources}
         stacks.add(workload.failure.stack if workload.failure else ())
         # With no call of `trace` to go by, a stack runs up to `main`, which is no part of a model.
         self._traced = {

@@ -102,7 +102,8 @@ export class Store {
   }
 
   select(label, link, origin) {
-    const { handles = [], inputs = [] } = link ?? {};
+    const handles = link?.selects ?? link?.handles ?? [];
+    const inputs = link?.inputs ?? [];
     this.origin = origin;
     this.set("_selection", handles.length || inputs.length ? { label, handles, inputs } : null);
     this.origin = null;

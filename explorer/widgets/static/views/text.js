@@ -174,7 +174,7 @@ export class IrView extends TextView {
     }
     const [op] = this.tokensOn(index, "op");
     const meaning = op && explain(op, this.content.language);
-    const ops = this.store.opsOf(this.content.links[index]?.handles ?? []);
+    const ops = this.store.opsOf(this.content.links[index]?.selects ?? this.content.links[index]?.handles ?? []);
     const origin = few(ops.map((x) => x.source), 2);
     fill(
       this.note,
