@@ -1,4 +1,4 @@
-"""Tries a schedule with many parameters. A time counts only once its result is verified."""
+"""Tries a schedule or a kernel with many parameters. Only a verified result is timed."""
 
 from __future__ import annotations
 
@@ -12,7 +12,15 @@ from typing import Any
 from explorer import processes
 from explorer.analysis.performance import charts
 from explorer.analysis.tables import Table, Tabular, amount, plural
-from explorer.errors import Cancelled, DeviceError, ExplorerError, ScheduleError
+from explorer.errors import (
+    Cancelled,
+    DeviceError,
+    ExplorerError,
+    InvalidValueError,
+    KernelError,
+    OutOfRangeError,
+    ScheduleError,
+)
 
 _MAX_VARIANTS = 10_000
 VERIFIED = "verified"
@@ -21,7 +29,7 @@ VERIFIED = "verified"
 @dataclass(frozen=True)
 class Variant:
     parameters: Mapping[str, Any]
-    schedule: Any
+    schedule: Any  # or the kernel with these parameters
     verdict: str  # or why it has no time
     seconds: float | None = None
 
@@ -67,7 +75,7 @@ class Sweep(Tabular, Sequence[Variant]):
 
     @property
     def best(self) -> Any:
-        """The fastest schedule whose result is right."""
+        """The fastest schedule or kernel whose result is right."""
         return min(self._timed(), key=lambda variant: variant.seconds or 0).schedule
 
     def plot(self) -> charts.Plot:
@@ -132,7 +140,13 @@ class Sweep(Tabular, Sequence[Variant]):
         try:
             schedule = self._schedule_for(**point)
             return Variant(point, schedule, *self._judge(schedule))
-        except (ScheduleError, DeviceError) as error:
+        except (
+            ScheduleError,
+            DeviceError,
+            KernelError,
+            OutOfRangeError,
+            InvalidValueError,
+        ) as error:
             return Variant(point, schedule, str(error))
 
 

@@ -75,7 +75,7 @@ def make_plan(
         own = after_user_passes()
         while True:
             optimized, rewrites = rewritten(own.graph)
-            symbols = _symbols(graph, examples) if examples else None
+            symbols = symbols_for(graph, examples) if examples else None
             lowering = compiler.lowerings(symbols)
             assigned = tiers.assign(optimized, lowering, options.kernels, lifted, compiler.refused)
             outputs = [assigned.values[output] for output in optimized.outputs]
@@ -184,7 +184,7 @@ def _refuse_fallbacks(plan: Plan) -> None:
         )
 
 
-def _symbols(graph: Graph, examples: Sizes) -> Symbols:
+def symbols_for(graph: Graph, examples: Sizes) -> Symbols:
     symbols = Symbols(lambda: graph.ops[0].source)
     symbols.inside_torch = True
     for symbol, example in examples.items():

@@ -10,6 +10,7 @@ import torch
 
 from explorer.graph import Graph, Kind, Op, TensorType, Tier, Value, leaves
 from explorer.language.calls import KernelCall
+from explorer.language.kernel import Kernel
 from explorer.lowering import kernel_function, lifting
 from explorer.lowering.expansion import CannotLower, opaque, torch_shape
 from explorer.lowering.kernel_function import KernelFunction
@@ -42,7 +43,8 @@ def with_settled_tiers(
     rewrites it."""
 
     def settled(op: Op) -> Op:
-        if op.handle not in lifted.offsets and given.for_op(op) is not None:
+        is_given = op.handle not in lifted.offsets and given.for_op(op) is not None
+        if is_given or isinstance(op.target, KernelCall):
             return replace(op, tier=Tier.KERNEL)
         is_kept = op.handle in lifted.offsets or op.handle in kept
         return replace(op, tier=Tier.COMPILED) if is_kept else op
@@ -66,9 +68,10 @@ def assign(
             done.at_load.append(replace(op, tier=Tier.HOST))
             done.values.update((x, x) for x in op.results)
             continue
-        kernel = given.for_op(op) if op.tier is Tier.KERNEL else None
+        kernel: Any = given.for_op(op) if op.tier is Tier.KERNEL else None
+        runs_in_python = callable(kernel) and not isinstance(kernel, Kernel)
         try:
-            if callable(kernel):
+            if runs_in_python:
                 raise CannotLower("its kernel is a Python function")
             if isinstance(op.target, HostNode):
                 raise CannotLower(op.target.reason)
@@ -81,8 +84,8 @@ def assign(
                 raise CannotLower(refused[op.handle])
             tier, parts, became = _lowered(op, needed, lowering_for(op), kernel, lifted, done)
         except CannotLower as refusal:
-            tier = Tier.KERNEL if callable(kernel) else Tier.HOST
-            target = _on_copies(kernel) if callable(kernel) else op.target
+            tier = Tier.KERNEL if runs_in_python else Tier.HOST
+            target = _on_copies(kernel) if runs_in_python else op.target
             parts, became = [replace(op, target=target, tier=Tier.HOST)], {v: v for v in op.results}
             if refusal.args or op.kind is Kind.PYTHON:
                 done.fallbacks[op.handle] = str(refusal)
@@ -93,7 +96,9 @@ def assign(
             x: tier for x in op.handles if done.tiers.get(x, Tier.COMPILED) is Tier.COMPILED
         }
         if kernel is not None and tier is Tier.HOST:
-            done.unfit_kernels.setdefault(op.handle, "an MLIR kernel cannot take a host op's place")
+            done.unfit_kernels.setdefault(
+                op.handle, "a compiled kernel cannot take a host op's place"
+            )
     for op in graph.all_ops[len(graph.ops) :]:
         if given.for_op(op) is not None:
             done.unfit_kernels[op.handle] = "it is inside a branch or a loop"
@@ -111,7 +116,7 @@ def _lowered(
     op: Op,
     needed: Collection[Value],
     lowering: Lowering,
-    kernel: tuple[KernelFunction, ...] | None,
+    kernel: tuple[KernelFunction, ...] | Kernel | None,
     lifted: LiftedNumbers,
     done: Assignment,
 ) -> tuple[Tier, list[Op], dict[Value, Value]]:
@@ -120,7 +125,12 @@ def _lowered(
         vector = lifted.vectors[lifting.number_dtype(op)]
         return Tier.COMPILED, *lowering.lower(op, needed, form, [vector])
     reasons = []
-    for function in kernel or ():
+    if isinstance(kernel, Kernel):
+        try:
+            return Tier.KERNEL, *lowering.lower_as_kernel(op, needed, kernel)
+        except CannotLower as refusal:
+            reasons.append(f"{kernel.__name__}: {refusal}")
+    for function in kernel if isinstance(kernel, tuple) else ():
         fit = kernel_function.fit(function, op)
         if any(result in needed for result in op.results[len(function.results) :]):
             fit = "it lacks a result that is used"

@@ -76,6 +76,18 @@ def argument_types(op: Op) -> tuple[Any, ...]:
     return map_leaves(lambda x: x.type if type(x) is Value else x, op.args)
 
 
+def differentiable(
+    definition: Definition, run: Any, args: tuple[Any, ...], parameters: Mapping[str, Any]
+) -> Any:
+    """Returns `run(args, parameters)`, with the reference's gradient if one is needed."""
+    tensors = [x for x in leaves(args) if isinstance(x, torch.Tensor)]
+    if not (torch.is_grad_enabled() and any(x.requires_grad for x in tensors)):
+        return run(args, parameters)
+    reference = functools.partial(call_reference, definition, parameters=parameters)
+    run = functools.partial(run, parameters=parameters)
+    return WithGradient.apply(run, reference, args, *tensors)
+
+
 class WithGradient(torch.autograd.Function):
     """Runs the kernel forward, and differentiates its reference backward."""
 

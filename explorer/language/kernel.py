@@ -12,10 +12,10 @@ import cachetools
 import torch
 
 import explorer
-from explorer.errors import ExplorerError, KernelError
+from explorer.errors import ExplorerError, InvalidValueError, KernelError, OutOfRangeError
 from explorer.graph import TensorType, exact, is_symbolic, leaves, map_leaves
 from explorer.graph.names import did_you_mean
-from explorer.language import calls, ir
+from explorer.language import calls, fx_calls, ir
 from explorer.language.calls import KernelCall
 from explorer.language.frontend import python
 from explorer.language.frontend.specialization import Definition, Specialization, specialize
@@ -73,27 +73,36 @@ class Kernel:
         functools.update_wrapper(self, definition.function, updated=())
         del self.__wrapped__  # type: ignore[attr-defined]  # its signature has the results too
         self.definition = definition
-        self._own = inspect.signature(definition.function).parameters
+        self.signature = inspect.signature(definition.function)
+        self._own = self.signature.parameters
         self.parameters = {
             x.name: x.default for x in self._own.values() if x.default is not x.empty
         }
+        self.device: Any = None  # of direct calls
+        self._key = fx_calls.register(self)
+
+    def _with(self, **attributes: Any) -> Kernel:
+        other = copy.copy(self)
+        vars(other).update(attributes)
+        other._key = fx_calls.register(other)
+        return other
 
     def with_parameters(self, **parameters: Any) -> Kernel:
         """Returns the kernel with other defaults for its compile-time parameters."""
-        other = copy.copy(self)
-        other.parameters = self.bind((), parameters)[1]
-        return other
+        return self._with(parameters=self.bind((), parameters)[1])
+
+    def on(self, device: Any) -> Kernel:
+        """Returns the kernel with a device for its direct calls. In a model, it runs where the
+        model does."""
+        return self._with(device=device)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return fx_calls.call(self._key, *args, **kwargs)
         args, parameters = self.bind(args, kwargs)
-        reference = functools.partial(calls.call_reference, self.definition, parameters=parameters)
         if calls.uses_references():
-            return reference(args)
-        tensors = [x for x in leaves(args) if isinstance(x, torch.Tensor)]
-        if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
-            run = functools.partial(self._run, parameters=parameters)
-            return calls.WithGradient.apply(run, reference, args, *tensors)
-        return self._run(args, parameters)
+            return calls.call_reference(self.definition, args, parameters)
+        return calls.differentiable(self.definition, self.run, args, parameters)
 
     def simulate(self, *args: Any, work_limit: float = WORK_LIMIT, **kwargs: Any) -> Simulation:
         """Interprets a call on the host, and checks and counts every access to memory."""
@@ -142,7 +151,7 @@ class Kernel:
         key = self.definition, *(map_leaves(exact, x) for x in (args, tuple(parameters), values))
         if is_kept and (kept := _calls.get(key)) and kept[0].is_current():
             return kept[1]
-        results, is_tuple = self._result_types(args, parameters, symbols)
+        results, is_tuple = self.result_types(args, parameters, symbols)
         found = specialize(self.definition, args, results, parameters)
         fingerprint = ir.fingerprint(found.ir)
         call = KernelCall(self.definition, parameters, found.ir, results, is_tuple, fingerprint)
@@ -150,7 +159,7 @@ class Kernel:
             _calls[key] = found, call
         return call
 
-    def _result_types(
+    def result_types(
         self, args: tuple[Any, ...], parameters: Mapping[str, Any], symbols: Any
     ) -> tuple[tuple[TensorType, ...], bool]:
         def reference(*tensors: Any) -> Any:
@@ -173,19 +182,23 @@ class Kernel:
             ) from error
         return tuple(x.type for x in leaves(found)), type(found) is not Geometry
 
-    def _run(self, args: tuple[Any, ...], parameters: Mapping[str, Any]) -> Any:
+    def run(self, args: tuple[Any, ...], parameters: Mapping[str, Any]) -> Any:
+        """Records a call if its tensors are lazy, and otherwise compiles and runs it."""
         lazy = (recorder_of(x) for x in leaves(args) if type(x) is LazyTensor)
         if recorder := next((x for x in lazy if x.is_open), None) or active_tracer():
             return self._record(recorder, args, parameters)
-        with torch_private.plain_eager():
-            args = map_leaves(lambda x: x.detach().contiguous() if torch.is_tensor(x) else x, args)
         types = map_leaves(lambda x: TensorType.of(x) if torch.is_tensor(x) else x, args)
-        key = self.specialized(types, parameters), map_leaves(exact, types)
-        tensors = tuple(x.view(x.shape) if torch.is_tensor(x) else x for x in args)
-        if key not in _programs:
-            bound = self.with_parameters(**parameters)
-            _programs[key] = explorer.trace(bound, *tensors).compile()
-        return _programs[key](*tensors)
+        key = self.specialized(types, parameters), map_leaves(exact, types), self.device
+        with torch_private.plain_eager():
+            args = map_leaves(_as_own_input, args)
+        if (program := _programs.get(key)) is None:
+            computation = explorer.trace(self._with(parameters=parameters), *args)
+            program = _programs[key] = computation.compile(self.device)
+        try:
+            return program(*args)
+        except (OutOfRangeError, InvalidValueError) as error:
+            # The program knows only the first call's line, and the traceback shows this one's.
+            raise type(error)(str(error).partition(calls.CALLED_AT)[0]) from None
 
     def _record(self, recorder: Recorder, args: tuple[Any, ...], parameters: Any) -> Any:
         with recorder.recording(), torch_private.without_dispatch_modes():
@@ -208,3 +221,8 @@ class Kernel:
     def __repr__(self) -> str:
         listed = ", ".join(f"{name}={value!r}" for name, value in self.parameters.items())
         return f"<Kernel {self.__name__}{f': {listed}' if listed else ''}>"
+
+
+def _as_own_input(x: Any) -> Any:
+    """Returns a contiguous tensor that is a new object, so that one program serves every call."""
+    return x.detach().contiguous() if isinstance(x, torch.Tensor) else x

@@ -15,10 +15,12 @@ from explorer.graph import Graph, Kind, Op, Value, dtype_name, is_symbolic, leav
 from explorer.language.calls import KernelCall
 from explorer.language.codegen.executable import executable
 from explorer.language.frontend.specialization import refusal
+from explorer.language.kernel import Kernel
 from explorer.lowering import dtypes, launches, printer, real_sizes, rules
 from explorer.lowering.cpu_kernels.kernel import CpuKernel
 from explorer.lowering.expansion import CannotLower, expand
 from explorer.lowering.operands import is_printable_size
+from explorer.lowering.python_kernels import call_in_place_of
 from explorer.lowering.regions import lower_with_regions
 from explorer.recording import torch_private
 from explorer.recording.onnx.host_node import HostNode
@@ -73,6 +75,14 @@ class Lowering:
             if isinstance(lowered.target, Missing):
                 raise CannotLower(lowered.target.reason)
         return ops, became
+
+    def lower_as_kernel(
+        self, op: Op, needed: Collection[Value], kernel: Kernel
+    ) -> tuple[list[Op], dict[Value, Value]]:
+        """As `lower`, with a kernel in Python in the op's place."""
+        is_static = all(x.type.is_static for x in op.operands)
+        symbols = None if is_static else self._symbols
+        return self.lower(call_in_place_of(kernel, op, needed, symbols), needed)
 
     def lower_some(self, graph: Graph, is_wanted: Callable[[Op], bool]) -> Graph:
         """Lowers only the wanted ops. Checks are dropped, as there is no host to run them."""

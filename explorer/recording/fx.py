@@ -18,6 +18,7 @@ from explorer.recording.tracing.higher_order import record_higher_order
 from explorer.recording.tracing.tracer import Tracer
 
 VIEWS = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
+INLINED_OPS: dict[Any, Callable[..., Any]] = {}  # custom ops of ours, and what is run for each
 
 
 def interpret(
@@ -58,7 +59,7 @@ def _call(target: Any, source_of: Any, args: Sequence[Any], kwargs: Mapping[str,
     if target in VIEWS:
         return view_or_copy(*args)
     if not isinstance(target, torch_private.HigherOrderOperator):
-        return target(*args, **kwargs)
+        return INLINED_OPS.get(target, target)(*args, **kwargs)
     with_functions = (
         functools.partial(interpret, x.graph, attributes_of(x), source_of)
         if isinstance(x, torch.fx.GraphModule)

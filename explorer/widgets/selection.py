@@ -82,4 +82,6 @@ def _selection(
     graph: Graph, label: str, handles: Iterable[int], parameters: tuple[str, ...] = ()
 ) -> Selection:
     ordered = tuple(sorted(handles))
-    return Selection(label, ordered, parameters, tuple(graph.linked_ops[handle] for handle in ordered))
+    return Selection(
+        label, ordered, parameters, tuple(graph.linked_ops[handle] for handle in ordered)
+    )

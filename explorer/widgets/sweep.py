@@ -3,42 +3,56 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from explorer.analysis.tables import escaped
+from explorer.api.computation import trace
 from explorer.api.sweeps import Sweep, verdict_and_time
 from explorer.errors import ExplorerError
+from explorer.language.kernel import Kernel
 from explorer.runtime.devices import Device, open_device
 
+Judge = Callable[[Any], tuple[str, float | None]]
 
-def sweep(
-    subject: Any,
-    schedule: Callable[..., Any],
-    parameters: Mapping[str, Iterable[Any]],
-    /,
-    *args: Any,
-    device: str | Device = "mlir-jit",
-    **kwargs: Any,
-) -> Sweep:
-    """Compiles a computation or opened MLIR with `schedule(**values)` for each combination of the
-    `parameters`' values, and verifies and times it on the inputs."""
-    if not (hasattr(subject, "lower") and hasattr(subject, "compile") and callable(schedule)):
+
+def sweep(subject: Any, /, *args: Any, device: str | Device | None = None, **kwargs: Any) -> Sweep:
+    """Verifies and times each combination of the parameters' values on the inputs.
+
+    `sweep(computation, schedule, parameters, *inputs)` compiles a computation or opened MLIR with
+    `schedule(**values)`, by default for `mlir-jit`. `sweep(kernel, parameters, *inputs)` compiles
+    a kernel with those compile-time parameters.
+    """
+    if isinstance(subject, Kernel) and args:
+        (parameters, *inputs), variant_for = args, subject.with_parameters
+        subject.bind(
+            tuple(inputs), {**kwargs, **(parameters if isinstance(parameters, Mapping) else {})}
+        )
+        judge = _kernel_judge(open_device(device or subject.device), inputs, kwargs)
+    elif (
+        hasattr(subject, "lower") and hasattr(subject, "compile") and args[1:] and callable(args[0])
+    ):
+        variant_for, parameters, *inputs = args
+        judge = _schedule_judge(subject, open_device(device or "mlir-jit"), inputs, kwargs)
+    else:
         raise ExplorerError(
             "sweep() takes a computation or opened MLIR, a function that gives a schedule, a dict "
-            "of its parameters' values, and then the inputs."
+            "of its parameters' values, and then the inputs. For a kernel, leave out the function."
         )
-    opened = open_device(device)
-    if recording := getattr(subject, "recording", None):
-        recording.signature.match(args, kwargs)
-
-    def judge(given: Any) -> tuple[str, float | None]:
-        return verdict_and_time(subject.compile(opened, schedule=given), args, kwargs)
-
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    started = (_ShownSweep if hasattr(shell, "kernel") else Sweep)(schedule, parameters, judge)
+    started = (_ShownSweep if hasattr(shell, "kernel") else Sweep)(variant_for, parameters, judge)
     started.start()
     return started
+
+
+def _schedule_judge(subject: Any, device: Device, inputs: Sequence[Any], kwargs: Any) -> Judge:
+    if recording := getattr(subject, "recording", None):
+        recording.signature.match(tuple(inputs), kwargs)
+    return lambda x: verdict_and_time(subject.compile(device, schedule=x), inputs, kwargs)
+
+
+def _kernel_judge(device: Device, inputs: Sequence[Any], kwargs: Any) -> Judge:
+    return lambda x: verdict_and_time(trace(x, *inputs, **kwargs).compile(device), inputs, kwargs)
 
 
 class _ShownSweep(Sweep):

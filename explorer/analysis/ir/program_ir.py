@@ -97,7 +97,7 @@ class SegmentIr:
     def line_handles(
         self, recorded: Graph, positions: Collection[int], numbers: Collection[int]
     ) -> list[int]:
-        """Returns the handles of the lines, counted from 1, of the kernels that these ops launch."""
+        """Returns the handles of the lines, counted from 1, of these ops' kernels."""
         ops = (self.graph.all_ops[n] for n in positions if n < len(self.graph.all_ops))
         keys = (
             (op.handle, stacks[n - 1])

@@ -8,19 +8,26 @@ from __future__ import annotations
 
 import base64
 import builtins
+import contextlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from explorer import errors
-from explorer.api.saved import constants
+from explorer.api.saved import constants, kernels
 from explorer.api.saved.constants import Unsavable
+from explorer.api.saved.paths import each_string, without_folders
 from explorer.errors import ExplorerError
 from explorer.graph import Graph, Kind, Op, Source, TensorType, Tier, Value
 from explorer.graph.types import dtype_label
+from explorer.language.calls import KernelCall
+from explorer.language.codegen.executable import KernelExecutable
+from explorer.language.frontend.specialization import Definition
+from explorer.language.ir import KernelIr, fingerprint
 from explorer.lowering.expansion import Check
+from explorer.lowering.launches import KernelLaunch, KernelStatus
 from explorer.recording import torch_private
 from explorer.recording.geometry import Geometry
 from explorer.recording.host import Blank, GeneratorRef
@@ -35,9 +42,13 @@ _BUILTINS = {builtin.name: builtin for builtin in (GUARD, GET_STATE, SET_STATE, 
 
 
 class OpWriter:
-    """Numbers values and generators as it meets them."""
+    """Numbers values, generators, kernels and their stacks as it meets them."""
 
-    def __init__(self) -> None:
+    def __init__(self, reference_of: Callable[[Op], Graph | None]) -> None:
+        """`reference_of` records the reference of a kernel's call."""
+        self._reference_of = reference_of
+        self._kernels: dict[KernelIr, int] = {}
+        self.stacks: dict[kernels.Stack, int] = {}
         self._values: dict[Value, int] = {}
         self.generators: dict[torch.Generator, int] = {}
 
@@ -50,7 +61,25 @@ class OpWriter:
             for value in self._values
         ]
 
+    def encoded_kernels(self) -> list[dict[str, Any]]:
+        def number_of(stack: kernels.Stack) -> int:
+            return self.stacks.setdefault(stack, len(self.stacks))
+
+        return [kernels.encode(kernel, number_of) for kernel in self._kernels]
+
+    def _kernel_number(self, kernel: KernelIr) -> int:
+        return self._kernels.setdefault(kernel, len(self._kernels))
+
+    def _kernel_fields(self, op: Op) -> dict[str, Any]:
+        reference = None
+        if graph := self._reference_of(op):
+            ops = tuple(replace(x, handles=op.handles) for x in graph.ops)
+            with contextlib.suppress(ExplorerError):  # the program runs without its reference
+                reference = self.graph(replace(graph, ops=ops), self.runnable)
+        return {"kernel": self._kernel_number(op.target.ir), "reference": reference}
+
     def runnable(self, op: Op) -> dict[str, Any]:
+        is_kernel = isinstance(op.target, KernelCall)
         try:
             return {
                 **self._common(op, self.runnable),
@@ -58,17 +87,23 @@ class OpWriter:
                 "args": self.argument(op.args),
                 "kwargs": {name: self.argument(value) for name, value in op.kwargs.items()},
                 "absent": op.absent,
-                **_target_fields(op),
+                **(self._kernel_fields(op) if is_kernel else _target_fields(op)),
             }
         except Unsavable as kind:
             raise ExplorerError(
                 f"The program cannot be saved: {op.name} needs {kind}, and a saved program holds "
                 f"no Python code or objects.\n{op.source.excerpt()}\nWrite it with PyTorch's own "
-                "ops or an MLIR kernel, or run it outside the program."
+                "ops or a kernel, or run it outside the program."
             ) from None
 
     def lowered(self, op: Op) -> dict[str, Any]:
-        return {**self._common(op, self.lowered), "operands": self.numbers(op.operands)}
+        data = {**self._common(op, self.lowered), "operands": self.numbers(op.operands)}
+        if isinstance(launch := op.target, KernelLaunch) and launch.kernel:
+            data |= {
+                "kernel": self._kernel_number(launch.kernel),
+                "symbol": launch.executable.symbol,
+            }
+        return data
 
     def graph(self, graph: Graph, write: Callable[[Op], Any]) -> dict[str, Any]:
         inputs, ops = self.numbers(graph.inputs), list(map(write, graph.ops))
@@ -98,6 +133,8 @@ def _target_fields(op: Op) -> dict[str, Any]:
         return {"error": target.error.__name__, "message": target.message}
     if isinstance(target, HostNode):
         return {"onnx": [base64.b64encode(target.model).decode(), target.reason, target.runner]}
+    if isinstance(target, KernelStatus):
+        return {"failures": each_string(without_folders, target.faults)}
     if isinstance(target, OnCopies):
         return {"on_copies": True}
     if isinstance(target, torch_private.OpOverload | Unregistered) or op.name in _BUILTINS:
@@ -107,8 +144,10 @@ def _target_fields(op: Op) -> dict[str, Any]:
 
 class OpReader:
     def __init__(
-        self, types: Sequence[Any], sources: Sequence[Source], generators: Sequence[torch.Tensor]
-    ) -> None:
+        self, types: Sequence[Any], sources: Sequence[Source], generators: Sequence[torch.Tensor],
+        kernels: Sequence[KernelIr],
+    ) -> None:  # fmt: skip
+        self._kernels = kernels
         self._values = [
             Value(TensorType(constants.decode(type["shape"]), dtype_named(type["dtype"])))
             for type in types
@@ -124,14 +163,27 @@ class OpReader:
             data,
             self.argument(data["args"]),
             kwargs={name: self.argument(value) for name, value in data["kwargs"].items()},
-            target=_target(data),
+            target=self._kernel_call(data) if "kernel" in data else _target(data),
             kind=Kind(data["kind"]),
             absent=tuple(data["absent"]),
             tier=tier,
         )
 
     def lowered(self, data: dict[str, Any]) -> Op:
-        return self._op(data, self.values(data["operands"]))
+        launch = None
+        if "kernel" in data:  # its code is in the segment's MLIR
+            kernel = self._kernels[data["kernel"]]
+            code = KernelExecutable(data["symbol"], "", takes_start=True)
+            launch = KernelLaunch(data["name"], code, kernel.sizes, kernel.is_checked, kernel)
+        return self._op(data, self.values(data["operands"]), target=launch)
+
+    def _kernel_call(self, data: dict[str, Any]) -> KernelCall:
+        kernel = self._kernels[data["kernel"]]
+        graph = data["reference"] and self.graph(data["reference"], self.runnable)
+        reference = kernels.SavedReference(kernel.name, graph)
+        definition = Definition(None, reference, None, kernel.workgroup, kernel.is_checked)
+        results = tuple(value.type for value in self.values(data["results"]))
+        return KernelCall(definition, {}, kernel, results, True, fingerprint(kernel))
 
     def graph(self, data: Mapping[str, Any], read: Callable[[Any], Op]) -> Graph:
         inputs, outputs = self.values(data["inputs"]), self.values(data["outputs"])
@@ -182,6 +234,8 @@ def _target(data: dict[str, Any]) -> Any:
     if "onnx" in data:
         model, reason, runner = data["onnx"]
         return HostNode(name, base64.b64decode(model), reason, runner)
+    if name == KernelStatus.name:
+        return KernelStatus(tuple(map(tuple, data["failures"])))
     if name in _BUILTINS:
         return _BUILTINS[name]
     op = torch_private.find_op(name)

@@ -15,7 +15,7 @@ from explorer.api.opened import saving
 from explorer.api.opened.stage import OpenedStage
 from explorer.api.opened.unit import MlirUnit
 from explorer.api.program import Program
-from explorer.api.saved import constants, folder, signatures, source_map, structures
+from explorer.api.saved import constants, folder, kernels, signatures, source_map, structures
 from explorer.api.saved.ops import OpReader, Unregistered
 from explorer.compiler.compilation import Binary, Compilation
 from explorer.compiler.flags import with_flags
@@ -126,10 +126,13 @@ class _Reader:
         self._target = _target(saved, device, self._data["plan"])
         self._sources = json.loads(self._files[folder.SOURCE_MAP])
         self._tensors = self._files[folder.WEIGHTS]
+        own = self._data.get("kernels", ())  # version 1 has none
+        stacks = [x.stack for x in source_map.decode(self._sources, "kernels")] if own else []
         self._ops = OpReader(
             self._data["values"],
             source_map.decode(self._sources, "handles"),
             [self._tensors[key] for key in self._data["generators"]],
+            [kernels.decode(kernel, stacks) for kernel in own],
         )
 
     def program(self) -> Program:
@@ -210,6 +213,8 @@ class _Reader:
         if portable and self._recompile and not self._target.registers:
             mlir = portable.decode()
         if self._recompile:
+            launches = [op for op in graph.all_ops if op.target]
+            mlir = kernels.with_kernels_for(self._target, mlir, launches)
             binary = self._compiled(mlir, optimize, _placed(data))
         else:
             binary = self._binary(mlir, data)

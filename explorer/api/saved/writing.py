@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import json
 import os
 import warnings
@@ -22,9 +23,11 @@ from explorer.api.unit import Unit
 from explorer.compiler.process import iree_version
 from explorer.errors import ExplorerError
 from explorer.execution.plan import CompiledSegment, Plan
+from explorer.execution.planner import symbols_for
 from explorer.execution.run import Executable
-from explorer.graph import Graph
+from explorer.graph import Graph, Op, Sizes, Source
 from explorer.graph.names import unique
+from explorer.lowering.expansion import expand
 from explorer.recording import torch_private
 from explorer.recording.tracing.trace import Recording
 from explorer.runtime.buffers import Buffer
@@ -67,7 +70,7 @@ class _Contents:
     ) -> None:
         recording, plan, graph = computation.recording, code.plan, computation.graph
         self.files: dict[str, Any] = {}
-        self._ops = OpWriter()
+        self._ops = OpWriter(functools.partial(_reference_of, plan=plan, sizes=recording.examples))
         self._tensors: dict[str, torch.Tensor] = {}
         self._addresses: set[int] = set()
         described: dict[str, Any] = {
@@ -81,6 +84,7 @@ class _Contents:
             "state": {key: self._ops.numbers([value])[0] for value, key in keys.items()},
             "generators": [self._keep("generator", g.get_state()) for g in self._ops.generators],
             "values": self._ops.types(),
+            "kernels": self._ops.encoded_kernels(),
         }
         if file := recording.file:
             described["onnx"] = {
@@ -97,6 +101,7 @@ class _Contents:
             conditions=[condition.source for condition in graph.conditions],
             plan_conditions=[condition.source for condition in plan.conditions],
             call=[recording.signature.source],
+            kernels=[Source(stack) for stack in self._ops.stacks],
         )
         self.files |= {
             folder.PROGRAM: json.dumps(described).encode(),
@@ -187,6 +192,16 @@ class _Contents:
             **self._ops.graph(graph, self._ops.lowered),
             "donated": [self._ops.numbers(pair) for pair in graph.donated.items()],
         }
+
+
+def _reference_of(call: Op, plan: Plan, sizes: Sizes) -> Graph | None:
+    """Records a kernel's reference, with which a loaded program is verified."""
+    try:
+        return expand(
+            call, call.target, plan.target, symbols_for(plan.graph, sizes) if sizes else None
+        )
+    except Exception:  # it is the user's code, and only had to run on shapes
+        return None
 
 
 def _warn_of_libraries(plan: Plan) -> None:

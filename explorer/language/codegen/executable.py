@@ -60,7 +60,9 @@ def executable(
     printer.checks = faults
     printer.ops(kernel.launch.ops)
     takes_start = bool(gpu) or is_users
-    parameters = ", ".join(_declare_memory(kernel, printer, takes_start, target.kernel_dialect.local_space))
+    parameters = ", ".join(
+        _declare_memory(kernel, printer, takes_start, target.kernel_dialect.local_space)
+    )
     printer.ops(kernel.body.ops)
     given = dict(attributes or {}) | ({COUNTS_ACCESSES: "unit"} if is_users else {})
     if gpu:
@@ -110,7 +112,9 @@ def _workgroup_count(kernel: KernelIr) -> str:
     return f"({sizes}) -> (index, index, index) {{\n{_indented(text, 4)}"
 
 
-def _declare_memory(kernel: KernelIr, printer: BodyPrinter, takes_start: bool, local_space: str) -> Iterator[str]:
+def _declare_memory(
+    kernel: KernelIr, printer: BodyPrinter, takes_start: bool, local_space: str
+) -> Iterator[str]:
     """Prints a memref for each buffer, and yields the function's parameters."""
     text = printer.text
 

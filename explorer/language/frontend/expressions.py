@@ -35,6 +35,17 @@ def _is_in(item: Any, container: Any) -> Any:
     return functools.reduce(operator.or_, (condition_of(item == x) for x in container), False)
 
 
+def _require_small(op: ast.operator, a: Any, b: Any) -> None:
+    """Refuses a constant that would fill the memory before anything could interrupt it."""
+    items, count = (a, b) if type(b) is int else (b, a)
+    if type(a) is type(b) is int and isinstance(op, ast.Pow | ast.LShift) and abs(a) > 0:
+        size = b if isinstance(op, ast.LShift) else (abs(a).bit_length() - 1) * b
+    else:
+        size = len(items) * count if isinstance(items, Sequence) and type(count) is int else 0
+    if size > MAX_OPS:
+        raise Refusal("this constant is too large to compute while compiling")
+
+
 OPERATORS: dict[type, Callable[..., Any]] = {
     **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Pow: operator.pow},
     **{ast.Div: operator.truediv, ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod},
@@ -258,6 +269,7 @@ class Expressions:
 
     def on_BinOp(self, node: ast.BinOp) -> Any:
         left, right = self.evaluate(node.left), self.evaluate(node.right)
+        _require_small(node.op, left, right)
         return self.state.own(OPERATORS[type(node.op)](left, right))
 
     def on_BoolOp(self, node: ast.BoolOp) -> Any:

@@ -138,6 +138,7 @@ class Link(TypedDict, total=False):
     inputs: list[int]  # by position
     place: str
     own: list[int]  # the handles of ops that a source line makes itself
+    selects: list[int]  # in place of `handles`, on a click: the lines of a kernel, without its call
 
 
 class TextDocument(TypedDict):
