@@ -41,8 +41,9 @@ def test_the_lazy_device_runs_a_kernel(lazy_cpu):
     x, y = torch.randn(5), torch.randn(5)
     found = gradients(lambda *both: loss(product_and_difference, *both), x.to("lazy"), y.to("lazy"))
     torch.testing.assert_close(found, gradients(lambda *both: loss(both_ways, *both), x, y))
-    graphs = [x.computation.debug_string() for x in lazy.history() if x.computation]
-    assert any("kernel.product_and" in graph for graph in graphs)
+    product_and_difference(x.to("lazy"), y.to("lazy"))[0].cpu()
+    assert "kernel.product_and" in lazy.get_latest_computation().debug_string()
+    assert not lazy.metrics().fallbacks
 
 
 @pytest.mark.parametrize("backend", ["explorer", "aot_eager"])
