@@ -77,3 +77,9 @@ def test_a_masked_nan_is_not_blamed_and_one_in_an_input_is():
     values = program.values(x)
     assert values.first_nan is None and "no output has one" in repr(values)
     assert program.values(torch.tensor([-1.0, torch.nan])).first_nan.name == "x"
+
+
+def test_a_plot_does_not_pass_nans_off_as_zeros():
+    x = -torch.ones(2, 2)
+    svg = explorer.trace(torch.log, x).compile("cpu").values(x).at(op="aten.log").plot().svg
+    assert "ours, all NaN" in svg and "eager, all NaN" in svg and "No element is finite" in svg

@@ -80,6 +80,20 @@ def test_values_says_that_inputs_are_made_up(lab):
     expect(widget.show(1, "values").locator(".warning")).to_contain_text("made-up inputs")
 
 
+def test_values_blames_only_a_nan_that_reaches_an_output(lab):
+    widget = lab.explore(
+        "def masked(a, b):\n    return torch.where(a > 0, a.log(), 0) * b\n"
+        "b = torch.ones(2); view = explorer.explore(masked, torch.tensor([-1.0, 2.0]), b); view"
+    )
+    lab.run("view.select(op='aten.log')")
+    note = widget.show(1, "values").locator(".note")
+    expect(note).to_contain_text("These NaNs reach no output")
+    lab.run("b[1] = torch.nan")
+    expect(note).to_contain_text("The first NaN that reaches an output is in b.")
+    widget.button("Select it").click()
+    expect(fact(widget.pane(1), "range")).to_contain_text("1 to 1")
+
+
 def test_no_view_passes_old_weights_or_unedited_ir_off_as_the_present(lab):
     widget = lab.explore("net = Net().eval(); view = explorer.explore(net, x); view")
     values, parameters = widget.show(1, "values"), widget.show(0, "parameters")
@@ -112,6 +126,9 @@ def test_kernels_has_the_latest_runs_times_and_can_turn_a_pass_off(lab):
         warm = fact(widget.show(1, "results"), "Warm call").locator("dd").inner_text()
         expect(kernels.locator(".note").last).to_contain_text(f"A call takes {warm};")
 
+    widget.button("Roofline").click()
+    expect(kernels.get_by_role("img", name="FLOPs per byte")).to_be_visible()
+    widget.button("Table").click()
     widget.button("Optimizations").click()
     box = kernels.get_by_role("checkbox").first
     name = box.get_attribute("name")

@@ -180,7 +180,7 @@ class Boundaries:
 
     def _recorded(self, positions: Any) -> list[Op]:
         ops = [self._program.graph.all_ops[h] for h in self._segment.handles(positions)]
-        return [op for op in ops if not cost.is_view(op)] or ops
+        return list(cost.without_views(ops))
 
     def _main_op(self, launch: Launch) -> Op | None:
         ops = self._ops(launch)

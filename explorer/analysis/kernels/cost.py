@@ -57,6 +57,11 @@ def is_view(op: Op) -> bool:
     return op.name.startswith(_VIEWS)  # the lowered ops of a saved program have only names
 
 
+def without_views(ops: Sequence[Op]) -> Sequence[Op]:
+    """Returns the ops that describe a kernel. A view does only if the kernel has nothing else."""
+    return [op for op in ops if not is_view(op)] or ops
+
+
 def flops(op: Op) -> int | None:
     """Returns the FLOPs of a recorded op, by the usual formulas."""
     if stated := stated_flops(op):

@@ -194,8 +194,8 @@ class Dispatches(Rows[Dispatch]):
             (
                 x.index,
                 short_name(x.kernel),
-                op_names(x.ops),
-                where(x.sources),
+                op_names(ops := cost.without_views(x.ops)),
+                where([source for op in ops for source in op.sources]),
                 f"{geometry(x.workgroups)} of {geometry(x.workgroup_size)}"
                 + ("" if x.runs == 1 else f", {UNKNOWN if x.runs is None else x.runs} times"),
                 amount(x.flops),

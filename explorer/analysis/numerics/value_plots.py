@@ -44,7 +44,7 @@ def _real(tensor: torch.Tensor) -> torch.Tensor:
 def _part_shown(tensor: torch.Tensor) -> str:
     if tensor.dim() == 4:
         return f": channels 0 to {min(tensor.shape[1], _FEATURE_MAPS) - 1} of the first item"
-    return f"[{'0, ' * (tensor.dim() - 2)}:, :]" if tensor.dim() > 2 else ""
+    return f", slice [{'0, ' * (tensor.dim() - 2)}:, :]" if tensor.dim() > 2 else ""
 
 
 def _shrunk(matrix: torch.Tensor, most: int) -> torch.Tensor:
@@ -67,19 +67,29 @@ def _draw_image(axes: Any, title: str, tensor: torch.Tensor, scale: torch.Tensor
         axes.vlines(range(width, across * width, width), 0, len(image), "grey", linewidth=0.5)
     else:
         image = _shrunk(torch.atleast_2d(tensor[(0,) * (tensor.dim() - 2)]), _PIXELS)
-    largest = float(scale.abs().nan_to_num(0, 0).max())
-    colours, reach = colormaps["RdBu_r"].with_extremes(bad=_NOT_FINITE), largest or 1
+    reach = float(scale.abs().nan_to_num(0, 0).max()) or 1
+    colours = colormaps["RdBu_r"].with_extremes(bad=_NOT_FINITE)
     look = {"aspect": "auto", "interpolation": "none", "extent": (0, image.shape[1], len(image), 0)}
     axes.imshow(image.numpy(), colours, vmin=-reach, vmax=reach, **look)
     axes.set(xticks=[], yticks=[])
-    axes.set_title(
-        f"{title}, ±{largest:.2g}" if largest else f"{title}, all 0", size=9, loc="center"
-    )
+    axes.set_title(f"{title}, {_extent(tensor)}", size=9, loc="center")
+
+
+def _extent(tensor: torch.Tensor) -> str:
+    finite = tensor[tensor.isfinite()]
+    if not finite.numel():
+        return "all NaN" if tensor.isnan().all() else "none finite"
+    if largest := float(finite.abs().max()):
+        return f"±{largest:.2g}"
+    return "all 0" if finite.numel() == tensor.numel() else "0 or not finite"
 
 
 def _draw_histogram(axes: Any, tensor: torch.Tensor) -> None:
     if (finite := tensor[tensor.isfinite()].clamp(-1e300, 1e300)).numel():
         counts, edges = torch.histogram(finite, _BINS)
         axes.stairs(counts.numpy(), edges.numpy(), fill=True, color=charts.COLOURS[0])
+    else:
+        axes.set(xticks=[], yticks=[])
+        axes.text(0.5, 0.5, "No element is finite.", ha="center", va="center", size=9)
     axes.set_ylabel("elements", size=9)
     axes.tick_params(labelsize=9)

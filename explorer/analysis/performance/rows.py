@@ -87,7 +87,7 @@ class Times(Rows[Row]):
         def key(row: Row) -> Hashable:
             name = _INDEX.sub("*", row.name) if self._kind != "dispatch" else row.dispatch is None
             place = _INDEX.sub("*", row.source.module), row.source.place
-            work = tuple(op.name for op in row.ops), row.flops, row.bytes
+            work = tuple(op.name for op in cost.without_views(row.ops)), row.flops, row.bytes
             return name, place, work, row.dispatch and _kernel_kind(row.dispatch)
 
         def name(rows: list[Row]) -> str:
@@ -145,7 +145,7 @@ class Times(Rows[Row]):
             ">share": lambda row: f"{row.seconds / whole:.1%}",
             ">FLOP/s": lambda row: amount(row.flops and row.flops / (row.seconds or 1e-9)),
             ">bytes/s": lambda row: amount(row.bytes and row.bytes / (row.seconds or 1e-9)),
-            "ops": lambda row: op_names(row.ops, 3),
+            "ops": lambda row: op_names(cost.without_views(row.ops), 3),
             "mainly from": lambda row: " in ".join(
                 filter(None, (row.source.place, module_label(row.module)))
             ),
@@ -186,7 +186,8 @@ def _label(row: Row) -> str:
     assert dispatch
     kind = _kernel_kind(dispatch)
     name = row.op_name.replace("scaled_dot_product_", "")
-    what = f"{name} ({kind})" if kind and kind.split()[-1] != name.split("_")[-1] else name
+    is_implied = not kind or name.split("_")[-1].startswith(kind.split()[-1])
+    what = name if is_implied else f"{name} ({kind})"
     times = f" ×{row.count}" if row.repeats else ""
     return f"#{dispatch.index} {what}{times}\n{module_label(row.module) or row.source.place}"
 

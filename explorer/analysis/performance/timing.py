@@ -30,6 +30,7 @@ from explorer.recording import torch_private
 from explorer.runtime import loading
 from explorer.runtime.buffers import Buffer
 from explorer.runtime.children.module import ChildModule
+from explorer.runtime.devices import Device
 
 _BUDGET_SECONDS = 0.4  # for the repeats of one measurement
 _MOST_REPEATS = 50
@@ -55,7 +56,10 @@ def measure(
         timer = _Timer(call, inputs, is_fresh=not executable.is_isolated)
         outputs = timer.run()
         first_call = time.perf_counter() - started
-        transfer = sum(sent[:arguments]) + sum(seconds_for(output.copy) for output in outputs)
+        passed = [data for data, seconds in zip(inputs[:arguments], sent, strict=False) if seconds]
+        transfer = _median(
+            functools.partial(_transfer, passed, outputs, device), _BUDGET_SECONDS / 40
+        )
         warm = timer.warm(_BUDGET_SECONDS)
         if not (is_here or call.function):  # its tensors go to another process
             transfer = max(_median(timer.run) - warm, 0)
@@ -92,6 +96,13 @@ def measure(
         spans=list(_timeline(executable.plan, kernels, on_host)),
         time_inductor=model and functools.partial(_time_inductor, model),
     )
+
+
+def _transfer(arguments: Sequence[Buffer], results: Sequence[Buffer], device: Device) -> None:
+    for data in arguments:
+        Buffer(data.to_host()).on(device)
+    for data in results:
+        data.copy()
 
 
 def _timeline(

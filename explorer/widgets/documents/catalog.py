@@ -9,12 +9,14 @@ import torch
 
 from explorer.analysis.ir.links import users
 from explorer.analysis.ir.stage_text import short_name
+from explorer.analysis.kernels.cost import without_views
+from explorer.analysis.numerics.values import Flow
 from explorer.analysis.tables import plural
 from explorer.api.stage import Stage
 from explorer.compiler import text_diff
 from explorer.compiler.passes import Pass
 from explorer.errors import ExplorerError
-from explorer.graph import Op
+from explorer.graph import Graph, Op
 from explorer.lowering.passes.pipeline import registered
 from explorer.lowering.printer import ENTRY_POINT
 from explorer.runtime.buffers import Buffer
@@ -216,6 +218,7 @@ def _kernels(state: ViewState) -> Document:
     with state.reading("Finding why each kernel ends"):
         for kernel, dispatch in zip(kernels, state.dispatches(), strict=True):
             kernel["boundary"] = str(dispatch.boundary or "")
+            kernel["named"] = [op.handle for op in without_views(dispatch.ops)]
     return {
         "kernels": kernels,
         "device": state.settings.target,
@@ -241,6 +244,12 @@ def _profile(state: ViewState) -> Document:
     timed = [rows.get(dispatch.index) for dispatch in state.dispatches()]
     kernels = [{"seconds": row.seconds, "eager": row.eager} if row else {} for row in timed]
     return {"seconds": profile.warm, "eager": profile.eager, "kernels": kernels}
+
+
+def _roofline(state: ViewState) -> Document:
+    profile = state.profile()
+    with state.jobs.between_cells(f"Measuring the roofs of {state.settings.device}"):
+        return {"svg": profile.roofline().to_svg()}
 
 
 def _statistics(state: ViewState) -> Document:
@@ -278,13 +287,20 @@ def _value(state: ViewState, handles: list[int], inputs: list[int]) -> Document:
     with state.reading("Drawing the value"):
         named = inputs and values.at(parameter=graph.names[graph.inputs[inputs[0]]])
         flow = named or values.of_ops(set(handles or range(len(graph.all_ops))))
-        born = values.first_nan
         return {
             "facts": [("step", state.workload.step), *flow.facts.items()],
             "isMadeUp": bool(state.inputs and state.inputs.is_made_up),
             "svg": flow.plot().to_svg(),
-            "nan": born and {"name": born.name, "handles": [born.op.handle] if born.op else []},
+            "nan": values.first_nan and _link_to(values.first_nan, graph),
+            "hasNans": flow.nans > 0,
         }
+
+
+def _link_to(flow: Flow, graph: Graph) -> Document:
+    if flow.op:
+        return {"name": flow.name, "handles": [flow.op.handle]}
+    position = [graph.names[value] for value in graph.inputs].index(flow.name)
+    return {"name": flow.name, "handles": users(graph)[flow.name], "inputs": [position]}
 
 
 def _devices(state: ViewState) -> Document:
@@ -308,6 +324,7 @@ _MAKERS: dict[str, tuple[Callable[..., Document], Depends]] = {
     "passes": (_passes, CODE),
     "kernels": (_kernels, CODE),
     "profile": (_profile, TIMES),
+    "roofline": (_roofline, TIMES),
     "statistics": (_statistics, CODE | Depends.DATA),
     "value": (_value, VALUES),
     "devices": (_devices, Depends(0)),

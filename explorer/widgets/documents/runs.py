@@ -104,7 +104,7 @@ def agreement(verification: Any, reference: str, checked: str = "") -> Agreement
                 "ok": True,
                 "isWarning": True,
                 "summary": f"{verb} {reference}, but {spoiled}.",
-                "detail": f"The NaN comes from {op.name} at {op.source}." if op else "",
+                "detail": f"It first appears in {op.name} at {op.source}." if op else "",
                 "handles": [op.handle] if op else [],
             }
         return {"ok": True, "summary": f"{verb} {reference}.", "detail": detail, "handles": []}

@@ -1,6 +1,6 @@
 // The fused kernels, with the user's ops in each, its time, and eager's time for the same ops.
 
-import { button, fill, h, press } from "../dom.js";
+import { button, fill, h, press, svgImage } from "../dom.js";
 import { amount, byteSize, duration, few, plural, shortKernelName, shortOpName } from "../format.js";
 import { Subscription } from "../subscription.js";
 import { Table, twoLines } from "../table.js";
@@ -19,7 +19,8 @@ export class KernelsView extends View {
     this.opener = button("Optimizations", () => press(this.opener, !(this.switches.hidden = !this.switches.hidden)));
     this.note = h("div.note", { "aria-live": "polite" });
     this.tools = [store.isLive && press(this.opener, false), this.order];
-    this.body = h("div.column", {}, this.switches, this.table.element, this.boundary, this.note);
+    this.picture = h("div.form.picture", { hidden: true });
+    this.body = h("div.column", {}, this.switches, this.table.element, this.picture, this.boundary, this.note);
     const measure = () => button("Measure", () => this.times.load(), { class: "link" });
     const handlers = {
       wait: () => this.showTimes(null, " Measuring…"),
@@ -27,10 +28,18 @@ export class KernelsView extends View {
       fail: (error) => this.showTimes(null, [` No times: ${error.message} `, measure()]),
     };
     this.times = new Subscription(store, handlers, this.signal);
+    const plotting = {
+      wait: () => fill(this.picture, h("p.quiet", {}, "Measuring…")),
+      show: ({ svg }) => fill(this.picture, svgImage(svg, "Each kernel's rate against its FLOPs per byte, under the device's roofs")),
+      fail: (error) => fill(this.picture, h("p.error", { role: "alert" }, error.message)),
+    };
+    this.roofline = new Subscription(store, plotting, this.signal);
+    this.plotter = button("Roofline", () => this.plot(this.picture.hidden), { class: "link" });
   }
 
   prepare() {
     this.times.stop();
+    this.roofline.stop();
   }
 
   request() {
@@ -45,6 +54,16 @@ export class KernelsView extends View {
     this.showSwitches(content.optimizations);
     const hasTimes = store.isLive ? store.overview.canProfile : store.peek(["profile"]);
     this.times.load(hasTimes ? ["profile"] : null);
+    this.plot(!this.picture.hidden && Boolean(hasTimes));
+  }
+
+  /** The roofline takes the table's place. */
+  plot(isShown) {
+    [this.picture.hidden, this.table.element.hidden] = [!isShown, isShown];
+    this.plotter.textContent = isShown ? "Table" : "Roofline";
+    if (!isShown) return this.roofline.stop();
+    this.boundary.hidden = true;
+    this.roofline.load(["roofline"]);
   }
 
   /** A cleared box is a name in `disable=`. */
@@ -64,7 +83,8 @@ export class KernelsView extends View {
     const eager = profile?.eager != null ? `; eager PyTorch takes ${duration(profile.eager)}` : "";
     const call = profile && ` A call takes ${duration(profile.seconds)}${eager}.`;
     const onHost = fallbacks.length > 0 && ` On the host: ${few(fallbacks)}.`;
-    fill(this.note, `${plural(kernels.length, "kernel")} on ${device}.`, call, onHost, remark);
+    const plotter = this.store.isLive && (profile || !this.picture.hidden) && [" ", this.plotter];
+    fill(this.note, `${plural(kernels.length, "kernel")} on ${device}.`, call, onHost, remark, plotter);
   }
 
   list(isSorted) {
@@ -73,12 +93,12 @@ export class KernelsView extends View {
     const kernels = this.content.kernels.map((kernel, index) => ({ ...kernel, ...this.profile?.kernels[index] }));
     const total = kernels.reduce((sum, { seconds }) => sum + (seconds ?? 0), 0);
     if (isSorted) kernels.sort((a, b) => (b.seconds ?? 0) - (a.seconds ?? 0));
-    const contents = ({ handles, name }) => {
-      const ops = this.store.opsOf(handles);
+    const contents = ({ named, name }) => {
+      const ops = this.store.opsOf(named);
       const fused = few(ops.map((op) => shortOpName(op.name)), 4).replaceAll(", ", " + ");
       const places = few(ops.map((op) => op.module || op.place), 2);
       const words = shortKernelName(name).split(/(?<=_)/).map((word) => [word, h("wbr")]);
-      return [h("div", {}, h("strong", {}, fused), places && ` in ${places}`), h("div.quiet.kernel.extra", {}, words)];
+      return [h("div", {}, fused ? h("strong", {}, fused) : "Linked to no op", places && ` in ${places}`), h("div.quiet.kernel.extra", {}, words)];
     };
     const share = ({ seconds }) => seconds != null && h("div.share", {}, h("i", { style: `width: ${(100 * seconds) / total}%` }));
     const work = ({ flops, bytes }) => twoLines(flops == null ? "–" : `${amount(flops)}${flops >= 1e3 ? "" : " "}FLOP`, byteSize(bytes));

@@ -18,10 +18,11 @@ export class ValuesView extends View {
     return ["value", [...handles], [...inputs]];
   }
 
-  show({ facts: pairs, svg, nan, isMadeUp }) {
+  show({ facts: pairs, svg, nan, hasNans, isMadeUp }) {
     fill(this.picture, svgImage(svg, "A histogram and heat maps of the value"));
-    const locate = nan?.handles.length > 0 && button("Select it", () => this.store.select("first NaN", nan, this));
     const madeUp = isMadeUp && h("p.warning", {}, "⚠ These numbers come from made-up inputs. Give your own to explore().");
-    fill(this.note, madeUp, facts(pairs), nan && h("p.error", {}, `The first NaN${isMadeUp ? " on those inputs" : ""} is in ${nan.name}. `, locate));
+    const locate = nan && button("Select it", () => this.store.select("first NaN", nan, this));
+    const origin = nan && h("p.error", {}, `The first NaN that reaches an output${isMadeUp ? " on those inputs" : ""} is in ${nan.name}. `, locate);
+    fill(this.note, madeUp, facts(pairs), origin || (hasNans && h("p.quiet", {}, "These NaNs reach no output.")));
   }
 }
