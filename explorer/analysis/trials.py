@@ -15,6 +15,7 @@ from explorer.execution.interpreter import evaluate, interpreter
 from explorer.execution.plan import Plan
 from explorer.execution.run import Executable, Run
 from explorer.graph import Graph, Op, Sizes, Value
+from explorer.graph.sizes import Resizer
 from explorer.recording import host, torch_private
 from explorer.recording.state import Snapshot
 from explorer.recording.structure import by_path
@@ -58,7 +59,9 @@ class Trial:
 
     def eager_replay(self, note: Callable[[Op, float], None]) -> Callable[[], None]:
         """Returns a function that runs the recorded ops at eager's speed, and times each."""
-        run, given = interpreter(self.graph.ops, kept=(), note_seconds=note), self.given()
+        resizer = Resizer.to(self.sizes)  # eager spends no time on symbolic sizes
+        run = interpreter([*map(resizer.op, self.graph.ops)], kept=(), note_seconds=note)
+        given = {resizer.leaf(value): tensor for value, tensor in self.given().items()}
         return lambda: run(dict(given), dict(self.sizes))
 
     def same_rng(self) -> contextlib.AbstractContextManager[None]:

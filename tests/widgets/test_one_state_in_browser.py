@@ -139,6 +139,13 @@ def test_kernels_has_the_latest_runs_times_and_can_turn_a_pass_off(lab):
     expect(widget.pane(0).get_by_role("checkbox", name=name)).not_to_be_checked()
 
 
+def test_a_dynamic_programs_kernels_have_the_work_of_the_call(lab):
+    widget = lab.explore("view = explorer.explore(torch.exp, explorer.dynamic(x, 0)); view")
+    expect(widget.show(0, "kernels").locator("tbody")).to_contain_text("16 FLOP")
+    lab.run("view.run('cpu', 'vmvx')")
+    expect(widget.show(1, "results").get_by_label("Compare with")).to_have_value("vmvx")
+
+
 def test_variants_and_typed_text_outlive_other_settings(lab):
     widget = lab.explore("a = torch.randn(16, 16); view = explorer.explore(torch.mm, a, a); view")
     steer = widget.show(0, "steer")

@@ -135,6 +135,12 @@ class Verification(Tabular):
         return self._finding.op if self._finding else None
 
     @property
+    def finding(self) -> str:
+        """The sentence of the report that says what is wrong with `op`; empty if there is none."""
+        found = self._finding
+        return f"{found.op.name} at {found.op.source} {found.sentence}" if found else ""
+
+    @property
     def op_error(self) -> float | None:
         return self._finding.error if self._finding else None
 
@@ -265,9 +271,9 @@ class Verification(Tabular):
             )
         elif rejudged := [x for x in self.outputs if x.precise_errors]:
             yield self._against_float64(min(rejudged, key=lambda x: (x.ok, -x.relative_error)))
-        if finding := self._finding:
-            yield f"{finding.op.name} at {finding.op.source} {finding.sentence}"
-            yield finding.op.source.excerpt()
+        if self.op:
+            yield self.finding
+            yield self.op.source.excerpt()
         elif self._model and self._model.runtime and not self.ok:
             yield (
                 "The program agrees with its recorded ops in eager PyTorch. So a node was "

@@ -16,7 +16,7 @@ from explorer.analysis.tables import amount
 from explorer.graph.text import printable
 from explorer.pictures import SvgPicture
 
-WIDTH, ROOFLINE_WIDTH = 540, 612  # points
+WIDTH, _ROOFLINE_SIZE, _NARROW_SIZE = 540, (612, 315), (400, 340)  # points
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")  # Okabe and Ito's
 _MARKERS = "os^Dvp"
 _STYLE = {
@@ -56,10 +56,14 @@ class Kernels(NamedTuple):
 
 
 def roofline(
-    title: str, series: Mapping[str, Sequence[Kernels]], roofs: Mapping[str, tuple[float, float]]
+    title: str,
+    series: Mapping[str, Sequence[Kernels]],
+    roofs: Mapping[str, tuple[float, float]],
+    narrow: bool = False,
 ) -> Plot:
     """Each series is a program, with its slowest kernels first; only those are in the legend.
-    Each roof is a peak in FLOP/s and a bandwidth in bytes per second."""
+    Each roof is a peak in FLOP/s and a bandwidth in bytes per second. A `narrow` plot has its
+    legend below it."""
     from matplotlib.colors import to_rgba
 
     groups = [group for own in series.values() for group in own]
@@ -68,7 +72,7 @@ def roofline(
     intensities += [peak / rate * scale for peak, rate in roofs.values() for scale in (1 / 4, 4)]
     low, high, hints = min(intensities) / 2, max(intensities) * 2, []
     named = max(len(COLOURS) // len(series), 1)
-    with _axes(ROOFLINE_WIDTH) as axes:
+    with _axes(*(_NARROW_SIZE if narrow else _ROOFLINE_SIZE)) as axes:
         for (name, (peak, rate)), dashes in zip(roofs.items(), itertools.cycle(("-", "--", ":"))):
             text = f"{name and f'{name}: '}{amount(rate, 'B/s')}, {amount(peak, 'FLOP/s')}"
             corners = [low, peak / rate, high], [low * rate, peak, peak]
@@ -103,7 +107,11 @@ def roofline(
         slope, note = max(rate for _, rate in roofs.values()), "A marker's size shows time."
         if any(x.bytes / x.seconds > 1.05 * slope for group in groups for x in group.points):
             note += "\nAbove the slope, data comes from a cache."
-        key = _legend(axes, title=note, labelspacing=0.8)
+        if narrow:
+            place = {"loc": "outside lower left", "ncols": 2, "bbox_to_anchor": None}
+            key = _legend(axes.figure, title=note.replace("\n", " "), **place)
+        else:
+            key = _legend(axes, title=note, labelspacing=0.8)
         for marker in key.legend_handles[len(roofs) :]:
             marker.set_sizes([50])
         return _plot(axes, title, hints)
@@ -145,9 +153,9 @@ def _shortened(text: str, most: int = 40) -> str:
     return text if len(text) <= most else f"{text[: most // 3]}…{text[-2 * most // 3 :]}"
 
 
-def _legend(axes: Any, **look: Any) -> Any:
+def _legend(owner: Any, **look: Any) -> Any:
     place = {"loc": "upper left", "bbox_to_anchor": (1, 1), "alignment": "left"}
-    return axes.legend(**place, frameon=False, fontsize=8.5, title_fontsize=8.5, **look)
+    return owner.legend(**place | look, frameon=False, fontsize=8.5, title_fontsize=8.5)
 
 
 def lifetimes(bars: Sequence[tuple[int, int, int, Sequence[str]]]) -> Plot:
@@ -199,8 +207,8 @@ def figure(size: tuple[float, float]) -> Iterator[Any]:
 
 
 @contextlib.contextmanager
-def _axes(width: int = WIDTH) -> Iterator[Any]:
-    with figure((width, 315)) as page:
+def _axes(width: int = WIDTH, height: int = 315) -> Iterator[Any]:
+    with figure((width, height)) as page:
         yield page.subplots()
 
 

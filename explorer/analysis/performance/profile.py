@@ -110,10 +110,10 @@ class Profile(Tabular):
         return roofs_of(self.device, remeasure)
 
     def roofline(
-        self, peak_flops: float | None = None, bandwidth: float | None = None
+        self, peak_flops: float | None = None, bandwidth: float | None = None, narrow: bool = False
     ) -> charts.Plot:
         """Plots each kernel's rate against its FLOPs per byte, under the device's roofs."""
-        return roofline(self, peak_flops=peak_flops, bandwidth=bandwidth)
+        return roofline(self, peak_flops=peak_flops, bandwidth=bandwidth, narrow=narrow)
 
     def table(self) -> Table:
         weights = f", weights {amount(self.upload, 's')} once" if self.upload else ""
@@ -138,6 +138,7 @@ def roofline(
     *profiles: Profile,
     peak_flops: float | None = None,
     bandwidth: float | None = None,
+    narrow: bool = False,
     **named: Profile,
 ) -> charts.Plot:
     """Plots the kernels of several profiles on one roofline: `roofline(naive=a, fused=b)`."""
@@ -161,7 +162,7 @@ def roofline(
         )
         roofs[own].append(name)
     lines = {", ".join(names) if len(roofs) > 1 else "": x for x, names in roofs.items()}
-    return charts.roofline(f"Roofline on {' and '.join(devices)}", series, lines)
+    return charts.roofline(f"Roofline on {' and '.join(devices)}", series, lines, narrow)
 
 
 def seconds_for(work: Callable[[], object]) -> float:

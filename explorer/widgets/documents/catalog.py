@@ -242,14 +242,15 @@ def _profile(state: ViewState) -> Document:
     profile = state.profile()
     rows = {row.dispatch.index: row for row in profile.rows if row.dispatch}
     timed = [rows.get(dispatch.index) for dispatch in state.dispatches()]
-    kernels = [{"seconds": row.seconds, "eager": row.eager} if row else {} for row in timed]
+    facts = "seconds", "eager", "flops", "bytes"  # a dynamic program's work is that of this call
+    kernels = [{fact: getattr(row, fact) for fact in facts} if row else {} for row in timed]
     return {"seconds": profile.warm, "eager": profile.eager, "kernels": kernels}
 
 
 def _roofline(state: ViewState) -> Document:
     profile = state.profile()
     with state.jobs.between_cells(f"Measuring the roofs of {state.settings.device}"):
-        return {"svg": profile.roofline().to_svg()}
+        return {"svg": profile.roofline(narrow=True).to_svg()}
 
 
 def _statistics(state: ViewState) -> Document:
@@ -276,7 +277,7 @@ def _summary(data: torch.Tensor | Buffer | None) -> tuple[str, str]:
     values = tensor.detach().abs() if tensor.is_complex() else tensor.detach()
     values = values if values.dtype == torch.float64 else values.float()
     if unusual := int((~values.isfinite()).sum()):
-        return f"✗ {unusual} NaN or infinite", ""
+        return f"✗ {unusual:,} NaN or infinite", ""
     deviation, mean = torch.std_mean(values, correction=0)
     return f"{mean:.2g} ± {deviation:.2g}", f"{values.min():.3g} … {values.max():.3g}"
 

@@ -104,7 +104,7 @@ def agreement(verification: Any, reference: str, checked: str = "") -> Agreement
                 "ok": True,
                 "isWarning": True,
                 "summary": f"{verb} {reference}, but {spoiled}.",
-                "detail": f"It first appears in {op.name} at {op.source}." if op else "",
+                "detail": verification.finding,
                 "handles": [op.handle] if op else [],
             }
         return {"ok": True, "summary": f"{verb} {reference}.", "detail": detail, "handles": []}
@@ -116,7 +116,8 @@ def agreement(verification: Any, reference: str, checked: str = "") -> Agreement
 def _not_finite(verification: Any) -> str:
     """Describes the first output that has NaNs or is all infinite, since agreement on those says
     little about the program."""
-    for name, tensor in verification.actual:
+    for label, tensor in verification.actual:
+        name = f"the {label}"
         if not tensor.numel():
             continue
         if nans := int(tensor.isnan().sum()):

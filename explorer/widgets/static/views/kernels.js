@@ -6,6 +6,8 @@ import { Subscription } from "../subscription.js";
 import { Table, twoLines } from "../table.js";
 import { View } from "./view.js";
 
+const breakable = (name) => name.split(/(?<=_)/).map((word) => [word, h("wbr")]);
+
 export class KernelsView extends View {
   constructor(store, pane) {
     super(store, pane);
@@ -97,8 +99,7 @@ export class KernelsView extends View {
       const ops = this.store.opsOf(named);
       const fused = few(ops.map((op) => shortOpName(op.name)), 4).replaceAll(", ", " + ");
       const places = few(ops.map((op) => op.module || op.place), 2);
-      const words = shortKernelName(name).split(/(?<=_)/).map((word) => [word, h("wbr")]);
-      return [h("div", {}, fused ? h("strong", {}, fused) : "Linked to no op", places && ` in ${places}`), h("div.quiet.kernel.extra", {}, words)];
+      return [h("div", {}, fused ? h("strong", {}, breakable(fused)) : "Linked to no op", places && ` in ${places}`), h("div.quiet.kernel", {}, breakable(shortKernelName(name)))];
     };
     const share = ({ seconds }) => seconds != null && h("div.share", {}, h("i", { style: `width: ${(100 * seconds) / total}%` }));
     const work = ({ flops, bytes }) => twoLines(flops == null ? "–" : `${amount(flops)}${flops >= 1e3 ? "" : " "}FLOP`, byteSize(bytes));

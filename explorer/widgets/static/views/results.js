@@ -5,7 +5,7 @@ import { duration } from "../format.js";
 import { retraceButton } from "../status.js";
 import { View } from "./view.js";
 
-const LEVELS = [["fast", "Optimised"], ["plain", "Plain IR"]];
+const LEVELS = [["fast", "Optimized"], ["plain", "Plain IR"]];
 
 function verdict(agreement, view) {
   const { ok, isStale, isWarning, summary, detail, handles } = agreement;
@@ -57,6 +57,10 @@ export class ResultsView extends View {
     const { store } = this;
     const devices = (content?.devices ?? []).map(({ name, description }) => [name, `${name}: ${description}`]);
     const others = devices.filter(([name]) => name !== store.get("device"));
+    const { runs = [], comparison, stamp } = store.isCurrent(store.get("_runs")) ? store.get("_runs") : {};
+    const memory = store.kept("results", { hasRun: false, timing: null });
+    // A run from Python chooses its own second device.
+    if (runs.length > 1 && memory.timing !== stamp.timing) [store.rival, memory.timing] = [runs[1].device, stamp.timing];
     if (store.rival === store.get("device")) store.rival = "";
     offer(this.device, devices, store.get("device"));
     offer(this.rival, [["", "No other device"], ...others], store.rival ?? "");
@@ -64,9 +68,7 @@ export class ResultsView extends View {
     const { refusal } = store.overview;
     fill(this.refusal, refusal).hidden = !refusal;
     this.start.disabled = Boolean(refusal);
-    const { runs = [], comparison } = store.isCurrent(store.get("_runs")) ? store.get("_runs") : {};
     fill(this.cards, runs.map((each) => runCard(each, this)));
-    const memory = store.kept("results", { hasRun: false });
     memory.hasRun ||= runs.length > 0 || store.versions.data !== "0";
     const idle = memory.hasRun ? "Nothing has run since the last change to the IR, device, inputs or model." : "Nothing has run yet.";
     const empty = store.isLive ? idle : "Nothing had run when this page was saved.";
