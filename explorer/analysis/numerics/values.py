@@ -117,7 +117,7 @@ class Values(Rows[Flow]):
         """The input or result in which a NaN that reaches an output is made."""
         with torch_private.plain_eager():
             found = nans.origin(self._graph, {x: flow.ours for x, flow in self._by_value.items()})
-        return found and self._by_value[found]
+        return None if found is None else self._by_value[found]
 
     def by_handle(self) -> dict[int, float]:
         """Returns the largest finite magnitude in each op's results."""

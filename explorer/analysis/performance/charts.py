@@ -70,7 +70,7 @@ def roofline(
     longest = max(sum(x.seconds for x in group.points) for group in groups)
     intensities = [x.flops / x.bytes for group in groups for x in group.points]
     intensities += [peak / rate * scale for peak, rate in roofs.values() for scale in (1 / 4, 4)]
-    low, high, hints = min(intensities) / 2, max(intensities) * 2, []
+    low, high, hints = min(intensities) / 2, max(intensities) * 2, list[str]()
     named = max(len(COLOURS) // len(series), 1)
     with _axes(*(_NARROW_SIZE if narrow else _ROOFLINE_SIZE)) as axes:
         for (name, (peak, rate)), dashes in zip(roofs.items(), itertools.cycle(("-", "--", ":"))):
@@ -101,15 +101,16 @@ def roofline(
                     hints.append(f"{name} {point.hint}: {amount(point.seconds, 's')}".strip())
         axes.set(xlim=(low, high), xlabel="Arithmetic intensity (FLOPs per byte)", ylabel="FLOP/s")
         axes.set_ylim(top=1.25 * axes.get_ylim()[1])
-        for axis, text in ((axes.xaxis, "{x:g}"), (axes.yaxis, lambda value, _: amount(value))):
-            axis.set_major_formatter(text)
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_major_formatter(lambda value, _: amount(value))
+        for axis in (axes.xaxis, axes.yaxis):
             axis.set_minor_formatter("")
         slope, note = max(rate for _, rate in roofs.values()), "A marker's size shows time."
         if any(x.bytes / x.seconds > 1.05 * slope for group in groups for x in group.points):
             note += "\nAbove the slope, data comes from a cache."
         if narrow:
-            place = {"loc": "outside lower left", "ncols": 2, "bbox_to_anchor": None}
-            key = _legend(axes.figure, title=note.replace("\n", " "), **place)
+            below = {"loc": "outside lower left", "ncols": 2, "bbox_to_anchor": None}
+            key = _legend(axes.figure, title=note.replace("\n", " "), **below)
         else:
             key = _legend(axes, title=note, labelspacing=0.8)
         for marker in key.legend_handles[len(roofs) :]:

@@ -124,7 +124,8 @@ def _timeline(
 def _time_inductor(model: Callable[[], ModelCopy]) -> float:
     copy = model()
     # Isolated, so that it neither uses up nor is stopped by the model's limit of recompiles.
-    compiled = torch.compile(copy.model, backend="inductor", dynamic=False, isolate_recompiles=True)
+    options: dict[str, Any] = {"backend": "inductor", "dynamic": False, "isolate_recompiles": True}
+    compiled = torch.compile(copy.model, **options)
 
     def timed() -> float:
         with copy.restoring() as (positional, keywords):
