@@ -37,11 +37,12 @@ def branch(
     """
     if not isinstance(condition := condition_of(condition), Tile):
         return arms[not condition]()
-    blocks, regions, values = [KernelBlock(), KernelBlock()], [], []
+    blocks, regions, values, stack = [KernelBlock(), KernelBlock()], [], [], builder().stack
     for block, arm in zip(blocks, arms, strict=True):
         with builder().inside(block), variables.region() as region:
             values.append(arm())
         regions.append(region)
+    builder().stack = stack  # the op belongs to the test's line, not to an arm's last
     results: list[KernelValue] = []
 
     def join(*numbers: Any) -> Tile:
@@ -173,9 +174,10 @@ class _Loop:
     ) -> None:
         self.initial = {slot: slot.get() for slot in assigned}
         heads = {x: state.with_numbers(y, _carrier) for x, y in self.initial.items()}
-        buffers, cost = len(builder().buffers), builder().cost
+        buffers, cost, stack = len(builder().buffers), builder().cost, builder().stack
         while True:
             block, after = self._compiled(heads)
+            builder().stack = stack
             if self._settles(heads, after):
                 break
             del builder().buffers[buffers:]
