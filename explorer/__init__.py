@@ -21,6 +21,7 @@ _NAMES = {
     "api.opened.mlir": "open_mlir",
     "api.program": "Program",
     "api.saved.reading": "load",
+    "api.simulation": "Simulation",
     "api.stage": "Stage",
     "api.stages": "Stages",
     "api.sweeps": "Sweep",

@@ -8,7 +8,7 @@ PUBLIC = """BackendError Cancelled CompileError Computation Cost Device DeviceEr
     GuardError InvalidValueError Kernel KernelError
     Lowered LoweredModule Mismatch MlirError Op OutOfMemoryError OutOfRangeError Overlay
     Pass PassError Passes Profile Program Rewrite
-    Schedule ScheduleError Selection SimulationError Source Stage Stages Sweep Target
+    Schedule ScheduleError Selection Simulation SimulationError Source Stage Stages Sweep Target
     Verification devices diff dynamic dynamo explore kernel language lazy load load_vmfb open_mlir
     open_onnx python_op record_calls register_backend roofline side_by_side
     sweep targets to_backend trace"""

@@ -12,6 +12,8 @@ CASES = [
     "dag 1019",
     "dag 1041",
     "training 2",
+    "kernel 0",
+    "kernel 1",
 ]
 CASES += [f"state {seed}" for seed in range(3, 7)]
 

@@ -20,7 +20,6 @@ from explorer.language.calls import KernelCall
 from explorer.language.frontend import python
 from explorer.language.frontend.specialization import Definition, Specialization, specialize
 from explorer.language.simulator.machine import WORK_LIMIT
-from explorer.language.simulator.simulation import Simulation
 from explorer.recording import torch_private
 from explorer.recording.geometry import Geometry
 from explorer.recording.ops.recorder import Recorder
@@ -104,7 +103,7 @@ class Kernel:
             return calls.call_reference(self.definition, args, parameters)
         return calls.differentiable(self.definition, self.run, args, parameters)
 
-    def simulate(self, *args: Any, work_limit: float = WORK_LIMIT, **kwargs: Any) -> Simulation:
+    def simulate(self, *args: Any, work_limit: float = WORK_LIMIT, **kwargs: Any) -> Any:
         """Interprets a call on the host, and checks and counts every access to memory."""
         args, parameters = self.bind(args, kwargs)
         if active_tracer() or any(getattr(x, "is_meta", False) for x in leaves(args)):
@@ -114,7 +113,7 @@ class Kernel:
             )
         args = map_leaves(lambda x: x.detach().cpu() if torch.is_tensor(x) else x, args)
         types = map_leaves(lambda x: TensorType.of(x) if torch.is_tensor(x) else x, args)
-        return Simulation(self.specialized(types, parameters), args, work_limit)
+        return explorer.Simulation(self.specialized(types, parameters), args, work_limit)
 
     def bind(
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any]

@@ -15,8 +15,10 @@ from explorer.api.opened.mlir import contents_of
 from explorer.api.opened.stage import OpenedStage
 from explorer.api.opened.unit import MlirUnit
 from explorer.api.program import Program
+from explorer.api.simulation import Simulation
 from explorer.api.stage import Stage
 from explorer.errors import DeviceError, ExplorerError
+from explorer.language.kernel import Kernel
 from explorer.recording import exported
 from explorer.recording.onnx import is_onnx
 from explorer.runtime.devices import open_device
@@ -30,8 +32,8 @@ from explorer.widgets.widget import Explorer
 def explore(subject: Any, /, *args: Any, **kwargs: Any) -> Explorer:
     """Shows a model, traced on these inputs, with its graph, IR, kernels and results linked.
 
-    In place of a model it takes a computation, a program, a stage, MLIR, an exported program, a
-    .pt2 or .onnx file, or `explorer.lazy` or `explorer.dynamo`, to follow steps as they run.
+    In place of a model it takes a computation, a program, a stage, a simulation, MLIR, an exported
+    program, a .pt2 or .onnx file, or `explorer.lazy` or `explorer.dynamo`, to follow their steps.
     """
     call = Inputs(args, kwargs)
     given = call if args or kwargs else None
@@ -39,6 +41,10 @@ def explore(subject: Any, /, *args: Any, **kwargs: Any) -> Explorer:
         return Explorer.following("the lazy device")
     if isinstance(subject, ModuleType) and subject.__name__ == "explorer.dynamo":
         return Explorer.following("torch.compile", subject.history())
+    if isinstance(subject, Simulation):
+        kernel = Kernel(subject.call.definition).with_parameters(**subject.call.parameters)
+        traced = TracedModel(kernel, Inputs(subject.args))
+        return Explorer(workloads.of_model(traced), panes="threads")
     if exported.is_exported(subject):
         subject, *inputs = exported.as_call(subject, args, kwargs)
         call = Inputs(*inputs)

@@ -115,6 +115,14 @@ class LaunchShape:
         group, thread = stamps.group_of(int(stamp)), stamps.thread_of(int(stamp))
         return Thread(id_of(group, self.grid), id_of(thread, self.workgroup))
 
+    def numbers_of(self, thread: Thread) -> tuple[int, ...]:
+        """Returns the number of a thread's workgroup, and its own number in that."""
+        pairs = zip(thread, (self.grid, self.workgroup), strict=True)
+        return tuple(
+            int(numpy.ravel_multi_index(numpy.atleast_1d(ids), used_axes(counts), order="F"))
+            for ids, counts in pairs
+        )
+
     def first_group_of(self, found: Array) -> tuple[tuple[Thread, ...], str]:
         """Returns the stamps' threads in the first of their workgroups, and words for them."""
         found = numpy.unique(stamps.with_epoch(found, 0) >> stamps.SITE_BITS) << stamps.SITE_BITS

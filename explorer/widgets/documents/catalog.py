@@ -29,6 +29,7 @@ from explorer.widgets.documents.figures import (
     overlays,
 )
 from explorer.widgets.documents.source_text import source_document
+from explorer.widgets.documents.threads import threads_document
 from explorer.widgets.frontend.protocol import Document, DocumentKey, Link, TextDocument, TryEdit
 from explorer.widgets.frontend.synced import describe_error
 from explorer.widgets.frontend.views import Feature
@@ -328,6 +329,7 @@ _MAKERS: dict[str, tuple[Callable[..., Document], Depends]] = {
     "roofline": (_roofline, TIMES),
     "statistics": (_statistics, CODE | Depends.DATA),
     "value": (_value, VALUES),
+    "threads": (threads_document, VERDICT),
     "devices": (_devices, Depends(0)),
     "targets": (variants.targets_document, Depends(0)),
     "variant": (_variant, CODE),

@@ -16,6 +16,7 @@ class Feature(enum.Flag):
     INPUTS = enum.auto()  # that can be changed
     TEXT = enum.auto()  # that can be edited
     STEPS = enum.auto()
+    KERNEL_CALLS = enum.auto()  # of kernels in Python, which can be simulated
 
 
 class View(NamedTuple):
@@ -37,6 +38,7 @@ VIEWS = [
     View("results", "Results", "results.js ResultsView", RUN, Feature.PROGRAM),
     View("kernels", "Kernels", "kernels.js KernelsView", RUN, Feature.PROGRAM),
     View("values", "Values", "values.js ValuesView", RUN, Feature.PROGRAM | Feature.TRACE),
+    View("threads", "Threads", "threads.js ThreadsView", RUN, Feature.KERNEL_CALLS),
     View("steps", "Steps", "steps.js StepsView", RUN, Feature.STEPS),
     View("inputs", "Inputs", "inputs.js InputsView", CHANGE, Feature.INPUTS),
     View("edit", "Edit", "edit.js EditView", CHANGE, Feature.TEXT),

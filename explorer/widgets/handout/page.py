@@ -92,6 +92,7 @@ def save(
         {view.name for view in VIEWS if view.purpose == CHANGE},
         {x[0] for x, _ in seen},
     )
+    dropped.add("threads")  # each choice is simulated on demand
     dropped.update(() if "passes" in kinds else ["passes"])
     dropped.update(() if "value" in kinds else ["values"])
     dropped.update(() if traits["_runs"] else ["results"])

@@ -24,9 +24,10 @@ from explorer.api.stage import Stage
 from explorer.compiler.toolchain import ATEN, ONNX, OPENED, TORCH, stages_for
 from explorer.errors import ExplorerError, MlirError
 from explorer.execution.plan import Options
-from explorer.graph import Frame, Graph, LinkedText, Tier, Value
+from explorer.graph import Frame, Graph, LinkedText, Op, Tier, Value
 from explorer.graph.names import few, unique
 from explorer.graph.text import graph_text
+from explorer.language.calls import KernelCall
 from explorer.lowering import printer
 from explorer.lowering.schedules.schedule import schedules_of
 from explorer.recording.tracing.arguments import as_tensor
@@ -120,7 +121,12 @@ class Workload:
 
     @property
     def views(self) -> list[str]:
-        return [view.name for view in VIEWS if view.needs in self.features]
+        features = self.features | (Feature.KERNEL_CALLS if self.kernel_calls else self.features)
+        return [view.name for view in VIEWS if view.needs in features]
+
+    @property
+    def kernel_calls(self) -> list[Op]:
+        return [op for op in self.graph.ops if isinstance(op.target, KernelCall)]
 
     @property
     def graph(self) -> Graph:

@@ -1,4 +1,4 @@
-"""What `kernel.simulate` gives."""
+"""One simulated call of a kernel, and all that was found in it."""
 
 from __future__ import annotations
 
@@ -22,28 +22,30 @@ from explorer.language.simulator.findings import (
 )
 from explorer.language.simulator.machine import Machine, launch_of
 from explorer.language.simulator.memory import Observer, SimulatedMemory
+from explorer.language.simulator.touches import Touches, TouchObserver
 
 MAX_ELEMENTS = 2**25  # of all tensors together
 
 
-class Simulation:
-    """A run of a kernel in which every access was checked and counted."""
-
+class SimulatedCall:
     def __init__(self, call: KernelCall, args: Sequence[Any], work_limit: float) -> None:
-        self._call, self._work_limit = call, work_limit
+        self.call, self._work_limit = call, work_limit
         self.name, self.launch = call.ir.name, launch_of(call.ir)
         _require_feasible(call, self.launch.groups, work_limit)
-        self._args = map_leaves(lambda x: x.clone() if torch.is_tensor(x) else x, tuple(args))
+        self.args = map_leaves(lambda x: x.clone() if torch.is_tensor(x) else x, tuple(args))
         machine = self._run(range(self.launch.groups))
-        self._memory = memory = machine.memory
+        memory, self.work = machine.memory, machine.work
+        self._results = [
+            (x.data, x.dtype, x.shape) for x in memory.storages.values() if x.space == "result"
+        ]
         self.problems = list(self._problems(machine))
         by_line: dict[Any, WorkCounts] = collections.defaultdict(WorkCounts)
         for stack, counts in machine.counts_by_stack():
             if counts != WorkCounts():
                 by_line[stack[0]] += counts
-        self._by_frame = sorted(by_line.items(), key=lambda pair: pair[0].line)
+        self.counts_by_frame = dict(sorted(by_line.items(), key=lambda pair: pair[0].line))
         self.counts = sum(by_line.values(), WorkCounts())
-        self.counts_by_line = {frame.line: counts for frame, counts in self._by_frame}
+        self.counts_by_line = {frame.line: counts for frame, counts in self.counts_by_frame.items()}
         self.counts_by_tensor = {
             x.name: sum((site.counts for site in memory.sites if site.storage is x), WorkCounts())
             for x in memory.storages.values()
@@ -65,17 +67,24 @@ class Simulation:
         if self.problems:
             listed = "\n".join(map(str, self.problems))
             raise SimulationError(f"The kernel {self.name} has no sound result.\n{listed}")
-        found = tuple(
-            torch.tensor(x.data).to(x.dtype).view(x.shape)
-            for x in self._memory.storages.values()
-            if x.space == "result"
-        )
-        return found if self._call.is_tuple else found[0]
+        found = tuple(torch.tensor(x).to(dtype).view(shape) for x, dtype, shape in self._results)
+        return found if self.call.is_tuple else found[0]
+
+    def touches(self, group: int | None, thread: int | None) -> list[Touches]:
+        """Runs all workgroups or one again, to see who touches what. One can run alone, since
+        only by a race could it depend on another."""
+        observer = TouchObserver(group is not None, thread)
+        groups = range(self.launch.groups) if group is None else range(group, group + 1)
+        tensors = list(self._run(groups, observer).memory.storages.values())
+        for result in (x for x in tensors if x.space == "result"):
+            observer.of(result, is_write=True)
+        found = observer.touches.values()
+        return sorted(found, key=lambda x: (tensors.index(x.tensor), not x.is_write))
 
     def _run(self, groups: range, observer: Observer | None = None) -> Machine:
-        tensors = [x for x in leaves(self._args) if torch.is_tensor(x)]
-        memory = SimulatedMemory(self._call.ir, self.launch, tensors, observer)
-        (machine := Machine(self._call.ir, memory, self._work_limit)).run(groups)
+        tensors = [x for x in leaves(self.args) if torch.is_tensor(x)]
+        memory = SimulatedMemory(self.call.ir, self.launch, tensors, observer)
+        (machine := Machine(self.call.ir, memory, self._work_limit)).run(groups)
         return machine
 
     def _problems(self, machine: Machine) -> Iterator[KernelProblem]:
@@ -90,12 +99,12 @@ class Simulation:
             yield from self._unwritten(machine.memory)
 
     def _unwritten(self, memory: SimulatedMemory) -> Iterator[KernelProblem]:
-        kernel = self._call.ir
+        kernel = self.call.ir
         for n, buffer in enumerate(kernel.buffers_in("result")):
             storage = memory.storages[buffer]
             missed = storage.writers.latest == 0
             if missed.any() and kernel.is_checked:  # results start at zero, which may be right
-                expected = self._call(*self._args)
+                expected = self.call(*self.args)
                 expected = expected if torch.is_tensor(expected) else expected[n]
                 missed &= (expected != 0).flatten().numpy()
             if missed.any():

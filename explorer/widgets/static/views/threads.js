@@ -1,0 +1,74 @@
+// A simulated kernel: which workgroup or thread touched which elements, and what went wrong.
+
+import { button, clamp, download, facts, field, fill, h, menu, offer } from "../dom.js";
+import { View } from "./view.js";
+
+const FIGURE_EM = 14; // the figure's text, in its own units
+
+export class ThreadsView extends View {
+  static isThemed = true;
+
+  constructor(store, pane) {
+    super(store, pane);
+    this.choice = { call: 0, workgroup: null, thread: null };
+    this.calls = menu("Kernel", (call) => this.pick({ call: Number(call), workgroup: null, thread: null }));
+    this.boxes = { workgroup: this.numberBox("workgroup"), thread: this.numberBox("thread") };
+    this.all = button("Back", () => this.pick(this.choice.thread === null ? { workgroup: null } : { thread: null }));
+    const save = button("SVG", () => download(`${this.content.name}.svg`, this.content.svg, "image/svg+xml"), { class: "minor" });
+    this.tools = [this.calls, save];
+    this.picture = h("div.accesses", { onclick: (event) => this.clicked(event.target) });
+    this.findings = h("div.findings", { "aria-live": "polite" });
+    this.hint = h("span.hint");
+    const picker = h("div.row.picker", {}, field("Workgroup", this.boxes.workgroup), field("Thread", this.boxes.thread), this.all, this.hint);
+    this.body = h("div.column.threads", {}, picker, this.picture, this.findings);
+  }
+
+  numberBox(name) {
+    const onchange = ({ target }) => {
+      const number = target.value === "" ? null : clamp(Math.round(target.valueAsNumber), 0, Number(target.max));
+      this.pick(name === "workgroup" && number === null ? { workgroup: null, thread: null } : { [name]: number });
+    };
+    return h("input", { type: "number", min: 0, placeholder: "all", onchange });
+  }
+
+  clicked(element) {
+    const { workgroup, thread } = element.closest(".cells")?.dataset ?? {};
+    if (workgroup) this.pick({ workgroup: Number(workgroup) });
+    else if (thread) this.pick({ thread: Number(thread) });
+  }
+
+  pick(changes) {
+    Object.assign(this.choice, changes);
+    this.pane.refresh();
+  }
+
+  /** The figure is laid out for the pane, in steps so that a small change finds it cached. */
+  request() {
+    const { call, workgroup, thread } = this.choice;
+    const scale = FIGURE_EM / (parseFloat(getComputedStyle(this.body).fontSize) || FIGURE_EM);
+    const width = Math.floor((this.body.clientWidth * scale) / 40) * 40 || 800;
+    return ["threads", call, workgroup, thread, this.pane.theme, width, 400];
+  }
+
+  show(content) {
+    const { calls, call, workgroup, thread, workgroups, threads } = (this.content = content);
+    this.choice = { call, workgroup, thread };
+    offer(this.calls, calls.map((name, n) => [n, name]), call).hidden = calls.length < 2;
+    Object.assign(this.boxes.workgroup, { max: workgroups - 1, value: workgroup ?? "" });
+    Object.assign(this.boxes.thread, { max: threads - 1, value: thread ?? "" });
+    this.all.disabled = thread === null && (workgroup === null || workgroups === 1);
+    fill(this.hint, `Click a cell to pick its ${workgroup === null ? "workgroup" : "thread"}.`);
+    const svg = document.adoptNode(new DOMParser().parseFromString(content.svg, "image/svg+xml").documentElement);
+    svg.style.maxWidth = `${(1.3 * svg.viewBox.baseVal.width) / FIGURE_EM}em`;
+    fill(this.picture, svg);
+    const goTo = ([name, own, number]) => button(`Show ${name}`, () => this.pick({ workgroup: own, thread: number }));
+    fill(
+      this.findings,
+      h(content.problems.length ? "p.error" : "p", {}, h("b", {}, content.summary)),
+      content.isMadeUp && h("p.warning", {}, "⚠ The inputs are made up. Give your own to explore()."),
+      content.problems.map(({ text, threads: named }) => h("div", {}, h("pre", {}, text), h("div.row", {}, named.map(goTo)))),
+      facts(content.counts.map(([name, count]) => [name, count && count.toLocaleString("en")])),
+      content.uncoalesced.map((text) => h("pre", {}, text)),
+    );
+  }
+}
