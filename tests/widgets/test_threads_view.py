@@ -33,7 +33,6 @@ def test_a_click_picks_a_workgroup_and_then_a_thread(lab):
     pane.locator("[data-thread='5'] rect").first.click(position={"x": 5, "y": 5})
     expect(title).to_have_text("reverse, thread 5 of workgroup 2")
     pane.get_by_label("Thread", exact=True).fill("99")
-    pane.get_by_label("Thread", exact=True).press("Enter")
     expect(title).to_have_text("reverse, thread 7 of workgroup 2")
     widget.button("Back").click()
     expect(title).to_have_text("reverse, by thread in workgroup 2")

@@ -24,11 +24,11 @@ export class ThreadsView extends View {
   }
 
   numberBox(name) {
-    const onchange = ({ target }) => {
+    const oninput = ({ target }) => {
       const number = target.value === "" ? null : clamp(Math.round(target.valueAsNumber), 0, Number(target.max));
       this.pick(name === "workgroup" && number === null ? { workgroup: null, thread: null } : { [name]: number });
     };
-    return h("input", { type: "number", min: 0, placeholder: "all", onchange });
+    return h("input", { type: "number", min: 0, placeholder: "all", oninput });
   }
 
   clicked(element) {
@@ -46,8 +46,9 @@ export class ThreadsView extends View {
   request() {
     const { call, workgroup, thread } = this.choice;
     const scale = FIGURE_EM / (parseFloat(getComputedStyle(this.body).fontSize) || FIGURE_EM);
-    const width = Math.floor((this.body.clientWidth * scale) / 40) * 40 || 800;
-    return ["threads", call, workgroup, thread, this.pane.theme, width, 400];
+    const units = (pixels) => Math.floor((pixels * scale) / 40) * 40;
+    const size = [units(this.body.clientWidth) || 800, units(0.75 * this.body.clientHeight) || 320];
+    return ["threads", call, workgroup, thread, this.pane.theme, ...size];
   }
 
   show(content) {
@@ -66,7 +67,7 @@ export class ThreadsView extends View {
       this.findings,
       h(content.problems.length ? "p.error" : "p", {}, h("b", {}, content.summary)),
       content.isMadeUp && h("p.warning", {}, "⚠ The inputs are made up. Give your own to explore()."),
-      content.problems.map(({ text, threads: named }) => h("div", {}, h("pre", {}, text), h("div.row", {}, named.map(goTo)))),
+      content.problems.map(({ text, threads: named }) => [h("div.row", {}, named.map(goTo)), h("pre", {}, text)]),
       facts(content.counts.map(([name, count]) => [name, count && count.toLocaleString("en")])),
       content.uncoalesced.map((text) => h("pre", {}, text)),
     );
