@@ -5,13 +5,14 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterator, Sequence
 from numbers import Real
+from operator import attrgetter
 from typing import Any
 
 import numpy
 import torch
 
 from explorer.errors import ExplorerError, SimulationError
-from explorer.graph import leaves, map_leaves
+from explorer.graph import Frame, leaves, map_leaves
 from explorer.language.calls import KernelCall
 from explorer.language.simulator import stamps
 from explorer.language.simulator.findings import (
@@ -39,11 +40,11 @@ class SimulatedCall:
             (x.data, x.dtype, x.shape) for x in memory.storages.values() if x.space == "result"
         ]
         self.problems = list(self._problems(machine))
-        by_line: dict[Any, WorkCounts] = collections.defaultdict(WorkCounts)
+        by_line: dict[Frame, WorkCounts] = collections.defaultdict(WorkCounts)
         for stack, counts in machine.counts_by_stack():
             if counts != WorkCounts():
                 by_line[stack[0]] += counts
-        self.counts_by_frame = dict(sorted(by_line.items(), key=lambda pair: pair[0].line))
+        self.counts_by_frame = {x: by_line[x] for x in sorted(by_line, key=attrgetter("line"))}
         self.counts = sum(by_line.values(), WorkCounts())
         self.counts_by_line = {frame.line: counts for frame, counts in self.counts_by_frame.items()}
         self.counts_by_tensor = {

@@ -52,5 +52,5 @@ class Coalescing:
 
 
 def _distinct(rows: Array) -> int:
-    """WorkCounts the distinct numbers in each sorted row, leaving out -1."""
+    """Counts the distinct numbers in each sorted row, leaving out -1."""
     return int(numpy.count_nonzero(rows[:, 1:] != rows[:, :-1]) + (rows[:, 0] >= 0).sum())

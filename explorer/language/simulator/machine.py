@@ -231,7 +231,10 @@ class Machine:
             site = self.memory.site(op.stack, op.attributes[key], is_write=False)
             found = self.memory.read(site, at, self._admitted(site, access, at, mask), self._who)
             (loaded,) = _merged(mask, [found], [loaded])
-        self._set(result, *(x if x is None else _as_tile(x, result) for x in loaded))
+        data, origins = loaded
+        self._set(
+            result, _as_tile(data, result), None if origins is None else _as_tile(origins, result)
+        )
 
     def _store(self, op: KernelOp) -> None:
         access = Access.of(op)

@@ -33,7 +33,7 @@ def threads_document(
         "calls": [f"{op.target.ir.name} at {op.source.place}" for op in ops],
         **{"call": call, "workgroup": group, "thread": thread},
         **{"workgroups": launch.groups, "threads": launch.threads},
-        **{"svg": figure.to_svg(), "name": simulation.name},
+        **{"svg": figure.to_svg(), "width": figure.width, "name": simulation.name},
         "summary": simulation.summary,
         "counts": [(name.replace("_", " "), n) for name, n in vars(simulation.counts).items()],
         "problems": [

@@ -60,7 +60,7 @@ export class ThreadsView extends View {
     this.all.disabled = thread === null && (workgroup === null || workgroups === 1);
     fill(this.hint, `Click a cell to pick its ${workgroup === null ? "workgroup" : "thread"}.`);
     const svg = document.adoptNode(new DOMParser().parseFromString(content.svg, "image/svg+xml").documentElement);
-    svg.style.maxWidth = `${(1.3 * svg.viewBox.baseVal.width) / FIGURE_EM}em`;
+    svg.style.maxWidth = `${(1.3 * content.width) / FIGURE_EM}em`;
     fill(this.picture, svg);
     const goTo = ([name, own, number]) => button(`Show ${name}`, () => this.pick({ workgroup: own, thread: number }));
     fill(
