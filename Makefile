@@ -44,6 +44,7 @@ fuzz: $(ENVIRONMENT)
 bench: $(ENVIRONMENT)
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/inference.py
+	$(BIN)/python benchmarks/from_onnx.py
 	$(BIN)/python benchmarks/single_ops.py
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/figures.py

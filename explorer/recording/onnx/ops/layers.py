@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import sympy
 import torch
 from torch.nn import functional
 
+from explorer.recording.geometry import plain_number
 from explorer.recording.onnx import sizes
 from explorer.recording.onnx.nodes import OnnxNode
 from explorer.recording.onnx.ops.registry import Number, Tensor, along, axis_of, converts, widened
@@ -32,7 +34,10 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 def linear(x: torch.Tensor, matrix: torch.Tensor, bias: Tensor = None) -> torch.Tensor:
     depth = sizes.common_size(x.shape[-1], matrix.shape[0])
-    rows = reshaped(x, [math.prod(x.shape[:-1]), depth])
+    x = sizes.with_size(x, -1, depth)
+    # PyTorch's view is one value for all who take it, so that their matmuls can be merged.
+    is_plain = all(sympy.sympify(plain_number(n)).is_Atom for n in x.shape)
+    rows = x.flatten(0, -2) if is_plain and x.dim() > 2 else sizes.flattened(x, -1)
     matrix = sizes.with_size(matrix, 0, depth)
     y = rows @ matrix if bias is None else torch.addmm(bias, rows, matrix)
     return reshaped(y, [*x.shape[:-1], matrix.shape[1]])
