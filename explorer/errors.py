@@ -8,6 +8,11 @@ class ExplorerError(Exception):
     """Base of every error that explorer raises on purpose."""
 
 
+def first_line(error: BaseException) -> str:
+    """Returns the start of an error's message, to be quoted in another message."""
+    return str(error).strip().partition("\n")[0].rstrip(":")[:300] or type(error).__name__
+
+
 class Mismatch(NamedTuple):
     """One way in which a call differs from the traced one."""
 
@@ -34,49 +39,42 @@ class CompileError(ExplorerError):
     """The compiler rejected a graph, crashed or ran out of time."""
 
 
-class MlirError(CompileError):
+class _NoTraceback:
+    def _render_traceback_(self) -> list[str]:
+        """Shows only the message in IPython. Python's frames would hide the line that it quotes."""
+        return [f"{type(self).__name__}: {self}"]
+
+
+class MlirError(_NoTraceback, CompileError):
     """MLIR that does not parse or verify. `line` and `column` count from 1; 0 is unknown."""
 
     def __init__(self, message: str, line: int = 0, column: int = 0) -> None:
         super().__init__(message)
         self.line, self.column = line, column
 
-    def _render_traceback_(self) -> list[str]:
-        """Shows only the message in IPython. Python's frames would hide an error in the MLIR."""
-        return [f"MlirError: {self}"]
 
-
-class ScheduleError(CompileError):
+class ScheduleError(_NoTraceback, CompileError):
     """A step of a schedule cannot apply. `step` is its name, and `line` its line in a script."""
 
     def __init__(self, message: str, step: str = "", line: int = 0) -> None:
         super().__init__(message)
         self.step, self.line = step, line
 
-    def _render_traceback_(self) -> list[str]:
-        return [f"ScheduleError: {self}"]
-
 
 class PassError(CompileError):
     """A user's pass or rewrite is malformed, has raised, or has made an invalid graph."""
 
 
-class KernelError(CompileError):
+class KernelError(_NoTraceback, CompileError):
     """A kernel in Python cannot be compiled. `line` is the line at fault, or 0."""
 
     def __init__(self, message: str, line: int = 0) -> None:
         super().__init__(message)
         self.line = line
 
-    def _render_traceback_(self) -> list[str]:
-        return [f"KernelError: {self}"]
 
-
-class SimulationError(ExplorerError):
+class SimulationError(_NoTraceback, ExplorerError):
     """A simulated kernel has a mistake, such as a race, or is too large to simulate."""
-
-    def _render_traceback_(self) -> list[str]:
-        return [f"SimulationError: {self}"]
 
 
 class DeviceError(ExplorerError):

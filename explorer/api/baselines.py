@@ -11,6 +11,7 @@ from explorer.analysis.numerics.closeness import tolerance_for
 from explorer.analysis.numerics.edit_bisection import EditHistory, GuiltyEdit, Outputs
 from explorer.analysis.numerics.verify import Verification
 from explorer.analysis.trials import Trial
+from explorer.api.opened.calls import as_host_tensor
 from explorer.api.unit import Baseline, Unit
 from explorer.errors import ExplorerError
 from explorer.execution.run import Executable
@@ -58,10 +59,4 @@ def _tensors_in(result: Any) -> list[torch.Tensor]:
     """Returns the tensors, arrays and numbers in a nested result, as tensors."""
     leaves: list[Any] = []
     flatten(result, lambda x: hasattr(x, "__array__") or isinstance(x, int | float), leaves)
-    return [_as_tensor(x) for x in leaves]
-
-
-def _as_tensor(leaf: Any) -> torch.Tensor:
-    if isinstance(leaf, torch.Tensor):
-        return leaf.detach().cpu()
-    return torch.as_tensor(leaf.__array__().copy() if hasattr(leaf, "__array__") else leaf)
+    return [as_host_tensor(x) for x in leaves]

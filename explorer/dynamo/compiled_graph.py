@@ -23,6 +23,7 @@ from explorer.errors import (
     GuardError,
     PassError,
     ScheduleError,
+    first_line,
 )
 from explorer.execution.call import call
 from explorer.execution.expanded_arguments import ExpandedArguments
@@ -93,7 +94,7 @@ class CompiledFxGraph:
                 try:
                     return self._run(variant, args, sizes, (), started)
                 except GuardError as error:
-                    changes = (_first_line(error),)
+                    changes = (first_line(error),)
         if self._refusal:
             return self._in_eager(args, self._refusal)
         try:
@@ -110,7 +111,7 @@ class CompiledFxGraph:
             try:
                 return self._run(new, args, new.capture.sizes_for(args) or {}, changes, started)
             except GuardError as error:
-                refusal = _first_line(error)
+                refusal = first_line(error)
         return self._in_eager(args, refusal)
 
     def _new_variant(self, args: Sequence[Any]) -> _Variant:
@@ -191,16 +192,12 @@ class CompiledFxGraph:
         return results
 
 
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0].rstrip(":")
-
-
 def _reason(error: Exception) -> str:
     if isinstance(error, NotARegion):  # whose remedy is to come here
         return error.problem
     if isinstance(error, ExplorerError):
         return str(error)
-    return f"recording or compiling it raised {type(error).__name__}: {_first_line(error)}"
+    return f"recording or compiling it raised {type(error).__name__}: {first_line(error)}"
 
 
 def _result(result: Result, outputs: Sequence[Buffer], sizes: Sizes) -> Any:

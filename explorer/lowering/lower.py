@@ -79,7 +79,7 @@ class Lowering:
     def lower_as_kernel(
         self, op: Op, needed: Collection[Value], kernel: Kernel
     ) -> tuple[list[Op], dict[Value, Value]]:
-        """As `lower`, with a kernel in Python in the op's place."""
+        """Lowers a call of the Python kernel in the op's place."""
         is_static = all(x.type.is_static for x in op.operands)
         symbols = None if is_static else self._symbols
         return self.lower(call_in_place_of(kernel, op, needed, symbols), needed)

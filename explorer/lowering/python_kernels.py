@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from explorer.errors import KernelError
+from explorer.errors import KernelError, first_line
 from explorer.graph import Op, Sizes, TensorType, Value, leaves, map_arguments, map_leaves, resolve
 from explorer.language.calls import call_reference
 from explorer.language.kernel import Kernel
@@ -33,7 +33,7 @@ def call_in_place_of(
     try:
         results, _ = kernel.result_types(types, parameters, symbols)
     except KernelError as error:
-        raise CannotLower(str(error).partition("\n")[0]) from None
+        raise CannotLower(first_line(error)) from None
     wanted = op.results[: len(results)]
     if results != tuple(x.type for x in wanted):
         ours, theirs = (", ".join(map(str, x)) for x in (results, (x.type for x in op.results)))

@@ -9,6 +9,7 @@ import itertools
 import os
 import re
 import sys
+import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -304,6 +305,13 @@ def _settings(module: torch.nn.Module) -> str:
             return module.extra_repr()
     except Exception:  # a description is not worth failing a trace for
         return ""
+
+
+def raised_at(error: Exception) -> Source:
+    """Returns the user's frames in an error's traceback."""
+    steps = ((frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__))
+    own = (x for x in steps if not is_hidden_file(x[0].co_filename))
+    return Source(tuple(frame_at(code.co_filename, code, line) for code, line in own))
 
 
 def frame_at(file: str, code: CodeType, line: int) -> Frame:

@@ -16,7 +16,7 @@ import torch
 from explorer import forks
 from explorer.compiler.toolchain import BinaryFormat, toolchain_of
 from explorer.compiler.upstream import client as upstream
-from explorer.errors import CompileError, DeviceError
+from explorer.errors import CompileError, DeviceError, first_line
 from explorer.graph.names import did_you_mean
 from explorer.runtime.drivers import other_gpus, subnormals
 from explorer.runtime.drivers.session import Session
@@ -110,7 +110,7 @@ def open_device(wanted: str | Device | None = None) -> Device:
                 _opened[name] = _OPENERS[kind](name, int(index or 0))
             except (ImportError, RuntimeError, ValueError) as error:
                 remedy = f" {_VULKAN_REMEDY}" if kind == "vulkan" else ""
-                reason = str(error).strip().partition("\n")[0]
+                reason = first_line(error)
                 raise DeviceError(
                     f"The {name} device cannot be opened: {reason}.{remedy}"
                 ) from None

@@ -70,7 +70,7 @@ def register(shell: Any) -> None:
 
 
 def _execute(shell: Any, cell: str) -> Any:
-    """The value of the last line. `shell.run_cell` would hide an exception from Run All."""
+    """Returns a cell's last value. `shell.run_cell` would hide an exception from Run All."""
     source = shell.transform_cell(cell)
     name = shell.compile.cache(source, shell.displayhook.prompt_count, raw_code=cell)
     tree = ast.parse(source, name)

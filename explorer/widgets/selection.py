@@ -46,7 +46,7 @@ def for_browser(selection: Selection | None, graph: Graph) -> Link | None:
 
 
 def of_line(graph: Graph, line: int, file: str | None) -> Selection:
-    """With no `file`, the one that makes most ops on a line of that number."""
+    """Selects a line's ops. With no `file`, it takes the file whose line has the most."""
     places: dict[str, set[int]] = {}
     others = set()
     for handle, op in enumerate(graph.linked_ops):
@@ -70,7 +70,7 @@ def of_parameter(graph: Graph, name: str) -> Selection:
 
 
 def of_op(graph: Graph, op: Any) -> Selection:
-    """`op` is a handle, an op's name, an op of any stage, a dispatch or a row of a profile."""
+    """Selects by a handle, an op's name, an op of any stage, a dispatch or a profile's row."""
     handles = links.select(graph, op=op)
     if not handles or max(handles) >= len(graph.linked_ops):
         raise ExplorerError(f"No recorded op of this graph stands behind {op!r}.")

@@ -104,7 +104,7 @@ class Explorer(SyncedWidget):
 
     @property
     def program(self) -> Any:
-        """For the chosen device and level. It is compiled now if it has not been."""
+        """The program for the chosen device and level, which is compiled on first use."""
         return self._state.program()
 
     @property
@@ -177,7 +177,7 @@ class Explorer(SyncedWidget):
             self._run([open_device(name).name for name in devices or [self.device]])
 
     def part(self, view: str) -> Part:
-        """One view as a widget of its own, such as "graph" or "ir:linalg", linked to this one."""
+        """Returns a view, such as "graph" or "ir:linalg", as a widget linked to this one."""
         return Part(self, view)
 
     def save_html(self, path: str | os.PathLike[str], *, values: bool = False) -> None:
@@ -415,10 +415,10 @@ class Explorer(SyncedWidget):
     # For the browser
 
     def serve(self, request: protocol.Request, reply: Reply) -> None:
-        """What changes the workload is done at once and in order; the rest in the background."""
+        """Answers a request: at once if it changes the workload, or else in the background."""
         if isinstance(request, protocol.Immediate):
             reply(lambda: self._answer(request))
-        elif isinstance(request, protocol.Retrace) and not cells.is_one_running():
+        elif isinstance(request, protocol.Retrace) and not cells.is_cell_running():
             with cells.between(lambda: None):
                 reply(lambda: self._answer(request))
         else:

@@ -175,7 +175,7 @@ class Evaluator:
         self, function: Any, leaf: Callable[[Evaluator, Any], Integer], workgroups: Shape,
         threads: Shape,
     ) -> Integer:  # fmt: skip
-        """As `count`, for a kernel that each thread of each workgroup runs."""
+        """Sums `leaf` over a kernel's ops, for every thread of every workgroup."""
         loops = []
         for kind, counts in (("workgroup", workgroups), ("thread", threads)):
             for axis, count in enumerate((*counts, 1, 1, 1)[:3]):

@@ -63,7 +63,7 @@ class Allocations(NamedTuple):
 
 
 def launches(compilation: Compilation, graph: Graph) -> list[Launch]:
-    """Where no kernel is compiled apart, each outermost loop nest counts as one."""
+    """Returns the kernel launches: dispatches, or outermost loop nests if none are outlined."""
     if compilation.toolchain.outlines_kernels:
         return list(_dispatches(compilation, graph))
     return list(_loop_nests(compilation))

@@ -116,7 +116,7 @@ class _Error(NamedTuple):
     def of(
         cls, result: torch.Tensor, eager: torch.Tensor, precise: torch.Tensor, tolerance: Tolerance
     ) -> _Error:
-        """Where eager or the precise run is not finite, eager's own value counts as the truth."""
+        """Measures the error against `precise`, or against eager where either is not finite."""
         truth = precise.where(eager.isfinite() & precise.isfinite(), eager.to(precise.dtype))
         same = (result == truth) | (result.isnan() & truth.isnan())
         distance = _distance(result, truth).masked_fill(same, 0)

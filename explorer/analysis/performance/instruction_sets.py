@@ -40,7 +40,7 @@ def _arm_flops(line: str, setting: str) -> int:
 
 
 def _riscv_flops(line: str, setting: str) -> int:
-    """With registers of 256 bits, as the target has them."""
+    """Returns an instruction's FLOPs, for the target's 256-bit vector registers."""
     found, lanes = _FLOAT.match(line), 1
     if found and found[1] and (form := re.search(r"(\w+), e(\d+), m(f?)(\d)", setting)):
         bits = 256 // int(form[4]) if form[3] else 256 * int(form[4])

@@ -24,7 +24,7 @@ class KernelTimes(NamedTuple):
 def measure_kernels(
     module: Any, name: str, inputs: Sequence[Any], dispatches: Sequence[Dispatch], calls: int
 ) -> KernelTimes:
-    """The first of the `calls` only warms the device up."""
+    """Times each dispatch. The first of the `calls` only warms the device up."""
     if not dispatches:
         return KernelTimes([], [], {})
     if isinstance(module, JitModule):  # it gives durations only
@@ -58,7 +58,7 @@ def measure_kernels(
 
 
 def _row(dispatch: Dispatch, seconds: float, runs: int | None) -> Row:
-    """`runs` is how often the dispatch was seen to run, which the data may have decided."""
+    """Returns a dispatch's row. `runs` is its observed launch count, which may depend on data."""
     work = dispatch if runs is None or dispatch.runs is not None else dispatch.each.times(runs)
     return Row(dispatch.name, seconds, dispatch.ops, work.flops, work.bytes, dispatch)
 

@@ -55,7 +55,7 @@ class Cost(Tabular):
 
     @classmethod
     def of(cls, program: ProgramIr, plan: Plan, recording: Recording, given: Sizes) -> Cost:
-        """A dynamic size that is not `given` is that of the traced example."""
+        """Predicts a call's cost. A dynamic size that is not `given` is the traced example's."""
         dims = (dim for value in recording.graph.inputs for dim in value.type.shape)
         symbols = {symbol for dim in dims if is_symbolic(dim) for symbol in dim.free_symbols}
         sizes = {x: n for x, n in recording.examples.items() if x in symbols} | dict(given)

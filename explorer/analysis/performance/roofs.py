@@ -57,7 +57,7 @@ class Roofs(NamedTuple):
 
 
 def roofs_of(device: Device, remeasure: bool = False) -> Roofs:
-    """A device that runs on the CPU, such as a software Vulkan driver, has the CPU's roofs."""
+    """Returns a device's roofline limits. A software Vulkan driver has the CPU's."""
     gpu = device.target.gpu
     if device.shares_memory or not device.runs_vmfb or (gpu and gpu.kind == "cpu"):
         device = open_device("cpu")
@@ -92,7 +92,7 @@ def measure(device: Device) -> Roofs:
 
 
 def _fma_chains() -> str:
-    """Each chain starts from another number, so the compiler cannot merge them."""
+    """Returns MLIR for independent FMA chains, with distinct seeds so that none are merged."""
     lines = []
     for chain in range(_CHAINS):
         lines.append(f"%s{chain}_0 = arith.constant {chain + 1}.0 : f32")

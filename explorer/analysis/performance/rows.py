@@ -181,7 +181,7 @@ def _kernel_kind(dispatch: Dispatch) -> str:
 
 
 def _label(row: Row) -> str:
-    """The number is the dispatch's, so two kernels of one op have different labels."""
+    """Labels a row with its dispatch's number, which tells two kernels of one op apart."""
     dispatch = (row.repeats or (row,))[0].dispatch
     assert dispatch
     kind = _kernel_kind(dispatch)

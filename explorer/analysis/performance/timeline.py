@@ -66,7 +66,7 @@ def _module_slices(spans: Sequence[Span], depth: int = 0) -> Iterator[dict[str, 
 
 
 def _slice(name: str, track: int, start: float, end: float) -> dict[str, Any]:
-    """The format counts microseconds. Rounding both ends keeps nested slices nested."""
+    """Returns a trace event, in microseconds. Rounding both ends keeps nested slices nested."""
     first, last = round(start * 1e9), round(end * 1e9)
     times = {"ts": first / 1000, "dur": (last - first) / 1000}
     return {"ph": "X", "name": name, "pid": 1, "tid": track, **times}

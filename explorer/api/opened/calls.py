@@ -21,7 +21,7 @@ def in_order(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any
         message = f"The inputs are {', '.join(names)}, and the call names {', '.join(kwargs)}."
         raise GuardError(message, [Mismatch("structure", "", tuple(rest), tuple(kwargs))])
     given = [*args, *(kwargs[name] for name in rest if kwargs)]
-    return [x if isinstance(x, int | float) else _as_tensor(x) for x in given]
+    return [x if isinstance(x, int | float) else as_host_tensor(x) for x in given]
 
 
 def function_for(functions: Functions, given: Sequence[Any]) -> str:
@@ -54,7 +54,7 @@ def require_equal_sizes(declared: Graph, given: Sequence[Any]) -> None:
                 raise GuardError(message, [Mismatch("size", name, known, size)])
 
 
-def _as_tensor(argument: Any) -> torch.Tensor:
+def as_host_tensor(argument: Any) -> torch.Tensor:
     try:
         is_array = hasattr(argument, "__array__") and not torch.is_tensor(argument)
         tensor = torch.as_tensor(argument.__array__().copy() if is_array else argument)

@@ -284,7 +284,7 @@ class Machine:
     def _loop(
         self, op: KernelOp, carried: list[Tracked], iterations: Iterable[tuple[list[Tracked], Any]]
     ) -> None:
-        """Each iteration has the counter, if there is one, and the threads that it is for."""
+        """Runs a loop. Each of `iterations` has its counter, if any, and its active threads."""
         outer, entered = self._active, self._count
         (block,), until = op.blocks, op.attributes.get("until")
         self._loops.append(op)

@@ -98,7 +98,7 @@ class RewriteDriver:
             self._nearest = nearness, op, reason
 
     def _values_of(self, node: EditableOp) -> list[Value]:
-        """Returns the op's results that are used, and then the product inside an `addmm`."""
+        """Returns the op's results that are used, and then the matmul inside an `addmm`."""
         used = [x for x in node.results if self._graph.is_used(x)]
         term = self._terms.of(used[0]) if used else None
         return used + [x for x in (term.op.operands if term else ()) if x in self._terms.inner]
@@ -257,7 +257,7 @@ class RewriteDriver:
         return self._recordings[key]
 
     def _holder(self, value: Value) -> Value:
-        """Returns the graph's own value for a result: for a product inside `addmm`, the sum."""
+        """Returns the graph's own value for a result: for a matmul inside `addmm`, the sum."""
         if (matmul := self._terms.inner.get(value)) is None:
             return value
         users = self._graph.users[matmul.args[0]]

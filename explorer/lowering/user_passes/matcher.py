@@ -149,7 +149,7 @@ class SketchMatcher(_PatternMatcher):
         return self.graph.chain(thing, keeps_elements)[-1], thing.type
 
     def _constant(self, wanted: Any, found: Any, state: MatchState) -> MatchState | None:
-        """Where the sketch has a parameter's made-up number, the graph's is a candidate for it."""
+        """Matches a constant, and notes its value as a candidate for a pattern's parameter."""
         candidates = dict(state.candidates)
         for position, number in enumerate(self.sketch.arguments):
             if type(number) is not Value and any(are_equal(x, number) for x in leaves(wanted)):

@@ -12,7 +12,7 @@ from explorer.recording.tracing.trace import Recording
 
 
 def explained(error: GuardError, recording: Recording, given: Mapping[str, Any]) -> GuardError:
-    """`given` has the call's arguments by name."""
+    """Restates a guard's failure in the file's terms. `given` has the arguments by name."""
     assert recording.file
     signature = recording.signature
     names = {signature.types[n].shape[axis]: x for (n, axis), x in recording.size_names.items()}

@@ -163,7 +163,7 @@ def _as_while_loop(run: Run, trips: Any, go: Any, state: loops.Tensors) -> list[
 
 
 def _as_scan(run: Run, trips: Any, go: Any, state: loops.Tensors) -> list[Any]:
-    """Stacked outputs need the number of iterations beforehand, so the loop may not end early."""
+    """Records a Loop with stacked outputs as a scan, which needs its trip count beforehand."""
 
     def step(n: torch.Tensor, state: loops.Tensors, _: Any) -> tuple[Any, Any]:
         goes_on, *results = run("body", n, go, *state)

@@ -13,11 +13,10 @@ import torch
 from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
-from explorer.errors import ExplorerError
+from explorer.errors import ExplorerError, first_line
 from explorer.graph import is_symbolic
 from explorer.recording.geometry import plain_number
 from explorer.recording.onnx import tensors, values
-from explorer.recording.onnx.file import first_line
 from explorer.recording.onnx.nodes import OnnxNode, without_notes
 
 
@@ -27,7 +26,7 @@ class ResultType(NamedTuple):
 
 
 def type_proto(value: Any) -> Any:
-    """A dynamic size is named by its expression."""
+    """Returns a value's `TypeProto`, in which a dynamic size is named by its expression."""
     if value is None:
         return onnx.TypeProto()
     if isinstance(value, list):
@@ -37,12 +36,12 @@ def type_proto(value: Any) -> Any:
 
 
 def is_embedded(value: Any) -> bool:
-    """Shape inference can read an input only if it is an initializer."""
+    """Returns whether a value becomes an initializer, so that shape inference can read it."""
     return isinstance(value, values.Constant) and value.size <= values.SMALL and not value.is_weight
 
 
 def model_of(node: OnnxNode, given: Mapping[str, Any], functions: Iterable[Any] = ()) -> Any:
-    """`given` has a value for each name that the node reads."""
+    """Returns a model of just this node. `given` has a value for each name that it reads."""
     if any(x is None or isinstance(x, list) for x in given.values()):
         raise ExplorerError(
             f"{node.op} is not supported for a sequence or an optional whose contents are known "
@@ -81,7 +80,7 @@ def result_types(node: OnnxNode, model: Any, given: Mapping[str, Any]) -> list[R
 
 
 def _with_sample_integers(model: Any, given: Mapping[str, Any]) -> list[ResultType | None]:
-    """ONNX infers no shape from a length that is unknown, though any length tells the rank."""
+    """Infers types with samples for unknown integer inputs, since any length tells the rank."""
     sample = onnx.ModelProto()
     sample.CopyFrom(model)
     for name in (x.name for x in model.graph.input):
@@ -100,7 +99,7 @@ def _with_sample_integers(model: Any, given: Mapping[str, Any]) -> list[ResultTy
 
 
 def _rank(node: OnnxNode, x: Any = None, axes: Any = None, *_: Any) -> int | None:
-    """ONNX infers no shape for unknown axes, though their number tells the rank."""
+    """Returns the result's rank from the number of axes, whose values ONNX would need to know."""
     is_reduction = node.op.startswith("Reduce")
     if not (is_reduction or node.op in ("Squeeze", "Unsqueeze")) or axes is None:
         return None

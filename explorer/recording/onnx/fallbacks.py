@@ -37,7 +37,7 @@ class Fallbacks:
     def record(
         self, body: Body, node: OnnxNode, found: Mapping[str, Any], need: NeedsHost, functions: Any
     ) -> list[Any]:
-        """`found` has the values so far, and `functions` the FunctionProtos that may be called."""
+        """Records the node as a host op. `found` has the values so far, by name."""
         tracer, given = active_tracer(), {name: found[name] for name in node.reads}
         assert tracer
         attributes = (x.SerializeToString() for x in node.proto.attribute)

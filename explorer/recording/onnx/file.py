@@ -11,7 +11,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper
 
-from explorer.errors import ExplorerError
+from explorer.errors import ExplorerError, first_line
 from explorer.files import kind_of_file
 
 _OLDEST_OPSET = 7  # Older ones broadcast by attributes, so ONNX converts them first.
@@ -36,10 +36,6 @@ def read(given: Any) -> tuple[Any, str]:
 def opsets_of(model: Any) -> dict[str, int]:
     """Returns the version of each domain that a model or a function imports."""
     return {"" if x.domain == "ai.onnx" else x.domain: x.version for x in model.opset_import}
-
-
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:300] or type(error).__name__
 
 
 def _parsed(given: Any) -> tuple[Any, Path]:

@@ -16,7 +16,7 @@ from typing import Any
 import onnx
 import torch
 
-from explorer.errors import ExplorerError, InvalidValueError, OutOfRangeError
+from explorer.errors import ExplorerError, InvalidValueError, OutOfRangeError, first_line
 from explorer.graph import Scope, Source
 from explorer.graph.names import join_path, unique
 from explorer.recording import torch_private
@@ -25,7 +25,6 @@ from explorer.recording.host import as_nested
 from explorer.recording.onnx import evaluator, tensors, values
 from explorer.recording.onnx.control_flow import CONTROL_FLOW
 from explorer.recording.onnx.fallbacks import Fallbacks, NeedsHost
-from explorer.recording.onnx.file import first_line
 from explorer.recording.onnx.nodes import Body, OnnxNode, Reader, function_key
 from explorer.recording.onnx.ops.registry import CONVERTERS, convert
 from explorer.recording.onnx.patterns import Matcher
@@ -71,7 +70,7 @@ class OnnxInterpreter:
         outer: Mapping[str, Any] | None = None,
         caller: Source | None = None,
     ) -> list[Any]:
-        """A subgraph sees the `outer` values. The nodes of a function are inside its `caller`."""
+        """Returns a graph's outputs. A subgraph sees `outer`, and a function has a `caller`."""
         given = [*map(self._held, inputs), *[None] * len(body.inputs)]
         own = dict(zip(body.inputs, given, strict=False))
         found = collections.ChainMap(own, outer or {})  # type: ignore[arg-type]
@@ -254,7 +253,7 @@ class OnnxInterpreter:
         return [next(results) if name else None for name in node.outputs]
 
     def _call_function(self, node: OnnxNode, inputs: Sequence[Any]) -> list[Any]:
-        """Each call of one of the file's own functions is a module, of the function's name."""
+        """Runs one of the file's local functions, as a module with the function's name."""
         function, body = self._functions[function_key(node.proto)]
         if self._depth > _MAX_CALL_DEPTH:
             raise ExplorerError(

@@ -28,7 +28,7 @@ _MAX_ATTEMPTS = 100
 
 @recursion.with_headroom
 def record_onnx(given: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Recording:
-    """With no inputs, each size that the file leaves open is dynamic."""
+    """Records a file or a `ModelProto`. With no inputs, each size left open is dynamic."""
     model, name = file.read(given)
     reader, examples, initializers = Reader(name), sizes.Examples(), Initializers()
     body, functions = reader.model(model)

@@ -56,7 +56,7 @@ def _noted(node: Any) -> tuple[Scope, ...]:
 
 
 def _paths(nodes: Sequence[Any]) -> list[Path]:
-    """ONNX Runtime's quantizer names a node after its input, though it belongs to its readers."""
+    """Returns each node's module path. A node that a quantizer added belongs with its readers."""
     paths = [tuple(filter(None, node.name.split("/")[:-1])) for node in nodes]
     readers = collections.defaultdict(list)
     for node, path in zip(nodes, paths, strict=True):

@@ -154,7 +154,7 @@ def _centred(m: Matcher, name: str) -> str:
 
 
 def _layer_norm(m: Matcher, name: str) -> Record:
-    """(x - mean) / sqrt(variance + epsilon), perhaps times a weight and plus a bias."""
+    """Matches (x - mean) / sqrt(variance + epsilon), perhaps times a weight and plus a bias."""
     weight = bias = None
     if m.is_op(name, "Add"):
         name, bias = m.either_order(name, "Add", lambda x: m.is_op(x, "Mul"))
@@ -175,7 +175,7 @@ def _layer_norm(m: Matcher, name: str) -> Record:
 
 
 def _gelu(m: Matcher, name: str) -> Record:
-    """x / 2 * (1 + erf(x / sqrt(2))), or its approximation by tanh."""
+    """Matches x / 2 * (1 + erf(x / sqrt(2))), or its approximation by tanh."""
     factors, scale = m.factors(name, most=2)
     _require(len(factors) == 2 and scale == 0.5)
 
@@ -208,7 +208,7 @@ def _silu(m: Matcher, name: str) -> Record:
 
 
 def _attention(m: Matcher, name: str) -> Record:
-    """softmax(query @ key.mT * scale + mask) @ value, with each of them split into heads."""
+    """Matches softmax(query @ key.mT * scale + mask) @ value, each split into heads."""
     weights, value = m.inputs(name, "MatMul")
     is_cleared = None
     if m.is_op(weights, "Where"):

@@ -11,10 +11,9 @@ import torch
 from onnx import TensorProto, helper
 from onnx.reference import ReferenceEvaluator
 
-from explorer.errors import ExplorerError
+from explorer.errors import ExplorerError, first_line
 from explorer.recording.host import as_nested
 from explorer.recording.onnx import require, tensors, values
-from explorer.recording.onnx.file import first_line
 from explorer.recording.tracing import arguments
 from explorer.recording.tracing.tracer import real_values
 

@@ -124,7 +124,7 @@ class _Undecided(Exception):
 
 
 def _exact(element: Any) -> Any:
-    """Only small multiples of 1/64 are followed, since floats compute those without rounding."""
+    """Converts to sympy. A float must be a small multiple of 1/64, on which nothing rounds."""
     if isinstance(element, float):
         if not (abs(element) < 2**16 and (element * 64).is_integer()):
             raise _Undecided

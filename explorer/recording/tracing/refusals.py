@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import re
-import traceback
 from collections.abc import Iterator
 
 from explorer.errors import ExplorerError
 from explorer.graph import Source
-from explorer.recording.provenance import frame_at, is_hidden_file
+from explorer.recording.provenance import raised_at
 
 # PyTorch's messages for what it can do with a real tensor, but not with a recorded one.
 NO_MEMORY = re.compile("data is not allocated|invalid python storage|access data pointer of Tensor")
@@ -27,7 +26,7 @@ def explained(source: Source | None = None) -> Iterator[None]:
     try:
         yield
     except ExplorerError as error:
-        line = (source or _raised_at(error)).excerpt()
+        line = (source or raised_at(error)).excerpt()
         if line and len(error.args) == 1 and not _HAS_A_LINE.search(str(error)):
             error.args = (f"{error}\n{line}",)
         raise
@@ -36,12 +35,6 @@ def explained(source: Source | None = None) -> Iterator[None]:
             if pattern.search(str(error)):
                 raise ExplorerError(
                     f"This line {problem}. Put it in a function marked @explorer.python_op, which "
-                    f"is given real tensors.\n{(source or _raised_at(error)).excerpt()}"
+                    f"is given real tensors.\n{(source or raised_at(error)).excerpt()}"
                 ) from error
         raise
-
-
-def _raised_at(error: Exception) -> Source:
-    steps = ((frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__))
-    own = (x for x in steps if not is_hidden_file(x[0].co_filename))
-    return Source(tuple(frame_at(code.co_filename, code, line) for code, line in own))

@@ -7,7 +7,7 @@ import os
 import warnings
 from dataclasses import dataclass
 
-from explorer.errors import DeviceError
+from explorer.errors import DeviceError, first_line
 from explorer.processes import ChildFailed, Worker
 from explorer.runtime.drivers import self_test
 from explorer.runtime.drivers.remote import RemoteSession
@@ -58,7 +58,7 @@ class Discovery:
         try:
             return Usable(self_test.tested(gpu, connect), connect, connect())
         except (DeviceError, RuntimeError) as error:
-            return str(error).strip().partition("\n")[0].rstrip(".")
+            return first_line(error).rstrip(".")
 
 
 def _listed() -> list[Gpu]:

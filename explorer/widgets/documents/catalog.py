@@ -52,7 +52,7 @@ def make(state: ViewState, key: DocumentKey) -> Document:
 
 
 def overview(state: ViewState) -> Document:
-    """All that the browser needs to name and link a selection."""
+    """Returns all that the browser needs to name and link a selection."""
     workload, graph = state.workload, state.workload.graph
     used_by, is_module = users(graph), isinstance(workload.model, torch.nn.Module)
     errors = workload.opened.errors if workload.opened else ()
@@ -271,7 +271,7 @@ def _statistics(state: ViewState) -> Document:
 
 
 def _summary(data: torch.Tensor | Buffer | None) -> tuple[str, str]:
-    """The mean with its deviation, and the range."""
+    """Formats a tensor's mean with its deviation, and its range."""
     tensor = data.to_host() if isinstance(data, Buffer) else data
     if tensor is None or tensor.device.type != "cpu" or not tensor.numel():
         return "–", ""
@@ -284,7 +284,7 @@ def _summary(data: torch.Tensor | Buffer | None) -> tuple[str, str]:
 
 
 def _value(state: ViewState, handles: list[int], inputs: list[int]) -> Document:
-    """Of a selected input, or else the last of the selected ops, or else of all."""
+    """Describes the value of a selected input, or else of the last selected op, or of all ops."""
     values, graph = state.values(), state.workload.graph
     with state.reading("Drawing the value"):
         named = inputs and values.at(parameter=graph.names[graph.inputs[inputs[0]]])

@@ -15,7 +15,7 @@ from explorer.drawing import Figure, FitWarning
 from explorer.drawing.options import DrawOptions, NotInGraph
 from explorer.drawing.structure.regions import with_regions_opened
 from explorer.drawing.structure.vertices import AnnotatedGraph
-from explorer.errors import ExplorerError, MlirError
+from explorer.errors import ExplorerError, MlirError, first_line
 from explorer.widgets.documents import figure_edits
 from explorer.widgets.frontend.protocol import FigureSettings, GraphDocument
 from explorer.widgets.frontend.views import Feature
@@ -75,7 +75,7 @@ def figure(state: ViewState, stage: str, theme: str, options: Mapping[str, Any])
 def before_and_after(
     state: ViewState, passes: Sequence[Pass], step: int, theme: str
 ) -> dict[str, Any]:
-    """A pass's dump is read as any other MLIR is, so it can be the code of one kernel."""
+    """Draws the IR before and after a pass. It may be the code of a single kernel."""
 
     def svg(texts: Sequence[str]) -> str:
         stage = open_mlir(f"\n{SEPARATOR}\n".join(texts) + "\n")
@@ -87,7 +87,7 @@ def before_and_after(
         try:
             return {"svgs": list(map(svg, zip(*passes[step].changes, strict=True)))}
         except MlirError as error:
-            reason = str(error).partition("\n")[0]
+            reason = first_line(error)
             raise ExplorerError(
                 f"What this pass works on is no MLIR by itself ({reason})."
             ) from None
@@ -102,7 +102,7 @@ def _needs_program(overlays: list[str]) -> bool:
 
 
 def still(state: ViewState) -> Figure:
-    """For readers with no kernel, who cannot pan: no higher than the widget, if that is legible."""
+    """Draws the static figure for readers with no kernel, shrunk to fit if it stays legible."""
     stage = state.workload.first_stages[-1]
     natural = figure(state, stage, "light", {"wrap": True})
     if natural.height <= _STILL[1]:
@@ -112,14 +112,14 @@ def still(state: ViewState) -> Figure:
 
 
 def _with_layout(options: Mapping[str, Any]) -> dict[str, Any]:
-    """A pane can be scrolled, so only a figure that must fit a page is wrapped into columns."""
+    """Adds layout options. A pane scrolls, so only a figure that must fit a page is wrapped."""
     return dict(options) if "fit" in options else {"wrap": bool(options.get("callouts")), **options}
 
 
 def graph_document(
     state: ViewState, stage: str, theme: str, options: FigureSettings
 ) -> GraphDocument:
-    """With a `compact` form too, if a strip too long for the pane fits it when cut into columns."""
+    """Draws a stage's graph, and a `compact` form if cutting it into columns makes it fit."""
     try:
         strip = figure(state, stage, theme, options)
     except NotInGraph as error:  # it was named in another stage, or in an earlier trace

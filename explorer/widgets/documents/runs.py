@@ -24,7 +24,7 @@ _EDGE = 3  # values shown at each end of a dimension
 
 
 def side_by_side(states: Sequence[ViewState]) -> Iterator[Results]:
-    """What the results view shows, each time that there is more of it."""
+    """Runs each state's program, and yields the results view's content as it grows."""
     cards: list[RunCard] = []
     results = Results(runs=cards)
     programs = []
@@ -45,7 +45,7 @@ def side_by_side(states: Sequence[ViewState]) -> Iterator[Results]:
 
 
 def run_card(program: Any, state: ViewState) -> RunCard:
-    """The outputs and their error against eager."""
+    """Runs the program, and returns a card of its outputs and their error against eager."""
     device, call, jobs = program.device, state.inputs_for(program), state.jobs
     with jobs.between_cells(f"Running on {device.name}"):
         started = time.perf_counter()
@@ -133,7 +133,7 @@ def _not_finite(verification: Any) -> str:
 
 
 def _outdated(agreement: Agreement, stale: Sequence[str]) -> Agreement:
-    """Even outputs that match say nothing of the model as it is now."""
+    """Marks a verdict as stale, since the model has changed after it was traced."""
     blamed = agreement["handles"]
     detail = f"It differs in {few(stale)}." + (f"\n{agreement['detail']}" if blamed else "")
     return {"ok": False, "isStale": True, "summary": STALE, "detail": detail, "handles": blamed}
@@ -141,7 +141,7 @@ def _outdated(agreement: Agreement, stale: Sequence[str]) -> Agreement:
 
 @contextlib.contextmanager
 def noting_failure(card: RunCard, heading: str) -> Iterator[None]:
-    """The outputs are worth showing even if what comes after them fails."""
+    """Shows an error on the card, so that the outputs which it already has are kept."""
     try:
         yield
     except Cancelled:
@@ -151,7 +151,7 @@ def noting_failure(card: RunCard, heading: str) -> Iterator[None]:
 
 
 def preview(tensor: torch.Tensor) -> str:
-    """The corners of the first matrix in the tensor."""
+    """Formats the corners of the first matrix in the tensor."""
     if not tensor.numel():
         return ""
     leading = max(0, tensor.dim() - 2)

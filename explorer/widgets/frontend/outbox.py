@@ -36,7 +36,7 @@ class Outbox:
                 del self._replies[delivered]
 
     def take(self, awaited: Collection[str]) -> tuple[set[str], list[Message]]:
-        """The traits that have changed, and the replies that are ready."""
+        """Removes and returns the names of the changed traits, and the replies that are ready."""
         with self._lock:
             traits, self._traits = self._traits, set()
             return traits, [self._replies.pop(id) for id in awaited if id in self._replies]

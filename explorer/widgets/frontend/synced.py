@@ -155,7 +155,7 @@ def _refuse_as_closed() -> None:
 
 
 def describe_error(error: BaseException) -> Problem:
-    """An error of ours explains itself. Any other comes with its type and its traceback."""
+    """Describes an error for the browser. One that is not ours gets its type and traceback."""
     stamped: Any = {"stamp": error.stamp} if hasattr(error, "stamp") else {}
     if isinstance(error, ExplorerError):
         return {

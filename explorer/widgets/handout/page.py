@@ -129,7 +129,7 @@ def save(
 
 
 def _with_shared_handles(part: Any, lists: dict[tuple[int, ...], int]) -> Any:
-    """Each line of a kernel links to all its ops, so a long list gives way to its number."""
+    """Replaces each long list of handles with its index in `lists`, as many lines share one."""
     if isinstance(part, list | tuple):
         return [_with_shared_handles(item, lists) for item in part]
     if not isinstance(part, dict):
@@ -161,7 +161,7 @@ def _contents(traits: dict[str, Any], source: Sequence[str]) -> str:
 
 
 def _public_results(results: Results, workload: Workload) -> Results:
-    """A mismatch or an error quotes values and lines of code."""
+    """Strips the results for publishing, since mismatches and errors quote values and code."""
 
     def verdict(agreement: Agreement | None) -> Agreement | None:
         if not agreement or (agreement["ok"] and not agreement["handles"]):

@@ -32,7 +32,7 @@ class PublishedSource:
         }
 
     def excerpt(self, file: str, frames: Collection[Frame]) -> dict[int, str]:
-        """By line number. Each frame has its line, if only as a mark to link to."""
+        """Returns the text to publish, by line number. Each frame gets a line to link to."""
         name = next(iter(frames)).place.rpartition(":")[0]
         text = _Text(file, frames)
         whole: dict[int, str] = {}
@@ -90,7 +90,7 @@ class _Text:
         return title, {number: self._lines[number] for number in _span(around[-1])}
 
     def lambdas(self, frame: Frame) -> tuple[str, dict[int, str]] | None:
-        """If the line has several, any of them may be the one, so their strings are left out."""
+        """Returns the source of a frame's lambda, without strings if its line has several."""
         found = [x for x in self._at(frame.line) if isinstance(x, ast.Lambda)]
         if frame.function != "<lambda>" or not found:
             return None
@@ -102,7 +102,7 @@ class _Text:
         return "lambdas without their strings", {frame.line: f" {WITHHELD} ".join(cuts)}
 
     def line(self, frame: Frame, is_traced: bool) -> str:
-        """Empty if the line has several statements, of which only one may have made ops."""
+        """Returns a frame's code, or "" if only one of its line's statements may have made ops."""
         text, number, nodes = self._lines.get(frame.line, ""), frame.line, self._at(frame.line)
         if not self._nodes:
             if frame.function.startswith("<") or not is_traced:
@@ -116,12 +116,12 @@ class _Text:
         return indent + _without_strings(text, number, innermost[0]).strip()
 
     def _at(self, line: int) -> list[ast.stmt | ast.expr]:
-        """Outermost first."""
+        """Returns the statements and the lambdas on a line, outermost first."""
         return [node for node in self._nodes if line in _span(node)]
 
 
 def _parsed(text: str) -> list[ast.stmt | ast.expr]:
-    """The statements and the lambdas."""
+    """Returns the statements and the lambdas in the text."""
     try:
         return [x for x in ast.walk(ast.parse(text)) if isinstance(x, ast.stmt | ast.Lambda)]
     except (SyntaxError, ValueError):
@@ -133,7 +133,7 @@ def _span(node: ast.stmt | ast.expr) -> range:
 
 
 def _columns(node: ast.stmt | ast.expr, number: int) -> slice:
-    """Of the line's UTF-8, as `ast` counts them."""
+    """Returns the node's span on line `number`, in UTF-8 bytes, as `ast` counts columns."""
     start = node.col_offset if node.lineno == number else 0
     return slice(start, node.end_col_offset if node.end_lineno == number else None)
 
@@ -143,7 +143,7 @@ def _cut(text: str, number: int, node: ast.expr) -> str:
 
 
 def _without_strings(text: str, number: int, node: ast.stmt | ast.expr) -> str:
-    """The node's part of the line, and no comment."""
+    """Returns the node's part of the line, without its strings or the comment."""
     data = bytearray(text.encode())
     for string in _strings(node):
         if number in _span(string):

@@ -20,32 +20,32 @@ from IPython.core.interactiveshell import InteractiveShell
 
 _PAUSE_SECONDS = 0.1
 _RUNS_A_CELL = InteractiveShell.run_cell_async.__code__
-_turn = threading.RLock()
+_work_lock = threading.RLock()
 
 
-def is_one_running() -> bool:
-    """On another thread. Its stack tells that even of a cell that began before any widget."""
+def is_cell_running() -> bool:
+    """Returns whether a cell runs on another thread. Stacks show cells older than any widget."""
     stacks = (x for thread, x in sys._current_frames().items() if thread != threading.get_ident())
     return any(frame.f_code is _RUNS_A_CELL for x in stacks for frame, _ in traceback.walk_stack(x))
 
 
-def make_them_wait() -> None:
-    """From now on, a cell begins only once any work `between` cells is done."""
+def make_cells_wait() -> None:
+    """Makes each later cell wait for the work that is being done `between` cells."""
     if shell := get_ipython():
         shell.events.register("pre_run_cell", _wait)
 
 
 def _wait(_: Any) -> None:
-    with _turn:
+    with _work_lock:
         pass
 
 
 @contextlib.contextmanager
 def between(while_waiting: Callable[[], None]) -> Iterator[None]:
-    """`while_waiting` may raise, to give up."""
+    """Waits until no cell runs, and holds new ones back. `while_waiting` may raise to give up."""
     while True:
-        with _turn:
-            if not is_one_running():
+        with _work_lock:
+            if not is_cell_running():
                 yield
                 return
         while_waiting()

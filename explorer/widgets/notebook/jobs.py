@@ -23,10 +23,10 @@ class Jobs:
         self._thread = threading.local()
         self._tasks: list[str] = []
         self._lock = threading.Lock()
-        cells.make_them_wait()
+        cells.make_cells_wait()
 
     def start(self, job: Callable[[], None]) -> None:
-        """`job` reports its own errors."""
+        """Runs a job in the background. The job reports its own errors."""
         cancellation = self._cancellation
 
         def work() -> None:
@@ -37,7 +37,7 @@ class Jobs:
         self._pool.submit(work)
 
     def cancellable(self) -> contextlib.AbstractContextManager[None]:
-        """For work that a cell waits for, which Cancel stops too."""
+        """Lets the Cancel button stop work that a cell is waiting for."""
         return cancellable(self._cancellation)
 
     def cancel(self) -> None:
@@ -47,10 +47,10 @@ class Jobs:
 
     @contextlib.contextmanager
     def between_cells(self, description: str) -> Iterator[None]:
-        """A task that runs the model. A job waits its turn; a call from Python has it already."""
+        """Wraps a task that runs the model. A background job first waits until no cell runs."""
         with contextlib.ExitStack() as stack:
             if hasattr(self._thread, "is_job"):
-                waiting = "Waiting for the running cell" if cells.is_one_running() else description
+                waiting = "Waiting for the running cell" if cells.is_cell_running() else description
                 with self.task(waiting):
                     stack.enter_context(cells.between(check_cancelled))
             with self.task(description):

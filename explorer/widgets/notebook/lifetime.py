@@ -64,7 +64,7 @@ def _collect_if_piled_up() -> None:
 
 
 def _running_cell() -> tuple[str | None, int]:
-    """The cell's id, or its text where the front end sends none, and the number of this run."""
+    """Returns the cell's id, or its text if the front end sends none, and its execution count."""
     shell = get_ipython()
     if shell is None:
         return None, 0

@@ -28,7 +28,7 @@ class Inputs:
     is_made_up: bool = False
 
     def arrays(self, model: Any = None) -> list[tuple[str, Any]]:
-        """Each tensor, with the path by which the model reaches it."""
+        """Returns each input tensor, with the path by which the model reaches it."""
         found: list[Any] = []
         named = arguments.named(arguments.positional_names(model), self.args, self.kwargs)
         return [
@@ -47,13 +47,13 @@ class Inputs:
         return [{"name": path, **_spelling(array)} for path, array in self.arrays(model)]
 
     def changed(self, model: Any, wanted: Sequence[Sequence[str]]) -> Inputs:
-        """`wanted` has a shape and a dtype for each tensor, as the user typed them."""
+        """Returns the inputs at the `wanted` shapes and dtypes, as the user typed them."""
         pairs = zip(self.arrays(model), wanted, strict=True)
         return self.with_arrays([changed_array(path, array, *new) for (path, array), new in pairs])
 
 
 def made_up_inputs(recording: Recording) -> Inputs | None:
-    """Random floats and zero indices, for a computation that came without its inputs."""
+    """Returns random floats and zero indices, for a computation that came without inputs."""
     signature = recording.signature
     if any(isinstance(part, Container) for part in signature.expected.values()):
         return None
@@ -108,7 +108,7 @@ def changed_array(path: str, array: Any, shape: str, dtype: str) -> Any:
 
 
 def _resized(tensor: torch.Tensor, sizes: Sequence[int]) -> torch.Tensor:
-    """Made of the example's own values, so that token ids and masks stay valid."""
+    """Resizes with the example's own values, so that token ids and masks stay valid."""
     if tensor.is_meta:
         return tensor.new_empty(sizes)
     tensor = tensor.cpu()

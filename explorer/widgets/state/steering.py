@@ -29,7 +29,7 @@ class Steering(NamedTuple):
 
     @property
     def options(self) -> dict[str, Any]:
-        """For `compile` and `lower`."""
+        """The keyword arguments for `compile` and `lower`."""
         return {"flags": self.flags, "schedule": _ScheduleReader(self.schedule).schedules}
 
     @property
@@ -55,7 +55,7 @@ class Steering(NamedTuple):
             raise
 
     def keywords(self) -> str:
-        """As Python that follows a first argument."""
+        """The options as Python source, to follow the first argument of a call."""
         schedules = _spelled(self.options["schedule"]).replace("Schedule(", "explorer.Schedule(")
         flags = f", flags={shlex.split(self.flags)!r}" if self.flags.strip() else ""
         return flags + (f", schedule={schedules}" if schedules else "")

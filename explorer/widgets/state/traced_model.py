@@ -37,7 +37,7 @@ class Failure:
         return {**described, "message": f"{self._where}. {described['message']}"}
 
     def describe_in_public(self) -> Problem:
-        """With no traceback and no excerpt."""
+        """Describes the failure for a published page, with no traceback and no excerpt."""
         said = f": {self.error}".partition("\n")[0] if self.is_from_an_op else ""
         return {"message": f"{self._where}. {type(self.error).__name__}{said}"}
 
@@ -79,7 +79,7 @@ class TracedModel:
         self.failure = _failure(error, model, recording.signature.source.stack) if error else None
 
     def again(self, wanted: Sequence[Sequence[str]], mode: str) -> TracedModel:
-        """With the user's names, and always from the user's own tensors: cropping loses values."""
+        """Retraces at other shapes or dtypes, from the user's own tensors, and keeps renames."""
         traced = TracedModel(self.model, self.given.changed(self.model, wanted), mode, self)
         before, names = self.computation, traced.computation.names
         traced.new_names = self.new_names | {
@@ -91,7 +91,7 @@ class TracedModel:
         return traced
 
     def changes_since(self) -> list[str]:
-        """After a click, `verify` knows only the copy, which shares no more than its weights."""
+        """Returns the paths of the model's attributes that changed after it was copied to trace."""
         origin = self.computation.recording.origin
         ignored = (".grad", ".training") if self.mode else (".grad",)
         return [

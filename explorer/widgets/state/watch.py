@@ -38,7 +38,7 @@ class Watch:
         return not self._ended.is_set()
 
     def look(self, at_values: bool = True) -> None:
-        """A write through `.data` or NumPy shows only in the values."""
+        """Looks for changes. A write through `.data` or NumPy shows only `at_values`."""
         objects, on_change = self._objects, self._on_change()
         if objects is None or on_change is None:
             self.end()
@@ -55,7 +55,7 @@ class Watch:
             on_change()
 
     def end(self) -> bool:
-        """False if it had ended already."""
+        """Stops watching. Returns False if it had stopped already."""
         with self._ending:
             if not self.is_on:
                 return False
@@ -77,7 +77,7 @@ class Watch:
 
 
 def _tensors(objects: Snapshot) -> list[torch.Tensor]:
-    """Those whose memory can be read."""
+    """Returns the snapshot's tensors whose memory can be read."""
     return [
         x
         for x in objects.objects(torch.Tensor)

@@ -224,7 +224,7 @@ class Workload:
 
     @functools.cached_property
     def first_stages(self) -> tuple[str, ...]:
-        """Those that need no compile."""
+        """The names of the stages that need no compile."""
         specs = self.computation.first_stages if self.computation else ()
         own = (OPENED.name,) if self.unopened else tuple(spec.name for spec in specs)
         return (self.stage.name,) if self.stage else own + (self.blob or ())[:1]
@@ -341,7 +341,7 @@ def of_backend(module: LoweredModule) -> Workload:
 
 
 def of_stage(stage: Stage, call: Inputs | None) -> Workload:
-    """A stage of a program, perhaps edited, without the others."""
+    """Makes a workload of one stage of a program, which may have been edited."""
     excuse = "This view needs the whole program. Give that to explore(), in place of its stage."
     return Workload(stage.name, _STAGES, excuse, stage=stage, call=call)
 
@@ -353,7 +353,7 @@ def of_opened(stage: OpenedStage, call: Inputs | None) -> Workload:
 
 
 def of_mlir(given: str | bytes, file: str, call: Inputs | None) -> Workload:
-    """Text that does not parse can still be mended in the editor."""
+    """Makes a workload of MLIR. Text that does not parse is kept for the editor to mend."""
     try:
         return of_opened(opened(given, file), call)
     except MlirError as error:

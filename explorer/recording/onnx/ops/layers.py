@@ -1,4 +1,4 @@
-"""Matrix products, normalization and attention."""
+"""Matmuls, normalization and attention."""
 
 from __future__ import annotations
 
@@ -143,7 +143,7 @@ def _attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor = None, *, is_causal: int = 0,
     scale: float | None = None, q_num_heads: int = 0, kv_num_heads: int = 0, node: OnnxNode,
 ) -> Tensor:  # fmt: skip
-    """The plain form, which has a fused kernel. The op's function body defines all the others."""
+    """Converts plain attention, which has a fused kernel. The function body covers other forms."""
     is_plain = not any(node.outputs[1:])
     has_heads = query.dim() == 4
     if mask is not None:
@@ -166,7 +166,7 @@ def _attention(
 def _short_time_fourier(
     signal: Tensor, step: Number, window: Tensor = None, length: Number = None, onesided: int = 1
 ) -> Tensor:
-    """It is a convolution with the windowed waves, since no device has complex numbers."""
+    """Computes the STFT as a convolution with windowed waves, since no device has complex types."""
     length = window.shape[0] if length is None else length
     if not isinstance(length, int) or (signal.dim() > 2 and not sizes.is_one(signal.shape[2])):
         raise NotImplementedError("its signal is complex")

@@ -253,7 +253,7 @@ def _pad(
 
 
 def _padded(x: torch.Tensor, pads: Sequence[Size], value: Any) -> torch.Tensor:
-    """A negative pad crops, and may crop what the other end adds. A dynamic pad may be either."""
+    """Pads with a constant. A negative pad crops, even what the other end adds."""
     grown, cropped = [torch.sym_max(n, 0) for n in pads], [torch.sym_min(n, 0) for n in pads]
     if not all(isinstance(n, int) for n in pads) or 0 in (max(grown), min(cropped)):
         return functional.pad(x, pads, value=value)

@@ -1,4 +1,4 @@
-"""Quantizing, dequantizing, and products of 8-bit integers, which are exact."""
+"""Quantizing, dequantizing, and matmuls and convolutions of 8-bit integers, which are exact."""
 
 from __future__ import annotations
 
@@ -90,7 +90,7 @@ def _integer_convolution(
     group: int = 1, node: OnnxNode, auto_pad: str = "", dilations: Any = (), kernel_shape: Any = (),
     pads: Any = (), strides: Any = (),
 ) -> Tensor:  # fmt: skip
-    """It is computed in floats that are wide enough to hold every sum exactly."""
+    """Convolves in floats that are wide enough to hold every integer sum exactly."""
     dtype = torch.float32 if math.prod(weight.shape[1:]) * 255**2 < 2**24 else torch.float64
     x, weight = _centred(x, x_zero, 1).to(dtype), _centred(weight, weight_zero, 0).to(dtype)
     return windows.convolution(x, weight, group=group, node=node).round().int()

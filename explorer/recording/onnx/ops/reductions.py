@@ -115,7 +115,7 @@ _NORMALIZERS: dict[str, Any] = dict(Softmax=torch.softmax, LogSoftmax=log_softma
 
 @converts(*_NORMALIZERS)
 def _softmax(x: Tensor, *, axis: int | None = None, node: OnnxNode) -> Tensor:
-    """Before opset 13, these work on all the dimensions from `axis` on."""
+    """Normalizes along `axis`, or before opset 13 over all the dimensions from `axis` on."""
     axis = axis_of(softmax_axis(node), x.dim())
     if node.opset >= 13 or axis == x.dim() - 1:
         return _NORMALIZERS[node.op](x, axis)
