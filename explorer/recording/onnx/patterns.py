@@ -235,9 +235,9 @@ def _attention(m: Matcher, name: str) -> Record:
 
     def record() -> torch.Tensor:
         bias = sizes.reshaped(m.tensor(mask), [1, 1, 1, 1, *m.shape(mask)][-4:]) if mask else None
-        operands = (widened(x) for x in (m.tensor(query), key(), m.tensor(value), bias))
+        q, k, v, wide_bias = map(widened, (m.tensor(query), key(), m.tensor(value), bias))
         y = functional.scaled_dot_product_attention(
-            *operands, scale=scale * query_scale * key_scale
+            q, k, v, wide_bias, scale=scale * query_scale * key_scale
         ).to(m.values[query].dtype)
         # PyTorch gives zeros for a row that is masked by -inf throughout, and a softmax NaN.
         return y + bias.amax(-1, keepdim=True) * 0 if may_give_nan else y  # type: ignore[union-attr]

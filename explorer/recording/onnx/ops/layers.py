@@ -155,9 +155,9 @@ def _attention(
         query = query.unflatten(2, (q_num_heads, -1)).transpose(1, 2)
         key, value = (x.unflatten(2, (kv_num_heads, -1)).transpose(1, 2) for x in (key, value))
     is_grouped = not sizes.are_same(query.shape[1:2], key.shape[1:2])
-    operands = map(widened, (query, key, value, mask))
+    q, k, v, bias = map(widened, (query, key, value, mask))
     y = functional.scaled_dot_product_attention(
-        *operands, is_causal=bool(is_causal), scale=scale, enable_gqa=is_grouped
+        q, k, v, bias, is_causal=bool(is_causal), scale=scale, enable_gqa=is_grouped
     ).to(query.dtype)
     return y if has_heads else y.transpose(1, 2).flatten(2)
 
