@@ -50,6 +50,7 @@ bench: $(ENVIRONMENT)
 	$(BIN)/python benchmarks/figures.py
 	$(BIN)/python benchmarks/generation.py
 	$(BIN)/python benchmarks/steering.py
+	$(BIN)/python benchmarks/own_kernel.py
 	$(BIN)/python benchmarks/memory.py
 
 gallery: $(ENVIRONMENT)

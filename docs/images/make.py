@@ -30,6 +30,17 @@ block, tokens = FeedForward(64), torch.randn(64, 64)
 resnet = torchvision.models.resnet18().eval()
 image = torch.randn(1, 3, 224, 224)"""
 
+RACE = """\
+from explorer import language as kl
+
+@explorer.kernel(reference=lambda x: x.flip(1), grid=lambda x: x.shape[0], workgroup=8)
+def reverse(x, out):
+    row, thread, cells = kl.workgroup_id(0), kl.thread_id(0), kl.shared(8)
+    cells[thread] = x[row, thread]
+    out[row, thread] = cells[7 - thread]
+
+explorer.explore(reverse.simulate(torch.randn(3, 8)))"""
+
 
 def take(lab: Lab, widget: Widget, name: str) -> None:
     widget.pane(0), widget.pane(1)
@@ -44,8 +55,16 @@ def take(lab: Lab, widget: Widget, name: str) -> None:
     lab.page.screenshot(path=HERE / f"{name}.png")
 
 
+def take_threads(lab: Lab) -> None:
+    widget = lab.explore(RACE)
+    widget.pane(0).get_by_label("Workgroup", exact=True).fill("0")
+    expect(widget.root.locator("svg .title")).to_contain_text("by thread")
+    widget.root.screenshot(path=HERE / "widget-threads.png")
+
+
 def main(lab: Lab) -> None:
     lab.run(MODEL)
+    take_threads(lab)
     widget = lab.explore("explorer.explore(resnet, image)")
     widget.pane(0).locator(".node[data-module=maxpool]").click()
     take(lab, widget, "widget-light")

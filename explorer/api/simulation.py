@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import base64
+import functools
 import html
 import math
 from numbers import Integral, Real
 from typing import Any
 
 import numpy
+import torch
 
+from explorer.analysis.numerics.closeness import gap, tolerance_for
 from explorer.analysis.tables import Table, Tabular, plural
 from explorer.drawing import THEMES, Figure
 from explorer.drawing.accesses import AccessPainter
 from explorer.drawing.options import require_one_of
 from explorer.errors import ExplorerError
+from explorer.graph import leaves, map_leaves
 from explorer.language.simulator.call import SimulatedCall
 from explorer.language.simulator.findings import id_of, used_axes
 
@@ -56,11 +60,33 @@ class Simulation(Tabular, SimulatedCall):
         painter = AccessPainter(THEMES[theme], noun, counts, picked)
         return painter.figure(title, self.touches(group, picked), problems, width, height)
 
+    @functools.cached_property
+    def differences(self) -> list[str]:
+        """Where the results differ from the reference's. With a problem there are no results."""
+        if self.problems:
+            return []
+        copies = map_leaves(lambda x: x.clone() if torch.is_tensor(x) else x, self.args)
+        try:
+            expected = list(leaves(self.call(*copies)))
+        except Exception as error:
+            return [f"The reference raises {type(error).__name__}: {error}"]
+        found = list(leaves(self.result))
+        tolerance = tolerance_for(x.dtype for x in leaves((self.args, found)) if torch.is_tensor(x))
+        each = zip(self.call.ir.buffers_in("result"), found, expected, strict=True)
+        gaps = (gap(buffer.name, ours, theirs, tolerance) for buffer, ours, theirs in each)
+        return [f"{x.name} {x.detail} as in the reference." for x in gaps if not x.ok]
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems and not self.differences
+
     @property
     def summary(self) -> str:
         launch = self.launch
         size = f"{plural(launch.groups, 'workgroup')} of {plural(launch.threads, 'thread')}"
         found = plural(len(self.problems), "problem") if self.problems else "no problems"
+        if self.differences:
+            return f"{self.name} differs from its reference, with no other problems in {size}"
         return f"{self.name}: {found} in {size}"
 
     def table(self) -> Table:
@@ -76,9 +102,10 @@ class Simulation(Tabular, SimulatedCall):
             [x.line, code(x.code), *cells(counts)] for x, counts in self.counts_by_frame.items()
         ]
         rows += [["", "In all", *cells(self.counts)]] * bool(rows)
-        notes = "\n".join(map(str, self.problems or self.uncoalesced)).splitlines()
+        remarks = [*self.differences, *map(str, self.uncoalesced)]
+        notes = "\n".join(map(str, self.problems or remarks))
         columns = [">Line", "Code", *(f">{_COLUMNS[name]}" for name in shown)]
-        return Table(self.summary, columns, () if self.problems else rows, notes)
+        return Table(self.summary, columns, () if self.problems else rows, notes.splitlines())
 
     def _repr_html_(self) -> str:
         """The figure is a PNG, which an untrusted notebook also shows."""

@@ -218,8 +218,10 @@ class AccessPainter:
             names = {n * _KINDS: f"thread {id_of(n, self.counts)}" for n in ends}
             if len(names) > 1:
                 names[0], names[max(names)] = f"from {names[0]}", f"to {names[max(names)]}"
-            names = names if self.noun == "thread" else {_ALONE: "one workgroup"}
-            names[_SEVERAL] = f"several {self.noun}s (+)"
+            names = names if self.noun == "thread" else {_ALONE: "each workgroup has a colour"}
+            names[_SEVERAL] = (
+                "several threads" if self.noun == "thread" else "paler: others too (+)"
+            )
             entries = [(self._fill(x), text) for x, text in names.items() if x % _KINDS in kinds]
         else:
             entries = [(self._fill(_PICKED), f"thread {id_of(self.picked, self.counts)}")]

@@ -19,6 +19,7 @@ from explorer.language import calls, fx_calls, ir
 from explorer.language.calls import KernelCall
 from explorer.language.frontend import python
 from explorer.language.frontend.specialization import Definition, Specialization, specialize
+from explorer.language.outside_reads import outside_reads
 from explorer.language.simulator.machine import WORK_LIMIT
 from explorer.recording import torch_private
 from explorer.recording.geometry import Geometry
@@ -155,7 +156,8 @@ class Kernel:
         fingerprint = ir.fingerprint(found.ir)
         call = KernelCall(self.definition, parameters, found.ir, results, is_tuple, fingerprint)
         if is_kept:
-            _calls[key] = found, call
+            reads = (*found.reads, *outside_reads(self.definition.reference))
+            _calls[key] = Specialization(found.ir, reads), call
         return call
 
     def result_types(

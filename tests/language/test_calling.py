@@ -37,6 +37,30 @@ def test_a_direct_call_runs_on_its_device_and_has_gradients(device, monkeypatch)
     assert devices == [device]
 
 
+def test_a_call_is_compiled_again_only_if_what_it_read_has_changed(monkeypatch):
+    size, factor = 3, 2
+
+    def first(x):
+        return x[:size]
+
+    @explorer.kernel(reference=lambda x: first(x) * 2)
+    def scale(x, out):
+        for i in range(len(out)):
+            out[i] = factor * x[i]
+
+    specialize, compiled = explorer.language.kernel.specialize, []
+    monkeypatch.setattr(
+        "explorer.language.kernel.specialize", lambda *x: compiled.append(x) or specialize(*x)
+    )
+    x = torch.ones(5)
+    assert [scale.simulate(x).result.tolist() for _ in range(2)] == [[2, 2, 2]] * 2
+    assert len(compiled) == 1
+    size = 2
+    assert scale.simulate(x).result.tolist() == [2, 2]
+    factor = 3
+    assert scale.simulate(x).result.tolist() == [3, 3]
+
+
 def test_the_lazy_device_runs_a_kernel(lazy_cpu):
     x, y = torch.randn(5), torch.randn(5)
     found = gradients(lambda *both: loss(product_and_difference, *both), x.to("lazy"), y.to("lazy"))

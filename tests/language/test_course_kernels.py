@@ -27,7 +27,19 @@ def test_a_kernel_is_under_40_lines_and_right_in_the_simulator(kernel):
     source += inspect.getsource(across_threads) * ("across_threads" in source)
     assert len(source.splitlines()) < 40
     for inputs in map(inputs_of, SHAPES[kernel]):
-        assert_right(kernel.simulate(*inputs).result, kernel, inputs)
+        assert_right((simulation := kernel.simulate(*inputs)).result, kernel, inputs)
+        assert simulation.ok
+
+
+@pytest.mark.parametrize("target", ["cuda", "hip", "metal"])
+def test_the_kernels_lower_for_each_gpu(target):
+    inputs = [inputs_of(listed[0]) for listed in SHAPES.values()]
+    computation = explorer.trace(
+        lambda x: [k(*own) for k, own in zip(SHAPES, x, strict=True)], inputs
+    )
+    stages = computation.lower(target, strict=True).stages
+    code = stages[list(stages)[-1]].to_string()
+    assert {"cuda": "bar.sync", "hip": "ds_store", "metal": "threadgroup_barrier"}[target] in code
 
 
 def test_the_kernels_are_right_on_each_device(device):

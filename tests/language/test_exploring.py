@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from language.examples import line_of, matmul, squashed, squashed_sum
+from language.examples import gather, line_of, matmul, squashed, squashed_sum
 
 import explorer
 from explorer import language as kl
@@ -55,6 +55,12 @@ def test_flops_and_bytes_count_every_iteration(device):
         (row,) = (profile := program.profile(a, b)).rows
         assert row.seconds > 0 and "matmul" in explorer.roofline(profile).to_svg()
         assert program.stages["asm"].estimate().cycles > 0
+
+
+def test_a_profile_does_not_put_a_checked_kernel_on_the_host():
+    x, at = torch.randn(4), torch.tensor([2, 0])
+    rows = explorer.trace(gather, x, at).compile().profile(x, at).rows
+    assert [x.name for x in rows if ":" in x.name] == ["check: kernel.gather"]
 
 
 def test_counts_follow_dynamic_sizes():

@@ -51,6 +51,16 @@ def test_an_access_out_of_bounds(checked):
     assert "13" in problem.message and "threads 5 to 7 of workgroup 1" in problem.message
 
 
+def test_a_wrong_result_is_not_ok():
+    @explorer.kernel(reference=lambda x: (x, x + 1), workgroup=4)
+    def forgets(x, same, more):
+        same[kl.thread_id(0)] = more[kl.thread_id(0)] = x[kl.thread_id(0)]
+
+    found = forgets.simulate(torch.ones(4))
+    assert not found.ok and not found.problems and "differs from its reference" in str(found)
+    assert found.differences == ["more has 1 at [0], not 2 as in the reference."]
+
+
 def test_a_failed_assert():
     @copying()
     def asserting(x, out):

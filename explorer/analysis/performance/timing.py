@@ -26,6 +26,7 @@ from explorer.execution.run import Executable, Run
 from explorer.graph import Op
 from explorer.graph.sizes import Resizer
 from explorer.lowering.expansion import Check
+from explorer.lowering.launches import KernelStatus
 from explorer.recording import torch_private
 from explorer.runtime import loading
 from explorer.runtime.buffers import Buffer
@@ -247,7 +248,7 @@ class _TimedRun(Run):
 def _host_row(op: Op, recorded: Op, times: Sequence[float]) -> Row:
     """A check only reads a flag: the device did the work of the op that it belongs to."""
     seconds = statistics.median(times)
-    if isinstance(op.target, Check):
+    if isinstance(op.target, Check | KernelStatus):
         return Row(f"check: {recorded.name}", seconds, (recorded,), 0, 0)
     work = cost.flops(recorded), cost.bytes_moved(recorded)
     return Row(f"host: {recorded.name}", seconds, (recorded,), *work)

@@ -136,6 +136,8 @@ def is_immutable(x: Any) -> bool:
         return all(map(is_immutable, x))
     if isinstance(x, functools.partial):
         return is_immutable((x.func, x.args, tuple(x.keywords.values())))
+    if isinstance(x, type):
+        return x.__module__ == "builtins" or issubclass(x, tuple)
     plain = int | float | str | None | torch.dtype | ir.KernelValue | types.ModuleType | range
     return isinstance(x, plain | types.FunctionType | types.BuiltinFunctionType)
 

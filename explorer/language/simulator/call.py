@@ -59,10 +59,6 @@ class SimulatedCall:
         ]
 
     @property
-    def ok(self) -> bool:
-        return not self.problems
-
-    @property
     def result(self) -> Any:
         """The kernel's results. If it has a problem they mean nothing, and this raises."""
         if self.problems:

@@ -9,6 +9,7 @@ from explorer.errors import ExplorerError
 from explorer.execution.interpreter import evaluate
 from explorer.graph import Op, Value, is_symbolic, map_leaves, resolve
 from explorer.language.kernel import Kernel
+from explorer.language.simulator.findings import id_of
 from explorer.recording import torch_private
 from explorer.runtime.buffers import Buffer
 from explorer.widgets.frontend.protocol import Document
@@ -28,6 +29,8 @@ def threads_document(
     group = group and min(group, launch.groups - 1)
     thread = thread and min(thread, launch.threads - 1)
     with state.jobs.task(f"Drawing the accesses of {simulation.name}"):
+        if not simulation.ok or simulation.uncoalesced:
+            height = height * 2 // 3  # their text needs the rest
         figure = simulation.draw(group, thread, theme=theme, width=width, height=height)
     return {
         "calls": [f"{op.target.ir.name} at {op.source.place}" for op in ops],
@@ -35,14 +38,29 @@ def threads_document(
         **{"workgroups": launch.groups, "threads": launch.threads},
         **{"svg": figure.to_svg(), "width": figure.width, "name": simulation.name},
         "summary": simulation.summary,
-        "counts": [(name.replace("_", " "), n) for name, n in vars(simulation.counts).items()],
+        "counts": [(_label(name), n) for name, n in vars(simulation.counts).items()],
+        "isOk": simulation.ok,
+        "ids": {
+            "workgroup": _ids(group, launch.grid),
+            "thread": _ids(thread, launch.workgroup),
+        },
         "problems": [
             {"text": str(x), "threads": [(str(t), *launch.numbers_of(t)) for t in x.threads[:2]]}
             for x in simulation.problems
         ],
-        "uncoalesced": list(map(str, simulation.uncoalesced)),
+        "notes": [*simulation.differences, *map(str, simulation.uncoalesced)],
         "isMadeUp": bool(state.inputs and state.inputs.is_made_up),
     }
+
+
+def _label(count: str) -> str:
+    return "FLOPs" if count == "flops" else count.replace("_", " ")
+
+
+def _ids(number: int | None, counts: tuple[int, ...]) -> str:
+    """The figure names by ids what the view's boxes pick by number."""
+    ids = None if number is None else id_of(number, counts)
+    return f"= {ids}" if isinstance(ids, tuple) else ""
 
 
 def _simulation(state: ViewState, op: Op) -> Simulation:

@@ -19,7 +19,9 @@ export class ThreadsView extends View {
     this.picture = h("div.accesses", { onclick: (event) => this.clicked(event.target) });
     this.findings = h("div.findings", { "aria-live": "polite" });
     this.hint = h("span.hint");
-    const picker = h("div.row.picker", {}, field("Workgroup", this.boxes.workgroup), field("Thread", this.boxes.thread), this.all, this.hint);
+    this.ids = { workgroup: h("span.ids"), thread: h("span.ids") };
+    const fields = [field("Workgroup", this.boxes.workgroup), this.ids.workgroup, field("Thread", this.boxes.thread), this.ids.thread];
+    const picker = h("div.row.picker", {}, fields, this.all, this.hint);
     this.body = h("div.column.threads", {}, picker, this.picture, this.findings);
   }
 
@@ -57,6 +59,7 @@ export class ThreadsView extends View {
     offer(this.calls, calls.map((name, n) => [n, name]), call).hidden = calls.length < 2;
     Object.assign(this.boxes.workgroup, { max: workgroups - 1, value: workgroup ?? "" });
     Object.assign(this.boxes.thread, { max: threads - 1, value: thread ?? "" });
+    for (const [name, label] of Object.entries(this.ids)) label.textContent = content.ids[name];
     this.all.disabled = thread === null && (workgroup === null || workgroups === 1);
     fill(this.hint, `Click a cell to pick its ${workgroup === null ? "workgroup" : "thread"}.`);
     const svg = document.adoptNode(new DOMParser().parseFromString(content.svg, "image/svg+xml").documentElement);
@@ -65,11 +68,11 @@ export class ThreadsView extends View {
     const goTo = ([name, own, number]) => button(`Show ${name}`, () => this.pick({ workgroup: own, thread: number }));
     fill(
       this.findings,
-      h(content.problems.length ? "p.error" : "p", {}, h("b", {}, content.summary)),
+      h(content.isOk ? "p" : "p.error", {}, h("b", {}, content.summary)),
       content.isMadeUp && h("p.warning", {}, "⚠ The inputs are made up. Give your own to explore()."),
       content.problems.map(({ text, threads: named }) => [h("div.row", {}, named.map(goTo)), h("pre", {}, text)]),
       facts(content.counts.map(([name, count]) => [name, count && count.toLocaleString("en")])),
-      content.uncoalesced.map((text) => h("pre", {}, text)),
+      content.notes.map((text) => h("pre", {}, text)),
     );
   }
 }
