@@ -214,6 +214,16 @@ CASES = {
         ),
         {"onnx.NonZero"},
     ),
+    "detections, many or none": (
+        model_of("""(float[n, 4] boxes, float[n] scores) => (float[] y) <float[1] least = {0.5},
+          int64[1] zero = {0}, int64[1] one = {1}, int64[1] two = {2}, int64[2] front = {0, 1}, int64[1] all = {99}> {
+          b = Unsqueeze(boxes, zero)  s = Unsqueeze(scores, front)  kept = NonMaxSuppression(b, s, all, least, least)
+          column = Gather <axis=1> (kept, two)  rows = Squeeze(column, one)
+          best = Slice(rows, zero, two)  y = Gather(boxes, best) }"""),
+        [[numpy.float32([[n, n, n + 1, n + 1] for n in range(4)]), numpy.float32(scores)]
+         for scores in ([0.9, 0.6, 0.7, 0.8], [0, 0, 0.7, 0], [0, 0, 0, 0])],
+        {"onnx.NonMaxSuppression"},
+    ),
     "range of a length": (
         model_of("""(int64[n] lengths) => (bool[] y, float[] z) <int64 zero = {0}, int64 one = {1},
           int64[1] axis = {1}, int64[1] three = {3}> {
@@ -243,6 +253,7 @@ def test_the_recorded_ops_agree_with_onnx_runtime(name):
     assert {x.name for x in computation.graph.ops if "onnx." in x.name} == set().union(*on_host)
 
 
+@pytest.mark.filterwarnings("ignore:A dynamic size is 0")
 @pytest.mark.long_cases(".", but="shape chain|broadcast|early exit$|masked update|fixed batch")
 @pytest.mark.parametrize("name", CASES)
 def test_the_compiled_program_agrees_with_onnx_runtime(name):

@@ -294,7 +294,7 @@ def _gather(data: Value, indices: Value, axis: int = 0) -> Tensor:
     index = values.as_tensor(indices)
     if isinstance(data, values.Constant) and data.is_weight and (x.dim(), axis) == (2, 0):
         return functional.embedding(_from_start(index, x.shape[0]), x)
-    if axis == 0 or x.numel() == 0:
+    if axis == 0 or plain_number(x.numel()) == 0:  # asks nothing of a dynamic size
         picked = x.index_select(axis, _from_start(index, x.shape[axis]).reshape(-1))
         return reshaped(picked, [*x.shape[:axis], *index.shape, *x.shape[axis + 1 :]])
     return aten.index.Tensor(x, [*[None] * axis, index.long()])
