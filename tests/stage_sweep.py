@@ -37,7 +37,7 @@ def check_links(program, model, x):
     assert flops == counted_by_pytorch(model, x)
     roots = []
     for dispatch in (d for d in dispatches if d.matmul_flops):
-        own = [op for op in dispatch.ops if cost.is_product(op)]  # several, if they were merged
+        own = dispatch.matmuls  # several, if they were merged
         assert sum(map(cost.flops, own)) == dispatch.matmul_flops, dispatch
         roots += (root.handle for root in own)
         joined = {handle for root in own for handle in _joined_to(root, dispatch, graph)}

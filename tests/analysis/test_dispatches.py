@@ -119,3 +119,24 @@ def test_a_shared_constant_does_not_link_a_kernel_to_its_first_user():
     assert later and not [x for x in later if any(y.startswith("layers.0") for y in x.modules)]
     embedding = [x for x in lowered.dispatches if "embed_tokens" in x.modules]
     assert embedding and not [x for x in embedding if any("layers" in y for y in x.modules)]
+
+
+def test_a_kernel_does_not_claim_the_op_whose_reshaped_result_it_reads():
+    sizes = {"hidden_size": 128, "intermediate_size": 384, "num_attention_heads": 4}
+    config = transformers.LlamaConfig(**sizes, vocab_size=50, num_hidden_layers=1, use_cache=False)
+    model = transformers.LlamaModel(config).eval().requires_grad_(False)
+    dispatches = explorer.trace(model, torch.ones(2, 48, dtype=torch.long)).lower().dispatches
+    norms = [x.modules for x in dispatches if any(op.name == "aten.rsqrt" for op in x.ops)]
+    assert norms == [
+        ("layers.0.input_layernorm",),
+        ("layers.0.post_attention_layernorm",),
+        ("norm",),
+    ]
+
+
+def test_a_kernel_that_adds_a_larger_matmuls_bias_is_named_after_its_own():
+    large, small = nn.Linear(64, 16), nn.Linear(8, 16)
+    traced = explorer.trace(lambda x, y: large(x) + small(y), torch.ones(4, 64), torch.ones(4, 8))
+    dispatches = [x for x in traced.lower(optimize=False).dispatches if x.matmul_flops]
+    assert len(dispatches) == 2 == max(sum(map(cost.is_product, x.ops)) for x in dispatches)
+    assert all(cost.flops(x.main_op) == x.matmul_flops for x in dispatches)

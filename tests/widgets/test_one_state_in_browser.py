@@ -78,6 +78,18 @@ def test_values_says_that_inputs_are_made_up(lab):
     widget = lab.explore("explorer.explore(explorer.trace(torch.log, torch.ones(3)))")
     expect(widget.root.locator("footer")).to_contain_text("with made-up inputs")
     expect(widget.show(1, "values").locator(".warning")).to_contain_text("made-up inputs")
+    widget.show(0, "kernels").locator("tbody tr").first.click()
+    expect(widget.root.locator("footer")).to_contain_text(re.compile("▸.*with made-up inputs"))
+
+
+def test_kernels_names_the_ops_that_end_a_kernel(lab):
+    widget = lab.explore(
+        "a = torch.full((8, 8), 1234.0)\nexplorer.explore(lambda a: (a @ a).relu().sum(1), a)"
+    )
+    kernels = widget.show(0, "kernels")
+    kernels.locator("tbody tr").first.click()
+    expect(kernels.locator(".boundary")).to_contain_text(re.compile("mm at .* and sum at .* each"))
+    expect(widget.show(1, "parameters")).to_contain_text("1234 ± 0")
 
 
 def test_values_blames_only_a_nan_that_reaches_an_output(lab):

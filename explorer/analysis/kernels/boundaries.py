@@ -110,7 +110,7 @@ class Boundaries:
         )
         if is_split:
             sentence = f"{_named(this)} takes several kernels. {sentence.capitalize()}"
-        is_pointwise = torch.Tag.pointwise in getattr(following.target, "tags", ())
+        is_pointwise = cost.is_pointwise(following)
         is_optional = is_ours and all(x.tier is not Tier.KERNEL for x in self._ops(launch))
         remedy = _PLAIN_REMEDY if is_optional and is_pointwise and len(later) == 1 else None
         found = Boundary(f"{sentence} {remedy or ''}".strip())
@@ -244,7 +244,7 @@ def _named(op: Op) -> str:
 
 
 def _broadcasts(op: Op) -> bool:
-    return torch.Tag.pointwise in getattr(op.target, "tags", ()) and any(
+    return cost.is_pointwise(op) and any(
         x.type.shape and x.type.numel != op.results[0].type.numel for x in op.operands
     )
 

@@ -57,6 +57,10 @@ def is_view(op: Op) -> bool:
     return op.name.startswith(_VIEWS)  # the lowered ops of a saved program have only names
 
 
+def is_pointwise(op: Op) -> bool:
+    return torch.Tag.pointwise in getattr(op.target, "tags", ())
+
+
 def without_views(ops: Sequence[Op]) -> Sequence[Op]:
     """Returns the ops that describe a kernel. A view does only if the kernel has nothing else."""
     return [op for op in ops if not is_view(op)] or ops
@@ -85,7 +89,7 @@ def flops(op: Op) -> int | None:
         window = schemas.bind(op.target, op.args, op.kwargs)["kernel_size"]
         outputs = op.operands[0] if "backward" in name else op.results[0]
         return int(outputs.type.numel * math.prod(window) ** (int(pool[1]) // len(window)))
-    if torch.Tag.pointwise in op.target.tags:
+    if is_pointwise(op):
         return int(op.results[0].type.numel)
     each = next((count for part, count in _PER_ELEMENT.items() if part in name), None)
     if each or torch.Tag.reduction in op.target.tags:

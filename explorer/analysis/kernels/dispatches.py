@@ -47,6 +47,7 @@ class Dispatch(MadeOfOps):
     name: str
     kernel: str
     ops: tuple[Op, ...]  # recorded ops that it computes, or computes a part of
+    matmuls: tuple[Op, ...]  # those of them whose multiplying it does, and not only their bias
     workgroups: Size3 | None
     workgroup_size: Size3 | None
     flops: int | None
@@ -72,7 +73,7 @@ class Dispatch(MadeOfOps):
     @property
     def main_op(self) -> Op | None:
         """The op with most FLOPs. Sums give it all of a fused kernel's time and traffic."""
-        return cost.main_op(self.ops, bool(self.matmul_flops))
+        return cost.main_op(self.matmuls or self.ops, bool(self.matmul_flops))
 
     @property
     def modules(self) -> tuple[str, ...]:
@@ -102,6 +103,7 @@ class Dispatches(Rows[Dispatch]):
                     name,
                     kernel,
                     tuple(program.graph.all_ops[h] for h in segment.handles(launch.positions)),
+                    self._matmuls(segment, launch) if each.matmul_flops else (),
                     *geometries.of(launch.kernel, counts.workload),
                     *each.times(counts.runs),
                     counts.runs,
@@ -110,6 +112,12 @@ class Dispatches(Rows[Dispatch]):
                 )
         self._discount_padding()
         super().__init__(self._launches.values())
+
+    def _matmuls(self, segment: SegmentIr, launch: Launch) -> tuple[Op, ...]:
+        lowered, recorded = segment.graph.all_ops, self._program.graph.all_ops
+        known = (n for n in launch.positions if n < len(lowered))
+        handles = segment.handles([n for n in known if not cost.is_pointwise(lowered[n])])
+        return tuple(filter(cost.is_product, (recorded[handle] for handle in handles)))
 
     def _with_stated_flops(self, work: Work, segment: SegmentIr, launch: Launch) -> Work:
         """A kernel whose FLOPs depend on dynamic sizes states them through its op."""
@@ -125,8 +133,8 @@ class Dispatches(Rows[Dispatch]):
         resizer = Resizer.to(self._sizes)
         sharing: dict[tuple[Op, ...], list[Launch]] = collections.defaultdict(list)
         for launch, dispatch in self._launches.items():
-            if dispatch.matmul_flops and (ops := tuple(filter(cost.is_product, dispatch.ops))):
-                sharing[ops].append(launch)
+            if dispatch.matmul_flops and dispatch.matmuls:
+                sharing[dispatch.matmuls].append(launch)
         for ops, group in sharing.items():
             counts = [self._launches[launch].matmul_flops or 0 for launch in group]
             defined, done = cost.total(cost.flops(resizer.op(op)) for op in ops), sum(counts)

@@ -1,16 +1,17 @@
 """Which lowered ops went into which kernel launch.
 
-Locations alone mislead in three ways. An op that the compiler shares, such as a constant or the
+Locations alone mislead in four ways. An op that the compiler shares, such as a constant or the
 zero fill of two matmuls, keeps its first user's location, and passes it to whatever it is fused
-into. Of two ops that compute the same, one is dropped. And a pattern that is raised to one op, such
-as a softmax, keeps only its last op's location.
+into. Of two ops that compute the same, one is dropped. A pattern that is raised to one op, such as a
+softmax, keeps only its last op's location. And a reshape of an op's result has that op's location,
+which it passes to the kernel that reads the result.
 """
 
 from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -71,8 +72,12 @@ def duplicates(graph: Graph) -> list[set[int]]:
     return found
 
 
-def members(graph: Graph, regions: Sequence[Region], elsewhere: Collection[int]) -> list[set[int]]:
-    """Returns the positions of the ops in each region. Ops `elsewhere` are outside all regions."""
+def members(
+    graph: Graph, regions: Sequence[Region], copied: set[int], ready_made: set[int]
+) -> list[set[int]]:
+    """Returns the positions of the ops in each region. Outside all regions are the ops that are
+    `copied`, and those whose kernels came `ready_made`."""
+    elsewhere = copied | ready_made
     named: dict[int, set[int]] = collections.defaultdict(set)
     for index, region in enumerate(regions):
         for position in region.positions:
@@ -97,6 +102,8 @@ def members(graph: Graph, regions: Sequence[Region], elsewhere: Collection[int])
                     # Regions are in order, so none that follows the op's last user computes it.
                     holders = {x for x in holders if x <= max(takers)} | sure
                 holders = holders & (takers | givers[position] | own) or holders
+                if position in ready_made and not is_view(op):
+                    holders -= takers - sure - own
             owners = counted = holders if len(alike) == 1 else (holders & takers or holders)
         else:
             owners = set() if position in elsewhere and not is_view(op) else takers
@@ -109,7 +116,17 @@ def members(graph: Graph, regions: Sequence[Region], elsewhere: Collection[int])
             escaping.update(op.operands)
         for operand in op.operands:
             wanted_by[operand] |= owners
-    return found
+    return list(_without_foreign_views(graph, found))
+
+
+def _without_foreign_views(graph: Graph, regions: Iterable[set[int]]) -> Iterator[set[int]]:
+    """Drops each view that only reshapes the result of a recorded op that another kernel does."""
+    ops = graph.all_ops
+    computed = {handle for op in ops if not is_view(op) for handle in op.handles}
+    for positions in regions:
+        here = {handle for n in positions if not is_view(ops[n]) for handle in ops[n].handles}
+        foreign = (n for n in positions if computed.intersection(ops[n].handles) - here)
+        yield positions.difference(foreign) if here else positions
 
 
 def _givers(graph: Graph, named: Mapping[int, set[int]], constant: set[int]) -> list[set[int]]:

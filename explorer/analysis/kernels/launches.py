@@ -144,13 +144,12 @@ def _dispatches(compilation: Compilation, graph: Graph) -> Iterator[Launch]:
     module = compilation.module("dispatch-creation").parse()
     outside = list(_outside_dispatches(module.operation))
     regions = [fusion.Region.of(x) for x in outside if x.name == "flow.dispatch.workgroups"]
-    # Copies, and launches of kernels that came ready made.
-    others = (x for x in outside if x.name.startswith("flow.tensor.") or x.name == _LAUNCH)
-    elsewhere = {position for x in others for position in positions_in(marks_of(x.location))}
-    members = fusion.members(graph, regions, elsewhere)
+    copies = [x for x in outside if x.name.startswith("flow.tensor.")]
+    launched = [x for x in outside if x.name == _LAUNCH]  # kernels that came ready made
+    members = fusion.members(graph, regions, _positions(copies), _positions(launched))
     # The flow stage has the regions' order, and the stream stage has the true one.
     flow, stream = (calls_in(compilation.listing(phase)) for phase in ("flow", "stream"))
-    ready_made = {x.attributes["entry_points"][0].value[-1] for x in outside if x.name == _LAUNCH}
+    ready_made = {x.attributes["entry_points"][0].value[-1] for x in launched}
     formed = [n for n, (_, kernel) in enumerate(flow) if kernel not in ready_made]
     paired = fusion.pair(keys([flow[n] for n in formed]), [(x.marks, "") for x in regions])
     region_of = dict(zip(formed, paired, strict=True))
@@ -162,6 +161,10 @@ def _dispatches(compilation: Compilation, graph: Graph) -> Iterator[Launch]:
         in_flow = None if origin is None else flow[origin][0].operation
         counts = functools.partial(counter.counts, kernel, entry.operation, in_flow)
         yield Launch(kernel, entry.marks, positions, counts, steps)
+
+
+def _positions(operations: Sequence[Any]) -> set[int]:
+    return {position for x in operations for position in positions_in(marks_of(x.location))}
 
 
 class _Counter:

@@ -17,6 +17,7 @@ from explorer.graph.text import printable
 from explorer.pictures import SvgPicture
 
 WIDTH, _ROOFLINE_SIZE, _NARROW_SIZE = 540, (612, 315), (400, 340)  # points
+_LETTERS, _NARROW_LETTERS = 40, 25  # of a name in a legend, which has two columns when narrow
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")  # Okabe and Ito's
 _MARKERS = "os^Dvp"
 _STYLE = {
@@ -82,7 +83,8 @@ def roofline(
                 is_named, seconds = rank < named, sum(x.seconds for x in points)
                 colour = COLOURS[(number if len(series) > 1 else rank) % len(COLOURS)]
                 colour = colour if is_named or len(series) > 1 else "grey"
-                what, where = (_shortened(x) for x in label.partition("\n")[::2])
+                letters = _NARROW_LETTERS if narrow else _LETTERS
+                what, where = (_shortened(x, letters) for x in label.partition("\n")[::2])
                 place = ", ".join(filter(None, (_shortened(name), where, amount(seconds, "s"))))
                 legend = f"{what}\n{place}".lstrip("_")
                 for point in points:
@@ -148,7 +150,7 @@ def _span(first: int, last: int) -> str:
     return " to ".join(dict.fromkeys(amount(x, "B") for x in (first, last)))
 
 
-def _shortened(text: str, most: int = 40) -> str:
+def _shortened(text: str, most: int = _LETTERS) -> str:
     """Cuts out the middle, since both ends of a module's path tell most."""
     text = printable(text)
     return text if len(text) <= most else f"{text[: most // 3]}…{text[-2 * most // 3 :]}"

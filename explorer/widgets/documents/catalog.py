@@ -61,6 +61,7 @@ def overview(state: ViewState) -> Document:
         "trace": workload.serial_number,
         "title": workload.title,
         "summary": _summary_line(state),
+        "unusual": _unusual(state),
         "steering": ", ".join(state.settings.steering.in_words),
         "hasSchedulePicture": "Schedule(" in state.settings.steering.schedule,
         "errors": [describe_error(x) for x in errors],
@@ -99,13 +100,17 @@ def overview(state: ViewState) -> Document:
 
 def _summary_line(state: ViewState) -> str:
     """Returns the status bar's text, which names all that makes this state an unusual one."""
-    workload, settings = state.workload, state.compiled_as
+    workload, unusual = state.workload, _unusual(state)
     if not (count := len(workload.graph.ops)):
         return f"{workload.title}: no ops."
-    unusual = [*settings.options_in_words, *settings.steering.in_words]
-    unusual += ["with made-up inputs"] if state.inputs and state.inputs.is_made_up else []
     hint = "" if unusual else " Click a node or a line to follow it through every view."
     return f"{workload.title}: {', '.join([plural(count, 'op'), *unusual])}.{hint}"
+
+
+def _unusual(state: ViewState) -> list[str]:
+    settings, is_made_up = state.compiled_as, bool(state.inputs and state.inputs.is_made_up)
+    made_up = ["with made-up inputs"] * is_made_up
+    return [*settings.options_in_words, *settings.steering.in_words, *made_up]
 
 
 def _op(op: Op) -> Document:
@@ -280,7 +285,13 @@ def _summary(data: torch.Tensor | Buffer | None) -> tuple[str, str]:
     if unusual := int((~values.isfinite()).sum()):
         return f"✗ {unusual:,} NaN or infinite", ""
     deviation, mean = torch.std_mean(values, correction=0)
-    return f"{mean:.2g} ± {deviation:.2g}", f"{values.min():.3g} … {values.max():.3g}"
+    spread = f"{_rounded(mean, 2)} ± {_rounded(deviation, 2)}"
+    return spread, f"{_rounded(values.min(), 3)} … {_rounded(values.max(), 3)}"
+
+
+def _rounded(number: torch.Tensor, digits: int) -> str:
+    """Writes 473 and not 4.7e+02, so that the range of token ids is exact."""
+    return f"{number:.0f}" if 10 ** (digits - 1) <= abs(number) < 1e6 else f"{number:.{digits}g}"
 
 
 def _value(state: ViewState, handles: list[int], inputs: list[int]) -> Document:

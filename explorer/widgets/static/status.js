@@ -8,7 +8,8 @@ function selectionSummary(store) {
   if (!label) return h("span.quiet", {}, store.overview.summary);
   const ops = store.opsOf(handles);
   const what = ops.length > 0 && ` · ${plural(ops.length, "op")}: ${few(ops.map((op) => op.name))}`;
-  return [h("strong", {}, "▸ ", label), what];
+  const unusual = store.overview.unusual.map((words) => ` · ${words}`); // before the ops, which may be cut off
+  return [h("strong", {}, "▸ ", label), h("span.quiet", {}, unusual), what];
 }
 
 /** Only a widget that was given the model itself can trace it again. */
