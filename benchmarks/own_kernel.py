@@ -45,9 +45,12 @@ def rows(cache: str) -> Iterator[list[str]]:
         assert edited.verify(a, b)
         return edited.time(a, b)
 
-    edited = statistics.median(seconds(lambda x=x: edit(x)) for x in (1, 2, 3, 5, 8))
-    environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache}
-    cold = float(subprocess.check_output([sys.executable, "-c", COLD], env=environment))
+    def cold_compile() -> float:
+        environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": tempfile.mkdtemp(dir=cache)}
+        return float(subprocess.check_output([sys.executable, "-c", COLD], env=environment))
+
+    rounds = [(seconds(lambda x=x: edit(x)), cold_compile()) for x in (1, 2, 3, 5, 8)]
+    edited, cold = map(statistics.median, zip(*rounds, strict=True))
     yield row("From an edit to a verified time", "`torch.compile`, cold", edited, cold, 0.1)
 
 
