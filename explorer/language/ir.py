@@ -76,6 +76,7 @@ class KernelBuffer:
     space: Literal["input", "result", "shared", "local"]  # each thread has its own local memory
     dtype: torch.dtype
     shape: tuple[KernelValue, ...]  # a size is a constant or the result of a `size` op
+    alignment: int = 1  # every access is of whole groups of so many elements
 
     @property
     def static_length(self) -> int | None:
@@ -202,7 +203,7 @@ def fingerprint(kernel: KernelIr) -> str:
         if isinstance(x, KernelValue):
             return plain(x.constant), x.dtype, x.shape, numbers.setdefault(x, len(numbers))
         if isinstance(x, KernelBuffer):
-            return x.space, x.dtype, plain(x.shape), numbers.setdefault(x, len(numbers))
+            return x.space, x.dtype, plain(x.shape), x.alignment, numbers.setdefault(x, len(numbers))
         if isinstance(x, KernelIr | KernelBlock | KernelOp):
             return [plain(getattr(x, each.name)) for each in fields(x)]
         if isinstance(x, Mapping | tuple | list):

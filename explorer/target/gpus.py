@@ -64,6 +64,11 @@ class Gpu:
         return frozenset(dtype for dtype, needs in _NEEDS.items() if needs <= self.features)
 
     @property
+    def is_software(self) -> bool:
+        """Whether the driver runs each subgroup in the vector lanes of a CPU."""
+        return self.kind == "cpu"
+
+    @property
     def float_controls(self) -> list[tuple[str, int]]:
         """The supported SPIR-V execution modes that keep IEEE special values, with bit widths."""
         modes = itertools.product(("SignedZeroInfNanPreserve", "DenormPreserve"), (16, 32, 64))

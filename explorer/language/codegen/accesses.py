@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy
 import torch
 
-from explorer.language.codegen.text import Register, Text, pieces_of, type_of
+from explorer.errors import KernelError
+from explorer.language.codegen.text import Register, Text, bits_of, pieces_of, type_of
+from explorer.language.frontend.specialization import traceback_of
 from explorer.language.ir import Access, KernelBuffer, KernelOp, KernelValue
+from explorer.target.gpus import LONGS, Gpu
 
 # A bfloat16 is converted by its bits, which needs nothing of the target.
 STORED_AS = {
@@ -21,9 +25,49 @@ STORED_AS = {
 }
 
 
+class Words(NamedTuple):
+    """What one wide load or store of a GPU moves: `lanes` integers that hold `count` elements."""
+
+    element: str
+    lanes: int
+    count: int
+
+    @classmethod
+    def of(cls, buffer: KernelBuffer, gpu: Gpu) -> Words | None:
+        """A software driver moves a vector one lane at a time, so it gets one 64-bit lane."""
+        size, is_scalar = buffer.dtype.itemsize, gpu.is_software and LONGS <= gpu.features
+        moved = math.gcd(buffer.alignment * size, 8 if is_scalar else 16)
+        if size > 4 or moved < max(4, 2 * size) or (buffer.space == "result" and size != 4):
+            return None
+        if is_scalar and moved == 8:
+            return cls("i64", 1, moved // size)
+        return cls("i32", moved // 4, moved // size)
+
+    @property
+    def type(self) -> str:
+        return type_of(self.element, self.lanes)
+
+    def unpacked(self, text: Text, words: Register, element: str) -> list[Register]:
+        bits, parts = bits_of(element), list[Register]()
+        for word in (text.extract(words, lane) for lane in range(self.lanes)):
+            for shift in range(0, bits_of(self.element), bits):
+                moved = text.apply("arith.shrui", word, text.constant(shift, self.element))
+                parts.append(text.resized(moved if shift else word, f"i{bits}"))
+        return [x if x.element == element else text.convert("bitcast", x, element) for x in parts]
+
+    def packed(self, text: Text, parts: Sequence[Register]) -> Register:
+        """Packs 32-bit elements."""
+        parts = [x if x.element == "i32" else text.convert("bitcast", x, "i32") for x in parts]
+        if self.element == "i32":
+            return text.from_elements(parts)
+        low, high = (text.convert("extui", x, "i64") for x in parts)
+        return text.apply("arith.ori", low, text.apply("arith.shli", high, text.constant(32, "i64")))
+
+
 class MemRef(NamedTuple):
     id: str
     type: str
+    words: Words | None = None  # set if each of its elements packs several of the tensor's
 
     def at(self, index: Register) -> str:
         return f"{self.id}[{index.id}]"
@@ -74,6 +118,8 @@ class AccessPrinter:
         self.is_contiguous = bool(strides) and strides[-1].bounds == (1, 1)
 
     def load(self) -> list[Register]:
+        if words := self.memrefs[0].words:
+            return [x for position in self._groups(words) for x in self._load_words(words, position)]
         return [
             self._joined(list(self._runs(x))) for x in pieces_of(self.tile.shape, self.text.lanes)
         ]
@@ -84,12 +130,38 @@ class AccessPrinter:
 
     def store(self) -> None:
         text = self.text
+        if words := self.memrefs[0].words:
+            parts = [narrow(text, x, self.dtype) for x in text.all_of(self.tile)]
+            for n, position in enumerate(self._groups(words)):
+                own = parts[n * words.count : (n + 1) * words.count]
+                self._store(words.packed(text, own), position)
+            return
         for piece, x in zip(
             pieces_of(self.tile.shape, text.lanes), text.all_of(self.tile), strict=True
         ):
             x = narrow(text, x, self.dtype)
             for lane, (position, lanes) in enumerate(self._runs(piece)):
                 self._store(x if lanes > 1 else text.extract(x, lane), position)
+
+    def _groups(self, words: Words) -> list[tuple[int, ...]]:
+        """Returns the position of the first element in each wide access."""
+        if not self.is_contiguous or self.tile.shape[-1] % words.count or self.access.choice:
+            name = self.op.attributes["buffer"].name
+            raise KernelError(
+                f"{name} is assumed to be aligned, so it takes only contiguous tiles whose rows "
+                f"have a multiple of {words.count} elements. This one has shape {self.tile.shape}."
+                f"\n{traceback_of(self.op.stack)}"
+            )
+        return list(numpy.ndindex(self.tile.shape))[:: words.count]
+
+    def _load_words(self, words: Words, position: tuple[int, ...]) -> list[Register]:
+        text, (memref,), wide = self.text, self.memrefs, self.text.element_of(self.tile)
+        mask, address = self._mask(position, 1), self._address(position)
+        address = text.select(mask, address, text.constant(0, "index")) if mask else address
+        load = f"memref.load {memref.at(address)} : {memref.type}"
+        loaded = text.define(load, words.element, words.lanes, is_pure=False)
+        parts = [widen(text, x, self.dtype, wide) for x in words.unpacked(text, loaded, self.element)]
+        return [text.select(mask, x, text.scalar(self.access.value, wide)) if mask else x for x in parts]
 
     def _runs(self, piece: range) -> Iterator[tuple[tuple[int, ...], int]]:
         """Yields the position and the length of each contiguous part of a register."""
@@ -128,11 +200,12 @@ class AccessPrinter:
 
     def _store(self, x: Register, position: tuple[int, ...]) -> None:
         text, (memref,) = self.text, self.memrefs
-        mask, place = self._mask(position, x.lanes), f"{memref.at(self._address(position))}"
-        if x.lanes > 1 and mask:
+        lanes = 1 if memref.words else x.lanes
+        mask, place = self._mask(position, lanes), memref.at(self._address(position))
+        if lanes > 1 and mask:
             types = f"{memref.type}, {mask.type}, {x.type}"
             text.add(f"vector.maskedstore {place}, {mask.id}, {x.id} : {types}")
-        elif x.lanes > 1:
+        elif lanes > 1:
             text.add(f"vector.store {x.id}, {place} : {memref.type}, {x.type}")
         elif mask:
             text.add(f"scf.if {mask.id} {{")
@@ -142,14 +215,21 @@ class AccessPrinter:
             text.add(f"memref.store {x.id}, {place} : {memref.type}")
 
     def _address(self, position: tuple[int, ...]) -> Register:
-        text, fixed = self.text, 0
-        address = text.scalar(self.access.address, "index")
+        """Returns the index of the memref's element, which may hold several of the tensor's."""
+        text, fixed, words = self.text, 0, self.memrefs[0].words
+
+        def index(value: KernelValue) -> Register:
+            x = text.scalar(value, "index")
+            return text.apply("arith.divui", x, text.constant(words.count, "index")) if words else x
+
+        address = index(self.access.address)
         for step, stride in zip(position, self.access.strides, strict=True):
             if stride.constant is not None:
                 fixed += step * stride.bounds[0]
             elif step:
-                factors = text.scalar(stride, "index"), text.constant(step, "index")
+                factors = index(stride), text.constant(step, "index")
                 address = text.apply("arith.addi", address, text.apply("arith.muli", *factors))
+        fixed //= words.count if words else 1
         return (
             text.apply("arith.addi", address, text.constant(fixed, "index")) if fixed else address
         )

@@ -93,8 +93,8 @@ class BodyPrinter:
         if name == "select":
             return text.select(*operands)
         if name == "fma":
-            if x.lanes > 1:
-                return text.apply("vector.fma", *operands)
+            if x.lanes > 1 or text.is_gpu:
+                return text.apply("vector.fma" if x.lanes > 1 else "math.fma", *operands)
             return text.apply("arith.addf", text.apply("arith.mulf", *operands[:2]), operands[2])
         if x.element[0] == "f":
             return text.apply(_ON_FLOATS[name], *operands, result=result)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from explorer.graph.types import dtype_label
 from explorer.language import ir
 from explorer.language.codegen import threads
-from explorer.language.codegen.accesses import STORED_AS, MemRef
+from explorer.language.codegen.accesses import STORED_AS, MemRef, Words
 from explorer.language.codegen.body import STATUS_WORDS, BodyPrinter
 from explorer.language.codegen.text import Text
 from explorer.language.frontend.specialization import refusal
@@ -59,10 +59,7 @@ def executable(
     printer = BodyPrinter(Text(lanes, bool(gpu)), location_of)
     printer.checks = faults
     printer.ops(kernel.launch.ops)
-    takes_start = bool(gpu) or is_users
-    parameters = ", ".join(
-        _declare_memory(kernel, printer, takes_start, target.kernel_dialect.local_space)
-    )
+    parameters = ", ".join(_declare_memory(kernel, printer, target, bool(gpu) or is_users))
     printer.ops(kernel.body.ops)
     given = dict(attributes or {}) | ({COUNTS_ACCESSES: "unit"} if is_users else {})
     if gpu:
@@ -113,10 +110,10 @@ def _workgroup_count(kernel: KernelIr) -> str:
 
 
 def _declare_memory(
-    kernel: KernelIr, printer: BodyPrinter, takes_start: bool, local_space: str
+    kernel: KernelIr, printer: BodyPrinter, target: Target, takes_start: bool
 ) -> Iterator[str]:
     """Prints a memref for each buffer, and yields the function's parameters."""
-    text = printer.text
+    text, gpu, local_space = printer.text, target.gpu_limits, target.kernel_dialect.local_space
 
     def bound(name: str, element: str, length: Any) -> MemRef:
         layout = ", strided<[1], offset: ?>" * text.is_gpu
@@ -134,7 +131,14 @@ def _declare_memory(
             for size in buffer.shape:
                 length = text.apply("arith.muli", length, text.scalar(size, "index"))
         name = text.new_id(_identifier(buffer.name))
-        printer.memrefs[buffer] = bound(name, STORED_AS[buffer.dtype], length)
+        if words := gpu and Words.of(buffer, gpu):
+            length = (
+                length // words.count
+                if isinstance(length, int)
+                else text.apply("arith.divui", length, text.constant(words.count, "index"))
+            )
+        memref = bound(name, words.type if words else STORED_AS[buffer.dtype], length)
+        printer.memrefs[buffer] = memref._replace(words=words)
         return f"{name}_binding: !stream.binding"
 
     def scratch(name: str, element: str, length: int, is_shared: bool, is_zeroed: bool) -> MemRef:

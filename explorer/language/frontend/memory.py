@@ -294,6 +294,16 @@ def store(tensor: Tensor, at: Any, tile: Any, *, ragged: bool = True) -> None:
     builder().emit("store", operands, **attributes)
 
 
+def assume_aligned(tensor: Tensor, count: int) -> None:
+    """Promises that every tile of this argument starts at a multiple of `count` elements, and has
+    rows of a multiple of that length. A GPU then moves several elements with one instruction.
+
+    It does nothing in a checked kernel, where a wrong promise must do no harm.
+    """
+    if not builder().is_checked and tensor.buffer.space in ("input", "result"):
+        tensor.buffer.alignment = operator.index(count)
+
+
 def prefetch(tensor: Tensor, at: Any) -> None:
     """Asks a CPU to start loading this element's cache line. It need not be inside the tensor."""
     pairs = zip(at if isinstance(at, tuple | list) else [at], tensor.strides, strict=True)
