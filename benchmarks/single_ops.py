@@ -6,7 +6,6 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import models
@@ -17,13 +16,7 @@ from torch import nn
 from torch.nn.functional import scaled_dot_product_attention as attention
 
 import explorer
-from explorer.compiler.compilation import compile_mlir
-from explorer.graph import Graph, Op, TensorType, Value
-from explorer.lowering import printer
-from explorer.lowering.cpu_kernels.code import Code, Memory
-from explorer.lowering.cpu_kernels.kernel import CpuKernel
-from explorer.runtime import loading
-from explorer.runtime.buffers import Buffer
+from explorer import language as kl
 from explorer.runtime.devices import open_device
 
 Row = list[str]
@@ -62,46 +55,34 @@ def int8_llama() -> Iterator[Row]:
     yield row("Llama with int8 weights, one token", "Ours in f32", *times.values(), 0.6)
 
 
-@dataclass(frozen=True)
-class MultiplyAdds(CpuKernel):
-    """Nothing but independent multiply-adds in registers, on every core: the measured peak."""
+LANES, TASKS, ITERATIONS, CHAINS = open_device("cpu").target.registers.lanes, 32, 2**17, 12
 
-    name, tasks, turns, chains = "explorer.peak", 32, 2**17, 12
-    lanes = open_device("cpu").target.registers.lanes
 
-    def __call__(self, *tensors: Any) -> Any:
-        raise NotImplementedError
-
-    def flops(self, *types: TensorType) -> tuple[int, int]:
-        return 2 * self.tasks * self.turns * self.chains * self.lanes, 0
-
-    def write(self, code: Code, result: Memory, *operands: Memory) -> None:
-        with code.share_of("task", self.tasks, self.turns) as task:
-            factor, *sums = (operands[0].broadcast(n) for n in range(1 + self.chains))
-            with code.loop("turn", self.turns, sums):
-                sums[:] = [x.plus_product(factor, factor) for x in sums]
-            result.store(task * self.lanes, sum(sums[1:], sums[0]))
+@explorer.kernel(reference=lambda x: x.new_empty(TASKS, LANES), grid=TASKS, checked=False)
+def multiply_adds(x: kl.Tensor, out: kl.Tensor) -> None:
+    """Does nothing but independent multiply-adds in registers, which gives the measured peak."""
+    factor, sums = kl.load(x, 0, LANES), kl.load(x.view(-1, LANES), (1, 0), (CHAINS, LANES))
+    for _ in range(ITERATIONS):
+        sums = sums * factor + factor
+    kl.store(out, (kl.workgroup_id(0), 0), kl.sum(sums, 0))
 
 
 def large_product() -> Iterator[Row]:
     def inputs() -> list[torch.Tensor]:
         return [torch.randn(1024, 1024) for _ in range(2)]
 
-    kernel, cpu, ones = MultiplyAdds(), open_device("cpu"), torch.ones(1024)
-    x, y = (Value(TensorType.of(ones)) for _ in range(2))
-    graph = Graph((x,), (Op(kernel.name, (x,), (y,), target=kernel, handles=(0,)),), (y,))
-    peak = loading.load(compile_mlir(printer.for_compiler(graph), cpu.target, True), cpu)
-    product = checked(torch.mm, *inputs())
+    ones, product = torch.ones(1024), checked(torch.mm, *inputs())
+    peak = explorer.trace(multiply_adds, ones).compile("cpu")
     ours, eager, fastest = warm(
         inputs,
         seconds=8,
         ours=lambda x: product(*x),
         eager=lambda x: torch.mm(*x),
-        peak=lambda _: peak.call(printer.ENTRY_POINT, [Buffer(ones)], [torch.float32]),
+        peak=lambda _: peak(ones),
     ).values()
-    least = min(eager, fastest * 2 * 1024**3 / kernel.flops()[0])
+    least = min(eager, fastest * 1024**3 / (TASKS * ITERATIONS * CHAINS * LANES))
     peer = f"At the measured peak, {2 * 1024**3 / least / 1e9:.0f} GFLOP/s"
-    yield row("A 1024×1024×1024 product", peer, ours, least, 1 / 0.8)
+    yield row("A 1024×1024×1024 matmul", peer, ours, least, 1 / 0.8)
     yield row("The same", "Eager", ours, eager, None)
 
 

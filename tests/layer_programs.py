@@ -1,4 +1,4 @@
-"""Random layers that reach our CPU kernels at awkward sizes, for random programs and tests."""
+"""Random layers that reach the library's kernels at awkward sizes, for sweeps and tests."""
 
 import contextlib
 import math
@@ -10,25 +10,33 @@ from torch import nn
 from torch.nn import functional
 
 import explorer
-from explorer.lowering.passes import attention, layer_norm, products
-from explorer.lowering.rules import tuned
+from explorer.lowering.library import attention, convolutions, matmuls, norms, tiles
+from explorer.lowering.library.call import LibraryCall
 
 ACTIVATIONS = [
     *(nn.ReLU(), nn.ReLU6(), nn.GELU(), nn.GELU("tanh"), nn.SiLU(), nn.Hardswish(), nn.Tanh()),
     *(nn.Hardsigmoid(), nn.Sigmoid(), nn.LeakyReLU(0.3), nn.Softplus(), nn.Identity()),
+    *(nn.ELU(), nn.Mish(), nn.Softsign(), lambda x: -(x**3) / 9),
 ]
 
 
 @contextlib.contextmanager
 def every_size_is_large():
     with (
-        mock.patch.multiple(tuned, LARGE_CONVOLUTION=1),
-        mock.patch.multiple(products, LARGE_MATRIX=1, WORTH_PACKING=1),
+        mock.patch.multiple(convolutions, LARGE_CONVOLUTION=1, WINOGRAD_PATCHES=1),
+        mock.patch.multiple(convolutions, WINOGRAD_CHANNELS=1),
+        mock.patch.multiple(matmuls, LARGE_MATRIX=1, WORTH_PACKING=1),
+        mock.patch.multiple(matmuls, LARGE_MATMUL=1, LARGE_BATCH=1),
         mock.patch.multiple(attention, WIDE=1),
-        mock.patch.multiple(layer_norm, WIDTHS=range(2, 8193)),
-        mock.patch("explorer.lowering.cpu_kernels.code._LEAST_WORK", 1),
+        mock.patch.multiple(norms, WIDTHS=range(2, 8193), LARGE=1),
+        mock.patch.multiple(tiles, _LEAST_WORK=1, STACK_BYTES=24 * 1024),
     ):
         yield
+
+
+def library_ops(program):
+    ops = (op for segment in program.plan.compiled for op in segment.graph.all_ops)
+    return [op for op in ops if isinstance(op.target, LibraryCall)]
 
 
 class Layers(NamedTuple):
@@ -152,7 +160,65 @@ def _attention(draw):
     return Layers(model, inputs, ([1], [], [], [0]), draw.random() < 0.5)
 
 
+def _winograd(draw):
+    channels, filters, a = draw.randint(1, 40), draw.randint(1, 70), draw.choice(ACTIVATIONS)
+    first = nn.Conv2d(channels, filters, 3, padding=(draw.randint(0, 2), draw.randint(0, 2)))
+    second, dim = nn.Conv2d(filters, filters, 3, padding=1, bias=False), draw.choice([0, 2, 3])
+    shape = [draw.randint(1, 2), channels, draw.randint(3, 9), draw.randint(3, 9)]
+
+    def inputs(size):
+        return [torch.randn([size if d == dim else n for d, n in enumerate(shape)])]
+
+    return Layers(lambda x: a(second(y := first(x)) + y), inputs, ([dim],), draw.random() < 0.4)
+
+
+def _live(draw):
+    """The weights are arguments, as under torch.compile."""
+
+    def pair(low, high):
+        return draw.randint(low, high), draw.randint(low, high)
+
+    groups, channels, filters = draw.choice([1, 1, 2, 3]), draw.randint(1, 45), draw.randint(1, 70)
+    size, options = pair(1, 4), (pair(1, 3), pair(0, 2), pair(1, 2), groups)
+    batch, depth, columns = draw.randint(1, 3), draw.randint(2, 300), draw.randint(4, 90)
+    activation = draw.choice(ACTIVATIONS)
+
+    def model(image, weight, a, b):
+        y = activation(functional.conv2d(image, weight, None, *options))
+        other_a, other_b = a.mT.contiguous() * 2, b.mT.contiguous() * 2
+        return y, a @ b, activation(a[0] @ other_b[0].T + b[0, 0]), other_a.mT @ other_b.mT
+
+    def inputs(rows):
+        return (
+            torch.randn(2, groups * channels, rows, 11),
+            torch.randn(groups * filters, channels, *size) / math.sqrt(channels * math.prod(size)),
+            torch.randn(batch, rows, depth),
+            torch.randn(batch, depth, columns) / math.sqrt(depth),
+        )
+
+    return Layers(model, inputs, ([2], [], [1], []), draw.random() < 0.4)
+
+
+def _rows(draw):
+    columns, start = draw.choice([2, 7, 64, 100, 333, 1030]), draw.randint(0, 4)
+    rms, layer = nn.RMSNorm(columns), nn.LayerNorm(columns, bias=draw.random() < 0.5)
+    rms.weight.data.normal_()
+
+    def model(x, flat):
+        view = flat[start : start + 3 * columns].view(3, columns)  # IREE does not copy it
+        joined = torch.cat([flat[:start], layer(view).flatten()])
+        return rms(x) + x, x.softmax(-1), x.mT.softmax(-1), x.sum(-1), x.amax(-1), x.mean(2), joined
+
+    def inputs(size):
+        return torch.randn(2, size, columns) + 1, torch.randn(3 * columns + 4)
+
+    return Layers(model, inputs, ([1], []), draw.random() < 0.4)
+
+
 KINDS = {
+    "winograd": _winograd,
+    "live": _live,
+    "rows": _rows,
     "convolution": _convolution,
     "transposed": _transposed,
     "linear": _linear,

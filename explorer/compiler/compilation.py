@@ -69,7 +69,7 @@ class Binary:
     compilation: Compilation
     code: bytes  # in its `format`
     seconds: float = 0.0  # spent compiling it just now; 0 if it came from a cache
-    portable: Callable[[], str] | None = None  # MLIR for any device, where its own is for CPUs
+    portable: Callable[[], str] | None = None  # MLIR without our kernels, for other devices
 
     @property
     def format(self) -> BinaryFormat:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,8 +16,8 @@ from explorer.execution.partition import partition
 from explorer.execution.plan import CompiledSegment, HostSegment, Options, Plan, Segment
 from explorer.graph import Graph, Kind, Op, Sizes, Tier, Value, signature
 from explorer.lowering import printer
-from explorer.lowering.cpu_kernels.kernel import CpuKernel
 from explorer.lowering.kernels import Kernels
+from explorer.lowering.library.call import LibraryCall
 from explorer.lowering.lifting import LiftedNumbers
 from explorer.lowering.lower import Lowering
 from explorer.lowering.passes import pipeline
@@ -76,7 +76,7 @@ def make_plan(
         while True:
             optimized, rewrites = rewritten(own.graph)
             symbols = symbols_for(graph, examples) if examples else None
-            lowering = compiler.lowerings(symbols)
+            lowering = Lowering(target, compiler.rejected, symbols)
             assigned = tiers.assign(optimized, lowering, options.kernels, lifted, compiler.refused)
             outputs = [assigned.values[output] for output in optimized.outputs]
             plan = Plan(
@@ -200,14 +200,9 @@ class _SegmentCompiler:
         self._schedules = options.schedules
         # An op that is scheduled must stay a linalg op, and not go to one of our own kernels.
         self.picked = {h for placed in options.schedules for x in placed.groups for h in x}
-        self._untuned = replace(target, registers=None)
         self._symbols: Symbols | None = None
         self.rejected: dict[Any, str] = {}  # its error, by the signature of a lowered op
         self.refused: dict[int, str] = {}  # why a recorded op goes to the host, by handle
-
-    def lowerings(self, symbols: Symbols | None) -> Callable[[Op], Lowering]:
-        tuned, plain = (Lowering(x, self.rejected, symbols) for x in (self._target, self._untuned))
-        return lambda op: tuned if self._optimize and self.picked.isdisjoint(op.handles) else plain
 
     def segments(
         self, parts: Sequence[Graph | HostSegment], symbols: Symbols | None
@@ -232,13 +227,16 @@ class _SegmentCompiler:
             size = _size_of(graph) if isinstance(error, CompilerOutOfMemory) else ""
             origin = graph.ops[0].source.excerpt()
             raise CompileError(f"{error}\nIt was compiling the ops from:\n{origin}{size}") from None
-        if not any(isinstance(op.target, CpuKernel) for op in graph.ops):
+        if not any(isinstance(op.target, LibraryCall) for op in segment.graph.all_ops):
             return segment
         portable = functools.partial(portable_mlir, graph, passes, self._target, self._symbols)
         return replace(segment, binary=replace(segment.binary, portable=functools.cache(portable)))
 
     def _compiled(self, lowered: Graph, passes: Sequence[GraphPass]) -> CompiledSegment:
-        graph, rewrites = pipeline.run(passes, lowered, self._target)
+        is_scheduled = any(not self.picked.isdisjoint(op.handles) for op in lowered.all_ops)
+        was_rejected = any(isinstance(key[0], LibraryCall) for key in self.rejected)
+        target = replace(self._target, has_library=not (is_scheduled or was_rejected))
+        graph, rewrites = pipeline.run(passes, lowered, target)
         for level in dict.fromkeys((self._optimize, False)):
             try:
                 return CompiledSegment(graph, self._binary(graph, level), rewrites=tuple(rewrites))

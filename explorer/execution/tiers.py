@@ -54,7 +54,7 @@ def with_settled_tiers(
 
 def assign(
     graph: Graph,
-    lowering_for: Callable[[Op], Lowering],
+    lowering: Lowering,
     given: Kernels,
     lifted: LiftedNumbers,
     refused: Mapping[int, str],
@@ -82,7 +82,7 @@ def assign(
                 raise CannotLower()
             if op.handle in refused:
                 raise CannotLower(refused[op.handle])
-            tier, parts, became = _lowered(op, needed, lowering_for(op), kernel, lifted, done)
+            tier, parts, became = _lowered(op, needed, lowering, kernel, lifted, done)
         except CannotLower as refusal:
             tier = Tier.KERNEL if runs_in_python else Tier.HOST
             target = _on_copies(kernel) if runs_in_python else op.target

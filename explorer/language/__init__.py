@@ -41,5 +41,14 @@ from explorer.language.frontend.functions import (
     workgroup_id,
     zeros,
 )
-from explorer.language.frontend.memory import Tensor, assume_aligned, load, local, prefetch, shared, store, where
+from explorer.language.frontend.memory import (
+    Tensor,
+    assume_aligned,
+    load,
+    local,
+    prefetch,
+    shared,
+    store,
+    where,
+)
 from explorer.language.frontend.tiles import Tile

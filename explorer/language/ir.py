@@ -176,6 +176,8 @@ class KernelIr:
 
 def constant(number: Any, dtype: torch.dtype) -> KernelValue:
     """Returns the value of a Python number or a NumPy array."""
+    if dtype == INT and type(number) is int:
+        return KernelValue(dtype, (), (number, number), numpy.array(number, numpy.int64))
     with numpy.errstate(over="ignore"):
         array = numpy.array(number, NUMPY_DTYPES[dtype])
     bounds = (int(array.min()), int(array.max())) if dtype == INT else ANY_INT
@@ -203,7 +205,13 @@ def fingerprint(kernel: KernelIr) -> str:
         if isinstance(x, KernelValue):
             return plain(x.constant), x.dtype, x.shape, numbers.setdefault(x, len(numbers))
         if isinstance(x, KernelBuffer):
-            return x.space, x.dtype, plain(x.shape), x.alignment, numbers.setdefault(x, len(numbers))
+            return (
+                x.space,
+                x.dtype,
+                plain(x.shape),
+                x.alignment,
+                numbers.setdefault(x, len(numbers)),
+            )
         if isinstance(x, KernelIr | KernelBlock | KernelOp):
             return [plain(getattr(x, each.name)) for each in fields(x)]
         if isinstance(x, Mapping | tuple | list):

@@ -17,8 +17,8 @@ from explorer.language.codegen.executable import executable
 from explorer.language.frontend.specialization import refusal
 from explorer.language.kernel import Kernel
 from explorer.lowering import dtypes, launches, printer, real_sizes, rules
-from explorer.lowering.cpu_kernels.kernel import CpuKernel
 from explorer.lowering.expansion import CannotLower, expand
+from explorer.lowering.library.call import LibraryCall
 from explorer.lowering.operands import is_printable_size
 from explorer.lowering.python_kernels import call_in_place_of
 from explorer.lowering.regions import lower_with_regions
@@ -111,7 +111,7 @@ class Lowering:
             self._require_supported(op)
             if isinstance(op.target, KernelCall):
                 return self._users_kernel(op, tried)
-            if isinstance(op.target, CpuKernel):
+            if isinstance(op.target, LibraryCall):
                 return self._own_kernel(op, tried)
             if isinstance(op.target, printer.SelfPrinting):
                 return self._unchanged(op)
@@ -136,7 +136,7 @@ class Lowering:
         return graph
 
     def _own_kernel(self, op: Op, tried: tuple[Any, ...]) -> Graph:
-        if self._target.registers and signature(op) not in self._rejected:
+        if self._target.uses_library and signature(op) not in self._rejected:
             return self._unchanged(op)
         definition = self._expanded(op, "definition", op.target, tried)
         assert definition

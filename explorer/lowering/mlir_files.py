@@ -11,11 +11,7 @@ import webencodings
 from explorer.errors import ExplorerError
 from explorer.settings import limit
 
-_PACKAGE = Path(__file__).resolve().parent.parent
-# Inside the package once it is installed, and beside it in a checkout.
-_SHIPPED = next(
-    (p for p in (_PACKAGE / "_kernels", _PACKAGE.parent / "kernels") if p.is_dir()), _PACKAGE
-)
+_SHIPPED = Path(__file__).resolve().parent.parent / "kernels"
 
 
 def read_mlir(given: str | os.PathLike[str]) -> tuple[str, Path]:

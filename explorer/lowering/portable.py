@@ -1,4 +1,4 @@
-"""Prints a segment without our CPU kernels, which saved programs keep for other devices."""
+"""Prints a segment without the library's kernels, which saved programs keep for other devices."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from explorer.graph import Graph
 from explorer.lowering import printer
-from explorer.lowering.cpu_kernels.kernel import CpuKernel
+from explorer.lowering.library.call import LibraryCall
 from explorer.lowering.lower import Lowering
 from explorer.lowering.passes import pipeline
 from explorer.lowering.passes.pipeline import GraphPass
@@ -19,8 +19,8 @@ def portable_mlir(
     graph: Graph, passes: Sequence[GraphPass], target: Target, symbols: Symbols | None
 ) -> str:
     """Replaces each kernel with its PyTorch definition. Packed weights stay packed."""
-    plain = replace(target, registers=None)
+    plain = replace(target, has_library=False)
     graph = Lowering(plain, {}, symbols).lower_some(
-        graph, lambda op: isinstance(op.target, CpuKernel)
+        graph, lambda op: isinstance(op.target, LibraryCall)
     )
     return printer.for_compiler(pipeline.run(passes, graph, plain)[0])

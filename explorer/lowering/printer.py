@@ -17,10 +17,9 @@ from explorer.graph.names import unique
 from explorer.graph.text import printable
 from explorer.lowering import syntax
 from explorer.lowering.control_flow import print_regions
-from explorer.lowering.cpu_kernels.kernel import CpuKernel
-from explorer.lowering.cpu_kernels.tiled_product import TiledProduct
 from explorer.lowering.kernel_function import KernelFunction
 from explorer.lowering.launches import KernelLaunch
+from explorer.lowering.library.call import LibraryCall
 from explorer.lowering.operands import Operand, Operands
 from explorer.lowering.primitives import Primitive
 from explorer.recording.shapes import schemas
@@ -30,7 +29,7 @@ ENTRY_POINT = "graph"
 # A location is HANDLE_FILE:handle:position, where position counts the printed graph's `all_ops`.
 HANDLE_FILE = "handle"
 
-SelfPrinting = KernelFunction | KernelLaunch | Primitive | TiledProduct | CpuKernel
+SelfPrinting = KernelFunction | KernelLaunch | Primitive | LibraryCall
 
 
 def for_reading(graph: Graph) -> LinkedText:
@@ -100,8 +99,8 @@ class _Function:
             self._kernels[op.target.definition] = None
         elif isinstance(op.target, KernelLaunch):
             self._kernels[op.target.executable.text] = None
-        elif isinstance(op.target, TiledProduct | CpuKernel):
-            self._kernels[op.target.executable(op).text] = None
+        elif isinstance(op.target, LibraryCall):
+            self._kernels[op.target.launch(op).executable.text] = None
         if isinstance(op.target, SelfPrinting):
             ids = op.target.print_call(op, operands)
         elif op.regions:

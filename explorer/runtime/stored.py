@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 
 from explorer.compiler.compilation import Binary, Rejected, compile_mlir
-from explorer.compiler.iree.without_cpu_kernels import without_cpu_kernels
+from explorer.compiler.iree import tiled_product
 from explorer.errors import ExplorerError
 from explorer.lowering.schedules.schedule import Placed
 from explorer.target import Target
@@ -34,7 +34,7 @@ def compile_again(
 ) -> Binary:
     """Compiles stored MLIR; without optimizations if it is rejected with them, as at first."""
     if not target.registers:
-        mlir = without_cpu_kernels(mlir)
+        mlir = tiled_product.as_linalg(mlir)
     if optimize:
         with contextlib.suppress(Rejected):
             return compile_mlir(mlir, target, True, schedules)

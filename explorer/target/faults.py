@@ -54,6 +54,7 @@ class Fault(enum.Enum):
     TWIN_THREADS = SPIRV, "Threads along an axis that a stage never reads all add to one sum."
     WORKGROUP_LIMIT = SPIRV, "A fixed launch may have more workgroups than the target allows."
     NO_FLOAT_CONTROLS = SPIRV, "A kernel leaves the driver free to cancel and reorder terms."
+    UNALIGNED_VIEWS = SPIRV, "A slice is an offset into its base, which a wide load rounds down."
     I64_VECTORS = SPIRV, "Vectors of i64 fail where they have to be computed in pairs of i32."
 
     NAN_FOLDING = VULKAN, "Without float controls, x * 0 and x - x are folded, which loses a NaN."

@@ -59,15 +59,20 @@ class Target:
     # The limits on one kernel's arguments. The defaults are those of IREE's runtime.
     max_buffers: int = 32
     max_constants: int = 64
-    registers: Registers | None = None  # None where our own CPU kernels cannot be used
+    registers: Registers | None = None  # of a CPU that our kernels have tiles for
     cache_bytes: int = 2**19  # of one core's L2 cache, which a GEMM's blocks should fit
     gpu: Gpu | None = None
     # For kernels in Python: whether it runs them, and for a GPU its limits and its dialect.
     has_kernels: bool = True
+    has_library: bool = True  # False keeps ops away from our own kernels
     gpu_limits: Gpu | None = None
     kernel_dialect: KernelDialect = KernelDialect()  # noqa: RUF009
     host: str = ""  # the processor that "host" in the flags stands for
     user_flags: tuple[str, ...] = ()  # each replaces any earlier one of its name
+
+    @property
+    def uses_library(self) -> bool:
+        return self.has_library and bool(self.registers or self.gpu)
 
     def flags_for(self, optimize: bool) -> tuple[str, ...]:
         added = {flag_name(flag): flag for flag in self.user_flags}

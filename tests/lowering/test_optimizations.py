@@ -1,23 +1,19 @@
-"""Each optimization and each of our kernels, on sizes that leave a remainder in every direction."""
+"""Each optimization: what it changes, and that the results stay eager's."""
 
 import contextlib
-import dataclasses
 import math
-import random
 import subprocess
 
 import numpy
 import pytest
 import torch
-from layer_programs import KINDS, every_size_is_large, random_layers
+from layer_programs import every_size_is_large, library_ops
 from oracle import assert_like_eager
 from torch import nn
 from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
 import explorer
-from explorer.runtime.devices import open_device
-from explorer.target import Registers
 
 CLOSE = {"rtol": 2e-4, "atol": 2e-4}
 
@@ -28,14 +24,8 @@ def large():
         yield
 
 
-def cpu_with(registers):
-    """LLVM splits or joins vectors to suit this processor, so any tile can be tried on it."""
-    cpu = open_device("cpu")
-    return dataclasses.replace(cpu, target=dataclasses.replace(cpu.target, registers=registers))
-
-
 def kernels(program):
-    return [op.name for op in program.plan.compiled[0].graph.ops if hasattr(op.target, "tile")]
+    return [op.name for op in library_ops(program)]
 
 
 class Block(nn.Module):
@@ -51,18 +41,10 @@ class Block(nn.Module):
         return self.head(functional.silu(self.depthwise(x) + x).mean((2, 3)))
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("seed", range(3))
-def test_random_layers_match_eager(kind, seed):
-    layers = random_layers(random.Random(seed), kind)
-    registers = [Registers(32, 16), Registers(16, 8), Registers(32, 4)][seed]
-    assert kernels(layers.checked(cpu_with(registers)))
-
-
 def test_a_network_keeps_one_layout_and_each_kernel_has_its_lines_and_flops():
     model, x = Block(), torch.randn(1, 3, 11, 9)
-    program = assert_like_eager(model, x, **CLOSE)
-    names = ["packed_convolution", "max_pool", "depthwise_convolution", "row_product"]
+    program = assert_like_eager(model, x, disable="winograd", **CLOSE)
+    names = ["packed_convolution", "max_pool", "depthwise_convolution", "gemv"]
     assert kernels(program) == [f"explorer.{name}" for name in names]
     assert len(program.dispatches) == 6  # and the first transposition, and the mean
     assert program.dispatches[1].modules == ("stem", "norm", "")
@@ -87,6 +69,15 @@ def test_a_pass_can_be_left_out():
     assert "explorer.max_pool" not in kernels(lowered)
     with pytest.raises(explorer.ExplorerError, match="Did you mean 'fuse-attention'"):
         computation.lower(disable=["fused-attention"])
+
+
+def test_a_gpus_kernels_give_way_when_its_program_is_compiled_for_a_cpu(tmp_path):
+    model, x = Block(), torch.randn(1, 3, 11, 9)
+    explorer.trace(model, x).compile("vulkan").save(tmp_path / "saved")
+    for device in ("cpu", "vulkan"):
+        loaded = explorer.load(tmp_path / "saved", device, recompile=True)
+        torch.testing.assert_close(loaded(x), model(x), **CLOSE)
+        assert ("gpu.thread_id" in loaded.plan.compiled[0].binary.mlir) == (device == "vulkan")
 
 
 def test_what_is_packed_is_saved_once_and_runs_anywhere(tmp_path):

@@ -82,6 +82,10 @@ REPRODUCERS = {
         whole(4, 12, 1, 3, 3),
     ),
     Fault.MISSING_BARRIERS: lambda: (lambda x: x.softmax(0), torch.rand(3, 100)),
+    Fault.UNALIGNED_VIEWS: lambda: (
+        lambda x: F.layer_norm(x[1:257].view(2, 128), (128,)),
+        torch.randn(260),
+    ),
     Fault.I64_VECTORS: lambda: (lambda x: x.float() * 2, whole(9, 8, 16, dtype=torch.int64)),
     Fault.NAN_FOLDING: lambda: (lambda x: (x * 0, x - x, x / x), NOT_FINITE),
     Fault.ZERO_DIVISOR: lambda: (lambda x: x / 0, torch.tensor([1.0, -2, 3, 0])),

@@ -210,7 +210,7 @@ class _Reader:
         graph = replace(self._ops.graph(data, self._ops.lowered), donated=donated)
         mlir = self._files[f"{data['compiled']}.mlir"].decode()
         portable = self._files.get(f"{data['compiled']}.portable.mlir")
-        if portable and self._recompile and not self._target.registers:
+        if portable and self._recompile and not self._takes_saved_kernels(data):
             mlir = portable.decode()
         if self._recompile:
             launches = [op for op in graph.all_ops if op.target]
@@ -221,6 +221,13 @@ class _Reader:
         return CompiledSegment(
             graph, replace(binary, portable=portable.decode if portable else None)
         )
+
+    def _takes_saved_kernels(self, data: Mapping[str, Any]) -> bool:
+        """A CPU's kernels compile for any CPU, and a GPU's only for one with the same features."""
+        if not self._saved.manifest["device"].startswith("vulkan"):
+            return bool(self._target.registers)
+        vmfb = self._files[f"{data['compiled']}.vmfb"]
+        return bool(self._target.gpu) and not hardware.incompatibility(vmfb, self._device)
 
     def _binary(self, mlir: str, data: Mapping[str, Any]) -> Binary:
         vmfb, target = self._files[f"{data['compiled']}.vmfb"], self._target

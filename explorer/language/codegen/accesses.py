@@ -26,16 +26,16 @@ STORED_AS = {
 
 
 class Words(NamedTuple):
-    """What one wide load or store of a GPU moves: `lanes` integers that hold `count` elements."""
+    """What one wide load or store of a GPU moves: `lanes` integers that hold `held` elements."""
 
     element: str
     lanes: int
-    count: int
+    held: int
 
     @classmethod
     def of(cls, buffer: KernelBuffer, gpu: Gpu) -> Words | None:
         """A software driver moves a vector one lane at a time, so it gets one 64-bit lane."""
-        size, is_scalar = buffer.dtype.itemsize, gpu.is_software and LONGS <= gpu.features
+        size, is_scalar = buffer.dtype.itemsize, gpu.is_software and gpu.features >= LONGS
         moved = math.gcd(buffer.alignment * size, 8 if is_scalar else 16)
         if size > 4 or moved < max(4, 2 * size) or (buffer.space == "result" and size != 4):
             return None
@@ -61,7 +61,9 @@ class Words(NamedTuple):
         if self.element == "i32":
             return text.from_elements(parts)
         low, high = (text.convert("extui", x, "i64") for x in parts)
-        return text.apply("arith.ori", low, text.apply("arith.shli", high, text.constant(32, "i64")))
+        return text.apply(
+            "arith.ori", low, text.apply("arith.shli", high, text.constant(32, "i64"))
+        )
 
 
 class MemRef(NamedTuple):
@@ -119,7 +121,9 @@ class AccessPrinter:
 
     def load(self) -> list[Register]:
         if words := self.memrefs[0].words:
-            return [x for position in self._groups(words) for x in self._load_words(words, position)]
+            return [
+                x for position in self._groups(words) for x in self._load_words(words, position)
+            ]
         return [
             self._joined(list(self._runs(x))) for x in pieces_of(self.tile.shape, self.text.lanes)
         ]
@@ -133,7 +137,7 @@ class AccessPrinter:
         if words := self.memrefs[0].words:
             parts = [narrow(text, x, self.dtype) for x in text.all_of(self.tile)]
             for n, position in enumerate(self._groups(words)):
-                own = parts[n * words.count : (n + 1) * words.count]
+                own = parts[n * words.held : (n + 1) * words.held]
                 self._store(words.packed(text, own), position)
             return
         for piece, x in zip(
@@ -145,14 +149,14 @@ class AccessPrinter:
 
     def _groups(self, words: Words) -> list[tuple[int, ...]]:
         """Returns the position of the first element in each wide access."""
-        if not self.is_contiguous or self.tile.shape[-1] % words.count or self.access.choice:
+        if not self.is_contiguous or self.tile.shape[-1] % words.held or self.access.choice:
             name = self.op.attributes["buffer"].name
             raise KernelError(
                 f"{name} is assumed to be aligned, so it takes only contiguous tiles whose rows "
-                f"have a multiple of {words.count} elements. This one has shape {self.tile.shape}."
+                f"have a multiple of {words.held} elements. This one has shape {self.tile.shape}."
                 f"\n{traceback_of(self.op.stack)}"
             )
-        return list(numpy.ndindex(self.tile.shape))[:: words.count]
+        return list(numpy.ndindex(self.tile.shape))[:: words.held]
 
     def _load_words(self, words: Words, position: tuple[int, ...]) -> list[Register]:
         text, (memref,), wide = self.text, self.memrefs, self.text.element_of(self.tile)
@@ -160,8 +164,12 @@ class AccessPrinter:
         address = text.select(mask, address, text.constant(0, "index")) if mask else address
         load = f"memref.load {memref.at(address)} : {memref.type}"
         loaded = text.define(load, words.element, words.lanes, is_pure=False)
-        parts = [widen(text, x, self.dtype, wide) for x in words.unpacked(text, loaded, self.element)]
-        return [text.select(mask, x, text.scalar(self.access.value, wide)) if mask else x for x in parts]
+        parts = [
+            widen(text, x, self.dtype, wide) for x in words.unpacked(text, loaded, self.element)
+        ]
+        return [
+            text.select(mask, x, text.scalar(self.access.value, wide)) if mask else x for x in parts
+        ]
 
     def _runs(self, piece: range) -> Iterator[tuple[tuple[int, ...], int]]:
         """Yields the position and the length of each contiguous part of a register."""
@@ -216,23 +224,23 @@ class AccessPrinter:
 
     def _address(self, position: tuple[int, ...]) -> Register:
         """Returns the index of the memref's element, which may hold several of the tensor's."""
-        text, fixed, words = self.text, 0, self.memrefs[0].words
+        text, start, words = self.text, self.access.address, self.memrefs[0].words
 
         def index(value: KernelValue) -> Register:
             x = text.scalar(value, "index")
-            return text.apply("arith.divui", x, text.constant(words.count, "index")) if words else x
+            return text.apply("arith.divui", x, text.constant(words.held, "index")) if words else x
 
-        address = index(self.access.address)
+        terms = [index(start)] if start.constant is None else []
+        fixed = 0 if terms else start.bounds[0]
         for step, stride in zip(position, self.access.strides, strict=True):
             if stride.constant is not None:
                 fixed += step * stride.bounds[0]
             elif step:
                 factors = index(stride), text.constant(step, "index")
-                address = text.apply("arith.addi", address, text.apply("arith.muli", *factors))
-        fixed //= words.count if words else 1
-        return (
-            text.apply("arith.addi", address, text.constant(fixed, "index")) if fixed else address
-        )
+                terms.append(text.apply("arith.muli", *factors))
+        if fixed or not terms:
+            terms.append(text.constant(fixed // (words.held if words else 1), "index"))
+        return functools.reduce(functools.partial(text.apply, "arith.addi"), terms)
 
     def _mask(self, position: tuple[int, ...], lanes: int) -> Register | None:
         """Returns which lanes are inside the tensor, or None if all are known to be."""

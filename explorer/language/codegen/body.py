@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy
 import torch
@@ -64,6 +65,14 @@ class BodyPrinter:
     def _shuffle(self, op: KernelOp) -> list[Register]:
         text, (result,), indices = self.text, op.results, op.attributes["indices"].ravel().tolist()
         pieces, element = pieces_of(result.shape, text.lanes), text.element_of(result)
+        is_square = text.lanes > 1 and result.shape in {
+            (n, n) for n in (4, 8, 16) if n <= text.lanes
+        }
+        transposed = (
+            is_square and numpy.arange(result.size).reshape(result.shape).T.ravel().tolist()
+        )
+        if indices == transposed and op.operands[0].shape == result.shape:
+            return text.transposed(text.all_of(op.operands[0], element))
         return [text.gather(op.operands, indices[x.start : x.stop], element) for x in pieces]
 
     def _elementwise(self, op: KernelOp) -> list[Register]:
@@ -213,17 +222,41 @@ class BodyPrinter:
         bounds = text.scalar(start, element), text.scalar(stop, element)
         step = text.constant(op.attributes["step"], element)
         text.registers[block.arguments[0]] = [counter]
-        if "until" in op.attributes:
-            return self._while(op, (counter, *bounds, step))
-        first, results = self._registers(initial, op.results), self._bind(op.results)
-        carried = self._bind(block.arguments[1:], "carried")
-        head = f"scf.for {counter.id} = {bounds[0].id} to {bounds[1].id} step {step.id}"
-        if results:
-            head += f" iter_args({_pairs(carried, first)}) -> ({_types(results)})"
-            head = f"{_ids(results)} = {head}"
-        text.add(f"{head} : {element} {{")
+        first = self._registers(initial, op.results)
+        with self._unless_empty(op, bounds, first):
+            if "until" in op.attributes:
+                return self._while(op, (counter, *bounds, step))
+            results, carried = self._bind(op.results), self._bind(block.arguments[1:], "carried")
+            head = f"scf.for {counter.id} = {bounds[0].id} to {bounds[1].id} step {step.id}"
+            if results:
+                head += f" iter_args({_pairs(carried, first)}) -> ({_types(results)})"
+                head = f"{_ids(results)} = {head}"
+            text.add(f"{head} : {element} {{")
+            with text.scope():
+                self._block(op, block)
+            text.add("}")
+
+    @contextlib.contextmanager
+    def _unless_empty(
+        self, op: KernelOp, bounds: Sequence[Register], first: Sequence[Register]
+    ) -> Iterator[None]:
+        """Puts a branch around a GPU's loop that may have no iteration. Lavapipe runs the body
+        once with no thread active, and can crash on a load there."""
+        text, (start, stop, *_) = self.text, op.operands
+        if not text.is_gpu or start.bounds[1] < stop.bounds[0]:
+            yield
+            return
+        head = f"scf.if {text.apply('arith.cmpi slt,', *bounds, result='i1').id}"
+        outer, bound = self._bind(op.results), {x: text.registers[x] for x in op.results}
+        text.add(f"{_ids(outer)} = {head} -> ({_types(outer)}) {{" if outer else f"{head} {{")
         with text.scope():
-            self._block(op, block)
+            yield
+            if inner := [x for value in op.results for x in text.registers[value]]:
+                text.add(f"scf.yield {_ids(inner)} : {_types(inner)}")
+        text.registers.update(bound)
+        if outer:
+            text.add("} else {")
+            text.add(f"  scf.yield {_ids(first)} : {_types(first)}")
         text.add("}")
 
     def _while(self, op: KernelOp, count: Sequence[Register] = ()) -> None:

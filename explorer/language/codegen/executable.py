@@ -59,7 +59,8 @@ def executable(
     printer = BodyPrinter(Text(lanes, bool(gpu)), location_of)
     printer.checks = faults
     printer.ops(kernel.launch.ops)
-    parameters = ", ".join(_declare_memory(kernel, printer, target, bool(gpu) or is_users))
+    takes_start = bool(gpu) or is_users
+    parameters = ", ".join(_declare_memory(kernel, printer, target, takes_start))
     printer.ops(kernel.body.ops)
     given = dict(attributes or {}) | ({COUNTS_ACCESSES: "unit"} if is_users else {})
     if gpu:
@@ -131,11 +132,11 @@ def _declare_memory(
             for size in buffer.shape:
                 length = text.apply("arith.muli", length, text.scalar(size, "index"))
         name = text.new_id(_identifier(buffer.name))
-        if words := gpu and Words.of(buffer, gpu):
+        if words := Words.of(buffer, gpu) if gpu else None:
             length = (
-                length // words.count
+                length // words.held
                 if isinstance(length, int)
-                else text.apply("arith.divui", length, text.constant(words.count, "index"))
+                else text.apply("arith.divui", length, text.constant(words.held, "index"))
             )
         memref = bound(name, words.type if words else STORED_AS[buffer.dtype], length)
         printer.memrefs[buffer] = memref._replace(words=words)
@@ -180,7 +181,7 @@ def _require_runnable(kernel: KernelIr, target: Target) -> None:
     if not target.has_kernels:
         reason = f"{target.name} cannot run kernels in Python. Choose the cpu or a GPU"
         raise refusal(kernel.name, reason, first)
-    if barrier := threads.divergent_barrier(kernel):
+    if kernel.workgroup != (1, 1, 1) and (barrier := threads.divergent_barrier(kernel)):
         reason = (
             "this barrier is under a branch or a loop that depends on the thread, so some threads "
             "may never reach it. Move it to where every thread of the workgroup passes"

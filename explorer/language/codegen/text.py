@@ -99,7 +99,8 @@ class Text:
 
     def constant(self, numbers: Any, element: str, lanes: int = 1) -> Register:
         """`numbers` is one for all lanes, or one for each."""
-        spelled = [_literal(x, element) for x in numpy.ravel(numbers).tolist()]
+        each = [numbers] if type(numbers) is int else numpy.ravel(numbers).tolist()
+        spelled = [_literal(x, element) for x in each]
         literal = spelled[0] if len(set(spelled)) == 1 else f"[{', '.join(spelled)}]"
         typed = f"dense<{literal}> : {type_of(element, lanes)}" if lanes > 1 else literal
         text = f"arith.constant {typed}" + f" : {element}" * (lanes == 1 and element != "i1")
@@ -137,6 +138,10 @@ class Text:
         self, values: Sequence[KernelValue], indices: Sequence[int], element: str
     ) -> Register:
         """Returns a register of these elements. The indices count through all the values."""
+        if whole := self._register_of(values, indices):
+            return self.resized(whole, element)
+        if len(indices) > 1 and len(set(indices)) == 1 and values[0].constant is None:
+            return self.broadcast(self.gather(values, indices[:1], element), len(indices))
         places = [self._place(values, index) for index in indices]
         lanes, sources = len(places), list(dict.fromkeys(x for x, _ in places))
         if all(x is None for x in sources):
@@ -159,6 +164,14 @@ class Text:
         ]
         return self.from_elements(scalars)
 
+    def _register_of(
+        self, values: Sequence[KernelValue], indices: Sequence[int]
+    ) -> Register | None:
+        """Returns the register that holds just these elements, in this order, if there is one."""
+        x, lane = self._place(values, first := indices[0])
+        is_run = list(indices) == list(range(first, first + len(indices)))
+        return x if x and is_run and (lane, x.lanes) == (0, len(indices)) else None
+
     def _place(self, values: Sequence[KernelValue], index: int) -> tuple[Register | None, Any]:
         """Returns an element's register and lane, or None and the number if it is a constant."""
         for value in values:
@@ -171,6 +184,18 @@ class Text:
         row, column = divmod(index, width)
         piece = row * -(-width // self.lanes) + column // self.lanes
         return self.registers[value][piece], column % self.lanes
+
+    def transposed(self, rows: list[Register]) -> list[Register]:
+        """Transposes a square of n registers, by interleaving its halves log2(n) times."""
+        n, type = len(rows), rows[0].type
+        lanes = [lane for first in range(n) for lane in (first, first + n)]
+        for _ in range(n.bit_length() - 1):
+            rows = [
+                self.define(f"vector.shuffle {a.id}, {b.id} {half} : {type}, {type}", *a[1:])
+                for a, b in zip(rows[: n // 2], rows[n // 2 :], strict=True)
+                for half in (lanes[:n], lanes[n:])
+            ]
+        return rows
 
     def broadcast(self, x: Register, lanes: int) -> Register:
         if lanes == 1:

@@ -96,6 +96,9 @@ class Expressions:
 
     def __init__(self) -> None:
         self.state = State()
+        self._handlers: dict[type, Callable[[Any], Any]] = {}
+        self.frame_at = functools.cache(Frame.witnessed)
+        self._signature_of = functools.cache(inspect.signature)
         # Each reads a global or a closure's variable, and is kept with what it gave.
         self.reads: list[tuple[Callable[[], Any], Any]] = []
 
@@ -104,18 +107,18 @@ class Expressions:
 
     def at(self, node: ast.stmt | ast.expr) -> None:
         """Makes the node's line the source of the next ops."""
-        *callers, frame = builder().stack
-        if frame.line != node.lineno:
-            builder().stack = (*callers, Frame.witnessed(frame.file, node.lineno, frame.function))
+        own = builder()
+        if (frame := own.stack[-1]).line != node.lineno:
+            own.stack = (*own.stack[:-1], self.frame_at(frame.file, node.lineno, frame.function))
 
-    def handler_of(self, node: ast.AST) -> Callable[[Any], Any]:
+    def _handler_of(self, node: ast.AST) -> Callable[[Any], Any]:
         kind = type(node).__name__
         if not hasattr(self, f"on_{kind}"):
             raise Refusal(f"kernels have no {_MISSING.get(kind, f'`{kind.lower()}`')}")
-        return getattr(self, f"on_{kind}")
+        return self._handlers.setdefault(type(node), getattr(self, f"on_{kind}"))
 
-    def evaluate(self, node: ast.expr) -> Any:
-        return self.handler_of(node)(node)
+    def evaluate(self, node: ast.expr | ast.stmt) -> Any:
+        return (self._handlers.get(type(node)) or self._handler_of(node))(node)
 
     def sequence(self, items: Iterable[Any]) -> list[Any]:
         """Returns the items of a loop that is unrolled."""
@@ -269,7 +272,8 @@ class Expressions:
 
     def on_BinOp(self, node: ast.BinOp) -> Any:
         left, right = self.evaluate(node.left), self.evaluate(node.right)
-        _require_small(node.op, left, right)
+        if isinstance(node.op, ast.Mult | ast.Pow | ast.LShift):
+            _require_small(node.op, left, right)
         return self.state.own(OPERATORS[type(node.op)](left, right))
 
     def on_BoolOp(self, node: ast.BoolOp) -> Any:
@@ -278,6 +282,8 @@ class Expressions:
 
     def on_Compare(self, node: ast.Compare) -> Any:
         values = [self.evaluate(node.left)]
+        if len(node.ops) == 1:
+            return OPERATORS[type(node.ops[0])](values[0], self.evaluate(node.comparators[0]))
 
         def compare(n: int) -> Any:
             values.append(self.evaluate(node.comparators[n]))
@@ -360,5 +366,5 @@ class Expressions:
         if not python.is_interpreted(function):
             return function
         node = python.definition_of(function.__code__)
-        signature = inspect.signature(function, follow_wrapped=False)
+        signature = self._signature_of(function, follow_wrapped=False)
         return InlinedFunction(node, signature, None, function, self)

@@ -14,7 +14,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from explorer.errors import InvalidValueError
-from explorer.graph import Frame
 from explorer.language.frontend import control_flow, python, tiles
 from explorer.language.frontend.builder import Refusal, builder
 from explorer.language.frontend.control_flow import Range, Unroll, condition_of
@@ -58,7 +57,7 @@ class Interpreter(Expressions):
     def _in_function(self, scope: Namespace, name: str, line: int) -> Iterator[None]:
         outer, stack = self.scope, builder().stack
         file = scope.outside.__code__.co_filename
-        self.scope, builder().stack = scope, (*stack, Frame.witnessed(file, line, name))
+        self.scope, builder().stack = scope, (*stack, self.frame_at(file, line, name))
         try:
             yield
         except Exception as error:
@@ -74,10 +73,11 @@ class Interpreter(Expressions):
                 self._branch(self.scope.variables[SKIP], [], statements[position:])
                 return
             self.at(statement)
-            self.handler_of(statement)(statement)
+            self.evaluate(statement)
 
     def _set(self, name: str, value: Any) -> None:
-        self.state.write(Variable(self.scope.variables, name), value)
+        if self.scope.variables.get(name, UNASSIGNED) is not value:
+            self.state.write(Variable(self.scope.variables, name), value)
 
     def _branch(self, condition: Any, then: Sequence[ast.stmt], rest: Sequence[ast.stmt]) -> None:
         variables = self.scope.variables

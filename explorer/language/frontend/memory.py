@@ -294,14 +294,16 @@ def store(tensor: Tensor, at: Any, tile: Any, *, ragged: bool = True) -> None:
     builder().emit("store", operands, **attributes)
 
 
-def assume_aligned(tensor: Tensor, count: int) -> None:
-    """Promises that every tile of this argument starts at a multiple of `count` elements, and has
-    rows of a multiple of that length. A GPU then moves several elements with one instruction.
+def assume_aligned(tensor: Tensor, *counts: Any) -> None:
+    """Promises that each row of each tile of this argument starts and ends at a multiple of the
+    counts' greatest common divisor. A GPU then moves several elements with one instruction.
 
-    It does nothing in a checked kernel, where a wrong promise must do no harm.
+    It does nothing if a count is dynamic, or in a checked kernel, where a false promise must be
+    harmless.
     """
-    if not builder().is_checked and tensor.buffer.space in ("input", "result"):
-        tensor.buffer.alignment = operator.index(count)
+    is_known = not any(isinstance(count, Tile) for count in counts)
+    if is_known and not builder().is_checked and tensor.buffer.space in ("input", "result"):
+        tensor.buffer.alignment = math.gcd(*counts)
 
 
 def prefetch(tensor: Tensor, at: Any) -> None:

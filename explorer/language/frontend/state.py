@@ -77,9 +77,9 @@ class State:
         self._births.pop(id(container), None)
 
     def write(self, slot: Variable, value: Any) -> None:
-        if self._regions and self._birth(slot.container) < self._regions[-1].began:
+        birth = self._birth(slot.container)
+        if self._regions and birth < self._regions[-1].began:
             self._regions[-1].before.setdefault(slot, slot.get())
-        self._birth(slot.container)
         slot.container[slot.key] = value
 
     def require_resizable(self, container: Any) -> None:

@@ -44,8 +44,10 @@ def dtype_of(x: Any) -> torch.dtype:
 
 def common_dtype(*operands: Any) -> torch.dtype:
     """Returns the widest dtype. A Python float takes that of a float tile, as in PyTorch."""
-    floats = [x for x in operands if isinstance(x, Tile) and x.dtype.is_floating_point]
-    return max(map(dtype_of, [*operands][: 0 if floats else None] + floats), key=ir.DTYPES.index)
+    if len(dtypes := set(map(dtype_of, operands))) > 1:
+        floats = {x.dtype for x in operands if isinstance(x, Tile) and x.dtype.is_floating_point}
+        return max(floats or dtypes, key=ir.DTYPES.index)
+    return dtypes.pop()
 
 
 def shape_of(x: Any) -> tuple[int, ...]:
@@ -71,8 +73,10 @@ def checked_shape(shape: Any) -> tuple[int, ...]:
 
 def common_shape(*operands: Any) -> tuple[int, ...]:
     shapes = set(map(shape_of, operands)) - {()}
+    if len(shapes) < 2:
+        return shapes.pop() if shapes else ()
     try:
-        return checked_shape(numpy.broadcast_shapes(*shapes)) if shapes else ()
+        return checked_shape(numpy.broadcast_shapes(*shapes))
     except ValueError:
         listed = " and ".join(map(str, sorted(shapes)))
         raise Refusal(f"tiles of shapes {listed} cannot be broadcast together") from None

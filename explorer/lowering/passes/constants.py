@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from explorer.graph import Graph, Op, Value, signature
-from explorer.lowering.cpu_kernels.kernel import CpuKernel
+from explorer.lowering.library.call import LibraryCall
 from explorer.lowering.passes.pipeline import GraphPass
 from explorer.lowering.passes.rewriter import aten, constant_values, permutation
 from explorer.recording.shapes import schemas
@@ -48,7 +48,7 @@ def _worth_keeping(graph: Graph, weights: Weights) -> set[Value]:
     makers = graph.producers()
 
     def is_worth_keeping(value: Value, user: Op) -> bool:
-        is_packing = isinstance(user.target, CpuKernel) and permutation(makers[value])
+        is_packing = isinstance(user.target, LibraryCall) and permutation(makers[value])
         return bool(is_packing) or (not _is_free(makers[value]) and _fits(value, weights[value]))
 
     varying = (op for op in graph.ops if weights.keys().isdisjoint(op.results))

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from explorer.graph import Graph, Op, Value
-from explorer.lowering.cpu_kernels.kernel import CpuKernel
+from explorer.lowering.library.call import LibraryCall
 from explorer.lowering.passes import barriers
 from explorer.lowering.passes.pipeline import GraphPass
 from explorer.lowering.primitives import FENCE, REDUCE
@@ -30,7 +30,7 @@ def _limit_chains(graph: Graph, target: Target) -> Graph:
     for op in graph.ops:
         own = [depths.get(x, 0) for x in op.operands]
         uses += ((op, place) for place, depth in enumerate(own) if depth >= _LONGEST_CHAIN)
-        if op.target not in _STORED and not isinstance(op.target, CpuKernel):
+        if op.target not in _STORED and not isinstance(op.target, LibraryCall):
             depth = max((x for x in own if x < _LONGEST_CHAIN), default=0) + 1
             depths.update(dict.fromkeys(op.results, depth))
     return barriers.inserted(graph, uses, barriers.fence)

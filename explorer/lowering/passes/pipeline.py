@@ -19,11 +19,7 @@ MODULES = [
     "explorer.lowering.passes.partial_writes",
     "explorer.lowering.passes.batch_norm",
     "explorer.lowering.passes.projections",
-    "explorer.lowering.passes.attention",
-    "explorer.lowering.passes.layer_norm",
-    "explorer.lowering.passes.products",
-    "explorer.lowering.passes.channels_last",
-    "explorer.lowering.passes.epilogues",
+    "explorer.lowering.library.choice",
     "explorer.lowering.passes.constants",
     "explorer.lowering.passes.fusion_limits",
     "explorer.lowering.passes.workarounds",
@@ -57,7 +53,7 @@ def passes_for(
 
 def optimizations_named(names: object) -> frozenset[str]:
     """Parses `disable=`: a name, a list of names, or names separated by commas."""
-    known = [x.name for x in registered() if not x.fault]
+    known = list(dict.fromkeys(x.name for x in registered() if not x.fault))
     given = names if isinstance(names, list | tuple | set | frozenset) else str(names).split(",")
     found = {str(x).strip().lower().replace("_", "-") for x in given} - {""}
     for name in sorted(found.difference(known)):

@@ -5,8 +5,8 @@ from __future__ import annotations
 import collections
 
 from explorer.graph import Graph, Op, Value
-from explorer.lowering.passes import products
-from explorer.lowering.passes.linear import Linear, as_linear
+from explorer.lowering.library import matmuls
+from explorer.lowering.library.linear import Linear, as_linear
 from explorer.lowering.passes.pipeline import GraphPass
 from explorer.lowering.passes.rewriter import Rewriter, aten, typical
 from explorer.target import Target
@@ -19,7 +19,7 @@ def _merge_projections(graph: Graph, target: Target) -> Graph:
     new = Rewriter(graph)
     alike: dict[object, list[Linear]] = collections.defaultdict(list)
     for op in graph.ops if graph.constants else ():
-        if (x := as_linear(new, op)) and _is_mergeable(new, x):
+        if (x := as_linear(new, op, target)) and _is_mergeable(new, x):
             alike[x.x, x.is_transposed, x.bias is None].append(x)
     groups = {
         x.ops[0]: each for each in alike.values() if _FEWEST <= len(each) <= _MOST for x in each
@@ -42,7 +42,7 @@ def _is_mergeable(new: Rewriter, linear: Linear) -> bool:
     rows, weights = typical(x.type.shape[0]), {matrix, bias} - {None}
     is_plain = scale is None and matrix.type.dtype == x.type.dtype
     has_row = bias is None or bias.type.shape == (linear.columns,)
-    is_large = rows > products.FEW_ROWS and rows * matrix.type.numel >= products.WORTH_PACKING
+    is_large = rows > matmuls.FEW_ROWS and rows * matrix.type.numel >= matmuls.WORTH_PACKING
     return is_plain and has_row and is_large and weights <= new.graph.constants
 
 

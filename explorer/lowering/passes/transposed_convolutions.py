@@ -13,10 +13,10 @@ from operator import add, lt, sub
 import torch
 
 from explorer.graph import Dim, Graph, Op, Value, leaves
-from explorer.lowering.cpu_kernels.code import steps_over
+from explorer.language import ceil_div
+from explorer.lowering.library import convolutions
 from explorer.lowering.passes.pipeline import GraphPass
 from explorer.lowering.passes.rewriter import Rewriter, arguments, aten, typical
-from explorer.lowering.rules import tuned
 from explorer.recording.shapes.schemas import per_axis
 from explorer.target import Target
 
@@ -30,13 +30,13 @@ def _split_transposed(graph: Graph, target: Target) -> Graph:
         if not (is_gradient or op.target is aten.convolution.default):
             return None
         x, given = op.args[0], arguments(op)
-        weight, stride, dilation = given["weight"], given["stride"], given["dilation"]
+        weight, dilation = given["weight"], given["dilation"]
         if given["transposed"] == is_gradient or {*dilation} != {1}:
             return None
         if not weight.type.is_static or x.type.dtype != torch.float32:
             return None
         work = typical(x.type.numel) * math.prod(weight.type.shape[1:])
-        if work < tuned.LARGE_CONVOLUTION or ({*stride} == {1} and not new.is_constant(weight)):
+        if work < convolutions.LARGE_CONVOLUTION:
             return None
         y = _interleaved(new, op, op.results[0].type.shape)
         if is_gradient and y is not None:
@@ -65,7 +65,7 @@ def _interleaved(new: Rewriter, op: Op, shape: Sequence[Dim]) -> Value | None:
     ]
     if not all(isinstance(n, int) or n.is_Integer for n in reach) or any(map(lt, size, stride)):
         return None
-    spans = [steps_over(max(int(n), k), s) for n, k, s in zip(reach, size, stride, strict=True)]
+    spans = [ceil_div(max(int(n), k), s) for n, k, s in zip(reach, size, stride, strict=True)]
     counts = [m + span - 1 for m, span in zip(image, spans, strict=True)]
     of_taps, of_phases = range(3, 3 + 2 * rank, 2), range(4, 4 + 2 * rank, 2)
 
@@ -95,7 +95,7 @@ def _interleaved(new: Rewriter, op: Op, shape: Sequence[Dim]) -> Value | None:
         ]
         return new.cat(parts, 2 + d) if longer else parts[0]
 
-    pairs = [(steps_over(k, s), s) for k, s in zip(size, stride, strict=True)]
+    pairs = [(ceil_div(k, s), s) for k, s in zip(size, stride, strict=True)]
     weight = new.pad(weight, channels, filters, *map(math.prod, pairs))
     y = by_taps(new.reshape(weight, groups, channels // groups, filters, *leaves(pairs)), 0)
     y = new.permute(y, 0, 1, 2 + rank, *(n for d in range(rank) for n in (3 + rank + d, 2 + d)))

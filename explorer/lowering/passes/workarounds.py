@@ -11,6 +11,7 @@ import torch
 
 from explorer.graph import Graph, Op, Value
 from explorer.lowering.kernel_function import KernelFunction
+from explorer.lowering.library.alignment import check_alignment
 from explorer.lowering.passes.barriers import Barrier, Use, copy, fence, inserted, plus_hidden_zero
 from explorer.lowering.passes.crossed_reads import crossed_reads
 from explorer.lowering.passes.pipeline import GraphPass
@@ -203,4 +204,5 @@ PASSES = [
     _avoiding(Fault.MERGED_CONCATENATIONS, _shared_prefixes, copy),
     _avoiding(Fault.NAN_FOLDING, _cancelling_operands, plus_hidden_zero),
     _avoiding(Fault.WIDENED_OPERANDS, _widened_operands, fence),
+    GraphPass("check-alignment", check_alignment, Fault.UNALIGNED_VIEWS, on_segments=True),
 ]

@@ -17,7 +17,7 @@ from explorer.lowering.primitives import (
     SHIFT_RIGHT,
     float_comparison,
 )
-from explorer.lowering.rules import chunks, tuned
+from explorer.lowering.rules import chunks
 from explorer.lowering.rules.registry import RULES, Tensor, aten, rule
 from explorer.recording.torch_private import overloads
 from explorer.target import Fault
@@ -343,8 +343,7 @@ def _matmul(a: Tensor, b: Tensor) -> Tensor:
     if chunks.needs_split_k(a.shape[-1], a.dtype):
         return chunks.split_k_matmul(a, b)
     if a.is_floating_point():
-        product = tuned.product(a, b)
-        return NotImplemented if product is None else product
+        return NotImplemented
     return (a.unsqueeze(-1) * b.unsqueeze(-3)).sum(-2)
 
 

@@ -9,12 +9,14 @@ from typing import Any
 import torch
 
 from explorer.lowering.expansion import native, result_types, target_of, torch_shape
-from explorer.lowering.primitives import DEPTHWISE
-from explorer.lowering.rules import chunks, tuned
-from explorer.lowering.rules.registry import Tensor, aten, positions, rule
+from explorer.lowering.primitives import DEPTHWISE, IM2COL
+from explorer.lowering.rules import chunks
+from explorer.lowering.rules.registry import Tensor, aten, fence, positions, rule
 from explorer.lowering.rules.windows import Ints, pad, patches_of
 from explorer.recording.shapes.schemas import per_axis
 from explorer.target import Fault
+
+_LARGE_GRADIENT = 2**23  # multiply-adds
 
 
 @rule(aten.convolution.default)
@@ -43,9 +45,6 @@ def _conv_unpadded(x: Tensor, weight: Tensor, stride: Ints, dilation: Ints, grou
     ]
     shape = [x.shape[0], weight.shape[0], *output_sizes]
     is_direct = rank == 2 and not chunks.needs_split_k(math.prod(weight.shape[1:]), x.dtype)
-    y = tuned.convolution(x, weight, stride, dilation, groups, output_sizes) if is_direct else None
-    if y is not None:
-        return y
     if is_direct and x.is_floating_point() and groups in (1, x.shape[1]):
         faults = target_of(x).faults
         for d in range(rank):
@@ -123,10 +122,14 @@ def _weight_gradient(
     x: Tensor, gradient: Tensor, shape: Ints, stride: Ints, dilation: Ints, groups: int
 ) -> Tensor:
     """Computes the weight gradient as one GEMM of the gradient with the padded input's im2col."""
-    if len(stride) == 2 and groups == 1:
-        found = tuned.weight_gradient(x, gradient, shape, stride, dilation)
-        if found is not None:
-            return found
+    is_fixed = all(type(size) is int for size in (*x.shape, *gradient.shape))
+    is_large = is_fixed and gradient.numel() * math.prod(shape[1:]) >= _LARGE_GRADIENT
+    if is_large and len(stride) == 2 and groups == 1 and target_of(x).registers:
+        batch, filters, *counts = gradient.shape
+        options = tuple(stride), tuple(dilation)
+        patches = native(IM2COL, fence(x), *options, shape=[*shape[1:], batch, *counts])
+        columns = fence(patches).view(math.prod(shape[1:]), -1).mT
+        return (gradient.transpose(0, 1).reshape(filters, -1) @ columns).reshape(shape)
     columns = _im2col(x, shape[2:], stride, dilation, gradient.shape[2:], groups)
     return (gradient.unflatten(1, (groups, -1)).movedim(0, 2).flatten(2) @ columns).reshape(shape)
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import fixture_model
 import numpy
 import pytest
+import tiled_fixture_model
 import torch
 from fixture_model import Scorer, batch
 from oracle import assert_close
@@ -313,3 +314,16 @@ def test_a_binary_that_was_saved_with_the_fusion_that_repeats_sums_is_compiled_a
     assert not program(g)[0].equal(model(g)[0])
     program.save(tmp_path)
     assert_close(explorer.load(tmp_path)(g), model(g))
+
+
+@pytest.mark.parametrize("device", ["cpu", "vulkan", "vmvx"])
+@pytest.mark.parametrize(
+    "version", ["version_1", pytest.param("version_2", marks=pytest.mark.long)]
+)
+def test_a_released_program_with_the_tiled_kernel_loads_on_every_device(version, device):
+    folder, inputs = (
+        FIRST_VERSION.parents[1] / version / "tiled_program",
+        tiled_fixture_model.inputs(),
+    )
+    results = explorer.load(folder, device, recompile=True)(*inputs)
+    torch.testing.assert_close(results, tiled_fixture_model.products(*inputs), rtol=1e-4, atol=1e-4)

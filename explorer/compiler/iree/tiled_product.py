@@ -1,4 +1,7 @@
-"""Restates our tiled CPU kernel as linalg ops, so that stored MLIR compiles for any device."""
+"""Restates `tiled_product` as linalg ops, so that stored MLIR compiles for any device.
+
+The saved programs and call logs of 8c2b06c and c86580c hold that CPU kernel with no portable form.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ from explorer.compiler.mlir_tools import IREE, bindings
 _GEOMETRY = "explorer.product"
 
 
-def without_cpu_kernels(text: str) -> str:
+def as_linalg(text: str) -> str:
     if _GEOMETRY not in text:
         return text
     ir, module = bindings(), IREE.parse(text)
@@ -38,8 +41,8 @@ def without_cpu_kernels(text: str) -> str:
 
 
 def _tiled_product(name: str, geometry: Any, weights: Any, data: Any, result: Any) -> str:
-    """The sum in `tiled_product.py`, as a gather and the plain matmul that every device
-    compiles well. Places that the kernel leaves unwritten get any value."""
+    """Returns the kernel's sum as a gather and the plain matmul that every device compiles
+    well. Places that the kernel leaves unwritten get any value."""
     groups, channels, plane, height = (
         geometry[key].value for key in ("groups", "channels", "plane", "height")
     )

@@ -11,20 +11,20 @@ from dataclasses import replace
 import torch
 
 from explorer.graph import Graph, Op, Value, is_symbolic, leaves
-from explorer.lowering.cpu_kernels.window import Window
-from explorer.lowering.passes.pipeline import GraphPass
-from explorer.lowering.passes.products import channelwise
+from explorer.kernels.window import Window
+from explorer.lowering.library.call import Chooser
+from explorer.lowering.library.convolutions import WIDEST_PIXEL, channelwise
 from explorer.lowering.passes.rewriter import Rewriter, arguments, aten, permutation
 from explorer.recording.shapes import schemas
 from explorer.recording.shapes.schemas import per_axis
-from explorer.target import Registers, Target
+from explorer.target import Target
 
 _POOLS = (aten.max_pool2d_with_indices.default, aten.max_pool2d.default, aten.avg_pool2d.default)
 _ALSO_POINTWISE = (aten.hardswish.default, aten.hardsigmoid.default, aten._to_copy.default)
 
 
-def _channels_last(graph: Graph, target: Target) -> Graph:
-    new, registers = Rewriter(graph), target.registers
+def channels_last(graph: Graph, target: Target) -> Graph:
+    new = Chooser(graph, target)
 
     def is_last(value: Value) -> bool:
         """Whether it is the transposition of a value whose channels are last."""
@@ -43,11 +43,10 @@ def _channels_last(graph: Graph, target: Target) -> Graph:
             dim = [0, rank - 1, *range(1, rank - 1)][arguments(op)["dim"]]
             y = new.cat([new.channels_last(x) for x in op.operands], dim)
         else:
-            y = _pool(new, op, registers) if op.target in _POOLS and registers else None
+            y = _pool(new, op) if op.target in _POOLS else None
         return y and new.channels_first(y)
 
-    has_windows = any(getattr(op.target, "window", Window()).size for op in graph.ops)
-    return new.run(rewrite) if has_windows else graph
+    return new.run(rewrite) if new.has_convolution_kernel else graph
 
 
 def _pointwise(new: Rewriter, op: Op) -> Value | None:
@@ -64,9 +63,11 @@ def _pointwise(new: Rewriter, op: Op) -> Value | None:
     return new.add(replace(twin, results=(Value(type),)))
 
 
-def _pool(new: Rewriter, op: Op, registers: Registers) -> Value | None:
+def _pool(new: Chooser, op: Op) -> Value | None:
     given, (x,), result = arguments(op), op.operands, op.results[0].type
     if len(x.type.shape) != 4 or x.type.dtype != torch.float32 or is_symbolic(x.type.shape[1]):
+        return None
+    if x.type.shape[1] > WIDEST_PIXEL:
         return None
     size = given["kernel_size"]
     options = size, given["stride"] or size, given["padding"], given.get("dilation", 1)
@@ -79,13 +80,10 @@ def _pool(new: Rewriter, op: Op, registers: Registers) -> Value | None:
     if is_mean and any(window.padding) and not given["count_include_pad"]:
         return None
     batch, channels, *image = result.shape
-    kernel = channelwise("sum_pool" if is_mean else "max_pool", window, channels, registers)
-    y = new.emit(kernel, new.channels_last(x), shape=(batch, *image, channels))
+    label = "sum_pool" if is_mean else "max_pool"
+    y = channelwise(new, label, new.channels_last(x), None, (batch, *image, channels), window)
     return (
         new.pointwise(aten.div.Tensor, y, given["divisor_override"] or window.taps)
         if is_mean
         else y
     )
-
-
-PASSES = [GraphPass("channels-last", _channels_last)]

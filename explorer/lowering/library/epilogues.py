@@ -11,28 +11,36 @@ from typing import Any
 import torch
 
 from explorer.graph import Graph, Op, Value
-from explorer.lowering.cpu_kernels.epilogue import (
-    FORMULAS,
-    Earlier,
-    EpilogueStep,
-    Extra,
-    FusibleKernel,
-)
-from explorer.lowering.passes.pipeline import GraphPass
-from explorer.lowering.passes.rewriter import Rewriter, is_reshape
+from explorer.kernels import epilogue
+from explorer.kernels.epilogue import Operand, Step
+from explorer.lowering.library.call import LibraryCall
+from explorer.lowering.passes.rewriter import Rewriter, aten, is_reshape
 from explorer.target import Target
 
-_LONGEST = 16
+_LONGEST = 16  # ops
+_MOST_EXTRAS = 10  # Vulkan promises few bindings
+_ON_TENSORS = "add sub mul div"
+_ACTIVATIONS = "neg relu clamp hardtanh hardsigmoid hardswish leaky_relu sigmoid tanh silu gelu"
+_WITH_DEFAULTS = "elu softplus mish"  # whose formulas lack further options
+FORMULAS = {
+    getattr(getattr(aten, name), overload): getattr(epilogue, name.upper())
+    for names, overload in (
+        (_ON_TENSORS, "Tensor"),
+        (f"{_ACTIVATIONS} {_WITH_DEFAULTS} threshold_backward", "default"),
+        ("pow", "Tensor_Scalar"),
+    )
+    for name in names.split()
+}
 
 
-def _fuse_epilogues(graph: Graph, target: Target) -> Graph:
+def fuse_epilogues(graph: Graph, target: Target) -> Graph:
     """The fused kernel takes the place of the last op, by which all its operands are there."""
     new, places = Rewriter(graph), {op: n for n, op in enumerate(graph.ops)}
     chains: dict[Op, list[Op]] = {}
     taken: set[Op] = set()
     # Where two kernels meet in a sum, the later one takes it.
     for op in reversed(graph.ops):
-        if isinstance(op.target, FusibleKernel):
+        if isinstance(op.target, LibraryCall) and op.target.columns:
             chain = _closed(new, list(_followers(new, op, places, taken)))
             taken.update(chain)
             if len(chain) > 1:
@@ -43,11 +51,14 @@ def _fuse_epilogues(graph: Graph, target: Target) -> Graph:
 def _followers(new: Rewriter, kernel: Op, places: Mapping[Op, int], taken: set[Op]) -> Iterator[Op]:
     """The kernel, and in order the ops that it could compute, up to the first that it cannot."""
     inside: set[Value] = set()
-    waiting, ops = [places[kernel]], new.graph.ops
+    waiting, ops, extras = [places[kernel]], new.graph.ops, set[Value]()
     while waiting and len(inside) < _LONGEST:
         if (op := ops[heapq.heappop(waiting)]).results and op.results[0] in inside:
             continue
         if op is not kernel and (op in taken or not _is_fusible(op, kernel, inside)):
+            return
+        extras.update(x for x in op.operands if op is not kernel and x not in inside)
+        if len(extras) > _MOST_EXTRAS:
             return
         yield op
         inside.add(op.results[0])
@@ -62,6 +73,10 @@ def _is_fusible(op: Op, kernel: Op, inside: set[Value]) -> bool:
     if is_reshape(op):
         return True
     if op.kwargs.keys() - {"approximate"} or result.numel != kernel.results[0].type.numel:
+        return False
+    if op.name.split(".")[1] in _WITH_DEFAULTS.split() and len(op.args) > 1:
+        return False
+    if op.target is aten.pow.Tensor_Scalar and op.args[1] not in (2, 3):
         return False
 
     def suits(x: Any) -> bool:
@@ -86,22 +101,20 @@ def _closed(new: Rewriter, chain: Sequence[Op]) -> list[Op]:
 
 def _fused(new: Rewriter, chain: Sequence[Op]) -> Value:
     kernel, *followers = new.origins = chain
-    known: dict[Value, Earlier | Extra] = {kernel.results[0]: Earlier(0)}
-    steps: list[EpilogueStep] = []
+    known, call = {kernel.results[0]: Operand("step", 0)}, kernel.target
+    steps: list[Step] = []
     extras: list[Value] = []
     for op in followers:
         for x in (x for x in op.operands if x not in known):
-            known[x] = Extra(len(extras), is_row=x.type.numel == kernel.target.columns)
+            known[x] = Operand("row" if x.type.numel == call.columns else "whole", len(extras))
             extras.append(x)
         if is_reshape(op):
             known[op.results[0]] = known[op.args[0]]
         else:
-            steps.append(
-                EpilogueStep(op.target, op.with_operands(known.get).args, (*op.kwargs.items(),))
-            )
-            known[op.results[0]] = Earlier(len(steps))
-    fused = replace(kernel.target, epilogue=tuple(steps))
-    return new.emit(fused, *kernel.args, *extras, shape=chain[-1].results[0].type.shape)
-
-
-PASSES = [GraphPass("fuse-epilogues", _fuse_epilogues)]
+            args = (known[x] if type(x) is Value else x for x in (*op.args, *op.kwargs.values()))
+            steps.append(Step(FORMULAS[op.target], tuple(args)))
+            known[op.results[0]] = Operand("step", len(steps))
+    result = chain[-1].results[0].type
+    flops = call.flops[0] + len(steps) * result.numel, call.flops[1]
+    fused = replace(call, parameters={**call.parameters, "epilogue": tuple(steps)}, flops=flops)
+    return new.emit(fused, *kernel.args[:-1], tuple(extras), shape=result.shape)

@@ -7,10 +7,11 @@ from typing import NamedTuple
 import torch
 
 from explorer.graph import Op, Value
-from explorer.lowering.cpu_kernels.kernel import NARROW_DTYPES
 from explorer.lowering.passes.rewriter import Rewriter, arguments, aten, permutation
 from explorer.lowering.rules import chunks
+from explorer.target import Target
 
+_NARROW = (torch.bfloat16, torch.float16, torch.int8)  # which a kernel widens as it reads
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -33,7 +34,7 @@ class Linear(NamedTuple):
         return self.matrix.type.shape[self.is_transposed]
 
 
-def as_linear(new: Rewriter, op: Op) -> Linear | None:
+def as_linear(new: Rewriter, op: Op, target: Target) -> Linear | None:
     bias = scale = None
     if op.target is aten.mm.default:
         x, matrix = op.args
@@ -47,6 +48,8 @@ def as_linear(new: Rewriter, op: Op) -> Linear | None:
         return None
     is_transposed, ops = scale is not None, [op]
     while (maker := new.maker(matrix)) and (permutation(maker) == (1, 0) or _widens(maker)):
+        if maker.args[0].type.dtype not in target.dtypes:
+            break
         matrix, is_transposed = maker.args[0], is_transposed ^ (not _widens(maker))
         ops.append(maker)
     found = Linear(x, matrix, is_transposed, bias, scale, tuple(ops))
@@ -58,4 +61,4 @@ def _widens(op: Op) -> bool:
     if op.target is not aten._to_copy.default:
         return False
     old, new = op.args[0].type.dtype, op.results[0].type.dtype
-    return old in NARROW_DTYPES and new in _FLOATS and old.itemsize < new.itemsize
+    return old in _NARROW and new in _FLOATS and old.itemsize < new.itemsize

@@ -1,0 +1,83 @@
+"""Emits the GEMM kernels, for matmuls and for convolutions, with weights in the form they take."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from explorer.graph import Dim, Value
+from explorer.kernels import gemm
+from explorer.kernels.window import Window
+from explorer.language import ceil_div
+from explorer.lowering.library import tiles
+from explorer.lowering.library.call import Chooser
+from explorer.lowering.passes.rewriter import typical
+
+_FEWEST_IN_BLOCK = 8  # row tiles
+_ROWS_IN_BLOCK = 192  # enough to repay a copy of the panel
+_TASKS = 16
+
+
+def _label(form: str, window: Window) -> str:
+    return f"{form}_{'convolution' if window.size else 'matmul'}"
+
+
+def packed(
+    new: Chooser, x: Value, weights: Value, shape: tuple[Dim, ...], window: Window = gemm.MATMUL,
+    groups: int = 1,
+) -> Value:  # fmt: skip
+    """Packs weights of [batch * groups, taps, channels, columns], and multiplies by them."""
+    (sets, taps, channels, columns), target = weights.type.shape, new.target
+    rows, depth, unroll = math.prod(shape[:-1]) * groups // sets, taps * channels, 1
+    if target.gpu:
+        tile = tiles.gpu_tile(typical(rows), columns, sets, target.gpu)
+        unroll = math.gcd(channels, tiles.vector_width(target))
+    else:
+        assert target.registers
+        column_bytes = depth * target.registers.lanes * weights.type.dtype.itemsize
+        vectors = min(max(target.cache_bytes * 3 // 4 // column_bytes, 2), 4)
+        tile = tiles.cpu_tile(typical(rows), columns, target.registers, vectors)
+    panels = ceil_div(columns, tile.width)
+    weights = new.pad(weights, sets, taps, channels, panels * tile.width)
+    weights = new.permute(new.reshape(weights, sets, depth, panels, tile.width), 0, 2, 1, 3)
+    read_by_tile = 4 * tile.rows * tile.threads[1] * x.type.shape[-1] * math.prod(window.stride)
+    tasks = sets * panels * ceil_div(rows, tile.rows)
+    work = depth * tile.rows * ceil_div(tile.columns, tiles.vector_width(target))
+    return new.call(
+        _label("packed", window), gemm.packed_gemm, (x, weights, ()), shape,
+        (2 * math.prod(shape) * depth,) * 2, MR=tile.rows, KU=unroll,
+        block=max(target.cache_bytes // 4 // read_by_tile, _FEWEST_IN_BLOCK),
+        columns=columns, window=window, groups=groups,
+        **tiles.launch(target, tasks, work, tile.threads),
+    )  # fmt: skip
+
+
+def tiled(
+    new: Chooser, x: Value, weights: Value, shape: tuple[Dim, ...], channels: int,
+    window: Window = gemm.MATMUL, groups: int = 1, **options: Any,
+) -> Value | None:  # fmt: skip
+    """Multiplies on a CPU by weights in their own layout. `channels` counts those of one group.
+    Returns None if a panel would not fit the stack."""
+    registers, columns = new.target.registers, shape[-1] // groups
+    assert registers
+    sets = groups if window.size else math.prod(weights.type.shape[:-2])
+    rows = math.prod(shape[:-1] if window.size or sets == 1 else shape[-2:-1])
+    tile = tiles.cpu_tile(typical(rows), columns, registers)
+    room = tiles.STACK_BYTES // 4 - (x.type.shape[-1] if any(window.padding) else 0)
+    if (most := (room // tile.columns - registers.lanes) // window.taps) < 1:
+        return None
+    step = registers.lanes if most >= registers.lanes else 1
+    chunks = ceil_div(channels, most // step * step)
+    chunk = min(ceil_div(channels, chunks * step) * step, channels)
+    panels = sets * ceil_div(columns, tile.columns)
+    # A block of rows should stay in the cache, and there should be enough blocks for all threads.
+    cached = new.target.cache_bytes // 2 // (4 * channels * math.prod(window.stride))
+    block = max(min(cached, ceil_div(typical(rows * panels), _TASKS)), _ROWS_IN_BLOCK)
+    tasks, depth = panels * ceil_div(rows, block), channels * window.taps
+    work = depth * min(block, typical(rows)) * ceil_div(tile.columns, registers.lanes)
+    return new.call(
+        _label("tiled", window), gemm.tiled_gemm, (x, weights, ()), shape,
+        (2 * math.prod(shape) * depth,) * 2, MR=tile.rows, NR=tile.columns, KC=chunk,
+        lanes=registers.lanes, block=ceil_div(block, tile.rows), window=window, groups=groups,
+        **tiles.launch(new.target, tasks, work), **options,
+    )  # fmt: skip

@@ -1,0 +1,152 @@
+"""FlashAttention: a softmax that is computed online, so that the scores are never stored whole.
+
+After each block of keys, what has been summed so far is scaled down to the new peak. Each vector
+lane of a CPU, or thread of a GPU, has one query. So keys and values are read in their own layout,
+and the softmax needs no sum across lanes.
+
+Both kernels take query, key and value as [batch, heads, length, width], and give [batch, queries,
+heads, width]. `layouts` may give each as the shape, strides and offset of a view, so that a head is
+read where its projection left it. The mask is added, and is [batch, heads, keys, queries] or None.
+"""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+import explorer
+from explorer import language as kl
+from explorer.kernels.parallel import all_reduce, copy_transposed, parallel_for, workgroup
+
+
+def views_of(tensors: Sequence[Any], layouts: Any) -> list[Any]:
+    if layouts is None:
+        return list(tensors)
+    return [x.as_strided(*layout) for x, layout in zip(tensors, layouts, strict=True)]
+
+
+def _reference(tensors: Any, layouts: Any, mask: Any, *, scale: float, causal: bool) -> Any:
+    options = {"attn_mask": None if mask is None else mask.mT, "scale": scale}
+    attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    return attend(*views_of(tensors, layouts), 0, causal, **options)[0].transpose(1, 2)
+
+
+def masked(
+    scores: Any, mask: Any, causal: bool, image: Any, head: Any, key: Any, query: Any
+) -> Any:
+    """Masks one key's scores, for a tile of queries from `query` on."""
+    if mask is not None:
+        at = [kl.where(n == 1, 0, i) for n, i in zip(mask.shape, (image, head, key), strict=False)]
+        if (mask.shape[3] == 1) is True:
+            scores += mask[*at, 0]
+        else:
+            scores += kl.load(mask, (*at, query), len(scores))
+    if causal:
+        return kl.where(
+            kl.arange(len(scores)) < kl.cast(key - query, torch.int32), -math.inf, scores
+        )
+    return scores
+
+
+def finite(peak: Any) -> Any:
+    """Returns what to subtract from the scores. If all are masked, each power must be 0."""
+    return kl.where(peak == -math.inf, 0.0, peak)
+
+
+def outer_products(sums: Any, factors: Sequence[kl.Tensor], rows: kl.Tensor, depth: Any) -> Any:
+    """Returns sums[r] + the sum over k of factors[r][k] * rows[k]."""
+    for k in range(depth):
+        column = kl.stack([kl.load(each, k, 1, ragged=False) for each in factors])
+        sums += column * kl.load(rows, (k, 0), sums.shape[1], ragged=False)
+    return sums
+
+
+@explorer.kernel(reference=_reference, grid=lambda *inputs, workgroups: workgroups)
+def cpu_attention(
+    tensors: Sequence[kl.Tensor], layouts: Any, mask: kl.Tensor | None, out: kl.Tensor,
+    MR: int = 6, NR: int = 16, KEYS: int = 96, lanes: int = 8, workgroups: int = 32,
+    scale: float = 1.0, causal: bool = False,
+) -> None:  # fmt: skip
+    """A task has NR queries of one head, and goes through KEYS keys at a time, MR in registers."""
+    query, key, value = views_of(tensors, layouts)
+    (images, heads, queries, depth), keys, width = query.shape, key.shape[2], value.shape[3]
+    held = kl.local((kl.ceil_div(depth, lanes) * lanes, NR))  # the queries, transposed
+    scores, sums = kl.local((KEYS + MR, NR)), kl.local((kl.ceil_div(width + MR, lanes) * lanes, NR))
+    tiles = kl.ceil_div(queries, NR)
+    for task in parallel_for(images * heads * tiles):
+        image, head, first = task // (tiles * heads), task // tiles % heads, task % tiles * NR
+        shared_head = head // (heads // key.shape[1])
+        own_keys, own_values = key[image, shared_head], value[image, shared_head]
+        copy_transposed(held, query[image, head], (first, 0), (NR, depth), lanes)
+        for d in range(len(sums)):
+            sums[d] = 0.0
+        peak, total = kl.full(NR, -math.inf), kl.zeros(NR)
+        seen = min(first + NR, keys) if causal else keys
+        for start in range(0, seen, KEYS):
+            count, earlier = min(seen - start, KEYS), peak
+            for j in range(0, count, MR):
+                block = [own_keys[min(start + j + r, seen - 1)] for r in range(MR)]
+                kl.store(scores, (j, 0), outer_products(kl.zeros(MR, NR), block, held, depth))
+            for j in range(count):
+                row = kl.load(scores, (j, 0), NR) * scale
+                scores[j] = row = masked(row, mask, causal, image, head, start + j, first)
+                peak = kl.where(peak < row, row, peak)
+            shrink = kl.exp(earlier - finite(peak))
+            total *= shrink
+            for j in range(count):
+                scores[j] = powers = kl.exp(kl.load(scores, (j, 0), NR) - finite(peak))
+                total += powers
+            for d in range(0, width, MR):
+                block = [own_values[start:].T[min(d + r, width - 1)] for r in range(MR)]
+                so_far = kl.load(sums, (d, 0), (MR, NR)) * shrink
+                kl.store(sums, (d, 0), outer_products(so_far, block, scores, count))
+        inverse = 1 / kl.where(total == 0, 1.0, total)
+        for d in range(width):
+            sums[d] = kl.load(sums, (d, 0), NR) * inverse
+        copy_transposed(out[image, first:, head], sums, (0, 0), (width, NR), lanes)
+
+
+def _gpu_grid(tensors: Any, layouts: Any, mask: Any, *, threads: tuple[int, int]) -> Any:
+    images, heads, queries, _ = views_of(tensors, layouts)[0].shape
+    return kl.ceil_div(queries, threads[0]), heads, images
+
+
+@explorer.kernel(reference=_reference, grid=_gpu_grid, workgroup=workgroup)
+def gpu_attention(
+    tensors: Sequence[kl.Tensor], layouts: Any, mask: kl.Tensor | None, out: kl.Tensor,
+    KEYS: int = 2, threads: tuple[int, int] = (64, 1), alignment: int = 1,
+    scale: float = 1.0, causal: bool = False,
+) -> None:  # fmt: skip
+    """A thread keeps one query and its sums in registers, and takes KEYS keys at a time. With few
+    queries, as in decoding, the threads along axis 1 share the keys and merge at the end."""
+    query, key, value = views_of(tensors, layouts)
+    (_, heads, queries, depth), keys, width = query.shape, key.shape[2], value.shape[3]
+    for each in (*tensors, out):
+        kl.assume_aligned(each, alignment)
+    first, head, image = kl.workgroup_id(0) * threads[0], kl.workgroup_id(1), kl.workgroup_id(2)
+    own, shared_head = first + kl.thread_id(0), head // (heads // key.shape[1])
+    held = kl.load(query, (image, head, min(own, queries - 1), 0), depth)
+    peak, total, sums = kl.full(1, -math.inf), kl.zeros(1), kl.zeros(width)
+    seen = min(first + threads[0], keys) if causal else keys
+    for start in range(kl.thread_id(1) * KEYS, seen, threads[1] * KEYS):
+        block, scores, earlier = [min(start + j, seen - 1) for j in range(KEYS)], [], peak
+        for j, at in enumerate(block):
+            score = kl.sum(held * kl.load(key, (image, shared_head, at, 0), depth), 0, True) * scale
+            score = masked(score, mask, causal, image, head, at, own)
+            scores.append(kl.where(start + j < seen, score, -math.inf))
+            peak = kl.where(peak < scores[j], scores[j], peak)
+        shrink = kl.exp(earlier - finite(peak))
+        total, sums = total * shrink, sums * shrink
+        for j, at in enumerate(block):
+            power, row = (
+                kl.exp(scores[j] - finite(peak)),
+                kl.load(value, (image, shared_head, at, 0), width),
+            )
+            total, sums = total + power, sums + power * kl.where(start + j < seen, row, 0.0)
+    shrink = kl.exp(peak - finite(all_reduce(kl.maximum, peak, 1)))
+    total = all_reduce(operator.add, total * shrink, 1)
+    sums = all_reduce(operator.add, sums * shrink, 1) / kl.where(total == 0, 1.0, total)
+    if own < queries and kl.thread_id(1) == 0:
+        kl.store(out, (image, own, head, 0), sums)

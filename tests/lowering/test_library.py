@@ -1,0 +1,138 @@
+"""The kernels in `kernels/`, on each kind of target and at sizes that leave a remainder."""
+
+import copy
+import dataclasses
+import math
+import random
+
+import pytest
+import torch
+from layer_programs import KINDS, every_size_is_large, library_ops, random_layers
+from oracle import assert_like_eager
+from torch import nn
+from torch.nn import functional
+
+import explorer
+from explorer.graph import Value, map_leaves
+from explorer.kernels import gemm, gemv, norm, pool
+from explorer.runtime.devices import open_device
+from explorer.target import Registers, vulkan
+
+CLOSE = {"rtol": 2e-4, "atol": 2e-4}
+
+
+@pytest.fixture
+def large():
+    with every_size_is_large(), torch.no_grad():
+        yield
+
+
+def device_for(name):
+    """LLVM splits or joins vectors to suit this processor, and lavapipe runs a real GPU's tiles."""
+    registers = {"avx512": Registers(32, 16), "avx2": Registers(16, 8), "neon": Registers(32, 4)}
+    device = open_device("cpu" if name in registers else "vulkan")
+    if name in registers:
+        target = dataclasses.replace(device.target, registers=registers[name])
+    else:
+        kind = "cpu" if name == "software" else "discrete"
+        gpu = dataclasses.replace(device.target.gpu, kind=kind)
+        target = vulkan.target_for(gpu.portable() if name == "portable" else gpu)
+    return dataclasses.replace(device, target=target)
+
+
+TARGETS = "avx512", "avx2", "neon", "software", "discrete", "portable"
+# In CI each kind of layer meets one CPU and one GPU, and each target two kinds or more.
+CASES = [
+    pytest.param(kind, target, marks=() if (n - m) % 3 == 0 else pytest.mark.long)
+    for n, kind in enumerate(KINDS)
+    for m, target in enumerate(TARGETS)
+]
+
+
+@pytest.mark.parametrize(("kind", "target"), CASES)
+def test_random_layers_match_eager(kind, target, large):
+    layers = random_layers(random.Random(TARGETS.index(target)), kind)
+    assert library_ops(layers.checked(device_for(target)))
+
+
+def small_layers():
+    convolutions = nn.Conv2d(4, 32, 3, padding=1), nn.Conv2d(32, 32, 3, padding=1, groups=32)
+    net = nn.Sequential(*convolutions, nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(32, 37, 3, 2, 1))
+    linear = nn.Linear(256, 64)
+
+    def model(image, x, q):
+        attend = functional.scaled_dot_product_attention
+        rows = functional.layer_norm(x, (256,)), x.softmax(-1), x.sum(-1)
+        return (
+            net(image),
+            linear(x),
+            linear(x[:2]),
+            rows,
+            attend(q, q, q),
+            attend(q[:, :, :1], q, q),
+        )
+
+    return model, torch.randn(1, 4, 6, 5), torch.randn(7, 256), torch.randn(1, 2, 9, 8)
+
+
+@pytest.mark.parametrize(
+    "target", ["discrete", *(pytest.param(x, marks=pytest.mark.long) for x in ("software", "avx2"))]
+)
+def test_the_simulator_finds_no_race_and_a_gpus_weights_are_read_coalesced(target, large):
+    ops = library_ops(explorer.trace(*small_layers()).lower(device_for(target).target))
+    assert len({op.target.kernel for op in ops}) >= 7
+    for op in ops:
+        call = op.target
+        args = map_leaves(lambda x: torch.randn(x.type.shape) if type(x) is Value else x, op.args)
+        simulation = call.kernel.simulate(*args, **call.parameters)
+        assert simulation.ok, simulation
+        if call.label != "winograd_output":  # whose reference does not read its products
+            torch.testing.assert_close(simulation.result, call(*args), **CLOSE)
+        if target == "discrete":
+            assert {"packed", "matrix"}.isdisjoint(x.tensor for x in simulation.uncoalesced)
+
+
+@pytest.mark.parametrize("device", ["cpu", "vulkan"])
+def test_an_infinity_or_a_nan_reaches_only_the_results_that_it_does_in_eager(device, large):
+    x, layer = torch.randn(1, 6, 9, 9), nn.Conv2d(6, 7, 3, padding=1)
+    layer.weight.uniform_(1, 2)
+    x[0, 0, 3, 8], x[0, 1, 7, 0], x[0, 2, 0, 0], x[0, 3, 0, 4] = math.inf, math.nan, -math.inf, 1e30
+
+    def model(x, weight):
+        return layer(x), functional.conv2d(x, weight)
+
+    program = assert_like_eager(model, x, copy.deepcopy(layer.weight.data), device=device, **CLOSE)
+    assert "explorer.winograd_output" in [op.name for op in library_ops(program)]
+
+
+def test_gradients_match_eager(large):
+    def gradients(x, weight):
+        with torch.enable_grad():
+            x, weight = x.detach().requires_grad_(), weight.detach().requires_grad_()
+            y = functional.conv2d(x, weight, None, (2, 1), (1, 2), (1, 2))
+            return torch.autograd.grad(functional.max_pool2d(y, 2).square().sum(), (x, weight))
+
+    x, weight = torch.randn(2, 3, 13, 11), torch.randn(9, 3, 3, 2) / 4
+    assert len(library_ops(assert_like_eager(gradients, x, weight, **CLOSE))) == 3
+
+
+def test_only_large_ops_leave_linalg_and_each_choice_can_be_turned_off():
+    def kernels(size, **options):
+        square = torch.ones(size, size)
+        return len(library_ops(explorer.trace(torch.mm, square, square + 1).lower(**options)))
+
+    assert kernels(256) == 1
+    assert kernels(256, optimize=False) == kernels(256, disable="tile-matmuls") == kernels(16) == 0
+
+
+def test_a_user_can_call_a_kernel_of_the_library_with_another_tile():
+    x, matrix, image = torch.randn(13, 50), torch.randn(50, 37), torch.randn(1, 5, 7, 19)
+    pooled = functional.max_pool2d(image.movedim(-1, 1), 3, 1, 1).movedim(1, -1)
+    for ours, expected in [
+        (gemm.tiled_gemm(x, matrix, (), MR=4, NR=8), x @ matrix),
+        (gemm.packed_gemm(x, gemm.pack(matrix, 8), (), MR=3, columns=37), x @ matrix),
+        (gemv.gemv(x, matrix, (), transposed=False), x @ matrix),
+        (norm.softmax(x, W=4), x.softmax(-1)),
+        (pool.channelwise(image, None, (), takes_maximum=True), pooled),
+    ]:
+        torch.testing.assert_close(ours, expected, **CLOSE)
