@@ -393,6 +393,16 @@ def own_tensors(module: torch.nn.Module) -> Sequence[dict[str, Any]]:
     return module._parameters, module._buffers
 
 
+def adam_updates() -> tuple[Any, Sequence[str]]:
+    """Returns the module that holds Adam's and AdamW's update, and the names of its versions. They
+    take the same arguments, and the first is a loop over the parameters."""
+    return importlib.import_module("torch.optim.adam"), (
+        "_single_tensor_adam",
+        "_multi_tensor_adam",
+        "_fused_adam",
+    )
+
+
 # Dynamo and torch.export
 
 

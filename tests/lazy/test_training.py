@@ -114,3 +114,26 @@ def test_a_first_adam_step_is_not_passed_off_as_the_second():
     program()
     with pytest.raises(explorer.GuardError, match="no state yet"):
         program()
+
+
+@pytest.mark.parametrize("on", ["cpu", pytest.param("vulkan", marks=pytest.mark.long)])
+def test_a_traced_adam_step_serves_every_call(on):
+    makers = [
+        functools.partial(optim.Adam, amsgrad=True, weight_decay=0.1, maximize=True),
+        functools.partial(optim.AdamW, foreach=True, betas=(0.0, 0.99999)),
+        functools.partial(optim.AdamW, fused=True),
+    ]
+    weights, x = [nn.Parameter(torch.randn(3)) for _ in makers], torch.randn(3)
+    optimizers = [make([weight], lr=0.1) for make, weight in zip(makers, weights, strict=True)]
+
+    def step(x):
+        sum((weight * x).sin().sum() for weight in weights).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+        return torch.stack(weights).detach()
+
+    step(x)
+    program = explorer.trace(step, x).compile(on, strict=True)
+    assert program.verify(x).ok
+    assert_close([program(x) for _ in range(12)], [step(x) for _ in range(12)], atol=1e-5, rtol=0)

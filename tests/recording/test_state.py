@@ -304,7 +304,7 @@ REFUSED = {
     "CALLS": lambda: counts_globally,
     "model.bias.grad": training(torch.optim.SGD, zero_grad=False),
     "optimizer.state,": training(torch.optim.SGD, momentum=0.9),
-    "['step']": training(torch.optim.Adam, warm=True),
+    "['step']": training(torch.optim.RAdam, warm=True),
     "changes scheduler.": training(torch.optim.SGD, schedule=True),
 }
 

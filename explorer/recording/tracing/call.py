@@ -16,7 +16,7 @@ from explorer.recording.ops.recorder import Capturing
 from explorer.recording.ops.tensor import storage_of
 from explorer.recording.state import Snapshot, StateChange
 from explorer.recording.structure import flatten, is_plain_data
-from explorer.recording.tracing import libraries
+from explorer.recording.tracing import adam, libraries
 from explorer.recording.tracing.interception import Interception
 from explorer.recording.tracing.stand_ins import StandIns
 from explorer.recording.tracing.tracer import TracedInput, Tracer
@@ -34,6 +34,9 @@ def active_tracer() -> Tracer | None:
     return _thread.tracer
 
 
+_adam_patched = libraries.ProcessWide(lambda: adam.patched(active_tracer))
+
+
 def split(arguments: Mapping[str, Any], positional: int) -> tuple[list[Any], dict[str, Any]]:
     items = list(arguments.items())
     return [x for _, x in items[:positional]], dict(items[positional:])
@@ -48,6 +51,7 @@ def tracing(tracer: Tracer) -> Iterator[None]:
         with (
             libraries.compile_disabled,
             libraries.encoders_patched,
+            _adam_patched,
             tracer.seeds.watching(),
             Capturing(tracer),
             Interception(tracer),

@@ -14,7 +14,7 @@ from explorer.recording import torch_private
 from explorer.recording.ops import interpolate, rewrites
 from explorer.recording.ops.tensor import LazyTensor
 from explorer.recording.shapes import dense
-from explorer.recording.tracing import fused_encoders, refusals
+from explorer.recording.tracing import adam, fused_encoders, refusals
 from explorer.recording.tracing.higher_order import record_higher_order
 from explorer.recording.tracing.tracer import Tracer
 
@@ -59,6 +59,8 @@ class Interception(TorchFunctionMode):
             function = rewrites.one_hot
         elif name == "linalg_pinv" and torch.is_autocast_enabled("cpu"):
             function = functools.partial(_narrowed, function)
+        elif name == "addcdiv_" and torch.is_tensor(kwargs.get("value")):
+            function = adam.addcdiv_
         elif name == "max_pool1d":
             function = rewrites.max_pool1d
         elif name == "_pad_packed_sequence":

@@ -52,7 +52,9 @@ def judge(calls: Retracer, iterators_read: Sequence[str]) -> Verdict:
         if generators or (names and not difference.paths):
             sources = [change.path for change in generators] or sorted(names)
             return Verdict(refusal=_why_random(sources, difference.paths))
-        return Verdict(single_use=_why_stateful(difference.paths))
+        # A new optimizer's state may show only in the weights that it leads to.
+        created = (x.path for x in changes if x.path.endswith(".state"))
+        return Verdict(single_use=_why_stateful([*dict.fromkeys([*difference.paths, *created])]))
     return Verdict()
 
 
