@@ -53,3 +53,20 @@ def test_threads_drop_their_inputs_as_soon_as_a_call_returns():
     for thread in threads:
         thread.join()
     assert found == {n: {64 * n * n} for n in (1.0, 2.0, 3.0)}
+
+
+def test_a_repeated_call_reuses_freed_memory_and_a_call_of_another_size_releases_it():
+    x = torch.ones(2**20)
+    program = explorer.trace(torch.exp, explorer.dynamic(x, 0)).compile("cpu")
+    allocator = program.device.session.hal.allocator
+
+    def bytes_so_far(how):
+        return sum(n for name, n in allocator.statistics.items() if name.endswith(how))
+
+    program(x)
+    allocated = bytes_so_far("allocated")
+    program(x)
+    assert bytes_so_far("allocated") == allocated > 0
+    freed = bytes_so_far("freed")
+    program(x[:8])
+    assert bytes_so_far("freed") >= freed + x.nbytes

@@ -6,6 +6,7 @@ which would take seconds.
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import ctypes
 import functools
@@ -24,6 +25,7 @@ from iree.runtime._binding import disable_leak_checker
 disable_leak_checker()
 
 _TIMING_SECONDS, _MAX_TIMED_CALLS = 0.2, 1000
+_CALLS_POOLED = 8  # kinds of call whose freed memory is kept, such as a forward and a backward pass
 _DEVICE_LOCAL, _ANY_USE = int(iree.MemoryType.DEVICE_LOCAL), int(iree.BufferUsage.DEFAULT)
 
 
@@ -37,6 +39,12 @@ class Session:
         """Opens the device at `path`. Two drivers of one GPU share a path, so `name` must match."""
         self._driver, self._running, self.is_alive = driver, set[object](), True
         self._opened = opened = iree.get_driver(driver)
+        self._is_pooled = driver.startswith("local-")
+        self._pooled_calls = collections.deque[Any](maxlen=_CALLS_POOLED)
+        if self._is_pooled:  # page faults on fresh memory would be a third of a training step
+            self.hal = opened.create_default_device(allocators=["caching"])
+            _keep_forever(self.hal)  # a buffer does not keep its pool alive, even as Python exits
+            return
         if not path:
             self.hal = opened.create_default_device()
             return
@@ -49,7 +57,7 @@ class Session:
     def after_fork(self) -> None:
         """Marks the session dead after a fork, if it had worker threads or a call in progress."""
         self.is_alive &= self._driver == "local-sync" and not self._running
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # closing it would wait for them
+        _keep_forever(self)  # closing it would wait for them
 
     def new_context(self) -> Any:
         context = iree.VmContext(vm_instance())
@@ -76,6 +84,8 @@ class Session:
                 arguments.push_int(argument)
             else:
                 arguments.push_ref(argument)
+        if self._is_pooled:
+            self._trim_pool_unless_repeated(function, inputs)
         self._running.add(token := object())
         try:
             with _as_batch_thread() if self._driver == "local-task" else contextlib.nullcontext():
@@ -83,6 +93,13 @@ class Session:
         finally:
             self._running.remove(token)
         return [_unwrapped(results.get_variant(index)) for index in range(len(results))]
+
+    def _trim_pool_unless_repeated(self, function: Any, inputs: Sequence[Any]) -> None:
+        """Empties the pool before a new kind of call, since it reuses only equal sizes."""
+        call = id(function), *[getattr(x, "byte_length", 0) for x in inputs]
+        if call not in tuple(self._pooled_calls):  # another thread may append meanwhile
+            self._pooled_calls.append(call)
+            self.hal.allocator.trim()
 
     def seconds(self, context: Any, function: Any, inputs: Sequence[Any]) -> float:
         """Returns the median time of some calls, after one that warms up."""
@@ -115,6 +132,10 @@ class Session:
         self.hal.queue_copy(source, staging, [(done, 0)], [(done, 1)])
         done.wait(1)
         return staging
+
+
+def _keep_forever(thing: object) -> None:
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
 
 
 @contextlib.contextmanager
