@@ -35,7 +35,7 @@ class Trial:
         """Returns the outputs of the program's executable, or of another for the same inputs."""
         with self.same_rng(), torch_private.plain_eager():
             code = executable or self.executable
-            run = Run(code, self.inputs, self.sizes, self.graph, function=self.function)
+            run = Run(code, self.inputs, self.sizes, lambda: self.graph, function=self.function)
             outputs = run.execute()
             return [output.to_host() for output in outputs]
 

@@ -151,7 +151,9 @@ class Program(Compiled):
         donated = {*inputs, *self._own_state} if may_overwrite and self.recording.writes else ()
         graph = self.recording.graph if code is self.executable else code.plan.graph
         sizes, inputs = {**self._state_sizes, **bound.sizes}, inputs + self.state
-        return bound, Run(code, inputs, sizes, graph, donated=donated, function=bound.function)
+        return bound, Run(
+            code, inputs, sizes, lambda: graph, donated=donated, function=bound.function
+        )
 
     @functools.cached_property
     def _successors(self) -> list[int]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -157,7 +158,8 @@ class CompiledFxGraph:
         compiled = bool(changes) and any(segment.binary.seconds for segment in plan.compiled)
         journal.metrics.count(plan, compiled)
         journal.latest, seconds = variant.computation, time.perf_counter() - started
-        journal.log.add(variant.computation, compiled, changes, self._origin.cut, seconds, observed)
+        shown = weakref.ref(variant.computation)
+        journal.log.add(shown, plan, compiled, changes, self._origin.cut, seconds, observed)
         return results
 
     def _observed_inputs(self, variant: _Variant, args: Sequence[Any], sizes: Sizes) -> Any:

@@ -95,11 +95,10 @@ class Plan:
     def inputs(self) -> tuple[Value, ...]:
         return (*self.graph.inputs, *self.lifted.vectors.values())
 
-    def extra_inputs(self, given: int, graph: Graph, sizes: Sizes) -> list[torch.Tensor]:
-        """Returns the inputs after the first `given`: size carriers, then the lifted numbers."""
+    def size_carriers(self, given: int, sizes: Sizes) -> list[torch.Tensor]:
+        """Returns the graph's inputs after the first `given`, whose lengths carry sizes."""
         types = (x.type.resolved(sizes) for x in self.graph.inputs[given:])
-        lengths = [torch.zeros(x.shape, dtype=x.dtype, device="cpu") for x in types]
-        return [*lengths, *self.lifted.gather(graph)]
+        return [torch.zeros(x.shape, dtype=x.dtype, device="cpu") for x in types]
 
     @property
     def compiled(self) -> list[CompiledSegment]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -78,26 +78,31 @@ class Run:
         executable: Executable,
         inputs: Sequence[Any],
         sizes: Sizes | None = None,
-        graph: Graph | None = None,
+        graph: Callable[[], Graph] | None = None,
         known: Mapping[int, Sequence[torch.Tensor]] | None = None,
         donated: Container[Buffer] = (),
         function: str = "",
     ) -> None:
-        """`graph` may differ from the planned one in its sources and lifted numbers. `known` has
-        the results of ops that have run already, by handle. The `donated` inputs may be
-        overwritten, once nothing can fail. For opened MLIR, `function` names the function to
-        call."""
+        """`graph` returns the graph that is run, if its sources or lifted numbers may differ from
+        the planned one's. `known` has the results of ops that have run already, by handle. The
+        `donated` inputs may be overwritten, once nothing can fail. For opened MLIR, `function`
+        names the function to call."""
         self.executable, self.plan = executable, executable.plan
-        self.graph, self.sizes = graph or self.plan.graph, dict(sizes or {})
+        self._graph, self.sizes = graph, dict(sizes or {})
         self.failed: int | None = None
         if len(inputs) < len(self.plan.inputs):
-            further = self.plan.extra_inputs(len(inputs), self.graph, self.sizes)
+            carriers = self.plan.size_carriers(len(inputs), self.sizes)
+            further = [*carriers, *self.plan.lifted.gather(self.graph)]
             inputs = [*inputs, *map(Buffer, further)]
         self._inputs, self._function, self._donated = inputs, function, donated
         self._buffers = dict(zip(self.plan.inputs, inputs, strict=not function))
         self._buffers.update(executable.preloaded)
         self._known = known or {}
         self.host_results: dict[int, Any] = {}  # of ops that must not run twice
+
+    @property
+    def graph(self) -> Graph:
+        return self._graph() if self._graph else self.plan.graph
 
     def execute(self, interrupts: DeferredInterrupts | None = None) -> list[Buffer]:
         """Returns the graph's outputs. It is called inside `torch_private.plain_eager`.
@@ -207,9 +212,8 @@ class Run:
 
     def _current(self, op: Op) -> Op:
         """Returns the op with the lifted numbers of the graph that is being run."""
-        now = self.graph.all_ops[op.handle]
-        is_lifted = op.handle in self.plan.lifted.offsets and now.target is op.target
-        return now.taking(op.operands) if is_lifted else op
+        now = self.graph.all_ops[op.handle] if op.handle in self.plan.lifted.offsets else None
+        return now.taking(op.operands) if now and now.target is op.target else op
 
     def _fetch(self, leaf: Any) -> Any:
         return self.buffer(leaf).to_host() if type(leaf) is Value else leaf
@@ -231,13 +235,13 @@ class Run:
         return True
 
     def _accept(self, op: Op, results: Sequence[torch.Tensor]) -> None:
-        source = self.graph.all_ops[op.handle].source
         bind_sizes(op, results, self.sizes)
         expected = [value.type.resolved(self.sizes) for value in op.results]
         actual = [TensorType.of(result) for result in results]
         if actual != expected:
             is_users = op.kind is Kind.PYTHON or self.plan.tiers.get(op.handle) is Tier.KERNEL
             if is_users or op.kind is not Kind.PURE:
+                source = self.graph.all_ops[op.handle].source
                 got, wanted = (", ".join(map(str, x)) or "nothing" for x in (actual, expected))
                 message = (
                     f"{op.name} returned {got}, where the graph expects {wanted}.\n"

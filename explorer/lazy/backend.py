@@ -88,7 +88,7 @@ def forget_graphs() -> None:
 
 def get_latest_computation() -> Computation | None:
     """Returns the graph that ran last, for a step or for a read, or None before the first."""
-    return _recorder.latest
+    return step.computation if (step := _recorder.latest) else None
 
 
 def set_parameter_name(tensor: torch.Tensor, name: str) -> bool:

@@ -7,9 +7,8 @@ graph serves a step only if, at that step's sizes, it has each of that step's nu
 from __future__ import annotations
 
 import abc
-import functools
 import itertools
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -34,7 +33,6 @@ from explorer.graph import (
 )
 from explorer.lowering import lifting
 from explorer.recording.geometry import Geometry
-from explorer.recording.host import Blank
 from explorer.recording.shapes import inference, schemas
 from explorer.recording.shapes.symbols import Symbols, fixed_symbol
 from explorer.recording.torch_private import OpOverload
@@ -50,34 +48,6 @@ class Numbers(NamedTuple):
     arguments: list[list[Any]]  # of each op
 
 
-def skeleton(graph: Graph, is_liftable: Callable[[Op], bool]) -> tuple[Hashable, Numbers]:
-    """Returns a key that is equal for graphs that differ only in numbers, and those numbers."""
-    places = {value: place for place, value in enumerate(graph.values())}
-    taken: list[list[Any]] = []
-
-    def masked(kinds: Collection[type], leaf: Any) -> Any:
-        if type(leaf) in kinds:
-            taken[-1].append(leaf)
-            return type(leaf)
-        return (
-            places[leaf] if type(leaf) is Value else Blank if type(leaf) is Blank else exact(leaf)
-        )
-
-    ops = []
-    for op in graph.ops:
-        taken.append([])
-        mask = functools.partial(masked, _liftable_kinds(op) if is_liftable(op) else (int,))
-        args, kwargs = map_arguments(mask, op.args, op.kwargs)
-        ops.append((op.target, args, *kwargs.items(), len(op.results)))
-    types = tuple((len(x.type.shape), x.type.dtype) for x in places)
-    key = len(graph.inputs), types, tuple(ops), tuple(places[x] for x in graph.outputs)
-    return key, Numbers([x.type.shape for x in places], taken)
-
-
-def _liftable_kinds(op: Op) -> tuple[type, ...]:
-    return (int, bool) if lifting.is_flag(op) else (int, float)
-
-
 def differ_in_size(samples: Sequence[Numbers]) -> bool:
     return any(sample.shapes != samples[0].shapes for sample in samples)
 
@@ -87,28 +57,54 @@ class DynamicGraph:
     graph: Graph
     examples: Sizes
     lifted: frozenset[int]  # the ops whose numbers are passed in
-    pattern: Numbers  # the graph's numbers, in terms of its symbols
+    matcher: Matcher
 
-    def sizes_for(self, numbers: Numbers, conditions: Iterable[Condition]) -> Sizes | None:
-        """Returns the sizes at which this dynamic graph matches a step's numbers, or None."""
-        pairs = set(zip(self._flat(self.pattern), self._flat(numbers), strict=True))
-        sizes = {ours: theirs for ours, theirs in pairs if is_symbolic(ours) and ours.is_Symbol}
+
+class Matcher:
+    """Compares a step's numbers with a pattern of numbers, symbolic sizes, and None for any."""
+
+    def __init__(self, pattern: Sequence[Any]) -> None:
+        self._is_fixed = [x is not None and not is_symbolic(x) for x in pattern]
+        self._fixed = _exactly(itertools.compress(pattern, self._is_fixed))
+        self._is_size = list(map(is_symbolic, pattern))
+        sizes = list(filter(is_symbolic, pattern))
+        self._sizes = list(dict.fromkeys(sizes))
+        self._which = list(map(self._sizes.index, sizes))  # sympy is slow to hash
+
+    def sizes_for(self, numbers: Sequence[Any], conditions: Iterable[Condition]) -> Sizes | None:
+        """Returns the sizes at which the pattern matches the numbers, or None."""
+        if _exactly(itertools.compress(numbers, self._is_fixed)) != self._fixed:
+            return None
+        found = set(zip(self._which, itertools.compress(numbers, self._is_size), strict=True))
+        pairs = [(self._sizes[which], number) for which, number in found]
+        sizes = {ours: theirs for ours, theirs in pairs if ours.is_Symbol}
         if min(sizes.values()) < 1 or any(resolve(ours, sizes) != theirs for ours, theirs in pairs):
             return None
         return sizes if all(resolve(x.holds, sizes) for x in conditions) else None
 
-    def _flat(self, numbers: Numbers) -> Iterator[Any]:
-        fixed = (x for handle, x in enumerate(numbers.arguments) if handle not in self.lifted)
-        return map(exact, itertools.chain(*numbers.shapes, *fixed))
+
+def _exactly(numbers: Iterable[Any]) -> str:
+    """Returns a key that tells 0.0 from -0.0, and finds a NaN equal to itself."""
+    return repr([*numbers])
 
 
-def fit(graph: Graph, samples: Sequence[Numbers], lifted: Collection[int]) -> DynamicGraph | None:
-    """Makes the sizes that vary over the samples dynamic. The last sample is the graph's own."""
-    guess = _FromSamples(samples, lifted, len(graph.inputs))
+def fit(
+    graph: Graph,
+    samples: Sequence[Numbers],
+    lifted: Collection[int],
+    liftable: Mapping[int, Sequence[int]],
+) -> DynamicGraph | None:
+    """Makes the sizes that vary over the samples dynamic. The last sample is the graph's own.
+
+    `liftable` has, by handle, the positions among all the arguments' numbers that can be inputs.
+    """
+    guess = _FromSamples(samples, lifted, liftable, len(graph.inputs))
     if (dynamic := guess.restate(graph)) is None or any(map(fixed_symbol, dynamic.conditions)):
         return None
-    pattern = Numbers(guess.shapes, guess.arguments)
-    return DynamicGraph(dynamic, guess.symbols.examples, frozenset(guess.lifted), pattern)
+    pattern = [*itertools.chain(*guess.arguments, *guess.shapes)]
+    for position in (n for handle in guess.lifted for n in liftable[handle]):
+        pattern[position] = None
+    return DynamicGraph(dynamic, guess.symbols.examples, frozenset(guess.lifted), Matcher(pattern))
 
 
 def generalize(graph: Graph) -> tuple[Graph, Sizes] | None:
@@ -208,8 +204,15 @@ class _FromSamples(_Guess):
     """Takes each number as the series of its values in the samples. A series that varies is a
     multiple, a product or an offset of earlier ones, or else a new symbol."""
 
-    def __init__(self, samples: Sequence[Numbers], lifted: Collection[int], inputs: int) -> None:
+    def __init__(
+        self,
+        samples: Sequence[Numbers],
+        lifted: Collection[int],
+        liftable: Collection[int],
+        inputs: int,
+    ) -> None:
         super().__init__()
+        self._liftable = liftable
         self.lifted, self.arguments = set(lifted), list[list[Any]]()
         self._sizes = [_series(x) for x in zip(*(x.shapes for x in samples), strict=True)]
         self._arguments = [_series(x) for x in zip(*(x.arguments for x in samples), strict=True)]
@@ -228,9 +231,10 @@ class _FromSamples(_Guess):
         numbers, first = self._arguments[op.handle], len(self.shapes)
         if self._should_lift(op, numbers, self._sizes[first : first + len(op.results)]):
             self.lifted.add(op.handle)
-        self.arguments.append([] if op.handle in self.lifted else list(map(self._size, numbers)))
         if op.handle in self.lifted:
+            self.arguments.append([series[-1] for series in numbers])
             return op
+        self.arguments.append(list(map(self._size, numbers)))
         pairs = zip(self.arguments[-1], numbers, strict=True)
         sizes = (size for size, series in pairs if type(series[0]) is int)
         args, kwargs = map_arguments(
@@ -245,7 +249,7 @@ class _FromSamples(_Guess):
         if is_resized and (schemas.is_factory(op.target) or cost.is_view(op)):
             self.lifted.discard(op.handle)
             return False
-        return bool(lifting.numbers(op)) and (changes or lifting.is_flag(op))
+        return op.handle in self._liftable and (changes or lifting.is_flag(op))
 
     def _size(self, series: tuple[Any, ...]) -> Any:
         if len(set(map(exact, series))) == 1:

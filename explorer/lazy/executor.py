@@ -1,11 +1,12 @@
-"""Runs the lazy device's graphs, finding a repeated step's plan without building any MLIR."""
+"""Runs the lazy device's graphs, finding a repeated step's plan without building its graph."""
 
 from __future__ import annotations
 
 import functools
+import itertools
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -14,8 +15,9 @@ from explorer.errors import ExplorerError, FallbackWarning
 from explorer.execution.plan import Plan
 from explorer.execution.planner import host_plan, warn_of_fallbacks
 from explorer.execution.run import Executable, Run
-from explorer.graph import Graph, Op, Sizes, exact, fingerprint, map_leaves
+from explorer.graph import Graph, Op, Sizes, Source
 from explorer.lazy import dynamic_sizes
+from explorer.lazy.encoding import EncodedGraph, Structure, structure_cache
 from explorer.lowering import lifting
 from explorer.recording import torch_private
 from explorer.runtime.buffers import Buffer, as_buffers
@@ -25,7 +27,8 @@ from explorer.steps.reporting import Metrics
 
 _GRAPHS_KEPT = 512
 _SAMPLES_KEPT = 4
-_MAX_ATTEMPTS = 4  # at dynamic sizes, for one skeleton
+_MAX_ATTEMPTS = 4  # at dynamic sizes, for one structure
+_LOGIC = (torch.bool, torch.int64)
 
 HostResults = Mapping[int, Any]
 
@@ -37,25 +40,44 @@ class StepFailed(Exception):
         self.error, self.handle, self.host_results = error, handle, host_results
 
 
+class _Code:
+    """An executable, and where in a step's numbers it finds those that are its inputs."""
+
+    def __init__(self, executable: Executable, structure: Structure) -> None:
+        self.executable, plan = executable, executable.plan
+        self.lifted = set(plan.lifted.offsets)
+        self._vectors: dict[torch.dtype, list[int]] = {dtype: [] for dtype in plan.lifted.vectors}
+        for handle in plan.lifted.offsets:
+            dtype = lifting.number_dtype(plan.graph.ops[handle])
+            self._vectors[dtype] += structure.liftable[handle]
+
+    def further_inputs(self, step: EncodedGraph, sizes: Sizes) -> list[torch.Tensor]:
+        vectors = (
+            torch.tensor([step.numbers[n] for n in positions], dtype=dtype, device="cpu")
+            for dtype, positions in self._vectors.items()
+        )
+        return [*self.executable.plan.size_carriers(len(step.labels), sizes), *vectors]
+
+
 @dataclass
 class _Family:
-    """The graphs that differ only in numbers that can be passed in, and the plan that serves them.
+    """The graphs that differ only in numbers that can be passed in, and the code that serves them.
 
     An op's numbers are compiled in until they are seen to change.
     """
 
-    numbers: dict[int, Any] | None = None  # by handle
+    numbers: Sequence[Any] | None = None  # those that were compiled in are among these
     lifted: set[int] = field(default_factory=set)
-    executable: Executable | None = None
+    code: _Code | None = None
     sizes: Sizes = field(default_factory=dict)
 
 
 @dataclass
 class _ShapeFamily:
-    """The graphs that differ only in sizes and other numbers."""
+    """The graphs that differ only in sizes, other ints, and numbers that can be passed in."""
 
     samples: list[dynamic_sizes.Numbers] = field(default_factory=list)
-    dynamic: list[tuple[dynamic_sizes.DynamicGraph, Executable]] = field(default_factory=list)
+    dynamic: list[tuple[dynamic_sizes.Matcher, _Code]] = field(default_factory=list)
     attempts: int = 0
 
 
@@ -68,40 +90,43 @@ class Executor:
         # A pass or a schedule may depend on sizes, so with one, each size is compiled by itself.
         self._is_steered = bool(options.options.passes or options.schedules)
         self._has_overflowed = False
-        # A key is as large as its graph, and this cache hashes it only once for each step.
-        self._families = functools.lru_cache(_GRAPHS_KEPT)(lambda key: _Family())
-        self._shape_families = functools.lru_cache(_GRAPHS_KEPT)(lambda key: _ShapeFamily())
+        self.structures = structure_cache(lambda op: self._options.kernels.for_op(op) is None)
+        self._families = functools.lru_cache(_GRAPHS_KEPT)(lambda *key: _Family())
+        self._shape_families = functools.lru_cache(_GRAPHS_KEPT)(lambda *key: _ShapeFamily())
         self._warned: set[Any] = set()
 
     def execute(
-        self, graph: Graph, inputs: Sequence[Any], known: HostResults
+        self, step: EncodedGraph, inputs: Sequence[Any], known: HostResults
     ) -> tuple[Run, list[Buffer]]:
-        family = self._family_of(graph)
-        is_new = family.executable is None and self._provide(graph, family)
-        assert family.executable
-        plan = family.executable.plan
+        family = self._family_of(step)
+        is_new = family.code is None and self._provide(step, family)
+        assert family.code
+        executable, plan = family.code.executable, family.code.executable.plan
         self._steps.warn_of_misses(plan)
-        warn_of_fallbacks(plan, graph, self._warned)
-        buffers = as_buffers(inputs)
+        if plan.fallbacks or plan.unfit_kernels:
+            warn_of_fallbacks(plan, step.graph, self._warned)
+        with torch_private.plain_eager():
+            buffers = as_buffers([*inputs, *family.code.further_inputs(step, family.sizes)])
         compiled = is_new and any(segment.binary.seconds for segment in plan.compiled)
-        return self._run(Run(family.executable, buffers, family.sizes, graph, known), compiled)
+        run = Run(executable, buffers, family.sizes, lambda: step.graph, known)
+        return self._run(run, compiled)
 
     def read(
-        self, graph: Graph, inputs: Sequence[Any], known: HostResults
+        self, step: EncodedGraph, inputs: Sequence[Any], known: HostResults
     ) -> tuple[Run, list[Buffer]]:
         """Runs a graph for a read. Scalar integer logic, such as a test for the last token, is run
         on the host, which is exact."""
-        types = (value.type for value in graph.values())
-        is_logic = all(x.numel == 1 and x.dtype in (torch.bool, torch.int64) for x in types)
+        is_logic = all(x.numel == 1 and x.dtype in _LOGIC for x in step.types)
         if not is_logic or self._options.strict or self._options.kernels.given or self._is_steered:
-            return self.execute(graph, inputs, known)
-        plan = host_plan(graph, self.device.target, self._options)
+            return self.execute(step, inputs, known)
+        plan = host_plan(step.graph, self.device.target, self._options)
         return self._run(Run(self._load(plan), as_buffers(inputs), known=known), compiled=False)
 
     def execute_in_eager(
-        self, graph: Graph, inputs: Sequence[Any], known: HostResults
+        self, step: EncodedGraph, inputs: Sequence[Any], known: HostResults
     ) -> tuple[Run, list[Buffer]]:
         """Runs a graph on the host, when it has grown too large to compile while the user waits."""
+        graph = step.graph
         message = (
             f"{len(graph.ops):,} ops are waiting for a step, the last from:\n"
             f"{graph.ops[-1].source.excerpt()}\n"
@@ -129,68 +154,67 @@ class Executor:
             raise StepFailed(error, run.failed, run.host_results) from None
         return run, outputs
 
-    def _family_of(self, graph: Graph) -> _Family:
-        ops = [op for op in graph.ops if self._options.kernels.for_op(op) is None]
-        numbers = {
-            op.handle: map_leaves(exact, found) for op in ops if (found := lifting.numbers(op))
-        }
-        masked = tuple(lifting.masked(op) if op.handle in numbers else op for op in graph.ops)
-        family = self._families(fingerprint(replace(graph, ops=masked)))
+    def _family_of(self, step: EncodedGraph) -> _Family:
+        structure, numbers = step.structure, step.numbers
+        ints = itertools.compress(numbers, structure.is_fixed_int)
+        family = self._families(structure, step.fixed_floats, tuple(ints), tuple(step.types))
         if family.numbers is None:
-            family.lifted = {h for h in numbers if self._will_change(graph.ops[h])}
-            family.numbers = numbers
-        elif changed := {
-            h for h in numbers.keys() - family.lifted if numbers[h] != family.numbers[h]
-        }:
-            family.executable, family.sizes = None, {}
+            ops, family.numbers = structure.template.ops, numbers
+            liftable = ((ops[h], step.sources[h]) for h in structure.liftable)
+            family.lifted = {x.handle for x, source in liftable if self._will_change(x, source)}
+        elif changed := structure.changed(numbers, family.numbers, family.lifted):
+            family.code, family.sizes = None, {}
             family.numbers, family.lifted = numbers, family.lifted | changed
         return family
 
-    def _will_change(self, op: Op) -> bool:
+    def _will_change(self, op: Op, source: Source) -> bool:
         """Predicts that an op's numbers will vary: an optimizer's step size, or a mean's count."""
-        if op.source.phase == "optimizer":
+        if source.phase == "optimizer":
             return any(type(number) is float for number in lifting.numbers(op))
-        return self.generalizes and op.source.phase == "backward" and op.name.startswith("aten.div")
+        return self.generalizes and source.phase == "backward" and op.name.startswith("aten.div")
 
-    def _provide(self, graph: Graph, family: _Family) -> bool:
-        """Gives the family an executable, and returns whether that was planned just now."""
+    def _provide(self, step: EncodedGraph, family: _Family) -> bool:
+        """Gives the family its code, and returns whether that was planned just now."""
+        structure = step.structure
         if not (self.generalizes or self._is_steered):
-            skeleton, numbers = dynamic_sizes.skeleton(graph, self._is_liftable)
-            shapes = self._shape_families(skeleton)
-            for dynamic, executable in shapes.dynamic:
-                if sizes := dynamic.sizes_for(numbers, executable.plan.conditions):
-                    family.sizes, family.lifted = sizes, set(dynamic.lifted)
-                    family.executable = executable
+            shapes = self._shape_families(structure, step.fixed_floats)
+            dims = [x.shape for x in step.types]
+            flat = [*step.numbers, *itertools.chain(*dims)]
+            for matcher, code in shapes.dynamic:
+                if sizes := matcher.sizes_for(flat, code.executable.plan.conditions):
+                    family.code, family.sizes, family.lifted = code, sizes, set(code.lifted)
                     return False
-            shapes.samples = [*shapes.samples[1 - _SAMPLES_KEPT :], numbers]
-            family.executable = self._fit_dynamic(graph, family, shapes)
-        elif not self._is_steered and (general := dynamic_sizes.generalize(graph)):
+            arguments = [step.numbers[x.start : x.stop] for x in structure.spans]
+            sample = dynamic_sizes.Numbers(dims, arguments)
+            shapes.samples = [*shapes.samples[1 - _SAMPLES_KEPT :], sample]
+            family.code = self._fit_dynamic(step, family, shapes)
+        elif not self._is_steered and (general := dynamic_sizes.generalize(step.graph)):
             plan = self._steps.lenient().plan(general[0], self.device, general[1], family.lifted)
             if not _missed(plan):
-                family.sizes, family.executable = general[1], self._load(plan)
-        family.executable = family.executable or self._load(self._static_plan(graph, family))
+                family.sizes, family.code = general[1], _Code(self._load(plan), structure)
+        if family.code is None:
+            family.code = _Code(self._load(self._static_plan(step.graph, family)), structure)
         return True
 
     def _fit_dynamic(
-        self, graph: Graph, family: _Family, shapes: _ShapeFamily
-    ) -> Executable | None:
+        self, step: EncodedGraph, family: _Family, shapes: _ShapeFamily
+    ) -> _Code | None:
         """Compiles for dynamic sizes once they have varied, unless that costs a fallback."""
         if shapes.attempts == _MAX_ATTEMPTS or not dynamic_sizes.differ_in_size(shapes.samples):
             return None
         shapes.attempts += 1
-        if not (dynamic := dynamic_sizes.fit(graph, shapes.samples, family.lifted)):
+        graph, liftable = step.graph, step.structure.liftable
+        if not (dynamic := dynamic_sizes.fit(graph, shapes.samples, family.lifted, liftable)):
             return None
         plan = self._steps.lenient().plan(
             dynamic.graph, self.device, dynamic.examples, dynamic.lifted
         )
         if (missed := _missed(plan)) and missed - _missed(self._static_plan(graph, family)):
             return None
-        shapes.dynamic.append((dynamic, executable := self._load(plan)))
+        code = _Code(self._load(plan), step.structure)
+        shapes.dynamic.append((dynamic.matcher, code))
         family.sizes, family.lifted = dynamic.examples, set(dynamic.lifted)
-        return executable
-
-    def _is_liftable(self, op: Op) -> bool:
-        return self._options.kernels.for_op(op) is None and bool(lifting.numbers(op))
+        return code
 
     def _static_plan(self, graph: Graph, family: _Family) -> Plan:
         return self._steps.plan(graph, self.device, lifted=family.lifted)

@@ -12,6 +12,7 @@ from explorer.analysis.tables import plural
 from explorer.execution.plan import Plan
 from explorer.graph import Graph, Op, Source
 from explorer.graph.names import few
+from explorer.lazy.encoding import EncodedGraph
 
 _PLACES_KEPT = 16
 _MAX_CHANGES_LISTED = 3
@@ -20,18 +21,18 @@ _MAX_CHANGES_LISTED = 3
 class Novelty:
     def __init__(self) -> None:
         self._known: weakref.WeakSet[Plan] = weakref.WeakSet()
-        self._by_line = cachetools.LRUCache[tuple[str, int], Graph](_PLACES_KEPT)
-        self._latest: Graph | None = None
+        self._by_line = cachetools.LRUCache[tuple[str, int], EncodedGraph](_PLACES_KEPT)
+        self._latest: EncodedGraph | None = None
 
-    def of(self, graph: Graph, plan: Plan, cut_at: Source) -> list[str]:
+    def of(self, step: EncodedGraph, plan: Plan, cut_at: Source) -> list[str]:
         """Returns how a graph differs from the last one that was cut at the same line."""
         place = cut_at.file, cut_at.line
         earlier = self._by_line.get(place) or self._latest
-        self._by_line[place] = self._latest = graph
+        self._by_line[place] = self._latest = step
         if plan in self._known:
             return []
         self._known.add(plan)
-        return [*_changes(earlier, graph), *_dynamic_sizes(graph, plan)]
+        return [*_changes(earlier and earlier.graph, step.graph), *_dynamic_sizes(step.graph, plan)]
 
 
 def _dynamic_sizes(graph: Graph, plan: Plan) -> Iterator[str]:

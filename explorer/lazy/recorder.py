@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from explorer import forks
-from explorer.api.computation import Computation
 from explorer.graph import Kind, Source, TensorType, leaves, map_arguments
+from explorer.lazy.encoding import structure_cache
 from explorer.lazy.executor import Executor, StepFailed
 from explorer.lazy.novelty import Novelty
 from explorer.lazy.step import Step
@@ -46,7 +46,7 @@ class DeviceRecorder(Recorder):
         super().__init__()
         forks.refuse_if_held(self, "lock", "the lazy device")
         self.metrics, self.log, self._novelty = Metrics(), Log(), Novelty()
-        self.latest: Computation | None = None
+        self.latest: Step | None = None
         self._provenance = Provenance()
         self._pending = LiveStorages()
         self._op_by_op = False
@@ -198,20 +198,25 @@ class DeviceRecorder(Recorder):
         # What is computed on the way and is still needed is kept, so no step computes it again.
         included = set(nodes)
         storages = [storage for storage in self._pending if storage.value.node in included]
-        done = {node for node in nodes if not _is_view(node.target)}  # a view costs nothing
         first = nodes[0].order  # nothing earlier can await these, however much work is pending
-        later = nodes_behind(self._live_values(), (), lambda x: x.order > first and x not in done)
-        awaited = (x for node in later for x in node.operands if x.node in done)
+
+        def is_done(node: IrNode | None) -> bool:
+            return node in included and not _is_view(node.target)  # a view costs nothing
+
+        later = nodes_behind(self._live_values(), (), lambda x: x.order > first and not is_done(x))
+        awaited = (x for node in later for x in node.operands if is_done(x.node))
         kept = [*(s.value for s in storages), *(v for v in wanted if v.node), *awaited]
         outputs = list(dict.fromkeys(kept))
-        step = Step(nodes, outputs, storages)
+        is_kept = cut != _OVERFLOW  # such a graph is too large to keep or to show
+        structures = self.executor.structures if is_kept else structure_cache(bool)
+        step = Step(nodes, outputs, storages, structures)
         step.announce(self.executor.device)
         known = {handle: node.known for handle, node in enumerate(nodes) if node.known is not None}
         ways = {_OVERFLOW: self.executor.execute_in_eager, "read": self.executor.read}
         execute = ways.get(cut, self.executor.execute)
         compiles, started = self.metrics.compiles, time.perf_counter()
         try:
-            run, buffers = execute(step.graph, step.inputs, known)
+            run, buffers = execute(step.encoded, step.inputs, known)
         except StepFailed as failure:
             for handle, results in failure.host_results.items():
                 nodes[handle].known = results
@@ -231,13 +236,14 @@ class DeviceRecorder(Recorder):
             self.epoch += 1
         if cut == "read":
             self._provenance.restart_calls()
-        if cut == _OVERFLOW:
-            return  # such a graph is too large to keep or to show
-        self.latest = step.computation(run.executable, run.sizes, in_mark_step=cut == "mark_step")
+        if not is_kept:
+            return
+        shown = step.finish(run.executable, run.sizes, in_mark_step=cut == "mark_step")
+        self.latest = step
         compiled, seconds = self.metrics.compiles > compiles, time.perf_counter() - started
         source = nodes[-1].source if cut == "op-by-op" else self.locate()
-        changes = self._novelty.of(step.graph, run.plan, source)
-        self.log.add(self.latest, compiled, changes, Cut(cut, source), seconds)
+        changes = self._novelty.of(step.encoded, run.plan, source)
+        self.log.add(shown, run.plan, compiled, changes, Cut(cut, source), seconds)
 
     def _roll_back(self, failed: IrNode, error: Exception) -> None:
         """Rolls back the writes that depend on an op that raised, as eager would never have made

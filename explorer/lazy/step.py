@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import replace
+import functools
+import weakref
+from collections.abc import Callable, Hashable, Sequence
 
 from explorer.api.computation import Computation
 from explorer.execution.run import Executable
 from explorer.graph import Sizes, Value
-from explorer.graph.names import unique
 from explorer.graph.text import printable
-from explorer.recording.ops.pending import Extraction, IrNode, Label, Pending
+from explorer.lazy.encoding import Structure, encode
+from explorer.recording.ops.pending import IrNode, Label, Pending
 from explorer.recording.ops.storage import Storage
 from explorer.recording.structure import flatten
 from explorer.recording.tracing.trace import Recording
@@ -20,37 +21,47 @@ from explorer.steps.reporting import is_verbose, report
 
 class Step:
     def __init__(
-        self, nodes: Sequence[IrNode], outputs: Sequence[Pending], storages: Sequence[Storage]
+        self,
+        nodes: Sequence[IrNode],
+        outputs: Sequence[Pending],
+        storages: Sequence[Storage],
+        structures: Callable[[Hashable], Structure],
     ) -> None:
-        extraction = Extraction(nodes)
-        graph = extraction.graph(outputs)
-        self.inputs = [pending.data for pending in extraction.inputs]
-        self._labels = {
-            value: pending.label or Label() for pending, value in extraction.inputs.items()
-        }
-        weights = frozenset(value for value, label in self._labels.items() if label.is_weight)
-        self.graph = replace(graph, names=self._names(), weights=weights)
+        self.encoded, inputs = encode(nodes, outputs, structures)
+        self.inputs = [pending.data for pending in inputs]
+        self._labels = [pending.label for pending in inputs]
         output_places = {pending: place for place, pending in enumerate(outputs)}
-        input_places = {pending: place for place, pending in enumerate(extraction.inputs)}
         self._writes = {
-            output_places[storage.value]: input_places[storage.history[0]]
+            output_places[storage.value]: inputs[storage.history[0]]
             for storage in storages
-            if storage.history and storage.history[0] in input_places
+            if storage.history and storage.history[0] in inputs
         }
+        self._shown: weakref.WeakSet[Computation] = weakref.WeakSet()
 
     def announce(self, device: Device) -> None:
         if is_verbose():
-            graph = self.graph
+            graph = self.encoded.graph
             listed = "".join(f"\n  {printable(graph.names[x])}: {x.type}" for x in graph.inputs)
             report(
                 f"executing {len(graph.ops)} ops on {device.name}, with inputs:{listed or ' none'}"
             )
 
-    def computation(self, ran_as: Executable, sizes: Sizes, in_mark_step: bool) -> Computation:
-        graph, labels = self.graph, self._labels
+    def finish(
+        self, ran_as: Executable, sizes: Sizes, in_mark_step: bool
+    ) -> Callable[[], Computation | None]:
+        """Notes how the step ran, and returns a weak reference to its computation."""
+        self._ran_as, self._sizes, self._in_mark_step = ran_as, sizes, in_mark_step
+        step, shown = weakref.ref(self), self._shown
+        return lambda: alive.computation if (alive := step()) else next(iter(shown), None)
+
+    @functools.cached_property
+    def computation(self) -> Computation:
+        graph = self.encoded.graph
+        labels = dict(zip(graph.inputs, self._labels, strict=True))
 
         def rename(value: Value, old: str, new: str) -> None:
-            labels[value].name, labels[value].is_chosen = new, True
+            label = labels[value] or Label()
+            label.name, label.is_chosen = new, True
 
         recording = Recording(
             graph,
@@ -58,18 +69,9 @@ class Step:
             result=flatten(graph.outputs, lambda leaf: type(leaf) is Value, []),
             returned=graph.outputs,
             writes=dict(sorted(self._writes.items())),
-            examples=sizes,
+            examples=self._sizes,
         )
-        computation = Computation(recording, ran_as, in_mark_step)
+        computation = Computation(recording, self._ran_as, self._in_mark_step)
         computation.on_rename.append(rename)
+        self._shown.add(computation)
         return computation
-
-    def _names(self) -> dict[Value, str]:
-        """Names the inputs uniquely. Of two with one name, the one that the user named keeps it."""
-        numbered = sorted(
-            enumerate(self._labels.items()), key=lambda item: not item[1][1].is_chosen
-        )
-        names: dict[str, Value] = {}
-        for index, (value, label) in numbered:
-            names[unique(label.name or f"p{index}", names)] = value
-        return {value: name for name, value in names.items()}

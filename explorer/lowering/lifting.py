@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -57,7 +57,6 @@ _FORMS: dict[Any, tuple[tuple[str, ...], Any]] = {
     ]
     for op in ops
 }
-_PLACEHOLDER = "lifted"
 
 
 def _times(x: Any, alpha: Any) -> Any:
@@ -79,21 +78,13 @@ def _liftable_arguments(op: Op) -> Iterator[tuple[int | str, str]]:
                 yield place, name
 
 
+def places(op: Op) -> list[int | str]:
+    """Returns the position or keyword of each number that could be lifted."""
+    return [place for place, _ in _liftable_arguments(op)]
+
+
 def numbers(op: Op) -> tuple[Any, ...]:
-    return tuple(
-        op.args[p] if isinstance(p, int) else op.kwargs[p] for p, _ in _liftable_arguments(op)
-    )
-
-
-def masked(op: Op) -> Op:
-    """Returns the op with a placeholder for each number that could be lifted."""
-    places = {place for place, _ in _liftable_arguments(op)}
-    if not places:
-        return op
-    args = tuple(_PLACEHOLDER if i in places else x for i, x in enumerate(op.args))
-    return replace(
-        op, args=args, kwargs={k: _PLACEHOLDER if k in places else x for k, x in op.kwargs.items()}
-    )
+    return tuple(op.args[p] if isinstance(p, int) else op.kwargs[p] for p in places(op))
 
 
 def number_dtype(op: Op) -> torch.dtype:

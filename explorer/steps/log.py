@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import itertools
-import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -13,6 +12,7 @@ import torch
 
 from explorer.analysis.tables import Rows, Table, amount, plural
 from explorer.api.computation import Computation
+from explorer.execution.plan import Plan
 from explorer.graph import Source
 from explorer.graph.names import few
 from explorer.settings import limit
@@ -105,19 +105,18 @@ class Log:
 
     def add(
         self,
-        computation: Computation,
+        computation: Callable[[], Computation | None],
+        plan: Plan,
         compiled: bool,
         changes: Iterable[str],
         cut: Cut,
         seconds: float,
         inputs: tuple[torch.Tensor, ...] | None = (),
     ) -> None:
-        assert computation.ran_as
-        has_code = computation.ran_as.plan.compiled
-        outcome = "compiled" if compiled else "cache hit" if has_code else "host"
-        facts = outcome, tuple(changes), cut.kind, cut.source, seconds
-        ops, kept = len(computation.recording.graph.ops), weakref.ref(computation)
-        step = StepRecord(next(self._numbers), *facts, ops, kept, cut.reason, inputs)
+        """Adds a step. `computation` is a weak reference, since a lazy step's holds weights."""
+        outcome = "compiled" if compiled else "cache hit" if plan.compiled else "host"
+        facts = outcome, tuple(changes), cut.kind, cut.source, seconds, len(plan.graph.ops)
+        step = StepRecord(next(self._numbers), *facts, computation, cut.reason, inputs)
         self._latest.append(record := replace(step, inputs=None) if inputs else step)
         if step.changes:
             self._new.append(record)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -35,7 +36,13 @@ class IrNode:
 
     @property
     def operands(self) -> list[Pending]:
-        return [x for x in leaves((self.args, *self.kwargs.values())) if type(x) is Pending]
+        found = []
+        for x in (*self.args, *self.kwargs.values()) if self.kwargs else self.args:
+            if type(x) is Pending:  # a hot path, so only a nested list goes through `leaves`
+                found.append(x)
+            elif type(x) in (tuple, list):
+                found += [y for y in leaves(x) if type(y) is Pending]
+        return found
 
     def results(self) -> list[Pending]:
         return [Pending(type, self, index) for index, type in enumerate(self.types)]
@@ -83,7 +90,7 @@ def nodes_behind(
             if operand.node and operand.node not in seen and is_wanted(operand.node):
                 seen.add(operand.node)
                 stack.append(operand.node)
-    return sorted(seen, key=lambda node: node.order)
+    return sorted(seen, key=operator.attrgetter("order"))
 
 
 def evaluate(values: Sequence[Pending], sizes: Sizes, results: dict[IrNode, Any]) -> list[Tensor]:
