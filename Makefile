@@ -45,6 +45,8 @@ bench: $(ENVIRONMENT)
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/inference.py
 	$(BIN)/python benchmarks/from_onnx.py
+	$(BIN)/python benchmarks/ways_in.py
+	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/single_ops.py
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/figures.py

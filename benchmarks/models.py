@@ -52,7 +52,7 @@ def _vision(name: str) -> Subject:
     return model.eval(), lambda: torch.randn(1, 3, 224, 224)
 
 
-class _Logits(nn.Module):
+class Logits(nn.Module):
     def __init__(self, inner: nn.Module) -> None:
         super().__init__()
         self.inner = inner
@@ -73,9 +73,7 @@ def llama() -> Subject:
         num_key_value_heads=3,
         vocab_size=8192,
     )
-    return _Logits(transformers.LlamaForCausalLM(config)).eval(), lambda: torch.randint(
-        8192, (1, 1)
-    )
+    return Logits(transformers.LlamaForCausalLM(config)).eval(), lambda: torch.randint(8192, (1, 1))
 
 
 class _Outputs(nn.Module):
@@ -103,7 +101,7 @@ def distilgpt2() -> Subject:
     import transformers
 
     model = transformers.AutoModelForCausalLM.from_pretrained("distilgpt2")
-    return _Logits(model).eval(), lambda: torch.randint(1000, 20000, (1, 64))
+    return Logits(model).eval(), lambda: torch.randint(1000, 20000, (1, 64))
 
 
 def small_cnn() -> Subject:

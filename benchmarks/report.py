@@ -16,12 +16,25 @@ def verdict(ratio: float, target: float | None) -> str:
     return "" if target is None else f"≤ {target:.3g}" + (" **missed**" if ratio > target else "")
 
 
-def publish(name: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """Prints each row as it comes, and at the end replaces the table of that name."""
+def picked(names: Iterable[str], words: Sequence[str]) -> list[str]:
+    """Returns the names that contain one of the words, in any case, or all if there is no word."""
+    listed = list(names)
+    found = [x for x in listed if not words or any(word.lower() in x.lower() for word in words)]
+    if not found:
+        raise SystemExit(f"No row matches {' or '.join(words)}. The rows are: {'; '.join(listed)}.")
+    return found
+
+
+def publish(
+    name: str, header: Sequence[str], rows: Iterable[Sequence[str]], is_whole: bool = True
+) -> None:
+    """Prints each row as it comes. At the end, a whole table replaces the one of that name."""
     lines = [f"| {' | '.join(header)} |", "|---" * len(header) + "|"]
     for row in rows:
         lines.append(f"| {' | '.join(row)} |")
         print(lines[-1], flush=True)
+    if not is_whole:
+        return
     iree = importlib.metadata.version("iree-base-compiler")
     machine = f"{torch.get_num_threads()} threads ({PROCESSOR})"
     lines += ["", f"On {machine}, with torch {torch.__version__} and IREE {iree}."]
