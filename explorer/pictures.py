@@ -6,14 +6,18 @@ import base64
 import math
 import os
 import re
+import threading
 from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
 from typing import Any, ClassVar
 
+from explorer import forks
 from explorer.errors import ExplorerError
 from explorer.files import write_atomically
 
+# Matplotlib's settings and fonts are global, and a widget draws on several threads.
+MATPLOTLIB_LOCK = forks.released_in_child(threading.RLock())
 _MAX_PIXELS = 150e6
 _NOTEBOOK_PIXELS = 4e6
 _NOTEBOOK_WIDTH = 820  # pixels

@@ -50,9 +50,9 @@ def assert_close(actual, expected, **tolerances):
     torch.testing.assert_close(actual, expected, equal_nan=True, **tolerances)
 
 
-def assert_like_eager(function, *args, device="cpu", strict=True, **tolerances):
+def assert_like_eager(function, *args, device="cpu", strict=True, disable=(), **tolerances):
     """Compiles `function`, and checks its results and what it writes to its arguments."""
-    program = explorer.trace(function, *args).compile(device, strict=strict)
+    program = explorer.trace(function, *args).compile(device, strict=strict, disable=disable)
     ours, eagers = copies(args), copies(args)
     torch.manual_seed(1)
     actual = program(*ours)

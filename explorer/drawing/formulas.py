@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from explorer.errors import ExplorerError
+from explorer.pictures import MATPLOTLIB_LOCK
 
 OPEN, CLOSE, LINE_BREAK = "\ufdd0", "\ufdd1", "\ufdd2"
 FORMULA = re.compile(f"{OPEN}([^{CLOSE}]*){CLOSE}")
@@ -82,10 +83,11 @@ def outline(formula: str) -> Outline:
     from matplotlib.textpath import TextPath, text_to_path
 
     font, source = FontProperties(size=_EM, math_fontfamily="stix"), f"${formula}$"
-    width, *_ = text_to_path.get_text_width_height_descent(source, font, ismath=True)
-    if not text_to_path.get_glyphs_mathtext(font, source)[0]:
-        raise ValueError("it has no symbol")
-    path, scale = TextPath((0, 0), source, prop=font, usetex=False), _ENLARGED / _EM
+    with MATPLOTLIB_LOCK:
+        width, *_ = text_to_path.get_text_width_height_descent(source, font, ismath=True)
+        if not text_to_path.get_glyphs_mathtext(font, source)[0]:
+            raise ValueError("it has no symbol")
+        path, scale = TextPath((0, 0), source, prop=font, usetex=False), _ENLARGED / _EM
     commands = {path.MOVETO: "M", path.LINETO: "L", path.CURVE3: "Q", path.CURVE4: "C"}
     segments = [
         (commands[code], tuple(float(x) * scale * (-1) ** n for n, x in enumerate(points)))

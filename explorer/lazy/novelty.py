@@ -32,7 +32,8 @@ class Novelty:
         if plan in self._known:
             return []
         self._known.add(plan)
-        return [*_changes(earlier and earlier.graph, step.graph), *_dynamic_sizes(step.graph, plan)]
+        changes = _changes(earlier.graph if earlier else None, step.graph)
+        return [*changes, *_dynamic_sizes(step.graph, plan)]
 
 
 def _dynamic_sizes(graph: Graph, plan: Plan) -> Iterator[str]:

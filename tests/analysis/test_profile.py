@@ -56,7 +56,7 @@ def test_a_check_of_indices_is_not_passed_off_as_work_on_the_host():
 
 def test_a_chart_is_saved_in_each_picture_format_and_its_labels_stay_text(tmp_path):
     label = "$a$ <b> 重み"
-    kernels = charts.Kernels(label, [charts.Point(label, 10**6, 10**4, 1e-4)])
+    kernels = charts.KernelGroup(label, [charts.Point(label, 10**6, 10**4, 1e-4)])
     plot = charts.roofline("$roof$", {"": [kernels]}, {"": (1e11, 1e10)})
     texts = {x.text.strip() for x in ElementTree.fromstring(plot.svg).iterfind(".//{*}text")}
     assert {label, "$roof$"} <= texts

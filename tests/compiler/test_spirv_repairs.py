@@ -16,7 +16,7 @@ MODULE = """
 !cell = !spirv.ptr<f32, Workgroup>
 hal.executable private @program {
   hal.executable.variant public @gpu target(<"vulkan-spirv", "vulkan-spirv-fb">) {
-    hal.executable.export public @kernel ordinal(0) layout(#hal.pipeline.layout<bindings = []>)
+    hal.executable.export public @own_dispatch_0 ordinal(0) layout(#hal.pipeline.layout<bindings = []>)
         count(%device: !hal.device) -> (index, index, index) {
       %many = arith.constant COUNT : index  %one = arith.constant 1 : index
       hal.return %many, %one, %one : index, index, index
@@ -26,7 +26,7 @@ hal.executable private @program {
         spirv.GlobalVariable @__builtin__LocalInvocationId__ built_in("LocalInvocationId") : !ids
         spirv.GlobalVariable @__builtin__WorkgroupId__ built_in("WorkgroupId") : !ids
         spirv.GlobalVariable @memory : !shared
-        spirv.func @kernel() "None" {
+        spirv.func @own_dispatch_0() "None" {
           %first = spirv.Constant 0 : i32  %step = spirv.Constant 1 : i32
           %end = spirv.Constant 50 : i32  %half = spirv.Constant 0.5 : f32
           %threads = spirv.mlir.addressof @__builtin__LocalInvocationId__ : !ids
@@ -40,8 +40,8 @@ hal.executable private @program {
           BODY
           spirv.Return
         }
-        spirv.EntryPoint "GLCompute" @kernel
-        spirv.ExecutionMode @kernel "LocalSize", 64, 2, 1
+        spirv.EntryPoint "GLCompute" @own_dispatch_0
+        spirv.ExecutionMode @own_dispatch_0 "LocalSize", 64, 2, 1
       }
     }
   }

@@ -2,7 +2,9 @@
 
 import io
 import re
+import sys
 import xml.etree.ElementTree as ET
+from concurrent.futures import ThreadPoolExecutor
 
 import pptx
 import pygraphviz
@@ -13,6 +15,7 @@ from PIL import Image
 from torch import nn
 
 import explorer
+from explorer.drawing import formulas
 
 MODEL_NAME = r"$\mu$ <b>"
 
@@ -107,3 +110,18 @@ def test_a_tall_formula_stays_in_its_box_and_clear_of_the_next_line(computation)
 def test_tikz_spells_out_the_symbols_that_pdflatex_does_not_know(computation):
     text = computation.draw(labels={"0": "ℓ ℝ ℒ x′ ⌊𝔼⌋"}).to_tikz()
     assert text.isascii() and all(x in text for x in (r"\ell", r"\mathcal{L}", "amssymb"))
+
+
+def test_threads_that_typeset_at_once_get_their_own_glyphs():
+    typeset, texts = (
+        formulas.outline.__wrapped__,
+        [f"h_{{t+{n}}}^{x}" for n, x in enumerate("abcdefgh")],
+    )
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(4) as threads:
+            together = list(threads.map(typeset, texts))
+    finally:
+        sys.setswitchinterval(interval)
+    assert together == list(map(typeset, texts))

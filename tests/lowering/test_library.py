@@ -85,7 +85,7 @@ def test_the_simulator_finds_no_race_and_a_gpus_weights_are_read_coalesced(targe
         call = op.target
         args = map_leaves(lambda x: torch.randn(x.type.shape) if type(x) is Value else x, op.args)
         simulation = call.kernel.simulate(*args, **call.parameters)
-        assert simulation.ok, simulation
+        assert not simulation.problems, simulation
         if call.label != "winograd_output":  # whose reference does not read its products
             torch.testing.assert_close(simulation.result, call(*args), **CLOSE)
         if target == "discrete":

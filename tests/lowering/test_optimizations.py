@@ -120,7 +120,7 @@ def test_infinities_and_nans_go_where_they_do_in_eager():
     def model(x, q, k, v, mask, net=nn.Sequential(*layers)):  # noqa: B008
         return net(x), functional.scaled_dot_product_attention(q, k, v, mask)
 
-    assert len(kernels(assert_like_eager(model, x, q, k, v, mask, **CLOSE))) == 3
+    assert len(kernels(assert_like_eager(model, x, q, k, v, mask, **CLOSE))) == 5
 
 
 def test_fused_attention_needs_no_room_for_its_scores():
@@ -179,7 +179,10 @@ def test_a_users_own_op_on_weights_runs_in_each_call():
 
 def test_a_vulkan_kernel_of_one_thread_has_no_barriers():
     layers, x = nn.Sequential(nn.Conv2d(4, 64, 3, padding=1), nn.ReLU()), torch.randn(1, 4, 7, 7)
-    compilation = assert_like_eager(layers, x, device="vulkan").plan.compiled[0].binary.compilation
+    program = assert_like_eager(
+        layers, x, device="vulkan", disable="winograd, pack-weights, tile-matmuls"
+    )
+    compilation = program.plan.compiled[0].binary.compilation
     code = compilation.module("executable-targets").text
     assert '"LocalSize", 1, 1, 1' in code and "ControlBarrier" not in code
 

@@ -83,7 +83,7 @@ REPRODUCERS = {
     ),
     Fault.MISSING_BARRIERS: lambda: (lambda x: x.softmax(0), torch.rand(3, 100)),
     Fault.UNALIGNED_VIEWS: lambda: (
-        lambda x: F.layer_norm(x[1:257].view(2, 128), (128,)),
+        lambda x: F.layer_norm(F.layer_norm(x, (260,))[1:257].view(2, 128), (128,)),
         torch.randn(260),
     ),
     Fault.I64_VECTORS: lambda: (lambda x: x.float() * 2, whole(9, 8, 16, dtype=torch.int64)),

@@ -72,7 +72,7 @@ def test_a_wrapper_has_a_geometry_and_a_storage_object_that_keeps_attributes():
 
 def test_a_wrapper_becomes_another_or_a_parameter():
     a, b = shell(), shell(LAYOUT._replace(shape=(6,), strides=(1,)))
-    private.become(b, a)
+    private.rebind_storage(b, a)
     private.mark_as_parameter(b)
     assert Geometry.of(b) == LAYOUT and isinstance(b, torch.nn.Parameter)
 

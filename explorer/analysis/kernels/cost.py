@@ -13,7 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.flop_counter import flop_registry
 
-from explorer.graph import Op, Value, map_arguments
+from explorer.graph import Op, Value, is_symbolic, map_arguments
+from explorer.graph.sizes import Resizer
+from explorer.lowering.library.call import LibraryCall
 from explorer.recording.shapes import schemas
 from explorer.recording.torch_private import OpOverload
 
@@ -97,10 +99,11 @@ def flops(op: Op) -> int | None:
     return None
 
 
-def stated_flops(op: Op) -> tuple[int, int] | None:
-    """Returns all FLOPs and those of matmuls, if the op is a kernel with a `flops_of` method."""
-    counts = op.target.flops_of(op) if hasattr(op.target, "flops_of") and _is_static(op) else None
-    return counts and (int(counts[0]), int(counts[1]))
+def stated_flops(op: Op, resizer: Resizer | None = None) -> tuple[int, ...] | None:
+    """Returns all FLOPs and those of matmuls, if the op is one of our kernels."""
+    counts = op.target.flops if type(op.target) is LibraryCall else ()
+    counts = tuple(map(resizer.leaf, counts)) if resizer else counts
+    return tuple(map(int, counts)) if counts and not any(map(is_symbolic, counts)) else None
 
 
 def is_product(op: Op) -> bool:

@@ -124,7 +124,7 @@ class Dispatches(Rows[Dispatch]):
         if work.flops is not None or not self._sizes:
             return work
         ops, resizer = segment.graph.all_ops, Resizer.to(self._sizes)
-        stated = (cost.stated_flops(resizer.op(ops[n])) for n in launch.positions if n < len(ops))
+        stated = (cost.stated_flops(ops[n], resizer) for n in launch.positions if n < len(ops))
         return Work(*next(filter(None, stated), work[:2]), work.bytes)
 
     def _discount_padding(self) -> None:

@@ -2,9 +2,9 @@
 
 Locations alone mislead in four ways. An op that the compiler shares, such as a constant or the
 zero fill of two matmuls, keeps its first user's location, and passes it to whatever it is fused
-into. Of two ops that compute the same, one is dropped. A pattern that is raised to one op, such as a
-softmax, keeps only its last op's location. And a reshape of an op's result has that op's location,
-which it passes to the kernel that reads the result.
+into. Of two ops that compute the same, one is dropped. A pattern that is raised to one op, such as
+a softmax, keeps only its last op's location. And a reshape of an op's result has that op's
+location, which it passes to the kernel that reads the result.
 """
 
 from __future__ import annotations

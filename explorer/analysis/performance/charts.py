@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from explorer.analysis.tables import amount
 from explorer.graph.text import printable
-from explorer.pictures import SvgPicture
+from explorer.pictures import MATPLOTLIB_LOCK, SvgPicture
 
 WIDTH, _ROOFLINE_SIZE, _NARROW_SIZE = 540, (612, 315), (400, 340)  # points
 _LETTERS, _NARROW_LETTERS = 40, 25  # of a name in a legend, which has two columns when narrow
@@ -49,7 +49,7 @@ class Point(NamedTuple):
     seconds: float
 
 
-class Kernels(NamedTuple):
+class KernelGroup(NamedTuple):
     """Points that share one entry in a roofline's legend."""
 
     label: str
@@ -58,7 +58,7 @@ class Kernels(NamedTuple):
 
 def roofline(
     title: str,
-    series: Mapping[str, Sequence[Kernels]],
+    series: Mapping[str, Sequence[KernelGroup]],
     roofs: Mapping[str, tuple[float, float]],
     narrow: bool = False,
 ) -> Plot:
@@ -205,7 +205,11 @@ def figure(size: tuple[float, float]) -> Iterator[Any]:
     from matplotlib.figure import Figure
 
     # The viewer's fonts draw the text, so a glyph that Matplotlib's font lacks is no loss.
-    with style.context(["default", _STYLE]), warnings.catch_warnings(action="ignore"):
+    with (
+        MATPLOTLIB_LOCK,
+        style.context(["default", _STYLE]),
+        warnings.catch_warnings(action="ignore"),
+    ):
         yield Figure((size[0] / 72, size[1] / 72), layout="constrained")
 
 

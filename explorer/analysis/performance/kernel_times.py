@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 from explorer.analysis.kernels.dispatches import Dispatch
 from explorer.analysis.performance.rows import Row
-from explorer.analysis.performance.timeline import Span
+from explorer.analysis.performance.timeline import TimedRow
 from explorer.runtime.children.jit import JitModule
 from explorer.runtime.children.kernel_events import KernelEvent, kernel_events
 
 
 class KernelTimes(NamedTuple):
     rows: list[Row]
-    spans: list[Span]  # of a typical call, from the start of its first kernel
+    spans: list[TimedRow]  # of a typical call, from the start of its first kernel
     overheads: dict[str, float]
 
 
@@ -31,7 +31,9 @@ def measure_kernels(
         nests = sorted(module.nest_seconds(name, inputs).items())
         rows = [_row(dispatches[n], seconds, None) for n, seconds in nests]
         starts = itertools.accumulate((row.seconds for row in rows), initial=0.0)
-        spans = [Span(row, start, row.seconds) for row, start in zip(rows, starts, strict=False)]
+        spans = [
+            TimedRow(row, start, row.seconds) for row, start in zip(rows, starts, strict=False)
+        ]
         return KernelTimes(rows, spans, {})
     events = kernel_events(module.binary.code, module.device, name, inputs, calls)
     if not (count := len(events) // calls):  # every launch is in a branch that is not taken
@@ -48,7 +50,9 @@ def measure_kernels(
     lengths = [end - start for start, end in extents[1:]]
     typical, row_of = lengths.index(statistics.median_low(lengths)), {x.dispatch: x for x in rows}
     origin = extents[1 + typical][0]
-    spans = [Span(row_of[x], event.start - origin, event.seconds) for x, event in launched[typical]]
+    spans = [
+        TimedRow(row_of[x], event.start - origin, event.seconds) for x, event in launched[typical]
+    ]
     pauses = (later[0] - earlier[1] for earlier, later in itertools.pairwise(extents))
     overheads = {
         "between kernels": statistics.median(map(_idle_seconds, by_call[1:])),

@@ -40,7 +40,7 @@ class Profile(Tabular):
     upload: float  # the weights, once
     inductor: float | None = None  # set by `with_inductor`
     measured_overheads: Mapping[str, float] = field(default_factory=dict)
-    spans: Sequence[timeline.Span] = ()
+    spans: Sequence[timeline.TimedRow] = ()
     time_inductor: Callable[[], float] | None = None
 
     @property

@@ -11,7 +11,7 @@ from typing import Any
 from explorer.analysis.ir.stage_text import short_name
 from explorer.analysis.kernels import cost
 from explorer.analysis.kernels.dispatches import Dispatch, MadeOfOps
-from explorer.analysis.performance.charts import Kernels, Point
+from explorer.analysis.performance.charts import KernelGroup, Point
 from explorer.analysis.tables import Rows, Table, amount, module_label, op_names
 from explorer.graph import Op, Source
 
@@ -126,12 +126,12 @@ class Times(Rows[Row]):
             for row in self
         ]
 
-    def kernels(self) -> list[Kernels]:
+    def kernels(self) -> list[KernelGroup]:
         """Returns the roofline's points, in groups of repeated layers, the slowest group first."""
         timed = (x for x in self if x.dispatch and x.flops and x.bytes and x.seconds)
         groups = sorted(Times(timed, self._kind).folded(), key=lambda row: -row.seconds)
         return [
-            Kernels(_label(group), [_point(row) for row in group.repeats or (group,)])
+            KernelGroup(_label(group), [_point(row) for row in group.repeats or (group,)])
             for group in groups
         ]
 

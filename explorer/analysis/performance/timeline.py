@@ -14,7 +14,7 @@ from explorer.analysis.tables import op_names
 _MODULES, _HOST, _FIRST_KERNELS = 1, 2, 3  # tracks
 
 
-class Span(NamedTuple):
+class TimedRow(NamedTuple):
     row: Row
     start: float  # seconds into the call
     seconds: float
@@ -24,7 +24,7 @@ class Span(NamedTuple):
         return self.start + self.seconds
 
 
-def trace_events(title: str, spans: Sequence[Span]) -> str:
+def trace_events(title: str, spans: Sequence[TimedRow]) -> str:
     """Kernels that overlap go on further tracks, since the slices of one track must nest."""
     spans = sorted(spans, key=lambda span: span.start)
     events, ends = list(_module_slices(spans)), list[float]()
@@ -52,7 +52,7 @@ def trace_events(title: str, spans: Sequence[Span]) -> str:
     return json.dumps({"traceEvents": metadata + events, "displayTimeUnit": "ns"})
 
 
-def _module_slices(spans: Sequence[Span], depth: int = 0) -> Iterator[dict[str, Any]]:
+def _module_slices(spans: Sequence[TimedRow], depth: int = 0) -> Iterator[dict[str, Any]]:
     """Yields a slice for each run of kernels in one module, and inside it those of its children."""
     if not depth:  # without overlaps
         starts = [*(span.start for span in spans[1:]), float("inf")]

@@ -18,7 +18,7 @@ from explorer.analysis.numerics.reference import ModelCopy
 from explorer.analysis.performance.kernel_times import KernelTimes, measure_kernels
 from explorer.analysis.performance.profile import Profile, seconds_for
 from explorer.analysis.performance.rows import Row, Times
-from explorer.analysis.performance.timeline import Span
+from explorer.analysis.performance.timeline import TimedRow
 from explorer.analysis.trials import Trial
 from explorer.errors import ExplorerError
 from explorer.execution.plan import HostSegment, Plan
@@ -108,13 +108,13 @@ def _transfer(arguments: Sequence[Buffer], results: Sequence[Buffer], device: De
 
 def _timeline(
     plan: Plan, kernels: Mapping[Any, KernelTimes], on_host: Mapping[Op, Row]
-) -> Iterator[Span]:
+) -> Iterator[TimedRow]:
     """Lays the segments, which were timed apart, end to end."""
     now = 0.0
     for segment in plan.each_call:
         if isinstance(segment, HostSegment):
             for row in filter(None, map(on_host.get, segment.ops)):
-                yield Span(row, now, row.seconds)
+                yield TimedRow(row, now, row.seconds)
                 now += row.seconds
         elif times := kernels.get(segment):
             now += times.overheads.get("runtime", 0.0)
@@ -237,7 +237,7 @@ class _TimedRun(Run):
         self, code: Executable, inputs: Any, call: Trial, seconds: dict[Op, list[float]]
     ) -> None:
         super().__init__(
-            code, inputs, call.sizes, call.graph, donated=inputs, function=call.function
+            code, inputs, call.sizes, lambda: call.graph, donated=inputs, function=call.function
         )
         self._seconds = seconds
 

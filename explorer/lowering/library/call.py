@@ -45,9 +45,6 @@ class LibraryCall:
         """Computes the same in PyTorch. That is also what other devices compile in its place."""
         return call_reference(self.kernel.definition, args, self.parameters)
 
-    def flops_of(self, op: Op) -> tuple[Any, Any]:
-        return self.flops
-
     def launch(self, op: Op) -> KernelLaunch:
         return _launch(self, argument_types(op), tuple(x.type for x in op.results))
 

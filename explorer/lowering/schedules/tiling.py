@@ -56,9 +56,9 @@ def _tiled(state: Tiling, step: ScheduleStep, nest: LoopNest) -> Tiling:
 def _require_small(state: Tiling, step: ScheduleStep, nest: LoopNest) -> None:
     shown = "×".join(str(state.tile[loop] or "?") for loop in state.order)
     if None in state.tile:
-        raise step.error(f"The tile is {shown}. RegisterTile each dynamic loop first.")
+        raise step.error(f"The tile is {shown}. Tile each dynamic loop first.")
     if math.prod(filter(None, state.tile)) > MAX_VECTOR:
         raise step.error(
             f"The tile of {nest.name} is {shown}, and a vector has at most {MAX_VECTOR:,} "
-            "iterations. RegisterTile it first to what the registers hold, as in tile(4, 64, 1)."
+            "iterations. Tile it first to what the registers hold, as in tile(4, 64, 1)."
         )

@@ -282,10 +282,10 @@ def test_a_loaded_program_draws_its_named_sizes_and_frozen_weights(reloaded):
 
 SAVED_FIELDS = {
     Recording: "graph state signature result returned writes examples single_use updates "
-    "refusal origin module_arguments orders size_names trainable",
+    "refusal origin module_arguments orders size_names trainable file",
     Signature: "positional expected types paths sharing pinned layouts source _attributes "
     "_by_value",
-    Graph: "inputs ops outputs names weights conditions constants at_load donated",
+    Graph: "inputs ops outputs names weights conditions constants at_load donated launches",
     Op: "name args results kwargs target kind handles sources absent tier regions",
     Source: "stack scopes phase",
     Frame: "file line function code cell is_witnessed",

@@ -36,11 +36,11 @@ def test_a_boundary_has_its_reason_at_the_users_line(function, kind):
 
 
 def test_the_change_that_a_boundary_suggests_fuses():
-    computation = explorer.trace(lambda a: (a @ a).relu(), torch.randn(256, 256))
+    computation = explorer.trace(lambda a: (a @ a).cos(), torch.randn(256, 256))
     (product,) = (x for x in computation.lower("avx2").dispatches if x.matmul_flops)
     assert product.boundary.kind == "own kernel" and "optimize=False" in product.boundary.remedy
     (fused,) = computation.lower("avx2", optimize=False).dispatches
-    assert [op.name for op in fused.ops] == ["aten.mm", "aten.relu"]
+    assert [op.name for op in fused.ops] == ["aten.mm", "aten.cos"]
 
 
 def test_verify_names_the_pass_that_changed_the_answer():
