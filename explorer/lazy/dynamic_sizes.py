@@ -57,10 +57,10 @@ class DynamicGraph:
     graph: Graph
     examples: Sizes
     lifted: frozenset[int]  # the ops whose numbers are passed in
-    matcher: Matcher
+    matcher: SizeMatcher
 
 
-class Matcher:
+class SizeMatcher:
     """Compares a step's numbers with a pattern of numbers, symbolic sizes, and None for any."""
 
     def __init__(self, pattern: Sequence[Any]) -> None:
@@ -104,7 +104,9 @@ def fit(
     pattern = [*itertools.chain(*guess.arguments, *guess.shapes)]
     for position in (n for handle in guess.lifted for n in liftable[handle]):
         pattern[position] = None
-    return DynamicGraph(dynamic, guess.symbols.examples, frozenset(guess.lifted), Matcher(pattern))
+    return DynamicGraph(
+        dynamic, guess.symbols.examples, frozenset(guess.lifted), SizeMatcher(pattern)
+    )
 
 
 def generalize(graph: Graph) -> tuple[Graph, Sizes] | None:

@@ -99,7 +99,7 @@ def encode(
     nodes: Sequence[IrNode], outputs: Sequence[Pending], structures: Callable[[Hashable], Structure]
 ) -> tuple[EncodedGraph, dict[Pending, int]]:
     """Returns the graph of the nodes, and the position of each of its inputs."""
-    reader, results, pure = _Reader(), list[TensorType](), Kind.PURE
+    reader, results, pure = _ArgumentSplitter(), list[TensorType](), Kind.PURE
     key, inputs = reader.key, reader.inputs
     for node in nodes:
         is_pure = node.kind is pure  # an enum is slow to hash
@@ -120,7 +120,7 @@ def encode(
     return EncodedGraph(structure, reader.numbers, types, sources, reader.blanks, labels), inputs
 
 
-class _Reader:
+class _ArgumentSplitter:
     """Splits arguments into the key of their structure, and what may vary within that."""
 
     def __init__(self) -> None:

@@ -77,7 +77,7 @@ class _ShapeFamily:
     """The graphs that differ only in sizes, other ints, and numbers that can be passed in."""
 
     samples: list[dynamic_sizes.Numbers] = field(default_factory=list)
-    dynamic: list[tuple[dynamic_sizes.Matcher, _Code]] = field(default_factory=list)
+    dynamic: list[tuple[dynamic_sizes.SizeMatcher, _Code]] = field(default_factory=list)
     attempts: int = 0
 
 

@@ -16,7 +16,8 @@ MODULE = """
 !cell = !spirv.ptr<f32, Workgroup>
 hal.executable private @program {
   hal.executable.variant public @gpu target(<"vulkan-spirv", "vulkan-spirv-fb">) {
-    hal.executable.export public @own_dispatch_0 ordinal(0) layout(#hal.pipeline.layout<bindings = []>)
+    hal.executable.export public @own_dispatch_0 ordinal(0)
+        layout(#hal.pipeline.layout<bindings = []>)
         count(%device: !hal.device) -> (index, index, index) {
       %many = arith.constant COUNT : index  %one = arith.constant 1 : index
       hal.return %many, %one, %one : index, index, index
@@ -182,5 +183,5 @@ def test_float_controls_are_those_of_the_device_and_leave_multiply_adds_fusible(
 
 def test_a_kernel_that_cannot_be_read_is_not_passed_over():
     mlir = MODULE.replace("BODY", "").replace("COUNT", "1").replace("LocalSize", "LocalSizeHint")
-    with pytest.raises(KeyError, match="kernel"):
+    with pytest.raises(KeyError, match="own_dispatch_0"):
         repairs.with_repairs(mlir, vulkan.TARGET)
