@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import html
 import math
 import os
 import re
@@ -22,6 +23,17 @@ _MAX_PIXELS = 150e6
 _NOTEBOOK_PIXELS = 4e6
 _NOTEBOOK_WIDTH = 820  # pixels
 _SIZE = re.compile(r'width="[\d.]+pt" height="[\d.]+pt"')
+_IN_DARK_THEME = (
+    '<style>:is([data-jp-theme-light="false"], .vscode-dark) .explorer-picture '
+    "{ filter: invert(0.93) hue-rotate(180deg) }</style>"
+)
+
+
+def themed_image(data: bytes, mime_type: str, width: float, description: str) -> str:
+    """Returns the HTML of a light picture that turns dark with the notebook."""
+    source = f"data:{mime_type};base64,{base64.b64encode(data).decode()}"
+    attributes = f'alt="{html.escape(description)}" width="{width:.0f}" src="{source}"'
+    return f'{_IN_DARK_THEME}<img class="explorer-picture" {attributes}>'
 
 
 @dataclass(frozen=True, eq=False, repr=False)

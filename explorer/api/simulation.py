@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import base64
 import functools
-import html
 import math
 from numbers import Integral, Real
 from typing import Any
@@ -21,6 +19,7 @@ from explorer.errors import ExplorerError
 from explorer.graph import leaves, map_leaves
 from explorer.language.simulator.call import SimulatedCall
 from explorer.language.simulator.findings import id_of, used_axes
+from explorer.pictures import themed_image
 
 _COLUMNS = {
     **{"global_reads": "Global reads", "global_writes": "Global writes"},
@@ -114,8 +113,7 @@ class Simulation(Tabular, SimulatedCall):
         groups = [{x.workgroup for x in each.threads} for each in self.problems[:1]]
         group = groups[0].pop() if groups and len(groups[0]) == 1 else None
         figure = self.draw(0 if group is None and self.work > _QUICK_WORK else group, width=700)
-        png, alt = base64.b64encode(figure.to_png(144)).decode(), html.escape(repr(figure)[1:-1])
-        image = f'<img alt="{alt}" width="{figure.width:.0f}" src="data:image/png;base64,{png}">'
+        image = themed_image(figure.to_png(144), "image/png", figure.width, repr(figure)[1:-1])
         return f'{self.table().html()}<div style="margin-top:.6em">{image}</div>'
 
 

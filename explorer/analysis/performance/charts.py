@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from explorer.analysis.tables import amount
 from explorer.graph.text import printable
-from explorer.pictures import MATPLOTLIB_LOCK, SvgPicture
+from explorer.pictures import MATPLOTLIB_LOCK, SvgPicture, themed_image
 
 WIDTH, _ROOFLINE_SIZE, _NARROW_SIZE = 540, (612, 315), (400, 340)  # points
 _LETTERS, _NARROW_LETTERS = 40, 25  # of a name in a legend, which has two columns when narrow
@@ -40,6 +40,12 @@ class Plot(SvgPicture):
 
     def __repr__(self) -> str:
         return f"<Plot: {self.title}>"
+
+    def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, str], dict[str, Any]]:
+        data, metadata = super()._repr_mimebundle_()
+        width = metadata["image/png"]["width"]
+        page = themed_image(data["image/svg+xml"].encode(), "image/svg+xml", width, self.title)
+        return {**data, "text/html": page}, metadata
 
 
 class Point(NamedTuple):

@@ -28,6 +28,7 @@ _WHOLE_VECTORS = "vsetivli zero, 8, e32, m1, ta, ma"
 class _Simulation(NamedTuple):
     cycles: float
     ports: dict[str, float]  # the cycles for which each is busy
+    users: dict[str, str]  # the instruction that keeps each port busiest
     issue: float  # the cycles that it takes to issue the micro-ops
 
 
@@ -44,15 +45,22 @@ class Estimate(Tabular):
     limit: str  # the busiest port, or else what holds the loop up
     flops: int
     share_of_peak: float  # of a loop of nothing but the widest multiply-adds of f32
+    users: dict[str, str]  # the instruction that keeps each port busiest
 
     def table(self) -> Table:
-        busy = sorted(self.ports.items(), key=lambda port: -port[1])
+        busy = collections.defaultdict[str, list[float]](list)
+        for port in sorted(self.users, key=lambda port: -self.ports[port]):
+            busy[self.users[port]].append(self.ports[port])
         mix = ", ".join(f"{count} {name}" for name, count in list(self.instructions.items())[:8])
+        limit = f"the units that run {user}" if (user := self.users.get(self.limit)) else self.limit
         return Table(
             f"{self.cycles:.3g} cycles per iteration, {self.share_of_peak:.0%} of peak, "
-            f"limited by {self.limit}",
-            ("port", ">busy cycles", ">share"),
-            [(name, f"{cycles:.3g}", f"{cycles / self.cycles:.0%}") for name, cycles in busy[:8]],
+            f"limited by {limit}",
+            ("instruction", ">execution units", ">busy cycles", ">share"),
+            [
+                (user, len(own), f"{own[0]:.3g}", f"{own[0] / self.cycles:.0%}")
+                for user, own in busy.items()
+            ],
             [
                 f"Lines {self.lines[0]} to {self.lines[-1]}, in {short_name(self.kernel)}: "
                 f"{plural(sum(self.instructions.values()), 'instruction')} and "
@@ -96,6 +104,7 @@ def estimate(stage: StageIr, wanted: Any) -> Estimate:
         limit,
         flops,
         share,
+        found.users,
     )
 
 
@@ -163,12 +172,14 @@ def _simulated(body: Sequence[str], machine: InstructionSet) -> _Simulation:
         raise ExplorerError(f"llvm-mca cannot model {machine.processor}: {failure}") from None
     region, names = report["CodeRegions"][0], report["TargetInfo"]["Resources"]
     summary, whole = region["SummaryView"], len(region["Instructions"])
-    ports = {
-        re.sub(r"[\x00-\x1f]", lambda x: str(ord(x[0])), names[x["ResourceIndex"]]): x[
-            "ResourceUsage"
-        ]
-        for x in region["ResourcePressureView"]["ResourcePressureInfo"]
-        if x["InstructionIndex"] == whole
-    }
-    issue = summary["TotaluOps"] / summary["DispatchWidth"]
-    return _Simulation(summary["TotalCycles"] / _ITERATIONS, ports, issue / _ITERATIONS)
+    ports, users = dict[str, float](), collections.defaultdict[str, Any](collections.Counter)
+    for x in region["ResourcePressureView"]["ResourcePressureInfo"]:
+        port = re.sub(r"[\x00-\x1f]", lambda x: str(ord(x[0])), names[x["ResourceIndex"]])
+        if x["InstructionIndex"] == whole:
+            ports[port] = x["ResourceUsage"]
+        else:
+            mnemonic = region["Instructions"][x["InstructionIndex"]].split()[0]
+            users[port][mnemonic] += x["ResourceUsage"]
+    busiest = {port: each.most_common(1)[0][0] for port, each in users.items()}
+    issue = summary["TotaluOps"] / summary["DispatchWidth"] / _ITERATIONS
+    return _Simulation(summary["TotalCycles"] / _ITERATIONS, ports, busiest, issue)

@@ -104,8 +104,12 @@ def _for_cpu(steps: Sequence[ScheduleStep], nest: LoopNest) -> tuple[str, str]:
         **{"vector_common_parallel": along(vector, False), "vector_reduction": along(vector, True)},
     }
     kept = (f"{name} = {x}" for name, x in sizes.items() if any(x) or "cache" not in name)
+    is_peeled = is_vectorized and not convolves and any(x.ragged for x in tilings(steps, nest))
     expert = "ConvTileAndDecomposeExpert" if convolves else "DoubleTilingExpert"
-    return f"#iree_cpu.lowering_config<{', '.join(kept)}>", f"#iree_cpu.pipeline<{expert}>"
+    return (
+        f"#iree_cpu.lowering_config<{', '.join(kept)}>",
+        f"#iree_cpu.pipeline<{expert}>{', {enable_loop_peeling}' * is_peeled}",
+    )
 
 
 def _for_gpu(steps: Sequence[ScheduleStep], nest: LoopNest, gpu: Gpu) -> tuple[str, str]:

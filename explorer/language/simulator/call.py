@@ -40,6 +40,8 @@ class SimulatedCall:
             (x.data, x.dtype, x.shape) for x in memory.storages.values() if x.space == "result"
         ]
         self.problems = list(self._problems(machine))
+        writes = [x.writers.latest for x in memory.storages.values() if x.space == "result"]
+        self.writing_threads = stamps.count_threads(numpy.concatenate(writes))
         by_line: dict[Frame, WorkCounts] = collections.defaultdict(WorkCounts)
         for stack, counts in machine.counts_by_stack():
             if counts != WorkCounts():

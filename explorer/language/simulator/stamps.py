@@ -43,6 +43,10 @@ def site_of(stamps: Any) -> Any:
     return stamps & (1 << SITE_BITS) - 1
 
 
+def count_threads(stamps: Array) -> int:
+    return len(numpy.unique(with_epoch(stamps[stamps != 0], 0) >> SITE_BITS))
+
+
 def _in_other_groups(a: Array, b: Array) -> Array:
     return a ^ b >= 1 << _GROUP
 

@@ -18,13 +18,15 @@ class Tiling:
     order: tuple[int, ...]
     tile: tuple[int | None, ...]  # at most; None is unknown
     steps: tuple[int, ...] = ()  # of the loops that the step made; 0 where it made none
+    ragged: frozenset[int] = frozenset()  # those of them whose last tile may be smaller
+    remainders: frozenset[tuple[int, int]] = frozenset()  # each smaller tile's loop and size
 
 
 def tilings(steps: Sequence[ScheduleStep], nest: LoopNest) -> Iterator[Tiling]:
     """Yields the state after each step. Raises at the first step that cannot apply."""
     state, count = Tiling(tuple(range(len(nest.extents))), nest.extents), len(nest.extents)
     for step in steps:
-        state, numbers = replace(state, steps=()), step.numbers
+        state, numbers = replace(state, steps=(), ragged=frozenset()), step.numbers
         if step.name == "interchange":
             if len(numbers) != count:
                 raise step.error(f"It names {len(numbers)} loops, and {nest}.")
@@ -50,7 +52,11 @@ def _tiled(state: Tiling, step: ScheduleStep, nest: LoopNest) -> Tiling:
     tile = (
         min(new, old or new) if new else old for new, old in zip(steps, state.tile, strict=True)
     )
-    return Tiling(state.order, tuple(tile), steps)
+    spans = {*state.remainders, *((n, size) for n, size in enumerate(state.tile) if size)}
+    left = {(n, rest) for n, size in spans if (rest := size % steps[n] if steps[n] else size)}
+    split = {n for n, size in sizes.items() if size < (state.tile[n] or math.inf)}
+    ragged = {n for n in split if state.tile[n] is None or n in dict(left)}
+    return Tiling(state.order, tuple(tile), steps, frozenset(ragged), frozenset(left))
 
 
 def _require_small(state: Tiling, step: ScheduleStep, nest: LoopNest) -> None:

@@ -19,6 +19,7 @@ GENERALIZED = "explorer.generalized"  # an op that is made generic loses its oth
 _ENTRY = r'explorer\.(op|module|line|file)\s*=\s*(?:"([^"]*)"|(\d+)(?:\s*:\s*i64)?)'
 PICK = re.compile(rf"\{{\s*{_ENTRY}(?:\s*,\s*{_ENTRY})*\s*\}}")
 _ANY_OP = {"op": "*"}
+_FOR = '!transform.op<"scf.for">'
 
 _TIDY = """
   // Keeps vectors in registers across the innermost loop, and multiplies by outer products.
@@ -91,6 +92,7 @@ class _Writer:
         self.attributes, self.nest = f"{{{', '.join(entries)}}}", nest
         self.has_windows = nest.has_windows if nest else "conv" in (pick.op or "")
         self.op, self.loop, self.number, self.tile = "%op0", "", 0, list[int | None]()
+        self.ragged: list[str] = []  # loops whose last tile may be smaller, outermost first
         self.is_lost = False  # unrolling replaces all that is in the loop
 
     def lines(self, steps: Sequence[ScheduleStep]) -> Iterator[str]:
@@ -99,6 +101,10 @@ class _Writer:
         for self.number, step in enumerate(steps, 1):
             if states and (state := next(states)):
                 self.tile = [state.tile[loop] for loop in state.order]
+                if step.name == "tile":
+                    made = enumerate(loop for loop in state.order if state.steps[loop])
+                    loops = [n for n, loop in made if loop in state.ragged]
+                    self.ragged += [f"%loops{self.number}#{n}" for n in loops]
             yield f"// {step}"
             if self.is_lost and step.name != "unroll":
                 self.op, self.is_lost = f"%copies{self.number}", False
@@ -177,15 +183,26 @@ class _Writer:
         if not self.loop:
             raise step.error("It unrolls the innermost loop of the tile() before it.")
         yield f"transform.loop.unroll {self.loop} {{factor = {step.numbers[0]}}} : !op"
-        self.loop, self.is_lost = "", True
+        self.loop, self.is_lost, self.ragged = "", True, []
 
     def _vectorize(self, step: ScheduleStep) -> Iterator[str]:
         if self.has_windows:  # only a convolution along one axis can be vectorized
             before, after = self._advance()
             yield f"{after} = transform.structured.decompose {before} {_to(1)}"
+        elif self.ragged:
+            yield from self._peel()
         is_known = self.tile and None not in self.tile and not self.has_windows
         sizes = f" vector_sizes {self.tile}" if is_known else ""
         yield f"transform.structured.vectorize {self.op}{sizes} : !op"
+
+    def _peel(self) -> Iterator[str]:
+        """Gives each last, smaller tile a loop of its own, so that the others need no masks."""
+        for n, loop in enumerate(reversed(self.ragged)):
+            yield f"%for{n} = transform.cast {loop} : !op to {_FOR}"
+            yield f"%peeled{n}:2 = transform.loop.peel %for{n} : ({_FOR}) -> (!op, !op)"
+        patterns = "{ transform.apply_patterns.canonicalization }"
+        yield f"transform.apply_patterns to %root {patterns} : !op"
+        yield self._match(self._advance()[1], self.attributes)
 
 
 def _to(count: int) -> str:
