@@ -4,7 +4,7 @@ ENVIRONMENT := .venv/.built
 .PHONY: lab test long-tests lessons-without-vulkan lint install-check conformance onnx-conformance refusals layouts fuzz bench gallery export-check screenshots course
 
 lab: $(ENVIRONMENT)
-	$(BIN)/jupyter lab notebooks/01-first-look.ipynb $(LAB_FLAGS)
+	$(BIN)/jupyter lab notebooks/00-contents.ipynb $(LAB_FLAGS)
 
 test: lint
 	PATH="$(CURDIR)/$(BIN):$$PATH" npm test

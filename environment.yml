@@ -54,3 +54,4 @@ dependencies:
       - import-linter
       - playwright==1.64.* # later ones send commands that no released Firefox knows
       - expecttest
+      - nbgrader

@@ -94,7 +94,7 @@ def log_in(browser: Any, url: str, name: str) -> Any:
 
 def main(folder: Path, screenshots: list[str]) -> None:
     folder.chmod(0o755)
-    lesson = shutil.copy(min(CHECKOUT.glob("notebooks/*.ipynb")), folder)
+    lesson = shutil.copy(CHECKOUT / "notebooks/01-first-look.ipynb", folder)
     warm = [TOOLS / "explorer", "warm", lesson, "--into", folder / "explorer-cache"]
     subprocess.run(warm, check=True)
     with hub(folder) as (url, server), sync_playwright() as playwright:

@@ -72,7 +72,8 @@ class Picture:
     def svg(self) -> str:
         size = f'width="{self.width}" height="{self.height}"'
         font = 'font-family="Helvetica, Arial, sans-serif" font-size="14"'
-        head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} viewBox="0 0 {self.width} {self.height}" {font}>'
+        view = f'viewBox="0 0 {self.width} {self.height}"'
+        head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} {view} {font}>'
         return "\n".join([head, *self.parts, "</svg>\n"])
 
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import argparse
 import html
+import re
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
 import nbformat
+from latex2mathml.converter import convert
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError
 from nbconvert import HTMLExporter
@@ -32,16 +34,26 @@ TEMPLATE = """
 </style>
 {% endblock %}
 """
+PARAGRAPH, FORMULA = re.compile(r"<(p|li)>.*?</\1>", re.S), re.compile(r"(\$\$?)(\S[^$<]*?)\1")
 
 
 def title_of(notebook: nbformat.NotebookNode) -> str:
     return notebook.cells[0].source.partition("\n")[0].lstrip("# ")
 
 
-def page_of(notebook: nbformat.NotebookNode) -> str:
-    """A widget needs a kernel, so the page has the picture that each one shows after itself."""
-    exporter = HTMLExporter(raw_template=TEMPLATE)
-    return exporter.from_notebook_node(notebook, {"metadata": {"name": title_of(notebook)}})[0]
+def page_of(notebook: nbformat.NotebookNode, folder: Path = ROOT / "notebooks") -> str:
+    """Returns the page, with the pictures from `folder` in it. A widget needs a kernel, so the
+    page has the picture that each one shows after itself."""
+    exporter = HTMLExporter(raw_template=TEMPLATE, embed_images=True)
+    about = {"name": title_of(notebook), "path": str(folder)}
+    page = exporter.from_notebook_node(notebook, {"metadata": about})[0]
+    page = re.sub(r'(<a href="[^":]+)\.ipynb"', r'\1.html"', page)
+    return PARAGRAPH.sub(lambda found: FORMULA.sub(_mathml, found[0]), page)
+
+
+def _mathml(formula: re.Match[str]) -> str:
+    """Browsers typeset MathML by themselves, and MathJax would come from the web."""
+    return convert(html.unescape(formula[2]), display="block" if formula[1] == "$$" else "inline")
 
 
 def index_of(titles: Mapping[str, str]) -> str:
@@ -70,7 +82,7 @@ def main() -> None:
         except (OSError, CellExecutionError) as error:
             raise SystemExit(f"{path} was not rendered. {error}") from None
         page = options.output / f"{path.stem}.html"
-        page.write_text(page_of(notebook), encoding="utf-8")
+        page.write_text(page_of(notebook, path.parent), encoding="utf-8")
         titles[page.name] = title_of(notebook)
         print(page, flush=True)
     (options.output / "index.html").write_text(index_of(titles), encoding="utf-8")

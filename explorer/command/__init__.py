@@ -21,7 +21,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     subparsers = parser.add_subparsers(dest="command", required=True)
     for command in (lab, draw, ir, run, replay, devices, doctor, warm):
         command.add_to(subparsers)
-    options, others = parser.parse_known_args(arguments)
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    words = lab.with_values_attached(words) if words[:1] == ["lab"] else words
+    options, others = parser.parse_known_args(words)
     if others and "passed_on" not in options:
         parser.error(f"unrecognized arguments: {' '.join(others)}")
     options.passed_on = others

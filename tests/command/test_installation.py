@@ -5,6 +5,7 @@ import json
 import os
 import re
 import resource
+import shutil
 import subprocess
 import sys
 import tomllib
@@ -58,13 +59,42 @@ def test_another_release_of_torch_is_warned_of_on_import(tmp_path):
 
 
 def test_lab_adds_what_is_missing_and_never_replaces_an_edit(tmp_path, capsys):
-    folder, (first, *others) = tmp_path / "my cours é", course_files()
+    folder, (first, *others) = tmp_path / "my cours é", (files := course_files())
     folder.mkdir()
     (folder / first.name).write_text("my answers")
     assert main(["lab", str(folder), "--copy-only"]) == 0
     assert (folder / first.name).read_text() == "my answers"
-    assert all((folder / file.name).read_bytes() == file.read_bytes() for file in others)
+    assert all((folder / name).read_bytes() == files[name].read_bytes() for name in others)
     assert f"{len(others)} of its {len(others) + 1} files are new" in capsys.readouterr().out
+
+
+def test_a_copy_for_a_class_has_every_cell_but_the_solutions(tmp_path):
+    assert main(["lab", "--no-solutions", str(tmp_path), "--copy-only"]) == 0
+    for name, file in course_files().items():
+        if name.suffix == ".ipynb":
+            whole, copy = (nbformat.read(x, as_version=4).cells for x in (file, tmp_path / name))
+            assert copy == [cell for cell in whole if "<summary>Solution" not in cell.source]
+
+
+def test_the_environment_is_built_with_pip_when_conda_cannot_solve(tmp_path):
+    shutil.copytree(CHECKOUT / "scripts", tmp_path / "scripts")
+    programs = {
+        "micromamba": "exit 1",
+        "python3": "mkdir -p .venv/bin; ln -s /bin/echo .venv/bin/python",
+    }
+    for name, code in programs.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{code}\n")
+        (tmp_path / name).chmod(0o755)
+    environment = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    said = subprocess.check_output(
+        [tmp_path / "scripts/build-environment"], env=environment, text=True
+    )
+    assert "pip install --quiet --editable .[test]" in said and "built with pip" in said
+
+
+def test_the_checkout_does_not_make_modules_of_jupyterlabs_own_scripts():
+    """Node reads the nearest package.json, and `.venv` is below this one."""
+    assert "type" not in json.loads((CHECKOUT / "package.json").read_text())
 
 
 def test_a_copy_that_fails_leaves_no_half_of_a_lesson(tmp_path, capsys):
@@ -78,18 +108,18 @@ def test_a_copy_that_fails_leaves_no_half_of_a_lesson(tmp_path, capsys):
     assert not list(tmp_path.iterdir())
 
 
-def test_lab_serves_the_course_and_opens_its_first_lesson(tmp_path):
+def test_lab_serves_the_course_and_opens_its_contents(tmp_path):
     homes = {f"JUPYTER_{x}_DIR": str(tmp_path / x) for x in ("DATA", "CONFIG", "RUNTIME")}
-    options = ["--no-browser", "--allow-root", "--port=0", "--IdentityProvider.token=secret"]
-    command = [EXPLORER, "lab", tmp_path / "course", *options]
+    options = ["--no-browser", "--port", "0", "--IdentityProvider.token", "secret", "--allow-root"]
+    command = [EXPLORER, "lab", *options, tmp_path / "course"]
     with subprocess.Popen(command, env=os.environ | homes, stderr=subprocess.PIPE) as lab:
         try:
             banner = (re.search(rb"http://127.0.0.1:\d+/", line) for line in lab.stderr)
             url = next(filter(None, banner))[0].decode()
             get = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
             listed = json.load(get(f"{url}api/contents?token=secret"))["content"]
-            assert {x["name"] for x in listed} == {file.name for file in course_files()}
-            assert "/lab/tree/01-" in get(f"{url}?token=secret").url
+            assert {x["name"] for x in listed} == {file.parts[0] for file in course_files()}
+            assert "/lab/tree/00-" in get(f"{url}?token=secret").url
         finally:
             lab.kill()
 

@@ -52,17 +52,20 @@ class Lesson:
     def value(self, expression):
         return ast.literal_eval(self.run(f"print(repr({expression}))"))
 
-    def verdict_on(self, answer):
+    def verdict_on(self, answer, part=""):
         """What the check says, once the exercise's cell is replaced by `answer`."""
         self.run(answer)
         try:
-            return self.run(self.cells["check"].source).strip()
+            return self.run(self.cells[f"check{part}"].source).strip()
         except CellExecutionError as error:
             return f"{error.ename}: {error.evalue}"
 
+    def solution_of(self, part):
+        return re.search(r"```python\n(.*?)```", self.cells[f"solution{part}"].source, re.S)[1]
+
     @property
     def solution(self):
-        return re.search(r"```python\n(.*?)```", self.cells["solution"].source, re.S)[1]
+        return self.solution_of("")
 
 
 def text_of(cell):
@@ -98,11 +101,16 @@ def attend(notebooks, renderer, tmp_path):
 
         page = renderer["page_of"](notebook)
         figures = [x for x in outputs if any(y.startswith("image/") for y in x.get("data", ()))]
-        assert len(re.findall(r'<img [^>]*src="data:image/', page)) == len(figures)
+        figures += [x for x in outputs if x not in figures and "<img" in str(x.get("data"))]
+        prose = "".join(x.source for x in notebook.cells if x.cell_type == "markdown")
+        pictures = len(figures) + prose.count("](images/")
+        assert len(re.findall(r'<img [^>]*src="data:image/', page)) == pictures
+        assert page.count('display="block"') == prose.count("$$") // 2
         assert not re.findall(r"<script|<link|@import|src=\"(?!data:)|url\(['\"]?http", page)
         assert "<details>" in page and str(tmp_path) not in page
 
-        assert lesson.text("check") == "Not answered yet.\n"
+        checks = (id for id in lesson.cells if re.fullmatch(r"check(-\d)?", id))
+        assert {lesson.text(id) for id in checks} == {"Not answered yet.\n"}
         return lesson
 
     with contextlib.ExitStack() as kernels:

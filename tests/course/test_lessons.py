@@ -3,8 +3,10 @@
 import math
 import os
 import re
+import runpy
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -20,12 +22,25 @@ assert output.last_hidden_state.shape == (1, 3, 384) and "transformers" not in s
 """
 
 
-def assert_the_check_works(lesson, **mistakes):
-    """`mistakes` has wrong answers, each under a word of the hint that it should get."""
+def assert_the_check_works(lesson, part="", **mistakes):
+    """`mistakes` has wrong answers, each under a word of the hint that it should get. An answer
+    may be a pair, which is a replacement in the solution."""
+    solution = lesson.solution_of(part)
     for word, answer in mistakes.items():
-        verdict = lesson.verdict_on(answer)
+        answer = answer if isinstance(answer, str) else solution.replace(*answer)
+        verdict = lesson.verdict_on(answer, part)
         assert verdict.startswith("AssertionError") and word in verdict, verdict
-    assert lesson.verdict_on(lesson.solution).splitlines()[-1].startswith("Correct.")
+    assert is_correct(verdict := lesson.verdict_on(solution, part)), verdict
+    return verdict
+
+
+def is_correct(verdict):
+    return any(line.startswith("Correct.") for line in verdict.splitlines())
+
+
+def stored(name, function, *inputs):
+    """An answer that returns one result, whatever it is given."""
+    return f"kept = {function}({', '.join(inputs)})\ndef {name}(*_): return kept"
 
 
 def ops_by_dispatch(lesson, program):
@@ -60,7 +75,7 @@ def test_01_first_look(attend):
         lesson,
         bias="block = computation",
         names="block = explorer.trace(model.block, torch.randn(2, 8, 8, 8))",
-        edge=lesson.solution.replace("8, 8, 8", "8, 16, 16"),
+        stem=lesson.solution.replace("8, 8, 8", "8, 16, 16"),
     )
 
 
@@ -145,10 +160,11 @@ def test_05_fusion_and_memory(attend):
     lifetimes = lesson.value("[(x.bytes, x.first, x.last) for x in layers.dispatches.buffers]")
     assert lifetimes == [(40_000, 0, 1), (60_000, 1, 2), (40_000, 2, 3)]
     assert "allocates 100 kB" in lesson.text("buffers")
-    assert int(lesson.text("attention")) == 2**20
+    assert f"{2**20:,} bytes" in lesson.text("attention")
     assert_the_check_works(
         lesson,
         needs="small_attention = attention",
+        new=stored("small_attention", "attention", "q", "k", "v"),
         differs="def small_attention(q, k, v): return q @ (v.T @ k)",
     )
 
@@ -174,7 +190,7 @@ def test_06_one_matmul(attend):
         "  0.5 FLOPs a byte: column = a @ vector",
     ]
     assert "Roofline on cpu" in lesson.labels("roofline")
-    assert_the_check_works(lesson, **{"gives 0.5": "batch = 1"})
+    assert_the_check_works(lesson, larger="batch = 127", smaller="batch = 129")
 
 
 def test_07_training_step(attend):
@@ -199,7 +215,7 @@ def test_07_training_step(attend):
 
 def test_08_numerics(attend):
     lesson = attend("08-numerics")
-    assert lesson.text("order") == "(tensor(0.), tensor(1.))\n"
+    assert numbers(lesson.text("order")) == [0, 1]
     assert lesson.text("kernel").startswith("cpu matches")
     assert lesson.value("torch.tensor([88.0, 89.0]).exp().isinf().tolist()") == [False, True]
     assert lesson.value("verification.op.name") == "aten.tanh"
@@ -214,6 +230,7 @@ def test_08_numerics(attend):
     assert_the_check_works(
         lesson,
         off="stable_standardize = standardize",
+        small=stored("stable_standardize", "truth.float"),
         floats="def stable_standardize(x): return standardize(x.double()).float()",
     )
     by_pytorch = "(x - x.mean(1, True)) / (x.var(1, correction=0, keepdim=True) + 1e-12) ** 0.5"
@@ -264,19 +281,34 @@ def test_11_a_faster_matmul(attend):
     lesson = attend("11-a-faster-matmul")
     assert lesson.text("cache").count("times as fast") == 2
     assert any("128" in label for label in lesson.labels("cache"))
-    assert int(re.search(r"(\d+)% of the peak", lesson.text("narrow"))[1]) < 25
-    assert_the_check_works(lesson, reaches="schedule = blocked.tile(1, 16, 1).vectorize()")
+    assert lesson.value("packed.stages['asm'].estimate().share_of_peak") > 0.7
+    assert int(re.search(r"(\d+)% of the peak", lesson.text("narrow"))[1]) < 30
+    assert_the_check_works(lesson, more="tile_rows = 1", fewer="tile_rows = 128")
+    lesson.run(
+        "def share(name, *tile):\n"
+        "    lowered = computation.lower(name, schedule=matmul.tile(*tile, 1).vectorize())\n"
+        "    return lowered.stages['asm'].estimate().share_of_peak"
+    )
+    for name in ("x86-64-avx2", "x86-64-avx512", "aarch64"):
+        lesson.run(f"own = computation.lower({name!r}).target.registers")
+        tiles = "tile_for(own), (1, own.lanes), (8, own.lanes)"
+        wide, one, eight = lesson.value(f"[share({name!r}, *x) for x in ({tiles})]")
+        assert wide > 0.7 and one < 0.3 and eight >= 0.45, (name, wide, one, eight)
 
 
 def test_12_attention(attend):
     lesson = attend("12-attention")
     assert lesson.value("naive.dispatches.peak_bytes") >= 4 * 1024 * 1024 * 4
-    assert lesson.text("online") == "True\n"
+    assert numbers(lesson.text("online"))[0] < 1e-5
     naive, _, fused, _ = numbers(lesson.text("fused"))[:4]
     assert naive > 100 and fused < 4
     assert "Roofline on cpu" in lesson.labels("fused")
+    assert numbers(lesson.text("causal")) == [4, 4, 4, 4, 1, 2, 3, 4]
     assert_the_check_works(
-        lesson, needs="layer = by_hand", differs="layer = scaled_dot_product_attention"
+        lesson,
+        needs="layer = by_hand",
+        differs="layer = scaled_dot_product_attention",
+        new=stored("layer", "by_hand", "q", "k", "v"),
     )
 
 
@@ -284,9 +316,12 @@ def test_13_text_generation(attend):
     lesson = attend("13-text-generation")
     (whole, *_, dense), (step, *_, sparse) = (numbers(lesson.text(x)) for x in ("again", "cache"))
     assert whole > 100 * step and sparse < 1 < 10 < dense
-    rows = [line.split() for line in lesson.text("generate").splitlines()]
+    rows = [line.split() for line in lesson.text("generate").splitlines()[1:]]
     assert [(x == y, int(n)) for x, y, n in rows] == [(True, n) for n in range(256, 260)]
-    assert_the_check_works(lesson, gives="users = 2", Fewer="users = 64")
+    assert_the_check_works(lesson, Choose="users = 32")
+    *too_few, last = (lesson.verdict_on(f"users = {n}") for n in (10, 11, 12))
+    assert is_correct(last) and not is_correct(too_few[0])
+    assert all(is_correct(x) or (numbers(x)[0] < 4 and "Add more" in x) for x in too_few)
 
 
 def test_14_fewer_bits(attend):
@@ -295,12 +330,15 @@ def test_14_fewer_bits(attend):
         *(numbers(lesson.text(x)) for x in ("layer", "bf16", "int8")), strict=True
     )
     assert sizes == pytest.approx([33.6, 16.8, 8.4], abs=0.1)
-    assert errors[0] < 0.01 < errors[1] < 1 and errors[2] > 20
-    assert "arith.extf" in lesson.text("widening") and lesson.value("len(levels[1].unique())") < 6
+    assert errors[0] < 0.01 < errors[1] < 1 and errors[2] > 100
+    assert lesson.value("len(lowered.dispatches)") == 1
+    assert lesson.value("levels[1].unique().tolist()") == [-1, 0, 1]
     assert_the_check_works(
         lesson,
         coarse="def quantized(x): return x @ levels.float().T * scale",
         moves="def quantized(x): return x @ halved.float().T",
+        overflow=("weight.abs().amax(dim=1)", "weight[1:].abs().max().expand(4096)"),
+        rows="kept = x @ weight.T\ndef quantized(x): return kept + 0 * x.sum()",
     )
 
 
@@ -326,15 +364,96 @@ def test_16_torch_compile(attend):
     )
 
 
+def test_17_first_kernel(attend):
+    lesson = attend("17-first-kernel")
+    assert lesson.text("run").count("[0.0, 2.0, 4.0,") == 1 + HAS_VULKAN
+    in_one_thread = "i = kl.thread_id(0)\n    out[i] = x[7 - i]"
+    serial = "for i in range(8 * (kl.thread_id(0) == 0)):\n        out[i] = x[7 - i]"
+    assert_the_check_works(lesson, "-1", wrong=("7 - i", "-i"), each=(in_one_thread, serial))
+    assert_the_check_works(lesson, "-2", Race=("kl.workgroup_id(0) * 4", "kl.workgroup_id(0)"))
+    assert_the_check_works(lesson, "-3", bounds=("i < len(x)", "i <= len(x)"))
+    assert_the_check_works(lesson, "-4", bounds=(" and column < x.shape[1]", ""))
+    verdict = assert_the_check_works(lesson, wrong=("max(i - 2, 0)", "i - 2"))
+    assert ("vulkan" in verdict) == HAS_VULKAN
+
+
+def test_18_shared_memory(attend):
+    lesson = attend("18-shared-memory")
+    assert "Missing barrier" in lesson.text("race") and "no problems" in lesson.text("barrier")
+    assert "out" in lesson.text("coalescing") and lesson.value("plain_reads") == 2 * 24**3
+    inside = "kl.barrier()\n        if i < distance:", "if i < distance:\n            kl.barrier()"
+    assert_the_check_works(lesson, "-1", Missing=("kl.barrier()", "pass"), Divergent=inside)
+    down_columns = "out[left + i, top + j] = tile[j, i]", "out[left + j, top + i] = tile[i, j]"
+    assert_the_check_works(lesson, "-2", Missing=("kl.barrier()", "pass"), column=down_columns)
+    assert_the_check_works(
+        lesson,
+        Missing=("kl.barrier()  # no thread", "pass  #"),
+        bounds=(" and start + j < K", ""),
+        once="tiled_matmul = plain_matmul",
+    )
+
+
+def test_19_write_a_pass(attend):
+    lesson = attend("19-write-a-pass")
+    before, after = (
+        int(x.replace(",", "")) for x in re.findall(r"(\S+) FLOPs", lesson.text("count"))
+    )
+    assert (before, after) == pytest.approx((2 * 64**3, 4 * 64**2), rel=0.02)
+    assert "cpu matches" in lesson.text("count") and lesson.text("wrong").startswith("cpu matches")
+    assert "cancel-root" in lesson.text("caught") and "difference * difference" in lesson.text(
+        "caught"
+    )
+    assert_the_check_works(
+        lesson,
+        "-1",
+        negative="mended = cancel_root",
+        positive=("x.abs()", "-x"),
+        still=("x.abs()", "(x * x).sqrt()"),
+    )
+    verdict = assert_the_check_works(
+        lesson, differs=("kl.sqrt(total)", "total"), longer=("x.shape[1]", "7")
+    )
+    assert "fused_normalize" in verdict
+
+
+def test_20_flash_attention(attend):
+    lesson = attend("20-flash-attention")
+    assert lesson.text("model").startswith("Finish")
+    assert_the_check_works(
+        lesson,
+        "-1",
+        one=("weights @ values", "scores.exp() @ values"),
+        several=("total * correction", "total"),
+        large=("kl.maximum(largest, kl.max(scores))", "0.0"),
+    )
+    assert_the_check_works(lesson, later=("<= i", "< i + 2"), earlier=("i + 1, 8", "k.shape[1], 8"))
+    said = lesson.run(lesson.cells["model"].source)
+    assert re.findall(r"runs 2 times. (\w+) matches", said) == ["cpu", "vulkan"][: 1 + HAS_VULKAN]
+
+
 def test_every_lesson_is_tested(notebooks):
     tested = [name for name in globals() if re.match(r"test_\d", name)]
-    assert tested == [f"test_{name.replace('-', '_')}" for name in notebooks]
+    assert tested == [f"test_{name.replace('-', '_')}" for name in notebooks][1:]
 
 
-def test_lessons_are_stored_without_outputs_and_end_in_an_exercise(notebooks):
-    for name, notebook in notebooks.items():
-        assert notebook.cells[0].source.startswith(f"# {int(name[:2])}. "), name
+def test_a_lesson_has_goals_an_exercise_a_summary_and_a_link_to_the_next(notebooks):
+    contents, *lessons = notebooks
+    for name, following in zip(lessons, [*lessons[1:], contents], strict=True):
+        notebook = notebooks[name]
+        cells = {cell.id: cell for cell in notebook.cells}
+        assert cells["title"].source.startswith(f"# {int(name[:2])}. "), name
+        assert "You will learn to" in cells["title"].source, name
         assert not any(x.get("outputs") or x.get("execution_count") for x in notebook.cells), name
         assert "widgets" not in notebook.metadata, name
-        assert [x.id for x in notebook.cells[-3:]] == ["exercise", "check", "solution"], name
-        assert notebook.cells[-1].source.startswith("<details>"), name
+        assert cells["solution"].source.startswith("<details>"), name
+        assert "Further reading" in notebook.cells[-1].source, name
+        assert f"]({following}.ipynb)" in notebook.cells[-1].source, name
+        assert f"]({name}.ipynb)" in notebooks[contents].cells[0].source
+
+
+def test_each_picture_is_used_and_is_what_the_script_draws(notebooks):
+    root = Path(__file__).resolve().parents[2]
+    drawn = dict(runpy.run_path(str(root / "scripts/course_pictures.py"))["pictures"]())
+    assert {x.name: x.read_text("utf-8") for x in root.glob("notebooks/images/*")} == drawn
+    prose = "".join(cell.source for each in notebooks.values() for cell in each.cells)
+    assert set(re.findall(r"\]\(images/(.*?)\)", prose)) == set(drawn)
