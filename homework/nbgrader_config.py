@@ -3,7 +3,8 @@
 from typing import Any
 
 from nbclient.exceptions import DeadKernelError
-from nbgrader.preprocessors import CheckCellMetadata, Execute, LimitOutput, SaveAutoGrades
+from nbgrader.converters import Autograde
+from nbgrader.preprocessors import Execute
 
 
 class ExecuteAfterCrashes(Execute):
@@ -26,9 +27,7 @@ class ExecuteAfterCrashes(Execute):
 c = get_config()  # noqa: F821
 c.CourseDirectory.course_id = "explorer"
 c.Autograde.autograde_preprocessors = [
-    ExecuteAfterCrashes,
-    LimitOutput,
-    SaveAutoGrades,
-    CheckCellMetadata,
+    ExecuteAfterCrashes if step is Execute else step
+    for step in Autograde.autograde_preprocessors.default()
 ]
 c.Execute.timeout = 120  # seconds for a cell. The slowest solution takes a few.

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import base64
 import html
+import mimetypes
 import re
 import tempfile
 from collections.abc import Mapping
@@ -44,11 +46,17 @@ def title_of(notebook: nbformat.NotebookNode) -> str:
 def page_of(notebook: nbformat.NotebookNode, folder: Path = ROOT / "notebooks") -> str:
     """Returns the page, with the pictures from `folder` in it. A widget needs a kernel, so the
     page has the picture that each one shows after itself."""
-    exporter = HTMLExporter(raw_template=TEMPLATE, embed_images=True)
-    about = {"name": title_of(notebook), "path": str(folder)}
-    page = exporter.from_notebook_node(notebook, {"metadata": about})[0]
+    exporter = HTMLExporter(raw_template=TEMPLATE)
+    page = exporter.from_notebook_node(notebook, {"metadata": {"name": title_of(notebook)}})[0]
+    # nbconvert's own `embed_images` would close each <details> before the solution in it.
+    page = re.sub(r'(?<= src=")images/[^"]+', lambda name: _data_url(folder / name[0]), page)
     page = re.sub(r'(<a href="[^":]+)\.ipynb"', r'\1.html"', page)
     return PARAGRAPH.sub(lambda found: FORMULA.sub(_mathml, found[0]), page)
+
+
+def _data_url(file: Path) -> str:
+    data = base64.b64encode(file.read_bytes()).decode()
+    return f"data:{mimetypes.guess_type(file)[0]};base64,{data}"
 
 
 def _mathml(formula: re.Match[str]) -> str:

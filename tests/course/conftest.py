@@ -107,7 +107,7 @@ def attend(notebooks, renderer, tmp_path):
         assert len(re.findall(r'<img [^>]*src="data:image/', page)) == pictures
         assert page.count('display="block"') == prose.count("$$") // 2
         assert not re.findall(r"<script|<link|@import|src=\"(?!data:)|url\(['\"]?http", page)
-        assert "<details>" in page and str(tmp_path) not in page
+        assert re.search(r"<summary>Solution</summary>\s*<div", page) and str(tmp_path) not in page
 
         checks = (id for id in lesson.cells if re.fullmatch(r"check(-\d)?", id))
         assert {lesson.text(id) for id in checks} == {"Not answered yet.\n"}

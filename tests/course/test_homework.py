@@ -12,6 +12,7 @@ import pytest
 
 HOMEWORK = Path(__file__).resolve().parents[2] / "homework"
 ENDLESS, CRASH = "while True: pass", "import ctypes; ctypes.string_at(0)"
+TIMES_ZERO = "explorer.Rewrite('zero', lambda x: x * 0, lambda x: torch.zeros_like(x))"
 # The loop is cut short here. No other cell's limit is changed, so a slow machine scores the same.
 CONFIG = f"\nc.Execute.timeout_func = lambda cell: 2 if {ENDLESS!r} in cell.source else 600\n"
 
@@ -20,7 +21,13 @@ CONFIG = f"\nc.Execute.timeout_func = lambda cell: 2 if {ENDLESS!r} in cell.sour
 ASSIGNMENTS = {
     "matmul": (
         3,
-        ({"kl.barrier()  # before the tiles are overwritten": "", "ceil_div(M, T)": "ceil_div(N, T)"}, 7),
+        (
+            {
+                "kl.barrier()  # before the tiles are overwritten": "",
+                "ceil_div(M, T)": "ceil_div(N, T)",
+            },
+            7,
+        ),
         (
             {
                 "def global_reads(M, K, N, T):": "def global_reads(M, K, N, T):\n    return 4096",
@@ -33,13 +40,16 @@ ASSIGNMENTS = {
         4,
         (
             {
-                "identities = [": "identities = [explorer.Rewrite('z', lambda x: x * 0, torch.zeros_like),",
+                "x: x * 1, lambda x: x),": f"x: x * 1, lambda x: x), {TIMES_ZERO},",
                 " and not op.kwargs": "",
-                "len(users) == 1 and users[0].name == \"aten.mm\" and users[0].args.count(value) == 1": "any(x.name == 'aten.mm' for x in users)",  # noqa: E501
+                "return len(users) == 1": "return any(x.name == 'aten.mm' for x in users)  #",
             },
             6,
         ),
-        ({"def least_flops(sizes):": "def least_flops(sizes):\n    return 9000 * (len(sizes) > 2)"}, 3),
+        (
+            {"def least_flops(sizes):": "def least_flops(s): return 9000 * (len(s) > 2)\ndef _():"},
+            3,
+        ),
     ),
     "attention": (
         4,
@@ -51,9 +61,12 @@ ASSIGNMENTS = {
             },
             2 + 6 + 3,
         ),
-        ({"def merge(first, second):": "def merge(*_):\n    return state_of(scores, values)\ndef _():"}, 2),
+        (
+            {"def merge(first, second):": "merge = lambda *_: state_of(scores, values)\ndef _():"},
+            2,
+        ),
     ),
-}  # fmt: skip
+}
 
 
 def nbgrader(folder, *arguments):

@@ -30,7 +30,8 @@ def assert_the_check_works(lesson, part="", **mistakes):
         answer = answer if isinstance(answer, str) else solution.replace(*answer)
         verdict = lesson.verdict_on(answer, part)
         assert verdict.startswith("AssertionError") and word in verdict, verdict
-    assert is_correct(verdict := lesson.verdict_on(solution, part)), verdict
+    verdict = lesson.verdict_on(solution, part)
+    assert is_correct(verdict), verdict
     return verdict
 
 
@@ -283,7 +284,9 @@ def test_11_a_faster_matmul(attend):
     assert any("128" in label for label in lesson.labels("cache"))
     assert lesson.value("packed.stages['asm'].estimate().share_of_peak") > 0.7
     assert int(re.search(r"(\d+)% of the peak", lesson.text("narrow"))[1]) < 30
-    assert_the_check_works(lesson, more="tile_rows = 1", fewer="tile_rows = 128")
+    assert_the_check_works(lesson, more="tile_rows = 1")
+    for verdict in (lesson.verdict_on(f"tile_rows = {n}") for n in (2, 3, 4)):
+        assert is_correct(verdict) == (int(re.search(r"(\d+)%", verdict)[1]) >= 45), verdict
     lesson.run(
         "def share(name, *tile):\n"
         "    lowered = computation.lower(name, schedule=matmul.tile(*tile, 1).vectorize())\n"
@@ -319,7 +322,7 @@ def test_13_text_generation(attend):
     rows = [line.split() for line in lesson.text("generate").splitlines()[1:]]
     assert [(x == y, int(n)) for x, y, n in rows] == [(True, n) for n in range(256, 260)]
     assert_the_check_works(lesson, Choose="users = 32")
-    *too_few, last = (lesson.verdict_on(f"users = {n}") for n in (10, 11, 12))
+    *too_few, last = (lesson.verdict_on(f"users = {n}") for n in (12, 13, 14))
     assert is_correct(last) and not is_correct(too_few[0])
     assert all(is_correct(x) or (numbers(x)[0] < 4 and "Add more" in x) for x in too_few)
 
@@ -344,12 +347,13 @@ def test_14_fewer_bits(attend):
 
 def test_15_five_chips(attend):
     lesson = attend("15-five-chips")
-    last = [line.split()[-1] for line in lesson.text("lower").splitlines()]
+    last = [line.split()[-1] for line in lesson.text("lower").splitlines()[1:]]
     assert last == ["asm", "asm", "asm", "ptx", "amdgpu"]
     sizes = lesson.value("[x.dispatches[0].workgroup_size for x in lowered.values()]")
     assert [math.prod(size) > 1 for size in sizes] == [False, False, False, True, True]
     words = "ymm", ".4s", "vfdiv", ".f32", "v_div_scale"
-    assert all(x in y for x, y in zip(words, lesson.text("instructions").splitlines(), strict=True))
+    lines = lesson.text("instructions").splitlines()[1:]
+    assert all(word in line for word, line in zip(words, lines, strict=True))
     assert_the_check_works(lesson, divide="faster = standardize", differs="faster = torch.neg")
 
 
@@ -359,6 +363,9 @@ def test_16_torch_compile(attend):
     assert [x for _, x in outcomes(lesson.text("first"))] == [compiled, hit]
     assert [x for _, x in outcomes(lesson.text("guards"))][2:] == [hit, compiled]
     assert "graph break" in lesson.text("breaks") and lesson.shown("explore", WIDGET)
+    by_cond = "torch.cond(y.sum() > 1, lambda y: y / y.sum(), lambda y: y * 2, (y,))"
+    other = f"def unbroken(x):\n    y = x * x.sigmoid()\n    return {by_cond}"
+    assert is_correct(lesson.verdict_on(other))
     assert_the_check_works(
         lesson, graphs="unbroken = limit", differs="def unbroken(x): return gate(x) * 2"
     )
@@ -370,7 +377,7 @@ def test_17_first_kernel(attend):
     in_one_thread = "i = kl.thread_id(0)\n    out[i] = x[7 - i]"
     serial = "for i in range(8 * (kl.thread_id(0) == 0)):\n        out[i] = x[7 - i]"
     assert_the_check_works(lesson, "-1", wrong=("7 - i", "-i"), each=(in_one_thread, serial))
-    assert_the_check_works(lesson, "-2", Race=("kl.workgroup_id(0) * 4", "kl.workgroup_id(0)"))
+    assert_the_check_works(lesson, "-2", Unwritten=("kl.workgroup_id(0) * 4", "kl.workgroup_id(0)"))
     assert_the_check_works(lesson, "-3", bounds=("i < len(x)", "i <= len(x)"))
     assert_the_check_works(lesson, "-4", bounds=(" and column < x.shape[1]", ""))
     verdict = assert_the_check_works(lesson, wrong=("max(i - 2, 0)", "i - 2"))
