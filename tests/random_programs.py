@@ -17,6 +17,7 @@ import torch
 from oracle import assert_close, assert_like_eager, watch_inputs
 from random_dags import check_dag, check_training
 from random_kernels import check_kernel
+from random_loops import check_loops
 from random_shapes import Refused, check_shapes
 from random_sharing import check_sharing
 from random_state import check_state
@@ -171,11 +172,12 @@ def check_layers(seed, device):
 
 KINDS = {
     **{"traced": check_traced, "lazy": check_lazy, "sharing": check_sharing, "state": check_state},
-    **{"shapes": check_shapes, "layers": check_layers},
+    **{"shapes": check_shapes, "layers": check_layers, "loops": check_loops},
     **{"dag": check_dag, "training": check_training, "kernel": check_kernel},
 }
 # Of each kind in a sweep. The cheap and the fruitful come up more often.
 SHARES = dict.fromkeys(KINDS, 1) | {"state": 4, "shapes": 13, "layers": 3, "dag": 19, "kernel": 4}
+SHARES["loops"] = 3
 
 
 def outcome_of(case):

@@ -31,6 +31,7 @@ from explorer.execution.expanded_arguments import ExpandedArguments
 from explorer.execution.planner import warn_of_fallbacks
 from explorer.execution.run import Executable, Run
 from explorer.graph import Sizes, is_symbolic, resolve
+from explorer.language.calls import KernelCall
 from explorer.recording import host, torch_private
 from explorer.recording.geometry import Geometry
 from explorer.recording.tracing.tracer import NotARegion
@@ -63,6 +64,7 @@ class _Variant:
     executable: Executable
     alignment: int  # that its code assumes of weights
     expanded: ExpandedArguments | None  # if an argument is, which Dynamo guards
+    kernels: Sequence[KernelCall]  # whose globals Dynamo does not see
 
 
 class CompiledFxGraph:
@@ -89,7 +91,10 @@ class CompiledFxGraph:
         started, changes = time.perf_counter(), self._origin.changes
         if self._floats:
             args += self._floats(*args)
-        for variant in self._variants:
+        current = [x for x in self._variants if all(call.is_current() for call in x.kernels)]
+        if len(current) < len(self._variants):
+            self._variants, changes = current, ("a global that a kernel reads has changed",)
+        for variant in current:
             changes = ("a number that was compiled in has changed",)
             if (sizes := variant.capture.sizes_for(args)) is not None:
                 try:
@@ -133,7 +138,8 @@ class CompiledFxGraph:
         places = {x: n for x, n in given if type(n) is int and 0 in args[n].stride()}
         expanded = ExpandedArguments(executable, places, recording.examples, {}) if places else None
         computation = Computation(recording, executable)
-        return _Variant(captured, computation, executable, alignment, expanded)
+        kernels = [op.target for op in graph.all_ops if isinstance(op.target, KernelCall)]
+        return _Variant(captured, computation, executable, alignment, expanded, kernels)
 
     def _run(
         self, variant: _Variant, args: list[Any], sizes: Sizes, changes: Any, started: float

@@ -91,7 +91,7 @@ def _is_plain(op: Op) -> bool:
     nested = leaves([*(x for x in op.args if type(x) is not Value), *op.kwargs.values()])
     special = Value | host.Blank | host.GeneratorRef
     is_static = all(result.type.is_static for result in op.results)
-    is_simple = op.kind is Kind.PURE and is_static and not op.absent
+    is_simple = op.kind is Kind.PURE and is_static and not (op.absent or op.regions)
     return is_simple and not any(isinstance(x, special) or is_symbolic(x) for x in nested)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -53,6 +53,8 @@ class KernelCall:
     results: tuple[TensorType, ...]
     is_tuple: bool  # whether the reference returns its tensors in a tuple
     fingerprint: str  # of the IR
+    # Whether the globals that were compiled in still have their values.
+    is_current: Callable[[], bool] = field(default=lambda: True, compare=False)
 
     @property
     def name(self) -> str:

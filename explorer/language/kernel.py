@@ -28,7 +28,7 @@ from explorer.recording.ops.tensor import LazyTensor, recorder_of
 from explorer.recording.shapes import inference
 from explorer.recording.tracing.call import active_tracer
 
-_calls: cachetools.LRUCache[Any, tuple[Specialization, KernelCall]] = cachetools.LRUCache(256)
+_calls: cachetools.LRUCache[Any, KernelCall] = cachetools.LRUCache(256)
 _programs: cachetools.LRUCache[Any, Any] = cachetools.LRUCache(64)
 
 
@@ -71,7 +71,7 @@ class Kernel:
 
     def __init__(self, definition: Definition) -> None:
         functools.update_wrapper(self, definition.function, updated=())
-        del self.__wrapped__  # type: ignore[attr-defined]  # its signature has the results too
+        self.__signature__ = inspect.signature(self.__call__)  # the function's has the results too
         self.definition = definition
         self.signature = inspect.signature(definition.function)
         self._own = self.signature.parameters
@@ -149,15 +149,18 @@ class Kernel:
         values = tuple(parameters.values())
         is_kept = python.is_immutable(values) and not symbols
         key = self.definition, *(map_leaves(exact, x) for x in (args, tuple(parameters), values))
-        if is_kept and (kept := _calls.get(key)) and kept[0].is_current():
-            return kept[1]
+        if is_kept and (kept := _calls.get(key)) and kept.is_current():
+            return kept
         results, is_tuple = self.result_types(args, parameters, symbols)
         found = specialize(self.definition, args, results, parameters)
         fingerprint = ir.fingerprint(found.ir)
-        call = KernelCall(self.definition, parameters, found.ir, results, is_tuple, fingerprint)
+        reads = (*found.reads, *outside_reads(self.definition.reference))
+        is_current = Specialization(found.ir, reads).is_current
+        call = KernelCall(
+            self.definition, parameters, found.ir, results, is_tuple, fingerprint, is_current
+        )
         if is_kept:
-            reads = (*found.reads, *outside_reads(self.definition.reference))
-            _calls[key] = Specialization(found.ir, reads), call
+            _calls[key] = call
         return call
 
     def result_types(
@@ -188,6 +191,8 @@ class Kernel:
         lazy = (recorder_of(x) for x in leaves(args) if type(x) is LazyTensor)
         if recorder := next((x for x in lazy if x.is_open), None) or active_tracer():
             return self._record(recorder, args, parameters)
+        if any(torch.is_tensor(x) and torch_private.is_batched(x) for x in leaves(args)):
+            raise KernelError(f"torch.vmap cannot map {self.__name__}. Give its grid a batch axis.")
         types = map_leaves(lambda x: TensorType.of(x) if torch.is_tensor(x) else x, args)
         key = self.specialized(types, parameters), map_leaves(exact, types), self.device
         with torch_private.plain_eager():

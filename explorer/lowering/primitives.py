@@ -117,8 +117,8 @@ def _fusion_barrier(call: BuiltinCall) -> str:
 
 
 def _optimization_barrier(call: BuiltinCall) -> str:
-    """Hides a constant from folding. Use it for constants only: the barrier also hides aliasing,
-    and IREE then overwrites a tensor that is still live."""
+    """Hides a constant from folding. The barrier also hides aliasing, so nothing may write to
+    its result in place."""
     return f"util.optimization_barrier {_listed(call.tensors)}"
 
 
@@ -261,6 +261,7 @@ SHIFT_RIGHT = _elementwise("arith.shrsi")
 BITCAST = Primitive("arith.bitcast", _bitcast)
 FENCE = Primitive("flow.tensor.clone", _fusion_barrier)
 HIDDEN = Primitive("util.optimization_barrier", _optimization_barrier)
+OWN_BUFFER = Primitive("own_buffer", _optimization_barrier)  # a tensor whose offset reads as 0
 REDUCE = Primitive("explorer.reduce", _reduce)
 SCAN = Primitive("iree_linalg_ext.scan", _scan, results=2)
 SEARCH = Primitive("explorer.search", _search)

@@ -167,6 +167,11 @@ def wraps_other_tensors(tensor: torch.Tensor) -> bool:
     return is_wrapper_class(type(tensor)) or _C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
+def is_batched(tensor: torch.Tensor) -> bool:
+    """Returns whether the tensor is inside `torch.vmap`."""
+    return _C._functorch.is_batchedtensor(tensor)
+
+
 def mark_as_parameter(tensor: Any) -> None:
     tensor._is_param = True
 

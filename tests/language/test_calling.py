@@ -61,6 +61,19 @@ def test_a_call_is_compiled_again_only_if_what_it_read_has_changed(monkeypatch):
     assert scale.simulate(x).result.tolist() == [3, 3]
 
 
+def test_torch_compile_follows_a_variable_that_a_kernel_reads():
+    factor = 2
+
+    @explorer.kernel(reference=lambda x: x * factor)
+    def scale(x, out):
+        out[0] = factor * x[0]
+
+    compiled = torch.compile(lambda x: scale(x) + 1, backend="explorer")
+    assert compiled(torch.ones(1)) == 3
+    factor = 5
+    assert compiled(torch.ones(1)) == 6
+
+
 def test_the_lazy_device_runs_a_kernel(lazy_cpu):
     x, y = torch.randn(5), torch.randn(5)
     found = gradients(lambda *both: loss(product_and_difference, *both), x.to("lazy"), y.to("lazy"))

@@ -1,5 +1,6 @@
 """A mistake is reported at its line, and leaves the process and its tensors whole."""
 
+import math
 import signal
 import threading
 
@@ -68,6 +69,14 @@ def takes_huge_memory(x, out):
     scratch[0] = x[0]
 
 
+def rebinds_its_result(x, out):
+    out = kl.load(x, 0, 4)  # noqa: F841
+
+
+def calls_atan(x, out):
+    out[0] = math.atan(x[0])
+
+
 def takes_too_few(x):
     pass
 
@@ -86,6 +95,8 @@ REFUSED = {
     computes_a_huge_number: ("out[", "too large"),
     diverges: ("kl.barrier", "depends on the thread"),
     takes_huge_memory: ("def ", "bytes of"),
+    rebinds_its_result: ("out =", "stores nothing"),
+    calls_atan: ("out[", "math.atan takes only"),
     takes_too_few: ("def ", "needs 2 positional parameters"),
 }
 
@@ -146,3 +157,11 @@ def test_only_a_kernel_that_may_not_end_needs_a_process_of_its_own():
     assert is_isolated(1, lambda x: x[0])
     assert not is_isolated(100, len)
     assert not is_isolated(len, len, explorer.dynamic(torch.ones(4), 0))
+
+
+def test_a_grid_that_lacks_an_input_and_vmap_are_refused_by_name():
+    short = explorer.kernel(reference=lambda x, at: x[at], grid=lambda x: 1)(gather.__wrapped__)
+    with pytest.raises(explorer.KernelError, match=r"grid= must take all the inputs \(x, at\)"):
+        short(torch.ones(2), torch.tensor([0]))
+    with pytest.raises(explorer.KernelError, match="vmap cannot map gather"):
+        torch.vmap(gather)(torch.ones(2, 3), torch.zeros(2, 1, dtype=torch.long))

@@ -171,3 +171,14 @@ def test_a_kernel_computes_what_python_does(device, functions, numbers):
     found = applied(functions, given).compile(device, strict=True)(given)
     tolerance = 1e-5 * given.is_floating_point()
     torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance)
+
+
+def test_the_remainder_of_floats_is_exact(device):
+    dividends, divisors = (
+        (1.0, -1e9, 3e38, 0.0, math.inf),
+        (0.1, 7.0, -6.2831855, 1e-9, math.inf, 0),
+    )
+    pairs = torch.tensor(list(itertools.product(dividends, divisors)))
+    found = applied([math.fmod], pairs).compile(device, strict=True)(pairs)[:, 0]
+    expected = torch.fmod(*pairs.double().T).float()
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)

@@ -41,6 +41,11 @@ def equal_beginnings(a, b, w):
     return [torch.cat([s + 1, end]).view(2, 4) @ w for end in (s * a, s * b)]
 
 
+def two_carried(x):
+    start = torch.tensor(0), x * 2, x * 2
+    return torch.while_loop(lambda n, *_: n < 3, lambda n, a, b: (n + 1, a + b, b * a.cos()), start)
+
+
 # Each gives a function, then its arguments.
 REPRODUCERS = {
     Fault.CONSTANT_REDUCTION: lambda: (lambda x: x.long().median(1).values, torch.randn(6, 5) * 99),
@@ -75,6 +80,7 @@ REPRODUCERS = {
         whole(4, 2, 3, 4, 4),
         whole(4, 5, 3, 2, 2),
     ),
+    Fault.LOST_OFFSETS: lambda: (two_carried, torch.randn(4, 5)),
     Fault.BF16_ROUND_TRIP: lambda: (lambda x: (x + 2048) - 2048, torch.randn(8).bfloat16()),
     Fault.DEPTHWISE_RACE: lambda: (
         lambda x, w: F.conv2d(x, w, groups=12),
@@ -124,7 +130,8 @@ def test_the_workaround_is_still_needed(fault):
     if fault is Fault.OVERLAPPING_RESULTS:  # seen under aggressive fusion, which flags= allows
         target = without(Fault.REPEATED_SUMS, target)
     function, *args = REPRODUCERS[fault]()
-    computation = explorer.trace(function, *args)
+    examples = [explorer.dynamic(args[0], 0, 1)] if fault is Fault.LOST_OFFSETS else args
+    computation = explorer.trace(function, *examples)
     assert is_right(computation, target, device, function, args)
     is_gone = is_right(computation, without(fault, target), device, function, args)
     assert not is_gone, f"This is no longer so: {fault.symptom}"

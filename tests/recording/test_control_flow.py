@@ -92,3 +92,10 @@ def test_lazy_layers_get_the_weights_that_their_first_call_would_give():
     program = explorer.trace(model, x).compile("cpu")
     torch.manual_seed(1)
     assert_close(program(x), twin(x))
+
+
+def test_a_loop_is_profiled():
+    def halved(x):
+        return torch.while_loop(lambda x: x.max() > 1, lambda x: (x / 2,), (x,))[0]
+
+    assert explorer.trace(halved, torch.ones(3)).compile("cpu").profile(torch.ones(3) * 8).eager > 0

@@ -22,6 +22,8 @@ from explorer.graph import Graph, Op, Source, Tier, Value, dtype_name, fingerpri
 from explorer.graph.names import few
 from explorer.recording import torch_private
 
+_STEP_FUNCTIONS = "aten.round", "aten.floor", "aten.ceil", "aten.trunc"
+
 
 class Finding(NamedTuple):
     op: Op
@@ -216,13 +218,20 @@ class Verification(Tabular):
                     "magnifies their rounding, or is given other weights or random numbers."
                 )
                 return Finding(op, found.error, sentence)
-        sentence = (
-            "is the first op that diverges, yet it is right when all results are kept. The fault "
-            "is in how the compiler fuses it with the ops before it; try optimize=False."
-        )
         usual = tolerances(ours.graph)
         allowed = dict.fromkeys(usual, self._tolerance) if self._tolerance else usual
-        return Finding(ours.end_of_wrong_fusion(allowed), self.error, sentence)
+        last = ours.end_of_wrong_fusion(allowed)
+        cause = (
+            "The fault is in how the compiler fuses it with the ops before it; try optimize=False."
+        )
+        if last.name.startswith(_STEP_FUNCTIONS):
+            cause = (
+                "Fused with the ops before it, an operand can round to the other side of a step."
+            )
+        sentence = (
+            f"is the first op that diverges, yet it is right when all results are kept. {cause}"
+        )
+        return Finding(last, self.error, sentence)
 
     def _changed_ops(self, side: Side, suspects: Mapping[int, Op]) -> Iterator[Finding]:
         """Yields the ops whose value an edit, a pass or a schedule changed."""

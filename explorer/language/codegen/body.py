@@ -11,6 +11,7 @@ import torch
 from explorer.language import ir
 from explorer.language.codegen import accesses
 from explorer.language.codegen.accesses import AccessPrinter, MemRef
+from explorer.language.codegen.remainder import exact_remainder
 from explorer.language.codegen.text import Register, Text, pieces_of
 from explorer.language.ir import KernelBlock, KernelBuffer, KernelOp, KernelValue
 
@@ -105,6 +106,9 @@ class BodyPrinter:
             if x.lanes > 1 or text.is_gpu:
                 return text.apply("vector.fma" if x.lanes > 1 else "math.fma", *operands)
             return text.apply("arith.addf", text.apply("arith.mulf", *operands[:2]), operands[2])
+        if name == "rem" and x.element[0] == "f" and text.is_gpu:
+            pairs = ([text.extract(each, n) for each in operands] for n in range(x.lanes))
+            return text.from_elements([exact_remainder(text, a, b) for a, b in pairs])
         if x.element[0] == "f":
             return text.apply(_ON_FLOATS[name], *operands, result=result)
         if name in ("neg", "abs"):

@@ -178,6 +178,12 @@ class Expressions:
         if isinstance(target, ast.Name):
             if isinstance(value, Tensor) and value.buffer.name == value.buffer.space:
                 value.buffer.name = target.id  # shared or local memory is named after its variable
+            old = self.scope.variables.get(target.id)
+            if isinstance(old, Tensor) and old.buffer.space == "result" and isinstance(value, Tile):
+                raise Refusal(
+                    f"assigning to the name {target.id} stores nothing. Write "
+                    f"{target.id}[i] = ..., or kl.store({target.id}, at, tile)"
+                )
             self.state.write(Variable(self.scope.variables, target.id), value)
         elif isinstance(target, ast.Subscript):
             self.set_item(self.evaluate(target.value), self.evaluate(target.slice), value)

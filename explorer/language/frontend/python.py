@@ -17,7 +17,7 @@ import torch
 
 from explorer.language import ir
 from explorer.language.frontend import functions, tiles
-from explorer.language.frontend.builder import Refusal
+from explorer.language.frontend.builder import NeedsConstant, Refusal
 from explorer.language.frontend.control_flow import Range, condition_of
 from explorer.language.frontend.memory import Tensor
 from explorer.language.frontend.tiles import Tile
@@ -66,6 +66,7 @@ AT_RUN_TIME: dict[Any, Callable[..., Any]] = {
     math.log10: lambda x: functions.log(x) * (1 / math.log(10)),
     math.fabs: lambda x: abs(tiles.as_float(x)),
     math.pow: lambda x, y: tiles.as_float(x) ** y,
+    math.fmod: lambda x, y: tiles.elementwise("rem", tiles.as_float(x), y),
     math.isfinite: lambda x: abs(x) < math.inf,
     math.floor: functools.partial(functions.rounded_to_int, "floor"),
     math.ceil: functools.partial(functions.rounded_to_int, "ceil"),
@@ -110,6 +111,9 @@ def native(function: Any, args: tuple[Any, ...]) -> Callable[..., Any]:
     module, owner = getattr(function, "__module__", None) or "", getattr(function, "__self__", None)
     is_record = isinstance(function, type) and hasattr(function, "_fields")
     is_method = isinstance(owner, int | float | str | tuple | range | frozenset | list | dict | set)
+    if module == "math" and any(isinstance(x, Tile) for x in args):
+        reason = f"math.{name} takes only values that are known at compile time"
+        raise NeedsConstant(reason, next(x.value for x in args if isinstance(x, Tile)))
     if function in _PURE_BUILTINS or module in _PURE_MODULES or is_record or is_method:
         return function
     if module.startswith("explorer.language."):

@@ -126,7 +126,13 @@ def _compiled(
 
     def axes(given: Any, what: str) -> list[Any]:
         if callable(given):
-            given = interpreter.call(given, inputs, keywords_for(given, parameters))
+            keywords = keywords_for(given, parameters)
+            try:
+                inspect.signature(given).bind(*inputs, **keywords)
+            except TypeError as error:
+                listed = ", ".join(names[: len(inputs)])
+                raise Refusal(f"{what}= must take all the inputs ({listed}): {error}") from None
+            given = interpreter.call(given, inputs, keywords)
         counts = list(given) if isinstance(given, tuple | list) else [given]
         is_int = all(tiles.dtype_of(x) == ir.INT and not tiles.shape_of(x) for x in counts)
         if not 1 <= len(counts) <= 3 or not is_int:

@@ -15,6 +15,7 @@ from explorer.lowering.library.alignment import check_alignment
 from explorer.lowering.passes.barriers import Barrier, Use, copy, fence, inserted, plus_hidden_zero
 from explorer.lowering.passes.crossed_reads import crossed_reads
 from explorer.lowering.passes.pipeline import GraphPass
+from explorer.lowering.passes.region_offsets import hide_offsets
 from explorer.lowering.primitives import DEPTHWISE, FENCE, INTEGER_MATMUL, REDUCE, SCATTER_ROWS
 from explorer.recording.shapes import schemas
 from explorer.target import Fault
@@ -205,4 +206,5 @@ PASSES = [
     _avoiding(Fault.NAN_FOLDING, _cancelling_operands, plus_hidden_zero),
     _avoiding(Fault.WIDENED_OPERANDS, _widened_operands, fence),
     GraphPass("check-alignment", check_alignment, Fault.UNALIGNED_VIEWS, on_segments=True),
+    GraphPass("avoid-lost-offsets", hide_offsets, Fault.LOST_OFFSETS, on_segments=True),
 ]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -51,6 +51,11 @@ class EditableOp:
                 f"{self.name} has {len(self.results)} results. Choose one from .results"
             )
         return self.results[0]
+
+    @property
+    def key(self) -> Hashable:
+        """A key that is equal for two ops only if they surely give the same results."""
+        return (signature(self.op), self.operands) if self.op.kind is Kind.PURE else self
 
     @property
     def source(self) -> Source:

@@ -33,6 +33,7 @@ def record_onnx(given: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> R
     reader, examples, initializers = Reader(name), sizes.Examples(), Initializers()
     body, functions = reader.model(model)
     own = _in_order(body, args, kwargs) if args or kwargs else None
+    examples.are_given = own is not None
 
     def run(**inputs: Any) -> Any:
         interpreter = OnnxInterpreter(functions, active_tracer(), initializers)

@@ -36,6 +36,7 @@ class Examples:
     def __init__(self) -> None:
         self.sizes: dict[Hashable, int] = {}
         self.fixed: set[Hashable] = set()
+        self.are_given = False  # by the user, for the inputs
         self.keys: dict[sympy.Symbol, Hashable] = {}  # of this attempt's symbols
         # Sizes that may broadcast. Any other is taken to equal the sizes that it meets.
         self.may_be_one: set[sympy.Symbol] = set()
@@ -75,6 +76,16 @@ def assume(holds: Any, otherwise: str) -> None:
         raise NeedsOtherExamples(found)
     symbols.require(relation)
     EXAMPLES.get().assumed.add(relation)
+
+
+def prefer(holds: Any) -> None:
+    """Changes made-up examples so that a fact holds for them. A call need not meet it."""
+    relation, examples = sympy.sympify(plain_number(holds)), EXAMPLES.get(Examples())
+    if not relation.free_symbols or resolve(relation, _symbols().examples):
+        return
+    found = _solution(relation, _symbols().examples)
+    if found and not examples.are_given:
+        raise NeedsOtherExamples(found)
 
 
 def _symbols() -> Any:
@@ -196,9 +207,6 @@ def number(size: Size, dtype: torch.dtype = torch.int64) -> torch.Tensor:
 def require_room(size: Size, window: int, stride: int) -> None:
     """Requires a window to fit. The example of a dynamic size is made to fit two, since PyTorch
     treats a result of size 1 as a special case."""
-    if isinstance(size, torch.SymInt):
-        twice, examples = plain_number(size >= window + stride), _symbols().examples
-        if not resolve(twice, examples) and (found := _solution(twice, examples)):
-            raise NeedsOtherExamples(found)
+    prefer(size >= window + stride)
     if not is_at_most(window, size):
         assume(size >= window, f"its window of {window} is larger than its input of {size}")

@@ -156,7 +156,10 @@ def _divide(a: Any, b: Any, is_float: bool) -> Any:
         raise _Undecided
     if is_float:
         return a / b
-    if sympy.fraction(quotient := sympy.cancel(a / b))[1] == 1 and a.is_polynomial():
+    if (
+        sympy.fraction(quotient := sympy.together(sympy.cancel(a / b)))[1] == 1
+        and a.is_polynomial()
+    ):
         return quotient
     return _FUNCTIONS["FloorDiv"](_require_nonnegative(a), _require_nonnegative(b))
 

@@ -234,6 +234,15 @@ CASES = {
         [[ints(2, 5, 3)], [ints(1)]],
         {"onnx.Range", "onnx.ConstantOfShape"},
     ),
+    "halved size and margins": each_shape(
+        model_of(
+            """(float[n] x) => (float[] y, float[] z)
+              <int64[1] five = {5}, int64[1] two = {2}, int64[1] last = {-2}> {
+              size = Shape(x)  rest = Sub(size, five)  half = Div(rest, two)
+              y = Slice(x, two, last)  z = Slice(x, half, size) }"""
+        ),
+        (9,), (20,),
+    ),
     "dynamic quantization": each_shape(
         model_of(
             """(float[n, 8] x) => (int32[] y) { q, scale, zero = DynamicQuantizeLinear(x)
@@ -262,9 +271,7 @@ def test_the_compiled_program_agrees_with_onnx_runtime(name):
         warnings.simplefilter("ignore", FallbackWarning)
         program = explorer.open_onnx(model).compile("cpu")
     assert_agrees(program, model, calls)
-    # IREE rejects parts of a loop that has lengths, and in which two sizes are dynamic.
-    if name not in ("lstm", "gru", "rnn"):
-        assert program.fallbacks.keys() == set().union(*on_host)
+    assert program.fallbacks.keys() == set().union(*on_host)
 
 
 @pytest.mark.parametrize(

@@ -198,6 +198,9 @@ def _slice(
             if isinstance(start, int) and isinstance(size, int):
                 start = max(start, -size)
             x, start, end, step = x.flip(axis), -1 - start, -1 - end, -step
+        if isinstance(start, int) and isinstance(end, int):  # an empty example would be a guard
+            margins = sum(x for x in (start, -end) if 0 < x < _ENDLESS - 1)
+            sizes.prefer(size >= margins + 2 * step)
         start, end = _clamped(start, size), _clamped(end, size)
         if not (step == 1 and sizes.are_same([start, end], [0, size])):
             x = aten.slice.Tensor(x, axis, start, end, step)
