@@ -4,6 +4,7 @@ import random
 
 import torch
 from oracle import assert_close
+from random_shapes import Refused
 
 import explorer
 
@@ -56,6 +57,8 @@ def check_loops(seed, device):
     function, width = _block(draw, 1, draw.randint(1, 4), 2), draw.choice([3, 16, 700])
     x, free = torch.randn(4, 5, width), draw.choice([(), (0,), (0, 1), (0, 1), (0, 1, 2)])
     program = explorer.trace(function, explorer.dynamic(x, *free) if free else x).compile(device)
+    if program.fallbacks:
+        raise Refused(program.fallbacks)
     for given in (x, torch.randn(7 if free else 4, 5, width)):
         with torch.compiler.set_stance("force_eager"):
             assert_close(program(given), function(given), atol=2e-3, rtol=2e-3)

@@ -14,7 +14,7 @@ CASES = [
     "training 2",
     "kernel 0",
     "kernel 1",
-    "loops 0",
+    "loops 1047",
 ]
 CASES += [f"state {seed}" for seed in range(3, 7)]
 

@@ -256,7 +256,7 @@ class _SegmentCompiler:
                 return CompiledSegment(unfused, binary, rewrites=(*rewrites, *more))
             except Rejected as error:
                 rejection = error
-        for op in blame.named_ops(unfused, rejection):
+        for op in blame.named_ops(unfused, rejection) or [x for x in graph.ops if x.regions]:
             self.refused[op.handle] = f"the compiler rejects it ({rejection})"
             raise _Replan
         raise CompileError(

@@ -122,6 +122,12 @@ def _optimization_barrier(call: BuiltinCall) -> str:
     return f"util.optimization_barrier {_listed(call.tensors)}"
 
 
+def _own_buffer(call: BuiltinCall) -> str:
+    """Hides a tensor's offset into its buffer, and restates the sizes that the barrier loses."""
+    hidden = call.define(_optimization_barrier(call))
+    return f"flow.tensor.tie_shape {hidden} : {call.sized(call.type)}"
+
+
 def _size_as_tensor(call: BuiltinCall) -> str:
     return f"flow.tensor.splat {call.integer(call.args[0])} : tensor<i64>"
 
@@ -261,7 +267,7 @@ SHIFT_RIGHT = _elementwise("arith.shrsi")
 BITCAST = Primitive("arith.bitcast", _bitcast)
 FENCE = Primitive("flow.tensor.clone", _fusion_barrier)
 HIDDEN = Primitive("util.optimization_barrier", _optimization_barrier)
-OWN_BUFFER = Primitive("own_buffer", _optimization_barrier)  # a tensor whose offset reads as 0
+OWN_BUFFER = Primitive("own_buffer", _own_buffer)
 REDUCE = Primitive("explorer.reduce", _reduce)
 SCAN = Primitive("iree_linalg_ext.scan", _scan, results=2)
 SEARCH = Primitive("explorer.search", _search)

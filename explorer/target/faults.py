@@ -40,7 +40,7 @@ class Fault(enum.Enum):
     IN_PLACE_WRITES = IREE, "A write goes in place, into an argument or a value still to be read."
     OVERLAPPING_RESULTS = IREE, "One kernel writes a tensor and a slice of it, in any order."
     MERGED_CONCATENATIONS = IREE, "Concatenations of one size that begin alike share one buffer."
-    LOST_OFFSETS = IREE, "A dynamic offset that enters or leaves a region is folded to a constant."
+    LOST_OFFSETS = IREE, "An offset into a buffer is lost as it enters or leaves a region."
     SELF_COMPARISON = IREE, "x == x is folded to true, which it is not for a NaN."
     INTEGER_NEGATION = IREE, "Integers are negated by way of floats."
     F64_FUNCTIONS = IREE, "exp, log and the like fail to link for f64, or round through f32."

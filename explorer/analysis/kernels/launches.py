@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -210,20 +211,34 @@ def _loop_nests(compilation: Compilation) -> Iterator[Launch]:
         _general(compilation.module(toolchain.linalg_phase)) if compilation.steps() else None
     )
 
+    nests = list(zip(*(loop_nests.outermost(x.root) for x in (text, general)), strict=True))
+    marks = {
+        id(nest): {y for x in nest.walk() if x.name != "linalg.fill" for y in x.marks}
+        for nest, _ in nests
+    }
+
+    def share(nest: Entry, flops: int | None, values: Any) -> int | None:
+        """Divides an op's FLOPs among the nests that peeling made of it, by their own counts."""
+        parts = [(x, same) for x, same in nests if marks[id(x)] & marks[id(nest)]]
+        if flops is None or len(parts) < 2:
+            return flops
+        counted = (kernel_cost.of_loop_nest(values, same.operation).flops for _, same in parts)
+        ends = list(itertools.accumulate((x or 1 for x in counted), initial=0))
+        n = [id(x) for x, _ in parts].index(id(nest))
+        return flops * ends[n + 1] // ends[-1] - flops * ends[n] // ends[-1]
+
     def counts(nest: Entry, same: Entry, call: Call) -> Counts:
         values = call.values_in(general)
         work = kernel_cost.of_loop_nest(values, same.operation)
         if unscheduled and (work.flops is None or any("vector." in x.name for x in nest.walk())):
-            marks = {mark for x in nest.walk() if x.name != "linalg.fill" for mark in x.marks}
-            own = (x for x in loop_nests.outermost(unscheduled.root) if x.marks & marks)
+            own = (x for x in loop_nests.outermost(unscheduled.root) if x.marks & marks[id(nest)])
             before = [
                 kernel_cost.of_loop_nest(call.values_in(unscheduled), x.operation) for x in own
             ]
-            matmul_flops = cost.total(x.matmul_flops for x in before)
-            work = Work(cost.total(x.flops for x in before), matmul_flops, work.bytes)
+            flops = cost.total(x.flops for x in before), cost.total(x.matmul_flops for x in before)
+            work = Work(share(nest, flops[0], values), share(nest, flops[1], values), work.bytes)
         return Counts(work, kernel_cost.runs_of(values, same.operation))
 
-    nests = zip(*(loop_nests.outermost(x.root) for x in (text, general)), strict=True)
     for index, (nest, same) in enumerate(nests):
         positions = positions_in([mark for entry in nest.walk() for mark in entry.marks])
         name = f"loops_{index}_{nest.name.partition('.')[2]}"

@@ -1,8 +1,9 @@
 """Keeps offsets into buffers from crossing the border of a loop or a branch.
 
-IREE packs several tensors into one buffer, and passes their offsets along with them. Its range
-analysis gives no range to an offset that is aligned after a large dynamic size. Where such an
-offset meets a constant one, as at the head of a loop, it is then taken to be that constant.
+IREE packs several tensors into one buffer, and passes their offsets along with them. Two of its bugs
+then lose an offset where paths meet. Its range analysis takes one that follows a large dynamic size
+to be the constant on the other path. And its VM may give an offset the register of a constant that
+is still in use.
 """
 
 from __future__ import annotations
@@ -17,13 +18,7 @@ from explorer.target import Target
 
 
 def hide_offsets(graph: Graph, target: Target) -> Graph:
-    values = (x for op in graph.all_ops for x in (*op.operands, *op.results))
-    has_regions = any(op.regions for op in graph.ops)
-    return (
-        _with_barriers(graph)
-        if has_regions and not all(x.type.is_static for x in values)
-        else graph
-    )
+    return _with_barriers(graph) if any(op.regions for op in graph.ops) else graph
 
 
 def _barrier(value: Value, origin: Op) -> list[Op]:

@@ -105,6 +105,7 @@ class _Writer:
                     made = enumerate(loop for loop in state.order if state.steps[loop])
                     loops = [n for n, loop in made if loop in state.ragged]
                     self.ragged += [f"%loops{self.number}#{n}" for n in loops]
+            self.unrolls_later = _has(steps[self.number :], "unroll")
             yield f"// {step}"
             if self.is_lost and step.name != "unroll":
                 self.op, self.is_lost = f"%copies{self.number}", False
@@ -189,7 +190,7 @@ class _Writer:
         if self.has_windows:  # only a convolution along one axis can be vectorized
             before, after = self._advance()
             yield f"{after} = transform.structured.decompose {before} {_to(1)}"
-        elif self.ragged:
+        elif self.ragged and not self.unrolls_later:  # peeling would replace the loop to unroll
             yield from self._peel()
         is_known = self.tile and None not in self.tile and not self.has_windows
         sizes = f" vector_sizes {self.tile}" if is_known else ""
