@@ -1,9 +1,9 @@
 """Keeps offsets into buffers from crossing the border of a loop or a branch.
 
-IREE packs several tensors into one buffer, and passes their offsets along with them. Two of its bugs
-then lose an offset where paths meet. Its range analysis takes one that follows a large dynamic size
-to be the constant on the other path. And its VM may give an offset the register of a constant that
-is still in use.
+IREE packs several tensors into one buffer, and passes their offsets along with them. Two of its
+bugs then lose an offset where paths meet. Its range analysis takes one that follows a large dynamic
+size to be the constant on the other path. And its VM may give an offset the register of a constant
+that is still in use.
 """
 
 from __future__ import annotations
