@@ -125,7 +125,8 @@ class Dispatches(Rows[Dispatch]):
             return work
         ops, resizer = segment.graph.all_ops, Resizer.to(self._sizes)
         stated = (cost.stated_flops(ops[n], resizer) for n in launch.positions if n < len(ops))
-        return Work(*next(filter(None, stated), work[:2]), work.bytes)
+        flops, matmul_flops = next(filter(None, stated), work[:2])
+        return Work(flops, matmul_flops, work.bytes)
 
     def _discount_padding(self) -> None:
         """Caps `matmul_flops` at what the recorded ops define. A kernel may also multiply padding,

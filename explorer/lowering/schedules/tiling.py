@@ -45,7 +45,8 @@ def _tiled(state: Tiling, step: ScheduleStep, nest: LoopNest) -> Tiling:
     if any(step.numbers[len(loops) :]):
         whole = f"the result has {len(loops)} axes" if step.name == "fuse" else nest
         raise step.error(f"It has {len(step.numbers)} sizes, and {whole}.")
-    sizes = {loop: size for loop, size in zip(loops, step.numbers, strict=False) if size}
+    named = zip(loops, step.numbers, strict=False)
+    sizes = {loop: size for loop, size in named if size and loop is not None}
     if step.name == "parallelize" and nest.reductions & sizes.keys():
         raise step.error(f"Threads would race along a reduction, and {nest}. Give that one 0.")
     steps = tuple(sizes.get(loop, 0) for loop in range(len(state.tile)))
