@@ -42,8 +42,10 @@ fuzz: $(ENVIRONMENT)
 	$(BIN)/python tests/random_programs.py
 
 bench: $(ENVIRONMENT)
+	$(BIN)/pip install --no-deps ncnn pnnx openvino  # peers, without their OpenCV and telemetry
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/inference.py
+	$(BIN)/python benchmarks/vulkan.py
 	$(BIN)/python benchmarks/from_onnx.py
 	$(BIN)/python benchmarks/ways_in.py
 	$(BIN)/python benchmarks/training.py

@@ -1,6 +1,6 @@
-"""Warm inference beside eager, ONNX Runtime and torch.compile. Writes docs/performance.md.
+"""Warm inference beside eager, ONNX Runtime and OpenVINO. Writes docs/performance.md.
 
-Each model is measured in a process of its own: `python inference.py NAME` prints its seconds.
+`python inference.py resnet lstm` prints only the rows with those words in their names.
 """
 
 import json
@@ -8,14 +8,15 @@ import statistics
 import subprocess
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import models
 import onnxruntime
+import openvino
 import torch
 from measurements import Seconds, warm
-from report import publish, verdict
+from report import picked, publish, verdict
 
 import explorer
 
@@ -40,16 +41,30 @@ UNSEEN = {
     "DenseNet-121": Work(models.densenet),
     "distilgpt2, 64 tokens": Work(models.distilgpt2),
 }
+WORK = TUNED | UNSEEN
+HEADER = "Model", "Ours", "Over eager", "Over ONNX Runtime", "Over OpenVINO"
 
 
-def in_onnx_runtime(model: Any, x: torch.Tensor, dynamic: int | None) -> Callable[..., Any]:
+def exported(model: Any, x: torch.Tensor, dynamic: int | None) -> bytes:
     shapes = None if dynamic is None else ({dynamic: torch.export.Dim.DYNAMIC},)
-    exported = torch.onnx.export(model, (x,), dynamic_shapes=shapes, verbose=False)
+    program = torch.onnx.export(model, (x,), dynamic_shapes=shapes, verbose=False)
+    return program.model_proto.SerializeToString()
+
+
+def in_onnx_runtime(file: bytes) -> Callable[..., Any]:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
-    session = onnxruntime.InferenceSession(exported.model_proto.SerializeToString(), options)
+    session = onnxruntime.InferenceSession(file, options)
     name = session.get_inputs()[0].name
     return lambda x: torch.from_numpy(session.run(None, {name: x.numpy()})[0])
+
+
+def in_openvino(file: bytes) -> Callable[..., Any]:
+    """By default it would compute in bf16, where the processor can."""
+    options = {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "INFERENCE_PRECISION_HINT": "f32"}
+    core = openvino.Core()
+    compiled = core.compile_model(core.read_model(file), "CPU", options)
+    return lambda x: torch.from_numpy(compiled(x.numpy())[0])
 
 
 def measured(work: Work) -> Seconds:
@@ -58,48 +73,39 @@ def measured(work: Work) -> Seconds:
     def inputs() -> torch.Tensor:
         return torch.cat([one() for _ in range(work.batch)])
 
-    x, marked = inputs(), inputs()
+    x, other = inputs(), inputs()
     example = x if work.dynamic is None else explorer.dynamic(x, work.dynamic)
+    file = exported(model, x, work.dynamic)
     sides = {
         "ours": explorer.trace(model, example).compile("cpu", strict=True),
         "eager": model,
-        "onnx": in_onnx_runtime(model, x, work.dynamic),
-        "compile": torch.compile(model),
+        "onnx": in_onnx_runtime(file),
+        "openvino": in_openvino(file),
     }
-    if work.dynamic is not None:
-        torch._dynamo.mark_dynamic(marked, work.dynamic)
     for side in sides.values():
-        torch.testing.assert_close(side(marked), model(marked), rtol=1e-3, atol=1e-3)
+        torch.testing.assert_close(side(other), model(other), rtol=1e-3, atol=1e-3)
     return warm(inputs, seconds=12, **sides)
 
 
-def rows() -> Iterator[list[str]]:
-    against_onnx = []
-    for name in TUNED | UNSEEN:
-        printed = subprocess.check_output([sys.executable, __file__, name], text=True)
+def rows(names: Sequence[str]) -> Iterator[list[str]]:
+    ratios = []
+    for name in names:
+        printed = subprocess.check_output([sys.executable, __file__, "--measure", name], text=True)
         ours, *peers = json.loads(printed.splitlines()[-1]).values()
-        ratios = [f"{ours / peer:.2f}" for peer in peers]
-        target = f"{verdict(ours / peers[0], 1.25)} of eager" if name in TUNED else "Not tuned on"
-        yield [name, f"{ours * 1000:.3g} ms", *ratios, target]
-        against_onnx.append(ours / peers[1])
-        if len(against_onnx) == len(TUNED):
-            mean = statistics.geometric_mean(against_onnx)
-            yield ["**Geometric mean**", "", "", f"**{mean:.2f}**", "", verdict(mean, 1)]
+        ratios.append([ours / peer for peer in peers])
+        eager, *others = (f"{x:.2f}" for x in ratios[-1])
+        yield [name, f"{ours * 1000:.3g} ms", f"{eager} ({verdict(ratios[-1][0], 1)})", *others]
+    eager, onnx, vino = map(statistics.geometric_mean, zip(*ratios, strict=True))
+    onnx = f"**{onnx:.2f}** ({verdict(onnx, 0.8)})"
+    yield ["**Geometric mean**", "", f"{eager:.2f}", onnx, f"{vino:.2f}"]
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
-    if len(sys.argv) > 1:
-        with torch.no_grad():
-            print(json.dumps(measured((TUNED | UNSEEN)[sys.argv[1]])))
-    else:
-        header = (
-            "Model",
-            "Ours",
-            "Over eager",
-            "Over ONNX Runtime",
-            "Over `torch.compile`",
-            "Target",
-        )
-        publish("inference", header, rows())
+    match sys.argv[1:]:
+        case ["--measure", name]:
+            with torch.no_grad():
+                print(json.dumps(measured(WORK[name])))
+        case words:
+            publish("inference", HEADER, rows(picked(WORK, words)), is_whole=not words)

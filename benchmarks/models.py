@@ -40,6 +40,14 @@ def mobilenet_v2() -> Subject:
     return _vision("mobilenet_v2")
 
 
+def squeezenet() -> Subject:
+    return _vision("squeezenet1_1")
+
+
+def mnasnet() -> Subject:
+    return _vision("mnasnet1_0")
+
+
 def _vision(name: str) -> Subject:
     """Its batch norms have seen some data, without which a deep model's results are all zero."""
     import torchvision

@@ -11,13 +11,12 @@ import warnings
 from collections.abc import Iterator, Sequence
 
 import torch
-from inference import TUNED, UNSEEN, Work
+from inference import WORK, Work
 from measurements import Seconds, warm
 from report import picked, publish, verdict
 
 import explorer
 
-WORK = TUNED | UNSEEN
 HEADER = (
     *("Model", "Eager", "Traced, over eager", "Inductor, over eager"),
     *("`torch.compile`, over traced", "Lazy device, over eager"),

@@ -39,6 +39,7 @@ from explorer.recording.tracing.trace import Recording
 from explorer.recording.tracing.tracer import real_values
 from explorer.runtime.buffers import Buffer, shared_buffer
 from explorer.runtime.devices import Device, open_device
+from explorer.runtime.resident import FedBackResults, device_buffer
 
 _NO_VALUES = (
     "Tensors on the meta device have no values, so the program cannot run. Trace a model that has "
@@ -86,6 +87,9 @@ class Program(Compiled):
         in_place = () if self._written_state else self.plan.donated
         self._copied = {n for n in range(count) if recording.writes and inputs[n] not in in_place}
         self._own_state: set[Buffer] = set()  # that nothing else holds, so a call may overwrite it
+        # A program that writes may overwrite a buffer, so it shares none with its caller.
+        is_remote = self.device.target.gpu and not (recording.writes or executable.is_isolated)
+        self._fed_back = FedBackResults() if is_remote else None
         sizes = (size for value in inputs[count:] for size in value.type.shape)
         self._state_sizes = {x: recording.examples[x] for x in sizes if x in recording.examples}
 
@@ -113,10 +117,13 @@ class Program(Compiled):
         self.printed, recording = "", self.recording
         bound, run = self._prepare(args, kwargs, may_overwrite=not is_dry)
         targets = None if is_dry else recording.targets(args, kwargs)
+        if fed_back := self._fed_back:
+            fed_back.note_arguments(bound.values)
 
         def finish(outputs: list[Buffer]) -> Any:
             try:
-                result = self.unit.result(outputs, run.sizes, targets)
+                as_tensor = fed_back.converter(outputs) if fed_back else Buffer.copy
+                result = self.unit.result(outputs, run.sizes, targets, as_tensor)
             except (RuntimeError, DeviceError, MemoryError) as error:
                 memory.raise_if_out_of_memory(error, [x.type for x in outputs])
                 raise
@@ -147,7 +154,10 @@ class Program(Compiled):
         code, values = self.executable, bound.values
         if self._expanded and not all(map(torch.Tensor.is_contiguous, values)):
             code, values = self._expanded.fitted(values)
-        inputs = [_as_input(x, private=n in self._copied) for n, x in enumerate(values)]
+        inputs = [
+            (self._fed_back and device_buffer(x)) or _as_input(x, private=n in self._copied)
+            for n, x in enumerate(values)
+        ]
         donated = {*inputs, *self._own_state} if may_overwrite and self.recording.writes else ()
         graph = self.recording.graph if code is self.executable else code.plan.graph
         sizes, inputs = {**self._state_sizes, **bound.sizes}, inputs + self.state
@@ -325,7 +335,8 @@ def _values_of(tensor: torch.Tensor, private: bool) -> torch.Tensor:
             raise ExplorerError(_NO_VALUES)
         return real_values(tensor)
     try:
-        return host.as_contiguous(tensor.detach() if tensor.requires_grad else tensor)
+        is_plain = type(tensor) is torch.Tensor and not tensor.requires_grad
+        return host.as_contiguous(tensor if is_plain else tensor.detach())
     except RuntimeError as error:
         memory.raise_if_out_of_memory(error, [TensorType.of(tensor)])
         raise

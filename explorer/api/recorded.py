@@ -130,9 +130,10 @@ class Recorded(Unit):
             raise calls.explained(error, self.recording, given) from None
 
     def result(
-        self, outputs: Sequence[Buffer], sizes: Sizes, targets: Mapping[str, Any] | None
-    ) -> Any:
-        return self.recording.result_from(outputs, sizes, Buffer.copy, targets)
+        self, outputs: Sequence[Buffer], sizes: Sizes, targets: Mapping[str, Any] | None,
+        as_tensor: Callable[[Buffer], Any] = Buffer.copy,
+    ) -> Any:  # fmt: skip
+        return self.recording.result_from(outputs, sizes, as_tensor, targets)
 
     def example_inputs(self) -> list[Any]:
         signature, sizes = self.recording.signature, self.recording.examples

@@ -75,8 +75,9 @@ class Unit(abc.ABC):
 
     @abc.abstractmethod
     def result(
-        self, outputs: Sequence[Buffer], sizes: Sizes, targets: Mapping[str, Any] | None
-    ) -> Any:
+        self, outputs: Sequence[Buffer], sizes: Sizes, targets: Mapping[str, Any] | None,
+        as_tensor: Callable[[Buffer], Any] = Buffer.copy,
+    ) -> Any:  # fmt: skip
         """Builds what a call returns, and updates the caller's containers in `targets`."""
 
     @abc.abstractmethod

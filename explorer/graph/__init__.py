@@ -13,6 +13,6 @@ from explorer.graph.model import (
     fingerprint,
     signature,
 )
-from explorer.graph.nests import exact, leaves, map_arguments, map_leaves
+from explorer.graph.nests import exact, leaves, map_arguments, map_leaves, swap_leaves
 from explorer.graph.source import Argument, Frame, Phase, Scope, Source
 from explorer.graph.types import Dim, Sizes, TensorType, dtype_name, is_symbolic, resolve

@@ -22,6 +22,15 @@ def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
     return function(nest)
 
 
+def swap_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
+    """Maps `function` over the leaves of tuples, lists and dicts, which keep their types."""
+    if type(nest) in (tuple, list):
+        return type(nest)([swap_leaves(function, item) for item in nest])
+    if type(nest) is dict:
+        return {key: swap_leaves(function, item) for key, item in nest.items()}
+    return function(nest)
+
+
 def map_arguments(
     function: Callable[[Any], Any], args: Any, kwargs: Mapping[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -79,6 +79,10 @@ class Buffer:
             tuple((self._view if self._host is None else self._host).shape), self.dtype
         )
 
+    @property
+    def is_only_on_device(self) -> bool:
+        return self._host is None
+
     def to_host(self) -> torch.Tensor:
         """Returns the values, which must not be written to."""
         if self._host is None:

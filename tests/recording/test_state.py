@@ -18,6 +18,7 @@ from torch import nn
 
 import explorer
 from explorer.recording.state import Snapshot, private_copy
+from explorer.recording.tracing.retracing.unknown import Observed, Unknown
 
 INPUTS = [torch.tensor([1.0, -2.0]) * n for n in (1, 3, -2, 5, 7, 4)]
 
@@ -307,6 +308,15 @@ REFUSED = {
     "['step']": training(torch.optim.RAdam, warm=True),
     "changes scheduler.": training(torch.optim.SGD, schedule=True),
 }
+
+
+def test_pytorch_never_takes_the_stand_in_for_unknown_state_for_a_tensor():
+    """Its C++ would read the stand-in's memory as a tensor's, and crash."""
+    unknown = Unknown("self.h", torch.ones(2))
+    with pytest.raises(TypeError, match="must be Tensor"):
+        torch.relu(unknown)
+    with pytest.raises(Observed):
+        explorer.trace(lambda x: torch.add(x, unknown), INPUTS[0])
 
 
 @pytest.mark.parametrize("attribute", REFUSED)

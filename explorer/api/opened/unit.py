@@ -99,7 +99,7 @@ class MlirUnit(Unit):
         calls.require_equal_sizes(self.recording.graph, values)
         return BoundCall(values, {}, function)
 
-    def result(self, outputs: Sequence[Buffer], sizes: Sizes, targets: object) -> Any:
+    def result(self, outputs: Sequence[Buffer], sizes: Sizes, *others: Any, **named: Any) -> Any:
         tensors = tuple(output.to_host() for output in outputs)
         return tensors[0] if len(tensors) == 1 else tensors
 

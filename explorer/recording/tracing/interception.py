@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode, redispatch_function
 
+from explorer.graph import swap_leaves
 from explorer.recording import torch_private
 from explorer.recording.ops import interpolate, rewrites
 from explorer.recording.ops.tensor import LazyTensor
@@ -45,7 +45,7 @@ class Interception(TorchFunctionMode):
             self._tracer.depends_on_layout = True
         touches_data = name in _DIRECT_READS or getattr(function, "__self__", None) is _DATA
         for_autograd = not touches_data and (torch.is_grad_enabled() or name in _AUTOGRAD_ACCESS)
-        args, kwargs = _swap(lambda x: self._stand_in(x, for_autograd), (args, kwargs or {}))
+        args, kwargs = swap_leaves(lambda x: self._stand_in(x, for_autograd), (args, kwargs or {}))
         if getattr(function, "__self__", None) is _GRADIENT:
             self._tracer.gradient_uses.setdefault(id(args[0]), (args[0], name, args[0].grad))
         if isinstance(function, torch_private.HigherOrderOperator) and name != _TRANSFORMED:
@@ -76,10 +76,12 @@ class Interception(TorchFunctionMode):
             return self._call(function, args, kwargs)
         except (RuntimeError, TypeError) as error:
             if refusals.NO_MEMORY.search(str(error)):  # C++ code reads counts straight from memory
-                return function(*_swap(self._real_counts, args), **_swap(self._real_counts, kwargs))
-            if self._tracer.symbols and any(word in str(error) for word in _SYMBOLS_REFUSED):
-                return function(*_swap(_with_fixed_size, args), **_swap(_with_fixed_size, kwargs))
-            raise
+                args, kwargs = swap_leaves(self._real_counts, (args, kwargs))
+            elif self._tracer.symbols and any(word in str(error) for word in _SYMBOLS_REFUSED):
+                args, kwargs = swap_leaves(_with_fixed_size, (args, kwargs))
+            else:
+                raise
+            return function(*args, **kwargs)
 
     def _stand_in(self, thing: Any, for_autograd: bool) -> Any:
         if isinstance(thing, torch.Generator):
@@ -109,14 +111,6 @@ def _narrowed(function: Any, *args: Any, **kwargs: Any) -> Any:
     """Casts the result as autocast would, for an op whose eager kernel ends in a matmul."""
     y = function(*args, **kwargs)
     return y.to(torch.get_autocast_dtype("cpu")) if y.dtype == torch.float32 else y
-
-
-def _swap(function: Callable[[Any], Any], nest: Any) -> Any:
-    if type(nest) in (tuple, list):
-        return type(nest)([_swap(function, item) for item in nest])
-    if type(nest) is dict:
-        return {key: _swap(function, item) for key, item in nest.items()}
-    return function(nest)
 
 
 def _with_fixed_size(thing: Any) -> Any:

@@ -6,6 +6,11 @@ from typing import Any, NoReturn
 
 import torch
 
+from explorer.recording.tracing.call import active_tracer
+
+# PyTorch's C++ believes `__class__`, and would read a stand-in's memory as one of these.
+_NATIVE = torch.Tensor, torch.Generator, torch.UntypedStorage
+
 
 class Observed(BaseException):
     """An `Unknown` was inspected. As a BaseException, it passes the model's own handlers."""
@@ -22,7 +27,9 @@ class Unknown:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return type(self._value)
+        if not issubclass(type(self._value), _NATIVE):
+            return type(self._value)
+        return self._observe() if active_tracer() else Unknown
 
     def __getattr__(self, name: str) -> Any:
         if name not in ("appendleft", "extend", "add", "update", "clear"):

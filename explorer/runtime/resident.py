@@ -1,0 +1,89 @@
+"""Results that stay on a GPU, because the caller only passes them back, as it does a KV cache."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from explorer.graph import swap_leaves
+from explorer.recording import torch_private
+from explorer.recording.geometry import Geometry
+from explorer.runtime.buffers import Buffer
+
+_T: Any = torch.Tensor
+_PROPERTIES = (
+    *("shape", "dtype", "device", "ndim", "layout", "requires_grad", "grad"),
+    *("is_cpu", "is_meta", "is_nested", "is_quantized", "is_leaf"),
+)
+_METADATA = {
+    *(_T.size, _T.dim, _T.numel, _T.__len__, _T.is_contiguous, _T.is_floating_point),
+    *(_T.stride, _T.storage_offset, _T.is_conj, _T.is_neg),
+    *(getattr(_T, name).__get__ for name in _PROPERTIES),
+}
+
+
+class ResidentTensor(torch.Tensor):
+    """Acts as a CPU tensor, and downloads its values when something first uses them."""
+
+    buffer: Buffer | None  # until then
+
+    def __new__(cls, buffer: Buffer) -> ResidentTensor:
+        geometry = Geometry.contiguous(buffer.type)
+        self = torch_private.make_wrapper(cls, geometry, torch.device("cpu"))
+        self.buffer = buffer
+        return torch_private.without_data_pointer(self)
+
+    @functools.cached_property
+    def on_host(self) -> torch.Tensor:
+        assert self.buffer
+        with torch_private.plain_eager():
+            values = self.buffer.copy()
+        self.buffer = None  # the caller may now write to the values
+        return values
+
+    @classmethod
+    def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in _METADATA and args and type(args[0]) is cls and args[0].buffer:
+            with torch_private.without_torch_function():
+                return function(*args, **kwargs or {})
+        return cls.__torch_dispatch__(function, _, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, function: Any, _: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        args, kwargs = swap_leaves(lambda x: x.on_host if type(x) is cls else x, (args, kwargs))
+        return function(*args, **kwargs or {})
+
+
+def device_buffer(tensor: Any) -> Buffer | None:
+    """Returns the buffer of a result that is still on its device."""
+    return tensor.buffer if type(tensor) is ResidentTensor else None
+
+
+class FedBackResults:
+    """Learns which results of a program come back as arguments, and leaves those on the device."""
+
+    def __init__(self) -> None:
+        self._positions: set[int] = set()
+        self._latest: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+
+    def note_arguments(self, arguments: Sequence[Any]) -> None:
+        given = set(map(id, arguments))
+        self._positions.update(n for n, x in list(self._latest.items()) if id(x) in given)
+
+    def converter(self, outputs: Sequence[Buffer]) -> Callable[[Buffer], torch.Tensor]:
+        """Returns a function that makes the caller's tensor of one of a call's outputs."""
+        positions = {buffer: n for n, buffer in enumerate(outputs)}
+
+        def as_tensor(buffer: Buffer) -> torch.Tensor:
+            if positions[buffer] in self._positions and buffer.is_only_on_device:
+                return ResidentTensor(buffer)
+            self._latest[positions[buffer]] = result = buffer.copy()
+            return result
+
+        return as_tensor
