@@ -26,6 +26,9 @@ from explorer.runtime.drivers import session
 
 _IDLE_SECONDS = 0.05
 _TIDY_SECONDS = 1.0  # between looks, while idle, for objects to free and for a driver that died
+# Two of IREE's threads spin inside lavapipe even during a run. With few cores, more workers win a
+# larger share from them. A lower priority would starve them on a busy machine, and stall the run.
+_FEWEST_DRIVER_THREADS = 8
 
 
 @dataclass(eq=False)
@@ -48,6 +51,9 @@ class RemoteSession(Worker):
         """A driver that `spins` while it waits, as lavapipe does, is stopped between uses."""
         self._spins, self._driver = spins, address[0].replace("vulkan", "Vulkan")
         self._released: collections.deque[int] = collections.deque()
+        if spins:
+            threads = max(os.cpu_count() or 1, _FEWEST_DRIVER_THREADS)
+            environment = {"LP_NUM_THREADS": str(threads), **environment}
         try:
             super().__init__(session.__file__, environment, stderr=None)
         except OSError as error:
