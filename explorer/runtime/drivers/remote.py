@@ -9,7 +9,9 @@ from __future__ import annotations
 import collections
 import contextlib
 import os
+import platform
 import queue
+import sys
 import weakref
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
@@ -19,16 +21,15 @@ from typing import Any
 
 import psutil
 
+from explorer.compiler.process import tool
 from explorer.errors import DeviceError
 from explorer.processes.child import ChildFailed
 from explorer.processes.worker import Request, Worker
-from explorer.runtime.drivers import session
+from explorer.runtime.drivers import prebuilt, session, sleeping_wait
 
 _IDLE_SECONDS = 0.05
 _TIDY_SECONDS = 1.0  # between looks, while idle, for objects to free and for a driver that died
-# Two of IREE's threads spin inside lavapipe even during a run. With few cores, more workers win a
-# larger share from them. A lower priority would starve them on a busy machine, and stall the run.
-_FEWEST_DRIVER_THREADS = 8
+_CAN_SLEEP = (sys.platform, platform.machine()) == ("linux", "x86_64")
 
 
 @dataclass(eq=False)
@@ -48,17 +49,18 @@ class RemoteSession(Worker):
     def __init__(
         self, address: Sequence[str], environment: Mapping[str, str], spins: bool = False
     ) -> None:
-        """A driver that `spins` while it waits, as lavapipe does, is stopped between uses."""
+        """A driver that `spins` while it waits, as lavapipe does, is stopped between uses, and
+        is made to sleep during them."""
         self._spins, self._driver = spins, address[0].replace("vulkan", "Vulkan")
         self._released: collections.deque[int] = collections.deque()
-        if spins:
-            threads = max(os.cpu_count() or 1, _FEWEST_DRIVER_THREADS)
-            environment = {"LP_NUM_THREADS": str(threads), **environment}
         try:
-            super().__init__(session.__file__, environment, stderr=None)
+            super().__init__([session.__file__, sleeping_wait.__file__], environment, stderr=None)
         except OSError as error:
             raise DeviceError(f"The {self._driver} driver could not be started: {error}.") from None
         try:
+            if spins and _CAN_SLEEP:
+                code = prebuilt.binary("sleeping_wait", sleeping_wait.SOURCE.read_text("utf-8"))
+                self._ask("make_waits_sleep", code, tool("iree-lld"))
             self.hal = self._ask("open", *address)
         except BaseException:
             self.close()
@@ -112,6 +114,8 @@ class RemoteSession(Worker):
 
     def _exchange(self, function: str, arguments: Sequence[Any]) -> Any:
         """Proxies are made on this thread, so even the results of an interrupted call are freed."""
+        if hasattr(sleeping_wait, function):
+            return super()._exchange(function, arguments)
         released = [self._released.popleft() for _ in range(len(self._released))]
         message = function, _by_number(arguments), released
         return self._with_proxies(super()._exchange("serve", message))

@@ -7,15 +7,10 @@ kernel runs on the worker's own thread, and can set it back.
 from __future__ import annotations
 
 import platform
-import sys
-import zlib
-from dataclasses import replace
-from pathlib import Path
 
-from explorer.compiler.compilation import compile_mlir
+from explorer.runtime.drivers import prebuilt
 from explorer.runtime.drivers.remote import RemoteSession
 from explorer.runtime.drivers.session import Session
-from explorer.target import cpu
 
 _RESET_X86 = """%one = llvm.mlir.constant(1 : i32) : i32
         %defaults = llvm.mlir.constant(0x1F80 : i32) : i32
@@ -84,24 +79,14 @@ module @keep_subnormals {
   }
 }
 """
+SOURCE = _MODULE.replace(
+    "RESET", _RESET_X86 if platform.machine() in ("x86_64", "AMD64") else _RESET
+)
 
 
 def module() -> bytes:
-    """Returns a module that resets the workers as it is loaded. One for x86-64 is shipped, so that
-    a saved program needs no compile. To rebuild that, run this file."""
-    source, path = _source_and_path()
-    if path.is_file():
-        return path.read_bytes()
-    generic = tuple(flag.replace("=host", "=generic") for flag in cpu.TARGET.flags)
-    return compile_mlir(source, replace(cpu.TARGET, flags=generic), optimize=False).code
-
-
-def _source_and_path() -> tuple[str, Path]:
-    """Returns the MLIR and its binary's path, whose name has a checksum of that MLIR."""
-    machine = platform.machine()
-    source = _MODULE.replace("RESET", _RESET_X86 if machine in ("x86_64", "AMD64") else _RESET)
-    name = f"subnormals-{sys.platform}-{machine}-{zlib.crc32(source.encode()):08x}.vmfb"
-    return source, Path(__file__).with_name(name)
+    """Returns a module that resets the workers as it is loaded."""
+    return prebuilt.binary("subnormals", SOURCE)
 
 
 def keep(session: Session | RemoteSession) -> None:
@@ -109,7 +94,3 @@ def keep(session: Session | RemoteSession) -> None:
     loaded = session.register(context, module())
     if session.invoke(context, session.lookup(loaded, "has_failed"), []) != [0]:
         raise RuntimeError("some of them did not answer")
-
-
-if __name__ == "__main__":
-    _source_and_path()[1].write_bytes(module())
