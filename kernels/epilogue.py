@@ -126,11 +126,15 @@ class Output(NamedTuple):
 
     def store(self, first: Any, end: Any, column: Any, tile: Any, group: Any = 0) -> None:
         """Stores the rows of a 2-d tile, from the row `first` up to `end` at most."""
-        rows = indexable(tile)
-        if is_gpu() or len(tile) == 1:
-            for r, values in enumerate(tile):
-                if first + r < end:
-                    self.store_row(first + r, column, values, group)
-        else:
+        if not is_gpu() and len(tile) > 1:
+            rows = indexable(tile)
             for r in range(min(end - first, len(tile))):
                 self.store_row(first + r, column, rows(r), group)
+            return
+        # A loop that rotates the tile keeps it in registers, and compiles a quarter of the stores.
+        size, end = kl.ceil_div(len(tile), 4), min(end, first + len(tile))
+        for top in range(first, end, size):
+            for r, values in enumerate(tile[:size]):
+                if r == 0 or top + r < end:
+                    self.store_row(top + r, column, values, group)
+            tile = kl.stack([*list(tile)[size:], *list(tile)[:size]])
