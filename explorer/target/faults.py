@@ -47,6 +47,7 @@ class Fault(enum.Enum):
     RANGE_REDUCTION = IREE, "The sine of 10,000 is off by 1e-4."
     POWER_SPECIAL_CASES = IREE, "pow is exp(y log x), with no negative bases and no exact results."
     UNREAD_ROWS = IREE, "A convolution with one window fails on rows that the window does not read."
+    FORGOTTEN_SLABS = IREE, "A queue's pool loses track of memory that is freed, and takes more."
     BF16_ROUND_TRIP = IREE, "A cast to bf16 and back is folded, so nothing is rounded."
 
     WIDENED_OPERANDS = SPIRV, "A widening fused into a matmul is unrolled, and is slow to compile."

@@ -60,7 +60,7 @@ def repaired(job: Job) -> tuple[Job, Dumps | None]:
         with (module := IREE.parse(configured.decode())).context:
             if not scalars.unvectorize(module):
                 raise
-        resumed = replace(job, module=_printed(module), first=scalars.PHASE)
+        resumed = replace(job, module=printed(module), first=scalars.PHASE)
         output, _ = driver.run(resumed, driver.PHASES, PHASE)
     return replace(job, module=with_repairs(output.decode(), job.target), first=PHASE), dumps
 
@@ -75,7 +75,7 @@ def with_repairs(mlir: str, target: Target) -> MlirModule:
                 is_affected = fault not in _OF_GENERATED_CODE or "_dispatch_" in kernel.name
                 if target.gpu and fault in target.faults and is_affected:
                     repair(kernel, target.gpu)
-    return _printed(module)
+    return printed(module)
 
 
 def _avoid_fmaxf(module: Any) -> None:
@@ -85,6 +85,6 @@ def _avoid_fmaxf(module: Any) -> None:
             kernels.replace(op, new)
 
 
-def _printed(module: Any) -> MlirModule:
+def printed(module: Any) -> MlirModule:
     module.operation.verify()
     return MlirModule(module.operation.get_asm(enable_debug_info=True, assume_verified=True))

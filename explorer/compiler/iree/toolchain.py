@@ -5,10 +5,19 @@ from __future__ import annotations
 import re
 import shlex
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from explorer.compiler import process
-from explorer.compiler.iree import driver, flags, pass_dumps, repairs, reproducers, schedules
+from explorer.compiler.iree import (
+    allocations,
+    driver,
+    flags,
+    pass_dumps,
+    repairs,
+    reproducers,
+    schedules,
+)
 from explorer.compiler.mlir_tools import MlirModule
 from explorer.compiler.passes import Pass
 from explorer.compiler.toolchain import (
@@ -24,7 +33,7 @@ from explorer.compiler.toolchain import (
 )
 from explorer.errors import CompileError
 from explorer.lowering.schedules.schedule import Placed
-from explorer.target import Target
+from explorer.target import Fault, Target
 
 _LAYOUT = re.compile(r"#hal\.pipeline\.layout<(?:constants = (\d+), )?bindings = \[([^\]]*)\]")
 _ALL_PHASES = (
@@ -102,6 +111,7 @@ class Iree(Toolchain):
 
     def identity(self, job: Job) -> Sequence[str]:
         faults = [x.name + repairs.REVISION for x in repairs.faults_of(job.target)]
+        faults += [x.name for x in job.target.faults & {Fault.FORGOTTEN_SLABS}]
         faults += map(str, job.target.gpu.float_controls) if job.target.gpu else ()
         return process.iree_version(), job.target.host, *driver.flags_of(job), *faults
 
@@ -122,13 +132,19 @@ class Iree(Toolchain):
 
     def _compiled(self, job: Job) -> tuple[bytes, Dumps | None]:
         """Compiles, with any repairs. Phase dumps cost little, so every compile makes them."""
-        if not (repairs.faults_of(job.target) and repairs.PHASE in self._after(job)):
+        phases = self._after(job)
+        if repairs.faults_of(job.target) and repairs.PHASE in phases:
+            rest, files = repairs.repaired(job)
+        elif Fault.FORGOTTEN_SLABS in job.target.faults and allocations.PHASE in phases:
+            output, files = driver.run(job, driver.PHASES, allocations.PHASE)
+            module = allocations.from_allocator(output.decode())
+            rest = replace(job, module=module, first=allocations.PHASE)
+        else:
             binary, files = driver.run(job, driver.PHASES)
             return binary, files and self._by_phase(job, files)
-        rest, files = repairs.repaired(job)
         binary, later = self._compiled(rest)
-        kernels = {rest.first: rest.module.text.encode()}
-        return binary, files and later and {**self._by_phase(job, files), **kernels, **later}
+        edited = {rest.first: rest.module.text.encode()}
+        return binary, files and later and {**self._by_phase(job, files), **edited, **later}
 
     def machine_code(self, job: Job) -> Dumps | None:
         """Dumps the kernels' code on demand, since IREE generates it twice to dump assembly."""
