@@ -128,9 +128,10 @@ def packed_gemm(
 
 def _tiled_reference(
     x: Any, weights: Any, extras: Any, *, transposed: tuple[bool, bool], window: Window,
-    groups: int, epilogue: Sequence[Step],
+    groups: int, mirrored: bool, epilogue: Sequence[Step],
 ) -> Any:  # fmt: skip
     if window.size:
+        weights = weights.flip(list(range(2, x.dim()))).transpose(0, 1) if mirrored else weights
         return in_eager(window.convolve(x, weights.float(), groups), extras, epilogue)
     a, b = (each.mT if flag else each for each, flag in zip((x, weights), transposed, strict=True))
     return in_eager(a @ b.float(), extras, epilogue)
@@ -141,15 +142,17 @@ def tiled_gemm(
     x: kl.Tensor, weights: kl.Tensor, extras: Sequence[kl.Tensor], out: kl.Tensor,
     MR: int = 6, NR: int = 16, KC: int = 256, lanes: int = 8, block: int = 64,
     workgroups: int = 32, transposed: tuple[bool, bool] = (False, False),
-    window: Window = MATMUL, groups: int = 1, epilogue: Sequence[Step] = (),
+    window: Window = MATMUL, groups: int = 1, mirrored: bool = False,
+    epilogue: Sequence[Step] = (),
 ) -> None:  # fmt: skip
     """For a CPU, and weights that change from call to call. It takes two matrices or two batches
     of them, each of which may be `transposed`; or an image, and filters in PyTorch's layout.
+    Those are `mirrored` for the gradient of an input: flipped, with channels and filters swapped.
 
     A task copies KC channels of a panel to the stack, runs a block of row tiles through them, and
     goes on to the next KC. The sums wait in the result meanwhile.
     """
-    taps, is_transposed = window.taps, transposed[1] or bool(window.size)
+    taps, is_transposed = window.taps, transposed[1] or (bool(window.size) and not mirrored)
     if window.size:
         matrices = weights.view(groups, len(weights) // groups, -1)
         convolved = gemm_rows(x, window)
@@ -157,13 +160,17 @@ def tiled_gemm(
         matrices = weights.view(-1, *weights.shape[-2:])
     sets, columns = len(matrices), matrices.shape[1 if is_transposed else 2]
     channels = matrices.shape[2 if is_transposed else 1] // taps
+    if mirrored:
+        channels, columns = weights.shape[:2]
     output = Output(out.view(-1, groups, columns), extras, epilogue)
     rows, panels = len(output.tensor) * groups // sets, kl.ceil_div(columns, NR)
     blocks, block = _row_blocks(rows, MR, block)
-    panel = kl.local((kl.ceil_div(KC * taps, lanes) * lanes, NR))
+    side = math.gcd(NR, lanes)  # of the squares that are transposed in registers
+    panel = kl.local((kl.ceil_div(KC * taps, lanes) * lanes + lanes, NR))
 
     def weights_at(tap: Any, channel: Any) -> Any:
-        return kl.load(panel, (channel * taps + tap, 0), (1, NR), ragged=False)
+        row = channel * taps + (taps - 1 - tap if mirrored else tap)
+        return kl.load(panel, (row, 0), (1, NR), ragged=False)
 
     for task in parallel_for(sets * blocks * panels):
         column, top = task % panels * NR, task // panels % blocks * block * MR
@@ -178,7 +185,11 @@ def tiled_gemm(
             count = min(channels - channel, KC)
             if is_transposed:
                 at = column, channel * taps
-                copy_transposed(panel, matrices[own], at, (NR, count * taps), math.gcd(NR, lanes))
+                copy_transposed(panel, matrices[own], at, (NR, count * taps), side)
+            elif taps > 1:
+                for k in range(count):
+                    filters = weights.view(channels, columns, taps)[channel + k]
+                    copy_transposed(panel[k * taps :], filters, (column, 0), (NR, taps), side)
             else:
                 for k in range(count):
                     kl.store(panel, (k, 0), kl.load(matrices, (own, channel + k, column), NR))

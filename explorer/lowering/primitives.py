@@ -150,12 +150,6 @@ def _in_window(stride: Sequence[int], dilation: Sequence[int]) -> str:
     return f"n, c, h * {stride[0]} + i * {dilation[0]}, w * {stride[1]} + j * {dilation[1]}"
 
 
-def _im2col(call: BuiltinCall) -> str:
-    """Maps [n, c, y, x] to [c, i, j, n, h, w]. A gather would recompute each address."""
-    loops = "c, i, j, n, h, w"
-    return call.generic({"x": (call.tensors[0], _in_window(*call.args[1:]))}, loops, loops)
-
-
 def _depthwise(call: BuiltinCall) -> str:
     """Convolves [n, c, y, x] with [c, m, i, j] to [n, c, m, h, w]. Linalg's own op is NHWC, and for
     SPIR-V IREE then has one thread zero an element while another adds to it."""
@@ -272,7 +266,6 @@ REDUCE = Primitive("explorer.reduce", _reduce)
 SCAN = Primitive("iree_linalg_ext.scan", _scan, results=2)
 SEARCH = Primitive("explorer.search", _search)
 GATHER_ROWS = Primitive("explorer.gather_rows", _gather_rows)
-IM2COL = Primitive("explorer.patches", _im2col)
 DEPTHWISE = Primitive("explorer.depthwise", _depthwise)
 INTEGER_MATMUL = Primitive("explorer.integer_product", _integer_matmul)
 SCATTER_ROWS = Primitive("iree_linalg_ext.scatter", _scatter_rows)

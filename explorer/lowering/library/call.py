@@ -16,8 +16,10 @@ from explorer.language.frontend.specialization import MAX_DYNAMIC_SIZE, speciali
 from explorer.language.kernel import Kernel
 from explorer.lowering.launches import KernelLaunch
 from explorer.lowering.operands import Operands
-from explorer.lowering.passes.rewriter import Rewriter, aten, typical
+from explorer.lowering.passes.rewriter import Results, Rewriter, aten, typical
 from explorer.target import Target
+
+_BACKWARD = aten.convolution_backward.default
 
 
 @dataclass(frozen=True)
@@ -96,13 +98,15 @@ class Chooser(Rewriter):
 
     @functools.cached_property
     def largest_convolution(self) -> int:
-        """The multiply-adds of the graph's largest convolution."""
-        ops = (op for op in self.graph.ops if op.target is aten.convolution.default)
-        counts = (op.results[0].type.numel * math.prod(op.args[1].type.shape[1:]) for op in ops)
+        """The multiply-adds of the graph's largest convolution, forward or backward."""
+        ops = self.graph.ops
+        pairs = [(x.results[0], x.args[1]) for x in ops if x.target is aten.convolution.default]
+        pairs += [(x.args[0], x.args[2]) for x in ops if x.target is _BACKWARD]
+        counts = (y.type.numel * math.prod(weight.type.shape[1:]) for y, weight in pairs)
         return max(map(typical, counts), default=0)
 
-    def run(self, rewrite: Callable[[Op], Value | None]) -> Graph:
-        def if_supported(op: Op) -> Value | None:
+    def run(self, rewrite: Callable[[Op], Value | Results | None]) -> Graph:
+        def if_supported(op: Op) -> Value | Results | None:
             dtypes = {x.type.dtype for x in (*op.operands, *op.results)}
             return rewrite(op) if dtypes <= self.target.dtypes else None
 

@@ -6,12 +6,15 @@ after a convolution down the graph, until it meets the one before the next and b
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 import torch
 
 from explorer.graph import Graph, Op, Value, is_symbolic, leaves
+from explorer.kernels.concatenate import concatenate
 from explorer.kernels.window import Window
+from explorer.lowering.library import tiles
 from explorer.lowering.library.call import Chooser
 from explorer.lowering.library.convolutions import WIDEST_PIXEL, channelwise
 from explorer.lowering.passes.rewriter import Rewriter, arguments, aten, permutation
@@ -20,6 +23,7 @@ from explorer.recording.shapes.schemas import per_axis
 from explorer.target import Target
 
 _POOLS = (aten.max_pool2d_with_indices.default, aten.max_pool2d.default, aten.avg_pool2d.default)
+_MOST_PARTS = 5  # which leaves bindings for an epilogue
 _ALSO_POINTWISE = (aten.hardswish.default, aten.hardsigmoid.default, aten._to_copy.default)
 
 
@@ -41,7 +45,8 @@ def channels_last(graph: Graph, target: Target) -> Graph:
             y = _pointwise(new, op)
         elif op.target is aten.cat.default and len({x.type.dtype for x in op.operands}) == 1:
             dim = [0, rank - 1, *range(1, rank - 1)][arguments(op)["dim"]]
-            y = new.cat([new.channels_last(x) for x in op.operands], dim)
+            parts = tuple(new.channels_last(x) for x in op.operands)
+            y = (dim == rank - 1 and _joined(new, parts)) or new.cat(parts, dim)
         else:
             y = _pool(new, op) if op.target in _POOLS else None
         return y and new.channels_first(y)
@@ -61,6 +66,25 @@ def _pointwise(new: Rewriter, op: Op) -> Value | None:
     twin = op.with_operands(moved)
     type = op.results[0].type._replace(shape=(batch, *image, channels))
     return new.add(replace(twin, results=(Value(type),)))
+
+
+def _joined(new: Chooser, parts: tuple[Value, ...]) -> Value | None:
+    """IREE joins only along the first axis, so it would transpose each part there and back."""
+    (*image, _), widths = parts[0].type.shape, [x.type.shape[-1] for x in parts]
+    if any(map(is_symbolic, widths)) or parts[0].type.dtype != torch.float32:
+        return None
+    width = math.gcd(*widths, tiles.vector_width(new.target))
+    if width < min(4, tiles.vector_width(new.target)):
+        return None
+
+    def join(parts: tuple[Value, ...]) -> Value:
+        shape = *image, sum(x.type.shape[-1] for x in parts)
+        launch = tiles.launch(new.target, math.prod(image), 4 * shape[-1] // width, (8, 8))
+        return new.call("concatenate", concatenate, (parts, ()), shape, (0, 0), W=width, **launch)
+
+    while len(parts) > _MOST_PARTS:  # joins that begin alike, as a dense block's do, share these
+        parts = join(parts[:_MOST_PARTS]), *parts[_MOST_PARTS:]
+    return join(parts)
 
 
 def _pool(new: Chooser, op: Op) -> Value | None:

@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from explorer.graph import Graph, Op, Value
-from explorer.lowering.library import attention, convolutions, matmuls, norms
+from explorer.lowering.library import attention, convolutions, matmuls, norms, training
 from explorer.lowering.library.call import Chooser
 from explorer.lowering.library.channels_last import channels_last
 from explorer.lowering.library.epilogues import fuse_epilogues
 from explorer.lowering.passes.pipeline import GraphPass
+from explorer.lowering.passes.rewriter import Results
 from explorer.target import Target
 
-Choice = Callable[[Chooser, Op], Value | None]
+Choice = Callable[[Chooser, Op], Value | Results | None]
 
 _LIVE = matmuls.with_live_weights, convolutions.with_live_weights
 CHOICES: dict[str, tuple[Choice, ...]] = {
@@ -24,6 +25,8 @@ CHOICES: dict[str, tuple[Choice, ...]] = {
     "pack-weights": (matmuls.with_packed_weights, convolutions.with_packed_weights),
     "row-products": (matmuls.with_few_rows,),
     "tile-matmuls": _LIVE,
+    "weight-gradients": (training.weight_gradient,),
+    "fuse-batch-norm": (training.batch_norm_forward, training.batch_norm_backward),
 }
 
 
@@ -31,7 +34,7 @@ def _choosing(name: str, choices: tuple[Choice, ...], on_segments: bool = False)
     def apply(graph: Graph, target: Target) -> Graph:
         new = Chooser(graph, target)
 
-        def rewrite(op: Op) -> Value | None:
+        def rewrite(op: Op) -> Value | Results | None:
             # A dynamic reshape needs its lowering rule, and on a segment those have run.
             if on_segments and not all(x.type.is_static for x in op.operands):
                 return None

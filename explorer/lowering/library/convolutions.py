@@ -14,7 +14,7 @@ from explorer.kernels.window import Window
 from explorer.language import ceil_div
 from explorer.lowering.library import gemms, tiles
 from explorer.lowering.library.call import Chooser
-from explorer.lowering.passes.rewriter import arguments, aten, typical
+from explorer.lowering.passes.rewriter import arguments, aten, permutation, typical
 from explorer.lowering.rules import chunks
 from explorer.recording import torch_private
 from explorer.recording.shapes.schemas import per_axis
@@ -22,7 +22,8 @@ from explorer.recording.shapes.schemas import per_axis
 LARGE_CONVOLUTION = 2**21  # multiply-adds
 WIDEST_PIXEL = 8192  # channels of padding that fit the stack
 # With fewer, Winograd's transforms or its larger filters cost more than the multiplications saved.
-WINOGRAD_CHANNELS, WINOGRAD_PATCHES = 48, 36
+WINOGRAD_CHANNELS = 48  # the harmonic mean of the input's and the result's
+WINOGRAD_PATCHES = 36
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -86,7 +87,8 @@ def by_winograd(new: Chooser, op: Op) -> Value | None:
         return None
     if found.groups > 1 or found.window != Window((3, 3), (1, 1), found.window.padding, (1, 1)):
         return None
-    if min(found.weight.type.shape[:2]) < WINOGRAD_CHANNELS:
+    filters, channels, *_ = found.weight.type.shape
+    if 2 * filters * channels < WINOGRAD_CHANNELS * (filters + channels):
         return None
     return (
         _in_f32(new, op, found, _winograd) if typical(_patches(found)) >= WINOGRAD_PATCHES else None
@@ -100,9 +102,19 @@ def _packed(new: Chooser, x: Value, found: Convolution) -> Value:
 
 
 def _tiled(new: Chooser, x: Value, found: Convolution) -> Value:
-    channels = found.weight.type.shape[1]
-    y = gemms.tiled(new, x, found.weight, found.shape, channels, found.window, found.groups)
+    window, groups, shape = found.window, found.groups, found.shape
+    mirrored = _mirrored(new, found.weight) if groups == 1 else None
+    weight, channels = mirrored or found.weight, found.weight.type.shape[1]
+    y = gemms.tiled(new, x, weight, shape, channels, window, groups, mirrored=bool(mirrored))
     return y or _packed(new, x, found)
+
+
+def _mirrored(new: Chooser, weight: Value) -> Value | None:
+    """Returns the weights that were flipped and transposed to give these, as for a gradient."""
+    axes, swap = tuple(range(2, len(weight.type.shape))), new.maker(weight)
+    flip = new.maker(swap.args[0]) if swap and permutation(swap) == (1, 0, *axes) else None
+    is_flip = flip and flip.target is aten.flip.default and tuple(flip.args[1]) == axes
+    return flip.args[0] if flip and is_flip else None
 
 
 def _depthwise(new: Chooser, x: Value, found: Convolution) -> Value:

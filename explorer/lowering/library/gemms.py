@@ -64,7 +64,7 @@ def tiled(
     rows = math.prod(shape[:-1] if window.size or sets == 1 else shape[-2:-1])
     tile = tiles.cpu_tile(typical(rows), columns, registers)
     room = tiles.STACK_BYTES // 4 - (x.type.shape[-1] if any(window.padding) else 0)
-    if (most := (room // tile.columns - registers.lanes) // window.taps) < 1:
+    if (most := (room // tile.columns - 2 * registers.lanes) // window.taps) < 1:
         return None
     step = registers.lanes if most >= registers.lanes else 1
     chunks = ceil_div(channels, most // step * step)

@@ -22,6 +22,8 @@ RESHAPES = {
     *(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.alias.default),
 }
 
+Results = tuple[Value | None, ...]  # replacements for an op's results; None keeps one
+
 
 def arguments(op: Op) -> dict[str, Any]:
     """Returns the op's arguments by name, with defaults filled in."""
@@ -60,16 +62,16 @@ class Rewriter:
         self._makers = graph.producers()
         self._made: dict[Any, Value] = {}
 
-    def run(self, rewrite: Callable[[Op], Value | None]) -> Graph:
-        """Calls `rewrite` on each op, and replaces the op's first result with the value that it
-        returns, if any. Constant ops are left for `fold-constants`. Returns the original graph if
-        nothing was replaced."""
+    def run(self, rewrite: Callable[[Op], Value | Results | None]) -> Graph:
+        """Calls `rewrite` on each op, and replaces the op's results with the values that it
+        returns, if any; a single value is for the first. Constant ops are left for
+        `fold-constants`. Returns the original graph if nothing was replaced."""
         is_changed = False
         for op in self.graph.ops:
             self.origins = (op,)
             is_open = op.is_rewritable and _is_nonempty(op) and not self.is_constant(op.results[0])
-            if is_open and (value := rewrite(op)) is not None:
-                self._define(op.results[0], value)
+            if is_open and (values := rewrite(op)) is not None:
+                self._replace(op, values if isinstance(values, tuple) else (values,))
                 is_changed = True
             else:
                 self.ops.append(op)
@@ -148,12 +150,12 @@ class Rewriter:
         shape = (length if d == dim else n for d, n in enumerate(x.type.shape))
         return self.emit(aten.slice.Tensor, x, dim, start, start + length, shape=shape)
 
-    def pad(self, x: Value, *shape: int) -> Value:
+    def pad(self, x: Value, *shape: Dim) -> Value:
         """Pads the end of each dimension with zeros, up to this shape."""
         if shape == x.type.shape:
             return x
         more = [n - have for n, have in zip(shape, x.type.shape, strict=True)]
-        amounts = tuple(n for after in reversed(more) for n in (0, after))
+        amounts = tuple(int(n) for after in reversed(more) for n in (0, after))
         return self.emit(aten.constant_pad_nd.default, x, amounts, shape=shape)
 
     def cat(self, parts: Sequence[Value], dim: int) -> Value:
@@ -170,6 +172,16 @@ class Rewriter:
         """Emits an elementwise op whose other operands broadcast to the shape of `x`."""
         return self.emit(target, x, *others, shape=x.type.shape)
 
+    def _replace(self, op: Op, values: Results) -> None:
+        """Keeps the op for the results that are not replaced, unless nothing uses those."""
+        pairs = enumerate(zip(op.results, values, strict=False))
+        replaced = {old: new for n, (old, new) in pairs if new is not None and n not in op.absent}
+        for result, value in replaced.items():
+            self._define(result, value)
+        if any(self.users[x] for x in op.results if x not in replaced):
+            left = (Value(x.type) if x in replaced else x for x in op.results)
+            self.ops.append(replace(op, results=tuple(left)))
+
     def _define(self, result: Value, value: Value) -> None:
         """Makes `result` hold the value, by cloning its producer, which is pruned if unused."""
         value = self.reshape(value, *result.type.shape)
@@ -181,7 +193,8 @@ class Rewriter:
 
 def _is_nonempty(op: Op) -> bool:
     """Returns whether the op has results and no empty tensor. Lowering has rules for those."""
-    return bool(op.results) and not any(0 in x.type.shape for x in (*op.operands, op.results[0]))
+    first = [x for n, x in enumerate(op.results) if n not in op.absent][:1]
+    return bool(first) and not any(0 in x.type.shape for x in (*op.operands, *first))
 
 
 def constant_values(graph: Graph) -> set[Value]:

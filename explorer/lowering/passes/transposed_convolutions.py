@@ -7,14 +7,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
-from operator import add, lt, sub
+from operator import add, sub
 
 import torch
 
 from explorer.graph import Dim, Graph, Op, Value, leaves
 from explorer.language import ceil_div
 from explorer.lowering.library import convolutions
+from explorer.lowering.library.call import Chooser
 from explorer.lowering.passes.pipeline import GraphPass
 from explorer.lowering.passes.rewriter import Rewriter, arguments, aten, typical
 from explorer.recording.shapes.schemas import per_axis
@@ -23,7 +23,8 @@ from explorer.target import Target
 
 def _split_transposed(graph: Graph, target: Target) -> Graph:
     """Also splits the gradient of a convolution's input, which is a transposed convolution."""
-    new = Rewriter(graph)
+    new = Chooser(graph, target)
+    has_large = new.largest_convolution >= convolutions.LARGE_CONVOLUTION  # which sets the layout
 
     def rewrite(op: Op) -> Value | None:
         is_gradient = op.target is aten.convolution_backward.default and 0 not in op.absent
@@ -36,17 +37,33 @@ def _split_transposed(graph: Graph, target: Target) -> Graph:
         if not weight.type.is_static or x.type.dtype != torch.float32:
             return None
         work = typical(x.type.numel) * math.prod(weight.type.shape[1:])
-        if work < convolutions.LARGE_CONVOLUTION:
+        if work < convolutions.LARGE_CONVOLUTION and not (is_gradient and has_large):
             return None
-        y = _interleaved(new, op, op.results[0].type.shape)
-        if is_gradient and y is not None:
-            new.ops.append(replace(op, results=(Value(op.results[0].type), *op.results[1:])))
-        elif y is not None and (bias := op.args[2]) is not None:
+        shape = op.results[0].type.shape
+        y = _unstrided(new, op, shape) or _interleaved(new, op, shape)
+        if y is not None and not is_gradient and (bias := op.args[2]) is not None:
             along = new.reshape(bias, *bias.type.shape, *[1] * (len(y.type.shape) - 2))
             y = new.pointwise(aten.add.Tensor, y, along)
         return y
 
-    return new.run(rewrite)
+    return Rewriter.run(new, rewrite)  # on every target
+
+
+def _unstrided(new: Rewriter, op: Op, shape: Sequence[Dim]) -> Value | None:
+    """At stride 1 it is one convolution, whose weights are flipped and transposed."""
+    given, weight = arguments(op), arguments(op)["weight"]
+    size = weight.type.shape[2:]
+    padding = tuple(
+        k - 1 - p for k, p in zip(size, per_axis(given["padding"], len(size)), strict=True)
+    )
+    if {*given["stride"], given["groups"]} != {1} or not all(
+        type(p) is int and p >= 0 for p in padding
+    ):
+        return None
+    axes, ones = tuple(range(2, len(shape))), (1,) * len(size)
+    weight = new.permute(new.pointwise(aten.flip.default, weight, axes), 1, 0, *axes)
+    options = ones, padding, ones, False, (0,) * len(size), 1
+    return new.emit(aten.convolution.default, op.args[0], weight, None, *options, shape=shape)
 
 
 def _interleaved(new: Rewriter, op: Op, shape: Sequence[Dim]) -> Value | None:
@@ -63,7 +80,7 @@ def _interleaved(new: Rewriter, op: Op, shape: Sequence[Dim]) -> Value | None:
     reach = [
         n + p - s * (m - 1) for n, p, s, m in zip(shape[2:], padding, stride, image, strict=True)
     ]
-    if not all(isinstance(n, int) or n.is_Integer for n in reach) or any(map(lt, size, stride)):
+    if not all(isinstance(n, int) or n.is_Integer for n in reach):
         return None
     spans = [ceil_div(max(int(n), k), s) for n, k, s in zip(reach, size, stride, strict=True)]
     counts = [m + span - 1 for m, span in zip(image, spans, strict=True)]
@@ -91,8 +108,11 @@ def _interleaved(new: Rewriter, op: Op, shape: Sequence[Dim]) -> Value | None:
         parts = [
             by_taps(new.narrow(new.narrow(weight, of_taps[d], 0, n), of_phases[d], *phases), d + 1)
             for n, phases in ((taps + 1, (0, longer)), (taps, (longer, stride[d] - longer)))
-            if phases[1]
+            if n and phases[1]
         ]
+        if not taps:  # the stride is longer than the window, so the last phases are zeros
+            lengths = (stride[d] if n == 2 + d else x for n, x in enumerate(parts[0].type.shape))
+            return new.pad(parts[0], *lengths)
         return new.cat(parts, 2 + d) if longer else parts[0]
 
     pairs = [(ceil_div(k, s), s) for k, s in zip(size, stride, strict=True)]

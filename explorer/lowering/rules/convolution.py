@@ -9,14 +9,12 @@ from typing import Any
 import torch
 
 from explorer.lowering.expansion import native, result_types, target_of, torch_shape
-from explorer.lowering.primitives import DEPTHWISE, IM2COL
+from explorer.lowering.primitives import DEPTHWISE
 from explorer.lowering.rules import chunks
-from explorer.lowering.rules.registry import Tensor, aten, fence, positions, rule
+from explorer.lowering.rules.registry import Tensor, aten, positions, rule
 from explorer.lowering.rules.windows import Ints, pad, patches_of
 from explorer.recording.shapes.schemas import per_axis
 from explorer.target import Fault
-
-_LARGE_GRADIENT = 2**23  # multiply-adds
 
 
 @rule(aten.convolution.default)
@@ -122,14 +120,6 @@ def _weight_gradient(
     x: Tensor, gradient: Tensor, shape: Ints, stride: Ints, dilation: Ints, groups: int
 ) -> Tensor:
     """Computes the weight gradient as one GEMM of the gradient with the padded input's im2col."""
-    is_fixed = all(type(size) is int for size in (*x.shape, *gradient.shape))
-    is_large = is_fixed and gradient.numel() * math.prod(shape[1:]) >= _LARGE_GRADIENT
-    if is_large and len(stride) == 2 and groups == 1 and target_of(x).registers:
-        batch, filters, *counts = gradient.shape
-        options = tuple(stride), tuple(dilation)
-        patches = native(IM2COL, fence(x), *options, shape=[*shape[1:], batch, *counts])
-        columns = fence(patches).view(math.prod(shape[1:]), -1).mT
-        return (gradient.transpose(0, 1).reshape(filters, -1) @ columns).reshape(shape)
     columns = _im2col(x, shape[2:], stride, dilation, gradient.shape[2:], groups)
     return (gradient.unflatten(1, (groups, -1)).movedim(0, 2).flatten(2) @ columns).reshape(shape)
 
