@@ -53,6 +53,7 @@ bench: $(ENVIRONMENT)
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/figures.py
 	$(BIN)/python benchmarks/generation.py
+	$(BIN)/python benchmarks/decode_step.py
 	$(BIN)/python benchmarks/steering.py
 	$(BIN)/python benchmarks/own_kernel.py
 	$(BIN)/python benchmarks/memory.py

@@ -40,8 +40,8 @@ def mobilenet_v2() -> Subject:
     return _vision("mobilenet_v2")
 
 
-def squeezenet() -> Subject:
-    return _vision("squeezenet1_1")
+def regnet() -> Subject:
+    return _vision("regnet_x_400mf")
 
 
 def mnasnet() -> Subject:

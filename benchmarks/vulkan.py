@@ -5,7 +5,6 @@ a process of its own, since a driver's threads would take cores from the other.
 """
 
 import contextlib
-import copy
 import ctypes
 import json
 import os
@@ -21,6 +20,7 @@ from typing import Any
 
 import models
 import torch
+from decode_step import decoding, traced
 from measurements import Seconds, warm
 from report import picked, publish, verdict
 
@@ -29,12 +29,11 @@ import explorer
 CNNS = {
     "ResNet-18": models.resnet18,
     "MobileNetV2": models.mobilenet_v2,
-    "SqueezeNet": models.squeezenet,
+    "RegNet": models.regnet,
     "MnasNet": models.mnasnet,
 }
 OTHERS = {"MiniLM": models.minilm, "Llama, a decode step": models.llama}
 HEADER = "Model", "Peer", "Ours / peer", "Ratio", "Target", "First result, ours / peer"
-CACHED_TOKENS = 64
 Side = Callable[[torch.Tensor], torch.Tensor]
 
 
@@ -63,20 +62,6 @@ def in_ncnn(model: Any, x: torch.Tensor) -> Side:
     return run
 
 
-def decoding(model: Any, step: Callable[..., Any]) -> Side:
-    """Each call adds a token to a cache, which starts afresh when it has doubled."""
-    start = model(torch.arange(CACHED_TOKENS)[None]).past_key_values
-    cache = copy.deepcopy(start)
-
-    def decode(token: torch.Tensor) -> torch.Tensor:
-        nonlocal cache
-        if cache.get_seq_length() == 2 * CACHED_TOKENS:
-            cache = copy.deepcopy(start)
-        return step(token, past_key_values=cache).logits
-
-    return decode
-
-
 def measured(name: str, side: str) -> Seconds:
     model, inputs = (CNNS | OTHERS)[name]()
     x, eager, started = inputs(), model, time.perf_counter()
@@ -84,8 +69,7 @@ def measured(name: str, side: str) -> Seconds:
     if side == "ncnn":
         run = in_ncnn(model, x)
     elif "decode" in name:
-        cache = explorer.dynamic(model.inner(x.expand(1, CACHED_TOKENS)).past_key_values, 2)
-        program = explorer.trace(model.inner, x, past_key_values=cache).compile("vulkan", **options)
+        program = traced(model.inner, x).compile("vulkan", **options)
         run, eager = decoding(model.inner, program), decoding(model.inner, model.inner)
     else:
         run = explorer.trace(model, x).compile("vulkan", **options)

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 import explorer
-from explorer.lowering.library import attention, convolutions, matmuls, norms, tiles
+from explorer.lowering.library import attention, convolutions, matmuls, norms, tiles, training
 from explorer.lowering.library.call import LibraryCall
 
 ACTIVATIONS = [
@@ -27,6 +27,7 @@ def every_size_is_large():
         mock.patch.multiple(convolutions, WINOGRAD_CHANNELS=1),
         mock.patch.multiple(matmuls, LARGE_MATRIX=1, WORTH_PACKING=1),
         mock.patch.multiple(matmuls, LARGE_MATMUL=1, LARGE_BATCH=1),
+        mock.patch.multiple(training, _FEWEST_PIXELS=7, _PIXELS_IN_PANEL=11, _WEIGHTS_IN_BLOCK=48),
         mock.patch.multiple(attention, WIDE=1),
         mock.patch.multiple(norms, WIDTHS=range(2, 8193), LARGE=1),
         mock.patch.multiple(tiles, _LEAST_WORK=1, STACK_BYTES=24 * 1024),
@@ -215,6 +216,55 @@ def _rows(draw):
     return Layers(model, inputs, ([1], []), draw.random() < 0.4)
 
 
+def _dense_block(draw):
+    step, count, dim = draw.choice([4, 8, 16]), draw.randint(2, 7), draw.choice([0, 2])
+    widths = [step * draw.randint(1, 3) for _ in range(count)]
+    layers = [nn.Conv2d(3, width, 1) for width in widths]
+    norm, activation = _norm(2, sum(widths)), draw.choice(ACTIVATIONS)
+
+    def model(x):
+        parts = [layer(x) for layer in layers]
+        return activation(norm(torch.cat(parts, 1))), torch.cat([*parts[:-1], parts[0]], 1)
+
+    def inputs(size):
+        return [torch.randn([size if d == dim else n for d, n in enumerate((2, 3, 5, 3))])]
+
+    return Layers(model, inputs, ([dim],), draw.random() < 0.4)
+
+
+def _gradients(draw):
+    """Of convolutions and of a batch norm in training, whose running statistics are results too."""
+    rank, channels, filters = draw.choice([1, 2, 2, 2, 3]), draw.randint(1, 21), draw.randint(2, 70)
+
+    def each(low, high):
+        return [draw.randint(low, high) for _ in range(rank)]
+
+    convolve, is_affine = getattr(functional, f"conv{rank}d"), draw.random() < 0.7
+    first = each(1, draw.choice([1, 3])), each(0, 2), each(1, draw.choice([1, 1, 2]))
+    sizes, image, second = (each(1, 3), each(1, 3)), each(5, 8), (each(1, 2), 1, 1, filters)
+
+    def model(x, weight, depthwise, row):
+        with torch.enable_grad():
+            given = [y.detach().requires_grad_() for y in (x, weight, depthwise, row, row, row)]
+            x, weight, depthwise, bias, *affine = given
+            mean, variance = row.clone(), row.abs()
+            y = convolve(x, weight, None, *first)
+            y = functional.batch_norm(y, mean, variance, *affine[: 2 * is_affine], training=True)
+            y = convolve(y.tanh(), depthwise, bias, *second)
+            loss = y.sin().sum() / 30
+            return mean, variance, torch.autograd.grad(loss, given[: 4 + 2 * is_affine])
+
+    def inputs(size):
+        return (
+            torch.randn(size, channels, *image) + 3,
+            torch.randn(filters, channels, *sizes[0]),
+            torch.randn(filters, 1, *sizes[1]) / 3,
+            torch.randn(filters),
+        )
+
+    return Layers(model, inputs, ([0], [], [], []), draw.random() < 0.4, 2e-3)
+
+
 KINDS = {
     "winograd": _winograd,
     "live": _live,
@@ -223,6 +273,8 @@ KINDS = {
     "transposed": _transposed,
     "linear": _linear,
     "attention": _attention,
+    "dense block": _dense_block,
+    "gradients": _gradients,
 }
 
 

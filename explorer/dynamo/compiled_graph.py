@@ -14,6 +14,7 @@ from explorer.api.computation import Computation
 from explorer.dynamo import weights
 from explorer.dynamo.capture import Capture, Result, capture
 from explorer.dynamo.frames import DynamoOrigin
+from explorer.dynamo.handover import handed_over
 from explorer.dynamo.python_floats import hoist_floats
 from explorer.dynamo.result_views import split_views
 from explorer.errors import (
@@ -155,7 +156,7 @@ class CompiledFxGraph:
             run = Run(code, inputs, sizes, donated={inputs[i] for i in writes.values()})
             computed = call(
                 run,
-                lambda outputs: [_result(x, outputs, run.sizes) for x in captured.results],
+                lambda outputs: self._results(captured, outputs, inputs, run.sizes),
                 {output: args[captured.inputs[i]] for output, i in writes.items()},
                 may_alias=True,
             )
@@ -167,6 +168,15 @@ class CompiledFxGraph:
         shown = weakref.ref(variant.computation)
         journal.log.add(shown, plan, compiled, changes, self._origin.cut, seconds, observed)
         return results
+
+    def _results(
+        self, captured: Capture, outputs: Sequence[Buffer], inputs: Sequence[Buffer], sizes: Sizes
+    ) -> list[Any]:
+        results, is_backward, own = captured.results, self._origin.phase == "backward", {}
+        if self._device.shares_memory and (self._split.saved or is_backward):
+            saved = [results[n].value for n in self._split.saved if results[n].geometry]
+            own = handed_over(outputs, inputs, saved, is_backward)
+        return [_result(x, outputs, sizes, own) for x in results]
 
     def _observed_inputs(self, variant: _Variant, args: Sequence[Any], sizes: Sizes) -> Any:
         """Copies the inputs if a widget follows the steps, since later code overwrites them."""
@@ -208,12 +218,13 @@ def _reason(error: Exception) -> str:
     return f"recording or compiling it raised {type(error).__name__}: {first_line(error)}"
 
 
-def _result(result: Result, outputs: Sequence[Buffer], sizes: Sizes) -> Any:
+def _result(result: Result, outputs: Sequence[Buffer], sizes: Sizes, own: dict[int, Any]) -> Any:
+    """`own` has the outputs that need no copy, each of which serves one result."""
     if result.geometry is None:
         return resolve(result.value, sizes)
     layout = result.geometry.map(lambda size: resolve(size, sizes))
     if layout == Geometry.contiguous(layout.type):
-        return outputs[result.value].copy()
+        return own.pop(result.value) if result.value in own else outputs[result.value].copy()
     # Autograd would refuse a later write to a view, so this is none.
     memory = torch.empty(layout.span, dtype=layout.dtype, device="cpu")
     tensor = memory.set_(memory.untyped_storage(), layout.offset, layout.shape, layout.strides)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from explorer.recording import fx
+from explorer.recording import fx, torch_private
 
 aten: Any = torch.ops.aten
 
@@ -27,6 +27,7 @@ _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.unsqueeze.defaul
 class SplitGraph(NamedTuple):
     computed: torch.fx.Graph  # takes the arguments, and returns sizes and unshared tensors
     finish: Callable[..., list[Any]]  # takes the arguments and then those, and returns the results
+    saved: list[int]  # the computed tensors that only a backward pass gets
 
 
 def split_views(graph: torch.fx.Graph) -> SplitGraph:
@@ -48,7 +49,12 @@ def split_views(graph: torch.fx.Graph) -> SplitGraph:
         if node.target in fx.VIEWS:
             given[node].target = fx.view_or_copy
     tail.output([given[x] if isinstance(x, Node) else x for x in results])
-    return SplitGraph(computed, torch.fx.GraphModule({}, tail).forward)
+    pairs = zip(results, torch_private.are_saved_for_backward(graph), strict=False)
+    hidden = [x for x, is_saved in pairs if is_saved]
+    shown = collections.Counter(results) - collections.Counter(hidden)
+    reached = {view for x in shown if isinstance(x, Node) for view in chain_of_views(x)}
+    saved = [n for n, x in enumerate(needed) if hidden and x not in reached]
+    return SplitGraph(computed, torch.fx.GraphModule({}, tail).forward, saved)
 
 
 def _final_views(results: Sequence[Node]) -> dict[Node, None]:

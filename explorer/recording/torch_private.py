@@ -464,6 +464,12 @@ def through_aot_autograd(graph: Any, inputs: Any, forward: Any, backward: Any) -
     return aot(**compilers, keep_inference_input_mutations=True)(graph, inputs)
 
 
+def are_saved_for_backward(graph: torch.fx.Graph) -> list[bool]:
+    """Tells, for each result of an AOTAutograd graph, whether it is only for the backward pass."""
+    descriptions = graph.output_node().meta.get("desc", ())
+    return [type(x).__name__.startswith("SavedForBackwards") for x in descriptions]
+
+
 def aot_input(node: torch.fx.Node) -> tuple[int, list[str]] | None:
     """Returns the index of a placeholder's Dynamo input, and the attribute path from there."""
     origin: Any = node.meta.get("desc")

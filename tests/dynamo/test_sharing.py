@@ -118,3 +118,20 @@ def test_unaligned_weights_are_read_only_by_code_that_was_compiled_for_them(
     monkeypatch.setattr(weights, "real_values", lambda x: copied.append(x) or x.clone())
     assert_close(fast(x), model(x), atol=1e-4, rtol=1e-4)
     assert bool(copied) != is_unaligned_at_first
+
+
+def test_tensors_that_autograd_gets_with_no_copy_are_still_its_own():
+    def loss_of(x, a, b):
+        kept = x.clone()  # which the compiler may leave out
+        return ((a + b) * kept).sin().sum(), (kept * a).exp()
+
+    def gradients(function):
+        x, a, b = (torch.linspace(0, n, 2**15).requires_grad_(n > 1) for n in (1, 2, 3))
+        for _ in range(2):  # the second pass adds to each gradient in place
+            loss, shown = function(given := x.clone(), a, b)
+            given.detach().numpy()[:] = 0
+            loss.backward()
+        shown.detach().resize_(2**16)  # a user's result has memory of its own
+        return a.grad, b.grad
+
+    assert_close(gradients(compiled(loss_of)), gradients(loss_of))

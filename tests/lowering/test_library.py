@@ -64,7 +64,8 @@ def small_layers():
         attend = functional.scaled_dot_product_attention
         rows = functional.layer_norm(x, (256,)), x.softmax(-1), x.sum(-1)
         return (
-            net(image),
+            torch.cat([pooled := net[:4](image), pooled.neg()], 1).relu(),
+            net[4](pooled),
             linear(x),
             linear(x[:2]),
             rows,
@@ -80,7 +81,7 @@ def small_layers():
 )
 def test_the_simulator_finds_no_race_and_a_gpus_weights_are_read_coalesced(target, large):
     ops = library_ops(explorer.trace(*small_layers()).lower(device_for(target).target))
-    assert len({op.target.kernel for op in ops}) >= 7
+    assert len({op.target.kernel for op in ops}) >= 8
     for op in ops:
         call = op.target
         args = map_leaves(lambda x: torch.randn(x.type.shape) if type(x) is Value else x, op.args)
@@ -113,7 +114,32 @@ def test_gradients_match_eager(large):
             return torch.autograd.grad(functional.max_pool2d(y, 2).square().sum(), (x, weight))
 
     x, weight = torch.randn(2, 3, 13, 11), torch.randn(9, 3, 3, 2) / 4
-    assert len(library_ops(assert_like_eager(gradients, x, weight, **CLOSE))) == 3
+    ops = library_ops(assert_like_eager(gradients, x, weight, **CLOSE))
+    assert {"explorer.weight_gradient", "explorer.tiled_convolution"} <= {op.name for op in ops}
+
+
+def test_the_training_kernels_pass_the_simulator_and_match_their_references(large):
+    layers = random_layers(random.Random(9), "gradients")
+    ops = library_ops(explorer.trace(layers.model, *layers.inputs(2)).lower("cpu"))
+    wanted = {"weight_gradient", "depthwise_gradient", "batch_statistics", "batch_norm_gradient"}
+    assert wanted <= {op.target.label for op in ops}
+    for op in (op for op in ops if op.target.label in wanted):
+        args = [torch.randn(x.type.shape) for x in op.args]
+        simulation = op.target.kernel.simulate(*args, **op.target.parameters)
+        assert not simulation.problems, simulation
+        torch.testing.assert_close(simulation.result, op.target(*args), **CLOSE)
+
+
+def test_a_batch_norm_in_training_loses_no_digits_to_a_large_mean(large):
+    layer, x = nn.Conv2d(3, 3, 1), torch.randn(4, 3, 9, 9)
+    layer.weight.copy_(torch.diag(torch.tensor([1.0, 1, 0]))[..., None, None])
+    layer.bias.copy_(torch.tensor([0, 4096, 1e6 / 3]))
+    model = nn.Sequential(layer, nn.BatchNorm2d(3))
+    program = explorer.trace(model, x).compile("cpu")
+    assert "explorer.batch_statistics" in [op.name for op in library_ops(program)]
+    y = program(x)
+    assert not y[:, 2].any()
+    torch.testing.assert_close(y[:, :2], model(x)[:, :2], atol=1e-3, rtol=0)
 
 
 def test_only_large_ops_leave_linalg_and_each_choice_can_be_turned_off():

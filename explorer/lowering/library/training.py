@@ -12,9 +12,8 @@ from explorer.kernels import batch_norm, convolution_gradient
 from explorer.kernels.pool import WIDEST_UNROLLED
 from explorer.kernels.window import Window
 from explorer.language import ceil_div
-from explorer.lowering.library import tiles
+from explorer.lowering.library import convolutions, tiles
 from explorer.lowering.library.call import Chooser
-from explorer.lowering.library.convolutions import LARGE_CONVOLUTION
 from explorer.lowering.passes.rewriter import Results, arguments, aten, typical
 from explorer.recording.shapes.schemas import per_axis
 
@@ -39,7 +38,7 @@ def weight_gradient(new: Chooser, op: Op) -> Results | None:
     if given["transposed"] or any(map(is_symbolic, leaves(fixed))) or not _is_f32_on_cpu(new, op):
         return None
     is_depthwise = (filters, channels) == (groups, 1) and size[-1] <= WIDEST_UNROLLED
-    is_small = typical(gradient.type.numel) * channels * math.prod(size) < LARGE_CONVOLUTION
+    is_small = new.largest_convolution < convolutions.LARGE_CONVOLUTION
     if not (groups == 1 or is_depthwise) or (is_small and not new.has_convolution_kernel):
         return None
     x, gradient = new.channels_last(x), new.channels_last(gradient)
@@ -50,7 +49,7 @@ def weight_gradient(new: Chooser, op: Op) -> Results | None:
     window = Window(tuple(size), stride, (0,) * len(size), dilation)
     for_weight = (_dense if groups == 1 else _depthwise)(new, x, gradient, window)
     rows = new.reshape(gradient, math.prod(gradient.type.shape[:-1]), filters)
-    return None, for_weight, None if 2 in op.absent else _sum_of_rows(new, rows)
+    return None, for_weight, _sum_of_rows(new, rows)
 
 
 def _sum_of_rows(new: Chooser, x: Value) -> Value:

@@ -174,8 +174,9 @@ class Rewriter:
 
     def _replace(self, op: Op, values: Results) -> None:
         """Keeps the op for the results that are not replaced, unless nothing uses those."""
-        pairs = enumerate(zip(op.results, values, strict=False))
-        replaced = {old: new for n, (old, new) in pairs if new is not None and n not in op.absent}
+        present = (x for n, x in enumerate(values) if n not in op.absent)
+        pairs = zip(op.results, present, strict=False)
+        replaced = {old: new for old, new in pairs if new is not None}
         for result, value in replaced.items():
             self._define(result, value)
         if any(self.users[x] for x in op.results if x not in replaced):
@@ -193,8 +194,7 @@ class Rewriter:
 
 def _is_nonempty(op: Op) -> bool:
     """Returns whether the op has results and no empty tensor. Lowering has rules for those."""
-    first = [x for n, x in enumerate(op.results) if n not in op.absent][:1]
-    return bool(first) and not any(0 in x.type.shape for x in (*op.operands, *first))
+    return bool(op.results) and not any(0 in x.type.shape for x in (*op.operands, op.results[0]))
 
 
 def constant_values(graph: Graph) -> set[Value]:
