@@ -80,13 +80,17 @@ class TensorType(NamedTuple):
         """Whether the tensor has this type. Symbols not yet in `sizes` are bound from its shape."""
         if (tensor.dtype, tensor.dim()) != (self.dtype, len(self.shape)):
             return False
-        pairs = list(zip(self.shape, tensor.shape, strict=True))
-        for dim, size in pairs:
-            if is_symbolic(dim) and dim.is_Symbol:
-                sizes.setdefault(dim, size)
-        return all(
-            not getattr(dim, "free_symbols", set()) <= sizes.keys() or resolve(dim, sizes) == size
-            for dim, size in pairs
+        formulas, fits = [], True
+        for dim, size in zip(self.shape, tensor.shape, strict=True):
+            if not is_symbolic(dim):
+                fits &= dim == size
+            elif dim.is_Symbol:
+                fits &= sizes.setdefault(dim, size) == size
+            else:
+                formulas.append((dim, size))
+        return fits and all(
+            not dim.free_symbols <= sizes.keys() or resolve(dim, sizes) == size
+            for dim, size in formulas
         )
 
     def __str__(self) -> str:

@@ -6,6 +6,7 @@ A device that runs on the host's processor shares the memory, through DLPack.
 from __future__ import annotations
 
 import ctypes
+import math
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -78,6 +79,10 @@ class Buffer:
         return TensorType(
             tuple((self._view if self._host is None else self._host).shape), self.dtype
         )
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self._view.shape) if self._host is None else self._host.numel()
 
     @property
     def is_only_on_device(self) -> bool:

@@ -53,7 +53,7 @@ class LoadedModule:
         self, name: str, inputs: Sequence[Buffer | float], dtypes: Sequence[torch.dtype | None]
     ) -> list[Any]:
         """Takes and returns buffers and numbers. A result with no dtype given has IREE's own."""
-        sizes = () if self._is_static else [getattr(x, "type", x) for x in inputs]
+        sizes = () if self._is_static else map(_magnitude, inputs)
         invoke = functools.partial(self._invoke, name, inputs, dtypes)
         if self.calls.last_seconds > _WORTH_ALL_CORES_SECONDS:
             openmp.rest_idle_threads()
@@ -84,3 +84,8 @@ class LoadedModule:
         if isinstance(result, str):
             raise ExplorerError(f"Result {index} is neither a tensor nor a number: {result}.")
         return Buffer.on_device(self.device, result, dtype or dtype_of(result), session)
+
+
+def _magnitude(input: Buffer | float) -> Any:
+    """Is the same for most steps of a growing cache, whose calls take about equally long."""
+    return input.numel.bit_length() if isinstance(input, Buffer) else input

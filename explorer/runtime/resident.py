@@ -35,7 +35,8 @@ class ResidentTensor(torch.Tensor):
         geometry = Geometry.contiguous(buffer.type)
         self = torch_private.make_wrapper(cls, geometry, torch.device("cpu"))
         self.buffer = buffer
-        return torch_private.without_data_pointer(self)
+        torch_private.without_data_pointer(self)
+        return self
 
     @functools.cached_property
     def on_host(self) -> torch.Tensor:

@@ -143,8 +143,10 @@ def _extent(tensor: torch.Tensor) -> tuple[int, int]:
 
 
 def same_view(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if a is b:
+        return True
     first, second = (Geometry.of(tensor)._replace(offset=0) for tensor in (a, b))
-    return a is b or (overlap(a, b) == 0 and first == second)
+    return overlap(a, b) == 0 and first == second
 
 
 def sharing(tensors: Sequence[torch.Tensor], written: Sequence[int]) -> dict[int, Any]:
@@ -228,7 +230,7 @@ class Signature:
         sizes: dict[Any, int] = {}
         problems: list[_Problem] = []
         for path in self.expected | given:
-            if any(path.startswith((f"{x.path}[", f"{x.path}.")) for x, _ in problems):
+            if problems and any(path.startswith((f"{x.path}[", f"{x.path}.")) for x, _ in problems):
                 continue
             if path not in given:
                 wanted = self._describe(self.expected[path])

@@ -47,7 +47,7 @@ def make_waits_sleep(vmfb: bytes, linker: str) -> None:
         script, library = Path(folder, "symbols.ld"), Path(folder, "libvulkan.so.1")
         script.write_text(f"vkGetInstanceProcAddr = {_address(instance_function)};")
         command = [linker, "-flavor", "gnu", "-m", "elf_x86_64", "-shared", script, "-o", library]
-        subprocess.run(command, check=True)
+        subprocess.run(list(map(str, command)), check=True)
         _kept.extend((device_function, instance_function, ctypes.CDLL(str(library))))
     # The file can go, since a library that is open is found by its path.
     flags.parse_flags(f"--vulkan_libvulkan_search_path={folder}")
