@@ -148,7 +148,7 @@ class Compilation:
     def machine_code(self, suffix: str) -> str:
         """Returns the files that have this suffix, joined in the order of their dispatches.
 
-        Only the end of the compile is run again for them, and it gives the same binary.
+        Only the end of the compile is run again for them, and it gives the same kernels.
         """
         job = self.job_after(self.toolchain.codegen_phase)
         files = self._dumps("machine code", lambda: self.toolchain.machine_code(job))

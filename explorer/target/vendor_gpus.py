@@ -40,7 +40,8 @@ TARGETS = [
         kernel_dialect=SPIRV,
         aliases=("apple", "metal-spirv"),
         dtypes=ALL_DTYPES - {torch.float64},
-        faults=Culprit.IREE.faults | {Fault.WIDENED_OPERANDS, Fault.DEPTHWISE_RACE},
+        faults=Culprit.IREE.faults - {Fault.FORGOTTEN_SLABS}
+        | {Fault.WIDENED_OPERANDS, Fault.DEPTHWISE_RACE},
         max_buffers=16,
     ),
 ]

@@ -7,6 +7,7 @@ from explorer.target.model import SPIRV, Target
 
 def target_for(gpu: Gpu) -> Target:
     faults = Culprit.IREE.faults | Culprit.SPIRV.faults | Culprit.VULKAN.faults
+    faults -= {Fault.FORGOTTEN_SLABS}  # the workaround is no help: its allocator has the same pool
     if "shaderSignedZeroInfNanPreserveFloat32" in gpu.features:
         faults -= {Fault.NAN_FOLDING}
     if gpu.max_loop_turns:

@@ -1,6 +1,7 @@
 import html
 import re
 import shlex
+import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -56,7 +57,12 @@ def test_machine_code_is_that_of_the_binary_that_runs(device):
     )
     suffix = list(program.stages.values())[-1].ir.spec.suffix
     expected = "\n".join(text.decode() for name, text in files.items() if name.endswith(suffix))
-    assert vmfb == segment.binary.code and expected
+    if device == "cpu":  # whose host code is edited after that, so only the kernels are the same
+        start = vmfb.index(b"\x7fELF")
+        headers, size, count = struct.unpack_from("<Q10xHH", vmfb, start + 40)
+        assert vmfb[start : start + headers + size * count] in segment.binary.code and expected
+    else:
+        assert vmfb == segment.binary.code and expected
     assert sorted(compilation.machine_code(suffix).split("\n")) == sorted(expected.split("\n"))
 
 

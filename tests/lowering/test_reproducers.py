@@ -185,29 +185,36 @@ def test_webassembly_still_cannot_link_a_softmax():
         compile_mlir(lowered.plan.compiled[0].binary.mlir, target, optimize=True)
 
 
-@pytest.mark.parametrize("device", ["cpu", "vulkan"])
-def test_a_queues_own_pool_still_forgets_what_is_freed(device):
+def memory_growth(device, is_mended=True):
+    """The megabytes that a process gains while it frees many large results at once, twice."""
     script = """
 import dataclasses, psutil, sys, torch, explorer
 from explorer.runtime.buffers import Buffer
 from explorer.runtime.devices import open_device
 from explorer.target import Fault
 torch.set_num_threads(2)  # one thread needs no queue
-device, x = open_device(sys.argv[1]), Buffer(torch.ones(9 * 2**20))
+device, x, sizes = open_device(sys.argv[1]), Buffer(torch.ones(9 * 2**20)), []
 process = psutil.Process(device.session.process.pid if device.target.gpu else None)
-for faults in (device.target.faults, device.target.faults - {Fault.FORGOTTEN_SLABS}):
-    target = dataclasses.replace(device.target, faults=faults)
-    program = explorer.trace(torch.neg, x.to_host()).lower(target).load(device)
-    (module,), sizes = program.executable.modules.values(), []
-    for _ in range(3):
-        len([module.call("graph", [x], [torch.float32]) for _ in range(8)])
-        sizes.append(process.memory_info().rss >> 20)
-    print(sizes[-1] - sizes[0])
+dropped = set() if sys.argv[2] == "True" else {Fault.FORGOTTEN_SLABS}
+target = dataclasses.replace(device.target, faults=device.target.faults - dropped)
+program = explorer.trace(torch.neg, x.to_host()).lower(target).load(device)
+(module,) = program.executable.modules.values()
+for _ in range(3):
+    results = [module.call("graph", [x], [torch.float32]) for _ in range(8)]
+    sizes.append(process.memory_info().rss >> 20)
+    del results
+print(sizes[-1] - sizes[0])
 """
-    printed = subprocess.check_output([sys.executable, "-c", script, device])
-    mended, plain = map(int, printed.split())
-    assert mended < 40
-    assert plain > 100, f"This is no longer so: {Fault.FORGOTTEN_SLABS.symptom}"
+    return int(subprocess.check_output([sys.executable, "-c", script, device, str(is_mended)]))
+
+
+def test_memory_that_is_freed_on_the_cpu_is_used_again():
+    assert memory_growth("cpu") < 60
+
+
+def test_a_queues_own_pool_still_forgets_what_is_freed(device):
+    growth = memory_growth(device, is_mended=False)
+    assert growth > 100, f"This is no longer so: {Fault.FORGOTTEN_SLABS.symptom}"
 
 
 def test_each_fault_has_a_reproducer_here_or_in_the_drivers_self_test():

@@ -1,4 +1,4 @@
-"""Has a program take its buffers from the device's allocator, which the session pools.
+"""Has a CPU program take its buffers from the device's allocator, which the session pools.
 
 The pool behind IREE's queues looks for room only in the last few slabs that had some, so it grows
 without bound when many results are freed at once. And it maps each buffer of over 64 MB afresh in

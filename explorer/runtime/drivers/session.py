@@ -39,15 +39,18 @@ class Session:
         """Opens the device at `path`. Two drivers of one GPU share a path, so `name` must match."""
         self._driver, self._running, self.is_alive = driver, set[object](), True
         self._opened = opened = iree.get_driver(driver)
+        self._is_pooled = driver.startswith("local-")
         self._pooled_calls = collections.deque[Any](maxlen=_CALLS_POOLED)
-        pooled = {"allocators": ["caching"]}  # page faults on fresh memory are slow
-        if not path:
-            self.hal = opened.create_default_device(**pooled)
+        if self._is_pooled:  # page faults on fresh memory would be a third of a training step
+            self.hal = opened.create_default_device(allocators=["caching"])
             _keep_forever(self.hal)  # a buffer does not keep its pool alive, even as Python exits
+            return
+        if not path:
+            self.hal = opened.create_default_device()
             return
         for listed in opened.query_available_devices():
             if listed["path"] == path and name in listed["name"]:
-                self.hal = opened.create_device(listed, **pooled)
+                self.hal = opened.create_device(listed)
                 return
         raise RuntimeError("IREE does not list it")
 
@@ -81,7 +84,8 @@ class Session:
                 arguments.push_int(argument)
             else:
                 arguments.push_ref(argument)
-        self._trim_pool_unless_repeated(function, inputs)
+        if self._is_pooled:
+            self._trim_pool_unless_repeated(function, inputs)
         self._running.add(token := object())
         try:
             with _as_batch_thread() if self._driver == "local-task" else contextlib.nullcontext():
