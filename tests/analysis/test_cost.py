@@ -76,3 +76,12 @@ def test_memory_is_plotted_against_a_named_size(huge):
         cost.at(T=4)
     with pytest.raises(explorer.GuardError, match="expected f32"):
         huge[1].cost(meta(3, 5))
+
+
+def test_a_plot_holds_the_other_sizes_where_it_is_told_to():
+    x = torch.ones(2, 3)
+    cost = explorer.trace(torch.sin, explorer.dynamic(x, B=0, T=1)).lower().cost(x)
+    held, moved = cost.plot_memory(T=[8, 99], B=4000), cost.at(B=4000).plot_memory(T=[8, 99])
+    assert held.svg == moved.svg != cost.plot_memory(T=[8, 99]).svg
+    with pytest.raises(explorer.ExplorerError, match="no dynamic size"):
+        explorer.trace(torch.sin, x).lower().cost(x).plot_memory(T=[8, 99])

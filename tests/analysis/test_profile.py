@@ -168,3 +168,14 @@ def test_inductor_is_timed_on_request_and_changes_no_state():
     timed = profile.with_inductor()
     assert timed.inductor > 0 and "with Inductor" in repr(timed)
     assert model.num_batches_tracked == 0
+
+
+def test_the_rows_inside_a_loop_claim_no_time_in_eager():
+    def model(x):
+        carried = torch.tensor(0), x.cos()
+        return torch.while_loop(lambda i, x: i < 3, lambda i, x: (i + 1, x @ x / 8), carried)[1]
+
+    profile = explorer.trace(model, x := torch.randn(8, 8)).compile("cpu").profile(x)
+    eager = {row.main_op.name: row.eager for row in profile.rows if row.main_op}
+    assert eager["aten.mm"] is None and eager["aten.cos"] > 0
+    assert "?" in str(profile)

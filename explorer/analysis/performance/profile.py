@@ -49,7 +49,7 @@ class Profile(Tabular):
 
     @property
     def overhead(self) -> float:
-        """The part of a warm call that is in no row."""
+        """The part of a warm call that is in no row, or 0 if noise makes the rows longer."""
         return max(self.warm - sum(row.seconds for row in self.rows), 0.0)
 
     @property
@@ -129,8 +129,9 @@ class Profile(Tabular):
             f"  {'-' * (x < 0) + amount(abs(x), 's'):>9}  {OVERHEADS[name]}"
             for name, x in self.overheads.items()
         ]
-        overhead = [f"The other {amount(self.overhead, 's')} is overhead:", *parts]
-        notes = [*(overhead if self.overhead else ()), f"{apart}."]
+        overhead = [f"The other {amount(self.overhead, 's')} is overhead, and in no share:", *parts]
+        noise = ["The rows add up to more than that, since they were timed in another run."]
+        notes = [*(overhead if self.overhead else noise), f"{apart}."]
         return replace(self.folded().table(), title=title, notes=notes)
 
 

@@ -131,18 +131,24 @@ class Cost(Tabular):
         least = amount(self.min_seconds(*roofs), "s")
         return charts.roofline(f"A call takes at least {least}", {"": kernels}, {"": roofs})
 
-    def plot_memory(self, capacity: float | None = None, **sizes: Iterable[int]) -> charts.Plot:
-        """Plots the peak against one dynamic size: `plot_memory(T=[512, 4096], capacity=24e9)`."""
+    def plot_memory(self, capacity: float | None = None, **sizes: Any) -> charts.Plot:
+        """Plots the peak against one dynamic size: `plot_memory(T=[512, 4096], capacity=24e9)`.
+        A size that is given one number is held there."""
         listed = [(name, sorted(set(x))) for name, x in sizes.items() if isinstance(x, Iterable)]
-        if len(sizes) != 1 or not listed or len(listed[0][1]) < 2:
+        if not self._symbols:
+            raise ExplorerError(
+                "The program has no dynamic size to plot against. Trace it with one, as in "
+                "explorer.dynamic(x, T=1)."
+            )
+        if len(listed) != 1 or len(listed[0][1]) < 2:
             raise ExplorerError(
                 "plot_memory() takes two or more values of one dynamic size, as in "
-                f"plot_memory({next(iter(self._symbols), 'T')}=[128, 1024, 4096])."
+                f"plot_memory({next(iter(self._symbols))}=[128, 1024, 4096])."
             )
         if capacity is not None and not (isinstance(capacity, Real) and capacity > 0):
             raise ExplorerError(f"capacity= is a number of bytes, such as 24e9, not {capacity!r}.")
         ((name, values),) = listed
-        memories = [self.at(**{name: value}).memory for value in values]
+        memories = [self.at(**sizes | {name: value}).memory for value in values]
         if any(None in memory for memory in memories):
             raise ExplorerError("The memory depends on sizes that only the data decides.")
         parts = {_MEMORY[x][0]: [getattr(y, x) for y in memories] for x in Memory._fields}

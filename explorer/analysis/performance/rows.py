@@ -33,6 +33,7 @@ class Row(MadeOfOps):
 
     @classmethod
     def sum_of(cls, name: str, rows: Sequence[Row], is_fold: bool = False) -> Row:
+        is_timed = all(row.eager is not None for row in rows)
         return cls(
             name,
             sum(row.seconds for row in rows),
@@ -40,7 +41,7 @@ class Row(MadeOfOps):
             cost.total(row.flops for row in rows),
             cost.total(row.bytes for row in rows),
             parts=tuple(rows),
-            eager=None if rows[0].eager is None else sum(row.eager or 0 for row in rows),
+            eager=sum(row.eager or 0 for row in rows) if is_timed else None,
             repeats=tuple(rows) if is_fold else (),
         )
 

@@ -23,7 +23,7 @@ from explorer.analysis.trials import Trial
 from explorer.errors import ExplorerError
 from explorer.execution.plan import HostSegment, Plan
 from explorer.execution.run import Executable, Run
-from explorer.graph import Op
+from explorer.graph import Graph, Op
 from explorer.graph.sizes import Resizer
 from explorer.lowering.expansion import Check
 from explorer.lowering.launches import KernelStatus
@@ -86,7 +86,7 @@ def measure(
         overheads[name] += seconds
     return Profile(
         device,
-        Times(rows if eager is None else _beside_eager(rows, by_op), "dispatch"),
+        Times(rows if eager is None else _beside_eager(rows, by_op, call.graph), "dispatch"),
         warm,
         eager,
         None if executable.is_isolated else first_call,
@@ -143,8 +143,13 @@ def _time_inductor(model: Callable[[], ModelCopy]) -> float:
     return _median_of(timed, _BUDGET_SECONDS)
 
 
-def _beside_eager(rows: Sequence[Row], by_op: Mapping[int, Sequence[float]]) -> Iterator[Row]:
-    """Gives each row eager's time for its ops. An op in several rows is split as our time is."""
+def _beside_eager(
+    rows: Sequence[Row], by_op: Mapping[int, Sequence[float]], graph: Graph
+) -> Iterator[Row]:
+    """Gives each row eager's time for its ops. An op in several rows is split as our time is.
+    Eager runs a loop or a branch as one op, so the rows inside one get no time."""
+    whole = {op.handle for op in graph.ops if not op.regions}
+    untimed = {op.handle for op in graph.all_ops} - whole
     ours: dict[int, float] = collections.defaultdict(float)
     for row in rows:
         for handle in row.handles:
@@ -152,7 +157,7 @@ def _beside_eager(rows: Sequence[Row], by_op: Mapping[int, Sequence[float]]) -> 
     for row in rows:
         own = (handle for handle in row.handles if handle in by_op and row.seconds)
         shares = (statistics.median(by_op[x][1:]) * row.seconds / ours[x] for x in own)
-        yield replace(row, eager=sum(shares))
+        yield replace(row, eager=sum(shares) if untimed.isdisjoint(row.handles) else None)
 
 
 def warm_seconds(call: Trial) -> float:

@@ -66,7 +66,9 @@ def _benchmark_command(
     module = Path(folder, "module.vmfb")
     module.write_bytes(vmfb)
     command = [_tool("iree-benchmark-module"), f"--module={module}", f"--function={name}"]
-    command += [f"--device={device.uri}", "--device_allocator=caching"]  # as our sessions have
+    command.append(f"--device={device.uri}")
+    if device.shares_memory:
+        command.append("--device_allocator=caching")  # as our sessions have
     if device.uri == "local-task":
         command.append(f"--task_topology_group_count={torch.get_num_threads()}")  # as we run it
         (first := Path(folder, "subnormals.vmfb")).write_bytes(subnormals.module())

@@ -25,7 +25,11 @@ export class StepsView extends View {
     const { rows, counts, shown, shownRow, isFollowing } = this.store.get("_history");
     const box = this.table.element;
     const wasAtEnd = box.scrollTop + box.clientHeight >= box.scrollHeight - 4;
-    const range = ({ first, last }) => (first === last ? String(first) : `${first}–${last}`);
+    const range = ({ first, last, count }) => {
+      if (first === last) return String(first);
+      if (count === last - first + 1) return `${first}–${last}`;
+      return count === 2 ? `${first}, ${last}` : `${first}, … ${last}`; // other graphs ran in between
+    };
     const headline = ({ outcome, count, ops }) => [
       h(outcome === "compiled" ? "strong" : "span", {}, OUTCOMES[outcome], count > 1 && ` ×${count}`),
       ` · ${plural(ops, "op")}`,
