@@ -132,6 +132,7 @@ def lstm_decomposition() -> Callable[..., Any]:
 
 NO_TORCH_FUNCTION = _C._disabled_torch_function_impl
 without_torch_function = _C.DisableTorchFunction
+without_subclass_functions = _C.DisableTorchFunctionSubclass
 with_torch_function = _C._EnableTorchFunction  # type: ignore[attr-defined]
 without_dispatch_modes = _python_dispatch._disable_current_modes
 
@@ -155,6 +156,19 @@ def without_data_pointer(wrapper: torch.Tensor) -> torch.Tensor:
     """Makes C++ code that asks for the wrapper's memory raise, and not get a null pointer."""
     _C._set_throw_on_mutable_data_ptr(wrapper)
     return wrapper
+
+
+def make_unshareable(cls: type, shape: Any, dtype: torch.dtype) -> Any:
+    """Returns a wrapper that answers `prim.device` itself. To C++ it is on the meta device, so
+    `other.data = wrapper` raises, and does not take its null pointer."""
+    make: Any = torch.Tensor._make_wrapper_subclass
+    return without_data_pointer(make(cls, shape, dtype=dtype, device="meta", dispatch_device=True))
+
+
+def can_swap(tensor: torch.Tensor) -> bool:
+    """Whether only Python refers to the tensor, so that `swap_tensors` would go unnoticed."""
+    is_held = tensor._use_count() > 1 or weakref.getweakrefs(tensor)
+    return not (is_held or _C._get_tracing_state())
 
 
 def is_wrapper_class(kind: type) -> bool:

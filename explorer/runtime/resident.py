@@ -11,7 +11,6 @@ import torch
 
 from explorer.graph import swap_leaves
 from explorer.recording import torch_private
-from explorer.recording.geometry import Geometry
 from explorer.runtime.buffers import Buffer
 
 _T: Any = torch.Tensor
@@ -24,39 +23,58 @@ _METADATA = {
     *(_T.stride, _T.storage_offset, _T.is_conj, _T.is_neg),
     *(getattr(_T, name).__get__ for name in _PROPERTIES),
 }
+_READS_MEMORY = {
+    *("numpy", "tolist", "data_ptr", "untyped_storage", "__array__", "__dlpack__"),
+    *("__repr__", "__format__", "__deepcopy__", "__reduce_ex__"),
+}
 
 
 class ResidentTensor(torch.Tensor):
-    """Acts as a CPU tensor, and downloads its values when something first uses them."""
+    """Stands for a CPU tensor, and turns into that when something first uses its values.
 
-    buffer: Buffer | None  # until then
+    It cannot turn while PyTorch's C++ holds it, and then stays a wrapper of the downloaded values.
+    """
+
+    buffer: Buffer | None  # until that first use
 
     def __new__(cls, buffer: Buffer) -> ResidentTensor:
-        geometry = Geometry.contiguous(buffer.type)
-        self = torch_private.make_wrapper(cls, geometry, torch.device("cpu"))
+        self = torch_private.make_unshareable(cls, *buffer.type)
         self.buffer = buffer
-        torch_private.without_data_pointer(self)
         return self
 
     @functools.cached_property
     def on_host(self) -> torch.Tensor:
         assert self.buffer
-        with torch_private.plain_eager():
+        with torch_private.plain_eager(), torch.inference_mode(self.is_inference()):
             values = self.buffer.copy()
         self.buffer = None  # the caller may now write to the values
         return values
 
+    def _used(self, reads_memory: bool) -> torch.Tensor:
+        if self.buffer and torch_private.can_swap(self):
+            values = self.on_host
+            own = {k: x for k, x in vars(self).items() if k not in ("buffer", "on_host")}
+            vars(self).clear()
+            torch.utils.swap_tensors(self, values)
+            vars(self).update(own)
+            return self
+        return self.on_host if reads_memory else self
+
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function in _METADATA and args and type(args[0]) is cls and args[0].buffer:
-            with torch_private.without_torch_function():
-                return function(*args, **kwargs or {})
-        return cls.__torch_dispatch__(function, _, args, kwargs)
+        with torch_private.without_subclass_functions():
+            if function not in _METADATA:
+                reads = getattr(function, "__name__", "") in _READS_MEMORY
+                given = args, kwargs
+                args, kwargs = swap_leaves(lambda x: x._used(reads) if type(x) is cls else x, given)
+            return function(*args, **kwargs or {})
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, function: Any, _: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if function is torch.ops.prim.device.default:
+            return torch.device("cpu")
         args, kwargs = swap_leaves(lambda x: x.on_host if type(x) is cls else x, (args, kwargs))
         return function(*args, **kwargs or {})
 

@@ -53,7 +53,35 @@ def through_numpy(x):
     return x
 
 
+class Tripled(torch.autograd.Function):
+    forward = staticmethod(lambda context, x: x * 3)
+    backward = staticmethod(lambda context, gradient: gradient * 3)
+
+
+def through_a_function(x):
+    weight = torch.ones((), requires_grad=True)
+    x[0] += weight
+    return torch.autograd.grad(Tripled.apply(x).sum(), weight)[0]
+
+
+def held_by_a_function(x):
+    y = Tripled.apply(x)
+    return y + through_a_function(x) + x.detach().numpy()[0]
+
+
+def read_in_inference_mode(x):
+    with torch.inference_mode():
+        x.sum()
+    return x.add_(1)
+
+
 USES = {
+    "autograd function": through_a_function,
+    "first used by a function": held_by_a_function,
+    "inference mode": read_in_inference_mode,
+    "identity": lambda x: torch.tensor([x.add_(1) is x, x.cpu() is x]),
+    "parameter": torch.nn.Parameter,
+    "jit": lambda x: torch.jit.trace(torch.nn.ReLU(), x, check_trace=False)(torch.ones(4)),
     "op": lambda x: torch.cat([x, x + 1])[:4],
     "written": written,
     "written through numpy": through_numpy,
@@ -78,3 +106,9 @@ def test_a_result_on_the_device_acts_as_a_plain_tensor(use):
     assert (type(once), type(resident)) == (torch.Tensor, ResidentTensor)
     assert torch.equal(use(resident), use(plain))
     assert torch.equal(double(resident), plain * 2)
+
+
+def test_code_that_takes_a_results_memory_unseen_is_refused():
+    double = explorer.trace(lambda x: x * 2, start := torch.arange(4.0)).compile("vulkan")
+    with pytest.raises(RuntimeError, match="incompatible tensor type"):
+        torch.zeros(4).data = double(double(start))
