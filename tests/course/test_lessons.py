@@ -284,7 +284,7 @@ def test_11_a_faster_matmul(attend):
     assert any("128" in label for label in lesson.labels("cache"))
     assert lesson.value("packed.stages['asm'].estimate().share_of_peak") > 0.7
     assert int(re.search(r"(\d+)% of the peak", lesson.text("narrow"))[1]) < 30
-    assert_the_check_works(lesson, more="tile_rows = 1")
+    assert_the_check_works(lesson, more="tile_rows = 1", fewer="tile_rows = 64")
     for verdict in (lesson.verdict_on(f"tile_rows = {n}") for n in (2, 3, 4)):
         assert is_correct(verdict) == (int(re.search(r"(\d+)%", verdict)[1]) >= 45), verdict
     lesson.run(
