@@ -14,6 +14,7 @@ CASES = [
     "training 2",
     "kernel 0",
     "kernel 1",
+    "kernel 298",
     "loops 1047",
 ]
 CASES += [f"state {seed}" for seed in range(3, 7)]

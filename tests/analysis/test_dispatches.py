@@ -98,7 +98,7 @@ def test_the_blocks_of_real_models_are_linked_and_counted(make, device):
     program = explorer.trace(model.eval(), x).compile(device)
     check_links(program, model, x)
     is_tiled = any(d.kernel.startswith("packed_") for d in program.dispatches)
-    assert is_tiled == (make is residual_blocks and device == "cpu")
+    assert is_tiled == (make is residual_blocks)
 
 
 def test_attention_and_pooling_have_flops_as_recorded():

@@ -14,7 +14,7 @@ from explorer.language import ir
 from explorer.language.codegen import threads
 from explorer.language.codegen.accesses import STORED_AS, MemRef, Words
 from explorer.language.codegen.body import STATUS_WORDS, BodyPrinter
-from explorer.language.codegen.text import Text
+from explorer.language.codegen.text import Register, Text
 from explorer.language.frontend.specialization import refusal
 from explorer.language.ir import KernelBlock, KernelBuffer, KernelIr, KernelOp
 from explorer.target import Target
@@ -58,6 +58,7 @@ def executable(
     lanes = 1 if gpu else target.registers.lanes if target.registers else _DEFAULT_LANES
     printer = BodyPrinter(Text(lanes, bool(gpu)), location_of)
     printer.checks = faults
+    printer.text.opaque_zero = Register("%start", "index", 1) if gpu and is_users else None
     printer.ops(kernel.launch.ops)
     takes_start = bool(gpu) or is_users
     parameters = ", ".join(_declare_memory(kernel, printer, target, takes_start))

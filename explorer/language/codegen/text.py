@@ -58,6 +58,7 @@ class Text:
         self._known: dict[str, str] = {}
         self._numbers = itertools.count()
         self._indent = ""
+        self.opaque_zero: Register | None = None  # an index that the compiler cannot fold
 
     def lines(self) -> list[str]:
         return [*(f"{id} = {text}" for text, id in self._constants.items()), *self._lines]
@@ -121,6 +122,9 @@ class Text:
         """Converts between ints of two widths, or to or from `index`."""
         if x.element == element:
             return x
+        if element == "index" and self.opaque_zero and x.lanes == 1:
+            # IREE would make an index that is 0 or 1 straight from a bool, which SPIR-V cannot do.
+            x = self.apply("arith.addi", x, self.resized(self.opaque_zero, x.element))
         if "index" in (x.element, element):
             return self.convert("index_cast", x, element)
         return self.convert(
