@@ -167,7 +167,7 @@ def make_unshareable(cls: type, shape: Any, dtype: torch.dtype) -> Any:
 
 def can_swap(tensor: torch.Tensor) -> bool:
     """Whether only Python refers to the tensor, so that `swap_tensors` would go unnoticed."""
-    is_held = tensor._use_count() > 1 or weakref.getweakrefs(tensor)
+    is_held = tensor._use_count() > 1 or weakref.getweakrefs(tensor)  # type: ignore[attr-defined]
     return not (is_held or _C._get_tracing_state())
 
 
