@@ -92,7 +92,10 @@ def measure(name: str) -> tuple[int, int]:
     first = explorer.trace(function, *marked(*inputs())).compile("cpu")
     predicted = first.cost(*inputs()).peak_bytes
     first(*inputs())
+    allocator = first.device.session.hal.allocator
     del first
+    gc.collect()
+    allocator.trim()  # or the next calls would reuse that round's memory, and seem to need none
     settle()
     before = resident("VmRSS")
     program = explorer.trace(function, *marked(*inputs())).compile("cpu")
