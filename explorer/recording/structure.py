@@ -76,7 +76,10 @@ def flatten(
         is_whole = len(found) + len(opened) == before
         return thing if is_whole else Container(type(thing), tuple(keys), inner)
 
-    return walk(thing, ())
+    try:
+        return walk(thing, ())
+    finally:  # `walk` refers to itself, which would keep an old cache alive until a collection
+        walk = None  # type: ignore[assignment]
 
 
 def _parts(thing: Any) -> tuple[Sequence[Any], Sequence[str], Any] | None:
@@ -94,14 +97,14 @@ def _parts(thing: Any) -> tuple[Sequence[Any], Sequence[str], Any] | None:
 
 def objects_by_path(thing: Any, path: str) -> Iterator[tuple[str, Any]]:
     """Yields `thing` and each object nested in it, with the path that `by_path` gives it."""
+    return _objects_in(thing, flatten(thing, torch.is_tensor, [], is_plain_data), path)
 
-    def walk(thing: Any, structure: Any, path: str) -> Iterator[tuple[str, Any]]:
-        yield path, thing
-        if isinstance(structure, Container) and (parts := _parts(thing)):
-            for child, key, inner in zip(parts[0], parts[1], structure.children, strict=True):
-                yield from walk(child, inner, path + key)
 
-    return walk(thing, flatten(thing, torch.is_tensor, [], is_plain_data), path)
+def _objects_in(thing: Any, structure: Any, path: str) -> Iterator[tuple[str, Any]]:
+    yield path, thing
+    if isinstance(structure, Container) and (parts := _parts(thing)):
+        for child, key, inner in zip(parts[0], parts[1], structure.children, strict=True):
+            yield from _objects_in(child, inner, path + key)
 
 
 def description(thing: Any) -> dict[str, Any]:
