@@ -39,11 +39,15 @@ class Convolution(NamedTuple):
         return self.groups > 1 and self.weight.type.shape[:2] == (self.groups, 1)
 
 
-def _as_convolution(new: Chooser, op: Op) -> Convolution | None:
+def uses_our_kernels(new: Chooser) -> bool:
     """A graph has all its convolutions in our kernels or none, so that it keeps one layout."""
+    return new.largest_convolution >= LARGE_CONVOLUTION or new.has_convolution_kernel
+
+
+def _as_convolution(new: Chooser, op: Op) -> Convolution | None:
     if op.target is not aten.convolution.default or not op.args[1].type.is_static:
         return None
-    if new.largest_convolution < LARGE_CONVOLUTION and not new.has_convolution_kernel:
+    if not uses_our_kernels(new):
         return None
     (x, weight), given, result = op.args[:2], arguments(op), op.results[0].type
     filters, channels, *size = weight.type.shape

@@ -38,8 +38,7 @@ def weight_gradient(new: Chooser, op: Op) -> Results | None:
     if given["transposed"] or any(map(is_symbolic, leaves(fixed))) or not _is_f32_on_cpu(new, op):
         return None
     is_depthwise = (filters, channels) == (groups, 1) and size[-1] <= WIDEST_UNROLLED
-    is_small = new.largest_convolution < convolutions.LARGE_CONVOLUTION
-    if not (groups == 1 or is_depthwise) or (is_small and not new.has_convolution_kernel):
+    if not (groups == 1 or is_depthwise) or not convolutions.uses_our_kernels(new):
         return None
     x, gradient = new.channels_last(x), new.channels_last(gradient)
     if any(padding):

@@ -24,7 +24,6 @@ from explorer.target import Target
 def _split_transposed(graph: Graph, target: Target) -> Graph:
     """Also splits the gradient of a convolution's input, which is a transposed convolution."""
     new = Chooser(graph, target)
-    has_large = new.largest_convolution >= convolutions.LARGE_CONVOLUTION  # which sets the layout
 
     def rewrite(op: Op) -> Value | None:
         is_gradient = op.target is aten.convolution_backward.default and 0 not in op.absent
@@ -37,7 +36,8 @@ def _split_transposed(graph: Graph, target: Target) -> Graph:
         if not weight.type.is_static or x.type.dtype != torch.float32:
             return None
         work = typical(x.type.numel) * math.prod(weight.type.shape[1:])
-        if work < convolutions.LARGE_CONVOLUTION and not (is_gradient and has_large):
+        is_large = work >= convolutions.LARGE_CONVOLUTION
+        if not (is_large or (is_gradient and convolutions.uses_our_kernels(new))):
             return None
         shape = op.results[0].type.shape
         y = _unstrided(new, op, shape) or _interleaved(new, op, shape)
@@ -51,14 +51,12 @@ def _split_transposed(graph: Graph, target: Target) -> Graph:
 
 def _unstrided(new: Rewriter, op: Op, shape: Sequence[Dim]) -> Value | None:
     """At stride 1 it is one convolution, whose weights are flipped and transposed."""
-    given, weight = arguments(op), arguments(op)["weight"]
-    size = weight.type.shape[2:]
-    padding = tuple(
-        k - 1 - p for k, p in zip(size, per_axis(given["padding"], len(size)), strict=True)
-    )
-    if {*given["stride"], given["groups"]} != {1} or not all(
-        type(p) is int and p >= 0 for p in padding
-    ):
+    given = arguments(op)
+    weight, size = given["weight"], given["weight"].type.shape[2:]
+    pairs = zip(size, per_axis(given["padding"], len(size)), strict=True)
+    padding = tuple(k - 1 - p for k, p in pairs)
+    is_plain = {*given["stride"], given["groups"]} == {1}
+    if not (is_plain and all(type(p) is int and p >= 0 for p in padding)):
         return None
     axes, ones = tuple(range(2, len(shape))), (1,) * len(size)
     weight = new.permute(new.pointwise(aten.flip.default, weight, axes), 1, 0, *axes)
