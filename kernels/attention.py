@@ -6,9 +6,14 @@ and the softmax needs no sum across lanes.
 
 Both kernels take query, key and value as [batch, heads, length, width], and give [batch, queries,
 heads, width]. `layouts` may give each as the shape, strides and offset of a view, so that a head is
-read where its projection left it. The mask is added, and is [batch, heads, keys, queries] or None.
+read where its projection left it.
+
+Each mask is [batch, heads, keys, queries], and is added to the scores, or has a number in `fills`,
+which replaces the scores where the mask is not 0. A query whose scores are all minus infinity gives
+zeros if the softmax `is_safe`, as PyTorch's attention does, and otherwise NaN, as its softmax does.
 """
 
+import itertools
 import math
 import operator
 from collections.abc import Sequence
@@ -27,22 +32,33 @@ def views_of(tensors: Sequence[Any], layouts: Any) -> list[Any]:
     return [x.as_strided(*layout) for x, layout in zip(tensors, layouts, strict=True)]
 
 
-def _reference(tensors: Any, layouts: Any, mask: Any, *, scale: float, causal: bool) -> Any:
-    options = {"attn_mask": None if mask is None else mask.mT, "scale": scale}
-    attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-    return attend(*views_of(tensors, layouts), 0, causal, **options)[0].transpose(1, 2)
-
-
-def masked(
-    scores: Any, mask: Any, causal: bool, image: Any, head: Any, key: Any, query: Any
+def _reference(
+    tensors: Any, layouts: Any, masks: Any, *, scale: float, causal: bool, fills: Any, is_safe: bool
 ) -> Any:
-    """Masks one key's scores, for a tile of queries from `query` on."""
-    if mask is not None:
-        at = [kl.where(n == 1, 0, i) for n, i in zip(mask.shape, (image, head, key), strict=False)]
-        if (mask.shape[3] == 1) is True:
-            scores += mask[*at, 0]
-        else:
-            scores += kl.load(mask, (*at, query), len(scores))
+    if is_safe:
+        return _with_logsumexp(tensors, layouts, masks, scale=scale, causal=causal)[0]
+    query, key, value = views_of(tensors, layouts)
+    scores = query @ key.mT * scale
+    for mask, fill in itertools.zip_longest(masks, fills):
+        scores = scores + mask.mT if fill is None else scores.masked_fill(mask.mT != 0, fill)
+    return (scores.softmax(-1) @ value).transpose(1, 2)
+
+
+def _with_logsumexp(tensors: Any, layouts: Any, masks: Any, *, scale: float, causal: bool) -> Any:
+    options = {"attn_mask": masks[0].mT if masks else None, "scale": scale}
+    attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    result, logsumexp = attend(*views_of(tensors, layouts), 0, causal, **options)
+    return result.transpose(1, 2), logsumexp
+
+
+def masked(scores: Any, masks: Any, fills: Any, causal: bool, place: Sequence[Any]) -> Any:
+    """Masks one key's scores. `place` has the image, the head, the key and the first query."""
+    *_, key, query = place
+    for mask, fill in itertools.zip_longest(masks, fills):
+        at = [kl.where(n == 1, 0, i) for n, i in zip(mask.shape[:3], place, strict=False)]
+        is_shared = (mask.shape[3] == 1) is True
+        own = mask[*at, 0] if is_shared else kl.load(mask, (*at, query), len(scores))
+        scores = scores + own if fill is None else kl.where(own != 0, fill, scores)
     if causal:
         return kl.where(
             kl.arange(len(scores)) < kl.cast(key - query, torch.int32), -math.inf, scores
@@ -63,14 +79,30 @@ def outer_products(sums: Any, factors: Sequence[kl.Tensor], rows: kl.Tensor, dep
     return sums
 
 
-@explorer.kernel(reference=_reference, grid=lambda *inputs, workgroups: workgroups)
-def cpu_attention(
-    tensors: Sequence[kl.Tensor], layouts: Any, mask: kl.Tensor | None, out: kl.Tensor,
-    MR: int = 6, NR: int = 16, KEYS: int = 96, lanes: int = 8, workgroups: int = 32,
-    scale: float = 1.0, causal: bool = False,
+def dot_products(scores: kl.Tensor, rows: kl.Tensor, held: kl.Tensor, MR: int) -> None:
+    """Stores rows @ held in `scores`, which has room for MR rows more."""
+    for j in range(0, len(rows), MR):
+        block = [rows[min(j + r, len(rows) - 1)] for r in range(MR)]
+        sums = outer_products(kl.zeros(MR, held.shape[1]), block, held, rows.shape[1])
+        kl.store(scores, (j, 0), sums)
+
+
+def add_weighted(
+    sums: kl.Tensor, rows: kl.Tensor, weights: kl.Tensor, MR: int, shrink: Any = 1.0
+) -> None:
+    """Makes `sums` into sums * shrink + rows.T @ weights."""
+    for d in range(0, rows.shape[1], MR):
+        block = [rows.T[min(d + r, rows.shape[1] - 1)] for r in range(MR)]
+        so_far = kl.load(sums, (d, 0), (MR, sums.shape[1])) * shrink
+        kl.store(sums, (d, 0), outer_products(so_far, block, weights, len(rows)))
+
+
+def attend_on_cpu(
+    views: Sequence[kl.Tensor], masking: Sequence[Any], out: kl.Tensor, logsumexp: kl.Tensor | None,
+    tile: Sequence[int], scale: float, is_safe: bool,
 ) -> None:  # fmt: skip
     """A task has NR queries of one head, and goes through KEYS keys at a time, MR in registers."""
-    query, key, value = views_of(tensors, layouts)
+    (query, key, value), (masks, fills, causal), (MR, NR, KEYS, lanes) = views, masking, tile
     (images, heads, queries, depth), keys, width = query.shape, key.shape[2], value.shape[3]
     held = kl.local((kl.ceil_div(depth, lanes) * lanes, NR))  # the queries, transposed
     scores, sums = kl.local((KEYS + MR, NR)), kl.local((kl.ceil_div(width + MR, lanes) * lanes, NR))
@@ -78,7 +110,6 @@ def cpu_attention(
     for task in parallel_for(images * heads * tiles):
         image, head, first = task // (tiles * heads), task // tiles % heads, task % tiles * NR
         shared_head = head // (heads // key.shape[1])
-        own_keys, own_values = key[image, shared_head], value[image, shared_head]
         copy_transposed(held, query[image, head], (first, 0), (NR, depth), lanes)
         for d in range(len(sums)):
             sums[d] = 0.0
@@ -86,38 +117,58 @@ def cpu_attention(
         seen = min(first + NR, keys) if causal else keys
         for start in range(0, seen, KEYS):
             count, earlier = min(seen - start, KEYS), peak
-            for j in range(0, count, MR):
-                block = [own_keys[min(start + j + r, seen - 1)] for r in range(MR)]
-                kl.store(scores, (j, 0), outer_products(kl.zeros(MR, NR), block, held, depth))
+            dot_products(scores, key[image, shared_head, start : start + count], held, MR)
             for j in range(count):
                 row = kl.load(scores, (j, 0), NR) * scale
-                scores[j] = row = masked(row, mask, causal, image, head, start + j, first)
+                scores[j] = row = masked(row, masks, fills, causal, (image, head, start + j, first))
                 peak = kl.where(peak < row, row, peak)
             shrink = kl.exp(earlier - finite(peak))
             total *= shrink
             for j in range(count):
                 scores[j] = powers = kl.exp(kl.load(scores, (j, 0), NR) - finite(peak))
                 total += powers
-            for d in range(0, width, MR):
-                block = [own_values[start:].T[min(d + r, width - 1)] for r in range(MR)]
-                so_far = kl.load(sums, (d, 0), (MR, NR)) * shrink
-                kl.store(sums, (d, 0), outer_products(so_far, block, scores, count))
-        inverse = 1 / kl.where(total == 0, 1.0, total)
+            add_weighted(sums, value[image, shared_head, start : start + count], scores, MR, shrink)
+        total = kl.where(total == 0, 1.0, total) if is_safe else total
         for d in range(width):
-            sums[d] = kl.load(sums, (d, 0), NR) * inverse
+            sums[d] = kl.load(sums, (d, 0), NR) * (1 / total)
         copy_transposed(out[image, first:, head], sums, (0, 0), (width, NR), lanes)
+        if logsumexp is not None:
+            kl.store(logsumexp, (image, head, first), finite(peak) + kl.log(total))
 
 
-def _gpu_grid(tensors: Any, layouts: Any, mask: Any, *, threads: tuple[int, int]) -> Any:
+@explorer.kernel(reference=_reference, grid=lambda *inputs, workgroups: workgroups)
+def cpu_attention(
+    tensors: Sequence[kl.Tensor], layouts: Any, masks: Sequence[kl.Tensor], out: kl.Tensor,
+    MR: int = 6, NR: int = 16, KEYS: int = 96, lanes: int = 8, workgroups: int = 32,
+    scale: float = 1.0, causal: bool = False, fills: Sequence[float | None] = (),
+    is_safe: bool = True,
+) -> None:  # fmt: skip
+    views, tile = views_of(tensors, layouts), (MR, NR, KEYS, lanes)
+    attend_on_cpu(views, (masks, fills, causal), out, None, tile, scale, is_safe)
+
+
+@explorer.kernel(reference=_with_logsumexp, grid=lambda *inputs, workgroups: workgroups)
+def training_attention(
+    tensors: Sequence[kl.Tensor], layouts: Any, masks: Sequence[kl.Tensor], out: kl.Tensor,
+    logsumexp: kl.Tensor, MR: int = 6, NR: int = 16, KEYS: int = 96, lanes: int = 8,
+    workgroups: int = 32, scale: float = 1.0, causal: bool = False,
+) -> None:  # fmt: skip
+    """Also gives the log-sum-exp of each query's scores, which the gradient needs."""
+    views, tile = views_of(tensors, layouts), (MR, NR, KEYS, lanes)
+    attend_on_cpu(views, (masks, (), causal), out, logsumexp, tile, scale, True)
+
+
+def _gpu_grid(tensors: Any, layouts: Any, masks: Any, *, threads: tuple[int, int]) -> Any:
     images, heads, queries, _ = views_of(tensors, layouts)[0].shape
     return kl.ceil_div(queries, threads[0]), heads, images
 
 
 @explorer.kernel(reference=_reference, grid=_gpu_grid, workgroup=workgroup)
 def gpu_attention(
-    tensors: Sequence[kl.Tensor], layouts: Any, mask: kl.Tensor | None, out: kl.Tensor,
+    tensors: Sequence[kl.Tensor], layouts: Any, masks: Sequence[kl.Tensor], out: kl.Tensor,
     KEYS: int = 2, threads: tuple[int, int] = (64, 1), alignment: int = 1,
-    scale: float = 1.0, causal: bool = False,
+    scale: float = 1.0, causal: bool = False, fills: Sequence[float | None] = (),
+    is_safe: bool = True,
 ) -> None:  # fmt: skip
     """A thread keeps one query and its sums in registers, and takes KEYS keys at a time. With few
     queries, as in decoding, the threads along axis 1 share the keys and merge at the end."""
@@ -134,7 +185,7 @@ def gpu_attention(
         block, scores, earlier = [min(start + j, seen - 1) for j in range(KEYS)], [], peak
         for j, at in enumerate(block):
             score = kl.sum(held * kl.load(key, (image, shared_head, at, 0), depth), 0, True) * scale
-            score = masked(score, mask, causal, image, head, at, own)
+            score = masked(score, masks, fills, causal, (image, head, at, own))
             scores.append(kl.where(start + j < seen, score, -math.inf))
             peak = kl.where(peak < scores[j], scores[j], peak)
         shrink = kl.exp(earlier - finite(peak))
@@ -147,6 +198,9 @@ def gpu_attention(
             total, sums = total + power, sums + power * kl.where(start + j < seen, row, 0.0)
     shrink = kl.exp(peak - finite(all_reduce(kl.maximum, peak, 1)))
     total = all_reduce(operator.add, total * shrink, 1)
-    sums = all_reduce(operator.add, sums * shrink, 1) / kl.where(total == 0, 1.0, total)
+    if is_safe:
+        sums = all_reduce(operator.add, sums * shrink, 1) / kl.where(total == 0, 1.0, total)
+    else:
+        sums = kl.where(total == 0, math.nan, all_reduce(operator.add, sums * shrink, 1) / total)
     if own < queries and kl.thread_id(1) == 0:
         kl.store(out, (image, own, head, 0), sums)

@@ -1,7 +1,8 @@
 """Winograd's F(2×2, 3×3) convolution, which takes 16 multiplications in the place of 36.
 
     input_transform:   each 4×4 patch d becomes Bᵀ d B, as [16, patches, channels]
-    packed_gemm:       16 matmuls with the filters G g Gᵀ, which are transformed at load
+    packed_gemm:       16 matmuls with the filters G g Gᵀ, which are transformed at load, or
+                       by filter_transform in each call
     output_transform:  each 4×4 of products m becomes 2×2 pixels, Aᵀ m A
 
 Larger patches would save more, but they mix a pixel into results whose windows do not cover it.
@@ -19,8 +20,11 @@ import torch
 import explorer
 from explorer import language as kl
 from explorer.kernels.epilogue import Output, Step, in_eager, indexable
-from explorer.kernels.parallel import grid_for, thread_for, workgroup
+from explorer.kernels.gemm import pack
+from explorer.kernels.parallel import copy_transposed, grid_for, parallel_for, thread_for, workgroup
 from explorer.kernels.window import Image, Window
+
+CHANNELS = 16  # that a task of `filter_transform` has
 
 
 def both_ways(transform: Callable[..., Any], square: Sequence[Sequence[Any]]) -> list[Any]:
@@ -37,8 +41,12 @@ def of_output(a: Any, b: Any, c: Any, d: Any) -> tuple[Any, ...]:
     return a + b + c, b - c - d
 
 
+def of_filter(a: Any, b: Any, c: Any) -> tuple[Any, ...]:
+    return a, (a + c + b) * 0.5, (a + c - b) * 0.5, c
+
+
 def original_filter(a: Any, b: Any, c: Any, d: Any) -> tuple[Any, ...]:
-    """Inverts G, which makes (g0, (g0 + g2 + g1) / 2, (g0 + g2 - g1) / 2, g2) of a filter."""
+    """Inverts `of_filter`."""
     return a, b - c, d
 
 
@@ -81,6 +89,39 @@ def input_transform(
         square = [[image.pixel(x, j).load(channel, NR, True) for j in range(4)] for x in lines]
         for n, values in enumerate([each for row in both_ways(of_input, square) for each in row]):
             kl.store(out, (n, patch, channel), values)
+
+
+def _filter_reference(weights: Any, *, NR: int, mirrored: bool) -> Any:
+    weights = weights.flip(2, 3) if mirrored else weights.transpose(0, 1)
+    square = both_ways(of_filter, [row.unbind(2) for row in weights.unbind(2)])
+    return torch.cat([pack(each, NR) for row in square for each in row])
+
+
+@explorer.kernel(reference=_filter_reference, grid=lambda weights, workgroups: workgroups)
+def filter_transform(
+    weights: kl.Tensor, out: kl.Tensor, NR: int = 16, lanes: int = 8, workgroups: int = 32,
+    mirrored: bool = False,
+) -> None:  # fmt: skip
+    """For a CPU, and live weights in PyTorch's layout, which may be `mirrored` as for `tiled_gemm`.
+    It gives them packed, in panels of NR columns."""
+    (_, panels, channels, _), side = out.shape, math.gcd(NR, lanes)
+    taps, blocks = kl.local((9 * CHANNELS + lanes, NR)), kl.ceil_div(channels, CHANNELS)
+    for task in parallel_for(panels * blocks):
+        panel, first = task // blocks, task % blocks * CHANNELS
+        count = min(channels - first, CHANNELS)
+        if mirrored:
+            for k in range(count):
+                filters = weights.view(channels, -1, 9)[first + k]
+                copy_transposed(taps[9 * k :], filters, (panel * NR, 0), (NR, 9), side)
+        else:
+            filters = weights.view(-1, 9 * channels)
+            copy_transposed(taps, filters, (panel * NR, 9 * first), (NR, 9 * count), side)
+        for k in range(count):
+            for column in range(0, NR, side):
+                own = list(kl.load(taps, (9 * k, column), (9, side)))[:: -1 if mirrored else 1]
+                square = both_ways(of_filter, [own[:3], own[3:6], own[6:]])
+                for n, values in enumerate([each for row in square for each in row]):
+                    kl.store(out, (n, panel, first + k, column), values)
 
 
 def _output_reference(

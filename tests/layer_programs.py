@@ -1,6 +1,7 @@
 """Random layers that reach the library's kernels at awkward sizes, for sweeps and tests."""
 
 import contextlib
+import functools
 import math
 from typing import NamedTuple
 from unittest import mock
@@ -10,8 +11,18 @@ from torch import nn
 from torch.nn import functional
 
 import explorer
-from explorer.lowering.library import attention, convolutions, matmuls, norms, tiles, training
+from explorer.lowering.library import (
+    attention,
+    concatenation,
+    convolutions,
+    embedding,
+    matmuls,
+    norms,
+    tiles,
+    training,
+)
 from explorer.lowering.library.call import LibraryCall
+from explorer.recording.ops import recurrent
 
 ACTIVATIONS = [
     *(nn.ReLU(), nn.ReLU6(), nn.GELU(), nn.GELU("tanh"), nn.SiLU(), nn.Hardswish(), nn.Tanh()),
@@ -24,7 +35,10 @@ ACTIVATIONS = [
 def every_size_is_large():
     with (
         mock.patch.multiple(convolutions, LARGE_CONVOLUTION=1, WINOGRAD_PATCHES=1),
-        mock.patch.multiple(convolutions, WINOGRAD_CHANNELS=1),
+        mock.patch.multiple(convolutions, WINOGRAD_CHANNELS=1, LIVE_WINOGRAD_PATCHES=1),
+        mock.patch.multiple(concatenation, LARGE=1),
+        mock.patch.multiple(embedding, LARGE=1),
+        mock.patch.multiple(recurrent, FEWEST_UNITS=1, FEWEST_STEPS=1),
         mock.patch.multiple(matmuls, LARGE_MATRIX=1, WORTH_PACKING=1),
         mock.patch.multiple(matmuls, LARGE_MATMUL=1, LARGE_BATCH=1),
         mock.patch.multiple(training, _FEWEST_PIXELS=7, _PIXELS_IN_PANEL=11, _WEIGHTS_IN_BLOCK=48),
@@ -55,7 +69,7 @@ class Layers(NamedTuple):
         program = explorer.trace(self.model, *given).compile(device, strict=True)
         for size in (13, 9, 101) if self.is_dynamic else (13,):
             given = self.inputs(size)
-            close = {"rtol": self.tolerance, "atol": self.tolerance}
+            close = {"rtol": self.tolerance, "atol": self.tolerance, "equal_nan": True}
             torch.testing.assert_close(program(*given), self.model(*given), **close)
         return program
 
@@ -265,6 +279,110 @@ def _gradients(draw):
     return Layers(model, inputs, ([0], [], [], []), draw.random() < 0.4, 2e-3)
 
 
+def _differentiated(function):
+    """Returns a model that gives the function's result, and its gradient for each float input."""
+
+    def model(*inputs):
+        with torch.enable_grad():
+            given = [x.detach().requires_grad_(x.is_floating_point()) for x in inputs]
+            y = function(*given)
+            wanted = [x for x in given if x.requires_grad]
+            return y.detach(), torch.autograd.grad(y.sin().sum() / 30, wanted)
+
+    return model
+
+
+def _pooled_gradients(draw):
+    """Of Winograd's convolution with live weights, and of a max pool whose inputs have ties."""
+    channels, filters, padding = draw.randint(1, 40), draw.randint(1, 70), draw.randint(0, 2)
+    size, stride = (
+        (draw.randint(2, 4), draw.randint(2, 3)),
+        (draw.randint(1, 3), draw.randint(1, 2)),
+    )
+    options = size, stride, draw.randint(0, 1), (1, draw.randint(1, 2)), draw.random() < 0.3
+    image = draw.randint(7, 10), draw.randint(7, 10)
+
+    def function(x, weight):
+        y = functional.conv2d(x, weight, padding=padding)
+        return functional.max_pool2d(y.relu(), *options) / 8
+
+    def inputs(batch):
+        """Whole numbers, so that no rounding error decides which is the maximum."""
+        shapes = (batch, channels, *image), (filters, channels, 3, 3)
+        return [torch.randint(-2, 3, shape).float() for shape in shapes]
+
+    return Layers(_differentiated(function), inputs, ([0], []), draw.random() < 0.4, 1e-3)
+
+
+def _transformer_gradients(draw):
+    shared, group, width = draw.randint(1, 3), draw.randint(1, 2), draw.choice([5, 8, 20, 64])
+    heads, words, is_causal = shared * group, draw.randint(3, 50), draw.random() < 0.5
+    columns, is_affine = (heads + 2 * shared) * width, draw.random() < 0.7
+    padding, keys = draw.choice([None, 1]), draw.choice([1, 7, 120])
+
+    def function(ids, table, weight, memory, is_seen):
+        x = functional.embedding(ids, table, padding)
+        x = x + functional.layer_norm(x, (columns,), weight if is_affine else None) * weight
+        parts = x.split([heads * width, shared * width, shared * width], 2)
+        q, k, v = (each.unflatten(2, (-1, width)).transpose(1, 2) for each in parts)
+        attend = functools.partial(functional.scaled_dot_product_attention, enable_gqa=True)
+        y = attend(q, k, v, is_causal=is_causal)
+        return attend(y, memory, memory.cos(), is_seen, scale=0.2)
+
+    def inputs(size):
+        return (
+            *(torch.randint(words, (2, size)), torch.randn(words, columns), torch.rand(columns)),
+            *(torch.randn(2, shared, keys, width), torch.rand(2, 1, size, keys) < 0.7),
+        )
+
+    return Layers(_differentiated(function), inputs, ([1], [], [], [], [2]), draw.random() < 0.4)
+
+
+def _written_attention(draw):
+    """With rotary embeddings, a cache that grows, and masks that hide whole rows."""
+    heads, width, cached = draw.randint(1, 3), draw.choice([6, 8, 40, 64]), draw.choice([1, 4, 99])
+    fill = draw.choice([-math.inf, -1e4, torch.finfo().min])
+    steps = [
+        lambda scores, hidden, bias: scores / 3,
+        lambda scores, hidden, bias: scores.masked_fill(hidden, fill),
+        lambda scores, hidden, bias: bias + scores,
+        lambda scores, hidden, bias: torch.where(~hidden[0], scores, torch.full((), -3.0)),
+    ]
+    steps = [x for x in steps if draw.random() < 0.7]
+
+    def model(x, angles, cache, noise):
+        q, k, v = x.unflatten(2, (3, heads, width)).permute(2, 0, 3, 1, 4)
+        turned = (torch.cat([-y[..., width // 2 :], y[..., : width // 2]], -1) for y in (q, k))
+        q, k = (y * angles.cos() + angles.sin() * z for y, z in zip((q, k), turned, strict=True))
+        scores, hidden = q @ cache.mT, noise > 0
+        for step in steps:
+            scores = step(scores, hidden, noise[:1, :, :1])
+        flat = (q[0] @ k[0].mT * 0.1).softmax(2) @ v[0]
+        return scores.softmax(-1) @ cache[..., 1:], flat, torch.cat([cache, k], 2)
+
+    def inputs(size):
+        x, angles = torch.randn(2, size, 3 * heads * width), torch.randn(size, width)
+        return x, angles, torch.randn(2, heads, cached, width), torch.randn(2, 1, size, cached)
+
+    return Layers(model, inputs, ([1], [0], [], [2]), draw.random() < 0.4)
+
+
+def _recurrent(draw):
+    Layer, units = draw.choice([nn.LSTM, nn.GRU]), draw.choice([3, 16, 37, 70, 430])
+    options = {name: draw.random() < 0.6 for name in ("bias", "batch_first", "bidirectional")}
+    layer, steps = Layer(5, units, draw.randint(1, 2), **options).eval(), draw.randint(1, 5)
+    states, axis = layer.num_layers * (1 + layer.bidirectional), 1 - layer.batch_first
+
+    def model(x, state):
+        return layer(x, (state, state.sin()) if Layer is nn.LSTM else state), layer(x[:1, :1])
+
+    def inputs(size):
+        x = torch.randn((steps, size, 5) if axis else (size, steps, 5))
+        return x, torch.randn(states, size, units)
+
+    return Layers(model, inputs, ([axis], [1]), draw.random() < 0.4)
+
+
 KINDS = {
     "winograd": _winograd,
     "live": _live,
@@ -275,6 +393,10 @@ KINDS = {
     "attention": _attention,
     "dense block": _dense_block,
     "gradients": _gradients,
+    "pooled gradients": _pooled_gradients,
+    "transformer gradients": _transformer_gradients,
+    "written attention": _written_attention,
+    "recurrent": _recurrent,
 }
 
 

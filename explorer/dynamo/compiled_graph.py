@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from explorer.api.computation import Computation
-from explorer.dynamo import weights
 from explorer.dynamo.capture import Capture, Result, capture
 from explorer.dynamo.frames import DynamoOrigin
 from explorer.dynamo.handover import handed_over
 from explorer.dynamo.python_floats import hoist_floats
 from explorer.dynamo.result_views import split_views
+from explorer.dynamo.weights import SharedWeights, target_for
 from explorer.errors import (
     Cancelled,
     CompileError,
@@ -63,7 +63,8 @@ class _Variant:
     capture: Capture
     computation: Computation
     executable: Executable
-    alignment: int  # that its code assumes of weights
+    weights: SharedWeights
+    fixed: Mapping[int, int]  # the argument for each input that is a weight and is only read
     expanded: ExpandedArguments | None  # if an argument is, which Dynamo guards
     kernels: Sequence[KernelCall]  # whose globals Dynamo does not see
 
@@ -132,7 +133,7 @@ class CompiledFxGraph:
         graph = replace(graph, donated=donated)  # and no constants: it reads the live weights
         given = list(zip(graph.inputs, captured.inputs, strict=True))
         live = [args[position] for x, position in given if x in graph.weights]
-        target, alignment = weights.target_for(live, self._device.target)
+        target, alignment = target_for(live, self._device.target)
         plan = self._steps.plan(graph, self._device, recording.examples, target=target)
         self._steps.warn_of_misses(plan)
         executable = Executable.load(plan, self._device).with_constants({})
@@ -140,7 +141,10 @@ class CompiledFxGraph:
         expanded = ExpandedArguments(executable, places, recording.examples, {}) if places else None
         computation = Computation(recording, executable)
         kernels = [op.target for op in graph.all_ops if isinstance(op.target, KernelCall)]
-        return _Variant(captured, computation, executable, alignment, expanded, kernels)
+        read = graph.weights - donated.keys()
+        fixed = {n: position for n, (x, position) in enumerate(given) if x in read}
+        weights = SharedWeights(self._device, alignment)
+        return _Variant(captured, computation, executable, weights, fixed, expanded, kernels)
 
     def _run(
         self, variant: _Variant, args: list[Any], sizes: Sizes, changes: Any, started: float
@@ -187,14 +191,12 @@ class CompiledFxGraph:
         return log.copies_for_observers(inputs)
 
     def _buffer(self, variant: _Variant, index: int, args: Sequence[Any], sizes: Sizes) -> Buffer:
-        origin, recording = variant.capture.inputs[index], variant.capture.recording
-        if type(origin) is not int:
+        if index in variant.fixed:
+            return variant.weights.buffer(index, args[variant.fixed[index]])
+        if type(origin := variant.capture.inputs[index]) is not int:
             return Buffer(
                 torch.zeros(sizes[origin], dtype=torch.float32) if is_symbolic(origin) else origin
             )
-        is_weight = recording.graph.inputs[index] in recording.graph.weights
-        if is_weight and index not in recording.writes.values():
-            return weights.buffer_for(args[origin], self._device, variant.alignment)
         return Buffer(host.as_contiguous(args[origin].detach()))
 
     def _in_eager(self, args: Sequence[Any], refusal: str) -> list[Any]:

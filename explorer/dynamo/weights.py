@@ -43,8 +43,28 @@ def target_for(weights: Iterable[torch.Tensor], target: Target) -> tuple[Target,
     moved, since NumPy or the mapping's owner may be using its memory."""
     offsets = {x.data_ptr() % SHARED_ALIGNMENT for x in weights}
     if target.unaligned and any(x and x % MIN_ALIGNMENT == 0 for x in offsets):
-        return replace(target, flags=(*target.flags, *target.unaligned)), MIN_ALIGNMENT
+        return replace(target, module_attributes=target.unaligned), MIN_ALIGNMENT
     return target, SHARED_ALIGNMENT
+
+
+class SharedWeights:
+    """Keeps the buffers that share a weight's memory, as making them anew is most of a small
+    model's call. Each goes with its weight, and is replaced if the weight has moved."""
+
+    def __init__(self, device: Device, alignment: int) -> None:
+        self._device, self._alignment = device, alignment
+        self._kept: dict[int, tuple[weakref.ref[torch.Tensor], object, Buffer]] = {}
+
+    def buffer(self, index: int, weight: torch.Tensor) -> Buffer:
+        kept, place = self._kept.get(index), (weight.data_ptr(), weight.shape)
+        if kept and kept[0]() is weight and kept[1] == place and weight.is_contiguous():
+            return kept[2]
+        self._kept.pop(index, None)
+        buffer = buffer_for(weight, self._device, self._alignment)
+        if buffer.to_host().data_ptr() == weight.data_ptr():
+            forget = functools.partial(self._kept.pop, index)
+            self._kept[index] = weakref.ref(weight, forget), place, buffer
+        return buffer
 
 
 def buffer_for(weight: torch.Tensor, device: Device, alignment: int) -> Buffer:

@@ -265,7 +265,8 @@ class _SegmentCompiler:
 
     def _binary(self, graph: Graph, optimize: bool) -> Binary:
         schedules = tuple(placed.in_segment(graph) for placed in self._schedules)
-        return compile_mlir(printer.for_compiler(graph), self._target, optimize, schedules)
+        mlir = printer.for_compiler(graph, self._target.module_attributes)
+        return compile_mlir(mlir, self._target, optimize, schedules)
 
     def _learn(self, graph: Graph, guilty: Mapping[Any, str]) -> None:
         """Notes rejected ops for the lowering to avoid. If a pass brings one back, its op goes to

@@ -15,7 +15,7 @@ from explorer.errors import ExplorerError
 from explorer.graph.names import join_path
 from explorer.lazy.recorder import DeviceRecorder
 from explorer.recording import torch_private
-from explorer.recording.ops import rewrites
+from explorer.recording.ops import recurrent, rewrites
 from explorer.recording.ops.tensor import LazyTensor, storage_of
 from explorer.recording.shapes import dense, schemas
 from explorer.recording.tracing import libraries
@@ -78,6 +78,10 @@ class Registration:
                 torch_private.register(library, name, key, functools.partial(_refuse, kind))
         library.impl("one_hot", rewrites.one_hot, "AutogradLazy")
         library.impl("max_pool1d", rewrites.max_pool1d, "AutogradLazy")
+        for op in recurrent.OPS.values():
+            library.impl(
+                op, functools.partial(recurrent.record, self._recorder, op), "AutogradLazy"
+            )
 
     def _patch(self, owner: Any, name: str, replace: Callable[[Any], Any]) -> None:
         original = getattr(owner, name)

@@ -38,7 +38,7 @@ class Check:
     name = "explorer.check"
 
     def __call__(self, failed: torch.Tensor) -> None:
-        if failed.any():
+        if failed.item():
             raise self.error(self.message)
 
 

@@ -24,6 +24,7 @@ from explorer.lowering.python_kernels import call_in_place_of
 from explorer.lowering.regions import lower_with_regions
 from explorer.recording import torch_private
 from explorer.recording.onnx.host_node import HostNode
+from explorer.recording.ops import recurrent
 from explorer.recording.shapes.symbols import Symbols, fixed_symbol
 from explorer.target import Target
 
@@ -186,7 +187,8 @@ class Lowering:
             raise CannotLower(
                 str(error) if isinstance(error, CannotLower) else f"{_NO_LOWERING} ({error!r})"
             ) from error
-        if expansion and len(expansion.ops) > _MAX_EXPANSION_OPS:
+        is_loop = step == "definition" or op.target in recurrent.OPS.values()
+        if expansion and len(expansion.ops) > _MAX_EXPANSION_OPS and not is_loop:
             raise CannotLower("its decomposition is too large")
         return expansion and self._lower_all(expansion, (*tried, attempt))
 

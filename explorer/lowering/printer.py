@@ -37,9 +37,10 @@ def for_reading(graph: Graph) -> LinkedText:
     return _Function(graph, for_compiler=False).text()
 
 
-def for_compiler(graph: Graph) -> str:
+def for_compiler(graph: Graph, module_attributes: str = "") -> str:
     """Prints with debug handles as locations, and nothing that depends on a name or a file."""
-    return str(_Function(graph, for_compiler=True).text())
+    text = str(_Function(graph, for_compiler=True).text())
+    return f"module attributes {{{module_attributes}}} {{ {text}}}" if module_attributes else text
 
 
 def is_in_dialect(op: Op) -> bool:

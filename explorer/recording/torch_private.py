@@ -120,7 +120,7 @@ def lstm_decomposition() -> Callable[..., Any]:
         h, c = zip(*final, strict=True)
         results = output, torch.stack(h), torch.stack(c)
         uses_onednn = torch.backends.mkldnn.is_available() and _C._get_mkldnn_enabled()
-        is_cast = torch.is_autocast_enabled("cpu") and x.dtype != torch.float64
+        is_cast = x.is_cpu and torch.is_autocast_enabled("cpu") and x.dtype != torch.float64
         if uses_onednn and is_cast and not has_projection:  # autocast narrows that whole call
             return tuple(y.to(torch.get_autocast_dtype("cpu")) for y in results)
         return results

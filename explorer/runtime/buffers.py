@@ -43,9 +43,9 @@ _FOREIGN = {
 _STAND_INS = {torch.bool: torch.uint8, torch.bfloat16: torch.int16}
 _SHARED_DTYPES = _ELEMENTS.keys() - {torch.bool}  # a device's bools have undefined upper bits
 SHARED_ALIGNMENT = 64  # what IREE asks for, and PyTorch's own allocations have
-MIN_ALIGNMENT = 8  # what code needs that was compiled with its target's `unaligned` flags
+MIN_ALIGNMENT = 4  # what code needs that was compiled with its target's `unaligned` attributes
 _COPIED_BY_ONE_THREAD = range(2**16, 2**23)  # bytes
-_DLPACK_CPU = 1
+_DLPACK_CPU, _BYTE = 1, numpy.dtype("u1")
 _ANY_ACCESS = 7  # read, write and discard: other people's modules may write to their arguments
 _UNALIGNED_ACCESS = 16
 
@@ -179,6 +179,8 @@ def upload(tensor: torch.Tensor, session: Any) -> Any:
 
 def download(view: Any, dtype: torch.dtype, session: Any) -> torch.Tensor:
     """Copies a buffer view to a new tensor."""
+    if dtype == torch.bool and not view.shape:  # a check's flag, which most calls read
+        return torch.from_numpy(numpy.array(session.download(view, _BYTE).item() & 1, bool))
     tensor = torch.empty(view.shape, dtype=dtype)
     target = _array_of(tensor)
     if target.size:

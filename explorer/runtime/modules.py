@@ -6,6 +6,7 @@ import functools
 import re
 import weakref
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -55,10 +56,9 @@ class LoadedModule:
         """Takes and returns buffers and numbers. A result with no dtype given has IREE's own."""
         sizes = () if self._is_static else map(_magnitude, inputs)
         invoke = functools.partial(self._invoke, name, inputs, dtypes)
-        if self.calls.last_seconds > _WORTH_ALL_CORES_SECONDS:
-            openmp.rest_idle_threads()
+        is_long = self.calls.last_seconds > _WORTH_ALL_CORES_SECONDS
         call = functools.partial(self.calls.call, (name, *sizes), invoke)
-        with self.context.lock:
+        with self.context.lock, openmp.idle_threads_resting() if is_long else nullcontext():
             return call_log.logged(self.context, self.image, name, inputs, call)
 
     def _invoke(

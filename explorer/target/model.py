@@ -50,7 +50,8 @@ class Target:
     description: str
     flags: tuple[str, ...]
     tuning: tuple[str, ...] = ()  # flags that optimize=True adds
-    unaligned: tuple[str, ...] = ()  # flags for code whose inputs are only aligned to 8 bytes
+    module_attributes: str = ""  # settings that the compiler has no flag for
+    unaligned: str = ""  # those for code whose inputs are only aligned to 4 bytes
     toolchain: str = "iree"
     code_stages: tuple[str, ...] = ()  # the stages of machine code that it ends in
     aliases: tuple[str, ...] = ()

@@ -113,8 +113,8 @@ def test_unaligned_weights_are_read_only_by_code_that_was_compiled_for_them(
     if not is_unaligned_at_first:
         fast(x)
     for weight in model.parameters():
-        memory = torch.randn(weight.numel() + 2) / 8
-        weight.data = torch.from_numpy(memory.numpy()[2:]).view(weight.shape)
+        memory = torch.randn(weight.numel() + 1) / 8
+        weight.data = torch.from_numpy(memory.numpy()[1:]).view(weight.shape)
     monkeypatch.setattr(weights, "real_values", lambda x: copied.append(x) or x.clone())
     assert_close(fast(x), model(x), atol=1e-4, rtol=1e-4)
     assert bool(copied) != is_unaligned_at_first

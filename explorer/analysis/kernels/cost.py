@@ -25,6 +25,7 @@ _PER_ELEMENT = {
     **{"softmax": SOFTMAX_FLOPS, "layer_norm": 7, "group_norm": 7, "batch_norm": 2, "mean": 1},
     **{"mse_loss": 3, "l1_loss": 3, "huber_loss": 3, "binary_cross_entropy": 7, "adaptive_": 1},
 }
+_RECURRENT = ("lstm", "gru")
 _MOVES = (
     *("clone", "copy", "cat", "stack", "embedding", "index", "gather", "select", "slice", "pad"),
     *("flip", "repeat", "tril", "triu", "full", "zeros", "ones", "empty", "fill", "arange"),
@@ -83,6 +84,9 @@ def flops(op: Op) -> int | None:
     name = op.name.split(".")[1].strip("_")
     if "scaled_dot_product" in name:
         return _attention_flops(op, "backward" in name)
+    if name in _RECURRENT:  # its matmuls
+        weights = sum(x.type.numel for x in op.args[2] if len(x.type.shape) == 2)
+        return int(2 * math.prod(op.args[0].type.shape[:2]) * weights)
     if is_view(op) or (set(words := name.split("_")) & set(_MOVES) and words[-1] not in _ADDS):
         return 0
     if name.startswith("nll_loss"):
@@ -107,9 +111,10 @@ def stated_flops(op: Op, resizer: Resizer | None = None) -> tuple[int, ...] | No
 
 
 def is_product(op: Op) -> bool:
-    """Whether it is a matmul, a convolution or attention: one that `FlopCounterMode` counts."""
+    """Whether it is a matmul, a convolution, attention or a recurrent layer."""
     packet = getattr(op.target, "overloadpacket", None)
-    return packet in flop_registry or "scaled_dot_product" in op.name
+    is_recurrent = getattr(packet, "__name__", "") in _RECURRENT
+    return packet in flop_registry or "scaled_dot_product" in op.name or is_recurrent
 
 
 def main_op(ops: Sequence[Op], has_matmul: bool) -> Op | None:

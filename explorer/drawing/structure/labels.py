@@ -24,6 +24,8 @@ _WORDS = {
     "constant_pad_nd": "Pad",
     "elu": "ELU",
     "gelu": "GELU",
+    "gru": "GRU",
+    "lstm": "LSTM",
     "leaky_relu": "LeakyReLU",
     "mkldnn_rnn_layer": "LSTM layer",
     "mse_loss": "MSE loss",

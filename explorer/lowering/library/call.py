@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
+
+import torch
 
 from explorer.graph import Graph, Op, TensorType, Value, is_symbolic
 from explorer.language import ir
@@ -121,3 +123,15 @@ class Chooser(Rewriter):
         columns = shape[-1] if "epilogue" in parameters and type(shape[-1]) is int else None
         call = LibraryCall(label, kernel, parameters, self.target, flops, columns)
         return self.emit(call, *args, shape=shape)
+
+    def call_for(
+        self, label: str, kernel: Kernel, args: tuple[Any, ...], types: Iterable[TensorType],
+        flops: tuple[Any, Any], **parameters: Any,
+    ) -> tuple[Value, ...]:  # fmt: skip
+        """Emits a kernel that has several results, of these types."""
+        call = LibraryCall(label, kernel, kernel.bind((), parameters)[1], self.target, flops)
+        self.add(op := Op(call.name, args, tuple(map(Value, types)), {}, call))
+        return op.results
+
+    def is_f32_on_cpu(self, *values: Value) -> bool:
+        return bool(self.target.registers) and {x.type.dtype for x in values} == {torch.float32}

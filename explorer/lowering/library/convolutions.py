@@ -23,7 +23,7 @@ LARGE_CONVOLUTION = 2**21  # multiply-adds
 WIDEST_PIXEL = 8192  # channels of padding that fit the stack
 # With fewer, Winograd's transforms or its larger filters cost more than the multiplications saved.
 WINOGRAD_CHANNELS = 48  # the harmonic mean of the input's and the result's
-WINOGRAD_PATCHES = 36
+WINOGRAD_PATCHES, LIVE_WINOGRAD_PATCHES = 36, 48
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -87,16 +87,17 @@ def with_live_weights(new: Chooser, op: Op) -> Value | None:
 
 def by_winograd(new: Chooser, op: Op) -> Value | None:
     found = _as_convolution(new, op)
-    if not found or not new.is_constant(found.weight) or found.x.type.dtype != torch.float32:
+    if not found or found.x.type.dtype != torch.float32:
+        return None
+    if not (is_constant := new.is_constant(found.weight)) and new.target.gpu:
         return None
     if found.groups > 1 or found.window != Window((3, 3), (1, 1), found.window.padding, (1, 1)):
         return None
     filters, channels, *_ = found.weight.type.shape
     if 2 * filters * channels < WINOGRAD_CHANNELS * (filters + channels):
         return None
-    return (
-        _in_f32(new, op, found, _winograd) if typical(_patches(found)) >= WINOGRAD_PATCHES else None
-    )
+    fewest = WINOGRAD_PATCHES if is_constant else LIVE_WINOGRAD_PATCHES
+    return _in_f32(new, op, found, _winograd) if typical(_patches(found)) >= fewest else None
 
 
 def _packed(new: Chooser, x: Value, found: Convolution) -> Value:
@@ -153,14 +154,36 @@ def _patches(found: Convolution) -> Dim:
     return batch * math.prod(halve(n + 1, 2) if is_symbolic(n) else (n + 1) // 2 for n in image)
 
 
-def _winograd(new: Chooser, x: Value, found: Convolution) -> Value:
-    (filters, channels, *_), patches = found.weight.type.shape, _patches(found)
-    weights = new.permute(found.weight, 2, 3, 1, 0)
+def _times_constant_filters(new: Chooser, x: Value, weight: Value) -> Value:
+    """The filters are transformed by plain ops, which `fold-constants` moves to load time."""
+    (filters, channels, *_), weights = weight.type.shape, new.permute(weight, 2, 3, 1, 0)
     for axis in (0, 1):
         a, b, c = (new.narrow(weights, axis, n, 1) for n in range(3))
         ends = new.pointwise(aten.add.Tensor, a, c)
         both = (new.pointwise(op, ends, b) for op in (aten.add.Tensor, aten.sub.Tensor))
         weights = new.cat([a, *(new.pointwise(aten.mul.Tensor, y, 0.5) for y in both), c], axis)
+    weights = new.reshape(weights, 16, 1, channels, filters)
+    return gemms.packed(new, x, weights, (*x.type.shape[:2], filters))
+
+
+def _times_live_filters(new: Chooser, x: Value, weight: Value) -> Value:
+    (filters, channels, *_), mirrored = weight.type.shape, _mirrored(new, weight)
+
+    def pack(width: int) -> Value:
+        panels, lanes = ceil_div(filters, width), tiles.vector_width(new.target)
+        tasks = panels * ceil_div(channels, winograd.CHANNELS)
+        return new.call(
+            "winograd_filter", winograd.filter_transform, (mirrored or weight,),
+            (16, panels, channels, width), (35 * filters * channels, 0), NR=width, lanes=lanes,
+            mirrored=bool(mirrored), **tiles.launch(new.target, tasks, 200 * width),
+        )  # fmt: skip
+
+    unpacked = weight.type._replace(shape=(16, 1, channels, filters))
+    return gemms.packed_by(new, x, pack, unpacked, (*x.type.shape[:2], filters))
+
+
+def _winograd(new: Chooser, x: Value, found: Convolution) -> Value:
+    (filters, channels, *_), patches = found.weight.type.shape, _patches(found)
     width = tiles.vector_width(new.target)
 
     def options(count: int, width: int) -> dict[str, Any]:
@@ -171,8 +194,8 @@ def _winograd(new: Chooser, x: Value, found: Convolution) -> Value:
         "winograd_input", winograd.input_transform, (x,), (16, patches, channels),
         (32 * patches * channels, 0), **options(channels, width),
     )  # fmt: skip
-    weights = new.reshape(weights, 16, 1, channels, filters)
-    products = gemms.packed(new, transformed, weights, (16, patches, filters))
+    multiply = _times_constant_filters if new.is_constant(found.weight) else _times_live_filters
+    products = multiply(new, transformed, found.weight)
     maker = new.maker(products)
     assert maker
     packed = maker.args[1]

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
-from explorer.graph import Dim, Value
+from explorer.graph import Dim, TensorType, Value
 from explorer.kernels import gemm
 from explorer.kernels.window import Window
 from explorer.language import ceil_div
@@ -27,19 +28,32 @@ def packed(
     groups: int = 1,
 ) -> Value:  # fmt: skip
     """Packs weights of [batch * groups, taps, channels, columns], and multiplies by them."""
-    (sets, taps, channels, columns), target = weights.type.shape, new.target
+    sets, taps, channels, columns = weights.type.shape
+
+    def pack(width: int) -> Value:
+        panels = ceil_div(columns, width)
+        padded = new.pad(weights, sets, taps, channels, panels * width)
+        return new.permute(new.reshape(padded, sets, taps * channels, panels, width), 0, 2, 1, 3)
+
+    return packed_by(new, x, pack, weights.type, shape, window, groups)
+
+
+def packed_by(
+    new: Chooser, x: Value, pack: Callable[[int], Value], unpacked: TensorType,
+    shape: tuple[Dim, ...], window: Window = gemm.MATMUL, groups: int = 1,
+) -> Value:  # fmt: skip
+    """Multiplies by weights of the `unpacked` type, which `pack` gives in panels of a width."""
+    (sets, taps, channels, columns), target = unpacked.shape, new.target
     rows, depth, unroll = math.prod(shape[:-1]) * groups // sets, taps * channels, 1
     if target.gpu:
         tile = tiles.gpu_tile(typical(rows), columns, sets, target.gpu)
         unroll = math.gcd(channels, tiles.vector_width(target))
     else:
         assert target.registers
-        column_bytes = depth * target.registers.lanes * weights.type.dtype.itemsize
+        column_bytes = depth * target.registers.lanes * unpacked.dtype.itemsize
         vectors = min(max(target.cache_bytes * 3 // 4 // column_bytes, 2), 4)
         tile = tiles.cpu_tile(typical(rows), columns, target.registers, vectors)
-    panels = ceil_div(columns, tile.width)
-    weights = new.pad(weights, sets, taps, channels, panels * tile.width)
-    weights = new.permute(new.reshape(weights, sets, depth, panels, tile.width), 0, 2, 1, 3)
+    panels, weights = ceil_div(columns, tile.width), pack(tile.width)
     read_by_tile = 4 * tile.rows * tile.threads[1] * x.type.shape[-1] * math.prod(window.stride)
     tasks = sets * panels * ceil_div(rows, tile.rows)
     work = depth * tile.rows * ceil_div(tile.columns, tiles.vector_width(target))

@@ -14,7 +14,7 @@ from explorer.language import ceil_div
 from explorer.language.kernel import Kernel
 from explorer.lowering.library import tiles
 from explorer.lowering.library.call import Chooser
-from explorer.lowering.passes.rewriter import arguments, aten, typical
+from explorer.lowering.passes.rewriter import Results, arguments, aten, typical
 
 WIDTHS = range(96, 32769)  # past that, one accumulator's rounding error would show
 LARGE = 2**12  # elements
@@ -25,14 +25,17 @@ def _by_rows(
     new: Chooser, label: str, kernel: Kernel, args: tuple[Any, ...], flops: int, **parameters: Any
 ) -> Value:
     """`flops` are those for each element."""
-    type, width = args[0].type, tiles.vector_width(new.target)
-    threads = tiles.row_threads(type.shape[-1], new.target), 1
-    work = 16 * ceil_div(type.shape[-1], width)
-    launch = tiles.launch(new.target, math.prod(type.shape[:-1]), work, threads)
+    type = args[0].type
     shape = type.shape[:-1] if kernel is norm.reduce_rows else type.shape
     return new.call(
-        label, kernel, args, shape, (flops * type.numel, 0), W=width, **launch, **parameters
+        label, kernel, args, shape, (flops * type.numel, 0), **_launch(new, args[0]), **parameters
     )
+
+
+def _launch(new: Chooser, x: Value) -> dict[str, Any]:
+    (*rows, columns), width = x.type.shape, tiles.vector_width(new.target)
+    threads, work = (tiles.row_threads(columns, new.target), 1), 16 * ceil_div(columns, width)
+    return {"W": width, **tiles.launch(new.target, math.prod(rows), work, threads)}
 
 
 def _has_wide_rows(x: Value) -> bool:
@@ -40,15 +43,35 @@ def _has_wide_rows(x: Value) -> bool:
     return is_fixed and x.type.dtype == torch.float32 and x.type.shape[-1] in WIDTHS
 
 
-def layer_norm(new: Chooser, op: Op) -> Value | None:
-    if op.target is not aten.native_layer_norm.default or not new.gives_only_first(op):
+def layer_norm(new: Chooser, op: Op) -> Value | Results | None:
+    if op.target is not aten.native_layer_norm.default:
         return None
     x, shape, weight, bias, epsilon = op.args
     if len(shape) != 1 or not all(map(_has_wide_rows, op.operands)):
         return None
+    if new.target.gpu and not new.gives_only_first(op):
+        return None
     y = _by_rows(new, "layer_norm", norm.norm, (x, ()), 5, epsilon=epsilon)
     y = y if weight is None else new.pointwise(aten.mul.Tensor, y, weight)
-    return y if bias is None else new.pointwise(aten.add.Tensor, y, bias)
+    y = y if bias is None else new.pointwise(aten.add.Tensor, y, bias)
+    if new.gives_only_first(op):
+        return y
+    types, flops = [each.type for each in op.results[1:]], (4 * x.type.numel, 0)
+    return y, *new.call_for(
+        "layer_norm_statistics", norm.statistics, (x,), types, flops, epsilon=epsilon,
+        **_launch(new, x),
+    )  # fmt: skip
+
+
+def layer_norm_gradient(new: Chooser, op: Op) -> Value | None:
+    """Replaces the gradient of the input. Those of the weight and the bias are plain sums."""
+    if op.target is not aten.native_layer_norm_backward.default or 0 in op.absent:
+        return None
+    gradient, x, shape, means, scales, weight, *_ = op.args
+    if len(shape) != 1 or not (_has_wide_rows(x) and new.is_f32_on_cpu(*op.operands)):
+        return None
+    args = gradient, x, means, scales, weight, ()
+    return _by_rows(new, "layer_norm_gradient", norm.norm_gradient, args, 13)
 
 
 def rms_norm(new: Chooser, op: Op) -> Value | None:

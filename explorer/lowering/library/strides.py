@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from explorer.graph import Dim, Op, Value
 from explorer.lowering.passes.rewriter import RESHAPES, Rewriter, arguments, aten, permutation
@@ -26,6 +27,12 @@ def where_it_lies(new: Rewriter, value: Value) -> tuple[Value, Geometry]:
         if view and view.strides[-1] == 1:
             found = base, view
     return found
+
+
+def in_place(new: Rewriter, values: Sequence[Value]) -> tuple[tuple[Value, ...], tuple[Any, ...]]:
+    """Returns a kernel's `tensors` and `layouts`, with which it reads the values where they lie."""
+    bases, views = zip(*(where_it_lies(new, x) for x in values), strict=True)
+    return bases, tuple((x.shape, x.strides, x.offset) for x in views)
 
 
 def _after(view: Geometry, op: Op, result: Value) -> Geometry | None:

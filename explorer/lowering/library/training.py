@@ -5,8 +5,6 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import torch
-
 from explorer.graph import Op, Value, is_symbolic, leaves
 from explorer.kernels import batch_norm, convolution_gradient
 from explorer.kernels.pool import WIDEST_UNROLLED
@@ -21,10 +19,6 @@ _PIXELS_IN_PANEL, _WEIGHTS_IN_BLOCK = 128, 240
 _TASKS, _FEWEST_PIXELS = 16, 1024  # that are worth a partial sum
 
 
-def _is_f32_on_cpu(new: Chooser, op: Op) -> bool:
-    return bool(new.target.registers) and {x.type.dtype for x in op.operands} == {torch.float32}
-
-
 def weight_gradient(new: Chooser, op: Op) -> Results | None:
     """Replaces the gradients of the weight and the bias. That of the input is a convolution."""
     if op.target is not aten.convolution_backward.default or 1 in op.absent:
@@ -35,7 +29,9 @@ def weight_gradient(new: Chooser, op: Op) -> Results | None:
         tuple(per_axis(given[name], len(size))) for name in ("stride", "padding", "dilation")
     )
     fixed = weight.type.shape, x.type.shape[1], stride, padding, dilation, groups
-    if given["transposed"] or any(map(is_symbolic, leaves(fixed))) or not _is_f32_on_cpu(new, op):
+    if given["transposed"] or any(map(is_symbolic, leaves(fixed))):
+        return None
+    if not new.is_f32_on_cpu(*op.operands):
         return None
     is_depthwise = (filters, channels) == (groups, 1) and size[-1] <= WIDEST_UNROLLED
     if not (groups == 1 or is_depthwise) or not convolutions.uses_our_kernels(new):
@@ -93,7 +89,7 @@ def _by_channels(new: Chooser, x: Value, tasks_each: int = 1) -> dict[str, Any]:
 def _is_in_a_cnn(new: Chooser, op: Op) -> bool:
     shape = op.args[0].type.shape
     is_image = len(shape) > 2 and not is_symbolic(shape[1])
-    return is_image and new.has_convolution_kernel and _is_f32_on_cpu(new, op)
+    return is_image and new.has_convolution_kernel and new.is_f32_on_cpu(*op.operands)
 
 
 def _rows_of(new: Chooser, x: Value) -> list[Value]:

@@ -11,7 +11,7 @@ from explorer.target import Target
 
 
 def _fold_batch_norm(graph: Graph, target: Target) -> Graph:
-    """A batch norm that follows no convolution becomes a scale and a shift."""
+    """Any other batch norm becomes a scale and a shift, which an epilogue can apply."""
     new = Rewriter(graph)
 
     def rewrite(op: Op) -> Value | None:
@@ -19,10 +19,10 @@ def _fold_batch_norm(graph: Graph, target: Target) -> Graph:
             return None
         x, *statistics = op.args[:5]
         is_f32 = {each.type.dtype for each in op.operands} == {torch.float32}
-        if not (is_f32 and new.is_constant(*statistics) and new.gives_only_first(op)):
+        if not (is_f32 and new.gives_only_first(op)):
             return None
         scale, shift = _scale_and_shift(new, op)
-        if (maker := new.maker(x)) and _takes_scale(new, maker):
+        if new.is_constant(*statistics) and (maker := new.maker(x)) and _takes_scale(new, maker):
             new.origins = maker, op
             return _scaled_convolution(new, maker, scale, shift)
         scale, shift = (_along(new, each, len(x.type.shape) - 1) for each in (scale, shift))

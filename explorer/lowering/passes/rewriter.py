@@ -103,6 +103,10 @@ class Rewriter:
         op = self._makers.get(value)
         return op if op and op.is_rewritable else None
 
+    def only_maker(self, value: Value) -> Op | None:
+        """Returns the value's maker, if the value has just one use."""
+        return self.maker(value) if len(self.users[value]) == 1 else None
+
     def emit(self, target: Any, *args: Any, shape: Iterable[Dim], **kwargs: Any) -> Value:
         """Adds an op and returns its result, which by default has the first operand's dtype. An
         identical op that was emitted before is reused."""
@@ -117,7 +121,7 @@ class Rewriter:
         handles = tuple(sorted({handle for x in self.origins for handle in x.handles}))
         sources = tuple(dict.fromkeys(source for x in self.origins for source in x.sources))
         self.ops.append(replace(op, handles=handles, sources=sources))
-        self._makers[op.results[0]] = self.ops[-1]
+        self._makers.update(dict.fromkeys(op.results, self.ops[-1]))
         return op.results[0]
 
     def reshape(self, x: Value, *shape: Dim) -> Value:

@@ -1,7 +1,8 @@
-"""Normalisation, softmax, attention and losses."""
+"""Normalisation, softmax, attention, recurrent layers and losses."""
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -11,6 +12,7 @@ from explorer.errors import InvalidValueError
 from explorer.lowering.expansion import check
 from explorer.lowering.rules.registry import RULES, Tensor, aten, positions, rule
 from explorer.recording import torch_private
+from explorer.recording.ops import recurrent
 
 
 @rule(aten._native_batch_norm_legit_no_training.default)
@@ -85,6 +87,9 @@ def _attention_backward(
         return each.unflatten(1, (key.shape[1], -1)).sum(2)
 
     return scores @ keys, shared(scores.mT @ query), shared(weights.mT @ gradient)
+
+
+RULES.update((op, functools.partial(recurrent.unrolled, op)) for op in recurrent.OPS.values())
 
 
 @rule(aten._trilinear.default)

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 
 from explorer.graph import swap_leaves
 from explorer.recording import torch_private
-from explorer.recording.ops import interpolate, rewrites
+from explorer.recording.ops import interpolate, recurrent, rewrites
 from explorer.recording.ops.tensor import LazyTensor
 from explorer.recording.shapes import dense
 from explorer.recording.tracing import adam, fused_encoders, refusals
@@ -53,8 +53,8 @@ class Interception(TorchFunctionMode):
                 return record_higher_order(self._tracer, function, *args, **kwargs)
         if name in _DIRECT_READS and args and type(args[0]) is LazyTensor:
             function = getattr(LazyTensor, name)
-        if function is torch.lstm and isinstance(args[1], tuple | list):
-            function = torch_private.lstm_decomposition()
+        if name in ("lstm", "gru") and function in recurrent.OPS and _is_padded(args):
+            function = functools.partial(recurrent.record, self._tracer, recurrent.OPS[function])
         elif function is torch.nn.functional.one_hot:
             function = rewrites.one_hot
         elif name == "linalg_pinv" and torch.is_autocast_enabled("cpu"):
@@ -105,6 +105,11 @@ class Interception(TorchFunctionMode):
 
 
 _DATA, _GRADIENT = torch.Tensor.data, torch.Tensor.grad
+
+
+def _is_padded(args: tuple[Any, ...]) -> bool:
+    """Whether a recurrent layer's call is the one on a plain tensor, not on a packed sequence."""
+    return len(args) == 9 and isinstance(args[3], bool)
 
 
 def _narrowed(function: Any, *args: Any, **kwargs: Any) -> Any:
