@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 
 from explorer.dynamo.frames import DynamoOrigin
 from explorer.dynamo.result_views import chain_of_views
+from explorer.dynamo.saved_images import TO_FIRST, TO_LAST, is_among_inputs
 from explorer.dynamo.weights import LiveWeight
 from explorer.errors import ExplorerError
 from explorer.graph import Graph, Sizes, TensorType, Value, is_symbolic, leaves, resolve
@@ -30,6 +31,7 @@ from explorer.recording.tracing.tracer import TracedInput, Tracer
 
 # A number that is no tensor's size comes in as the length of a further input, if it can be one.
 _LENGTHS = range(2, 2**16)
+_PERMUTE: Any = torch.ops.aten.permute.default
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Result:
 
     value: Any  # a position among the graph's outputs, a size, or a constant
     geometry: Geometry | None = None
+    is_permuted: bool = False  # the graph gives it with its channels last
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,7 @@ class Capture:
     pinned: Mapping[int, Any]  # the numbers that were compiled in, by argument
     offsets: Mapping[int, int]  # of the arguments whose storage is addressed, by position
     results: tuple[Result, ...]
+    permuted: Collection[int]  # the arguments that the graph takes with their channels last
 
     def sizes_for(self, args: Sequence[Any]) -> Sizes | None:
         """Returns the dynamic sizes of a call, or None if this graph does not serve it."""
@@ -60,12 +64,14 @@ class Capture:
 
 
 def capture(
-    graph: torch.fx.Graph, module: torch.fx.GraphModule, args: Sequence[Any], origin: DynamoOrigin
-) -> Capture:
-    """Records a graph whose results share no memory. `module` has its constants and subgraphs."""
+    graph: torch.fx.Graph, module: torch.fx.GraphModule, args: Sequence[Any], origin: DynamoOrigin,
+    images: Collection[int],
+) -> Capture:  # fmt: skip
+    """Records a graph whose results share no memory. `module` has its constants and subgraphs.
+    The results at the positions `images` get their channels last."""
     _require_cpu(module)
     with contextlib.closing(Tracer(Provenance())) as tracer, torch_private.plain_eager():
-        return _Capturer(tracer, graph, args, origin).capture(module)
+        return _Capturer(tracer, graph, args, origin).capture(module, images)
 
 
 def _require_cpu(module: torch.fx.GraphModule) -> None:
@@ -94,6 +100,7 @@ class _Capturer:
         self._sizes: dict[Any, Any] = {}  # ours for each of Dynamo's
         self._places: dict[Any, tuple[int, int | None]] = {}
         self._pinned: dict[int, Any] = {}
+        self._permuted: dict[int, Geometry] = {}  # as the graph's ops expect them
         self._bind_sizes()
         self._inputs = {i: self._input(i) for i, x in enumerate(args) if torch.is_tensor(x)}
 
@@ -133,16 +140,28 @@ class _Capturer:
         example, real = self._nodes[position].meta["val"], self._args[position].detach()
         type = TensorType(tuple(self._ours(plain_number(n)) for n in example.shape), real.dtype)
         geometry = self._geometry(example) or Geometry.contiguous(type)
-        return self._tracer.placeholder(real, Geometry(*geometry[:2], 0, real.dtype))
+        geometry = Geometry(*geometry[:2], 0, real.dtype)
+        if self._origin.phase == "backward" and is_among_inputs(self._nodes[position], real):
+            self._permuted[position], real = geometry, real.permute(TO_LAST)
+            geometry = Geometry.contiguous(_permuted(type, TO_LAST))
+        return self._tracer.placeholder(real, geometry)
+
+    def _permute(self, value: Pending, order: tuple[int, ...], node: torch.fx.Node) -> Pending:
+        with self._tracer.provenance.at(self._origin.source_of(node)):
+            return self._tracer.record(_PERMUTE, (value, order), _permuted(value.type, order))
 
     def _stand_in(self, position: int) -> Any:
+        if position in self._permuted:
+            node = next(iter(self._nodes[position].users), self._nodes[position])
+            value = self._permute(self._inputs[position].value, TO_FIRST, node)
+            return self._tracer.wrap(value, self._permuted[position])
         if position in self._inputs:
             return self._inputs[position].stand_ins[0]
         size = self._ours(plain_number(self._nodes[position].meta.get("val")))
         symbols = self._tracer.symbols
         return symbols.to_torch(size) if symbols and is_symbolic(size) else self._args[position]
 
-    def capture(self, module: torch.fx.GraphModule) -> Capture:
+    def capture(self, module: torch.fx.GraphModule, images: Collection[int]) -> Capture:
         tracer = self._tracer
         given = list(map(self._stand_in, range(len(self._args))))
         with tracing(tracer):
@@ -155,15 +174,16 @@ class _Capturer:
                 raise ExplorerError("it gives an input other memory or another shape.")
         outputs: dict[Pending, int] = {}
         nodes: Any = self._graph.output_node().args[0]
-        pairs = zip(nodes, ends, strict=True)
-        results = tuple(self._result(node, end, outputs) for node, end in pairs)
+        pairs = enumerate(zip(nodes, ends, strict=True))
+        results = tuple(self._result(*pair, outputs, n in images) for n, pair in pairs)
         written = {x.value: x.storage.value for x in self._inputs.values() if x.storage.history}
         ending = [*outputs, *written.values()]
         extraction = Extraction(nodes_behind(ending, tracer.effects), written)
         graph = extraction.graph(ending)
         writes = {len(outputs) + n: extraction.inputs[x] for n, x in enumerate(written)}
         recording, inputs = self._recording(graph, extraction.inputs, writes)
-        return Capture(recording, inputs, self._places, self._pinned, self._offsets(), results)
+        guarded = self._places, self._pinned, self._offsets()
+        return Capture(recording, inputs, *guarded, results, self._permuted.keys())
 
     def _offsets(self) -> dict[int, int]:
         """Returns the storage offsets that `as_strided` depends on, since Dynamo guards none."""
@@ -171,15 +191,19 @@ class _Capturer:
         owners = {chain_of_views(x.all_input_nodes[0])[-1] for x in calls}
         return {i: self._args[i].storage_offset() for i in self._inputs if self._nodes[i] in owners}
 
-    def _result(self, node: Any, end: Any, outputs: dict[Pending, int]) -> Result:
+    def _result(self, node: Any, end: Any, outputs: dict[Pending, int], is_image: bool) -> Result:
         if not torch.is_tensor(end):
             return Result(plain_number(end))
         # The recorded strides are eager's, which the graph's fake ones may not be.
         tracer, is_dense = self._tracer, Geometry.of(end).memory_order() is not None
         geometry = None if is_dense else self._geometry(node.meta["val"])
         with tracer.recording():
-            place = outputs.setdefault(tracer.value(tracer.own(end)), len(outputs))
-        return Result(place, geometry or Geometry.of(end))
+            value = tracer.value(tracer.own(end))
+        if is_image:
+            value = self._permute(value, TO_LAST, node)
+            geometry = Geometry.contiguous(value.type)
+        place = outputs.setdefault(value, len(outputs))
+        return Result(place, geometry or Geometry.of(end), is_image)
 
     def _recording(
         self, graph: Graph, values: Mapping[Pending, Value], writes: Mapping[int, Value]
@@ -227,6 +251,10 @@ class _Capturer:
             dict(self._tracer.examples),
         )
         return recording, tuple(inputs[value] for value in order)
+
+
+def _permuted(type: TensorType, order: tuple[int, ...]) -> TensorType:
+    return type._replace(shape=tuple(type.shape[d] for d in order))
 
 
 def _is_value(thing: object) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from explorer.api.computation import Computation
+from explorer.dynamo import saved_images
 from explorer.dynamo.capture import Capture, Result, capture
 from explorer.dynamo.frames import DynamoOrigin
 from explorer.dynamo.handover import handed_over
@@ -85,6 +86,8 @@ class CompiledFxGraph:
         has_f64 = torch.float64 in device.target.dtypes
         graph, self._floats = (module.graph, None) if has_f64 else hoist_floats(module.graph)
         self._split = split_views(graph)
+        has_kernels = self._options.optimize and device.target.registers
+        self._images = saved_images.among_results(self._split) if has_kernels else set()
         self._variants: list[_Variant] = []
         self._refusal = ""  # why no more are made
         self._warned: set[Any] = set()
@@ -127,7 +130,7 @@ class CompiledFxGraph:
             raise ExplorerError(
                 f"it has needed {_MAX_VARIANTS} compiles, for a value that changes."
             )
-        captured = capture(self._split.computed, self._module, args, self._origin)
+        captured = capture(self._split.computed, self._module, args, self._origin, self._images)
         recording, graph = captured.recording, captured.recording.graph
         donated = {graph.inputs[i]: graph.outputs[o] for o, i in recording.writes.items()}
         graph = replace(graph, donated=donated)  # and no constants: it reads the live weights
@@ -197,7 +200,11 @@ class CompiledFxGraph:
             return Buffer(
                 torch.zeros(sizes[origin], dtype=torch.float32) if is_symbolic(origin) else origin
             )
-        return Buffer(host.as_contiguous(args[origin].detach()))
+        given = args[origin].detach()
+        is_permuted = origin in variant.capture.permuted
+        return Buffer(
+            host.as_contiguous(given.permute(saved_images.TO_LAST) if is_permuted else given)
+        )
 
     def _in_eager(self, args: Sequence[Any], refusal: str) -> list[Any]:
         source = self._origin.cut.source
@@ -226,7 +233,8 @@ def _result(result: Result, outputs: Sequence[Buffer], sizes: Sizes, own: dict[i
         return resolve(result.value, sizes)
     layout = result.geometry.map(lambda size: resolve(size, sizes))
     if layout == Geometry.contiguous(layout.type):
-        return own.pop(result.value) if result.value in own else outputs[result.value].copy()
+        tensor = own.pop(result.value) if result.value in own else outputs[result.value].copy()
+        return tensor.permute(saved_images.TO_FIRST) if result.is_permuted else tensor
     # Autograd would refuse a later write to a view, so this is none.
     memory = torch.empty(layout.span, dtype=layout.dtype, device="cpu")
     tensor = memory.set_(memory.untyped_storage(), layout.offset, layout.shape, layout.strides)

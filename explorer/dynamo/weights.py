@@ -15,7 +15,7 @@ from explorer.errors import ExplorerError
 from explorer.graph import TensorType
 from explorer.recording import host
 from explorer.recording.tracing.tracer import has_same_bits, real_values
-from explorer.runtime.buffers import MIN_ALIGNMENT, SHARED_ALIGNMENT, Buffer
+from explorer.runtime.buffers import SHARED_ALIGNMENT, Buffer
 from explorer.runtime.devices import Device
 from explorer.target import Target
 
@@ -41,9 +41,8 @@ def target_for(weights: Iterable[torch.Tensor], target: Target) -> tuple[Target,
     """Returns the target for code that reads these weights in place, and the alignment that
     it assumes. A weight that is mapped from a checkpoint is seldom aligned as usual. It is never
     moved, since NumPy or the mapping's owner may be using its memory."""
-    offsets = {x.data_ptr() % SHARED_ALIGNMENT for x in weights}
-    if target.unaligned and any(x and x % MIN_ALIGNMENT == 0 for x in offsets):
-        return replace(target, module_attributes=target.unaligned), MIN_ALIGNMENT
+    if target.unaligned and any(x.data_ptr() % SHARED_ALIGNMENT for x in weights):
+        return replace(target, module_attributes=target.unaligned), 1
     return target, SHARED_ALIGNMENT
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -49,9 +50,15 @@ def resolve(thing: Any, sizes: Sizes) -> Any:
         return thing
     if thing.is_Symbol:
         return sizes[thing]
+    return _evaluated(thing, tuple([(s, sizes[s]) for s in thing.free_symbols]))
+
+
+@functools.lru_cache(maxsize=4096)
+def _evaluated(expression: Any, sizes: tuple[tuple[Any, int], ...]) -> Any:
+    """Is cached since each call of a program asks the same of every layer."""
     import sympy
 
-    value = thing.xreplace({s: sympy.Integer(sizes[s]) for s in thing.free_symbols})
+    value = expression.xreplace({symbol: sympy.Integer(size) for symbol, size in sizes})
     if isinstance(value, sympy.logic.boolalg.BooleanAtom | bool):
         return bool(value)
     return int(value) if value.is_Integer else float(value)

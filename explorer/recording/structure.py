@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import enum
+import functools
 import types
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ _OPAQUE = (
     *(torch.nn.Module, torch.optim.Optimizer, type, types.ModuleType),
     *(types.FunctionType, types.MethodType, enum.Enum),
 )
+_BASES = (tuple, list, dict)
 _MAX_OBJECT_DEPTH = 6  # the nesting depth of objects past which only plain data is followed
 
 
@@ -86,25 +88,27 @@ def _parts(thing: Any) -> tuple[Sequence[Any], Sequence[str], Any] | None:
     """Returns the children, their keys, and the pytree context, which is None for an object."""
     if parts := torch_private.container_parts(thing):
         return parts
-    for base in (tuple, list, dict):
-        if isinstance(thing, base):
-            return torch_private.container_parts(base(thing))
+    if isinstance(thing, _BASES):
+        base = next(x for x in _BASES if isinstance(thing, x))
+        return torch_private.container_parts(base(thing))
     if isinstance(thing, _OPAQUE):
         return None
     attributes = attributes_of(thing)
     return list(attributes.values()), [f".{key}" for key in attributes], None
 
 
-def objects_by_path(thing: Any, path: str) -> Iterator[tuple[str, Any]]:
-    """Yields `thing` and each object nested in it, with the path that `by_path` gives it."""
-    return _objects_in(thing, flatten(thing, torch.is_tensor, [], is_plain_data), path)
+def objects_by_path(thing: Any, path: str) -> dict[str, Any]:
+    """Returns `thing` and each object nested in it, by the path that `by_path` gives it."""
+    found: dict[str, Any] = {}
+    _add_objects(thing, flatten(thing, torch.is_tensor, [], is_plain_data), path, found)
+    return found
 
 
-def _objects_in(thing: Any, structure: Any, path: str) -> Iterator[tuple[str, Any]]:
-    yield path, thing
-    if isinstance(structure, Container) and (parts := _parts(thing)):
+def _add_objects(thing: Any, structure: Any, path: str, found: dict[str, Any]) -> None:
+    found[path] = thing
+    if type(structure) is Container and (parts := _parts(thing)):
         for child, key, inner in zip(parts[0], parts[1], structure.children, strict=True):
-            yield from _objects_in(child, inner, path + key)
+            _add_objects(child, inner, path + key, found)
 
 
 def description(thing: Any) -> dict[str, Any]:
@@ -123,7 +127,11 @@ def description(thing: Any) -> dict[str, Any]:
 
 def is_plain_data(thing: Any) -> bool:
     """Whether the object's whole state is in its attributes."""
-    kind = type(thing)
+    return _is_plain_class(type(thing))
+
+
+@functools.lru_cache(maxsize=256)
+def _is_plain_class(kind: Any) -> bool:
     is_python = kind.__new__ in (object.__new__, types.SimpleNamespace.__new__)
     return is_python and is_data(kind) and not issubclass(kind, (*_OPAQUE, Iterator))
 
@@ -145,10 +153,13 @@ def unflatten(structure: Any, leaves: Sequence[Any]) -> Any:
 
 def by_path(structure: Any, path: str) -> Iterator[tuple[str, Any]]:
     """Yields each container, slot and constant, with its path in Python syntax."""
-    yield path, structure
-    if isinstance(structure, Container):
-        for key, child in zip(structure.keys, structure.children, strict=True):
-            yield from by_path(child, path + key)
+    waiting = [(path, structure)]
+    while waiting:
+        yield (own := waiting.pop())
+        if type(part := own[1]) is Container:
+            waiting += zip(
+                [own[0] + key for key in part.keys[::-1]], part.children[::-1], strict=True
+            )
 
 
 def named_tensors(result: Any) -> Iterator[tuple[str, torch.Tensor]]:

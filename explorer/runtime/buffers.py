@@ -43,7 +43,6 @@ _FOREIGN = {
 _STAND_INS = {torch.bool: torch.uint8, torch.bfloat16: torch.int16}
 _SHARED_DTYPES = _ELEMENTS.keys() - {torch.bool}  # a device's bools have undefined upper bits
 SHARED_ALIGNMENT = 64  # what IREE asks for, and PyTorch's own allocations have
-MIN_ALIGNMENT = 4  # what code needs that was compiled with its target's `unaligned` attributes
 _COPIED_BY_ONE_THREAD = range(2**16, 2**23)  # bytes
 _DLPACK_CPU, _BYTE = 1, numpy.dtype("u1")
 _ANY_ACCESS = 7  # read, write and discard: other people's modules may write to their arguments

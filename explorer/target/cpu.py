@@ -6,10 +6,10 @@ from explorer.target.model import Registers, Target, local_flags
 
 _FEATURES = torch.cpu.get_capabilities()
 _MAX_PRIVATE_CACHE = 2**21  # bytes; a larger L2 cache is shared between cores
-# The flag for the first alignment sets the second too, and would misplace 64-bit temporaries.
+# The flag for the first alignment sets the second too, and would misplace temporaries.
 _UNALIGNED = (
     f"stream.resources = #stream.resource_config<{{max_allocation_size = {2**63 - 1}, "
-    f"min_buffer_offset_alignment = 4, max_buffer_range = {2**63 - 1}, "
+    f"min_buffer_offset_alignment = 1, max_buffer_range = {2**63 - 1}, "
     "min_buffer_range_alignment = 64, index_bits = 64}>"
 )
 PROCESSOR: str = _FEATURES.get("cpu_name") or _FEATURES["architecture"]

@@ -51,7 +51,7 @@ class Target:
     flags: tuple[str, ...]
     tuning: tuple[str, ...] = ()  # flags that optimize=True adds
     module_attributes: str = ""  # settings that the compiler has no flag for
-    unaligned: str = ""  # those for code whose inputs are only aligned to 4 bytes
+    unaligned: str = ""  # those for code whose inputs may lie at any address
     toolchain: str = "iree"
     code_stages: tuple[str, ...] = ()  # the stages of machine code that it ends in
     aliases: tuple[str, ...] = ()

@@ -78,7 +78,7 @@ def reference(recording: Recording, call: Trial, given: Mapping[str, Any]) -> Re
         except Exception as error:
             error.add_note("verify() called the model itself, in eager PyTorch.")
             raise
-        found = {**argument_objects(named), **dict(objects_by_path(result, "output"))}
+        found = {**argument_objects(named), **objects_by_path(result, "output")}
         after = tensors | _following({x: tensors[x] for x in present}, state.changes())
         paths = recording.paths("output")
         returned = [i for i, x in enumerate(recording.returned) if type(x) is Value]

@@ -119,6 +119,10 @@ def _max_pool_backward(rank: int, recorder: Recorder, gradient: Any, x: Any, *ar
     name = f"max_pool{rank}d_with_indices"
     result = recorder.call(getattr(aten, f"{name}_backward").default, (gradient, x, *args), {})
     forward, node = getattr(aten, name).default, recorder.value(chosen).node
+    if recorder.source().phase == "backward" and (
+        node is None or node.target is aten.permute.default
+    ):
+        return result  # autograd saved them in an earlier graph, perhaps with their channels last
     if node is not None and node.target is forward:
         pooled, *its_window = schemas.bind(forward, node.args, node.kwargs).values()
         if pooled.type.shape == Geometry.of(x).shape and _same_options(its_window, window, rank):

@@ -18,6 +18,7 @@ from explorer.recording import torch_private
 from explorer.recording.geometry import Geometry
 from explorer.recording.shapes.dense import is_dense, require_dense
 from explorer.recording.state import private_copy
+from explorer.recording.state.accessors import ATOMS
 from explorer.recording.structure import (
     Container,
     Slot,
@@ -94,7 +95,7 @@ def _marked(
 def is_array(thing: object) -> bool:
     if isinstance(thing, numpy.ndarray):
         return thing.dtype.kind in "biufc"
-    return isinstance(thing, torch.Tensor | Dynamic)
+    return type(thing) not in ATOMS and isinstance(thing, (torch.Tensor, Dynamic))
 
 
 def as_tensor(array: Any) -> torch.Tensor:
@@ -296,6 +297,8 @@ class Signature:
         sizes: dict[Any, int],
     ) -> _Problem | None:
         expected = self.expected[path]
+        if part is expected and type(part) in ATOMS:
+            return None
         tensor = as_tensor(arrays[part.index]) if isinstance(part, Slot) else None
         if isinstance(expected, Slot):
             wanted = self.types[expected.index]
@@ -382,7 +385,7 @@ def _same_part(a: Any, b: Any) -> bool:
 
 def _settings(part: Any) -> dict[str, Any]:
     """Returns the mutable attributes of an object such as a config, to detect later changes."""
-    if isinstance(part, Slot | Container):
+    if type(part) in ATOMS or isinstance(part, (Slot, Container)):
         return {}
     if is_plain_data(part):
         return description(part)

@@ -58,7 +58,7 @@ def argument_objects(arguments: Mapping[str, Any]) -> dict[str, Any]:
     objects = {
         path: thing
         for name, argument in arguments.items()
-        for path, thing in objects_by_path(argument, name)
+        for path, thing in objects_by_path(argument, name).items()
     }
     leaves = [(path, x) for path, x in objects.items() if isinstance(x, torch.Tensor) and x.is_leaf]
     return objects | {f"{path}.grad": x.grad for path, x in leaves if x.grad is not None}
