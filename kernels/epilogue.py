@@ -98,7 +98,7 @@ def indexable(tile: Any) -> Callable[..., Any]:
         return lambda n: functools.reduce(
             lambda x, r: kl.where(n == r, tile[r], x), range(len(tile)), tile[0]
         )
-    stack = kl.local(tile.shape)
+    stack = kl.local(tile.shape, tile.dtype)
     kl.store(stack, (0, 0), tile)
     return lambda n: kl.load(stack, (n, 0), tile.shape[1])
 

@@ -18,6 +18,7 @@ from explorer import language as kl
 from explorer.kernels.epilogue import Output, Step, in_eager
 from explorer.kernels.parallel import copy_transposed, grid_for, parallel_for, workgroup
 from explorer.kernels.window import Image, Window, gemm_rows, rows_of
+from explorer.language.frontend.functions import add_dot_products
 
 MATMUL = Window()
 CACHE_LINE = 64  # bytes
@@ -25,7 +26,7 @@ CACHE_LINE = 64  # bytes
 
 def microkernel(
     sums: Any, image: Image, rows: Sequence[Any], first: Any, channels: Any,
-    weights_at: Callable[..., Any], KU: int = 1,
+    weights_at: Callable[..., Any], KU: int = 1, by_dots: bool = False,
 ) -> Any:  # fmt: skip
     """Adds to a tile the products of so many channels, from the first, over the whole window.
 
@@ -37,12 +38,14 @@ def microkernel(
         for j in range(width):
             pixels = [image.pixel(line, j * image.window.dilation[-1]) for line in lines]
             for channel in range(0, channels, KU):
-                weights, updated = list(weights_at(i * width + j, channel)), []
+                weights, updated = weights_at(i * width + j, channel), []
                 for row, pixel in zip(sums, pixels, strict=True):
-                    for factor, vector in zip(
-                        pixel.load(first + channel, KU), weights, strict=True
-                    ):
-                        row += factor * vector
+                    factors = pixel.load(first + channel, KU)
+                    if by_dots:
+                        row = add_dot_products(row, factors, weights.reshape(-1))
+                    else:
+                        for factor, vector in zip(factors, weights, strict=True):
+                            row += factor * vector
                     updated.append(row)
                 sums = kl.stack(updated)
     return sums
@@ -65,10 +68,14 @@ def _product(x: Any, matrices: Any, window: Window, groups: int) -> Any:
 
 def _packed_reference(
     x: Any, packed: Any, extras: Any, *, columns: int | None, window: Window, groups: int,
-    epilogue: Sequence[Step],
+    KU: int, by_dots: bool, epilogue: Sequence[Step],
 ) -> Any:  # fmt: skip
+    if by_dots:
+        packed = packed.reshape(*packed.shape[:2], -1, packed.shape[3], KU).mT.flatten(2, 3)
     matrices = packed.transpose(1, 2).flatten(2)[..., :columns]
-    return in_eager(_product(x, matrices, window, groups), extras, epilogue)
+    if not x.is_floating_point():
+        return x.int() @ matrices[0].int()
+    return in_eager(_product(x.float(), matrices, window, groups), extras, epilogue)
 
 
 def _row_blocks(rows: Any, height: int, block: int) -> tuple[Any, Any]:
@@ -89,13 +96,16 @@ def packed_gemm(
     x: kl.Tensor, packed: kl.Tensor, extras: Sequence[kl.Tensor], out: kl.Tensor,
     MR: int = 6, KU: int = 1, block: int = 16, threads: tuple[int, int] = (1, 1),
     workgroups: int = 32, columns: int | None = None, window: Window = MATMUL, groups: int = 1,
-    epilogue: Sequence[Step] = (),
+    by_dots: bool = False, epilogue: Sequence[Step] = (),
 ) -> None:  # fmt: skip
     """Takes x of [..., channels], and weights that were packed beforehand, as [batch * groups,
     panels, depth, threads[0] * NR]. `columns` counts those of one group, without the padding.
 
     A block of row tiles goes through every panel before the next block does, so that both the
     block and a panel stay in the cache. KU is how far the loop over channels is unrolled.
+
+    `by_dots` multiplies bf16 or int8 with the processor's dot-product instructions. The weights of
+    KU channels then lie side by side for each column.
     """
     sets, panels, depth, width = packed.shape
     image = gemm_rows(x, window)
@@ -121,8 +131,10 @@ def packed_gemm(
             return kl.load(packed, (own, panel, k, lane), (KU, NR), ragged=False)
 
         own_rows = [start + min(first + r, rows - 1) for r in range(MR)]
-        sums = kl.zeros(MR, NR)
-        sums = microkernel(sums, image, own_rows, group * channels, channels, weights_at, KU)
+        sums = microkernel(
+            kl.zeros(MR, NR, dtype=out.dtype), image, own_rows, group * channels, channels,
+            weights_at, KU, by_dots,
+        )  # fmt: skip
         output.store(start + first, start + rows, panel * width + lane, sums, group)
 
 

@@ -110,7 +110,7 @@ def gemm_rows(x: kl.Tensor, window: Window) -> Image:
         return rows_of(x.view(-1, x.shape[-1]))
     if is_gpu() or not any(window.padding):
         return image_of(x, window)
-    border = kl.local(x.shape[-1])
+    border = kl.local(x.shape[-1], x.dtype)
     for channel in range(0, x.shape[-1], 16):
         kl.store(border, channel, kl.zeros(16))
     return Image(*image_of(x, window)[:-1], border)

@@ -383,6 +383,25 @@ def _recurrent(draw):
     return Layers(model, inputs, ([axis], [1]), draw.random() < 0.4)
 
 
+def _narrow(draw):
+    """In bf16 and int8, with constant and with live weights."""
+    depth, columns, groups = 4 * draw.randint(1, 30), draw.randint(4, 150), draw.randint(1, 2)
+    linear = nn.Linear(depth, columns, dtype=torch.bfloat16)
+    layer = nn.Conv2d(depth * groups, 6 * groups, 3, padding=1, groups=groups, dtype=torch.bfloat16)
+    matrix = torch.randint(-128, 128, (columns, depth), dtype=torch.int8)
+
+    def model(x, live, image, levels):
+        exact = torch._int_mm(levels, matrix.T) - torch._int_mm(levels, matrix.T + levels[0, 0])
+        return linear(x).relu(), x @ live, layer(image), exact % 7
+
+    def inputs(size):
+        shapes = (size, depth), (depth, columns), (2, depth * groups, size, 3)
+        levels = torch.randint(-128, 128, (size, depth), dtype=torch.int8)
+        return *(torch.randn(shape).bfloat16() for shape in shapes), levels
+
+    return Layers(model, inputs, ([0], [], [2], [0]), draw.random() < 0.4, 0.02)
+
+
 KINDS = {
     "winograd": _winograd,
     "live": _live,
@@ -397,6 +416,7 @@ KINDS = {
     "transformer gradients": _transformer_gradients,
     "written attention": _written_attention,
     "recurrent": _recurrent,
+    "narrow": _narrow,
 }
 
 

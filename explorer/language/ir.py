@@ -9,6 +9,7 @@ It does not depend on the target. The code generator prints it, and the simulato
 | Those in `ELEMENTWISE` | Broadcast as in NumPy | | |
 | `cast` | A value | | In the result's dtype; a float is in the range of an int result |
 | `round_to` | A float | `dtype` | The nearest float16 or bfloat16, as a float32 |
+| `dot` | n sums, k factors, n·k weights | `dtype` | Each sum plus the factors times its k weights |
 | `shuffle` | Tiles | `indices` | The elements at these indices of all operands, flattened |
 | `load`, `store` | See `Access` | `buffer`, `otherwise` | |
 | `prefetch` | An address | `buffer` | |

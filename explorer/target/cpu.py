@@ -23,6 +23,11 @@ def _registers() -> Registers | None:
     return Registers(32, 4) if _FEATURES.get("neon") else None
 
 
+def _dot_dtypes() -> frozenset[torch.dtype]:
+    features = {torch.bfloat16: "avx512_bf16", torch.int8: "avx512_vnni"}
+    return frozenset(dtype for dtype, feature in features.items() if _FEATURES.get(feature))
+
+
 def _affects_codegen(feature: str) -> bool:
     """Whether a feature affects generated code. Core counts and cache sizes do not."""
     return not feature.startswith("num_") and not feature.endswith("_cache_size")
@@ -41,6 +46,7 @@ TARGET = Target(
     code_stages=("llvm", "asm"),
     aliases=("llvm-cpu", "local-task", "local-sync", "dylib", "dylib-llvm-aot"),  # IREE's names
     registers=_registers(),
+    dot_dtypes=_dot_dtypes(),
     cache_bytes=min(_FEATURES.get("l2_cache_size") or Target.cache_bytes, _MAX_PRIVATE_CACHE),
     host=" ".join(f"{x}={_FEATURES[x]}" for x in sorted(_FEATURES) if _affects_codegen(x)),
 )

@@ -61,6 +61,7 @@ class Target:
     max_buffers: int = 32
     max_constants: int = 64
     registers: Registers | None = None  # of a CPU that our kernels have tiles for
+    dot_dtypes: frozenset[torch.dtype] = frozenset()  # that it has dot-product instructions for
     cache_bytes: int = 2**19  # of one core's L2 cache, which a GEMM's blocks should fit
     gpu: Gpu | None = None
     # For kernels in Python: whether it runs them, and for a GPU its limits and its dialect.

@@ -32,7 +32,8 @@ def device_for(name):
     registers = {"avx512": Registers(32, 16), "avx2": Registers(16, 8), "neon": Registers(32, 4)}
     device = open_device("cpu" if name in registers else "vulkan")
     if name in registers:
-        target = dataclasses.replace(device.target, registers=registers[name])
+        dots = device.target.dot_dtypes if name == "avx512" else frozenset()
+        target = dataclasses.replace(device.target, registers=registers[name], dot_dtypes=dots)
     else:
         kind = "cpu" if name == "software" else "discrete"
         gpu = dataclasses.replace(device.target.gpu, kind=kind)

@@ -27,9 +27,9 @@ class InstructionSet(NamedTuple):
 
 
 def _x86_flops(line: str, setting: str) -> int:
-    if not (found := _X86_FLOAT.match(line)):
-        return 0
     bits = 512 if "zmm" in line else 256 if "ymm" in line else 128
+    if not (found := _X86_FLOAT.match(line)):
+        return 2 * bits // 16 if "vdpbf16ps" in line else 0
     lanes = 1 if found[2] == "s" else bits // {"h": 16, "s": 32, "d": 64}[found[3]]
     return lanes * (2 if found[1] else 1)
 

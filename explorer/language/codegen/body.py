@@ -11,6 +11,7 @@ import torch
 from explorer.language import ir
 from explorer.language.codegen import accesses
 from explorer.language.codegen.accesses import AccessPrinter, MemRef
+from explorer.language.codegen.dot_products import print_dot
 from explorer.language.codegen.remainder import exact_remainder
 from explorer.language.codegen.text import Register, Text, pieces_of
 from explorer.language.ir import KernelBlock, KernelBuffer, KernelOp, KernelValue
@@ -136,6 +137,9 @@ class BodyPrinter:
             zero = text.convert("sitofp", text.resized(Register("%start", "index"), "i32"), "f16")
             narrowed = (text.apply("arith.subf", x, zero) for x in narrowed)
         return [accesses.widen(text, x, dtype, "f32") for x in narrowed]
+
+    def _dot(self, op: KernelOp) -> list[Register]:
+        return print_dot(self.text, op)
 
     # Effects
 

@@ -241,6 +241,19 @@ def isinf(x: Any) -> Any:
     return abs(x) == math.inf
 
 
+def add_dot_products(sums: Tile, factors: Tile, weights: Tile) -> Tile:
+    """Adds to each sum the dot product of the factors and its own run of the weights, with one
+    instruction for each register. Only our GEMM uses it, for a target's `dot_dtypes`.
+
+    It takes two factors that were loaded from bf16, or four from uint8 with weights from int8.
+    """
+    dtype, bounds = (torch.int8, bounds_of_dtype(torch.int32))
+    if sums.dtype != INT:
+        dtype, bounds = torch.bfloat16, ir.ANY_INT
+    result = KernelValue(sums.dtype, sums.shape, bounds)
+    return tiles.define("dot", [sums.value, factors.value, weights.value], result, dtype=dtype)
+
+
 # Reductions of a tile, over one axis or over all
 
 

@@ -43,6 +43,9 @@ def evaluate(op: KernelOp, operands: Sequence[Array]) -> Array:
         return operands[0].astype(ir.NUMPY_DTYPES[op.results[0].dtype], copy=False)
     if op.name == "round_to":
         return narrowed(operands[0], op.attributes["dtype"])
+    if op.name == "dot":
+        sums, factors, weights = operands
+        return sums + (weights.reshape(len(sums), len(factors), -1) * factors).sum(1)
     return _FUNCTIONS[op.name](*operands)
 
 
@@ -65,7 +68,8 @@ def narrowed(x: Array, dtype: torch.dtype) -> Array:
 def flops_of(op: KernelOp) -> int:
     """Returns the floating-point operations that one thread does for an op."""
     (result,) = op.results
-    return _FLOPS.get(op.name, 0) * result.size * result.dtype.is_floating_point
+    each = 2 * op.operands[1].size if op.name == "dot" else _FLOPS.get(op.name, 0)
+    return each * result.size * result.dtype.is_floating_point
 
 
 def origin_of(op: KernelOp, operands: Sequence[Array], origins: Sequence[Array | None]) -> Array:
@@ -79,6 +83,8 @@ def origin_of(op: KernelOp, operands: Sequence[Array], origins: Sequence[Array |
     ]
     if op.name == "shuffle":
         return _shuffled(op, known)
+    if op.name == "dot":
+        known[1:] = (x.max(0, keepdims=True) for x in known[1:])
     if op.name == "select":
         return numpy.maximum(known[0], numpy.where(operands[0], known[1], known[2]))
     origin = numpy.max(numpy.broadcast_arrays(*known), axis=0)

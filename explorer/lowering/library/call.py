@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from explorer.graph import Graph, Op, TensorType, Value, is_symbolic
+from explorer.graph import Graph, Op, TensorType, Value, is_symbolic, leaves
 from explorer.language import ir
 from explorer.language.calls import argument_types, call_reference
 from explorer.language.codegen.executable import executable
@@ -118,11 +118,13 @@ class Chooser(Rewriter):
         self, label: str, kernel: Kernel, args: tuple[Any, ...], shape: tuple[Any, ...],
         flops: tuple[Any, Any], **parameters: Any,
     ) -> Value:  # fmt: skip
-        """Emits a kernel. If it takes an epilogue, its last argument is the empty extras."""
+        """Emits a kernel, which sums in 32 bits. If it takes an epilogue, its last argument is the
+        empty extras."""
         parameters = kernel.bind((), parameters)[1]
         columns = shape[-1] if "epilogue" in parameters and type(shape[-1]) is int else None
         call = LibraryCall(label, kernel, parameters, self.target, flops, columns)
-        return self.emit(call, *args, shape=shape)
+        is_float = next(iter(leaves(args))).type.dtype.is_floating_point
+        return self.emit(call, *args, shape=shape, gives=torch.float32 if is_float else torch.int32)
 
     def call_for(
         self, label: str, kernel: Kernel, args: tuple[Any, ...], types: Iterable[TensorType],

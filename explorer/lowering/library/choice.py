@@ -38,7 +38,11 @@ CHOICES: dict[str, tuple[Choice, ...]] = {
     "fuse-rms-norm": (norms.rms_norm,),
     "reduce-rows": (norms.reduction,),
     "winograd": (convolutions.by_winograd,),
-    "pack-weights": (matmuls.with_packed_weights, convolutions.with_packed_weights),
+    "pack-weights": (
+        matmuls.with_packed_weights,
+        matmuls.of_integers,
+        convolutions.with_packed_weights,
+    ),
     "row-products": (matmuls.with_few_rows,),
     "tile-matmuls": _LIVE,
     "weight-gradients": (training.weight_gradient, embedding.gradient),

@@ -67,7 +67,9 @@ def _in_f32(
     new: Chooser, op: Op, found: Convolution, convolve: Callable[..., Value | None]
 ) -> Value | None:
     """The bias stays an op, for `fuse-epilogues`."""
-    x = new.cast(new.channels_last(found.x), torch.float32)
+    x, channels = new.channels_last(found.x), found.weight.type.shape[1]
+    stays = convolve is _packed and gemms.has_dot_products(new, x, found.weight, channels)
+    x = x if stays else new.cast(x, torch.float32)
     if (y := (_depthwise if found.is_depthwise else convolve)(new, x, found)) is None:
         return None
     if (bias := op.args[2]) is not None:

@@ -117,4 +117,4 @@ def _fused(new: Rewriter, chain: Sequence[Op]) -> Value:
     result = chain[-1].results[0].type
     flops = call.flops[0] + len(steps) * result.numel, call.flops[1]
     fused = replace(call, parameters={**call.parameters, "epilogue": tuple(steps)}, flops=flops)
-    return new.emit(fused, *kernel.args[:-1], tuple(extras), shape=result.shape)
+    return new.emit(fused, *kernel.args[:-1], tuple(extras), shape=result.shape, gives=result.dtype)

@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from explorer.graph import Dim, TensorType, Value
 from explorer.kernels import gemm
 from explorer.kernels.window import Window
@@ -28,14 +30,24 @@ def packed(
     groups: int = 1,
 ) -> Value:  # fmt: skip
     """Packs weights of [batch * groups, taps, channels, columns], and multiplies by them."""
-    sets, taps, channels, columns = weights.type.shape
+    (sets, taps, channels, columns), run = weights.type.shape, 4 // x.type.dtype.itemsize
 
     def pack(width: int) -> Value:
-        panels = ceil_div(columns, width)
+        panels, depth = ceil_div(columns, width), taps * channels
         padded = new.pad(weights, sets, taps, channels, panels * width)
-        return new.permute(new.reshape(padded, sets, taps * channels, panels, width), 0, 2, 1, 3)
+        if run == 1:
+            return new.permute(new.reshape(padded, sets, depth, panels, width), 0, 2, 1, 3)
+        runs = new.reshape(padded, sets, depth // run, run, panels, width)
+        return new.reshape(new.permute(runs, 0, 3, 1, 4, 2), sets, panels, depth, width)
 
     return packed_by(new, x, pack, weights.type, shape, window, groups)
+
+
+def has_dot_products(new: Chooser, x: Value, weights: Value, channels: int) -> bool:
+    """Whether `packed` can take x as it is, in bf16 or int8, and not widened."""
+    dtype = x.type.dtype
+    is_known = dtype == weights.type.dtype and dtype in new.target.dot_dtypes
+    return is_known and channels * dtype.itemsize % 4 == 0
 
 
 def packed_by(
@@ -44,7 +56,8 @@ def packed_by(
 ) -> Value:  # fmt: skip
     """Multiplies by weights of the `unpacked` type, which `pack` gives in panels of a width."""
     (sets, taps, channels, columns), target = unpacked.shape, new.target
-    rows, depth, unroll = math.prod(shape[:-1]) * groups // sets, taps * channels, 1
+    rows, depth = math.prod(shape[:-1]) * groups // sets, taps * channels
+    unroll = 4 // x.type.dtype.itemsize
     if target.gpu:
         tile = tiles.gpu_tile(typical(rows), columns, sets, target.gpu)
         unroll = math.gcd(channels, tiles.vector_width(target))
@@ -52,7 +65,8 @@ def packed_by(
         assert target.registers
         column_bytes = depth * target.registers.lanes * unpacked.dtype.itemsize
         vectors = min(max(target.cache_bytes * 3 // 4 // column_bytes, 2), 4)
-        tile = tiles.cpu_tile(typical(rows), columns, target.registers, vectors)
+        wide = columns if unroll == 1 else max(columns, target.registers.lanes)
+        tile = tiles.cpu_tile(typical(rows), wide, target.registers, vectors)
     panels, weights = ceil_div(columns, tile.width), pack(tile.width)
     read_by_tile = 4 * tile.rows * tile.threads[1] * x.type.shape[-1] * math.prod(window.stride)
     tasks = sets * panels * ceil_div(rows, tile.rows)
@@ -61,7 +75,7 @@ def packed_by(
         _label("packed", window), gemm.packed_gemm, (x, weights, ()), shape,
         (2 * math.prod(shape) * depth,) * 2, MR=tile.rows, KU=unroll,
         block=max(target.cache_bytes // 4 // read_by_tile, _FEWEST_IN_BLOCK),
-        columns=columns, window=window, groups=groups,
+        columns=columns, window=window, groups=groups, by_dots=x.type.dtype != torch.float32,
         **tiles.launch(target, tasks, work, tile.threads),
     )  # fmt: skip
 

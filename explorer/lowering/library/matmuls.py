@@ -52,13 +52,32 @@ def with_live_weights(new: Chooser, op: Op) -> Value | None:
     rows = typical(linear.x.type.shape[0])
     if rows <= FEW_ROWS or rows * linear.matrix.type.numel < LARGE_MATMUL:
         return None
-    return _in_f32(new, linear, _packed if new.target.gpu else _tiled)
+    has_dots = gemms.has_dot_products(new, linear.x, linear.matrix, linear.depth)
+    return _in_f32(new, linear, _packed if new.target.gpu or has_dots else _tiled)
+
+
+def of_integers(new: Chooser, op: Op) -> Value | None:
+    """The instruction takes unsigned factors, so it gets x + 128, and the excess is subtracted."""
+    if op.target is not aten._int_mm.default or not op.args[1].type.is_static:
+        return None
+    (x, matrix), (rows, columns) = op.args, op.results[0].type.shape
+    if not gemms.has_dot_products(new, x, matrix, x.type.shape[1]):
+        return None
+    if typical(rows) * matrix.type.numel < LARGE_MATRIX:
+        return None
+    unsigned = new.cast(new.pointwise(aten.add.Tensor, new.cast(x, torch.int32), 128), torch.uint8)
+    y = gemms.packed(new, unsigned, new.with_rank(matrix, 4), (rows, columns))
+    sums = new.emit(
+        aten.sum.dim_IntList, matrix, (0,), shape=(columns,), gives=torch.int32, dtype=torch.int32
+    )
+    return new.pointwise(aten.sub.Tensor, y, new.pointwise(aten.mul.Tensor, sums, 128))
 
 
 def _in_f32(new: Chooser, linear: Linear, matmul: Callable[..., Value]) -> Value:
     """The scale and the bias stay ops, for `fuse-epilogues`."""
     new.origins = linear.ops
-    y = matmul(new, new.cast(linear.x, torch.float32), linear)
+    stays = matmul is _packed and gemms.has_dot_products(new, linear.x, linear.matrix, linear.depth)
+    y = matmul(new, linear.x if stays else new.cast(linear.x, torch.float32), linear)
     for target, other in ((aten.mul.Tensor, linear.scale), (aten.add.Tensor, linear.bias)):
         y = y if other is None else new.pointwise(target, y, new.cast(other, torch.float32))
     return new.cast(y, linear.x.type.dtype)

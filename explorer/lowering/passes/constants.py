@@ -48,7 +48,9 @@ def _worth_keeping(graph: Graph, weights: Weights) -> set[Value]:
     makers = graph.producers()
 
     def is_worth_keeping(value: Value, user: Op) -> bool:
-        is_packing = isinstance(user.target, LibraryCall) and permutation(makers[value])
+        maker = makers[value]
+        maker = makers.get(maker.args[0], maker) if maker.target is aten.view.default else maker
+        is_packing = isinstance(user.target, LibraryCall) and permutation(maker)
         return bool(is_packing) or (not _is_free(makers[value]) and _fits(value, weights[value]))
 
     varying = (op for op in graph.ops if weights.keys().isdisjoint(op.results))

@@ -107,12 +107,19 @@ class Rewriter:
         """Returns the value's maker, if the value has just one use."""
         return self.maker(value) if len(self.users[value]) == 1 else None
 
-    def emit(self, target: Any, *args: Any, shape: Iterable[Dim], **kwargs: Any) -> Value:
-        """Adds an op and returns its result, which by default has the first operand's dtype. An
-        identical op that was emitted before is reused."""
+    def emit(
+        self,
+        target: Any,
+        *args: Any,
+        shape: Iterable[Dim],
+        gives: torch.dtype | None = None,
+        **kwargs: Any,
+    ) -> Value:
+        """Adds an op and returns its result, whose dtype is `gives`, or else the first operand's.
+        An identical op that was emitted before is reused."""
         name = op_name(target) if isinstance(target, OpOverload) else target.name
         op = Op(name, args, (), kwargs, target)
-        type = TensorType(tuple(shape), kwargs.get("dtype", op.operands[0].type.dtype))
+        type = TensorType(tuple(shape), gives or op.operands[0].type.dtype)
         if (key := (target, map_leaves(exact, (args, *kwargs.items())), type)) not in self._made:
             self._made[key] = self.add(replace(op, results=(Value(type),)))
         return self._made[key]
@@ -170,7 +177,7 @@ class Rewriter:
     def cast(self, x: Value, dtype: torch.dtype) -> Value:
         if x.type.dtype == dtype:
             return x
-        return self.emit(aten._to_copy.default, x, shape=x.type.shape, dtype=dtype)
+        return self.emit(aten._to_copy.default, x, shape=x.type.shape, gives=dtype, dtype=dtype)
 
     def pointwise(self, target: Any, x: Value, *others: Any) -> Value:
         """Emits an elementwise op whose other operands broadcast to the shape of `x`."""
