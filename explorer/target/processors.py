@@ -50,7 +50,7 @@ def as_flagged(target: Target) -> Target:
         registers = _AVX512 if "+avx512f" in features else registers or _AVX2
     if not {"-avx512f", "-avx2", "-fma"}.isdisjoint(features):
         registers = _AVX2 if {"-avx2", "-fma"}.isdisjoint(features) and registers else None
-    return replace(target, registers=registers)
+    return replace(target, registers=registers, dot_dtypes=frozenset())
 
 
 _X86 = "x86_64-none-elf"

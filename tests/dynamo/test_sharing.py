@@ -1,7 +1,9 @@
 """Tensors that share memory in eager share it under torch.compile, and nobody's memory moves."""
 
+import gc
 import itertools
 import mmap
+import weakref
 
 import numpy
 import pytest
@@ -135,3 +137,39 @@ def test_tensors_that_autograd_gets_with_no_copy_are_still_its_own():
         return a.grad, b.grad
 
     assert_close(gradients(compiled(loss_of)), gradients(loss_of))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_cnns_saved_activations_keep_their_channels_last_wherever_they_are_kept(dynamic):
+    layers = nn.Conv2d(3, 32, 3), nn.BatchNorm2d(32), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
+    model = nn.Sequential(*layers, nn.Conv2d(32, 16, 3), nn.Tanh(), nn.Flatten())
+    fast = torch.compile(model, backend="explorer", dynamic=dynamic, options={"strict": True})
+    is_last = []
+
+    def kept(x):
+        is_last.append(x.dim() == 4 and not x.is_contiguous())
+        return x if len(x.shape) < 4 or len(is_last) < 30 else x.contiguous()
+
+    for _ in range(4):
+        x = torch.randn(8, 3, 24, 24)
+        expected = torch.autograd.grad(model(x).square().mean(), list(model.parameters()))
+        with torch.autograd.graph.saved_tensors_hooks(kept, lambda x: x):
+            loss = fast(x).square().mean()
+        assert_close(
+            torch.autograd.grad(loss, list(model.parameters())), expected, atol=1e-4, rtol=1e-3
+        )
+    assert any(is_last) and len(is_last) > 30
+
+
+@torch.no_grad()
+def test_a_weight_that_is_read_in_place_is_followed_when_it_moves_and_goes_with_its_model():
+    model, x = nn.Linear(4, 4, bias=False), torch.eye(4)
+    fast = compiled(model)
+    for change in (torch.clone, torch.neg, lambda weight: weight.mul_(2)):
+        model.weight.data = change(model.weight.data)
+        assert_close(fast(x), model(x))
+    memory = weakref.ref(model.weight.untyped_storage())
+    model.weight = nn.Parameter(torch.ones(4, 4))
+    gc.collect()
+    assert memory() is None
+    assert_close(fast(x), model(x))

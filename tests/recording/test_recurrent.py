@@ -27,7 +27,7 @@ def test_it_is_one_op_that_verifies_and_loads_on_a_device_without_the_kernel(kin
     assert_close(program(x), layer(x), **CLOSE)
     assert program(x)[0].stride() == layer(x)[0].stride() and program.verify(x).ok
     program.save(tmp_path / "saved")
-    assert_close(explorer.load(tmp_path / "saved", "vulkan")(x), layer(x), **CLOSE)
+    assert_close(explorer.load(tmp_path / "saved", "vulkan", recompile=True)(x), layer(x), **CLOSE)
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
@@ -66,8 +66,6 @@ def test_what_the_one_op_does_not_cover_is_unrolled():
     projected, x = layer_and_input(nn.LSTM, proj_size=4)
     for layer, given in ((projected, x), (nn.GRU(6, 32).double(), x.double())):
         assert_close(explorer.trace(layer, given).compile("cpu")(given), layer(given), **CLOSE)
-    with pytest.raises(RuntimeError):
-        state, weights = torch.zeros(1, 5, 33), list(nn.GRU(6, 32).parameters())
-        explorer.trace(
-            lambda: torch.gru(x.repeat(2, 1, 1), state, weights, True, 1, 0, False, False, False)
-        )
+    wrong = torch.zeros(1, 5, 33), list(nn.GRU(6, 32).parameters()), True, 1, 0, False, False, False
+    with pytest.raises(RuntimeError, match=r"shapes|size|dim"):
+        explorer.trace(lambda x: torch.gru(x, *wrong), x.repeat(2, 1, 1))

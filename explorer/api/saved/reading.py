@@ -25,6 +25,7 @@ from explorer.errors import CompileError, DeviceError, ExplorerError, ScheduleEr
 from explorer.execution.plan import CompiledSegment, HostSegment, Options, Plan, Segment
 from explorer.execution.run import Executable
 from explorer.graph import Argument, Condition, Graph, TensorType, Tier, Value
+from explorer.language.codegen.dot_products import dot_dtypes_in
 from explorer.lowering.schedules.schedule import Placed
 from explorer.lowering.user_passes.running import PassEdit
 from explorer.recording import torch_private
@@ -210,7 +211,7 @@ class _Reader:
         graph = replace(self._ops.graph(data, self._ops.lowered), donated=donated)
         mlir = self._files[f"{data['compiled']}.mlir"].decode()
         portable = self._files.get(f"{data['compiled']}.portable.mlir")
-        if portable and self._recompile and not self._takes_saved_kernels(data):
+        if portable and self._recompile and not self._takes_saved_kernels(data, mlir):
             mlir = portable.decode()
         if self._recompile:
             launches = [op for op in graph.all_ops if op.target]
@@ -222,10 +223,11 @@ class _Reader:
             graph, replace(binary, portable=portable.decode if portable else None)
         )
 
-    def _takes_saved_kernels(self, data: Mapping[str, Any]) -> bool:
-        """A CPU's kernels compile for any CPU, and a GPU's only for one with the same features."""
+    def _takes_saved_kernels(self, data: Mapping[str, Any], mlir: str) -> bool:
+        """A CPU's kernels compile for any CPU that has their dot-product instructions, and a GPU's
+        only for one with the same features."""
         if not self._saved.manifest["device"].startswith("vulkan"):
-            return bool(self._target.registers)
+            return bool(self._target.registers) and dot_dtypes_in(mlir) <= self._target.dot_dtypes
         vmfb = self._files[f"{data['compiled']}.vmfb"]
         return bool(self._target.gpu) and not hardware.incompatibility(vmfb, self._device)
 

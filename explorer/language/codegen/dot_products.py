@@ -11,6 +11,10 @@ from explorer.language.ir import KernelOp
 _INSTRUCTIONS = {torch.bfloat16: "vdpbf16ps", torch.int8: "vpdpbusd"}
 
 
+def dot_dtypes_in(mlir: str) -> set[torch.dtype]:
+    return {dtype for dtype, name in _INSTRUCTIONS.items() if f'llvm.inline_asm "{name} ' in mlir}
+
+
 def print_dot(text: Text, op: KernelOp) -> list[Register]:
     (sums, factors, matrix), dtype = op.operands, op.attributes["dtype"]
     element, count = "f32" if dtype.is_floating_point else "i32", factors.size

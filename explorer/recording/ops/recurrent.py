@@ -25,7 +25,7 @@ FEWEST_UNITS, FEWEST_STEPS = 32, 4
 def unrolled(op: Any, *args: Any) -> Any:
     if op is aten.lstm.input:
         return torch_private.lstm_decomposition()(*args)
-    return torch_private.run_composite(op, *args)
+    return torch_private.DECOMPOSITIONS[op](*args)
 
 
 def record(recorder: Recorder, op: Any, *args: Any) -> Any:
