@@ -38,7 +38,7 @@ TUNED = {
 }
 UNSEEN = {
     "ConvNeXt-T": Work(models.convnext),
-    "DenseNet-121": Work(models.densenet),
+    "EfficientNet-B0": Work(models.efficientnet),
     "distilgpt2, 64 tokens": Work(models.distilgpt2),
 }
 WORK = TUNED | UNSEEN

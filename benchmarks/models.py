@@ -101,8 +101,8 @@ def convnext() -> Subject:
     return _vision("convnext_tiny")
 
 
-def densenet() -> Subject:
-    return _vision("densenet121")
+def efficientnet() -> Subject:
+    return _vision("efficientnet_b0")
 
 
 def distilgpt2() -> Subject:

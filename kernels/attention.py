@@ -4,7 +4,7 @@ After each block of keys, what has been summed so far is scaled down to the new 
 lane of a CPU, or thread of a GPU, has one query. So keys and values are read in their own layout,
 and the softmax needs no sum across lanes.
 
-Both kernels take query, key and value as [batch, heads, length, width], and give [batch, queries,
+The kernels take query, key and value as [batch, heads, length, width], and give [batch, queries,
 heads, width]. `layouts` may give each as the shape, strides and offset of a view, so that a head is
 read where its projection left it.
 
@@ -156,6 +156,45 @@ def training_attention(
     """Also gives the log-sum-exp of each query's scores, which the gradient needs."""
     views, tile = views_of(tensors, layouts), (MR, NR, KEYS, lanes)
     attend_on_cpu(views, (masks, (), causal), out, logsumexp, tile, scale, True)
+
+
+@explorer.kernel(reference=_reference, grid=lambda *inputs, workgroups: workgroups)
+def decode_attention(
+    tensors: Sequence[kl.Tensor], layouts: Any, masks: Sequence[kl.Tensor], out: kl.Tensor,
+    KEYS: int = 96, lanes: int = 8, workgroups: int = 32, scale: float = 1.0, causal: bool = False,
+    fills: Sequence[float | None] = (), is_safe: bool = True,
+) -> None:  # fmt: skip
+    """For a CPU and too few queries to fill its lanes. A task has one query, and its vectors run
+    along the head's width, and along the keys for the softmax."""
+    query, key, value = views_of(tensors, layouts)
+    (images, heads, queries, depth), keys, width = query.shape, key.shape[2], value.shape[3]
+    scores = kl.local(KEYS)
+    for task in parallel_for(images * heads * queries):
+        image, head, own = task // (queries * heads), task // queries % heads, task % queries
+        shared_head, held = head // (heads // key.shape[1]), query[image, head, own]
+        peak, total, sums = kl.full(1, -math.inf), kl.zeros(lanes), kl.zeros(width)
+        for start in range(0, keys, KEYS):
+            block, peaks = scores[: min(keys - start, KEYS)], kl.full(lanes, -math.inf)
+            for j in range(len(block)):
+                terms = kl.load(held, 0, depth) * kl.load(
+                    key, (image, shared_head, start + j, 0), depth
+                )
+                score = kl.sum(terms, 0, True) * scale
+                block[j] = masked(score, masks, fills, causal, (image, head, start + j, own))[0]
+            for j in range(0, len(block), lanes):
+                peaks = kl.maximum(peaks, kl.load(block, j, lanes, -math.inf))
+            earlier, peak = peak, kl.maximum(peak, kl.max(peaks, 0, True))
+            shrink = kl.exp(earlier - finite(peak))
+            total, sums = total * shrink, sums * shrink
+            for j in range(0, len(block), lanes):
+                powers = kl.exp(kl.load(block, j, lanes, -math.inf) - finite(peak))
+                kl.store(block, j, powers)
+                total += powers
+            for j in range(len(block)):
+                sums += block[j] * kl.load(value, (image, shared_head, start + j, 0), width)
+        divisor = kl.sum(total)
+        divisor = kl.where(divisor == 0, 1.0, divisor) if is_safe else divisor
+        kl.store(out, (image, own, head, 0), sums / divisor)
 
 
 def _gpu_grid(tensors: Any, layouts: Any, masks: Any, *, threads: tuple[int, int]) -> Any:

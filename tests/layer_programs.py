@@ -358,7 +358,8 @@ def _written_attention(draw):
         for step in steps:
             scores = step(scores, hidden, noise[:1, :, :1])
         flat = (q[0] @ k[0].mT * 0.1).softmax(2) @ v[0]
-        return scores.softmax(-1) @ cache[..., 1:], flat, torch.cat([cache, k], 2)
+        one = (q[:, :, :1] @ cache.mT).masked_fill(hidden[:, :, :1], fill).softmax(-1) @ cache
+        return scores.softmax(-1) @ cache[..., 1:], flat, one, torch.cat([cache, k], 2)
 
     def inputs(size):
         x, angles = torch.randn(2, size, 3 * heads * width), torch.randn(size, width)

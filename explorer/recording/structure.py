@@ -127,7 +127,7 @@ def description(thing: Any) -> dict[str, Any]:
 
 def is_plain_data(thing: Any) -> bool:
     """Whether the object's whole state is in its attributes."""
-    return _is_plain_class(type(thing))
+    return _is_plain_class(type(thing))  # type: ignore[arg-type]
 
 
 @functools.lru_cache(maxsize=256)

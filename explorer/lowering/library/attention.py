@@ -112,7 +112,13 @@ def attend(
         return None
     (batch, heads, queries, depth), dtype = tensors[0].type.shape, tensors[0].type.dtype
     keys, width = tensors[2].type.shape[2:]
-    choose = _for_gpu if new.target.gpu else _for_cpu
+    kernel, choose = attention.cpu_attention, _for_cpu
+    if new.target.gpu:
+        kernel, choose = attention.gpu_attention, _for_gpu
+    elif is_training:
+        kernel = attention.training_attention
+    elif queries in (1, 2) and max(depth, width) <= 2 * _WIDEST_HEAD:
+        kernel, choose = attention.decode_attention, _for_decoding
     if not (options := choose(new.target, batch * heads, queries, keys, depth, width)):
         return None
     bases, layouts = in_place(new, tensors)
@@ -122,9 +128,8 @@ def attend(
     scores = batch * heads * queries * keys  # as PyTorch counts them, though causality skips half
     flops = scores * (2 * (depth + width) + 5), scores * 2 * (depth + width)
     shapes = [(batch, queries, heads, width), (batch, heads, queries)][: 1 + is_training]
-    kernel = attention.training_attention if is_training else attention.cpu_attention
     y, *others = new.call_for(
-        "fused_attention", attention.gpu_attention if new.target.gpu else kernel,
+        "fused_attention", kernel,
         (tuple(new.cast(x, torch.float32) for x in bases), layouts, masks),
         [TensorType(shape, torch.float32) for shape in shapes], flops, **options, **parameters,
     )  # fmt: skip
@@ -147,6 +152,14 @@ def _for_cpu(target: Target, heads: Any, queries: Any, keys: Any, depth: int, wi
         return None
     work = (keys * tile["NR"] // tile["lanes"] + tile["NR"]) * (depth + width)
     return tile | tiles.launch(target, heads * ceil_div(queries, tile["NR"]), work)
+
+
+def _for_decoding(
+    target: Target, heads: Any, queries: Any, keys: Any, depth: int, width: int
+) -> Any:
+    lanes = tiles.vector_width(target)
+    work = keys * (16 + 4 * (depth + width) // lanes)  # waiting for memory counts too
+    return {"KEYS": _KEYS_IN_BLOCK, "lanes": lanes, **tiles.launch(target, heads * queries, work)}
 
 
 def _for_gpu(target: Target, heads: Any, queries: Any, keys: Any, depth: int, width: int) -> Any:

@@ -62,7 +62,8 @@ def _have_usual_shapes(
     units, directions, is_lstm = first.shape[-1], 1 + is_two_way, op is aten.lstm.input
     if type(steps) is not int or type(units) is not int:
         return False
-    rows, expected = (3 + is_lstm) * units, [(layers * directions, batch, units)] * (1 + is_lstm)
+    rows = (3 + is_lstm) * units
+    expected: list[Any] = [(layers * directions, batch, units)] * (1 + is_lstm)
     for depth in (width, *[directions * units] * (layers - 1)):
         expected += [(rows, depth), (rows, units), *[(rows,)] * 2 * has_biases] * directions
     is_large = steps >= FEWEST_STEPS and units >= FEWEST_UNITS
