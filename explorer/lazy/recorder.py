@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -36,6 +37,7 @@ _OVERFLOW = "overflow"
 _MAX_EXACT_COUNTS = 64
 _NO_BYTES = Geometry((0,), (1,), 0, torch.uint8)
 _TO_COPY: Any = torch.ops.aten._to_copy.default
+_NEEDS_NO_VALUES = re.compile(r"new_|\w+_like\.default")
 
 
 class DeviceRecorder(Recorder):
@@ -124,6 +126,8 @@ class DeviceRecorder(Recorder):
             return True
 
     def _leaves_device(self, op: Any, args: Arguments, kwargs: Keywords) -> bool:
+        if torch_private.is_composite(op):  # as `to` is in inference mode; its parts will say
+            return False
         if (device := kwargs.get("device")) is not None:
             return device is not self.device and torch.device(device).type != "lazy"
         if not (written := schemas.written_arguments(op)):
@@ -143,8 +147,8 @@ class DeviceRecorder(Recorder):
                 real = torch.empty_like(
                     torch.empty_strided(leaf.shape, leaf.stride(), dtype=leaf.dtype)
                 )
-            if schemas.is_factory(op) and op is not _TO_COPY:
-                return real  # zeros_like and its kind need no values
+            if schemas.is_factory(op) and _NEEDS_NO_VALUES.match(op.__name__):
+                return real
             (values,) = self.compute([self.value(leaf)])
             with torch_private.plain_eager():
                 return real.copy_(values)

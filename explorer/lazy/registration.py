@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -45,6 +46,8 @@ class Registration:
             self._patch(*torch_private.move_module(), _keeping_ties)
             self._patch(torch.autocast, "__init__", _without_lazy_autocast)
             self._patch(torch, "is_autocast_enabled", _never_for_lazy)
+            vars(torch)["lazy"] = types.ModuleType("torch.lazy")  # which `checkpoint` looks for
+            self._undo.callback(delattr, torch, "lazy")
             self.verify()
         except BaseException:
             self.undo()

@@ -475,7 +475,15 @@ def through_aot_autograd(graph: Any, inputs: Any, forward: Any, backward: Any) -
         return compile
 
     compilers = {"fw_compiler": boxed(forward), "bw_compiler": boxed(backward)}
-    return aot(**compilers, keep_inference_input_mutations=True)(graph, inputs)
+    # oneDNN's LSTM op hides a workspace from its graph, without which its gradient crashes.
+    has_lstm = any(node.target is torch.lstm for node in graph.graph.nodes)
+    has_lstm |= any(isinstance(x, torch.nn.LSTM) for x in graph.modules())
+    was_enabled = _C._get_mkldnn_enabled()
+    try:
+        _C._set_mkldnn_enabled(was_enabled and not has_lstm)
+        return aot(**compilers, keep_inference_input_mutations=True)(graph, inputs)
+    finally:
+        _C._set_mkldnn_enabled(was_enabled)
 
 
 def are_saved_for_backward(graph: torch.fx.Graph) -> list[bool]:

@@ -8,6 +8,7 @@ import torch
 import torch._lazy.ts_backend
 from oracle import assert_close
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import explorer
 from explorer import lazy
@@ -190,3 +191,32 @@ def test_op_by_op_runs_at_once_and_a_new_size_reuses_the_binaries():
         counts.append(lazy.metrics().compiles)
         assert_close(model[0].weight.grad.cpu(), eager[0].weight.grad)
     assert counts[-1] == counts[0] and lazy.metrics().fallbacks == {}
+
+
+def test_inference_mode_changes_no_value_that_leaves_the_device():
+    x = torch.arange(4.0)
+    on_device = x.to("lazy")
+    ways = (
+        *(torch.Tensor.cpu, lambda y: y.to("cpu", torch.float64), lambda y: y.to(x)),
+        *(lambda y: y.type_as(x), lambda y: torch.as_tensor(y, device="cpu")),
+        *(lambda y: torch.ones_like(y, device="cpu"), lambda y: y.new_full((2,), 3, device="cpu")),
+        lambda y: torch.linspace(y[1], y[3], 3, device="cpu"),
+    )
+    with torch.inference_mode():
+        inside = on_device * 2
+        for way in ways:
+            assert_close(way(inside), way(x * 2))
+        assert_close((x.to("lazy") + 1).cpu(), x + 1)
+    assert_close(inside.cpu(), x * 2)
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_a_checkpoint_draws_the_same_dropout_again(use_reentrant):
+    def gradient(device):
+        torch.manual_seed(0)
+        x = torch.linspace(-1, 1, 32).to(device).requires_grad_()
+        y = checkpoint(lambda x: nn.functional.dropout(x).sin(), x, use_reentrant=use_reentrant)
+        y.square().sum().backward()
+        return x.grad.cpu()
+
+    assert_close(gradient("lazy"), gradient("cpu"))

@@ -69,3 +69,15 @@ def test_what_the_one_op_does_not_cover_is_unrolled():
     wrong = torch.zeros(1, 5, 33), list(nn.GRU(6, 32).parameters()), True, 1, 0, False, False, False
     with pytest.raises(RuntimeError, match=r"shapes|size|dim"):
         explorer.trace(lambda x: torch.gru(x, *wrong), x.repeat(2, 1, 1))
+
+
+@pytest.mark.filterwarnings("error::explorer.FallbackWarning")
+def test_where_dynamo_is_allowed_to_trace_an_lstm_it_is_compiled_with_its_gradient():
+    layer, x = nn.LSTM(3, 4).eval(), torch.randn(2, 2, 3)
+    with torch._dynamo.config.patch(allow_rnn=True):
+        fast = torch.compile(layer, backend="explorer", options={"strict": True})
+        ours, eager = (
+            torch.autograd.grad(f(x)[0].sum(), layer.weight_hh_l0) for f in (fast, layer)
+        )
+    assert_close(ours, eager, **CLOSE)
+    assert explorer.dynamo.history()[-1].cut == "backward" and torch.backends.mkldnn.enabled
