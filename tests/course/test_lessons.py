@@ -322,7 +322,7 @@ def test_13_text_generation(attend):
     rows = [line.split() for line in lesson.text("generate").splitlines()[1:]]
     assert [(x == y, int(n)) for x, y, n in rows] == [(True, n) for n in range(256, 260)]
     assert_the_check_works(lesson, Choose="users = 32")
-    *too_few, last = (lesson.verdict_on(f"users = {n}") for n in (12, 13, 14))
+    *too_few, last = (lesson.verdict_on(f"users = {n}") for n in (10, 11, 12))
     assert is_correct(last) and not is_correct(too_few[0])
     assert all(is_correct(x) or (numbers(x)[0] < 4 and "Add more" in x) for x in too_few)
 

@@ -20,6 +20,7 @@ def layer_and_input(kind, **options):
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+@torch.no_grad()
 def test_it_is_one_op_that_verifies_and_loads_on_a_device_without_the_kernel(kind, tmp_path):
     layer, x = layer_and_input(kind)
     program = explorer.trace(layer, x).compile("cpu", strict=True)
@@ -31,6 +32,7 @@ def test_it_is_one_op_that_verifies_and_loads_on_a_device_without_the_kernel(kin
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+@torch.no_grad()
 def test_with_no_pass_it_is_unrolled_and_has_the_flops_that_pytorch_counts(kind):
     layer, x = layer_and_input(kind, bidirectional=True)
     computation = explorer.trace(layer, x)
@@ -39,10 +41,8 @@ def test_with_no_pass_it_is_unrolled_and_has_the_flops_that_pytorch_counts(kind)
     assert sum(cost.flops(op) or 0 for op in computation.graph.ops) == 2 * 15 * weights
 
 
-@pytest.mark.parametrize("is_training", [False, True])
-def test_its_gradient_is_eagers(is_training):
+def test_in_eval_mode_it_still_has_eagers_gradient():
     layer, x = layer_and_input(nn.LSTM)
-    layer.train(is_training)
 
     def gradients(x):
         y, (_, state) = layer(x := x.detach().requires_grad_())
@@ -51,6 +51,7 @@ def test_its_gradient_is_eagers(is_training):
     assert_close(explorer.trace(gradients, x).compile("cpu")(x), gradients(x), **CLOSE)
 
 
+@torch.no_grad()
 def test_the_lazy_device_records_as_few_ops_for_a_long_sequence():
     layer, _ = layer_and_input(nn.GRU)
     explorer.lazy.initialize("cpu", strict=True)
@@ -62,6 +63,7 @@ def test_the_lazy_device_records_as_few_ops_for_a_long_sequence():
         explorer.lazy.shutdown()
 
 
+@torch.no_grad()
 def test_what_the_one_op_does_not_cover_is_unrolled():
     projected, x = layer_and_input(nn.LSTM, proj_size=4)
     for layer, given in ((projected, x), (nn.GRU(6, 32).double(), x.double())):

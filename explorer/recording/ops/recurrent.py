@@ -1,11 +1,10 @@
 """Records an LSTM or a GRU as one op, so that a long sequence is as quick to record as a short one.
 
-One that is being trained is unrolled, and so is a toy, whose steps are worth seeing.
+One that needs a gradient is unrolled, and so is a toy, whose steps are worth seeing.
 """
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
@@ -13,7 +12,6 @@ import torch
 from explorer.graph import Kind, TensorType, leaves, map_leaves
 from explorer.recording import torch_private
 from explorer.recording.geometry import Geometry
-from explorer.recording.ops.gradients import needs_gradient, with_gradient
 from explorer.recording.ops.recorder import Arguments, Recorder
 
 aten: Any = torch.ops.aten
@@ -30,7 +28,7 @@ def unrolled(op: Any, *args: Any) -> Any:
 
 def record(recorder: Recorder, op: Any, *args: Any) -> Any:
     x, state, weights, has_biases, layers, dropout, is_training, is_two_way, batch_first = args
-    if x.dim() != 3 or (is_training and (dropout or needs_gradient(args))):
+    if x.dim() != 3 or (is_training and dropout):
         return unrolled(op, *args)
     state = state if torch.is_tensor(state) else tuple(state)
     tensors = x.transpose(0, 1) if batch_first else x, state, tuple(weights)
@@ -39,13 +37,14 @@ def record(recorder: Recorder, op: Any, *args: Any) -> Any:
     ):
         return unrolled(op, *args)
     whole = *tensors, has_biases, layers, 0.0, False, is_two_way, False
-    run = functools.partial(_record_whole, recorder, op)
-    y, *lasts = with_gradient(run, lambda given: unrolled(op, *given), whole)
+    y, *lasts = _record_whole(recorder, op, whole)
     return y.transpose(0, 1) if batch_first else y, *lasts
 
 
 def _are_plain(tensors: Arguments) -> bool:
     def is_plain(x: torch.Tensor) -> bool:
+        if x.requires_grad and torch.is_grad_enabled():
+            return False
         has_tangent = torch.autograd.forward_ad.unpack_dual(x).tangent is not None
         return x.dtype == torch.float32 and not (
             has_tangent or torch_private.wraps_other_tensors(x)
