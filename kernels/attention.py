@@ -173,14 +173,15 @@ def decode_attention(
         image, head, own = task // (queries * heads), task // queries % heads, task % queries
         shared_head, held = head // (heads // key.shape[1]), query[image, head, own]
         peak, total, sums = kl.full(1, -math.inf), kl.zeros(lanes), kl.zeros(width)
-        for start in range(0, keys, KEYS):
-            block, peaks = scores[: min(keys - start, KEYS)], kl.full(lanes, -math.inf)
+        seen = min(own + 1, keys) if causal else keys
+        for start in range(0, seen, KEYS):
+            block, peaks = scores[: min(seen - start, KEYS)], kl.full(lanes, -math.inf)
             for j in range(len(block)):
                 terms = kl.load(held, 0, depth) * kl.load(
                     key, (image, shared_head, start + j, 0), depth
                 )
                 score = kl.sum(terms, 0, True) * scale
-                block[j] = masked(score, masks, fills, causal, (image, head, start + j, own))[0]
+                block[j] = masked(score, masks, fills, False, (image, head, start + j, own))[0]
             for j in range(0, len(block), lanes):
                 peaks = kl.maximum(peaks, kl.load(block, j, lanes, -math.inf))
             earlier, peak = peak, kl.maximum(peak, kl.max(peaks, 0, True))

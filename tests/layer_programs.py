@@ -165,6 +165,7 @@ def _attention(draw):
             attend(q, *own, is_causal=True, enable_gqa=True).transpose(1, 2).flatten(2),
             attend(q, k, v, mask > 0 if width % 2 else mask, scale=0.3, enable_gqa=True),
             attend(q[:, :, 3:4], k, v, enable_gqa=True),
+            attend(q[:, :, 3:5], k, v, is_causal=True, enable_gqa=True),
             whole(y, y, y, need_weights=False)[0],
         )
 

@@ -60,7 +60,7 @@ class SharedWeights:
             return kept[2]
         self._kept.pop(index, None)
         buffer = buffer_for(weight, self._device, self._alignment)
-        if buffer.to_host().data_ptr() == weight.data_ptr():
+        if buffer.is_shared_by(self._device) and buffer.to_host().data_ptr() == weight.data_ptr():
             forget = functools.partial(self._kept.pop, index)
             self._kept[index] = weakref.ref(weight, forget), place, buffer
         return buffer

@@ -112,7 +112,7 @@ class Buffer:
                     f"{device.name} was given {self.type} on the device {host.device}, which it "
                     "cannot read. A Python op or kernel must return tensors on the CPU."
                 )
-            if self._is_shared_by(device) and host.data_ptr() % self._alignment == 0:
+            if self.is_shared_by(device) and host.data_ptr() % self._alignment == 0:
                 self._view = session.hal.from_dlpack_capsule(
                     to_dlpack(host), memory_access=_ANY_ACCESS | _UNALIGNED_ACCESS
                 )
@@ -121,13 +121,13 @@ class Buffer:
             self._device, self._session = device, session
         return self._view
 
-    def _is_shared_by(self, device: Device) -> bool:
+    def is_shared_by(self, device: Device) -> bool:
         return device.shares_memory and self.dtype in _SHARED_DTYPES
 
     def _shared(self) -> torch.Tensor | None:
         """Returns a tensor that aliases the device's memory, or None if there can be none."""
         assert self._device is not None
-        if not self._is_shared_by(self._device):
+        if not self.is_shared_by(self._device):
             return None
         try:
             capsule = self._session.hal.create_dlpack_capsule(self._view, _DLPACK_CPU, 0)

@@ -173,3 +173,17 @@ def test_a_weight_that_is_read_in_place_is_followed_when_it_moves_and_goes_with_
     gc.collect()
     assert memory() is None
     assert_close(fast(x), model(x))
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int8, torch.bfloat16])
+def test_a_write_to_a_buffer_of_any_dtype_reaches_the_next_call(dtype):
+    class Masked(nn.Module):
+        def forward(self, x):
+            return x * self.mask
+
+    model, x = Masked(), torch.arange(4.0)
+    model.register_buffer("mask", torch.ones(4, dtype=dtype))
+    fast = compiled(model)
+    for place in range(3):
+        model.mask.data[place] = 0
+        assert_close(fast(x), model(x))
