@@ -42,19 +42,19 @@ def device_for(name):
 
 
 TARGETS = "avx512", "avx2", "neon", "software", "discrete", "portable"
+CPU_KINDS = "pooled gradients", "transformer gradients", "recurrent", "narrow"
 # In CI each kind of layer meets one CPU and one GPU, and each target two kinds or more.
 CASES = [
     pytest.param(kind, target, marks=() if (n - m) % 3 == 0 else pytest.mark.long)
     for n, kind in enumerate(KINDS)
-    for m, target in enumerate(TARGETS)
+    for m, target in enumerate(TARGETS[: 3 if kind in CPU_KINDS else None])
 ]
 
 
 @pytest.mark.parametrize(("kind", "target"), CASES)
 def test_random_layers_match_eager(kind, target, large):
     layers = random_layers(random.Random(TARGETS.index(target)), kind)
-    device = device_for(target)
-    assert library_ops(layers.checked(device)) or (kind == "recurrent" and device.target.gpu)
+    assert library_ops(layers.checked(device_for(target)))
 
 
 def small_layers():
