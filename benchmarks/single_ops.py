@@ -16,7 +16,7 @@ from torch import nn
 from torch.nn.functional import scaled_dot_product_attention as attention
 
 import explorer
-from explorer import language as kl
+from explorer.analysis.performance.roofs import roofs_of
 from explorer.runtime.devices import open_device
 
 Row = list[str]
@@ -55,32 +55,14 @@ def int8_llama() -> Iterator[Row]:
     yield row("Llama with int8 weights, one token", "Ours in f32", *times.values(), 0.6)
 
 
-LANES, TASKS, ITERATIONS, CHAINS = open_device("cpu").target.registers.lanes, 32, 2**17, 12
-
-
-@explorer.kernel(reference=lambda x: x.new_empty(TASKS, LANES), grid=TASKS, checked=False)
-def multiply_adds(x: kl.Tensor, out: kl.Tensor) -> None:
-    """Does nothing but independent multiply-adds in registers, which gives the measured peak."""
-    factor, sums = kl.load(x, 0, LANES), kl.load(x.view(-1, LANES), (1, 0), (CHAINS, LANES))
-    for _ in range(ITERATIONS):
-        sums = sums * factor + factor
-    kl.store(out, (kl.workgroup_id(0), 0), kl.sum(sums, 0))
-
-
 def large_product() -> Iterator[Row]:
     def inputs() -> list[torch.Tensor]:
         return [torch.randn(1024, 1024) for _ in range(2)]
 
-    ones, product = torch.ones(1024), checked(torch.mm, *inputs())
-    peak = explorer.trace(multiply_adds, ones).compile("cpu")
-    ours, eager, fastest = warm(
-        inputs,
-        seconds=8,
-        ours=lambda x: product(*x),
-        eager=lambda x: torch.mm(*x),
-        peak=lambda _: peak(ones),
-    ).values()
-    least = min(eager, fastest * 1024**3 / (TASKS * ITERATIONS * CHAINS * LANES))
+    product = checked(torch.mm, *inputs())
+    sides = {"ours": lambda x: product(*x), "eager": lambda x: torch.mm(*x)}
+    ours, eager = warm(inputs, seconds=8, **sides).values()
+    least = 2 * 1024**3 / roofs_of(open_device("cpu"), remeasure=True).peak_flops
     peer = f"At the measured peak, {2 * 1024**3 / least / 1e9:.0f} GFLOP/s"
     yield row("A 1024×1024×1024 matmul", peer, ours, least, 1 / 0.8)
     yield row("The same", "Eager", ours, eager, None)

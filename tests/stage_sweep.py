@@ -92,13 +92,14 @@ def _passes(program, compiling):
 
     costs = {name: cost_of(name) for name in list(program.stages)[2:] if name != "asm"}
     dearest = max(costs, key=costs.get)
-    return {"The dearest `passes()`, in compiles": f"{costs[dearest]:.1f} ({dearest})"}
+    return {"The slowest `passes()`, in compiles": f"{costs[dearest]:.1f} ({dearest})"}
 
 
 def _column(model, x, device, *wrong):
     computation = explorer.trace(model, x)
-    compiling = _cpu_seconds(lambda: computation.compile(device))
-    program = computation.compile(device)
+    # Winograd's kernels do fewer multiplications than PyTorch counts.
+    compiling = _cpu_seconds(lambda: computation.compile(device, disable="winograd"))
+    program = computation.compile(device, disable="winograd")
     opening = _cpu_seconds(lambda: [stage.ops for stage in program.stages.values()])
     return {
         **check_links(program, model, x),
