@@ -65,6 +65,7 @@ def hub(folder: Path) -> Iterator[tuple[str, psutil.Process]]:
     page = (CHECKOUT / "docs" / "jupyterhub.md").read_text()
     (settings,) = re.findall(r"(?s)```text\n(.*?)```", page)
     settings = settings.replace("/opt/explorer/bin", str(TOOLS)).replace("/srv", str(folder))
+    settings = settings.replace("00-contents", "01-first-look")
     urls = [free_url() for _ in range(3)]
     scaffold = SCAFFOLD.format(students=STUDENTS, folder=folder, password=PASSWORD, urls=urls)
     (folder / "jupyterhub_config.py").write_text(scaffold + settings)
