@@ -1,6 +1,7 @@
 """What every installation must do: trace, MLIR, a run, an SVG, the widget and the README."""
 
 import importlib.metadata
+import runpy
 import sys
 from pathlib import Path
 
@@ -31,5 +32,7 @@ softmax = explorer.open_mlir("softmax.mlir").compile("cpu")
 torch.testing.assert_close(softmax(x), x.softmax(-1))
 torch.testing.assert_close(torch.compile(model, backend="explorer")(x), model(x))
 readme = Path(__file__).parents[1].joinpath("README.md").read_text("utf-8")
-exec(readme.partition("```python\n")[2].partition("```")[0], {})
+example = Path("example.py")  # a kernel's source must be in a file
+example.write_text(readme.partition("```python\n")[2].partition("```")[0], "utf-8")
+runpy.run_path(str(example))
 print(f"The main job works with torch {torch.__version__}.")

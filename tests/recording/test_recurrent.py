@@ -21,7 +21,7 @@ def layer_and_input(kind, **options):
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
 @torch.no_grad()
-def test_it_is_one_op_that_verifies_and_loads_on_a_device_without_the_kernel(kind, tmp_path):
+def test_it_is_one_op_that_verifies_and_loads_on_vulkan_without_the_kernel(kind, tmp_path):
     layer, x = layer_and_input(kind)
     program = explorer.trace(layer, x).compile("cpu", strict=True)
     assert [op.name for op in library_ops(program)] == ["explorer.recurrence"] * 2
