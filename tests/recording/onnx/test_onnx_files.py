@@ -80,7 +80,6 @@ def test_it_keeps_its_modules_and_lines_down_to_the_kernels(exported, tmp_path):
     assert program.profile(x).by_module(1)[0].name == "blocks"
     program.save(tmp_path / "saved")
     assert_close(explorer.load(tmp_path / "saved")(x), by_runtime(exported, image=x))
-    assert computation.compile("mlir-jit").verify(x).ok
 
 
 def layers():
@@ -218,3 +217,7 @@ def test_without_the_package_it_says_what_to_install(exported, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
     with pytest.raises(ExplorerError, match="pip install onnx"):
         explorer.open_onnx(exported)
+
+
+def test_it_runs_on_mlir_jit(exported):
+    assert explorer.open_onnx(exported).compile("mlir-jit").verify(torch.randn(3, 12, 6, 6)).ok
