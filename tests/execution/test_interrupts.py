@@ -1,5 +1,6 @@
 """After an interrupt, a call's writes have all happened or none has, and none comes later."""
 
+import gc
 import inspect
 import itertools
 import signal
@@ -28,6 +29,7 @@ def is_interrupted(function, step):
         if is_ours and (is_start or event == "c_return") and next(steps) == step:
             signal.raise_signal(signal.SIGINT)
 
+    gc.disable()  # Python drops an interrupt that lands in a finalizer of earlier tests' garbage
     sys.setprofile(profile)
     try:
         function()
@@ -35,6 +37,7 @@ def is_interrupted(function, step):
         return True
     finally:
         sys.setprofile(None)
+        gc.enable()
     assert not 0 <= step < next(steps), "the interrupt was lost"
     return False
 
