@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -65,7 +65,7 @@ class _Variant:
     computation: Computation
     executable: Executable
     weights: SharedWeights
-    fixed: Mapping[int, int]  # the argument for each input that is a weight and is only read
+    read_only: set[int]  # the positions of the inputs that are weights and are not written
     expanded: ExpandedArguments | None  # if an argument is, which Dynamo guards
     kernels: Sequence[KernelCall]  # whose globals Dynamo does not see
 
@@ -145,9 +145,9 @@ class CompiledFxGraph:
         computation = Computation(recording, executable)
         kernels = [op.target for op in graph.all_ops if isinstance(op.target, KernelCall)]
         read = graph.weights - donated.keys()
-        fixed = {n: position for n, (x, position) in enumerate(given) if x in read}
+        read_only = {n for n, x in enumerate(graph.inputs) if x in read}
         weights = SharedWeights(self._device, alignment)
-        return _Variant(captured, computation, executable, weights, fixed, expanded, kernels)
+        return _Variant(captured, computation, executable, weights, read_only, expanded, kernels)
 
     def _run(
         self, variant: _Variant, args: list[Any], sizes: Sizes, changes: Any, started: float
@@ -194,9 +194,10 @@ class CompiledFxGraph:
         return log.copies_for_observers(inputs)
 
     def _buffer(self, variant: _Variant, index: int, args: Sequence[Any], sizes: Sizes) -> Buffer:
-        if index in variant.fixed:
-            return variant.weights.buffer(index, args[variant.fixed[index]])
-        if type(origin := variant.capture.inputs[index]) is not int:
+        origin = variant.capture.inputs[index]
+        if index in variant.read_only:
+            return variant.weights.buffer(index, args[origin])
+        if type(origin) is not int:
             return Buffer(
                 torch.zeros(sizes[origin], dtype=torch.float32) if is_symbolic(origin) else origin
             )

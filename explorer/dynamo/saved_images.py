@@ -33,7 +33,8 @@ def among_results(split: SplitGraph) -> set[int]:
         return set()
     images = set(convolutions)
     for node in filter(_keeps_layout, nodes):
-        images |= set() if images.isdisjoint(node.all_input_nodes) else {node}
+        if not images.isdisjoint(node.all_input_nodes):
+            images.add(node)
     results: Any = split.computed.output_node().args[0]
     return {n for n in split.saved if results[n] in images and _rank(results[n]) == 4}
 

@@ -247,9 +247,8 @@ def add_dot_products(sums: Tile, factors: Tile, weights: Tile) -> Tile:
 
     It takes two factors that were loaded from bf16, or four from uint8 with weights from int8.
     """
-    dtype, bounds = (torch.int8, bounds_of_dtype(torch.int32))
-    if sums.dtype != INT:
-        dtype, bounds = torch.bfloat16, ir.ANY_INT
+    dtype = torch.int8 if sums.dtype == INT else torch.bfloat16
+    bounds = bounds_of_dtype(torch.int32) if sums.dtype == INT else ir.ANY_INT
     result = KernelValue(sums.dtype, sums.shape, bounds)
     return tiles.define("dot", [sums.value, factors.value, weights.value], result, dtype=dtype)
 

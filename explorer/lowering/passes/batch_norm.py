@@ -11,7 +11,7 @@ from explorer.target import Target
 
 
 def _fold_batch_norm(graph: Graph, target: Target) -> Graph:
-    """Any other batch norm becomes a scale and a shift, which an epilogue can apply."""
+    """A batch norm that cannot be folded becomes a scale and a shift, for an epilogue to apply."""
     new = Rewriter(graph)
 
     def rewrite(op: Op) -> Value | None:
@@ -22,7 +22,8 @@ def _fold_batch_norm(graph: Graph, target: Target) -> Graph:
         if not (is_f32 and new.gives_only_first(op)):
             return None
         scale, shift = _scale_and_shift(new, op)
-        if new.is_constant(*statistics) and (maker := new.maker(x)) and _takes_scale(new, maker):
+        maker = new.only_maker(x)
+        if maker and new.is_constant(*statistics) and _takes_scale(new, maker):
             new.origins = maker, op
             return _scaled_convolution(new, maker, scale, shift)
         scale, shift = (_along(new, each, len(x.type.shape) - 1) for each in (scale, shift))
@@ -42,7 +43,7 @@ def _scale_and_shift(new: Rewriter, op: Op) -> tuple[Value, Value]:
 
 
 def _takes_scale(new: Rewriter, op: Op) -> bool:
-    if op.target is not aten.convolution.default or len(new.users[op.results[0]]) != 1:
+    if op.target is not aten.convolution.default:
         return False
     return new.is_constant(*op.args[1:3]) and not arguments(op)["transposed"]
 
